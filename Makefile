@@ -1,0 +1,36 @@
+# Every target sets up its own environment. All that it needs is Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/ready
+
+.PHONY: demo test lint bench lock
+
+demo: $(READY)
+	$(BIN)/deepwitness demo
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.main_job
+
+# Needs uv. PyTorch's own CUDA packages are left to pip, since a CPU build has none.
+lock:
+	uv pip compile pyproject.toml --group dev --constraints scripts/lock-constraints.txt \
+		--universal --python-version 3.11 --no-header --no-annotate --quiet \
+		| grep -Ev '^(nvidia-|cuda-|triton)' > requirements.lock.new
+	test -s requirements.lock.new && mv requirements.lock.new requirements.lock
+
+$(READY): requirements.lock pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --requirement requirements.lock
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@

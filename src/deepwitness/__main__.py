@@ -1,0 +1,5 @@
+"""`python -m deepwitness`."""
+
+from deepwitness.cli.main import main
+
+main()

@@ -1,0 +1,126 @@
+"""`cover` and `inspect`: looking at a model and the tests that it has."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from deepwitness.api import jobs, options
+from deepwitness.api.options import Names, Number, Numbers, PathLike
+from deepwitness.campaign.measuring import measure
+from deepwitness.campaign.setup import model_notes
+from deepwitness.core.results import CoverResult, InspectResult, LayerInfo
+from deepwitness.models.loading import check_agreement
+from deepwitness.reports.summary import summarise_cover
+from deepwitness.reports.terminal import Terminal
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.writer import writing
+
+
+def cover(
+    model: Any,
+    data: Any,
+    *,
+    labels: Any = None,
+    first: int | None = None,
+    range: Sequence[Number] | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    criterion: Names = "nc",
+    layers: Names | None = None,
+    neurons: str | None = None,
+    out: PathLike | None = None,
+    fail_under: float | None = None,
+    verbose: bool = False,
+) -> CoverResult:
+    """Measure the coverage of an existing test set. The arguments are those of `test`.
+
+    The suite keeps the inputs that add coverage.
+    """
+    settings = {"fail_under": options.optional_number(fail_under, "--fail-under", most=100)}
+    jobs.refuse_overwriting(out)
+    setup = jobs.prepare(
+        model,
+        data,
+        labels=labels,
+        first=first,
+        valid_range=range,
+        mean=mean,
+        std=std,
+        layers=layers,
+        neurons=neurons,
+    )
+    ledgers, criteria = jobs.prepare_criteria(criterion, setup.model)
+    terminal, folder = Terminal(verbose), jobs.out_folder(out)
+    with writing(folder, "cover", settings | jobs.versions(), resume=False) as writer:
+        with writer.batch():
+            writer.describe(**setup.describe(None))
+            writer.add_criteria(criteria)
+        with suppress(KeyboardInterrupt), terminal.progress() as watch:
+            measure(setup, ledgers, writer, watch)
+    with Suite(folder) as suite:
+        terminal.setup({"model": suite.model, "data": suite.data, "notes": suite.notes})
+    return jobs.conclude(folder, summarise_cover, terminal)
+
+
+def inspect(
+    model: Any,
+    data: Any = None,
+    *,
+    labels: Any = None,
+    first: int | None = None,
+    range: Sequence[Number] | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    layers: Names | None = None,
+    neurons: str | None = None,
+    verbose: bool = False,
+) -> InspectResult:
+    """List a model's layers and what it offers. With data, also run the set-up check.
+
+    The arguments are those of `test`. A PyTorch module needs data, to learn its input's shape.
+    """
+    facts: dict[str, Any] = {}
+    if data is None:
+        loaded = jobs.prepare_model(model, None, mean, std, layers, neurons)
+        shape = (4, *loaded.preprocessing.data_shape)
+        probes = torch.rand(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        difference, notes = check_agreement(loaded, probes), model_notes(loaded)
+    else:
+        setup = jobs.prepare(
+            model,
+            data,
+            labels=labels,
+            first=first,
+            valid_range=range,
+            mean=mean,
+            std=std,
+            layers=layers,
+            neurons=neurons,
+        )
+        description = setup.describe(setup.predictions())
+        loaded, difference = setup.model, setup.difference
+        facts, notes = description["data"], description["notes"]
+    result = InspectResult(
+        kind=loaded.source.kind,
+        fingerprint=loaded.source.fingerprint,
+        input_shape=list(loaded.preprocessing.model_shape),
+        classes=loaded.classes,
+        output=loaded.link or "logits",
+        offers=loaded.access.words,
+        layers=[
+            LayerInfo(
+                name=layer.name, source=layer.source, shape=list(layer.shape), neurons=layer.size
+            )
+            for layer in loaded.layers
+        ],
+        neurons=sum(layer.size for layer in loaded.layers),
+        import_difference=difference,
+        inputs=facts.get("inputs"),
+        correct=facts.get("correct"),
+        range=facts.get("range"),
+        notes=notes,
+    )
+    Terminal(verbose).inspection(result)
+    return result

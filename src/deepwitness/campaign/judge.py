@@ -1,0 +1,131 @@
+"""Judging proposals. Nothing that a generator believes counts until it has been through here."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.campaign.recorder import Recorder, greedy_cover
+from deepwitness.core.arrays import Array
+from deepwitness.core.criterion import Hits
+from deepwitness.core.generator import Search
+from deepwitness.core.model import Trace
+from deepwitness.suite.records import Case, Verdict
+
+
+class Judge:
+    """Keeps a test if it covers something new, or is a seed's first failure with its label."""
+
+    def __init__(self, search: Search, recorder: Recorder, region: int, oracle: str) -> None:
+        self._search, self._recorder = search, recorder
+        self._region, self._oracle = region, oracle
+        self.case_ids: list[int] = []
+        """The id of each test of the corpus."""
+        self.failures = 0
+
+    def admit_seeds(self, inputs: Tensor, seeds: Array, labels: Array) -> None:
+        """Seeds are stored whatever they cover, since regions and proofs refer to them."""
+        corpus, trace = self._search.corpus, self._search.model.run(inputs)
+
+        def case(id_: int, row: int) -> Case:
+            seed = int(seeds[row])
+            verdict = Verdict.PASSED if corpus.judged[seed] else Verdict.MISCLASSIFIED
+            pair = int(corpus.expected[seed]), int(labels[row])
+            return Case(
+                id_, id_, None, self._region, seed, "seed", *pair, verdict, self._oracle, 0.0
+            )
+
+        rows = np.arange(len(inputs))
+        ids = self._recorder.store(inputs, rows, self._recorder.fresh(trace), case)
+        self._enter(inputs, seeds, trace, rows, ids)
+
+    def admit_stored(self, inputs: Tensor, seeds: Array, cases: list[Case]) -> None:
+        """Take up cases that the suite holds from an earlier run."""
+        for seed, case in zip(seeds.tolist(), cases, strict=True):
+            if case.verdict is Verdict.FAILED:
+                self._note_failure(seed, case.observed)
+        trace = self._search.model.run(inputs)
+        self._enter(inputs, seeds, trace, np.arange(len(cases)), [case.id for case in cases])
+
+    def judge(self, generator: str, inputs: Tensor, parents: Array) -> None:
+        search, corpus = self._search, self._search.corpus
+        seeds = corpus.seed_of[parents]
+        trace = search.model.run(inputs)
+        search.budget.spend(1.5 * search.model.cost().of(len(inputs)))
+        assert trace.scores is not None
+        margin = search.oracle.margin(trace.scores, corpus.expected[seeds]).numpy()
+        labels = trace.scores.argmax(1).numpy()
+        eligible = search.region.contains(inputs, seeds) & trace.scores.isfinite().all(1).numpy()
+        margin = np.where(corpus.judged[seeds], margin, -np.inf)
+        hits = self._recorder.fresh(trace)
+        rows = self._select(inputs, seeds, labels, margin, eligible, hits)
+        if not len(rows):
+            return
+        distances = search.region.distance(inputs, seeds)
+
+        def case(id_: int, row: int) -> Case:
+            seed, label = int(seeds[row]), int(labels[row])
+            verdict = Verdict.PASSED if corpus.judged[seed] else Verdict.UNJUDGED
+            if margin[row] > search.doubt:
+                verdict = Verdict.FAILED
+                self._note_failure(seed, label)
+            return Case(
+                id=id_,
+                seed=self.case_ids[corpus.seed_tests[seed]],
+                parent=self.case_ids[parents[row]],
+                region=self._region,
+                data_row=None,
+                generator=generator,
+                expected=int(corpus.expected[seed]),
+                observed=label,
+                verdict=verdict,
+                oracle=self._oracle,
+                distance=float(distances[row]),
+            )
+
+        self._enter(inputs, seeds, trace, rows, self._recorder.store(inputs, rows, hits, case))
+
+    def _select(
+        self,
+        inputs: Tensor,
+        seeds: Array,
+        labels: Array,
+        margin: Array,
+        eligible: Array,
+        hits: list[Hits],
+    ) -> Array:
+        """The rows to store. The user's original model confirms each that does not clearly pass.
+
+        A row that fails by less than the doubt, or that the original sees otherwise, is dropped:
+        its verdict might not replay.
+        """
+        search, corpus = self._search, self._search.corpus
+        failing = margin > search.doubt
+        unconfirmed = margin >= -search.doubt
+        while True:
+            firsts: dict[tuple[int, int], int] = {}
+            for row in np.flatnonzero(failing & eligible).tolist():
+                if (kind := (int(seeds[row]), int(labels[row]))) not in corpus.failures:
+                    firsts.setdefault(kind, row)
+            rows = greedy_cover(hits, eligible, list(firsts.values()))
+            asked = rows[unconfirmed[rows]]
+            if not len(asked):
+                return rows
+            original = search.model.original_labels(inputs[asked])
+            search.budget.spend(2 * search.model.cost().of(len(asked)))
+            fails = search.oracle.fails(original, corpus.expected[seeds[asked]])
+            eligible[asked] = (original == labels[asked]) & (fails == failing[asked])
+            unconfirmed[asked] = False
+            if eligible[asked].all():
+                return rows
+
+    def _note_failure(self, seed: int, label: int) -> None:
+        self._search.corpus.failures.add((seed, label))
+        self.failures += 1
+
+    def _enter(
+        self, inputs: Tensor, seeds: Array, trace: Trace, rows: Array, ids: list[int]
+    ) -> None:
+        self.case_ids += ids
+        tests = self._search.corpus.add(inputs[torch.from_numpy(rows)], seeds[rows])
+        self._search.frontier.refresh()
+        self._search.frontier.rank(trace, rows, tests)

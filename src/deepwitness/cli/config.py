@@ -1,0 +1,56 @@
+"""Defaults for options, from `[tool.deepwitness]` in the nearest `pyproject.toml`."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from deepwitness.core.errors import InputError, first_line, unknown_name
+
+_LISTS = ("criterion", "layers", "mean", "std")
+_KINDS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("criterion", "layers"), (str, list)),
+    **dict.fromkeys(("mean", "std"), (int, float, str, list)),
+    **dict.fromkeys(("norm", "neurons", "generator", "oracle"), (str,)),
+    **dict.fromkeys(("first", "max_steps", "random_seed", "max_failures"), (int,)),
+    **dict.fromkeys(("budget", "fail_under"), (int, float)),
+    "eps": (int, float, str),
+    "range": (list,),
+}
+
+
+def read_defaults() -> dict[str, Any]:
+    here = Path.cwd()
+    files = (folder / "pyproject.toml" for folder in (here, *here.parents))
+    if (file := next((file for file in files if file.is_file()), None)) is None:
+        return {}
+    try:
+        table = (
+            tomllib.loads(file.read_text(encoding="utf-8-sig"))
+            .get("tool", {})
+            .get("deepwitness", {})
+        )
+        entries = list(table.items())
+    except (OSError, ValueError, AttributeError) as error:
+        raise InputError(f"{file} cannot be read as UTF-8 TOML ({first_line(error)}).") from None
+
+    defaults = {}
+    for written, value in entries:
+        key = written.replace("-", "_")
+        if key not in _KINDS:
+            raise unknown_name(
+                f"setting for {file}", written, (k.replace("_", "-") for k in _KINDS)
+            )
+        pair = key != "range" or (
+            isinstance(value, list) and [type(v) in (int, float) for v in value] == [True, True]
+        )
+        if type(value) not in _KINDS[key] or not pair:
+            kinds = (
+                "a list of two numbers"
+                if key == "range"
+                else " or ".join(k.__name__ for k in _KINDS[key])
+            )
+            raise InputError(f"{written} in {file} must be {kinds}, but it is {value!r}.")
+        defaults[key] = (
+            ",".join(map(str, value)) if key in _LISTS and isinstance(value, list) else value
+        )
+    return defaults

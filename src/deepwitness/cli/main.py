@@ -1,0 +1,43 @@
+"""The entry point, which turns errors into messages and exit codes."""
+
+import re
+import sys
+import traceback
+from collections.abc import Sequence
+
+from deepwitness.cli.commands import app
+from deepwitness.core.errors import InputError
+
+BAD_INPUT = 2
+BUG = 3
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?(/\d+)?,?")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(
+            _join_channels(sys.argv[1:] if arguments is None else arguments),
+            prog_name="deepwitness",
+        )
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except Exception:
+        traceback.print_exc()
+        print(
+            "\nerror: this is a bug in deepwitness. Please report it with the text above.",
+            file=sys.stderr,
+        )
+        sys.exit(BUG)
+
+
+def _join_channels(arguments: Sequence[str]) -> list[str]:
+    """Let `--mean 0.49 0.48 0.45` stand for `--mean 0.49,0.48,0.45`."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined[-2:-1] in (["--mean"], ["--std"]) and _NUMBER.fullmatch(argument):
+            joined[-1] += f",{argument}"
+        else:
+            joined.append(argument)
+    return joined

@@ -1,0 +1,64 @@
+"""What a search may spend, and what it has spent."""
+
+import math
+import time
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An estimate of one batched computation, in multiply-adds."""
+
+    per_input: float
+    per_call: float
+
+    def of(self, inputs: int) -> float:
+        return self.per_call + inputs * self.per_input
+
+
+class Budget:
+    """Limits on seconds and steps, and a meter of estimated work.
+
+    The clock only ever stops a search. Every choice between methods is made on `work`, which does
+    not depend on the machine's load, so a seeded run with a step limit repeats exactly.
+    """
+
+    def __init__(self, seconds: float | None = None, max_steps: int | None = None) -> None:
+        self.seconds = math.inf if seconds is None else seconds
+        self.max_steps = max_steps
+        self.steps = 0
+        self.work = 0.0
+        self._start = time.perf_counter()
+
+    def restart(self) -> None:
+        """Start the clock again, when the set-up is over."""
+        self._start = time.perf_counter()
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._start
+
+    @property
+    def remaining(self) -> float:
+        return self.seconds - self.elapsed
+
+    @property
+    def expired(self) -> bool:
+        return self.remaining <= 0
+
+    @property
+    def share_spent(self) -> float:
+        """Of whichever limit is nearer."""
+        if self.stop_reason:
+            return 1.0
+        return max(self.elapsed / self.seconds, self.steps / (self.max_steps or math.inf))
+
+    @property
+    def stop_reason(self) -> str | None:
+        """The limit that has been reached, if any."""
+        if self.max_steps is not None and self.steps >= self.max_steps:
+            return "max-steps"
+        return "budget" if self.expired else None
+
+    def spend(self, work: float) -> None:
+        self.work += work

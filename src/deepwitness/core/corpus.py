@@ -1,0 +1,40 @@
+"""The stored tests, as a search sees them."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+
+
+class Corpus:
+    """Seeds and generated tests, indexed in the order of their arrival."""
+
+    def __init__(self, expected: Array, judged: Array) -> None:
+        self.expected = expected
+        """Each seed's label."""
+        self.judged = judged
+        """Whether the model gets each seed right. Only then can a test near it fail."""
+        self.seed_of = np.zeros(0, dtype=np.int64)
+        """For each test, the index of its seed."""
+        self.seed_tests = np.full(len(expected), -1)
+        """For each seed, its index among the tests."""
+        self.failures: set[tuple[int, int]] = set()
+        """The (seed, wrong label) pairs that a stored failure shows."""
+        self._inputs: list[Tensor] = []
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def inputs(self, tests: Array) -> Tensor:
+        return torch.stack([self._inputs[test] for test in tests.tolist()])
+
+    def add(self, inputs: Tensor, seeds: Array) -> Array:
+        """Append tests, and return their indices. The first test of a seed is the seed itself."""
+        tests = np.arange(len(self), len(self) + len(inputs))
+        self._inputs.extend(inputs.unbind())
+        self.seed_of = np.concatenate([self.seed_of, seeds])
+        distinct, first = np.unique(seeds, return_index=True)
+        new = self.seed_tests[distinct] < 0
+        self.seed_tests[distinct[new]] = tests[first[new]]
+        return tests

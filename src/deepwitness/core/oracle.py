@@ -1,0 +1,20 @@
+"""What decides whether an input fails."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+
+
+class Oracle(Protocol):
+    """Judges inputs by their outputs and the label that is expected of them."""
+
+    def margin(self, scores: Tensor, expected: Array, targets: Array | None = None) -> Tensor:
+        """A differentiable value per input that is positive when it fails.
+
+        With `targets`, it is positive when the input fails by getting that label.
+        """
+
+    def fails(self, labels: Array, expected: Array) -> Array:
+        """The verdict from labels alone, as the user's original model gives them."""

@@ -1,0 +1,88 @@
+"""Named, parameterised choices: `nc`, `nc:threshold=0.5`, `auto`."""
+
+import importlib
+import inspect
+import math
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from deepwitness.core.errors import InputError, unknown_name
+
+T = TypeVar("T")
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Choice(Generic[T]):
+    """A registered name with a value for each of its parameters."""
+
+    name: str
+    text: str
+    parameters: dict[str, Any]
+    factory: Callable[..., T]
+
+    def build(self, *context: Any) -> T:
+        return self.factory(*context, **self.parameters)
+
+
+class Registry(Generic[T]):
+    """The implementations of one concept, found by importing every module of its package.
+
+    A factory's keyword-only arguments are the parameters that users may set.
+    """
+
+    def __init__(self, kind: str, package: str) -> None:
+        self.kind = kind
+        self._package = package
+        self._factories: dict[str, Callable[..., T]] = {}
+
+    def register(self, name: str) -> Callable[[Factory], Factory]:
+        def add(factory: Factory) -> Factory:
+            self._factories[name] = factory
+            return factory
+
+        return add
+
+    def names(self) -> list[str]:
+        for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
+            importlib.import_module(f"{self._package}.{module.name}")
+        return sorted(self._factories)
+
+    def choose(self, text: str) -> Choice[T]:
+        """Read `name` or `name:key=value:key=value`."""
+        name, *settings = (part.strip() for part in text.split(":"))
+        if name not in self.names():
+            raise unknown_name(self.kind, name, self.names())
+        factory = self._factories[name]
+        defaults = {
+            key: parameter.default
+            for key, parameter in inspect.signature(factory).parameters.items()
+            if parameter.kind is parameter.KEYWORD_ONLY
+        }
+        parameters = dict(defaults)
+        for setting in settings:
+            key, _, value = (part.strip() for part in setting.partition("="))
+            if key not in defaults:
+                raise unknown_name(f"parameter of {name}", key, defaults)
+            parameters[key] = _number(value, type(defaults[key]), f"{name}:{key}")
+        return Choice(name, text.strip(), parameters, factory)
+
+    def choose_all(self, texts: list[str]) -> list[Choice[T]]:
+        """Read several choices, and leave out those that repeat an earlier one."""
+        choices: list[Choice[T]] = []
+        for choice in map(self.choose, texts):
+            if all((c.name, c.parameters) != (choice.name, choice.parameters) for c in choices):
+                choices.append(choice)
+        return choices
+
+
+def _number(text: str, kind: type[int] | type[float], what: str) -> float:
+    try:
+        value = kind(text)
+    except ValueError:
+        value = math.nan
+    if not math.isfinite(value):
+        raise InputError(f"{what} must be a finite {kind.__name__}, but it is {text!r}.")
+    return value

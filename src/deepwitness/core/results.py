@@ -1,0 +1,141 @@
+"""What the public functions return. A result's fields are the keys of its command's JSON."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        return {k: str(v) if isinstance(v, Path) else v for k, v in asdict(self).items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tally:
+    """Requirements by their state: `total == covered + unreachable + open`."""
+
+    total: int
+    covered: int
+    unreachable: int
+    open: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coverage(Tally):
+    """One criterion's requirements, in all and per layer."""
+
+    layers: dict[str, Tally]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Run(Result):
+    criteria: dict[str, Coverage]
+    inputs: int
+    """How many inputs the user gave."""
+    correct: int | None
+    """How many of them the model gets right; None without labels."""
+    tests: int
+    """Stored cases, seeds included."""
+    stop_reason: str
+    """`complete`, `budget`, `max-steps`, `exhausted`, `interrupted`, or `unfinished`."""
+    passed: bool
+    missed_gates: list[str]
+    notes: list[str]
+    suite: Path
+    """The folder."""
+    report: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoverResult(_Run):
+    """The coverage of an existing test set."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TestResult(_Run):
+    """The state of a suite after a search."""
+
+    __test__: ClassVar[bool] = False
+
+    radius: float
+    """After shrinking to the grid of 8-bit data."""
+    failures: int
+    """Stored tests that lost their seed's label."""
+    distinct_failures: int
+    """The different (seed, wrong label) pairs among them."""
+    failing_seeds: list[int]
+    """Rows of the data with at least one failure nearby."""
+    misclassified_seeds: list[int]
+    """Rows of the data that the model gets wrong as they are. They are not failures."""
+    steps: int
+    search_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerInfo:
+    name: str
+    """What `--layers` takes."""
+    source: str
+    """What the model calls it."""
+    shape: list[int]
+    neurons: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectResult(Result):
+    """A model's layers and what it offers; with data, the set-up check."""
+
+    kind: str
+    fingerprint: str
+    input_shape: list[int]
+    classes: int
+    output: str
+    """`logits`, `softmax`, `log_softmax` or `sigmoid`."""
+    offers: list[str]
+    layers: list[LayerInfo]
+    neurons: int
+    import_difference: float
+    """The largest difference from the model's own runtime, on a few inputs."""
+    inputs: int | None
+    correct: int | None
+    range: list[Any] | None
+    """Low and high: numbers, or a list with a number per column."""
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayResult(Result):
+    """The stored cases, run again."""
+
+    passed: bool
+    same_model: bool
+    """If so, the record was checked. With another model, `passed` means that no case fails."""
+    tests: int
+    failures: int
+    """Cases that fail now."""
+    fixed: int
+    newly_failing: int
+    problems: list[str]
+    """Where the record does not hold."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportResult(Result):
+    report: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportResult(Result):
+    file: Path
+    tests: int
+    failures: int
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, after the suite and its report have been finished."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__()
+        self.result = result

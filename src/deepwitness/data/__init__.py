@@ -1,0 +1,1 @@
+"""Reading inputs and labels, and fitting them to a model. Internal."""

@@ -1,0 +1,93 @@
+"""What is done to an input before the user's model sees it: layout and normalisation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from deepwitness.core.arrays import Array, Shape, shape_text
+from deepwitness.core.errors import InputError
+
+MAX_CHANNELS = 4
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Permute the axes by `order`, reshape to `model_shape`, then normalise."""
+
+    data_shape: Shape
+    order: tuple[int, ...]
+    model_shape: Shape
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def __call__(self, inputs: Array) -> Array:
+        moved = inputs.transpose(0, *(axis + 1 for axis in self.order))
+        moved = moved.reshape(len(inputs), *self.model_shape)
+        normalised: Array = (moved - self.broadcast(self.mean)) / self.broadcast(self.std)
+        return np.ascontiguousarray(normalised)
+
+    def broadcast(self, values: Sequence[float]) -> Array:
+        """One value for all, or one per channel, shaped for the model's input."""
+        shape = [1] * len(self.model_shape)
+        if len(values) > 1:
+            sized = [axis for axis, size in enumerate(self.model_shape) if size > 1] or [0]
+            axes = [a for a in (sized[0], sized[-1]) if self.model_shape[a] == len(values)]
+            if not axes:
+                raise InputError(
+                    f"--mean or --std has {len(values)} values, but the model's input is "
+                    f"{shape_text(self.model_shape)}.\nGive one value, or one for each channel."
+                )
+            shape[axes[0]] = len(values)
+        return np.array(values, dtype=np.float32).reshape(shape)
+
+    def normalised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
+        return replace(self, mean=tuple(mean), std=tuple(std))
+
+    @property
+    def note(self) -> str | None:
+        if self.data_shape == self.model_shape:
+            return None
+        how = "reshaped" if list(self.order) == sorted(self.order) else "transposed"
+        before, after = shape_text(self.data_shape), shape_text(self.model_shape)
+        return f"Each {before} input is {how} to {after} for the model."
+
+    def describe(self) -> dict[str, Any]:
+        return {key: list(value) for key, value in asdict(self).items()}
+
+
+def readings(data: Shape) -> Iterator[Preprocessing]:
+    """The ways to hand inputs of this shape to a model, the plainest first.
+
+    Each leaves no doubt about which value goes where. So a colour image is never flattened, or
+    made from a flat row: its channels could come first or last.
+    """
+    same = tuple(range(len(data)))
+    core = tuple(size for size in data if size > 1) or (1,)
+    shapes = [data, core, (1, *core), (*core, 1)]
+    if len(core) == 2:
+        shapes.append((math.prod(core),))
+    if len(core) == 1 and (side := math.isqrt(core[0])) ** 2 == core[0]:
+        shapes += [(1, side, side), (side, side), (side, side, 1)]
+    for shape in dict.fromkeys(shapes):
+        yield Preprocessing(data, same, shape)
+    if len(data) == len(core) == 3:
+        if data[2] <= MAX_CHANNELS:
+            yield Preprocessing(data, (2, 0, 1), (data[2], data[0], data[1]))
+        if data[0] <= MAX_CHANNELS:
+            yield Preprocessing(data, (1, 2, 0), (data[1], data[2], data[0]))
+
+
+def fit(data: Shape, wanted: tuple[int | None, ...]) -> Preprocessing | None:
+    """The reading for a model that declares its input's shape, with None for a free axis."""
+    for reading in readings(data):
+        shape = reading.model_shape
+        if len(shape) == len(wanted) and all(
+            w in (None, s) for w, s in zip(wanted, shape, strict=True)
+        ):
+            return reading
+        if None not in wanted and [s for s in shape if s > 1] == [w for w in wanted if w != 1]:
+            return replace(reading, model_shape=tuple(w or 1 for w in wanted))
+    return None

@@ -1,0 +1,68 @@
+"""Path-following: the one gradient loop behind packed goals, windows and the failure search.
+
+With its activation pattern fixed, a ReLU network is affine, and a backward pass gives a goal's
+coefficients. Their signs point at the box's best corner. Each step goes part of the way there, and
+runs the network again to learn the new pattern.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.budget import Budget, Cost
+from deepwitness.core.region import Box
+
+Objective = Callable[[Tensor, Array], tuple[Tensor, Tensor]]
+"""From some points and their rows in the batch: a score for each, and whether it is done."""
+
+FIRST_STEP = 0.5
+"""As a share of the box's width. Steps then shrink evenly towards zero."""
+MOMENTUM = 0.5
+BACKWARD = 2.5
+"""The cost of a forward and a backward pass, in forward passes."""
+
+
+def ascend(
+    objective: Objective, start: Tensor, box: Box, steps: int, cost: Cost, budget: Budget
+) -> tuple[Tensor, Tensor]:
+    """The best point, on the grid, that each row reached, and its score."""
+    points = box.clamp(start)
+    best, best_score = box.snap(points).clone(), torch.full((len(start),), -torch.inf)
+    rows = np.arange(len(start))
+    direction = torch.zeros_like(points)
+    for step in range(steps + 1):
+        with torch.set_grad_enabled(step < steps):
+            current = box.snap(points).detach().requires_grad_()
+            score, done = objective(current, rows)
+            total = score.sum()
+        better = (score > best_score[rows]).numpy()
+        best[rows[better]] = current.detach()[better]
+        best_score[rows[better]] = score.detach()[better]
+        if step == steps or done.all() or budget.expired:
+            budget.spend(cost.of(len(rows)))
+            break
+        budget.spend(BACKWARD * cost.of(len(rows)))
+        (gradient,) = torch.autograd.grad(total, current)
+        direction = gradient.nan_to_num().add_(direction, alpha=MOMENTUM)
+        stride = FIRST_STEP * (1 - step / steps)
+        points = box.clamp(torch.addcmul(points, direction.sign(), box.width, value=stride))
+        keep = _still_running(done.numpy())
+        if len(keep) < len(rows):
+            rows, points, direction, box = rows[keep], points[keep], direction[keep], box[keep]
+    return best, best_score
+
+
+def round_size(size: int) -> int:
+    """Round a batch size up to one of four per octave.
+
+    The CPU back end compiles a convolution for each new size, which costs more than a few rows.
+    """
+    unit = 1 << max(size.bit_length() - 3, 0)
+    return -(-size // unit) * unit
+
+
+def _still_running(done: Array) -> Array:
+    return np.argsort(done, kind="stable")[: round_size(int((~done).sum()))]

@@ -1,0 +1,107 @@
+"""DeepConcolic's loop (Sun et al., 2018): rank, solve for the nearest input, run again."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError
+from deepwitness.core.generator import Proposal, Search
+from deepwitness.core.goals import MARGIN, Goals
+from deepwitness.core.model import Model
+from deepwitness.core.region import Box
+from deepwitness.generators import GENERATORS
+from deepwitness.generators.lazy_lp import Solution, nearest
+from deepwitness.graph.path import follow, is_piecewise_linear
+from deepwitness.models.graph_model import GraphModel
+
+NAME = "concolic-lp"
+
+
+def solvable_layers(model: Model) -> list[int]:
+    """The layers whose neurons are piecewise linear functions of the input."""
+    if not isinstance(model, GraphModel) or model.neurons != "position":
+        return []
+    return [i for i, site in enumerate(model.sites) if is_piecewise_linear(model.graph, site.node)]
+
+
+@GENERATORS.register(NAME)
+def concolic_lp(model: Model) -> "ConcolicLp":
+    solvable = solvable_layers(model)
+    if not isinstance(model, GraphModel) or len(solvable) < len(model.layers):
+        names = ",".join(model.layers[layer].name for layer in solvable)
+        raise InputError(
+            f"{NAME} needs --neurons position, and only piecewise linear operators before them.\n"
+            + (f"Pass --layers {names}, or use" if names else "Use")
+            + " --generator auto."
+        )
+    return ConcolicLp(model, solvable)
+
+
+class ConcolicLp:
+    """Each step takes the untried (test, open goal) pair with the largest scaled slack.
+
+    It keeps that test's activation pattern in all earlier layers, and proposes the nearest input
+    that meets the goal.
+    """
+
+    def __init__(self, model: GraphModel, layers: list[int], max_rows: float = np.inf) -> None:
+        self._model, self._layers, self._max_rows = model, layers, max_rows
+        self._magnitudes = np.zeros(0)
+        self._tried: dict[int, list[int]] = {}
+
+    def propose(self, search: Search) -> Proposal | None:
+        if (pair := self._best_pair(search)) is None:
+            return None
+        goal, test = pair
+        self._tried.setdefault(goal, []).append(test)
+        goals, parents = search.frontier.goals[np.array([goal])], np.array([test])
+        box = search.region.box(search.corpus.seed_of[parents])
+        layer = int(goals.layer[0])
+        path = follow(
+            self._model.graph, search.corpus.inputs(parents)[0], self._model.sites[layer].node
+        )
+        search.budget.spend(10 * self._model.cost(layer).of(1))
+        bounds = goals.lower[0] + MARGIN, goals.upper[0] - MARGIN
+        sides = box.lower[0], box.upper[0]
+        solution = nearest(path, int(goals.neuron[0]), bounds, sides, search.budget, self._max_rows)
+        if solution is None:
+            return Proposal.empty(NAME)
+        return Proposal(NAME, self._rounded(solution, box, goals), parents)
+
+    def _best_pair(self, search: Search) -> tuple[int, int] | None:
+        frontier = search.frontier
+        goals = np.concatenate([frontier.open_in(layer) for layer in self._layers])
+        if not len(goals):
+            return None
+        if not len(self._magnitudes):
+            self._magnitudes = self._mean_magnitudes(search)
+        rank = frontier.slack[goals] / self._magnitudes[frontier.goals.layer[goals], None]
+        rank = np.nan_to_num(rank, nan=-np.inf, neginf=-np.inf)
+        for row in np.flatnonzero(np.isin(goals, list(self._tried))):
+            for test in self._tried[goals[row]]:
+                rank[row, frontier.closest[goals[row]] == test] = -np.inf
+        row, column = np.unravel_index(rank.argmax(), rank.shape)
+        if rank[row, column] == -np.inf:
+            return None
+        return int(goals[row]), int(frontier.closest[goals[row], column])
+
+    def _mean_magnitudes(self, search: Search) -> Array:
+        """Each layer's mean absolute pre-activation on the first batch of seeds."""
+        seeds = search.corpus.inputs(search.corpus.seed_tests[: self._model.batch_size])
+        layers = self._model.run(seeds).pre_activations
+        return np.array([float(values.abs().mean()) or 1.0 for values in layers])
+
+    def _rounded(self, solution: Solution, box: Box, goals: Goals) -> Tensor:
+        """The nearest grid point if that meets the goal, and else the next one towards it."""
+        point = solution.point.float()[None]
+        plain = box.snap(box.clamp(point))
+        if box.levels is None:
+            return plain
+        layer = int(goals.layer[0])
+        value = self._model.run(plain, layer).values(layer, goals.neuron)
+        if goals.slack(value).item() >= MARGIN / 2:
+            return plain
+        sign = 1 if value.item() < goals.lower[0] + MARGIN else -1
+        push = torch.sign(sign * solution.direction).float() * 0.499 / box.levels
+        return box.snap(box.clamp(point + push))

@@ -1,0 +1,82 @@
+"""Pushing tests across the decision boundary."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.generator import Proposal, Search
+from deepwitness.generators.ascent import ascend
+
+NAME = "failure-search"
+TARGETS = 9
+"""A seed is pushed towards at most this many other labels: those that it scores highest."""
+ROUNDS = 4
+"""Each target gets this many attempts. Later ones start at random, and take more steps."""
+STEPS = 12
+
+
+class FailureSearch:
+    """Targeted path-following on the oracle's margin. Seeds without a failure come first."""
+
+    def __init__(self) -> None:
+        self._attempts = np.zeros(0, dtype=np.int64)
+
+    def propose(self, search: Search) -> Proposal | None:
+        corpus, model = search.corpus, search.model
+        seeds, targets, rounds = self._choose(search)
+        if not len(seeds):
+            return None if self._finished(search).all() else Proposal.empty(NAME)
+        expected = corpus.expected[seeds]
+
+        def objective(points: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
+            scores = model.run_for_gradients(points).scores
+            assert scores is not None
+            margin = search.oracle.margin(scores, expected[rows], targets[rows])
+            return margin, margin > 2 * search.doubt
+
+        parents = corpus.seed_tests[seeds]
+        starts = corpus.inputs(parents)
+        retries = np.flatnonzero(rounds > 0)
+        starts[retries] = search.region.sample(seeds[retries], search.rng)
+        steps = STEPS * (1 + int(np.median(rounds)))
+        inputs, _ = ascend(
+            objective, starts, search.region.box(seeds), steps, model.cost(), search.budget
+        )
+        return Proposal(NAME, inputs, parents)
+
+    def _targets(self, search: Search) -> int:
+        return min(search.model.classes - 1, TARGETS)
+
+    def _finished(self, search: Search) -> Array:
+        """Once nothing is left to cover, one round is enough, and the run ends soon."""
+        rounds = ROUNDS if search.frontier.open.any() else 1
+        return ~search.corpus.judged | (self._attempts >= rounds * self._targets(search))
+
+    def _choose(self, search: Search) -> tuple[Array, Array, Array]:
+        """The next attempts: each one's seed, target label and round."""
+        corpus, per_round = search.corpus, self._targets(search)
+        if not len(self._attempts):
+            self._attempts = np.zeros(len(corpus.expected), dtype=np.int64)
+        waiting = np.flatnonzero(~self._finished(search))
+        if not len(waiting):
+            return waiting, waiting, waiting
+        broken = np.isin(waiting, [seed for seed, _ in corpus.failures])
+        order = np.argsort(self._attempts[waiting] + per_round * broken, kind="stable")
+        capacity = int(np.clip(search.model.batch_size // 2, 1, 64))
+        seeds = waiting[order[:capacity]]
+
+        scores = search.model.run(corpus.inputs(corpus.seed_tests[seeds])).scores
+        assert scores is not None
+        search.budget.spend(search.model.cost().of(len(seeds)))
+        others = scores.scatter(1, torch.from_numpy(corpus.expected[seeds, None]), -torch.inf)
+        ranked = others.topk(per_round).indices.tolist()
+        attempts = []
+        for seed, labels in zip(seeds.tolist(), ranked, strict=True):
+            for _ in range(min(capacity // len(seeds), per_round)):
+                round_, rank = divmod(int(self._attempts[seed]), per_round)
+                self._attempts[seed] += 1
+                if (seed, labels[rank]) not in corpus.failures:
+                    attempts.append((seed, labels[rank], round_))
+        columns = np.array(attempts, dtype=np.int64).reshape(-1, 3).T
+        return columns[0], columns[1], columns[2]

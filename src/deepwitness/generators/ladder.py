@@ -1,0 +1,94 @@
+"""The default generator: each step goes to the method that has lately covered most for its work."""
+
+from dataclasses import dataclass
+
+from deepwitness.core.generator import Generator, Proposal, Search
+from deepwitness.core.model import Access, Model, require
+from deepwitness.generators import GENERATORS
+from deepwitness.generators.concolic_lp import ConcolicLp, solvable_layers
+from deepwitness.generators.failure_search import FailureSearch
+from deepwitness.generators.packed import PackedPaths
+from deepwitness.generators.sampling import BlockCorners, RandomCorners
+from deepwitness.generators.windows import Windows
+from deepwitness.graph.fields import receptive_field
+from deepwitness.models.graph_model import GraphModel
+
+FAILURE_SHARE = 0.25
+"""The failure search's share of the work, for as long as it has something to try."""
+LP_ROWS = 256
+"""The exact step gives up beyond this many rows, where one goal costs more than a whole batch."""
+
+
+@dataclass
+class Rung:
+    """One method, with the goals that it recently closed and the work that took, in passes.
+
+    While a method finds nothing its work piles up. So when none pays, they share the budget in
+    proportion to their `hope` and last gain.
+    """
+
+    generator: Generator
+    hope: float
+    work: float
+    gain: float = 0.0
+
+    @property
+    def promise(self) -> float:
+        return (self.gain + self.hope) / self.work
+
+    def credit(self, gain: int, work: float) -> None:
+        memory = 0.25 if gain else 1.0
+        self.gain = self.gain / 4 + gain
+        self.work = memory * self.work + work
+
+
+@GENERATORS.register("auto")
+class Ladder:
+    """Sampling, packed paths, windows and the exact step, beside the failure search."""
+
+    def __init__(self, model: Model) -> None:
+        require(model, Access.GRADIENTS | Access.ACTIVATIONS, "the auto generator")
+        # A rung's first promise, hope / work, is the yield per pass below which it gets its turn.
+        self._rungs = [Rung(BlockCorners(), 0.1, 0.001), Rung(RandomCorners(model), 0.1, 0.01)]
+        for layer in range(len(model.layers)):
+            field = None
+            if isinstance(model, GraphModel) and model.neurons == "position":
+                field = receptive_field(model.graph, model.sites[layer].node)
+            narrow = field is not None and field.cost.per_input < model.cost(layer).per_input / 2
+            self._rungs.append(
+                Rung(PackedPaths(layer, field), 0.1, 0.05)
+                if narrow
+                else Rung(PackedPaths(layer, field), 1, 0.5)
+            )
+            if field and narrow:
+                self._rungs.append(Rung(Windows(layer, field), 1, 0.6))
+        if isinstance(model, GraphModel) and (layers := solvable_layers(model)):
+            self._rungs.append(Rung(ConcolicLp(model, layers, LP_ROWS), 0.1, 50))
+        self._failure_search = FailureSearch()
+        self._failure_work = 0.0
+        self._last: tuple[Rung | None, int, float] | None = None
+
+    def propose(self, search: Search) -> Proposal | None:
+        self._settle(search)
+        before = int(search.frontier.open.sum()), search.budget.work
+        turns: list[Rung | None] = [*sorted(self._rungs, key=lambda rung: -rung.promise)]
+        due = self._failure_work < FAILURE_SHARE * search.budget.work
+        turns.insert(0 if due else len(turns), None)
+        for rung in turns:
+            proposal = (rung.generator if rung else self._failure_search).propose(search)
+            if proposal is not None:
+                self._last = (rung, *before)
+                return proposal
+        return None
+
+    def _settle(self, search: Search) -> None:
+        """Credit the last step with what the campaign has since made of its proposal."""
+        if self._last is None:
+            return
+        rung, was_open, work_before = self._last
+        work = search.budget.work - work_before
+        if rung is None:
+            self._failure_work += work
+        else:
+            gain = was_open - int(search.frontier.open.sum())
+            rung.credit(gain, work / search.model.cost().per_input)

@@ -1,0 +1,166 @@
+"""The nearest input that meets a goal on a frozen path, by an LP over the inputs alone.
+
+The textbook LP (Sun et al., 2018) has a variable and a row for every neuron, though few of those
+rows bind. This one starts from the goal's row, and adds only the sign, max-pool and range rows that
+its solution violates. It ends at the same optimum.
+
+A point is written as `start + z / s`, with each `z` in -1..1, so that `1 / s` is its L-infinity
+distance. Maximising `s` then needs no rows for the distance at all.
+"""
+
+from dataclasses import dataclass
+
+import highspy
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.budget import Budget
+from deepwitness.graph.path import Path
+
+TOLERANCE = 1e-7
+"""A guard or a side of the box is violated by more than this."""
+ROWS_PER_ROUND = 64
+SIMPLEX_COST = 200
+"""Work per iteration and non-zero, in the budget's multiply-adds."""
+
+
+@dataclass(frozen=True)
+class Solution:
+    point: Tensor
+    """In float64, and not yet on any grid."""
+    distance: float
+    direction: Tensor
+    """The goal's coefficients."""
+    rows: int
+
+
+def nearest(
+    path: Path,
+    neuron: int,
+    bounds: tuple[float, float],
+    box: tuple[Tensor, Tensor],
+    budget: Budget,
+    max_rows: float = np.inf,
+) -> Solution | None:
+    """The point of the box nearest to the path's own, on the path, with the neuron within `bounds`.
+
+    None if there is no such point, or if time or `max_rows` runs out. Neither proves anything about
+    the goal: another path may reach it.
+    """
+    target, start = path.graph.output, path.point.reshape(-1).numpy()
+    below, above = (side.double().reshape(-1).numpy() - start for side in box)
+    value = float(path.values[target].reshape(-1)[neuron])
+    goal = path.coefficients(target, torch.tensor([[neuron]]), torch.ones(1, 1)).numpy()
+    direction = torch.from_numpy(goal).reshape(path.point.shape[1:])
+    if bounds[0] <= value <= bounds[1]:
+        return Solution(path.point[0], 0.0, direction, 0)
+    if not goal.any() or not (below.any() or above.any()):
+        return None
+
+    program = _Program(below, above, budget)
+    for sign, room in ((1, value - bounds[0]), (-1, bounds[1] - value)):
+        if np.isfinite(room):
+            program.add(sign * goal, np.array([room]))
+    guards = _Guards(path, budget)
+    while program.rows <= max_rows and (change := program.solve()) is not None:
+        point = torch.from_numpy(start + change).reshape(path.point.shape)
+        inside = program.confine(change)
+        coefficients, slack = guards.violated(point)
+        if inside and not len(slack):
+            return Solution(point[0], float(np.abs(change).max()), direction, program.rows)
+        program.add(coefficients, slack)
+    return None
+
+
+class _Guards:
+    """Finds the path's conditions that a point violates. Each is handed out once."""
+
+    def __init__(self, path: Path, budget: Budget) -> None:
+        self._path, self._budget = path, budget
+        self._used = [np.zeros(len(guards.offsets), dtype=bool) for _, guards in path.guards]
+
+    def violated(self, point: Tensor) -> tuple[Array, Array]:
+        """The worst few of each node: their coefficients, and their values at the path's point."""
+        path = self._path
+        coefficients, slack = [np.zeros((0, point.numel()))], [np.zeros(0)]
+        if not path.guards:
+            return coefficients[0], slack[0]
+        nodes = [node for node, _ in path.guards]
+        values = path.graph.run(point, nodes)
+        self._budget.spend(4 * path.graph.cost(nodes).of(1))
+        for (node, guards), used in zip(path.guards, self._used, strict=True):
+            margins = guards.evaluate(values[node]).numpy()
+            rows = np.flatnonzero((margins < -TOLERANCE) & ~used)
+            if len(rows):
+                rows = rows[np.argsort(margins[rows], kind="stable")[:ROWS_PER_ROUND]]
+                used[rows] = True
+                found = path.coefficients(node, guards.indices[rows], guards.weights[rows])
+                self._budget.spend(10 * path.graph.cost([node]).of(len(rows)))
+                coefficients.append(found.numpy())
+                slack.append(guards.evaluate(path.values[node]).numpy()[rows])
+        return np.concatenate(coefficients), np.concatenate(slack)
+
+
+class _Program:
+    """The LP in HiGHS, which restarts from its last basis when rows are added.
+
+    Column 0 is `s`. A feature gets a column when a row first mentions it; the others do not move.
+    """
+
+    def __init__(self, below: Array, above: Array, budget: Budget) -> None:
+        self._below, self._above, self._budget = below, above, budget
+        self._features = np.zeros(0, dtype=np.int64)
+        self._confined = np.zeros((2, len(below)), dtype=bool)
+        self.rows = 0
+        self._solver = highspy.Highs()  # type: ignore[no-untyped-call]
+        self._solver.setOptionValue("output_flag", False)
+        self._solver.setOptionValue("presolve", "off")
+        self._solver.addVar(1 / max(-below.min(), above.max()), highspy.kHighsInf)
+        self._solver.changeColCost(0, -1.0)
+
+    def add(self, coefficients: Array, slack: Array) -> None:
+        """Rows `coefficients @ change + slack >= 0`, which read `coefficients @ z + slack * s`."""
+        if not len(slack):
+            return
+        new = np.setdiff1d(np.flatnonzero(coefficients.any(0)), self._features)
+        lower, upper = np.sign(self._below[new]), np.sign(self._above[new])
+        self._solver.addVars(len(new), lower, upper)
+        self._features = np.concatenate([self._features, new])
+        # Scaled to 1, so that the solver's tolerances mean the same in any layer.
+        scale = np.abs(coefficients).max(1, keepdims=True).clip(min=1e-12)
+        matrix = np.column_stack([slack, coefficients[:, self._features]]) / scale
+        rows, columns = np.nonzero(matrix)
+        starts = np.searchsorted(rows, np.arange(len(matrix)))
+        sides = np.zeros(len(matrix)), np.full(len(matrix), highspy.kHighsInf)
+        self._solver.addRows(len(matrix), *sides, len(rows), starts, columns, matrix[rows, columns])
+        self.rows += len(matrix)
+
+    def confine(self, change: Array) -> bool:
+        """Add a row for each side of the box that a change crosses. True if there is none."""
+        room = np.stack([-self._below, self._above])
+        crossed = (np.stack([-change, change]) > room + TOLERANCE) & ~self._confined
+        self._confined |= crossed
+        sides, features = np.nonzero(crossed)
+        coefficients = np.zeros((len(features), len(change)))
+        coefficients[np.arange(len(features)), features] = 1 - 2 * sides
+        self.add(coefficients, room[crossed])
+        return not len(features)
+
+    def solve(self) -> Array | None:
+        """The change of each feature."""
+        solver = self._solver
+        if self._budget.expired:
+            return None
+        solver.setOptionValue("time_limit", solver.getRunTime() + max(self._budget.remaining, 0.0))
+        solver.run()
+        self._budget.spend(
+            SIMPLEX_COST * solver.getInfo().simplex_iteration_count * solver.getNumNz()
+        )
+        if solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+            return None
+        columns = np.array(solver.getSolution().col_value)
+        change = np.zeros(len(self._below))
+        change[self._features] = columns[1:] / columns[0]
+        return change

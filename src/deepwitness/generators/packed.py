@@ -1,0 +1,65 @@
+"""Path-following on whole inputs, with several goals in each."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.generator import Proposal, Search
+from deepwitness.core.goals import MARGIN
+from deepwitness.generators.ascent import ascend
+from deepwitness.generators.packing import pack
+from deepwitness.generators.pursuit import Pursuit
+from deepwitness.graph.fields import Field
+
+GOALS_PER_INPUT = 32
+OVERLAP = 0.25
+"""The share of each side of a receptive field that may overlap another: its rim weighs little."""
+
+
+class PackedPaths:
+    """Pursues goals of one layer. Without a receptive field, each goal has an input to itself."""
+
+    def __init__(self, layer: int, field: Field | None) -> None:
+        self._pursuit = Pursuit(layer)
+        self._field = field
+
+    def propose(self, search: Search) -> Proposal | None:
+        pursuit, model = self._pursuit, search.model
+        layer, capacity = pursuit.layer, max(model.batch_size // 2, 1)
+        chosen = pursuit.choose(search, capacity * (GOALS_PER_INPUT if self._field else 1))
+        if not len(chosen):
+            return None
+        parents = pursuit.parents(search, chosen)
+        row_of = np.arange(len(chosen))
+        if self._field:
+            _, positions = self._field.locate(search.frontier.goals.neuron[chosen])
+            row_of = pack(self._field, positions, search.corpus.seed_of[parents], OVERLAP)
+            chosen, parents, row_of = (a[row_of < capacity] for a in (chosen, parents, row_of))
+        goals = search.frontier.goals[chosen]
+        _, leaders = np.unique(row_of, return_index=True)
+        parents = parents[leaders]
+        reached = np.full(len(chosen), -np.inf, dtype=np.float32)
+
+        def objective(points: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
+            place = np.full(len(parents), -1)
+            place[rows] = np.arange(len(rows))
+            live = np.flatnonzero(place[row_of] >= 0)
+            trace = model.run_for_gradients(points, layer)
+            slack = goals[live].slack(trace.values(layer, goals.neuron[live], place[row_of[live]]))
+            reached[live] = np.fmax(reached[live], slack.detach().numpy())
+            # A goal that is met stops pulling. The score counts the unmet ones, and the gradient
+            # comes from their slack alone.
+            unmet = slack < MARGIN
+            terms = (slack - slack.detach() + slack.detach().tanh() / 2 - 1) * unmet
+            index = torch.from_numpy(place[row_of[live]])
+            score = torch.zeros(len(rows)).index_add(0, index, terms)
+            return score, score == 0
+
+        box = search.region.box(search.corpus.seed_of[parents])
+        starts = pursuit.shake(search, chosen[leaders], search.corpus.inputs(parents), box)
+        inputs, _ = ascend(
+            objective, starts, box, pursuit.steps(chosen), model.cost(layer), search.budget
+        )
+        pursuit.record(chosen, reached)
+        return Proposal("packed-paths", inputs, parents)

@@ -1,0 +1,39 @@
+"""Sharing inputs among goals whose receptive fields do not overlap."""
+
+import numpy as np
+
+from deepwitness.core.arrays import Array
+from deepwitness.graph.fields import Field
+
+
+def pack(field: Field, positions: Array, groups: Array, trim: float = 0.0) -> Array:
+    """First fit: the index of an input for each window, numbered in the order of first use.
+
+    Only windows of one group share an input. A share `trim` of each side of a window may overlap.
+    """
+    _, height, width = field.canvas
+    window = field.window
+    border = (window.size * trim).astype(int)
+    starts = positions * window.stride + window.offset
+    corners = np.hstack([starts + border, starts + window.size - border]).clip(
+        0, [height, width] * 2
+    )
+
+    footprints: dict[tuple[int, ...], int] = {}
+    inputs_of: dict[int, list[int]] = {}
+    occupied: list[int] = []  # For each input, a bit per pixel.
+    placed = []
+    for group, corner in zip(groups.tolist(), map(tuple, corners.tolist()), strict=True):
+        if corner not in footprints:
+            top, left, bottom, right = corner
+            line = (1 << right) - (1 << left)
+            footprints[corner] = sum(line << row * width for row in range(top, bottom))
+        footprint = footprints[corner]
+        inputs = inputs_of.setdefault(group, [])
+        index = next((i for i in inputs if not occupied[i] & footprint), len(occupied))
+        if index == len(occupied):
+            inputs.append(index)
+            occupied.append(0)
+        occupied[index] |= footprint
+        placed.append(index)
+    return np.array(placed, dtype=np.int64)

@@ -1,0 +1,53 @@
+"""Random tests: the baseline, and the cheapest step of the ladder."""
+
+import numpy as np
+import torch
+
+from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.generator import Proposal, Search
+from deepwitness.core.model import Model
+from deepwitness.generators import GENERATORS
+
+BLOCK_SIZES = (1, 1, 2, 2, 3, 4, 6, 8)
+PATTERNS_PER_DRAW = 4
+
+
+@GENERATORS.register("random")
+class RandomCorners:
+    """Each feature goes to one end of its interval, by the toss of a coin."""
+
+    def __init__(self, model: Model) -> None:
+        self._count = model.batch_size
+
+    def propose(self, search: Search) -> Proposal | None:
+        if not search.frontier.open.any():
+            return None
+        seeds = search.random_seeds(self._count)
+        inputs = search.region.sample(seeds, search.rng)
+        return Proposal("random", inputs, search.corpus.seed_tests[seeds])
+
+
+class BlockCorners:
+    """Corners where neighbouring features go to the same end.
+
+    Deep layers average independent noise away, but respond to blocks and stripes.
+    """
+
+    def propose(self, search: Search) -> Proposal | None:
+        if not search.frontier.open.any():
+            return None
+        seeds = search.random_seeds(search.model.batch_size)
+        box = search.region.box(seeds)
+        shape = tuple(box.lower.shape[1:])
+        draws = [_blocks(shape, search.rng) for _ in range(0, len(seeds), PATTERNS_PER_DRAW)]
+        sides = torch.from_numpy(np.concatenate(draws)[: len(seeds)])
+        inputs = torch.where(sides, box.upper, box.lower)
+        return Proposal("blocks", inputs, search.corpus.seed_tests[seeds])
+
+
+def _blocks(shape: Shape, rng: np.random.Generator) -> Array:
+    sides: Array = rng.random((PATTERNS_PER_DRAW, *shape), dtype=np.float32) < rng.uniform(0.2, 0.8)
+    for axis, size in enumerate(shape, start=1):
+        block = BLOCK_SIZES[rng.integers(len(BLOCK_SIZES))]
+        sides = sides.take((np.arange(size) + rng.integers(block)) // block, axis, mode="clip")
+    return sides

@@ -1,0 +1,99 @@
+"""Path-following on receptive fields alone, which are then pasted into few inputs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.generator import Proposal, Search
+from deepwitness.core.goals import MARGIN
+from deepwitness.core.region import Box
+from deepwitness.generators.ascent import ascend, round_size
+from deepwitness.generators.packing import pack
+from deepwitness.generators.pursuit import Pursuit
+from deepwitness.graph.fields import Field
+
+NAME = "windows"
+MOST_WINDOWS = 2048
+DONORS = 8
+"""How many good windows each channel remembers."""
+
+
+class Windows:
+    """Pursues goals of one convolutional layer, each on the inputs that its neuron can see."""
+
+    def __init__(self, layer: int, field: Field) -> None:
+        self._pursuit = Pursuit(layer)
+        self._field = field
+        self._donors: dict[int, list[Tensor]] = {}
+
+    def propose(self, search: Search) -> Proposal | None:
+        pursuit, field = self._pursuit, self._field
+        affordable = search.model.cost().per_input * search.model.batch_size / 4
+        capacity = int(np.clip(affordable / field.cost.per_input, 1, MOST_WINDOWS))
+        chosen = pursuit.choose(search, round_size(capacity))
+        if not len(chosen):
+            return None
+        chosen = np.resize(chosen, round_size(len(chosen)))
+        goals = search.frontier.goals[chosen]
+        parents = pursuit.parents(search, chosen)
+        seeds = search.corpus.seed_of[parents]
+        channels, positions = field.locate(goals.neuron)
+        features, inside = field.features(positions)
+
+        def objective(windows: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
+            values = field.run(windows, positions[rows])
+            slack = goals[rows].slack(
+                values.gather(1, torch.from_numpy(channels[rows, None]))[:, 0]
+            )
+            return slack, slack >= MARGIN
+
+        distinct, seed_rows = np.unique(seeds, return_inverse=True)
+        whole = search.region.box(distinct)
+        lower, upper = (_cut(side, seed_rows, features) for side in (whole.lower, whole.upper))
+        box = Box(lower, upper, whole.levels)
+        distinct, parent_rows = np.unique(parents, return_inverse=True)
+        starts = _cut(search.corpus.inputs(distinct), parent_rows, features)
+        starts = self._borrow(search, channels, pursuit.shake(search, chosen, starts, box), box)
+
+        windows, score = ascend(
+            objective, starts, box, pursuit.steps(chosen), field.cost, search.budget
+        )
+        slack = score.numpy()
+        pursuit.record(chosen, slack)
+        self._remember(channels, box.position(windows), slack)
+
+        met = np.flatnonzero(slack > 0)
+        met = met[np.unique(chosen[met], return_index=True)[1]]
+        if not len(met):
+            return Proposal.empty(NAME)
+        row_of = pack(field, positions[met], seeds[met])
+        bases = search.corpus.seed_tests[seeds[met][np.unique(row_of, return_index=True)[1]]]
+        inputs = search.corpus.inputs(bases)
+        targets = features[met] + torch.from_numpy(row_of * inputs[0].numel()).reshape(-1, 1, 1, 1)
+        inputs.view(-1)[targets[inside[met]]] = windows[met][inside[met]]
+        return Proposal(NAME, inputs, bases)
+
+    def _borrow(self, search: Search, channels: Array, starts: Tensor, box: Box) -> Tensor:
+        """Start half of the goals from a window that did well for their channel elsewhere."""
+        draws = search.rng.random(len(channels))
+        rows = np.flatnonzero((draws < 0.5) & np.isin(channels, list(self._donors)))
+        if len(rows):
+            pools = (self._donors[channels[row]] for row in rows)
+            picks = [
+                pool[int(2 * draws[row] * len(pool))] for row, pool in zip(rows, pools, strict=True)
+            ]
+            starts[rows] = box[rows].at(torch.stack(picks))
+        return starts
+
+    def _remember(self, channels: Array, positions: Tensor, slack: Array) -> None:
+        """Keep each channel's best window of this step, relative to its box."""
+        order = np.argsort(-slack, kind="stable")
+        for row in order[np.unique(channels[order], return_index=True)[1]]:
+            pool = self._donors.setdefault(channels[row], [])
+            pool[:] = [positions[row].clone(), *pool[: DONORS - 1]]
+
+
+def _cut(inputs: Tensor, rows: Array, features: Tensor) -> Tensor:
+    """Window `i` of input `rows[i]`."""
+    return inputs.take(features + torch.from_numpy(rows * inputs[0].numel()).reshape(-1, 1, 1, 1))

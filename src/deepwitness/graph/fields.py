@@ -1,0 +1,154 @@
+"""Receptive fields: computing one position of a map from just the inputs that it reads."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.budget import Cost
+from deepwitness.graph.network import CALL_COST, INPUT, VALUE_COST, Graph, run_leaky
+from deepwitness.graph.ops.base import Op
+from deepwitness.graph.ops.kernel import Kernel
+from deepwitness.graph.ops.shaping import Reshape, Transpose
+
+
+@dataclass(frozen=True)
+class Patch:
+    """The rectangle of a map that one target position needs. Each field is (vertical, horizontal).
+
+    For target position `p` it starts at `p * stride + offset`, which may lie in the padding.
+    """
+
+    stride: Array
+    offset: Array
+    size: Array
+
+    def read_by(self, kernel: Kernel) -> "Patch":
+        """What an operator reads to compute this patch."""
+        extent = np.array([kernel.extent(0), kernel.extent(1)])
+        return Patch(
+            self.stride * kernel.stride,
+            self.offset * kernel.stride - kernel.before,
+            (self.size - 1) * kernel.stride + extent,
+        )
+
+    def union(self, other: "Patch") -> "Patch":
+        start = np.minimum(self.offset, other.offset)
+        end = np.maximum(self.offset + self.size, other.offset + other.size)
+        return Patch(self.stride, start, end - start)
+
+    def coordinates(self, positions: Array) -> tuple[Array, Array]:
+        """Rows (windows, 1, height, 1) and columns (windows, 1, 1, width) in the map."""
+        starts = positions * self.stride + self.offset
+        rows, columns = (starts[:, [axis]] + np.arange(self.size[axis]) for axis in (0, 1))
+        return rows[:, None, :, None], columns[:, None, None, :]
+
+
+@dataclass(frozen=True)
+class Field:
+    """The part of a graph that computes every channel at one position of the target's map."""
+
+    graph: Graph
+    base: int
+    """The node that windows are cut from: the input, after any change of layout."""
+    target: int
+    patches: dict[int, Patch]
+
+    @property
+    def window(self) -> Patch:
+        return self.patches[self.base]
+
+    @property
+    def canvas(self) -> tuple[int, ...]:
+        """The (channels, height, width) of the whole input."""
+        return self.graph.nodes[self.base].shape
+
+    @cached_property
+    def cost(self) -> Cost:
+        per_input = 0
+        for index, patch in self.patches.items():
+            node = self.graph.nodes[index]
+            per_input += node.shape[0] * int(patch.size.prod()) * (node.op.fan_in + VALUE_COST)
+        return Cost(per_input, CALL_COST * len(self.patches))
+
+    def locate(self, neurons: Array) -> tuple[Array, Array]:
+        """The channel and the (row, column) of each flat index into the target."""
+        channels, *position = np.unravel_index(neurons, self.graph.nodes[self.target].shape)
+        return channels, np.stack(position, axis=1)
+
+    def features(self, positions: Array) -> tuple[Tensor, Tensor]:
+        """Each window's flat indices into an input, and which of them are not padding.
+
+        Both are (windows, channels, height, width). Indices in the padding repeat the border's.
+        """
+        channels, height, width = self.canvas
+        rows, columns = self.window.coordinates(positions)
+        index = self._layout[
+            np.arange(channels)[:, None, None], rows.clip(0, height - 1), columns.clip(0, width - 1)
+        ]
+        inside = ~self._outside(self.base, self.window, positions)
+        return torch.from_numpy(index), inside.expand(index.shape)
+
+    def run(self, windows: Tensor, positions: Array) -> Tensor:
+        """The target's (windows, channels) values, with leaking gradients."""
+        values = {self.base: windows}
+        for index, kernel, op, read in self._steps:
+            operands = []
+            for operand in self.graph.nodes[index].operands:
+                top, left = read.offset - self.patches[operand].offset
+                part = values[operand]
+                if tuple(read.size) != part.shape[2:]:
+                    part = part[..., top : top + read.size[0], left : left + read.size[1]]
+                if kernel.padded:
+                    part = torch.where(self._outside(operand, read, positions), kernel.fill, part)
+                operands.append(part)
+            values[index] = run_leaky(op, *operands)
+        return values[self.target].flatten(1)
+
+    @cached_property
+    def _steps(self) -> list[tuple[int, Kernel, Op, Patch]]:
+        """Each node after the base: its kernel, its unpadded operator, and what it reads."""
+        return [
+            (index, *local, self.patches[index].read_by(local[0]))
+            for index in sorted(self.patches)[1:]
+            if (local := self.graph.nodes[index].op.local())
+        ]
+
+    @cached_property
+    def _layout(self) -> Array:
+        """For each value of the base, its flat index in the input."""
+        source = self.graph.nodes[INPUT]
+        numbered = torch.arange(source.size).reshape(1, *source.shape)
+        return self.graph.run(numbered, [self.base])[self.base][0].numpy()
+
+    def _outside(self, node: int, patch: Patch, positions: Array) -> Tensor:
+        _, height, width = self.graph.nodes[node].shape
+        rows, columns = patch.coordinates(positions)
+        return torch.from_numpy((rows < 0) | (rows >= height) | (columns < 0) | (columns >= width))
+
+
+def receptive_field(graph: Graph, target: int) -> Field | None:
+    """The field of a node, or None unless it is a map that only local operators lead to."""
+    patches = {target: Patch(np.ones(2, int), np.zeros(2, int), np.ones(2, int))}
+    for index in reversed(graph.ancestors([target])):
+        node = graph.nodes[index]
+        if len(node.shape) != 3:
+            return None
+        if index == min(patches) and _is_input(graph, index):
+            return Field(graph, index, target, patches)
+        if (local := node.op.local()) is None:
+            return None
+        read = patches[index].read_by(local[0])
+        for operand in node.operands:
+            earlier = patches.get(operand, read)
+            if (earlier.stride != read.stride).any():
+                return None
+            patches[operand] = earlier.union(read)
+    return None
+
+
+def _is_input(graph: Graph, index: int) -> bool:
+    return all(isinstance(graph.nodes[i].op, Reshape | Transpose) for i in graph.ancestors([index]))

@@ -1,0 +1,112 @@
+"""A network as a list of nodes in execution order, and the one walk over it."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from torch import Tensor
+
+from deepwitness.core.arrays import Shape
+from deepwitness.core.budget import Cost
+from deepwitness.graph.ops.activations import Activation, Clip
+from deepwitness.graph.ops.base import Interval, Op
+from deepwitness.graph.ops.linear import Convolution, Dense, Scale
+from deepwitness.graph.ops.shaping import Move
+
+T = TypeVar("T")
+
+INPUT = 0
+"""The index of the input's node, whose operator is never run."""
+
+# What writing one value and calling one operator take on a CPU, in multiply-adds. They only weigh
+# search methods against each other, so the order of magnitude is all that matters.
+VALUE_COST = 20
+CALL_COST = 2_000_000
+
+
+@dataclass(frozen=True)
+class Node:
+    op: Op
+    operands: tuple[int, ...]
+    shape: Shape
+    """Of the result, without the batch axis."""
+    source: str = ""
+    """Its name in the user's model."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: tuple[Node, ...]
+    output: int
+
+    def ancestors(self, targets: Iterable[int]) -> list[int]:
+        """The targets and every node that they depend on, in execution order."""
+        needed = set(targets)
+        for index in range(max(needed), INPUT, -1):
+            if index in needed:
+                needed.update(self.nodes[index].operands)
+        return sorted(needed)
+
+    def walk(self, start: T, step: Callable[..., T], targets: Iterable[int]) -> dict[int, T]:
+        """Apply `step(op, *operands)` from the input on, and return the targets' results."""
+        wanted = set(targets)
+        order = self.ancestors(wanted)
+        last_use = {operand: index for index in order for operand in self.nodes[index].operands}
+        results = {INPUT: start}
+        for index in order[1:]:
+            node = self.nodes[index]
+            results[index] = step(node.op, *(results[operand] for operand in node.operands))
+            for operand in set(node.operands) - wanted:
+                if last_use[operand] == index:
+                    del results[operand]
+        return results
+
+    def run(self, inputs: Tensor, targets: Iterable[int], leak: bool = False) -> dict[int, Tensor]:
+        return self.walk(inputs, run_leaky if leak else lambda op, *values: op(*values), targets)
+
+    def intervals(self, box: Interval, targets: Iterable[int]) -> dict[int, Interval]:
+        return self.walk(box, lambda op, *bounds: op.interval(*bounds), targets)
+
+    def cost(self, targets: Iterable[int]) -> Cost:
+        nodes = [self.nodes[index] for index in self.ancestors(targets)]
+        per_input = sum(node.size * (node.op.fan_in + VALUE_COST) for node in nodes)
+        return Cost(per_input, CALL_COST * len(nodes))
+
+    @cached_property
+    def hidden_activations(self) -> list[int]:
+        """The activation nodes, except the output's own and a clip of the raw input."""
+        used = self.ancestors([self.output])
+        last = self.behind_rescaling(self.output)
+        return [
+            index
+            for index in used
+            if isinstance(op := self.nodes[index].op, Activation)
+            and index != last
+            and not (
+                isinstance(op, Clip)
+                and self.behind_rescaling(self.nodes[index].operands[0]) == INPUT
+            )
+        ]
+
+    def behind_rescaling(self, index: int) -> int:
+        """The nearest node, from `index` back, that does more than move or rescale values."""
+        while index != INPUT and isinstance(self.nodes[index].op, Move | Scale):
+            index = self.nodes[index].operands[0]
+        return index
+
+    def channel_axis(self, index: int) -> int:
+        """The axis of a node's channels: the last after a dense layer, and otherwise the first."""
+        rank = len(self.nodes[index].shape)
+        while index != INPUT and not isinstance(self.nodes[index].op, Dense | Convolution):
+            index = self.nodes[index].operands[0]
+        return rank - 1 if isinstance(self.nodes[index].op, Dense) else 0
+
+
+def run_leaky(op: Op, *operands: Tensor) -> Tensor:
+    return op.leaky(*operands) if isinstance(op, Activation) else op(*operands)

@@ -1,0 +1,39 @@
+"""Operators that join branches."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from deepwitness.graph.ops.base import ROUNDING, Interval, Op
+from deepwitness.graph.ops.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Add(Op):
+    """The sum of two values of one shape, as in a residual connection."""
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        return operands[0] + operands[1]
+
+    def interval(self, *operands: Interval) -> Interval:
+        (a_lower, a_upper), (b_lower, b_upper) = operands
+        return (
+            a_lower + b_lower - ROUNDING * (a_lower.abs() + b_lower.abs()),
+            a_upper + b_upper + ROUNDING * (a_upper.abs() + b_upper.abs()),
+        )
+
+    def local(self) -> tuple[Kernel, Op]:
+        return Kernel(), self
+
+
+@dataclass(frozen=True)
+class Concatenate(Op):
+    axis: int
+    """Not counting the batch axis."""
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        return torch.cat(operands, self.axis + 1)
+
+    def local(self) -> tuple[Kernel, Op] | None:
+        return (Kernel(), self) if self.axis == 0 else None

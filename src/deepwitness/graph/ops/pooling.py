@@ -1,0 +1,68 @@
+"""Pooling over the positions of a (channels, height, width) map."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from deepwitness.graph.ops.base import Guards, Op
+from deepwitness.graph.ops.kernel import Kernel
+from deepwitness.graph.ops.shaping import Select
+
+
+@dataclass(frozen=True)
+class Sliding(Op):
+    """An operator that a kernel describes completely."""
+
+    kernel: Kernel
+
+    def local(self) -> tuple[Kernel, Op]:
+        return self.kernel, replace(self, kernel=self.kernel.unpadded())
+
+    @property
+    def fan_in(self) -> int:
+        return self.kernel.size[0] * self.kernel.size[1]
+
+
+class Pad(Sliding):
+    """Only the kernel's padding."""
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        return self.kernel.pad(operands[0])
+
+
+class AveragePool(Sliding):
+    """The mean over each window, padding included."""
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        kernel = self.kernel
+        return functional.avg_pool2d(kernel.pad(operands[0]), kernel.size, kernel.stride)
+
+
+class MaxPool(Sliding):
+    """The largest value of each window. The kernel's fill is minus infinity."""
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        kernel = self.kernel
+        padded = kernel.pad(operands[0])
+        return functional.max_pool2d(padded, kernel.size, kernel.stride, 0, kernel.dilation)
+
+    def freeze(self, *operands: Tensor) -> tuple[Op, Guards]:
+        """Each window keeps its winner (the first, in a tie), which stays ahead of the others."""
+        point = operands[0]
+        members = self._windows(torch.arange(point.numel()).reshape(point.shape), fill=-1)
+        values = self._windows(point, fill=self.kernel.fill)
+        winners = members.gather(-1, values.argmax(-1, keepdim=True))
+        rivals = (members >= 0) & (members != winners)
+        pairs = torch.stack([winners.expand_as(members)[rivals], members[rivals]], dim=1)
+        weights = point.new_tensor([1.0, -1.0]).expand(len(pairs), 2)
+        return Select(winners[0, ..., 0]), Guards(pairs, weights, point.new_zeros(len(pairs)))
+
+    def _windows(self, maps: Tensor, fill: float) -> Tensor:
+        """(1, channels, rows, columns, members)."""
+        kernel = replace(self.kernel, fill=fill)
+        maps = kernel.pad(maps)
+        for axis in (0, 1):
+            maps = maps.unfold(2 + axis, kernel.extent(axis), kernel.stride[axis])
+        return maps[..., :: kernel.dilation[0], :: kernel.dilation[1]].flatten(-2)

@@ -1,0 +1,50 @@
+"""The path of one input: the affine network that its activation pattern selects."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from deepwitness.graph.network import INPUT, Graph
+from deepwitness.graph.ops.base import Guards
+
+
+@dataclass(frozen=True)
+class Path:
+    """The network up to a target node, frozen at a point. It is exact wherever the guards hold."""
+
+    graph: Graph
+    point: Tensor
+    """(1, *input shape), in float64."""
+    values: dict[int, Tensor]
+    """Each node's result at the point."""
+    guards: list[tuple[int, Guards]]
+    """The conditions on the results of nodes, earliest node first."""
+
+    def coefficients(self, node: int, indices: Tensor, weights: Tensor) -> Tensor:
+        """For each row, the (features,) gradient of `sum(weights * result[indices])`."""
+        with torch.enable_grad():
+            copies = self.point.expand(len(indices), *self.point.shape[1:]).requires_grad_()
+            result = self.graph.run(copies, [node])[node].flatten(1)
+            (gradient,) = torch.autograd.grad((result.gather(1, indices) * weights).sum(), copies)
+        return gradient.flatten(1)
+
+
+def is_piecewise_linear(graph: Graph, target: int) -> bool:
+    return all(graph.nodes[index].op.piecewise_linear for index in graph.ancestors([target]))
+
+
+def follow(graph: Graph, point: Tensor, target: int) -> Path:
+    """Freeze every sign and every max-pool winner before `target`, as they are at one input."""
+    nodes = list(graph.nodes)
+    values = {INPUT: point.double()[None]}
+    guards = []
+    for index in graph.ancestors([target])[1:]:
+        node = nodes[index]
+        operands = [values[operand] for operand in node.operands]
+        piece, conditions = node.op.freeze(*operands)
+        nodes[index] = replace(node, op=piece)
+        values[index] = piece(*operands)
+        if conditions is not None:
+            guards.append((node.operands[0], conditions))
+    return Path(Graph(tuple(nodes), target), values[INPUT], values, guards)

@@ -1,0 +1,1 @@
+"""Users' models, imported into the graph and checked against their own runtimes. Internal."""

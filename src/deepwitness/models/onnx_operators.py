@@ -1,0 +1,184 @@
+"""What each ONNX operator adds to the graph. Operands are `Value`s, constant arrays or None."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import onnx
+
+from deepwitness.graph.builder import Builder, UnsupportedError, Value, pair
+from deepwitness.graph.ops.activations import SIGMOID, TANH, Clip, Relu
+from deepwitness.graph.ops.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Call:
+    builder: Builder
+    attributes: dict[str, Any]
+    opset: int
+    batch: int
+    """The batch size that the file's constant shapes assume."""
+
+    def get(self, name: str, default: Any = None, operand: Any = None) -> Any:
+        """An attribute, or the operand that took its place in a later opset."""
+        if isinstance(operand, Value):
+            raise UnsupportedError(f"with {name} computed from the input")
+        return self.attributes.get(name, default) if operand is None else operand
+
+    def kernel(self, x: Value, size: Sequence[int]) -> Kernel:
+        pads = self.get("pads", [])
+        kernel = Kernel(
+            pair(size, 1),
+            pair(self.get("strides", []), 1),
+            pair(self.get("dilations", []), 1),
+            pair(pads[: len(size)], 0),
+            pair(pads[len(size) :], 0),
+        )
+        mode = self.get("auto_pad", b"NOTSET")
+        if mode in (b"SAME_UPPER", b"SAME_LOWER"):
+            return kernel.same(x.height_width, extra_first=mode == b"SAME_LOWER")
+        return kernel
+
+
+def _conv(call: Call, x: Value, weight: Any, bias: Any = None) -> Value:
+    kernel = call.kernel(x, weight.shape[2:])
+    return call.builder.convolution(x, weight, bias, kernel, call.get("group", 1))
+
+
+def _gemm(call: Call, a: Any, b: Any, c: Any = None) -> Value:
+    def oriented(operand: Any, flag: str) -> Any:
+        if not call.get(flag):
+            return operand
+        return call.builder.transpose(operand, (1, 0)) if isinstance(operand, Value) else operand.T
+
+    a, b = oriented(a, "transA"), oriented(b, "transB")
+    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
+    if isinstance(a, Value) and (alpha, beta) == (1, 1) and np.shape(c) == b.shape[1:]:
+        return call.builder.dense(a, np.transpose(b), c)
+    product = call.builder.scale(call.builder.matrix_product(a, b), alpha)
+    return product if c is None else call.builder.add(product, c, beta)
+
+
+def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance: Any) -> Value:
+    if call.get("training_mode") or not call.get("spatial", 1):
+        raise UnsupportedError("in training mode, or per position")
+    return call.builder.batch_norm(x, gain, bias, mean, variance, call.get("epsilon", 1e-5))
+
+
+def _clip(call: Call, x: Value, low: Any = None, high: Any = None) -> Value:
+    ends = call.get("min", -math.inf, low), call.get("max", math.inf, high)
+    low, high = (float(np.squeeze(end)) for end in ends)
+    return call.builder.activation(x, Clip(low, high))
+
+
+def _max_pool(call: Call, x: Value) -> Value:
+    kernel = call.kernel(x, call.get("kernel_shape"))
+    return call.builder.max_pool(x, kernel, bool(call.get("ceil_mode")))
+
+
+def _average_pool(call: Call, x: Value) -> Value:
+    kernel = call.kernel(x, call.get("kernel_shape"))
+    flags = bool(call.get("ceil_mode")), bool(call.get("count_include_pad"))
+    return call.builder.average_pool(x, kernel, *flags)
+
+
+def _reduce_mean(call: Call, x: Value, axes: Any = None) -> Value:
+    return call.builder.mean(x, list(call.get("axes", [], axes)), bool(call.get("keepdims", 1)))
+
+
+def _pad(call: Call, x: Value, pads: Any = None, fill: Any = None, axes: Any = None) -> Value:
+    if call.get("mode", b"constant") != b"constant":
+        raise UnsupportedError(f"in mode {call.get('mode').decode()}")
+    widths = np.zeros((2, len(x.shape)), dtype=int)
+    widths[:, slice(None) if axes is None else axes] = np.reshape(
+        call.get("pads", [], pads), (2, -1)
+    )
+    before, after = widths.tolist()
+    return call.builder.pad(x, before, after, float(np.squeeze(call.get("value", 0.0, fill))))
+
+
+def _reshape(call: Call, x: Value, target: Any = None) -> Value:
+    sizes = [int(size) for size in call.get("shape", [], target)]
+    if sizes[:1] == [call.batch]:
+        sizes[0] = 1
+    sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
+    return x.reshaped([x.size // -math.prod(sizes) if size == -1 else size for size in sizes])
+
+
+def _flatten(call: Call, x: Value) -> Value:
+    rows = math.prod(x.shape[: call.get("axis", 1)])
+    return x.reshaped((rows, x.size // rows))
+
+
+def _squeeze(call: Call, x: Value, axes: Any = None) -> Value:
+    axes = call.get("axes", None, axes)
+    return x.reshaped(np.empty(x.shape, bool).squeeze(None if axes is None else tuple(axes)).shape)
+
+
+def _unsqueeze(call: Call, x: Value, axes: Any = None) -> Value:
+    axes = tuple(np.ravel(call.get("axes", None, axes)))
+    return x.reshaped(np.expand_dims(np.empty(x.shape, bool), axes).shape)
+
+
+def _softmax(link: str) -> Callable[[Call, Value], Value]:
+    def convert(call: Call, x: Value) -> Value:
+        if call.opset < 13:
+            return call.builder.softmax(x, math.prod(x.shape[call.get("axis", 1) :]), link)
+        return call.builder.softmax(x, x.shape[call.get("axis", -1)], link)
+
+    return convert
+
+
+def _cast(call: Call, x: Value) -> Value:
+    if call.get("to") not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
+        raise UnsupportedError("to another type than float32 or float64")
+    return x
+
+
+def _dropout(call: Call, x: Value, ratio: Any = None, training: Any = None) -> Value:
+    if training:
+        raise UnsupportedError("in training mode")
+    return x
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Add": lambda call, a, b: call.builder.add(a, b),
+    "AveragePool": _average_pool,
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "Clip": _clip,
+    "Concat": lambda call, *values: call.builder.concatenate(values, call.get("axis")),
+    "Conv": _conv,
+    "Div": lambda call, a, b: call.builder.divide(a, b),
+    "Dropout": _dropout,
+    "Flatten": _flatten,
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda call, x: call.builder.mean(x, range(2, len(x.shape)), True),
+    "GlobalMaxPool": lambda call, x: call.builder.max_pool(x, Kernel(x.height_width), False),
+    "Identity": lambda call, x: x,
+    "LeakyRelu": lambda call, x: call.builder.activation(x, Relu(call.get("alpha", 0.01))),
+    "Log": lambda call, x: call.builder.log(x),
+    "LogSoftmax": _softmax("log_softmax"),
+    "MatMul": lambda call, a, b: call.builder.matrix_product(a, b),
+    "MaxPool": _max_pool,
+    "Mul": lambda call, a, b: call.builder.multiply(a, b),
+    "Neg": lambda call, x: call.builder.scale(x, -1.0),
+    "Pad": _pad,
+    "ReduceMean": _reduce_mean,
+    "Relu": lambda call, x: call.builder.activation(x, Relu()),
+    "Reshape": _reshape,
+    "Shape": lambda call, x: np.array(x.shape, np.int64)[call.get("start") : call.get("end")],
+    "Sigmoid": lambda call, x: call.builder.activation(x, SIGMOID),
+    "Softmax": _softmax("softmax"),
+    "Squeeze": _squeeze,
+    "Sub": lambda call, a, b: call.builder.add(a, b, -1.0),
+    "Sum": lambda call, *values: reduce(call.builder.add, values),
+    "Tanh": lambda call, x: call.builder.activation(x, TANH),
+    "Transpose": lambda call, x: call.builder.transpose(
+        x, call.get("perm", range(len(x.shape))[::-1])
+    ),
+    "Unsqueeze": _unsqueeze,
+}

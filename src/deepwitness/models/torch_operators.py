@@ -1,0 +1,196 @@
+"""What each PyTorch function adds to the graph.
+
+A rule takes the builder, then the function's own arguments under PyTorch's names, with `Value`s
+and arrays for tensors. Names have lost their underscores: `add` is also `add_` and `__add__`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from deepwitness.graph.builder import Builder, UnsupportedError, Value, pair
+from deepwitness.graph.ops.activations import SIGMOID, TANH, Activation, Clip, Relu
+from deepwitness.graph.ops.kernel import Kernel, Pair
+
+Rule = Callable[..., Value]
+
+RESHAPES = {
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
+    *("contiguous", "clone", "detach", "to", "type_as", "float", "double", "cpu"),
+}
+"""Functions that keep the values and their order, so that the result's shape says it all."""
+
+
+def _pair(x: Value, setting: Any, neutral: int) -> Pair:
+    return pair(np.broadcast_to(setting, len(x.shape) - 2).tolist(), neutral)
+
+
+def _kernel(x: Value, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Kernel:
+    pads = _pair(x, 0 if isinstance(padding, str) else padding, 0)
+    kernel = Kernel(
+        _pair(x, size, 1), _pair(x, stride or size, 1), _pair(x, dilation, 1), pads, pads
+    )
+    return kernel.same(x.height_width) if padding == "same" else kernel
+
+
+def _conv(
+    builder: Builder,
+    input: Value,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    kernel = _kernel(input, weight.shape[2:], stride, padding, dilation)
+    return builder.convolution(input, weight, bias, kernel, groups)
+
+
+def _batch_norm(
+    builder: Builder,
+    input: Value,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Value:
+    if training:
+        raise UnsupportedError("on the statistics of the batch")
+    gain, shift = (1.0 if weight is None else weight), (0.0 if bias is None else bias)
+    return builder.batch_norm(input, gain, shift, running_mean, running_var, eps)
+
+
+def _max_pool(
+    builder: Builder,
+    input: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Value:
+    kernel = _kernel(input, kernel_size, stride, padding, dilation)
+    return builder.max_pool(input, kernel, ceil_mode)
+
+
+def _average_pool(
+    builder: Builder,
+    input: Value,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    if divisor_override:
+        raise UnsupportedError("with divisor_override")
+    kernel = _kernel(input, kernel_size, stride, padding)
+    return builder.average_pool(input, kernel, ceil_mode, count_include_pad)
+
+
+def _adaptive(pool: Rule) -> Rule:
+    def rule(
+        builder: Builder, input: Value, output_size: Any, return_indices: bool = False
+    ) -> Value:
+        sizes = np.array(input.shape[2:])
+        wanted = np.broadcast_to(np.array(output_size, dtype=object), len(sizes))
+        parts = np.array([part or size for part, size in zip(wanted, sizes, strict=True)])
+        if (sizes % parts).any():
+            raise UnsupportedError("to a size that does not divide its input's")
+        return pool(builder, input, (sizes // parts).tolist())
+
+    return rule
+
+
+def _mean(builder: Builder, input: Value, dim: Any = (), keepdim: bool = False) -> Value:
+    return builder.mean(input, np.ravel(dim).tolist(), keepdim)
+
+
+def _pad(
+    builder: Builder, input: Value, pad: list[int], mode: str = "constant", value: Any = None
+) -> Value:
+    if mode != "constant":
+        raise UnsupportedError(f"in mode {mode}")
+    widths = [*pad, *[0] * (2 * len(input.shape) - len(pad))]
+    return builder.pad(input, widths[-2::-2], widths[::-2], value or 0.0)
+
+
+def _transpose(builder: Builder, input: Value, dim0: int, dim1: int) -> Value:
+    order = list(range(len(input.shape)))
+    order[dim0], order[dim1] = order[dim1], order[dim0]
+    return builder.transpose(input, order)
+
+
+def _permute(builder: Builder, input: Value, *order: Any, dims: Any = None) -> Value:
+    return builder.transpose(input, np.ravel(dims or order).tolist())
+
+
+def _dropout(
+    builder: Builder, input: Value, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Value:
+    if training and p:
+        raise UnsupportedError("that stays random in eval mode")
+    return input
+
+
+def _clamp(builder: Builder, input: Value, min: Any = None, max: Any = None) -> Value:
+    low, high = -math.inf if min is None else float(min), math.inf if max is None else float(max)
+    return builder.activation(input, Relu() if (low, high) == (0, math.inf) else Clip(low, high))
+
+
+def _softmax(link: str) -> Rule:
+    def rule(builder: Builder, input: Value, dim: int | None = None, **_: Any) -> Value:
+        return builder.softmax(input, input.shape[-1 if dim is None else dim], link)
+
+    return rule
+
+
+def _activation(op: Activation) -> Rule:
+    return lambda builder, input, inplace=False: builder.activation(input, op)
+
+
+_ALIASES: dict[str, Rule] = {
+    "adaptive_avg_pool1d adaptive_avg_pool2d": _adaptive(_average_pool),
+    "adaptive_max_pool1d adaptive_max_pool2d": _adaptive(_max_pool),
+    "add iadd radd": lambda builder, input, other, alpha=1: builder.add(input, other, alpha),
+    "avg_pool1d avg_pool2d": _average_pool,
+    "batch_norm": _batch_norm,
+    "cat concat": lambda builder, tensors, dim=0: builder.concatenate(tensors, dim),
+    "clamp clip": _clamp,
+    "conv1d conv2d": _conv,
+    "div truediv itruediv idiv": lambda builder, input, other: builder.divide(input, other),
+    "dropout dropout1d dropout2d alpha_dropout": _dropout,
+    "hardtanh": lambda builder, input, min_val=-1.0, max_val=1.0, inplace=False: _clamp(
+        builder, input, min_val, max_val
+    ),
+    "leaky_relu": lambda builder, input, negative_slope=0.01, inplace=False: builder.activation(
+        input, Relu(negative_slope)
+    ),
+    "linear": lambda builder, input, weight, bias=None: builder.dense(input, weight, bias),
+    "log": lambda builder, input: builder.log(input),
+    "log_softmax": _softmax("log_softmax"),
+    "matmul mm": lambda builder, input, other: builder.matrix_product(input, other),
+    "max_pool1d max_pool2d": _max_pool,
+    "mean": _mean,
+    "mul imul rmul": lambda builder, input, other: builder.multiply(input, other),
+    "neg": lambda builder, input: builder.scale(input, -1.0),
+    "pad": _pad,
+    "permute": _permute,
+    "relu": _activation(Relu()),
+    "relu6": _activation(Clip(0.0, 6.0)),
+    "rsub": lambda builder, input, other: builder.add(other, input, -1.0),
+    "sigmoid": _activation(SIGMOID),
+    "softmax": _softmax("softmax"),
+    "sub isub": lambda builder, input, other, alpha=1: builder.add(input, other, -alpha),
+    "tanh": _activation(TANH),
+    "transpose": _transpose,
+}
+OPERATORS = {name: rule for names, rule in _ALIASES.items() for name in names.split()}

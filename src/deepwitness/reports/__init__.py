@@ -1,0 +1,1 @@
+"""Showing and exporting what a stored suite holds. Nothing here runs a model. Internal."""

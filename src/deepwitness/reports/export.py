@@ -1,0 +1,36 @@
+"""A suite's cases as an `.npz` file, which is also a data file for any command."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from deepwitness.core.errors import InputError, unknown_name
+from deepwitness.reports.files import replacing
+from deepwitness.reports.summary import criteria_by_key
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Verdict
+
+
+def export(suite: Suite, file: Path, criterion: str | None) -> None:
+    if file.suffix != ".npz":
+        raise InputError(f"{file} does not end in .npz, the one format that export writes.")
+    arrays: dict[str, Any] = {}
+    if criterion is not None:
+        known = {stored.text: stored for stored in suite.criteria} | criteria_by_key(suite)
+        if criterion not in known:
+            raise unknown_name("criterion in this suite", criterion, known)
+        arrays["covered"] = suite.covered(known[criterion])
+        arrays["unreachable"] = suite.unreachable(known[criterion])
+    cases = list(suite.cases.values())
+    row_of = {case.id: row for row, case in enumerate(cases)}
+    verdicts = np.array([case.verdict.value for case in cases], dtype=str)
+    arrays["x"] = suite.inputs(row_of)
+    arrays["seed_x"] = arrays["x"][[row_of[case.seed] for case in cases]]
+    arrays["y"] = np.array([case.expected for case in cases], dtype=np.int64)
+    arrays["failed"] = verdicts == Verdict.FAILED.value
+    arrays["seed_misclassified"] = np.isin(
+        verdicts, [Verdict.MISCLASSIFIED.value, Verdict.UNJUDGED.value]
+    )
+    with replacing(file) as stream:
+        np.savez_compressed(stream, **arrays)

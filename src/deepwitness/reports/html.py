@@ -1,0 +1,104 @@
+"""The report: one HTML file with no scripts, which loads nothing from elsewhere."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+import numpy as np
+
+from deepwitness.reports import curve, pictures, wording
+from deepwitness.reports.files import replacing
+from deepwitness.reports.summary import criteria_by_key, summarise_cover, summarise_test
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Case, Verdict
+
+FAILURES_SHOWN = 24
+OTHERS_SHOWN = 12
+FEATURES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Card:
+    """A case in a gallery: pictures by caption, or else the features that changed most."""
+
+    case: Case
+    row: int | None
+    first_to_cover: int
+    pictures: dict[str, str] = field(default_factory=dict)
+    features: list[tuple[int, float, float]] = field(default_factory=list)
+
+
+def write_report(suite: Suite) -> Path:
+    run, searched = suite.runs[-1], suite.runs[-1].command == "test"
+    result = summarise_test(suite) if searched else summarise_cover(suite)
+    gains: Counter[int] = Counter()
+    for witness in suite.witnesses:
+        gains[witness.case] += len(witness.requirements)
+
+    def cards(cases: list[Case], most: int) -> list[Card]:
+        return [_card(suite, case, gains[case.id]) for case in cases[:most]]
+
+    failures = _varied(suite.failures)[:FAILURES_SHOWN]
+    by_gain = (suite.cases[id_] for id_, _ in gains.most_common())
+    covering = [case for case in by_gain if case.id != case.seed and case not in failures]
+    curves = {}
+    for key, stored in criteria_by_key(suite).items():
+        points = [p for run_id, p in suite.progress if (run_id, p.criterion) == (run.id, stored.id)]
+        curves[key] = curve.lay_out(points, result.criteria[key]) if searched else None
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("report.html.j2").render(
+        suite=suite,
+        result=result,
+        searched=searched,
+        wording=wording,
+        curves=curves,
+        frame=curve,
+        failures=cards(failures, FAILURES_SHOWN),
+        covering=cards(covering, OTHERS_SHOWN),
+        misclassified=cards(
+            [s for s in suite.seeds if s.verdict is Verdict.MISCLASSIFIED], OTHERS_SHOWN
+        ),
+    )
+    with replacing(result.report) as stream:
+        stream.write(page.encode(errors="replace"))
+    return result.report
+
+
+def _varied(failures: list[Case]) -> list[Case]:
+    """The nearest failure of each seed and wrong label; every seed's first before any second."""
+    nearest: dict[tuple[int, int], Case] = {}
+    for case in sorted(failures, key=lambda case: round(case.distance, 6)):
+        nearest.setdefault((case.seed, case.observed), case)
+    turn: Counter[int] = Counter()
+    order = {}
+    for case in nearest.values():
+        turn[case.seed] += 1
+        order[case] = turn[case.seed]
+    return sorted(order, key=order.__getitem__)
+
+
+def _card(suite: Suite, case: Case, gain: int) -> Card:
+    seed, test = suite.inputs([case.seed, case.id])
+    card = Card(case, suite.cases[case.seed].data_row, gain)
+    before, after = pictures.as_image(seed), pictures.as_image(test)
+    if before is not None and after is not None:
+        card.pictures["seed"] = pictures.picture(before, suite.data["range"])
+        if case.id != case.seed:
+            card.pictures["test"] = pictures.picture(after, suite.data["range"])
+            card.pictures["difference"] = pictures.difference(before, after)
+    else:
+        change = np.abs(test - seed).ravel()
+        for feature in np.argsort(-change, kind="stable")[:FEATURES_SHOWN].tolist():
+            if change[feature]:
+                card.features.append(
+                    (feature, float(seed.flat[feature]), float(test.flat[feature]))
+                )
+    return card

@@ -1,0 +1,143 @@
+"""What a person sees in the terminal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from deepwitness.core.arrays import shape_text
+from deepwitness.core.budget import Budget
+from deepwitness.core.criterion import Ledger
+from deepwitness.core.results import (
+    Coverage,
+    CoverResult,
+    InspectResult,
+    ReplayResult,
+    Tally,
+    TestResult,
+)
+from deepwitness.reports import wording
+
+PROBLEMS_SHOWN = 20
+
+
+class Terminal:
+    """Prints nothing unless `verbose`. Names from users' files are never read as markup."""
+
+    def __init__(self, verbose: bool) -> None:
+        self._verbose = verbose
+        self._console = Console(markup=False, highlight=False, emoji=False, quiet=not verbose)
+
+    def line(self, label: str, text: object, style: str | None = None) -> None:
+        self._console.print(f"{label:<10}{text}", style=style, soft_wrap=True)
+
+    def setup(self, description: dict[str, Any], region: dict[str, Any] | None = None) -> None:
+        data = description["data"]
+        self.line("Data", f"{data['name']}: {wording.accuracy(data['correct'], data['inputs'])}")
+        self.line("Model", description["model"]["name"])
+        self.line("Range", wording.valid_range(data["range"]))
+        if region is not None:
+            self.line("Region", wording.region(region))
+        self._notes(description["notes"])
+
+    @contextmanager
+    def progress(self) -> Iterator[Callable[[Budget, list[Ledger], int | None], None]]:
+        """A bar on standard error, if that is a terminal. Yields the function that moves it."""
+        console = Console(stderr=True)
+        columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+        hidden = not (self._verbose and console.is_terminal)
+        with Progress(
+            *columns, console=console, transient=True, disable=hidden, refresh_per_second=4
+        ) as bar:
+            task = bar.add_task("starting", total=1)
+
+            def watch(budget: Budget, ledgers: list[Ledger], failures: int | None) -> None:
+                covered = sum(int(ledger.covered.sum()) for ledger in ledgers)
+                share = wording.percent(covered, sum(len(ledger.covered) for ledger in ledgers))
+                found = "" if failures is None else f", {wording.count(failures, 'failure')}"
+                bar.update(
+                    task, completed=budget.share_spent, description=f"{share} covered{found}"
+                )
+
+            yield watch
+
+    def run(self, result: CoverResult | TestResult) -> None:
+        for key, coverage in result.criteria.items():
+            self._console.print()
+            self._console.print(_coverage_table(coverage))
+            self._console.print()
+            self.line(f"{key} ", wording.coverage(coverage), "bold")
+        if isinstance(result, TestResult):
+            self.line("Failures", wording.failures(result), "bold")
+            if result.misclassified_seeds:
+                self.line("Apart", wording.misclassified(result.misclassified_seeds))
+            self.line("Stopped", wording.stop(result))
+        elif result.stop_reason != "complete":
+            self.line("Stopped", f"Interrupted after {wording.count(result.inputs, 'input')}.")
+        self.line("Suite", f"{result.suite} ({wording.count(result.tests, 'test')})")
+        self.line("Report", result.report)
+        for gate in result.missed_gates:
+            self.line("Missed", gate, "bold red")
+
+    def inspection(self, result: InspectResult) -> None:
+        if result.inputs is not None:
+            self.line("Data", wording.accuracy(result.correct, result.inputs))
+            self.line("Range", wording.valid_range(result.range))
+        self.line("Model", f"{result.kind}, fingerprint {result.fingerprint[:16]}")
+        self.line("Input", shape_text(tuple(result.input_shape)))
+        self.line("Output", f"{result.classes} classes, as {result.output}")
+        self.line("Offers", ", ".join(result.offers))
+        self.line("Import", f"within {result.import_difference:.1g} of the model's own runtime")
+        self._notes(result.notes)
+        table = _table(["layer", "in the model"], ["shape", "neurons"])
+        for layer in result.layers:
+            table.add_row(
+                layer.name, layer.source, shape_text(tuple(layer.shape)), f"{layer.neurons:,}"
+            )
+        table.add_row("all", "", "", f"{result.neurons:,}", style="bold")
+        self._console.print()
+        self._console.print(table)
+
+    def replay(self, result: ReplayResult) -> None:
+        self.line("Model", "the suite's own" if result.same_model else "not the suite's own")
+        self.line(
+            "Tests",
+            f"{result.tests:,} run again: {result.failures:,} fail "
+            f"({result.newly_failing:,} newly), {result.fixed:,} fixed",
+        )
+        for problem in result.problems[:PROBLEMS_SHOWN]:
+            self.line("Problem", problem, "red")
+        if len(result.problems) > PROBLEMS_SHOWN:
+            self.line("Problem", f"and {len(result.problems) - PROBLEMS_SHOWN:,} more", "red")
+        if result.same_model:
+            verdict = "the suite's record " + ("holds" if result.passed else "does not hold")
+        else:
+            verdict = "no test fails" if result.passed else "tests fail on this model"
+        self.line("Passed" if result.passed else "Failed", verdict, "bold")
+
+    def _notes(self, notes: list[str]) -> None:
+        for note in notes:
+            self.line("Note", note, "yellow" if note.startswith("Warning") else None)
+
+
+def _table(left: list[str], right: list[str]) -> Table:
+    table = Table(*left, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in right:
+        table.add_column(header, justify="right")
+    return table
+
+
+def _coverage_table(coverage: Coverage) -> Table:
+    def cells(tally: Tally) -> list[str]:
+        counts = tally.total, tally.covered, tally.unreachable, tally.open
+        return [*(f"{number:,}" for number in counts), wording.percent(tally.covered, tally.total)]
+
+    table = _table(["layer"], ["total", "covered", "unreachable", "open", "coverage"])
+    for name, tally in coverage.layers.items():
+        table.add_row(name, *cells(tally))
+    table.add_row("all", *cells(coverage), style="bold")
+    return table

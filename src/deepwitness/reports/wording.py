@@ -1,0 +1,83 @@
+"""Figures and sentences that the terminal and the HTML report share."""
+
+from typing import Any
+
+import numpy as np
+
+from deepwitness.core.results import Tally, TestResult
+
+STOP_REASONS = {
+    "complete": "no requirement is open",
+    "budget": "the time budget was spent",
+    "max-steps": "the step limit was reached",
+    "exhausted": "the generator had nothing left to try",
+    "interrupted": "it was interrupted",
+    "unfinished": "it was killed, or is still running",
+}
+
+
+def percent(part: int, whole: int) -> str:
+    """Only all is 100 %, and only none is 0 %."""
+    if not whole:
+        return "n/a"
+    share = 100 * part / whole
+    return f"{min(max(share, 0.01), 99.99) if 0 < part < whole else share:.2f} %"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def coverage(tally: Tally) -> str:
+    text = f"{percent(tally.covered, tally.total)} covered"
+    if tally.unreachable:
+        reachable = percent(tally.covered, tally.total - tally.unreachable)
+        text += f" ({reachable} of those not proved unreachable)"
+    return text
+
+
+def accuracy(correct: int | None, inputs: int) -> str:
+    if correct is None:
+        return f"{count(inputs, 'input')}; accuracy not measured"
+    return f"{correct:,} of {count(inputs, 'input')} correct ({percent(correct, inputs)})"
+
+
+def valid_range(bounds: list[Any] | None) -> str:
+    if bounds is None:
+        return "not known"
+    text = f"{np.min(bounds[0]):g} to {np.max(bounds[1]):g}"
+    return f"per column, within {text}" if np.ndim(bounds[0]) else text
+
+
+def region(description: dict[str, Any]) -> str:
+    text = f"L-infinity radius {description['radius']:.6g}"
+    if levels := description["levels"]:
+        steps = round(description["effective_radius"] * levels)
+        text += f" ({steps}{'' if levels == 1 else f'/{levels}'} on the data's grid)"
+    return text
+
+
+def failures(result: TestResult) -> str:
+    judged = result.inputs - len(result.misclassified_seeds)
+    if not judged:
+        return "None can be judged, because every seed is misclassified already."
+    if not result.failures:
+        return "None found, which does not prove that there are none."
+    return (
+        f"{count(result.failures, 'failing test')} near {len(result.failing_seeds):,} of "
+        f"{count(judged, 'correct seed')}; {count(result.distinct_failures, 'distinct pair')} "
+        "of seed and wrong label."
+    )
+
+
+def misclassified(rows: list[int], shown: int = 10) -> str:
+    listed = ", ".join(map(str, rows[:shown])) + (", ..." if len(rows) > shown else "")
+    where = f"{'row' if len(rows) == 1 else 'rows'} {listed}"
+    return f"{count(len(rows), 'seed')} misclassified already, not counted as failing ({where})."
+
+
+def stop(result: TestResult) -> str:
+    return (
+        f"After {result.search_seconds:.1f} s and {count(result.steps, 'step')}, "
+        f"because {STOP_REASONS[result.stop_reason]}."
+    )

@@ -1,0 +1,74 @@
+"""Finding, creating and opening the file."""
+
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import resources
+from pathlib import Path
+
+from deepwitness.core.errors import InputError, first_line
+
+FILE_NAME = "suite.db"
+FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"dwit")
+
+
+def locate(suite: str | os.PathLike[str]) -> Path:
+    """The file of a suite that is named by its folder or by the file itself."""
+    path = Path(suite)
+    file = path / FILE_NAME if path.is_dir() else path
+    if not file.is_file():
+        raise InputError(f"{file} does not exist.\nGive the folder that holds a run's {FILE_NAME}.")
+    return file
+
+
+def connect(file: Path, *, writable: bool) -> sqlite3.Connection:
+    """Open a suite whose format this version knows."""
+    with reading(file):
+        mode = "rw" if writable else "ro"
+        connection = sqlite3.connect(f"{file.resolve().as_uri()}?mode={mode}", uri=True)
+        try:
+            _check(connection, file)
+        except BaseException:
+            connection.close()
+            raise
+    return connection
+
+
+def create_tables(connection: sqlite3.Connection) -> None:
+    """Begins a transaction, which the caller commits along with the suite's first rows."""
+    schema = resources.files(__package__).joinpath("schema.sql").read_text(encoding="utf-8")
+    connection.executescript(
+        f"BEGIN; PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; {schema}"
+    )
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    """Turn the ways in which a damaged file fails into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError, EOFError) as error:
+        raise InputError(
+            f"{file} is not a deepwitness suite, or it is damaged ({first_line(error)}).\n"
+            "It was left as it is."
+        ) from None
+
+
+def _check(connection: sqlite3.Connection, file: Path) -> None:
+    (application,) = connection.execute("PRAGMA application_id").fetchone()
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if application != APPLICATION_ID or version < 1:
+        raise ValueError("it lacks the mark of one")
+    if version > FORMAT:
+        raise InputError(
+            f"{file} has format {version}, and this deepwitness reads formats up to {FORMAT}.\n"
+            "Upgrade deepwitness to open it."
+        )
+    (state,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+    if state != "ok":
+        raise ValueError(state.splitlines()[-1])
