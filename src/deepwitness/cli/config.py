@@ -7,7 +7,7 @@ from typing import Any
 from deepwitness.core.errors import InputError, first_line, unknown_name
 
 _LISTS = ("criterion", "layers", "mean", "std")
-_KINDS: dict[str, tuple[type, ...]] = {
+KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("criterion", "layers"), (str, list)),
     **dict.fromkeys(("mean", "std"), (int, float, str, list)),
     **dict.fromkeys(("norm", "neurons", "generator", "oracle"), (str,)),
@@ -36,18 +36,16 @@ def read_defaults() -> dict[str, Any]:
     defaults = {}
     for written, value in entries:
         key = written.replace("-", "_")
-        if key not in _KINDS:
-            raise unknown_name(
-                f"setting for {file}", written, (k.replace("_", "-") for k in _KINDS)
-            )
+        if key not in KINDS:
+            raise unknown_name(f"setting for {file}", written, (k.replace("_", "-") for k in KINDS))
         pair = key != "range" or (
             isinstance(value, list) and [type(v) in (int, float) for v in value] == [True, True]
         )
-        if type(value) not in _KINDS[key] or not pair:
+        if type(value) not in KINDS[key] or not pair:
             kinds = (
                 "a list of two numbers"
                 if key == "range"
-                else " or ".join(k.__name__ for k in _KINDS[key])
+                else " or ".join(k.__name__ for k in KINDS[key])
             )
             raise InputError(f"{written} in {file} must be {kinds}, but it is {value!r}.")
         defaults[key] = (

@@ -31,7 +31,8 @@ class NeuronCoverage:
             neurons = np.flatnonzero(wanted[start:stop])
             if 16 * len(neurons) > stop - start:
                 # One sweep over the layer is cheaper than gathering this many. NaN stays in.
-                neurons = neurons[~(values.amax(0) <= threshold).numpy().ravel()[neurons]]
+                # NumPy follows the memory order, and is many times faster here than `amax`.
+                neurons = neurons[~(values.numpy().max(0) <= threshold).ravel()[neurons]]
             above = (trace.values(layer, neurons) > threshold).numpy()
             hit = above.any(0)
             requirements.append(start + neurons[hit])

@@ -1,5 +1,6 @@
 """The default generator: each step goes to the method that has lately covered most for its work."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from deepwitness.core.generator import Generator, Proposal, Search
@@ -48,22 +49,7 @@ class Ladder:
 
     def __init__(self, model: Model) -> None:
         require(model, Access.GRADIENTS | Access.ACTIVATIONS, "the auto generator")
-        # A rung's first promise, hope / work, is the yield per pass below which it gets its turn.
-        self._rungs = [Rung(BlockCorners(), 0.1, 0.001), Rung(RandomCorners(model), 0.1, 0.01)]
-        for layer in range(len(model.layers)):
-            field = None
-            if isinstance(model, GraphModel) and model.neurons == "position":
-                field = receptive_field(model.graph, model.sites[layer].node)
-            narrow = field is not None and field.cost.per_input < model.cost(layer).per_input / 2
-            self._rungs.append(
-                Rung(PackedPaths(layer, field), 0.1, 0.05)
-                if narrow
-                else Rung(PackedPaths(layer, field), 1, 0.5)
-            )
-            if field and narrow:
-                self._rungs.append(Rung(Windows(layer, field), 1, 0.6))
-        if isinstance(model, GraphModel) and (layers := solvable_layers(model)):
-            self._rungs.append(Rung(ConcolicLp(model, layers, LP_ROWS), 0.1, 50))
+        self._rungs = list(_rungs(model))
         self._failure_search = FailureSearch()
         self._failure_work = 0.0
         self._last: tuple[Rung | None, int, float] | None = None
@@ -92,3 +78,21 @@ class Ladder:
         else:
             gain = was_open - int(search.frontier.open.sum())
             rung.credit(gain, work / search.model.cost().per_input)
+
+
+def _rungs(model: Model) -> Iterator[Rung]:
+    """Cheapest first. A rung gets its turn when no other yields `hope / work` goals per pass."""
+    yield Rung(BlockCorners(), hope=0.1, work=0.001)
+    yield Rung(RandomCorners(model), hope=0.1, work=0.01)
+    for layer in range(len(model.layers)):
+        field = None
+        if isinstance(model, GraphModel) and model.neurons == "position":
+            field = receptive_field(model.graph, model.sites[layer].node)
+        if field and field.cost.per_input < model.cost(layer).per_input / 2:
+            # Packed goals make fewer tests, but windows are far cheaper for the hard ones.
+            yield Rung(PackedPaths(layer, field), hope=0.1, work=0.05)
+            yield Rung(Windows(layer, field), hope=1, work=0.6)
+        else:
+            yield Rung(PackedPaths(layer, field), hope=1, work=0.5)
+    if isinstance(model, GraphModel) and (layers := solvable_layers(model)):
+        yield Rung(ConcolicLp(model, layers, LP_ROWS), hope=0.1, work=50)

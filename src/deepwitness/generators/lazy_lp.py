@@ -97,7 +97,7 @@ class _Guards:
                 rows = rows[np.argsort(margins[rows], kind="stable")[:ROWS_PER_ROUND]]
                 used[rows] = True
                 found = path.coefficients(node, guards.indices[rows], guards.weights[rows])
-                self._budget.spend(10 * path.graph.cost([node]).of(len(rows)))
+                self._budget.spend(3 * path.graph.cost([node]).of(len(rows)))
                 coefficients.append(found.numpy())
                 slack.append(guards.evaluate(path.values[node]).numpy()[rows])
         return np.concatenate(coefficients), np.concatenate(slack)
@@ -116,7 +116,10 @@ class _Program:
         self.rows = 0
         self._solver = highspy.Highs()  # type: ignore[no-untyped-call]
         self._solver.setOptionValue("output_flag", False)
+        # Presolve, scaling and exact edge weights would be worked out again in every round.
         self._solver.setOptionValue("presolve", "off")
+        self._solver.setOptionValue("simplex_scale_strategy", 0)
+        self._solver.setOptionValue("simplex_dual_edge_weight_strategy", 1)
         self._solver.addVar(1 / max(-below.min(), above.max()), highspy.kHighsInf)
         self._solver.changeColCost(0, -1.0)
 

@@ -14,6 +14,9 @@ from deepwitness.graph.ops.base import Op
 from deepwitness.graph.ops.kernel import Kernel
 from deepwitness.graph.ops.shaping import Reshape, Transpose
 
+WINDOW_COST = 50_000
+"""What handling one window takes, however small it is, in multiply-adds."""
+
 
 @dataclass(frozen=True)
 class Patch:
@@ -68,7 +71,7 @@ class Field:
 
     @cached_property
     def cost(self) -> Cost:
-        per_input = 0
+        per_input = WINDOW_COST
         for index, patch in self.patches.items():
             node = self.graph.nodes[index]
             per_input += node.shape[0] * int(patch.size.prod()) * (node.op.fan_in + VALUE_COST)

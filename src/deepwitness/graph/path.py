@@ -22,12 +22,16 @@ class Path:
     """The conditions on the results of nodes, earliest node first."""
 
     def coefficients(self, node: int, indices: Tensor, weights: Tensor) -> Tensor:
-        """For each row, the (features,) gradient of `sum(weights * result[indices])`."""
+        """For each row, the (features,) gradient of `sum(weights * result[indices])`.
+
+        They are computed in float32, like the model, which is several times faster. The values that
+        they are added to stay in float64, so ties between equal neurons stay ties.
+        """
         with torch.enable_grad():
-            copies = self.point.expand(len(indices), *self.point.shape[1:]).requires_grad_()
+            copies = self.point.float().expand(len(indices), *self.point.shape[1:]).requires_grad_()
             result = self.graph.run(copies, [node])[node].flatten(1)
             (gradient,) = torch.autograd.grad((result.gather(1, indices) * weights).sum(), copies)
-        return gradient.flatten(1)
+        return gradient.flatten(1).double()
 
 
 def is_piecewise_linear(graph: Graph, target: int) -> bool:

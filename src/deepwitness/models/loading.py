@@ -46,6 +46,7 @@ def load_model(
     std: Sequence[float] = (1.0,),
 ) -> GraphModel:
     """Import a model. Layout and normalisation become its first nodes."""
+    _keep_freed_memory()
     source = open_source(model)
     steps = source.fit(data_shape).normalised(mean, std)
     builder = Builder(steps.data_shape)
@@ -78,3 +79,12 @@ def check_agreement(model: GraphModel, inputs: Tensor) -> float:
             "batch on its own."
         )
     return float(difference)
+
+
+def _keep_freed_memory() -> None:
+    """Allocate one large block, and free it untouched.
+
+    glibc keeps twice its largest freed block (up to 32 MiB) for reuse. Without this it hands each
+    batch's tensors back to the system, and the page faults cost as much as the convolutions.
+    """
+    np.empty(31 << 20, dtype=np.uint8)

@@ -1,7 +1,7 @@
 """The report: one HTML file with no scripts, which loads nothing from elsewhere."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import jinja2
@@ -45,6 +45,10 @@ def write_report(suite: Suite) -> Path:
     curves = {}
     for key, stored in criteria_by_key(suite).items():
         points = [p for run_id, p in suite.progress if (run_id, p.criterion) == (run.id, stored.id)]
+        if searches := [point for point in points if point.series == "search"]:
+            points.append(
+                replace(searches[-1], seconds=max(searches[-1].seconds, run.search_seconds))
+            )
         curves[key] = curve.lay_out(points, result.criteria[key]) if searched else None
 
     environment = jinja2.Environment(

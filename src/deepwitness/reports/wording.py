@@ -64,9 +64,8 @@ def failures(result: TestResult) -> str:
     if not result.failures:
         return "None found, which does not prove that there are none."
     return (
-        f"{count(result.failures, 'failing test')} near {len(result.failing_seeds):,} of "
-        f"{count(judged, 'correct seed')}; {count(result.distinct_failures, 'distinct pair')} "
-        "of seed and wrong label."
+        f"{count(result.failures, 'failing test')}, near {len(result.failing_seeds):,} of "
+        f"{count(judged, 'correct seed')} ({result.distinct_failures:,} distinct by seed and label)."
     )
 
 
@@ -78,6 +77,6 @@ def misclassified(rows: list[int], shown: int = 10) -> str:
 
 def stop(result: TestResult) -> str:
     return (
-        f"After {result.search_seconds:.1f} s and {count(result.steps, 'step')}, "
-        f"because {STOP_REASONS[result.stop_reason]}."
+        f"after {result.search_seconds:.1f} s and {count(result.steps, 'step')}, "
+        f"because {STOP_REASONS[result.stop_reason]}"
     )

@@ -1,0 +1,194 @@
+"""The main job on the DeepConcolic paper's MNIST network, from MNIST test image 0 alone.
+
+    python -m benchmarks.main_job
+
+Times are given in passes: the time per image of a bare, batched PyTorch forward pass, measured in
+the same run. It takes about four minutes, and exits with 1 if a target is missed.
+"""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from benchmarks.textbook import Textbook, concolic_loop, solve
+from deepwitness.core.budget import Budget
+from deepwitness.core.goals import MARGIN
+from deepwitness.core.region import Ball
+from deepwitness.data.dataset import load_data
+from deepwitness.generators.lazy_lp import nearest
+from deepwitness.graph.path import follow
+from deepwitness.models.loading import load_model
+from deepwitness.suite.reader import Suite
+
+DATA = Path(os.environ.get("DEEPWITNESS_DATA") or Path(__file__).parents[2] / "shared" / "data")
+MODEL = DATA / "deepconcolic" / "mnist_complicated.onnx"
+IMAGES = DATA / "mnist" / "t10k-images-idx3-ubyte.gz"
+
+JOBS = {"1": (10_000, 100.0), "0.3": (40_000, 93.5)}
+"""For each radius: the budget in passes, and the coverage to reach in percent."""
+LP_NEURONS = 30
+LP_SECONDS = 10
+LOOP_SECONDS = 30
+
+# A child's peak memory starts at its parent's, so a small process stands in between.
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
+def bare_network() -> nn.Module:
+    """The paper's network as plain PyTorch, with none of our code."""
+    network = nn.Sequential(
+        nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Conv2d(32, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.MaxPool2d(2),
+        nn.Flatten(), nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(),
+        nn.Linear(200, 10),
+    )  # fmt: skip
+    weights = onnx.load(MODEL).graph.initializer
+    network.load_state_dict({w.name: torch.tensor(onnx.numpy_helper.to_array(w)) for w in weights})
+    return network.eval()
+
+
+@torch.inference_mode()
+def time_of_a_pass() -> float:
+    """The fastest over batch sizes and memory formats, which gives the smallest budgets."""
+    images, best = load_data(IMAGES, first=256).batch()[:, None], math.inf
+    for memory_format in (torch.contiguous_format, torch.channels_last):
+        network, medians = bare_network().to(memory_format=memory_format), []
+        for size in (32, 64, 128, 256):
+            times = [timed(network, images[:size])[1] / size for _ in range(2048 // size)]
+            medians.append(statistics.median(times))
+        print(f"  {memory_format}: {1000 * min(medians):.3f} ms")
+        best = min(best, *medians)
+    return best
+
+
+def timed(function, *arguments):
+    started = time.perf_counter()
+    return function(*arguments), time.perf_counter() - started
+
+
+def run_command(eps: str, seconds: float, *options: str) -> dict:
+    """The real command in a fresh process. Adds its peak memory and its coverage curve."""
+    with tempfile.TemporaryDirectory() as out:
+        command = [sys.executable, "-m", "deepwitness", "test", MODEL, IMAGES, "--first", "1"]
+        command += ["--eps", eps, "--budget", str(seconds), "--out", out, "--json", *options]
+        lines = subprocess.check_output([sys.executable, "-c", MEASURE, *command]).splitlines()
+        result = json.loads(lines[0])
+        peak = int(lines[1]) * (1 if sys.platform == "darwin" else 1024)
+        with Suite(out) as suite:
+            curve = [point for _, point in suite.progress if point.series == "search"]
+    return result | result["criteria"]["nc"] | {"peak": peak, "curve": curve}
+
+
+def row(*cells: object) -> None:
+    print(f"  {cells[0]:<22}" + "".join(f"{cell:>15}" for cell in cells[1:]))
+
+
+def compare_generators(eps: str, one_pass: float, repeats: int, model, seed) -> list[bool]:
+    passes, target = JOBS[eps]
+    seconds = passes * one_pass
+    print(f"\n--eps {eps}, within {passes:,} passes ({seconds:.2f} s)")
+    row("method", "covered", "unreachable", "tests", "failures", f"to {target:g} %", "peak memory")
+    runs = {f"auto, random seed {n}": ("--random-seed", str(n)) for n in range(repeats)}
+    runs["random sampling"] = ("--generator", "random")
+    met = []
+    for name, options in runs.items():
+        run = run_command(eps, seconds, *options)
+        covered, unreachable = (100 * run[key] / run["total"] for key in ("covered", "unreachable"))
+        times = (p.seconds for p in run["curve"] if 100 * p.covered >= target * run["total"])
+        needed = next(times, math.inf) / one_pass
+        reached = f"{needed:,.0f} passes" if needed < math.inf else "-"
+        counts = run["tests"], run["failures"], reached, f"{run['peak'] / 1e6:,.0f} MB"
+        row(name, f"{covered:.2f} %", f"{unreachable:.2f} %", *counts)
+        if name.startswith("auto"):
+            others = unreachable >= 3.6 and run["failures"] >= 1 and run["peak"] < 1.5e9
+            met.append(needed <= passes and (run["tests"] <= 1500 if eps == "1" else others))
+    share, tests, _ = concolic_loop(model, seed, box_around(seed, eps), seconds)
+    row("textbook LP", f"{100 * share:.2f} %", "-", tests, "-", "-", "-")
+    return met
+
+
+def box_around(seed, eps: str):
+    return Ball(seed[None], float(eps), np.array(0.0), np.array(1.0)).box(np.array([0]))
+
+
+def compare_loops(model, seed) -> None:
+    print(f"\nOne LP per test, at --eps 1, for {LOOP_SECONDS} s")
+    row("method", "covered", "tests", "LPs begun")
+    run = run_command("1", LOOP_SECONDS, "--generator", "concolic-lp")
+    row("concolic-lp", f"{100 * run['covered'] / run['total']:.2f} %", run["tests"], run["steps"])
+    share, *counts = concolic_loop(model, seed, box_around(seed, "1"), LOOP_SECONDS)
+    row("textbook LP", f"{100 * share:.2f} %", *counts)
+
+
+def compare_lps(model, seed) -> bool:
+    """The textbook's time is HiGHS's alone; ours includes freezing the path and finding its rows."""
+    print(f"\nThe LP for {LP_NEURONS} random inactive neurons of the second layer, at --eps 1")
+    target = model.sites[1].node
+    textbook, sides = Textbook(model.graph, target), (torch.zeros_like(seed), torch.ones_like(seed))
+    inactive = np.flatnonzero(model.run(seed[None]).pre_activations[1].reshape(-1) <= 0)
+
+    def lazy(neuron):
+        path = follow(model.graph, seed, target)
+        return nearest(path, neuron, (MARGIN, math.inf), sides, Budget(LP_SECONDS))
+
+    times, gaps, infeasible, undecided, contradictions = [], [], 0, 0, 0
+    for neuron in np.random.default_rng(0).choice(inactive, LP_NEURONS, replace=False).tolist():
+        ours, our_time = timed(lazy, neuron)
+        theirs, their_time = timed(solve, textbook.encode(seed, target, neuron, *sides), LP_SECONDS)
+        times.append((our_time, their_time))
+        if max(times[-1]) >= LP_SECONDS:
+            undecided += 1
+        elif ours is not None and theirs is not None:
+            gaps.append(abs(ours.distance - theirs[0]))
+        elif ours is None and theirs is None:
+            infeasible += 1
+        else:
+            contradictions += 1
+    ours, theirs = np.median(times, axis=0)
+    ratio = statistics.median(theirs / ours for ours, theirs in times)
+    print(f"  median time: lazy {1000 * ours:.1f} ms, textbook {1000 * theirs:.0f} ms")
+    print(f"  median ratio: {ratio:.0f} times faster")
+    print(
+        f"  {len(gaps)} optima agree within {max(gaps):.0e}, {infeasible} are infeasible in both,"
+    )
+    print(f"  {undecided} hit the limit of {LP_SECONDS} s, and {contradictions} contradict")
+    return ratio >= 10 and max(gaps) < 1e-5 and not contradictions
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--repeats", type=int, default=5, help="random seeds for the default generator"
+    )
+    repeats = parser.parse_args().repeats
+    if not MODEL.is_file() or not IMAGES.is_file():
+        sys.exit(f"Set DEEPWITNESS_DATA: {MODEL} and {IMAGES} are needed. See CONTRIBUTING.md.")
+    seed = load_data(IMAGES, first=1).batch()[0]
+    model = load_model(MODEL, tuple(seed.shape))
+    print(f"A pass, on {torch.get_num_threads()} threads with PyTorch {torch.__version__}")
+    one_pass = time_of_a_pass()
+    met = [ok for eps in JOBS for ok in compare_generators(eps, one_pass, repeats, model, seed)]
+    met.append(compare_lps(model, seed))
+    compare_loops(model, seed)
+    print(f"\n{sum(met)} of {len(met)} targets met")
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()

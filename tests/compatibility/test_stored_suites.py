@@ -1,0 +1,49 @@
+"""The second promise: a suite of any released format opens, whole.
+
+Each format has a folder here, with its model, and a suite of each command beside the JSON and the
+export that were made of it at the time. Never write these files again.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import deepwitness
+from deepwitness.reports.summary import summarise_cover, summarise_test
+from deepwitness.suite.database import FORMAT
+from deepwitness.suite.reader import Suite
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def _stored(request):
+    shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), ".", dirs_exist_ok=True)
+
+
+@pytest.mark.usefixtures("_stored")
+@pytest.mark.parametrize(
+    ("command", "summarise"), [("test", summarise_test), ("cover", summarise_cover)]
+)
+def test_a_stored_suite_gives_what_it_gave_when_it_was_made(command, summarise):
+    file = Path(f"{command}.db")
+    before, recorded = file.read_bytes(), json.loads(Path(f"{command}.json").read_text())
+    with Suite(file) as suite:
+        now = summarise(suite).to_dict()
+    assert {key: now[key] for key in recorded} == recorded
+    deepwitness.export(file, "now.npz", criterion="nc")
+    with np.load(f"{command}.npz") as then, np.load("now.npz") as exported:
+        np.testing.assert_equal({key: exported[key] for key in then}, dict(then))
+    replayed = deepwitness.replay(file)
+    assert (replayed.same_model, replayed.problems) == (True, [])
+    assert "relu2" in deepwitness.report(file).report.read_text(encoding="utf-8")
+    assert file.read_bytes() == before
+
+
+@pytest.mark.usefixtures("_stored")
+def test_a_stored_suite_resumes():
+    shutil.copy("test.db", "suite.db")
+    result = deepwitness.test("model.onnx", "images.npz", 0.1, max_steps=10, out=".", resume=True)
+    assert result.tests > json.loads(Path("test.json").read_text())["tests"]
+    assert deepwitness.replay(".").passed

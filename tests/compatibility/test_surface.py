@@ -1,0 +1,99 @@
+"""The first promise: what a release offered keeps working.
+
+surface.txt has a line for each public name, argument, flag and JSON key. Add a line for anything
+new. Never change or remove one that has been released.
+"""
+
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import typer
+
+import deepwitness
+from deepwitness.cli.commands import app
+from deepwitness.cli.config import KINDS
+from deepwitness.criteria import CRITERIA
+from deepwitness.generators import GENERATORS
+from deepwitness.oracles import ORACLES
+
+PROMISED = set(Path(__file__).with_name("surface.txt").read_text().splitlines())
+COMMANDS = typer.main.get_command(app).commands
+
+
+def python_surface():
+    for name in deepwitness.__all__:
+        item = getattr(deepwitness, name)
+        yield f"python {name}"
+        if dataclasses.is_dataclass(item):
+            members = [*dir(item), *(field.name for field in dataclasses.fields(item))]
+            yield from (f"python {name}.{member}" for member in members if member[0] != "_")
+        elif inspect.isfunction(item):
+            for place, parameter in enumerate(inspect.signature(item).parameters.values()):
+                how = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"place {place}"
+                default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+                yield f"python {name}({parameter.name}{default}) {how}"
+
+
+def command_surface():
+    for name, command in COMMANDS.items():
+        for place, parameter in enumerate(command.params):
+            flag = parameter.opts[0]
+            where = flag if flag.startswith("-") else f"place {place} {flag}"
+            yield f"command {name} {where} " + (
+                "required" if parameter.required else f"default {parameter.default}"
+            )
+    yield from (f"setting {key}" for key in KINDS)
+    for registry in (CRITERIA, GENERATORS, ORACLES):
+        for name in registry.names():
+            yield f"{registry.kind} {name}"
+            parameters = registry.choose(name).parameters
+            yield from (
+                f"{registry.kind} {name}:{key}={value}" for key, value in parameters.items()
+            )
+
+
+def keys(value, path):
+    if isinstance(value, list):
+        for item in value:
+            yield from keys(item, f"{path}[]")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            inner = f"{path}.{'*' if path.endswith(('.criteria', '.layers')) else key}"
+            yield f"{inner} {type(item).__name__}"
+            yield from keys(item, inner)
+
+
+@pytest.fixture
+def offered(cli, small):
+    runs = [
+        ["test", *small, "--eps", "0.1", "--max-steps", "1", "--out", "run"],
+        ["demo", "--max-steps", "0"],
+        ["cover", *small],
+        ["inspect", *small],
+        ["replay", "run"],
+        ["report", "run"],
+        ["export", "run", "e.npz"],
+    ]
+    assert {run[0] for run in runs} == set(COMMANDS)
+    lines = {*python_surface(), *command_surface()}
+    for run in runs:
+        lines.update(keys(json.loads(cli(*run, "--json")[1]), f"json {run[0]}"))
+    return lines
+
+
+def test_the_surface_only_grows_and_on_purpose(offered):
+    assert sorted(PROMISED - offered) == [], "a promise was broken"
+    new = "\n".join(sorted(offered - PROMISED))
+    assert not new, f"if these are meant to be offered for good, add them to surface.txt:\n{new}"
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_is_a_function_with_the_same_arguments_and_defaults(name):
+    flags = {p.name: None if p.required else p.default for p in COMMANDS[name].params}
+    parameters = inspect.signature(getattr(deepwitness, name)).parameters.values()
+    arguments = {p.name: None if p.default is p.empty else p.default for p in parameters}
+    del flags["json"], arguments["verbose"]
+    assert flags == arguments

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import deepwitness
+from deepwitness.criteria import CRITERIA
+from deepwitness.models.loading import load_model
+from tests import networks
+from tests.independent import run_onnx
+
+
+def covered_by(result, criterion="nc"):
+    with np.load(deepwitness.export(result.suite, "e.npz", criterion=criterion).file) as arrays:
+        return arrays["covered"]
+
+
+@pytest.mark.parametrize("name", networks.ALL)
+@pytest.mark.parametrize("count", [1, 700])
+def test_coverage_equals_the_definition(name, count):
+    path = networks.to_onnx(networks.build(name), "m.onnx")
+    inputs = torch.rand(count, *networks.IMAGE).numpy()
+    largest = run_onnx(path, inputs)[1].max(0)
+    result = deepwitness.cover(path, inputs, criterion="nc,nc:threshold=0.25")
+    assert list(result.criteria) == ["nc", "nc:threshold=0.25"]
+    for key, threshold in zip(result.criteria, (0, 0.25), strict=True):
+        assert np.array_equal(covered_by(result, key), largest > threshold)
+    assert deepwitness.replay(result.suite).passed
+
+
+def test_a_neuron_at_the_threshold_is_not_covered():
+    model = networks.dense(([[1], [1]], [-0.5, -0.25]), ([[1, 1], [0, 0]], [0, 0]))
+    assert covered_by(deepwitness.cover(model, [[0.5]])).tolist() == [False, True]
+
+
+def test_a_channel_is_the_mean_of_its_activations():
+    module, inputs = networks.build("pooled"), torch.rand(2, *networks.IMAGE)
+    means = torch.cat([module[:end](inputs).mean((2, 3)) for end in (2, 5)], dim=1)
+    result = deepwitness.cover(module, inputs, neurons="channel", criterion="nc:threshold=0.05")
+    assert 0 < result.criteria["nc"].covered < 10
+    assert np.array_equal(covered_by(result), (means > 0.05).any(0))
+
+
+def test_channels_count_by_default_above_a_million_positions():
+    module = nn.Sequential(
+        nn.Conv2d(1, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)
+    )
+    assert deepwitness.inspect(module, torch.rand(1, 1, 500, 500)).neurons == 1_000_000
+    above = deepwitness.inspect(module, torch.rand(1, 1, 500, 501))
+    assert above.neurons == 4
+    assert any("Each channel is one neuron" in note for note in above.notes)
+
+
+def test_layers_choose_what_counts(small):
+    everything = deepwitness.cover(*small).criteria["nc"].layers
+    chosen = deepwitness.cover(*small, layers="relu2").criteria["nc"].layers
+    assert chosen == {"relu2": everything["relu2"]}
+
+
+@pytest.mark.parametrize("name", CRITERIA.names())
+def test_a_requirement_is_hit_exactly_when_its_goal_is_met(name):
+    model = load_model(networks.build("residual"), networks.IMAGE)
+    criterion, trace = CRITERIA.choose(name).build(model), model.run(torch.rand(3, *networks.IMAGE))
+    goals = criterion.goals()
+    met = np.zeros((3, sum(criterion.groups.values())), dtype=bool)
+    for layer in range(len(model.layers)):
+        own = goals[goals.layer == layer]
+        met[:, own.requirement] = own.slack(trace.values(layer, own.neuron)) > 0
+    for share in (0.02, 1):
+        wanted = np.random.default_rng(0).random(met.shape[1]) < share
+        hits = criterion.hits(trace, wanted)
+        assert np.array_equal(hits.requirements, np.flatnonzero(met.any(0) & wanted))
+        assert np.array_equal(hits.by_input, met[:, hits.requirements])

@@ -1,0 +1,121 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import deepwitness
+from deepwitness import InputError
+from deepwitness.models.loading import load_model
+from tests import networks
+
+
+class Function(nn.Module):
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
+
+
+@pytest.mark.parametrize("name", networks.ALL)
+def test_a_module_and_its_onnx_export_have_the_same_neurons(name):
+    module, inputs = networks.build(name), torch.rand(4, *networks.IMAGE)
+    ours = load_model(module, networks.IMAGE)
+    exported = load_model(networks.to_onnx(module, "m.onnx"))
+    assert [layer.name for layer in ours.layers] == [layer.name for layer in exported.layers]
+    torch.testing.assert_close(
+        ours.run(inputs).pre_activations, exported.run(inputs).pre_activations
+    )
+    torch.testing.assert_close(ours.run(inputs).scores, module(inputs))
+
+
+FUNCTIONS = {
+    "arithmetic": lambda x: (1 - x / 2) * 3 + 2 * x - torch.ones(9) + (-x).add(x, alpha=2),
+    "in place": lambda x: x.clone().mul_(2).sub_(0.5).relu_().add_(x),
+    "axes": lambda x: x.permute(0, 2, 3, 1).transpose(1, 2).reshape(x.size(0), -1, 2) @ torch.ones(2, 3),
+    "padding": lambda x: functional.pad(x, (1, 2, 0, 3), value=0.5).mean((2, 3)),
+    "adaptive": lambda x: functional.adaptive_max_pool2d(x, (5, None)),
+    "same": lambda x: functional.conv2d(x, torch.ones(1, 2, 3, 3), padding="same", dilation=2),
+    "one axis": lambda x: functional.avg_pool1d(functional.conv1d(x.flatten(2), torch.ones(3, 2, 4), stride=2), 3, ceil_mode=True),
+    "ceil": lambda x: functional.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "clamps": lambda x: functional.relu6(x * 9).clamp(max=4).clamp(min=0) + functional.hardtanh(x, 0.2, 0.7),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functions_agree(name):
+    function, inputs = FUNCTIONS[name], torch.rand(3, *networks.IMAGE)
+    scores = load_model(Function(function), networks.IMAGE).run(inputs).scores
+    torch.testing.assert_close(scores, function(inputs).flatten(1))
+
+
+def test_in_place_shared_and_functional_activations_equal_their_plain_twin():
+    a, b, c = nn.Linear(5, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+    shared = nn.ReLU(inplace=True)
+    twins = [
+        nn.Sequential(a, nn.ReLU(), b, nn.ReLU(), c),
+        nn.Sequential(a, shared, nn.Identity(), b, nn.Dropout(), shared, nn.Flatten(), c),
+        Function(lambda x, a, b, c: c(b(functional.relu(a(x))).clamp(min=0)), a, b, c),
+    ]
+    data = torch.rand(3, 5)
+    plain, *others = (deepwitness.cover(twin, data).criteria for twin in twins)
+    assert plain["nc"].total == 16
+    assert plain["nc"].covered == (a(data) > 0).any(0).sum() + (b(a(data).relu()) > 0).any(0).sum()
+    assert others == [plain, plain]
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_module_in_training_mode_runs_in_eval_mode_and_is_left_unchanged(fits):
+    module = nn.Sequential(
+        nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 3)
+    )
+    module[0].bias.requires_grad_(False)
+    module[2].eval()
+    before, data = copy.deepcopy(module), torch.rand(4, 5 if fits else 6)
+    if fits:
+        result = deepwitness.test(module, data, 0.2, max_steps=5)
+        twin = deepwitness.test(copy.deepcopy(module).eval(), data, 0.2, max_steps=5)
+        assert (result.criteria, result.failures) == (twin.criteria, twin.failures)
+        assert any("training mode" in note for note in result.notes)
+    else:
+        with pytest.raises(InputError, match="cannot run on inputs of shape 6"):
+            deepwitness.test(module, data, 0.2)
+    assert [m.training for m in module.modules()] == [m.training for m in before.modules()]
+    torch.testing.assert_close(module.state_dict(), before.state_dict())
+    assert [(p.requires_grad, p.grad) for p in module.parameters()] == [
+        (p.requires_grad, None) for p in before.parameters()
+    ]
+    assert not any(m._forward_hooks or m._forward_pre_hooks for m in module.modules())
+
+
+def _changes_a_view(x):
+    y = x * 2
+    y.view(len(x), -1).relu_()
+    return y + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: functional.gelu(x).cos() * x, "gelu, cos"),
+        (lambda x: x if x.flatten()[0] > 0 else -x, "bool"),
+        (lambda x: functional.dropout(x), "stays random"),
+        (lambda x: x + torch.rand(4), "differs from PyTorch"),
+        (lambda x: x.softmax(1) * 2, "after a softmax"),
+        (lambda x: (x, x), "does not return one tensor"),
+        (_changes_a_view, "through a view"),
+    ],
+)
+def test_what_the_graph_cannot_express_is_refused(function, message):
+    with pytest.raises(InputError, match=message):
+        deepwitness.inspect(Function(function), torch.rand(2, 4))
+
+
+def test_a_float64_module_works():
+    module, data = networks.build("pooled"), np.random.default_rng(0).random((3, *networks.IMAGE))
+    expected = deepwitness.cover(module, data).criteria
+    assert deepwitness.cover(module.double(), data).criteria == expected
