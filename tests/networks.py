@@ -58,6 +58,8 @@ def build(name, seed=0):
     """A random classifier of `IMAGE`s into four classes, whose label depends on the input."""
     torch.manual_seed(seed)
     body = nn.Sequential(*_body(name), nn.Flatten())
+    if name == "pooled":
+        body[0].bias.data[0] = -2  # A dead channel, so that there is something to prove.
     body(torch.rand(16, *IMAGE))  # Gives batch norms some statistics.
     features = body.eval()(torch.rand(64, *IMAGE)).detach()
     head = nn.Linear(features.shape[1], 4).requires_grad_(False)

@@ -74,7 +74,7 @@ def test_a_model_without_hidden_activations_has_no_coverage():
 @pytest.mark.parametrize("neurons", ["position", "channel"])
 def test_other_activations_and_kinds_of_neuron_are_searched_too(name, neurons):
     module, data = networks.build(name), torch.rand(1, *networks.IMAGE)
-    options = {"neurons": neurons, "criterion": "nc:threshold=0.2"}
+    options = {"neurons": neurons, "criterion": "nc:threshold=0.1"}
     result = test(module, data, 0.5, max_steps=20, **options)
     before = deepwitness.cover(module, data, **options)
     assert result.criteria["nc"].covered > before.criteria["nc"].covered

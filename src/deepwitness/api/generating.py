@@ -10,6 +10,7 @@ import numpy as np
 
 from deepwitness.api import jobs, options
 from deepwitness.api.options import Names, Number, Numbers, PathLike
+from deepwitness.api.torch_state import plain_torch
 from deepwitness.campaign.resuming import check_resumable
 from deepwitness.campaign.testing import Campaign
 from deepwitness.core.budget import Budget
@@ -30,6 +31,7 @@ DEMO_MODEL = Path(__file__).with_name("demo_files") / "fashion_cnn.onnx"
 DEMO_DATA = DEMO_MODEL.with_name("fashion_images.npz")
 
 
+@plain_torch()
 def test(
     model: Any,
     data: Any,

@@ -8,6 +8,7 @@ import torch
 
 from deepwitness.api import jobs, options
 from deepwitness.api.options import Names, Number, Numbers, PathLike
+from deepwitness.api.torch_state import plain_torch
 from deepwitness.campaign.measuring import measure
 from deepwitness.campaign.setup import model_notes
 from deepwitness.core.results import CoverResult, InspectResult, LayerInfo
@@ -18,6 +19,7 @@ from deepwitness.suite.reader import Suite
 from deepwitness.suite.writer import writing
 
 
+@plain_torch()
 def cover(
     model: Any,
     data: Any,
@@ -64,6 +66,7 @@ def cover(
     return jobs.conclude(folder, summarise_cover, terminal)
 
 
+@plain_torch()
 def inspect(
     model: Any,
     data: Any = None,

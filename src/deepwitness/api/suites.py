@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from deepwitness.api.options import PathLike
+from deepwitness.api.torch_state import plain_torch
 from deepwitness.campaign import replaying
 from deepwitness.core.results import ExportResult, ReplayResult, ReportResult
 from deepwitness.reports import export as exporting
@@ -13,6 +14,7 @@ from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
 
 
+@plain_torch()
 def replay(suite: PathLike, *, model: Any = None, verbose: bool = False) -> ReplayResult:
     """Run every stored case again. `suite` is a run's folder, or its `suite.db`.
 

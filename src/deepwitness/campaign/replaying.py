@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from deepwitness.core.region import Ball
 from deepwitness.core.results import ReplayResult
 from deepwitness.criteria import CRITERIA
 from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loading import load_model
+from deepwitness.models.loading import load_model, open_source
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict, Witness
 
@@ -29,7 +30,7 @@ def replay(suite: Suite, given: Any = None) -> ReplayResult:
     steps = suite.model["preprocessing"]
     source = _find_model(suite) if given is None else given
     model = load_model(source, tuple(suite.data["shape"]), steps["mean"], steps["std"])
-    same = model.source.fingerprint == suite.model["fingerprint"]
+    same = model.matches(suite.model)
     if given is None and not same:
         raise InputError(
             f"{source} has changed since the suite was made.\n"
@@ -84,20 +85,20 @@ def check_record(suite: Suite, model: GraphModel) -> list[str]:
 
 
 def _find_model(suite: Suite) -> str:
-    """Where the model was, or else a file of its name beside the suite."""
+    """A copy of the model beside the suite, or else the place where it was."""
     location = suite.model["location"]
     if location is None:
         raise InputError(
             f"the suite was made from a PyTorch module, {suite.model['name']}, which it cannot "
             "load.\nPass the module: deepwitness.replay(suite, model=module)."
         )
-    for path in (
-        suite.file.parent / location,
-        suite.file.with_name(location.replace("\\", "/").split("/")[-1]),
-    ):
-        if path.is_file():
-            return str(path)
-    raise InputError(f"the suite's model is no longer at {location}.\nPass it with --model.")
+    # A Windows path accepts either separator, so the suite may come from any system.
+    beside = suite.file.with_name(PureWindowsPath(location).name)
+    if beside.is_file() and open_source(beside).fingerprint == suite.model["fingerprint"]:
+        return str(beside)
+    if not Path(location).is_file():
+        raise InputError(f"the suite's model is no longer at {location}.\nPass it with --model.")
+    return str(location)
 
 
 def _batches(suite: Suite, size: int) -> Iterator[tuple[list[Case], Tensor]]:

@@ -18,8 +18,8 @@ def check_resumable(
     model, seeds = setup.model.describe(), suite.seeds
     same = {
         "command": suite.runs[0].command == "test",
-        "model": suite.model["fingerprint"] == model["fingerprint"],
         "layout, --mean or --std": suite.model["preprocessing"] == model["preprocessing"],
+        "model": setup.model.matches(suite.model),
         "--layers or --neurons": all(suite.model[k] == model[k] for k in ("layers", "neurons")),
         "--criterion": [(c.name, c.parameters) for c in suite.criteria]
         == [(c.name, c.parameters) for c in criteria],

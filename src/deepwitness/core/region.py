@@ -130,4 +130,4 @@ class Ball:
 def _round_up(values: Tensor) -> Tensor:
     """The smallest float32 that is no less than each float64 value."""
     nearest = values.float()
-    return torch.where(nearest < values, nearest.nextafter(torch.tensor(math.inf)), nearest)
+    return torch.where(nearest < values, nearest.nextafter(nearest.new_tensor(math.inf)), nearest)

@@ -30,7 +30,7 @@ def ascend(
 ) -> tuple[Tensor, Tensor]:
     """The best point, on the grid, that each row reached, and its score."""
     points = box.clamp(start)
-    best, best_score = box.snap(points).clone(), torch.full((len(start),), -torch.inf)
+    best, best_score = box.snap(points).clone(), start.new_full((len(start),), -torch.inf)
     rows = np.arange(len(start))
     direction = torch.zeros_like(points)
     for step in range(steps + 1):

@@ -1,5 +1,6 @@
 """The default generator: each step goes to the method that has lately covered most for its work."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -88,7 +89,7 @@ def _rungs(model: Model) -> Iterator[Rung]:
         field = None
         if isinstance(model, GraphModel) and model.neurons == "position":
             field = receptive_field(model.graph, model.sites[layer].node)
-        if field and field.cost.per_input < model.cost(layer).per_input / 2:
+        if field and field.window.size.prod() < math.prod(field.canvas[1:]) / 2:
             # Packed goals make fewer tests, but windows are far cheaper for the hard ones.
             yield Rung(PackedPaths(layer, field), hope=0.1, work=0.05)
             yield Rung(Windows(layer, field), hope=1, work=0.6)

@@ -14,7 +14,7 @@ from deepwitness.graph.fields import Field
 
 GOALS_PER_INPUT = 32
 OVERLAP = 0.25
-"""The share of each side of a receptive field that may overlap another: its rim weighs little."""
+"""The share of each side of a receptive field that may overlap another, at the first attempt."""
 
 
 class PackedPaths:
@@ -34,7 +34,8 @@ class PackedPaths:
         row_of = np.arange(len(chosen))
         if self._field:
             _, positions = self._field.locate(search.frontier.goals.neuron[chosen])
-            row_of = pack(self._field, positions, search.corpus.seed_of[parents], OVERLAP)
+            trim = 0 if pursuit.attempts[chosen[0]] else OVERLAP
+            row_of = pack(self._field, positions, search.corpus.seed_of[parents], trim)
             chosen, parents, row_of = (a[row_of < capacity] for a in (chosen, parents, row_of))
         goals = search.frontier.goals[chosen]
         _, leaders = np.unique(row_of, return_index=True)
@@ -53,7 +54,7 @@ class PackedPaths:
             unmet = slack < MARGIN
             terms = (slack - slack.detach() + slack.detach().tanh() / 2 - 1) * unmet
             index = torch.from_numpy(place[row_of[live]])
-            score = torch.zeros(len(rows)).index_add(0, index, terms)
+            score = terms.new_zeros(len(rows)).index_add(0, index, terms)
             return score, score == 0
 
         box = search.region.box(search.corpus.seed_of[parents])

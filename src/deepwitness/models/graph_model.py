@@ -123,11 +123,31 @@ class GraphModel:
             "name": self.source.name,
             "location": self.source.location,
             "fingerprint": self.source.fingerprint,
+            "probe": self._probe().tolist(),
             "runtime": self.source.runtime,
             "preprocessing": self.preprocessing.describe(),
             "neurons": self.neurons,
             "layers": [layer.name for layer in self.layers],
         }
+
+    def matches(self, description: dict[str, Any]) -> bool:
+        """Whether this is the model that a suite describes.
+
+        A module's fingerprint covers its weights but not its code, so its scores must agree too.
+        """
+        then, now = np.array(description["probe"]), self._probe()
+        return (
+            self.source.fingerprint == description["fingerprint"]
+            and then.shape == now.shape
+            and bool(np.abs(then - now).max() <= 1e-4 * np.abs(then).max())
+        )
+
+    def _probe(self) -> Array:
+        """The logits of two fixed inputs. Stored suites depend on these inputs staying the same."""
+        shape = (2, *self.preprocessing.data_shape)
+        inputs = np.arange(np.prod(shape)).reshape(shape) * 157 % 256 / 255
+        results = self.graph.run(torch.from_numpy(inputs).float(), [self.graph.output])
+        return results[self.graph.output].nan_to_num().double().numpy()
 
     def _targets(self, upto: int | None) -> list[int]:
         if upto is None:

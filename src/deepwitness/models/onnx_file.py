@@ -109,7 +109,7 @@ def _load(path: Path) -> tuple[onnx.ModelProto, str]:
     try:
         content = path.read_bytes()
         model = onnx.load_model_from_string(content)
-        if not model.graph.output or not model.opset_import:
+        if not model.graph.output or not model.opset_import or not _has_text_names(model.graph):
             raise DecodeError
     except FileNotFoundError:
         raise InputError(f"{path} does not exist.\nCheck the path of the model.") from None
@@ -132,3 +132,11 @@ def _load(path: Path) -> tuple[onnx.ModelProto, str]:
     for tensor in external:
         digest.update(tensor.raw_data)
     return model, digest.hexdigest()
+
+
+def _has_text_names(graph: onnx.GraphProto) -> bool:
+    """Protobuf hands out a damaged name as bytes."""
+    names = [value.name for value in (*graph.input, *graph.output)]
+    for node in graph.node:
+        names += [node.name, node.op_type, node.domain, *node.output]
+    return all(isinstance(name, str) for name in names)
