@@ -24,8 +24,8 @@ from torch import nn
 
 from benchmarks.textbook import Textbook, concolic_loop, solve
 from deepwitness.core.budget import Budget
-from deepwitness.core.goals import MARGIN
 from deepwitness.core.region import Ball
+from deepwitness.core.tolerances import MARGIN
 from deepwitness.data.dataset import load_data
 from deepwitness.generators.lazy_lp import nearest
 from deepwitness.graph.path import follow
@@ -137,7 +137,7 @@ def compare_loops(model, seed) -> None:
 
 
 def compare_lps(model, seed) -> bool:
-    """The textbook's time is HiGHS's alone; ours includes freezing the path and finding its rows."""
+    """The textbook's time is HiGHS's alone; ours includes freezing the path and its rows."""
     print(f"\nThe LP for {LP_NEURONS} random inactive neurons of the second layer, at --eps 1")
     target = model.sites[1].node
     textbook, sides = Textbook(model.graph, target), (torch.zeros_like(seed), torch.ones_like(seed))

@@ -14,7 +14,7 @@ import torch
 from scipy import sparse
 from torch.nn import functional
 
-from deepwitness.core.goals import MARGIN
+from deepwitness.core.tolerances import MARGIN
 from deepwitness.graph.ops.activations import Clip, Relu
 from deepwitness.graph.ops.linear import Convolution
 from deepwitness.graph.ops.pooling import MaxPool

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-ACTIVATIONS = {"Relu", "LeakyRelu", "Clip", "Sigmoid", "Tanh"}
+ACTIVATIONS = {"Relu", "LeakyRelu", "Clip", "Max", "Min", "Sigmoid", "Tanh"}
 BORDERLINE = 1e-5
 
 
@@ -12,7 +12,9 @@ def run_onnx(path, inputs):
     """Row by row: the outputs, and the values that enter each hidden activation."""
     model = onnx.load(path)
     graph, last = model.graph, model.graph.output[0].name
-    hidden = [n.input[0] for n in graph.node if n.op_type in ACTIVATIONS and n.output[0] != last]
+    constants = {tensor.name for tensor in graph.initializer}
+    sites = [n for n in graph.node if n.op_type in ACTIVATIONS and n.output[0] != last]
+    hidden = [next(name for name in node.input if name not in constants) for node in sites]
     graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in hidden)
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3

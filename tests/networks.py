@@ -33,21 +33,44 @@ def _body(name):
     conv, relu = nn.Conv2d, nn.ReLU
     return {
         "dense": lambda: [nn.Flatten(), nn.Linear(180, 12), relu(), nn.Linear(12, 12), relu()],
-        "padded": lambda: [conv(2, 3, 3, padding=1), relu(), conv(3, 3, (2, 3), padding=(1, 2)), relu()],
-        "strided": lambda: [conv(2, 4, 3, 2, 1), relu(), conv(4, 4, 2, dilation=2, groups=2), relu()],
+        "padded": lambda: [
+            conv(2, 3, 3, padding=1),
+            relu(),
+            conv(3, 3, (2, 3), padding=(1, 2)),
+            relu(),
+        ],
+        "strided": lambda: [
+            conv(2, 4, 3, 2, 1),
+            relu(),
+            conv(4, 4, 2, dilation=2, groups=2),
+            relu(),
+        ],
         "pooled": lambda: [conv(2, 4, 3), relu(), nn.MaxPool2d(2), conv(4, 6, 2), relu()],
         "padded pool": lambda: [
-            conv(2, 3, 2), nn.LeakyReLU(0.05), nn.MaxPool2d(3, 2, 1, ceil_mode=True),
-            conv(3, 3, 2), relu(), nn.AvgPool2d(2, 1, 1), conv(3, 2, 1), relu(),
+            conv(2, 3, 2),
+            nn.LeakyReLU(0.05),
+            nn.MaxPool2d(3, 2, 1, ceil_mode=True),
+            conv(3, 3, 2),
+            relu(),
+            nn.AvgPool2d(2, 1, 1),
+            conv(3, 2, 1),
+            relu(),
         ],
         "residual": lambda: [
-            conv(2, 3, 3, padding=1), nn.BatchNorm2d(3), relu(),
-            Residual(nn.Sequential(conv(3, 4, 3, 2, 1), relu(), conv(4, 4, 3, padding=1)), conv(3, 4, 1, 2)),
-            relu(), Residual(conv(4, 4, 1)), relu(),
+            conv(2, 3, 3, padding=1),
+            nn.BatchNorm2d(3),
+            relu(),
+            Residual(
+                nn.Sequential(conv(3, 4, 3, 2, 1), relu(), conv(4, 4, 3, padding=1)),
+                conv(3, 4, 1, 2),
+            ),
+            relu(),
+            Residual(conv(4, 4, 1)),
+            relu(),
         ],
         "clipped": lambda: [Branches(), nn.Hardtanh(-0.2, 0.4), conv(4, 3, 3), relu()],
         "smooth": lambda: [conv(2, 3, 3), nn.Tanh(), conv(3, 3, 3, 2), nn.Sigmoid()],
-    }[name]()  # fmt: skip
+    }[name]()
 
 
 PIECEWISE_LINEAR = ["dense", "padded", "strided", "pooled", "padded pool", "residual", "clipped"]

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from deepwitness.bounds.intervals import unreachable
-from deepwitness.core.budget import Budget
+from deepwitness.bounds.intervals import IntervalProof
 from deepwitness.core.region import Ball
 from deepwitness.criteria import CRITERIA
 from deepwitness.models.loading import load_model
@@ -12,11 +11,11 @@ from tests import networks
 UNIT = np.array(0.0), np.array(1.0)
 
 
-def prove(module, seeds, radius, budget=None):
+def prove(module, seeds, radius):
     seeds = torch.as_tensor(seeds)
     model = load_model(module, tuple(seeds.shape[1:]))
     goals, ball = CRITERIA.choose("nc").build(model).goals(), Ball(seeds, radius, *UNIT)
-    return unreachable(model, ball, np.arange(len(seeds)), goals, budget or Budget())
+    return np.isin(goals.requirement, IntervalProof(model, ball, len(seeds), goals).finish())
 
 
 @pytest.mark.parametrize("name", networks.ALL)
@@ -43,10 +42,6 @@ def test_the_first_layer_is_decided_exactly():
 
 def test_a_proof_must_hold_around_every_seed():
     assert prove(STEPS, [[0.5]] * 40 + [[0.3]], 0.1).tolist() == [False, True, False, True]
-
-
-def test_nothing_is_proved_when_time_runs_out():
-    assert not prove(STEPS, [[0.5]], 0.1, Budget(seconds=0)).any()
 
 
 def test_tiny_weights_before_huge_ones_prove_nothing_false():

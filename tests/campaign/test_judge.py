@@ -85,3 +85,29 @@ def test_one_output_is_a_binary_classifier(end):
     module = nn.Sequential(*networks.dense(([[1]], [0]), ([[10]], [-6])), end)
     result = deepwitness.test(module, ([[0.55], [0.9], [0.2]], [0, 1, 0]), 0.1)
     assert (result.correct, result.failing_seeds, result.criteria["nc"].total) == (3, [0], 1)
+
+
+def test_a_masked_class_hides_no_failure():
+    masked = networks.dense(([[1]], [0]), ([[0], [1], [0]], [0.6, 0, -1e9]))
+    assert deepwitness.test(masked, [[0.5]], 0.2).failures == 1
+
+
+def test_a_saturated_sigmoid_stores_nothing_that_the_original_sees_otherwise():
+    module = nn.Sequential(networks.build("pooled"), Times(), Times(), nn.Sigmoid())
+    result = deepwitness.test(module, torch.rand(4, *networks.IMAGE), 0.2, max_steps=10)
+    with np.load(deepwitness.export(result.suite, "e.npz").file) as arrays:
+        wrong = module(torch.tensor(arrays["x"])).argmax(1).numpy() != arrays["y"]
+        assert np.array_equal(wrong, arrays["failed"])
+    assert deepwitness.replay(result.suite, model=module).passed
+
+
+def test_large_activations_get_a_larger_margin():
+    module = nn.Sequential(Times(), Times(), *networks.build("dense"))
+    result = deepwitness.test(module, torch.rand(1, *networks.IMAGE), 0.5, generator="concolic-lp")
+    deepwitness.export(result.suite, "e.npz", criterion="nc")
+    assert deepwitness.replay(result.suite, model=module).passed
+    with np.load("e.npz") as arrays:
+        inputs = torch.tensor(arrays["x"]).double()
+        values = torch.cat([module.double()[:end](inputs) for end in (4, 6)], dim=1)
+        assert np.array_equal((values > 0).any(0), arrays["covered"])
+    assert result.tests > 5

@@ -84,3 +84,19 @@ def test_another_network_with_the_same_weights_is_another_model():
     suite = deepwitness.test(module, data, 0.1, max_steps=2).suite
     module[2] = torch.nn.LeakyReLU()
     assert not deepwitness.replay(suite, model=module).same_model
+
+
+def test_a_dead_channel_cannot_pass_as_covered(small):
+    result = deepwitness.cover(*small, neurons="channel", out="run")
+    with closing(sqlite3.connect("run/suite.db")) as connection, connection:
+        connection.execute("UPDATE witnesses SET requirements = ?", [encode_ids(np.array([0]))])
+    assert "misses 1 of" in deepwitness.replay(result.suite).problems[0]
+
+
+@pytest.mark.parametrize("neurons", ["position", "channel"])
+def test_a_borderline_neuron_may_differ(neurons):
+    module = networks.dense(([[1], [1]], [0, -0.500001]), ([[0, 0], [1, 0]], [1, 0]))
+    deepwitness.cover(module, [[0.5]], neurons=neurons, out="run")
+    with closing(sqlite3.connect("run/suite.db")) as connection, connection:
+        connection.execute("UPDATE witnesses SET requirements = ?", [encode_ids(np.arange(2))])
+    assert deepwitness.replay("run", model=module).passed

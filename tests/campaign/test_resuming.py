@@ -14,7 +14,7 @@ import pytest
 import deepwitness
 from deepwitness import InputError
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.writer import Writer
+from deepwitness.suite.writer import Writer, exclusive
 from tests import networks
 from tests.independent import check_export
 
@@ -88,7 +88,9 @@ def test_proofs_are_made_again_for_further_seeds(small):
         return deepwitness.test(*small, 0.05, max_steps=0, **options).criteria["nc"].unreachable
 
     one = unreachable(first=1, out="run")
-    assert unreachable(out="run", resume=True, budget=0) == 0
+    unproved = deepwitness.test(*small, 0.05, budget=0, out="run", resume=True)
+    assert unproved.criteria["nc"].unreachable == 0
+    assert any("before the proofs" in note for note in unproved.notes)
     assert 0 < unreachable(out="run", resume=True) == unreachable() < one
     assert deepwitness.replay("run").passed
 
@@ -113,3 +115,19 @@ def test_another_job_is_refused_and_the_suite_is_untouched(small, finished, chan
     with pytest.raises(InputError, match=message):
         deepwitness.test(**arguments | change)
     assert Path("run/suite.db").read_bytes() == before
+
+
+def test_a_second_writer_is_refused(small, finished):
+    shutil.copytree(finished.suite, "run")
+    with exclusive(Path("run")), pytest.raises(InputError, match="another run is writing"):
+        deepwitness.test(*small, 0.15, max_steps=1, out="run", resume=True)
+    deepwitness.test(*small, 0.15, max_steps=1, out="run", resume=True)
+    assert sorted(file.name for file in Path("run").iterdir()) == ["report.html", "suite.db"]
+
+
+def test_the_baseline_of_a_resumed_run_starts_from_the_seeds(small, finished):
+    shutil.copytree(finished.suite, "run")
+    deepwitness.test(*small, 0.15, max_steps=1, out="run", resume=True)
+    with Suite("run") as suite:
+        starts = {(run, p.series): p.covered for run, p in suite.progress if p.seconds == 0}
+    assert starts[2, "random"] == starts[1, "random"] == starts[1, "search"] < starts[2, "search"]

@@ -132,6 +132,7 @@ BAD_INPUT = {
     "MODEL DATA --max-steps -1": "--max-steps",
     "MODEL DATA --random-seed -1": "--random-seed",
     "MODEL DATA --fail-under 101": "from 0 to 100",
+    "MODEL DATA --std 1e-45": "NaN or infinite",
     "MODEL DATA --std 0": "--std must be above 0",
     "MODEL DATA --mean 1,2,3": "one for each channel",
     "MODEL DATA --criterion ncc": "Did you mean 'nc'?",
@@ -182,3 +183,31 @@ def test_bad_exports(cli, finished, arguments, message):
     assert code == 2
     assert message in errors
     assert not list(Path().iterdir())
+
+
+def test_export_replaces_an_export_but_no_other_data(cli, small, finished):
+    Path("data.npz").write_bytes(small[1].read_bytes())
+    assert cli("export", finished.suite, "data.npz")[0] == 2
+    assert Path("data.npz").read_bytes() == small[1].read_bytes()
+    assert [cli("export", finished.suite, "e.npz")[0] for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_closed_pipe_changes_neither_the_run_nor_its_exit_code(small, options):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "deepwitness", "test", *small, "--eps", "1e308", *options]
+    done = subprocess.run(
+        [*command, "--max-steps", "1", "--out", "run"],
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        check=False,
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert Path("run/report.html").is_file()
+
+
+def test_a_terminal_that_lacks_a_character_still_gets_the_summary(small):
+    command = [sys.executable, "-m", "deepwitness", "cover", *small, "--out", "\u00fc1"]
+    assert b"?1" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})

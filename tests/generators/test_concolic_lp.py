@@ -3,7 +3,7 @@ import pytest
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.core.goals import MARGIN
+from deepwitness.core.tolerances import MARGIN
 from tests import networks
 
 HEAD = ([[0, 0], [0, 0]], [1, 0])
@@ -35,7 +35,7 @@ def test_layers_are_ranked_by_their_own_magnitude():
     # The second layer misses by 10 of a mean 505, and the first by 0.1 of a mean 0.3.
     model = networks.dense(([[1, 0], [0, 1]], [0, -0.6]), ([[100, 0], [0, 0]], [-60, 1000]), HEAD)
     _, tests = generated(model, [[0.5, 0.5]], max_steps=1)
-    np.testing.assert_allclose(tests, [[0.6, 0.5]], atol=1e-5)
+    np.testing.assert_allclose(tests, [[0.6, 0.5]], atol=1e-4)
 
 
 @pytest.mark.parametrize("threshold", [100.2, 100.7])

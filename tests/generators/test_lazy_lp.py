@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.textbook import Textbook, solve
 from deepwitness.core.budget import Budget
-from deepwitness.core.goals import MARGIN
+from deepwitness.core.tolerances import MARGIN
 from deepwitness.generators.lazy_lp import nearest
 from deepwitness.graph.path import follow
 from deepwitness.models.loading import load_model
@@ -14,7 +14,7 @@ from tests import networks
 
 
 def compare(model, start, radius, site, count):
-    """Solves both ways. Returns the row count of each lazy LP, or None where both are infeasible."""
+    """Solves both ways. Returns each lazy LP's row count, or None where both are infeasible."""
     sides = (start - radius).clamp(min=0), (start + radius).clamp(max=1)
     textbook, path = Textbook(model.graph, site.node), follow(model.graph, start, site.node)
     inactive = np.flatnonzero(path.values[site.node].reshape(-1) < 0)

@@ -102,20 +102,66 @@ def test_any_kernel_geometry_agrees(data):
 
 MAP = [1, 2, 4, 3]
 GRAPHS = {
-    "gemm": ([("Gemm", "x w c", "y", {"alpha": 0.5, "beta": 2.0})], [1, 4], {"w": random(4, 3), "c": random(1, 3)}),
+    "gemm": (
+        [("Gemm", "x w c", "y", {"alpha": 0.5, "beta": 2.0})],
+        [1, 4],
+        {"w": random(4, 3), "c": random(1, 3)},
+    ),
     "weights first": ([("Gemm", "w x", "y", {"transB": 1})], [1, 4], {"w": random(3, 4)}),
-    "rows": ([("MatMul", "w x", "h", {}), ("MatMul", "h v", "y", {})], MAP, {"w": random(5, 4), "v": random(3, 2)}),
-    "constant first": ([("Sub", "c x", "h", {}), ("Div", "h c", "g", {}), ("Neg", "g", "y", {})], MAP, {"c": random(4, 3)}),
-    "branches": ([("Mul", "x c", "h", {}), ("Sub", "x h", "g", {}), ("Sum", "g h x", "y", {})], MAP, {"c": random(2, 1, 1)}),
-    "channels last": ([("Transpose", "x", "h", {"perm": [0, 3, 1, 2]}), ("GlobalMaxPool", "h", "y", {})], MAP, {}),
+    "rows": (
+        [("MatMul", "w x", "h", {}), ("MatMul", "h v", "y", {})],
+        MAP,
+        {"w": random(5, 4), "v": random(3, 2)},
+    ),
+    "constant first": (
+        [("Sub", "c x", "h", {}), ("Div", "h c", "g", {}), ("Neg", "g", "y", {})],
+        MAP,
+        {"c": random(4, 3)},
+    ),
+    "branches": (
+        [("Mul", "x c", "h", {}), ("Sub", "x h", "g", {}), ("Sum", "g h x", "y", {})],
+        MAP,
+        {"c": random(2, 1, 1)},
+    ),
+    "channels last": (
+        [("Transpose", "x", "h", {"perm": [0, 3, 1, 2]}), ("GlobalMaxPool", "h", "y", {})],
+        MAP,
+        {},
+    ),
     "pad": ([("Pad", "x p v", "y", {})], MAP, {"p": [0, 0, 1, 0, 0, 0, 2, 1], "v": np.float32(2)}),
     "mean": ([("ReduceMean", "x a", "y", {"keepdims": 0})], MAP, {"a": [-1, -2]}),
-    "squeeze": ([("GlobalAveragePool", "x", "h", {}), ("Squeeze", "h a", "g", {}), ("Unsqueeze", "g a", "y", {})], MAP, {"a": [2, 3]}),
+    "squeeze": (
+        [
+            ("GlobalAveragePool", "x", "h", {}),
+            ("Squeeze", "h a", "g", {}),
+            ("Unsqueeze", "g a", "y", {}),
+        ],
+        MAP,
+        {"a": [2, 3]},
+    ),
+    "clamps": (
+        [
+            ("Add", "x x", "e", {}),
+            ("Max", "e c", "h", {}),
+            ("Min", "d h", "g", {}),
+            ("GlobalMaxPool", "g", "y", {}),
+        ],
+        MAP,
+        {"c": np.float32(0), "d": np.float32(0.6)},
+    ),
     "concat": ([("Neg", "x", "h", {}), ("Concat", "x h", "y", {"axis": -1})], MAP, {}),
-    "no-ops": ([("Dropout", "x", "h", {}), ("Cast", "h", "g", {"to": 1}), ("Identity", "g", "y", {})], MAP, {}),
+    "no-ops": (
+        [("Dropout", "x", "h", {}), ("Cast", "h", "g", {"to": 1}), ("Identity", "g", "y", {})],
+        MAP,
+        {},
+    ),
     "reshape": ([("Reshape", "x s", "h", {}), ("Transpose", "h", "y", {})], MAP, {"s": [0, -1, 6]}),
-    "batch norm": ([("BatchNormalization", "x c c c v", "y", {"epsilon": 0.1})], MAP, {"c": random(2), "v": random(2) ** 2}),
-}  # fmt: skip
+    "batch norm": (
+        [("BatchNormalization", "x c c c v", "y", {"epsilon": 0.1})],
+        MAP,
+        {"c": random(2), "v": random(2) ** 2},
+    ),
+}
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -135,6 +181,13 @@ def test_a_batch_fixed_above_one_gives_the_same_coverage():
     data = torch.rand(7, *networks.IMAGE)
     path = networks.to_onnx(fixed, "m.onnx", batch=3)
     assert deepwitness.cover(path, data).criteria == deepwitness.cover(free, data).criteria
+
+
+def test_a_column_without_a_batch_axis_is_one_input():
+    nodes = [("MatMul", "w x", "y", {})]
+    path = networks.write_onnx("m.onnx", nodes, [20, 1], w=random(3, 20))
+    onnx.save(onnx.shape_inference.infer_shapes(onnx.load(path)), path)
+    assert_agrees(path)
 
 
 def test_all_unsupported_operators_are_named_at_once():

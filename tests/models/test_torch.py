@@ -35,15 +35,22 @@ def test_a_module_and_its_onnx_export_have_the_same_neurons(name):
 
 FUNCTIONS = {
     "arithmetic": lambda x: (1 - x / 2) * 3 + 2 * x - torch.ones(9) + (-x).add(x, alpha=2),
+    "constants": lambda x: x - torch.ones(9).to(x) * torch.tensor(2).type_as(x),
     "in place": lambda x: x.clone().mul_(2).sub_(0.5).relu_().add_(x),
-    "axes": lambda x: x.permute(0, 2, 3, 1).transpose(1, 2).reshape(x.size(0), -1, 2) @ torch.ones(2, 3),
+    "axes": lambda x: (
+        x.permute(0, 2, 3, 1).transpose(1, 2).reshape(x.size(0), -1, 2) @ torch.ones(2, 3)
+    ),
     "padding": lambda x: functional.pad(x, (1, 2, 0, 3), value=0.5).mean((2, 3)),
     "adaptive": lambda x: functional.adaptive_max_pool2d(x, (5, None)),
     "same": lambda x: functional.conv2d(x, torch.ones(1, 2, 3, 3), padding="same", dilation=2),
-    "one axis": lambda x: functional.avg_pool1d(functional.conv1d(x.flatten(2), torch.ones(3, 2, 4), stride=2), 3, ceil_mode=True),
+    "one axis": lambda x: functional.avg_pool1d(
+        functional.conv1d(x.flatten(2), torch.ones(3, 2, 4), stride=2), 3, ceil_mode=True
+    ),
     "ceil": lambda x: functional.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
-    "clamps": lambda x: functional.relu6(x * 9).clamp(max=4).clamp(min=0) + functional.hardtanh(x, 0.2, 0.7),
-}  # fmt: skip
+    "clamps": lambda x: (
+        functional.relu6(x * 9).clamp(max=4).clamp(min=0) + functional.hardtanh(x, 0.2, 0.7)
+    ),
+}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -119,3 +126,28 @@ def test_a_float64_module_works():
     module, data = networks.build("pooled"), np.random.default_rng(0).random((3, *networks.IMAGE))
     expected = deepwitness.cover(module, data).criteria
     assert deepwitness.cover(module.double(), data).criteria == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "part", "channels"),
+    [
+        (lambda x, conv: conv(x).permute(0, 2, 3, 1), nn.Conv2d(2, 4, 3), 4),
+        (lambda x, conv: conv(x.flatten(2)).transpose(1, 2), nn.Conv1d(2, 4, 3), 4),
+        (lambda x, dense: dense(x.flatten(1)).view(-1, 4, 5, 6) * 2, nn.Linear(180, 120), 4),
+        (lambda x, dense: dense(x), nn.Linear(9, 7), 7),
+    ],
+)
+def test_channels_are_followed_through_changes_of_layout(function, part, channels):
+    module = nn.Sequential(Function(function, part), nn.ReLU(), nn.Flatten(), nn.LazyLinear(2))
+    data = torch.rand(2, *networks.IMAGE)
+    module(data)
+    assert deepwitness.inspect(module, data, neurons="channel").neurons == channels
+
+
+def test_an_output_that_is_only_rearranged_adds_no_neurons():
+    def both(x, body):
+        probability = body(x).sigmoid()
+        return torch.cat([1 - probability, probability], dim=1)
+
+    module = Function(both, networks.dense(([[1], [2]], [0, 0]), ([[1, 1]], [0])))
+    assert [layer.name for layer in deepwitness.inspect(module, [[0.5]]).layers] == ["relu1"]

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from deepwitness.oracles import ORACLES
 from deepwitness.reports.summary import summarise_test
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.writer import writing
+from deepwitness.suite.writer import exclusive, writing
 
 DEFAULT_SECONDS = 60.0
 DEMO_SECONDS = 10.0
@@ -108,37 +108,37 @@ def test(
             "The radius spans the whole range, so every valid input is allowed."
         )
 
-    terminal = Terminal(verbose)
-    with ExitStack() as stack:
-        earlier = stack.enter_context(Suite(out)) if out and jobs.holds_suite(out) else None
+    terminal, folder = Terminal(verbose), jobs.out_folder(out)
+    limits = Budget(settings["budget"], settings["max_steps"])
+    with exclusive(folder):
+        earlier, runs = resume and jobs.holds_suite(folder), 0
         if earlier:
-            check_resumable(earlier, setup, region, expected, criteria)
-        terminal.setup(description, region.describe())
-        folder = jobs.out_folder(out)
-        writer = stack.enter_context(
-            writing(folder, "test", settings | jobs.versions(), bool(earlier))
-        )
+            with Suite(folder) as suite:
+                check_resumable(suite, setup, region, expected, criteria)
+                runs = len(suite.runs)
         # A resumed run must not retrace the first one's draws.
-        rng = np.random.default_rng([settings["random_seed"], len(earlier.runs) if earlier else 0])
-        limits = Budget(settings["budget"], settings["max_steps"])
-        with writer.batch():
-            writer.describe(**description)
-            writer.add_criteria([] if earlier else criteria)
-            campaign = Campaign(
-                setup.model,
-                region,
-                chosen_oracle,
-                (expected, predictions),
-                ledgers,
-                writer,
-                limits,
-                rng,
-            )
-        if earlier:
-            campaign.restore(earlier)
-        with suppress(KeyboardInterrupt), terminal.progress() as watch:
-            campaign.run(proposer, watch)
-    return jobs.conclude(folder, summarise_test, terminal)
+        rng = np.random.default_rng([settings["random_seed"], runs])
+        terminal.setup(description, region.describe())
+        with writing(folder, "test", settings | jobs.versions(), earlier) as writer:
+            with writer.batch():
+                writer.describe(**description)
+                writer.add_criteria([] if earlier else criteria)
+                campaign = Campaign(
+                    setup.model,
+                    region,
+                    chosen_oracle,
+                    (expected, predictions),
+                    ledgers,
+                    writer,
+                    limits,
+                    rng,
+                )
+            if earlier:
+                with Suite(folder) as suite:
+                    campaign.restore(suite)
+            with suppress(KeyboardInterrupt), terminal.progress() as watch:
+                campaign.run(proposer, watch)
+        return jobs.conclude(folder, summarise_test, terminal)
 
 
 # Without this, pytest would collect the function from any test module that imports it.

@@ -16,7 +16,7 @@ from deepwitness.models.loading import check_agreement
 from deepwitness.reports.summary import summarise_cover
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.writer import writing
+from deepwitness.suite.writer import exclusive, writing
 
 
 @plain_torch()
@@ -40,7 +40,9 @@ def cover(
 
     The suite keeps the inputs that add coverage.
     """
-    settings = {"fail_under": options.optional_number(fail_under, "--fail-under", most=100)}
+    settings: dict[str, Any] = {
+        "fail_under": options.optional_number(fail_under, "--fail-under", most=100)
+    }
     jobs.refuse_overwriting(out)
     setup = jobs.prepare(
         model,
@@ -55,7 +57,8 @@ def cover(
     )
     ledgers, criteria = jobs.prepare_criteria(criterion, setup.model)
     terminal, folder = Terminal(verbose), jobs.out_folder(out)
-    with writing(folder, "cover", settings | jobs.versions(), resume=False) as writer:
+    settings |= jobs.versions()
+    with exclusive(folder), writing(folder, "cover", settings, resume=False) as writer:
         with writer.batch():
             writer.describe(**setup.describe(None))
             writer.add_criteria(criteria)

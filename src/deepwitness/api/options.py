@@ -75,7 +75,7 @@ def number_list(value: Numbers, flag: str) -> list[float]:
 def names(value: Names | None) -> list[str]:
     """Split at commas. A bare `key=value` is one more parameter of the name before it."""
     found: list[str] = []
-    for part in (value if isinstance(value, str) else ",".join(map(str, value or ()))).split(","):
+    for part in ",".join(map(str, np.ravel([] if value is None else value))).split(","):
         if "=" in part and ":" not in part and found:
             found[-1] += f":{part.strip()}"
         elif part.strip():

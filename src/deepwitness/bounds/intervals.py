@@ -3,33 +3,47 @@
 import numpy as np
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.budget import Budget
 from deepwitness.core.goals import Goals
 from deepwitness.core.region import Region
 from deepwitness.models.graph_model import GraphModel
 
 METHOD = "intervals"
+COST = 10
+"""Of bounding one box, in forward passes."""
 
 
-def unreachable(
-    model: GraphModel, region: Region, seeds: Array, goals: Goals, budget: Budget
-) -> Array:
-    """Which goals are out of reach from every one of the seeds. None, if time runs out first."""
-    remaining = np.arange(len(goals))
-    start, size = 0, 1
-    while start < len(seeds) and len(remaining):
-        if budget.expired:
-            return np.zeros(len(goals), dtype=bool)
-        box = region.box(seeds[start : start + size])
-        # The first seeds rule most goals out, and the later ones stop at a shallow layer.
-        bounds = model.intervals((box.lower, box.upper), int(goals.layer[remaining].max()))
+class IntervalProof:
+    """A proof around every seed, made a few seeds at a time so that a search can run beside it."""
+
+    def __init__(self, model: GraphModel, region: Region, seeds: int, goals: Goals) -> None:
+        self._model, self._region, self._seeds = model, region, seeds
+        self._done = 0
+        self.goals = goals
+        """Those that are out of reach from every seed so far: once finished, the unreachable."""
+
+    @property
+    def finished(self) -> bool:
+        return self._done == self._seeds or not len(self.goals)
+
+    def advance(self) -> float:
+        """Take the next seeds, and return the work that they took."""
+        size = int(np.clip(self._done, 1, max(self._model.batch_size // 4, 1)))
+        seeds = np.arange(self._done, min(self._done + size, self._seeds))
+        box, goals = self._region.box(seeds), self.goals
+        # The first seeds rule most goals out, so the later ones often stop at a shallow layer.
+        deepest = int(goals.layer.max())
         proved = np.zeros(len(goals), dtype=bool)
-        for layer, pair in enumerate(bounds):
-            chosen = remaining[goals.layer[remaining] == layer]
+        for layer, pair in enumerate(self._model.intervals((box.lower, box.upper), deepest)):
+            chosen = goals.layer == layer
             lower, upper = (side.numpy()[:, goals.neuron[chosen]] for side in pair)
             outside = (upper <= goals.lower[chosen]) | (lower >= goals.upper[chosen])
             proved[chosen] = (outside & np.isfinite(lower) & np.isfinite(upper)).all(0)
-        remaining = np.flatnonzero(proved)
-        start += size
-        size = min(2 * size, max(model.batch_size // 4, 1))
-    return np.isin(np.arange(len(goals)), remaining)
+        self.goals = goals[proved]
+        self._done += len(seeds)
+        return COST * self._model.cost(deepest).of(len(seeds))
+
+    def finish(self) -> Array:
+        """The unreachable requirements."""
+        while not self.finished:
+            self.advance()
+        return self.goals.requirement

@@ -2,7 +2,7 @@
 
 import time
 
-import numpy as np
+from torch import Tensor
 
 from deepwitness.campaign.recorder import progress
 from deepwitness.core.criterion import Ledger
@@ -16,26 +16,37 @@ SHARE = 0.04
 class Baseline:
     """Random corners of the region, on a clock and with ledgers of their own."""
 
-    def __init__(self, ledgers: list[Ledger], rng: np.random.Generator) -> None:
-        """Starts from what `ledgers` hold now."""
+    def __init__(self, search: Search, ledgers: list[Ledger]) -> None:
+        self._search, self._rng = search, search.rng.spawn(1)[0]
         self._ledgers = [Ledger(ledger.criterion) for ledger in ledgers]
-        for own, ledger in zip(self._ledgers, ledgers, strict=True):
-            own.covered |= ledger.covered
-        self._rng = rng
         self._seconds, self._inputs, self._work = 0.0, 0, 0.0
+        seeds, size = search.corpus.seed_tests, search.model.batch_size
+        if len(search.corpus) == len(seeds):
+            for own, ledger in zip(self._ledgers, ledgers, strict=True):
+                own.covered |= ledger.covered
+        else:
+            # A resumed suite holds generated tests too, and the baseline starts from the seeds.
+            for start in range(0, len(seeds), size):
+                self._observe(search.corpus.inputs(seeds[start : start + size]))
 
-    def keep_up(self, search: Search) -> list[Progress]:
+    def points(self) -> list[Progress]:
+        return progress(self._ledgers, "random", self._seconds, self._inputs)
+
+    def keep_up(self) -> list[Progress]:
         """Sample until the baseline has had its share. The points are for the coverage curve."""
+        search, size = self._search, self._search.model.batch_size
         points: list[Progress] = []
-        size = search.model.batch_size
         while self._work < SHARE * search.budget.work and not search.budget.expired:
             started = time.perf_counter()
             seeds = self._rng.integers(len(search.corpus.expected), size=size)
-            trace = search.model.run(search.region.sample(seeds, self._rng))
-            for ledger in self._ledgers:
-                ledger.covered[ledger.criterion.hits(trace, ~ledger.covered).requirements] = True
+            self._observe(search.region.sample(seeds, self._rng))
             self._seconds += time.perf_counter() - started
             self._inputs += size
             self._work += search.model.cost().of(size)
-            points += progress(self._ledgers, "random", self._seconds, self._inputs)
+            points += self.points()
         return points
+
+    def _observe(self, inputs: Tensor) -> None:
+        trace = self._search.model.run(inputs)
+        for ledger in self._ledgers:
+            ledger.covered[ledger.criterion.hits(trace, ~ledger.covered).requirements] = True

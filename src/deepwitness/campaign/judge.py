@@ -93,14 +93,14 @@ class Judge:
         eligible: Array,
         hits: list[Hits],
     ) -> Array:
-        """The rows to store. The user's original model confirms each that does not clearly pass.
+        """The rows to store. The user's original model confirms each of them.
 
         A row that fails by less than the doubt, or that the original sees otherwise, is dropped:
         its verdict might not replay.
         """
         search, corpus = self._search, self._search.corpus
         failing = margin > search.doubt
-        unconfirmed = margin >= -search.doubt
+        unconfirmed = np.ones(len(inputs), dtype=bool)
         while True:
             firsts: dict[tuple[int, int], int] = {}
             for row in np.flatnonzero(failing & eligible).tolist():
@@ -111,8 +111,9 @@ class Judge:
             if not len(asked):
                 return rows
             original = search.model.original_labels(inputs[asked])
-            search.budget.spend(2 * search.model.cost().of(len(asked)))
+            search.budget.spend(search.model.cost().of(len(asked)))
             fails = search.oracle.fails(original, corpus.expected[seeds[asked]])
+            fails &= corpus.judged[seeds[asked]]
             eligible[asked] = (original == labels[asked]) & (fails == failing[asked])
             unconfirmed[asked] = False
             if eligible[asked].all():

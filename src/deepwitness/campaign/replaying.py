@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.bounds import intervals
+from deepwitness.bounds.intervals import IntervalProof
 from deepwitness.core.arrays import Array
-from deepwitness.core.budget import Budget
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.errors import InputError
-from deepwitness.core.goals import MARGIN
 from deepwitness.core.model import Trace
 from deepwitness.core.region import Ball
 from deepwitness.core.results import ReplayResult
+from deepwitness.core.tolerances import MARGIN, score_scale
 from deepwitness.criteria import CRITERIA
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.loading import load_model, open_source
@@ -80,7 +79,8 @@ def check_record(suite: Suite, model: GraphModel) -> list[str]:
         problems += _check_regions(suite, cases, inputs)
         for row, case in enumerate(cases):
             for witness in witnesses[case.id]:
-                problems += _check_witness(witness, criteria[witness.criterion], trace, row)
+                traces = _within_rounding(model, inputs, trace, row)
+                problems += _check_witness(witness, criteria[witness.criterion], traces)
     return [*problems, *_check_proofs(suite, model, criteria)]
 
 
@@ -120,7 +120,7 @@ def _check_labels(suite: Suite, cases: list[Case], labels: Array, trace: Trace) 
             yield f"case {case.id} is recorded as {case.verdict}, which its labels contradict"
         elif label != case.observed:
             # Failures are stored with a margin, but any other input may lie on a boundary.
-            tied = np.flatnonzero(scores >= scores.max() - MARGIN / 10 * np.abs(scores).max())
+            tied = np.flatnonzero(scores >= scores.max() - MARGIN / 10 * score_scale(scores[None]))
             if verdict is Verdict.FAILED or not {label, case.observed} <= set(tied.tolist()):
                 yield f"case {case.id} gets label {label}, not the recorded {case.observed}"
 
@@ -138,12 +138,23 @@ def _check_regions(suite: Suite, cases: list[Case], inputs: Tensor) -> Iterator[
                 yield f"case {cases[row].id} is not at its recorded distance from its seed"
 
 
-def _check_witness(witness: Witness, criterion: Criterion, trace: Trace, row: int) -> Iterator[str]:
+def _check_witness(
+    witness: Witness, criterion: Criterion, traces: Iterator[Trace]
+) -> Iterator[str]:
     wanted = np.zeros(sum(criterion.groups.values()), dtype=bool)
     wanted[witness.requirements] = True
-    alone = Trace([values[row : row + 1] for values in trace.pre_activations])
-    if missed := int(wanted.sum()) - len(criterion.hits(alone, wanted, MARGIN).requirements):
-        yield f"case {witness.case} misses {missed} of the requirements that it is said to cover"
+    for trace in traces:
+        wanted[criterion.hits(trace, wanted).requirements] = False
+        if not wanted.any():
+            return
+    yield f"case {witness.case} misses {wanted.sum()} of the requirements that it is said to cover"
+
+
+def _within_rounding(model: GraphModel, inputs: Tensor, trace: Trace, row: int) -> Iterator[Trace]:
+    """One input's trace, and then what another runtime might have made of it."""
+    yield Trace([values[row : row + 1] for values in trace.pre_activations])
+    for sign in (1, -1):
+        yield model.nudged(inputs[row : row + 1], sign)
 
 
 def _check_proofs(suite: Suite, model: GraphModel, criteria: dict[int, Criterion]) -> Iterator[str]:
@@ -152,6 +163,6 @@ def _check_proofs(suite: Suite, model: GraphModel, criteria: dict[int, Criterion
         region = Ball.from_description(suite.regions[proof.region], centres)
         goals = criteria[proof.criterion].goals()
         goals = goals[np.isin(goals.requirement, proof.requirements)]
-        proved = intervals.unreachable(model, region, np.arange(len(centres)), goals, Budget())
-        if missed := len(proof.requirements) - int(proved.sum()):
+        proved = IntervalProof(model, region, len(centres), goals).finish()
+        if missed := len(proof.requirements) - len(proved):
             yield f"{proof.method} do not prove {missed} of the requirements said to be unreachable"

@@ -18,6 +18,7 @@ def check_resumable(
     model, seeds = setup.model.describe(), suite.seeds
     same = {
         "command": suite.runs[0].command == "test",
+        "model or other weights": suite.model["fingerprint"] == model["fingerprint"],
         "layout, --mean or --std": suite.model["preprocessing"] == model["preprocessing"],
         "model": setup.model.matches(suite.model),
         "--layers or --neurons": all(suite.model[k] == model[k] for k in ("layers", "neurons")),

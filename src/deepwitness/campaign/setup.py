@@ -75,7 +75,7 @@ def check(model: GraphModel, data: Dataset) -> Setup:
             f"has {model.classes} classes.\nNumber the classes from 0 to {model.classes - 1}."
         )
     inputs = data.batch(0, PROBES)
-    # Blank or equal inputs would hide a misread weight; shuffled values stay within the range.
+    # Blank or equal inputs would hide a misread weight.
     rng = np.random.default_rng(0)
     shuffled = torch.from_numpy(rng.permuted(inputs.numpy().ravel()).reshape(inputs.shape))
     difference = max(check_agreement(model, batch) for batch in (inputs, shuffled))
@@ -84,8 +84,7 @@ def check(model: GraphModel, data: Dataset) -> Setup:
 
 def model_notes(model: GraphModel) -> list[str]:
     notes = list(model.source.notes)
-    if note := model.preprocessing.note:
-        notes.append(note)
+    notes += model.preprocessing.notes
     if model.outputs == 1:
         notes.append("The model has one output, which is read as the score of class 1 against 0.")
     if model.neurons == "channel":

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from deepwitness.bounds import intervals
 from deepwitness.campaign.baseline import Baseline
 from deepwitness.campaign.judge import Judge
+from deepwitness.campaign.proving import Prover
 from deepwitness.campaign.recorder import Recorder, progress
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
@@ -15,13 +15,12 @@ from deepwitness.core.corpus import Corpus
 from deepwitness.core.criterion import Ledger
 from deepwitness.core.frontier import Frontier
 from deepwitness.core.generator import Generator, Proposal, Search
-from deepwitness.core.goals import MARGIN
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import Ball
 from deepwitness.core.registry import Choice
+from deepwitness.core.tolerances import MARGIN, score_scale
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.records import Proof
 from deepwitness.suite.writer import Writer
 
 Watcher = Callable[[Budget, list[Ledger], int | None], None]
@@ -45,14 +44,25 @@ class Campaign:
         expected, self._predictions = labels
         judge_of_labels = oracle.build()
         corpus = Corpus(expected, ~judge_of_labels.fails(self._predictions, expected))
-        scores = model.run(region.centres[: model.batch_size]).scores
-        assert scores is not None
-        doubt = MARGIN * max(float(scores.abs().amax(1).mean()), 0.01)
-        frontier = Frontier(ledgers, len(model.layers))
-        self._search = Search(model, region, judge_of_labels, corpus, frontier, budget, rng, doubt)
+        trace = model.run(region.centres[: model.batch_size])
+        assert trace.scores is not None
+        self._search = Search(
+            model=model,
+            region=region,
+            oracle=judge_of_labels,
+            corpus=corpus,
+            frontier=Frontier(ledgers, len(model.layers)),
+            budget=budget,
+            rng=rng,
+            doubt=MARGIN * max(score_scale(trace.scores), 0.01),
+            magnitudes=np.array([float(u.abs().mean()) or 1.0 for u in trace.pre_activations]),
+        )
+        self._recorder = Recorder(ledgers, writer)
         self._region_id = writer.add_region(region.describe())
-        self._judge = Judge(self._search, Recorder(ledgers, writer), self._region_id, oracle.text)
+        self._judge = Judge(self._search, self._recorder, self._region_id, oracle.text)
         self._judged = 0
+        self._attacked = np.zeros(len(expected), dtype=bool)
+        self._warnings: list[str] = []
 
     def restore(self, suite: Suite) -> None:
         """Take up the cases of a suite whose seeds are the first of ours."""
@@ -69,8 +79,9 @@ class Campaign:
         """The stop reason goes into the suite, also on Ctrl-C."""
         try:
             self._admit_seeds()
+            baseline = Baseline(self._search, self._ledgers)
             self._search.budget.restart()
-            reason = self._explore(generator, watch)
+            reason = self._explore(generator, baseline, watch)
         except KeyboardInterrupt:
             self._finish("interrupted")
             raise
@@ -85,41 +96,30 @@ class Campaign:
                     self._region.centres[seeds], seeds, self._predictions[seeds]
                 )
 
-    def _explore(self, generator: Generator, watch: Watcher) -> str:
+    def _explore(self, generator: Generator, baseline: Baseline, watch: Watcher) -> str:
         search, budget = self._search, self._search.budget
-        baseline = Baseline(self._ledgers, search.rng.spawn(1)[0])
+        seed_cases = [self._judge.case_ids[test] for test in search.corpus.seed_tests]
+        prover = Prover(self._model, search, self._recorder, self._region_id, seed_cases)
         with self._writer.batch():
-            for series in ("search", "random"):
-                self._writer.add_progress(progress(self._ledgers, series, 0.0, 0))
-            self._prove()
+            self._writer.add_progress(progress(self._ledgers, "search", 0.0, 0) + baseline.points())
+        prover.keep_up()
         while not (limit := budget.stop_reason) and (proposal := generator.propose(search)):
             budget.steps += 1
             self._judge_all(proposal)
             with self._writer.batch():
-                self._writer.add_progress(baseline.keep_up(search))
+                self._writer.add_progress(baseline.keep_up())
+            prover.keep_up()
             watch(budget, self._ledgers, self._judge.failures)
-        if not any(ledger.open.any() for ledger in self._ledgers):
-            return "complete"
-        return limit or "exhausted"
-
-    def _prove(self) -> None:
-        search = self._search
-        seeds = np.arange(len(search.corpus.expected))
-        cases = np.sort(np.array(self._judge.case_ids)[search.corpus.seed_tests])
-        for criterion, ledger in enumerate(self._ledgers):
-            goals = ledger.criterion.goals()
-            goals = goals[ledger.open[goals.requirement]]
-            proved = intervals.unreachable(self._model, self._region, seeds, goals, search.budget)
-            if proved.any():
-                ids = goals.requirement[proved]
-                self._writer.add_proof(
-                    Proof(criterion, intervals.METHOD, self._region_id, cases, ids)
-                )
-                ledger.unreachable[ids] = True
-        search.frontier.refresh()
+        prover.keep_up(share=1)
+        if prover.pending:
+            self._warnings.append("time ran out before the proofs had been through every seed.")
+        if limit or prover.pending:
+            return limit or "budget"
+        return "exhausted" if search.frontier.open.any() else "complete"
 
     def _judge_all(self, proposal: Proposal) -> None:
         budget, size = self._search.budget, self._model.batch_size
+        self._attacked[self._search.corpus.seed_of[proposal.parents]] |= proposal.seeks_failures
         for start in range(0, len(proposal.parents), size):
             if start and budget.expired:
                 break
@@ -132,6 +132,13 @@ class Campaign:
                 self._writer.update_run(budget.steps, budget.elapsed)
 
     def _finish(self, reason: str) -> None:
-        budget = self._search.budget
+        budget, corpus = self._search.budget, self._search.corpus
+        self._attacked[[seed for seed, _ in corpus.failures]] = True
+        if missed := int((corpus.judged & ~self._attacked).sum()):
+            self._warnings.append(
+                f"this run's failure search did not reach {missed:,} of the "
+                f"{corpus.judged.sum():,} correct seeds."
+            )
         with self._writer.batch():
+            self._writer.add_notes([f"Warning: {warning}" for warning in self._warnings])
             self._writer.update_run(budget.steps, budget.elapsed, reason)

@@ -1,6 +1,7 @@
 """The commands. Each hands its arguments, by name, to the public function of the same name."""
 
 import json as json_format
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -29,7 +30,8 @@ def _call(function: str, arguments: dict[str, Any]) -> None:
     except Interrupted as interruption:
         result, code = interruption.result, INTERRUPTED
     if as_json:
-        print(json_format.dumps(result.to_dict()))
+        with suppress(BrokenPipeError):
+            print(json_format.dumps(result.to_dict()), flush=True)
     raise typer.Exit(code)
 
 

@@ -1,5 +1,7 @@
 """The entry point, which turns errors into messages and exit codes."""
 
+import io
+import os
 import re
 import sys
 import traceback
@@ -15,12 +17,15 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?(/\d+)?,?")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     try:
         app(
             _join_channels(sys.argv[1:] if arguments is None else arguments),
             prog_name="deepwitness",
         )
-    except InputError as error:
+    except (InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     except Exception:
@@ -30,6 +35,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             file=sys.stderr,
         )
         sys.exit(BUG)
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            # Python would try again at exit, and then replace our exit code with its own.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _join_channels(arguments: Sequence[str]) -> list[str]:

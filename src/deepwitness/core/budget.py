@@ -39,12 +39,8 @@ class Budget:
         return time.perf_counter() - self._start
 
     @property
-    def remaining(self) -> float:
-        return self.seconds - self.elapsed
-
-    @property
     def expired(self) -> bool:
-        return self.remaining <= 0
+        return self.elapsed >= self.seconds
 
     @property
     def share_spent(self) -> float:

@@ -27,8 +27,8 @@ class Criterion(Protocol):
     def groups(self) -> dict[str, int]:
         """The number of requirements in each layer."""
 
-    def hits(self, trace: Trace, wanted: Array, tolerance: float = 0.0) -> Hits:
-        """The `wanted` requirements (a mask) that the batch meets, or misses by `tolerance`."""
+    def hits(self, trace: Trace, wanted: Array) -> Hits:
+        """The `wanted` requirements (a mask) that the batch meets."""
 
     def goals(self) -> Goals:
         """A goal for each requirement that has one. No input that misses the goal meets it."""

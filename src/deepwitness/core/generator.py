@@ -14,6 +14,7 @@ from deepwitness.core.frontier import Frontier
 from deepwitness.core.model import Model
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import Region
+from deepwitness.core.tolerances import neuron_margin
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,12 @@ class Search:
     rng: np.random.Generator
     doubt: float
     """An oracle's margin within this of zero could flip in another runtime or batch."""
+    magnitudes: Array
+    """Each layer's mean absolute value on the first seeds."""
+
+    def margin(self, layer: int) -> float:
+        """How far past a goal's threshold to aim."""
+        return neuron_margin(float(self.magnitudes[layer]))
 
     def random_seeds(self, count: int) -> Array:
         return self.rng.integers(len(self.corpus.expected), size=count)
@@ -42,6 +49,7 @@ class Proposal:
     inputs: Tensor
     parents: Array
     """For each input, the stored test that it was made from, and whose seed it shares."""
+    seeks_failures: bool = False
 
     @classmethod
     def empty(cls, generator: str) -> Self:

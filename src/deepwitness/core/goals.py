@@ -10,9 +10,6 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 
-MARGIN = 1e-4
-"""How far generators aim past a threshold. Runtimes disagree on values within about 1e-5 of it."""
-
 
 @dataclass(frozen=True)
 class Goals:

@@ -81,7 +81,7 @@ class Ball:
         if self.levels is None:
             return self.radius
         # The allowance keeps 8/255, however it was rounded, from shrinking to 7/255.
-        return math.floor(self.radius * self.levels + 1e-4) / self.levels
+        return math.floor(min(self.radius * self.levels + 1e-4, 2**53)) / self.levels
 
     def box(self, seeds: Array) -> Box:
         centres = self.centres[seeds].double()

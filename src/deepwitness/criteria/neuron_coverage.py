@@ -23,8 +23,7 @@ class NeuronCoverage:
         self.groups = {layer.name: layer.size for layer in model.layers}
         self._starts = np.cumsum([0, *self.groups.values()])
 
-    def hits(self, trace: Trace, wanted: Array, tolerance: float = 0.0) -> Hits:
-        threshold = self.threshold - tolerance
+    def hits(self, trace: Trace, wanted: Array) -> Hits:
         requirements, columns = [], []
         for layer, values in enumerate(trace.pre_activations):
             start, stop = self._starts[layer : layer + 2]
@@ -32,8 +31,8 @@ class NeuronCoverage:
             if 16 * len(neurons) > stop - start:
                 # One sweep over the layer is cheaper than gathering this many. NaN stays in.
                 # NumPy follows the memory order, and is many times faster here than `amax`.
-                neurons = neurons[~(values.numpy().max(0) <= threshold).ravel()[neurons]]
-            above = (trace.values(layer, neurons) > threshold).numpy()
+                neurons = neurons[~(values.numpy().max(0) <= self.threshold).ravel()[neurons]]
+            above = (trace.values(layer, neurons) > self.threshold).numpy()
             hit = above.any(0)
             requirements.append(start + neurons[hit])
             columns.append(above[:, hit])

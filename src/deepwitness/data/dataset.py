@@ -1,6 +1,7 @@
 """Inputs with their labels, scale and valid range."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ class Dataset:
     """Grid points per unit, for integer images."""
     range: tuple[Array, Array] | None
     """Scalars, or a value per column. None where the data does not tell."""
-    notes: tuple[str, ...]
+    notes: list[str]
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -66,12 +67,15 @@ def load_data(
     """Read a file, an array, a tensor, or an (inputs, labels) pair of those."""
     if isinstance(source, tuple) and len(source) == 2 and labels is None:
         source, labels = source
-    name = "the data"
+    if isinstance(source, Mapping) and "x" in source:
+        source, labels = source["x"], source.get("y") if labels is None else labels
+    name, notes = "the data", []
     if isinstance(source, str | os.PathLike):
         name, path = str(source), Path(source)
         source, own_labels = read_inputs(path)
-        if labels is None:
-            labels = labels_beside(path) if own_labels is None else own_labels
+        labels = own_labels if labels is None else labels
+        if labels is None and (labels := labels_beside(path)):
+            notes.append(f"The labels come from {labels.name}.")
     everything = _inputs(_array(source, name), name)
     raw = everything[:first]
     extremes = _extremes(raw, name)
@@ -82,15 +86,18 @@ def load_data(
         labels = class_indices(_array(labels, "the labels"), len(everything), name)[:first]
 
     if raw.dtype == np.uint8 and valid_range is None:
-        note = "The 8-bit data is scaled to 0..1, and generated inputs stay on its grid."
-        return Dataset(name, raw, labels, 255, 255, (np.array(0.0), np.array(1.0)), (note,))
+        table = " If it is a table and not images, pass its --range." if raw.ndim == 2 else ""
+        notes.append(f"The 8-bit data is scaled to 0..1, on a grid of 1/255.{table}")
+        return Dataset(name, raw, labels, 255, 255, (np.array(0.0), np.array(1.0)), notes)
     integer_images = raw.dtype == np.uint8 or (raw.dtype.kind in "iu" and raw.ndim > 2)
     if valid_range is None:
-        bounds, notes = _infer_range(everything)
+        bounds = _infer_range(everything)
+        if bounds is not None and bounds[0].ndim:
+            notes.append("Each column's range is its extremes in the data; --range overrides that.")
         return Dataset(name, raw, labels, 1, None, bounds, notes)
     _check_range(valid_range, extremes, name, raw.dtype == np.uint8)
     bounds = np.array(valid_range[0]), np.array(valid_range[1])
-    return Dataset(name, raw, labels, 1, 1 if integer_images else None, bounds, ())
+    return Dataset(name, raw, labels, 1, 1 if integer_images else None, bounds, notes)
 
 
 def _array(source: Any, name: str) -> Array:
@@ -130,15 +137,14 @@ def _extremes(raw: Array, name: str) -> tuple[float, float]:
     return float(lows.min()), float(highs.max())
 
 
-def _infer_range(everything: Array) -> tuple[tuple[Array, Array] | None, tuple[str, ...]]:
+def _infer_range(everything: Array) -> tuple[Array, Array] | None:
     """From all inputs, so that `first` does not change the range."""
     low, high = (f.reduce(everything).astype(np.float32) for f in (np.fmin, np.fmax))
     if low.min() >= -NOISE and high.max() <= 1 + NOISE:
-        return (np.array(0.0), np.array(1.0)), ()
+        return np.array(0.0), np.array(1.0)
     if everything.ndim == 2 and len(everything) > 1 and np.isfinite([low, high]).all():
-        note = "Each column's range is its extremes in the data; --range overrides that."
-        return (low.astype(np.float64), high.astype(np.float64)), (note,)
-    return None, ()
+        return low.astype(np.float64), high.astype(np.float64)
+    return None
 
 
 def _check_range(

@@ -47,12 +47,16 @@ class Preprocessing:
         return replace(self, mean=tuple(mean), std=tuple(std))
 
     @property
-    def note(self) -> str | None:
-        if self.data_shape == self.model_shape:
-            return None
-        how = "reshaped" if list(self.order) == sorted(self.order) else "transposed"
-        before, after = shape_text(self.data_shape), shape_text(self.model_shape)
-        return f"Each {before} input is {how} to {after} for the model."
+    def notes(self) -> list[str]:
+        notes = []
+        if self.data_shape != self.model_shape:
+            how = "reshaped" if list(self.order) == sorted(self.order) else "transposed"
+            before, after = shape_text(self.data_shape), shape_text(self.model_shape)
+            notes.append(f"Each {before} input is {how} to {after} for the model.")
+        if set(self.mean) != {0} or set(self.std) != {1}:
+            mean, std = (",".join(map(str, values)) for values in (self.mean, self.std))
+            notes.append(f"Inputs are normalised with --mean {mean} and --std {std}.")
+        return notes
 
     def describe(self) -> dict[str, Any]:
         return {key: list(value) for key, value in asdict(self).items()}

@@ -4,10 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.generator import Proposal, Search
-from deepwitness.core.goals import MARGIN, Goals
+from deepwitness.core.goals import Goals
 from deepwitness.core.model import Model
 from deepwitness.core.region import Box
 from deepwitness.generators import GENERATORS
@@ -16,6 +15,8 @@ from deepwitness.graph.path import follow, is_piecewise_linear
 from deepwitness.models.graph_model import GraphModel
 
 NAME = "concolic-lp"
+TIME_SHARE = 0.05
+"""One LP may take this share of the time budget."""
 
 
 def solvable_layers(model: Model) -> list[int]:
@@ -47,7 +48,6 @@ class ConcolicLp:
 
     def __init__(self, model: GraphModel, layers: list[int], max_rows: float = np.inf) -> None:
         self._model, self._layers, self._max_rows = model, layers, max_rows
-        self._magnitudes = np.zeros(0)
         self._tried: dict[int, list[int]] = {}
 
     def propose(self, search: Search) -> Proposal | None:
@@ -62,21 +62,23 @@ class ConcolicLp:
             self._model.graph, search.corpus.inputs(parents)[0], self._model.sites[layer].node
         )
         search.budget.spend(10 * self._model.cost(layer).of(1))
-        bounds = goals.lower[0] + MARGIN, goals.upper[0] - MARGIN
+        margin = search.margin(layer)
+        bounds = goals.lower[0] + margin, goals.upper[0] - margin
         sides = box.lower[0], box.upper[0]
-        solution = nearest(path, int(goals.neuron[0]), bounds, sides, search.budget, self._max_rows)
+        # A step limit promises a run that repeats, so only without one may the clock skip a goal.
+        seconds = TIME_SHARE * search.budget.seconds if search.budget.max_steps is None else np.inf
+        neuron = int(goals.neuron[0])
+        solution = nearest(path, neuron, bounds, sides, search.budget, self._max_rows, seconds)
         if solution is None:
             return Proposal.empty(NAME)
-        return Proposal(NAME, self._rounded(solution, box, goals), parents)
+        return Proposal(NAME, self._rounded(solution, box, goals, margin), parents)
 
     def _best_pair(self, search: Search) -> tuple[int, int] | None:
         frontier = search.frontier
         goals = np.concatenate([frontier.open_in(layer) for layer in self._layers])
         if not len(goals):
             return None
-        if not len(self._magnitudes):
-            self._magnitudes = self._mean_magnitudes(search)
-        rank = frontier.slack[goals] / self._magnitudes[frontier.goals.layer[goals], None]
+        rank = frontier.slack[goals] / search.magnitudes[frontier.goals.layer[goals], None]
         rank = np.nan_to_num(rank, nan=-np.inf, neginf=-np.inf)
         for row in np.flatnonzero(np.isin(goals, list(self._tried))):
             for test in self._tried[goals[row]]:
@@ -86,13 +88,7 @@ class ConcolicLp:
             return None
         return int(goals[row]), int(frontier.closest[goals[row], column])
 
-    def _mean_magnitudes(self, search: Search) -> Array:
-        """Each layer's mean absolute pre-activation on the first batch of seeds."""
-        seeds = search.corpus.inputs(search.corpus.seed_tests[: self._model.batch_size])
-        layers = self._model.run(seeds).pre_activations
-        return np.array([float(values.abs().mean()) or 1.0 for values in layers])
-
-    def _rounded(self, solution: Solution, box: Box, goals: Goals) -> Tensor:
+    def _rounded(self, solution: Solution, box: Box, goals: Goals, margin: float) -> Tensor:
         """The nearest grid point if that meets the goal, and else the next one towards it."""
         point = solution.point.float()[None]
         plain = box.snap(box.clamp(point))
@@ -100,8 +96,8 @@ class ConcolicLp:
             return plain
         layer = int(goals.layer[0])
         value = self._model.run(plain, layer).values(layer, goals.neuron)
-        if goals.slack(value).item() >= MARGIN / 2:
+        if goals.slack(value).item() >= margin / 2:
             return plain
-        sign = 1 if value.item() < goals.lower[0] + MARGIN else -1
+        sign = 1 if value.item() < goals.lower[0] + margin else -1
         push = torch.sign(sign * solution.direction).float() * 0.499 / box.levels
         return box.snap(box.clamp(point + push))

@@ -43,7 +43,7 @@ class FailureSearch:
         inputs, _ = ascend(
             objective, starts, search.region.box(seeds), steps, model.cost(), search.budget
         )
-        return Proposal(NAME, inputs, parents)
+        return Proposal(NAME, inputs, parents, seeks_failures=True)
 
     def _targets(self, search: Search) -> int:
         return min(search.model.classes - 1, TARGETS)
@@ -58,7 +58,7 @@ class FailureSearch:
         corpus, per_round = search.corpus, self._targets(search)
         if not len(self._attempts):
             self._attempts = np.zeros(len(corpus.expected), dtype=np.int64)
-        waiting = np.flatnonzero(~self._finished(search))
+        waiting = search.rng.permutation(np.flatnonzero(~self._finished(search)))
         if not len(waiting):
             return waiting, waiting, waiting
         broken = np.isin(waiting, [seed for seed, _ in corpus.failures])

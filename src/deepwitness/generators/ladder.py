@@ -54,12 +54,13 @@ class Ladder:
         self._failure_search = FailureSearch()
         self._failure_work = 0.0
         self._last: tuple[Rung | None, int, float] | None = None
+        """Whose turn it was (None: the failure search's), and the open goals and work before it."""
 
     def propose(self, search: Search) -> Proposal | None:
         self._settle(search)
         before = int(search.frontier.open.sum()), search.budget.work
         turns: list[Rung | None] = [*sorted(self._rungs, key=lambda rung: -rung.promise)]
-        due = self._failure_work < FAILURE_SHARE * search.budget.work
+        due = self._failure_work <= FAILURE_SHARE * search.budget.work
         turns.insert(0 if due else len(turns), None)
         for rung in turns:
             proposal = (rung.generator if rung else self._failure_search).propose(search)

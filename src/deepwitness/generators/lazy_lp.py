@@ -43,6 +43,7 @@ def nearest(
     box: tuple[Tensor, Tensor],
     budget: Budget,
     max_rows: float = np.inf,
+    seconds: float = np.inf,
 ) -> Solution | None:
     """The point of the box nearest to the path's own, on the path, with the neuron within `bounds`.
 
@@ -59,12 +60,16 @@ def nearest(
     if not goal.any() or not (below.any() or above.any()):
         return None
 
+    deadline = min(budget.elapsed + seconds, budget.seconds)
     program = _Program(below, above, budget)
     for sign, room in ((1, value - bounds[0]), (-1, bounds[1] - value)):
         if np.isfinite(room):
             program.add(sign * goal, np.array([room]))
     guards = _Guards(path, budget)
-    while program.rows <= max_rows and (change := program.solve()) is not None:
+    while (
+        program.rows <= max_rows
+        and (change := program.solve(deadline - budget.elapsed)) is not None
+    ):
         point = torch.from_numpy(start + change).reshape(path.point.shape)
         inside = program.confine(change)
         coefficients, slack = guards.violated(point)
@@ -135,28 +140,25 @@ class _Program:
         scale = np.abs(coefficients).max(1, keepdims=True).clip(min=1e-12)
         matrix = np.column_stack([slack, coefficients[:, self._features]]) / scale
         rows, columns = np.nonzero(matrix)
-        starts = np.searchsorted(rows, np.arange(len(matrix)))
-        sides = np.zeros(len(matrix)), np.full(len(matrix), highspy.kHighsInf)
-        self._solver.addRows(len(matrix), *sides, len(rows), starts, columns, matrix[rows, columns])
-        self.rows += len(matrix)
+        self._add_rows(np.searchsorted(rows, np.arange(len(slack))), columns, matrix[rows, columns])
 
     def confine(self, change: Array) -> bool:
         """Add a row for each side of the box that a change crosses. True if there is none."""
         room = np.stack([-self._below, self._above])
         crossed = (np.stack([-change, change]) > room + TOLERANCE) & ~self._confined
         self._confined |= crossed
-        sides, features = np.nonzero(crossed)
-        coefficients = np.zeros((len(features), len(change)))
-        coefficients[np.arange(len(features)), features] = 1 - 2 * sides
-        self.add(coefficients, room[crossed])
-        return not len(features)
+        sides, moved = np.nonzero(crossed[:, self._features])
+        columns = np.column_stack([np.zeros_like(moved), moved + 1])
+        values = np.column_stack([room[sides, self._features[moved]], 1 - 2 * sides])
+        self._add_rows(2 * np.arange(len(moved)), columns.ravel(), values.ravel())
+        return not len(moved)
 
-    def solve(self) -> Array | None:
+    def solve(self, seconds: float) -> Array | None:
         """The change of each feature."""
         solver = self._solver
-        if self._budget.expired:
+        if seconds <= 0:
             return None
-        solver.setOptionValue("time_limit", solver.getRunTime() + max(self._budget.remaining, 0.0))
+        solver.setOptionValue("time_limit", solver.getRunTime() + seconds)
         solver.run()
         self._budget.spend(
             SIMPLEX_COST * solver.getInfo().simplex_iteration_count * solver.getNumNz()
@@ -167,3 +169,8 @@ class _Program:
         change = np.zeros(len(self._below))
         change[self._features] = columns[1:] / columns[0]
         return change
+
+    def _add_rows(self, starts: Array, columns: Array, values: Array) -> None:
+        sides = np.zeros(len(starts)), np.full(len(starts), highspy.kHighsInf)
+        self._solver.addRows(len(starts), *sides, len(values), starts, columns, values)
+        self.rows += len(starts)

@@ -6,7 +6,6 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search
-from deepwitness.core.goals import MARGIN
 from deepwitness.generators.ascent import ascend
 from deepwitness.generators.packing import pack
 from deepwitness.generators.pursuit import Pursuit
@@ -51,7 +50,7 @@ class PackedPaths:
             reached[live] = np.fmax(reached[live], slack.detach().numpy())
             # A goal that is met stops pulling. The score counts the unmet ones, and the gradient
             # comes from their slack alone.
-            unmet = slack < MARGIN
+            unmet = slack < search.margin(layer)
             terms = (slack - slack.detach() + slack.detach().tanh() / 2 - 1) * unmet
             index = torch.from_numpy(place[row_of[live]])
             score = terms.new_zeros(len(rows)).index_add(0, index, terms)

@@ -1,12 +1,13 @@
 """Path-following on receptive fields alone, which are then pasted into few inputs."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search
-from deepwitness.core.goals import MARGIN
 from deepwitness.core.region import Box
 from deepwitness.generators.ascent import ascend, round_size
 from deepwitness.generators.packing import pack
@@ -15,6 +16,7 @@ from deepwitness.graph.fields import Field
 
 NAME = "windows"
 MOST_WINDOWS = 2048
+INPUT_VALUES = 2**22
 DONORS = 8
 """How many good windows each channel remembers."""
 
@@ -34,9 +36,13 @@ class Windows:
         chosen = pursuit.choose(search, round_size(capacity))
         if not len(chosen):
             return None
-        chosen = np.resize(chosen, round_size(len(chosen)))
-        goals = search.frontier.goals[chosen]
+        # Windows are small, but those that they are cut from and pasted into are whole inputs.
+        most_inputs = max(INPUT_VALUES // math.prod(field.canvas), 1)
         parents = pursuit.parents(search, chosen)
+        kept = np.flatnonzero(np.isin(parents, list(dict.fromkeys(parents.tolist()))[:most_inputs]))
+        kept = np.resize(kept, round_size(len(kept)))
+        chosen, parents = chosen[kept], parents[kept]
+        goals = search.frontier.goals[chosen]
         seeds = search.corpus.seed_of[parents]
         channels, positions = field.locate(goals.neuron)
         features, inside = field.features(positions)
@@ -46,7 +52,7 @@ class Windows:
             slack = goals[rows].slack(
                 values.gather(1, torch.from_numpy(channels[rows, None]))[:, 0]
             )
-            return slack, slack >= MARGIN
+            return slack, slack >= search.margin(pursuit.layer)
 
         distinct, seed_rows = np.unique(seeds, return_inverse=True)
         whole = search.region.box(distinct)
@@ -68,6 +74,7 @@ class Windows:
         if not len(met):
             return Proposal.empty(NAME)
         row_of = pack(field, positions[met], seeds[met])
+        met, row_of = met[row_of < most_inputs], row_of[row_of < most_inputs]
         bases = search.corpus.seed_tests[seeds[met][np.unique(row_of, return_index=True)[1]]]
         inputs = search.corpus.inputs(bases)
         targets = features[met] + torch.from_numpy(row_of * inputs[0].numel()).reshape(-1, 1, 1, 1)

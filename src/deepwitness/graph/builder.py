@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Shape, shape_text
+from deepwitness.core.errors import InputError
 from deepwitness.graph.network import INPUT, Graph, Node
-from deepwitness.graph.ops.activations import SIGMOID, Activation
+from deepwitness.graph.ops.activations import SIGMOID, Activation, Clip, Relu
 from deepwitness.graph.ops.base import Op
 from deepwitness.graph.ops.joining import Add, Concatenate
 from deepwitness.graph.ops.kernel import Kernel, Pair
@@ -81,6 +82,13 @@ class Builder:
 
     def activation(self, value: Value, op: Activation) -> Value:
         return Value(self._add(op, self._view(value)), value.shape)
+
+    def clip(self, value: Value, low: Any = None, high: Any = None) -> Value:
+        if any(isinstance(end, Value) or np.size(end) != 1 for end in (low, high)):
+            raise UnsupportedError("with a bound that is not one constant")
+        low = -math.inf if low is None else float(np.squeeze(low))
+        high = math.inf if high is None else float(np.squeeze(high))
+        return self.activation(value, Relu() if (low, high) == (0, math.inf) else Clip(low, high))
 
     def scale(self, value: Value, weight: Any = 1.0, bias: Any = 0.0) -> Value:
         """`value * weight + bias`, for constants that broadcast."""
@@ -241,9 +249,10 @@ class Builder:
 def _tensor(constant: Any) -> Tensor:
     if isinstance(constant, Value):
         raise UnsupportedError("with weights that depend on the input")
-    tensor = torch.from_numpy(np.array(constant, dtype=np.float32, order="C"))
+    with np.errstate(over="ignore"):
+        tensor = torch.from_numpy(np.array(constant, dtype=np.float32, order="C"))
     if not tensor.isfinite().all():
-        raise UnsupportedError("with weights that are NaN or infinite")
+        raise InputError("a weight of the model or of its normalisation is NaN or infinite.")
     return tensor
 
 

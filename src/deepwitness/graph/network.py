@@ -12,8 +12,10 @@ from deepwitness.core.arrays import Shape
 from deepwitness.core.budget import Cost
 from deepwitness.graph.ops.activations import Activation, Clip
 from deepwitness.graph.ops.base import Interval, Op
+from deepwitness.graph.ops.joining import Concatenate
 from deepwitness.graph.ops.linear import Convolution, Dense, Scale
-from deepwitness.graph.ops.shaping import Move
+from deepwitness.graph.ops.pooling import Sliding
+from deepwitness.graph.ops.shaping import Move, Reshape, Transpose
 
 T = TypeVar("T")
 
@@ -81,31 +83,39 @@ class Graph:
     @cached_property
     def hidden_activations(self) -> list[int]:
         """The activation nodes, except the output's own and a clip of the raw input."""
-        used = self.ancestors([self.output])
-        last = self.behind_rescaling(self.output)
+        computing = [i for i in self.ancestors([self.output]) if not self._only_arranges(i)]
+        read = [operand for index in computing for operand in self.nodes[index].operands]
+        inner = set(self.ancestors([INPUT, *read]))
         return [
             index
-            for index in used
+            for index in computing
             if isinstance(op := self.nodes[index].op, Activation)
-            and index != last
+            and index in inner
             and not (
-                isinstance(op, Clip)
-                and self.behind_rescaling(self.nodes[index].operands[0]) == INPUT
+                isinstance(op, Clip) and all(map(self._only_arranges, self.ancestors([index])[:-1]))
             )
         ]
 
-    def behind_rescaling(self, index: int) -> int:
-        """The nearest node, from `index` back, that does more than move or rescale values."""
-        while index != INPUT and isinstance(self.nodes[index].op, Move | Scale):
-            index = self.nodes[index].operands[0]
-        return index
-
     def channel_axis(self, index: int) -> int:
-        """The axis of a node's channels: the last after a dense layer, and otherwise the first."""
-        rank = len(self.nodes[index].shape)
-        while index != INPUT and not isinstance(self.nodes[index].op, Dense | Convolution):
-            index = self.nodes[index].operands[0]
-        return rank - 1 if isinstance(self.nodes[index].op, Dense) else 0
+        """The axis that holds the filters or the units of the layer that made a node's values."""
+        node = self.nodes[index]
+        if index == INPUT or isinstance(node.op, Convolution | Sliding):
+            return 0
+        if isinstance(node.op, Dense):
+            return len(node.shape) - 1
+        before = self.nodes[node.operands[0]].shape
+        axis = self.channel_axis(node.operands[0])
+        if isinstance(node.op, Transpose):
+            return node.op.order.index(axis)
+        if isinstance(node.op, Reshape):
+            # Where a reshape splits or merges that axis, the result is read as channels first.
+            place = math.prod(before[:axis]), before[axis]
+            places = [(math.prod(node.shape[:i]), size) for i, size in enumerate(node.shape)]
+            return places.index(place) if place in places else 0
+        return axis
+
+    def _only_arranges(self, index: int) -> bool:
+        return isinstance(self.nodes[index].op, Move | Scale | Concatenate)
 
 
 def run_leaky(op: Op, *operands: Tensor) -> Tensor:

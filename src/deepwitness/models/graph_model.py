@@ -13,6 +13,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Cost
 from deepwitness.core.errors import unknown_name
 from deepwitness.core.model import NO_LABEL, Access, Layer, Trace
+from deepwitness.core.tolerances import close, neuron_margin
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.activations import Activation
@@ -97,6 +98,21 @@ class GraphModel:
     def run_for_gradients(self, inputs: Tensor, upto: int | None = None) -> Trace:
         return self._trace(inputs, upto, leak=True)
 
+    def nudged(self, inputs: Tensor, sign: int) -> Trace:
+        """The trace if each pre-activation were off by its margin, as in another runtime."""
+        nodes = self.graph.nodes
+        entering = [
+            site.node if site.channel_axis is None else nodes[site.node].operands[0]
+            for site in self.sites
+        ]
+        results, layers = self.graph.run(inputs, entering), []
+        for site, node in zip(self.sites, entering, strict=True):
+            values = results[node] + sign * neuron_margin(float(results[node].abs().mean()))
+            layers.append(
+                site.read({site.node: values if node == site.node else nodes[site.node].op(values)})
+            )
+        return Trace(layers)
+
     def intervals(self, box: Interval, upto: int) -> list[Interval]:
         """Float64 bounds, (boxes, neurons) for each layer, on a batch of boxes."""
         results = self.graph.intervals((box[0].double(), box[1].double()), self._targets(upto))
@@ -135,12 +151,8 @@ class GraphModel:
 
         A module's fingerprint covers its weights but not its code, so its scores must agree too.
         """
-        then, now = np.array(description["probe"]), self._probe()
-        return (
-            self.source.fingerprint == description["fingerprint"]
-            and then.shape == now.shape
-            and bool(np.abs(then - now).max() <= 1e-4 * np.abs(then).max())
-        )
+        same_weights = self.source.fingerprint == description["fingerprint"]
+        return same_weights and close(self._probe(), np.array(description["probe"]), 1e-4)
 
     def _probe(self) -> Array:
         """The logits of two fixed inputs. Stored suites depend on these inputs staying the same."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from deepwitness.core.arrays import Shape
 from deepwitness.core.errors import InputError
+from deepwitness.core.tolerances import close
 from deepwitness.graph.builder import Builder
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.onnx_file import OnnxFile
@@ -18,7 +19,7 @@ from deepwitness.models.source import Source
 from deepwitness.models.torch_module import TorchModule
 
 AGREEMENT = 1e-3
-"""How far our outputs may lie from the original's, as a share of the largest output."""
+"""How far our outputs may lie from the original's, as a share of their size."""
 
 _LINKS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda logits: logits,
@@ -68,11 +69,12 @@ def check_agreement(model: GraphModel, inputs: Tensor) -> float:
             f"{name} gives NaN or infinite outputs in {runtime}.\n"
             "Check its weights, and the scale of the data."
         )
-    # The logarithm of a softmax that underflowed says no more than "very small".
-    ours = np.where(np.isfinite(theirs), ours, 0) if ours.shape == theirs.shape else ours
-    theirs = np.nan_to_num(theirs, neginf=0)
-    difference = np.abs(ours - theirs).max() if ours.shape == theirs.shape else np.inf
-    if not difference <= AGREEMENT * np.abs(theirs).max() + 1e-6:
+    difference = np.inf
+    if ours.shape == theirs.shape:
+        # The logarithm of a softmax that underflowed says no more than "very small".
+        theirs = np.where(np.isfinite(theirs), theirs, ours)
+        difference = np.abs(ours - theirs).max()
+    if not close(ours, theirs, AGREEMENT):
         raise InputError(
             f"the import of {name} differs from {runtime} by up to {difference:.3g}, so no result "
             "could be trusted.\nCheck that the model is deterministic, and treats each input of a "

@@ -49,7 +49,10 @@ class OnnxFile:
             )
         self._dtype = _FLOATS[tensor.elem_type]
         sizes = tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim)
-        self._has_batch_axis = len(sizes) > 1
+        rows = [d.dim_value for d in graph.output[0].type.tensor_type.shape.dim[:1]]
+        # A fixed first axis above 1 is a batch only if the output has it too.
+        mixed = sizes[0] not in (None, 1) and rows not in ([], [0], [sizes[0]])
+        self._has_batch_axis = len(sizes) > 1 and not mixed
         self._batch = sizes[0] if self._has_batch_axis else 1
         """The number of inputs that one call takes, or None if it is free."""
         self._shape = sizes[self._has_batch_axis :]

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from deepwitness.graph.builder import Builder, UnsupportedError, Value, pair
-from deepwitness.graph.ops.activations import SIGMOID, TANH, Clip, Relu
+from deepwitness.graph.ops.activations import SIGMOID, TANH, Relu
 from deepwitness.graph.ops.kernel import Kernel
 
 
@@ -69,9 +69,17 @@ def _batch_norm(call: Call, x: Value, gain: Any, bias: Any, mean: Any, variance:
 
 
 def _clip(call: Call, x: Value, low: Any = None, high: Any = None) -> Value:
-    ends = call.get("min", -math.inf, low), call.get("max", math.inf, high)
-    low, high = (float(np.squeeze(end)) for end in ends)
-    return call.builder.activation(x, Clip(low, high))
+    return call.builder.clip(x, call.get("min", None, low), call.get("max", None, high))
+
+
+def _bound(side: str) -> Callable[..., Value]:
+    """`Max` or `Min` with a constant, which is how a one-sided clamp is exported."""
+
+    def convert(call: Call, first: Any, second: Any) -> Value:
+        x, bound = (first, second) if isinstance(first, Value) else (second, first)
+        return call.builder.clip(x, **{side: bound})
+
+    return convert
 
 
 def _max_pool(call: Call, x: Value) -> Value:
@@ -163,7 +171,9 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Log": lambda call, x: call.builder.log(x),
     "LogSoftmax": _softmax("log_softmax"),
     "MatMul": lambda call, a, b: call.builder.matrix_product(a, b),
+    "Max": _bound("low"),
     "MaxPool": _max_pool,
+    "Min": _bound("high"),
     "Mul": lambda call, a, b: call.builder.multiply(a, b),
     "Neg": lambda call, x: call.builder.scale(x, -1.0),
     "Pad": _pad,

@@ -63,6 +63,8 @@ class _Watcher(TorchFunctionMode):
         results = _tensors(result)
         if not results and name not in _ESCAPES:
             return result
+        if name in RESHAPES and args and id(args[0]) not in self.computed:
+            return result  # As in `constant.to(x)`, which takes only the type of `x`.
         value = None
         if name not in OPERATORS and name not in RESHAPES:
             self.lacking[name] = None
@@ -107,6 +109,8 @@ def import_module(module: nn.Module, builder: Builder, value: Value, example: Te
     try:
         with watcher:
             output = module(example)
+    except InputError:
+        raise
     except Exception as error:  # The user's code may raise anything.
         raise InputError(f"{name} cannot run on a single input ({first_line(error)}).") from error
     finally:

@@ -4,7 +4,6 @@ A rule takes the builder, then the function's own arguments under PyTorch's name
 and arrays for tensors. Names have lost their underscores: `add` is also `add_` and `__add__`.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -142,8 +141,7 @@ def _dropout(
 
 
 def _clamp(builder: Builder, input: Value, min: Any = None, max: Any = None) -> Value:
-    low, high = -math.inf if min is None else float(min), math.inf if max is None else float(max)
-    return builder.activation(input, Relu() if (low, high) == (0, math.inf) else Clip(low, high))
+    return builder.clip(input, min, max)
 
 
 def _softmax(link: str) -> Rule:

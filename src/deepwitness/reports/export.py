@@ -1,5 +1,6 @@
 """A suite's cases as an `.npz` file, which is also a data file for any command."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from deepwitness.suite.records import Verdict
 def export(suite: Suite, file: Path, criterion: str | None) -> None:
     if file.suffix != ".npz":
         raise InputError(f"{file} does not end in .npz, the one format that export writes.")
+    if _holds_other_data(file):
+        raise InputError(f"{file} holds data that is not an earlier export.\nChoose another name.")
     arrays: dict[str, Any] = {}
     if criterion is not None:
         known = {stored.text: stored for stored in suite.criteria} | criteria_by_key(suite)
@@ -34,3 +37,11 @@ def export(suite: Suite, file: Path, criterion: str | None) -> None:
     )
     with replacing(file) as stream:
         np.savez_compressed(stream, **arrays)
+
+
+def _holds_other_data(file: Path) -> bool:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return "seed_x.npy" not in archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return False

@@ -11,7 +11,7 @@ from deepwitness.reports import curve, pictures, wording
 from deepwitness.reports.files import replacing
 from deepwitness.reports.summary import criteria_by_key, summarise_cover, summarise_test
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.records import Case, Verdict
+from deepwitness.suite.records import Case, Progress, Verdict
 
 FAILURES_SHOWN = 24
 OTHERS_SHOWN = 12
@@ -30,7 +30,7 @@ class Card:
 
 
 def write_report(suite: Suite) -> Path:
-    run, searched = suite.runs[-1], suite.runs[-1].command == "test"
+    searched = suite.runs[-1].command == "test"
     result = summarise_test(suite) if searched else summarise_cover(suite)
     gains: Counter[int] = Counter()
     for witness in suite.witnesses:
@@ -44,12 +44,9 @@ def write_report(suite: Suite) -> Path:
     covering = [case for case in by_gain if case.id != case.seed and case not in failures]
     curves = {}
     for key, stored in criteria_by_key(suite).items():
-        points = [p for run_id, p in suite.progress if (run_id, p.criterion) == (run.id, stored.id)]
-        if searches := [point for point in points if point.series == "search"]:
-            points.append(
-                replace(searches[-1], seconds=max(searches[-1].seconds, run.search_seconds))
-            )
-        curves[key] = curve.lay_out(points, result.criteria[key]) if searched else None
+        curves[key] = (
+            curve.lay_out(_joined(suite, stored.id), result.criteria[key]) if searched else None
+        )
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
@@ -74,6 +71,19 @@ def write_report(suite: Suite) -> Path:
     with replacing(result.report) as stream:
         stream.write(page.encode(errors="replace"))
     return result.report
+
+
+def _joined(suite: Suite, criterion: int) -> list[Progress]:
+    """The search through all runs, end to end, and the last run's baseline."""
+    points: list[Progress] = []
+    offset = 0.0
+    for run in suite.runs:
+        own = [p for run_id, p in suite.progress if (run_id, p.criterion) == (run.id, criterion)]
+        search = [point for point in own if point.series == "search"]
+        search += [replace(point, seconds=run.search_seconds) for point in search[-1:]]
+        points += [replace(point, seconds=offset + point.seconds) for point in search]
+        offset += run.search_seconds
+    return points + [point for point in own if point.series == "random"]
 
 
 def _varied(failures: list[Case]) -> list[Case]:

@@ -25,12 +25,19 @@ from deepwitness.reports import wording
 PROBLEMS_SHOWN = 20
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """The reader has left, as `head` does. The job goes on, and keeps its own exit code."""
+        self.quiet = True
+
+
 class Terminal:
     """Prints nothing unless `verbose`. Names from users' files are never read as markup."""
 
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
-        self._console = Console(markup=False, highlight=False, emoji=False, quiet=not verbose)
+        self._shown: set[str] = set()
+        self._console = _Console(markup=False, highlight=False, emoji=False, quiet=not verbose)
 
     def line(self, label: str, text: object, style: str | None = None) -> None:
         self._console.print(f"{label:<10}{text}", style=style, soft_wrap=True)
@@ -78,6 +85,7 @@ class Terminal:
             self.line("Stopped", wording.stop(result))
         elif result.stop_reason != "complete":
             self.line("Stopped", f"Interrupted after {wording.count(result.inputs, 'input')}.")
+        self._notes(result.notes)
         self.line("Suite", f"{result.suite} ({wording.count(result.tests, 'test')})")
         self.line("Report", result.report)
         for gate in result.missed_gates:
@@ -121,7 +129,9 @@ class Terminal:
 
     def _notes(self, notes: list[str]) -> None:
         for note in notes:
-            self.line("Note", note, "yellow" if note.startswith("Warning") else None)
+            if note not in self._shown:
+                self.line("Note", note, "yellow" if note.startswith("Warning") else None)
+        self._shown.update(notes)
 
 
 def _table(left: list[str], right: list[str]) -> Table:

@@ -7,7 +7,7 @@ import numpy as np
 from deepwitness.core.results import Tally, TestResult
 
 STOP_REASONS = {
-    "complete": "no requirement is open",
+    "complete": "no requirement is open, and no search is left to do",
     "budget": "the time budget was spent",
     "max-steps": "the step limit was reached",
     "exhausted": "the generator had nothing left to try",
@@ -65,7 +65,8 @@ def failures(result: TestResult) -> str:
         return "None found, which does not prove that there are none."
     return (
         f"{count(result.failures, 'failing test')}, near {len(result.failing_seeds):,} of "
-        f"{count(judged, 'correct seed')} ({result.distinct_failures:,} distinct by seed and label)."
+        f"{count(judged, 'correct seed')} "
+        f"({result.distinct_failures:,} distinct by seed and label)."
     )
 
 

@@ -53,9 +53,9 @@ def reading(file: Path) -> Iterator[None]:
     except InputError:
         raise
     except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError, EOFError) as error:
+        cause = "rows are missing" if isinstance(error, LookupError) else first_line(error)
         raise InputError(
-            f"{file} is not a deepwitness suite, or it is damaged ({first_line(error)}).\n"
-            "It was left as it is."
+            f"{file} is not a deepwitness suite, or it is damaged ({cause}).\nIt was left as it is."
         ) from None
 
 

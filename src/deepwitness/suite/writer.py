@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.suite.codec import INPUT_ENCODING, encode_ids, encode_input
@@ -40,6 +42,12 @@ class Writer:
     def describe(self, **meta: Any) -> None:
         rows = [(key, json.dumps(value)) for key, value in meta.items()]
         self._connection.executemany("REPLACE INTO meta VALUES (?, ?)", rows)
+
+    def add_notes(self, notes: list[str]) -> None:
+        (earlier,) = self._connection.execute(
+            "SELECT value FROM meta WHERE key = 'notes'"
+        ).fetchone()
+        self.describe(notes=json.loads(earlier) + notes)
 
     def add_region(self, description: dict[str, Any]) -> int:
         text = json.dumps(description, sort_keys=True)
@@ -91,7 +99,6 @@ def writing(folder: Path, command: str, settings: dict[str, Any], resume: bool) 
     file = folder / FILE_NAME
     try:
         if not resume:
-            folder.mkdir(parents=True, exist_ok=True)
             file.touch(exist_ok=False)
         connection = connect(file, writable=True) if resume else sqlite3.connect(file)
     except (OSError, sqlite3.Error) as error:
@@ -112,8 +119,27 @@ def writing(folder: Path, command: str, settings: dict[str, Any], resume: bool) 
         connection.close()
 
 
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it. The system frees the lock of a killed run."""
+    lock = FileLock(folder / f"{FILE_NAME}.lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"another run is writing to {folder}.\nWait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        raise _cannot_write(folder / FILE_NAME, error) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()
+
+
 def _cannot_write(file: Path, error: Exception) -> InputError:
     cause = getattr(error, "strerror", None) or first_line(error)
-    return InputError(
-        f"{file} cannot be written: {cause}.\nFree some space, or choose another --out."
-    )
+    return InputError(f"{file} cannot be written: {cause}.\nChoose another --out.")
