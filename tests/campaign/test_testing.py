@@ -27,7 +27,7 @@ def test_a_limit_that_cuts_the_failure_search_short_is_the_stop_reason_and_a_war
     short = deepwitness.test(MODEL, SEEDS[:2000], 0.1, max_steps=1, layers="relu1")
     assert (short.criteria["nc"].open, short.stop_reason) == (0, "max-steps")
     unreached = 2000 - len(short.failing_seeds)
-    assert f"did not reach {unreached:,} of the 2,000 correct seeds" in short.notes[-1]
+    assert f"failures near {unreached:,} of 2,000 correct seeds" in short.notes[-1]
 
     whole = deepwitness.test(MODEL, SEEDS[:200], 0.1)
     assert (whole.stop_reason, len(whole.failing_seeds)) == ("complete", 200)

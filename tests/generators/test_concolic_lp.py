@@ -56,3 +56,10 @@ def test_an_infeasible_path_leaves_the_requirement_open():
 def test_it_is_refused_behind_a_smooth_activation():
     with pytest.raises(InputError, match="--layers tanh1"):
         generated(networks.build("smooth"), np.zeros((1, *networks.IMAGE)))
+
+
+def test_an_lp_that_is_put_off_is_solved_later(monkeypatch):
+    monkeypatch.setattr("deepwitness.generators.concolic_lp.FIRST_SECONDS", 1e-9)
+    result, _ = generated(networks.dense(([[1], [0]], [-0.9, 1]), HEAD), [[0.5]])
+    assert result.stop_reason == "complete"
+    assert result.steps > 1

@@ -135,9 +135,10 @@ class Campaign:
         budget, corpus = self._search.budget, self._search.corpus
         self._attacked[[seed for seed, _ in corpus.failures]] = True
         if missed := int((corpus.judged & ~self._attacked).sum()):
+            correct = int(corpus.judged.sum())
             self._warnings.append(
-                f"this run's failure search did not reach {missed:,} of the "
-                f"{corpus.judged.sum():,} correct seeds."
+                f"this run did not search for failures near {missed:,} of "
+                f"{correct:,} correct seed{'s' * (correct > 1)}."
             )
         with self._writer.batch():
             self._writer.add_notes([f"Warning: {warning}" for warning in self._warnings])

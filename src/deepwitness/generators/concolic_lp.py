@@ -15,8 +15,8 @@ from deepwitness.graph.path import follow, is_piecewise_linear
 from deepwitness.models.graph_model import GraphModel
 
 NAME = "concolic-lp"
-TIME_SHARE = 0.05
-"""One LP may take this share of the time budget."""
+FIRST_SECONDS = 0.25
+"""Under a time budget alone, a longer LP is put off until all the quick ones have been solved."""
 
 
 def solvable_layers(model: Model) -> list[int]:
@@ -36,7 +36,7 @@ def concolic_lp(model: Model) -> "ConcolicLp":
             + (f"Pass --layers {names}, or use" if names else "Use")
             + " --generator auto."
         )
-    return ConcolicLp(model, solvable)
+    return ConcolicLp(model, solvable, seconds=FIRST_SECONDS)
 
 
 class ConcolicLp:
@@ -46,12 +46,25 @@ class ConcolicLp:
     that meets the goal.
     """
 
-    def __init__(self, model: GraphModel, layers: list[int], max_rows: float = np.inf) -> None:
-        self._model, self._layers, self._max_rows = model, layers, max_rows
+    def __init__(
+        self,
+        model: GraphModel,
+        layers: list[int],
+        max_rows: float = np.inf,
+        seconds: float = np.inf,
+    ) -> None:
+        self._model, self._layers = model, layers
+        self._max_rows, self._seconds = max_rows, seconds
         self._tried: dict[int, list[int]] = {}
+        self._put_off: set[int] = set()
 
     def propose(self, search: Search) -> Proposal | None:
-        if (pair := self._best_pair(search)) is None:
+        pair = self._best_pair(search)
+        if pair is None and self._put_off:
+            self._put_off.clear()
+            self._seconds *= 8
+            pair = self._best_pair(search)
+        if pair is None:
             return None
         goal, test = pair
         self._tried.setdefault(goal, []).append(test)
@@ -65,17 +78,21 @@ class ConcolicLp:
         margin = search.margin(layer)
         bounds = goals.lower[0] + margin, goals.upper[0] - margin
         sides = box.lower[0], box.upper[0]
-        # A step limit promises a run that repeats, so only without one may the clock skip a goal.
-        seconds = TIME_SHARE * search.budget.seconds if search.budget.max_steps is None else np.inf
-        neuron = int(goals.neuron[0])
+        # A step limit promises a run that repeats, so only without one does the clock decide.
+        seconds = self._seconds if search.budget.max_steps is None else np.inf
+        neuron, started = int(goals.neuron[0]), search.budget.elapsed
         solution = nearest(path, neuron, bounds, sides, search.budget, self._max_rows, seconds)
         if solution is None:
+            if search.budget.elapsed - started >= seconds:
+                self._tried[goal].pop()
+                self._put_off.add(goal)
             return Proposal.empty(NAME)
         return Proposal(NAME, self._rounded(solution, box, goals, margin), parents)
 
     def _best_pair(self, search: Search) -> tuple[int, int] | None:
         frontier = search.frontier
         goals = np.concatenate([frontier.open_in(layer) for layer in self._layers])
+        goals = goals[~np.isin(goals, list(self._put_off))]
         if not len(goals):
             return None
         rank = frontier.slack[goals] / search.magnitudes[frontier.goals.layer[goals], None]

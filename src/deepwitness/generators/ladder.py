@@ -23,25 +23,24 @@ LP_ROWS = 256
 
 @dataclass
 class Rung:
-    """One method, with the goals that it recently closed and the work that took, in passes.
+    """One method, with the goals that its last step closed and the work that took, in passes.
 
     While a method finds nothing its work piles up. So when none pays, they share the budget in
-    proportion to their `hope` and last gain.
+    proportion to their `hope`.
     """
 
     generator: Generator
     hope: float
     work: float
-    gain: float = 0.0
+    gain: int = 0
 
     @property
     def promise(self) -> float:
         return (self.gain + self.hope) / self.work
 
     def credit(self, gain: int, work: float) -> None:
-        memory = 0.25 if gain else 1.0
-        self.gain = self.gain / 4 + gain
-        self.work = memory * self.work + work
+        self.gain = gain
+        self.work = work if gain else self.work + work
 
 
 @GENERATORS.register("auto")
