@@ -39,6 +39,8 @@ def check_export(model, exported, result, eps):
     assert arrays["covered"].sum() == coverage.covered
     assert arrays["unreachable"].sum() == coverage.unreachable
     assert not (largest[arrays["unreachable"]] > 0).any()
+    # The export leaves out of `unreachable` whatever is covered, and only the note tells of that.
+    assert not any("contradict" in note for note in result.notes)
 
     assert np.abs(arrays["x"].astype(np.float64) - arrays["seed_x"]).max() <= eps + 1e-7
     assert 0 <= arrays["x"].min() <= arrays["x"].max() <= 1

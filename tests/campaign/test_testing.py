@@ -1,9 +1,12 @@
 """How a run shares its budget, and what it says when that was not enough."""
 
+import numpy as np
+import pytest
 import torch
 
 import deepwitness
 from deepwitness.bounds.intervals import IntervalProof
+from deepwitness.campaign.proving import Prover
 from deepwitness.generators.ladder import Ladder
 from tests import networks
 
@@ -32,3 +35,37 @@ def test_a_limit_that_cuts_the_failure_search_short_is_the_stop_reason_and_a_war
     whole = deepwitness.test(MODEL, SEEDS[:200], 0.1)
     assert (whole.stop_reason, len(whole.failing_seeds)) == ("complete", 200)
     assert not any("Warning" in note for note in whole.notes)
+
+
+def states(result):
+    with np.load(deepwitness.export(result.suite, "e.npz", criterion="nc").file) as arrays:
+        return arrays["covered"], arrays["unreachable"]
+
+
+@pytest.mark.parametrize("name", networks.ALL)
+@pytest.mark.parametrize("eight_bit", [False, True])
+def test_a_search_that_knows_no_proofs_covers_nothing_that_is_proved(name, eight_bit, monkeypatch):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 10, 9, 2), dtype=np.uint8)
+    job = networks.build(name), pixels if eight_bit else pixels / 255, 0.01
+    options = {"mean": [0.4, 0.6], "std": [0.5, 0.7]}
+    seeds_cover, proved = states(deepwitness.test(*job, max_steps=0, **options))
+    monkeypatch.setattr(Prover, "keep_up", lambda *_, **__: None)
+    covered, _ = states(deepwitness.test(*job, max_steps=20, **options))
+    assert proved.any()
+    assert not (covered & proved).any()
+    assert name == "dense" or covered.sum() > seeds_cover.sum()
+
+
+def test_a_proof_that_a_stored_test_contradicts_is_a_warning_and_does_not_count(monkeypatch):
+    def prove_everything(self):
+        self._done = self._seeds
+        return 0.0
+
+    monkeypatch.setattr(IntervalProof, "advance", prove_everything)
+    # The failure beyond 0.6 also activates the second neuron.
+    model = networks.dense(([[1], [1]], [0, -0.55]), ([[0, 0], [1, 0]], [0.6, 0]))
+    result = deepwitness.test(model, [[0.5]], 0.2)
+    coverage = result.criteria["nc"]
+    assert (coverage.covered, coverage.unreachable, coverage.open) == (2, 0, 0)
+    assert "contradict the proof for 1 requirement of nc" in result.notes[-1]
+    assert "contradict the proof" in result.report.read_text(encoding="utf-8")

@@ -42,7 +42,7 @@ def replay(suite: Suite, given: Any = None) -> ReplayResult:
         )
 
     failed_before, fails_now = set(), set()
-    for cases, inputs in _batches(suite, model.batch_size):
+    for cases, inputs in suite.batches(model.batch_size):
         for case, label in zip(cases, model.original_labels(inputs), strict=True):
             if case.verdict is Verdict.FAILED:
                 failed_before.add(case.id)
@@ -73,7 +73,7 @@ def check_record(suite: Suite, model: GraphModel) -> list[str]:
         witnesses[witness.case].append(witness)
 
     problems: list[str] = []
-    for cases, inputs in _batches(suite, model.batch_size):
+    for cases, inputs in suite.batches(model.batch_size):
         trace = model.run(inputs)
         problems += _check_labels(suite, cases, model.original_labels(inputs), trace)
         problems += _check_regions(suite, cases, inputs)
@@ -99,13 +99,6 @@ def _find_model(suite: Suite) -> str:
     if not Path(location).is_file():
         raise InputError(f"the suite's model is no longer at {location}.\nPass it with --model.")
     return str(location)
-
-
-def _batches(suite: Suite, size: int) -> Iterator[tuple[list[Case], Tensor]]:
-    cases = list(suite.cases.values())
-    for start in range(0, len(cases), size):
-        batch = cases[start : start + size]
-        yield batch, torch.from_numpy(suite.inputs(case.id for case in batch))
 
 
 def _check_labels(suite: Suite, cases: list[Case], labels: Array, trace: Trace) -> Iterator[str]:

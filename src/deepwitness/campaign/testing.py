@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from deepwitness.campaign.baseline import Baseline
 from deepwitness.campaign.judge import Judge
@@ -68,11 +67,8 @@ class Campaign:
         """Take up the cases of a suite whose seeds are the first of ours."""
         for ledger, criterion in zip(self._ledgers, suite.criteria, strict=True):
             ledger.covered |= suite.covered(criterion)
-        cases, size = list(suite.cases.values()), self._model.batch_size
-        for start in range(0, len(cases), size):
-            batch = cases[start : start + size]
+        for batch, inputs in suite.batches(self._model.batch_size):
             seeds = np.array([suite.cases[case.seed].data_row for case in batch])
-            inputs = torch.from_numpy(suite.inputs(case.id for case in batch))
             self._judge.admit_stored(inputs, seeds, batch)
 
     def run(self, generator: Generator, watch: Watcher) -> None:

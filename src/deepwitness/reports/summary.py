@@ -57,10 +57,19 @@ def _shared(suite: Suite) -> dict[str, Any]:
         "stop_reason": run.stop_reason or "unfinished",
         "passed": not missed,
         "missed_gates": missed,
-        "notes": suite.notes,
+        "notes": [*suite.notes, *_contradictions(suite)],
         "suite": suite.file.parent,
         "report": report_file(suite),
     }
+
+
+def _contradictions(suite: Suite) -> list[str]:
+    return [
+        f"Warning: stored tests contradict the proof for {wording.count(number, 'requirement')} "
+        f"of {key}. They count as covered; the other proofs may not hold in float32 either."
+        for key, stored in criteria_by_key(suite).items()
+        if (number := int(suite.contradicted(stored).sum()))
+    ]
 
 
 def _coverage(suite: Suite, criterion: StoredCriterion) -> Coverage:

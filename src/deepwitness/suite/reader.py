@@ -2,10 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.suite.codec import decode_ids, decode_input
@@ -46,12 +48,23 @@ class Suite:
             arrays = [decode_input(*self._connection.execute(query, (i,)).fetchone()) for i in ids]
             return np.array(arrays, dtype=np.float32).reshape(len(arrays), *self.data["shape"])
 
+    def batches(self, size: int) -> Iterator[tuple[list[Case], Tensor]]:
+        """Every case in order, with its input."""
+        cases = list(self.cases.values())
+        for start in range(0, len(cases), size):
+            batch = cases[start : start + size]
+            yield batch, torch.from_numpy(self.inputs(case.id for case in batch))
+
     def covered(self, criterion: StoredCriterion) -> Array:
         return self._covered[criterion.id]
 
     def unreachable(self, criterion: StoredCriterion) -> Array:
         """What is proved around every seed, in every region, and what no stored test covers."""
-        return self._unreachable[criterion.id]
+        return self._proofs[criterion.id] & ~self._covered[criterion.id]
+
+    def contradicted(self, criterion: StoredCriterion) -> Array:
+        """What is both proved unreachable and covered."""
+        return self._proofs[criterion.id] & self._covered[criterion.id]
 
     def _read(self) -> None:
         def rows(columns: str, table: str) -> list[Any]:
@@ -98,7 +111,7 @@ class Suite:
         if not self.runs or not all(case.seed in self.cases for case in self.cases.values()):
             raise ValueError("rows are missing")
         self._covered = {c.id: self._witnessed(c) for c in self.criteria}
-        self._unreachable = {c.id: self._proved(c) & ~self._covered[c.id] for c in self.criteria}
+        self._proofs = {c.id: self._proved(c) for c in self.criteria}
 
     def _witnessed(self, criterion: StoredCriterion) -> Array:
         covered = np.zeros(criterion.total, dtype=bool)
