@@ -54,12 +54,14 @@ def attack(
     weights: PathLike | None = None,
     output: str | int | None = None,
     trust: bool = False,
+    task: str | None = None,
     tolerance: float | None = None,
     labels: Any = None,
     label: Columns | None = None,
     classes: Columns | None = None,
     train: Any = None,
     size: Sequence[int] | None = None,
+    resize: str | None = None,
     ignore: Columns | None = None,
     one_hot: Columns | None = None,
     frozen: Columns | None = None,
@@ -82,6 +84,8 @@ def attack(
     resume: bool = False,
     fail_under: float | None = None,
     max_failures: int | None = None,
+    min_robust: float | None = None,
+    min_accuracy: float | None = None,
     verbose: bool = False,
 ) -> AttackResult:
     """Try to break each input within `eps`, and count those that stand.

@@ -49,12 +49,14 @@ def test(
     weights: PathLike | None = None,
     output: str | int | None = None,
     trust: bool = False,
+    task: str | None = None,
     tolerance: float | None = None,
     labels: Any = None,
     label: Columns | None = None,
     classes: Columns | None = None,
     train: Any = None,
     size: Sequence[int] | None = None,
+    resize: str | None = None,
     ignore: Columns | None = None,
     one_hot: Columns | None = None,
     frozen: Columns | None = None,
@@ -88,6 +90,8 @@ def test(
     resume: bool = False,
     fail_under: float | None = None,
     max_failures: int | None = None,
+    min_robust: float | None = None,
+    min_accuracy: float | None = None,
     verbose: bool = False,
 ) -> TestResult:
     """Generate tests within `eps` of each input, to close coverage and to find failures.

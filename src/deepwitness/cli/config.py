@@ -19,6 +19,8 @@ KINDS: dict[str, tuple[type, ...]] = {
         ("first", "queries", "max_steps", "random_seed", "max_failures", "workers"), (int,)
     ),
     **dict.fromkeys(("budget", "fail_under", "tolerance"), (int, float)),
+    **dict.fromkeys(("task", "resize"), (str,)),
+    **dict.fromkeys(("min_robust", "min_accuracy"), (int, float)),
     "eps": (int, float, str),
     "output": (int, str),
     **dict.fromkeys(_COLUMNS, (int, str, list)),

@@ -30,6 +30,9 @@ Output = Annotated[
 Trust = Annotated[
     bool, option("Model", "Load pickles, and other files that can run code.", None, "--trust")
 ]
+Task = Annotated[
+    str | None, option("Model", "classification or regression, if nothing else says.", "NAME")
+]
 Tolerance = Annotated[
     float | None, option("Model", "For a regression: how far an output may move.", "AMOUNT")
 ]
@@ -46,6 +49,9 @@ Train = Annotated[
 Size = Annotated[
     tuple[int, int] | None,
     option("Data", "Resize images to this, where the model does not say.", "HEIGHT WIDTH"),
+]
+Resize = Annotated[
+    str | None, option("Data", "Fit images of another shape: stretch, crop or pad.", "HOW")
 ]
 Labels = Annotated[str | None, option("Data", "Labels in a file of their own.", "FILE")]
 First = Annotated[int | None, option("Data", "Use the first N inputs.", "N")]
@@ -203,4 +209,10 @@ FailUnder = Annotated[
     option("Output", "Exit with 1 below this share of what is not unreachable.", "PERCENT"),
 ]
 MaxFailures = Annotated[int | None, option("Output", "Exit with 1 above N failures.", "N")]
+MinRobust = Annotated[
+    float | None, option("Output", "Exit with 1 below this robust accuracy.", "PERCENT")
+]
+MinAccuracy = Annotated[
+    float | None, option("Output", "Exit with 1 below this clean accuracy.", "PERCENT")
+]
 Json = Annotated[bool, option("Output", "Print one JSON object, and nothing else.", None, "--json")]
