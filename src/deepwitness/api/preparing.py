@@ -1,6 +1,7 @@
 """From the arguments that `test`, `cover` and `inspect` share to a checked set-up."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from math import isqrt, prod
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 
 from deepwitness.api import options
+from deepwitness.campaign import label_order
 from deepwitness.campaign.setup import Setup, check
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import MAX_CHANNELS
 from deepwitness.core.task import task_for
+from deepwitness.data.class_names import read_class_names
 from deepwitness.data.columns import feature_names, stored_columns
 from deepwitness.data.constraints import Constraints
 from deepwitness.data.dataset import Dataset
@@ -132,7 +135,22 @@ def _fit(given: Arguments, source: Source, data: Dataset) -> Setup:
     source.expect(data.medium)
     samples = data.batch(0, sample_count(data.shape))
     model = _load(given, source, data.shape, samples)
-    return check(model, data, options.columns(given["classes"]) or ())
+    classes = _class_names(given["classes"])
+    if classes or not (order := label_order.trained_order(model, data)):
+        return check(model, data, classes)
+    setup = check(replace(model, class_names=order), data, order)
+    note = (
+        f"Labels are numbered in the order {label_order.listed(order)}, which the model's answers "
+        "follow; --classes gives another order."
+    )
+    return replace(setup, notes=[*setup.notes, note])
+
+
+def _class_names(classes: Any) -> list[str]:
+    """Read `--classes`. A model has at least two classes, so a single entry names a file."""
+    whole = isinstance(classes, str | os.PathLike) and os.path.isfile(classes)  # noqa: PTH113
+    entries = [os.fspath(classes)] if whole else options.columns(classes) or []
+    return read_class_names(Path(entries[0])) if len(entries) == 1 else entries
 
 
 def _load(
@@ -145,7 +163,7 @@ def _load(
         *options.normalisation(given["mean"], given["std"]),
         samples=samples,
         task=task_for(options.optional_number(given["tolerance"], "--tolerance")),
-        classes=options.columns(given["classes"]) or (),
+        classes=_class_names(given["classes"]),
     )
     device = Device(given.get("device", "cpu"))
     if given.get("scheduler") is None:

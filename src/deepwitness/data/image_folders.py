@@ -7,6 +7,7 @@ from pathlib import Path
 
 from deepwitness.core.errors import InputError
 from deepwitness.data.image_labels import IMAGES, FileKind, Index, from_table, some
+from deepwitness.data.labels import is_number
 from deepwitness.data.tables.reading import text_columns
 
 _UNREAD = re.compile(r"\.(hei[cf]|avif|svg|jp2|jxl|dcm|exr|psd|tga|dng|cr2|nef)$", re.IGNORECASE)
@@ -38,6 +39,8 @@ def find_images(
         labels = labels or _own_label_file(folder, files, label, notes, kind)
     if labels is not None:
         texts, names = from_table(labels, label, Index(folder, files, labels, kind), single, notes)
+        if all(map(is_number, names)):
+            names = set()  # Unlike the names of folders, these are plain numbers.
     elif label is not None:
         raise InputError(
             f"--label {label} names a column, but {path} has no label file.\n"

@@ -71,7 +71,7 @@ def from_table(
             )
         if not text:
             raise InputError(f"{path} has an empty label for {file}.\nFill it in.")
-        if (other := found.setdefault(places[0], text)) != text:
+        if _key(other := found.setdefault(places[0], text)) != _key(text):
             raise InputError(f"{path} labels {file} as both {other} and {text}.\nRemove one row.")
     if missing := [file for place, file in enumerate(index.files) if place not in found]:
         raise InputError(

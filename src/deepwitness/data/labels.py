@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -22,6 +23,8 @@ class Labels:
     """(inputs, columns) of float64, or (inputs, 1) of text."""
     names: tuple[str, ...] = ()
     """For text: every label that there is, sorted, also those of rows that are not used."""
+    numerals: tuple[str, ...] = ()
+    """For class folders that are named by numbers: their names as they are written."""
 
     @classmethod
     def of(cls, labels: Array, inputs: int, origin: str, names: Sequence[str] = ()) -> Self:
@@ -43,10 +46,10 @@ class Labels:
         )
         distinct = {*names, *np.unique(text).tolist()}
         if all(map(is_number, distinct)):
-            return cls(origin, text.astype(np.float64))
+            return cls(origin, text.astype(np.float64), numerals=tuple(names))
         if rows.shape[1] > 1:
             raise InputError(f"{origin} has several labels for each input.\nGive one.")
-        return cls(origin, text, tuple(sorted(distinct)))
+        return cls(origin, text, tuple(sorted(set(map(_composed, distinct)))))
 
     def first(self, count: int | None) -> Self:
         return replace(self, values=self.values[:count])
@@ -73,34 +76,65 @@ class Labels:
             self._require(valid, "neither a class index nor one-hot", _NUMBER_THEM)
             return self.values.argmax(1), list(known), []
         distinct, inverse = np.unique(self.values[:, 0], return_inverse=True)
-        found = places([str(label) for label in distinct.tolist()], known)
-        if known and None not in found:
-            return np.array(found)[inverse], list(known), []
+        matches = _matches([str(label) for label in distinct.tolist()], known)
+        if all(len(match) == 1 for match in matches):
+            return np.array([match[0] for match in matches])[inverse], list(known), []
         numbered = all(map(is_number, known))
-        own_order = not _are_generic(known) and (bool(self.names) or numbered)
+        own_order = not are_generic(known) and (bool(self.names) or numbered)
         if own_order or (binding and self.names):
-            listed = ", ".join(known[:8]) + ", ..." * (len(known) > 8)
-            valid = np.array([place is not None for place in found])[inverse]
-            remedy = "List the labels with --classes, in the order of the model's outputs."
-            self._require(valid, f"not among the model's classes ({listed})", remedy)
+            valid = np.array([len(match) == 1 for match in matches])[inverse]
+            if rivals := matches[inverse[valid.argmin()]]:
+                meanings = " or ".join(f"class {index} ({known[index]})" for index in rivals)
+                fault = f"ambiguous: it could mean {meanings}"
+            else:
+                listed = ", ".join(known[:8]) + (", ..." if len(known) > 8 else "")
+                fault = f"not among the model's classes ({listed})"
+            self._require(valid, fault, _LIST_THEM)
         if not self.names:
             indices = self.values[:, 0]
             valid = (indices >= 0) & (indices < 2**31) & (indices == indices.round())
             self._require(valid, "neither a class index nor one-hot", _NUMBER_THEM)
             return indices.astype(np.int64), list(known), []
-        names = list(self.names)
-        if len(names) != classes:  # Unless the model has a class for each of `a` and `A`.
-            names = sorted({class_key(name): name for name in reversed(names)}.values())
+        names = self._sorted_names(classes)
         if classes not in (None, len(names)):
             raise InputError(
                 f"{self.origin} has {len(names)} different labels, which are not numbers, but the "
                 f"model has {classes} classes, so their order among its outputs is not known.\n"
-                "List all classes with --classes, in the order of the model's outputs."
+                f"{_LIST_THEM}"
             )
         order = ", ".join(f"{name} is {index}" for index, name in enumerate(names[:4]))
         note = f"Labels are numbered in sorted order: {order}{', ...' * (len(names) > 4)}"
-        found = places([str(label) for label in distinct.tolist()], names)
-        return np.array(found)[inverse], names, [f"{note}; --classes gives another order."]
+        return self.indices_in(names), names, [f"{note}; --classes gives another order."]
+
+    def usual_orders(self, classes: int | None) -> list[list[str]]:
+        """Return the different orders in which a model may have these labels, the default first.
+
+        `classes` is the model's number of classes, if it tells.
+        """
+        orders: list[list[str]] = []
+        if self.names:
+            names = self._sorted_names(classes)
+            if classes in (None, len(names)):
+                keys = _composed, _decomposed, _natural
+                orders = [names, *(sorted(names, key=key) for key in keys)]
+        elif self.numerals:
+            indices = [str(index) for index in range(classes or len(self.numerals))]
+            if set(self.numerals) <= set(indices):
+                orders = [indices, sorted(indices)]
+        return [list(order) for order in dict.fromkeys(map(tuple, orders))]
+
+    def indices_in(self, names: Sequence[str]) -> Array:
+        """Return the index of each input's label among `names`, which must list every label."""
+        distinct, inverse = np.unique(self.values[:, 0], return_inverse=True)
+        indices: Array = np.array(places([str(label) for label in distinct.tolist()], names))
+        return indices.take(inverse)
+
+    def _sorted_names(self, classes: int | None) -> list[str]:
+        """Return one spelling of each label, in alphabetical order whatever their case."""
+        names = list(self.names)
+        if len(names) != classes:  # Unless the model has a class for each of `a` and `A`.
+            names = list({class_key(name): name for name in reversed(names)}.values())
+        return sorted(names, key=lambda name: (name.casefold(), name))
 
     def _require(self, valid: Any, fault: str, remedy: str) -> None:
         if not valid.all():
@@ -115,6 +149,11 @@ class Labels:
             )
 
 
+_WORDNET_ID = re.compile(r"(n\d{8})[,:\s]\s*(.+)")
+_LIST_THEM = (
+    "List all classes with --classes, in the order of the model's outputs: as a,b,c, or in a file "
+    "with one class a line."
+)
 _NUMBER_THEM = (
     "Number the classes from 0, list them with --classes, or for a regression pass --tolerance."
 )
@@ -126,7 +165,7 @@ def is_number(text: str) -> bool:
 
 def class_key(name: str) -> str:
     """What two spellings of one label have in common, such as `>50K.` and ` >50k`."""
-    text = plain(name).removesuffix(".")
+    text = plain(unicodedata.normalize("NFKC", name)).removesuffix(".")
     number = _number({"true": "1", "false": "0"}.get(text, text))
     return text if number is None else repr(number)
 
@@ -139,23 +178,67 @@ def _number(text: str) -> float | None:
 
 
 def places(labels: list[str], names: Sequence[str]) -> list[int | None]:
-    """Each label's index among the names. One may list synonyms, as ImageNet's do."""
-    whole: dict[str, set[int]] = {}
-    synonyms: dict[str, set[int]] = {}
-    for index, name in enumerate(names):
-        whole.setdefault(class_key(name), set()).add(index)
-        for synonym in name.split(", "):
-            synonyms.setdefault(class_key(synonym), set()).add(index)
-    exact = {name: {index} for index, name in enumerate(names)}
-    found = (
-        exact.get(label) or whole.get(key := class_key(label)) or synonyms.get(key, ())
+    """Return each label's index among the names, or None if it matches none or several."""
+    return [match[0] if len(match) == 1 else None for match in _matches(labels, names)]
+
+
+def _matches(labels: list[str], names: Sequence[str]) -> list[list[int]]:
+    """Return for each label the indices of the names that it matches most closely.
+
+    A name may start with a WordNet id and list synonyms, as in `n01440764 tench, Tinca tinca`. A
+    match in the same case is closer than one in another, since ImageNet has both `Cardigan`, a dog,
+    and `cardigan`. After that, a first name is closer than a later synonym.
+    """
+    whole, first, later = zip(*map(_aliases, names), strict=True) if names else ((), (), ())
+    levels = [
+        (key, _index(key, aliases))
+        for key, aliases in (
+            (_composed, whole),
+            (_composed, first),
+            (_composed, later),
+            (class_key, first),
+            (class_key, later),
+        )
+    ]
+    return [
+        next((sorted(index[key(label)]) for key, index in levels if key(label) in index), [])
         for label in labels
-    )
-    return [min(indices) if len(indices) == 1 else None for indices in found]
+    ]
 
 
-def _are_generic(names: Sequence[str]) -> bool:
-    """Whether they only number the outputs."""
+def _aliases(name: str) -> tuple[list[str], list[str], list[str]]:
+    """Return the forms of a whole name, those with its first synonym, and its other synonyms."""
+    parts = _WORDNET_ID.fullmatch(name)
+    whole = [name, *parts.groups()] if parts else [name]
+    first, *later = whole[-1].split(", ")
+    return whole, [*whole, first], later
+
+
+def _index(key: Callable[[str], str], aliases: Iterable[list[str]]) -> dict[str, set[int]]:
+    found: dict[str, set[int]] = {}
+    for index, spellings in enumerate(aliases):
+        for spelling in spellings:
+            found.setdefault(key(spelling), set()).add(index)
+    return found
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _decomposed(name: str) -> str:
+    """Return the name as macOS stores it, with each accent after its letter."""
+    return unicodedata.normalize("NFD", name)
+
+
+def _natural(name: str) -> list[str | int]:
+    """Return a key that sorts `class2` before `class10`."""
+    parts = re.split(r"(\d+)", name.casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def are_generic(names: Sequence[str]) -> bool:
+    """Return whether the names only number the outputs, as `0` or `LABEL_0` do."""
     return all(
         class_key(re.sub(r"^LABEL_", "", name)) == class_key(str(index))
         for index, name in enumerate(names)
