@@ -6,9 +6,8 @@ import re
 import wave
 from difflib import SequenceMatcher
 
-import numpy as np
-
 from deepwitness.core.arrays import Array
+from deepwitness.core.audio import recording
 
 CONTEXT = 300
 """Characters that are shown on each side of a change."""
@@ -32,10 +31,10 @@ def passages(seed: str, test: str) -> list[tuple[str, str]]:
 
 
 def wav(samples: Array, rate: int) -> bytes:
-    """In 16 bits, without the zeros behind it."""
+    """Return a 16-bit WAV file of the recording, without its padding."""
     with wave.open(buffer := io.BytesIO(), "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
-        whole = (np.trim_zeros(samples, "b") * 2**15).round().clip(-(2**15), 2**15 - 1)
+        whole = (recording(samples) * 2**15).round().clip(-(2**15), 2**15 - 1)
         file.writeframes(whole.astype("<i2").tobytes())
     return buffer.getvalue()
 
