@@ -70,7 +70,8 @@ class Box:
         """The signs that point at the best corner. Of a one-hot group, one feature can rise."""
         signs = gradient.sign()
         if chosen := self.features.categorical:
-            signs[:, chosen] = 2 * self.features.snap(gradient, self.upper)[:, chosen] - 1
+            best = self.features.snap(gradient, self.upper, threshold=0)
+            signs[:, chosen] = 2 * best[:, chosen] - 1
         return signs
 
     def corners(self, sides: Tensor, rng: np.random.Generator) -> Tensor:
@@ -79,6 +80,10 @@ class Box:
         if chosen := self.features.categorical:
             points[:, chosen] += torch.from_numpy(rng.random(points[:, chosen].shape, np.float32))
             points = self.features.snap(points, self.upper)
+        for group in map(list, self.features.may_be_empty):
+            # The category without a column is as likely as any other.
+            emptied = torch.from_numpy(rng.integers(len(group) + 1, size=(len(points), 1)) == 0)
+            points[:, group] = torch.where(emptied, self.lower[:, group], points[:, group])
         return points
 
     def at(self, position: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a table's features allow beyond their range."""
+"""What the features of a table or a series allow beyond their range."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -12,13 +12,15 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class Features:
-    """Indices into a row. Its methods take and return (inputs, features) tensors."""
+    """Indices into a flattened input. Only rows of a table have one-hot groups."""
 
     frozen: tuple[int, ...] = ()
     """These keep the seed's value."""
     integer: tuple[int, ...] = ()
     one_hot: tuple[tuple[int, ...], ...] = ()
     """Groups in which one feature is 1 and the others are 0."""
+    may_be_empty: tuple[tuple[int, ...], ...] = ()
+    """Those of the groups in which all features may be 0, since one category has no column."""
 
     def __bool__(self) -> bool:
         return bool(self.frozen or self.integer or self.one_hot)
@@ -33,6 +35,8 @@ class Features:
 
     def narrow(self, lower: Tensor, upper: Tensor, seeds: Tensor) -> None:
         """Shrink boxes, in place, to the values that are allowed in them."""
+        seeds = seeds.flatten(1)
+        lower, upper = lower.view(seeds.shape), upper.view(seeds.shape)
         # The allowance keeps a radius of 5 % of 20 from falling just short of one step.
         lower[:, self.whole] = (lower[:, self.whole] - 1e-6).ceil()
         upper[:, self.whole] = (upper[:, self.whole] + 1e-6).floor()
@@ -43,14 +47,21 @@ class Features:
             upper[:, group] = torch.where(taken, lower[:, group], upper[:, group].clamp(max=1))
             lower[:, group] = lower[:, group].clamp(min=0)
 
-    def snap(self, points: Tensor, upper: Tensor) -> Tensor:
-        """Round integers, and in each group choose the largest feature that its box lets be 1."""
-        snapped = points.clone()
-        snapped[:, self.whole] = points[:, self.whole].round()
-        for group in map(list, self.one_hot):
-            best = points[:, group].masked_fill(upper[:, group] < 1, -math.inf).argmax(1)
-            snapped[:, group] = functional.one_hot(best, len(group)).to(points.dtype)
-        return snapped
+    def snap(self, points: Tensor, upper: Tensor, threshold: float = 0.5) -> Tensor:
+        """Round integers, and in each group choose the largest feature that its box lets be 1.
+
+        A group that may be empty becomes so unless that feature exceeds `threshold`.
+        """
+        flat = points.flatten(1)
+        snapped = flat.clone()
+        snapped[:, self.whole] = flat[:, self.whole].round()
+        for group in self.one_hot:
+            own = list(group)
+            largest, best = flat[:, own].masked_fill(upper[:, own] < 1, -math.inf).max(1)
+            snapped[:, own] = functional.one_hot(best, len(own)).to(points.dtype)
+            if group in self.may_be_empty:
+                snapped[:, own] *= (largest > threshold)[:, None]
+        return snapped.view(points.shape)
 
     def describe(self) -> dict[str, Any]:
         return {kind: _lists(indices) for kind, indices in asdict(self).items() if indices}
@@ -58,7 +69,10 @@ class Features:
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> Self:
         frozen, integer = (tuple(description.get(kind, ())) for kind in ("frozen", "integer"))
-        return cls(frozen, integer, tuple(map(tuple, description.get("one_hot", ()))))
+        one_hot, may_be_empty = (
+            tuple(map(tuple, description.get(kind, ()))) for kind in ("one_hot", "may_be_empty")
+        )
+        return cls(frozen, integer, one_hot, may_be_empty)
 
 
 def _lists(indices: tuple[Any, ...]) -> list[Any]:

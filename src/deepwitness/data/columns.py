@@ -2,9 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
+from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, unknown_name
+
+Value: TypeAlias = str | int | float | bool | None
+"""The content of a cell. None is a missing value."""
+
+MISSING = "?"
+"""The name of a missing value."""
 
 
 @dataclass(frozen=True)
@@ -16,10 +23,25 @@ class Column:
     place: int
     """In the file, from 0. The label and ignored columns have places too."""
     categories: tuple[str, ...] = ()
+    values: tuple[Value, ...] = ()
+    """For a scikit-learn estimator: the cell that it is given for each category."""
+    dtype: str = ""
+    """For a scikit-learn estimator: the name of the column's type in pandas."""
+    gaps: bool = False
+    """Whether numbers are missing. A second feature is then 1 in the rows that lack one."""
 
     @property
     def features(self) -> list[str]:
+        if self.gaps:
+            return [self.name, f"{self.name}={MISSING}"]
         return [f"{self.name}={category}" for category in self.categories] or [self.name]
+
+    def cell(self, features: Array) -> Any:
+        """Return the category or number that one row's features stand for, or "" for a gap."""
+        if self.categories:
+            code = features.argmax()
+            return "" if self.values and self.values[code] is None else self.categories[code]
+        return "" if self.gaps and features[1] else features[0]
 
 
 def feature_names(columns: Sequence[Column]) -> list[str]:
@@ -36,8 +58,17 @@ def spans(columns: Sequence[Column]) -> list[range]:
 
 def stored_columns(data: dict[str, Any]) -> tuple[Column, ...]:
     """From a suite's description of its data."""
-    entries = data.get("columns", ())
-    return tuple(Column(e["name"], e["place"], tuple(e["categories"])) for e in entries)
+    return tuple(
+        Column(
+            entry["name"],
+            entry["place"],
+            tuple(entry["categories"]),
+            tuple(entry.get("values", ())),
+            entry.get("dtype", ""),
+            entry.get("gaps", False),
+        )
+        for entry in data.get("columns", ())
+    )
 
 
 def plain(name: str) -> str:
@@ -45,17 +76,25 @@ def plain(name: str) -> str:
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
+def matching(wanted: str, names: Sequence[str]) -> list[int]:
+    """Return the places of the names that equal `wanted`, or else do so in their `plain` form."""
+    for same in (str.strip, plain):
+        key = same(wanted)
+        if places := [place for place, name in enumerate(names) if same(name) == key]:
+            return places
+    return []
+
+
 def find(wanted: str, names: Sequence[str], flag: str) -> int:
     """The place of the column that a user means: by its name, or else by its index from 0."""
-    for same in (str.strip, plain):
-        places = [place for place, name in enumerate(names) if same(name) == same(wanted)]
-        if len(places) == 1:
-            return places[0]
-        if places:
-            raise InputError(
-                f"{flag} {wanted} could mean columns {' or '.join(map(str, places))}.\n"
-                "Give the column's index, counting from 0."
-            )
+    places = matching(wanted, names)
+    if len(places) == 1:
+        return places[0]
+    if places:
+        raise InputError(
+            f"{flag} {wanted} could mean columns {' or '.join(map(str, places))}.\n"
+            "Give the column's index, counting from 0."
+        )
     try:
         return range(len(names))[int(wanted)]
     except (ValueError, IndexError):
