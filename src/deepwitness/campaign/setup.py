@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from deepwitness.campaign.task_check import require_classifier
 from deepwitness.core.answers import NO_LABEL
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
@@ -34,9 +35,8 @@ class Setup:
     """The suite of an earlier run, where that stands in for the training data."""
 
     def expected(self, predictions: Array, start: int = 0) -> Array:
-        """The labels of the inputs from `start` on. Without any, the predictions serve; and in a
-        regression they always do, since a failure is a change of the output."""
-        if self.labels is None or isinstance(self.model.task, Regression):
+        """The labels of the inputs from `start` on. Without any, the predictions serve."""
+        if self.labels is None:
             return predictions.copy()
         return self.labels[start : start + len(predictions)]
 
@@ -75,6 +75,7 @@ class Setup:
             "shape": list(data.shape),
             "range": data.range and [side.tolist() for side in data.range],
             "correct": correct,
+            "held_to_labels": self.labels is not None,
             "columns": [asdict(column) for column in data.columns],
             "files": data.files,
             "divisor": data.divisor,
@@ -115,8 +116,10 @@ class Setup:
         return []
 
 
-def check(model: LoadedModel, data: Dataset, classes: Sequence[str] = ()) -> Setup:
-    """`classes` are the user's names for the model's outputs."""
+def check(
+    model: LoadedModel, data: Dataset, classes: Sequence[str] = (), task_is_given: bool = False
+) -> Setup:
+    """`classes` are the user's names for the model's outputs. `task_is_given` is for --task."""
     name, probes = model.source.name, data.batch(0, PROBES)
     if model.source.needs_unit_range and (data.range is None or data.range[1].max() != 1):
         raise InputError(
@@ -133,6 +136,7 @@ def check(model: LoadedModel, data: Dataset, classes: Sequence[str] = ()) -> Set
                 "must exceed the tolerance by that much."
             )
         return Setup(model, data, targets, notes)
+    require_classifier(model, data, task_is_given)
     count = None if model.link == LABELS else model.classes
     if classes and (count not in (None, len(classes)) or len(set(classes)) < len(classes)):
         raise InputError(
@@ -159,15 +163,7 @@ def model_notes(model: LoadedModel) -> list[str]:
     notes = [*model.source.notes, *model.notes, *model.preprocessing.notes]
     if model.outputs == 1 and model.link != LABELS and not isinstance(model.task, Regression):
         score = "probability" if model.link == "sigmoid" else "logit"
-        notes.append(
-            f"The model has one output, which is read as the {score} of class 1 against 0. For a "
-            "regression, pass --tolerance."
-        )
-    if model.source.seems_to_regress and not model.link and not isinstance(model.task, Regression):
-        notes.append(
-            "Warning: the model was trained on a regression loss, but is tested as a classifier. "
-            "Pass --tolerance."
-        )
+        notes.append(f"The model's one output is read as the {score} of class 1 against 0.")
     if model.neurons == "channel" and model.layers:
         notes.append("Each channel is one neuron: the mean of its activations over all positions.")
     if model.noise:

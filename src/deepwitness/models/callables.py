@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from deepwitness.core.arrays import Array, shape_text
-from deepwitness.core.errors import InputError, first_line
+from deepwitness.core.errors import InputError
+from deepwitness.models.model_errors import ModelError, model_error
 from deepwitness.models.outputs import choose_output, named_outputs
-from deepwitness.models.source import ShapeError, Source
+from deepwitness.models.source import Source
 
 
 class Function(Source):
@@ -41,10 +42,12 @@ class Function(Source):
         except (ValueError, TypeError, IndexError):
             usable = False
         if not usable or not array.size or (len(inputs) > 1 and array.shape[:1] != (len(inputs),)):
-            raise ShapeError(
+            raise ModelError(
                 f"{self.name} does not return scores or a label for each input.",
                 "Make it take a batch, and return an array with a row for each input.",
             )
+        if array.shape[:1] == (len(inputs),):
+            self.output_shape = array.shape[1:]
         return array.reshape(len(inputs), -1)
 
     def _attempt(self, inputs: Array) -> Any:
@@ -60,10 +63,14 @@ class Function(Source):
             else:
                 self._forms = [form]
                 return result
-        raise ShapeError(
-            f"{self.name} cannot run on a batch of shape {shape_text(inputs.shape)} "
-            f"({first_line(errors[0])})."
-        ) from errors[0]
+        # A function of tensors fails on an array before it gets to its real fault.
+        cause = errors[-1] if _wants_tensors(errors[0]) else errors[0]
+        failure = f"{self.name} cannot run on a batch of shape {shape_text(inputs.shape)}"
+        raise model_error(failure, cause) from cause
+
+
+def _wants_tensors(error: Exception) -> bool:
+    return isinstance(error, TypeError | AttributeError) and "ndarray" in str(error)
 
 
 def _is_batch(result: Any, inputs: int) -> bool:

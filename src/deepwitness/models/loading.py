@@ -20,6 +20,7 @@ from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.links import LABELS, guess_link
 from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.model_errors import ModelError
 from deepwitness.models.opening import open_source
 from deepwitness.models.sequence_model import sequence_model
 from deepwitness.models.source import Source, UnfitError
@@ -56,7 +57,7 @@ def load_model(
     if source.only_regresses and not isinstance(task, Regression):
         raise InputError(
             f"{source.name} is a regression model.\n"
-            "Pass --tolerance: how far its output may move before a test fails."
+            "Pass --tolerance: the largest error of an output that is allowed, in its own units."
         )
     steps = source.fit(data_shape, None if samples is None else samples[0].numpy())
     if (steps := steps.normalised(mean, std)).normalises and source.takes_text:
@@ -90,6 +91,7 @@ def _best_view(
         return sequence_model(source, steps, task, samples)
     view = GraphModel.view if stored is None else stored.get("view", GraphModel.view)
     probes, reasons = samples[:PROBES], []
+    _check_batch_of_one(source, steps(probes[:1].numpy()))
     outputs = _finite(source, source.run(steps(probes.numpy())))
     if not (noise := _noise(source, steps, probes, outputs)):
         _separate_inputs(source, steps, probes, outputs)
@@ -206,6 +208,16 @@ def _noise(source: Source, steps: Preprocessing, probes: Tensor, outputs: Array)
     return float(np.nan_to_num(np.abs(again - outputs)).max()) if again.dtype.kind == "f" else 0.1
 
 
+def _check_batch_of_one(source: Source, one_input: Array) -> None:
+    """Run a lone input as a pair from now on, if the model fails on a batch of one."""
+    if source.batch is not None or source.kind == "served":
+        return
+    try:
+        source.run(one_input)
+    except ModelError:
+        source.needs_pairs = True
+
+
 def _separate_inputs(source: Source, steps: Preprocessing, probes: Tensor, outputs: Array) -> None:
     """Run a model input by input from now on, if an input's outputs depend on its batch."""
     if source.batch is not None:
@@ -213,6 +225,12 @@ def _separate_inputs(source: Source, steps: Preprocessing, probes: Tensor, outpu
     inputs = steps(probes.numpy())
     other_company = inputs[:1] if len(inputs) > 1 else np.concatenate([inputs, inputs * 0])
     if not _same(source.run(other_company)[:1], outputs[:1], AGREEMENT):
+        if source.needs_pairs:
+            raise InputError(
+                f"the outputs of {source.name} depend on the other inputs of a batch, and it "
+                "cannot run on a batch of one.\nMake it treat each input by itself; a batch norm "
+                "needs running statistics for that."
+            )
         source.batch = 1
         source.notes.append("An input's outputs depend on its batch, so each is run alone.")
 

@@ -19,6 +19,8 @@ from deepwitness.data.columns import Column
 from deepwitness.data.preprocessing import Preprocessing, fit, readings
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
+from deepwitness.models.model_errors import ModelError
+from deepwitness.models.model_errors import ShapeError as ShapeError
 from deepwitness.models.taps import Survey, Visitor
 
 PROBE_BATCH = 7
@@ -65,7 +67,16 @@ class Source(ABC):
     """Whether the sizes of its layers depend on an input's length."""
     needs_unit_range = False
     only_regresses = False
-    seems_to_regress = False
+    declared_task: str | None = None
+    """What its metadata says it was trained for: `classification`, `regression` or `multilabel`."""
+    output_shape: Shape = ()
+    """Of one input's outputs before they are flattened, once the model has run."""
+    output_is_sorted = False
+    """Whether its outputs are known to come from a top-k or sort operation."""
+    keeps_label_output = False
+    """Whether a label that it returns is used even where the label's scores are returned too."""
+    needs_pairs = False
+    """Whether it fails on a batch of one, as after `squeeze()`. A lone input is then run twice."""
     link: str | None = None
     """What a black box says that its outputs are: `softmax` or `logits`."""
 
@@ -90,6 +101,8 @@ class Source(ABC):
 
     def calls(self, inputs: int) -> list[tuple[Any, int]]:
         """For each call: its rows, and how many of them are not there to fill a fixed batch."""
+        if self.needs_pairs and inputs == 1:
+            return [(np.zeros(2, dtype=np.int64), 1)]
         if self.batch is None:
             return [(slice(None), inputs)]
         return [
@@ -165,13 +178,14 @@ class Source(ABC):
                 inputs = reading(np.repeat(example[None], PROBE_BATCH, axis=0))
                 try:
                     outputs = self.run(inputs)
-                except ShapeError as error:
+                except ModelError as error:
                     errors.append(error)
                     continue
                 if inputs.ndim == example.ndim + 1 or not self._is_part_by_part(inputs, outputs):
                     return reading
         self.batch = declared
-        raise errors[0]
+        # A reading that got past every check of shapes shows what is really wrong.
+        raise next((error for error in errors if not isinstance(error, ShapeError)), errors[0])
 
     def _is_part_by_part(self, inputs: Array, outputs: Array) -> bool:
         """Whether a longer input has more outputs. An axis of size 1 has then been broadcast, as in
@@ -179,22 +193,8 @@ class Source(ABC):
         axis = int(np.argmax(inputs.shape[1:])) + 1
         try:
             return self.run(inputs.repeat(2, axis)).shape != outputs.shape
-        except ShapeError:
+        except ModelError:
             return False
-
-
-class ShapeError(InputError):
-    """A model that does not take the inputs that it was given."""
-
-    def __init__(self, finding: str, remedy: str | None = None) -> None:
-        self.finding = finding
-        remedy = (
-            remedy or "Give data of the model's shape, with a first axis that counts the inputs."
-        )
-        super().__init__(f"{finding}\n{remedy}")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return InputError, self.args
 
 
 def lacking(operators: dict[str, Any]) -> UnfitError:

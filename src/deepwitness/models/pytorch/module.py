@@ -21,14 +21,22 @@ from deepwitness.core.precision import default_dtype
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
+from deepwitness.models.model_errors import ModelError, model_error
 from deepwitness.models.outputs import choose_output, named_outputs
 from deepwitness.models.pytorch.calls import tensors_in, tracking
 from deepwitness.models.pytorch.importing import Importer
 from deepwitness.models.pytorch.surveyor import Surveyor
 from deepwitness.models.pytorch.watching import Watcher
-from deepwitness.models.source import ShapeError, Source, UnfitError
+from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.stored_network import StoredNetwork
 from deepwitness.models.taps import Survey, Visitor
+
+_PROBLEM_TYPES = {
+    "single_label_classification": "classification",
+    "multi_label_classification": "multilabel",
+    "regression": "regression",
+}
+"""The task for each `problem_type` of a Hugging Face configuration."""
 
 
 class TorchModule(Source):
@@ -58,6 +66,10 @@ class TorchModule(Source):
         names = getattr(getattr(self._module, "config", None), "id2label", None)
         if isinstance(names, dict):
             self.class_names = tuple(str(names[index]) for index in sorted(names))
+        for part in self._module.modules():
+            problem_type = getattr(getattr(part, "config", None), "problem_type", None)
+            if isinstance(problem_type, str):
+                self.declared_task = _PROBLEM_TYPES.get(problem_type)
 
     @classmethod
     def of(cls, network: StoredNetwork, kind: str, name: str, output: str | None) -> Self:
@@ -65,7 +77,7 @@ class TorchModule(Source):
         source.kind, source.name, source.is_users_own = kind, name, False
         source.shape, source.batch = network.shape, network.batch
         source.notes += network.notes
-        source.seems_to_regress = network.regresses
+        source.declared_task = "regression" if network.regresses else None
         source._original = network.original
         return source
 
@@ -95,7 +107,7 @@ class TorchModule(Source):
             importer = Importer(builder, example, value, paths)
             try:
                 return importer.value_of(self._forward(example, importer))
-            except ShapeError as error:
+            except ModelError as error:
                 cause = first_line(error.__cause__ or error)
                 raise UnfitError(f"cannot be followed on a single input ({cause})") from None
 
@@ -176,17 +188,15 @@ class TorchModule(Source):
                 outputs = self._forward(batch.clone(), nullcontext())
         if self._original is not None:
             outputs = self._judged(self._original, batch)
-        wide = outputs.double() if outputs.is_floating_point() else outputs
-        return wide.detach().reshape(len(inputs), -1).cpu().numpy()
+        rows = outputs.detach().reshape(len(inputs), -1).cpu()  # MPS has no float64.
+        return (rows.double() if rows.is_floating_point() else rows).numpy()
 
     def _judged(self, original: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 outputs = named_outputs(original(inputs))
         except Exception as error:  # Each runtime has errors of its own.
-            raise ShapeError(
-                f"{self.runtime} cannot run {self.name} ({first_line(error)})."
-            ) from error
+            raise model_error(f"{self.runtime} cannot run {self.name}", error) from error
         by_place = dict(zip(self._output_names, outputs.values(), strict=False))
         return torch.as_tensor((by_place | outputs)[self._output or ""])
 
@@ -205,8 +215,8 @@ class TorchModule(Source):
                     f"{self.name} fails on the {self._like.device.type} ({first_line(error)}).\n"
                     "Make the tensors that it creates on its input's device, or pass --device cpu."
                 ) from error
-            raise ShapeError(
-                f"{self.name} cannot run on inputs of shape {shape} ({first_line(error)})."
+            raise model_error(
+                f"{self.name} cannot run on inputs of shape {shape}", error
             ) from error
         outputs = named_outputs(result)
         if self._output is None and self._wanted is None and len(outputs) > 1:
@@ -216,9 +226,11 @@ class TorchModule(Source):
         name, notes = choose_output(self.name, outputs, self._output or self._wanted)
         chosen = torch.as_tensor(outputs[name])
         if count > 1 and chosen.shape[:1] != (count,):
-            raise ShapeError(
+            raise ModelError(
                 f"{self.name} does not return a row of scores for each input of shape {shape}."
             )
+        if chosen.shape[:1] == (count,):
+            self.output_shape = tuple(chosen.shape[1:])
         self.notes += notes * (self._output is None)
         self._output, self._output_names = name, list(outputs)
         return chosen
