@@ -138,10 +138,10 @@ def check(
         return Setup(model, data, targets, notes)
     require_classifier(model, data, task_is_given)
     count = None if model.link == LABELS else model.classes
-    if classes and (count not in (None, len(classes)) or len(set(classes)) < len(classes)):
+    if classes and count not in (None, len(classes)):
         raise InputError(
             f"--classes lists {len(classes)} names, but {name} has {model.classes} classes.\n"
-            "List each once, in the order of the model's outputs."
+            "List them all, in the order of the model's outputs."
         )
     if data.labels is None:
         return Setup(model, data, None, notes)

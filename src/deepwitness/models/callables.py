@@ -9,7 +9,7 @@ import torch
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.models.model_errors import ModelError, model_error
-from deepwitness.models.outputs import choose_output, named_outputs
+from deepwitness.models.outputs import OutputChoice, named_outputs
 from deepwitness.models.source import Source
 
 
@@ -23,7 +23,7 @@ class Function(Source):
 
     def __init__(self, function: Callable[[Any], Any], output: str | None = None) -> None:
         super().__init__()
-        self._function, self._wanted = function, output
+        self._function, self._choice = function, OutputChoice(output)
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self._forms: list[Callable[[Array], Any]] = [np.array, torch.tensor]
 
@@ -33,8 +33,9 @@ class Function(Source):
             # As from a Hugging Face pipeline.
             result = [own.get("label", own.get("text")) for own in result]
         if outputs := named_outputs(result if not _is_batch(result, len(inputs)) else None):
-            name, notes = choose_output(self.name, outputs, self._wanted)
-            self._wanted, result = name or None, outputs[name]
+            name, notes = self._choice.pick(self.name, outputs, self.keeps_label_output)
+            self._choice.check(self.name, outputs)
+            result = outputs[name]
             self.notes += notes
         try:
             array = np.asarray(result.detach().cpu() if torch.is_tensor(result) else result)

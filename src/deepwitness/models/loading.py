@@ -59,6 +59,8 @@ def load_model(
             f"{source.name} is a regression model.\n"
             "Pass --tolerance: the largest error of an output that is allowed, in its own units."
         )
+    if stored is not None and stored.get("link") == LABELS:
+        source.keep_label_output()
     steps = source.fit(data_shape, None if samples is None else samples[0].numpy())
     if (steps := steps.normalised(mean, std)).normalises and source.takes_text:
         raise InputError("texts have no mean.\nLeave out --mean and --std.")

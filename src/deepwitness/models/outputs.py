@@ -1,5 +1,6 @@
 """Which of the things that a model returns are its scores."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from deepwitness.core.arrays import shape_text
+from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, unknown_name
 
 USUAL_NAMES = ("logits", "scores", "predictions", "probabilities", "probs", "output", "out")
@@ -52,6 +53,64 @@ def choose_output(model: str, outputs: dict[str, Any], wanted: str | None) -> tu
         f"{name} ({shape_text(tuple(outputs[name].shape[1:]))})" for name in names[:8]
     )
     return chosen, [f"Of the model's outputs {listed}, {chosen} is taken; --output picks another."]
+
+
+class OutputChoice:
+    """Picks one of a model's outputs on its first call, and the same one from then on."""
+
+    def __init__(self, wanted: str | None) -> None:
+        self.wanted = wanted
+        self.name: str | None = None
+        self._label: str | None = None
+        """The output that holds the label, where the scores were taken in its place."""
+
+    def pick(self, model: str, outputs: dict[str, Any], keep_label: bool) -> tuple[str, list[str]]:
+        """Return the output's name, and on the first call a note if there was a choice."""
+        name, notes = choose_output(model, outputs, self.name or self.wanted)
+        if self.name is None and self.wanted is None and not keep_label:
+            scores = (own for own in outputs if _is_argmax(outputs[name], outputs[own]))
+            if (found := next(scores, None)) is not None:
+                self._label, name = name, found
+                notes = [scores_note(name, self._label)]
+        is_first, self.name = self.name is None, name
+        return name, notes if is_first else []
+
+    def check(self, model: str, outputs: dict[str, Any]) -> None:
+        """Refuse to go on with scores that stand in for a label, once the two have disagreed."""
+        if self._label is None or self.name is None:
+            return
+        if not _is_argmax(outputs[self._label], outputs[self.name]):
+            raise InputError(
+                f"the label that {model} returns is not always that of its highest score.\n"
+                f"Pass --output {self._label} to test the label, or --output {self.name} to test "
+                "the scores."
+            )
+
+
+def scores_note(scores: str, label: str) -> str:
+    return (
+        f"The model's output {label} is the label of the highest score in its output {scores}, so "
+        "those scores are taken; --output picks another."
+    )
+
+
+def _is_argmax(label: Any, scores: Any) -> bool:
+    """Whether `label` holds, for each row of `scores`, the index of a highest score."""
+    if len(scores.shape) != 2 or scores.shape[1] < 2 or math.prod(label.shape) != len(scores):
+        return False
+    indices, values = _as_array(label).ravel(), _as_array(scores)
+    if indices.dtype.kind not in "iu" or values.dtype.kind != "f":
+        return False
+    if indices.min() < 0 or indices.max() >= values.shape[1]:
+        return False
+    return not (values[np.arange(len(values)), indices] < values.max(1)).any()
+
+
+def _as_array(output: Any) -> Array:
+    if not isinstance(output, Tensor):
+        return np.asarray(output)
+    host = output.detach().cpu()
+    return (host.double() if host.is_floating_point() else host).numpy()
 
 
 def _shaped(output: Any) -> Any:

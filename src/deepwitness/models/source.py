@@ -74,7 +74,6 @@ class Source(ABC):
     output_is_sorted = False
     """Whether its outputs are known to come from a top-k or sort operation."""
     keeps_label_output = False
-    """Whether a label that it returns is used even where the label's scores are returned too."""
     needs_pairs = False
     """Whether it fails on a batch of one, as after `squeeze()`. A lone input is then run twice."""
     link: str | None = None
@@ -123,6 +122,10 @@ class Source(ABC):
         if self.rate and medium != AUDIO:
             raise InputError(f"{self.name} takes audio.\nGive a WAV file, or a folder of them.")
         self.takes_text = medium == TEXT
+
+    def keep_label_output(self) -> None:
+        """Use a label that the model returns, even where it also returns that label's scores."""
+        self.keeps_label_output = True
 
     def as_taken(self, inputs: Array) -> Any:
         """A batch in the form on which a model like this one is trained."""

@@ -22,7 +22,7 @@ from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
 from deepwitness.models.model_errors import ModelError, model_error
-from deepwitness.models.outputs import choose_output, named_outputs
+from deepwitness.models.outputs import OutputChoice, named_outputs
 from deepwitness.models.pytorch.calls import tensors_in, tracking
 from deepwitness.models.pytorch.importing import Importer
 from deepwitness.models.pytorch.surveyor import Surveyor
@@ -52,8 +52,7 @@ class TorchModule(Source):
         # What torch.compile returns would hide the calls.
         self._module: nn.Module = getattr(module, "_orig_mod", module)
         self.name = type(self._module).__name__
-        self._wanted = output
-        self._output: str | None = None
+        self._choice = OutputChoice(output)
         self._output_names: list[str] = []
         self._original: Callable[[Tensor], Any] | None = None
         if any(part.training for part in self._module.modules()):
@@ -183,7 +182,7 @@ class TorchModule(Source):
 
     def _call(self, inputs: Array) -> Array:
         batch = torch.tensor(inputs).to(self._like)
-        if self._original is None or self._output is None:
+        if self._original is None or self._choice.name is None:
             with torch.no_grad():
                 outputs = self._forward(batch.clone(), nullcontext())
         if self._original is not None:
@@ -198,7 +197,7 @@ class TorchModule(Source):
         except Exception as error:  # Each runtime has errors of its own.
             raise model_error(f"{self.runtime} cannot run {self.name}", error) from error
         by_place = dict(zip(self._output_names, outputs.values(), strict=False))
-        return torch.as_tensor((by_place | outputs)[self._output or ""])
+        return torch.as_tensor((by_place | outputs)[self._choice.name or ""])
 
     def _forward(self, inputs: Tensor, mode: AbstractContextManager[Any]) -> Tensor:
         count, shape = len(inputs), shape_text(tuple(inputs.shape[1:]))
@@ -219,11 +218,13 @@ class TorchModule(Source):
                 f"{self.name} cannot run on inputs of shape {shape}", error
             ) from error
         outputs = named_outputs(result)
-        if self._output is None and self._wanted is None and len(outputs) > 1:
+        if self._choice.name is None and self._choice.wanted is None and len(outputs) > 1:
             # Gradients show which output is computed from which, if the module can have any.
             with suppress(Exception), self._evaluating(), torch.enable_grad():
                 outputs = named_outputs(self._module(inputs.detach().requires_grad_().clone()))
-        name, notes = choose_output(self.name, outputs, self._output or self._wanted)
+        name, notes = self._choice.pick(self.name, outputs, self.keeps_label_output)
+        self._choice.check(self.name, outputs)
+        self.notes += notes
         chosen = torch.as_tensor(outputs[name])
         if count > 1 and chosen.shape[:1] != (count,):
             raise ModelError(
@@ -231,8 +232,7 @@ class TorchModule(Source):
             )
         if chosen.shape[:1] == (count,):
             self.output_shape = tuple(chosen.shape[1:])
-        self.notes += notes * (self._output is None)
-        self._output, self._output_names = name, list(outputs)
+        self._output_names = list(outputs)
         return chosen
 
     def _require_visible(self) -> None:
