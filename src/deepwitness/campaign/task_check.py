@@ -40,8 +40,9 @@ def require_classifier(model: LoadedModel, data: Dataset, task_is_given: bool) -
 def _refuse_other_tasks(model: LoadedModel, data: Dataset) -> None:
     """Refuse what no --task can turn into the scores of one label."""
     source = model.source
+    gives_scores = model.link != LABELS
     axes = [size for size in source.output_shape if size > 1]
-    if len(axes) > 1 and model.link != LABELS:
+    if len(axes) > 1 and gives_scores:
         raise InputError(
             f"{source.name} gives {shape_text(source.output_shape)} values for each input, and not "
             "one score for each class. That is the output of segmentation, object detection or "
@@ -49,10 +50,11 @@ def _refuse_other_tasks(model: LoadedModel, data: Dataset) -> None:
             f"If another output holds the class scores, pick it with --output. For a map of "
             f"quantities, {AS_REGRESSION}."
         )
-    if source.output_is_sorted:
+    if source.output_is_sorted and gives_scores:
         raise InputError(
             f"{source.name} gives sorted top-k results, whose places do not stand for classes.\n"
-            "Make it return the scores of all classes, as they are before they are sorted."
+            "Make it return the scores of all classes, as they are before they are sorted. If it "
+            "also returns one label, pick that with --output."
         )
     if data.labels is None or data.labels.names or data.labels.values.shape[1] == 1:
         return

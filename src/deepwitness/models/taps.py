@@ -29,6 +29,8 @@ class Flow:
     """How many the last layer with weights made, and whether they may lie last."""
     ragged: bool = False
     """Whether its shape depends on the input's values."""
+    ranked: bool = False
+    """Whether each row has been sorted or cut to its top k, and not been mixed since."""
 
     @classmethod
     def joined(cls, flows: Iterable["Flow"]) -> "Flow":
@@ -41,6 +43,7 @@ class Flow:
                 first.raw and other.raw,
                 first.channels if first.channels[0] else other.channels,
                 first.ragged or other.ragged,
+                first.ranked and other.ranked,
             )
         return first
 

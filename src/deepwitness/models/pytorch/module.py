@@ -125,6 +125,9 @@ class TorchModule(Source):
             surveyor.survey.flow = flow
         surveyor.survey.lost |= flow is None
         surveyor.survey.outputs = _rows(outputs, len(inputs))
+        # A lone maximum may be a pooled logit. Beside its index, it is the top score of a label.
+        if outputs.numel() > len(inputs) or len(self._output_names) > 1:
+            self.output_is_sorted = surveyor.survey.flow.ranked
         return surveyor.survey
 
     def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:

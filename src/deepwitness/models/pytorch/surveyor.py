@@ -25,6 +25,8 @@ _ARRANGING = {
 _SCALING = {"mul", "imul", "rmul", "div", "truediv", "itruediv"}
 _BY_HAND = "an activation that is written with a mask or a maximum has no neurons"
 _PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "einsum"}
+_RANKING = {"topk", "sort", "argsort", "max"}
+_SELECTING = {"getitem", "narrow", "slice", "cat", "concat"}
 GUARD = 1e-3
 """A clamp from below at a positive bound up to this guards a division, and is no activation."""
 
@@ -62,12 +64,21 @@ class Surveyor(Watcher):
                 self.survey.branches = self.survey.lost = True
             return result
         flow = self._after(name, operands, results[0], tapped=len(self.survey.taps) > taps)
+        flow = replace(flow, ranked=self._is_ranked(name, operands[0], results))
         in_place = any(results[0] is operand for operand in operands)
         for tensor in results:
             self._flows[tensor] = flow
             if in_place and tensor._base is not None:
                 self._flows[tensor._base] = flow
         return result
+
+    def _is_ranked(self, name: str, operand: Tensor, results: list[Tensor]) -> bool:
+        """Whether a call sorts rows of scores, or keeps the order of rows that were sorted."""
+        if name in _RANKING and (name != "max" or len(results) == 2):
+            return operand.dim() == 2
+        if name in _PRODUCTS or "conv" in name or name.startswith("scatter"):
+            return False
+        return self._flow.ranked and (name in _SELECTING or results[0].numel() == operand.numel())
 
     def _after(self, name: str, operands: list[Tensor], result: Tensor, tapped: bool) -> Flow:
         flow, fan_in = self._flow, 1
