@@ -16,6 +16,7 @@ from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import AUDIO, TEXT, decode
 from deepwitness.data.columns import Column
+from deepwitness.data.estimator_inputs import EstimatorInputs
 from deepwitness.data.preprocessing import Preprocessing, fit, readings
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
@@ -57,6 +58,8 @@ class Source(ABC):
     """Those of the table that inputs come from, for a model that takes them as they were."""
     categorical: tuple[str, ...] = ()
     """The columns that the model itself encodes as categories."""
+    estimator_inputs: EstimatorInputs | None = None
+    """What a scikit-learn estimator says about the columns that it takes."""
     resize: Callable[[Image], Array] | None = None
     """The model's own way to bring a picture to its size."""
     takes_text: bool | None = False
