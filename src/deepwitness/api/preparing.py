@@ -81,7 +81,10 @@ def _prepare(given: Arguments, train_extremes: Bounds | None = None) -> Setup:
     reading = replace(_reading(given), train_extremes=train_extremes)
     source = _open(given)
     reading = replace(
-        reading, target=_target(source, options.size(given["size"])), categorical=source.categorical
+        reading,
+        target=_target(source, options.size(given["size"])),
+        categorical=source.categorical,
+        estimator=getattr(source, "estimator_inputs", None),
     )
     lengths = [own for own in source.shape or () if own != 1]
     text = True if source.takes_text is None and given.get("edits") else source.takes_text

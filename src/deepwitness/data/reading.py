@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deepwitness.data.constraints import Constraints
+from deepwitness.data.estimator_inputs import EstimatorInputs
 from deepwitness.data.pixels import Target
 from deepwitness.data.ranges import Bounds
 
@@ -21,6 +22,8 @@ class Reading:
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
     """Columns that are categories to the model, whatever they look like."""
+    estimator: EstimatorInputs | None = None
+    """What the model says about its columns, if it is a scikit-learn estimator."""
     constraints: Constraints = field(default_factory=Constraints)
     target: Target = field(default_factory=Target)
     text: bool | None = False

@@ -105,7 +105,7 @@ def _cells(suite: Suite, case: Case, columns: tuple[Column, ...]) -> Iterator[An
 def _values(features: Array, columns: tuple[Column, ...]) -> list[Any]:
     """A float32 prints with the digits that bring it back."""
     parts = zip(columns, (features[span] for span in spans(columns)), strict=True)
-    return [c.categories[own.argmax()] if c.categories else own[0] for c, own in parts]
+    return [column.cell(own) for column, own in parts]
 
 
 def _inert(cell: Any) -> str:
