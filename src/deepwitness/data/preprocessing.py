@@ -13,6 +13,9 @@ from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import MAX_CHANNELS
 
+CHANNELS_TO_FRONT = (2, 0, 1)
+CHANNELS_TO_BACK = (1, 2, 0)
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -91,19 +94,29 @@ def readings(data: Shape) -> Iterator[Preprocessing]:
         yield Preprocessing(data, same, shape)
     if len(data) == len(core) == 3:
         if data[2] <= MAX_CHANNELS:
-            yield Preprocessing(data, (2, 0, 1), (data[2], data[0], data[1]))
+            yield Preprocessing(data, CHANNELS_TO_FRONT, (data[2], data[0], data[1]))
         if data[0] <= MAX_CHANNELS:
-            yield Preprocessing(data, (1, 2, 0), (data[1], data[2], data[0]))
+            yield Preprocessing(data, CHANNELS_TO_BACK, (data[1], data[2], data[0]))
 
 
 def fit(data: Shape, wanted: tuple[int | None, ...]) -> Preprocessing | None:
-    """The reading for a model that declares its input's shape, with None for a free axis."""
+    """Return the plainest reading for a declared input shape, which has None for a free axis."""
+    return next(iter(fitting(data, wanted)), None)
+
+
+def fitting(data: Shape, wanted: tuple[int | None, ...]) -> list[Preprocessing]:
+    """Return the plainest reading for each order of the axes that the declared shape allows.
+
+    There are several where the shape does not show which axis holds the channels.
+    """
+    found: dict[tuple[int, ...], Preprocessing] = {}
     for reading in readings(data):
         shape = reading.model_shape
         if len(shape) == len(wanted) and all(
             w in (None, s) for w, s in zip(wanted, shape, strict=True)
         ):
-            return reading
-        if None not in wanted and [s for s in shape if s > 1] == [w for w in wanted if w != 1]:
-            return replace(reading, model_shape=tuple(w or 1 for w in wanted))
-    return None
+            found.setdefault(reading.order, reading)
+        elif None not in wanted and [s for s in shape if s > 1] == [w for w in wanted if w != 1]:
+            reshaped = replace(reading, model_shape=tuple(w or 1 for w in wanted))
+            found.setdefault(reading.order, reshaped)
+    return list(found.values())

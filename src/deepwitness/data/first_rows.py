@@ -1,0 +1,101 @@
+"""Which inputs `--first N` takes. From data that is sorted by label, it takes them throughout."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.utils import data as torch_data
+
+from deepwitness.core.arrays import Array, Shape
+from deepwitness.data.dataset import Dataset
+from deepwitness.data.rows import Rows
+
+
+def first_inputs(data: Dataset, first: int | None) -> Dataset:
+    """Return the data limited to `first` inputs. The others stay in `raw`, to tell the range."""
+    if first is None or first >= len(data):
+        return data
+    labels = data.labels
+    chosen = None if labels is None else spread_rows(labels.values, first)
+    if labels is None or chosen is None:
+        labels = labels and labels.first(first)
+        return replace(data, count=first, labels=labels, files=data.files[:first])
+    order = np.concatenate([chosen, np.setdiff1d(np.arange(len(data)), chosen)])
+    return replace(
+        data,
+        raw=_Reordered(data.raw, order),
+        count=first,
+        labels=replace(labels, values=labels.values[chosen]),
+        files=[data.files[row] for row in chosen] if data.files else [],
+        source_rows=chosen,
+        notes=[*data.notes, spread_note(chosen)],
+    )
+
+
+def spread_rows(labels: Array, count: int | None) -> Array | None:
+    """Return `count` rows that hold each label in its share, or None if the first rows will do.
+
+    The first rows will do unless equal labels stand together: in one block each, or in blocks that
+    are several times longer than shuffling would make them.
+    """
+    if count is None or not 1 < count < len(labels):
+        return None
+    rows = labels.reshape(len(labels), -1)
+    single = rows.shape[1] == 1
+    _, classes, sizes = np.unique(
+        rows[:, 0] if single else rows, return_inverse=True, return_counts=True, axis=0
+    )
+    blocks = 1 + np.count_nonzero(np.diff(classes))
+    blocks_if_shuffled = len(rows) - (sizes * (sizes - 1)).sum() / len(rows)
+    if not 1 < len(sizes) < len(rows) or blocks > max(len(sizes), blocks_if_shuffled / 4):
+        return None
+    return np.sort(np.argsort(classes, kind="stable")[evenly_spaced(len(rows), count)])
+
+
+def evenly_spaced(length: int, count: int) -> Array:
+    """Return up to `count` different rows at equal distances, from the first to the last."""
+    return np.unique(np.linspace(0, length - 1, count).round().astype(np.int64))
+
+
+def spread_note(rows: Array) -> str:
+    """Return the note that tells the user which rows were taken."""
+    listed = ", ".join(map(str, rows[:5].tolist())) + (", ..." if len(rows) > 5 else "")
+    return f"The data is sorted by label, so --first takes inputs from all of it: rows {listed}."
+
+
+def loader_rows(source: Any, count: int) -> tuple[Any, Array] | None:
+    """Return a PyTorch dataset or loader of `count` evenly spaced rows, and those rows.
+
+    Return None if the source cannot be indexed, shuffles, or has no more rows than that.
+    """
+    is_loader = isinstance(source, torch_data.DataLoader)
+    in_order = is_loader and isinstance(source.sampler, torch_data.SequentialSampler)
+    dataset = source.dataset if in_order and source.batch_size else source
+    if not isinstance(dataset, torch_data.Dataset) or not hasattr(dataset, "__len__"):
+        return None
+    if isinstance(dataset, torch_data.IterableDataset) or len(dataset) <= count:
+        return None
+    rows = evenly_spaced(len(dataset), count)
+    subset = torch_data.Subset(dataset, rows.tolist())
+    if is_loader:
+        return torch_data.DataLoader(subset, source.batch_size, collate_fn=source.collate_fn), rows
+    return subset, rows
+
+
+class _Reordered:
+    """Rows in another order. Neighbours are still read together."""
+
+    def __init__(self, rows: Rows, order: Array) -> None:
+        self._rows, self._order = rows, order
+        self.shape: Shape = rows.shape
+        self.dtype = rows.dtype
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, rows: slice, /) -> Array:
+        wanted = self._order[rows]
+        if not len(wanted):
+            return self._rows[0:0]
+        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        return np.concatenate([self._rows[int(run[0]) : int(run[-1]) + 1] for run in runs])
