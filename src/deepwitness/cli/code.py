@@ -2,16 +2,16 @@
 
 from typing import Annotated
 
-import typer
 from typer import Argument
 
 from deepwitness.cli import options
 from deepwitness.cli.calling import call
 from deepwitness.cli.options import option
+from deepwitness.cli.parsing import App
 
 CRITERIA = "node,branch,mcdc"
 
-app = typer.Typer(help="Test the Python code around a model.", no_args_is_help=True)
+app = App(help="Test the Python code around a model.", no_args_is_help=True)
 
 Target = Annotated[
     str, Argument(metavar="TARGET", help="A file, file.py:function, a folder, or a package's name.")

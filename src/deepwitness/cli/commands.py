@@ -7,9 +7,10 @@ import typer
 import deepwitness
 from deepwitness.cli import code, options, risk
 from deepwitness.cli.calling import call
-from deepwitness.cli.config import read_defaults
+from deepwitness.cli.config import use_defaults
+from deepwitness.cli.parsing import App
 
-app = typer.Typer(
+app = App(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -32,21 +33,7 @@ def start(
     ] = False,
 ) -> None:
     """Test neural networks the way engineers test code."""
-    if context.invoked_subcommand in (
-        "test",
-        "audit",
-        "harden",
-        "attack",
-        "verify",
-        "radius",
-        "cover",
-        "inspect",
-        "select",
-    ):
-        context.default_map = {context.invoked_subcommand: read_defaults()}
-    elif context.invoked_subcommand == "risk":
-        # The radius of a project's searches would change what a risk is measured on.
-        context.default_map = {"risk": read_defaults() | {"eps": None}}
+    use_defaults(context)
 
 
 @app.command()
@@ -221,7 +208,6 @@ def attack(
 
 @app.command()
 def verify(
-    context: typer.Context,
     model: options.Model,
     data: options.OptionalData = None,
     eps: options.Eps = None,
@@ -261,15 +247,7 @@ def verify(
     json: options.Json = False,
 ) -> None:
     """Prove or falsify robustness around each input, or a property."""
-    arguments = dict(locals())
-    del arguments["context"]
-    for parameter in context.command.params:
-        source = context.get_parameter_source(name := str(parameter.name))
-        # The project's defaults are about its data. A property is about the model as it is.
-        idle = data is None or (mode not in (None, "robustness") and name in ("eps", "norm"))
-        if idle and source and source.name == "DEFAULT_MAP" and name not in ("budget", "device"):
-            arguments[name] = parameter.default
-    call("verify", arguments)
+    call("verify", locals())
 
 
 @app.command()

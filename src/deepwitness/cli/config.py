@@ -1,8 +1,13 @@
 """Defaults for options, from `[tool.deepwitness]` in the nearest `pyproject.toml`."""
 
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+
+import typer
 
 from deepwitness.core.errors import InputError, first_line, unknown_name
 
@@ -26,13 +31,63 @@ KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_COLUMNS, (int, str, list)),
     **dict.fromkeys(_PAIRS, (list,)),
 }
+COMMANDS = frozenset(
+    {"test", "audit", "harden", "attack", "verify", "radius", "cover", "inspect", "select", "risk"}
+)
+"""The commands that take defaults from the file."""
+
+notes_on_defaults: ContextVar[tuple[str, ...]] = ContextVar("notes_on_defaults", default=())
+"""While a command runs, the sentence that names the defaults that it took, if it took any."""
 
 
-def read_defaults() -> dict[str, Any]:
+def use_defaults(context: typer.Context) -> None:
+    """Give the command that is about to be parsed the defaults of the nearest project."""
+    if context.invoked_subcommand in COMMANDS and (file := _project_file()) is not None:
+        context.default_map = {context.invoked_subcommand: _read_defaults(file)}
+
+
+@contextmanager
+def applying_defaults(context: typer.Context) -> Iterator[None]:
+    """Around a parsed command: drop the defaults that do not apply to it, and name the others."""
+    taken = []
+    for parameter in context.command.params:
+        name = str(parameter.name)
+        source = context.get_parameter_source(name)
+        if source is None or source.name != "DEFAULT_MAP":
+            continue
+        if _applies(name, context):
+            value = context.params[name]
+            words = " ".join(map(str, value)) if name in _PAIRS else value
+            taken.append(f"{parameter.opts[0]} {words}")
+        else:
+            context.params[name] = parameter.default
+    notes = [f"Defaults from {_project_file()}: {' '.join(taken)}"] if taken else []
+    token = notes_on_defaults.set(tuple(notes))
+    try:
+        yield
+    finally:
+        notes_on_defaults.reset(token)
+
+
+def _applies(name: str, context: typer.Context) -> bool:
+    if context.info_name == "risk":
+        # The radius of a project's searches would change what a risk is measured on.
+        return name != "eps"
+    if context.info_name != "verify" or name in ("budget", "device"):
+        return True
+    # The project's defaults are about its data. A property is about the model as it is.
+    if context.params["data"] is None:
+        return False
+    return context.params["mode"] in (None, "robustness") or name not in ("eps", "norm")
+
+
+def _project_file() -> Path | None:
     here = Path.cwd()
     files = (folder / "pyproject.toml" for folder in (here, *here.parents))
-    if (file := next((file for file in files if file.is_file()), None)) is None:
-        return {}
+    return next((file for file in files if file.is_file()), None)
+
+
+def _read_defaults(file: Path) -> dict[str, Any]:
     try:
         table = (
             tomllib.loads(file.read_text(encoding="utf-8-sig"))
