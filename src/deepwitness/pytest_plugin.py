@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 import pytest
 
 from deepwitness.core.errors import InputError
+from deepwitness.core.printable import printable_lines
 
 if TYPE_CHECKING:
     from deepwitness.api.asserting import Witness
@@ -26,7 +27,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         ("out", "DIR", "The suite's folder; by default a new one in deepwitness-runs."),
         ("fail-under", "PERCENT", "Fail below this share of what is not unreachable."),
     ):
-        group.addoption(f"--deepwitness-{name}", metavar=metavar, help=help)
+        action = "append" if metavar == "NAMES" else "store"  # A repeated list adds up.
+        group.addoption(f"--deepwitness-{name}", action=action, metavar=metavar, help=help)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -74,4 +76,4 @@ def witness(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFac
 
 
 def _fail(message: str) -> NoReturn:
-    pytest.fail(message, pytrace=False)
+    pytest.fail(printable_lines(message), pytrace=False)

@@ -5,11 +5,14 @@ import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 from inspect import signature
+from typing import Any
 
 from deepwitness.cli.commands import app, deepconcolic
 from deepwitness.core.errors import InputError
+from deepwitness.core.printable import printable_lines
 
 BAD_INPUT = 2
 BUG = 3
@@ -21,22 +24,30 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    format_warning = warnings.formatwarning
+
+    def format_safely(*parts: Any, **named: Any) -> str:
+        """Another library's warning may quote a name from the user's files."""
+        return printable_lines(format_warning(*parts, **named))
+
+    warnings.formatwarning = format_safely
     try:
         app(
             _joined(sys.argv[1:] if arguments is None else arguments),
             prog_name="deepwitness",
         )
     except (InputError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable_lines(f"error: {error}"), file=sys.stderr)
         sys.exit(BAD_INPUT)
     except Exception:
-        traceback.print_exc()
+        print(printable_lines(traceback.format_exc()), end="", file=sys.stderr)
         print(
             "\nerror: this is a bug in deepwitness. Please report it with the text above.",
             file=sys.stderr,
         )
         sys.exit(BUG)
     finally:
+        warnings.formatwarning = format_warning
         try:
             sys.stdout.flush()
         except OSError:

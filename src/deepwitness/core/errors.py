@@ -4,12 +4,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+from deepwitness.core.printable import printable_lines
+
 
 class InputError(ValueError):
     """A model, data set, suite or option that cannot be used.
 
     The message names the thing, the cause and the remedy. The command line exits with code 2.
     """
+
+    def __str__(self) -> str:
+        """Return the message, made safe to print: it may quote names from the user's files."""
+        return printable_lines(super().__str__())
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
