@@ -1,11 +1,14 @@
 """Where a run's suite goes."""
 
 import itertools
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
 from deepwitness.api.options import PathLike
 from deepwitness.core.errors import InputError
+from deepwitness.reports.documents import report_file
+from deepwitness.reports.files import REPORT, check_replaceable
 from deepwitness.suite.database import FILE_NAME
 
 RUNS = Path("deepwitness-runs")
@@ -16,8 +19,19 @@ def holds_suite(out: PathLike | None) -> bool:
 
 
 def refuse_overwriting(out: PathLike | None, remedy: str = "Choose another --out.") -> None:
+    """Refuse a folder for a new suite, if it holds a suite or something in its report's place."""
     if holds_suite(out):
         raise InputError(f"{out} holds a suite already.\n{remedy}")
+    check_reports(out)
+
+
+def check_reports(out: PathLike | None, further: Sequence[str] = ()) -> None:
+    """Refuse a folder in which the HTML report, or a `further` one, would replace a user's file."""
+    if out is None:
+        return
+    folder = Path(out)
+    for file in (report_file(folder / FILE_NAME), *(folder / name for name in further)):
+        check_replaceable(file, REPORT, "Move it, or choose another folder for the run.")
 
 
 def out_folder(out: PathLike | None) -> Path:

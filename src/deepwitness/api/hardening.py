@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from deepwitness.api import jobs, options, preparing
+from deepwitness.api import folders, jobs, options, preparing
 from deepwitness.api.options import Columns, Limits, Number, Numbers, PathLike
 from deepwitness.api.retraining import Retraining
 from deepwitness.campaign import stored_failures
@@ -95,6 +95,11 @@ def harden(
 
     checkpoint = job.checkpoint()
     checkpoint.check()
+    if foreign := checkpoint.foreign_files():
+        raise InputError(
+            f"{foreign[0]} is not the model that this training wrote, and deepwitness will not "
+            "replace it.\nMove it, or choose another --out."
+        )
     course = Course(trainee, job.inputs, job.targets, ball, job.rng, partial(job.failures, suites))
     loss, terminal = choice.build(course), Terminal(verbose)
     with exclusive(job.folder):
@@ -113,8 +118,10 @@ def harden(
                 )
         except KeyboardInterrupt:
             terminal.line("Model", f"{trainee.write(job.folder)[0]}, as far as it has come")
+            checkpoint.record_model()
             raise
         seconds, (file, source) = limit.elapsed, trainee.write(job.folder)
+        checkpoint.record_model()
         drawn = np.sort(
             np.random.default_rng(random_seed).permutation(len(job.held.data))[:attacked]
         )
@@ -156,6 +163,9 @@ def _check_options(given: preparing.Arguments, idle_failures: bool) -> None:
             f"{out} is not an empty folder, and no model is overwritten.\n"
             "Choose another --out, or pass --resume if it holds an unfinished training."
         )
+    for pattern in ("before", "after", "failures-*") if out is not None else ():
+        for folder in Path(out).glob(pattern):
+            folders.check_reports(folder)
 
 
 def _doubts(before: Standing, after: Standing) -> Iterator[str]:

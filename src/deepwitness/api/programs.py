@@ -18,8 +18,8 @@ from deepwitness.core.results import Interrupted
 from deepwitness.programs import covering, targets
 from deepwitness.programs.generation.messages import Contract
 from deepwitness.programs.program import Program
+from deepwitness.reports import files
 from deepwitness.reports import programs as reports
-from deepwitness.reports.files import replacing
 from deepwitness.reports.lines import Lines
 from deepwitness.suite.programs import ProgramSuite, Record, store
 
@@ -93,6 +93,7 @@ def test(
     )
     if found.function is None:
         raise InputError(f"{found.text} names no function.\nGive one, as in {found.text}:name.")
+    _check_test_file(found, "code test", out, test_file)
     settings["features"] = options.names(features)
     program = Program(
         found, options.names(criterion) or [""], settings["features"], for_search=True
@@ -135,6 +136,7 @@ def mutate(
         raise InputError(
             f"--types and --pre are about one function.\nName it, as in {found.text}:name."
         )
+    _check_test_file(found, "code mutate", out, test_file)
     settings |= {"command": _words(command or ()), "folder": str(Path.cwd())}
     mutation = Mutation(Program(found, ["node"]), contract, search)
     record = mutation.run(settings["command"], settings["folder"], limits)
@@ -159,7 +161,7 @@ def translate(
     from deepwitness.programs import networks
 
     path, title = Path(file), "A network that deepwitness has written out."
-    _refuse_foreign(path, f'"""{title}')
+    files.check_destination(path, files.TRANSLATION)
     unset = dict.fromkeys(("output", "mean", "std", "tolerance", "classes"))
     loaded = prepare_model({"model": model, "weights": weights, "trust": trust, **unset})
     if not isinstance(loaded, GraphModel):
@@ -168,7 +170,7 @@ def translate(
             "Only dense layers and ReLUs can be written out."
         )
     source, neurons = networks.as_source(loaded.graph, title)
-    with replacing(path) as stream:
+    with files.replacing(path) as stream:
         stream.write(source.encode())
     Lines(verbose).line("Written", f"{path}:{networks.FUNCTION}, with {neurons:,} neurons")
     return TranslateResult(
@@ -212,11 +214,7 @@ def conclude(
         "python": platform.python_version(),
     }
     if written:
-        name = (target.function or Path(target.location).stem).replace(".", "_").strip("_")
-        file = Path(
-            test_file
-            or folder / f"test_{name}_{'mutants' if 'mutate' in command else 'generated'}.py"
-        )
+        file = Path(test_file or _default_test_file(target, folder, command))
         settings["test_file"] = str(file.resolve()) if test_file else file.name
     sources = {own.name: own.text for own in target.files}
     store(
@@ -229,7 +227,7 @@ def conclude(
     if written:
         from deepwitness.programs.generation.pytest_file import render
 
-        with replacing(file) as stream:
+        with files.replacing(file) as stream:
             stream.write(render(written, file).encode(errors="backslashreplace"))
     result = reports.summarise(suite := ProgramSuite(folder))
     reports.write_report(suite)
@@ -242,7 +240,6 @@ def conclude(
 def _generation(
     given: Mapping[str, Any], seconds: float
 ) -> tuple[Contract, "Settings", Budget, dict[str, Any]]:
-    from deepwitness.programs.generation.pytest_file import HEADER
     from deepwitness.programs.generation.search import GENERATORS, Settings
 
     def texts(key: str) -> tuple[str, ...]:
@@ -252,8 +249,6 @@ def _generation(
         )
 
     folders.refuse_overwriting(given["out"])
-    if given["test_file"] is not None:
-        _refuse_foreign(Path(given["test_file"]), HEADER)
     if reference := given.get("reference"):
         if (other := targets.find(reference)).function is None:
             raise InputError(f"--reference takes file.py:function, not {reference!r}.")
@@ -284,11 +279,20 @@ def _generation(
     )
 
 
-def _refuse_foreign(file: Path, header: str) -> None:
-    if not file.parent.is_dir():
-        raise InputError(f"{file} cannot be written: its folder does not exist.")
-    if file.exists() and not file.read_bytes().startswith(header.encode()):
-        raise InputError(f"{file} exists, and deepwitness did not write it.\nChoose another name.")
+def _default_test_file(target: targets.Target, folder: PathLike, command: str) -> Path:
+    name = (target.function or Path(target.location).stem).replace(".", "_").strip("_")
+    ending = "mutants" if command == "code mutate" else "generated"
+    return Path(folder, f"test_{name}_{ending}.py")
+
+
+def _check_test_file(
+    target: targets.Target, command: str, out: PathLike | None, test_file: PathLike | None
+) -> None:
+    if test_file is not None:
+        files.check_destination(Path(test_file), files.TEST_FILE)
+    elif out is not None:
+        remedy = "Name another with --test-file, or choose another --out."
+        files.check_replaceable(_default_test_file(target, out, command), files.TEST_FILE, remedy)
 
 
 def _words(command: str | Sequence[PathLike]) -> list[str]:

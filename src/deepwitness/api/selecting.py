@@ -23,7 +23,7 @@ from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import SelectResult
 from deepwitness.core.task import Regression
 from deepwitness.criteria.parts.surprise import Surprise
-from deepwitness.reports.files import replacing
+from deepwitness.reports.files import check_destination, replacing
 from deepwitness.reports.formats import write_report
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.database import is_suite
@@ -90,6 +90,8 @@ def select(
     else:
         if out is not None and (Path(out).suffix != ".npz" or Path(out).exists()):
             raise InputError(f"--out is {out}.\nName an .npz file that does not exist yet.")
+        if out is not None:
+            check_destination(Path(out))
         result = _select_inputs(given, preparing.prepare(given), count)
     Terminal(verbose).selection(result)
     return result

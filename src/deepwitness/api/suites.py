@@ -12,6 +12,7 @@ from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import ExportResult, ReplayResult, ReportResult
 from deepwitness.reports import export as exporting
 from deepwitness.reports import failure_files, programs, risks, wording
+from deepwitness.reports.files import EXPORT, check_destination
 from deepwitness.reports.formats import write_report
 from deepwitness.reports.terminal import Terminal
 from deepwitness.risks.parts import record
@@ -81,8 +82,11 @@ def export(
     adds `covered` and `unreachable`, with a boolean per requirement. A `.csv` file gets the
     failures alone, and a folder their pictures.
     """
+    path = Path(file)
+    if path.suffix in (".npz", ".csv"):
+        check_destination(path, EXPORT)
     with Suite(suite) as stored:
-        path, failures, notes = Path(file), len(stored.failures), list[str]()
+        failures, notes = len(stored.failures), list[str]()
         if path.suffix == ".npz":
             exporting.export(stored, path, criterion)
         elif criterion is not None:

@@ -1,6 +1,7 @@
 """`deepconcolic`: that tool's command line, run by `test`."""
 
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,11 +17,13 @@ from deepwitness.data.loading import Reading, load_data
 from deepwitness.data.named import find_data_set
 from deepwitness.models.keras.formats import read_saved
 from deepwitness.reports.export import export_pictures
+from deepwitness.reports.files import EXPORT, check_replaceable
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
 
 CRITERIA = {"nc": ("nc", "auto"), "ssc": ("ssc", "auto"), "ssclp": ("ssc", "concolic-lp")}
 """Each of that tool's, as our criterion and generator."""
+PICTURE_NAME = re.compile(r"\d+-(ok|adv|original)-.*\.png", re.IGNORECASE)
 
 
 def deepconcolic(
@@ -58,7 +61,7 @@ def deepconcolic(
         eps = math.floor(share * (pixel_ids(load_data(data, Reading(first=1)).shape).max() + 1))
     if not share or not eps:
         raise InputError(f"--norm-factor {share:g} lets nothing change.\nPass a larger one.")
-    folders.refuse_overwriting(outputs, "Choose another --outputs.")
+    _check_outputs(Path(outputs))
     settings: dict[str, Any] = {
         "eps": eps,
         "norm": norm,
@@ -76,6 +79,16 @@ def deepconcolic(
     with Suite(result.suite) as suite:
         terminal.line("Saved", export_pictures(suite, result.suite, everything=save_all_tests))
     return result
+
+
+def _check_outputs(folder: Path) -> None:
+    """Refuse a folder with a file that the run could replace, such as DeepConcolic's own."""
+    remedy = "Choose another --outputs."
+    folders.refuse_overwriting(folder, remedy)
+    check_replaceable(folder / "tests.npz", EXPORT, remedy)
+    for file in folder.glob("*"):
+        if PICTURE_NAME.fullmatch(file.name):
+            check_replaceable(file, remedy=remedy)
 
 
 def _layers(model: Path, data: Any, wanted: Sequence[str]) -> str:

@@ -30,6 +30,7 @@ from deepwitness.core.results import RadiusResult, VerifyResult
 from deepwitness.data.columns import feature_names
 from deepwitness.oracles import ORACLES
 from deepwitness.reports import proofs
+from deepwitness.reports.files import RESULT, check_destination
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.writer import exclusive, writing
@@ -90,10 +91,8 @@ def verify(
     given = dict(locals())
     mode = questions.choose_mode(given)
     settings: dict[str, Any] = _settings(given) | {"mode": mode}
-    if result is not None and (Path(result).is_dir() or not Path(result).parent.is_dir()):
-        raise InputError(
-            f"{result} cannot be written.\nGive --result a file in a folder that exists."
-        )
+    if result is not None:
+        check_destination(Path(result), RESULT)
     if mode != questions.LOCAL:
         return _answer(given, settings)
     with machines(given) as crew:

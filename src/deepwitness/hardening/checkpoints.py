@@ -1,5 +1,6 @@
 """The state of a training, in a file from which it goes on."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from torch import Tensor
 from deepwitness.core.errors import InputError, first_line
 
 FILE_NAME = "checkpoint.safetensors"
+MODEL_NAMES = "model.onnx", "weights.safetensors", "model"
+"""The places beside the checkpoint where the trained model may be written."""
 MOMENTS = "step", "exp_avg", "exp_avg_sq"
 
 
@@ -29,9 +32,16 @@ class Checkpoint:
             tensors |= {
                 f"{index}.{key}": part.detach().cpu().contiguous() for key, part in parts.items()
             }
-        draft = self.file.with_suffix(".new")
-        draft.write_bytes(save(tensors, self.job | {"progress": json.dumps([steps, seconds])}))
-        draft.replace(self.file)
+        written = self._read()[1].get("written") if self.file.exists() else "{}"
+        progress = json.dumps([steps, seconds])
+        metadata = {"progress": progress, "written": written or json.dumps(self._model_files())}
+        self._save(tensors, self.job | metadata)
+
+    def record_model(self) -> None:
+        """Note the files of the model that has just been written, which a resumed run replaces."""
+        if self.file.exists():
+            tensors, metadata = self._read()
+            self._save(tensors, metadata | {"written": json.dumps(self._model_files())})
 
     def check(self) -> None:
         stored = self._read()[1] if self.file.exists() else self.job
@@ -40,6 +50,18 @@ class Checkpoint:
                 f"{self.file} was made with another {what}, so it cannot be resumed.\n"
                 "Repeat the first run's arguments, or choose another --out."
             )
+
+    def foreign_files(self) -> list[Path]:
+        """Return the files in the trained model's place that this training did not write."""
+        written = self._read()[1].get("written") if self.file.exists() else "{}"
+        if written is None:  # An earlier release kept no list, and wrote its model there.
+            return []
+        digests = json.loads(written)
+        return [
+            self.file.parent / name
+            for name, digest in self._model_files().items()
+            if digests.get(name) != digest
+        ]
 
     def restore(self, optimiser: torch.optim.Adam) -> tuple[int, float]:
         """The steps and seconds so far."""
@@ -54,6 +76,21 @@ class Checkpoint:
         optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
         steps, seconds = json.loads(stored["progress"])
         return steps, seconds
+
+    def _model_files(self) -> dict[str, str]:
+        """Return the SHA-256 of each file in the trained model's place, by its relative path."""
+        folder, digests = self.file.parent, {}
+        for name in MODEL_NAMES:
+            for file in filter(Path.is_file, [folder / name, *folder.glob(f"{name}/*")]):
+                with file.open("rb") as stream:
+                    digest = hashlib.file_digest(stream, "sha256").hexdigest()
+                digests[file.relative_to(folder).as_posix()] = digest
+        return digests
+
+    def _save(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        draft = self.file.with_suffix(".new")
+        draft.write_bytes(save(tensors, metadata))
+        draft.replace(self.file)
 
     def _read(self) -> tuple[dict[str, Tensor], dict[str, str]]:
         try:

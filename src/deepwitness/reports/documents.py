@@ -12,9 +12,10 @@ import jinja2
 from markupsafe import Markup
 
 from deepwitness.core.errors import InputError
+from deepwitness.core.printable import printable, printable_lines
 from deepwitness.core.results import Result
 from deepwitness.reports import wording
-from deepwitness.reports.files import replacing
+from deepwitness.reports.files import REPORT, check_replaceable, replacing
 from deepwitness.suite.database import FILE_NAME
 
 PASSED, FAILED, SKIPPED = "system-out", "failure", "skipped"
@@ -23,13 +24,7 @@ Row = tuple[str, str, str, str]
 
 MARK = "<!-- deepwitness -->"
 """By which a bot can find its earlier comment."""
-MARKS = {
-    ".html": b"<title>deepwitness",
-    ".json": b'"stop_reason"',
-    ".xml": b'<testsuites name="deepwitness"',
-    ".md": MARK.encode(),
-}
-"""What tells an earlier report from another file of the user's."""
+SUFFIXES = ".html", ".json", ".xml", ".md"
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
@@ -59,12 +54,11 @@ def report_file(suite: Path) -> Path:
 def write(
     suite: Any, result: Result, formats: Mapping[str, Callable[..., str]], file: Path | None
 ) -> Path:
-    """Only the report beside the suite replaces whatever is there."""
+    """Write the report to `file` in the format of its suffix, or as HTML beside the suite."""
     target = file or report_file(suite.file)
-    if (mark := MARKS.get(target.suffix)) is None:
-        raise InputError(f"{target} is in no format of reports.\nEnd it in {', '.join(MARKS)}.")
-    if file and file.is_file() and mark not in (file.read_bytes() or mark):
-        raise InputError(f"{file} is not an earlier report.\nChoose another name.")
+    if target.suffix not in SUFFIXES:
+        raise InputError(f"{target} is in no format of reports.\nEnd it in {', '.join(SUFFIXES)}.")
+    check_replaceable(target, REPORT, "Move it, or give the report another name.")
     if target.suffix == ".json":
         text = json.dumps(result.to_dict(), indent=1) + "\n"
     else:
@@ -93,7 +87,7 @@ def junit(title: str, rows: Sequence[Row], seconds: float, notes: Sequence[str])
         ElementTree.SubElement(case, outcome, said).text = message
     ElementTree.SubElement(tests, PASSED).text = "\n".join(notes)
     ElementTree.indent(root)
-    text = _NOT_IN_XML.sub("\ufffd", ElementTree.tostring(root, "unicode"))
+    text = _NOT_IN_XML.sub("\ufffd", printable_lines(ElementTree.tostring(root, "unicode")))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
 
 
@@ -124,6 +118,6 @@ def markdown(
 
 def _text(text: str) -> str:
     """On one line, and with no markup, link or mention."""
-    plain = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", " ".join(text.split()))
+    plain = re.sub(r"[\\`*_\[\]|~$]", r"\\\g<0>", printable(" ".join(text.split())))
     # Code hosts find links and mentions even in escaped text, but not across a word joiner.
     return re.sub(r"@|#|:(?=//)|www(?=\.)", r"\g<0>&NoBreak;", escape(plain, quote=False))

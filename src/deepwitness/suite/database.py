@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -60,10 +61,10 @@ def in_memory() -> sqlite3.Connection:
 
 def publish(connection: sqlite3.Connection, file: Path) -> None:
     """The file appears whole or not at all."""
-    draft = file.with_name(f"{file.name}.new")
+    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
     # A removed suite's log must not be taken for this one's.
-    for leftover in (draft, *(file.with_name(f"{file.name}-{end}") for end in ("wal", "journal"))):
-        leftover.unlink(missing_ok=True)
+    for ending in ("wal", "journal"):
+        file.with_name(f"{file.name}-{ending}").unlink(missing_ok=True)
     try:
         with closing(sqlite3.connect(draft)) as copy:
             copy.execute("PRAGMA journal_mode = OFF")
