@@ -1,6 +1,9 @@
 """Hugging Face models of text and of audio. They see each input without its padding."""
 
+import inspect
+from collections import defaultdict
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.audio import recording
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
 from deepwitness.models.hugging_face import HuggingFace, download, library
@@ -16,7 +20,11 @@ from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.taps import Survey, Visitor
 
 TEXTS_AT_ONCE = 32
-CUT_SHORT = "Warning: some texts are longer than the model takes, so it sees only their start."
+CUT_SHORT = "Some texts are longer than the model takes, so its tokenizer truncates them."
+NO_LIMIT = 10**9
+"""A number of tokens that no text has. A tokenizer without a limit states an even larger one."""
+_POSITIONS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
+"""The names under which a configuration states how many positions the model has."""
 
 
 def open_hugging_face(name: str, trust: bool) -> Source:
@@ -39,7 +47,21 @@ def open_hugging_face(name: str, trust: bool) -> Source:
     return HuggingFace(name, trust)
 
 
-class _Logits(nn.Module):
+class _TextLogits(nn.Module):
+    """Takes (texts, fields, tokens), where the fields are the tokenizer's, such as `input_ids`."""
+
+    def __init__(self, model: Any, fields: list[str]) -> None:
+        super().__init__()
+        self.model, self.fields = model, fields
+
+    def forward(self, inputs: Tensor) -> Any:
+        named = {name: inputs[:, row].long() for row, name in enumerate(self.fields)}
+        return self.model(**named).logits
+
+
+class _AudioLogits(nn.Module):
+    """Takes one waveform, and normalises it if the model's feature extractor does."""
+
     def __init__(self, model: Any, normalises: bool) -> None:
         super().__init__()
         self.model, self.normalises = model, normalises
@@ -47,18 +69,17 @@ class _Logits(nn.Module):
     def forward(self, inputs: Tensor) -> Any:
         if self.normalises:
             inputs = (inputs - inputs.mean()) / (inputs.var(correction=0) + 1e-7).sqrt()
-        return self.model(
-            inputs.long() if self.model.main_input_name == "input_ids" else inputs
-        ).logits
+        return self.model(inputs).logits
 
 
 class _Sequences(TorchModule):
     kind, varies = "huggingface", True
 
-    def __init__(self, name: str, model: Any, normalises: bool = False) -> None:
-        super().__init__(_Logits(model, normalises).eval())
-        self.name, self.batch, self._model = name, 1, model
-        self.class_names = tuple(label for _, label in sorted(model.config.id2label.items()))
+    def __init__(self, name: str, logits: _TextLogits | _AudioLogits) -> None:
+        super().__init__(logits.eval())
+        self.name, self.batch, self._model = name, 1, logits.model
+        labels = self._model.config.id2label
+        self.class_names = tuple(label for _, label in sorted(labels.items()))
 
     def build(self, *_: Any) -> NoReturn:
         raise UnfitError("takes inputs of any length")
@@ -84,32 +105,81 @@ class Text(_Sequences):
             raise InputError(
                 f"{name} has no tokenizer.\nSave it there: tokenizer.save_pretrained(folder)."
             )
-        super().__init__(name, model)
-        positions = getattr(model.config, "max_position_embeddings", None) or 10**6
-        self._tokenizer, self._longest = tokenizer, min(tokenizer.model_max_length, positions)
+        # Some families need more than the ids: XLNet, for one, marks its last token by its type.
+        taken = inspect.signature(model.forward).parameters
+        further = [own for own in ("attention_mask", "token_type_ids") if own in taken]
+        self._fields = ["input_ids", *(own for own in further if own in tokenizer("text"))]
+        super().__init__(name, _TextLogits(model, self._fields))
+        self._tokenizer, self._config = tokenizer, model.config.get_text_config()
         self.only_regresses = model.config.problem_type == "regression"
 
     def run(self, inputs: Array) -> Array:
-        """Texts of one length run together, so that no padding is needed."""
-        tokens, outputs = (
-            self._tokens(decode(inputs)),
-            np.zeros((len(inputs), len(self.class_names))),
-        )
-        lengths = np.array([*map(len, tokens)])
-        for length in np.unique(lengths):
-            rows = np.flatnonzero(lengths == length)
-            for own in np.array_split(rows, -(-len(rows) // TEXTS_AT_ONCE)):
-                outputs[own] = self._call(np.array([tokens[row] for row in own], dtype=np.float32))
+        """Return the logits that each text gets alone. Only texts that need no padding share a
+        batch, so the side and the token that a model pads with never matter."""
+        tokens = self._tokens(decode(inputs))
+        end_token = getattr(self._config, "eos_token_id", None)
+        groups = defaultdict(list)
+        for row, fields in enumerate(tokens):
+            # BART and T5 refuse a batch whose texts hold different numbers of end tokens.
+            groups[fields.shape[1], int(np.isin(fields[0], end_token).sum())].append(row)
+        # A decoder without a padding token refuses any batch of more than one text.
+        size = 1 if getattr(self._config, "pad_token_id", None) is None else TEXTS_AT_ONCE
+        outputs = np.zeros((len(inputs), len(self.class_names)))
+        for rows in groups.values():
+            for start in range(0, len(rows), size):
+                batch = rows[start : start + size]
+                outputs[batch] = self._call(np.stack([tokens[row] for row in batch]))
         return outputs
 
     def _unpadded(self, one: Tensor) -> Tensor:
-        return torch.tensor(self._tokens(decode(one.detach().cpu().numpy())), dtype=torch.float32)
+        return torch.from_numpy(np.stack(self._tokens(decode(one.detach().cpu().numpy()))))
 
-    def _tokens(self, texts: list[str]) -> list[list[int]]:
-        tokens = self._tokenizer(texts, truncation=True, max_length=self._longest)["input_ids"]
-        if max(map(len, tokens)) == self._longest and CUT_SHORT not in self.notes:
+    def _tokens(self, texts: list[str]) -> list[Array]:
+        """Return the (fields, tokens) of each text, truncated to what the model takes."""
+        limit = min(int(self._tokenizer.model_max_length), NO_LIMIT)
+        tokens = self._encode(texts, limit + 1)
+        longest = max(own.shape[1] for own in tokens)
+        if min(longest, limit) > min(self._possible_limits, default=NO_LIMIT):
+            limit = min(limit, self._model_limit)
+        if longest <= limit:
+            return tokens
+        if CUT_SHORT not in self.notes:
             self.notes.append(CUT_SHORT)
-        return [own or [0] for own in tokens]
+        return self._encode(texts, limit)
+
+    def _encode(self, texts: list[str], limit: int) -> list[Array]:
+        encoded = self._tokenizer(texts, truncation=True, max_length=limit)
+        # No model runs on zero tokens, which remain when a text's only word is left out.
+        return [
+            np.array(
+                [encoded[name][row] or [name == "attention_mask"] for name in self._fields],
+                dtype=np.float32,
+            )
+            for row in range(len(texts))
+        ]
+
+    @cached_property
+    def _possible_limits(self) -> list[int]:
+        """The lengths at which the configuration suggests that the model ends, longest first."""
+        stated = (getattr(self._config, name, None) for name in _POSITIONS)
+        positions = next((own for own in stated if own is not None), -1)
+        if positions <= 0:  # XLNet states -1 for no limit, and T5 states nothing.
+            return []
+        # RoBERTa and its relatives count positions from behind the padding token's id.
+        shifted = positions - (getattr(self._config, "pad_token_id", None) or 0) - 1
+        return [positions, shifted] if shifted > 0 else [positions]
+
+    @cached_property
+    def _model_limit(self) -> int:
+        """The most tokens on which the model runs. The configuration does not settle this, since
+        models with relative or rotary positions run beyond the number that it states."""
+        positions = self._possible_limits[0]
+        for length in (positions + 1, *self._possible_limits):
+            (fields,) = self._encode(["text " * length], length)
+            with suppress(IndexError, RuntimeError, ValueError), torch.no_grad():
+                _TextLogits(self._model, self._fields)(torch.from_numpy(fields[None]))
+                return NO_LIMIT if length > positions else length
+        return positions
 
 
 class Audio(_Sequences):
@@ -119,16 +189,26 @@ class Audio(_Sequences):
                 f"{name} does not take a plain waveform.\n"
                 "Wrap it and its processor in a function of a batch, and give file.py:function."
             )
-        super().__init__(name, model, extractor.do_normalize)
+        super().__init__(name, _AudioLogits(model, extractor.do_normalize))
         self.rate: int = extractor.sampling_rate
 
     def _call(self, inputs: Array) -> Array:
         return super()._call(self._unpadded(torch.from_numpy(inputs)).numpy())
 
     def _unpadded(self, one: Tensor) -> Tensor:
-        """Its first layers need a tenth of a second."""
-        end, least = len(np.trim_zeros(one.detach().cpu().numpy()[0], "b")), self.rate // 10
-        return nn.functional.pad(one[:, :end], (0, max(least - end, 0)))
+        """Return the recording alone. One too short to fill a frame is lengthened with zeros."""
+        length = len(recording(one.detach().cpu().numpy()[0]))
+        missing = max(_samples_in_a_frame(self._model.config) - length, 0)
+        return nn.functional.pad(one[:, :length], (0, missing))
+
+
+def _samples_in_a_frame(config: Any) -> int:
+    """Return the receptive field of the model's first convolutions, and of SEW's pooling."""
+    samples: int = getattr(config, "squeeze_factor", 1)
+    layers = zip(config.conv_kernel, config.conv_stride, strict=True)
+    for kernel, stride in reversed(list(layers)):
+        samples = (samples - 1) * stride + kernel
+    return samples
 
 
 class Speech(Audio):
