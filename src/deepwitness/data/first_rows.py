@@ -1,14 +1,20 @@
 """Which inputs `--first N` takes. From data that is sorted by label, it takes them throughout."""
 
+from collections.abc import Sized
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils import data as torch_data
 
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.data.dataset import Dataset
+from deepwitness.data.loaders import read_loader
+from deepwitness.data.pixels import Target
 from deepwitness.data.rows import Rows
+
+PROBED_ROWS = 32
+"""How many rows of a PyTorch dataset are read to see whether it is sorted by label."""
 
 
 def first_inputs(data: Dataset, first: int | None) -> Dataset:
@@ -63,23 +69,45 @@ def spread_note(rows: Array) -> str:
     return f"The data is sorted by label, so --first takes inputs from all of it: rows {listed}."
 
 
-def loader_rows(source: Any, count: int) -> tuple[Any, Array] | None:
-    """Return a PyTorch dataset or loader of `count` evenly spaced rows, and those rows.
+class Subset(NamedTuple):
+    """A PyTorch dataset or loader of some rows of another one, and those rows."""
 
-    Return None if the source cannot be indexed, shuffles, or has no more rows than that.
+    source: Any
+    rows: Array
+
+
+def spread_loader(source: Any, first_labels: Array | None, target: Target) -> Subset | None:
+    """Return as many rows from all of a PyTorch dataset as were read, if it is sorted by label.
+
+    Reading every label would load every input, so a few evenly spaced rows stand for the rest.
     """
+    if first_labels is None or len(first_labels) < 2 or not _rises(first_labels):
+        return None
+    if (subset := _subset(source, len(first_labels))) is None:
+        return None
+    probe = _subset(source, PROBED_ROWS)
+    labels = read_loader(probe.source if probe else source, target, None)[1]
+    return subset if labels is not None and _rises(labels) and labels[0] != labels[-1] else None
+
+
+def _rises(labels: Array) -> bool:
+    return labels.size == len(labels) and bool((labels[1:] >= labels[:-1]).all())
+
+
+def _subset(source: Any, count: int) -> Subset | None:
+    """Return evenly spaced rows, unless the source has no more, shuffles or cannot be indexed."""
     is_loader = isinstance(source, torch_data.DataLoader)
     in_order = is_loader and isinstance(source.sampler, torch_data.SequentialSampler)
     dataset = source.dataset if in_order and source.batch_size else source
-    if not isinstance(dataset, torch_data.Dataset) or not hasattr(dataset, "__len__"):
+    if not isinstance(dataset, torch_data.Dataset) or not isinstance(dataset, Sized):
         return None
     if isinstance(dataset, torch_data.IterableDataset) or len(dataset) <= count:
         return None
     rows = evenly_spaced(len(dataset), count)
-    subset = torch_data.Subset(dataset, rows.tolist())
+    subset: Any = torch_data.Subset(dataset, rows.tolist())
     if is_loader:
-        return torch_data.DataLoader(subset, source.batch_size, collate_fn=source.collate_fn), rows
-    return subset, rows
+        subset = torch_data.DataLoader(subset, source.batch_size, collate_fn=source.collate_fn)
+    return Subset(subset, rows)
 
 
 class _Reordered:

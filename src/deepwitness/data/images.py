@@ -12,6 +12,7 @@ from PIL import Image
 from deepwitness.core import limits
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError
+from deepwitness.data.first_rows import spread_note, spread_rows
 from deepwitness.data.image_folders import find_images
 from deepwitness.data.pixels import FORMATS, SIDEWAYS, Survey, Target, decoding, orientation, pixels
 from deepwitness.data.rows import Rows
@@ -34,6 +35,8 @@ class Images:
     label_names: tuple[str, ...]
     """All labels or class folders, sorted, whether or not an input has them."""
     notes: list[str]
+    source_rows: Array | None = None
+    """Each input's place among all images of the folder, if they are not the first ones."""
 
 
 def is_image(path: Path) -> bool:
@@ -55,7 +58,10 @@ def read_images(
 ) -> Images:
     """Read a folder of images, or one image file."""
     found = find_images(path, labels, label)
-    files, notes, survey = found.files[:first], found.notes, Survey(target)
+    texts = None if found.labels is None else np.array(found.labels, dtype=str)
+    spread = None if texts is None else spread_rows(texts, first)
+    chosen = np.arange(len(found.files))[:first] if spread is None else spread
+    files, survey = [found.files[row] for row in chosen], Survey(target)
     paths = [found.folder / file for file in files]
     for file in paths:
         with _opened(file) as image:
@@ -65,11 +71,12 @@ def read_images(
         if image.format == "PNG":  # Decoding skips the checksums.
             with _opened(file) as image:
                 image.verify()
-    if found.labels and (used := len(set(found.labels[:first]))) < len(set(found.labels)):
-        notes = [*notes, f"--first takes the images by name, and these have {used} of the labels."]
+    notes = [*found.notes, *survey.notes]
+    if spread is not None:
+        notes.append(spread_note(spread))
     rows = _ImageRows(paths, replace(target, channels=survey.channels))
-    texts = None if found.labels is None else np.array(found.labels[:first], dtype=str)
-    return Images(rows, files, texts, found.label_names, [*notes, *survey.notes])
+    texts = None if texts is None else texts[chosen]
+    return Images(rows, files, texts, found.label_names, notes, spread)
 
 
 class _ImageRows:
