@@ -18,7 +18,7 @@ from deepwitness.campaign.setup import Setup, check
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import MAX_CHANNELS
-from deepwitness.core.task import task_for
+from deepwitness.core.task import Task
 from deepwitness.data.class_names import read_class_names
 from deepwitness.data.columns import feature_names, stored_columns
 from deepwitness.data.constraints import Constraints
@@ -29,8 +29,10 @@ from deepwitness.data.ranges import Bounds
 from deepwitness.models.devices import Device
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.loading import PROBES, load_model, sample_count
+from deepwitness.models.model_errors import ModelError, ShapeError
 from deepwitness.models.opening import open_source
-from deepwitness.models.source import ShapeError, Source
+from deepwitness.models.source import Source
+from deepwitness.models.task_names import named_task
 from deepwitness.suite.database import is_suite
 from deepwitness.suite.reader import Suite
 
@@ -96,8 +98,8 @@ def _prepare(given: Arguments, train_extremes: Bounds | None = None) -> Setup:
         raise InputError(f"--eps in dB is for audio, and {data.name} holds none.\nGive WAV files.")
     try:
         return _fit(given, source, data)
-    except ShapeError as error:
-        if data.columns:
+    except ModelError as error:
+        if data.columns and isinstance(error, ShapeError):
             raise ShapeError(error.finding, _table_remedy(data)) from None
         if not data.files or data.medium or reading.target.channels or source.resize:
             raise
@@ -105,7 +107,10 @@ def _prepare(given: Arguments, train_extremes: Bounds | None = None) -> Setup:
         other = replace(reading.target, channels=1 if data.shape[2] == 3 else 3)
         try:
             return _fit(given, source, load_data(given["data"], replace(reading, target=other)))
-        except ShapeError:
+        except ModelError as second:
+            for own in (error, second):
+                if not isinstance(own, ShapeError):
+                    raise own from own.__cause__
             remedy = "Pass the size of the model's images as --size HEIGHT WIDTH."
             raise ShapeError(error.finding, remedy) from None
 
@@ -128,7 +133,12 @@ def prepare_in_box(
     return _load(given, source, tuple(samples.shape[1:]), samples)
 
 
+def _task(given: Arguments) -> Task:
+    return named_task(given.get("task"), options.optional_number(given["tolerance"], "--tolerance"))
+
+
 def _open(given: Arguments) -> Source:
+    _task(given)  # A task that cannot be tested is refused before a model is loaded.
     output = None if given["output"] is None else str(given["output"])
     return open_source(given["model"], given["weights"], output, bool(given["trust"]))
 
@@ -140,8 +150,8 @@ def _fit(given: Arguments, source: Source, data: Dataset) -> Setup:
     model = _load(given, source, data.shape, samples)
     classes = _class_names(given["classes"])
     if classes or not (order := label_order.trained_order(model, data)):
-        return check(model, data, classes)
-    setup = check(replace(model, class_names=order), data, order)
+        return check(model, data, classes, given.get("task") is not None)
+    setup = check(replace(model, class_names=order), data, order, given.get("task") is not None)
     note = (
         f"Labels are numbered in the order {label_order.listed(order)}, which the model's answers "
         "follow; --classes gives another order."
@@ -165,7 +175,7 @@ def _load(
         shape,
         *options.normalisation(given["mean"], given["std"]),
         samples=samples,
-        task=task_for(options.optional_number(given["tolerance"], "--tolerance")),
+        task=_task(given),
         classes=_class_names(given["classes"]),
     )
     device = Device(given.get("device", "cpu"))
