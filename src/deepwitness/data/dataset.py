@@ -38,6 +38,8 @@ class Dataset:
     features: Features = field(default_factory=Features)
     files: list[str] = field(default_factory=list)
     """For images, each one's name."""
+    source_rows: Array | None = None
+    """Each input's row in the user's data, where --first did not take the first rows."""
     train: Callable[[], "Dataset"] | None = None
     """Reads the training data."""
     train_extremes: tuple[Array, Array] | None = None
@@ -79,7 +81,10 @@ class Dataset:
         labels = self.labels and replace(self.labels, values=self.labels.values[rows])
         raw = np.concatenate([self.raw[row : row + 1] for row in rows.tolist()])
         files = [self.files[row] for row in rows] if self.files else []
-        return replace(self, raw=raw, count=len(rows), labels=labels, files=files)
+        source_rows = None if self.source_rows is None else self.source_rows[rows]
+        return replace(
+            self, raw=raw, count=len(rows), labels=labels, files=files, source_rows=source_rows
+        )
 
     def required_range(self) -> tuple[Array, Array]:
         if self.is_text:

@@ -15,6 +15,7 @@ from deepwitness.data.columns import Column, find, plain
 from deepwitness.data.constraints import Constraints, constrained
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.files import labels_beside, read_inputs, read_labels
+from deepwitness.data.first_rows import first_inputs, spread_loader, spread_note
 from deepwitness.data.images import is_image, read_images
 from deepwitness.data.labels import Labels
 from deepwitness.data.loaders import is_loader, read_loader
@@ -36,7 +37,7 @@ def load_data(source: Any, reading: Reading | None = None) -> Dataset:
             own = replace(reading, labels=None, text=found.rate is None, rate=found.rate)
             if (train := _sequences(*_unpaired(reading.train, own))) is None:
                 raise InputError(f"--train is not of the same kind as {found.name}.")
-        return as_dataset(found, train, reading)
+        return first_inputs(as_dataset(found, train, replace(reading, first=None)), reading.first)
     if is_tabular(source, reading):
         return _table(source, reading)
     if reading.ignore:
@@ -132,7 +133,9 @@ def _images(path: Path, reading: Reading) -> Dataset:
     elif images.labels is not None:
         labels = Labels.of(images.labels, len(images.rows), str(path), images.label_names)
     data = _dataset(str(path), images.rows, labels, reading, images.notes)
-    return replace(data, files=images.files[: len(data)])
+    if data.source_rows is not None:
+        return replace(data, files=[images.files[row] for row in data.source_rows])
+    return replace(data, files=images.files[: len(data)], source_rows=images.source_rows)
 
 
 def _arrays(source: Any, reading: Reading) -> Dataset:
@@ -146,6 +149,11 @@ def _arrays(source: Any, reading: Reading) -> Dataset:
     elif is_loader(source):
         first = reading.first if reading.labels is None else None
         rows, own, notes = read_loader(source, reading.target, first)
+        if spread := spread_loader(source, own, reading.target):
+            rows, own, notes = read_loader(spread.source, reading.target, None)
+            notes.append(spread_note(spread.rows))
+            data = _dataset(name, rows, Labels.of(np.asarray(own), len(rows), name), reading, notes)
+            return replace(data, source_rows=spread.rows)
     else:
         rows = _array(source, name)
     _check_inputs(rows, name)
@@ -160,10 +168,8 @@ def _arrays(source: Any, reading: Reading) -> Dataset:
 def _dataset(
     name: str, rows: Rows, labels: Labels | None, reading: Reading, notes: list[str]
 ) -> Dataset:
-    count = min(len(rows), reading.first or len(rows))
-    return Dataset(
-        name=name, raw=rows, count=count, labels=labels and labels.first(count), notes=notes
-    )
+    data = Dataset(name=name, raw=rows, count=len(rows), labels=labels, notes=notes)
+    return first_inputs(data, reading.first)
 
 
 def _labels(reading: Reading, inputs: int, name: str) -> Labels:
