@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.core.audio import END_MARK
 from deepwitness.core.features import Features
 
 
@@ -26,6 +27,8 @@ class Box:
     levels: int | None = None
     """Grid points per unit: 255 for 8-bit data scaled to 0..1, and None for continuous data."""
     features: Features = field(default_factory=Features)
+    has_end_marks: bool = False
+    """Whether some rows are recordings with an end mark, which lies off the grid."""
 
     def __getitem__(self, index: Any) -> Self:
         return self.taken(lambda side: side[index])
@@ -49,7 +52,9 @@ class Box:
         """Round to the grid, to integers and to one category. A point in the box stays in it."""
         if self.features:
             points = self.features.snap(points, self.upper)
-        return points if self.levels is None else (points * self.levels).round_() / self.levels
+        if self.levels is not None:
+            points = (points * self.levels).round_() / self.levels
+        return points.where(self.lower != END_MARK, END_MARK) if self.has_end_marks else points
 
     def project(self, points: Tensor) -> Tensor:
         return self.snap(self.clamp(points))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.audio import END_MARK
 from deepwitness.core.box import Box
 from deepwitness.core.features import Features
 from deepwitness.core.images import ImageLayout, image_layout, pixel_ids
@@ -91,7 +92,7 @@ class Ball:
         return points
 
     def box(self, seeds: Array) -> Box:
-        box = self._sides(seeds)
+        box = self._keeping_lengths(self._sides(seeds), seeds)
         if self.norm == "linf":
             return box
         return CAPPED[self.norm](
@@ -101,6 +102,17 @@ class Ball:
             units=self.signals(seeds) if self.of_signal else self._units,
             pixels=self._pixels,
         )
+
+    def _keeping_lengths(self, box: Box, seeds: Array) -> Box:
+        """Fix each recording's end mark, and the padding behind it."""
+        if box.lower.dim() != 2:
+            return box
+        centres = self.centres[seeds]
+        if not (marks := centres == END_MARK).any():
+            return box
+        ended = marks.cummax(1).values
+        lower, upper = centres.where(ended, box.lower), centres.where(ended, box.upper)
+        return replace(box, lower=lower, upper=upper, has_end_marks=True)
 
     def signals(self, seeds: Array) -> Tensor:
         norms: Tensor = self.centres[seeds].double().norm(dim=1, keepdim=True)
