@@ -1,6 +1,5 @@
 """A suite's cases as an `.npz` file, which is also a data file for any command."""
 
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,6 @@ from deepwitness.suite.records import Verdict
 
 
 def export(suite: Suite, file: Path, criterion: str | None) -> None:
-    if _holds_other_data(file):
-        raise InputError(f"{file} holds data that is not an earlier export.\nChoose another name.")
     arrays: dict[str, Any] = {}
     if criterion is not None:
         known = {stored.text: stored for stored in suite.criteria} | criteria_by_key(suite)
@@ -64,11 +61,3 @@ def export_pictures(suite: Suite, folder: Path, everything: bool) -> str:
             assert image is not None
             full_size(image, suite.data["range"]).save(folder / f"{case.id}-{name}.png")
     return f"{len(cases):,} tests as pictures, in {folder}"
-
-
-def _holds_other_data(file: Path) -> bool:
-    try:
-        with zipfile.ZipFile(file) as archive:
-            return "seed_x.npy" not in archive.namelist()
-    except (OSError, zipfile.BadZipFile):
-        return False
