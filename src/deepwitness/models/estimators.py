@@ -16,6 +16,7 @@ from deepwitness.data.columns import Column, feature_names, find, spans
 from deepwitness.data.labels import places
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.callables import Function
+from deepwitness.models.task_names import unsupported_task
 
 
 class Estimator(Function):
@@ -33,7 +34,8 @@ class Estimator(Function):
         self.takes_text = False if self._width else None
         if self._classes is not None:
             if np.ndim(self._classes[0]):
-                raise InputError(f"{self.name} predicts several targets.\nTest one at a time.")
+                raise unsupported_task("multilabel", f"{self.name} predicts several targets")
+            self.declared_task = "classification"
             self._classes = np.asarray(self._classes)
             self.class_names = tuple(map(str, self._classes.tolist()))
             if hasattr(estimator, "predict_proba"):
@@ -69,6 +71,8 @@ class Estimator(Function):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "X does not have valid feature names")
             labels = np.asarray(estimator.predict(table))
+            if self._classes is not None and labels.size > len(labels):
+                raise unsupported_task("multilabel", f"{self.name} predicts several labels")
             if self.link is None or self._classes is None:
                 return labels
             method = "predict_proba" if self.link == "softmax" else "decision_function"
