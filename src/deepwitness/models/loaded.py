@@ -163,6 +163,8 @@ class LoadedModel:
         """
         if self.source.fingerprint != description["fingerprint"]:
             return False
+        if "probe" not in description:  # The first release kept no scores.
+            return True
         stored = np.array(description["probe"])
         return self.noise > 0 or close(self._probe()[: len(stored)], stored, 1e-4)
 
