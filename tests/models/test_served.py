@@ -1,6 +1,7 @@
 """Every server here is started by its test, on loopback."""
 
 import json
+import logging
 import socket
 import subprocess
 import threading
@@ -9,6 +10,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -16,7 +18,7 @@ import pytest
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.models import endpoint
+from deepwitness.models import connection, endpoint
 from tests.networks import IMAGE
 
 SQUARE = {"eps": "12/255", "attack": "square:steps=60"}
@@ -53,21 +55,18 @@ class Handler(BaseHTTPRequestHandler):
                     fault or 200, {"error": f"no {SECRET}"} if fault else {"outputs": [output]}
                 )
 
-    def reply(self, status, content, cut=0, pause=0, **headers):
+    def reply(self, status, content, cut=0, **headers):
         text = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         for name, value in {"Content_Length": len(text) + cut, **headers}.items():
             self.send_header(name.replace("_", "-"), value)
         self.end_headers()
-        for part in [text[i : i + 1] for i in range(20 * bool(pause))]:
-            self.wfile.write(part)
-            time.sleep(pause)
-        self.wfile.write(text[20 * bool(pause) :])
+        self.wfile.write(text)
 
 
 @pytest.fixture
 def server(small, monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(connection, "BACKOFF_FACTOR", 0.01)
     session = onnxruntime.InferenceSession(small[0])
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
         own.model = lambda x: session.run(None, {"x": x.astype(np.float32)})[0]
@@ -91,7 +90,6 @@ FAULTS = {
     "status 429": 429,
     "status 500": 500,
     "did not answer within 0.5 s": lambda own, _: time.sleep(0.7),
-    "did not answer within": lambda own, output: own.reply(200, {"outputs": [output]}, pause=0.04),
     "cut short": lambda own, output: own.reply(200, {"outputs": [output]}, cut=9),
 }
 
@@ -179,7 +177,11 @@ def test_a_bad_url_is_refused_before_any_request(server, small):
         f"{server.url}?key=hidden": "password",
         server.url.replace("v2", "v1"): "/v2/models/NAME",
         f"{server.url}#rat=2": "'rate'",
+        f"{server.url}#hidden": "not a limit",
+        "http://127.0.0.1:hidden/v2/models/net": "/v2/models/NAME",
+        "http:///hidden/v2/models/net": "/v2/models/NAME",
         f"{server.url}#batch=0": "positive whole number",
+        f"{server.url}#batch=hidden": "positive whole number",
     }
     for url, message in bad.items():
         with pytest.raises(InputError, match=message) as error:
@@ -188,9 +190,62 @@ def test_a_bad_url_is_refused_before_any_request(server, small):
     assert not server.seen
 
 
+def test_the_path_is_never_kept_shown_or_logged(server, small, cli, caplog):
+    caplog.set_level(logging.DEBUG, "urllib3")
+    path = "/key-hidden%21/v2/models/hidden-net"
+    url = f"http://127.0.0.1:{server.server_port}{path}"
+    faults = {3: FAULTS["cut short"], 30: lambda own, _: own.reply(404, f"No {own.path}".encode())}
+    server.fault = faults.get
+    attack = ["attack", url, small[1], "--eps", "12/255", "--attack", "square:steps=60"]
+    runs = [
+        cli(*attack, "--out", "run"),
+        cli(*attack, "--out", "run", "--resume", "--json"),
+        cli("replay", "run"),
+        cli("replay", "run", "--model", url, "--json"),
+    ]
+    assert [own[0] for own in runs] == [2, 0, 2, 0]
+    assert {own[0] for own in server.seen} == {path, f"{path}/infer"}
+    assert "Retrying" in caplog.text
+    assert "hidden" not in str(runs) + caplog.text
+    assert not any(b"hidden-net" in file.read_bytes() for file in Path("run").iterdir())
+    assert not any(b"key-hidden" in file.read_bytes() for file in Path("run").iterdir())
+
+
+def test_a_redirect_takes_no_token_to_another_server(server, small, monkeypatch):
+    monkeypatch.setenv(endpoint.TOKEN, SECRET)
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        elsewhere = f"http://127.0.0.1:{other.getsockname()[1]}/v2/models/net/infer"
+        server.fault = lambda number: lambda own, _: own.reply(308, {}, Location=elsewhere)
+        with pytest.raises(InputError, match="No redirect is followed"):
+            deepwitness.inspect(server.url, small[1])
+        other.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            other.accept()
+
+
+@pytest.mark.parametrize(
+    ("header", "pauses"),
+    [("Sun Sep  9 01:47:40 2001", [60]), ("86400", [300]), ("in a while", [])],
+)
+def test_retry_after_is_read_in_gmt_and_bounded(server, small, monkeypatch, header, pauses):
+    slept = []
+    clock = SimpleNamespace(time=lambda: 1e9, sleep=slept.append)  # 01:46:40 GMT on that day.
+    monkeypatch.setattr("urllib3.util.retry.time", clock)
+    server.fault = {2: lambda own, _: own.reply(503, {}, Retry_After=header)}.get
+    deepwitness.inspect(server.url, small[1])
+    assert slept == pauses
+
+
+def test_retries_count_as_queries(server, small):
+    server.fault = lambda number: 503
+    with pytest.raises(InputError, match="has had 2 queries"):
+        deepwitness.inspect(f"{server.url}#batch=1,max-queries=2", small[1])
+    assert [own[3] for own in server.seen] == [0, 1, 1]
+
+
 def test_a_served_model_of_texts(server):
     server.inputs = [{"name": "text", "datatype": "BYTES", "shape": [-1]}]
-    server.model = lambda texts: np.array([[0.5, "great" in own] for own in texts], dtype=float)
+    server.model = lambda texts: np.eye(2)[[int("great" in own) for own in texts]]
     assert deepwitness.attack(server.url, ["a great film", "a dull film"], 1).robust == 1
 
 
@@ -207,7 +262,8 @@ class Net(MLModel):
         return True
 
     async def predict(self, request):
-        (scores,) = self.session.run(None, {"x": NumpyCodec.decode_input(request.inputs[0])})
+        inputs = NumpyCodec.decode_input(request.inputs[0]).astype(np.float32)
+        (scores,) = self.session.run(None, {"x": inputs})
         outputs = [NumpyCodec.encode_output("y", scores)]
         return InferenceResponse(model_name=self.name, outputs=outputs)
 """
@@ -228,19 +284,21 @@ def mlserver(small):
     ports = {"http_port": port, "grpc_port": free_port(), "metrics_endpoint": None}
     settings = {"host": "127.0.0.1", "parallel_workers": 0, "debug": False, **ports}
     model = {"name": "net", "implementation": "runtime.Net", "inputs": inputs}
-    Path("runtime.py").write_text(RUNTIME)
+    half = {"name": "half", "inputs": [inputs[0] | {"datatype": "FP16"}]}
+    model |= {"parameters": {"uri": str(small[0])}}
     Path("settings.json").write_text(json.dumps(settings))
-    Path("model-settings.json").write_text(
-        json.dumps(model | {"parameters": {"uri": str(small[0])}})
-    )
+    for own in (model, model | half):
+        Path(own["name"]).mkdir()
+        Path(own["name"], "runtime.py").write_text(RUNTIME)
+        Path(own["name"], "model-settings.json").write_text(json.dumps(own))
     with subprocess.Popen([program, "start", "."]) as process:
-        own = endpoint.Endpoint(f"http://127.0.0.1:{port}/v2/models/net#retries=0")
+        url = f"http://127.0.0.1:{port}/v2/models/net"
         for _ in range(300):
             with suppress(InputError):
-                own.ask()
+                endpoint.Endpoint(f"{url}#retries=0").metadata()
                 break
             time.sleep(0.2)
-        yield own.url
+        yield url
         process.kill()
 
 
@@ -248,3 +306,5 @@ def test_a_real_server_gives_what_the_local_model_gives(mlserver, small):
     served = deepwitness.attack(mlserver, small[1], **SQUARE)
     assert served.breaks
     assert outcome(served) == outcome(deepwitness.attack(*small, **SQUARE))
+    # MLServer lacks the binary extension, and takes half precision as JSON.
+    assert deepwitness.inspect(mlserver.replace("net", "half"), small[1]).correct == served.correct

@@ -1,36 +1,36 @@
-"""HTTP to the one address that the user gave: with no proxy and no redirect, and within limits."""
+"""The address of a served model: the limits on its use, its token, and what its errors mean.
 
-import http.client
+The URL's path may hold a secret, so only `Endpoint.name` is ever shown or stored.
+"""
+
+import hashlib
+import html
 import json
 import math
 import os
 import re
-import socket
-import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, fields
-from email.utils import parsedate_to_datetime
 from typing import Any, Self
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
-from deepwitness.core.errors import InputError, ServerError, first_line, unknown_name
+from deepwitness.core.errors import InputError, ServerError
+from deepwitness.core.urls import is_url, public_url
+from deepwitness.models.tensor_messages import JSON_LENGTH, Message
+
+__all__ = ["TOKEN", "Endpoint", "RefusedError", "is_url", "only_if_given"]
 
 TOKEN = "DEEPWITNESS_TOKEN"
-FIRST_PAUSE, LONGEST_PAUSE = 0.25, 300
-LONGEST_REPLY = 2**28
 _MODEL = re.compile(r"((?:/[!-~]*)?/v2/models/[\w.%~-]+(?:/versions/[\w.-]+)?)(?:/infer)?/?", re.A)
 
 
-def is_url(text: object) -> bool:
-    return isinstance(text, str) and text.lower().startswith(("http://", "https://"))
-
-
 def only_if_given(suite: object, url: str, flag: str) -> InputError:
-    """A stranger's suite could otherwise have the token sent anywhere."""
+    """Return the error for a suite of a served model. It does not hold the model's whole URL, and
+    a stranger's suite must not choose where the token is sent."""
     return InputError(
-        f"{suite} was made with a served model, which is contacted only if you name it.\n"
-        f"Pass {flag} {url}."
+        f"{suite} was made with a served model at {public_url(url)}, which is contacted only if "
+        f"you name it.\nPass its whole URL as {flag}."
     )
 
 
@@ -44,7 +44,7 @@ class Limits:
 
     batch: int = 64
     timeout: float = 30.0
-    """Seconds for a request and its whole reply."""
+    """Seconds for which the server may stay silent."""
     retries: int = 4
     rate: float = math.inf
     """Requests in a second."""
@@ -57,43 +57,52 @@ class Limits:
         known = [own.name.replace("_", "-") for own in fields(cls)]
         for key, _, value in (own.partition("=") for own in re.split("[,&]", text) if own):
             if key not in known:
-                raise unknown_name("limit of a served model", key, known)
+                raise InputError(
+                    "the part of the URL behind # holds something that is not a limit.\n"
+                    f"Choose from {', '.join(map(repr, known))}, as in #batch=8,rate=2."
+                )
             try:
                 number = float(value) if key in ("timeout", "rate") else int(value)
             except ValueError:
                 number = -1
             if not (0 < number < 1e15 or (key, number) == ("retries", 0)):
                 kind = "number" if key in ("timeout", "rate") else "whole number"
-                raise InputError(f"the URL's {key} must be a positive {kind}, not {value!r}.")
+                raise InputError(f"the URL's {key} must be a positive {kind}.")
             values[key.replace("-", "_")] = number
         return cls(**values)
 
 
 class Endpoint:
+    """Sends requests to the one model that a URL names."""
+
     def __init__(self, url: str) -> None:
-        """No message quotes a URL before it is known to hold no secret."""
+        # Only runs on a served model pay for the import of urllib3.
+        from deepwitness.models.connection import connect
+
         if "@" in url or "?" in url:
             raise InputError(
-                "the URL holds a user, a password or a query, which a suite would store.\n"
+                "the URL holds a user, a password or a query, which deepwitness does not send.\n"
                 f"Leave that out, and put a token into the environment variable {TOKEN}."
             )
         try:
             parts = urlsplit(url)
-            self._host, self._port = parts.hostname or "", parts.port
-            path = _MODEL.fullmatch(parts.path) if self._host else None
+            self._host, self._secure = parts.hostname, parts.scheme == "https"
+            if (model := _MODEL.fullmatch(parts.path)) is None:
+                raise ValueError
+            self._path, self.limits = model[1], Limits.read(parts.fragment)
+            host_url, limits = f"{parts.scheme}://{parts.netloc}", self.limits
+            self._pool = connect(host_url, self._path, limits.timeout, limits.retries, self._admit)
+        except InputError:
+            raise
         except ValueError:
-            path = None
-        if path is None:
             raise InputError(
                 "the URL names no model of the Open Inference Protocol.\n"
                 "Give it as http://HOST:PORT/v2/models/NAME."
-            )
-        self.path, self.secure = path[1], parts.scheme == "https"
-        self.url, self.limits = (
-            f"{parts.scheme}://{parts.netloc}{self.path}",
-            Limits.read(parts.fragment),
-        )
-        self.queries, self._earliest = 0, 0.0
+            ) from None
+        self.name = public_url(url)
+        # The host is left out, since the same model may come back on another one.
+        self.fingerprint = hashlib.sha256(self._path.encode()).hexdigest()
+        self._queries_sent, self._queries_in_request, self._earliest = 0, 0, 0.0
         if not re.fullmatch("[ -~]*", _token()):
             raise InputError(f"{TOKEN} holds characters that HTTP cannot send.")
 
@@ -106,104 +115,80 @@ class Endpoint:
     @property
     def exposes_token(self) -> bool:
         local = self._host in ("localhost", "127.0.0.1", "::1")
-        return bool(_token()) and not (self.secure or local)
+        return bool(_token()) and not (self._secure or local)
 
-    def ask(self, suffix: str = "", body: Any = None, queries: int = 0) -> Any:
-        """The reply's JSON. A busy or faulty server is asked again, a bounded number of times."""
-        payload = None if body is None else json.dumps(body).encode()
-        for attempt in range(self.limits.retries + 1):
-            self._admit(queries)
-            pause = FIRST_PAUSE * 2 ** min(attempt, 7)
-            try:
-                status, retry_after, reply = self._exchange(self.path + suffix, payload)
-            except TimeoutError:
-                fault = f"did not answer within {self.limits.timeout:g} s"
-            except http.client.HTTPException:
-                fault = "sent a reply that is cut short, or is not HTTP"
-            except OSError as error:
-                fault = f"cannot be reached ({error.strerror or first_line(error)})"
-            else:
-                if status < 500 and status not in (408, 429):
-                    return self._read(status, reply)
-                fault = f"answers with status {status}{_reason(reply)}"
-                if (pause := max(pause, _seconds(retry_after))) > LONGEST_PAUSE:
-                    raise ServerError(f"{self.url} {fault}, and asks to wait for {pause:,.0f} s.")
-            self._earliest = max(self._earliest, time.monotonic() + pause)
-        tries = f" That was try {self.limits.retries + 1}." * bool(self.limits.retries)
-        raise ServerError(f"{self.url} {fault}.{tries}")
+    def metadata(self) -> Any:
+        """Return the server's description of the model."""
+        return self._request("GET", "/", None, {}, queries=0).content
 
-    def _admit(self, queries: int) -> None:
-        if self.queries + queries > self.limits.max_queries:
+    def infer(self, request: Message, queries: int) -> Message:
+        """Send an inference request that holds so many inputs, and return the reply."""
+        return self._request("POST", "/infer", *request.encode(), queries)
+
+    def _request(
+        self, method: str, suffix: str, body: bytes | None, headers: dict[str, str], queries: int
+    ) -> Message:
+        from urllib3.exceptions import HTTPError
+
+        from deepwitness.models.connection import describe_failure
+
+        if _token():
+            headers = headers | {"Authorization": f"Bearer {_token()}"}
+        self._queries_in_request = queries
+        try:
+            reply = self._pool.urlopen(method, suffix, body, headers, redirect=False)
+        except HTTPError as error:
+            failure = describe_failure(error, self.limits.timeout)
+            raise ServerError(f"{self.name} {failure}.") from None
+        if reply.status != 200:
+            raise self._error(reply.status, reply.data)
+        try:
+            return Message.decode(reply.data, reply.headers.get(JSON_LENGTH))
+        except (ValueError, RecursionError):
+            raise ServerError(f"{self.name} sent a reply that is not JSON.") from None
+
+    def _admit(self) -> None:
+        """Count one try of a request against `max-queries`, and wait as `rate` requires."""
+        sent, more = self._queries_sent, self._queries_in_request
+        if sent + more > self.limits.max_queries:
             raise ServerError(
-                f"{self.url} has had {self.queries:,} queries, and {queries:,} more would exceed "
+                f"{self.name} has had {sent:,} queries, and {more:,} more would exceed "
                 f"max-queries={self.limits.max_queries}."
             )
-        self.queries += queries
+        self._queries_sent += more
         time.sleep(max(self._earliest - time.monotonic(), 0))
         self._earliest = time.monotonic() + 1 / self.limits.rate
 
-    def _exchange(self, path: str, payload: bytes | None) -> tuple[int, str, bytes]:
-        kind = http.client.HTTPSConnection if self.secure else http.client.HTTPConnection
-        headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {_token()}"} if _token() else {}
-        with closing(kind(self._host, self._port, timeout=self.limits.timeout)) as connection:
-            connection.connect()
-            # A socket's own time-out is for each read, and a server may trickle.
-            late = threading.Event()
-            alarm = threading.Timer(self.limits.timeout, _cut, (connection.sock, late))
-            alarm.start()
-            try:
-                connection.request("GET" if payload is None else "POST", path, payload, headers)
-                with connection.getresponse() as reply:
-                    content = reply.read(LONGEST_REPLY)
-                    if reply.length:
-                        raise http.client.IncompleteRead(b"")
-                    return reply.status, reply.getheader("Retry-After", ""), content
-            finally:
-                alarm.cancel()
-                if late.is_set():
-                    raise TimeoutError
+    def _error(self, status: int, body: bytes) -> ServerError:
+        if 300 <= status < 400:  # The body would quote the new address, with its own secrets.
+            return ServerError(
+                f"{self.name} answers with status {status}.\n"
+                "No redirect is followed: give the final URL."
+            )
+        reason = self._reason(body)
+        finding = f"{self.name} answers with status {status}{f' ({reason})' if reason else ''}."
+        if status in (400, 413, 415, 422):
+            return RefusedError(finding)
+        if status in (401, 403):
+            return ServerError(f"{finding}\nPut a valid token into {TOKEN}.")
+        if status == 404:
+            return ServerError(f"{finding}\nCheck the name of the model, and the rest of the URL.")
+        return ServerError(finding)
 
-    def _read(self, status: int, reply: bytes) -> Any:
-        said = f"{self.url} answers with status {status}{_reason(reply)}."
-        if status in (400, 413, 422):
-            raise RefusedError(said)
-        if status != 200:
-            remedies = {
-                **dict.fromkeys((401, 403), f"Put a valid token into {TOKEN}."),
-                **dict.fromkeys(range(300, 400), "No redirect is followed: give the final URL."),
-            }
-            raise ServerError(f"{said}\n{remedies.get(status, 'Check the name of the model.')}")
-        try:
-            return json.loads(reply)
-        except (ValueError, RecursionError):
-            raise ServerError(f"{self.url} sent a reply that is not JSON.") from None
+    def _reason(self, body: bytes) -> str:
+        """Return the server's explanation, without any echo of the token or the path."""
+        text = body.decode(errors="replace")
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            text = str(json.loads(text)["error"])
+        text = html.unescape(unquote(text)).replace("\\/", "/")
+        own_parts = re.sub(r"/v2/models/|/versions/\d+$", "/", unquote(self._path))
+        secrets = {unquote(_token()), json.dumps(_token())[1:-1], *re.split("[/=;]", own_parts)}
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            # A model may be named "m", which is no reason to hide that letter in every word.
+            pattern = re.escape(secret) if len(secret) > 3 else rf"\b{re.escape(secret)}\b"
+            text = re.sub(pattern, "***", text)
+        return "".join(filter(str.isprintable, " ".join(text.split())[:200]))
 
 
 def _token() -> str:
     return os.environ.get(TOKEN, "").strip()
-
-
-def _cut(own: socket.socket, late: threading.Event) -> None:
-    late.set()
-    with suppress(OSError):
-        socket.socket.shutdown(own, socket.SHUT_RDWR)
-
-
-def _reason(reply: bytes) -> str:
-    """A server may echo the token."""
-    text = reply.decode(errors="replace")
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        text = str(json.loads(text)["error"])
-    for form in filter(None, (_token(), json.dumps(_token())[1:-1], _token().replace("/", "\\/"))):
-        text = text.replace(form, "***")
-    text = "".join(filter(str.isprintable, " ".join(text.split())[:200]))
-    return f" ({text})" * bool(text)
-
-
-def _seconds(retry_after: str) -> float:
-    with suppress(ValueError):
-        return float(retry_after)
-    with suppress(ValueError, TypeError):
-        return parsedate_to_datetime(retry_after).timestamp() - time.time()
-    return 0

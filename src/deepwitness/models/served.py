@@ -1,18 +1,27 @@
 """A model behind the Open Inference Protocol (KServe V2, Triton, MLServer), as a black box."""
 
-import hashlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError, ServerError
+from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.endpoint import Endpoint, RefusedError
 from deepwitness.models.outputs import choose_output
 from deepwitness.models.source import Origin, ShapeError, Source
+from deepwitness.models.tensor_messages import (
+    HALF_PRECISION,
+    Message,
+    inference_request,
+    read_outputs,
+)
 
 _UNDECLARED = {"name": "input-0", "datatype": "", "shape": None}
-_FLOATS = {"FP16": np.float16, "FP32": np.float32, "FP64": np.float64}
+_FLOATS = {"FP16": np.float16, "BF16": np.float32, "FP32": np.float32, "FP64": np.float64}
+Declared = tuple[int | None, ...]
+"""A shape in the server's description of the model, with None for a free axis."""
 
 
 class Served(Source):
@@ -22,23 +31,48 @@ class Served(Source):
     def __init__(self, url: str, output: str | None) -> None:
         super().__init__()
         self._endpoint = endpoint = Endpoint(url)
-        self.name, self.origin = endpoint.url, Origin(endpoint.url, None, output)
-        # It may come back on another host.
-        self.fingerprint = hashlib.sha256(endpoint.path.encode()).hexdigest()
+        self.name, self.origin = endpoint.name, Origin(endpoint.name, None, output)
+        self.fingerprint = endpoint.fingerprint
         self._wanted, self._layouts = output, dict[tuple[int, ...], tuple[int, bool]]()
         if endpoint.exposes_token:
             self.notes.append("Warning: the token travels unencrypted. Use https.")
+        metadata = endpoint.metadata()
         try:
-            inputs = endpoint.ask().get("inputs") or [_UNDECLARED]
+            inputs, outputs = metadata.get("inputs") or [_UNDECLARED], metadata.get("outputs") or []
             self._input, self._type = str(inputs[0]["name"]), str(inputs[0]["datatype"])
-            sizes = [None if own < 0 else int(own) for own in inputs[0]["shape"] or ()]
+            self._declared = _shape(inputs[0])
+            self._readings = _batch_axis_readings(self._declared, [*map(_shape, outputs)])
+            self._binary = any(own["datatype"] in HALF_PRECISION for own in outputs)
         except (AttributeError, LookupError, TypeError):
-            raise self._malformed("its description of the model lacks proper inputs") from None
+            raise self._malformed("its description lacks proper inputs or outputs") from None
         if len(inputs) > 1:
             raise InputError(f"{self.name} takes {len(inputs)} inputs, and one can be tested.")
-        self.takes_text, self._rank = self._type == "BYTES" if self._type else None, len(sizes)
-        if len(sizes) > 1:
-            self.batch, self.shape = sizes[0] or None, tuple(sizes[1:])
+        self.takes_text = self._type == "BYTES" if self._type else None
+        self._read_shape(self._readings[0] or bool(self.takes_text))
+        if self.takes_text and False in self._readings and self.batch is None:
+            self.batch = 1  # The outputs have a fixed shape, which holds one text's answer.
+
+    def fit(self, data_shape: Shape | None, example: Array | None = None) -> Preprocessing:
+        """Where the declared shapes leave it open whether the first axis is a batch, the shape of
+        the data decides."""
+        if self.takes_text:
+            return super().fit(data_shape, example)
+        errors = []
+        for has_batch_axis in self._readings:
+            self._read_shape(has_batch_axis)
+            try:
+                return super().fit(data_shape, example)
+            except ShapeError as error:
+                errors.append(error)
+        self._read_shape(self._readings[0])
+        raise errors[0]
+
+    def _read_shape(self, has_batch_axis: bool) -> None:
+        self._has_batch_axis = has_batch_axis
+        if not has_batch_axis:
+            self.batch, self.shape = 1, self._declared
+        elif self._declared:
+            self.batch, self.shape = self._declared[0] or None, self._declared[1:] or None
 
     def _call(self, inputs: Array) -> Array:
         size = self.batch or self._endpoint.limits.batch
@@ -48,20 +82,25 @@ class Served(Source):
 
     def _infer(self, inputs: Array) -> Array:
         try:
-            reply = self._endpoint.ask("/infer", {"inputs": [self._tensor(inputs)]}, len(inputs))
+            reply = self._send(inputs)
         except RefusedError as error:
-            if inputs.shape[1:] in self._layouts or self.shape is not None:
-                raise ServerError(
-                    f"{error}\nIf the batch is too large, end the URL in #batch=8."
-                ) from None
-            raise ShapeError(f"{error} It was sent {shape_text(inputs.shape)} values.") from None
+            if inputs.shape[1:] not in self._layouts and self.shape is None:
+                sent = shape_text(inputs.shape)
+                raise ShapeError(f"{error} It was sent {sent} values.") from None
+            if self.batch is not None or len(inputs) == 1:
+                raise
+            raise ServerError(
+                f"{error}\nIf a batch of {len(inputs)} is too large, end the URL in #batch=1."
+            ) from None
         try:
-            outputs = {str(own["name"]): _array(own) for own in reply["outputs"]}
-            outputs = {
-                name: own for name, own in outputs.items() if own.shape[:1] == inputs.shape[:1]
-            }
-        except (LookupError, TypeError, ValueError, OverflowError):
+            outputs = read_outputs(reply)
+        except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
             raise self._malformed("its outputs lack a name, or data of their shape") from None
+        if self.batch == 1:  # The answer to a single input needs no batch axis.
+            outputs = {
+                name: own if own.shape[:1] == (1,) else own[None] for name, own in outputs.items()
+            }
+        outputs = {name: own for name, own in outputs.items() if own.shape[:1] == inputs.shape[:1]}
         if not outputs or (self._layouts and self._wanted not in outputs):
             raise self._malformed(f"it has no output with a row for each of {len(inputs)} inputs")
         self._wanted, notes = choose_output(self.name, outputs, self._wanted)
@@ -72,29 +111,58 @@ class Served(Source):
             raise self._malformed("its output has changed its size or type")
         return rows
 
-    def _tensor(self, inputs: Array) -> dict[str, Any]:
+    def _send(self, inputs: Array) -> Message:
+        """Triton and KServe refuse a half-precision input as JSON, and MLServer fails on binary
+        data. KServe does not list the binary extension, so the first request finds out."""
         datatype = self._type or ("BYTES" if self.takes_text else "FP32")
+        values = self._tensor(inputs, datatype)
+
+        def send() -> Message:
+            request = inference_request(self._input, datatype, values, self._binary)
+            return self._endpoint.infer(request, len(inputs))
+
+        if datatype in HALF_PRECISION and not self._layouts:
+            self._binary = False
+            with suppress(RefusedError):
+                return send()
+            self._binary = True
+        return send()
+
+    def _tensor(self, inputs: Array, datatype: str) -> Array:
+        """Return the values in the shape and the type that the model declares."""
         if self.takes_text:
-            inputs = inputs[:, None] if self._rank > 1 else inputs
-        elif datatype in _FLOATS:
-            inputs = inputs.astype(_FLOATS[datatype])
-        elif (inputs % 1).any():
+            return inputs[:, None] if len(self._declared) > 1 else inputs
+        values = inputs if self._has_batch_axis else inputs[0]
+        if datatype in _FLOATS:
+            return values.astype(_FLOATS[datatype])
+        if (values % 1).any():
             raise InputError(
                 f"{self.name} takes {datatype}, but the inputs are not whole numbers.\n"
                 "For raw pixels, pass --range 0 255."
             )
-        else:
-            inputs = inputs.astype(np.int64)
-        described = {"name": self._input, "datatype": datatype, "shape": inputs.shape}
-        return described | {"data": inputs.ravel().tolist()}
+        return values.astype(np.int64)
 
     def _malformed(self, finding: str) -> ServerError:
         return ServerError(f"{self.name} sent a malformed reply: {finding}.")
 
 
-def _array(tensor: dict[str, Any]) -> Array:
-    datatype = str(tensor["datatype"])
-    kind = str if datatype == "BYTES" else float if "FP" in datatype or "BF" in datatype else int
-    if not (array := np.array(tensor["data"], dtype=kind).reshape(tensor["shape"])).size:
-        raise ValueError("empty")
-    return array
+def _shape(tensor: dict[str, Any]) -> Declared:
+    return tuple(None if size < 0 else int(size) for size in tensor["shape"] or ())
+
+
+def _batch_axis_readings(taken: Declared, outputs: list[Declared]) -> list[bool]:
+    """Return whether the input's first axis is a batch: one answer, or both, the likelier first.
+
+    The protocol does not say. Triton with `max_batch_size: 0` declares the model's own shapes,
+    which may start with a fixed batch, a free one, or none. A batch axis shows in the outputs too.
+    """
+    if not taken or (len(taken) > 1 and taken[0] == 1):
+        return [True]
+    if taken[0] is None:
+        all_fixed = bool(outputs) and all(own[:1] != (None,) for own in outputs)
+        return [True, False] if all_fixed else [True]
+    if len(taken) == 1:
+        return [False]
+    if any(len(own) > 1 and own[0] == taken[0] for own in outputs):
+        return [True]
+    return [True, False] if len(taken) > 3 else [False, True]

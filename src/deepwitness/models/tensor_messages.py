@@ -1,0 +1,87 @@
+"""Tensors in the messages of the Open Inference Protocol, as JSON or in its binary extension.
+
+In the extension, the tensors' little-endian bytes follow the JSON, whose length is in a header.
+"""
+
+import io
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from deepwitness.core.arrays import Array
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+HALF_PRECISION = ("FP16", "BF16")
+"""Triton and KServe take and return these types only as binary data."""
+_NUMPY_TYPES = {
+    "BOOL": "?",
+    **{f"INT{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    content: Any
+    """The JSON part."""
+    binary: bytes = b""
+
+    def encode(self) -> tuple[bytes, dict[str, str]]:
+        """Return the body and the headers of a request."""
+        text = json.dumps(self.content).encode()
+        if not self.binary:
+            return text, {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(text))}
+        return text + self.binary, headers
+
+    @classmethod
+    def decode(cls, body: bytes, json_length: str | None) -> "Message":
+        """Read a reply, given the value of its `JSON_LENGTH` header if it has one."""
+        end = len(body) if json_length is None else int(json_length)
+        return cls(json.loads(body[:end]), body[end:])
+
+
+def inference_request(name: str, datatype: str, values: Array, binary: bool) -> Message:
+    """Return a request with one input. With `binary`, a half-precision input travels as bytes,
+    and the server is asked to return its outputs as bytes too."""
+    tensor = {"name": name, "datatype": datatype, "shape": values.shape}
+    options = {"parameters": {"binary_data_output": True}} if binary else {}
+    if not (binary and datatype in HALF_PRECISION):
+        return Message({"inputs": [tensor | {"data": values.ravel().tolist()}], **options})
+    if datatype == "BF16":  # NumPy lacks this type.
+        data = torch.tensor(values).bfloat16().view(torch.int16).numpy().astype("<i2").tobytes()
+    else:
+        data = values.astype("<f2").tobytes()
+    size = {"parameters": {"binary_data_size": len(data)}}
+    return Message({"inputs": [tensor | size], **options}, data)
+
+
+def read_outputs(reply: Message) -> dict[str, Array]:
+    """Return each output of an inference reply by its name."""
+    outputs, binary = {}, io.BytesIO(reply.binary)
+    for tensor in reply.content["outputs"]:
+        datatype, shape = str(tensor["datatype"]), tensor["shape"]
+        size = (tensor.get("parameters") or {}).get("binary_data_size")
+        values = tensor["data"] if size is None else _from_bytes(binary.read(size), datatype)
+        is_float = datatype.startswith(("FP", "BF"))
+        kind = str if datatype == "BYTES" else float if is_float else int
+        if not math.prod(shape):
+            raise ValueError("an output is empty")
+        outputs[str(tensor["name"])] = np.array(values, dtype=kind).reshape(shape)
+    return outputs
+
+
+def _from_bytes(data: bytes, datatype: str) -> Array | list[str]:
+    if datatype == "BF16":  # These are the upper halves of float32 values.
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    if datatype != "BYTES":
+        return np.frombuffer(data, _NUMPY_TYPES[datatype])
+    texts, stream = [], io.BytesIO(data)
+    while length := stream.read(4):
+        texts.append(stream.read(int.from_bytes(length, "little")).decode())
+    return texts
