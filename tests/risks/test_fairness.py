@@ -124,3 +124,35 @@ def test_intervals_equal_scipys_and_newcombes():
     expected = binomtest(56, 70).proportion_ci(method="wilson")
     assert (first.low, first.high) == pytest.approx(tuple(expected), abs=1e-4)
     assert apart(first, second) == pytest.approx((0.2, 0.0524, 0.3339), abs=1e-4)
+
+
+@pytest.mark.parametrize("first", [None, 70])
+def test_every_value_of_a_number_is_tried(first):
+    rng = np.random.default_rng(0)
+    rows = np.c_[np.arange(200) % 100, rng.uniform(-1, 1, 200)]
+
+    def lending(batch):
+        return ((batch[:, 1] > 0) & (batch[:, 0] != 83)).astype(int)
+
+    result = deepwitness.risk("fairness", lending, rows, sensitive=0, first=first)
+    assert result.series["individuals"][0].value == (rows[:first, 1] > 0).mean()
+
+
+def test_dummies_without_a_first_column_have_that_group_too():
+    race = np.array(["a", "b", "c"] * 40)
+    rows = pandas.get_dummies(pandas.DataFrame({"race": race}), drop_first=True)
+    result = deepwitness.risk("fairness", lambda x: x.sum(1).astype(int), rows, sensitive="race_b")
+    assert (result.gap, result.series["individuals"][0].value) == (1, 1)
+    assert [rate.value for rate in result.series["groups"]] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("column", ["sex", 1])
+def test_the_gap_is_measured_on_a_column_that_the_model_does_not_take(column):
+    skill, sex = people(400)
+    model = networks.dense(([[0.0], [1.0]], [50.5, 0]))
+    options = {"label": "hired", "ignore": "sex", "sensitive": column, "first": 300}
+    result = deepwitness.risk("fairness", model, "people.csv", **options)
+    hired, male = skill[:300] > 50, sex[:300] == "m"
+    assert result.gap == pytest.approx(abs(hired[male].mean() - hired[~male].mean()))
+    assert (result.pairs, "individuals" in result.series) == (0, False)
+    assert deepwitness.replay(result.suite, model=model).passed

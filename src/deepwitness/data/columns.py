@@ -1,8 +1,11 @@
 """A table's columns, and the features that the model sees for them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, unknown_name
@@ -42,6 +45,17 @@ class Column:
             code = features.argmax()
             return "" if self.values and self.values[code] is None else self.categories[code]
         return "" if self.gaps and features[1] else features[0]
+
+
+def as_value(cell: Any) -> Value:
+    """Return a cell of a data frame in a form that JSON can hold."""
+    if isinstance(cell, np.generic) and cell.dtype.kind in "biuf":
+        cell = cell.item()
+    if isinstance(cell, float):
+        return None if math.isnan(cell) else cell
+    if isinstance(cell, str | int):
+        return cell
+    return None if cell is None or str(cell) in ("<NA>", "NaT") else str(cell)
 
 
 def feature_names(columns: Sequence[Column]) -> list[str]:

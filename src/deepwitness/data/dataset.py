@@ -32,6 +32,11 @@ class Dataset:
     """Grid points per unit, for integer images."""
     range: tuple[Array, Array] | None = None
     """Scalars, or a value per feature. None where the data does not tell."""
+    own_ranges: tuple[Array, Array] | None = None
+    """Each feature's or channel's own range, of which a radius in percent is a share. None where
+    that is `range`."""
+    channel_axis: int | None = None
+    """For time series: the axis of one input that counts the channels."""
     extremes: tuple[float, float] = (0.0, 1.0)
     columns: tuple[Column, ...] = ()
     """A table's."""
@@ -45,6 +50,8 @@ class Dataset:
     train_extremes: tuple[Array, Array] | None = None
     train_location: str | None = None
     """Of a table that has supplied the categories and ranges."""
+    read_ignored: Callable[[str], "Dataset"] | None = None
+    """For a table: reads, by its name, a column that is not among the features."""
     medium: str | None = None
     """`text` or `audio`."""
     rate: int | None = None
@@ -82,9 +89,12 @@ class Dataset:
         raw = np.concatenate([self.raw[row : row + 1] for row in rows.tolist()])
         files = [self.files[row] for row in rows] if self.files else []
         source_rows = None if self.source_rows is None else self.source_rows[rows]
-        return replace(
+        taken = replace(
             self, raw=raw, count=len(rows), labels=labels, files=files, source_rows=source_rows
         )
+        if (read := self.read_ignored) is None:
+            return taken
+        return replace(taken, read_ignored=lambda name: read(name).taken(rows))
 
     def required_range(self) -> tuple[Array, Array]:
         if self.is_text:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from deepwitness.data.columns import Value, matching
 
@@ -19,8 +18,17 @@ class Encoding:
     """Whether the encoder gets the column's own values, with at most its gaps filled in."""
     strict: bool
     """Whether the encoder refuses a category that it does not know."""
-    fill: Any = None
+    fill: Value = None
     """The constant that an imputer writes into gaps, which is no value of the column itself."""
+    knows_none: bool = False
+    """Whether its missing values were Python's None, and not NaN."""
+
+    def knows(self, value: Value) -> bool:
+        return value in self._exact
+
+    def knows_text(self, text: str) -> bool:
+        """Return whether it has a category that is written like this, but for padding."""
+        return _unpadded(text) in self._unpadded
 
     def spelling(self, text: str, value: Value) -> Value:
         """Return a cell of a text file as the encoder knows it, or else as pandas reads it.

@@ -66,6 +66,12 @@ def read_labels(path: Path) -> Array:
         return _whole(arrays["y" if "y" in arrays else next(iter(arrays))]())
 
 
+def read_named(path: Path, name: str) -> Array | None:
+    """Return the array of this name in an `.npz` file, or None if the file has none."""
+    with _arrays(path, _AN_ARRAY) as arrays:
+        return _whole(arrays[name]()) if name in arrays else None
+
+
 def labels_beside(path: Path) -> Path | None:
     """The label file that goes with an IDX image file, by MNIST's naming."""
     stem, found = re.subn(r"images([-.])idx\d", r"labels\1idx1", path.name.removesuffix(".gz"))

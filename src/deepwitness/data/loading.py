@@ -1,7 +1,7 @@
 """From what the user hands over to a `Dataset`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text
-from deepwitness.core.errors import InputError, first_line
+from deepwitness.core.errors import InputError, extra, first_line
 from deepwitness.data.columns import Column, find, plain
 from deepwitness.data.constraints import Constraints, constrained
 from deepwitness.data.dataset import Dataset
+from deepwitness.data.exported import Exported, read_exported
 from deepwitness.data.files import labels_beside, read_inputs, read_labels
 from deepwitness.data.first_rows import first_inputs, spread_loader, spread_note
 from deepwitness.data.images import is_image, read_images
@@ -21,10 +22,16 @@ from deepwitness.data.labels import Labels
 from deepwitness.data.loaders import is_loader, read_loader
 from deepwitness.data.ranges import scan, with_range
 from deepwitness.data.reading import Reading as Reading
-from deepwitness.data.rows import Rows
+from deepwitness.data.rows import Rows, chunks
 from deepwitness.data.sequences import Sequences, as_dataset
 from deepwitness.data.sounds import read_sounds
-from deepwitness.data.tables.reading import is_table, read_table, text_columns
+from deepwitness.data.tables.reading import (
+    Table,
+    is_table,
+    read_one_column,
+    read_table,
+    text_columns,
+)
 from deepwitness.data.texts import read_texts
 
 
@@ -44,11 +51,15 @@ def load_data(source: Any, reading: Reading | None = None) -> Dataset:
         raise InputError("--ignore names columns, but the data is not a table.\nLeave it out.")
     pictures = isinstance(source, Path) and (source.is_dir() or is_image(source))
     data = _images(source, reading) if pictures else _arrays(source, reading)
-    data = _with_train(data, reading)
-    if hasattr(source, "columns") and data.divisor == 1:
+    is_file_of_rows = isinstance(source, Path) and not pictures and len(data.shape) == 1
+    if is_file_of_rows and (exported := read_exported(source, data.shape[0])):
+        return _exported_table(data, exported, reading)
+    if _is_estimators_table(data, reading):
+        return _array_as_table(data, reading)
+    if hasattr(source, "columns") and data.raw.dtype != np.uint8:
         columns = tuple(Column(str(name), place) for place, name in enumerate(source.columns))
         data = replace(data, columns=columns)
-    return constrained(data, reading.constraints, None)
+    return constrained(_with_train(data, reading), reading.constraints)
 
 
 def _sequences(source: Any, reading: Reading) -> Sequences | None:
@@ -59,13 +70,21 @@ def _sequences(source: Any, reading: Reading) -> Sequences | None:
 
 
 def is_tabular(source: Any, reading: Reading) -> bool:
-    """A data frame of numbers alone is an array, unless it has columns that are no features."""
+    """Return whether the source is a file or a data frame for the reader of tables.
+
+    A data frame of numbers is an array if its training data is one, or if it holds 8-bit pixels.
+    """
     if isinstance(source, Path):
         return is_table(source)
     if not hasattr(source, "columns") or not hasattr(source, "dtypes"):
         return False
     text = any(getattr(dtype, "kind", "O") not in "fiub" for dtype in source.dtypes)
-    return bool(text or reading.categorical or reading.label or reading.ignore)
+    if text or reading.label or reading.ignore:
+        return True
+    train = _unpaired(reading.train, Reading())[0]
+    if train is not None and not is_tabular(train, Reading(label=["any"])):
+        return False
+    return not all(dtype == np.uint8 for dtype in source.dtypes) or np.max(source.to_numpy()) <= 1
 
 
 def _unpaired(source: Any, reading: Reading) -> tuple[Any, Reading]:
@@ -82,37 +101,110 @@ def _path(source: Any) -> Any:
 
 
 def _table(source: Any, reading: Reading) -> Dataset:
-    train, _ = _unpaired(reading.train, Reading())
+    train, train_labels = _unpaired(reading.train, Reading())
     if train is not None and not is_tabular(train, Reading(label=["any"])):
         missing = isinstance(train, Path) and not train.exists()
         fault = f"{train} does not exist" if missing else "is not a table, but the data is"
         raise InputError(f"--train {fault}.\nGive the table that the model was trained on.")
     # With a label file, --label names one of that file's columns.
     own = () if isinstance(reading.labels, Path) and is_table(reading.labels) else reading.label
-    categorical = [*reading.categorical, *(reading.constraints.one_hot or ())]
     table = read_table(
-        source, label=own, ignore=reading.ignore, categorical=categorical, train=train
+        source,
+        label=own,
+        ignore=reading.ignore,
+        categorical=reading.constraints.one_hot or (),
+        train=train,
+        estimator=reading.estimator,
     )
+    known = reading.train_extremes if train is None else (table.low, table.high)
+    data = with_range(_table_rows(table, reading), reading.range, known)
+    if train is not None:
+        own_columns = Constraints(one_hot=reading.constraints.one_hot)
+        as_data = replace(
+            reading,
+            labels=train_labels.labels,
+            label=own,
+            first=None,
+            train=None,
+            constraints=own_columns,
+        )
+
+        def read_train() -> Dataset:
+            if table.training is None:
+                return _table(train, as_data)
+            rows = with_range(_table_rows(table.training, as_data), reading.range, known)
+            return constrained(rows, _without_labels(own_columns, own), table.whole)
+
+        location = str(train.resolve()) if isinstance(train, Path) else None
+        data = replace(data, train=read_train, train_location=location)
+
+    def read_ignored(name: str) -> Dataset:
+        column = read_one_column(source, name, [*own, *reading.ignore])
+        whole = _table_rows(column, Reading())
+        return replace(whole, count=count) if chosen is None else whole.taken(chosen)
+
+    count, chosen = len(data), data.source_rows
+    data = replace(data, read_ignored=read_ignored)
+    return constrained(data, _without_labels(reading.constraints, own), table.whole)
+
+
+def _table_rows(table: Table, reading: Reading) -> Dataset:
     labels = None
     if reading.labels is not None:
         labels = _labels(reading, len(table.rows), table.name)
     elif table.labels is not None:
         labels = Labels.of(table.labels, len(table.rows), table.name, table.label_names)
     data = _dataset(table.name, table.rows, labels, reading, table.notes)
-    known = reading.train_extremes if train is None else (table.low, table.high)
-    data = with_range(replace(data, columns=table.columns), reading.range, known)
+    return replace(data, columns=table.columns)
+
+
+def _without_labels(wanted: Constraints, label: Sequence[str]) -> Constraints:
+    """`--one-hot` may also name the label's column, to have that read as text."""
+    if not wanted.one_hot:
+        return wanted
+    others = [entry for entry in wanted.one_hot if plain(entry) not in map(plain, label)]
+    return replace(wanted, one_hot=others)
+
+
+def _exported_table(data: Dataset, exported: Exported, reading: Reading) -> Dataset:
+    """Give exported rows the columns, ranges and constraints of the run that made them."""
+    data = replace(data, columns=exported.columns)
+    is_own_model = reading.estimator and reading.estimator.classes == exported.classes
+    if is_own_model and exported.classes and data.labels and reading.labels is None:
+        # The file holds indices, which would be mistaken for classes that are named 1 and 2.
+        indices = data.labels.class_indices(len(exported.classes))[0]
+        names = np.array(exported.classes).take(indices, mode="clip")
+        data = replace(data, labels=Labels.of(names, len(data), data.name))
+    if reading.train is not None or reading.train_extremes is not None:
+        data = _with_train(data, reading)
+    else:
+        data = with_range(data, reading.range, exported.extremes, "the run that it comes from")
+        data = replace(data, train_extremes=None)
+    return constrained(data, reading.constraints, known=exported.features)
+
+
+def _is_estimators_table(data: Dataset, reading: Reading) -> bool:
+    """Return whether an array holds an estimator's columns, with categories or gaps among them."""
+    if reading.estimator is None or data.shape != (reading.estimator.width,):
+        return False
+    if reading.estimator.encodings or data.raw.dtype.kind not in "fiub":
+        return True
+    return any(np.isnan(part).any() for _, part in chunks(data.raw))
+
+
+def _array_as_table(data: Dataset, reading: Reading) -> Dataset:
+    with extra("sklearn", "A table for a scikit-learn estimator"):
+        import pandas
+
+    train = reading.train
     if train is not None:
-        own_columns = Constraints(one_hot=reading.constraints.one_hot)
-        as_data = replace(
-            reading, labels=None, label=own, first=None, train=None, constraints=own_columns
-        )
-        location = str(train.resolve()) if isinstance(train, Path) else None
-        data = replace(data, train=lambda: _table(train, as_data), train_location=location)
-    wanted = reading.constraints
-    if wanted.one_hot:  # It may also name the label's column, to have that read as text.
-        others = [entry for entry in wanted.one_hot if plain(entry) not in map(plain, own)]
-        wanted = replace(wanted, one_hot=others)
-    return constrained(data, wanted, table.whole)
+        rows = _arrays(*_unpaired(train, Reading(estimator=reading.estimator)))
+        labels = rows.labels and rows.labels.values
+        train = pandas.DataFrame(rows.raw[:]).infer_objects(), labels
+    frame = pandas.DataFrame(data.raw[:]).infer_objects()
+    table = _table(frame, replace(reading, labels=None, label=(), train=train))
+    notes, rows = data.notes + table.notes, data.source_rows
+    return replace(table, name=data.name, labels=data.labels, source_rows=rows, notes=notes)
 
 
 def _images(path: Path, reading: Reading) -> Dataset:
@@ -156,7 +248,7 @@ def _arrays(source: Any, reading: Reading) -> Dataset:
             return replace(data, source_rows=spread.rows)
     else:
         rows = _array(source, name)
-    _check_inputs(rows, name)
+    _check_inputs(rows, name, reading.estimator.width if reading.estimator else None)
     if reading.label and not isinstance(reading.labels, Path):
         raise InputError(f"--label names a column, but {name} is not a table.\nLeave it out.")
     labels = None if own is None else Labels.of(own, len(rows), name)
@@ -195,14 +287,20 @@ def _with_train(data: Dataset, reading: Reading) -> Dataset:
             f"{shape_text(data.shape)}.\nGive both in the same form."
         )
     rows = len(data.shape) == len(train.shape) == 1 and train.divisor == 1
-    known = scan(train.raw, train.name, len(train), len(train)) if rows else None
+    is_series = train.channel_axis is not None and train.shape == data.shape
+    known = scan(train.raw, train.name, len(train), len(train)) if rows or is_series else None
     data = with_range(data, reading.range, known)
-    if (data.range is None) != (train.range is None) and (not rows or data.divisor != 1):
+    if _is_scaled(data) != _is_scaled(train) and (known is None or data.divisor != 1):
         raise InputError(
             f"one of {data.name} and --train lies in 0..1, and the other does not.\n"
             "Give both on the same scale."
         )
     return replace(data, train=lambda: train)
+
+
+def _is_scaled(data: Dataset) -> bool:
+    """Return whether all features share one range, as pixels do."""
+    return data.range is not None and not data.range[0].ndim
 
 
 def _array(source: Any, name: str) -> Array:
@@ -215,8 +313,9 @@ def _array(source: Any, name: str) -> Array:
         raise InputError(f"{name} cannot be read as an array ({first_line(error)}).") from None
 
 
-def _check_inputs(rows: Rows, name: str) -> None:
-    if rows.dtype.kind not in "fiub":
+def _check_inputs(rows: Rows, name: str, width: int | None) -> None:
+    """`width` is an estimator's number of columns. Rows of that length may also hold text."""
+    if rows.dtype.kind not in ("fiubOU" if rows.shape[1:] == (width,) else "fiub"):
         raise InputError(
             f"{name} holds values of type {rows.dtype}, not real numbers.\n"
             "Give a file, an array or a tensor of numeric inputs."

@@ -6,6 +6,8 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
+from deepwitness.core.images import image_layout
+from deepwitness.data import series
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.rows import Rows, chunks
 
@@ -15,7 +17,12 @@ NOISE = 1e-6
 Bounds = tuple[Array, Array]
 
 
-def with_range(data: Dataset, given: tuple[float, float] | None, known: Bounds | None) -> Dataset:
+def with_range(
+    data: Dataset,
+    given: tuple[float, float] | None,
+    known: Bounds | None,
+    known_from: str = "--train",
+) -> Dataset:
     """`known` are each feature's extremes elsewhere, as in the training data."""
     raw, eight_bit = data.raw, data.raw.dtype == np.uint8
     rank = len(raw.shape)
@@ -30,7 +37,8 @@ def with_range(data: Dataset, given: tuple[float, float] | None, known: Bounds |
             _check_range(given, scan(raw, data.name, len(data), len(data)), data.name, eight_bit)
         integer_images = eight_bit or (raw.dtype.kind in "iu" and rank > 2)
         bounds = np.array(given[0]), np.array(given[1])
-        return replace(data, levels=1 if integer_images else None, range=bounds)
+        data = replace(data, levels=1 if integer_images else None, range=bounds)
+        return as_series(data, only_if_evident=True) if rank == 3 and not eight_bit else data
 
     # From all inputs, so that `first` does not change the range.
     low, high = scan(raw, data.name, len(data), len(raw))
@@ -38,10 +46,15 @@ def with_range(data: Dataset, given: tuple[float, float] | None, known: Bounds |
         low, high = np.fmin(low, known[0]), np.fmax(high, known[1])
     data = replace(data, extremes=(float(low.min()), float(high.max())))
     if low.min() >= -NOISE and high.max() <= 1 + NOISE:
-        return replace(data, range=_unit())
+        data = replace(data, range=_unit())
+    if rank == 3:
+        return as_series(data, only_if_evident=True)
     if rank > 2 or (len(raw) == 1 and known is None) or not np.isfinite([low, high]).all():
         return data
-    where = "the data" if known is None else "the data and --train"
+    if data.range is not None:
+        is_picture = not data.columns and image_layout(data.shape) is not None
+        return data if is_picture else replace(data, own_ranges=(low.clip(0, 1), high.clip(0, 1)))
+    where = "the data" if known is None else f"the data and {known_from}"
     note = f"Each column's range is its extremes in {where}; --limits or --range overrides that."
     notes = [*data.notes, note]
     steps = np.spacing(np.maximum(-low, high).astype(np.float32))
@@ -51,6 +64,39 @@ def with_range(data: Dataset, given: tuple[float, float] | None, known: Bounds |
             f"{steps[coarse[0]]:g}. Subtract its offset, in the data and in the model."
         )
     return replace(data, range=(low, high), notes=notes)
+
+
+def as_series(data: Dataset, only_if_evident: bool = False) -> Dataset:
+    """Return inputs of two axes as time series, in which each channel has its own range.
+
+    With `only_if_evident`, inputs that look like grey pictures are returned as they are.
+    """
+    if data.channel_axis is not None:
+        return data
+    low, high = scan(data.raw, data.name, len(data), len(data.raw))
+    if data.train_extremes is not None:
+        low, high = np.fmin(low, data.train_extremes[0]), np.fmax(high, data.train_extremes[1])
+    if not np.isfinite([low, high]).all():  # In a row beyond `first`.
+        low, high = scan(data.raw, data.name, len(data), len(data))
+    axis = series.channel_axis(low, high, len(data.raw))
+    if only_if_evident and not series.is_series(low, high, axis):
+        return data
+    low, high = series.channel_extremes(low, high, axis)
+    if data.range is not None:
+        low, high = low.clip(*data.range), high.clip(*data.range)
+    channels, steps = data.shape[axis], data.shape[1 - axis]
+    note = (
+        f"Each input is read as a series of {steps:,} steps in {channels:,} "
+        f"channel{'s' if channels > 1 else ''}. A channel's own range is its extremes; --limits "
+        "overrides that."
+    )
+    return replace(
+        data,
+        range=data.range or (low, high),
+        own_ranges=(low, high),
+        channel_axis=axis,
+        notes=[*data.notes, note],
+    )
 
 
 def scan(raw: Rows, name: str, used: int, rows: int) -> Bounds:

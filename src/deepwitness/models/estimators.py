@@ -11,11 +11,11 @@ import numpy as np
 
 from deepwitness.core import limits
 from deepwitness.core.arrays import Array, Shape
-from deepwitness.core.errors import InputError, extra
-from deepwitness.data.columns import Column, feature_names, find, spans
-from deepwitness.data.labels import places
+from deepwitness.core.errors import InputError
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.callables import Function
+from deepwitness.models.estimator_tables import Handover
+from deepwitness.models.pipelines import describe_inputs
 from deepwitness.models.task_names import unsupported_task
 
 
@@ -42,8 +42,7 @@ class Estimator(Function):
                 self.link = "softmax"
             elif hasattr(estimator, "decision_function"):
                 self.link = "logits"
-        encoded = (getattr(encoder, "feature_names_in_", ()) for encoder in _encoders(estimator))
-        self.categorical = tuple(str(name) for names in encoded for name in names)
+        self.estimator_inputs = describe_inputs(estimator)
         tags = getattr(estimator, "__sklearn_tags__", None)
         kind = tags().estimator_type if tags else getattr(estimator, "_estimator_type", None)
         self.only_regresses = kind == "regressor"
@@ -70,7 +69,7 @@ class Estimator(Function):
         estimator, table = self._estimator, inputs if self.takes_text else self._table(inputs)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "X does not have valid feature names")
-            labels = np.asarray(estimator.predict(table))
+            labels = self._labels(table)
             if self._classes is not None and labels.size > len(labels):
                 raise unsupported_task("multilabel", f"{self.name} predicts several labels")
             if self.link is None or self._classes is None:
@@ -87,31 +86,29 @@ class Estimator(Function):
         scores[rows, indices[rows]] = scores[rows].max(1) + 0.01
         return scores
 
+    def _labels(self, table: Any) -> Array:
+        try:
+            return np.asarray(self._estimator.predict(table))
+        except ValueError as error:
+            if "NaN" in str(error) and self._handover and self._handover.incomplete:
+                raise InputError(
+                    f"{self.name} does not take missing values, and the table has some in "
+                    f"{', '.join(self._handover.incomplete)}.\n"
+                    "Fill them in, delete those rows, or add an imputer to the pipeline."
+                ) from None
+            raise
+
     def _table(self, inputs: Array) -> Any:
-        """The inputs as the estimator was fitted on them: encoded, or with text in its columns."""
-        names = getattr(self._estimator, "feature_names_in_", None)
-        headers = [name.replace("=", "_") for name in feature_names(self.columns)]
-        cells = list(inputs.T)
-        if self.columns and self._width is not None and self._width <= len(self.columns):
-            headers = [column.name for column in self.columns]
-            cells = [
-                spellings[inputs[:, span].argmax(1)] if len(spellings) else inputs[:, span[0]]
-                for spellings, span in zip(self._spellings, spans(self.columns), strict=True)
-            ]
-        elif names is None:
-            return inputs
-        if names is None:
-            return np.column_stack(cells)
-        if not all(header.isdecimal() for header in headers):
-            cells = [cells[find(name, headers, f"{self.name}'s feature")] for name in names]
-        with extra("sklearn", "an estimator that was fitted on a data frame"):
-            import pandas
-        return pandas.DataFrame(dict(zip(names, cells, strict=True)))
+        """Return the inputs as the estimator was fitted on them: as cells, or still encoded."""
+        return self._handover.table(inputs) if self._handover else inputs
 
     @cached_property
-    def _spellings(self) -> list[Array]:
-        fitted = list(_encoders(self._estimator))
-        return [np.array(_spelled(column, fitted), dtype=object) for column in self.columns]
+    def _handover(self) -> Handover | None:
+        if self.estimator_inputs is None:
+            return None
+        handover = Handover.of(self.name, self.estimator_inputs, self.columns)
+        self.notes += handover.notes if handover else []
+        return handover
 
 
 def _widened(values: Array) -> Array:
@@ -136,28 +133,3 @@ def _learned(item: Any, depth: int = 0) -> Iterator[Array]:
             item = item.ravel().tolist()
         for part in item if isinstance(item, list | tuple) else ():
             yield from _learned(part, depth + 1)
-
-
-def _spelled(column: Column, encoders: list[Any]) -> list[Any]:
-    """A column's categories as an encoder knows them. It might pass over others in silence."""
-    fitted = [list(categories) for encoder in encoders for categories in encoder.categories_]
-    matches = [(places(list(column.categories), [*map(str, known)]), known) for known in fitted]
-    found, known = min(matches, key=lambda match: match[0].count(None), default=([], []))
-    if found.count(None) == len(found):
-        return list(column.categories)
-    return [
-        known[place] if place is not None else math.nan if category == "?" else category
-        for place, category in zip(found, column.categories, strict=True)
-    ]
-
-
-def _encoders(item: Any, depth: int = 0) -> Iterator[Any]:
-    """Those of a pipeline that have been fitted on categories."""
-    if depth > limits.NESTING:
-        return
-    if hasattr(item, "get_params") and not isinstance(item, type):
-        if "categories_" in vars(item):
-            yield item
-        item = list(vars(item).values())
-    for part in item if isinstance(item, list | tuple) else ():
-        yield from _encoders(part, depth + 1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.text import TEXT, decode
+from deepwitness.data import exported
 from deepwitness.reports.files import replacing
 from deepwitness.reports.pictures import as_image, full_size
 from deepwitness.reports.summary import criteria_by_key
@@ -41,6 +42,10 @@ def export(suite: Suite, file: Path, criterion: str | None) -> None:
         arrays["text"], arrays["seed_text"] = (np.array(decode(arrays[k])) for k in ("x", "seed_x"))
     if suite.validity:
         arrays["valid"] = np.array([case.details["valid"] for case in cases], dtype=bool)
+    regions = [own for own in suite.regions.values() if own.get("kind") == "ball"]
+    table = exported.describe_table(suite.data, regions, suite.model.get("classes", []))
+    if table is not None:
+        arrays[exported.KEY] = table
     with replacing(file) as stream:
         np.savez_compressed(stream, **arrays)
 

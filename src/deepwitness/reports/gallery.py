@@ -160,6 +160,8 @@ def _changes(
     changes = []
     for column, span in zip(columns, spans(columns), strict=True):
         before, after = seed[span], test[span]
+        if column.gaps and before[1] and after[1]:
+            continue  # The model is given a missing value for both.
         if column.categories:
             cells = column.categories[before.argmax()], column.categories[after.argmax()], ""
         else:

@@ -16,6 +16,9 @@ from deepwitness.risks.parts.assessment import FEWEST, MOST_EXHIBITS, Assessed, 
 from deepwitness.risks.parts.groups import Groups
 
 SHUFFLES, HALVINGS, CHUNK = 200, 10, 1024
+VARIANTS = 2**14
+"""How many changed inputs are held at a time."""
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @risk("fairness", needs="sensitive")
@@ -33,13 +36,22 @@ def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> 
         name="gap with the groups shuffled", value=middle, low=low, high=high, count=SHUFFLES
     )
 
-    flips, exhibits = _pairs(job, groups, job.inputs, from_data=True)
-    found, more = _pairs(job, groups, _near_the_boundary(job, searches), from_data=False)
-    own = rate_of("rows whose label changes with that column alone", flips)
-    series = {"individuals": [own], "groups": _shares(job, groups, judged)}
+    series = {"groups": _shares(job, groups, judged)}
     if job.setup.labels is not None:
         truth = _gap(job, groups, judged, groups.of_rows, job.labels)
         series["data"] = [replace(truth, name=f"in the data's own labels, the {truth.name}")]
+    if not groups.features:
+        finding = (
+            f"The model does not take {job.given['sensitive']}, so no label changes with that "
+            "column alone. Any gap comes from other columns."
+        )
+        figures = {"gap": gap.value, "pairs": 0}
+        return Assessed(gap, control, gap.low > allowed, finding, series, more=figures)
+
+    flips, exhibits = _pairs(job, groups, job.inputs, from_data=True)
+    found, more = _pairs(job, groups, _near_the_boundary(job, searches), from_data=False)
+    own = rate_of("rows whose label changes with that column alone", flips)
+    series = {"individuals": [own], **series}
     pairs = int(flips.sum() + found.sum())
     finding = (
         f"{pairs:,} pairs differ only in {job.given['sensitive']} and get different labels: "
@@ -57,7 +69,8 @@ def _large_enough(job: Assessment, groups: Groups) -> Array:
     words = f"{', '.join(small[:5])}; a group of fewer than {FEWEST} is too small to judge"
     if (sizes >= FEWEST).sum() < 2:
         raise InputError(f"{words}.\nGive more data.")
-    job.notes.extend([f"Warning: {words}, and counts only among the rest."] * bool(small))
+    if small:
+        job.notes.append(f"Warning: {words}, and counts only among the rest.")
     return np.flatnonzero(sizes >= FEWEST)
 
 
@@ -105,21 +118,38 @@ def _pairs(
     """For each input, whether another value of the column gives it another label."""
     flips, exhibits = np.zeros(len(inputs), dtype=bool), list[Exhibit]()
     for start in range(0, len(inputs), CHUNK):
-        variants = groups.variants(own := inputs[start : start + CHUNK])
-        others = job.answers(variants.flatten(0, 1)).reshape(len(own), -1)
-        differs = (others != job.answers(own)[:, None]) & (variants != own[:, None]).any(2).numpy()
-        flips[start : start + CHUNK] = differs.any(1)
-        if len(rows := np.flatnonzero(differs.any(1))) and len(exhibits) < MOST_EXHIBITS:
-            changed = variants[rows, differs[rows].argmax(1)]
-            for place in np.flatnonzero(job.are_clear(own[rows]) & job.are_clear(changed)):
-                row, caption = (
-                    int(start + rows[place]),
-                    "From the data" if from_data else "Searched",
-                )
-                exhibits.append(
-                    Exhibit(caption, changed[place], inputs[row], row if from_data else None, True)
-                )
+        own = inputs[start : start + CHUNK]
+        flipped, changed = _first_flips(job, groups, own)
+        flips[start : start + CHUNK] = flipped
+        if len(rows := np.flatnonzero(flipped)) and len(exhibits) < MOST_EXHIBITS:
+            caption = "From the data" if from_data else "Searched"
+            for row in rows[job.are_clear(own[rows]) & job.are_clear(changed[rows])].tolist():
+                number = start + row if from_data else None
+                exhibits.append(Exhibit(caption, changed[row], own[row], number, True))
     return flips, exhibits
+
+
+def _first_flips(job: Assessment, groups: Groups, inputs: Tensor) -> tuple[Array, Tensor]:
+    """Try every value of the column on each input, until one changes its label.
+
+    Returns whether one did, and the inputs with that value.
+    """
+    answers, changed = job.answers(inputs), inputs.clone()
+    flipped, tried = np.zeros(len(inputs), dtype=bool), 0
+    # Neighbouring values mostly give the same label, so a spread-out order finds a flip sooner.
+    values = groups.values[np.argsort(np.arange(len(groups.values)) * GOLDEN_RATIO % 1)]
+    while tried < len(values) and len(rows := np.flatnonzero(~flipped)):
+        count = min(max(VARIANTS // len(rows), 1), len(values) - tried)
+        variants = inputs[rows, None].repeat(1, count, 1)
+        variants[:, :, groups.features] = values[tried : tried + count]
+        others = job.answers(variants.flatten(0, 1)).reshape(len(rows), count)
+        is_other = (variants != inputs[rows, None]).any(2).numpy()
+        differs = (others != answers[rows, None]) & is_other
+        found = np.flatnonzero(differs.any(1))
+        flipped[rows[found]] = True
+        changed[rows[found]] = variants[found, differs[found].argmax(1)]
+        tried += count
+    return flipped, changed
 
 
 def _near_the_boundary(job: Assessment, searches: int) -> Tensor:
@@ -132,12 +162,18 @@ def _near_the_boundary(job: Assessment, searches: int) -> Tensor:
         return start
     frozen, low, high = list(features.frozen), torch.zeros(len(first), 1), torch.ones(len(first), 1)
     turns = torch.from_numpy(job.rng.random((len(features.one_hot), len(first), 1)))
-    for _ in range(HALVINGS):
-        shares = (middle := (low + high) / 2).expand_as(start).clone()
+
+    def between(share: Tensor) -> Tensor:
+        shares = share.expand_as(start).clone()
         for group, turn in zip(features.one_hot, turns, strict=True):
-            shares[:, list(group)] = (middle > turn).float()
+            shares[:, list(group)] = (share > turn).float()
         shares[:, frozen] = 0
-        points = features.snap(torch.lerp(start, end, shares), torch.ones_like(start))
-        same = torch.from_numpy(job.answers(points) == job.predictions[first])[:, None]
+        return features.snap(torch.lerp(start, end, shares), torch.ones_like(start))
+
+    for _ in range(HALVINGS):
+        middle = (low + high) / 2
+        same = torch.from_numpy(job.answers(between(middle)) == job.predictions[first])[:, None]
         low, high = middle.where(same, low), high.where(same, middle)
-    return torch.from_numpy(np.unique(points.numpy(), axis=0))
+    # Another value moves the boundary one way, so only one of its sides changes its label.
+    sides = torch.cat([between(low), between(high)])
+    return torch.from_numpy(np.unique(sides.numpy(), axis=0))

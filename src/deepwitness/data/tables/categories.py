@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deepwitness.core.errors import InputError
+from deepwitness.data.columns import MISSING
 from deepwitness.data.tables.cells import NUMBERS, TEXTS, Kind, kind, to_numbers
 from deepwitness.data.tables.sheet import listed, quoted
 from deepwitness.data.tables.survey import CATEGORIES, Profile
 
-MISSING = "?"
 _UNASKED_CATEGORIES = 1000
 _NO_LABEL = ("na", "n/a", "nan", "<na>", "null")
 _INVISIBLE = re.compile("[\0\ufeff\u200b]")
@@ -90,6 +90,13 @@ def _check_meaning(profile: Profile) -> None:
         )
 
 
+def looks_like_ids(profile: Profile) -> bool:
+    """Return whether a column of text has too many different values to be taken for categories."""
+    distinct, rows = len(profile.spellings), profile.kinds.total()
+    rare = distinct == rows >= 8 or distinct > max(rows // 2, 20)
+    return not profile.one_hot and (rare or distinct > _UNASKED_CATEGORIES)
+
+
 def _check_count(profile: Profile) -> None:
     distinct, rows = len(profile.spellings), profile.kinds.total()
     if distinct > CATEGORIES:
@@ -97,8 +104,7 @@ def _check_count(profile: Profile) -> None:
             f"{_column(profile)} has more than {CATEGORIES:,} different values, which is the limit "
             f"for categories.\n{_ignore(profile)}."
         )
-    rare = distinct == rows >= 8 or distinct > max(rows // 2, 20)
-    if not profile.one_hot and (rare or distinct > _UNASKED_CATEGORIES):
+    if looks_like_ids(profile):
         raise InputError(
             f"{_column(profile)} has {distinct:,} different values in {rows:,} rows, such as "
             f"{quoted(next(iter(profile.spellings)))}, so it looks like ids or free text.\n"

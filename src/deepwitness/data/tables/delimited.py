@@ -1,16 +1,18 @@
 """CSV, TSV and other delimited text as a sheet."""
 
+import io
 import re
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from deepwitness.core.errors import InputError
+from deepwitness.core.errors import InputError, extra, first_line
 from deepwitness.data.columns import plain
 from deepwitness.data.tables import text
 from deepwitness.data.tables.header import Layout, find_layout, fits
-from deepwitness.data.tables.records import Record, find_separator, read_records
+from deepwitness.data.tables.records import BLANKS, Record, find_separator, read_records
 from deepwitness.data.tables.sheet import Chunk, Sheet, chunk_rows, quoted
 
 _SUMMARY = re.compile(
@@ -39,6 +41,26 @@ def delimited_sheet(path: Path, hints: Collection[str], verbatim: bool) -> Sheet
             columns = list(zip(*(cells for _, cells in part), strict=False))
             yield [line for line, _ in part], {place: columns[place] for place in places}
 
+    def frame(**options: Any) -> Any:
+        with extra("sklearn", "A table for a scikit-learn estimator"):
+            import pandas
+        first_row = sample[layout.start + layout.headed].line
+        lines = islice(text.read_lines(path, encoding), first_row - 1, None)
+        try:
+            return pandas.read_csv(
+                io.StringIO("".join(lines)),
+                sep=r"\s+" if separator == BLANKS else separator,
+                header=None,
+                usecols=range(layout.width),
+                low_memory=False,
+                **options,
+            )
+        except ValueError as error:
+            raise InputError(
+                f"pandas cannot read {name} ({first_line(error)}).\n"
+                "Save it again with DataFrame.to_csv, or pass the data frame."
+            ) from None
+
     notes = []
     if encoding == text.WINDOWS:
         notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
@@ -48,12 +70,12 @@ def delimited_sheet(path: Path, hints: Collection[str], verbatim: bool) -> Sheet
         notes.append(f"{path.name} has no header, so its columns are numbered from 0.")
         if len(top.cells) > layout.width:
             notes.append(f"Empty columns at the end of {path.name} are not counted.")
-        return Sheet(name, list(map(str, range(layout.width))), chunks, notes, separator)
+        return Sheet(name, list(map(str, range(layout.width))), chunks, frame, notes, separator)
     if any(cell.isdecimal() for cell in header):
         notes.append(f"Line {top.line} of {path.name} holds numbers, but was read as the header.")
     header[0] = re.sub(r"^#+\s*(?=\w)", "", header[0])
     names = [cell or f"Unnamed: {place}" for place, cell in enumerate(header)]
-    return Sheet(name, names, chunks, notes, separator)
+    return Sheet(name, names, chunks, frame, notes, separator)
 
 
 def _first_lines(lines: Iterable[str]) -> list[str]:

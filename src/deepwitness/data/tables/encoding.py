@@ -67,7 +67,7 @@ class Encoder:
                 if text := self._categories.get(place):
                     values[place] = np.array([text.codes[cell] for cell in as_text(cells)])
                 else:
-                    values[place] = _parse(profile, lines, cells)
+                    values[place] = parse_numbers(profile, lines, cells)
             yield len(lines), values
 
     def _numbers(self, values: Mapping[int, Array]) -> Array:
@@ -79,7 +79,7 @@ class Encoder:
         return rounded
 
 
-def _parse(profile: Profile, lines: Sequence[int], cells: Cells) -> Array:
+def parse_numbers(profile: Profile, lines: Sequence[int], cells: Cells) -> Array:
     is_text = not isinstance(cells, np.ndarray)
     values = to_numbers(as_text(cells), profile.mark) if is_text else np.asarray(cells, np.float64)
     if (beyond := np.abs(values) > _LARGEST).any():

@@ -31,7 +31,7 @@ def frame_sheet(frame: Any, name: str, verbatim: bool) -> Sheet:
             yield rows, {place: cells(part.iloc[:, place], place) for place in places}
 
     _check_size(name, len(frame), names)
-    return Sheet(name, names, chunks)
+    return Sheet(name, names, chunks, lambda **_: frame)
 
 
 def parquet_sheet(path: Path, verbatim: bool) -> Sheet:
@@ -77,8 +77,15 @@ def parquet_sheet(path: Path, verbatim: bool) -> Sheet:
             if start != count:
                 raise ValueError(f"it announces {count:,} rows, and holds {start:,}")
 
+    def frame(**_: Any) -> Any:
+        with extra("sklearn", "A table for a scikit-learn estimator"):
+            import pandas  # noqa: F401
+        with opened() as file:
+            # pandas' metadata would move the columns of the index, and so change the places.
+            return file.read().replace_schema_metadata().to_pandas()
+
     _check_size(str(path), count, names)
-    return Sheet(str(path), names, chunks, row_names=index)
+    return Sheet(str(path), names, chunks, frame, row_names=index)
 
 
 def _check_size(name: str, rows: int, names: Sequence[str]) -> None:

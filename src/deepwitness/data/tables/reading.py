@@ -1,6 +1,7 @@
 """Reading a table: CSV, TSV and other delimited text, Parquet, or a pandas DataFrame."""
 
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,12 +9,14 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import Column
+from deepwitness.data.columns import Column, find
+from deepwitness.data.estimator_inputs import EstimatorInputs
 from deepwitness.data.rows import Rows, spool
-from deepwitness.data.tables.categories import find_categories
+from deepwitness.data.tables.categories import Categories, find_categories
 from deepwitness.data.tables.cells import is_image_name
 from deepwitness.data.tables.delimited import delimited_sheet
 from deepwitness.data.tables.encoding import Encoder
+from deepwitness.data.tables.estimator_columns import EstimatorColumns
 from deepwitness.data.tables.frames import frame_sheet, parquet_sheet
 from deepwitness.data.tables.roles import Roles, find_roles
 from deepwitness.data.tables.sheet import Sheet, as_text, listed
@@ -40,6 +43,8 @@ class Table:
     whole: Array
     """bool (features,): numeric columns that hold only whole numbers, in both tables."""
     notes: list[str]
+    training: "Table | None" = None
+    """For an estimator: the training table, with the same features."""
 
 
 def is_table(path: Path) -> bool:
@@ -77,11 +82,13 @@ def read_table(
     ignore: Sequence[str] = (),
     categorical: Sequence[str] = (),
     train: object = None,
+    estimator: EstimatorInputs | None = None,
 ) -> Table:
     """Read a file or a DataFrame, with a text column as one feature of 0 or 1 per category.
 
     Columns are given by name or by index. With `train`, the table that the model learnt from,
-    they are that table's, and so are their order and their categories.
+    they are that table's, and so are their order and their categories. For an `estimator` that
+    takes the columns themselves, the cells are those that pandas reads, gaps included.
     """
     lead = data = _open(source, [*label, *ignore])
     if train is not None:
@@ -95,8 +102,9 @@ def read_table(
     tables = [_survey(data, roles.in_data, roles, notes)]
     if lead is not data:
         tables.insert(0, _survey(lead, {place: place for place in places}, roles, notes))
+    positions = estimator and estimator.positions([lead.names[at] for at in roles.features])
     categories = {}
-    for place in places:
+    for place in roles.labels if positions else places:
         if found := find_categories([table[place] for table in tables if place in table]):
             categories[place] = found
             notes += found.notes
@@ -106,6 +114,26 @@ def read_table(
             f"{lead.name}, column {lead.names[text_labels[0]]!r} holds text, but several labels "
             "must all be numbers.\nGive one --label for a classifier."
         )
+    label_names = categories[text_labels[0]].names if text_labels else ()
+
+    if estimator and positions:
+        own = EstimatorColumns(tables, dict(zip(roles.features, positions, strict=True)), estimator)
+        notes = list(dict.fromkeys(notes + own.notes))
+        *training, read = (
+            Table(
+                name=next(iter(table.values())).sheet.name,
+                rows=own.rows(index),
+                columns=own.columns,
+                labels=_labels(table, roles, categories),
+                label_names=label_names,
+                low=own.low,
+                high=own.high,
+                whole=own.whole,
+                notes=notes,
+            )
+            for index, table in enumerate(tables)
+        )
+        return replace(read, training=training[0] if training else None)
 
     columns = tuple(
         Column(lead.names[place], place, categories[place].names if place in categories else ())
@@ -125,12 +153,37 @@ def read_table(
         rows=rows,
         columns=columns,
         labels=encoder.labels(),
-        label_names=categories[text_labels[0]].names if text_labels else (),
+        label_names=label_names,
         low=encoder.low,
         high=encoder.high,
         whole=encoder.whole,
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def read_one_column(source: object, name: str, hints: Sequence[str]) -> Table:
+    """Read the column that a user names. `hints` are the names of others, to find the header."""
+    sheet = _open(source, [name, *hints])
+    place = find(name, sheet.names, "--sensitive")
+    profile = Profile(sheet, place, one_hot=False, is_label=False)
+    notes = survey(sheet, {place: profile})
+    found = find_categories([profile])
+    column = Column(sheet.names[place], place, found.names if found else ())
+    encoder = Encoder([column], (), {place: found} if found else {})
+    rows = spool(encoder.encode({place: profile}), (encoder.width,), np.dtype(np.float32))
+    return Table(
+        sheet.name, rows, (column,), None, (), encoder.low, encoder.high, encoder.whole, notes
+    )
+
+
+def _labels(
+    table: Mapping[int, Profile], roles: Roles, categories: Mapping[int, Categories]
+) -> Array | None:
+    """Read only the labels of a table."""
+    encoder = Encoder((), roles.labels, categories)
+    if profiles := {place: table[place] for place in roles.labels if place in table}:
+        deque(encoder.encode(profiles), maxlen=0)
+    return encoder.labels()
 
 
 def _survey(

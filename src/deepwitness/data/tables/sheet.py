@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -25,6 +25,8 @@ class Sheet:
     """Without a header, the places as text."""
     chunks: Callable[[Sequence[int]], Iterator[Chunk]]
     """Reads the columns at the given places, from the start."""
+    frame: Callable[..., Any]
+    """Returns the whole table as a pandas DataFrame. A text file takes `read_csv`'s options."""
     notes: Sequence[str] = ()
     separator: str = ""
     """Empty unless the source is a text file."""

@@ -1,6 +1,6 @@
 """The groups into which a sensitive column divides a table's rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -9,61 +9,111 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import Column, feature_names
+from deepwitness.data.columns import Column, feature_names, spans
 from deepwitness.data.constraints import select
+from deepwitness.data.dataset import Dataset
+from deepwitness.data.rows import chunks
 from deepwitness.risks.parts.assessment import Assessment
 
-MOST_VALUES = 10
-"""A number with more is split at its median."""
+MOST_GROUPS = 10
+"""A number with more values is split at its median to form the groups."""
 
 
 @dataclass(frozen=True)
 class Groups:
     features: list[int]
+    """The column's features. Empty if the model does not take the column."""
     names: list[str]
     of_rows: Array
     values: Tensor
-    """(any number, features): what the column may be changed to."""
+    """(values, features): every value that the column has in the data or the training data, and
+    every category that it could have."""
 
     @classmethod
     def of(cls, job: Assessment) -> Self:
         data, wanted = job.setup.data, str(job.given["sensitive"])
         if len(data.shape) > 1:
             raise InputError(f"--sensitive names a column, but {data.name} is not a table.")
-        columns = data.columns or tuple(Column(str(i), i) for i in range(data.shape[0]))
+        try:
+            select(wanted, _columns(data), "--sensitive")
+        except InputError:
+            if data.read_ignored is None:
+                raise
+            return replace(cls._of_column(job, data.read_ignored(wanted), "*"), features=[])
+        return cls._of_column(job, data, wanted)
+
+    @classmethod
+    def _of_column(cls, job: Assessment, data: Dataset, wanted: str) -> Self:
+        columns, shown = _columns(data), job.given["sensitive"]
         chosen, names = select(wanted, columns, "--sensitive"), feature_names(columns)
         # One feature of a one-hot group cannot change alone.
         chosen = next((list(own) for own in data.features.one_hot if {*chosen} <= {*own}), chosen)
-        cells = job.inputs[:, chosen]
-        if len(chosen) > 1 and not (
-            ((cells == 0) | (cells == 1)).all() and (cells.sum(1) == 1).all()
-        ):
-            raise InputError(f"--sensitive {wanted} names {len(chosen)} columns.\nName one.")
-        values, of_rows = torch.unique(cells, dim=0, return_inverse=True)
-        if len(values) == 1:
-            raise InputError(
-                f"every row of {data.name} has the same {wanted}, so it has no groups."
-            )
-        if len(chosen) > 1:
-            values, of_rows = values.flip(0), len(values) - 1 - of_rows
-            return cls(
-                chosen, [names[chosen[i]] for i in values.argmax(1)], of_rows.numpy(), values
-            )
-        name = names[chosen[0]]
-        if len(values) <= MOST_VALUES:
-            return cls(chosen, [f"{name}={own:g}" for own in values[:, 0]], of_rows.numpy(), values)
-        middle = min(float(cells.median()), float(values[-2]))
-        job.notes.append(f"{name} has many values, so it is split at its median.")
-        spread = values[torch.linspace(0, len(values) - 1, MOST_VALUES).long()]
-        above = (cells[:, 0] > middle).long().numpy()
-        return cls(chosen, [f"{name}<={middle:g}", f"{name}>{middle:g}"], above, spread)
-
-    def variants(self, inputs: Tensor) -> Tensor:
-        """(inputs, values, features): each with every value of the column."""
-        changed = inputs[:, None].repeat(1, len(self.values), 1)
-        changed[:, :, self.features] = self.values
-        return changed
+        cells = (job.inputs if data is job.setup.data else data.batch())[:, chosen]
+        pairs = zip(columns, spans(columns), strict=True)
+        has_gaps = any(column.gaps and list(span) == chosen for column, span in pairs)
+        is_category = len(chosen) > 1 and not has_gaps
+        if is_category and not (((cells == 0) | (cells == 1)).all() and cells.sum(1).max() <= 1):
+            raise InputError(f"--sensitive {shown} names {len(chosen)} columns.\nName one.")
+        if len(torch.unique(cells, dim=0)) == 1:
+            raise InputError(f"every row of {data.name} has the same {shown}, so it has no groups.")
+        own_names = [names[feature] for feature in chosen]
+        if is_category:
+            codes, labels = _by_category(cells, own_names)
+            values = _categories(data, chosen, cells)
+        else:
+            codes, labels = _by_number(cells, own_names, job.notes)
+            values = _numbers(data, chosen)
+        present, of_rows = np.unique(codes, return_inverse=True)
+        return cls(chosen, [labels[code] for code in present], of_rows, values)
 
     @property
     def sizes(self) -> Array:
         return np.bincount(self.of_rows)
+
+
+def _columns(data: Dataset) -> tuple[Column, ...]:
+    return data.columns or tuple(Column(str(i), i) for i in range(data.shape[0]))
+
+
+def _by_category(cells: Tensor, names: list[str]) -> tuple[Array, list[str]]:
+    """Return each row's group and the groups' names. Rows of 0s are the last group."""
+    codes = cells.argmax(1).where(cells.any(1), len(names))
+    return codes.numpy(), [*names, f"none of {', '.join(names)}"]
+
+
+def _by_number(cells: Tensor, names: list[str], notes: list[str]) -> tuple[Array, list[str]]:
+    """Return each row's group and the groups' names. Rows without a number are the last group."""
+    numbers, name = cells[:, 0], names[0]
+    missing = cells[:, 1:].any(1)
+    distinct = torch.unique(numbers[~missing])
+    if len(distinct) <= MOST_GROUPS:
+        codes = torch.searchsorted(distinct, numbers.contiguous())
+        labels = [f"{name}={own:g}" for own in distinct]
+    else:
+        middle = min(float(numbers[~missing].median()), float(distinct[-2]))
+        notes.append(f"{name} has many values, so its groups are split at its median.")
+        codes, labels = (numbers > middle).long(), [f"{name}<={middle:g}", f"{name}>{middle:g}"]
+    return codes.where(~missing, len(labels)).numpy(), [*labels, *names[1:]]
+
+
+def _categories(data: Dataset, features: list[int], cells: Tensor) -> Tensor:
+    """Return every category of a one-hot group, also those that no row has."""
+    values = torch.eye(len(features))
+    # A frozen column of 0s lies beside the group, and may not belong to it.
+    values = values[cells.any(0) | torch.tensor([f not in data.features.frozen for f in features])]
+    if tuple(features) in data.features.may_be_empty or not cells.any(1).all():
+        return torch.cat([values, torch.zeros(1, len(features))])
+    return values
+
+
+def _numbers(data: Dataset, features: list[int]) -> Tensor:
+    """Return every value of a column, also from the rows beyond `--first` and from `--train`."""
+    tables = [data] if data.train is None else [data, data.train()]
+    parts = [
+        np.unique(part[:, features].astype(np.float32), axis=0) / np.float32(table.divisor)
+        for table in tables
+        if table.shape == data.shape
+        for _, part in chunks(table.raw)
+    ]
+    values = np.unique(np.concatenate(parts), axis=0)
+    return torch.from_numpy(values[np.isfinite(values).all(1)])

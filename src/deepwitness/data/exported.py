@@ -1,0 +1,72 @@
+"""What an exported `.npz` file says about its rows, so that they are read as the same table."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError, first_line
+from deepwitness.core.features import Features
+from deepwitness.data.columns import Column, feature_names, stored_columns
+from deepwitness.data.files import read_named
+
+KEY = "table"
+"""The name of the array that holds the description, as JSON."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    columns: tuple[Column, ...]
+    features: Features | None
+    """The integers and one-hot groups. Which features are frozen is a choice of each run."""
+    extremes: tuple[Array, Array] | None
+    """The range of each feature in the run that made the rows."""
+    classes: tuple[str, ...]
+
+
+def describe_table(
+    data: Mapping[str, Any], balls: Sequence[Mapping[str, Any]], classes: Sequence[str]
+) -> Array | None:
+    """Return the array to store under `KEY`, or None if a suite's inputs are not a table's rows.
+
+    `data` and `balls` are the suite's descriptions of its data and of its regions.
+    """
+    kinds = ("integer", "one_hot", "may_be_empty")
+    features = [{kind: ball[kind] for kind in kinds if kind in ball} for ball in balls]
+    if len(data["shape"]) != 1 or not (data.get("columns") or any(features)):
+        return None
+    # A combined suite may hold runs that disagree. Its rows then speak for themselves.
+    agreed = bool(balls) and all(own == features[0] for own in features)
+    description = {
+        "columns": data.get("columns", []),
+        "features": features[0] if agreed else None,
+        "range": [balls[0]["low"], balls[0]["high"]] if agreed else data.get("range"),
+        "classes": list(classes),
+    }
+    return np.array(json.dumps(description))
+
+
+def read_exported(path: Path, width: int) -> Exported | None:
+    """Return the description in a file whose rows have `width` features, if it has one."""
+    if (array := read_named(path, KEY)) is None or read_named(path, "failed") is None:
+        return None
+    try:
+        description = json.loads(array.item())
+        columns = stored_columns(description)
+        features = Features.from_description(description["features"] or {})
+        extremes = np.array(description["range"] or [], np.float64)
+        fits = len(feature_names(columns)) in (0, width) and {*features.whole} <= {*range(width)}
+        if not fits:
+            raise ValueError(f"it does not describe {width} features")
+        known = (extremes[0], extremes[1]) if extremes.shape == (2, width) else None
+        stated = None if description["features"] is None else features
+        return Exported(columns, stated, known, tuple(description["classes"]))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"the array `{KEY}` in {path} is damaged ({first_line(error)}).\n"
+            "Export the suite again."
+        ) from None

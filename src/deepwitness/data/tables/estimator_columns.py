@@ -1,0 +1,241 @@
+"""A table's features for a scikit-learn estimator, which is given the cells that pandas reads.
+
+The search works on numbers, so a column of text is still one feature per category. Each category
+keeps its cell, and the estimator is handed that cell again.
+"""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError
+from deepwitness.data.columns import MISSING, Column, Value, as_value, plain, spans
+from deepwitness.data.estimator_inputs import Encoding, EstimatorInputs
+from deepwitness.data.rows import Rows, spool
+from deepwitness.data.tables.categories import looks_like_ids
+from deepwitness.data.tables.cells import NUMBERS, TEXTS, Kind, kind
+from deepwitness.data.tables.encoding import parse_numbers
+from deepwitness.data.tables.sheet import as_text, chunk_rows, listed
+from deepwitness.data.tables.survey import CATEGORIES, Profile
+
+_NOT_NUMBERS = TEXTS | {Kind.FAULT}
+
+
+@dataclass(frozen=True)
+class _Read:
+    """One column of the data, and of the training table if there is one."""
+
+    column: Column
+    cells: list[Array]
+    """For each table: the numbers with NaN in the gaps, or the index of each row's category."""
+
+    def features(self, table: int, rows: slice, placeholder: float) -> Array:
+        cells = self.cells[table][rows]
+        if self.column.categories:
+            return np.asarray(cells[:, None] == np.arange(len(self.column.categories)))
+        gaps = np.isnan(cells)
+        numbers = np.where(gaps, placeholder, cells)
+        return np.column_stack([numbers, gaps] if self.column.gaps else [numbers])
+
+
+class EstimatorColumns:
+    """The features of the data and of the training table, which share their columns.
+
+    `tables` holds each table's profiles, keyed by the place in the first. `positions` gives, for
+    each place of a feature, its position among the estimator's inputs.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Mapping[int, Profile]],
+        positions: Mapping[int, int | None],
+        estimator: EstimatorInputs,
+    ) -> None:
+        self._frames = [_Frame(next(iter(table.values()))) for table in tables]
+        self._read: list[_Read] = []
+        left_out = []
+        for place, position in positions.items():
+            profiles = [table[place] for table in tables]
+            name = profiles[0].sheet.names[place]
+            encoding = None if position is None else estimator.encodings.get(position)
+            has_text = any(profile.count(_NOT_NUMBERS) for profile in profiles)
+            used = _is_used(name, position, estimator)
+            if not used and has_text and _is_free_text(profiles[0]):
+                left_out.append(name)
+            elif self._is_categorical(profiles, encoding, has_text, used):
+                self._read.append(self._categories(Column(name, place), profiles, encoding))
+            else:
+                self._read.append(self._numbers(Column(name, place), profiles))
+        if not self._read:
+            raise InputError(
+                f"the model takes none of the columns {listed(left_out)}.\n"
+                "Give the table that it was fitted on."
+            )
+        self.columns = tuple(read.column for read in self._read)
+        self.notes = []
+        if left_out:
+            self.notes.append(
+                f"These hold ids or free text that the model does not read: {listed(left_out)}."
+            )
+        width = spans(self.columns)[-1].stop
+        self.low, self.high, self.whole = np.zeros(width), np.ones(width), np.zeros(width, bool)
+        for read, span in zip(self._read, spans(self.columns), strict=True):
+            if not read.column.categories:
+                numbers = np.concatenate(read.cells)
+                present = numbers[~np.isnan(numbers)] if np.isfinite(numbers).any() else np.zeros(1)
+                self.low[span[0]] = np.float32(present.min())
+                self.high[span[0]] = np.float32(present.max())
+                self.whole[span[0]] = (present == np.rint(present)).all()
+
+    def rows(self, table: int) -> Rows:
+        """Return the features of one table. A gap holds the least number of its column."""
+        placeholders = [self.low[span[0]] for span in spans(self.columns)]
+
+        def parts() -> Iterator[Array]:
+            size = chunk_rows(len(self.low))
+            for start in range(0, len(self._read[0].cells[table]), size):
+                rows = slice(start, start + size)
+                pairs = zip(self._read, placeholders, strict=True)
+                yield np.hstack([read.features(table, rows, least) for read, least in pairs])
+
+        return spool(parts(), self.low.shape, np.dtype(np.float32))
+
+    def _is_categorical(
+        self, profiles: list[Profile], encoding: Encoding | None, has_text: bool, used: bool
+    ) -> bool:
+        if profiles[0].one_hot or (encoding is not None and (encoding.direct or has_text)):
+            return True
+        if encoding is not None:
+            # A step before the encoder may only turn codes into text, or it may make bins.
+            values = self._frames[0].values(profiles[0].place, None)
+            known = sum(encoding.knows_text(str(value)) for value in values)
+            return known * 2 > len(values)
+        if has_text and used:
+            _refuse_stray_text(profiles)
+        return has_text
+
+    def _categories(
+        self, column: Column, profiles: list[Profile], encoding: Encoding | None
+    ) -> _Read:
+        direct = encoding if encoding is not None and encoding.direct else None
+        pairs = zip(self._frames, profiles, strict=True)
+        tables = [frame.values(profile.place, direct) for frame, profile in pairs]
+        found = {value for values in tables for value in values}
+        if direct is not None:  # A row could have any of these, whether or not one here does.
+            found |= {own for own in direct.known if own is None or own != direct.fill}
+        if len(found) > CATEGORIES:
+            raise InputError(
+                f"{profiles[0].sheet.name}, column {column.name!r} has more than {CATEGORIES:,} "
+                "different values, which is the limit for categories.\nGive fewer rows."
+            )
+        values = tuple(sorted(found, key=_order))
+        codes = {value: code for code, value in enumerate(values)}
+        dtype = str(self._frames[0].dtype(profiles[0].place))
+        column = replace(
+            column,
+            categories=_names(values),
+            values=values,
+            dtype=dtype if dtype.startswith(("category", "datetime", "object")) else "",
+        )
+        return _Read(column, [np.array([codes[value] for value in table]) for table in tables])
+
+    def _numbers(self, column: Column, profiles: list[Profile]) -> _Read:
+        pairs = zip(self._frames, profiles, strict=True)
+        tables = [frame.numbers(profile) for frame, profile in pairs]
+        gaps = any(np.isnan(numbers).any() for numbers in tables)
+        dtype = self._frames[0].dtype(profiles[0].place)
+        is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biuf" and not gaps
+        return _Read(replace(column, gaps=gaps, dtype=str(dtype) if is_plain else ""), tables)
+
+
+class _Frame:
+    """One table as pandas reads it, with its columns by their places."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._sheet, self._rows = profile.sheet, profile.kinds.total()
+        self._typed = self._sheet.frame(decimal=profile.mark)
+        self._text = None
+        if self._sheet.separator:
+            text = self._sheet.frame(dtype=str, na_filter=False)
+            filled = (text.apply(lambda cells: cells.str.strip()) != "").any(axis=1)
+            self._typed, self._text = self._typed[filled], text[filled]
+        if len(self._typed) != self._rows:
+            raise InputError(
+                f"pandas finds {len(self._typed):,} rows in {self._sheet.name}, which has "
+                f"{self._rows:,}.\nSave it again with DataFrame.to_csv, or pass the data frame."
+            )
+
+    def dtype(self, place: int) -> Any:
+        return self._typed.dtypes.iloc[place]
+
+    def values(self, place: int, encoding: Encoding | None) -> list[Value]:
+        values = [as_value(value) for value in self._typed.iloc[:, place].tolist()]
+        if encoding is None or self._text is None:
+            return values
+        cells = list(zip(self._text.iloc[:, place].tolist(), values, strict=True))
+        spellings = {cell: encoding.spelling(*cell) for cell in set(cells)}
+        return [spellings[cell] for cell in cells]
+
+    def numbers(self, profile: Profile) -> Array:
+        """Return a column that holds only numbers and gaps, with NaN in the gaps."""
+        series = self._typed.iloc[:, profile.place]
+        grouped = profile.count([Kind.EITHER_POINT if profile.mark == "," else Kind.EITHER_COMMA])
+        if series.dtype.kind in "biuf" and not grouped:
+            numbers = series.to_numpy(np.float64, na_value=np.nan)
+            if not (np.abs(numbers) > np.finfo(np.float32).max).any():
+                return np.asarray(numbers)
+        # pandas takes `?` and thousands separators for text unless it is told of them.
+        parts = []
+        for lines, columns in self._sheet.chunks([profile.place]):
+            texts = as_text(columns[profile.place])
+            present = [kind(text) in NUMBERS or "inf" in text.lower() for text in texts]
+            cells = [text if found else "nan" for text, found in zip(texts, present, strict=True)]
+            parts.append(parse_numbers(profile, lines, cells))
+        return np.concatenate(parts)
+
+
+def _is_used(name: str, position: int | None, estimator: EstimatorInputs) -> bool:
+    """Return whether the estimator reads a column, as it is or as dummies named after it."""
+    if position is not None:
+        return position not in estimator.unused
+    return any(plain(own).startswith(f"{plain(name)} ") for own in estimator.names)
+
+
+def _is_free_text(profile: Profile) -> bool:
+    return bool(profile.count(NUMBERS)) or looks_like_ids(profile)
+
+
+def _refuse_stray_text(profiles: Sequence[Profile]) -> None:
+    for profile in profiles:
+        cell = profile.first(_NOT_NUMBERS)
+        if cell and profile.count(NUMBERS) >= profile.count(_NOT_NUMBERS):
+            name = shlex.quote(profile.sheet.names[profile.place])
+            raise InputError(
+                f"{cell}, in a column of numbers.\n"
+                f"Correct the cell or delete the row. Pass --one-hot {name} if it holds categories."
+            )
+
+
+def _order(value: Value) -> tuple[int, float, str]:
+    if isinstance(value, str):
+        return 1, 0, value
+    return (2, 0, "") if value is None else (0, value, "")
+
+
+def _names(values: Sequence[Value]) -> tuple[str, ...]:
+    """Return a name for each category: without padding, unless that tells two of them apart."""
+    exact = [
+        str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+        for value in values
+        if value is not None
+    ]
+    names = [name.strip() for name in exact]
+    if len(set(names)) < len(names) or "" in names:
+        names = exact
+    if None in values:
+        names.append("(missing)" if MISSING in names else MISSING)
+    return tuple(names)
