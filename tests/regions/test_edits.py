@@ -17,7 +17,7 @@ from deepwitness.regions.edits.python import python_places
 from deepwitness.regions.edits.region import Editor
 from deepwitness.regions.edits.words import word_places
 
-WEIGHTS = {"great": 2, "superb": 2, "fine": 1, "dull": -1, "splendid": -3}
+WEIGHTS = {"great": 2, "superb": 2, "fine": 1, "dull": -1, "movie": -3}
 TEXTS = ["a great film <b>", "great acting and a superb plot", "a dull caf\xe9 \U0001f600"]
 
 
@@ -62,14 +62,14 @@ def test_the_important_word_is_tried_first_and_the_budget_holds():
     assert (result.robust, result.stop_reason, result.queries <= 10) == (1, "queries", True)
 
 
-def test_synonyms_are_near_words_and_never_opposites_by_an_affix():
-    Path("v.txt").write_text("4 2\ngreat 1 0\nsplendid 1 0.2\nungreat 1 0\ndull 0 1\n")
+def test_a_synonym_is_stored_with_the_suite_and_marked_in_the_report():
+    Path("v.txt").write_text("4 2\nfilm 1 0\nmovie 1 0.2\ngreat 0 1\ndull 0 1\n")
     result = deepwitness.attack(sentiment, TEXTS[:1], 1, edits="synonyms", embeddings="v.txt")
-    assert failures(result) == [(TEXTS[0], "a splendid film <b>")]
+    assert failures(result) == [(TEXTS[0], "a great movie <b>")]
     Path("v.txt").unlink()
     assert deepwitness.replay(result.suite, model=sentiment).passed
     page = result.report.read_text("utf-8")
-    assert "<del>great</del><ins>splendid</ins>" in page
+    assert "<del>film</del><ins>movie</ins>" in page
     assert "&lt;b&gt;" in page
 
 

@@ -1,4 +1,7 @@
-"""Synonyms, as the nearest words in an embedding."""
+"""Synonyms: the words that lie near a word in an embedding, and that WordNet confirms.
+
+Nearness alone is not enough, since a word's opposite is used in the same contexts as the word.
+"""
 
 import re
 from collections.abc import Iterable
@@ -10,14 +13,17 @@ import torch
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.models.hugging_face import download, is_hub_name
+from deepwitness.models.wordnet import WordNet
 
 DEFAULT = "sentence-transformers/all-MiniLM-L6-v2"
-SIMILARITY, MOST_SYNONYMS, MOST_WORDS = 0.75, 12, 100_000
-_NEGATING = re.compile(r"^(un|in|im|il|ir|non|dis|anti|mis)|less(ly|ness)?$")
+SIMILARITY, MOST_SYNONYMS, MOST_WORDS = 0.6, 12, 100_000
 
 
 def synonyms_of(words: Iterable[str], embeddings: str, trust: bool) -> dict[str, list[str]]:
-    """`embeddings` is a text file of word vectors, or a Hugging Face encoder."""
+    """Return the synonyms of each word that has some, nearest first.
+
+    `embeddings` is a text file of word vectors, or a Hugging Face encoder.
+    """
     asked = sorted(set(words))
     if Path(embeddings).is_file():
         known, vectors = _read(Path(embeddings))
@@ -27,21 +33,13 @@ def synonyms_of(words: Iterable[str], embeddings: str, trust: bool) -> dict[str,
         raise InputError(f"{embeddings} does not exist.\nCheck the path of --embeddings.")
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12
     places, found = {word: place for place, word in enumerate(known)}, {}
+    wordnet = WordNet()
     for word in filter(places.__contains__, asked):
         similarity = vectors @ vectors[places[word]]
         near = np.flatnonzero(similarity >= SIMILARITY)
         others = (known[own] for own in near[np.argsort(-similarity[near], kind="stable")])
-        found[word] = [own for own in others if own != word and not _opposed(word, own)][
-            :MOST_SYNONYMS
-        ]
+        found[word] = [own for own in others if wordnet.are_synonyms(word, own)][:MOST_SYNONYMS]
     return {word: own for word, own in found.items() if own}
-
-
-def _opposed(first: str, second: str) -> bool:
-    """Opposites lie near each other too. Those that an affix makes can be told."""
-    shorter, longer = sorted((first, second), key=len)
-    pairs = (shorter, longer), (longer, shorter)
-    return any((stem := _NEGATING.sub("", b)) != b and a[:4] == stem[:4] for a, b in pairs)
 
 
 def _read(file: Path) -> tuple[list[str], Array]:

@@ -18,6 +18,7 @@ from deepwitness.models.hugging_face import HuggingFace, download, library
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.taps import Survey, Visitor
+from deepwitness.models.task_names import unsupported_task
 
 TEXTS_AT_ONCE = 32
 CUT_SHORT = "Some texts are longer than the model takes, so its tokenizer truncates them."
@@ -25,15 +26,30 @@ NO_LIMIT = 10**9
 """A number of tokens that no text has. A tokenizer without a limit states an even larger one."""
 _POSITIONS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
 """The names under which a configuration states how many positions the model has."""
+_OTHER_TASKS = {
+    "Segmentation": "segmentation",
+    "ForObjectDetection": "detection",
+    "ModelWithProjection": "embedding",
+    "ForXVector": "embedding",
+}
+"""By the ending of the architecture's name."""
 
 
 def open_hugging_face(name: str, trust: bool) -> Source:
     """By its configuration. If that cannot be read, the reader of image models says why."""
-    kind, hears = "", False
+    kind, hears, is_bare = "", False, False
     with library(name) as transformers, suppress(Exception):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
         kind = (config.architectures or [""])[0]
+        is_bare = kind == transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES.get(
+            config.model_type
+        )
         hears = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
+    for ending, task in _OTHER_TASKS.items():
+        if kind.endswith(ending):
+            raise unsupported_task(task, f"{name} is a {kind}")
+    if is_bare:
+        raise unsupported_task("embedding", f"{name} is a {kind}, which has no classification head")
     if kind.endswith("ForCTC"):
         return Speech(name, *download(name, trust, "AutoModelForCTC", "AutoProcessor"))
     if hears and kind.endswith("Classification"):

@@ -9,8 +9,9 @@ from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError, ServerError
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.endpoint import Endpoint, RefusedError
+from deepwitness.models.model_errors import ModelError
 from deepwitness.models.outputs import choose_output
-from deepwitness.models.source import Origin, ShapeError, Source
+from deepwitness.models.source import Origin, Source
 from deepwitness.models.tensor_messages import (
     HALF_PRECISION,
     Message,
@@ -62,7 +63,7 @@ class Served(Source):
             self._read_shape(has_batch_axis)
             try:
                 return super().fit(data_shape, example)
-            except ShapeError as error:
+            except ModelError as error:
                 errors.append(error)
         self._read_shape(self._readings[0])
         raise errors[0]
@@ -86,7 +87,7 @@ class Served(Source):
         except RefusedError as error:
             if inputs.shape[1:] not in self._layouts and self.shape is None:
                 sent = shape_text(inputs.shape)
-                raise ShapeError(f"{error} It was sent {sent} values.") from None
+                raise ModelError(f"{error} It was sent {sent} values.") from None
             if self.batch is not None or len(inputs) == 1:
                 raise
             raise ServerError(
@@ -105,6 +106,7 @@ class Served(Source):
             raise self._malformed(f"it has no output with a row for each of {len(inputs)} inputs")
         self._wanted, notes = choose_output(self.name, outputs, self._wanted)
         self.notes += [own for own in notes if own not in self.notes]
+        self.output_shape = outputs[self._wanted].shape[1:]
         rows = outputs[self._wanted].reshape(len(inputs), -1)
         layout = rows.shape[1], rows.dtype.kind == "U"
         if self._layouts.setdefault(inputs.shape[1:], layout) != layout:
