@@ -12,6 +12,9 @@ from torch import nn
 
 import deepwitness
 from deepwitness import InputError
+from deepwitness.data.loading import load_data
+from deepwitness.data.reading import Reading
+from deepwitness.models.opening import open_source
 
 
 def record(rate=16000):
@@ -95,3 +98,45 @@ def test_bad_audio_is_named(listener):
             deepwitness.attack(listener, "sounds", "30dB")
     with pytest.raises(InputError, match="dB is for audio"):
         deepwitness.attack(nn.Linear(2, 2), np.zeros((1, 2)), "30dB")
+
+
+@pytest.mark.parametrize("size", [0xFFFFFFFF, 0x7FFFF000])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_file_that_was_written_to_a_pipe_is_read_to_its_end(size, channels):
+    samples = np.arange(1, 301, dtype=np.int16)
+    wavfile.write("piped.wav", 8000, np.stack([samples] * channels, axis=1))
+    content = bytearray(Path("piped.wav").read_bytes())
+    content[4:8] = content[40:44] = size.to_bytes(4, "little")
+    Path("piped.wav").write_bytes(content)
+    np.testing.assert_array_equal(load_data(Path("piped.wav")).batch()[0], samples / 2**15)
+
+
+def record_with_silence():
+    """Return recordings that end in silence, or do not, of which one is shorter than 0.1 s."""
+    Path("sounds").mkdir()
+    recordings = []
+    for name, sound, silence in (("a", 1700, 900), ("b", 1500, 500), ("c", 1000, 0)):
+        noise = np.random.default_rng(sound).integers(1, 4000, sound) * (-1) ** np.arange(sound)
+        recordings.append(np.pad(noise, (0, silence)).astype(np.int16))
+        wavfile.write(f"sounds/{name}.wav", 16000, recordings[-1])
+    return [own / 2**15 for own in recordings]
+
+
+def test_a_model_of_any_length_hears_final_silence_and_no_padding(listener):
+    model = transformers.AutoModelForCTC.from_pretrained(listener)
+    processor = transformers.AutoProcessor.from_pretrained(listener)
+    recordings, source = record_with_silence(), open_source(listener)
+    rows = load_data(Path("sounds"), Reading(rate=source.rate)).batch()
+    for samples, row in zip(recordings, rows, strict=True):
+        with torch.no_grad():
+            expected = model(**processor(samples, sampling_rate=16000, return_tensors="pt")).logits
+        heard = source.survey(row[None]).outputs
+        np.testing.assert_allclose(heard[0], expected.ravel(), atol=1e-4)
+
+
+@pytest.mark.parametrize(("command", "eps"), [("attack", "15dB"), ("attack", 0.02), ("test", 0.02)])
+def test_a_search_keeps_the_length_of_each_recording(listener, command, eps):
+    lengths = {len(own) for own in record_with_silence()}
+    result = getattr(deepwitness, command)(listener, "sounds", eps, max_steps=12)
+    assert {(len(seed), len(test)) for seed, test in exported(result)} == {(n, n) for n in lengths}
+    assert deepwitness.replay(result.suite).passed

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.audio import END_MARK
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.data.dataset import Dataset
@@ -57,7 +58,10 @@ def as_dataset(found: Sequences, train: Sequences | None, reading: Reading) -> D
             f"{found.name} holds {'audio' if found.rate else 'texts'}, whose range is known.\n"
             "Leave out --range, and the options for tables."
         )
-    longest = max(len(row) for own in (found, train or found) for row in own.rows)
+    longest = _longest(found, train)
+    if reading.rate:  # Only a model that takes recordings of any length states its sample rate.
+        found, train = _with_end_marks(found, longest), train and _with_end_marks(train, longest)
+        longest = _longest(found, train)
     if found.rate and reading.length and longest > reading.length:
         raise InputError(
             f"the model takes {reading.length:,} samples, and a recording has {longest:,}.\nCut it."
@@ -85,6 +89,19 @@ def as_dataset(found: Sequences, train: Sequences | None, reading: Reading) -> D
         (lambda: one(train)) if train else None,
     )
     return replace(one(found), count=count, labels=labels, files=found.files[:count], train=rest)
+
+
+def _longest(found: Sequences, train: Sequences | None) -> int:
+    return max(len(row) for own in (found, train or found) for row in own.rows)
+
+
+def _with_end_marks(sounds: Sequences, longest: int) -> Sequences:
+    """Mark the end of each recording that padding will follow, or that ends in silence."""
+    mark = np.float32(END_MARK)
+    rows = [
+        np.append(row, mark) if len(row) < longest or row[-1] == 0 else row for row in sounds.rows
+    ]
+    return replace(sounds, rows=rows)
 
 
 def files_of(
