@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from deepwitness.campaign.asking import replay_claim
 from deepwitness.campaign.checking import check_record, failing_now
 from deepwitness.campaign.finding import model_for
 from deepwitness.campaign.oracle_setup import Judging
 from deepwitness.campaign.rendering import stored_renderers
+from deepwitness.campaign.usefulness import useless_on_seeds
 from deepwitness.core.answers import answer_text, as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.results import Replayed, ReplayResult
-from deepwitness.core.task import Regression
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.models.links import LABELS
 from deepwitness.models.loaded import LoadedModel
@@ -60,8 +61,8 @@ def replay(whole: Suite, given: Given, only: int | None = None) -> ReplayResult:
         ours, stored = [answers[case.id] for case in plain], [case.observed for case in plain]
         same = same and np.allclose(ours, stored, rtol=MARGIN / 10, atol=1e-6, equal_nan=True)
     expected = {seed.id: np.array(seed.expected) for seed in suite.seeds}
-    if isinstance(suite.task, Regression) and not same:
-        # Another regression model is measured from its own outputs for the seed.
+    if not same and not suite.expects_labels:
+        # Without labels, another regression model is measured from its own outputs for the seed.
         expected = {seed: answers[seed] for seed in expected}
     if judging is None:
         fails_now = {
@@ -78,6 +79,9 @@ def replay(whole: Suite, given: Given, only: int | None = None) -> ReplayResult:
     if same:
         renderers = stored_renderers(whole, given.relations, given.decoder, given.trust)
         problems = check_record(suite, model, None if judging is None else fails_now, renderers)
+    else:
+        problems = _uselessness(whole, model)
+        fails_now |= _not_fixed(suite, fails_now, bool(problems))
     wanted = {
         id_: np.array(c.wanted) if same else expected[c.seed] for id_, c in suite.cases.items()
     }
@@ -119,7 +123,7 @@ def outcome(
 
     shown = [only] if only else sorted(fails_now | failed_before)
     return ReplayResult(
-        passed=not problems if same else not fails_now,
+        passed=not problems if same else not (fails_now or problems),
         same_model=same,
         tests=len(suite.cases),
         failures=len(fails_now),
@@ -129,6 +133,24 @@ def outcome(
         still_failing=len(fails_now & failed_before),
         cases=[replayed(suite.cases[id_]) for id_ in shown],
     )
+
+
+def _uselessness(suite: Suite, model: LoadedModel) -> list[str]:
+    """Return the problem with another model, if it is useless on the suite's seeds."""
+    ids, size = [seed.id for seed in suite.seeds], model.batch_size
+    if not ids:
+        return []
+    batches = (suite.inputs(ids[start : start + size]) for start in range(0, len(ids), size))
+    answers = np.concatenate([model.original_answers(torch.from_numpy(batch)) for batch in batches])
+    reason = useless_on_seeds(suite, answers)
+    return [] if reason is None else [reason]
+
+
+def _not_fixed(suite: Suite, fails_now: set[int], is_useless: bool) -> set[int]:
+    """Return the failures that may have vanished only because their seed is now answered badly."""
+    failures = suite.failures
+    newly_failing = fails_now - {case.id for case in failures}
+    return {case.id for case in failures if is_useless or case.seed in newly_failing}
 
 
 def _check_task(suite: Suite, model: LoadedModel) -> None:

@@ -12,6 +12,7 @@ from deepwitness.campaign.finding import model_for
 from deepwitness.campaign.oracle_setup import Judging
 from deepwitness.campaign.replaying import Given, is_own, outcome
 from deepwitness.core.answers import as_answer
+from deepwitness.core.arrays import Array
 from deepwitness.core.results import ReplayResult
 from deepwitness.models.loading import PROBES
 from deepwitness.risks.parts.assessment import Assessed, Assessment, Exhibit
@@ -61,6 +62,12 @@ def store(
         writer.update_run(0, seconds, "complete")
 
 
+def _ignores_its_input(suite: Suite, answers: dict[int, Array]) -> bool:
+    """Return whether the answers are all equal, where those of the suite's own model were not."""
+    original = {case.observed for case in suite.cases.values()}
+    return len({as_answer(answer) for answer in answers.values()}) == 1 < len(original)
+
+
 def replay(whole: Suite, given: Given, only: int | None) -> ReplayResult:
     """A stored pair fails while its two inputs get different labels, whichever those are."""
     suite = whole if only is None else whole.one_case(only)
@@ -81,5 +88,8 @@ def replay(whole: Suite, given: Given, only: int | None) -> ReplayResult:
         if same
         and (id_ in before - failing or not np.allclose(answers[id_], case.observed, 1e-4, 1e-6))
     ]
+    if not same and only is None and _ignores_its_input(suite, answers):
+        problems.append("the model gives every stored input the same answer")
+        failing = before
     expected = {id_: answers[case.seed] for id_, case in suite.cases.items()}
     return outcome(suite, model, same, (expected, answers), failing, problems, only)
