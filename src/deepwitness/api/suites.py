@@ -1,5 +1,6 @@
 """`replay`, `report` and `export`: using a stored suite. None of them changes it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -37,22 +38,28 @@ def replay(
     """Run every stored case again. `suite` is a run's folder, or its `suite.db`.
 
     On the suite's own model it passes if the record holds: every label, distance, covered
-    requirement and proof. On any other `model` it passes if no case fails. `against`, `holds`,
-    `relations` and `decoder` stand in for those of the run, if the suite cannot or may not load
-    them. `case` is the id of the only one to run, as a report shows it. For a suite about Python
-    code, `model` is where that code is now.
+    requirement and proof. On any other `model` it passes if no case fails, unless that model is
+    useless on the seeds. `against`, `holds`, `relations` and `decoder` stand in for those of the
+    run, if the suite cannot or may not load them. `case` is the id of the only one to run, as a
+    report shows it. For a suite about Python code, `model` is where that code is now.
     """
     case = options.whole(case, "--case", least=1)
     if is_program_suite(suite):
         from deepwitness.programs.replaying import replay
 
-        result = replay(ProgramSuite(suite), model, trust, case)
+        with ProgramSuite(suite) as program:
+            result = replay(program, model, trust, case)
         Terminal(verbose).replay(result, "code")
         return result
     functions = None if relations is None else read_relations(relations)[1]
     given = replaying.Given(model, weights, against, holds, functions, decoder, trust)
-    with Suite(suite) as stored:
+    with Suite(suite, for_replay=True) as stored:
         result = (record.replay if stored.risk else replaying.replay)(stored, given, case)
+        if not result.same_model:
+            stored.integrity.require_whole()
+        elif stored.integrity.problems:
+            problems = list(dict.fromkeys([*result.problems, *stored.integrity.problems]))
+            result = replace(result, passed=False, problems=problems)
     Terminal(verbose).replay(result)
     return result
 
@@ -64,7 +71,8 @@ def report(suite: PathLike, file: PathLike | None = None, *, verbose: bool = Fal
     """
     path = None if file is None else Path(file)
     if is_program_suite(suite):
-        result = ReportResult(report=programs.write_report(ProgramSuite(suite), path))
+        with ProgramSuite(suite) as program:
+            result = ReportResult(report=programs.write_report(program, path))
     else:
         with Suite(suite) as stored:
             write = risks.write_report if stored.risk else write_report

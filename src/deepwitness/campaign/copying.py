@@ -51,7 +51,7 @@ class Copier:
                     content,
                     case.data_row,
                     str(around),
-                    case.expected if suite.task.tolerance is None else 0,
+                    case.expected if suite.expects_labels else 0,
                 )
                 if key not in self._known:
                     self._known[key] = ids[case.id] = writer.next_case + len(new)
@@ -87,14 +87,16 @@ def check_combinable(suites: Sequence[Suite]) -> None:
     first, *others = suites
     for other in others:
         ours, theirs = first.model, other.model
-        probes = [np.array(model["probe"])[:2] for model in (ours, theirs)]
+        probes = [np.array(model["probe"])[:2] for model in (ours, theirs) if "probe" in model]
         same = {
             "model": ours["fingerprint"] == theirs["fingerprint"],
             "layout, --mean or --std": ours["preprocessing"] == theirs["preprocessing"],
             "model, or other code for it": ours.get("view") == "black box"
+            or len(probes) < 2  # The first release kept no scores.
             or close(probes[0], probes[1], 1e-4),
             "--layers or --neurons": all(ours[k] == theirs[k] for k in ("layers", "neurons")),
             "--tolerance": first.task == other.task,
+            "use of a regression's labels": first.expects_labels == other.expects_labels,
             "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),
             "function for --holds": len({_holds(suite) for suite in (first, other)}) == 1,
             "set of columns": first.data.get("columns", []) == other.data.get("columns", []),

@@ -37,7 +37,8 @@ class Measuring:
 
     def restore(self, suite: Suite) -> None:
         so_far = suite.findings
-        self._budget.steps = suite.runs[-1].steps
+        # The first release kept no checksum of the data, so its measurement is made again.
+        self._budget.steps = suite.runs[-1].steps if "checksum" in so_far else 0
         self._answers = [np.array(so_far["answers"])] if so_far.get("answers") else []
         self._saved, self._checksum = (self._budget.steps, 0.0), so_far.get("checksum", [0, 0])
         for cases, inputs in suite.batches(self._setup.model.batch_size):

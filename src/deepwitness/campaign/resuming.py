@@ -8,7 +8,10 @@ import numpy as np
 from deepwitness.campaign.checking import check_record, failing_now
 from deepwitness.campaign.copying import BATCH, criterion_key
 from deepwitness.campaign.criteria_setup import Measures
+from deepwitness.campaign.measuring import checksum
 from deepwitness.campaign.oracle_setup import judges_by_labels, oracle_key
+from deepwitness.campaign.setup import Setup
+from deepwitness.core.answers import as_answer
 from deepwitness.core.errors import InputError
 from deepwitness.core.generator import Setting
 from deepwitness.core.oracle import Evidence
@@ -58,6 +61,22 @@ def same_measures(suite: Suite, measures: Measures) -> dict[str, bool]:
     return {"--criterion": stored == ours, "--train, or other regions for lipschitz": learned}
 
 
+def same_data(suite: Suite, setup: Setup) -> bool:
+    """Return whether a suite of `cover` was made from this data, as far as it has been measured."""
+    data = setup.data
+    if suite.data["inputs"] != len(data):
+        return False
+    if "checksum" in suite.findings:
+        ours = data.divisor, checksum(setup, 0, min(suite.runs[-1].steps, len(data)))
+        return ours == (suite.data.get("divisor"), suite.findings["checksum"])
+    # Without a checksum all is measured again, so only the stored inputs must be among the data.
+    for cases, inputs in suite.batches(BATCH):
+        rows = np.array([suite.row(case) for case in cases])
+        if not np.array_equal(inputs, data.rows(rows)):
+            return False
+    return True
+
+
 def same_search(
     suite: Suite, setting: Setting, described: dict[str, Any], may_grow: bool
 ) -> dict[str, bool]:
@@ -69,6 +88,10 @@ def same_search(
     return {
         "--oracle, --against or --holds": oracle_key(suite.oracle)
         == oracle_key(described["oracle"]),
+        "use of a regression's labels (or by a release that ignored them)": (
+            suite.task.tolerance is None
+            or suite.data.get("held_to_labels", False) == described["data"]["held_to_labels"]
+        ),
         "--validity": suite.validity == described.get("validity"),
         "--relations or --latent"
         if rendered
@@ -82,8 +105,8 @@ def _same_seeds(suite: Suite, evidence: Evidence) -> bool:
     seeds = suite.seeds
     if len(seeds) > len(evidence.expected):
         return False
-    labels = evidence.expected[: len(seeds)].tolist()
-    if suite.task.tolerance is None and [seed.expected for seed in seeds] != labels:
+    labels = [as_answer(label) for label in evidence.expected[: len(seeds)]]
+    if suite.expects_labels and [seed.expected for seed in seeds] != labels:
         return False
     parts = np.split(np.arange(len(seeds)), range(BATCH, len(seeds), BATCH)) if seeds else ()
     return all(

@@ -14,6 +14,10 @@ from deepwitness.core.errors import InputError, first_line
 FILE_NAME = "suite.db"
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"dwit")
+TABLES = (
+    *("meta", "runs", "regions", "cases", "criteria", "witnesses", "proofs", "progress"),
+    *("learned", "coverage", "valid_coverage"),
+)
 
 
 def is_suite(given: object) -> bool:
@@ -83,6 +87,12 @@ def format_of(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
+def tables_of(connection: sqlite3.Connection) -> list[str]:
+    """Return the tables of ours that the suite has. An earlier release wrote fewer."""
+    found = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+    return [table for table in TABLES if table in found]
+
+
 def _migrations(version: int) -> str:
     return "".join(_script(f"format_{later}.sql") for later in range(version + 1, FORMAT + 1))
 
@@ -98,11 +108,23 @@ def reading(file: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (sqlite3.Error, zlib.error, ValueError, LookupError, TypeError, EOFError) as error:
+    except (
+        sqlite3.Error,
+        zlib.error,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        EOFError,
+    ) as error:
         cause = "rows are missing" if isinstance(error, LookupError) else first_line(error)
         raise InputError(
             f"{file} is not a deepwitness suite, or it is damaged ({cause}).\nIt was left as it is."
         ) from None
+
+
+def damaged(file: Path, cause: str) -> InputError:
+    return InputError(f"{file} is damaged: {cause}.\nUse another copy of it, or repeat the run.")
 
 
 def _check(connection: sqlite3.Connection, file: Path) -> None:

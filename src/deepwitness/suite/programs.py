@@ -6,14 +6,16 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from deepwitness.suite import signing
 from deepwitness.suite.codec import decode_ids
 from deepwitness.suite.database import connect, locate, reading
+from deepwitness.suite.integrity import check_tables
 from deepwitness.suite.records import Proof, StoredCriterion, Witness
+from deepwitness.suite.seal import run_settings
 from deepwitness.suite.writer import exclusive, writing
 
 
@@ -120,7 +122,15 @@ class ProgramSuite:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.file = locate(location)
         with closing(connect(self.file, writable=False)) as connection, reading(self.file):
+            self.integrity = check_tables(connection, self.file, remeasured=False)
+            self.integrity.require_whole()
             self._read(connection.execute)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self.integrity.explain(error)
 
     @property
     def is_own(self) -> bool:
@@ -133,7 +143,7 @@ class ProgramSuite:
         self._signature = meta["signature"]
         columns = "command, started, settings, stop_reason, steps, search_seconds"
         self.command, self.started, settings, *run = query(f"SELECT {columns} FROM runs").fetchone()
-        self.settings: dict[str, Any] = json.loads(settings)
+        self.settings: dict[str, Any] = run_settings(settings)
         columns = "details, generator, encoding, input, expected, oracle, observed"
         tests = [_test(*row) for row in query(f"SELECT {columns} FROM cases ORDER BY id")]
         criteria = query("SELECT text, parameters FROM criteria ORDER BY id")
@@ -157,8 +167,6 @@ class ProgramSuite:
         for criterion, ids, *cases in query(
             "SELECT criterion, requirements, partner, witness FROM witnesses"
         ):
-            if cases[-1] > len(tests):
-                raise ValueError("rows are missing")
             note(criterion, ids, cases=tuple(filter(None, cases)))
         for criterion, ids, method in query("SELECT criterion, requirements, method FROM proofs"):
             note(criterion, ids, proof=method)

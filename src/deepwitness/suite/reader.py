@@ -21,8 +21,11 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.task import kinds, task_for
 from deepwitness.suite.account import proved
 from deepwitness.suite.codec import decode_array, decode_bits, decode_ids, decode_input
+from deepwitness.suite.contradictions import contradictions
 from deepwitness.suite.database import connect, format_of, locate, reading
+from deepwitness.suite.integrity import check_tables
 from deepwitness.suite.records import Case, Progress, Proof, Run, StoredCriterion, Verdict, Witness
+from deepwitness.suite.seal import run_settings
 
 _VERDICTS = {verdict.value: verdict for verdict in Verdict}
 
@@ -30,12 +33,25 @@ _VERDICTS = {verdict.value: verdict for verdict in Verdict}
 class Suite:
     """A snapshot of a stored suite, opened read-only. All but the inputs is read at once."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
+    def __init__(self, location: str | os.PathLike[str], *, for_replay: bool = False) -> None:
+        """Refuse a damaged suite. One that is opened `for_replay` is refused only if it cannot be
+        read, and the caller must report its `integrity.problems`."""
         self.file = locate(location)
         self._connection = connect(self.file, writable=False)
         try:
             with reading(self.file):
+                # One transaction, so that a run that is still writing cannot slip rows in between.
+                self._connection.execute("BEGIN")
+                self.integrity = check_tables(self._connection, self.file, remeasured=for_replay)
+                if not for_replay:
+                    self.integrity.require_whole()
                 self._read()
+                if not self.integrity.sealed:
+                    self._check_inputs()
+                    self.integrity.problems.extend(contradictions(self))
+                self._connection.commit()
+            if not for_replay:
+                self.integrity.require_whole()
         except BaseException:
             self._connection.close()
             raise
@@ -43,8 +59,9 @@ class Suite:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._connection.close()
+        self.integrity.explain(error)
 
     @property
     def seeds(self) -> list[Case]:
@@ -53,6 +70,11 @@ class Suite:
     @property
     def failures(self) -> list[Case]:
         return [case for case in self.cases.values() if case.verdict is Verdict.FAILED]
+
+    @property
+    def expects_labels(self) -> bool:
+        """Whether the expected answers are labels, and not a regression's outputs for its seeds."""
+        return self.task.tolerance is None or bool(self.data.get("held_to_labels"))
 
     def require_tests(self) -> None:
         if self.claim or self.risk:
@@ -154,8 +176,6 @@ class Suite:
             query = f"SELECT {columns} FROM {table} ORDER BY rowid"
             return self._connection.execute(query)
 
-        # One transaction, so that a run that is still writing cannot slip rows in between.
-        self._connection.execute("BEGIN")
         meta = {key: json.loads(value) for key, value in rows("key, value", "meta")}
         if "program" in meta:
             raise InputError(
@@ -177,7 +197,7 @@ class Suite:
         """The figures of `risk`. The cases are then its exhibits."""
         self.regions = {id_: json.loads(text) for id_, text in rows("id, description", "regions")}
         self.runs = [
-            Run(row[0], row[1], row[2], json.loads(row[3]), *row[4:])
+            Run(row[0], row[1], row[2], run_settings(row[3]), *row[4:])
             for row in rows(
                 "id, command, started, settings, steps, search_seconds, stop_reason", "runs"
             )
@@ -213,9 +233,6 @@ class Suite:
             for row in rows("run, criterion, series, seconds, inputs, covered", "progress")
         ]
         """Each with the id of its run."""
-        self._connection.commit()
-        if not self.runs or not all(case.seed in self.cases for case in self.cases.values()):
-            raise ValueError("rows are missing")
         everywhere = dict.fromkeys(self.regions, [seed.id for seed in self.seeds])  # noqa: RUF024
         self.scopes = {int(key): seeds for key, seeds in meta.get("scopes", everywhere).items()}
         """For each region, the seeds that it was around."""
@@ -228,6 +245,11 @@ class Suite:
             )
             for c in self.criteria
         }
+
+    def _check_inputs(self) -> None:
+        """Decode each input once, so that a damaged one is found even where it is not used."""
+        for id_ in self.cases:
+            self.inputs([id_])
 
     def _witnessed(self, criterion: StoredCriterion, together: Bits) -> Bits:
         own = [w.requirements for w in self.witnesses if w.criterion == criterion.id]

@@ -19,6 +19,7 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.suite.codec import encode_array, encode_bits, encode_ids, encode_inputs
 from deepwitness.suite.database import FILE_NAME, connect, in_memory, migrate, publish
 from deepwitness.suite.records import Case, Progress, Proof, StoredCriterion, Witness
+from deepwitness.suite.seal import write_seal
 
 _CASE_COLUMNS = "id seed parent region data_row generator verdict oracle distance".split()  # noqa: SIM905
 _CASE = attrgetter(*_CASE_COLUMNS)
@@ -60,11 +61,15 @@ class Writer:
             self._connection = _logging(connect(file, writable=True))
 
     def close(self) -> None:
-        # Fold the log back in, so that the suite is one file. An open reader may prevent that.
-        with suppress(sqlite3.OperationalError):
-            self._connection.rollback()
-            self._connection.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE")
-        self._connection.close()
+        """Seal the suite as its last whole batch left it, and make it one file again."""
+        with closing(self._connection):
+            with suppress(sqlite3.OperationalError):  # A full disk leaves it unsealed.
+                self._connection.rollback()
+                write_seal(self._connection, self._run)
+            with suppress(sqlite3.OperationalError):  # An open reader may keep the log apart.
+                self._connection.executescript(
+                    "PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE"
+                )
 
     def roll_back(self) -> None:
         """Drop what has been added since the last batch."""

@@ -1,0 +1,84 @@
+"""Whether a suite's tables are whole. These checks hold for every kind of suite."""
+
+import sqlite3
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from deepwitness.core.errors import InputError, first_line
+from deepwitness.suite.database import damaged, format_of, tables_of
+from deepwitness.suite.seal import read_seal, tally
+
+FIRST_SEALED_FORMAT = 2
+REWRITTEN_TABLES = "meta", "coverage", "valid_coverage"
+"""Rows are replaced in these. The others only grow, so their row ids have no gaps."""
+
+
+@dataclass(frozen=True)
+class Integrity:
+    """What is known of a suite's state without running its model."""
+
+    file: Path
+    sealed: bool
+    problems: list[str] = field(default_factory=list)
+    """The rows that have changed since the run ended, or that contradict each other."""
+
+    def require_whole(self) -> None:
+        if self.problems:
+            raise damaged(self.file, self.problems[0])
+
+    def explain(self, error: BaseException | None) -> None:
+        """Raise a message in place of an error that a damaged row may have caused."""
+        if not isinstance(error, Exception):
+            return
+        self.require_whole()
+        # Without a seal, a missing key or a wrong value shows only where it is used.
+        if not self.sealed and not isinstance(
+            error, InputError | OSError | MemoryError | AssertionError
+        ):
+            raise InputError(
+                f"{self.file} cannot be used, and may be damaged ({type(error).__name__}: "
+                f"{first_line(error)}).\nUse another copy of it, or repeat the run."
+            ) from error
+
+
+def check_tables(connection: sqlite3.Connection, file: Path, remeasured: bool) -> Integrity:
+    """Refuse missing rows and cells of the wrong type, and compare the tables with the seal.
+
+    If the caller measures the coverage again (`remeasured`), it judges added witnesses itself.
+    """
+    tables = tables_of(connection)
+    for table in tables:
+        _check_cells(connection, file, table)
+        query = f"SELECT count(*), ifnull(max(rowid) + 1, 0) FROM {table}"
+        count, end = connection.execute(query).fetchone()
+        first = 0 if table == "criteria" else 1
+        has_gaps = count > 0 and table not in REWRITTEN_TABLES and count != end - first
+        if has_gaps or (table == "runs" and count == 0):
+            raise damaged(file, f"rows are missing from its table {table}")
+    if broken := connection.execute("PRAGMA foreign_key_check").fetchone():
+        table, _, parent, _ = broken
+        raise damaged(file, f"its table {table} names rows that are missing from {parent}")
+    if (seal := read_seal(connection)) is None:
+        return Integrity(file, sealed=False)
+    if seal.keys() != set(tables) or format_of(connection) < FIRST_SEALED_FORMAT:
+        raise damaged(file, "its tables or its format are not those that it was written with")
+    problems = []
+    for table in tables:
+        sealed_count = seal[table][0]
+        now = tally(connection, table, sealed_count if remeasured and table == "witnesses" else -1)
+        if now[0] < sealed_count:
+            raise damaged(file, f"its table {table} has {now[0]:,} of {sealed_count:,} rows left")
+        if now != seal[table]:
+            problems.append(f"the table {table} has changed since the run ended")
+    return Integrity(file, sealed=True, problems=problems)
+
+
+def _check_cells(connection: sqlite3.Connection, file: Path, table: str) -> None:
+    """SQLite stores a value of any type in any column, so compare each with the schema."""
+    columns = connection.execute("SELECT name, type FROM pragma_table_info(?)", (table,))
+    for name, declared in columns.fetchall():
+        kind = "text" if (table, name) == ("criteria", "state") else declared.lower()
+        column = '"' + name.replace('"', '""') + '"'
+        query = f"SELECT rowid FROM {table} WHERE typeof({column}) NOT IN (?, 'null')"
+        if row := connection.execute(query, (kind,)).fetchone():
+            raise damaged(file, f"{name} in row {row[0]} of its table {table} has the wrong type")

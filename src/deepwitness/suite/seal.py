@@ -1,0 +1,52 @@
+"""The seal that a run leaves when it ends: each table's number of rows, and their checksum.
+
+It is kept in the settings of the last run. So a suite has none while a run is writing to it, after
+a kill, or if an earlier release wrote to it last. The seal shows damage and careless edits. It is
+no signature: whoever can write the file can also seal it again.
+"""
+
+import json
+import sqlite3
+import zlib
+from typing import Any, TypeAlias
+
+from deepwitness.suite.database import tables_of
+
+KEY = "seal"
+Seal: TypeAlias = dict[str, list[int]]
+"""For each table, its number of rows and their CRC-32."""
+
+
+def write_seal(connection: sqlite3.Connection, run: int) -> None:
+    """Seal the suite as it is now, unless this run's own row has been rolled back."""
+    row = connection.execute("SELECT settings FROM runs WHERE id = ?", (run,)).fetchone()
+    if row is None:
+        return
+    seal = {table: tally(connection, table) for table in tables_of(connection)}
+    settings = json.dumps(run_settings(row[0]) | {KEY: seal})
+    with connection:
+        connection.execute("UPDATE runs SET settings = ? WHERE id = ?", (settings, run))
+
+
+def read_seal(connection: sqlite3.Connection) -> Seal | None:
+    (settings,) = connection.execute("SELECT settings FROM runs ORDER BY id DESC").fetchone()
+    seal: Seal | None = json.loads(settings).get(KEY)
+    return seal
+
+
+def run_settings(text: str) -> dict[str, Any]:
+    """Return a run's settings from their stored JSON, without the seal."""
+    return {key: value for key, value in json.loads(text).items() if key != KEY}
+
+
+def tally(connection: sqlite3.Connection, table: str, limit: int = -1) -> list[int]:
+    """Return the number and the CRC-32 of a table's rows, or of its first `limit` rows."""
+    cursor = connection.execute(f"SELECT * FROM {table} ORDER BY rowid LIMIT ?", (limit,))
+    count = checksum = 0
+    for row in cursor:
+        cells = [zlib.crc32(cell) if isinstance(cell, bytes) else cell for cell in row]
+        if table == "runs":  # The seal cannot cover itself.
+            place = [column[0] for column in cursor.description].index("settings")
+            cells[place] = run_settings(row[place])
+        count, checksum = count + 1, zlib.crc32(json.dumps(cells).encode(), checksum)
+    return [count, checksum]
