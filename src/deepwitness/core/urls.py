@@ -1,6 +1,9 @@
 """The URLs of served models, and the part of them that may be stored and shown."""
 
+import re
 from urllib.parse import urlsplit
+
+_MODEL_URL = re.compile(r'https?://[^\s"]*?/v2/models/[\w.%~-]+(?:/versions/[\w.-]+)?', re.I)
 
 
 def is_url(text: object) -> bool:
@@ -12,3 +15,8 @@ def public_url(url: str) -> str:
     """Return the scheme, host and port of a URL. Any other part of it could hold a secret."""
     parts = urlsplit(url)
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/..."
+
+
+def without_model_paths(text: str) -> str:
+    """Cut each served model's URL in a text to its public part. Older suites hold whole URLs."""
+    return _MODEL_URL.sub(lambda found: public_url(found[0]), text)
