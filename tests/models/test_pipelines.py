@@ -196,8 +196,18 @@ def test_the_training_table_may_lack_a_category_and_a_gap():
     x, y = branches(60)
     other = x.assign(branch=x.branch.replace(40, 50), size=x["size"].mask(x.index == 3))
     pipeline = fitted(x, y, ["branch"])
-    options = {"train": (x, y), "limits": "size=0:9", "max_steps": 1}
-    result = deepwitness.test(pipeline, (other, y), "5%", validity="lof", **options)
+    train, data = (
+        x.assign(y=y.map({0: "no", 1: "yes"})),
+        other.assign(y=y.map({0: "no.", 1: "yes."})),
+    )
+    options = {
+        "train": train,
+        "label": "y",
+        "classes": "no,yes",
+        "limits": "size=0:9",
+        "max_steps": 1,
+    }
+    result = deepwitness.test(pipeline, data, "5%", validity="lof", **options)
     assert result.correct == (pipeline.predict(other) == y).sum()
 
 
@@ -223,3 +233,12 @@ def test_a_gap_is_named_if_the_estimator_takes_none():
     x.loc[30, "size"] = np.nan
     with pytest.raises(InputError, match=r"does not take missing values.* in size"):
         deepwitness.inspect(model, (x, y))
+
+
+def test_numbers_that_float32_would_blur_are_refused_or_kept_exactly():
+    x = pandas.DataFrame({"time": 1_700_000_000 + np.arange(40)})
+    y = x.index >= 20
+    pipeline = make_pipeline(StandardScaler(), tree()).fit(x, y)
+    with pytest.raises(InputError, match="--one-hot time"):
+        deepwitness.inspect(pipeline, (x, y))
+    assert deepwitness.inspect(pipeline, (x, y), one_hot="time").correct == 40

@@ -25,9 +25,10 @@ def channel_axis(low: Array, high: Array, inputs: int) -> int:
 def is_series(low: Array, high: Array, axis: int) -> bool:
     """Return whether inputs with two axes are series, and not grey pictures.
 
-    A picture is square or has two long sides, and its lines have much the same range.
+    A picture is nearly square or has two long sides, and its lines have much the same range.
     """
-    if low.shape[0] != low.shape[1] and min(low.shape) < SMALLEST_FLAT_IMAGE:
+    shorter, longer = sorted(low.shape)
+    if shorter < SMALLEST_FLAT_IMAGE and longer >= 1.5 * shorter:
         return True
     return bool(_typical_width(low, high, axis) < (high.max() - low.min()) / 4)
 

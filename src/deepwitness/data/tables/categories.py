@@ -114,8 +114,8 @@ def _check_count(profile: Profile) -> None:
 
 def _collect(profiles: Sequence[Profile], numeric: bool) -> Categories:
     lead, names, merged = profiles[0], dict[str, str](), dict[str, str]()
+    meant = {}
     for profile in profiles:
-        meant = {}
         for spelling, _ in profile.spellings.most_common():
             name = _name(spelling, profile, numeric)
             key = name if lead.one_hot else _key(name)

@@ -70,6 +70,8 @@ class EstimatorColumns:
                 self._read.append(self._categories(Column(name, place), profiles, encoding))
             else:
                 self._read.append(self._numbers(Column(name, place), profiles))
+                if used:
+                    _refuse_coarse_rounding(name, np.concatenate(self._read[-1].cells))
         if not self._read:
             raise InputError(
                 f"the model takes none of the columns {listed(left_out)}.\n"
@@ -218,6 +220,20 @@ def _refuse_stray_text(profiles: Sequence[Profile]) -> None:
                 f"{cell}, in a column of numbers.\n"
                 f"Correct the cell or delete the row. Pass --one-hot {name} if it holds categories."
             )
+
+
+def _refuse_coarse_rounding(name: str, numbers: Array) -> None:
+    """Inputs are float32. Refuse a column that this moves by a thousandth of its range."""
+    present = numbers[~np.isnan(numbers)]
+    if not len(present) or not (width := np.ptp(present)):
+        return
+    errors = np.abs(present.astype(np.float32) - present)
+    if errors.max() > width / 1000:
+        raise InputError(
+            f"column {name!r} holds numbers such as {present[errors.argmax()]:.17g} that differ "
+            "only in digits which deepwitness's 32-bit floats do not keep.\nSubtract their offset, "
+            f"or pass --one-hot {shlex.quote(name)} to test with exactly these values."
+        )
 
 
 def _order(value: Value) -> tuple[int, float, str]:
