@@ -1,53 +1,47 @@
-"""Run the benchmarks, and put what each prints between its two marks in docs/benchmarks.md.
+"""Run benchmarks, and put what each prints into its section of docs/benchmarks.md.
 
-    python -m benchmarks [NAME...]
-
-It exits with 1 if a target is missed. A benchmark that does not come to its end changes nothing.
+A benchmark that crashes changes nothing. One that finds a wrong result is still published.
+In both cases the other benchmarks run, and the exit code is 1.
 """
 
-import re
+import argparse
+import os
 import subprocess
 import sys
-from itertools import groupby
-from pathlib import Path
+import time
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-BLOCK = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->\n", re.DOTALL)
-LAST_LINE = re.compile(r"\d+ of \d+ targets met")
+from benchmarks.page import PAGE, section_names, with_section
+from benchmarks.running import TRIAL_VARIABLE, WRONG_RESULT
 
 
-def markdown(lines: list[str]) -> str:
-    blocks = []
-    for kind, group in groupby(lines, lambda line: "row" if line[:1] == "|" else line.strip() > ""):
-        own = [" ".join(line.split()) for line in group]
-        if kind == "row":
-            own.insert(1, "|---" * (own[0].count("|") - 1) + "|")
-        blocks += ["\n".join(own)] * bool(kind)
-    return "\n\n".join(blocks)
-
-
-def with_figures(page: str, name: str, lines: list[str]) -> str:
-    block = f"<!-- {name} -->\n{markdown(lines)}\n<!-- end -->\n"
-    return BLOCK.sub(lambda found: block if found[1] == name else found[0], page)
-
-
-def run(name: str) -> bool:
-    lines, words = [], [sys.executable, "-u", "-m", f"benchmarks.{name}"]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
+def run(name: str, trial: bool) -> bool:
+    """Run one benchmark in a fresh process, and return whether all went well."""
+    lines, started = [], time.perf_counter()
+    command = [sys.executable, "-u", "-m", f"benchmarks.{name}"]
+    environment = os.environ | {TRIAL_VARIABLE: "1" if trial else "", "PYTHONUTF8": "1"}
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, encoding="utf-8", env=environment, cwd=PAGE.parents[1]
+    ) as process:
         for line in process.stdout:
             print(line, end="", flush=True)
             lines.append(line)
-    if lines and LAST_LINE.match(lines[-1]):
-        PAGE.write_text(with_figures(PAGE.read_text(), name, lines))
+    if process.returncode in (0, WRONG_RESULT) and not trial:
+        PAGE.write_text(with_section(PAGE.read_text("utf-8"), name, lines), "utf-8")
+    print(f"\n{name} took {time.perf_counter() - started:.0f} s.\n", file=sys.stderr)
     return process.returncode == 0
 
 
 def main() -> None:
-    known = BLOCK.findall(PAGE.read_text())
-    if unknown := set(sys.argv[1:]) - set(known):
-        sys.exit(f"There is no benchmark {unknown.pop()}. Choose from {', '.join(known)}.")
-    missed = [name for name in sys.argv[1:] or known if not run(name)]
-    sys.exit(f"Targets were missed in {', '.join(missed)}." if missed else 0)
+    known = section_names(PAGE.read_text("utf-8"))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"by default, all of {', '.join(known)}")
+    parser.add_argument("--trial", action="store_true", help="use a few inputs, and write nothing")
+    chosen = parser.parse_args()
+    if unknown := set(chosen.names) - set(known):
+        parser.error(f"there is no benchmark {unknown.pop()}. Choose from {', '.join(known)}.")
+    failed = [name for name in chosen.names or known if not run(name, chosen.trial)]
+    if failed:
+        sys.exit(f"These benchmarks crashed or found a wrong result: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

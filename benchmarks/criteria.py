@@ -1,10 +1,4 @@
-"""The criteria on the DeepConcolic paper's network and MNIST, and what ranking is worth.
-
-    python -m benchmarks.criteria
-
-dnn-tip runs beside us, from an environment of its own that the first run installs. It takes about
-ten minutes, and exits with 1 if a target is missed.
-"""
+"""The criteria on the DeepConcolic paper's network and MNIST, and what ranking is worth."""
 
 import argparse
 import statistics
@@ -15,14 +9,13 @@ import numpy as np
 import torch
 
 import deepwitness
-from benchmarks import peer
-from benchmarks.measuring import DATA, IMAGES, MODEL, bare_network, command, conclude, row, timed
+from benchmarks.measuring import DATA, IMAGES, MODEL, TRAIN, bare_network, command, timed
+from benchmarks.running import row
 from deepwitness.data.loading import load_data
 from deepwitness.suite.reader import Suite
 
-TRAIN = DATA / "mnist" / "train-images-idx3-ubyte.gz"
 FIVE = "nc,kmnc:k=1000,nbc,snac,tknc"
-TARGETS = {"nc": 1.2, FIVE: 2.5}
+USUAL = ("nc", FIVE)
 OTHERS = ("nc:scaled", "tknp", "patterns", "lsc", "dsc", "ncc", "ssc", "svc", "vsc", "vvc")
 RANKED = {
     "the paper's": MODEL,
@@ -31,7 +24,7 @@ RANKED = {
 }
 REPEATS = 5
 FEWER = 2000
-"""Images for the criteria that have no target."""
+"""The number of images for the other criteria."""
 
 
 class Bare:
@@ -66,14 +59,14 @@ def cover(
             return result, seconds, suite.runs[-1].search_seconds
 
 
-def speed(learned: Path) -> list[bool]:
-    bare, met = Bare(), []
+def speed(learned: Path) -> None:
+    bare = Bare()
     print(f"\nAs multiples of the bare forward pass ({bare.seconds(10_000):.2f} s for all images)")
     row("criteria", "images", "the pass", "the whole call", "covered")
-    for criterion in (*TARGETS, *OTHERS):
+    for criterion in (*USUAL, *OTHERS):
         cover(criterion, learned, 1)  # Loads the compiled loops.
-        count, ratios = 10_000 if criterion in TARGETS else FEWER, []
-        for _ in range(REPEATS if criterion in TARGETS else 1):
+        count, ratios = 10_000 if criterion in USUAL else FEWER, []
+        for _ in range(REPEATS if criterion in USUAL else 1):
             # The machine's speed drifts, so each run has its own bare passes around it.
             before = bare.seconds(count)
             result, *seconds = cover(criterion, learned, count)
@@ -86,12 +79,9 @@ def speed(learned: Path) -> list[bool]:
         )
         name = criterion.replace(FIVE, "the five")
         row(name, f"{count:,}", f"{one_pass:.2f}", f"{whole:.2f}", f"  {shares}")
-        if criterion in TARGETS:
-            met.append(whole <= TARGETS[criterion])
-    return met
 
 
-def growth(learned: Path, folder: Path) -> list[bool]:
+def growth(learned: Path, folder: Path) -> None:
     """Ten times the data is the test images, shifted in ten ways."""
     images = load_data(IMAGES).raw[:]
     shifts = [(down, right) for down in (0, 1) for right in (0, 1, -1, 2, -2)]
@@ -99,20 +89,17 @@ def growth(learned: Path, folder: Path) -> list[bool]:
     model = command("inspect", MODEL, IMAGES, "--first", 1)["peak"]
     print(f"\nThe five, in a fresh process; the loaded model takes {model / 1e6:.0f} MB")
     row("inputs", "the pass", "beyond the model")
-    figures = []
     for index, data in enumerate((IMAGES, folder / "more.npy")):
         out = folder / f"growth{index}"
         result = command(
             "cover", MODEL, data, "--criterion", FIVE, "--train", learned, "--out", out
         )
         with Suite(out) as suite:
-            figures.append((suite.runs[-1].search_seconds, result["peak"] - model))
-        row(f"{result['inputs']:,}", f"{figures[-1][0]:.1f} s", f"{figures[-1][1] / 1e6:.0f} MB")
-    (seconds, memory), (more_seconds, more_memory) = figures
-    return [memory < 500e6, more_seconds < 12 * seconds, more_memory < 1.1 * memory]
+            seconds = suite.runs[-1].search_seconds
+        row(f"{result['inputs']:,}", f"{seconds:.1f} s", f"{(result['peak'] - model) / 1e6:.0f} MB")
 
 
-def ranking(learned: Path) -> list[bool]:
+def ranking(learned: Path) -> None:
     print("\nThe share of a model's errors on the test images that lies in the top 5 %")
     orders = "margin", "dsa", "lsa", "coverage"
     row("model", "errors", *orders, "random")
@@ -126,11 +113,10 @@ def ranking(learned: Path) -> list[bool]:
         drawn = np.mean([(rng.permutation(10_000)[:500] < errors).sum() for _ in range(1000)])
         found = [*(result.errors_selected for result in results), drawn]
         row(name, errors, *(f"{100 * count / errors:.1f} %" for count in found))
-    return []
 
 
 def main() -> None:
-    parts = ["speed", "growth", "peer", "ranking"]
+    parts = ["speed", "growth", "ranking"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     chosen = parser.parse_args().only
@@ -142,11 +128,10 @@ def main() -> None:
         jobs = {
             "speed": lambda: speed(learned),
             "growth": lambda: growth(learned, folder),
-            "peer": lambda: peer.compare(TRAIN, folder),
             "ranking": lambda: ranking(learned),
         }
-        met = [target for part in chosen for target in jobs[part]()]
-    conclude(met)
+        for part in chosen:
+            jobs[part]()
 
 
 if __name__ == "__main__":

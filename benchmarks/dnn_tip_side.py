@@ -14,6 +14,13 @@ from dnn_tip.neuron_coverage import KMNC, NAC, TKNC
 from dnn_tip.surprise import DSA, LSA
 
 BATCH = 100
+SETTINGS = {
+    "nc": f"`NAC(0.0)`, {BATCH} images at a time",
+    "kmnc": f"`KMNC(low, high, 100)`, {BATCH} images at a time",
+    "tknc": f"`TKNC(1)`, {BATCH} images at a time",
+    "dsc": "`DSA()`",
+    "lsc": "`LSA(var_threshold=1e-5, max_features=None)` for each class",
+}
 
 
 def covered(method, layers: list) -> np.ndarray:
@@ -51,6 +58,7 @@ def main() -> None:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(None):
             results[name] = job()
         results[f"{name} seconds"] = time.perf_counter() - started
+        results[f"{name} settings"] = SETTINGS[name]
     np.savez(folder / "dnn_tip.npz", **results)
 
 

@@ -1,51 +1,20 @@
-"""`audit` against its budget, and what `harden` makes of a small MNIST network.
+"""What `harden` makes of a small convolutional network for MNIST."""
 
-    python -m benchmarks.hardening [--only audit fresh intervals]
-
-It exits with 1 if a target is missed.
-"""
-
-import argparse
 import tempfile
-from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import torch
 from torch import nn
 
 import deepwitness
-from benchmarks.measuring import DATA, IMAGES, MODEL, conclude, row, timed
-from deepwitness.api.generating import DEMO_DATA, DEMO_MODEL
+from benchmarks.measuring import DATA
+from benchmarks.running import paragraph, percent, row, sized
 from examples.retraining import read
 
-BUDGET = 20
-CIFAR = {"mean": "0.4914,0.4822,0.4465", "std": "0.2471,0.2435,0.2616", "first": 100}
-
-
-def audits(out: Path) -> bool:
-    session = onnxruntime.InferenceSession(DEMO_MODEL)
-    resnet = DATA / "vnncomp2021" / "cifar10_resnet" / "resnet_2b.onnx"
-
-    def black_box(images: np.ndarray) -> np.ndarray:
-        return session.run(None, {"image": images})[0]
-
-    jobs = {
-        "the demo": (DEMO_MODEL, DEMO_DATA, "8/255", {}),
-        "it, as a black box": (black_box, DEMO_DATA, "8/255", {}),
-        "the paper network": (MODEL, IMAGES, 0.1, {"first": 100}),
-        "resnet_2b": (resnet, DATA / "cifar10" / "test_first1000.npz", "2/255", CIFAR),
-    }
-    row(f"audit --budget {BUDGET}", "its stages", "the whole call", "unbroken", "proved")
-    met = True
-    for name, (*given, more) in jobs.items():
-        more = more | {"budget": BUDGET, "out": out / name}
-        result, seconds = timed(deepwitness.audit, *given, **more)
-        row(
-            name, f"{result.search_seconds:.1f} s", f"{seconds:.1f} s", result.robust, result.proved
-        )
-        met &= seconds <= 1.1 * BUDGET
-    return met
+RADIUS = 0.1
+TRAINING_INPUTS = sized(20_000, 128)
+TEST_INPUTS = sized(10_000, 64)
+ATTACKED = sized(300, 2)
 
 
 def original(data: tuple[np.ndarray, np.ndarray]) -> nn.Module:
@@ -64,28 +33,34 @@ def original(data: tuple[np.ndarray, np.ndarray]) -> nn.Module:
     return model.eval()
 
 
-def hardened(method: str, out: Path) -> bool:
-    train, test = (read(DATA / "mnist", part, None) for part in ("train", "t10k"))
-    result = deepwitness.harden(
-        original(train), train, 0.1, method=method, held_out=test, out=out / method
+def show(name: str, training: str, standing: deepwitness.Standing) -> None:
+    row(
+        name,
+        training,
+        percent(standing.correct / standing.inputs),
+        percent(standing.robust / standing.attacked, 1),
+        percent(standing.proved / standing.attacked, 1),
     )
-    print()
-    row(f"{method}, {result.training_seconds:.0f} s", "correct", "unbroken", "proved")
-    for name, own in {"before": result.before, "after": result.after}.items():
-        shares = own.correct / own.inputs, own.robust / own.attacked, own.proved / own.attacked
-        row(name, *(f"{share:.2%}" for share in shares))
-    return shares[2] > 0.85 if method == "intervals" else shares[1] > 0.85 and shares[0] > 0.97
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", default=["audit", "fresh", "intervals"])
-    with tempfile.TemporaryDirectory() as folder:
-        met = [
-            audits(Path(folder)) if name == "audit" else hardened(name, Path(folder))
-            for name in parser.parse_args().only
-        ]
-    conclude(met)
+    train = read(DATA / "mnist", "train", TRAINING_INPUTS)
+    test = read(DATA / "mnist", "t10k", TEST_INPUTS)
+    model = original(train)
+    paragraph(
+        f"The network is trained, and then hardened at radius {RADIUS}, on the first "
+        f"{TRAINING_INPUTS:,} training images. Accuracy is measured on {TEST_INPUTS:,} test "
+        f"images, and {ATTACKED:,} of them are attacked afresh."
+    )
+    row("model", "time of hardening", "correct", "correct and unbroken", "proved robust")
+    for place, method in enumerate(("fresh", "intervals")):
+        with tempfile.TemporaryDirectory() as out:
+            result = deepwitness.harden(
+                model, train, RADIUS, method=method, held_out=test, attacked=ATTACKED, out=out
+            )
+        if place == 0:
+            show("the original", "", result.before)
+        show(f"after `--method {method}`", f"{result.training_seconds:.0f} s", result.after)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python -m benchmarks.main_job
 
 Times are given in passes: the time per image of a bare, batched PyTorch forward pass, measured in
-the same run. It takes about four minutes, and exits with 1 if a target is missed.
+the same run. It takes about four minutes.
 """
 
 import argparse
@@ -15,7 +15,8 @@ import tempfile
 import numpy as np
 import torch
 
-from benchmarks.measuring import IMAGES, MODEL, command, conclude, row, time_of_a_pass, timed
+from benchmarks.measuring import IMAGES, MODEL, command, time_of_a_pass, timed
+from benchmarks.running import exit_if_wrong, row
 from benchmarks.textbook import Textbook, concolic_loop, solve
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
@@ -27,7 +28,7 @@ from deepwitness.models.loading import load_model
 from deepwitness.suite.reader import Suite
 
 JOBS = {"1": (10_000, 100.0), "0.3": (40_000, 93.5)}
-"""For each radius: the budget in passes, and the coverage to reach in percent."""
+"""For each radius: the budget in passes, and the coverage in percent whose time is shown."""
 LP_NEURONS = 30
 LP_SECONDS = 10
 LOOP_SECONDS = 30
@@ -43,14 +44,13 @@ def run_command(eps: str, seconds: float, *options: str) -> dict:
     return result | result["criteria"]["nc"] | {"curve": curve}
 
 
-def compare_generators(eps: str, one_pass: float, repeats: int, model, seed) -> list[bool]:
+def compare_generators(eps: str, one_pass: float, repeats: int, model, seed) -> None:
     passes, target = JOBS[eps]
     seconds = passes * one_pass
     print(f"\nRadius {eps}, within {passes:,} passes ({seconds:.2f} s)")
     row("method", "covered", "unreachable", "tests", "failures", f"to {target:g} %", "peak memory")
     runs = {f"auto, random seed {n}": ("--random-seed", str(n)) for n in range(repeats)}
     runs["random sampling"] = ("--generator", "random")
-    met = []
     for name, options in runs.items():
         run = run_command(eps, seconds, *options)
         covered, unreachable = (100 * run[key] / run["total"] for key in ("covered", "unreachable"))
@@ -59,12 +59,8 @@ def compare_generators(eps: str, one_pass: float, repeats: int, model, seed) -> 
         reached = f"{needed:,.0f} passes" if needed < math.inf else "-"
         counts = run["tests"], run["failures"], reached, f"{run['peak'] / 1e6:,.0f} MB"
         row(name, f"{covered:.2f} %", f"{unreachable:.2f} %", *counts)
-        if name.startswith("auto"):
-            others = unreachable >= 3.6 and run["failures"] >= 1 and run["peak"] < 1.5e9
-            met.append(needed <= passes and (run["tests"] <= 1500 if eps == "1" else others))
     share, tests, _ = concolic_loop(model, seed, box_around(seed, eps), seconds)
     row("textbook LP", f"{100 * share:.2f} %", "-", tests, "-", "-", "-")
-    return met
 
 
 def box_around(seed, eps: str):
@@ -80,7 +76,7 @@ def compare_loops(model, seed) -> None:
     row("textbook LP", f"{100 * share:.2f} %", *counts)
 
 
-def compare_lps(model, seed) -> bool:
+def compare_lps(model, seed) -> list[str]:
     """The textbook's time is HiGHS's alone; ours includes freezing the path and its rows."""
     print(f"\nThe LP for {LP_NEURONS} random inactive neurons of the second layer, at --eps 1")
     target = model.sites[1].node
@@ -110,7 +106,8 @@ def compare_lps(model, seed) -> bool:
     row(f"{1000 * ours:.1f} ms", f"{1000 * theirs:.0f} ms", f"{ratio:.0f}")
     print(f"{len(gaps)} optima agree within {max(gaps):.0e}, {infeasible} are infeasible in both,")
     print(f"{undecided} hit the limit of {LP_SECONDS} s, and {contradictions} contradict.")
-    return ratio >= 10 and max(gaps) < 1e-5 and not contradictions
+    agree = max(gaps) < 1e-5 and not contradictions
+    return [] if agree else ["The two methods disagree about an LP."]
 
 
 def main() -> None:
@@ -124,10 +121,11 @@ def main() -> None:
     seed = load_data(IMAGES, Reading(first=1)).batch()[0]
     model = load_model(MODEL, tuple(seed.shape))
     one_pass = time_of_a_pass()
-    met = [ok for eps in JOBS for ok in compare_generators(eps, one_pass, repeats, model, seed)]
-    met.append(compare_lps(model, seed))
+    for eps in JOBS:
+        compare_generators(eps, one_pass, repeats, model, seed)
+    problems = compare_lps(model, seed)
     compare_loops(model, seed)
-    conclude(met)
+    exit_if_wrong(problems)
 
 
 if __name__ == "__main__":

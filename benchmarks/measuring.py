@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import time
-import venv
 from pathlib import Path
 
 import onnx
@@ -19,6 +18,7 @@ from deepwitness.data.loading import Reading, load_data
 DATA = Path(os.environ.get("DEEPWITNESS_DATA") or Path(__file__).parents[2] / "shared" / "data")
 MODEL = DATA / "deepconcolic" / "mnist_complicated.onnx"
 IMAGES = DATA / "mnist" / "t10k-images-idx3-ubyte.gz"
+TRAIN = DATA / "mnist" / "train-images-idx3-ubyte.gz"
 
 # A child's peak memory starts at its parent's, so a small process stands in between.
 MEASURE = """
@@ -55,27 +55,9 @@ def time_of_a_pass() -> float:
     return best
 
 
-def peer_python(name: str, peers: list[str], needs: list[str]) -> Path:
-    """Of an environment with these peers, and of their dependencies only those that they need."""
-    folder = Path(__file__).with_name(f".{name}")
-    python = folder / ("Scripts" if sys.platform == "win32" else "bin") / "python"
-    if not (folder / "ready").exists():
-        venv.create(folder, with_pip=True)
-        install = [python, "-m", "pip", "install", "--quiet"]
-        subprocess.run([*install, *needs], check=True)
-        subprocess.run([*install, "--no-deps", *peers], check=True)
-        (folder / "ready").touch()
-    return python
-
-
 def timed(function, *arguments, **named):
     started = time.perf_counter()
     return function(*arguments, **named), time.perf_counter() - started
-
-
-def row(*cells: object) -> None:
-    """Of a Markdown table, which ends at the next line of another kind."""
-    print(f"| {cells[0]:<22} |" + "".join(f" {cell!s:>12} |" for cell in cells[1:]), flush=True)
 
 
 def command(*arguments: object) -> dict:
@@ -85,8 +67,3 @@ def command(*arguments: object) -> dict:
     result, peak = output.splitlines()
     scale = 1 if sys.platform == "darwin" else 1024
     return json.loads(result) | {"peak": int(peak) * scale, "seconds": seconds}
-
-
-def conclude(met: list[bool]) -> None:
-    print(f"\n{sum(met)} of {len(met)} targets met.")
-    sys.exit(not all(met))

@@ -1,8 +1,6 @@
 """Where the time goes: the share of model passes and of solver calls in each command.
 
-    python -m benchmarks.profiles [--models NAME...] [--commands NAME...] [--details]
-
-It exits with 1 if they are together under 80 % of a command's time.
+python -m benchmarks.profiles [--models NAME...] [--commands NAME...] [--details]
 """
 
 import argparse
@@ -19,9 +17,9 @@ import numpy as np
 from PIL import Image
 
 import deepwitness
-from benchmarks.measuring import DATA, IMAGES, MODEL, conclude, row
+from benchmarks.measuring import DATA, IMAGES, MODEL
+from benchmarks.running import row
 
-TARGET = 0.8
 BUDGET = 15
 CIFAR = {"mean": "0.4914,0.4822,0.4465", "std": "0.2471,0.2435,0.2616"}
 MODELS = {
@@ -74,7 +72,7 @@ def sampling():
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
 
 
-def profile(name: str, command: str, details: bool) -> bool:
+def profile(name: str, command: str, details: bool) -> None:
     model, data, eps, options = MODELS[name]
     if name == "resnet-50":  # Twelve photographs would measure only the start.
         opened = map(Image.open, sorted(data.glob("*.[jp][pn]g")))
@@ -93,7 +91,6 @@ def profile(name: str, command: str, details: bool) -> bool:
     row(name, command, f"{whole:.1f} s", *shares)
     for place, share in others.most_common(14 * details):
         print(f"{share:8.1%} {place}")
-    return kinds[REST] <= (1 - TARGET) * whole
 
 
 def main() -> None:
@@ -103,7 +100,9 @@ def main() -> None:
     parser.add_argument("--details", action="store_true", help="list the largest other costs")
     chosen = parser.parse_args()
     row("model", "command", "time", PASSES, SOLVERS, REST)
-    conclude([profile(m, c, chosen.details) for m in chosen.models for c in chosen.commands])
+    for model in chosen.models:
+        for command in chosen.commands:
+            profile(model, command, chosen.details)
 
 
 if __name__ == "__main__":

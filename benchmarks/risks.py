@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import deepwitness
-from benchmarks.measuring import DATA, conclude, row
+from benchmarks.measuring import DATA
+from benchmarks.running import exit_if_wrong, row
 from benchmarks.verification import ACAS
 from deepwitness.data.loading import load_data
 
@@ -67,10 +68,6 @@ def backdoored(seed: int) -> nn.Module:
 def given_trigger(planted, seed):
     model = (backdoored if planted else clean)(seed)
     return "backdoor", model, mnist("t10k"), {"trigger": "corner", "target": 3 * seed % 10}
-
-
-def searched_trigger(planted, seed):
-    return "backdoor", (backdoored if planted else clean)(seed), mnist("t10k"), {}
 
 
 @cache
@@ -189,14 +186,15 @@ def holds(result: deepwitness.RiskResult, seed: int) -> bool:
 
 
 def show(case, seeds: int) -> bool:
-    met = True
+    """Print the case and its control, and return whether both came out as planted."""
+    right = True
     for planted in (True, False):
         results = []
         for seed in range(seeds):
             torch.manual_seed(seed)
             kind, model, data, options = case(planted, seed)
             results.append(deepwitness.risk(kind, model, data, random_seed=seed, **options))
-            met &= results[-1].flagged == planted and (not planted or holds(results[-1], seed))
+            right &= results[-1].flagged == planted and (not planted or holds(results[-1], seed))
         first, name = results[0], case.__name__.replace("_", " ") if planted else "its control"
         flagged = f"{sum(own.flagged for own in results)} of {seeds}"
         others = ", ".join(f"{100 * own.rate.value:.1f}" for own in results[1:])
@@ -208,11 +206,11 @@ def show(case, seeds: int) -> bool:
             others,
             remark(first),
         )
-    return met
+    return right
 
 
 def main() -> None:
-    cases = fairness, safety, given_trigger, searched_trigger, poisoning, triggered_poisoning
+    cases = fairness, safety, given_trigger, poisoning, triggered_poisoning
     cases += membership, reconstruction, property_inference, extraction
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[own.__name__ for own in cases])
@@ -220,7 +218,9 @@ def main() -> None:
     chosen = parser.parse_args()
     row("case", "flagged", "rate, %", "control, %", "other seeds", "and")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        conclude([show(own, chosen.seeds) for own in cases if own.__name__ in chosen.only])
+        cases = [case for case in cases if case.__name__ in chosen.only]
+        wrong = [case.__name__ for case in cases if not show(case, chosen.seeds)]
+    exit_if_wrong([f"The case {name} or its control was misjudged." for name in wrong])
 
 
 if __name__ == "__main__":

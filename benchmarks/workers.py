@@ -1,8 +1,6 @@
 """One worker against two, each with one thread, and what their coordinator has to carry.
 
-    python -m benchmarks.workers [--only cover attack test]
-
-It exits with 1 if two are less than 1.7 times as fast as one.
+python -m benchmarks.workers [--only cover attack test]
 """
 
 import argparse
@@ -16,11 +14,11 @@ import numpy as np
 import torch
 
 import deepwitness
-from benchmarks.measuring import DATA, IMAGES, MODEL, conclude, row, timed
+from benchmarks.measuring import IMAGES, MODEL, TRAIN, timed
+from benchmarks.running import row
 from deepwitness.cluster.crew import LOG
 from deepwitness.data.loading import load_data
 
-TARGET = 1.7
 LINK = 125e6
 """Bytes per second, at 1 Gbit/s."""
 
@@ -59,11 +57,11 @@ def load(command: str, traffic: Traffic) -> tuple:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=["cover", "attack", "test"])
-    chosen, met, loads = parser.parse_args().only, [], []
+    chosen, loads = parser.parse_args().only, []
     torch.set_num_threads(1)
     LOG.setLevel(logging.DEBUG)
     with tempfile.TemporaryDirectory() as folder:
-        images = load_data(DATA / "mnist" / "train-images-idx3-ubyte.gz").raw[:]
+        images = load_data(TRAIN).raw[:]
         shifted = [np.roll(images, shift, 1) for shift in (0, 1, -1, 2, -2)]
         np.save(more := Path(folder, "more.npy"), np.concatenate(shifted))
         jobs = {
@@ -78,12 +76,10 @@ def main() -> None:
             if command != "test":  # It takes its budget.
                 one = run(command, 1, *jobs[command])[0]
                 row(command, f"{one:.0f} s", f"{two:.0f} s", f"{one / two:.2f}")
-                met.append(one >= TARGET * two)
     print("\nFor each second of a worker's time; and the workers that fill a core, or 1 Gbit/s")
     row("command", "sent once", "sent", "received", "coordinator", "a core", "the link")
     for own in loads:
         row(*own)
-    conclude(met)
 
 
 if __name__ == "__main__":

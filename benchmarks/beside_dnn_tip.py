@@ -2,28 +2,32 @@
 
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from benchmarks.measuring import IMAGES, MODEL, peer_python, row, timed
+from benchmarks.environments import peer_python, peer_version
+from benchmarks.measuring import IMAGES, MODEL, TRAIN, timed
+from benchmarks.running import paragraph, row, sized
 from deepwitness.campaign.learning import learn
 from deepwitness.core.trace import Trace
 from deepwitness.criteria import CRITERIA
 from deepwitness.data.loading import Reading, load_data
 from deepwitness.models.loading import load_model
 
-INPUTS = 1000
-TARGETS = {"kmnc": 20, "dsc": 100}
+INPUTS = sized(1000, 10)
+TRAINING_INPUTS = sized(60_000, 3000)
 
 
-def compare(train: Path, folder: Path) -> list[bool]:
+def compare(folder: Path) -> None:
     model = load_model(MODEL, (28, 28))
     criteria = {
         name: CRITERIA.choose(name).build(model) for name in ("nc", "kmnc", "tknc", "dsc", "lsc")
     }
-    learned = learn(model, load_data(train), {key for c in criteria.values() for key in c.needs})
+    train = load_data(TRAIN, Reading(first=TRAINING_INPUTS))
+    learned = learn(model, train, {key for c in criteria.values() for key in c.needs})
     runs = map(model.run, load_data(IMAGES, Reading(first=INPUTS)).batch().split(model.batch_size))
     traces = [Trace([u.relu() for u in run.pre_activations], run.scores) for run in runs]
     layers = [
@@ -43,10 +47,7 @@ def compare(train: Path, folder: Path) -> list[bool]:
         train_classes=learned["classes"],
     )
     script, quiet = Path(__file__).with_name("dnn_tip_side.py"), os.environ | {"TQDM_DISABLE": "1"}
-    needs = ["packaging", "psutil", "scikit-learn", "tqdm"]
-    subprocess.run(
-        [peer_python("dnn-tip", ["dnn-tip==0.1.1"], needs), script, folder], check=True, env=quiet
-    )
+    subprocess.run([peer_python("dnn-tip"), script, folder], check=True, env=quiet)
 
     def ours(name: str) -> np.ndarray:
         criterion = CRITERIA.choose("lsc:bound=1" if name == "lsc" else name).build(model)
@@ -58,26 +59,37 @@ def compare(train: Path, folder: Path) -> list[bool]:
             ledger.claim(Trace(trace.pre_activations), rows := np.arange(len(trace)), rows)
         return ledger.covered.mask()
 
-    print(f"\nBeside dnn-tip, on the activations of {INPUTS:,} test and 60,000 training images")
-    row("criterion", "ours", "dnn-tip", "times faster", "difference")
-    met = []
+    paragraph(
+        f"Both tools get the same activations of {INPUTS:,} test and {TRAINING_INPUTS:,} training "
+        f"images, and may use {torch.get_num_threads()} threads. The peer is dnn-tip "
+        f"{peer_version('dnn-tip', 'dnn-tip')}, with its defaults except as shown."
+    )
+    row("criterion", "dnn-tip's settings", "our time", "its time", "where the results differ")
     with np.load(folder / "dnn_tip.npz") as theirs:
         for name in criteria:
             ours(name)  # Loads the compiled loops.
             (found, seconds), other = timed(ours, name), float(theirs[f"{name} seconds"])
             words = _difference(name, found, theirs[name], low == high)
-            row(name, f"{seconds:.3f} s", f"{other:.2f} s", f"{other / seconds:,.1f}", f"  {words}")
-            met += [other / seconds >= TARGETS[name]] if name in TARGETS else []
-    return met
+            settings = str(theirs[f"{name} settings"])
+            row(f"`{name}`", settings, f"{seconds:.3f} s", f"{other:.3f} s", words)
 
 
 def _difference(name: str, ours: np.ndarray, theirs: np.ndarray, constant: np.ndarray) -> str:
     if ours.dtype != bool:
         finite = np.isfinite(theirs)
         error = np.abs(ours - theirs)[finite] / np.maximum(np.abs(theirs[finite]), 1)
-        return f"at most {error.max():.1g}; dnn-tip's is not finite for {(~finite).sum()}"
-    words = f"{(ours != theirs).sum():,} of {len(ours):,}"
-    if name != "kmnc":
+        words = f"The relative difference is at most {error.max():.1g}."
+        if not finite.all():
+            words += f" dnn-tip's value is not finite for {(~finite).sum()} images."
         return words
-    differs = (ours != theirs).reshape(len(constant), -1)
-    return f"{words}: {differs[constant].sum():,} constant, {differs[~constant, -1].sum():,} last"
+    words = f"They differ on {(ours != theirs).sum():,} of {len(ours):,} requirements."
+    if name == "kmnc":
+        differs = (ours != theirs).reshape(len(constant), -1)
+        words += f" Of those, {differs[constant].sum():,} belong to constant neurons, and"
+        words += f" {differs[~constant, -1].sum():,} are a neuron's last section."
+    return words
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        compare(Path(temporary))
