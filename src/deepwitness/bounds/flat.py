@@ -17,7 +17,8 @@ from deepwitness.core.budget import Cost
 from deepwitness.graph.ops.activations import RELU, Activation
 
 DOUBT = 1e-7
-"""Bounds hold if each weight and bias is off by this share, as float32 may have left it."""
+"""Bounds also hold if each weight and bias of the flat network is off by this share. That covers
+the provers' own float64 arithmetic, and a real input that is rounded to float32."""
 VALUE_COST, LAYER_COST = 100, 6_000_000
 """What a pass spends on one value and on one layer, in multiply-adds."""
 
@@ -53,19 +54,29 @@ class Rows:
 class Layer:
     rows: Rows
     error: Tensor
-    """A bound on the rounding in the making of each row."""
+    """A bound on the rounding error of each row, from the operators that were merged into it."""
     op: Activation = RELU
+    error_weights: dict[int, Tensor] = field(default_factory=dict)
+    """The error grows by these weights times the magnitudes of each source's values."""
 
     def __len__(self) -> int:
         return len(self.rows.bias)
 
+    def __getitem__(self, rows: Tensor) -> "Layer":
+        error_weights = {source: weight[rows] for source, weight in self.error_weights.items()}
+        return Layer(self.rows[rows], self.error[rows], self.op, error_weights)
+
     def noise(self, sizes: list[Tensor]) -> Tensor:
         """How far each row may be off, if the sources' values are at most of these sizes."""
-        return DOUBT * self._absolute(sizes) + self.error
+        return self._noise(sizes)
 
     @cached_property
-    def _absolute(self) -> Rows:
-        return self.rows.map(torch.abs)
+    def _noise(self) -> Rows:
+        doubt = self.rows.map(lambda part: DOUBT * part.abs())
+        weights = dict(doubt.weights)
+        for source, weight in self.error_weights.items():
+            weights[source] = weights.get(source, 0) + weight
+        return Rows(weights, doubt.bias + self.error)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ COST = 10
 def excluded(model: GraphModel, boxes: Box, goals: Goals) -> Array:
     """(boxes, goals): whether no input in the box meets the goal."""
     proved = np.zeros((len(boxes.lower), len(goals)), dtype=bool)
+    if model.low_precision:
+        return proved
     bounds = model.intervals((boxes.lower, boxes.upper), int(goals.layer.max()))
     for layer, pair in enumerate(bounds):
         chosen = goals.layer == layer

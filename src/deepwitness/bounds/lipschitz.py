@@ -1,17 +1,19 @@
 """Upper bounds on how far a graph's outputs move with its inputs. No norm is ever estimated."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.activations import Activation
-from deepwitness.graph.ops.base import ROUNDING, Interval, Op
+from deepwitness.graph.ops.base import Interval, Op
 from deepwitness.graph.ops.joining import Add, Concatenate
 from deepwitness.graph.ops.linear import Convolution, Dense
 from deepwitness.graph.ops.pooling import MaxPool
 from deepwitness.graph.ops.products import Multiply
+from deepwitness.graph.ops.rounding import LARGEST, ROUNDING, magnitude
 
 MOST_ENTRIES = 2**22
 """Of the matrices of one operator, whose singular values are worked out."""
@@ -22,16 +24,34 @@ def reach(graph: Graph, moves: Tensor, domain: Interval) -> Tensor:
 
     def step(op: Op, *operands: tuple[Tensor, Interval]) -> tuple[Tensor, Interval]:
         own, bounds = zip(*operands, strict=True)
-        if isinstance(op, Activation):
-            result = (op.steepest * own[0]).nan_to_num(0, math.inf)
-        elif isinstance(op, Multiply):
-            result = own[0] * _size(bounds[1]) + own[1] * _size(bounds[0])
-        else:
-            result = op(*own) if isinstance(op, MaxPool) else _absolute(op, *own)
-        return result, op.interval(*bounds)
+        return _moved(op, own, bounds), op.interval(*bounds)
 
     last = graph.walk((moves, domain), step, [graph.output])[graph.output]
     return last[0].flatten(1).nan_to_num(math.inf, math.inf)
+
+
+def rounding_error(graph: Graph, domain: Interval) -> Tensor:
+    """Return how far each output of the user's model can be from the graph's exact output,
+    anywhere in the domain. The result has the shape (1, outputs)."""
+
+    def step(op: Op, *operands: tuple[Tensor, Interval]) -> tuple[Tensor, Interval]:
+        errors, bounds = zip(*operands, strict=True)
+        error, added = _moved(op, errors, bounds), op.rounding_error(*bounds)
+        lower, upper = op.interval(*bounds)
+        error = (error if added is None else error + added).fmin(upper - lower)
+        return error.where(magnitude((lower, upper)) < LARGEST, math.inf), (lower, upper)
+
+    last = graph.walk((torch.zeros_like(domain[0]), domain), step, [graph.output])[graph.output]
+    return last[0].flatten(1).nan_to_num(math.inf, math.inf)
+
+
+def _moved(op: Op, moves: Sequence[Tensor], bounds: Sequence[Interval]) -> Tensor:
+    """Return how far an operator's result moves, if its operands move within their bounds."""
+    if isinstance(op, Activation):
+        return (op.steepest * moves[0]).nan_to_num(0, math.inf)
+    if isinstance(op, Multiply):
+        return moves[0] * magnitude(bounds[1]) + moves[1] * magnitude(bounds[0])
+    return op(*moves) if isinstance(op, MaxPool) else _absolute(op, *moves)
 
 
 def lipschitz_bound(graph: Graph, norm: str, domain: Interval) -> float:
@@ -42,7 +62,9 @@ def lipschitz_bound(graph: Graph, norm: str, domain: Interval) -> float:
     def step(op: Op, *operands: tuple[float, Interval]) -> tuple[float, Interval]:
         own, bounds = zip(*operands, strict=True)
         if isinstance(op, Multiply):
-            result = sum(a * float(_size(b).max()) for a, b in zip(own, bounds[::-1], strict=True))
+            result = sum(
+                a * float(magnitude(b).max()) for a, b in zip(own, bounds[::-1], strict=True)
+            )
         elif isinstance(op, Add | Concatenate):
             result = sum(own) if isinstance(op, Add) else math.hypot(*own)
         else:
@@ -50,10 +72,6 @@ def lipschitz_bound(graph: Graph, norm: str, domain: Interval) -> float:
         return math.inf if math.isnan(result) else result, op.interval(*bounds)
 
     return graph.walk((1.0, domain), step, [graph.output])[graph.output][0]
-
-
-def _size(bounds: Interval) -> Tensor:
-    return torch.maximum(-bounds[0], bounds[1])
 
 
 def _absolute(op: Op, *operands: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ It is looser than that of a flat network, but takes a few passes and no more mem
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,13 +39,23 @@ def tops(
         inputs = torch.zeros(len(chosen), len(frame.free), dtype=torch.float64, requires_grad=True)
         offsets = torch.zeros(len(chosen), dtype=torch.float64)
         with torch.enable_grad():
-            first, last = walk(graph, box, frame.points(inputs), _Relaxing(offsets))
+            points, allow_error = frame.points(inputs), partial(_allow_error, offsets)
+            first, last = walk(graph, box, points, _Relaxing(offsets), allow_error)
             values = rows(first.value.flatten(1), last.value.flatten(1)).gather(1, chosen[:, None])
             slope, weights = torch.autograd.grad(values.sum(), [inputs, last.value])
         offsets += values.detach()[:, 0] + DOUBT * (weights.abs() * last.sizes).flatten(1).sum(1)
         found[chosen] = summit(slope, frame.lower, frame.upper, frame.radius)[0] + offsets
         budget.spend(COST * graph.cost([graph.output]).of(len(chosen)))
     return found.nan_to_num(math.inf, math.inf, math.inf)
+
+
+def _allow_error(offsets: Tensor, value: Tensor, error: Tensor) -> None:
+    """On the way back, add the most that an operator's rounding can contribute to each row."""
+
+    def collect(weights: Tensor) -> None:
+        offsets.add_(weights.abs().flatten(1) @ error.flatten())
+
+    value.register_hook(collect)  # type: ignore[no-untyped-call]
 
 
 @dataclass(frozen=True)

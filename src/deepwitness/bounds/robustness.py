@@ -6,9 +6,15 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
-from deepwitness.graph.ops.base import ROUNDING, Interval
+from deepwitness.graph.ops.base import Interval
 from deepwitness.graph.ops.linear import Dense
+from deepwitness.graph.ops.rounding import FLOAT64, LARGEST, ROUNDING
 from deepwitness.models.graph_model import GraphModel
+
+
+def link_margin(model: GraphModel) -> float:
+    """Return the lead that a score needs, since a softmax or sigmoid can round one away."""
+    return ROUNDING if model.link else 0.0
 
 
 def keep_answers(model: GraphModel, box: Box, expected: Array) -> Array:
@@ -18,12 +24,12 @@ def keep_answers(model: GraphModel, box: Box, expected: Array) -> Array:
         model.graph.nodes[model.graph.output],
         model.task.tolerance,
     )
-    if model.keeps_link or (tolerance is not None and model.link):
+    if model.low_precision or model.keeps_link or (tolerance is not None and model.link):
         return np.zeros(len(expected), dtype=bool)
     sides = box.lower.double(), box.upper.double()
     bounds = graph.intervals(sides, graph.ancestors([graph.output]))
     sizes = [torch.maximum(-low, high).flatten(1).amax(1) for low, high in bounds.values()]
-    representable = torch.stack(sizes).amax(0) < torch.finfo(torch.float32).max
+    representable = torch.stack(sizes).amax(0) < LARGEST
     lower, upper = (side.flatten(1) for side in bounds[graph.output])
     answers = torch.from_numpy(expected)
     if tolerance is not None:
@@ -38,7 +44,9 @@ def keep_answers(model: GraphModel, box: Box, expected: Array) -> Array:
         if isinstance(last.op, Dense) and len(last.shape) == 1:
             leads = _leads(last.op, bounds[last.operands[0]], answers)
         leads = leads.scatter(1, answers[:, None], 1)
-    return np.asarray((((leads > 0) & leads.isfinite()).all(1) & representable).numpy())
+    return np.asarray(
+        (((leads > link_margin(model)) & leads.isfinite()).all(1) & representable).numpy()
+    )
 
 
 def _leads(last: Dense, entering: Interval, labels: Tensor) -> Tensor:
@@ -46,8 +54,11 @@ def _leads(last: Dense, entering: Interval, labels: Tensor) -> Tensor:
     weight, bias = last.weight.double(), last.bias.double()
     leads = torch.zeros(len(labels), len(weight), dtype=torch.float64)
     for label in set(labels.tolist()):
-        rows, gaps = labels == label, Dense(weight[label] - weight, bias[label] - bias)
+        rows, gaps = (
+            labels == label,
+            Dense(weight[label] - weight, bias[label] - bias, roundoff=FLOAT64),
+        )
         leads[rows] = gaps.interval((entering[0][rows], entering[1][rows]))[0]
     # The original rounds each score on its own, so the margin is that of their terms.
-    sizes = Dense(weight.abs(), bias.abs())(torch.maximum(-entering[0], entering[1]))
-    return leads - ROUNDING * (sizes + sizes.gather(1, labels[:, None]))
+    errors = last.rounding_error(entering)
+    return leads - errors - errors.gather(1, labels[:, None])

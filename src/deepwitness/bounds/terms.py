@@ -12,9 +12,8 @@ from deepwitness.core.norms import ON_GRID, L2Box
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.base import Interval, Op
+from deepwitness.graph.ops.rounding import LARGEST, magnitude
 from deepwitness.graph.quick import pooling_first
-
-LARGEST = torch.finfo(torch.float32).max
 
 BUDGET, MEMORY, OVERFLOW = "budget", "memory", "overflow"
 
@@ -66,7 +65,8 @@ class Term:
     """Where all of those are zero."""
     bounds: Interval
     sizes: Tensor
-    """A bound on all that was summed for it, since the last units."""
+    """A bound on all that was summed for it, since the last units. PyTorch may have recorded it
+    too, as an affine function of the magnitudes of those units."""
 
 
 def walk(
@@ -74,13 +74,19 @@ def walk(
     box: Box,
     points: Tensor,
     activate: Callable[[Activation, Term], Term],
+    allow_error: Callable[[Tensor, Tensor], None],
     watch: Callable[[Op, Term], None] = lambda *_: None,
 ) -> tuple[Term, Term]:
     """The terms of the input and the output. `activate` gets each plain ReLU and curve, and `watch`
-    sees the result of each affine operator."""
+    sees the result of each affine operator.
+
+    `allow_error` gets the value of each operator that rounds, and a bound on its rounding error.
+    The caller must let the value be off by that much, before it merges any two operators.
+    """
     graph, sides = pooling_first(graph), (box.lower.double(), box.upper.double())
-    first = Term(points, sides, torch.maximum(-sides[0], sides[1]))
-    return first, graph.walk(first, _Step(activate, watch), [graph.output])[graph.output]
+    first = Term(points, sides, magnitude(sides))
+    step = _Step(activate, allow_error, watch)
+    return first, graph.walk(first, step, [graph.output])[graph.output]
 
 
 @dataclass(frozen=True)
@@ -88,14 +94,32 @@ class _Step:
     """As a closure it would refer to itself, and keep its caller's tensors after the walk."""
 
     activate: Callable[[Activation, Term], Term]
+    allow_error: Callable[[Tensor, Tensor], None]
     watch: Callable[[Op, Term], None]
 
     def __call__(self, op: Op, *operands: Term) -> Term:
+        """Apply one of the model's operators, with its rounding."""
+        result = self._exact(op, *operands)
+        error = op.rounding_error(*(_rounding_bounds(op, term) for term in operands))
+        if error is None:
+            return result
+        # The view has a gradient of its own, even if the operator returned its operand.
+        value = result.value.view_as(result.value)
+        self.allow_error(value, error)
+        return replace(result, value=value)
+
+    def _exact(self, op: Op, *operands: Term) -> Term:
+        """Apply an operator, or one of its parts. The value is exact, and the bounds are not."""
         bounds = op.interval(*(term.bounds for term in operands))
-        result = op.in_parts(self, tuple(operands[0].value.shape[1:]), *operands)
-        if result is None and isinstance(op, Activation):
+        result = op.in_parts(self._exact, tuple(operands[0].value.shape[1:]), *operands)
+        if result is not None:
+            error = op.rounding_error(*(term.bounds for term in operands))
+            if error is not None:
+                lower, upper = result.bounds
+                result = replace(result, bounds=(lower - error, upper + error))
+        elif isinstance(op, Activation):
             result = self.activate(op, *operands)
-        elif result is None:
+        else:
             least, most = op.interval(*((-term.sizes, term.sizes) for term in operands))
             result = Term(
                 op(*(term.value for term in operands)), bounds, torch.maximum(-least, most)
@@ -105,3 +129,10 @@ class _Step:
         if not all((side.abs() < LARGEST).all() for side in bounds):
             raise GaveUpError(OVERFLOW)
         return replace(result, bounds=bounds)
+
+
+def _rounding_bounds(op: Op, operand: Term) -> Interval:
+    """Prefer recorded sizes, with which the error shrinks when the region is split."""
+    if op.piecewise_linear and operand.sizes.requires_grad:
+        return -operand.sizes, operand.sizes
+    return operand.bounds

@@ -15,8 +15,10 @@ from deepwitness.core.region import Ball
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Proof
+from deepwitness.verification.attempt import METHOD as BRANCH_AND_BOUND
 from deepwitness.verification.bracketing import ATTEMPTS, Surroundings
 from deepwitness.verification.goals import GoalProver
+from deepwitness.verification.robustness import NORMS
 
 
 def check_proofs(suite: Suite, measures: Measures) -> Iterator[str]:
@@ -24,6 +26,9 @@ def check_proofs(suite: Suite, measures: Measures) -> Iterator[str]:
     if not isinstance(model, GraphModel):
         if suite.proofs:
             yield "the model does not fit the graph, so its proofs cannot be made again"
+        return
+    if model.low_precision and suite.proofs:
+        yield f"the model computes in {model.low_precision}, for which no proof holds"
         return
     # Those that were found one by one share their work.
     alike: dict[object, list[Proof]] = defaultdict(list)
@@ -58,13 +63,24 @@ def _check_robustness(
         around = Surroundings(model, region, expected, proof.details.get("features"))
         radius, work = proof.details.get("radius", region.radius), proof.details.get("work", 0)
         for place, seed in enumerate(seeds):
-            if not around.proves(place, radius, proof.method, Budget.to_repeat(work)):
+            # Any sound method confirms a claim, and branch and bound is the tightest.
+            methods = dict.fromkeys([proof.method, BRANCH_AND_BOUND])
+            if not any(around.proves(place, radius, m, Budget.to_repeat(work)) for m in methods):
                 yield f"{proof.method} do not prove that case {seed} is robust"
 
 
 def _unreachable(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:
+    """Return the requirements that are proved again. What intervals miss gets branch and bound."""
     if proofs[0].method == intervals.METHOD or not len(goals):
-        return intervals.IntervalProof(model, region, len(region.centres), goals).finish()
+        proved = intervals.IntervalProof(model, region, len(region.centres), goals).finish()
+        missed = goals[~np.isin(goals.requirement, proved)]
+        if not len(missed) or region.norm not in NORMS:
+            return proved
+        return np.union1d(proved, _by_branching(model, region, missed, proofs))
+    return _by_branching(model, region, goals, proofs)
+
+
+def _by_branching(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:
     budget = Budget.to_repeat(sum(proof.details.get("work", 0) for proof in proofs))
     prover = GoalProver(model, region, goals, lambda *_: None, budget)
     for _ in prover.steps:

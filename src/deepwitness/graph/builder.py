@@ -24,6 +24,7 @@ from deepwitness.graph.ops.kernel import Kernel
 from deepwitness.graph.ops.linear import Convolution, Dense, Scale
 from deepwitness.graph.ops.pooling import AveragePool, MaxPool, Pad, Sliding
 from deepwitness.graph.ops.products import Multiply
+from deepwitness.graph.ops.rounding import SPARE_ROUNDINGS, sum_error
 from deepwitness.graph.wiring import UnsupportedError, Value, Wiring, pair
 
 
@@ -48,16 +49,31 @@ class Builder(Wiring):
             raise UnsupportedError("of two computed tensors")
         return self.activation(value, clipping(low, high))
 
-    def scale(self, value: Value, weight: Any = 1.0, bias: Any = 0.0) -> Value:
-        """`value * weight + bias`, for constants that broadcast."""
+    def scale(
+        self, value: Value, weight: Any = 1.0, bias: Any = 0.0, cancelled: Any = 0.0
+    ) -> Value:
+        """Return `value * weight + bias`, for constants that broadcast.
+
+        If `bias` was merged from several constants, `cancelled` is by how much the sum of their
+        absolute values exceeds its own. The original rounds with those larger values.
+        """
         weight, bias = _tensor(weight), _tensor(bias)
         value = self._expand(value, np.broadcast_shapes(value.shape, weight.shape, bias.shape))
-        if (weight == 1).all() and (bias == 0).all():
+        if (weight == 1).all() and (bias == 0).all() and not np.any(cancelled):
             return value
         if value.turn is None and len(value.shape) == 4 and value.shape[0] == 1:
             # Scaling a map in its own shape keeps the receptive fields behind it visible.
             value = Value(self._view(value, value.shape[1:]), value.shape)
-        op = Scale(self._aligned(value, weight), self._aligned(value, bias))
+        terms = self._open_terms(value.node)
+        error = self.roundoff * (
+            terms * np.abs(bias.numpy()) + (terms + SPARE_ROUNDINGS) * cancelled
+        )
+        op = Scale(
+            self._aligned(value, weight),
+            self._aligned(value, bias),
+            roundoff=self.roundoff,
+            merging_error=self._aligned(value, error),
+        )
         return replace(value, node=self._add(op, self._stored(value)))
 
     def batch_norm(
@@ -65,7 +81,9 @@ class Builder(Wiring):
     ) -> Value:
         weight = gain / np.sqrt(np.asarray(variance, dtype=np.float64) + epsilon)
         shape = (-1,) + (1,) * (len(value.shape) - 2)
-        return self.scale(value, weight.reshape(shape), (bias - mean * weight).reshape(shape))
+        shift = bias - mean * weight
+        cancelled = np.maximum(np.abs(bias) + np.abs(mean * weight) - np.abs(shift), 0)
+        return self.scale(value, *(part.reshape(shape) for part in (weight, shift, cancelled)))
 
     def add(self, first: Any, second: Any, sign: float = 1.0) -> Value:
         """`first + sign * second`. One of them may be a constant."""
@@ -73,7 +91,8 @@ class Builder(Wiring):
             return self.scale(first, bias=sign * np.asarray(second))
         if not isinstance(first, Value):
             return self.scale(second, sign, first)
-        return self._join(Add(), first, self.scale(second, sign))
+        terms = 2 + max(self._open_terms(first.node), self._open_terms(second.node))
+        return self._join(Add(sum_error(terms, self.roundoff)), first, self.scale(second, sign))
 
     def multiply(self, first: Any, second: Any) -> Value:
         if isinstance(first, Value) and isinstance(second, Value):
@@ -92,7 +111,8 @@ class Builder(Wiring):
             raise UnsupportedError("with weights that are not one constant matrix")
         *rows, inputs = value.shape
         node = self._view(value, (inputs,) if value.size == inputs else (math.prod(rows), inputs))
-        op = Dense(_tensor(weight), _tensor(np.zeros(len(weight)) if bias is None else bias))
+        biases = _tensor(np.zeros(len(weight)) if bias is None else bias)
+        op = Dense(_tensor(weight), biases, roundoff=self.roundoff)
         return Value(self._add(op, node), (*rows, len(weight)))
 
     def matrix_product(self, first: Any, second: Any) -> Value:
@@ -111,7 +131,8 @@ class Builder(Wiring):
         # The weights' memory format decides that of every map, and this one is the faster on CPUs.
         filters = torch.empty_like(filters, memory_format=torch.channels_last).copy_(filters)
         biases = _tensor(np.zeros(len(weight)) if bias is None else bias)
-        return self._slide(value, Convolution(filters, biases, kernel, groups), len(weight))
+        op = Convolution(filters, biases, kernel, groups, roundoff=self.roundoff)
+        return self._slide(value, op, len(weight))
 
     def max_pool(self, value: Value, kernel: Kernel, ceil: bool) -> Value:
         kernel = kernel.ceiled(value.height_width) if ceil else kernel

@@ -18,8 +18,9 @@ from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.graph.network import INPUT, Node
 from deepwitness.graph.ops.base import Op
 from deepwitness.graph.ops.kernel import Pair
-from deepwitness.graph.ops.linear import Scale
-from deepwitness.graph.ops.shaping import Reshape, Select, Transpose, Turn
+from deepwitness.graph.ops.linear import Convolution, Dense, Scale
+from deepwitness.graph.ops.rounding import FLOAT32
+from deepwitness.graph.ops.shaping import Move, Reshape, Select, Transpose, Turn
 
 
 class UnsupportedError(Exception):
@@ -75,6 +76,10 @@ class Wiring:
         self._views: dict[tuple[int, Turn | None, Shape | None], int] = {}
         self.source = ""
         """The framework's name for the operation that is being added."""
+        self.roundoff = FLOAT32
+        """The unit roundoff of the type in which the framework computes that operation."""
+        self.low_precision: str | None = None
+        """The name of a type that is coarser than float32, if the model computes anything in it."""
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         order = [axis % len(value.shape) for axis in order]
@@ -123,13 +128,16 @@ class Wiring:
             moves.append(Reshape(shape or ()))
         if moves and isinstance(node.op, Scale) and self._is_raw(index):
             # Receptive fields are cut from the input once it has its layout, so that comes first.
-            constants = torch.stack([c.expand(node.shape) for c in (node.op.weight, node.op.bias)])
+            own = node.op.weight, node.op.bias, node.op.merging_error
+            constants = torch.stack([constant.expand(node.shape) for constant in own])
             for move in moves:
                 constants = move(constants)
             laid_out = self._view(
                 replace(value, node=node.operands[0]), shape or constants[0].shape
             )
-            return self._add(Scale(*map(_compact, constants)), laid_out)
+            weight, bias, error = map(_compact, constants)
+            moved = replace(node.op, weight=weight, bias=bias, merging_error=error)
+            return self._add(moved, laid_out)
         for move in moves:
             index = self._add(move, index)
         return index
@@ -145,6 +153,14 @@ class Wiring:
         result = op(*(torch.zeros(1, *self._nodes[operand].shape) for operand in operands))
         self._nodes.append(Node(op, operands, tuple(result.shape[1:]), self.source, turn))
         return len(self._nodes) - 1
+
+    def _open_terms(self, index: int) -> int:
+        """Return the length of the sum that a node's values come from, if they have only been
+        scaled and moved since. A runtime may put what is added next into that sum."""
+        while index != INPUT and isinstance(self._nodes[index].op, Scale | Move):
+            index = self._nodes[index].operands[0]
+        op = self._nodes[index].op
+        return op.fan_in if isinstance(op, Dense | Convolution) else 0
 
     def _is_raw(self, index: int) -> bool:
         while index != INPUT and isinstance(self._nodes[index].op, Scale | Reshape | Transpose):

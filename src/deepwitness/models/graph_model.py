@@ -21,9 +21,10 @@ from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.network import INPUT, Graph, run_leaky
 from deepwitness.graph.ops.activations import Clip
-from deepwitness.graph.ops.base import Interval
+from deepwitness.graph.ops.base import Interval, Op
 from deepwitness.graph.ops.curves import SIGMOID, Curve
 from deepwitness.graph.ops.linear import Convolution, Dense, Scale
+from deepwitness.graph.ops.rounding import LARGEST, magnitude
 from deepwitness.graph.ops.shaping import Move
 from deepwitness.graph.quick import quickened
 from deepwitness.models.links import LINKS
@@ -45,6 +46,8 @@ class GraphModel(LoadedModel):
     """It leaves out the link, unless it `keeps_link`."""
     keeps_link: bool = False
     """Whether it ends in a probability that no single last operator makes."""
+    low_precision: str | None = None
+    """A type such as float16 that the original computes in. Nothing is proved about it then."""
     sites: tuple[Site, ...] = ()
     """Of the layers that count."""
     every_site: tuple[Site, ...] = ()
@@ -69,6 +72,7 @@ class GraphModel(LoadedModel):
             outputs=outputs,
             graph=graph,
             keeps_link=keeps_link,
+            low_precision=builder.low_precision,
         )
 
     @property
@@ -175,7 +179,8 @@ class GraphModel(LoadedModel):
 
     def intervals(self, box: Interval, upto: int) -> list[Interval]:
         """Float64 bounds, (boxes, neurons) for each layer, on a batch of boxes."""
-        results = self.graph.intervals((box[0].double(), box[1].double()), self._targets(upto))
+        sides = box[0].double(), box[1].double()
+        results = self.graph.walk(sides, _interval_without_overflow, self._targets(upto))
         lower, upper = ({node: pair[side] for node, pair in results.items()} for side in (0, 1))
         sites = self.sites[: upto + 1]
         return [(site.read(lower).flatten(1), site.read(upper).flatten(1)) for site in sites]
@@ -209,6 +214,15 @@ class GraphModel(LoadedModel):
         return Trace(
             layers, scores, activate if self.neurons == "position" else None, results, inputs
         )
+
+
+def _interval_without_overflow(op: Op, *operands: Interval) -> Interval:
+    """Bound an operator. Where float32 may overflow, the bounds are NaN and so prove nothing."""
+    lower, upper = op.interval(*operands)
+    if lower.min() > -LARGEST and upper.max() < LARGEST:
+        return lower, upper
+    safe = magnitude((lower, upper)) < LARGEST
+    return lower.where(safe, math.nan), upper.where(safe, math.nan)
 
 
 def _ends_in_probability(graph: Graph) -> bool:

@@ -16,12 +16,14 @@ from deepwitness.verification.tree import Tree
 
 METHOD = "branch and bound"
 ROUNDING = "rounding"
+LOW_PRECISION = "precision"
 REASONS = {
     BUDGET: "the budget was spent",
     "max-steps": "the step limit was reached",
     "interrupted": "it was interrupted",
     MEMORY: "it would take too much memory",
     OVERFLOW: "the model's values may overflow float32",
+    LOW_PRECISION: "the model computes in a type that is coarser than float32",
     ROUNDING: "all that is left lies within rounding of a failure, or between the data's values",
 }
 

@@ -15,7 +15,14 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
 from deepwitness.models.graph_model import GraphModel
-from deepwitness.verification.attempt import FIRST_WORK, GROWTH, METHOD, MOST_SPLIT_INPUTS, Attempt
+from deepwitness.verification.attempt import (
+    FIRST_WORK,
+    GROWTH,
+    LOW_PRECISION,
+    METHOD,
+    MOST_SPLIT_INPUTS,
+    Attempt,
+)
 from deepwitness.verification.robustness import robustness
 
 KEPT = 4
@@ -47,6 +54,10 @@ class Certifier:
 
     def _run(self) -> Iterator[None]:
         model, budget, waiting = self._model, self._budget, np.flatnonzero(self.open)
+        if model.low_precision:
+            self.open[:] = False
+            self.reasons = dict.fromkeys(waiting.tolist(), LOW_PRECISION)
+            return
         for start in range(0, len(waiting), size := max(model.batch_size // 4, 1)):
             seeds = waiting[start : start + size]
             budget.spend(intervals.COST * model.cost().of(len(seeds)))

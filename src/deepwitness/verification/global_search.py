@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
-from deepwitness.bounds.lipschitz import reach
+from deepwitness.bounds.lipschitz import reach, rounding_error
 from deepwitness.bounds.terms import MEMORY, Frame, GaveUpError
 from deepwitness.core.budget import Budget
-from deepwitness.graph.ops.base import ROUNDING
 from deepwitness.verification import attempt
 from deepwitness.verification.problem import Problem
 
@@ -32,6 +31,8 @@ class Maximiser:
         weights = torch.func.jacrev(lambda y: problem.rows(origin.ravel(), y))(outputs).abs()
         gains = reach(problem.graph, moves, sides) if len(moves) else outputs[None][:0]
         self._constants = (gains @ weights.T).amax(1)
+        self.error = float((rounding_error(problem.graph, sides) @ weights.T).max())
+        """How far rounding can move a row."""
         self._size = max(min(BATCH_VALUES // sum(n.size for n in self._graph.nodes), 4096), 2) // 2
         self._centres = ((frame.lower + frame.upper) / 2)[None]
         self._halves = ((frame.upper - frame.lower) / 2)[None]
@@ -54,7 +55,7 @@ class Maximiser:
         outputs = self._graph.run(points, [self._graph.output])[self._graph.output].flatten(1)
         budget.spend(3 * self._graph.cost([self._graph.output]).of(len(points)) + 1e3 * len(taken))
         values = self._rows(points.flatten(1), outputs).amax(1)
-        tops = values + halves @ self._constants + ROUNDING * outputs.abs().amax(1)
+        tops = values + halves @ self._constants + self.error
         tops = tops.nan_to_num(torch.inf, torch.inf, torch.inf)
         tops[(centres.abs() - halves).clamp(min=0).norm(dim=1) > frame.radius] = -torch.inf
         values = values.nan_to_num(-torch.inf).masked_fill(
@@ -84,7 +85,7 @@ class LipschitzAttempt(attempt.Attempt):
             self.rounds += 1
             if search.bound < 0:
                 self.proved[:], self.open[:] = True, False
-            elif search.found >= 0:
+            elif search.found + search.error >= 0:
                 clause = self.problem.slacks(point := search.point.float()).argmax(1)
                 self._climb(point, clause, 10, 0.1)
                 self.reason, self.open[:] = attempt.ROUNDING, False
@@ -101,7 +102,7 @@ def output_range(problem: Problem, output: int, budget: Budget, work: float) -> 
     while True:
         (widest := max(sides, key=lambda side: side.bound - side.found)).step(budget)
         gap = max(side.bound - side.found for side in sides)
-        close = gap <= sum(side.found for side in sides) / 100 + 10 * ROUNDING * abs(widest.found)
+        close = gap <= sum(side.found for side in sides) / 100 + 10 * widest.error
         spent = budget.work > end or budget.expired or widest.overflows
         if (
             close

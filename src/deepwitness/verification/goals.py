@@ -104,6 +104,8 @@ class GoalProver:
         self.steps = self._run()
 
     def _run(self) -> Iterator[None]:
+        if self._model.low_precision:
+            return
         jobs: dict[tuple[int, object], _Job] = {}
         seeds, size = len(self._region.centres), max(self._model.batch_size // 4, 1)
         for start in range(0, seeds, size):

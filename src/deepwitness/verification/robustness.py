@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.bounds.robustness import link_margin
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, require
 from deepwitness.graph.network import Graph
-from deepwitness.graph.ops.base import ROUNDING
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.verification.problem import Problem
@@ -20,6 +20,11 @@ NORMS = ("linf", "l2")
 def provable(model: LoadedModel, method: str, norm: str = "linf") -> GraphModel:
     require(model, Access.GRAPH, method)
     assert isinstance(model, GraphModel)
+    if model.low_precision:
+        raise InputError(
+            f"{model.source.name} computes in {model.low_precision}, and proofs hold only for "
+            "float32 and float64.\nConvert the model to float32, or use `attack`."
+        )
     if norm not in NORMS:
         raise InputError(f"{method} works with --norm linf or l2.\n`attack` also has l1 and l0.")
     if model.task.tolerance is not None:
@@ -49,11 +54,12 @@ def robustness(model: GraphModel, box: Box, expected: Array, target: int | None 
     rivals = [j for j in range(model.classes) if j != label and target in (None, j)]
     # Several sigmoids may all round to 1, however far apart their logits are.
     squashed = model.link == "sigmoid" and model.outputs > 1
+    margin = link_margin(model)
 
     def leads(_: Tensor, outputs: Tensor) -> Tensor:
         if model.outputs == 1:
-            return (outputs - model.keeps_link / 2) * (1 - 2 * label)
-        return outputs[..., rivals] - outputs[..., [label]] + squashed * ROUNDING
+            return (outputs - model.keeps_link / 2) * (1 - 2 * label) + margin
+        return outputs[..., rivals] - outputs[..., [label]] + margin
 
     graph = output_graph(model) if squashed else model.graph
     return Problem(graph, box, leads, torch.arange(len(rivals))[:, None])

@@ -14,6 +14,7 @@ from deepwitness.graph.ops.base import Guards, Interval, Lines, Op, T
 from deepwitness.graph.ops.joining import Add
 from deepwitness.graph.ops.kernel import Kernel
 from deepwitness.graph.ops.linear import Scale, scaling
+from deepwitness.graph.ops.rounding import IMPORT_ERROR, magnitude, sum_error, with_underflow
 
 LEAK = 0.1
 """The slope that gradient search pretends a flat piece has, so that it can leave a plateau."""
@@ -71,7 +72,23 @@ class Relu(Activation):
         ends = self(lower), self(upper)
         # With a negative slope the least value is at the kink.
         kink = self(torch.zeros_like(lower).clamp(lower, upper))
-        return torch.minimum(*ends).minimum(kink), torch.maximum(*ends)
+        least, most = torch.minimum(*ends).minimum(kink), torch.maximum(*ends)
+        if not self._leaks:
+            return least, most
+        share = sum_error(1)
+        return least - with_underflow(share * least.abs()), most + with_underflow(
+            share * most.abs()
+        )
+
+    def rounding_error(self, *operands: Interval) -> Tensor | None:
+        if not self._leaks:
+            return None
+        sizes = magnitude(operands[0])
+        return with_underflow(sum_error(1) * torch.as_tensor(self._slopes).to(sizes).abs() * sizes)
+
+    @property
+    def _leaks(self) -> bool:
+        return isinstance(self._slopes, Tensor) or self._slopes != 0
 
     @property
     def steepest(self) -> float:
@@ -161,6 +178,18 @@ class Clip(Activation):
         if isinstance(self.low, Tensor) or isinstance(self.high, Tensor):
             return operand.clamp(*(torch.as_tensor(e).to(operand) for e in (self.low, self.high)))
         return operand.clamp(self.low, self.high)
+
+    def interval(self, *operands: Interval) -> Interval:
+        least, most = map(self, operands[0])
+        return least - IMPORT_ERROR * least.abs(), most + IMPORT_ERROR * most.abs()
+
+    def rounding_error(self, *operands: Interval) -> Tensor:
+        """Only the ends can be off, since float32 may not hold them exactly."""
+        sizes = magnitude(operands[0])
+        ends = magnitude(
+            (torch.as_tensor(self.low).to(sizes), torch.as_tensor(self.high).to(sizes))
+        )
+        return IMPORT_ERROR * (sizes.minimum(ends.abs()) + self(torch.zeros_like(sizes)).abs())
 
     def local(self) -> tuple[Kernel, Op] | None:
         varies = isinstance(self.low, Tensor) or isinstance(self.high, Tensor)

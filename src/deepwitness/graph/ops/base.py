@@ -13,13 +13,6 @@ from deepwitness.graph.ops.kernel import Kernel
 Interval: TypeAlias = tuple[Tensor, Tensor]
 T = TypeVar("T")
 
-ROUNDING = 1e-6
-"""The margin of proofs: each product and sum is widened by this share of its terms' magnitudes.
-
-Bounds are computed in float64, whose own rounding is far smaller. The margin also covers constants
-that the import folded into float32, such as a batch norm's scale.
-"""
-
 
 class Lines(NamedTuple):
     """A linear relaxation: on some interval, a function lies between these two lines."""
@@ -58,8 +51,22 @@ class Op(ABC):
     def __call__(self, *operands: Tensor) -> Tensor: ...
 
     def interval(self, *operands: Interval) -> Interval:
-        """Bounds on the result. This default is right for operators that never decrease."""
-        return self(*(lower for lower, _ in operands)), self(*(upper for _, upper in operands))
+        """Return bounds on the result, including its rounding in the user's runtime.
+
+        This default is right for operators that never decrease.
+        """
+        lower, upper = self(*(low for low, _ in operands)), self(*(high for _, high in operands))
+        error = self.rounding_error(*operands)
+        return (lower, upper) if error is None else (lower - error, upper + error)
+
+    def rounding_error(self, *operands: Interval) -> Tensor | None:
+        """Return how far the user's runtime can be from the exact result, for operands within
+        these bounds. None means that the operator is exact.
+
+        For a piecewise linear operator it must be affine or concave in the operands' magnitudes,
+        because branch and bound follows its tangent as they shrink.
+        """
+        return None
 
     def freeze(self, *operands: Tensor) -> tuple["Op", Guards | None]:
         """The affine piece that one input lies on, and its guards. The default: already affine."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.base import Interval, Lines
+from deepwitness.graph.ops.rounding import ROUNDING, magnitude
 
 BISECTIONS = 10
 ALLOWANCE = 1e-8
@@ -32,6 +33,9 @@ class Curve(Activation):
     """It is convex up to here, and concave from here on. NaN if there is no such point."""
     slope: float = math.inf
     """A bound on the size of its derivative."""
+    constants: float = 1.0
+    """The size of the constants inside it, such as the 1 in `exp(x) - 1`. Their rounding remains
+    where the result itself is near zero."""
 
     @property
     def steepest(self) -> float:
@@ -45,13 +49,24 @@ class Curve(Activation):
         return self.function(operands[0])
 
     def interval(self, *operands: Interval) -> Interval:
-        ((lower, upper),) = operands
+        least, most = self._exact_interval(*operands[0])
+        shared = self._absolute_error(operands[0])
+        return least - ROUNDING * least.abs() - shared, most + ROUNDING * most.abs() + shared
+
+    def rounding_error(self, *operands: Interval) -> Tensor:
+        results = self._exact_interval(*operands[0])
+        return ROUNDING * magnitude(results) + self._absolute_error(operands[0])
+
+    def _exact_interval(self, lower: Tensor, upper: Tensor) -> Interval:
         if self.lowest_at == -math.inf:
-            least, most = self(lower), self(upper)
-            return least - 1e-14 * least.abs(), most + 1e-14 * most.abs()
-        # The allowance covers the rounding of `lowest_at`, where the slope is zero.
-        least = self(torch.full_like(lower, self.lowest_at).clamp(lower, upper)) - 1e-9
-        return least, torch.maximum(self(lower), self(upper)) + 1e-9 + 0 * least
+            return self(lower), self(upper)
+        least = self(torch.full_like(lower, self.lowest_at).clamp(lower, upper))
+        return least, torch.maximum(self(lower), self(upper)) + 0 * least
+
+    def _absolute_error(self, operand: Interval) -> Tensor | float:
+        """A curve with a dip, such as GELU, multiplies the error of a gate by its operand."""
+        gated = 0.0 if self.lowest_at == -math.inf else magnitude(operand)
+        return ROUNDING * (self.constants + gated)
 
     def relax(self, lower: Tensor, upper: Tensor) -> Lines:
         if math.isnan(self.bend):
@@ -103,31 +118,33 @@ def curve(
 
 def elu(alpha: float = 1.0, scale: float = 1.0, name: str = "elu") -> Curve:
     form = min(alpha, scale) >= 0, alpha <= 1, scale * max(abs(alpha), 1)
-    return curve(lambda x: scale * functional.elu(x, alpha), name, *form)
+    op = curve(lambda x: scale * functional.elu(x, alpha), name, *form)
+    return replace(op, constants=abs(scale * alpha))
 
 
 def celu(alpha: float = 1.0) -> Curve:
-    return curve(
+    op = curve(
         partial(functional.celu, alpha=alpha), "celu", True, alpha > 0, 1 if alpha > 0 else math.inf
     )
+    return replace(op, constants=abs(alpha))
 
 
 def hard_sigmoid(slope: float = 1 / 6, offset: float = 0.5) -> Curve:
-    return curve(
-        lambda x: (x * slope + offset).clamp(0, 1), "hardsigmoid", slope >= 0, False, slope
-    )
+    op = curve(lambda x: (x * slope + offset).clamp(0, 1), "hardsigmoid", slope >= 0, False, slope)
+    return replace(op, constants=abs(offset))
 
 
 def softplus(beta: float = 1.0, threshold: float = 20.0) -> Curve:
     # At the threshold it drops to a straight line, by less than 1e-8 from the default on.
     function = partial(functional.softplus, beta=beta, threshold=threshold)
-    return curve(
+    op = curve(
         function,
         "softplus",
         beta > 0 and threshold >= 20,
         beta >= 1,
         1 if threshold >= 20 else math.inf,
     )
+    return replace(op, constants=1 / abs(beta))
 
 
 def gelu(approximate: str = "none") -> Curve:

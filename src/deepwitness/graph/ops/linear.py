@@ -1,14 +1,15 @@
 """Operators with weights: dense layers, convolutions, and scaling by constants."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deepwitness.graph.ops.base import ROUNDING, Interval, Op
+from deepwitness.graph.ops.base import Interval, Op
 from deepwitness.graph.ops.kernel import Kernel
+from deepwitness.graph.ops.rounding import FLOAT32, magnitude, sum_error, with_underflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +18,8 @@ class Weighted(Op):
 
     weight: Tensor
     bias: Tensor
+    roundoff: float = field(default=FLOAT32, kw_only=True)
+    """The unit roundoff of the type in which the user's model computes it."""
 
     @abstractmethod
     def apply(self, operand: Tensor, weight: Tensor, bias: Tensor) -> Tensor: ...
@@ -29,9 +32,24 @@ class Weighted(Op):
         ((lower, upper),) = operands
         weight, bias = self.weight.to(lower.dtype), self.bias.to(lower.dtype)
         centre = self.apply((lower + upper) / 2, weight, bias)
-        spread = (upper - lower) / 2 + ROUNDING * torch.maximum(-lower, upper)
-        radius = self.apply(spread, weight.abs(), ROUNDING * bias.abs())
+        radius = self._deviation((upper - lower) / 2, magnitude((lower, upper)))
         return centre - radius, centre + radius
+
+    def rounding_error(self, *operands: Interval) -> Tensor:
+        return self._deviation(0.0, magnitude(operands[0]))
+
+    def _deviation(self, spread: Tensor | float, sizes: Tensor) -> Tensor:
+        """Return how far the result moves by rounding, and by a move of `spread` in the operand."""
+        share = sum_error(self._terms(sizes), self.roundoff)
+        weight, bias = self.weight.to(sizes.dtype).abs(), self._bias_error(share, sizes.dtype)
+        return with_underflow(self.apply(spread + share * sizes, weight, bias))
+
+    def _terms(self, sizes: Tensor) -> int:
+        """Return how many products one value of the result adds up."""
+        return self.fan_in
+
+    def _bias_error(self, share: float, dtype: torch.dtype) -> Tensor:
+        return share * self.bias.to(dtype).abs()
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +62,10 @@ class Dense(Weighted):
     @property
     def fan_in(self) -> int:
         return self.weight.shape[1]
+
+    def _terms(self, sizes: Tensor) -> int:
+        """Adding a zero is exact, and after a ReLU most operands are always zero."""
+        return int(sizes.count_nonzero(-1).max())
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,12 +95,20 @@ class Convolution(Weighted):
 class Scale(Weighted):
     """`operand * weight + bias`, element by element, with constants that broadcast."""
 
+    merging_error: Tensor = field(default_factory=lambda: torch.zeros(()), kw_only=True)
+    """Rounding that `bias` does not show: that of constants which cancelled when they were merged
+    into it, and of a runtime that merges it into the sum of the layer before."""
+
     def apply(self, operand: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return torch.addcmul(bias, operand, weight)
 
     def local(self) -> tuple[Kernel, Op] | None:
-        per_position = max((1, *self.weight.shape[-2:], *self.bias.shape[-2:])) > 1
+        constants = self.weight, self.bias, self.merging_error
+        per_position = any(size > 1 for constant in constants for size in constant.shape[-2:])
         return None if per_position else (Kernel(), self)
+
+    def _bias_error(self, share: float, dtype: torch.dtype) -> Tensor:
+        return super()._bias_error(share, dtype) + self.merging_error.to(dtype)
 
 
 def scaling(weight: float | Tensor, bias: float | Tensor = 0.0) -> Scale:

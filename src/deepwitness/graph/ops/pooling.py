@@ -10,10 +10,11 @@ from torch.nn import functional
 
 from deepwitness.core.arrays import Shape
 from deepwitness.graph.ops.activations import RELU
-from deepwitness.graph.ops.base import Guards, Op, T
+from deepwitness.graph.ops.base import Guards, Interval, Op, T
 from deepwitness.graph.ops.joining import Add
 from deepwitness.graph.ops.kernel import Kernel
 from deepwitness.graph.ops.linear import scaling
+from deepwitness.graph.ops.rounding import magnitude, sum_error, with_underflow
 from deepwitness.graph.ops.shaping import Select
 
 
@@ -44,6 +45,9 @@ class AveragePool(Sliding):
     def __call__(self, *operands: Tensor) -> Tensor:
         kernel = self.kernel
         return functional.avg_pool2d(kernel.pad(operands[0]), kernel.size, kernel.stride)
+
+    def rounding_error(self, *operands: Interval) -> Tensor:
+        return with_underflow(sum_error(self.fan_in) * self(magnitude(operands[0])))
 
 
 class MaxPool(Sliding):

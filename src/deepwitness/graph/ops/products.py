@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Shape
-from deepwitness.graph.ops.base import ROUNDING, Interval, Op, T
+from deepwitness.graph.ops.base import Interval, Op, T
 from deepwitness.graph.ops.curves import SQUARE
 from deepwitness.graph.ops.joining import Add
 from deepwitness.graph.ops.kernel import Kernel
 from deepwitness.graph.ops.linear import scaling
+from deepwitness.graph.ops.rounding import magnitude, sum_error, with_underflow
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,10 @@ class Multiply(Op):
     def interval(self, *operands: Interval) -> Interval:
         corners = torch.stack([a * b for a in operands[0] for b in operands[1]])
         lower, upper = corners.amin(0), corners.amax(0)
-        return lower - ROUNDING * lower.abs(), upper + ROUNDING * upper.abs()
+        return lower - _error(lower.abs()), upper + _error(upper.abs())
+
+    def rounding_error(self, *operands: Interval) -> Tensor:
+        return _error(magnitude(operands[0]) * magnitude(operands[1]))
 
     def in_parts(self, step: Callable[..., T], shape: Shape, *operands: T) -> T:
         """A quarter of the difference of two squares."""
@@ -37,3 +41,7 @@ class Multiply(Op):
 
     def local(self) -> tuple[Kernel, Op]:
         return Kernel(), self
+
+
+def _error(size: Tensor) -> Tensor:
+    return with_underflow(sum_error(1) * size)

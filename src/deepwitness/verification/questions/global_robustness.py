@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.bounds.lipschitz import reach
+from deepwitness.bounds.lipschitz import reach, rounding_error
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
@@ -42,10 +42,8 @@ class GlobalRobustness(Question):
     def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
         graph, domain = output_graph(model), box_of(model, self.lower, self.upper)
         radii = box_of(model, self.radii, self.radii, torch.float64).lower.minimum(domain.width)
-        if (
-            reach(graph, radii, (domain.lower.double(), domain.upper.double())).max()
-            <= self.tolerance
-        ):
+        ends = domain.lower.double(), domain.upper.double()
+        if (reach(graph, radii, ends) + 2 * rounding_error(graph, ends)).max() <= self.tolerance:
             answer.verdict = PROVED
             return
 

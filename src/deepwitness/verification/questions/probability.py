@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deepwitness.bounds.backward import tighten
 from deepwitness.bounds.lowering import FEW_INPUTS, lower
+from deepwitness.bounds.robustness import link_margin
 from deepwitness.bounds.terms import MEMORY, GaveUpError
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
@@ -77,7 +78,7 @@ class Probabilities(Question):
         def leads(_: Tensor, outputs: Tensor) -> Tensor:
             if model.outputs == 1:
                 outputs = torch.cat([0 * outputs + model.keeps_link / 2, outputs])
-            return (outputs[:, None] - outputs).ravel()
+            return (outputs[:, None] - outputs).ravel() + link_margin(model)
 
         flat, frame = lower(
             model.graph, box_of(model, self.lower, self.upper, torch.float64), leads, budget

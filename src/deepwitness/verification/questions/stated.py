@@ -18,6 +18,7 @@ from deepwitness.verification.certifying import KEPT
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.questions import FALSIFIED, PROVED, UNKNOWN, Answer, Question, box_of
 from deepwitness.verification.robustness import output_graph
+from deepwitness.verification.softmax_ties import with_softmax_rounding
 from deepwitness.verification.unsafe import Unsafe
 
 
@@ -52,7 +53,7 @@ class Property(Question):
 
         answer.verdict = UNKNOWN
         problems = list(map(partial(_problem, model), self._boxes))
-        # The original has the first word too: our graph knows nothing of its rounding.
+        # The search runs on our graph, and would miss a failure that only rounding causes.
         if confirm(torch.cat([problem.box.at(torch.tensor(0.5)) for problem in problems])).any():
             return
         left, work = [Attempt(problem, confirm) for problem in problems], FIRST_WORK
@@ -84,11 +85,14 @@ def _graph(model: GraphModel, box: Unsafe) -> Graph:
 def _problem(model: GraphModel, box: Unsafe) -> Problem:
     matrix = torch.from_numpy(box.matrix(model.outputs))
     matrix /= matrix[:, :-1].abs().amax(1, keepdim=True).clamp(min=1e-100)
-    weights, members = matrix[:, :-1].T, max(map(len, box.clauses))
+    graph, clauses = _graph(model, box), box.clauses
+    if model.graph_to_outputs is None:
+        matrix, clauses = with_softmax_rounding(matrix, clauses, model.outputs)
+    weights, members = matrix[:, :-1].T, max(map(len, clauses))
     return Problem(
-        _graph(model, box),
+        graph,
         box_of(model, *box.in_float32()),
         lambda inputs, outputs: torch.cat([inputs, outputs], -1) @ weights + matrix[:, -1],
-        torch.tensor([(clause * members)[:members] for clause in box.clauses]),
+        torch.tensor([(clause * members)[:members] for clause in clauses]),
         box_of(model, box.lower, box.upper, torch.float64),
     )
