@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from deepwitness.api import options, preparing
 from deepwitness.api.preparing import Arguments
@@ -16,6 +17,7 @@ from deepwitness.campaign.setup import Setup
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.input_limits import require_box_within_limits
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.verification.formulas import unsafe_boxes
 from deepwitness.verification.questions import Question
@@ -80,6 +82,9 @@ def pose(mode: str, given: Arguments) -> tuple[Question, GraphModel, dict[str, A
         loaded = preparing.prepare_in_box(given, partial(_domain, given))
         sides = [*_domain(given, int(np.prod(loaded.preprocessing.data_shape)))]
     model, (lower, upper) = provable(loaded, "verify", given["norm"]), sides
+    if setup is None:
+        name = str(given["property"] or "the domain")
+        require_box_within_limits(model, torch.from_numpy(lower), torch.from_numpy(upper), name)
     question: Question
     if mode == "property":
         name = str(given["property"] or given["model"])
@@ -103,11 +108,6 @@ def pose(mode: str, given: Arguments) -> tuple[Question, GraphModel, dict[str, A
     notes = [*model.source.notes, *model.notes]
     if len(boxes) > 1 and mode != "property":
         notes.append("The domain is the smallest box around the property's.")
-    if mode == "property" and model.link == "softmax":
-        notes.append(
-            "Warning: outputs are compared before the model's softmax. In float32, two that are "
-            "both tiny may round to 0 and tie."
-        )
     if mode == "lipschitz" and model.graph_to_outputs is None:
         notes.append(f"The bounds are on the scores that enter the model's last {model.link}.")
     description: dict[str, Any] = {"model": model.describe(), "data": data, "notes": notes}
