@@ -12,11 +12,14 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.graph.builder import Builder
+from deepwitness.graph.ops.rounding import FLOAT64
 from deepwitness.graph.wiring import Value
-from deepwitness.models.onnx.importing import import_onnx, needed
+from deepwitness.models.onnx.importing import import_onnx, integer_consumers, needed
+from deepwitness.models.onnx.outputs import is_top_k, scores_behind
 from deepwitness.models.onnx.reading import read_onnx
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.tapping import Tapper
+from deepwitness.models.outputs import scores_note
 from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.taps import Survey, Visitor
 
@@ -25,7 +28,15 @@ _TYPES: dict[int, type] = {
     onnx.TensorProto.DOUBLE: np.float64,
     onnx.TensorProto.FLOAT16: np.float16,
     onnx.TensorProto.UINT8: np.uint8,
+    onnx.TensorProto.INT8: np.int8,
+    onnx.TensorProto.UINT16: np.uint16,
+    onnx.TensorProto.INT16: np.int16,
+    onnx.TensorProto.UINT32: np.uint32,
+    onnx.TensorProto.INT32: np.int32,
+    onnx.TensorProto.UINT64: np.uint64,
+    onnx.TensorProto.INT64: np.int64,
 }
+_LOOKUPS = {"Gather", "GatherElements", "GatherND", "OneHot", "EmbedLayerNormalization"}
 
 
 class OnnxFile(Source):
@@ -45,16 +56,24 @@ class OnnxFile(Source):
                 f"{path} has {len(inputs)} inputs ({', '.join(v.name for v in inputs)}).\n"
                 "Export a model that takes one tensor."
             )
+        self._label: str | None = None
+        """The output that holds the label, where the scores were taken in its place."""
         chosen = self._choose_output(output)
+        self.output_is_sorted = is_top_k(graph, chosen.name)
         self._input, self._output = inputs[0].name, chosen.name
 
         tensor = inputs[0].type.tensor_type
         if tensor.elem_type not in _TYPES or not tensor.shape.dim:
             raise InputError(
-                f"{path} does not declare its input as a float or uint8 tensor with a shape.\n"
+                f"{path} does not declare its input as a float or integer tensor with a shape.\n"
                 "Export it with such an input."
             )
         self._dtype = _TYPES[tensor.elem_type]
+        self.integer_type = (
+            np.dtype(self._dtype) if np.issubdtype(self._dtype, np.integer) else None
+        )
+        if self.integer_type is not None:
+            self._refuse_ids()
         sizes = tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim)
         rows = [d.dim_value for d in chosen.type.tensor_type.shape.dim[:1]]
         # A fixed first axis above 1 is a batch only if the output has it too.
@@ -73,9 +92,14 @@ class OnnxFile(Source):
         """The names of its input and its output."""
         return self._input, self._output
 
+    def keep_label_output(self) -> None:
+        self._output = self._label or self._output
+
     def build(self, builder: Builder, value: Value) -> Value:
-        if self._dtype not in (np.float32, np.float64):
+        if self._dtype is np.float16:
             raise UnfitError(f"takes {np.dtype(self._dtype)} inputs")
+        if self._dtype is np.float64:
+            builder.roundoff = FLOAT64
         if not self._has_batch_axis:
             value = value.reshaped(value.shape[1:])
         return import_onnx(
@@ -83,9 +107,10 @@ class OnnxFile(Source):
         )
 
     def survey(self, inputs: Tensor) -> Survey:
-        # Fixed inputs in 0..1 would all round to the same 8-bit image.
-        probes = (inputs * 255).round().clamp(0, 255) if self._dtype is np.uint8 else inputs
-        feed = self._feed(probes.numpy())
+        if self.integer_type is not None and inputs.abs().max() <= 1:
+            # The fixed inputs in 0..1 would round to little more than zeros.
+            inputs = inputs * 255
+        feed = self._feed(inputs.numpy())
         return self._tapper.survey(feed, lambda outputs: self._tensor(outputs, len(inputs)))
 
     def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
@@ -106,13 +131,23 @@ class OnnxFile(Source):
         return self._rows(outputs, len(inputs))
 
     def _feed(self, inputs: Array) -> dict[str, Array]:
+        if self.integer_type is not None:
+            # The data was checked when the model was loaded, and tests lie on its grid. Only
+            # probes and the steps of a search lie between whole numbers.
+            limits = np.iinfo(self.integer_type)
+            inputs = inputs.astype(np.float64).round().clip(limits.min, limits.max)
         with np.errstate(all="ignore"):
             cast: Array = inputs.astype(self._dtype, copy=False)
-        if self._dtype is np.uint8 and (cast != inputs).any():
-            raise InputError(
-                f"{self.name} takes 8-bit inputs.\nGive uint8 data, with --range 0 255."
-            )
         return {self._input: cast if self._has_batch_axis else cast[0]}
+
+    def _refuse_ids(self) -> None:
+        consumers = integer_consumers(self._model.graph, self._output)
+        if lookups := [node.op_type for node in consumers if node.op_type in _LOOKUPS]:
+            raise InputError(
+                f"{self.name} takes integer ids, which it looks up with {lookups[0]}, and a "
+                "distance between ids means nothing.\nExport the model from its embeddings on, or "
+                "give a text model as a Hugging Face name or as a function of a list of texts."
+            )
 
     def _rows(self, outputs: Any, inputs: int) -> Array:
         if isinstance(outputs, list) and outputs and isinstance(outputs[0], dict):
@@ -122,6 +157,7 @@ class OnnxFile(Source):
                 f"the output {self._output} of {self.name} has no row for each input.\n"
                 "Export it again, or name another with --output."
             )
+        self.output_shape = outputs.shape[1:] if outputs.shape[:1] == (inputs,) else outputs.shape
         return outputs.reshape(inputs, -1)
 
     def _tensor(self, outputs: Array, inputs: int) -> Tensor:
@@ -139,7 +175,11 @@ class OnnxFile(Source):
             layers = [node.output[0] for node in graph.node if node.op_type in ("Gemm", "MatMul")]
             read = {key for node in needed(graph, *layers) for key in node.input}
             wanted = next((name for name in names if name not in read), names[0])
-            self.notes.append(f"Of the model's outputs, {wanted} is taken; --output picks another.")
+            note = f"Of the model's outputs, {wanted} is taken; --output picks another."
+            if scores := scores_behind(graph, wanted):
+                self._label, wanted, note = wanted, scores, scores_note(scores, wanted)
+                self.declared_task = "classification"
+            self.notes.append(note)
         known = {str(index): name for index, name in enumerate(names)} | {n: n for n in names}
         if (wanted or names[0]) not in known:
             raise unknown_name(f"output of {self.name}", str(wanted), names)

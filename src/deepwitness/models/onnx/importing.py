@@ -15,6 +15,12 @@ from deepwitness.models.source import lacking as lacking_error
 
 _STANDARD = ("", "ai.onnx")
 _KNOWN = {*OPERATORS, *ACTIVATIONS, *MOVES}
+_RANDOM = {
+    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
+    "RandomUniformLike",
+}
+_REARRANGING = {*MOVES, "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+"""The operators that do the same to integers as to floats."""
 
 
 def import_onnx(
@@ -23,6 +29,9 @@ def import_onnx(
     """Add the nodes that lead to an output. `values` holds the input, by its name."""
     nodes = needed(model.graph, output)
     lacking = _lacking(nodes, set(values))
+    for node in integer_consumers(model.graph, output):
+        if node.op_type not in ("Cast", "Shape"):
+            lacking[f"{operator(node)} on integers"] = None
     opsets = {entry.domain.replace("ai.onnx", ""): entry.version for entry in model.opset_import}
     place = "its weights"
     try:
@@ -33,7 +42,9 @@ def import_onnx(
             if lacking and not all(key in values for key in node.input if key):
                 continue
             operands = [values[key] if key else None for key in node.input]
-            if not any(isinstance(operand, Value) for operand in operands):
+            if _is_random(node, operands):
+                lacking[f"{node.op_type}, which is random"] = None
+            elif not any(isinstance(operand, Value) for operand in operands):
                 values |= zip(node.output, _fold(node, operands, opsets), strict=False)
             elif operator(node) in _KNOWN:
                 call = Call(builder, attributes(node), opsets[""], batch)
@@ -73,6 +84,36 @@ def needed(graph: onnx.GraphProto, *outputs: str) -> list[onnx.NodeProto]:
     return nodes[::-1]
 
 
+def integer_consumers(graph: onnx.GraphProto, output: str) -> list[onnx.NodeProto]:
+    """Return the nodes that compute with an integer input, after any that only rearrange it."""
+    weights = {tensor.name for tensor in graph.initializer}
+    integers = {
+        value.name
+        for value in graph.input
+        if value.name not in weights and _is_integer(value.type.tensor_type.elem_type)
+    }
+    consumers = []
+    for node in needed(graph, output):
+        if not integers.intersection(node.input):
+            continue
+        rearranges = node.op_type in _REARRANGING and integers.isdisjoint(node.input[1:])
+        if rearranges or (node.op_type == "Cast" and _is_integer(attributes(node)["to"])):
+            integers.update(node.output)
+        else:
+            consumers.append(node)
+    return consumers
+
+
+def _is_integer(element_type: int) -> bool:
+    return "INT" in onnx.TensorProto.DataType.Name(element_type)
+
+
+def _is_random(node: onnx.NodeProto, operands: list[Any]) -> bool:
+    """Return whether a node draws random numbers, so that it must never be folded to one draw."""
+    training = node.op_type == "Dropout" and len(operands) > 2 and bool(operands[2])
+    return training or node.op_type in _RANDOM
+
+
 def _lacking(nodes: list[onnx.NodeProto], computed: set[str]) -> dict[str, None]:
     """The operators on the input's way that have no rule. An ordered set."""
     lacking: dict[str, None] = {}
@@ -80,7 +121,7 @@ def _lacking(nodes: list[onnx.NodeProto], computed: set[str]) -> dict[str, None]
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
         if (computed.intersection(node.input) or has_subgraph) and node.op_type != "Shape":
             computed.update(filter(None, node.output))
-            if operator(node) not in _KNOWN:
+            if operator(node) not in _KNOWN | _RANDOM:
                 lacking[operator(node)] = None
     return lacking
 

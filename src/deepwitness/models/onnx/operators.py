@@ -14,6 +14,7 @@ from deepwitness.graph.builder import Builder, clipping
 from deepwitness.graph.ops import curves
 from deepwitness.graph.ops.activations import Activation, Prelu, Relu
 from deepwitness.graph.ops.kernel import Kernel
+from deepwitness.graph.ops.rounding import FLOAT32
 from deepwitness.graph.wiring import UnsupportedError, Value, pair
 
 
@@ -142,12 +143,8 @@ def _softmax(link: str) -> Callable[[Call, Value], Value]:
 def _cast(call: Call, x: Value) -> Value:
     if call.get("to") not in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE):
         raise UnsupportedError("to another type than float32 or float64")
-    return x
-
-
-def _dropout(call: Call, x: Value, ratio: Any = None, training: Any = None) -> Value:
-    if training:
-        raise UnsupportedError("in training mode")
+    if call.get("to") == onnx.TensorProto.FLOAT:
+        call.builder.roundoff = FLOAT32
     return x
 
 
@@ -159,7 +156,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Concat": lambda call, *values: call.builder.concatenate(values, call.get("axis")),
     "Conv": _conv,
     "Div": lambda call, a, b: call.builder.divide(a, b),
-    "Dropout": _dropout,
+    "Dropout": lambda call, x, *_: x,
     "Flatten": _flatten,
     "Gemm": _gemm,
     "GlobalAveragePool": _global_pool("mean"),

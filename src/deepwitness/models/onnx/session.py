@@ -34,9 +34,7 @@ class Session:
             cause = (
                 f"it took over {FIRST_RUN_SECONDS} s" if options.terminate else first_line(error)
             )
-            raise InputError(
-                f"ONNX Runtime cannot run {self._name} ({cause}).\nExport it again."
-            ) from None
+            raise InputError(f"ONNX Runtime cannot run {self._name} ({cause}).") from None
         finally:
             timer.cancel()
 

@@ -1,0 +1,86 @@
+"""Comparing a graph with the original model before their last softmax or sigmoid.
+
+A saturated softmax gives the same probabilities for very different logits, so equal outputs do not
+show that a model was imported correctly.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.links import LINKS
+from deepwitness.models.source import Source, UnfitError
+
+SMALLEST_SOFTMAX = 1e-30
+"""A probability above this has not underflowed, so its logarithm gives the logit back."""
+SMALLEST_SIGMOID = 0.01
+"""Runtimes compute a sigmoid only to an absolute accuracy, so this is the least distance from 0
+and from 1 at which it gives the logit back."""
+
+
+def check_logits(model: GraphModel, inputs: Tensor, outputs: Array, tolerance: float) -> None:
+    """Raise `UnfitError` if the graph's logits differ from those of the original.
+
+    `outputs` are the original's for `inputs`. `tolerance` is a share of the logits' size.
+    """
+    if model.keeps_link or model.link not in ("softmax", "sigmoid"):
+        return
+    graph = model.graph
+    batches = torch.split(inputs, model.batch_size)
+    ours = torch.cat([graph.run(batch, [graph.output])[graph.output] for batch in batches])
+    logits = ours.double().numpy()
+    recovered = _logits_from_outputs(outputs, model.link, logits)
+    _compare(model, logits, recovered, tolerance)
+    if np.isnan(recovered).any():
+        prepared = model.preprocessing(inputs.numpy())
+        _compare(model, logits, _watched_logits(model.source, prepared, model.link), tolerance)
+
+
+def _logits_from_outputs(outputs: Array, link: str, ours: Array) -> Array:
+    """Return the logits that the probabilities still show, and NaN for the others."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logarithms = np.log(outputs)
+        if link == "sigmoid":
+            readable = np.minimum(outputs, 1 - outputs) > SMALLEST_SIGMOID
+            return np.where(readable, logarithms - np.log1p(-outputs), np.nan)
+        # A softmax does not show a shift that all logits share.
+        shift = ours.max(1, keepdims=True) - logarithms.max(1, keepdims=True)
+        return np.where(outputs > SMALLEST_SOFTMAX, logarithms + shift, np.nan)
+
+
+def _watched_logits(source: Source, inputs: Array, link: str) -> Array:
+    """Return what enters the last softmax or sigmoid, when the model's own runtime runs it."""
+    parts = []
+    for rows, count in source.calls(len(inputs)):
+        seen: list[Tensor] = []
+        with torch.no_grad():
+            batch = torch.from_numpy(inputs[rows])
+            outputs = source.tap(batch, lambda _, values, seen=seen: seen.append(values), False)  # type: ignore[misc]
+        candidates = [
+            values.reshape(outputs.shape).cpu().double()
+            for values in seen
+            if values.numel() == outputs.numel()
+        ]
+        matching = [
+            logits
+            for logits in candidates
+            if torch.allclose(LINKS[link](logits), outputs.double(), atol=1e-2, equal_nan=True)
+        ]
+        if not matching:
+            raise UnfitError(f"does not show what enters its last {link}")
+        parts.append(matching[-1][:count])
+    return torch.cat(parts).numpy()
+
+
+def _compare(model: GraphModel, ours: Array, theirs: Array, tolerance: float) -> None:
+    # The two leading logits set the scale, because a masked class has a huge negative one.
+    scale = np.abs(np.sort(ours, axis=1)[:, -2:]).max(1).mean()
+    known = np.isfinite(theirs)
+    ours, theirs = ours[known], theirs[known]
+    if not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance * scale + 1e-5):
+        raise UnfitError(
+            f"differs from {model.source.runtime} by up to {np.abs(ours - theirs).max():.3g} "
+            f"before its last {model.link}, as deepwitness's graph"
+        )
