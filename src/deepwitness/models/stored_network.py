@@ -18,7 +18,13 @@ class StoredNetwork:
     batch: int | None = None
     """The number of inputs that the module must be given, if that is fixed."""
     notes: list[str] = field(default_factory=list)
-    regresses: bool = False
-    """Whether the file says that it was trained as a regression."""
+    low_precision: str | None = None
+    """The type that the file's own runtime computes in, if that is coarser than float32."""
+    task: str | None = None
+    """What the file's loss was made for: `classification`, `multilabel` or `regression`."""
     original: Callable[[Tensor], Any] | None = None
     """The model in its own runtime, where that is at hand. It is then the judge."""
+
+    @property
+    def regresses(self) -> bool:
+        return self.task == "regression"

@@ -1,6 +1,7 @@
 """Keras's activation functions, and the layers that only apply one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -100,7 +101,8 @@ def _relu(spec: Spec) -> Activation:
         above = functional.threshold(x, threshold, 0.0)
         return (above if top is None else above.clamp(0, top)) - slope * (threshold - x).relu()
 
-    return curves.curve(function, "threshold", min(slope, threshold) >= 0)
+    op = curves.curve(function, "threshold", min(slope, threshold) >= 0)
+    return replace(op, constants=abs(slope * threshold))
 
 
 def _prelu(spec: Spec) -> Run:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from deepwitness.models.keras.errors import UnsupportedError
 from deepwitness.models.keras.layer import Layer, Run, feature_axis, moved
 from deepwitness.models.keras.spec import Spec, Translator
 
@@ -104,7 +105,28 @@ def _normalization(spec: Spec) -> Run:
 
 def _rescaling(spec: Spec) -> Run:
     scale, offset = spec["scale"], spec.get("offset", 0.0)
-    return lambda layer, x: x * constant(scale, x) + constant(offset, x)
+    return lambda layer, x: x * _along_channels(constant(scale, x), x) + constant(offset, x)
+
+
+def _along_channels(scale: Any, x: Tensor) -> Any:
+    """Shape a `Rescaling` layer's scale as Keras does.
+
+    If `keras.config.image_data_format()` is "channels_first", Keras gives the scale, but not the
+    offset, three axes. Files do not record that setting, so the input's shape has to tell.
+    """
+    if not isinstance(scale, Tensor) or x.dim() < 4 or scale.dim() >= 3 or scale.numel() == 1:
+        return scale
+    readings = [scale, scale.reshape(*scale.shape, *[1] * (3 - scale.dim()))]
+
+    def fits(reading: Tensor, may_expand: bool) -> bool:
+        sizes = zip(reading.shape[::-1], x.shape[::-1], strict=False)
+        return all(own in (1, size) or (may_expand and size == 1) for own, size in sizes)
+
+    fitting = [reading for reading in readings if fits(reading, may_expand=False)]
+    fitting = fitting or [reading for reading in readings if fits(reading, may_expand=True)]
+    if len(fitting) > 1 and scale.unique().numel() > 1:
+        raise UnsupportedError("a Rescaling whose scale fits both channels first and channels last")
+    return fitting[0] if fitting else scale
 
 
 LAYERS: dict[str, Translator] = {

@@ -18,10 +18,18 @@ from deepwitness.models.stored_network import StoredNetwork
 
 __all__ = ["NeedsKerasError", "read_keras"]
 
-_REGRESSION_LOSS = re.compile(
-    r"""["']loss["']: (\{[^{}]*)?["'](ms[el]|ma[ep]|huber|mean_?(squared|absolute))""",
-    re.IGNORECASE,
+_H5_NOTE = (
+    "An .h5 file names its layers' classes without their modules, so each is read as Keras's "
+    "built-in of that name, as keras.saving.load_model reads it. If the model has a custom class "
+    "with a built-in's name, give file.py:factory as the model instead."
 )
+_LOSS = r"""["']loss["']: (\{[^{}]*|\[[^\[\]]*)?["']"""
+_LOSS_NAMES = {
+    "classification": r"(sparse_?)?categorical_?(focal_?)?crossentropy",
+    "multilabel": r"bce|binary_?(focal_?)?crossentropy",
+    "regression": r"ms[el]|ma[ep]|huber|log_?cosh|poisson|mean_?(squared|absolute)",
+}
+"""Binary cross-entropy makes a multi-label head of several outputs, and a classifier of one."""
 
 
 def read_keras(path: Path) -> StoredNetwork:
@@ -32,7 +40,7 @@ def read_keras(path: Path) -> StoredNetwork:
     """
     try:
         saved = read_saved(path)
-        model, notes = _translate(path, saved)
+        model, translation = _translate(path, saved)
         load_weights(path, model, saved)
         _rehearse(path, model)
     except InputError:
@@ -41,11 +49,29 @@ def read_keras(path: Path) -> StoredNetwork:
     except Exception as error:
         cause = f"no entry {error}" if isinstance(error, KeyError) else first_line(error)
         raise damaged(path, cause[:300]) from error
-    regresses = _REGRESSION_LOSS.search(saved.training) is not None
-    return StoredNetwork(model.eval(), model.shape, notes=notes, regresses=regresses)
+    notes = list(translation.notes)
+    if saved.listed is not None:
+        notes.append(_H5_NOTE)
+    return StoredNetwork(
+        model.eval(),
+        model.shape,
+        notes=notes,
+        task=_task_of(saved.training),
+        low_precision=translation.low_precision,
+    )
 
 
-def _translate(path: Path, saved: SavedModel) -> tuple[Layer, list[str]]:
+def _task_of(training: str) -> str | None:
+    """Return the task that the losses were made for, unless they are of different kinds."""
+    tasks = [
+        task
+        for task, names in _LOSS_NAMES.items()
+        if re.search(f"{_LOSS}({names})", training, re.IGNORECASE)
+    ]
+    return tasks[0] if len(tasks) == 1 else None
+
+
+def _translate(path: Path, saved: SavedModel) -> tuple[Layer, Translation]:
     translation = Translation(str(path), saved.version, saved.backend, translate)
     try:
         model = translate(Spec(saved.config, translation))
@@ -55,7 +81,7 @@ def _translate(path: Path, saved: SavedModel) -> tuple[Layer, list[str]]:
             raise
     if translation.unsupported:
         raise needs_keras(path, translation.unsupported)
-    return model, list(translation.notes)
+    return model, translation
 
 
 def _rehearse(path: Path, model: Layer) -> None:

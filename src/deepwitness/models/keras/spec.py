@@ -14,6 +14,27 @@ _IDLE = re.compile(
     r"|(batch_)?input_shape|batch_shape"
 )
 _KERAS = re.compile(r"(keras|keras_core|tf_keras|tensorflow(\.python)?\.keras)(\..*)?")
+_ALWAYS_STORED = {
+    "Activation": ("activation",),
+    "BatchNormalization": ("axis", "epsilon", "center", "scale"),
+    "Concatenate": ("axis",),
+    "Dense": ("units", "activation", "use_bias"),
+    "ELU": ("alpha",),
+    "Embedding": ("input_dim", "output_dim", "mask_zero"),
+    "GaussianNoise": ("stddev",),
+    "LayerNormalization": ("axis", "epsilon", "center", "scale"),
+    "MultiHeadAttention": ("num_heads", "key_dim", "use_bias"),
+    "Normalization": ("axis",),
+    "PReLU": ("shared_axes",),
+    "ReLU": ("max_value",),
+    "Rescaling": ("scale", "offset"),
+    "Reshape": ("target_shape",),
+    "Softmax": ("axis",),
+    **dict.fromkeys(("AlphaDropout", "Dropout", "GaussianDropout"), ("rate",)),
+    **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), ("filters", "kernel_size", "use_bias")),
+    **dict.fromkeys(("GRU", "LSTM", "SimpleRNN"), ("units", "activation", "use_bias")),
+}
+"""Options that every version of Keras 2 and 3 stores for these layers."""
 
 
 @dataclass
@@ -28,6 +49,8 @@ class Translation:
     unsupported: dict[str, str] = field(default_factory=dict)
     """Each form that we lack, with the first layer that has it."""
     notes: dict[str, None] = field(default_factory=dict)
+    low_precision: str | None = None
+    """A type coarser than float32 in which Keras computes some layer."""
 
 
 class Spec:
@@ -109,5 +132,11 @@ Translator = Callable[[Spec], Run]
 
 
 def is_built_in(entry: dict[str, Any]) -> bool:
-    """Whether a class is Keras's own. An `.h5` file does not say, and so has to be believed."""
-    return "module" not in entry or bool(_KERAS.fullmatch(str(entry["module"])))
+    """Return whether a class is Keras's own.
+
+    A `.keras` file records each class's module. An `.h5` file records only its name, so there a
+    custom class shows only by lacking the options that its built-in namesake always stores.
+    """
+    if "module" in entry:
+        return bool(_KERAS.fullmatch(str(entry["module"])))
+    return all(option in entry["config"] for option in _ALWAYS_STORED.get(entry["class_name"], ()))

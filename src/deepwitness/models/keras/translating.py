@@ -98,6 +98,8 @@ def _check_type(spec: Spec) -> None:
         name = policy["class_name"]
     if name in _OTHER_FLOATS:
         spec.translation.notes[f"Keras computes this model in {name}, and we in float32."] = None
+        if name != "float64":
+            spec.translation.low_precision = name.removeprefix("mixed_")
     elif name in _INTEGERS and spec.kind in ("InputLayer", "Embedding"):
         note = f"Keras takes this model's input as {name}, and would drop any fractions."
         spec.translation.notes[note] = None
