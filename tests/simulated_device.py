@@ -2,7 +2,7 @@
 
     pytest -p tests.simulated_device tests/attacks
 
-The CPU still computes. So it finds a tensor left on the wrong side, and says nothing of a real
+Like Apple's MPS, it also refuses float64. The CPU still computes, so it says nothing of a real
 device's arithmetic, memory or speed. PyTorch cannot unregister it, so it needs its own process.
 `torch.utils.checkpoint` aborts on a back end in Python, so halved passes cannot be tried on it.
 """
@@ -47,6 +47,7 @@ class Away(torch.Tensor):
             return operands[0]
         if target == HOST:
             return result
+        _refuse_float64(operator, result)
         result = tree_map_only(torch.Tensor, Away, result)
         return return_and_correct_aliasing(operator, operands, options, result)
 
@@ -61,6 +62,11 @@ def _require_one_device(operator, operands, options):
         for own in tree_leaves((operands, options))
     ):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {operator}")
+
+
+def _refuse_float64(operator, result):
+    if any(torch.is_tensor(own) and own.dtype == torch.float64 for own in tree_leaves(result)):
+        raise TypeError(f"The device has no float64, as MPS has none, in {operator}")
 
 
 def _made_there(operator):

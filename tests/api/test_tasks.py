@@ -72,7 +72,7 @@ def test_one_logit_or_probability_is_a_binary_classifier(ending, hide):
 def test_a_model_without_a_hidden_activation_is_an_error_and_not_a_percentage(view):
     module = VIEWS[view](nn.Sequential(nn.Flatten(), nn.Linear(180, 3), nn.Sigmoid()))
     with pytest.raises(InputError, match=r"no hidden activation|needs the model's activations"):
-        deepwitness.cover(module, DATA)
+        deepwitness.cover(module, DATA, task="classification")
 
 
 def slopes():

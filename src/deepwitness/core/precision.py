@@ -2,12 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import reduce
 from typing import Any
 
 import torch
 
-FAST_PATHS = "cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn"
+_BACKENDS: Any = torch.backends
+_GROUPS = _BACKENDS, _BACKENDS.cudnn, _BACKENDS.mkldnn
+"""An operator whose own `fp32_precision` is "none" inherits it from these."""
+_OPERATORS = (
+    _BACKENDS.cuda.matmul,
+    _BACKENDS.cudnn.conv,
+    _BACKENDS.cudnn.rnn,
+    _BACKENDS.mkldnn.matmul,
+    _BACKENDS.mkldnn.conv,
+    _BACKENDS.mkldnn.rnn,
+)
 
 
 @contextmanager
@@ -24,19 +33,35 @@ def default_dtype(dtype: torch.dtype = torch.float32) -> Iterator[None]:
 def plain_torch() -> Iterator[None]:
     """Shields a job from its caller's modes. Inference mode would deny the search its gradients,
     and autocast or TF32 would change the values."""
-    with torch.inference_mode(False), default_dtype(), ExitStack() as stack:
+    with torch.inference_mode(False), default_dtype(), full_precision(), ExitStack() as stack:
         for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
             stack.enter_context(torch.autocast(device, enabled=False))
-        for owner, name, exact in _precision_switches():
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, exact)
         yield
 
 
-def _precision_switches() -> list[tuple[Any, str, Any]]:
-    backends = torch.backends
-    if not hasattr(backends, "fp32_precision"):  # Before PyTorch 2.9.
-        return [(own, "allow_tf32", False) for own in (backends.cuda.matmul, backends.cudnn)]
-    owners: list[Any] = [reduce(getattr, path.split("."), backends) for path in FAST_PATHS]
-    reduced = (own for own in owners if own.fp32_precision not in ("ieee", "none"))
-    return [(own, "fp32_precision", "ieee") for own in reduced]
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Turn TF32 off, and afterwards undo whatever the code inside has done to its switches."""
+    with ExitStack() as stack:
+        _turn_off_reduced_precision(stack)
+        yield
+
+
+def _turn_off_reduced_precision(stack: ExitStack) -> None:
+    """Turn off TF32 and bfloat16 in float32 operators. Closing the stack restores every switch.
+
+    PyTorch has an older and a newer set of switches, and raises an error when an older one is read
+    while the two disagree. `cudnn.flags` reads one, so both sets are changed.
+    """
+    for owners, exact in ((_GROUPS, "none"), (_OPERATORS, "ieee")):
+        for owner in owners:
+            stack.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+            owner.fp32_precision = exact
+    try:
+        cudnn_allowed_tf32 = _BACKENDS.cudnn.allow_tf32
+    except RuntimeError:  # It disagrees with the newer switches, which are off by now.
+        cudnn_allowed_tf32 = True
+    stack.callback(setattr, _BACKENDS.cudnn, "allow_tf32", cudnn_allowed_tf32)
+    stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+    _BACKENDS.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")

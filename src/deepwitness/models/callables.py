@@ -35,6 +35,8 @@ class Function(Source):
         if outputs := named_outputs(result if not _is_batch(result, len(inputs)) else None):
             name, notes = self._choice.pick(self.name, outputs, self.keeps_label_output)
             self._choice.check(self.name, outputs)
+            if self._choice.stands_for_label:
+                self.declared_task = "classification"
             result = outputs[name]
             self.notes += notes
         try:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from deepwitness.core.errors import InputError, extra, first_line, untrusted
+from deepwitness.core.precision import full_precision
 from deepwitness.models import user_code
 from deepwitness.models.callables import Function
 from deepwitness.models.endpoint import is_url
@@ -39,6 +40,7 @@ _SUFFIXES = {
 }
 
 
+@full_precision()  # A pickle, or a model from a hub, may import code that turns TF32 on.
 def open_source(
     model: Any,
     weights: str | os.PathLike[str] | None = None,

@@ -64,6 +64,11 @@ class OutputChoice:
         self._label: str | None = None
         """The output that holds the label, where the scores were taken in its place."""
 
+    @property
+    def stands_for_label(self) -> bool:
+        """Whether scores were picked in the place of a label, which makes it a classifier's."""
+        return self._label is not None
+
     def pick(self, model: str, outputs: dict[str, Any], keep_label: bool) -> tuple[str, list[str]]:
         """Return the output's name, and on the first call a note if there was a choice."""
         name, notes = choose_output(model, outputs, self.name or self.wanted)

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import re
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import reduce
@@ -15,6 +16,7 @@ from typing import Any
 from torch import nn
 
 from deepwitness.core.errors import InputError, first_line, unknown_name
+from deepwitness.core.precision import full_precision
 from deepwitness.core.user_function import MODULE_PREFIX
 
 _REFERENCE = re.compile(r"(?P<home>.+\.py|[^\W\d][\w.]+):(?P<name>[^\W\d][\w.]*)")
@@ -93,13 +95,18 @@ def _importing_for(reference: str) -> Iterator[None]:
 @contextmanager
 def _running(what: str) -> Iterator[None]:
     try:
-        # Standard output is kept for results.
-        with redirect_stdout(sys.stderr):
+        # Standard output is kept for results. Training scripts often turn TF32 on when imported.
+        with redirect_stdout(sys.stderr), full_precision():
             yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
-        raise InputError(
-            f"{what} failed ({type(error).__name__}: {first_line(error)}).\n"
-            "Name a function or class that makes the model without arguments."
-        ) from error
+        finding = f"{what} failed ({type(error).__name__}: {first_line(error)})."
+        # Only a call that was refused for its arguments ends in this very module.
+        if isinstance(error, TypeError) and _last_file(error) == __file__:
+            finding += "\nName a function or class that makes the model without arguments."
+        raise InputError(finding) from error
+
+
+def _last_file(error: BaseException) -> str:
+    return traceback.extract_tb(error.__traceback__)[-1].filename

@@ -38,11 +38,15 @@ class Importer(TorchFunctionMode):
         self._builder, self._paths = builder, paths
         self._computed: dict[int, _Computed] = {}
         self._lacking: dict[str, None] = {}
+        self._labels: set[int] = set()
+        """The ids of the results of `argmax`."""
         self._bind(example, value)
 
     def value_of(self, output: Tensor) -> Value:
         entry = self._computed.get(id(output))
         self._check_unchanged([entry] if entry else [])
+        if id(output) in self._labels:
+            self._lacking["argmax"] = None
         if self._lacking:
             raise lacking(self._lacking)
         if entry is None or entry.value is None:
@@ -70,6 +74,11 @@ class Importer(TorchFunctionMode):
             return result
         if name in RESHAPES and args and id(args[0]) not in self._computed:
             return result  # As in `constant.to(x)`, which takes only the type of `x`.
+        if name == "argmax" or (name in RESHAPES and id(args[0] if args else None) in self._labels):
+            # A label that is only returned beside the scores does not stand in the graph's way.
+            self._labels.add(id(result))
+            self._bind(result, None)
+            return result
         values: list[Value] = []
         if not results or name not in {*OPERATORS, *ACTIVATIONS, *RESHAPES, *MOVES, "interpolate"}:
             self._lacking[_WORDS.get(name, name)] = None

@@ -172,7 +172,9 @@ class TorchModule(Source):
 
     def differentiable(self, inputs: Tensor) -> Tensor:
         """Its (inputs, outputs), with gradients."""
-        return _rows(self._forward(inputs.to(self._like, copy=True), nullcontext()), len(inputs))
+        batch = torch.cat([inputs, inputs]) if self.needs_pairs and len(inputs) == 1 else inputs
+        outputs = self._forward(batch.to(self._like, copy=True), nullcontext())
+        return _rows(outputs, len(batch))[: len(inputs)]
 
     def save(self, folder: Path) -> tuple[Path, Source]:
         """Write the state dict. Returns its file, and the module with what that holds."""
@@ -213,9 +215,12 @@ class TorchModule(Source):
             raise
         except Exception as error:  # The user's code may raise anything.
             if self._away:
+                remedy = "It runs on the CPU: pass --device cpu."
+                if "same device" in str(error):
+                    remedy = "Make its tensors on its input's device, or pass --device cpu."
                 raise InputError(
                     f"{self.name} fails on the {self._like.device.type} ({first_line(error)}).\n"
-                    "Make the tensors that it creates on its input's device, or pass --device cpu."
+                    f"{remedy}"
                 ) from error
             raise model_error(
                 f"{self.name} cannot run on inputs of shape {shape}", error
@@ -227,6 +232,8 @@ class TorchModule(Source):
                 outputs = named_outputs(self._module(inputs.detach().requires_grad_().clone()))
         name, notes = self._choice.pick(self.name, outputs, self.keeps_label_output)
         self._choice.check(self.name, outputs)
+        if self._choice.stands_for_label:
+            self.declared_task = "classification"
         self.notes += notes
         chosen = torch.as_tensor(outputs[name])
         if count > 1 and chosen.shape[:1] != (count,):

@@ -17,12 +17,18 @@ from deepwitness.models.pytorch.archive import check_archive
 _SAVE_WEIGHTS = "Save only the weights, with torch.save(model.state_dict(), FILE)"
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module")
 _DEPTH = 3
+FIRST_SAFE_LOADER = "2.10"
 
 
 def load_content(path: Path, trust: bool) -> Any:
     with reading(path):
         if check_archive(path, "torch", "safetensors") == "safetensors":
             return safetensors.torch.load_file(path)
+        if not trust and torch.__version__ < FIRST_SAFE_LOADER:
+            raise InputError(
+                f"PyTorch {torch.__version__} cannot load {path} safely (CVE-2026-24747).\n"
+                f"Install PyTorch {FIRST_SAFE_LOADER} or later, or save the weights as safetensors."
+            )
         try:
             return _load(path, weights_only=True)
         except pickle.UnpicklingError as error:
