@@ -1,7 +1,7 @@
 """What all kinds of loaded model share. By itself it is a black box."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import numpy as np
@@ -151,6 +151,7 @@ class LoadedModel:
             "classes": self.class_names,
             "tolerance": self.task.tolerance,
             "preprocessing": self.preprocessing.describe(),
+            "processor": self.source.processor and asdict(self.source.processor),
             "neurons": self.neurons,
             "layers": [layer.name for layer in self.layers],
             "shapes": {layer.name: list(layer.shape) for layer in self.layers},

@@ -61,6 +61,8 @@ def load_model(
         )
     if stored is not None and stored.get("link") == LABELS:
         source.keep_label_output()
+    if stored is not None and stored["fingerprint"] == source.fingerprint:
+        source.axis_order = tuple(stored["preprocessing"]["order"])
     steps = source.fit(data_shape, None if samples is None else samples[0].numpy())
     if (steps := steps.normalised(mean, std)).normalises and source.takes_text:
         raise InputError("texts have no mean.\nLeave out --mean and --std.")

@@ -17,7 +17,8 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.text import AUDIO, TEXT, decode
 from deepwitness.data.columns import Column
 from deepwitness.data.estimator_inputs import EstimatorInputs
-from deepwitness.data.preprocessing import Preprocessing, fit, readings
+from deepwitness.data.image_processor import ImageProcessor
+from deepwitness.data.preprocessing import Preprocessing, fitting, readings
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
 from deepwitness.models.model_errors import ModelError
@@ -62,6 +63,10 @@ class Source(ABC):
     """What a scikit-learn estimator says about the columns that it takes."""
     resize: Callable[[Image], Array] | None = None
     """The model's own way to bring a picture to its size."""
+    processor: ImageProcessor | None = None
+    """What the model's own image processor does, if it has one."""
+    axis_order: tuple[int, ...] | None = None
+    """The order of the data's axes to try first, for a model that runs on several."""
     takes_text: bool | None = False
     """None if it could. If it does, `_call` is given strings."""
     rate: int | None = None
@@ -160,31 +165,39 @@ class Source(ABC):
         if self.shape is None:
             if data_shape is None:
                 raise InputError(f"{self.name} does not declare its input.\nGive data as well.")
-            return self._try_readings(
-                np.zeros(data_shape, np.float32) if example is None else example
-            )
+            return self._try_readings(list(readings(data_shape)), example)
         wanted = shape_text(self.shape)
         if data_shape is None:
             if None in self.shape:
                 raise InputError(f"{self.name} takes inputs of shape {wanted}.\nGive data as well.")
             data_shape = tuple(size or 1 for size in self.shape)
-        if reading := fit(data_shape, self.shape):
-            return reading
+        if candidates := fitting(data_shape, self.shape):
+            return self._try_readings(candidates, example) if candidates[1:] else candidates[0]
         raise ShapeError(
             f"{self.name} takes inputs of shape {wanted}, "
             f"but each input in the data has shape {shape_text(data_shape)}."
         )
 
-    def _try_readings(self, example: Array) -> Preprocessing:
+    def _try_readings(
+        self, candidates: list[Preprocessing], example: Array | None
+    ) -> Preprocessing:
         """The first reading on which the model runs: in batches, or else input by input."""
-        errors, declared = [], self.batch
+        if example is None:
+            example = np.zeros(candidates[0].data_shape, np.float32)
+        errors, declared = list[InputError](), self.batch
         for batch in dict.fromkeys([declared, declared or 1]):
-            self.batch = batch
-            for reading in readings(example.shape):
+            for reading in sorted(candidates, key=lambda own: own.order != self.axis_order):
+                self.batch = batch
                 inputs = reading(np.repeat(example[None], PROBE_BATCH, axis=0))
                 try:
                     outputs = self.run(inputs)
                 except ModelError as error:
+                    errors.append(error)
+                    continue
+                except InputError as error:
+                    if self.shape is None:
+                        raise
+                    # A runtime that was promised free axes has no separate error for a wrong shape.
                     errors.append(error)
                     continue
                 if inputs.ndim == example.ndim + 1 or not self._is_part_by_part(inputs, outputs):
