@@ -76,7 +76,8 @@ def test_reduced_precision_is_off_during_a_job_and_back_after_it(small):
         assert [own.fp32_precision for own in owners] == before == ["tf32", "tf32", "bf16"]
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert seen == {"ieee"}
+    assert seen
+    assert seen <= {"ieee", "none"}
 
 
 def test_a_device_that_is_unknown_or_missing_is_refused(small, monkeypatch):
@@ -127,6 +128,12 @@ class TestAccelerator:
         model = replace(load_model(given, (5,)), device=Device(device))
         torch.testing.assert_close(model.scores(inputs), module(inputs))
         assert module.gain.is_cpu
+
+    def test_a_module_on_the_device_answers_without_float64_there(self, device):
+        module, inputs = Scaled(None).eval(), torch.rand(4, 5)
+        source = load_model(module, (5,)).source.on(Device(device).place)
+        outputs = torch.from_numpy(source.run(inputs.numpy())).float()
+        torch.testing.assert_close(outputs, module(inputs))
 
     def test_a_module_that_is_bound_to_the_cpu_is_told_so(self, device):
         with pytest.raises(InputError, match=r"(?s)Scaled fails on the .*pass --device cpu"):

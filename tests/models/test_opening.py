@@ -178,13 +178,15 @@ def test_a_keras_factory_takes_a_file_of_weights():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("hidden", [[], [keras.layers.LayerNormalization]], ids=["graph", "tapped"])
 @pytest.mark.parametrize("file", ["m.keras", "m.h5"])
-def test_a_model_that_rescales_its_pixels_gets_a_warning(hidden, file):
+def test_a_model_that_rescales_its_pixels_is_not_given_scaled_ones(hidden, file):
     parts = [keras.layers.Rescaling(1 / 255), keras.layers.Flatten(), *(make() for make in hidden)]
     model = keras.Sequential([keras.Input((4, 4)), *parts, keras.layers.Dense(1)])
     model.compile(loss="mse")
     model.save(file)
     pixels = np.random.default_rng(0).integers(256, size=(3, 4, 4), dtype=np.uint8)
-    notes = deepwitness.inspect(file, pixels, tolerance=1).notes
+    with pytest.raises(InputError, match=r"(?s)divided by 255.*--range 0 255"):
+        deepwitness.inspect(file, pixels, tolerance=1)
+    notes = deepwitness.inspect(file, pixels / 255, tolerance=1).notes
     assert ["divided by 255" in note for note in notes if "Warning" in note] == [True]
     right = deepwitness.inspect(file, pixels, range=(0, 255), tolerance=1)
     assert not any("Warning" in note for note in right.notes)

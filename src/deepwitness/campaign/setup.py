@@ -175,18 +175,22 @@ def model_notes(model: LoadedModel) -> list[str]:
 
 
 def _scale_notes(model: LoadedModel, data: Dataset) -> list[str]:
-    """Signs that the model takes pixels from 0 to 255, where the data runs from 0 to 1."""
+    """Look for signs that the model takes raw pixels. If we have scaled them, that is an error."""
     if data.range is None or data.range[1].max() != 1 or len(data.shape) < 2:
         return []
-    remedy = "Pass --range 0 255" if data.divisor != 1 else "Give it pixels up to 255"
     if min(model.preprocessing.mean) > 2:
-        return [f"Warning: --mean lies far above the data, which runs from 0 to 1. {remedy}."]
-    if 0 < model.input_gain < 1 / 50:
-        return [
-            f"Warning: the data runs from 0 to 1, and is divided by {1 / model.input_gain:.4g} "
-            f"before the model's first layer. {remedy}, unless that is meant."
-        ]
-    return []
+        sign = "--mean lies far above that"
+    elif 0 < model.input_gain < 1 / 50:
+        sign = f"it is divided by {1 / model.input_gain:.4g} before the model's first layer"
+    else:
+        return []
+    if data.divisor == 1:
+        return [f"Warning: the data runs from 0 to 1, but {sign}. Check that this is meant."]
+    raise InputError(
+        f"{data.name} has been scaled to run from 0 to 1, but {sign}.\n"
+        f"Pass --range 0 {data.divisor} to give the model raw pixels. If it was trained on pixels "
+        f"that were scaled twice, add --std {data.divisor}."
+    )
 
 
 def _gradient_notes(model: LoadedModel, probes: Tensor) -> list[str]:
