@@ -16,6 +16,7 @@ from deepwitness.core.model import Access
 from deepwitness.core.task import Regression
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.labels import places
+from deepwitness.models.input_limits import require_data_within_limits
 from deepwitness.models.links import LABELS
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.loading import PROBES, has_gradients, sample_count
@@ -126,6 +127,7 @@ def check(
             f"{name} takes pixels from 0 to 1, which it normalises itself, but {data.name} has "
             "another range.\nGive images or 8-bit data without --range, or pass --mean and --std."
         )
+    require_data_within_limits(model, data.batch(0, sample_count(data.shape)), data.name)
     notes = _gradient_notes(model, probes) + _scale_notes(model, data)
     if isinstance(model.task, Regression):
         targets = None if data.labels is None else data.labels.targets(model.outputs)

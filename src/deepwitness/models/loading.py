@@ -18,8 +18,10 @@ from deepwitness.data.labels import class_key
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.integer_inputs import check_inputs
 from deepwitness.models.links import LABELS, guess_link
 from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.logit_check import SMALLEST_SOFTMAX, check_logits
 from deepwitness.models.model_errors import ModelError
 from deepwitness.models.opening import open_source
 from deepwitness.models.sequence_model import sequence_model
@@ -67,6 +69,8 @@ def load_model(
     if (steps := steps.normalised(mean, std)).normalises and source.takes_text:
         raise InputError("texts have no mean.\nLeave out --mean and --std.")
     source.prepare(steps)
+    if samples is not None and source.integer_type is not None:
+        check_inputs(source, steps(samples.numpy()))
     if samples is None:
         generator = torch.Generator().manual_seed(0)
         samples = torch.rand((4, *steps.data_shape), generator=generator, dtype=torch.float32)
@@ -192,6 +196,8 @@ def _difference(model: LoadedModel, inputs: Tensor, run: Callable[[Tensor], Tens
     if not close(ours, theirs, AGREEMENT):
         how = "as deepwitness's graph" if isinstance(model, GraphModel) else "while it is watched"
         raise UnfitError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
+    if isinstance(model, GraphModel):
+        check_logits(model, inputs, theirs, AGREEMENT)
     return float(difference)
 
 
@@ -208,7 +214,12 @@ def _noise(source: Source, steps: Preprocessing, probes: Tensor, outputs: Array)
     """How far a second run lies from the first; 0 if that is rounding at most."""
     again = source.run(steps(probes.numpy()))
     if _same(again, outputs, 1e-5):
-        return 0.0
+        if guess_link(outputs) not in ("softmax", "sigmoid"):
+            return 0.0
+        # Saturated probabilities hide random logits, which their logarithms still show.
+        again, outputs = (np.log(run.clip(min=SMALLEST_SOFTMAX)) for run in (again, outputs))
+        if np.allclose(again, outputs, rtol=0.01, atol=0.01):
+            return 0.0
     return float(np.nan_to_num(np.abs(again - outputs)).max()) if again.dtype.kind == "f" else 0.1
 
 

@@ -73,6 +73,8 @@ class Source(ABC):
     """Of the audio that it takes."""
     varies = False
     """Whether the sizes of its layers depend on an input's length."""
+    integer_type: np.dtype[Any] | None = None
+    """The type of its input, if that holds only whole numbers."""
     needs_unit_range = False
     only_regresses = False
     declared_task: str | None = None

@@ -14,10 +14,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from deepwitness.graph.builder import Builder
+from deepwitness.graph.ops.rounding import FLOAT32, FLOAT64
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.pytorch.activations import ACTIVATIONS
 from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES, bare_name, tensors_in
 from deepwitness.models.pytorch.operators import OPERATORS
+from deepwitness.models.pytorch.randomness import torch_state
 from deepwitness.models.source import UnfitError, lacking
 
 _WORDS = {"unroll": "a recurrent layer", "setitem": "assignment to a part of a tensor"}
@@ -35,7 +37,7 @@ class _Computed:
 class Importer(TorchFunctionMode):
     def __init__(self, builder: Builder, example: Tensor, value: Value, paths: list[str]) -> None:
         super().__init__()
-        self._builder, self._paths = builder, paths
+        self._builder, self._paths, self._device = builder, paths, example.device
         self._computed: dict[int, _Computed] = {}
         self._lacking: dict[str, None] = {}
         self._labels: set[int] = set()
@@ -61,6 +63,17 @@ class Importer(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        state = torch_state(self._device)
+        result = self._follow(func, args, kwargs)
+        # One draw would otherwise become a constant of the graph.
+        has_generator = any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values()))
+        if has_generator or state != torch_state(self._device):
+            self._lacking[f"{bare_name(func)}, which is random"] = None
+        return result
+
+    def _follow(
+        self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         known = [
             self._computed[id(t)] for t in tensors_in([args, kwargs]) if id(t) in self._computed
         ]
@@ -106,6 +119,9 @@ class Importer(TorchFunctionMode):
         builder = self._builder
         if not results[0].is_floating_point():
             raise UnsupportedError("to integers")
+        builder.roundoff = FLOAT64 if results[0].dtype == torch.float64 else FLOAT32
+        if results[0].dtype not in (torch.float32, torch.float64):
+            builder.low_precision = str(results[0].dtype).removeprefix("torch.")
         if name in OPERATORS and not _only_moves(name, args, kwargs):
             named = {key: self._translate(item) for key, item in kwargs.items()}
             return [OPERATORS[name](builder, *self._translate(args), **named)]

@@ -25,6 +25,7 @@ from deepwitness.models.model_errors import ModelError, model_error
 from deepwitness.models.outputs import OutputChoice, named_outputs
 from deepwitness.models.pytorch.calls import tensors_in, tracking
 from deepwitness.models.pytorch.importing import Importer
+from deepwitness.models.pytorch.randomness import python_state
 from deepwitness.models.pytorch.surveyor import Surveyor
 from deepwitness.models.pytorch.watching import Watcher
 from deepwitness.models.source import Source, UnfitError
@@ -44,6 +45,8 @@ class TorchModule(Source):
     runtime = "PyTorch"
     is_users_own = True
     """Whether the user has the module's code, and it is not our reading of a file."""
+    _low_precision: str | None = None
+    """The type that a file's own runtime computes in, if that is coarser than float32."""
     _away = False
     """Whether it is our copy on an accelerator."""
 
@@ -76,8 +79,8 @@ class TorchModule(Source):
         source.kind, source.name, source.is_users_own = kind, name, False
         source.shape, source.batch = network.shape, network.batch
         source.notes += network.notes
-        source.declared_task = "regression" if network.regresses else None
-        source._original = network.original
+        source._original, source._low_precision = network.original, network.low_precision
+        source.declared_task = network.task
         return source
 
     @cached_property
@@ -102,10 +105,18 @@ class TorchModule(Source):
     def build(self, builder: Builder, value: Value) -> Value:
         self._require_visible()
         example = self._like.new_zeros(value.shape)
+        builder.low_precision = self._low_precision
         with torch.no_grad(), tracking(self._module) as paths:
             importer = Importer(builder, example, value, paths)
             try:
-                return importer.value_of(self._forward(example, importer))
+                state = python_state()
+                outputs = self._forward(example, importer)
+                # Another thread may have drawn a number, so a second run must draw one too.
+                if state != (state := python_state()):
+                    self._forward(self._like.new_zeros(value.shape), nullcontext())
+                    if state != python_state():
+                        raise UnfitError("draws random numbers in Python or NumPy")
+                return importer.value_of(outputs)
             except ModelError as error:
                 cause = first_line(error.__cause__ or error)
                 raise UnfitError(f"cannot be followed on a single input ({cause})") from None
