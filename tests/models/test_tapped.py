@@ -310,7 +310,7 @@ def test_a_tapped_module_is_left_as_it_was_also_after_an_error(fails):
     module, before = Function(forward, body), copy.deepcopy(body)
     if fails:
         with pytest.raises(InputError, match="division by zero"):
-            deepwitness.test(module, torch.rand(4, 5), 0.2, max_steps=9)
+            deepwitness.test(module, torch.rand(4, 5), 0.2, max_steps=9, task="classification")
     else:
         deepwitness.test(module, torch.rand(4, 5), 0.2, max_steps=9)
     assert all(part.training for part in module.modules())

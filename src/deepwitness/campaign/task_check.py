@@ -19,9 +19,15 @@ from deepwitness.models.task_names import AS_REGRESSION, unsupported_task
 
 LARGEST_USUAL_LOGIT = 50
 """A logit, or a lead between two logits, of this size means odds of about 10^21 to 1."""
+CLEAR_LEAD = 5
+"""Between logits, this lead means a probability of over 99 %."""
 LARGEST_USUAL_LABEL = 25_000
 """ImageNet-21k has fewer classes than this."""
 SOFTMAXES = ("softmax", "log_softmax")
+
+
+class UnclearTaskError(InputError):
+    """A model that may or may not be a classifier, so that the user has to say."""
 
 
 def require_classifier(model: LoadedModel, data: Dataset, task_is_given: bool) -> None:
@@ -30,9 +36,9 @@ def require_classifier(model: LoadedModel, data: Dataset, task_is_given: bool) -
     if task_is_given or model.source.declared_task == "classification":
         return
     if doubt := _doubt_from_metadata(model, data) or _doubt_from_outputs(model, data):
-        raise InputError(
+        raise UnclearTaskError(
             f"the task of {model.source.name} is not clear: {doubt}.\n"
-            f"If it gives one label for each input, pass --task classification. If its outputs are "
+            "If it gives one label for each input, pass --task classification. If its outputs are "
             f"quantities, {AS_REGRESSION}."
         )
 
@@ -169,19 +175,20 @@ def _add_up_to_one(outputs: Array) -> bool:
 def _are_separate_probabilities(model: LoadedModel, inputs: Tensor, outputs: Array) -> bool:
     if outputs.min() < 0 or outputs.max() > 1 or _add_up_to_one(outputs):
         return False
-    if model.source.takes_text or model.source.kind == "served":
+    if model.source.takes_text:
         return True
     # Small logits may lie in 0..1 by chance. Far from the data, only probabilities stay there.
     with suppress(InputError), np.errstate(all="ignore"):
         far = np.concatenate([_outputs(model, inputs[:PROBES] * scale) for scale in (100, -100)])
-        return not ((far < 0) | (far > 1)).any()
+        return bool(((far >= 0) & (far <= 1)).all())
     return True
 
 
 def _are_quantities(outputs: Array) -> bool:
     """Whether several outputs are unlike logits, even logits that are scaled or shifted."""
     second, first = np.sort(outputs, axis=1)[:, -2:].T
-    far_apart = np.median(first - second) > LARGEST_USUAL_LOGIT
+    lead = np.median(first - second)
+    far_apart = lead > LARGEST_USUAL_LOGIT
     same_winner = len(outputs) >= PROBES and len(np.unique(outputs.argmax(1))) == 1
     all_positive = np.median(outputs.min(1)) > 1
-    return bool(sum([far_apart, same_winner, all_positive]) >= 2)
+    return bool(lead > CLEAR_LEAD and sum([far_apart, same_winner, all_positive]) >= 2)
