@@ -18,6 +18,7 @@ import pytest
 
 import deepwitness
 from deepwitness import InputError
+from deepwitness.core.urls import without_model_paths
 from deepwitness.models import connection, endpoint
 from tests.networks import IMAGE
 
@@ -209,6 +210,12 @@ def test_the_path_is_never_kept_shown_or_logged(server, small, cli, caplog):
     assert "hidden" not in str(runs) + caplog.text
     assert not any(b"hidden-net" in file.read_bytes() for file in Path("run").iterdir())
     assert not any(b"key-hidden" in file.read_bytes() for file in Path("run").iterdir())
+
+
+def test_the_path_is_cut_from_what_older_suites_hold():
+    stored = {"name": "https://host:8443/key/v2/models/m/versions/2", "notes": ["See http://a/b."]}
+    shown = {"name": "https://host:8443/...", "notes": ["See http://a/b."]}
+    assert json.loads(without_model_paths(json.dumps(stored))) == shown
 
 
 def test_a_redirect_takes_no_token_to_another_server(server, small, monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.audio import END_MARK
+from deepwitness.core.audio import END_MARK, SHORTEST_UNMARKED
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.data.dataset import Dataset
@@ -60,7 +60,8 @@ def as_dataset(found: Sequences, train: Sequences | None, reading: Reading) -> D
         )
     longest = _longest(found, train)
     if reading.rate:  # Only a model that takes recordings of any length states its sample rate.
-        found, train = _with_end_marks(found, longest), train and _with_end_marks(train, longest)
+        padded = max(longest, int(SHORTEST_UNMARKED * reading.rate))
+        found, train = _with_end_marks(found, padded), train and _with_end_marks(train, padded)
         longest = _longest(found, train)
     if found.rate and reading.length and longest > reading.length:
         raise InputError(
@@ -95,11 +96,12 @@ def _longest(found: Sequences, train: Sequences | None) -> int:
     return max(len(row) for own in (found, train or found) for row in own.rows)
 
 
-def _with_end_marks(sounds: Sequences, longest: int) -> Sequences:
+def _with_end_marks(sounds: Sequences, padded_length: int) -> Sequences:
     """Mark the end of each recording that padding will follow, or that ends in silence."""
     mark = np.float32(END_MARK)
     rows = [
-        np.append(row, mark) if len(row) < longest or row[-1] == 0 else row for row in sounds.rows
+        np.append(row, mark) if len(row) < padded_length or row[-1] == 0 else row
+        for row in sounds.rows
     ]
     return replace(sounds, rows=rows)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.audio import recording
+from deepwitness.core.audio import END_MARK, SHORTEST_UNMARKED, recording
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
 from deepwitness.models.hugging_face import HuggingFace, download, library
@@ -133,7 +133,7 @@ class Text(_Sequences):
         """Return the logits that each text gets alone. Only texts that need no padding share a
         batch, so the side and the token that a model pads with never matter."""
         tokens = self._tokens(decode(inputs))
-        end_token = getattr(self._config, "eos_token_id", None)
+        end_token: Any = getattr(self._config, "eos_token_id", None)
         groups = defaultdict(list)
         for row, fields in enumerate(tokens):
             # BART and T5 refuse a batch whose texts hold different numbers of end tokens.
@@ -213,9 +213,11 @@ class Audio(_Sequences):
 
     def _unpadded(self, one: Tensor) -> Tensor:
         """Return the recording alone. One too short to fill a frame is lengthened with zeros."""
-        length = len(recording(one.detach().cpu().numpy()[0]))
-        missing = max(_samples_in_a_frame(self._model.config) - length, 0)
-        return nn.functional.pad(one[:, :length], (0, missing))
+        row = one.detach().cpu().numpy()[0]
+        length, least = len(recording(row)), int(SHORTEST_UNMARKED * self.rate)
+        if END_MARK in row:
+            least = _samples_in_a_frame(self._model.config)
+        return nn.functional.pad(one[:, :length], (0, max(least - length, 0)))
 
 
 def _samples_in_a_frame(config: Any) -> int:
