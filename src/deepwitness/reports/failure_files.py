@@ -10,6 +10,7 @@ import numpy as np
 
 from deepwitness.core.answers import answer_text
 from deepwitness.core.arrays import Array
+from deepwitness.core.audio import recording
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import TEXT, decode
 from deepwitness.data.columns import Column, spans, stored_columns
@@ -54,7 +55,7 @@ def _save(suite: Suite, values: Array, stem: Path) -> bool:
     """Whether the file holds it exactly."""
     if rate := suite.data.get("rate"):
         stem.with_suffix(".wav").write_bytes(wav(values, rate))
-        return not (values * 2**15 % 1).any()
+        return not (recording(values) * 2**15 % 1).any()
     if suite.data.get("medium") == TEXT:
         stem.with_suffix(".txt").write_bytes(decode(values[None])[0].encode(errors="surrogatepass"))
         return True
