@@ -31,7 +31,7 @@ def folder(*names, table=None):
 
 
 def read(path="set", labels=None, label=None, first=None, **target):
-    labels = labels and Path(labels)
+    labels, target = labels and Path(labels), {"method": "stretch"} | target
     return read_images(Path(path), Target(**target), labels=labels, label=label, first=first)
 
 
@@ -54,7 +54,9 @@ def test_the_photos(published):
         "The labels come from labels.csv.",
         "The label column is imagenet_index; --label chooses another.",
         "The size of 12 of 12 images is changed to 48x64 (bilinear).",
+        images.notes[-1],
     ]
+    assert "each is stretched" in images.notes[-1]
     one = read(photos / "dog.jpg", labels=photos / "labels.csv", label="ImageNet name")
     assert (one.files, one.labels.tolist()) == (["dog.jpg"], ["beagle"])
     with pytest.raises(InputError, match=r"elephants.*burger.*\nPass --size HEIGHT WIDTH"):
@@ -243,9 +245,9 @@ def test_class_folders_in_order_without_the_clutter():
         "labels.txt names no image, so the subfolders give the labels.",
     ]
     few = read(first=2)
-    assert (few.files, len(few.rows), len(few.labels)) == (wanted[:2], 2, 2)
+    assert (few.files, len(few.rows), len(few.labels)) == ([wanted[0], wanted[-1]], 2, 2)
     assert few.label_names == images.label_names == ("bird", "cat", "cat 2", "train")
-    assert "1 of the labels" in few.notes[-1]
+    assert "sorted by label" in few.notes[-1]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs links and pipes")

@@ -127,7 +127,9 @@ def test_nothing_is_taken_beyond_first():
 def test_images_are_converted_as_files_are():
     colour = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9, 4), dtype=np.uint8))
     images = [colour.convert("L"), colour, colour.convert("L").resize((3, 3))]
-    inputs, labels, notes = read(Items(lambda row: (images[row], row), 3), size=(4, 5))
+    inputs, labels, notes = read(
+        Items(lambda row: (images[row], row), 3), size=(4, 5), method="stretch"
+    )
     wanted = [image.convert("RGB").resize((5, 4), Image.Resampling.BILINEAR) for image in images]
     assert np.array_equal(inputs, np.stack(wanted))
     assert (labels.tolist(), len(notes)) == ([0, 1, 2], 2)

@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from math import isqrt, prod
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,20 @@ import torch
 from torch import Tensor
 
 from deepwitness.api import options
-from deepwitness.campaign import label_order
+from deepwitness.campaign import label_order, picture_setup
 from deepwitness.campaign.setup import Setup, check
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
-from deepwitness.core.images import MAX_CHANNELS
 from deepwitness.core.task import Task
 from deepwitness.data.class_names import read_class_names
 from deepwitness.data.columns import feature_names, stored_columns
 from deepwitness.data.constraints import Constraints
 from deepwitness.data.dataset import Dataset
+from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.loading import Reading, load_data
 from deepwitness.data.pixels import Target
 from deepwitness.data.ranges import Bounds
+from deepwitness.data.resizing import METHODS
 from deepwitness.models.devices import Device
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.loading import PROBES, load_model, sample_count
@@ -84,7 +85,7 @@ def _prepare(given: Arguments, train_extremes: Bounds | None = None) -> Setup:
     source = _open(given)
     reading = replace(
         reading,
-        target=_target(source, options.size(given["size"])),
+        target=_target(given, source, reading.range),
         categorical=source.categorical,
         estimator=getattr(source, "estimator_inputs", None),
     )
@@ -144,6 +145,23 @@ def _open(given: Arguments) -> Source:
 
 
 def _fit(given: Arguments, source: Source, data: Dataset) -> Setup:
+    """Set the model up for the data, with a picture's channels where the model expects them."""
+    from_files = bool(data.files) and not data.medium
+    source.axis_order = picture_setup.usual_axis_order(source, data.shape) if from_files else None
+    setup = _checked(given, source, data)
+    if setup.labels is None or len(data.shape) != 3:
+        return setup
+    rows = evenly_spaced(len(data), picture_setup.MOST_COMPARED)
+    order = picture_setup.better_axis_order(setup.model, data.rows(rows), setup.labels[rows])
+    if order is None:
+        return setup
+    source.axis_order = order
+    setup = _checked(given, source, data)
+    note = "The model runs with the channels first or last, and gets the more accurate layout."
+    return replace(setup, notes=[*setup.notes, note])
+
+
+def _checked(given: Arguments, source: Source, data: Dataset) -> Setup:
     source.columns = data.columns
     source.expect(data.medium)
     samples = data.batch(0, sample_count(data.shape))
@@ -203,22 +221,10 @@ def _reading(given: Arguments) -> Reading:
     )
 
 
-def _target(source: Source, size: tuple[int, int] | None) -> Target:
-    """The pictures that a model takes, as far as it says."""
-    if source.resize is not None and size is None:
-        return Target(resize=source.resize)
-    sizes = [length for length in source.shape or () if length != 1]
-    channels = None
-    if len(sizes) == 3:
-        places = [i for i in (0, 2) if (sizes[i] or MAX_CHANNELS + 1) <= MAX_CHANNELS]
-        channels = sizes.pop(places[0]) if places else None
-    elif sizes:
-        channels = 1
-    if len(sizes) == 1 and sizes[0] and isqrt(sizes[0]) ** 2 == sizes[0]:
-        sizes = [isqrt(sizes[0])] * 2
-    if size is None and len(sizes) == 2 and sizes[0] and sizes[1]:
-        size = sizes[0], sizes[1]
-    return Target(size, channels if channels in (1, 3, 4) else None)
+def _target(given: Arguments, source: Source, valid_range: tuple[float, float] | None) -> Target:
+    method = options.one_of(given.get("resize"), "value of --resize", list(METHODS))
+    target = picture_setup.picture_target(source, options.size(given["size"]), method)
+    return replace(target, keeps_depth=valid_range is not None and valid_range[1] > 255)
 
 
 def _table_remedy(data: Dataset) -> str:

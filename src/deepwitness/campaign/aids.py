@@ -6,17 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from deepwitness.campaign.second_models import FirstModel, load_second, load_with
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.core.user_function import UserFunction
+from deepwitness.data.labels import places
 from deepwitness.models import user_code
 from deepwitness.models.endpoint import is_url, only_if_given
 from deepwitness.models.links import LABELS
 from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.loading import load_model
 from deepwitness.models.opening import open_source
+from deepwitness.models.source import Source
 
 
 def several(given: Any) -> list[Any]:
@@ -38,26 +41,38 @@ def user_function(given: Any, flag: str, factory: bool = False) -> UserFunction:
 
 
 def other_models(
-    given: Sequence[Any], model: LoadedModel, samples: Tensor, trust: bool
+    given: Sequence[Any],
+    model: LoadedModel,
+    samples: Tensor,
+    unit_range: bool,
+    trust: bool,
+    stored: Sequence[dict[str, Any]] = (),
 ) -> list[LoadedModel]:
-    """Each gets the model's data, with its --mean, --std and --output, and must answer as it
-    does."""
-    others, steps = [], model.preprocessing
-    for entry in given:
+    """Load the models of --against. A suite's own are set up again as it has `stored` them."""
+    first = FirstModel(
+        described=model.describe(),
+        task=model.task,
+        inputs=samples,
+        answers=np.concatenate([*map(model.original_answers, samples.split(model.batch_size))]),
+        unit_range=unit_range,
+    )
+    others = []
+    for place, entry in enumerate(given):
         source = open_source(entry, output=model.source.origin.output, trust=trust)
         source.columns, own_names = model.source.columns, list(source.class_names)
         source.expect(TEXT if model.source.takes_text else AUDIO if source.rate else None)
         if source.rate not in (None, model.source.rate or source.rate):
             raise InputError(f"{source.name} takes another sample rate than {model.source.name}.")
-        if own_names != model.class_names and sorted(own_names) == sorted(model.class_names):
+        order = places(own_names, model.class_names)
+        if set(order) == set(range(len(order))) and order != list(range(len(order))):
             raise InputError(
                 f"{source.name} has the classes of {model.source.name} in another order.\n"
                 "Pass a model whose outputs are in the same order as --against."
             )
-        options: dict[str, Any] = {"task": model.task, "classes": model.class_names}
-        other = load_model(
-            source, steps.data_shape, steps.mean, steps.std, samples=samples, **options
-        )
+        if place < len(stored) and stored[place]["fingerprint"] == source.fingerprint:
+            other = _as_stored(source, first, stored[place])
+        else:
+            other = load_second(source, first)
         if LABELS not in (model.link, other.link) and other.classes != model.classes:
             raise InputError(
                 f"{source.name} has {other.classes} classes or outputs, and {model.source.name} "
@@ -68,9 +83,20 @@ def other_models(
     return others
 
 
+def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> LoadedModel:
+    """A suite without this record is from a release that gave all models one --mean and --std."""
+    if np.shape(stored["probe"])[1:] == (1,):
+        source.keep_label_output()  # The suite compared with its label, and not with its scores.
+    if (steps := stored.get("preprocessing")) is None:
+        return load_with(source, first, first.normalisation)
+    source.axis_order = tuple(steps["order"])
+    return load_with(source, first, (steps["mean"], steps["std"]))
+
+
 def describe_model(other: LoadedModel) -> dict[str, Any]:
     described = other.describe()
-    return {key: described[key] for key in ("name", "location", "fingerprint", "probe")}
+    keys = "name", "location", "fingerprint", "probe", "preprocessing"
+    return {key: described[key] for key in keys}
 
 
 def stored_aid(described: dict[str, Any], flag: str, suite: Path, trust: bool) -> str:

@@ -1,12 +1,12 @@
 """Which output belongs to which label, where the usual ways to sort the labels disagree."""
 
-import math
-
 import numpy as np
 
+from deepwitness.campaign.sign_test import clearly_better
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Regression
 from deepwitness.data.dataset import Dataset
+from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.labels import are_generic
 from deepwitness.models.links import LABELS
 from deepwitness.models.loaded import LoadedModel
@@ -32,7 +32,7 @@ def trained_order(model: LoadedModel, data: Dataset) -> list[str]:
     disputed = np.flatnonzero((indices != indices[0]).any(0))
     if not len(disputed):
         return []
-    rows = disputed[np.unique(np.linspace(0, len(disputed) - 1, MOST_INPUTS).astype(int))]
+    rows = disputed[evenly_spaced(len(disputed), MOST_INPUTS)]
     batches = data.rows(rows).split(model.batch_size)
     answers = np.concatenate([model.original_answers(batch) for batch in batches])
     if model.link == LABELS and model.class_names:
@@ -41,9 +41,7 @@ def trained_order(model: LoadedModel, data: Dataset) -> list[str]:
     best = int(correct.sum(1).argmax())
     if best == 0:
         return []
-    wins, losses = (correct[best] & ~correct[0]).sum(), (correct[0] & ~correct[best]).sum()
-    # This is a sign test at two standard deviations.
-    if correct[best].all() or wins - losses > 2 * math.sqrt(wins + losses):
+    if clearly_better(correct[best], correct[0]):
         return orders[best]
     raise InputError(
         f"the labels of {data.name} can be sorted as {listed(orders[0])} or as "

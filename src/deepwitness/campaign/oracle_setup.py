@@ -1,5 +1,6 @@
 """The oracle of a run, and the same one again for its suite."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -7,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.campaign import aids
+from deepwitness.campaign import aids, second_models
+from deepwitness.campaign.picture_setup import MOST_COMPARED
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.features import Features
 from deepwitness.core.oracle import Evidence, Oracle
 from deepwitness.core.registry import Choice
+from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.loading import sample_count
 from deepwitness.oracles import ORACLES
 from deepwitness.suite.reader import Suite
 
@@ -54,11 +56,18 @@ class Judging:
         seeds: tuple[Tensor, Array, tuple[Array, Array], Features],
         given: tuple[Any, Any],
         trust: bool,
+        stored: Sequence[dict[str, Any]] = (),
     ) -> Self:
-        """`seeds` are their inputs, answers, range and features; `given` --against and --holds."""
+        """`seeds` are their inputs, answers, range and features; `given` --against and --holds.
+
+        `stored` describes the models of --against that a suite was made with.
+        """
         (inputs, expected, valid_range, features), (against, holds) = seeds, given
-        samples = inputs[: sample_count(tuple(inputs.shape[1:]))]
-        others = aids.other_models(aids.several(against), model, samples, trust)
+        others = []
+        if entries := aids.several(against):
+            samples = inputs[evenly_spaced(len(inputs), MOST_COMPARED)]
+            unit_range = np.max(valid_range[1]) == 1
+            others = aids.other_models(entries, model, samples, unit_range, trust, stored)
         function = None if holds is None else aids.user_function(holds, "--holds")
         evidence = Evidence(
             model, expected, inputs.__getitem__, valid_range, others, function, features
@@ -89,13 +98,21 @@ class Judging:
         choice = ORACLES.restore(stored["name"], stored["parameters"])
         features = Features.from_description(next(iter(suite.regions.values()), {}))
         seeds = inputs, expected, (np.array(low), np.array(high)), features
-        judging = cls.of(choice, model, seeds, (others, holds), trust)
+        judging = cls.of(choice, model, seeds, (others, holds), trust, stored["against"])
         if against is None and not judging.matches(stored):
             raise InputError(
                 "a model of --against has changed since the suite was made.\n"
                 "Pass the original with --against to check the record, or this one to test with it."
             )
         return judging
+
+    def accuracy_notes(self, inputs: Tensor, expected: Array) -> list[str]:
+        """Return notes on how the models of --against do on the clean `inputs`."""
+        notes = []
+        for other in self.against:
+            answers = [other.original_answers(batch) for batch in inputs.split(other.batch_size)]
+            notes += second_models.accuracy_notes(other, np.concatenate(answers), expected)
+        return notes
 
     def describe(self) -> dict[str, Any]:
         holds = self.oracle.evidence.holds

@@ -1,4 +1,4 @@
-"""Image files as 8-bit inputs of one size, decoded when they are asked for."""
+"""Image files as inputs of one size, decoded when they are asked for."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from PIL import Image
 from deepwitness.core import limits
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError
+from deepwitness.data.bit_depth import is_deep_colour
 from deepwitness.data.first_rows import spread_note, spread_rows
 from deepwitness.data.image_folders import find_images
 from deepwitness.data.pixels import FORMATS, SIDEWAYS, Survey, Target, decoding, orientation, pixels
@@ -27,7 +28,7 @@ _SIGNATURE = re.compile(
 @dataclass(frozen=True)
 class Images:
     rows: Rows
-    """uint8, (inputs, height, width, channels)."""
+    """uint8 or uint16, (inputs, height, width, channels)."""
     files: list[str]
     """One per input, relative to the folder."""
     labels: Array | None
@@ -65,12 +66,14 @@ def read_images(
     paths = [found.folder / file for file in files]
     for file in paths:
         with _opened(file) as image:
+            deep_colour = is_deep_colour(image)  # Decoding loses this.
             if _hides_rotation(file, image):
                 image.load()
-            survey.add(str(file), image)
+            survey.add(str(file), image, deep_colour)
         if image.format == "PNG":  # Decoding skips the checksums.
             with _opened(file) as image:
                 image.verify()
+    survey.check_depth()
     notes = [*found.notes, *survey.notes]
     if spread is not None:
         notes.append(spread_note(spread))
@@ -80,12 +83,12 @@ def read_images(
 
 
 class _ImageRows:
-    dtype = np.dtype(np.uint8)
-
     def __init__(self, paths: list[Path], target: Target) -> None:
         self._paths, self._target = paths, target
         # Only a trial tells what size the model's own resizing gives.
-        self.shape: Shape = (len(paths), *self._decode(paths[0]).shape)
+        example = self._decode(paths[0])
+        self.shape: Shape = (len(paths), *example.shape)
+        self.dtype = example.dtype
 
     def __len__(self) -> int:
         return len(self._paths)

@@ -1,4 +1,4 @@
-"""From a decoded image to 8-bit pixels of the size and channels that a model takes."""
+"""From a decoded image to pixels of the size and channels that a model takes."""
 
 import warnings
 from collections import Counter
@@ -11,13 +11,15 @@ from PIL import Image, UnidentifiedImageError
 
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError, first_line
+from deepwitness.data import bit_depth
+from deepwitness.data.resizing import DEFAULT_METHOD, METHODS, resized
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Pillow's other decoders are little used, and one runs Ghostscript. JPEG includes MPO."""
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _GREY = {"1", "L", "LA"}
 _COLOUR = {"P", "PA", "RGB", "RGBA", "RGBX", "CMYK", "YCbCr"}
-_BITS_TAG, _ORIENTATION_TAG = 258, 274
+_ORIENTATION_TAG = 274
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -40,6 +42,10 @@ class Target:
     """1, 3 or 4. None means 1 if all images are grey, and otherwise 3."""
     resize: Callable[[Image.Image], Array] | None = None
     """The model's own, from an RGB image to uint8 (height, width, 3). It wins over `size`."""
+    method: str = DEFAULT_METHOD
+    """How a picture of another aspect ratio is brought to `size`."""
+    keeps_depth: bool = False
+    """Whether 16-bit values stay as they are, since --range reaches beyond 255."""
 
 
 class Survey:
@@ -49,9 +55,13 @@ class Survey:
         self._target = target
         self._first: tuple[str, Shape] | None = None
         self._counts: Counter[str] = Counter()
+        self._fills_depth = False
+        """Whether a 16-bit image has used one of its two highest bits."""
 
-    def add(self, name: str, image: Image.Image) -> None:
-        deep = _is_deep(image)
+    def add(self, name: str, image: Image.Image, deep_colour: bool = False) -> None:
+        deep = bit_depth.is_deep_grey(image)
+        if deep or deep_colour:
+            self._add_deep(name, image)
         if not deep and image.mode not in _GREY | _COLOUR:
             what = {"F": "float", "I": "32-bit or signed"}.get(image.mode, image.mode)
             raise InputError(
@@ -65,14 +75,41 @@ class Survey:
                 f"the images differ in size: {other} is {shape_text(other_size)}, and {name} is "
                 f"{shape_text(size)}.\nPass --size HEIGHT WIDTH to resize them."
             )
+        height, width = self._target.size or size
         self._counts.update(
             all=1,
-            deep=deep,
+            reshaped=size[0] * width != size[1] * height,
             colour=not (deep or _is_grey(image)),
             alpha=image.has_transparency_data,
-            resized=size != (self._target.size or size),
+            resized=size != (height, width),
             frames=image.format != "MPO" and getattr(image, "is_animated", False),
         )
+
+    def _add_deep(self, name: str, image: Image.Image) -> None:
+        target = self._target
+        self._counts.update(deep=1)
+        if not target.keeps_depth:
+            self._fills_depth = self._fills_depth or bit_depth.brightness(image) >= 1 / 4
+        elif not bit_depth.is_deep_grey(image) or target.resize or target.channels == 4:
+            raise InputError(
+                f"{name} has 16-bit values, which can reach this model only as 8-bit ones.\n"
+                "Give the values as an .npy file."
+            )
+
+    def check_depth(self) -> None:
+        """Refuse 16-bit images whose scale is not known, once all have been added."""
+        deep = self._counts["deep"]
+        if self._target.keeps_depth and 0 < deep < self._counts["all"]:
+            raise InputError(
+                "some of the images have 16 bits and others 8, so one --range does not fit all.\n"
+                "Save them all with the same depth."
+            )
+        if deep and not self._target.keeps_depth and not self._fills_depth:
+            raise InputError(
+                "the 16-bit images use 14 of their bits or fewer, so their scale is not known.\n"
+                "Pass the range of their values, such as --range 0 4095 for 12 bits, and add "
+                "--std 4095 if the model takes them scaled to 0..1."
+            )
 
     @property
     def channels(self) -> int:
@@ -81,10 +118,9 @@ class Survey:
     @property
     def notes(self) -> list[str]:
         target, counts = self._target, self._counts
-        changes = {
-            "frames": "Only the first frame is read from {}.",
-            "deep": "16-bit grey is scaled to 8 bits in {}.",
-        }
+        changes = {"frames": "Only the first frame is read from {}."}
+        if not target.keeps_depth:
+            changes["deep"] = "16-bit values are scaled to 8 bits in {}."
         if self.channels != 4 or target.resize:
             changes["alpha"] = "Transparency is dropped from {}."
         if self.channels == 1:
@@ -92,6 +128,10 @@ class Survey:
         if target.size and not target.resize:
             changes["resized"] = (
                 f"The size of {{}} is changed to {shape_text(target.size)} (bilinear)."
+            )
+            changes["reshaped"] = (
+                f"The aspect ratio of {{}} differs from that, so each is {METHODS[target.method]}; "
+                "--resize chooses stretch, crop or pad."
             )
         return [
             text.format("the image" if counts["all"] == 1 else f"{n:,} of {counts['all']:,} images")
@@ -101,15 +141,22 @@ class Survey:
 
 
 def pixels(name: str, image: Image.Image, target: Target) -> Array:
-    """An image that a `Survey` has accepted, as uint8 (height, width, channels). RGB by default."""
+    """Return an image that a `Survey` has accepted as (height, width, channels), RGB by default.
+
+    The values are uint8, or uint16 if the image has 16 bits and the target keeps them.
+    """
     image.load()
     turn, mode = _UPRIGHT.get(orientation(image)), _MODES[target.channels or 3]
-    if _is_deep(image):  # Pillow would clip it at 255.
-        white = 2 ** getattr(image, "tag_v2", {}).get(_BITS_TAG, (16,))[0] - 1
-        scaled = (np.asarray(image, np.uint32) * 255 + white // 2) // white
-        image = Image.fromarray(scaled.astype(np.uint8))
+    deep = bit_depth.is_deep_grey(image)
+    if deep and target.keeps_depth:
+        image = Image.fromarray(np.asarray(image, np.float32))
+    elif deep:
+        image = bit_depth.to_eight_bits(image)
     if turn is not None:
         image = image.transpose(turn)
+    if deep and target.keeps_depth:
+        grey = np.asarray(resized(image, target.size, target.method) if target.size else image)
+        return grey.round().astype(np.uint16)[..., None].repeat(len(mode), axis=2)
     if target.resize:
         image = image.convert("RGB")
         try:
@@ -120,7 +167,7 @@ def pixels(name: str, image: Image.Image, target: Target) -> Array:
             ) from error
     image = image.convert(mode)
     if target.size and not target.resize:
-        image = image.resize(target.size[::-1], Image.Resampling.BILINEAR)
+        image = resized(image, target.size, target.method)
     return np.asarray(image).reshape(image.height, image.width, len(mode))
 
 
@@ -151,11 +198,6 @@ def orientation(image: Image.Image) -> int:
     # The base class's method, since PNG's own decodes the whole image.
     found: int = Image.Image.getexif(image).get(_ORIENTATION_TAG, 1)
     return found
-
-
-def _is_deep(image: Image.Image) -> bool:
-    """Whether it is 16-bit grey, which Pillow widens to 32 bits for some formats."""
-    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM"))
 
 
 def _is_grey(image: Image.Image) -> bool:

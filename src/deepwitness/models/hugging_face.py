@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError, extra, first_line, untrusted
+from deepwitness.data.image_processor import ImageProcessor
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Origin, Source
@@ -61,6 +62,14 @@ class HuggingFace(TorchModule):
         self.shape, self._trust = (3, None, None), trust
         self.class_names = tuple(label for _, label in sorted(model.config.id2label.items()))
         self._check_processor()
+        example = self._resize(_test_picture())
+        self.processor = ImageProcessor(
+            channels=order.tolist(),
+            mean=(-black / gain).tolist(),
+            std=(1 / gain).tolist(),
+            size=list(example.shape[:2]),
+            border=self._border(np.asarray(_test_picture(*example.shape[:2]))),
+        )
 
     def prepare(self, steps: Preprocessing) -> None:
         if steps.normalises:
@@ -94,6 +103,16 @@ class HuggingFace(TorchModule):
         pixels: Tensor = self._processor(picture, return_tensors="pt").pixel_values[0].float()
         return pixels
 
+    def _border(self, picture: Array) -> list[int] | None:
+        """Return the border with which this picture passes the processor unchanged."""
+        for extra_pixels in range(max(picture.shape) // 2 + 1):
+            half, rest = extra_pixels // 2, extra_pixels - extra_pixels // 2
+            for before, after in dict.fromkeys([(half, rest), (rest, half)]):
+                framed = np.pad(picture, [(before, after), (before, after), (0, 0)], mode="edge")
+                if np.array_equal(self._resize(fromarray(framed)), picture):
+                    return [before, after, before, after]
+        return None
+
     def _check_processor(self) -> None:
         """We split its work in two, at the 8-bit picture. That must give what it gives."""
         ordered = sorted(self._classifier.order) == [0, 1, 2]
@@ -104,8 +123,9 @@ class HuggingFace(TorchModule):
             )
 
 
-def _test_picture() -> Image:
-    return fromarray(np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8))
+def _test_picture(height: int = 48, width: int = 64) -> Image:
+    noise = np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8)
+    return fromarray(noise)
 
 
 def download(name: str, trust: bool, model_class: str, processor_class: str) -> tuple[Any, Any]:

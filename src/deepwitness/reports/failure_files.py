@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from deepwitness.core.answers import answer_text
 from deepwitness.core.arrays import Array
@@ -48,7 +49,27 @@ def export(suite: Suite, target: Path) -> list[str]:
             exact &= _save(suite, values, target / f"{case.id}-{name}")
     _write_table(suite, target / INDEX, with_values=False)
     doubt = "file cannot hold these inputs exactly, so it may not fail. An .npz can."
-    return [] if exact else [f"Warning: a {'WAV' if medium else 'PNG'} {doubt}"]
+    notes = [] if exact else [f"Warning: a {'WAV' if medium else 'PNG'} {doubt}"]
+    return notes if medium else notes + _processor_notes(suite)
+
+
+def _border(suite: Suite) -> list[int] | None:
+    """Return the border with which the suite's pictures pass the image processor unchanged."""
+    processor, image = suite.model.get("processor"), as_image(np.zeros(suite.data["shape"]))
+    fits = processor and image is not None and list(image.shape) == [*processor["size"], 3]
+    return processor["border"] if processor and fits else None
+
+
+def _processor_notes(suite: Suite) -> list[str]:
+    if suite.model["kind"] != "huggingface":
+        return []
+    if (border := _border(suite)) is None:
+        return [
+            "The pictures are already resized and cropped. Give them to the model's image "
+            "processor with do_resize=False and do_center_crop=False."
+        ]
+    note = "Each picture has a border, which the model's image processor crops off again."
+    return [note] if any(border) else []
 
 
 def _save(suite: Suite, values: Array, stem: Path) -> bool:
@@ -61,9 +82,17 @@ def _save(suite: Suite, values: Array, stem: Path) -> bool:
         return True
     image, (low, high) = as_image(values), suite.data["range"] or (0, 0)
     assert image is not None
-    full_size(image, suite.data["range"]).save(stem.with_suffix(".png"))
-    grids = ((own["levels"] or 0) * np.subtract(high, low) for own in suite.regions.values())
-    return image.size == values.size and all(np.all(own == 255) for own in grids)
+    grids = [own["levels"] or 0 for own in suite.regions.values()]
+    if image.ndim == 2 and set(grids) == {1} and np.min(low) >= 0 and 255 < np.max(high) < 2**16:
+        Image.fromarray(image.round().astype(np.uint16)).save(stem.with_suffix(".png"))
+        return image.size == values.size
+    picture = full_size(image, suite.data["range"])
+    if border := _border(suite):
+        margins = [border[:2], border[2:], [0, 0]]
+        picture = Image.fromarray(np.pad(np.asarray(picture), margins, mode="edge"))
+    picture.save(stem.with_suffix(".png"))
+    steps = (levels * np.subtract(high, low) for levels in grids)
+    return image.size == values.size and all(np.all(own == 255) for own in steps)
 
 
 def _write_table(suite: Suite, file: Path, with_values: bool) -> None:
