@@ -11,8 +11,12 @@ from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import MAX_CHANNELS
 from deepwitness.data.pixels import Target
-from deepwitness.data.preprocessing import CHANNELS_TO_FRONT, fitting
+from deepwitness.data.preprocessing import CHANNELS_TO_BACK, CHANNELS_TO_FRONT, fitting
 from deepwitness.data.resizing import DEFAULT_METHOD
+from deepwitness.graph.network import Graph
+from deepwitness.graph.ops.linear import Convolution
+from deepwitness.graph.ops.shaping import Transpose
+from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Source
@@ -77,6 +81,41 @@ def better_axis_order(model: LoadedModel, inputs: Tensor, labels: Array) -> tupl
         if clearly_better(correct, correct_answers(model, inputs, labels)):
             return reading.order
     return None
+
+
+def channels_last(model: LoadedModel, from_files: bool) -> bool | None:
+    """Return whether the data's channels come last, if both ends of its shape could be channels.
+
+    Return None for any other shape, and where nothing tells.
+    """
+    steps = model.preprocessing
+    shape = steps.data_shape
+    if len(shape) != 3 or min(shape) == 1 or max(shape[0], shape[2]) > MAX_CHANNELS:
+        return None
+    if from_files:
+        return True
+    if isinstance(model, GraphModel) and (axis := _convolved_axis(model.graph)) in (0, 2):
+        return axis == 2
+    if steps.order in (CHANNELS_TO_FRONT, CHANNELS_TO_BACK):
+        return steps.order == CHANNELS_TO_FRONT
+    is_tie = shape[0] == shape[2]
+    return False if is_tie and usual_axis_order(model.source, shape) else None
+
+
+def _convolved_axis(graph: Graph) -> int | None:
+    """Return the axis of the input that the first convolution takes for its channels."""
+    node = next((node for node in graph.nodes if isinstance(node.op, Convolution)), None)
+    if node is None:
+        return None
+    axis = 0
+    while node.operands:
+        operand = graph.nodes[node.operands[0]]
+        if len(operand.shape) != 3:
+            return None
+        if isinstance(node.op, Transpose):
+            axis = node.op.order[axis]
+        node = operand
+    return axis
 
 
 def correct_answers(model: LoadedModel, inputs: Tensor, labels: Array) -> Array:

@@ -37,7 +37,11 @@ class ImageLayout:
         return self.from_maps(masks[:, None].expand(-1, self.channels, -1, -1))
 
 
-def image_layout(shape: Shape) -> ImageLayout | None:
+def image_layout(shape: Shape, channels_last: bool | None = None) -> ImageLayout | None:
+    """Return the layout of pictures of this shape, or None for other inputs.
+
+    Unless `channels_last` is known, the shorter end of the shape counts the channels.
+    """
     sizes = [size for size in shape if size > 1]
     if len(sizes) == 1 and (side := math.isqrt(sizes[0])) ** 2 == sizes[0]:
         return ImageLayout(shape, 1, side, side) if side >= SMALLEST_FLAT_IMAGE else None
@@ -45,14 +49,14 @@ def image_layout(shape: Shape) -> ImageLayout | None:
         return ImageLayout(shape, 1, sizes[0], sizes[1])
     if len(sizes) != 3 or min(sizes[0], sizes[2]) > MAX_CHANNELS:
         return None
-    if sizes[2] <= sizes[0]:
+    if sizes[2] <= sizes[0] if channels_last is None else channels_last:
         return ImageLayout(shape, sizes[2], sizes[0], sizes[1], channels_last=True)
     return ImageLayout(shape, sizes[0], sizes[1], sizes[2])
 
 
-def pixel_ids(shape: Shape) -> Array:
+def pixel_ids(shape: Shape, channels_last: bool | None = None) -> Array:
     """For each value of an input, the number of its pixel; in anything but a picture, its own."""
-    if (layout := image_layout(shape)) is None:
+    if (layout := image_layout(shape, channels_last)) is None:
         return np.arange(math.prod(shape)).reshape(shape)
     ids = torch.arange(layout.height * layout.width).reshape(1, layout.height, layout.width)
     return layout.spread(ids)[0].numpy().copy()
