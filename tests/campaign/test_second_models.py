@@ -77,7 +77,7 @@ def test_a_hugging_face_model_agrees_with_its_own_export(saved, attacked, step):
     assert deepwitness.replay(result.suite, against=export).passed
 
     replayed = deepwitness.replay(attacked, model=export)
-    assert (replayed.same_model, replayed.fixed, replayed.newly_failing) == (False, 0, 0)
+    assert (replayed.fixed, replayed.newly_failing, replayed.problems) == (0, 0, [])
 
 
 def test_a_second_hugging_face_model_keeps_its_own_normalisation(saved):

@@ -132,7 +132,7 @@ def test_images_are_converted_as_files_are():
     )
     wanted = [image.convert("RGB").resize((5, 4), Image.Resampling.BILINEAR) for image in images]
     assert np.array_equal(inputs, np.stack(wanted))
-    assert (labels.tolist(), len(notes)) == ([0, 1, 2], 2)
+    assert (labels.tolist(), len(notes)) == ([0, 1, 2], 3)
     assert np.array_equal(
         read(Items(images.__getitem__, 1))[0], np.array(images[0])[None, ..., None]
     )
