@@ -105,7 +105,7 @@ class HuggingFace(TorchModule):
 
     def _border(self, picture: Array) -> list[int] | None:
         """Return the border with which this picture passes the processor unchanged."""
-        for extra_pixels in range(max(picture.shape) // 2 + 1):
+        for extra_pixels in range(max(picture.shape) // 4 + 1):  # Crops keep 80 % or more.
             half, rest = extra_pixels // 2, extra_pixels - extra_pixels // 2
             for before, after in dict.fromkeys([(half, rest), (rest, half)]):
                 framed = np.pad(picture, [(before, after), (before, after), (0, 0)], mode="edge")
