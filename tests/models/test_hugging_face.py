@@ -112,5 +112,5 @@ def test_code_in_the_folder_does_not_run():
 def test_a_model_without_a_trained_head_is_refused():
     model, _ = save("vit")
     model.vit.save_pretrained("model")
-    with pytest.raises(InputError, match="no trained weights for classifier"):
+    with pytest.raises(InputError, match=r"no classification head.*cannot test embeddings"):
         deepwitness.inspect("model")
