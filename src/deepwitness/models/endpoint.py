@@ -87,7 +87,7 @@ class Endpoint:
         try:
             parts = urlsplit(url)
             self._host, self._secure = parts.hostname, parts.scheme == "https"
-            if (model := _MODEL.fullmatch(parts.path)) is None:
+            if not is_url(url) or (model := _MODEL.fullmatch(parts.path)) is None:
                 raise ValueError
             self._path, self.limits = model[1], Limits.read(parts.fragment)
             host_url, limits = f"{parts.scheme}://{parts.netloc}", self.limits
