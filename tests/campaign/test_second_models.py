@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
+from onnx.helper import make_tensor_value_info as value_info
 from PIL import Image
 from torch import nn
 
@@ -107,3 +109,34 @@ def test_exported_pictures_pass_the_image_processor_unchanged(saved, attacked):
         with Image.open(file) as picture:
             pixels = processor(picture, return_tensors="pt").pixel_values[0]
         torch.testing.assert_close(pixels, failure, atol=1e-4, rtol=0)
+
+
+def brightness_model(file, eight_bits):
+    """Write an ONNX model whose class is 1 for pictures with a mean above half of their range."""
+    types, node = onnx.TensorProto, onnx.helper.make_node
+    weights = np.array([[-1, 1]] * 16, np.float32) / (255 if eight_bits else 1)
+    constants = {"weights": weights, "bias": np.array([8, -8], np.float32)}
+    graph = onnx.helper.make_graph(
+        [
+            node("Cast", ["x"], ["floats"], to=types.FLOAT),
+            node("Flatten", ["floats"], ["flat"]),
+            node("Gemm", ["flat", "weights", "bias"], ["y"]),
+        ],
+        "brightness",
+        [value_info("x", types.UINT8 if eight_bits else types.FLOAT, ["n", 4, 4])],
+        [value_info("y", types.FLOAT, ["n", 2])],
+        [onnx.numpy_helper.from_array(values, name) for name, values in constants.items()],
+    )
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    onnx.save(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=8), file)
+    return file
+
+
+@pytest.mark.parametrize("first_is_integer", [False, True])
+def test_a_model_with_a_uint8_input_agrees_with_its_float_twin(first_is_integer):
+    first = brightness_model("first.onnx", first_is_integer)
+    second = brightness_model("second.onnx", not first_is_integer)
+    pictures = np.array([40, 210], np.uint8).repeat(16).reshape(2, 4, 4)
+    result = deepwitness.test(first, (pictures, [0, 1]), "8/255", against=second, max_steps=1)
+    assert result.failures == 0
+    assert "second.onnx answers 2 of the 2 clean inputs as expected." in result.notes

@@ -28,6 +28,7 @@ from deepwitness.data.pixels import Target
 from deepwitness.data.ranges import Bounds
 from deepwitness.data.resizing import METHODS
 from deepwitness.models.devices import Device
+from deepwitness.models.integer_inputs import on_integer_grid
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.loading import PROBES, load_model, sample_count
 from deepwitness.models.model_errors import ModelError, ShapeError
@@ -86,8 +87,7 @@ def _prepare(given: Arguments, train_extremes: Bounds | None = None) -> Setup:
     reading = replace(
         reading,
         target=_target(given, source, reading.range),
-        categorical=source.categorical,
-        estimator=getattr(source, "estimator_inputs", None),
+        estimator=source.estimator_inputs,
     )
     lengths = [own for own in source.shape or () if own != 1]
     text = True if source.takes_text is None and given.get("edits") else source.takes_text
@@ -164,6 +164,10 @@ def _fit(given: Arguments, source: Source, data: Dataset) -> Setup:
 def _checked(given: Arguments, source: Source, data: Dataset) -> Setup:
     source.columns = data.columns
     source.expect(data.medium)
+    data = on_integer_grid(source, data)
+    if source.integer_type is not None and given["std"] is None:
+        # Radii stay on the scale of the data, and the model gets its whole numbers back.
+        given = {**given, "std": 1 / data.divisor}
     samples = data.batch(0, sample_count(data.shape))
     model = _load(given, source, data.shape, samples)
     classes = _class_names(given["classes"])

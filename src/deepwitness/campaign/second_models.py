@@ -16,7 +16,6 @@ from deepwitness.campaign.sign_test import clearly_better
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Regression, Task
-from deepwitness.core.tolerances import close
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.loading import load_model, sample_count
 from deepwitness.models.source import Source
@@ -24,6 +23,8 @@ from deepwitness.models.source import Source
 Normalisation = tuple[list[float], list[float]]
 """A mean and a standard deviation, for all channels or for each."""
 NONE: Normalisation = [0.0], [1.0]
+TO_EIGHT_BITS: Normalisation = [0.0], [1 / 255]
+"""Gives a model with an integer input its whole numbers back, from pixels in 0..1."""
 FEWEST_FOR_CHANCE = 5
 """On fewer inputs, a good model may look no better than chance."""
 _WRAP_IT = (
@@ -109,6 +110,10 @@ def accuracy_notes(model: LoadedModel, answers: Array, expected: Array) -> list[
 def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
     """Return those that the model may need, the likeliest first."""
     given, processor = first.normalisation, first.processor
+    if source.integer_type is not None:
+        if first.unit_range and first.inputs.frac().any():
+            return [TO_EIGHT_BITS]
+        return [given if given[1] == [1] else NONE]  # A shift can keep numbers whole.
     if source.processor is not None:
         # --mean and --std describe the first model, unless they replace its processor's values.
         if given != NONE and (first.described.get("processor") or not first.unit_range):
@@ -126,15 +131,26 @@ def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
 
 
 def _repeats(model: LoadedModel, first: FirstModel) -> bool:
-    """Return whether the model has the first one's scores on the inputs that a suite keeps."""
-    theirs = np.array(first.described.get("probe", []))
-    return theirs.ndim == 2 and close(np.array(model.describe()["probe"]), theirs, 1e-3)
+    """Return whether the model has the first one's scores."""
+    return _distance(model, first) < 1e-3
+
+
+def _distance(model: LoadedModel, first: FirstModel) -> float:
+    """Return how far the two models' scores differ on a suite's probes, relative to their size."""
+    ours, theirs = np.array(model.describe()["probe"]), np.array(first.described.get("probe", []))
+    if ours.shape != theirs.shape or not theirs.any():
+        return np.inf
+    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
 
 
 def _agrees_better(rival: LoadedModel, model: LoadedModel, first: FirstModel) -> bool:
-    """Return whether `rival` agrees better with the first model. --mean yields only if clearly."""
+    """Return whether `rival` agrees better with the first model than `model` does."""
     ours, theirs = (correct_answers(own, first.inputs, first.answers) for own in (rival, model))
-    return bool(ours.sum() > theirs.sum()) if first.processor else clearly_better(ours, theirs)
+    if first.normalisation not in (NONE, TO_EIGHT_BITS):
+        return clearly_better(ours, theirs)  # It takes more to overrule the user's --mean.
+    if ours.sum() != theirs.sum():
+        return bool(ours.sum() > theirs.sum())
+    return _distance(rival, first) < _distance(model, first) / 2
 
 
 def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None:

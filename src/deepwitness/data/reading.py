@@ -20,8 +20,6 @@ class Reading:
     train_extremes: Bounds | None = None
     """Of each feature, where the training data itself is not at hand."""
     ignore: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-    """Columns that are categories to the model, whatever they look like."""
     estimator: EstimatorInputs | None = None
     """What the model says about its columns, if it is a scikit-learn estimator."""
     constraints: Constraints = field(default_factory=Constraints)
