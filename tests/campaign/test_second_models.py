@@ -119,7 +119,8 @@ def brightness_model(file, eight_bits):
     graph = onnx.helper.make_graph(
         [
             node("Cast", ["x"], ["floats"], to=types.FLOAT),
-            node("Flatten", ["floats"], ["flat"]),
+            node("Relu", ["floats"], ["hidden"]),
+            node("Flatten", ["hidden"], ["flat"]),
             node("Gemm", ["flat", "weights", "bias"], ["y"]),
         ],
         "brightness",
