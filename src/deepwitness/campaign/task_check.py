@@ -5,6 +5,7 @@ hardly ever changes. Read as a classifier, such a model would seem perfectly rob
 """
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -29,6 +30,17 @@ SOFTMAXES = ("softmax", "log_softmax")
 class UnclearTaskError(InputError):
     """A model that may or may not be a classifier, so that the user has to say."""
 
+    def __init__(self, model: str, doubt: str, is_labelled: bool) -> None:
+        self.doubt, self.is_labelled = doubt, is_labelled
+        super().__init__(
+            f"the task of {model} is not clear: {doubt}.\n"
+            "If it gives one label for each input, pass --task classification. If its outputs are "
+            f"quantities, {AS_REGRESSION}."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InputError, self.args
+
 
 def require_classifier(model: LoadedModel, data: Dataset, task_is_given: bool) -> None:
     """Refuse outputs that cannot be class scores, and ask for --task where they may not be."""
@@ -36,11 +48,7 @@ def require_classifier(model: LoadedModel, data: Dataset, task_is_given: bool) -
     if task_is_given or model.source.declared_task == "classification":
         return
     if doubt := _doubt_from_metadata(model, data) or _doubt_from_outputs(model, data):
-        raise UnclearTaskError(
-            f"the task of {model.source.name} is not clear: {doubt}.\n"
-            "If it gives one label for each input, pass --task classification. If its outputs are "
-            f"quantities, {AS_REGRESSION}."
-        )
+        raise UnclearTaskError(model.source.name, doubt, data.labels is not None)
 
 
 def _refuse_other_tasks(model: LoadedModel, data: Dataset) -> None:
