@@ -50,6 +50,7 @@ def ball_around(
         radius, relative = radius * float(high - low), False
     centres = cast(Tensor, OnDemand(data)) if streamed else data.batch()
     ball = Ball(centres, radius, low, high, data.levels, data.features, relative, norm)
+    ball = replace(ball, channels_last=data.channels_last)
     if relative and data.levels is not None:
         # The grid has one step for all features, so integer features take its place.
         integer = sorted({*range(math.prod(data.shape))} - {*data.features.categorical})

@@ -66,6 +66,8 @@ class Ball:
     of_signal: bool = False
     """For audio, under L2: whether they are shares of each seed's own norm. The zeros behind a
     recording then stay."""
+    channels_last: bool | None = None
+    """For pictures whose shape does not show it: whether the channels come last."""
 
     @property
     def effective_radius(self) -> float:
@@ -86,7 +88,7 @@ class Ball:
     def pictures(self) -> ImageLayout | None:
         """The layout of the inputs, if they are pictures."""
         plain = not self.of_signal and not self.features and not self.low.ndim
-        return image_layout(tuple(self.centres.shape[1:])) if plain else None
+        return image_layout(tuple(self.centres.shape[1:]), self.channels_last) if plain else None
 
     def render(self, points: Tensor) -> Tensor:
         return points
@@ -126,7 +128,7 @@ class Ball:
     @cached_property
     def _pixels(self) -> Tensor:
         """What L0 counts as one: a pixel in all its channels, and a one-hot group."""
-        ids = pixel_ids(tuple(self.centres.shape[1:])).ravel()
+        ids = pixel_ids(tuple(self.centres.shape[1:]), self.channels_last).ravel()
         for group in self.features.one_hot:
             ids[list(group)] = group[0]
         return torch.from_numpy(np.unique(ids, return_inverse=True)[1])
@@ -187,6 +189,7 @@ class Ball:
             **self.features.describe(),
             **({"relative": True} if self.relative else {}),
             **({"of_signal": True} if self.of_signal else {}),
+            **({} if self.channels_last is None else {"channels_last": self.channels_last}),
         }
 
     @classmethod
@@ -194,8 +197,9 @@ class Ball:
         low, high = np.asarray(description["low"]), np.asarray(description["high"])
         features, relative = Features.from_description(description), "relative" in description
         radius, levels, norm = (description[key] for key in ("radius", "levels", "norm"))
+        of_signal, channels_last = "of_signal" in description, description.get("channels_last")
         return cls(
-            centres, radius, low, high, levels, features, relative, norm, "of_signal" in description
+            centres, radius, low, high, levels, features, relative, norm, of_signal, channels_last
         )
 
 

@@ -37,6 +37,8 @@ class Dataset:
     that is `range`."""
     channel_axis: int | None = None
     """For time series: the axis of one input that counts the channels."""
+    channels_last: bool | None = None
+    """For pictures whose shape does not show it: whether the channels come last."""
     extremes: tuple[float, float] = (0.0, 1.0)
     columns: tuple[Column, ...] = ()
     """A table's."""
