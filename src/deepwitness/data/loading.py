@@ -203,8 +203,8 @@ def _array_as_table(data: Dataset, reading: Reading) -> Dataset:
         train = pandas.DataFrame(rows.raw[:]).infer_objects(), labels
     frame = pandas.DataFrame(data.raw[:]).infer_objects()
     table = _table(frame, replace(reading, labels=None, label=(), train=train))
-    notes, rows = data.notes + table.notes, data.source_rows
-    return replace(table, name=data.name, labels=data.labels, source_rows=rows, notes=notes)
+    table = replace(table, name=data.name, labels=data.labels, source_rows=data.source_rows)
+    return replace(table, notes=data.notes + table.notes)
 
 
 def _images(path: Path, reading: Reading) -> Dataset:

@@ -48,9 +48,7 @@ class Indicators:
 
     @property
     def always_zero(self) -> list[int]:
-        return [
-            own for own, seen in zip(self.features, self.values.any(0), strict=True) if not seen
-        ]
+        return [self.features[place] for place in np.flatnonzero(~self.values.any(0))]
 
 
 def named_groups(indicators: Indicators, names: Sequence[str]) -> list[Group]:
