@@ -159,13 +159,12 @@ def test_random_outputs_are_said_and_a_failure_must_exceed_them():
     assert deepwitness.replay(result.suite, model=noisy).failures == 2
 
 
-def test_a_failure_exactly_at_the_radius_is_found_and_one_without_a_margin_is_not():
+def test_a_failure_exactly_at_the_radius_is_found_and_one_without_a_margin_is_unknown():
     seed = np.full((1, 1, 2, 2), 100, dtype=np.uint8)
-    for threshold, robust in ((107.5, 0), (108 - 1e-5, 1), (108.5, 1)):
+    for threshold, expected in ((107.5, (1, 0, 0)), (108 - 1e-5, (0, 1, 0)), (108.5, (0, 0, 1))):
         head = networks.dense(([[255 / 4] * 4], [0]), ([[0], [1]], [threshold, 0]))
-        assert (
-            deepwitness.attack(nn.Sequential(nn.Flatten(), *head), seed, "8/255").robust == robust
-        )
+        result = deepwitness.attack(nn.Sequential(nn.Flatten(), *head), (seed, [0]), "8/255")
+        assert (len(result.breaks), result.unknown, result.robust) == expected
 
 
 def test_limits_stop_cleanly_and_keep_what_is_finished(monkeypatch):

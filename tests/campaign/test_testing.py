@@ -27,10 +27,9 @@ def test_proofs_over_many_seeds_do_not_hold_up_the_search(monkeypatch):
 
 
 def test_a_limit_that_cuts_the_failure_search_short_is_the_stop_reason_and_a_warning():
-    short = deepwitness.test(MODEL, SEEDS[:2000], 0.1, max_steps=1, layers="relu1")
+    short = deepwitness.test(MODEL, SEEDS[:2000], 0.1, max_steps=0, layers="relu1")
     assert (short.criteria["nc"].open, short.stop_reason) == (0, "max-steps")
-    unreached = 2000 - len(short.failing_seeds)
-    assert f"failures near {unreached:,} of 2,000 correct seeds" in short.notes[-1]
+    assert "failures near 2,000 of 2,000 seeds" in short.notes[-1]
 
     whole = deepwitness.test(MODEL, SEEDS[:200], 0.1)
     assert (whole.stop_reason, len(whole.failing_seeds)) == ("complete", 200)
@@ -65,7 +64,7 @@ def test_a_proof_that_a_stored_test_contradicts_is_a_warning_and_does_not_count(
     monkeypatch.setattr(IntervalProof, "advance", prove_everything)
     # The failure beyond 0.6 also activates the second neuron.
     model = networks.dense(([[1], [1]], [0, -0.55]), ([[0, 0], [1, 0]], [0.6, 0]))
-    result = deepwitness.test(model, [[0.5]], 0.2)
+    result = deepwitness.test(model, [[0.5]], 0.2, generator="fuzz", max_steps=2)
     coverage = result.criteria["nc"]
     assert (coverage.covered, coverage.unreachable, coverage.open) == (2, 0, 0)
     assert "contradict the proof for 1 requirement of nc" in result.notes[-1]

@@ -48,7 +48,7 @@ def test_proposals_stay_inside_and_a_seeded_run_repeats(generator, name, eight_b
 
 
 def test_another_random_seed_gives_other_tests(small):
-    results = [deepwitness.test(*small, 0.1, max_steps=1, random_seed=n) for n in (1, 2)]
+    results = [deepwitness.test(*small, 0.1, max_steps=2, random_seed=n) for n in (1, 2)]
     files = [deepwitness.export(result.suite, f"{result.suite}.npz").file for result in results]
     assert files[0].read_bytes() != files[1].read_bytes()
 
@@ -72,8 +72,8 @@ def test_the_ladder_covers_what_sampling_cannot():
     model, seed = needle_network(20), torch.full((1, 1, 20, 20), 0.5)
     sampled = deepwitness.test(model, seed, 0.2, generator="random", max_steps=30)
     assert sampled.criteria["nc"].layers["relu2"].covered == 0
-    result = deepwitness.test(model, seed, 0.2, max_steps=60)
-    assert (result.criteria["nc"].open, result.stop_reason) == (0, "complete")
+    result = deepwitness.test(model, seed, 0.2, max_steps=60, until="coverage=100")
+    assert (result.criteria["nc"].open, result.stop_reason) == (0, "until")
     with Suite(result.suite) as suite:
         assert {"windows", "packed-paths"} <= {case.generator for case in suite.cases.values()}
 

@@ -21,9 +21,11 @@ from deepwitness.campaign import replaying
 from deepwitness.campaign.setup import Setup
 from deepwitness.core.errors import InputError
 from deepwitness.core.precision import plain_torch
+from deepwitness.core.printable import printable_lines
 from deepwitness.core.results import AttackResult, CoverResult, TestResult, VerifyResult
 from deepwitness.reports import wording
 from deepwitness.reports.formats import write_report
+from deepwitness.reports.seeds import Standing, standings
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
 
@@ -33,7 +35,7 @@ SEARCH_STEPS = 50
 WITHOUT_BEARING = (
     *("model", "weights", "data", "labels", "trust", "attack", "generator", "queries", "budget"),
     *("max_steps", "random_seed", "out", "criterion", "layers", "neurons", "verbose"),
-    *("device", "workers", "scheduler", "resume"),
+    *("device", "workers", "scheduler", "resume", "min_robust", "min_accuracy"),
 )
 """The arguments that do not change which inputs are allowed, nor what fails. Seeds and labels are
 compared by their values."""
@@ -56,7 +58,8 @@ class Witness:
         )
         _pass_on(result.notes)
         if not result.passed:
-            gates = [gate.replace("--fail-under ", "") for gate in result.missed_gates]
+            unmet = result.missed_gates + result.undecided_gates
+            gates = [gate.replace("--fail-under ", "") for gate in unmet]
             missing = [words for own in result.criteria.values() for words in own.missing]
             such = [f"  Open: {wording.listed(missing, SHOWN)}"] * bool(missing)
             self._fail(
@@ -87,7 +90,11 @@ class Witness:
         with Suite(result.suite) as suite:
             inputs, wrong = len(suite.seeds), _misclassified(suite)
             broken = _findings(suite) | stored
-            untried = set(suite.findings.get("unattacked", ()))
+            untried = {
+                suite.row(suite.cases[seed])
+                for seed, standing in standings(suite).items()
+                if standing in (Standing.UNATTACKED, Standing.UNKNOWN)
+            }
         if isinstance(result, VerifyResult):
             untried = {row for row, own in enumerate(result.verdicts or ()) if own == "unknown"}
         untried -= {*broken, *wrong}
@@ -106,13 +113,14 @@ class Witness:
         return result
 
     def assert_relations(self, model: Any, data: Any, relations: Any, **more: Any) -> TestResult:
-        """`test` finds no input that breaks these metamorphic relations."""
+        """`test` searches near every correct input, and finds none that breaks the relations."""
         more = _limited({"out": next(self._folders), **more})
         given = preparing.arguments(test, model, data, relations=relations, **more)
         kept, _ = self._replay(given, None)
         result = test(**given)
         _pass_on(result.notes)
-        if result.failures or len(result.misclassified_seeds) == result.inputs:
+        unfinished = result.unattacked or result.unknown
+        if result.failures or unfinished or len(result.misclassified_seeds) == result.inputs:
             with Suite(result.suite) as suite:
                 findings = _findings(suite)
             self._conclude(f"Relations: {wording.failures(result)}", findings, result.suite, kept)
@@ -137,6 +145,8 @@ class Witness:
                 result = replaying.replay(
                     claims_nothing, replaying.Given(setup.model.source, None, *own)
                 )
+                if result.problems and not result.same_model:
+                    return kept, {}  # The model is useless on the seeds. The search will judge it.
                 failing = {case.case for case in result.cases if case.state != "fixed"}
                 still = _findings(
                     suite, [c for c in suite.failures if c.id in failing and c.seed not in failing]
@@ -175,7 +185,9 @@ def _limited(more: dict[str, Any]) -> dict[str, Any]:
 
 def _pass_on(notes: Sequence[str]) -> None:
     for note in (note for note in notes if note.startswith("Warning: ")):
-        warnings.warn(f"deepwitness: {note.removeprefix('Warning: ')}", stacklevel=3)
+        warnings.warn(
+            f"deepwitness: {printable_lines(note.removeprefix('Warning: '))}", stacklevel=3
+        )
 
 
 def _key(given: preparing.Arguments) -> str:
@@ -191,12 +203,12 @@ def _key(given: preparing.Arguments) -> str:
 
 
 def _has_seeds(suite: Suite, setup: Setup) -> bool:
-    """Whether it was made from this data. A regression's answers are its model's own."""
+    """Whether it was made from this data."""
     seeds, labels = suite.seeds, setup.labels
     if (
         labels is not None
-        and suite.task.tolerance is None
-        and labels.tolist() != [s.expected for s in seeds]
+        and suite.expects_labels
+        and not np.array_equal(labels, [seed.expected for seed in seeds])
     ):
         return False
     return np.array_equal(suite.inputs(seed.id for seed in seeds), setup.data.batch())

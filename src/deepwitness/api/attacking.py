@@ -162,6 +162,7 @@ def attack_job(
     most = MOST_SEARCHED if searches else MOST_MEASURED
     measures = prepare_criteria([] if blind else criteria, setup, lambda: region, most)
     jobs.check_gate(given["fail_under"], measures.stored)
+    jobs.check_accuracy_gate(given, setup)
     predictions, rng = setup.predictions(), np.random.default_rng(settings["random_seed"])
     expected, aims = setup.expected(predictions), None
     if target is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from deepwitness.api import preparing
+from deepwitness.api import folders, preparing
 from deepwitness.api.attacking import attack_job
 from deepwitness.api.machines import machines
 from deepwitness.api.options import Columns, Limits, Names, Number, Numbers, PathLike
@@ -68,13 +68,16 @@ def audit(
 ) -> AuditResult:
     """Check the set-up, attack, prove and search, as far as the model allows, for one report.
 
-    The arguments are those of `attack`. `budget` is for all that follows loading, and a minute if
-    no limit is given. `max_steps` is for each stage.
+    The arguments are those of `attack`. `budget` is for all that follows loading. If no limit is
+    given, the first round of attack finishes and the rest has a minute. `max_steps` is for each
+    stage.
     """
     given = dict(locals())
     if eps is None:
         raise InputError("--eps is missing: the radius around each seed.\nPass it.")
+    folders.check_reports(out, FURTHER_REPORTS)
     whole = Budget()
+    whole.is_default = budget is None
     with machines(given) as crew:
 
         def prepare(given: preparing.Arguments) -> Setup:

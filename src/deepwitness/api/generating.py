@@ -102,7 +102,8 @@ def test(
 
     The other arguments are the options of `deepwitness test`; `verbose` prints what that command
     prints. `against` also takes a list of models, and `holds`, `relations` and `decoder` Python
-    objects. Without `budget` or `max_steps`, the search takes up to a minute.
+    objects. Without `budget` or `max_steps`, the first round of attack finishes, and the search
+    then takes up to a minute.
 
     Raises `InputError` for anything that cannot be used, before a file is written. Ctrl-C, or an
     exception in a function of the user's, is passed on after the suite and its report are finished.
@@ -138,6 +139,7 @@ def _test(given: preparing.Arguments, crew: "Crew | None") -> TestResult:
     region, notes = allowed.region(given, setup, filters)
     measures = prepare_criteria([] if blind else choices, setup, lambda: region, MOST_SEARCHED)
     jobs.check_gate(given["fail_under"], measures.stored)
+    jobs.check_accuracy_gate(given, setup)
     predictions = setup.predictions()
     ball = region.valid if isinstance(region, Rendered) else region
     assert isinstance(ball, Ball)
@@ -149,6 +151,7 @@ def _test(given: preparing.Arguments, crew: "Crew | None") -> TestResult:
     build_generator(generator, setting)  # Or refuse it.
     description = setup.describe(predictions)
     description.update(oracle=judging.describe(), validity=None)
+    description["notes"] += judging.accuracy_notes(ball.centres, setup.expected(predictions))
     if sieve and chosen_filter:
         filters.fit(sieve, "--validity")
         description["validity"] = {"name": sieve.name, "parameters": chosen_filter.parameters}

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from deepwitness.api import options
-from deepwitness.api.folders import holds_suite, refuse_overwriting
+from deepwitness.api.folders import check_reports, holds_suite, refuse_overwriting
 from deepwitness.api.options import Names, Number
 from deepwitness.api.preparing import Arguments
 from deepwitness.campaign.criteria_setup import Measures, prepare_criteria
 from deepwitness.campaign.regions import ball_around
 from deepwitness.campaign.setup import Setup
 from deepwitness.core import heap
+from deepwitness.core.budget import Budget
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.errors import InputError, ServerError
 from deepwitness.core.region import Ball
@@ -26,6 +27,7 @@ from deepwitness.core.results import (
 from deepwitness.core.user_function import UserCodeError
 from deepwitness.criteria import CRITERIA
 from deepwitness.reports.digest import Stored
+from deepwitness.reports.files import unused_name
 from deepwitness.reports.formats import write_report
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
@@ -69,8 +71,29 @@ def limits_and_gates(given: Arguments, seconds: float | None) -> dict[str, Any]:
         "random_seed": options.whole(given["random_seed"], "--random-seed") or 0,
         "fail_under": options.optional_number(given.get("fail_under"), "--fail-under", most=100),
         "max_failures": options.whole(given.get("max_failures"), "--max-failures"),
+        "min_robust": options.optional_number(given.get("min_robust"), "--min-robust", most=100),
+        "min_accuracy": min_accuracy(given),
         **{key: given[key] for key in ("device", "workers")},
     }
+
+
+def min_accuracy(given: Arguments) -> float | None:
+    return options.optional_number(given.get("min_accuracy"), "--min-accuracy", most=100)
+
+
+def check_accuracy_gate(given: Arguments, setup: Setup) -> None:
+    if given.get("min_accuracy") is not None and setup.labels is None:
+        raise InputError(
+            f"--min-accuracy needs labels, and {setup.data.name} has none.\n"
+            "Give them in the data, or with --labels or --label."
+        )
+
+
+def budget_for(given: Arguments, settings: dict[str, Any]) -> Budget:
+    """Return a run's budget, which knows whether its time limit is only the default."""
+    budget = Budget(settings["budget"], settings["max_steps"])
+    budget.is_default = given["budget"] is None
+    return budget
 
 
 def check_out(given: Arguments) -> None:
@@ -79,6 +102,7 @@ def check_out(given: Arguments) -> None:
         raise InputError("--resume needs --out, the folder of the suite to continue.")
     if not given["resume"]:
         refuse_overwriting(given["out"], "Pass --resume to continue it, or choose another --out.")
+    check_reports(given["out"])
 
 
 def resumes(given: Arguments) -> bool:
@@ -126,7 +150,7 @@ def keeping_the_suite(folder: Path) -> Iterator[None]:
             raise
         kept = f"The suite is kept in {folder}, and --resume continues it."
         if isinstance(error, UserCodeError):
-            np.save(file := folder / "error-input.npy", error.culprit)
+            np.save(file := unused_name(folder / "error-input.npy"), error.culprit)
             kept = f"That input is in {file}. The suite is kept, and --resume continues it."
         with Suite(folder) as suite:
             write_report(suite)

@@ -10,7 +10,7 @@ from deepwitness.api.machines import machines
 from deepwitness.api.options import Columns, Limits, Names, Number, Numbers, PathLike
 from deepwitness.campaign import resuming
 from deepwitness.campaign.criteria_setup import Measures
-from deepwitness.campaign.measuring import Measuring, checksum
+from deepwitness.campaign.measuring import Measuring
 from deepwitness.campaign.setup import Setup, model_notes
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import CoverResult, InspectResult, LayerInfo
@@ -70,6 +70,7 @@ def cover(
     }
     settings |= {
         "eps": None if eps is None else options.radius(eps)[0],
+        "min_accuracy": jobs.min_accuracy(given),
         "device": device,
         "workers": workers,
     }
@@ -79,6 +80,7 @@ def cover(
         setup = preparing.prepare(jobs.with_earlier_training(given))
         measures = jobs.measures_for(criterion, setup, eps)
         jobs.check_gate(fail_under, measures.stored)
+        jobs.check_accuracy_gate(given, setup)
         return _cover(given, settings, replace(setup, model=measures.model), measures, crew)
 
 
@@ -103,7 +105,8 @@ def _cover(
         earlier = jobs.resumes(given)
         if earlier:
             with Suite(folder) as suite:
-                same = resuming.same_measures(suite, measures) | {"data": _same_data(suite, setup)}
+                same = resuming.same_measures(suite, measures)
+                same["data"] = resuming.same_data(suite, setup)
                 resuming.check_same_job(suite, "cover", settings, setup.model, same)
         with writing(folder, "cover", settings | jobs.versions(), earlier) as writer:
             with writer.batch():
@@ -118,13 +121,6 @@ def _cover(
             with suppress(KeyboardInterrupt), terminal.progress() as watch:
                 measuring.run(crew, watch)
         return jobs.conclude(folder, summarise_cover, terminal, with_setup=True)
-
-
-def _same_data(suite: Suite, setup: Setup) -> bool:
-    """As far as it has been measured."""
-    done, data = suite.runs[-1].steps, setup.data
-    stored = suite.data["inputs"], suite.data.get("divisor"), suite.findings.get("checksum", [0, 0])
-    return stored == (len(data), data.divisor, checksum(setup, 0, min(done, len(data))))
 
 
 @plain_torch()

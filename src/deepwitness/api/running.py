@@ -15,7 +15,6 @@ from deepwitness.campaign.criteria_setup import Measures
 from deepwitness.campaign.kit import Kit
 from deepwitness.campaign.oracle_setup import DEFAULT
 from deepwitness.core.arrays import Array
-from deepwitness.core.budget import Budget
 from deepwitness.core.generator import Setting
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
@@ -55,7 +54,7 @@ class Job:
         if self.crew is not None:
             self.crew.send(Kit.of(model, self.setting, self.oracle, self.sieve))
         terminal, folder = Terminal(self.given["verbose"]), folders.out_folder(self.given["out"])
-        budget = Budget(settings["budget"], settings["max_steps"])
+        budget = jobs.budget_for(self.given, settings)
         with exclusive(folder), jobs.keeping_the_suite(folder):
             runs = self._earlier_runs() if jobs.resumes(self.given) else 0
             # A resumed run must not retrace the first one's draws.

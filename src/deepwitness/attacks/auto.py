@@ -7,6 +7,7 @@ from deepwitness.attacks import attack
 from deepwitness.attacks.parts.contest import Contest
 from deepwitness.attacks.parts.editing import edit_all
 from deepwitness.attacks.parts.job import AttackJob
+from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
 from deepwitness.core.norms import NORMS
@@ -71,12 +72,30 @@ def _rivals_and_gaps(contest: Contest) -> torch.Tensor:
     return torch.stack([rivals.to(contest.scores), contest.gaps(rivals)], dim=2)
 
 
+def first_round(job: AttackJob) -> None:
+    """Give each seed the minimum of attack, as cheaply as a strong attack can."""
+    target, region = job.target, job.target.region
+    if isinstance(region, Edited):
+        edit_all(job, region, job.unattacked(), passes=1)
+        return
+    assert isinstance(region, Ball)
+    dense = region.norm in ("linf", "l2")
+    if Access.GRADIENTS in target.model.access:
+        # Without a random start, the first failure lies near its seed, which the curve needs.
+        method, step = ("bim", 0.25) if dense else ("pgd", 0.4)
+        text = f"{method}:steps={effort.GRADIENT_STEPS}:step={step}"
+        job.launch(text, job.unattacked(), thrifty=True)
+    by_squares = dense and target.pictures and Access.SCORES in target.model.access
+    method = "square" if by_squares else "random-search"
+    job.launch(f"{method}:steps={effort.MINIMUM}", job.unattacked(), thrifty=True)
+
+
 @attack("auto", norms=NORMS, needs=Access.LABELS, whole=True)
 def auto(job: AttackJob) -> None:
     """Short attacks, proofs, Auto-PGD towards each likely class, then attacks without gradients."""
     target, region = job.target, job.target.region
     if isinstance(region, Edited):
-        edit_all(job, region)
+        edit_all(job, region, np.flatnonzero(job.open))
         return
     assert isinstance(region, Ball)
     if Access.GRADIENTS not in target.model.access:

@@ -20,6 +20,6 @@ def deepfool(trial: Trial, *, steps: int = 50, classes: int = 9, overshoot: floa
         gap, slope = (each[torch.arange(len(trial)), face] for each in (look.value, look.gradient))
         room = trial.domain.lower - own.change, trial.domain.upper - own.change
         share = min(CAUTION + step * CAUTION / 2, 1 + overshoot)
-        move = shortest(slope, share * (3 * trial.target.doubt - gap), *room, norm)
+        move = shortest(slope, share * (trial.clear_lead - gap), *room, norm)
         own.change = trial.domain.clamp(own.change + move)
         own.done = trial.look(own.change).failed | ~move.any(1)

@@ -36,7 +36,7 @@ def _run(trial: Trial, start: Tensor, steps: int, classes: int) -> None:
         gap, slope = (each[torch.arange(len(trial)), face] for each in (look.value, look.gradient))
         # From the point, and from the seed.
         origins = torch.stack([own.change, trial.zeros()])
-        needed = 3 * trial.target.doubt - gap + (slope * (own.change - origins)).sum(2)
+        needed = trial.clear_lead - gap + (slope * (own.change - origins)).sum(2)
         room = trial.domain.lower - origins, trial.domain.upper - origins
         moves = shortest(slope.expand_as(origins), needed, *room, norm)
         lengths = trial.space.size(moves)

@@ -58,7 +58,8 @@ def _descend(trial: Trial, outer: State, steps: int, count: int) -> Tensor:
     for step in trial.steps(steps, cost=2 * count + 1):
         chosen, margins, slopes = _quotients(trial, own.change, count)
         now, turns = own.change.gather(1, chosen), own.turns.gather(1, chosen) + 1
-        slope = 2 * now - own.constant[:, None] * slopes * (margins < 3 * trial.target.doubt)
+        still_short = margins < trial.clear_lead[:, None]
+        slope = 2 * now - own.constant[:, None] * slopes * still_short
         mean = torch.lerp(own.mean.gather(1, chosen), slope, 0.1)
         square = torch.lerp(own.square.gather(1, chosen), slope.square(), 0.001)
         for kept, new in ((own.turns, turns), (own.mean, mean), (own.square, square)):

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks.auto import first_round
 from deepwitness.attacks.parts.contest import scale_of
 from deepwitness.attacks.parts.job import AttackJob
 from deepwitness.attacks.parts.target import Target
@@ -50,99 +51,123 @@ class AttackCampaign(SharingCampaign):
 
     def _job(self, plan: Plan, seeds: Array, watch: Watcher) -> AttackJob:
         search, corpus, budget = self._search, self._search.corpus, self._search.budget
-        first, aims = search.oracle.first_scores, self._states.aims
+        first, aims = search.oracle.ties.first_scores, self._states.aims
         labels = np.resize(corpus.expected, (len(first), *corpus.expected.shape[1:]))
         scale = scale_of(search.model.task.contest(first, labels)[0])
         target = Target(
             *(search.model, search.region, plan.pictures, corpus.expected),
             aims if aims[0] >= 0 else None,
-            *(scale, scale * search.oracle.doubt, budget, search.rng),
+            *(scale, scale * search.oracle.tie_margins(np.arange(len(aims))), budget, search.rng),
             most_queries=math.inf if plan.queries is None else plan.queries,
             most_steps=math.inf if budget.max_steps is None else budget.max_steps,
         )
         (wanted := np.zeros(len(aims), dtype=bool))[seeds] = corpus.judged[seeds]
-        return AttackJob(target, wanted, partial(self._submit, watch), self._prove, plan.train)
+        states = self._states
+        target.queries[:], target.effort[:] = states.queries, states.effort
+
+        def after_batch() -> None:
+            states.add_effort(seeds, (target.effort - states.effort)[seeds])
+            corpus.set_aside[seeds] |= target.set_aside[seeds]
+            watch(budget, self._ledgers, self._judge.failures)
+
+        submit = partial(self._submit, watch)
+        return AttackJob(target, wanted, submit, self._prove, plan.train, after_batch=after_batch)
 
     def _attack(self, plan: Plan, watch: Watcher) -> str:
         search, states = self._search, self._states
         wanted = search.corpus.judged.copy()
-        if (
-            states.aims[0] >= 0
-            and (there := wanted & (states.aims == search.corpus.expected)).any()
-        ):
-            wanted &= ~there
+        if (on_target := self._on_target()).any():
+            wanted &= ~on_target
             self._warnings.append(
-                f"the target is already the label of {there.sum():,} of the inputs. They count as "
-                "robust, and as not attacked."
+                f"the target is already the label of {on_target.sum():,} of the inputs. They count "
+                "as robust, and as not attacked."
             )
         settled = np.isfinite(self._judge.nearest) | (
             states.reach >= search.region.describe()["radius"]
         )
-        states.attacked[:] |= settled | ~search.corpus.judged
         states.unfinished[:] &= wanted & ~settled
         self._warnings += search.findings.get("warnings", [])
         self._start_clock()
-        seeds, before, reason = (
-            np.flatnonzero(states.unfinished),
-            len(self._warnings),
-            "interrupted",
-        )
+        before, reason = len(self._warnings), "interrupted"
         size = int(np.clip(PART_BATCHES * self._model.batch_size, LEAST_PART, MOST_PART))
+        stage = partial(AttackCampaign._attack_part, plan=replace(plan, train=None))
         try:
+            # Limits on steps and queries are for each seed, so only time can run out unevenly.
+            if plan.attacks == ["auto"] and search.budget.seconds < math.inf:
+                self._first_round(partial(stage, only_first_round=True), size, watch)
+            seeds = np.flatnonzero(states.unfinished)
             if plan.joint:
                 reason = self._attack_part(seeds, watch, plan)[0] if len(seeds) else "complete"
             else:
-                stage = partial(AttackCampaign._attack_part, plan=replace(plan, train=None))
                 reason = self._in_parts(stage, seeds, size, watch)
         finally:
             kept = [*search.findings.get("warnings", []), *self._warnings[before:]]
             search.findings["warnings"] = [*dict.fromkeys(kept)]
-            self._warnings += self._doubts(reason)
+            self._warnings += self._shortcomings(reason)
         return reason
 
-    def _attack_part(self, seeds: Array, watch: Watcher, plan: Plan) -> Outcome:
+    def _on_target(self) -> Array:
+        """Return for each seed whether it is correct, and its label is the attack's target."""
+        corpus, aims = self._search.corpus, self._states.aims
+        if aims[0] < 0:
+            return np.zeros(len(aims), dtype=bool)
+        return np.asarray(corpus.judged & (aims == corpus.expected))
+
+    def _undecided(self) -> Array:
+        return np.asarray(super()._undecided() & ~self._on_target())
+
+    def _attack_part(
+        self, seeds: Array, watch: Watcher, plan: Plan, only_first_round: bool = False
+    ) -> Outcome:
         states, budget, job = self._states, self._search.budget, self._job(plan, seeds, watch)
-        target, ended = job.target, False
-        target.queries[:] = states.queries
+        target, ran_through = job.target, False
+        target.steps[:] = states.steps
         try:
-            for text in plan.attacks:
-                job.launch(text)
-            ended = not target.limits_met & {"budget", "max-steps"}
+            if only_first_round:
+                first_round(job)
+            else:
+                for text in plan.attacks:
+                    job.launch(text)
+                ran_through = "budget" not in target.limits_met
         finally:
             blind = job.open & target.flat & ~target.sloped & ~target.searched
             asked = target.queries > states.queries
-            states.attacked[seeds] |= (~job.open | (asked & ~blind))[seeds]
+            states.attacked[seeds] |= (ran_through & asked & ~target.cut_short & ~blind)[seeds]
             states.blind[seeds] = ((blind | states.blind) & ~states.attacked)[seeds]
+            ended = ran_through and "max-steps" not in target.limits_met
             states.unfinished[seeds] = job.open[seeds] & (not ended)
-            states.queries[:], budget.steps = (
-                target.queries,
-                max(budget.steps, int(target.steps.max())),
-            )
+            states.queries[:], states.steps[:] = target.queries, target.steps
+            budget.steps = max(budget.steps, int(target.steps.max()))
             for name, own in job.tried.items():
                 for seed in own:
                     states.tried[seed] += (name,) * (name not in states.tried[seed])
             self._search.findings.update(job.findings)
             self._warnings += [own for own in job.warnings if own not in self._warnings]
+            job.after_batch()
         reason = min({*target.limits_met, "complete"}, key=ENDS.index)
-        return reason, seeds[states.unfinished[seeds]]
+        left = states.unfinished & ~states.attacked if only_first_round else states.unfinished
+        return reason, seeds[left[seeds]]
 
     def _findings(self) -> dict[str, Any]:
-        return self._states.of_attacks()
+        on_target = {"on_target": np.flatnonzero(self._on_target()).tolist()}
+        return super()._findings() | self._states.of_attacks() | on_target
 
     def _absorb(self, found: Yield, seeds: Array, nearer: bool) -> None:
         super()._absorb(found, seeds, nearer)
         broken = {int(seed) for _, own, _ in found.tests for seed in seeds[own]} if nearer else ()
-        self._denied += int(np.isinf(self._judge.nearest[[*broken]]).sum())
+        denied = [seed for seed in broken if np.isinf(self._judge.nearest[seed])]
+        self._denied += len(denied)
+        self._search.corpus.set_aside[denied] = True
 
-    def _doubts(self, reason: str) -> list[str]:
+    def _shortcomings(self, reason: str) -> list[str]:
         blind = int(self._states.blind.sum())
         cut = self._states.unfinished.any() and reason in ("budget", "max-steps")
         doubts = {
             f"the gradient was zero for {blind:,} of the inputs, so they count as not attacked. "
             "--attack auto goes on without gradients.": blind,
-            f"{self._denied:,} failures did not stand in the model's own runtime, and do not "
-            "count.": self._denied,
-            "a limit cut the attack short, so the model may be less robust than it seems.": cut,
+            f"{self._denied:,} failures did not stand in the model's own runtime. Their seeds "
+            "count as unknown unless they have another.": self._denied,
+            "a limit cut the attack short, and more of it may break further inputs.": cut,
         }
         return [words for words, holds in doubts.items() if holds]
 
@@ -151,6 +176,7 @@ class AttackCampaign(SharingCampaign):
         watch(self._search.budget, self._ledgers, self._judge.failures)
         standing = np.isfinite(self._judge.nearest[seeds])
         self._denied += int((~standing).sum())
+        self._search.corpus.set_aside[seeds[~standing]] = True
         return np.asarray(standing)
 
     def _prove(self, seeds: Array) -> Array:

@@ -1,6 +1,7 @@
 """An audit: attacks, proofs and the search in turn, on one budget and in one suite."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,17 +26,23 @@ WHOLE_RADIUS = 4
 class AuditCampaign(SearchCampaign, AttackCampaign):
     _certifiers: Sequence[Certifier] = ()
     """They go on in a second turn."""
+    _whole: Budget
+    _share = 1.0
+    """The running stage's share of the time that was left."""
 
     def audit(self, plan: Plan, proves: bool, whole: Budget, watch: Watcher) -> None:
         """The `whole` budget's clock is running. The search's own is renewed for each stage."""
 
-        def overall(_: Budget, *state: Any) -> None:
+        self._whole = whole
+
+        def overall(stage: Budget, *state: Any) -> None:
+            whole.seeds_attacked = stage.seeds_attacked
             watch(whole, *state)
 
         stages = {
             "attack": partial(self._attack, plan, overall),
             "proofs": partial(self._prove_all, overall),
-            "search": partial(self._explore, "auto", overall, None),
+            "search": partial(self._explore, "auto", overall, None, persist=False),
         }
         if not proves:
             del stages["proofs"]
@@ -43,6 +50,15 @@ class AuditCampaign(SearchCampaign, AttackCampaign):
 
     def _start_clock(self) -> None:
         """A stage's own preparations count too."""
+
+    @contextmanager
+    def _time_for_first_round(self) -> Iterator[None]:
+        """The first round may take all of the audit's time. Its stage gets a share of the rest."""
+        budget, whole = self._search.budget, self._whole
+        with whole.first_round():
+            budget.seconds = budget.elapsed + whole.remaining
+            yield
+        budget.seconds = budget.elapsed + self._share * whole.remaining
 
     def _findings(self) -> dict[str, Any]:
         counts = {"proposed": dict(self._proposed), "not_finite": self._judge.not_finite}
@@ -58,7 +74,8 @@ class AuditCampaign(SearchCampaign, AttackCampaign):
                 self._writer.begin_run(stage=name)
             self._save(now=True)
             began = whole.elapsed
-            budget.renew(max(whole.seconds - began, 0) * WEIGHTS[name] / weights)
+            self._share = WEIGHTS[name] / weights
+            budget.renew(self._share * whole.remaining)
             reason = ends[name] = stages[name]()
             if name == "search" and ends.get("proofs") == "budget" != reason:
                 waiting.append("proofs")
@@ -91,6 +108,5 @@ class AuditCampaign(SearchCampaign, AttackCampaign):
             proved = np.logical_or.accumulate([own.proved for own in certifiers])
             for own, radius, known in zip(certifiers, radii, proved, strict=True):
                 own.open &= ~known & (self._judge.nearest > radius * (1 + 1e-5))
-            self._states.attacked[:] |= proved[0]
             watch(budget, self._ledgers, self._judge.failures)
         return "complete", seeds[:0]

@@ -42,6 +42,11 @@ Watcher = Callable[[Budget, list[Ledger], int | None], None]
 SAVE_SECONDS = 2.0
 
 
+def _usual_magnitude(values: Tensor) -> float:
+    """Return a layer's mean absolute value for the median input, which outliers do not move."""
+    return float(values.nan_to_num().abs().flatten(1).mean(1).median()) or 1.0
+
+
 class Campaign:
     pursues_goals = False
     crew: "Crew | None" = None
@@ -71,7 +76,7 @@ class Campaign:
             frontier=Frontier(pursued, len(model.layers)),
             budget=budget,
             rng=rng,
-            magnitudes=np.array([float(u.nan_to_num().abs().mean()) or 1.0 for u in layers]),
+            magnitudes=np.array([_usual_magnitude(values) for values in layers]),
         )
         self._recorder = Recorder(ledgers, writer)
         self._region_id = writer.add_region(setting.region.describe())
@@ -94,6 +99,7 @@ class Campaign:
             search.corpus.judged[: len(seeds)] = [s.verdict != Verdict.MISCLASSIFIED for s in seeds]
         search.findings.update(suite.findings)
         self._states.restore(suite)
+        search.corpus.set_aside[suite.findings.get("set_aside", [])] = True
         self._proposed.update(suite.findings.get("proposed", {}))
         self._judge.not_finite = suite.findings.get("not_finite", 0)
         for ledger, criterion in zip(self._ledgers, suite.criteria, strict=True):
@@ -132,6 +138,7 @@ class Campaign:
         found.not_finite, self._judge.not_finite = self._judge.not_finite, 0
         found.warnings, found.findings = self._warnings, self._search.findings
         found.notes = self._model.notes
+        found.set_aside = np.flatnonzero(self._search.corpus.set_aside).tolist()
         return found
 
     def _absorb(self, found: Yield, seeds: Array, nearer: bool) -> None:
@@ -153,6 +160,7 @@ class Campaign:
                 self._ledgers[proof.criterion].unreachable.add(proof.requirements)
         self._proposed = proposed
         self._judge.not_finite += found.not_finite
+        search.corpus.set_aside[seeds[found.set_aside]] = True
         self._warnings += [own for own in found.warnings if own not in self._warnings]
         self._model.notes.extend(own for own in found.notes if own not in self._model.notes)
         if not nearer:  # Otherwise they are about its seeds, whose states say the same.
@@ -162,13 +170,26 @@ class Campaign:
         """What a resumed run needs beside the cases and proofs; every few seconds, or `now`."""
         if now or time.perf_counter() > self._saved + SAVE_SECONDS:
             self._search.findings.update(self._findings())
-            if self._search.findings:
-                with self._writer.batch():
-                    self._writer.describe(findings=self._search.findings)
+            with self._writer.batch():
+                self._writer.describe(findings=self._search.findings)
             self._saved = time.perf_counter()
 
     def _findings(self) -> dict[str, Any]:
-        return {}
+        corpus = self._search.corpus
+        unbroken = corpus.judged & ~corpus.broken()
+        return {
+            "unattacked": np.flatnonzero(unbroken & ~self._states.attacked).tolist(),
+            "set_aside": np.flatnonzero(unbroken & corpus.set_aside).tolist(),
+        }
+
+    def _unattacked_seeds(self) -> Array:
+        """Return the correct seeds that have no failure, no proof and too little attack."""
+        return np.flatnonzero(self._undecided() & ~self._states.attacked)
+
+    def _undecided(self) -> Array:
+        """Return for each seed whether it is correct, and has neither a failure nor a proof."""
+        corpus, radius = self._search.corpus, self._search.region.describe()["radius"]
+        return np.asarray(corpus.judged & ~corpus.broken() & (self._states.reach < radius))
 
     def _conduct(self, work: Callable[[], str]) -> None:
         """The stop reason goes into the suite, also on Ctrl-C or an error in the user's code."""
@@ -245,15 +266,15 @@ class Campaign:
 
     def _judge_all(self, proposal: Proposal) -> None:
         budget, size = self._search.budget, max(self._model.batch_size, 2)
-        self._states.attacked[self._search.corpus.seed_of[proposal.parents]] |= (
-            proposal.seeks_failures
-        )
+        seeds = self._search.corpus.seed_of[proposal.parents]
+        efforts = np.broadcast_to(proposal.effort, len(seeds))
         for start in range(0, len(proposal.parents), size):
             if start and budget.expired and not proposal.final:
                 break
             part = slice(start, start + size)
             with self._writer.batch():
                 proposal.kept[part] = self._judge.judge(proposal[part])
+                self._states.add_effort(seeds[part], efforts[part])
                 if len(self._model.class_names) > self._classes:  # It has answered a new name.
                     self._classes = len(self._model.class_names)
                     self._writer.describe(model=self._model.describe())
@@ -264,18 +285,16 @@ class Campaign:
 
     def _finish(self, reason: str) -> None:
         budget, corpus = self._search.budget, self._search.corpus
-        self._states.attacked[[seed for seed, _ in corpus.failures]] = True
-        if missed := int((corpus.judged & ~self._states.attacked).sum()):
-            correct, kind = int(corpus.judged.sum()), "correct " * self._search.oracle.keeps_labels
+        if unattacked := len(self._unattacked_seeds()):
             self._warnings.append(
-                f"this run did not search for failures near {missed:,} of "
-                f"{correct:,} {kind}seed{'s' * (correct > 1)}."
+                f"this run did not search enough for failures near {unattacked:,} of "
+                f"{corpus.judged.sum():,} seeds, which count as not attacked."
             )
         if self._judge.not_finite:
             self._warnings.append(
                 f"the outputs were NaN or infinite for {self._judge.not_finite:,} of the inputs "
-                "that were tried. They are not stored, and not counted as failures; "
-                "--oracle nan looks for them."
+                "that were tried. Their seeds count as unknown unless they have a failure; "
+                "--oracle nan stores such inputs."
             )
         self._save(now=True)
         with self._writer.batch():

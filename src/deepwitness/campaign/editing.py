@@ -42,9 +42,7 @@ def edited_region(
     if SYNONYMS in edits:
         words = (own[0].lower() for text in texts for own in changeable(text))
         synonyms = vectors.synonyms_of(words, name := str(embeddings or vectors.DEFAULT), trust)
-        notes.append(
-            f"Synonyms are near words in {name}. A few may change the meaning: read the failures."
-        )
+        notes.append(f"Synonyms are near words in {name} that WordNet gives the same meaning.")
     editor = Editor(sorted(set(edits)), *radius, synonyms)
     counts = np.array([len(editor.places(text)) for text in texts])
     if not counts.any():

@@ -1,12 +1,17 @@
 """Loading the model for a stored suite, set up as the suite's own was."""
 
+from dataclasses import asdict
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+import numpy as np
 import torch
 
+from deepwitness.campaign.picture_setup import MOST_COMPARED
+from deepwitness.campaign.second_models import FirstModel, load_second
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.data.columns import stored_columns
+from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.labels import class_key
 from deepwitness.models import user_code
 from deepwitness.models.endpoint import is_url, only_if_given
@@ -44,6 +49,10 @@ def model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedMode
             f"{source.name} has the suite's classes in another order.\n"
             "Pass a model whose outputs are in the same order."
         )
+    # An export has the weights of a Hugging Face model, but not its image processor.
+    exported = (source.kind == "huggingface") != (stored["kind"] == "huggingface")
+    if suite.seeds and (exported or source.fingerprint != stored["fingerprint"]):
+        return load_second(source, _first_model(suite, source, trust))
     shape = tuple(suite.data["shape"])
     samples = torch.from_numpy(suite.inputs(seed.id for seed in suite.seeds[: sample_count(shape)]))
     steps = stored["preprocessing"]
@@ -56,6 +65,24 @@ def model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedMode
         task=suite.task,
         classes=names,
         stored=stored,
+    )
+
+
+def _first_model(suite: Suite, second: Source, trust: bool) -> FirstModel:
+    """Return the suite's own model, as far as a second one needs to know it."""
+    described = suite.model
+    of_pictures = described["kind"] == "huggingface" and not suite.data.get("medium")
+    if of_pictures and "processor" not in described and second.processor is None:
+        # Earlier releases did not store how the image processor normalises.
+        processor = _own_model(suite, None, trust).processor
+        described = described | {"processor": processor and asdict(processor)}
+    seeds = [suite.seeds[row] for row in evenly_spaced(len(suite.seeds), MOST_COMPARED)]
+    return FirstModel(
+        described=described,
+        task=suite.task,
+        inputs=torch.from_numpy(suite.inputs(seed.id for seed in seeds)),
+        answers=np.array([seed.observed for seed in seeds]),
+        unit_range=bool(suite.data["range"] and np.max(suite.data["range"][1]) == 1),
     )
 
 

@@ -22,6 +22,7 @@ class Yield:
     proofs: list[Proof] = field(default_factory=list)
     proposed: Counter[str] = field(default_factory=Counter)
     not_finite: int = 0
+    set_aside: list[int] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     findings: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

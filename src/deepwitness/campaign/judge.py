@@ -62,7 +62,7 @@ class Judge:
     def admit_seeds(self, seeds: Array, answers: Array) -> None:
         """Seeds are stored whatever they cover, since regions and proofs refer to them."""
         corpus, oracle = self._search.corpus, self._search.oracle
-        batch = self._run(self._search.region.centres[seeds], seeds)
+        batch = self._run(self._search.region.centres[seeds], seeds, are_seeds=True)
         batch = replace(batch, answers=answers.copy(), failing=np.zeros(len(seeds), dtype=bool))
         judged, rows = np.flatnonzero(corpus.judged[seeds]), np.arange(len(seeds))
         if len(judged) and (oracle.overrules or not oracle.keeps_labels):
@@ -101,22 +101,33 @@ class Judge:
                 self._keep(self._run(nearer[moved], batch.seeds[new]), name, parents[new], False)
         return self._keep(batch, name, parents, proposal.paired)
 
-    def _run(self, points: Tensor, seeds: Array) -> _Batch:
+    def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> _Batch:
         search, oracle = self._search, self._search.oracle
         inputs = search.region.render(points)
         trace = self._model.run(inputs)
         assert trace.scores is not None
-        judgeable = trace.scores.isfinite().all(1).numpy() | oracle.judges_nan
+        if are_seeds:
+            oracle.ties.record(seeds, trace.scores)
+        answers = self._model.task.answers(trace.scores.numpy())
+        judgeable = self._model.task.usable(trace.scores.numpy()) | oracle.judges_nan
         self.not_finite += int((~judgeable).sum())
-        failing = (oracle.margin(trace, seeds) > oracle.doubt).numpy() & search.corpus.judged[seeds]
-        eligible = search.region.contains(points, seeds) & judgeable
+        margins, allowed = (
+            oracle.margin(trace, seeds).numpy(),
+            search.region.contains(points, seeds),
+        )
+        failing = (margins > oracle.tie_margins(seeds)) & search.corpus.judged[seeds]
+        near_tie = oracle.may_fail(margins, answers, seeds) & ~failing
+        self._set_aside(seeds[allowed & (near_tie | ~judgeable)])
+        eligible = allowed & judgeable
         valid = np.ones(len(seeds), dtype=bool)
         if self._account:
             valid = self._account.check(inputs)
             eligible &= valid | (not self._account.only)
-        answers = self._model.task.answers(trace.scores.numpy())
         details: list[dict[str, Any]] = [{} for _ in seeds]
         return _Batch(points, inputs, seeds, trace, answers, failing, eligible, valid, details)
+
+    def _set_aside(self, seeds: Array) -> None:
+        self._search.corpus.set_aside[seeds] = True
 
     def _keep(self, batch: _Batch, generator: str, parents: Array, paired: bool) -> Array:
         hits, tests = self._hits(batch), np.full(len(parents), -1)
@@ -161,8 +172,8 @@ class Judge:
     def _confirm(self, batch: _Batch, rows: Array, overrule: bool) -> bool:
         """Ask the user's original model, whose answers stand. True if it sees all rows as we do.
 
-        Unless it is to `overrule`, a row is dropped if it fails by less than the doubt, or if the
-        original sees it otherwise: its verdict might not replay.
+        Unless it is to `overrule`, a row is dropped if it fails by less than the tie margin, or if
+        the original sees it otherwise: its verdict might not replay.
         """
         search, seeds = self._search, batch.seeds[rows]
         verdicts, ours = search.oracle.confirm(batch.inputs[rows], seeds), self._outcomes(batch)
@@ -178,6 +189,7 @@ class Judge:
             batch.failing[rows] = failed
         else:
             batch.eligible[rows] = agrees
+            self._set_aside(seeds[~agrees & (failed | batch.failing[rows])])
         return bool(agrees.all())
 
     def _store(

@@ -46,8 +46,8 @@ class Kit:
     criteria: Sequence[Criterion]
     oracle_name: str
     evidence: Evidence
-    scale: tuple[Tensor, float]
-    """The oracle's first scores and its doubt, which must not depend on a worker's seeds."""
+    first_scores: Tensor
+    """What is usual for the model must not depend on which seeds a worker has."""
     sieve: Filter | None
 
     @classmethod
@@ -55,15 +55,15 @@ class Kit:
         cls, model: LoadedModel, setting: Setting, oracle_name: str, sieve: Filter | None
     ) -> Self:
         oracle, nothing = setting.oracle, dict[str, Any](expected=None, seeds=None)
-        evidence, scale = replace(oracle.evidence, **nothing), (oracle.first_scores, oracle.doubt)
-        return cls(model, setting.criteria, oracle_name, evidence, scale, sieve)
+        evidence = replace(oracle.evidence, **nothing)
+        return cls(model, setting.criteria, oracle_name, evidence, oracle.ties.first_scores, sieve)
 
     def setting(self, brief: Brief) -> Setting:
         region = brief.region
         inputs = (region.valid if isinstance(region, Rendered) else region).centres
         evidence = replace(self.evidence, expected=brief.expected, seeds=inputs.__getitem__)
         oracle = ORACLES.choose(self.oracle_name).build(evidence)
-        oracle.first_scores, oracle.doubt = self.scale
+        oracle.ties.first_scores = self.first_scores
         return setting_for(self.model, region, oracle, self.criteria)
 
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.suite.reader import Suite
 
@@ -14,6 +15,11 @@ class SeedStates:
     """Each array has an entry for each seed."""
 
     attacked: Array
+    """Whether it has had the minimum of attack, or all of the attacks that the user named."""
+    effort: Array
+    """How much attack it has had in this run; see `core.effort`."""
+    steps: Array
+    """The steps that attacks have taken on it in this run."""
     unfinished: Array
     """Whether its attack has yet to run to its end."""
     blind: Array
@@ -33,7 +39,7 @@ class SeedStates:
     @classmethod
     def of(cls, count: int) -> Self:
         (tried := np.empty(count, object)).fill(())
-        numbers = {"queries": 0, "aims": -1, "reach": -1.0}
+        numbers = {"effort": 0.0, "steps": 0, "queries": 0, "aims": -1, "reach": -1.0}
         others = {"attacked": False, "unfinished": True, "blind": False}
         values = numbers | others | {"reasons": None, "estimates": None}
         return cls(tried=tried, **{name: np.full(count, own) for name, own in values.items()})
@@ -45,21 +51,27 @@ class SeedStates:
         for field in fields(self):
             getattr(self, field.name)[rows] = getattr(other, field.name)
 
+    def add_effort(self, seeds: Array, amounts: Array | float) -> None:
+        np.add.at(self.effort, seeds, amounts)
+        self.attacked[seeds] |= self.effort[seeds] >= effort.MINIMUM
+
     def of_attacks(self) -> dict[str, Any]:
         """As a suite's findings."""
         tried: dict[str, list[int]] = {}
         for row, names in enumerate(self.tried.tolist()):
             for name in names:
                 tried.setdefault(name, []).append(row)
-        lists = {"unattacked": ~self.attacked, "unfinished": self.unfinished, "blind": self.blind}
+        lists = {"unfinished": self.unfinished, "blind": self.blind}
         rows = {key: np.flatnonzero(own).tolist() for key, own in lists.items()}
         return {"queries": self.queries.tolist(), "attacks": tried, **rows}
 
     def restore(self, suite: Suite) -> None:
         found, rows = suite.findings, np.arange(len(self.reach))
+        self.attacked[: len(suite.seeds)] = True
+        self.attacked[sorted(effort.unattacked_rows(found, len(suite.seeds)))] = False
+        self.effort[self.attacked] = effort.MINIMUM
         if "unfinished" in found:
             self.queries[:] = found["queries"]
-            self.attacked[:] = ~np.isin(rows, found["unattacked"])
             self.unfinished[:], self.blind[:] = (
                 np.isin(rows, found[k]) for k in ("unfinished", "blind")
             )

@@ -7,6 +7,7 @@ the end, the seeds that ran out of it get another turn.
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -33,28 +34,56 @@ WORTH_A_TURN = 0.05
 
 
 class SharingCampaign(Campaign):
-    def _in_parts(self, stage: Stage, seeds: Array, most: int | None, watch: Watcher) -> str:
-        """A part has at `most` so many seeds. The limit on steps is for each part."""
+    def _first_round(self, stage: Stage, most: int | None, watch: Watcher) -> None:
+        """Give every seed the minimum of attack before anything else is done."""
+        budget, seeds = self._search.budget, self._unattacked_seeds()
+
+        def watch_seeds(*state: Any) -> None:
+            left = len(np.intersect1d(seeds, self._unattacked_seeds()))
+            budget.seeds_attacked = len(seeds) - left, len(seeds)
+            watch(*state)
+
+        try:
+            with self._time_for_first_round():
+                watch_seeds(budget, self._ledgers, self._judge.failures)
+                self._in_parts(stage, seeds, most, watch_seeds, share_time=False)
+        finally:
+            budget.seeds_attacked = None
+        self._save(now=True)
+
+    def _time_for_first_round(self) -> AbstractContextManager[None]:
+        return self._search.budget.first_round()
+
+    def _in_parts(
+        self, stage: Stage, seeds: Array, most: int | None, watch: Watcher, share_time: bool = True
+    ) -> str:
+        """Run a stage on parts of at `most` so many seeds, and return why it stopped.
+
+        Unless they are to `share_time`, each part may take all of the time that is left.
+        """
         budget, reasons = self._search.budget, {"complete"}
         while len(seeds):
             count = math.ceil(len(seeds) / (most or len(seeds)))
             if self.crew is None:
-                outcomes = self._one_by_one(stage, deque(np.array_split(seeds, count)), watch)
+                parts = deque(np.array_split(seeds, count))
+                outcomes = self._one_by_one(stage, parts, watch, share_time)
             else:
                 each = np.clip(len(seeds) // (AMPLE * self.crew.size), FEWEST_PARTS, MOST_PARTS)
                 count = min(max(count, int(each) * self.crew.size), len(seeds))
                 parts = deque(np.array_split(seeds, count))
-                outcomes = self._on_workers(stage, parts, watch)
+                outcomes = self._on_workers(stage, parts, watch, share_time)
             reasons = {*reasons - {"budget"}, *(reason for reason, _ in outcomes)}
             seeds = np.concatenate([seeds[:0], *(own for why, own in outcomes if why == "budget")])
             if count == 1 or budget.remaining <= WORTH_A_TURN * budget.seconds:
                 break
         return min(reasons, key=ENDS.index)
 
-    def _one_by_one(self, stage: Stage, parts: deque[Array], watch: Watcher) -> list[Outcome]:
+    def _one_by_one(
+        self, stage: Stage, parts: deque[Array], watch: Watcher, share_time: bool
+    ) -> list[Outcome]:
         budget, seconds, outcomes = self._search.budget, self._search.budget.seconds, []
         while parts:
-            if len(parts) > 1:
+            if share_time and len(parts) > 1:
                 budget.seconds = budget.elapsed + budget.remaining / len(parts)
             try:
                 outcomes.append(stage(self, parts.popleft(), watch))
@@ -64,7 +93,9 @@ class SharingCampaign(Campaign):
             heap.trim()
         return outcomes
 
-    def _on_workers(self, stage: Stage, parts: deque[Array], watch: Watcher) -> list[Outcome]:
+    def _on_workers(
+        self, stage: Stage, parts: deque[Array], watch: Watcher, share_time: bool
+    ) -> list[Outcome]:
         assert self.crew is not None
         crew, budget, outcomes = self.crew, self._search.budget, list[Outcome]()
         steps, running = budget.max_steps, dict[object, Array]()
@@ -72,7 +103,7 @@ class SharingCampaign(Campaign):
         def hand_out() -> None:
             size = crew.size
             while parts and crew.busy < size and not budget.expired:
-                turns = math.ceil((len(parts) + crew.busy) / size)
+                turns = math.ceil((len(parts) + crew.busy) / size) if share_time else 1
                 running[tag := object()] = seeds = parts.popleft()
                 order = type(self), stage, self._brief(seeds), budget.remaining / turns, steps
                 crew.submit(tag, _work, *order)

@@ -22,7 +22,7 @@ def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Ten
         assert trace.scores is not None
         answers = search.model.task.answers(trace.scores.numpy())
         same = oracle.outcomes(answers, seeds) == outcomes
-        kept = (oracle.margin(trace, seeds) > 2 * oracle.doubt) & torch.from_numpy(same)
+        kept = oracle.fails_clearly(oracle.margin(trace, seeds), seeds) & torch.from_numpy(same)
         best[kept] = candidates[kept]
         return kept
 

@@ -11,6 +11,7 @@ import torch
 from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
 from deepwitness.core.task import Regression
+from deepwitness.core.tolerances import MARGIN, score_sizes
 from deepwitness.core.trace import Trace
 from deepwitness.data.dataset import Dataset
 from deepwitness.models.loaded import LoadedModel
@@ -59,8 +60,9 @@ def answers_of(model: LoadedModel, trace: Trace) -> Array:
     answers = model.task.answers(trace.scores.numpy())
     if isinstance(model.task, Regression):
         return answers
-    second, first = np.partition(trace.scores.numpy(), -2)[:, -2:].T
-    close = first - second <= 10 * model.task.doubt(trace.scores) + 2 * model.difference
+    scores = trace.scores.numpy()
+    second, first = np.partition(scores, -2)[:, -2:].T
+    close = first <= second + 10 * MARGIN * score_sizes(scores) + 2 * model.difference
     if model.link == "sigmoid" and model.outputs > 1:  # Several may round to 0, or to 1.
         close |= (second > 5) | (first < -5)
     if len(rows := np.flatnonzero(close)):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.campaign.attacking import AttackCampaign, Plan
-from deepwitness.campaign.base import Watcher
+from deepwitness.campaign.base import Campaign, Watcher
 from deepwitness.campaign.sharing import Outcome, Stage
 from deepwitness.core.arrays import Array
 from deepwitness.core.region import Ball
@@ -41,7 +41,6 @@ class VerifyCampaign(AttackCampaign):
         self._conduct(partial(self._over, np.True_, stage, watch))
 
     def _over(self, wanted: Any, stage: Stage, watch: Watcher) -> str:
-        self._states.attacked[:] = True
         self._start_clock()
         return self._in_parts(
             stage, np.flatnonzero(wanted & self._search.corpus.judged), None, watch
@@ -50,7 +49,8 @@ class VerifyCampaign(AttackCampaign):
     def _findings(self) -> dict[str, Any]:
         reasons = self._states.reasons[np.isinf(self._judge.nearest)]
         estimates = {str(seed): own for seed, own in enumerate(self._states.estimates) if own}
-        return {"reasons": dict(Counter(filter(None, reasons))), "radius": estimates}
+        own = {"reasons": dict(Counter(filter(None, reasons))), "radius": estimates}
+        return Campaign._findings(self) | own
 
     def _launch(self, texts: Sequence[str], seeds: Array, watch: Watcher) -> None:
         for text in texts:
@@ -144,7 +144,7 @@ class VerifyCampaign(AttackCampaign):
                 if budget.stop_reason:
                     return budget.stop_reason
                 own = np.full(len(ladder.points), seed)
-                wrong = search.failure_margins(ladder.points, own) > search.oracle.doubt
+                wrong = search.failure_margins(ladder.points, own) > search.oracle.tie_margins(own)
                 failing = ladder.points[np.flatnonzero(wrong)]
                 if len(failing):
                     nearest = failing[np.argsort(region.distance(failing, own[: len(failing)]))[:4]]

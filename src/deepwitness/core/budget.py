@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 
@@ -41,8 +43,12 @@ class Budget:
         self._most_work = most_work
         self.seconds = math.inf if seconds is None else seconds
         self.max_steps = max_steps
+        self.is_default = False
+        """Whether the user gave no limit, so that `seconds` is our own choice."""
         self.steps = 0
         self.work = 0.0
+        self.seeds_attacked: tuple[int, int] | None = None
+        """During the first round of attack: how many seeds it has finished, and of how many."""
         self._start = time.perf_counter()
 
     @classmethod
@@ -58,6 +64,18 @@ class Budget:
         """For a job's next stage, whose methods share out only their own work."""
         self.seconds, self.steps, self.work = seconds, 0, 0.0
         self.restart()
+
+    @contextmanager
+    def first_round(self) -> Iterator[None]:
+        """Suspend a default time limit, so that the first round of attack reaches every seed."""
+        if not self.is_default:
+            yield
+            return
+        remaining, self.seconds = self.remaining, math.inf
+        try:
+            yield
+        finally:
+            self.seconds = self.elapsed + remaining
 
     @property
     def elapsed(self) -> float:

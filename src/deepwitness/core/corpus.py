@@ -12,7 +12,7 @@ class Corpus:
 
     def __init__(self, expected: Array, judged: Array, keeps_points: bool = True) -> None:
         self.expected = expected
-        """Each seed's label; in a regression, the model's own outputs for it."""
+        """Each seed's label; without labels, the model's own answer for it."""
         self.judged = judged
         """Whether tests near each seed can fail: not if they are held to a label that it lacks."""
         self.seed_of = np.zeros(0, dtype=np.int64)
@@ -21,6 +21,9 @@ class Corpus:
         """For each seed, its index among the tests."""
         self.failures: set[tuple[int, int]] = set()
         """The (seed, outcome) pairs that a stored failure shows."""
+        self.set_aside = np.zeros(len(expected), dtype=bool)
+        """For each seed, whether an input near it could be neither passed nor stored as a failure:
+        it failed only by a near tie or only in one runtime, or its outputs were not finite."""
         self._points: list[Tensor] = []
         self._keeps_points = keeps_points
 

@@ -83,13 +83,20 @@ class Search(Setting):
         self.budget.spend(self.model.cost().of(len(points)))
         return self.model.run(points)
 
+    def margins_of(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
+        """Return the oracle's margins, and set aside the seeds whose outputs were not finite."""
+        assert trace.scores is not None
+        if not self.oracle.judges_nan:
+            usable = self.model.task.usable(trace.scores.detach().numpy())
+            self.corpus.set_aside[seeds[~usable]] = True
+        return self.oracle.margin(trace, seeds, targets)
+
     def failure_margins(self, points: Tensor, seeds: Array) -> Array:
         """The oracle's, for any number of points."""
-        size = self.model.batch_size
-        parts = [
-            self.oracle.margin(self.run(points[start : start + size]), seeds[start : start + size])
-            for start in range(0, len(seeds), size)
-        ]
+        parts = []
+        for start in range(0, len(seeds), self.model.batch_size):
+            batch = slice(start, start + self.model.batch_size)
+            parts.append(self.margins_of(self.run(points[batch]), seeds[batch]))
         return torch.cat(parts).double().nan_to_num(-1e300, 1e300, -1e300).numpy()
 
     def random(self, *shape: int) -> Tensor:
@@ -108,7 +115,8 @@ class Proposal:
     points: Tensor
     parents: Array
     """For each point, the stored test that it was made from, and whose seed it shares."""
-    seeks_failures: bool = False
+    effort: Array | float = 0.0
+    """How much search for a failure lies behind each point; see `core.effort`."""
     paired: bool = False
     """Whether rows `2i` and `2i + 1` are meant to cover a requirement together."""
     final: bool = False

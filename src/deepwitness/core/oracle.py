@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.features import Features
 from deepwitness.core.model import Model
 from deepwitness.core.task import kinds
+from deepwitness.core.ties import TieMargins
 from deepwitness.core.trace import Trace
 from deepwitness.core.user_function import UserFunction
-
-NOISE_FACTOR = 2
-"""A failure of a random model must lead by this many times the largest difference between runs."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Evidence:
 
     model: Model
     expected: Array
-    """Each seed's label; in a regression, the model's own outputs for it."""
+    """Each seed's label; without labels, the model's own answer for it."""
     seeds: Callable[[Array], Tensor]
     """The inputs of these seeds."""
     valid_range: tuple[Array, Array]
@@ -57,15 +56,27 @@ class Oracle:
     """Whether the margin has a gradient, where the model has one."""
     has_targets = True
     """Whether the margin can aim at one outcome."""
+    has_ties = True
+    """Whether a margin near zero is a matter of rounding, and so decides nothing."""
     against: Sequence[Model] = ()
     runs = 1
     """Of a model, to confirm one input."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.model, self.task = evidence, evidence.model, evidence.model.task
-        self.first_scores = self._first_scores(self.model)
-        self.doubt = self.doubt_of(self.model)
-        """A margin within this of zero could flip in another runtime or batch."""
+        self.ties = TieMargins(self.model, evidence.seeds, len(evidence.expected))
+
+    def tie_margins(self, seeds: Array) -> Array:
+        """Return for each seed the margin within which a verdict near it could flip."""
+        return self.ties(seeds) if self.has_ties else np.zeros(len(seeds))
+
+    def fails_clearly(self, margins: Tensor | Array, seeds: Array) -> Tensor:
+        """Return where a search may stop: at twice the tie margin, so that the judge agrees."""
+        return torch.as_tensor(margins) > 2 * torch.from_numpy(self.tie_margins(seeds))
+
+    def may_fail(self, margins: Array, answers: Array, seeds: Array) -> Array:
+        """Return which inputs fail as they were just run, however narrowly."""
+        return (margins >= 0) & self.has_ties
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         """A value per input that is positive when it fails; with `targets`, with that outcome."""
@@ -81,7 +92,7 @@ class Oracle:
         if (unsure := failed & ~stored.failed).any():
             rows = np.flatnonzero(unsure)
             margin = self.margin(self.model.run(inputs[rows]), seeds[rows])
-            failed[rows] = (margin.abs() > self.doubt).numpy()
+            failed[rows] = margin.abs().numpy() > self.tie_margins(seeds[rows])
         return failed
 
     def outcomes(self, answers: Array, seeds: Array) -> Array:
@@ -90,11 +101,3 @@ class Oracle:
     def statement(self) -> str:
         """Completes "A test fails if ..."."""
         raise NotImplementedError
-
-    def _first_scores(self, model: Model) -> Tensor:
-        first = np.arange(min(len(self.evidence.expected), self.model.batch_size))
-        return model.scores(self.evidence.seeds(first))
-
-    def doubt_of(self, model: Model) -> float:
-        scores = self.first_scores if model is self.model else self._first_scores(model)
-        return max(model.task.doubt(scores), NOISE_FACTOR * model.noise)

@@ -70,7 +70,10 @@ class _Run(Result):
     """`complete`, `budget`, `max-steps`, `queries`, `until`, `exhausted`, `interrupted`, `error`
     or `unfinished`."""
     passed: bool
+    """Whether every gate is met, so that none is missed and none undecided."""
     missed_gates: list[str]
+    undecided_gates: list[str] = field(default_factory=list)
+    """The gates that unfinished work leaves open, each with the reason."""
     notes: list[str]
     suite: Path
     """The folder."""
@@ -118,6 +121,9 @@ class TestResult(_Run):
     """The composed ones that `homrs` has chosen."""
     robust_seeds: list[int] = field(default_factory=list)
     """Rows of the data that are proved robust within the radius of `until`, or else the run's."""
+    unattacked: int = 0
+    unknown: int = 0
+    """Both count seeds, as in `AttackResult`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,14 +150,18 @@ class Universal:
 @dataclass(frozen=True, kw_only=True)
 class AttackResult(_Run):
     correct: int
-    """Without labels, and in a regression, the model's own answers serve: then it is all."""
+    """Without labels, the model's own answers serve: then it is all."""
     robust: int
-    """Correct and unbroken. The true number can only be lower, and no lower than `proved`."""
+    """Correct, unbroken and not `unknown`. The truth lies from `proved` to `robust + unknown`."""
     interval: list[float]
-    """A 95 % interval for the robust share of inputs like these, from 0 to 1."""
+    """A 95 % interval for the robust share of inputs like these, from 0 to 1. Its lower end takes
+    all unattacked and unknown inputs to be broken, and its upper end none."""
     proved: int
     unattacked: int
-    """Those of the robust that no attack could try."""
+    """Those of the robust that have not had the minimum of attack."""
+    unknown: int = 0
+    """Correct and unbroken, but an input near it failed only by a near tie, or had outputs that
+    were not finite."""
     radius: float
     target: str | None
     curve: list[list[float]]
@@ -173,6 +183,8 @@ class ClassTally:
     correct: int
     robust: int
     proved: int
+    unattacked: int = 0
+    unknown: int = 0
     becomes: str | None
     """The wrong label that most of them have, or were driven to."""
 
@@ -205,6 +217,7 @@ class AuditResult(_Run):
     interval: list[float]
     proved: int
     unattacked: int
+    unknown: int = 0
     radius: float
     curve: list[list[float]]
     """A radius, how many inputs have no stored failure within it, and how many are proved."""

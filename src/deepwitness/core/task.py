@@ -14,7 +14,9 @@ from torch.nn import functional
 
 from deepwitness.core.answers import NO_LABEL
 from deepwitness.core.arrays import Array
-from deepwitness.core.tolerances import MARGIN, score_scale
+from deepwitness.core.tolerances import MARGIN, lower_median, rounding_error
+
+LOWEST_SCORE = -1e30
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,36 @@ class Classification:
         # A model that gives only labels has scores for just those that it has given so far.
         missing = max(int(expected.max(initial=0)) + 1 - scores.shape[1], 0)
         scores = functional.pad(scores, (0, missing)) if missing else scores
-        return scores, torch.from_numpy(expected)
+        # Differences of scores must stay finite where a class is masked with -infinity.
+        return scores.clamp(min=LOWEST_SCORE), torch.from_numpy(expected)
 
-    def doubt(self, scores: Array | Tensor) -> float:
-        """A lead within this could flip in another runtime or batch."""
-        return MARGIN * max(score_scale(scores), 0.01)
+    def usable(self, scores: Array) -> Array:
+        """Return whether each row of scores has an answer. A masked class may score -infinity."""
+        return np.asarray(np.isfinite(scores.max(1)))
+
+    def tie_margins(self, scores: Array, others: Array | None = None) -> Array:
+        """Return for each row the lead below which another runtime or batch could flip its label.
+
+        Rounding has two parts: that of the leading score itself, and that of the terms which were
+        summed to make it. The terms are taken to be as large as the row's lead, since a constant
+        that is added to all scores does not show in it. A row that happens to lie near a boundary
+        has a small lead whatever its terms are, so it gets the usual lead of the `others` (by
+        default, of these rows), up to a hundred times its own.
+        """
+        best, lead = _best_and_lead(scores)
+        usual = lower_median(lead if others is None else _best_and_lead(others)[1])
+        # The lead over a masked class is huge, and says nothing of the terms.
+        own_terms = np.minimum(lead, np.abs(best))
+        usual_terms = np.where(lead > 0, np.minimum(usual, 100 * lead), usual)
+        return np.asarray(rounding_error(best) + MARGIN / 2 * np.maximum(own_terms, usual_terms))
+
+
+def _best_and_lead(scores: Array) -> tuple[Array, Array]:
+    """Return each row's highest score and its lead over the next, or 0 where that is not finite."""
+    ranked = np.sort(scores.astype(np.float64), axis=1)[:, -2:]
+    with np.errstate(invalid="ignore"):
+        best, lead = ranked[:, -1], ranked[:, -1] - ranked[:, 0]
+    return np.where(np.isfinite(best), best, 0), np.where(np.isfinite(lead), lead, 0)
 
 
 @dataclass(frozen=True)
@@ -71,12 +98,16 @@ class Regression:
         excess = self._excess(scores, expected) - functional.pad(allowance, (1, 0))
         return excess, torch.zeros(len(scores), dtype=torch.int64)
 
-    def doubt(self, scores: Array | Tensor) -> float:
-        return MARGIN * self.tolerance
+    def usable(self, scores: Array) -> Array:
+        return np.asarray(np.isfinite(scores).all(1))
+
+    def tie_margins(self, scores: Array, others: Array | None = None) -> Array:
+        """The outputs' own rounding is in their `allowance`."""
+        return np.full(len(scores), MARGIN * self.tolerance)
 
     def allowance(self, outputs: Array) -> Array:
         """For each output, a few of float32's steps. One large output says nothing of another."""
-        return np.asarray(5e-7 * np.abs(outputs))
+        return rounding_error(outputs)
 
     def _excess(self, scores: Tensor, expected: Array) -> Tensor:
         change = scores.double() - torch.from_numpy(expected)

@@ -14,13 +14,32 @@ def neuron_margin(magnitude: float) -> float:
     return MARGIN * max(1.0, magnitude / 10)
 
 
+def score_sizes(scores: Array | Tensor) -> Array:
+    """Return the size of each row's two leading scores. Masked classes do not count."""
+    leading = np.sort(np.asarray(scores), axis=1)[:, -2:]
+    return np.asarray(np.abs(np.nan_to_num(leading, neginf=0)).max(1))
+
+
 def score_scale(scores: Array | Tensor) -> float:
-    """The usual size of the two leading scores. A masked class's huge one says nothing of it."""
-    return float(np.abs(np.sort(np.asarray(scores), axis=1)[:, -2:]).max(1).mean())
+    """Return the usual size of the leading scores, which a few huge rows do not change."""
+    return lower_median(score_sizes(scores))
+
+
+def lower_median(values: Array) -> float:
+    return float(np.quantile(values, 0.5, method="lower"))
+
+
+def rounding_error(values: Array) -> Array:
+    """Return a few of float32's steps at each value."""
+    return np.asarray(5e-7 * np.abs(values))
 
 
 def close(ours: Array, theirs: Array, share: float) -> bool:
-    """Whether two batches of scores agree, to a share of each score and of their usual size."""
-    return ours.shape == theirs.shape and np.allclose(
-        ours, theirs, rtol=share, atol=share * score_scale(theirs) + 1e-6
-    )
+    """Return whether two batches of scores agree, to a share of each score and of its row's size.
+
+    A row of small scores may come from large terms that cancel, so it is allowed the usual size.
+    """
+    if ours.shape != theirs.shape:
+        return False
+    sizes = np.maximum(score_sizes(theirs), score_scale(theirs))[:, None]
+    return bool(np.isclose(ours, theirs, rtol=share, atol=share * sizes + 1e-6).all())

@@ -14,10 +14,12 @@ from deepwitness.generators.parts.blind_search import BlindSearch
 from deepwitness.generators.parts.conjunctions import Conjunctions
 from deepwitness.generators.parts.editing import edit_each
 from deepwitness.generators.parts.failure_search import FailureSearch
+from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.on_path import MOST_ROWS, in_a_box, solvable_layers
 from deepwitness.generators.parts.packed import PackedPaths
 from deepwitness.generators.parts.pivots import PivotPairs
 from deepwitness.generators.parts.steps import Steps
+from deepwitness.generators.parts.sweep import relations_of, sweep_unbroken
 from deepwitness.generators.parts.windows import Windows
 from deepwitness.generators.sampling import BlockCorners, RandomCorners
 from deepwitness.graph.fields import receptive_field
@@ -149,7 +151,9 @@ def _concolic(setting: Setting) -> Iterator[Rung]:
 def _failing(setting: Setting) -> Iterator[Rung]:
     if isinstance(setting.region, Edited):
         yield Rung(Steps(edit_each), hope=1000, work=0.1)
-    guided = setting.gradients and setting.oracle.differentiable
+    if relations_of(setting) is not None:
+        yield Rung(Steps(sweep_unbroken), hope=10, work=0.1)
+    guided = is_guided(setting)
     if guided and setting.oracle.against:
         yield Rung(Steps(Explorer(rounds=4).loop), hope=10, work=0.1)
     if guided:

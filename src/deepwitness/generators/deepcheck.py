@@ -100,7 +100,8 @@ class _View:
             percents = 100 * coefficients / coefficients.abs().max().clamp(min=1e-30)
             shown[str(seed)] = percents.round().int().tolist()
         order = importance.argsort(descending=True, stable=True)
-        gaps = (scores[0, passing] - rivals.values).detach() + 3 * search.oracle.doubt
+        beyond_ties = 3 * search.oracle.tie_margins(seeds).item()
+        gaps = (scores[0, passing] - rivals.values).detach() + beyond_ties
         return cls(
             seed, flat, box, gaps.float(), torch.stack(slopes), order[box.width.ravel()[order] > 0]
         )
@@ -113,7 +114,7 @@ class _View:
         points = self.point.repeat(len(pixels), 1).scatter(1, pixels, values)
         seeds = np.full(len(pixels), self.seed)
         points = search.region.project(points.view(-1, *self.box.lower.shape[1:]), seeds)
-        return Proposal(NAME, points, search.corpus.seed_tests[seeds], seeks_failures=True)
+        return Proposal(NAME, points, search.corpus.seed_tests[seeds], effort=1)
 
 
 def _crossings(search: Search, view: _View) -> Iterator[tuple[Tensor, Tensor]]:

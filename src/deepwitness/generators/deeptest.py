@@ -57,7 +57,7 @@ def deeptest(setting: Setting, *, tries: int = 10) -> Generator:
             )
             amounts = transformer.compose(before, transformer.draw(search, kinds))
             points = transformer.points(search, corpus.seed_of[parents], amounts)
-            yield (proposal := Proposal(NAME, points, parents, seeks_failures=True))
+            yield (proposal := Proposal(NAME, points, parents, effort=1))
             for lane, test, pair, own in zip(
                 lanes, proposal.kept, kinds.tolist(), amounts, strict=True
             ):

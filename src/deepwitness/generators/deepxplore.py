@@ -13,6 +13,7 @@ from deepwitness.core.registry import require_parameter
 from deepwitness.core.trace import Trace
 from deepwitness.generators import GENERATORS
 from deepwitness.generators.parts.ascent import BACKWARD, gradient_of, nudge, still_running
+from deepwitness.generators.parts.guidance import count_gradient_step, run_guided
 from deepwitness.generators.parts.steps import Steps, seed_turns
 from deepwitness.generators.parts.targets import Targets, open_ledgers
 from deepwitness.oracles.differential import scores_beside
@@ -65,16 +66,21 @@ class Explorer:
 
     def loop(self, search: Search) -> Iterator[Proposal]:
         for seeds, _ in seed_turns(search, min(search.model.batch_size, MOST_ROWS), self._rounds):
-            ledgers = open_ledgers(search) if self._weights[1] else []
-            targets = Targets.draw(search, ledgers, search.corpus.seed_tests[seeds])
-            yield Proposal(
-                NAME, self._ascend(search, targets), targets.parents, seeks_failures=True
-            )
+            yield self.attempt(search, seeds)
 
-    def _ascend(self, search: Search, targets: Targets) -> Tensor:
+    def attempt(self, search: Search, seeds: Array, starts: Tensor | None = None) -> Proposal:
+        """Try once to part the models near each seed, from the seed or from another start."""
+        ledgers = open_ledgers(search) if self._weights[1] else []
+        targets = Targets.draw(search, ledgers, search.corpus.seed_tests[seeds])
+        points = search.corpus.points(targets.parents) if starts is None else starts.clone()
+        effort = np.zeros(len(targets.parents))
+        points = self._ascend(search, targets, points, effort)
+        return Proposal(NAME, points, targets.parents, effort)
+
+    def _ascend(self, search: Search, targets: Targets, points: Tensor, effort: Array) -> Tensor:
         """Models that are alike leave the label in the same step. Such a step is then halved."""
         seeds, oracle = search.corpus.seed_of[targets.parents], search.oracle
-        boxes, points = search.region.box(seeds), search.corpus.points(targets.parents)
+        boxes = search.region.box(seeds)
         before, beyond, result = points.clone(), points.clone(), points.clone()
         crossed, rows = torch.zeros(len(seeds), dtype=torch.bool), np.arange(len(seeds))
         chosen = torch.from_numpy(search.rng.integers(len(oracle.against) + 1, size=len(seeds)))
@@ -86,13 +92,16 @@ class Explorer:
             box, gradient = boxes[rows], torch.zeros_like(points)
             result[rows] = current = box.project(points[rows] + dither[rows])
             with torch.enable_grad():
-                trace = search.model.run_for_gradients(current.requires_grad_())
+                trace = run_guided(search, current.requires_grad_())
                 assert trace.scores is not None
                 labels = trace.scores.argmax(1) if labels is None else labels
-                done = (oracle.margin(trace, seeds[rows]) > 2 * oracle.doubt).numpy()
+                margins = search.margins_of(trace, seeds[rows])
+                done = oracle.fails_clearly(margins, seeds[rows]).numpy()
                 gain, left = self._parting(search, trace, labels[rows], chosen[rows], seeds[rows])
-                gain = gain - self._weights[1] * targets.shortfall(trace, rows)
+                if self._weights[1]:
+                    gain = gain - self._weights[1] * targets.shortfall(trace, rows)
                 gradient[rows] = gradient_of(gain, current)
+            count_gradient_step(effort, rows, gradient[rows])
             passes = BACKWARD * (1 + len(oracle.against))
             search.budget.spend(passes * search.model.cost().of(len(rows)))
             if done.all() or search.budget.expired:
@@ -109,7 +118,10 @@ class Explorer:
     def _parting(
         self, search: Search, trace: Trace, labels: Tensor, chosen: Tensor, seeds: Array
     ) -> tuple[Tensor, Tensor]:
-        """The objective's first term, and whether the model under test has left the label."""
+        """Return the objective's first term, and whether the models have on balance left the label.
+
+        Where their leads add up to zero, some have left it and some have not.
+        """
         assert trace.scores is not None
         if search.model.task.tolerance is not None:
             return search.oracle.margin(trace, seeds), torch.zeros(len(seeds), dtype=torch.bool)
@@ -118,7 +130,7 @@ class Explorer:
         alike = [s if s.shape == trace.scores.shape else trace.scores for s in others]
         leads = torch.stack([lead(scores, labels) for scores in (trace.scores, *alike)], dim=1)
         own = leads.gather(1, chosen[:, None])[:, 0]
-        return (leads.sum(1) - own) / len(alike) - self._weights[0] * own, leads[:, 0] < 0
+        return (leads.sum(1) - own) / len(alike) - self._weights[0] * own, leads.sum(1) < 0
 
 
 def _constrainer(search: Search, constraint: str, like: Tensor) -> Callable[[Tensor], Tensor]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.core.effort import PER_GRADIENT_STEP
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.registry import require_parameter
 from deepwitness.generators import GENERATORS
@@ -72,7 +73,7 @@ def dlfuzz(
                 if search.budget.expired:
                     break
             proposal = Proposal(
-                NAME, torch.cat(made), np.tile(parents, len(made)), seeks_failures=True
+                NAME, torch.cat(made), np.tile(parents, len(made)), effort=PER_GRADIENT_STEP
             )
             yield proposal
             waiting.extend(proposal.kept[proposal.kept >= 0].tolist())

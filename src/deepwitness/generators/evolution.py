@@ -36,8 +36,9 @@ def evolution(
             box, rows = search.region.box(seeds), np.arange(len(seeds))
             members = search.region.sample(seeds, search.rng)
             margins = search.failure_margins(members, seeds)
+            tries = 1
             for _ in range(generations * (1 + turn)):
-                broken = margins.reshape(groups, -1).max(1) > 2 * search.oracle.doubt
+                broken = search.oracle.fails_clearly(margins, seeds).view(groups, -1).any(1)
                 if broken.all() or search.budget.expired:
                     break
                 # Three others of the same population, all different.
@@ -49,8 +50,9 @@ def evolution(
                 ] = True
                 trials = box.project(torch.where(crossed, base + scale * (plus - minus), members))
                 found = search.failure_margins(trials, seeds)
+                tries += 1
                 better = np.flatnonzero(found >= margins)
                 members[better], margins[better] = trials[better], found[better]
-            yield Proposal(NAME, members, search.corpus.seed_tests[seeds], seeks_failures=True)
+            yield Proposal(NAME, members, search.corpus.seed_tests[seeds], effort=tries)
 
     return Steps(loop)

@@ -37,7 +37,7 @@ class Fuzzer:
         energy = (LEAST_ENERGY * 2 * fruit[chosen]).clip(LEAST_ENERGY, MOST_ENERGY).astype(np.int64)
         parents = chosen.repeat(energy)[:size]
         self._turns[np.unique(parents)] += 1
-        self._last = Proposal(NAME, _mutants(search, parents), parents, seeks_failures=True)
+        self._last = Proposal(NAME, _mutants(search, parents), parents, effort=1)
         return self._last
 
 

@@ -43,7 +43,7 @@ def homrs(
         def applied(own: Tensor, seeds: Array) -> Proposal:
             amounts, seeds = own.repeat_interleave(len(seeds), dim=0), np.tile(seeds, len(own))
             points = transformer.points(search, seeds, amounts)
-            return Proposal(NAME, points, corpus.seed_tests[seeds], seeks_failures=True)
+            return Proposal(NAME, points, corpus.seed_tests[seeds], effort=1)
 
         def fitness(candidates: Tensor) -> Array:
             return np.array(
@@ -94,7 +94,7 @@ def _fitness(search: Search, tests: Proposal, sample: Array, original: Tensor) -
         if search.budget.expired:
             break
         trace = search.run(points)
-        killed |= (search.oracle.margin(trace, sample) > search.oracle.doubt).numpy()
+        killed |= search.oracle.margin(trace, sample).numpy() > search.oracle.tie_margins(sample)
         changed += float((_signs(trace) != original).sum())
         for ledger in ledgers:
             ledger.claim(trace, rows, rows)

@@ -37,10 +37,11 @@ def mcts(setting: Setting, *, features: int = 36, iterations: int = 12) -> Gener
 
     def loop(search: Search) -> Iterator[Proposal]:
         for seeds, turn in seed_turns(search, 1):
-            points = _play(
+            points, playouts = _play(
                 search, seeds, _partition(search, seeds, features), iterations * (1 + turn)
             )
-            yield Proposal(NAME, points, search.corpus.seed_tests[seeds].repeat(len(points)), True)
+            parents = search.corpus.seed_tests[seeds].repeat(len(points))
+            yield Proposal(NAME, points, parents, effort=playouts / len(points))
 
     return Steps(loop)
 
@@ -58,11 +59,12 @@ def _partition(search: Search, seeds: Array, count: int) -> Tensor:
     return places * min(count, int(free.sum())) // max(int(free.sum()), 1)
 
 
-def _play(search: Search, seeds: Array, partition: Tensor, iterations: int) -> Tensor:
-    """The best playout of each iteration."""
+def _play(search: Search, seeds: Array, partition: Tensor, iterations: int) -> tuple[Tensor, int]:
+    """Return the best playout of each iteration, and how many playouts there were."""
     count, rng, centre = int(partition.max()) + 1, search.rng, search.region.centres[seeds]
     root, found = _Node(np.zeros(count, dtype=np.int64)), []
     leader, low, high = root.moves, math.inf, -math.inf
+    playouts = 0
     for _ in range(iterations):
         path = [root]
         while path[-1].children:
@@ -86,6 +88,7 @@ def _play(search: Search, seeds: Array, partition: Tensor, iterations: int) -> T
             torch.where(sides == 0, centre, torch.where(sides > 0, box.upper, box.lower))
         )
         margins = search.failure_margins(points, seeds.repeat(len(nodes)))
+        playouts += len(points)
         for node, margin in zip(leaf.children, margins.tolist(), strict=False):
             node.best, node.visits = margin, 1
         for node in path:
@@ -94,9 +97,9 @@ def _play(search: Search, seeds: Array, partition: Tensor, iterations: int) -> T
             leader, high = moves[margins.argmax()], margins.max()
         low = min(low, margins.min())
         found.append(points[margins.argmax()])
-        if high > 2 * search.oracle.doubt or search.budget.expired:
+        if search.oracle.fails_clearly(np.array([high]), seeds) or search.budget.expired:
             break
-    return torch.stack(found)
+    return torch.stack(found), playouts
 
 
 def _select(node: _Node, low: float, high: float) -> _Node:

@@ -31,7 +31,9 @@ class RandomCorners:
             return None
         region, rng = search.region, search.rng
         points = region.box(seeds).uniform(rng) if self._uniform else region.sample(seeds, rng)
-        return Proposal("random", points, search.corpus.seed_tests[seeds], not search.criteria)
+        # Where there is coverage to close, these points are no search for failures.
+        effort = 0 if search.criteria else 1
+        return Proposal("random", points, search.corpus.seed_tests[seeds], effort)
 
 
 class BlockCorners:

@@ -62,9 +62,9 @@ def tensorfuzz(
             distances = torch.cdist(found, known).amin(1)
             bound = bound or float(distances.median())
             new = _apart(found, (distances > bound).numpy(), bound)
-            failing = (search.oracle.margin(trace, own) > search.oracle.doubt).numpy()
+            failing = search.oracle.margin(trace, own).numpy() > search.oracle.tie_margins(own)
             shown = new | failing if (new | failing).any() else np.arange(size) == 0
-            yield Proposal(NAME, mutants[shown], search.corpus.seed_tests[own[shown]], True)
+            yield Proposal(NAME, mutants[shown], search.corpus.seed_tests[own[shown]], effort=1)
             new &= ~failing
             kept = np.r_[:first, max(first, len(seeds) + new.sum() - room + first) : len(seeds)]
             seeds = np.concatenate([seeds[kept], own[new]])

@@ -12,7 +12,8 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, Model
 from deepwitness.core.oracle import Evidence, Oracle, Verdicts
-from deepwitness.core.task import Regression
+from deepwitness.core.task import LOWEST_SCORE, Regression
+from deepwitness.core.ties import TieMargins
 from deepwitness.core.trace import Trace
 from deepwitness.oracles import ORACLES
 
@@ -32,18 +33,22 @@ class Differential(Oracle):
             )
         self.against, self._quorum = evidence.against, 1
         """How many of them it takes to overrule the model."""
-        self._weights = [self.doubt / self.doubt_of(other) for other in self.against]
+        seeds = len(evidence.expected)
+        self._their_ties = [TieMargins(other, evidence.seeds, seeds) for other in self.against]
         self.has_targets = not isinstance(self.task, Regression)
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         """For the likeliest objection: how clearly enough others hold it, and the model not."""
         assert trace.scores is not None
         ours, theirs = trace.scores, [scores_beside(other, trace) for other in self.against]
-        margin = self._margin(ours, theirs, targets)
-        lost = torch.stack([~scores.isfinite().all(1) for scores in theirs]).sum(0)
-        return torch.where(lost >= self._quorum, 1 + 3 * self.doubt, margin)
+        margin = self._margin(ours, theirs, seeds, targets)
+        lost = np.sum([~self.task.usable(scores.detach().numpy()) for scores in theirs], axis=0)
+        beyond_ties = torch.from_numpy(1 + 3 * self.tie_margins(seeds))
+        return torch.where(torch.from_numpy(lost >= self._quorum), beyond_ties, margin)
 
-    def _margin(self, ours: Tensor, theirs: list[Tensor], targets: Array | None) -> Tensor:
+    def _margin(
+        self, ours: Tensor, theirs: list[Tensor], seeds: Array, targets: Array | None
+    ) -> Tensor:
         if isinstance(self.task, Regression):
             gaps = torch.stack(theirs) - ours
             allowed = self.task.tolerance + torch.from_numpy(
@@ -54,7 +59,11 @@ class Differential(Oracle):
         own, *others = (
             _leads(functional.pad(s, (0, classes - s.shape[1]))) for s in (ours, *theirs)
         )
-        support = torch.stack([w * leads for w, leads in zip(self._weights, others, strict=True)])
+        # Each model's lead is measured in its own tie margins, whatever the size of its scores.
+        their_ties = np.stack([ties(seeds) for ties in self._their_ties])
+        tiny = np.finfo(np.float32).tiny
+        weights = (self.tie_margins(seeds) + tiny) / (their_ties + tiny)
+        support = torch.stack(others) * torch.from_numpy(weights)[:, :, None]
         margin = torch.minimum(self._enough(support), -own).amax(1)
         if targets is None:
             return margin
@@ -119,10 +128,11 @@ def scores_beside(other: Model, trace: Trace) -> Tensor:
     assert scores is not None
     if gradients or scores.shape != ours.shape:
         return scores
-    return scores + (ours - ours.detach())
+    return scores + (ours - ours.detach()).nan_to_num()
 
 
 def _leads(scores: Tensor) -> Tensor:
     """By how much each class scores above the best other one."""
+    scores = scores.clamp(min=LOWEST_SCORE)
     first, second = scores.topk(2).values.split(1, dim=1)  # type: ignore[no-untyped-call]
     return scores - torch.where(scores >= first, second, first)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from deepwitness.core.answers import NO_LABEL
 from deepwitness.core.arrays import Array
-from deepwitness.core.oracle import Evidence, Oracle, Verdicts
+from deepwitness.core.oracle import Oracle, Verdicts
 from deepwitness.core.trace import Trace
 from deepwitness.oracles import ORACLES
 
@@ -16,11 +16,7 @@ class NotANumber(Oracle):
     """No output is NaN or infinite."""
 
     judges_nan = overrules = True
-    has_targets = False
-
-    def __init__(self, evidence: Evidence) -> None:
-        super().__init__(evidence)
-        self.doubt = 0.0
+    has_targets = has_ties = False
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         """It rises as the scores near an overflow. A last function of the original's own, such as

@@ -13,7 +13,7 @@ from deepwitness.oracles import ORACLES
 
 @ORACLES.register("robustness")
 class Robustness(Oracle):
-    """A test within the radius keeps its seed's label, or its seed's outputs to a tolerance."""
+    """A test within the radius keeps its seed's label, in a regression to within a tolerance."""
 
     keeps_labels = True
 
@@ -25,6 +25,9 @@ class Robustness(Oracle):
             -lead(scores, passing) if targets is None else lead(scores, torch.from_numpy(targets))
         )
 
+    def may_fail(self, margins: Array, answers: Array, seeds: Array) -> Array:
+        return self.task.differs(answers, self.evidence.expected[seeds]) & self.has_ties
+
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
         answers = self.model.original_answers(inputs)
         return Verdicts(self.task.differs(answers, self.evidence.expected[seeds]), answers)
@@ -32,7 +35,7 @@ class Robustness(Oracle):
     def statement(self) -> str:
         if self.task.tolerance is None:
             return "it does not keep its seed's label"
-        return f"an output moves by more than {self.task.tolerance:g}"
+        return f"an output is more than {self.task.tolerance:g} from its seed's label"
 
 
 def lead(scores: Tensor, outcomes: Tensor) -> Tensor:

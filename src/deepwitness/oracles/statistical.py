@@ -31,6 +31,7 @@ class Statistical(Robustness):
     """
 
     overrules = True
+    has_ties = False
 
     def __init__(
         self,
@@ -57,7 +58,7 @@ class Statistical(Robustness):
             )
         self._rate, self._error, self._draws, self._verdicts = rate, error, draws, 0
         self._p_values = _binomial_distribution(draws, rate)
-        self.doubt, self.runs = 0.0, draws
+        self.runs = draws
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
         numbers = self._verdicts + 1 + np.arange(len(inputs), dtype=np.float64)
@@ -98,7 +99,8 @@ class Statistical(Robustness):
                 noisy = (point + self._noise * (high - low) * noise).clamp(low, high)
                 if features := self.evidence.features:
                     noisy = features.snap(noisy, high.expand_as(noisy))
-                    noisy[:, list(features.frozen)] = point[list(features.frozen)]
+                    frozen = list(features.frozen)
+                    noisy.view(len(noisy), -1)[:, frozen] = point.ravel()[frozen]
                 parts.append(self.model.original_answers(noisy))
             answers = np.concatenate(parts)
             wanted = np.repeat(expected[None], self._draws, axis=0)

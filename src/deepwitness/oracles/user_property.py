@@ -21,7 +21,7 @@ class Property(Oracle):
     """
 
     overrules = True
-    differentiable = has_targets = False
+    differentiable = has_targets = has_ties = False
 
     def __init__(self, evidence: Evidence, spares_seeds: bool = False) -> None:
         super().__init__(evidence)
@@ -34,7 +34,7 @@ class Property(Oracle):
                 f"{evidence.holds.name} must take (inputs, outputs), or (inputs, outputs, "
                 "seed_inputs, seed_outputs).\nEach is a NumPy batch."
             )
-        self._holds, self._spares_seeds, self.doubt = evidence.holds, spares_seeds, 0.0
+        self._holds, self._spares_seeds = evidence.holds, spares_seeds
         first = np.arange(min(len(evidence.expected), self.model.batch_size))
         values = np.abs(self._values(evidence.seeds(first), first))
         self._near = MARGIN * float(np.median(values).clip(1e-3, 1e3))

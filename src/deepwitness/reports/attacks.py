@@ -6,9 +6,11 @@ from statistics import median
 import numpy as np
 
 from deepwitness.core.rates import wilson
-from deepwitness.core.results import AttackResult, Break, Universal
+from deepwitness.core.results import AttackResult, AuditResult, Break, ClassTally, Universal
+from deepwitness.core.source_rows import source_row
 from deepwitness.reports import wording
-from deepwitness.reports.summary import robust_seeds, shared_figures
+from deepwitness.reports.seeds import Standing, count_standings
+from deepwitness.reports.summary import shared_figures
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
 
@@ -28,19 +30,18 @@ def summarise_attack(suite: Suite) -> AttackResult:
     )
     breaks = [
         Break(
-            row=rows[seed],
+            row=source_row(suite.data, rows[seed]),
             attack=case.generator,
             distance=case.distance,
             queries=queries[rows[seed]],
         )
         for seed, case in sorted(nearest.items())
     ]
-    proved = robust_seeds(suite)
-    correct = len(seeds) - len(wrong)
-    robust = correct - len(breaks)
-    # A run that was killed has left no record of how far it came.
-    unattacked = set(suite.findings.get("unattacked", rows.values()))
-    unattacked -= {*wrong, *proved, *(own.row for own in breaks)}
+    counts, correct = count_standings(suite), len(seeds) - len(wrong)
+    unattacked, unknown = counts[Standing.UNATTACKED], counts[Standing.UNKNOWN]
+    robust = correct - len(breaks) - unknown
+    lowest = wilson((robust - unattacked) / inputs, inputs)[0]
+    highest = wilson((robust + unknown) / inputs, inputs)[1]
     radii = np.linspace(0, radius, CURVE_STEPS + 1)
     counted = region.get("norm") == "l0" or ("edits" in region and not region["relative"])
     radii = np.unique(radii.round()) if counted else radii
@@ -53,15 +54,16 @@ def summarise_attack(suite: Suite) -> AttackResult:
         radius=radius,
         target=run.settings["target"],
         robust=robust,
-        interval=list(wilson(robust / inputs, inputs)),
-        proved=len(proved),
-        unattacked=len(unattacked),
-        curve=[*curve[:-1], [radius, robust]],
+        interval=[lowest, highest],
+        proved=counts[Standing.PROVED],
+        unattacked=unattacked + counts[Standing.ON_TARGET],
+        unknown=unknown,
+        curve=[*curve[:-1], [radius, robust + unknown]],
         breaks=breaks,
         queries=sum(queries),
         universal=[Universal(**own) for own in suite.findings.get("universal", [])],
         failures=len(suite.failures),
-        misclassified_seeds=wrong,
+        misclassified_seeds=[source_row(suite.data, row) for row in wrong],
         search_seconds=run.search_seconds,
     )
 
@@ -71,17 +73,28 @@ def broken_within(breaks: list[Break], radius: float) -> int:
 
 
 def robustness(result: AttackResult) -> str:
+    """Say how many inputs stood up to the attack. One that was not attacked is not among them."""
     low, high = (100 * end for end in result.interval)
     what = "unbroken" if result.target is None else f"not driven to the target {result.target}"
+    inputs, tested = wording.count(result.inputs, "input"), result.robust - result.unattacked
+    confidence = f"{low:.1f} to {high:.1f} % with 95 % confidence"
+    if not (left := wording.unfinished(result.unattacked, result.unknown)):
+        share = wording.percent(result.robust, result.inputs)
+        return f"{result.robust:,} of {inputs} are correct and {what} ({share}; {confidence})."
     return (
-        f"{result.robust:,} of {wording.count(result.inputs, 'input')} are correct and {what} "
-        f"({wording.percent(result.robust, result.inputs)}; {low:.1f} to {high:.1f} % with 95 % "
-        "confidence)."
+        f"{tested:,} of {inputs} are correct and {what} after the attack, and {left}. "
+        f"That leaves {unbroken_share(result)} ({confidence})."
     )
 
 
+def unbroken_share(tally: AttackResult | ClassTally) -> str:
+    """Return the share that is correct and unbroken, as a range if some have no verdict."""
+    counts = tally.robust - tally.unattacked, tally.robust + tally.unknown
+    return " to ".join(dict.fromkeys(wording.percent(count, tally.inputs) for count in counts))
+
+
 def evidence(result: AttackResult) -> str:
-    """What lies behind the robust ones."""
+    """Say what lies behind the inputs that are correct and unbroken."""
     withstood = result.robust - result.proved - result.unattacked
     parts = {
         "proved": result.proved,
@@ -89,6 +102,18 @@ def evidence(result: AttackResult) -> str:
         "not attacked": result.unattacked,
     }
     return "; ".join(f"{number:,} {words}" for words, number in parts.items() if number) + "."
+
+
+def bar_parts(tally: AttackResult | AuditResult | ClassTally) -> dict[str, int]:
+    """Return the inputs by their state, under the names that the report's bars use."""
+    return {
+        "proved": tally.proved,
+        "withstood": tally.robust - tally.proved - tally.unattacked,
+        "unattacked": tally.unattacked,
+        "unknown": tally.unknown,
+        "broken": tally.correct - tally.robust - tally.unknown,
+        "wrong": tally.inputs - tally.correct,
+    }
 
 
 def by_attack(result: AttackResult) -> list[tuple[str, str, str, str]]:

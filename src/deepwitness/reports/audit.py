@@ -9,7 +9,7 @@ from deepwitness.core.results import AttackResult, AuditResult, Clause, Stage
 from deepwitness.reports import etsi, wording
 from deepwitness.reports.attacks import broken_within, summarise_attack
 from deepwitness.reports.classes import by_class
-from deepwitness.reports.summary import robust_seeds
+from deepwitness.reports.seeds import robust_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Run
 
@@ -58,10 +58,11 @@ def _last_runs(suite: Suite) -> list[Run]:
 def _untested(suite: Suite, attack: AttackResult, clauses: list[Clause]) -> list[str]:
     offers, obstacle = suite.checks["offers"], suite.checks["no_proofs"]
     withstood = attack.robust - attack.proved - attack.unattacked
+    unfinished = wording.unfinished(attack.unattacked, attack.unknown)
     ran = [run.settings["stage"] for run in _last_runs(suite) if run.stop_reason in ENDS[3:]]
     gaps = {
         "The audit was cut short, and did not go through all its stages.": "search" not in ran,
-        f"{wording.count(attack.unattacked, 'input')} could not be attacked.": attack.unattacked,
+        f"{unfinished}.": unfinished,
         f"{withstood:,} withstood the attacks, which proves nothing.": withstood,
         f"No proof was tried: {obstacle}.": obstacle,
         "The model gives no gradients, and attacks without them are weaker.": "gradients"
@@ -88,7 +89,7 @@ class Answer:
 
 
 def answers(suite: Suite, result: AuditResult) -> list[Answer]:
-    undecided = result.robust - result.proved
+    undecided = result.robust + result.unknown - result.proved
     left = f"{wording.count(undecided, 'input')} undecided"
     left = left if undecided else "All inputs decided, within limits"
     return [
@@ -120,30 +121,37 @@ def _set_up(suite: Suite) -> Answer:
 
 
 def _robustness(suite: Suite, result: AuditResult) -> Answer:
-    low, high = (wording.percent(own, result.inputs) for own in (result.proved, result.robust))
-    headline = f"Between {low} and {high}" if result.proved else f"At most {high}"
+    unbroken, withstood = result.robust + result.unknown, result.robust - result.unattacked
+    low, high = (wording.percent(own, result.inputs) for own in (result.proved, unbroken))
+    if result.unattacked:
+        headline = f"Not known: {wording.count(result.unattacked, 'input')} not attacked"
+    elif result.proved == unbroken:
+        headline = high
+    else:
+        headline = f"Between {low} and {high}" if result.proved else f"At most {high}"
     (region,), ends = suite.regions.values(), [100 * end for end in result.interval]
     details = [
         f"That is robust accuracy within {wording.region(region)}.",
-        f"{result.robust:,} of {wording.count(result.inputs, 'input')} are correct and unbroken, "
-        f"and {result.proved:,} proved.",
+        f"{withstood:,} of {wording.count(result.inputs, 'input')} are correct and unbroken after "
+        f"the attacks, and {result.proved:,} proved.",
         f"Of other inputs like these, {ends[0]:.1f} to {ends[1]:.1f} % would be unbroken, with "
         "95 % confidence.",
     ]
-    headline = high if result.proved == result.robust else headline
-    return Answer("Robust", "How robust is the model?", headline, details)
+    if result.unattacked:
+        details.insert(1, f"It is at most {high}. A larger limit attacks the rest.")
+    return Answer("Robust", "How robust is the model?", headline, details, bool(result.unattacked))
 
 
 def _failures(result: AuditResult) -> Answer:
-    broken, wrong = result.correct - result.robust, len(result.misclassified_seeds)
+    unbroken = result.robust + result.unknown
+    broken, wrong = result.correct - unbroken, len(result.misclassified_seeds)
     details = [f"Stored: {wording.count(result.failures, 'failing test')}. Each replays."]
     if not broken:
-        details = ["That does not prove that there is none."] * (result.proved < result.robust)
+        details = ["That does not prove that there is none."] if result.proved < unbroken else []
     details += [f"Wrong already, with no change: {wording.count(wrong, 'input')}."] * bool(wrong)
     for own in result.classes[: len(result.classes) > 1 and bool(broken or wrong)]:
-        details.append(
-            f"Weakest class: {own.label}, with {own.robust:,} of {own.inputs:,} unbroken."
-        )
+        unbroken = own.robust + own.unknown
+        details.append(f"Weakest class: {own.label}, with {unbroken:,} of {own.inputs:,} unbroken.")
     headline = f"{broken:,} of {wording.count(result.correct, 'correct input')} broke"
     headline = headline if broken else "No failure was found"
     return Answer("Failures", "What failed?", headline, details, bool(broken))

@@ -4,16 +4,16 @@ from collections import Counter, defaultdict
 
 from deepwitness.core.answers import Answer, answer_text
 from deepwitness.core.results import ClassTally
-from deepwitness.reports.summary import robust_seeds
+from deepwitness.reports.seeds import Standing, standings
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
 
 
 def by_class(suite: Suite) -> list[ClassTally]:
-    """The weakest first. A seed counts as robust if no failure is stored near it."""
+    """Return a tally for each label, the one with the most wrong and broken inputs first."""
     if suite.task.tolerance is not None or not suite.regions:
         return []
-    names, proved = suite.model.get("classes", []), set(robust_seeds(suite))
+    names, standing = suite.model.get("classes", []), standings(suite)
     nearest = {case.seed: case for case in sorted(suite.failures, key=lambda case: -case.distance)}
     members: dict[Answer, list[Case]] = defaultdict(list)
     for seed in suite.seeds:
@@ -23,14 +23,19 @@ def by_class(suite: Suite) -> list[ClassTally]:
         wrong = [seed for seed in seeds if seed.verdict is Verdict.MISCLASSIFIED]
         broken = [nearest[seed.id] for seed in seeds if seed.id in nearest]
         others = Counter(case.observed for case in wrong + broken if case.observed != label)
+        counts = Counter(standing[seed.id] for seed in seeds)
         return ClassTally(
             label=answer_text(label, names),
             inputs=len(seeds),
             correct=len(seeds) - len(wrong),
-            robust=len(seeds) - len(wrong) - len(broken),
-            proved=sum(seed.data_row in proved for seed in seeds),
+            robust=len(seeds) - len(wrong) - len(broken) - counts[Standing.UNKNOWN],
+            proved=counts[Standing.PROVED],
+            unattacked=counts[Standing.UNATTACKED] + counts[Standing.ON_TARGET],
+            unknown=counts[Standing.UNKNOWN],
             becomes=answer_text(others.most_common(1)[0][0], names) if others else None,
         )
 
     tallies = [tally(label, seeds) for label, seeds in members.items() if seeds]
-    return sorted(tallies, key=lambda own: (own.robust / own.inputs, -own.inputs, own.label))
+    return sorted(
+        tallies, key=lambda own: ((own.robust + own.unknown) / own.inputs, -own.inputs, own.label)
+    )

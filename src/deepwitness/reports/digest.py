@@ -45,7 +45,7 @@ def lines(suite: Suite, result: Stored) -> list[tuple[str, str]]:
     said += [("Region", wording.region(region)) for region in suite.regions.values()] + covered
     if isinstance(result, AttackResult):
         said += [("Robust", attacks.robustness(result))]
-        said += [("Of those", attacks.evidence(result))] * bool(result.robust)
+        said += [("Unbroken", attacks.evidence(result))] * bool(result.robust)
         return [*said, ("Stopped", attacks.stop(result))]
     if isinstance(result, TestResult):
         return [*said, ("Failures", wording.failures(result)), ("Stopped", wording.stop(result))]

@@ -4,10 +4,20 @@ from collections.abc import Iterator
 
 from deepwitness.core.results import VerifyResult
 from deepwitness.reports import digest, wording
-from deepwitness.reports.documents import FAILED, PASSED, SKIPPED, Row, gate_rows, junit
-from deepwitness.reports.summary import robust_seeds
+from deepwitness.reports.documents import FAILED, PASSED, SKIPPED, Row, junit
+from deepwitness.reports.gates import gate_rows
+from deepwitness.reports.seeds import Standing, standings
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.records import Verdict
+
+UNBROKEN = {
+    Standing.MISCLASSIFIED: (SKIPPED, "It is misclassified as it is."),
+    Standing.PROVED: (PASSED, "It is proved robust."),
+    Standing.UNKNOWN: (SKIPPED, "It is unknown, for a near tie or outputs that were not finite."),
+    Standing.ON_TARGET: (SKIPPED, "Its label is the target already."),
+    Standing.UNATTACKED: (SKIPPED, "It was not attacked."),
+    Standing.WITHSTOOD: (PASSED, "No failure was found, which proves nothing."),
+}
+"""The outcome and message of a seed without a failure."""
 
 
 def render(suite: Suite, result: digest.Stored) -> str:
@@ -23,26 +33,26 @@ def _figures(suite: Suite, result: digest.Stored) -> Iterator[Row]:
         outcome = FAILED if result.verdict == "falsified" else SKIPPED
     cut = result.stop_reason in ("interrupted", "unfinished", "error")
     yield "run", suite.runs[-1].command, FAILED if cut else outcome, summary
-    yield from gate_rows(getattr(result, "missed_gates", []), suite.runs[-1].settings)
+    if not isinstance(result, digest.Proofs):
+        yield from gate_rows(result.missed_gates, suite.runs[-1].settings, result.undecided_gates)
 
 
 def _seeds(suite: Suite, verifying: bool) -> Iterator[Row]:
     """`radius` looks for a failure at any distance, so there none is a fault."""
     if not suite.regions or suite.runs[-1].command == "radius":
         return
-    names, proved = suite.model.get("classes", []), set(robust_seeds(suite))
+    names = suite.model.get("classes", [])
     nearest = {case.seed: case for case in sorted(suite.failures, key=lambda case: -case.distance)}
-    unattacked = set(suite.findings.get("unattacked", ()))
-    for seed in (seed for seed in suite.seeds if seed.region is not None):
-        outcome, message = PASSED, "No failure was found, which proves nothing."
-        if case := nearest.get(seed.id):
+    for seed, standing in standings(suite).items():
+        if standing is Standing.BROKEN:
+            case = nearest[seed]
             where = f"at distance {case.distance:.4g}, by {case.generator}"
             command = wording.replay_command(suite, case)
             outcome, message = FAILED, f"{wording.failure(case, names)} {where}.\n{command}"
-        elif seed.verdict is Verdict.MISCLASSIFIED:
-            outcome, message = FAILED if verifying else SKIPPED, "It is misclassified as it is."
-        elif seed.data_row in proved:
-            message = "It is proved robust."
-        elif verifying or seed.data_row in unattacked:
-            outcome, message = SKIPPED, "It is undecided." if verifying else "It was not attacked."
-        yield "seeds", wording.origin(suite, seed), outcome, message
+        elif verifying and standing is Standing.MISCLASSIFIED:
+            outcome, message = FAILED, UNBROKEN[standing][1]
+        elif verifying and standing is not Standing.PROVED:
+            outcome, message = SKIPPED, "It is undecided."
+        else:
+            outcome, message = UNBROKEN[standing]
+        yield "seeds", wording.origin(suite, suite.cases[seed]), outcome, message

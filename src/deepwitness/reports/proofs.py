@@ -7,10 +7,12 @@ from statistics import median
 from typing import Any
 
 from deepwitness.core.results import Bracket, RadiusResult, SafeRegion, VerifyResult
+from deepwitness.core.source_rows import source_row
 from deepwitness.reports import wording
 from deepwitness.reports.documents import report_file
 from deepwitness.reports.files import replacing
-from deepwitness.reports.summary import contradicted_seeds, robust_seeds
+from deepwitness.reports.seeds import robust_seeds
+from deepwitness.reports.summary import contradicted_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Verdict
 from deepwitness.verification.attempt import REASONS
@@ -67,7 +69,12 @@ def summarise_radius(suite: Suite) -> RadiusResult:
         if proof.details["radius"] < nearest.get(row, float("inf")):
             lower[row] = max(lower[row], proof.details["radius"])
     brackets = [
-        Bracket(row=row, lower=own, upper=nearest.get(row), **found.get(str(row), {}))
+        Bracket(
+            row=source_row(suite.data, row),
+            lower=own,
+            upper=nearest.get(row),
+            **found.get(str(row), {}),
+        )
         for row, own in enumerate(lower)
     ]
     return RadiusResult(**_shared(suite), inputs=brackets, norm=region["norm"])

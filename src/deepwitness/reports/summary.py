@@ -18,9 +18,11 @@ from deepwitness.core.results import (
     TestResult,
     Validity,
 )
+from deepwitness.core.source_rows import source_row
 from deepwitness.reports import wording
 from deepwitness.reports.documents import report_file
-from deepwitness.reports.gates import missed_gates
+from deepwitness.reports.gates import check_gates
+from deepwitness.reports.seeds import Standing, count_standings, robust_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import StoredCriterion, Verdict
 
@@ -51,33 +53,24 @@ def summarise_combine(suite: Suite) -> CombineResult:
 def summarise_test(suite: Suite) -> TestResult:
     run, failures = suite.runs[-1], suite.failures
     seeds = [seed for seed in suite.seeds if seed.region is not None]
-    failing = {case.seed for case in failures}
+    failing, counts = {case.seed for case in failures}, count_standings(suite)
+    rows = {seed.id: source_row(suite.data, suite.row(seed)) for seed in seeds}
     return TestResult(
         **shared_figures(suite),
         inputs=suite.data["inputs"],
         radius=max(region["effective_radius"] for region in suite.regions.values()),
         failures=len(failures),
         distinct_failures=len(set(map(suite.kind, failures))),
-        failing_seeds=[seed.data_row or 0 for seed in seeds if seed.id in failing],
-        misclassified_seeds=[s.data_row or 0 for s in seeds if s.verdict is Verdict.MISCLASSIFIED],
+        failing_seeds=[rows[seed.id] for seed in seeds if seed.id in failing],
+        misclassified_seeds=[rows[s.id] for s in seeds if s.verdict is Verdict.MISCLASSIFIED],
         steps=run.steps,
         search_seconds=run.search_seconds,
         valid=_validity(suite.valid_part(), suite.validity["name"]) if suite.validity else None,
         relations=suite.findings.get("relations", []),
-        robust_seeds=robust_seeds(suite),
+        robust_seeds=[source_row(suite.data, row) for row in robust_seeds(suite)],
+        unattacked=counts[Standing.UNATTACKED],
+        unknown=counts[Standing.UNKNOWN],
     )
-
-
-def robust_seeds(suite: Suite, radius: float | None = None) -> list[int]:
-    """The rows that are proved robust: by default as far as the last run asked."""
-    widest = max(region["radius"] for region in suite.regions.values())
-    radius, seeds = radius or suite.runs[-1].settings.get("until_radius") or widest, set[int]()
-    for proof in suite.proofs:
-        reach = proof.details.get("radius", suite.regions[proof.region]["radius"])
-        if proof.criterion is None and reach >= radius and "features" not in proof.details:
-            seeds.update(proof.seeds.tolist())
-    seeds -= {case.seed for case in suite.failures if case.distance <= radius * (1 + 1e-5)}
-    return sorted(suite.cases[seed].data_row or 0 for seed in seeds)
 
 
 def _validity(part: Suite, name: str) -> Validity:
@@ -95,14 +88,15 @@ def _validity(part: Suite, name: str) -> Validity:
 def shared_figures(suite: Suite) -> dict[str, Any]:
     run = suite.runs[-1]
     criteria = {key: _coverage(suite, stored) for key, stored in criteria_by_key(suite).items()}
-    missed = missed_gates(criteria, len(suite.failures), run.settings)
+    gates = check_gates(suite, criteria)
     return {
         "criteria": criteria,
         "correct": suite.data["correct"],
         "tests": len(suite.cases),
         "stop_reason": run.stop_reason or "unfinished",
-        "passed": not missed,
-        "missed_gates": missed,
+        "passed": not gates.missed and not gates.undecided,
+        "missed_gates": gates.missed,
+        "undecided_gates": gates.undecided,
         "notes": [*suite.notes, *_contradictions(suite), *contradicted_seeds(suite)],
         "suite": suite.file.parent,
         "report": report_file(suite.file),

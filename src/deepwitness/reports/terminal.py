@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
+from rich.text import Text
 
 from deepwitness.core.arrays import shape_text
 from deepwitness.core.budget import Budget
@@ -74,7 +75,12 @@ class Terminal(Lines):
                     if (total := ledger.criterion.total)
                 ]
                 parts += [] if failures is None else [wording.count(failures, "failure")]
-                bar.update(task, completed=budget.share_spent, description=", ".join(parts))
+                share = budget.share_spent
+                if budget.seeds_attacked is not None:
+                    done, seeds = budget.seeds_attacked
+                    share = done / max(seeds, 1)
+                    parts.insert(0, f"first round: {done:,} of {wording.count(seeds, 'seed')}")
+                bar.update(task, completed=share, description=", ".join(parts))
 
             yield watch
 
@@ -118,6 +124,8 @@ class Terminal(Lines):
         )
         for gate in result.missed_gates:
             self.line("Missed", gate, "bold red")
+        for gate in result.undecided_gates:
+            self.line("Undecided", gate, "bold yellow")
 
     def _proofs(self, result: VerifyResult | RadiusResult) -> None:
         if found := proofs.table(result):
@@ -150,7 +158,7 @@ class Terminal(Lines):
         self._console.print()
         self.line("Robust", attacks.robustness(result), "bold")
         if result.robust:
-            self.line("Of those", attacks.evidence(result))
+            self.line("Unbroken", attacks.evidence(result))
         for own in result.universal:
             self.line("Universal", attacks.universal(own))
         for key, coverage in result.criteria.items():
@@ -251,7 +259,7 @@ class Terminal(Lines):
             table = table_of([kind, "parameters", "what it is"], [])
             for name, method in methods.items():
                 parameters = "\n".join(f"{key}={value}" for key, value in method.parameters.items())
-                table.add_row(name, parameters, method.summary.replace("`", ""))
+                table.add_row(name, Text(parameters), method.summary.replace("`", ""))
             self._console.print(table)
             self._console.print()
 
@@ -272,6 +280,8 @@ class Terminal(Lines):
             self.line("Problem", f"and {len(result.problems) - PROBLEMS_SHOWN:,} more", "red")
         if result.same_model:
             verdict = "the suite's record " + ("holds" if result.passed else "does not hold")
+        elif result.problems:
+            verdict = "this model is useless on the seeds, so no failure counts as fixed"
         else:
             verdict = "no test fails" if result.passed else f"tests fail on this {subject}"
         self.line("Passed" if result.passed else "Failed", verdict, "bold")

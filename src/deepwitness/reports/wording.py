@@ -11,6 +11,7 @@ import numpy as np
 
 from deepwitness.core.answers import answer_text
 from deepwitness.core.results import Coverage, TestResult
+from deepwitness.core.source_rows import source_row
 from deepwitness.suite.database import FILE_NAME
 from deepwitness.suite.records import Case
 
@@ -112,13 +113,31 @@ def failures(result: TestResult) -> str:
     judged = result.inputs - len(result.misclassified_seeds)
     if not judged:
         return "None can be judged, because every seed is misclassified already."
-    if not result.failures:
+    left = unfinished(result.unattacked, result.unknown)
+    if not result.failures and left:
+        return f"None found, but {left}."
+    if not result.failures and len(result.robust_seeds) < judged:
         return "None found, which does not prove that there are none."
+    if not result.failures:
+        return "None found."
     return (
         f"{count(result.failures, 'failing test')}, near {len(result.failing_seeds):,} of "
         f"{count(judged, 'correct seed' if result.correct == judged else 'seed')} "
-        f"({result.distinct_failures:,} distinct by seed and outcome)."
-    )
+        f"({result.distinct_failures:,} distinct by seed and outcome)"
+    ) + (f"; {left}." if left else ".")
+
+
+def unfinished(unattacked: int, unknown: int) -> str:
+    """Return a clause about the seeds that have no verdict, or nothing if there are none."""
+    clauses = []
+    if unattacked:
+        verb = "was" if unattacked == 1 else "were"
+        clauses.append(f"{count(unattacked, 'seed')} {verb} not attacked")
+    if unknown:
+        verb = "is" if unknown == 1 else "are"
+        cause = "for near ties or outputs that were not finite"
+        clauses.append(f"{count(unknown, 'seed')} {verb} unknown, {cause}")
+    return " and ".join(clauses)
 
 
 def failure(case: Case, classes: Sequence[str]) -> str:
@@ -163,7 +182,7 @@ def stop(result: TestResult) -> str:
 def origin(suite: Suite, case: Case) -> str:
     """Where its seed stands in the user's data."""
     files, row = suite.data.get("files"), suite.row(case)
-    return str(files[row]) if files and row < len(files) else f"row {row}"
+    return str(files[row]) if files and row < len(files) else f"row {source_row(suite.data, row)}"
 
 
 def replay_command(suite: Suite, case: Case | None = None) -> str:

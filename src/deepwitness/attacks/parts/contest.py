@@ -5,11 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import torch
 from torch import Tensor
 
 USUAL_LEAD = 10.0
-"""Scores are scaled so that a seed's best leads its second by this on average. So no attack
+"""Scores are scaled so that the median seed's best leads its second by this. So no attack
 depends on the size of a model's logits, and constants mean the same for every model."""
 
 
@@ -72,11 +71,13 @@ Loss: TypeAlias = Callable[[Contest], Tensor]
 
 
 def scale_of(scores: Tensor) -> float:
-    """The factor that gives these scores of some seeds the usual lead."""
-    best = scores.double().topk(min(2, scores.shape[1])).values
-    lead = float((best[:, 0] - best[:, -1]).nan_to_num(0, 0, 0).mean())
-    spread = float(
-        (best[:, 0] - torch.median(scores.double(), 1).values).nan_to_num(0, 0, 0).mean()
-    )
-    # A few seeds may all lie on a boundary.
+    """Return the factor that gives these scores of some seeds the usual lead.
+
+    It rests on medians, so that a few rows with huge scores do not change it.
+    """
+    ranked = scores.double().nan_to_num().sort(descending=True).values[:, :3]
+    lead = float((ranked[:, 0] - ranked[:, min(1, ranked.shape[1] - 1)]).median())
+    # A few seeds may all lie on a boundary. The third score then shows the scale, unless its class
+    # is masked.
+    spread = float((ranked[:, 0] - ranked[:, -1]).minimum(ranked[:, 0].abs()).median())
     return USUAL_LEAD / (max(lead, spread / 10) or 1)

@@ -12,6 +12,7 @@ from deepwitness.attacks.parts.landing import land
 from deepwitness.attacks.parts.space import Amounts, Space
 from deepwitness.attacks.parts.target import Target
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
 from deepwitness.core.region import Ball
@@ -39,6 +40,11 @@ class AttackJob:
     warnings: list[str] = field(default_factory=list)
     tried: dict[str, set[int]] = field(default_factory=dict)
     """For each attack, the seeds that it has had."""
+    after_batch: Callable[[], None] = lambda: None
+
+    def unattacked(self) -> Array:
+        """Return the open seeds that have not yet had the minimum of attack."""
+        return np.flatnonzero(self.open & (self.target.effort < effort.MINIMUM))
 
     def launch(
         self,
@@ -71,13 +77,18 @@ class AttackJob:
                 trial.roam(spare=min(LANDING, np.ceil(target.most_queries / 4)), thrifty=thrifty)
             start = trial.fork()
             self.tried.setdefault(choice.name, set()).update(trial.seeds.tolist())
-            target.searched[trial.seeds] |= Access.GRADIENTS not in traits.needs
+            batch, queries = trial.seeds, target.queries[trial.seeds]
             try:
                 choice.build(trial)
+                if Access.GRADIENTS not in traits.needs:
+                    tries = target.queries[batch] - queries
+                    target.searched[batch] |= tries > 0
+                    target.effort[batch] += tries
                 if traits.minimal or thrifty:
                     land(start)
             finally:  # Also on Ctrl-C.
                 self.hand_in(choice.name, start)
+            self.after_batch()
 
     def hand_in(self, name: str, trial: Trial) -> None:
         seeds, points = trial.finds.failures()
@@ -107,6 +118,7 @@ class AttackJob:
             region=replace(region, centres=inputs),
             expected=expected,
             aims=aims,
+            tie_margins=np.full(len(inputs), np.median(target.tie_margins)),
             most_queries=np.inf,
             most_steps=np.inf,
         )

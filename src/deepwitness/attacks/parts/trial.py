@@ -17,6 +17,7 @@ from deepwitness.attacks.parts.contest import Contest, Loss
 from deepwitness.attacks.parts.finds import Finds
 from deepwitness.attacks.parts.space import Amounts, Space
 from deepwitness.attacks.parts.target import Target
+from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 
@@ -78,6 +79,11 @@ class Trial:
         """The cross-entropy's stand-in. A regression's two ways out would cancel in it."""
         return Contest.odds if self.target.model.task.tolerance is None else Contest.margin
 
+    @property
+    def clear_lead(self) -> Tensor:
+        """For each row, the lead of a wrong outcome to aim at, so that it is no near tie."""
+        return 3 * torch.from_numpy(self.target.tie_margins[self.seeds]).float()
+
     def roam(self, spare: float, thrifty: bool) -> None:
         """From now on, changes are tried as they are: off the grid, and beyond the radius."""
         self.exact, self.spare = False, spare
@@ -118,6 +124,7 @@ class Trial:
         for step in range(count):
             if len(self) and (tired := target.steps[self.seeds] >= target.most_steps).any():
                 target.limits_met.add("max-steps")
+                target.cut_short[self.seeds[tired]] = True
                 self.keep(~tired)
             if not self.afford(cost) or target.out_of_time():
                 return
@@ -186,7 +193,7 @@ class Trial:
                 # Rounding has no slope, so the gradient passes through it.
                 points = points.clone() if isinstance(space, Amounts) else points
                 points.data = space.allowed.project(points.detach())
-            contest = target.contest(through(points) if through else points, seeds, aims)
+            contest = target.contest(through(points) if through else points, seeds, aims, exact)
             value = loss(contest)
             if gradient:
                 slope = self._slope(value, changes, seeds, exact)
@@ -207,9 +214,13 @@ class Trial:
         slope = (torch.stack(slopes, 1) if value.dim() > 1 else slopes[0]).nan_to_num_(0, 0, 0)
         sloped = slope.flatten(1).numpy().any(1)
         self.target.sloped[seeds[sloped]] = self.target.flat[seeds[~sloped]] = True
-        for group in map(list, self.space.features.one_hot if exact else ()):
-            # Only one category can rise.
-            slope[..., group] -= slope[..., group].topk(min(2, len(group))).values.mean(-1, True)
+        self.target.effort[seeds[sloped]] += effort.PER_GRADIENT_STEP / self.target.draws
+        for group in self.space.features.one_hot if exact else ():
+            # Only one category can rise. A category without a column has a slope of 0.
+            rivals = slope[..., list(group)]
+            if group in self.space.features.may_be_empty:
+                rivals = torch.nn.functional.pad(rivals, (0, 1))
+            slope[..., list(group)] -= rivals.topk(min(2, rivals.shape[-1])).values.mean(-1, True)
         return slope
 
     def _note(

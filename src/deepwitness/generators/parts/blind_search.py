@@ -1,10 +1,13 @@
 """Looking for failures without gradients: a random search that keeps each change that helps."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.box import Box, per_row
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.generators.parts.masks import blocks
 
@@ -17,6 +20,9 @@ MOST_STEPS = 640
 CLIMBERS = 64
 INTERIOR = 0.2
 """The share of changes that go anywhere in the interval: a tree's leaf need not hold a corner."""
+ONE_SIDED = 0.6
+"""In a picture or a series, the share of changes that take a whole block to the same side. Deep
+layers average independent noise away."""
 
 
 class BlindSearch:
@@ -39,23 +45,39 @@ class BlindSearch:
         steps = min(STEPS << int(np.median(self._attempts[chosen])), MOST_STEPS)
         self._attempts[chosen] += 1
         seeds = np.resize(chosen, capacity)
-        inputs = self._climb(search, seeds, steps)
-        return Proposal(NAME, inputs, corpus.seed_tests[seeds], seeks_failures=True)
+        return next(climb(search, seeds, steps, steps), Proposal.empty(NAME))
 
-    def _climb(self, search: Search, seeds: Array, steps: int) -> Tensor:
-        box, rng = search.region.box(seeds), search.rng
-        best = search.corpus.points(search.corpus.seed_tests[seeds])
-        margin = np.full(len(seeds), -np.inf)
-        for step in range(steps):
-            rows = np.flatnonzero(margin <= 2 * search.oracle.doubt)
-            if not len(rows) or search.budget.expired:
-                break
-            part = box[rows]
-            values = part.uniform(rng) if rng.random() < INTERIOR else part.random_corners(rng)
-            # From all of an input at first to a small part of it.
-            changed = blocks(tuple(values.shape), 0.01 ** (step / steps), rng)
-            points = part.project(torch.where(changed, values, best[rows]))
-            found = search.failure_margins(points, seeds[rows])
-            better = np.flatnonzero(found >= margin[rows])
-            best[rows[better]], margin[rows[better]] = points[better], found[better]
-        return best
+
+def climb(search: Search, seeds: Array, steps: int, stretch: int) -> Iterator[Proposal]:
+    """Climb from each seed for so many steps, and propose the best points after each `stretch`."""
+    box, rng, parents = search.region.box(seeds), search.rng, search.corpus.seed_tests[seeds]
+    best, margin = search.corpus.points(parents), np.full(len(seeds), -np.inf)
+    tries = np.zeros(len(seeds))
+    for step in range(steps):
+        rows = np.flatnonzero(~search.oracle.fails_clearly(margin, seeds).numpy())
+        if not len(rows) or search.budget.expired:
+            break
+        part = box[rows]
+        values = _new_values(part, rng)
+        # From all of an input at first to a small part of it.
+        changed = blocks(tuple(values.shape), 0.01 ** (step / steps), rng)
+        points = part.project(torch.where(changed, values, best[rows]))
+        found = search.failure_margins(points, seeds[rows])
+        better = np.flatnonzero(found >= margin[rows])
+        best[rows[better]], margin[rows[better]] = points[better], found[better]
+        tries[rows] += 1
+        if (step + 1) % stretch == 0:
+            yield Proposal(NAME, best.clone(), parents, tries)
+            tries = np.zeros(len(seeds))
+    if tries.any():
+        yield Proposal(NAME, best, parents, tries)
+
+
+def _new_values(box: Box, rng: np.random.Generator) -> Tensor:
+    choice, shape = rng.random(), box.lower.shape
+    if choice < INTERIOR:
+        return box.uniform(rng)
+    if len(shape) == 2 or choice > INTERIOR + ONE_SIDED:
+        return box.random_corners(rng)
+    sides = torch.from_numpy(rng.random(len(box.lower)) < 0.5)
+    return box.corners(per_row(sides, box.lower).expand(shape), rng)

@@ -5,26 +5,36 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from deepwitness.attacks.parts.editing import NAME, failing_edit
+from deepwitness.attacks.parts.editing import NAME, WIDTHS, failing_edit
+from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.regions.edits.region import Edited
 
 
 def edit_each(search: Search) -> Iterator[Proposal]:
-    """A step for each seed."""
-    region = search.region
+    """Take a step for each seed that has no failure yet."""
+    for seed in np.flatnonzero(search.corpus.judged & ~search.corpus.broken()).tolist():
+        yield edit(search, seed, len(WIDTHS))
+
+
+def edit(search: Search, seed: int, passes: int) -> Proposal:
+    """Edit one text greedily, in so many passes over its places."""
+    region, finished_passes = search.region, 0
     assert isinstance(region, Edited)
 
-    def ask(points: Tensor) -> tuple[Array, Array]:
+    def ask(points: Tensor, _: bool) -> tuple[Array, Array]:
+        if search.budget.expired:
+            return np.zeros(0), np.zeros(0, dtype=bool)
         seeds = np.full(len(points), seed)
-        margins = np.zeros(0) if search.budget.expired else search.failure_margins(points, seeds)
-        return margins, margins > 2 * search.oracle.doubt
+        margins = search.failure_margins(points, seeds)
+        return margins, search.oracle.fails_clearly(margins, seeds).numpy()
 
-    for seed in np.flatnonzero(search.corpus.judged).tolist():
-        found = failing_edit(region, seed, ask, search.rng)
-        point, parents = (
-            region.centres[seed] if found is None else found,
-            search.corpus.seed_tests[[seed]],
-        )
-        yield Proposal(NAME, point[None], parents, seeks_failures=True)
+    def after_pass() -> None:
+        nonlocal finished_passes
+        finished_passes += 1
+
+    found = failing_edit(region, seed, ask, search.rng, passes, after_pass)
+    point = region.centres[seed] if found is None else found
+    parents = search.corpus.seed_tests[[seed]]
+    return Proposal(NAME, point[None], parents, effort.MINIMUM * finished_passes)

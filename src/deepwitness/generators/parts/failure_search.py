@@ -1,5 +1,7 @@
 """Pushing tests across the decision boundary."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.generators.parts.ascent import ascend
+from deepwitness.generators.parts.guidance import count_gradient_step, run_guided
 
 NAME = "failure-search"
 TARGETS = 9
@@ -16,6 +19,36 @@ ROUNDS = 4
 STEPS = 12
 
 
+def push_over(
+    search: Search, seeds: Array, starts: Tensor, steps: int, targets: Array | None = None
+) -> Proposal:
+    """Follow the gradient of the oracle's margin from each start, towards its target if any."""
+    effort = np.zeros(len(seeds))
+
+    def objective(points: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
+        aims = targets[rows] if targets is not None and search.oracle.has_targets else None
+        points.register_hook(partial(count_gradient_step, effort, rows))  # type: ignore[no-untyped-call]
+        margin = search.margins_of(run_guided(search, points), seeds[rows], aims)
+        return margin, search.oracle.fails_clearly(margin, seeds[rows])
+
+    box, cost = search.region.box(seeds), search.model.cost()
+    points, _ = ascend(objective, starts, box, steps, cost, search.budget)
+    return Proposal(NAME, points, search.corpus.seed_tests[seeds], effort)
+
+
+def likeliest_outcomes(search: Search, seeds: Array) -> Array:
+    """Return each seed's wrong outcomes, shape (seeds, up to `TARGETS`), the highest first."""
+    scores = search.run(search.region.centres[seeds]).scores
+    assert scores is not None
+    scores, passing = search.model.task.contest(scores, search.corpus.expected[seeds])
+    others = scores.scatter(1, passing[:, None], -torch.inf)
+    return others.topk(_target_count(search)).indices.numpy()
+
+
+def _target_count(search: Search) -> int:
+    return min(search.model.task.outcome_count(search.model.classes) - 1, TARGETS)
+
+
 class FailureSearch:
     """Targeted path-following on the oracle's margin. Seeds without a failure come first."""
 
@@ -23,40 +56,26 @@ class FailureSearch:
         self._attempts = np.zeros(0, dtype=np.int64)
 
     def propose(self, search: Search) -> Proposal | None:
-        corpus, model = search.corpus, search.model
+        corpus = search.corpus
         seeds, targets, rounds = self._choose(search)
         if not len(seeds):
             return None if self._finished(search).all() else Proposal.empty(NAME)
-
-        def objective(points: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
-            aims = targets[rows] if search.oracle.has_targets else None
-            margin = search.oracle.margin(model.run_for_gradients(points), seeds[rows], aims)
-            return margin, margin > 2 * search.oracle.doubt
-
-        parents = corpus.seed_tests[seeds]
-        starts = corpus.points(parents)
+        starts = corpus.points(corpus.seed_tests[seeds])
         retries = np.flatnonzero(rounds > 0)
         if not search.oracle.has_targets:  # A seed's attempts then differ only in their starts.
             retries = np.arange(len(seeds))
         if len(retries):
             starts[retries] = search.region.sample(seeds[retries], search.rng)
-        steps = STEPS * (1 + int(np.median(rounds)))
-        inputs, _ = ascend(
-            objective, starts, search.region.box(seeds), steps, model.cost(), search.budget
-        )
-        return Proposal(NAME, inputs, parents, seeks_failures=True)
-
-    def _targets(self, search: Search) -> int:
-        return min(search.model.task.outcome_count(search.model.classes) - 1, TARGETS)
+        return push_over(search, seeds, starts, STEPS * (1 + int(np.median(rounds))), targets)
 
     def _finished(self, search: Search) -> Array:
-        """Once nothing is left to cover, one round is enough, and the run ends soon."""
+        """Once nothing is left to cover, one round is enough."""
         rounds = ROUNDS if search.frontier.has_open else 1
-        return ~search.corpus.judged | (self._attempts >= rounds * self._targets(search))
+        return ~search.corpus.judged | (self._attempts >= rounds * _target_count(search))
 
     def _choose(self, search: Search) -> tuple[Array, Array, Array]:
         """The next attempts: each one's seed, target label and round."""
-        corpus, per_round = search.corpus, self._targets(search)
+        corpus, per_round = search.corpus, _target_count(search)
         if not len(self._attempts):
             self._attempts = np.zeros(len(corpus.expected), dtype=np.int64)
         waiting = search.rng.permutation(np.flatnonzero(~self._finished(search)))
@@ -66,12 +85,7 @@ class FailureSearch:
         order = np.argsort(self._attempts[waiting] + per_round * broken, kind="stable")
         capacity = int(np.clip(search.model.batch_size // 2, 1, 64))
         seeds = waiting[order[:capacity]]
-
-        scores = search.run(search.region.centres[seeds]).scores
-        assert scores is not None
-        scores, passing = search.model.task.contest(scores, corpus.expected[seeds])
-        others = scores.scatter(1, passing[:, None], -torch.inf)
-        ranked = others.topk(per_round).indices.tolist()
+        ranked = likeliest_outcomes(search, seeds).tolist()
         attempts = []
         for seed, labels in zip(seeds.tolist(), ranked, strict=True):
             for _ in range(min(capacity // len(seeds), per_round)):

@@ -71,7 +71,8 @@ def other_decisions(
     )
     slopes: Tensor = torch.autograd.functional.jacobian(contest, last, vectorize=True)  # type: ignore[no-untyped-call]
     levels = search.region.box(np.array([seed])).levels
-    margin = 3 * search.oracle.doubt + float(last.abs().mean()) / (levels or np.inf)
+    beyond_ties = 3 * search.oracle.tie_margins(np.array([seed])).item()
+    margin = beyond_ties + float(last.abs().mean()) / (levels or np.inf)
     for outcome in scores.argsort(descending=True, stable=True)[: DECISIONS + 1].tolist():
         if outcome == passing or (seed, outcome) in search.corpus.failures or search.budget.expired:
             continue

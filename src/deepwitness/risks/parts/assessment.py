@@ -123,7 +123,8 @@ class Assessment:
     def are_clear(self, inputs: Tensor) -> Array:
         """Whether each one's label would be the same in another runtime or batch."""
         best = (scores := self.scores(inputs)).topk(2).values
-        return (best[:, 0] - best[:, 1] > 2 * self.model.task.doubt(scores)).numpy()
+        leads = (best[:, 0] - best[:, 1]).numpy()
+        return np.asarray(leads > 2 * self.model.task.tie_margins(scores.numpy()))
 
     def split(self, held: int) -> tuple[Array, Array]:
         """Rows to work on, and up to so many others to judge on: at most half of all."""
