@@ -120,3 +120,13 @@ def test_sixteen_bit_colour_is_not_cut_to_eight_bits_under_a_wide_range():
         deepwitness.inspect(dense(3), "a.png", range=(0, 4095))
     with pytest.raises(InputError, match="scale is not known"):
         deepwitness.inspect(dense(3), "a.png")
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["last", "first"])
+def test_an_array_is_resized_like_files_if_the_user_asks(axes):
+    pictures = np.random.default_rng(0).integers(256, size=(1, 12, 20, 3), dtype=np.uint8)
+    model, options = dense(75), {"size": (5, 5), "resize": "pad"}
+    from_files = seeds_of(model, write_folder(pictures, [0]), **options)
+    assert np.array_equal(seeds_of(model, pictures.transpose(axes), **options), from_files)
+    with pytest.raises(InputError, match="Only plain 8-bit pictures"):
+        deepwitness.inspect(model, pictures / 255, **options)

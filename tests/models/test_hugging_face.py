@@ -114,3 +114,12 @@ def test_a_model_without_a_trained_head_is_refused():
     model.vit.save_pretrained("model")
     with pytest.raises(InputError, match=r"no classification head.*cannot test embeddings"):
         deepwitness.inspect("model")
+
+
+def test_an_array_of_another_size_goes_through_the_processor():
+    model, processor = save("resnet")
+    pictures = np.random.default_rng(0).integers(256, size=(1, 9, 11, 3), dtype=np.uint8)
+    result = deepwitness.cover("model", pictures, tolerance=1)
+    logits = model(**processor(Image.fromarray(pictures[0]), return_tensors="pt")).logits
+    with np.load(deepwitness.export(result.suite, "e.npz").file) as e:
+        np.testing.assert_allclose(e["y"], logits.detach(), atol=1e-4)

@@ -24,6 +24,7 @@ from deepwitness.data.constraints import Constraints
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.loading import Reading, load_data
+from deepwitness.data.picture_arrays import resized_array
 from deepwitness.data.pixels import Target
 from deepwitness.data.ranges import Bounds
 from deepwitness.data.resizing import METHODS
@@ -95,6 +96,10 @@ def _prepare(given: Arguments, train_extremes: Bounds | None = None) -> Setup:
         reading, text=text, rate=source.rate, length=lengths[0] if len(lengths) == 1 else None
     )
     data = load_data(given["data"], reading)
+    if source.processor is not None or given.get("resize") is not None:
+        own_size = source.processor and (source.processor.size[0], source.processor.size[1])
+        if size := reading.target.size or own_size:
+            data = resized_array(data, reading.target, size)
     if options.in_decibels(given.get("eps")) and not data.rate:
         raise InputError(f"--eps in dB is for audio, and {data.name} holds none.\nGive WAV files.")
     try:

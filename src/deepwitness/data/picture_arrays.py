@@ -1,0 +1,56 @@
+"""Resizing 8-bit pictures that arrive as an array, in the same way as image files."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from PIL import Image
+
+from deepwitness.core.arrays import Array, Shape, shape_text
+from deepwitness.core.errors import InputError
+from deepwitness.core.images import ImageLayout, image_layout
+from deepwitness.data.dataset import Dataset
+from deepwitness.data.pixels import Target, pixels
+from deepwitness.data.rows import Rows
+
+
+def resized_array(data: Dataset, target: Target, size: tuple[int, int]) -> Dataset:
+    """Return the data with its pictures at the target's `size`. Other data is returned as it is."""
+    layout = image_layout(data.shape)
+    if layout is None or data.files or data.columns or data.medium:
+        return data
+    before = layout.height, layout.width
+    if before == size:
+        return data
+    if data.raw.dtype != np.uint8 or data.features or layout.channels == 2:
+        raise InputError(
+            f"the model takes pictures of {shape_text(size)}, and those of {data.name} are "
+            f"{shape_text(before)}. Only plain 8-bit pictures can be resized.\nGive them as uint8 "
+            f"or at the model's size, or pass --size {before[0]} {before[1]} to keep their own."
+        )
+    channels = 3 if target.resize else target.channels or layout.channels
+    rows = _ResizedRows(data.raw, layout, replace(target, channels=channels))
+    how = "by the model's image processor" if target.resize else f"with --resize {target.method}"
+    note = f"The pictures are resized from {shape_text(before)} to {shape_text(size)}, {how}."
+    read_train = data.train
+    train = None if read_train is None else lambda: resized_array(read_train(), target, size)
+    return replace(data, raw=rows, notes=[*data.notes, note], train=train)
+
+
+class _ResizedRows:
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, rows: Rows, layout: ImageLayout, target: Target) -> None:
+        self._rows, self._layout, self._target = rows, layout, target
+        self.shape: Shape = (len(rows), *self._resized(rows[0:1])[0].shape)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, rows: slice, /) -> Array:
+        return np.array(self._resized(self._rows[rows]), self.dtype).reshape(-1, *self.shape[1:])
+
+    def _resized(self, batch: Array) -> list[Array]:
+        maps = self._layout.to_maps(torch.tensor(batch))
+        pictures = maps.permute(0, 2, 3, 1).squeeze(3).numpy()
+        return [pixels("a picture", Image.fromarray(own), self._target) for own in pictures]
