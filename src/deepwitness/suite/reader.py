@@ -19,6 +19,7 @@ from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Learned, Sample
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import kinds, task_for
+from deepwitness.core.urls import without_model_paths
 from deepwitness.suite.account import proved
 from deepwitness.suite.codec import decode_array, decode_bits, decode_ids, decode_input
 from deepwitness.suite.contradictions import contradictions
@@ -176,7 +177,9 @@ class Suite:
             query = f"SELECT {columns} FROM {table} ORDER BY rowid"
             return self._connection.execute(query)
 
-        meta = {key: json.loads(value) for key, value in rows("key, value", "meta")}
+        meta = {
+            key: json.loads(without_model_paths(value)) for key, value in rows("key, value", "meta")
+        }
         if "program" in meta:
             raise InputError(
                 f"{self.file} is about Python code, not a network.\n"
