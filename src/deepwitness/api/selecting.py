@@ -116,7 +116,7 @@ def _select_inputs(given: dict[str, Any], setup: Setup, count: int | None) -> Se
     return SelectResult(
         by=by,
         inputs=pool.count,
-        rows=rows.tolist(),
+        rows=_in_users_data(setup, rows).tolist(),
         scores=scores.tolist(),
         errors=None if predictions is None else int(wrong.sum()),
         errors_selected=None if predictions is None else int(wrong[rows].sum()),
@@ -170,8 +170,13 @@ def _ranked(
     return rows, scores[rows]
 
 
+def _in_users_data(setup: Setup, rows: Array) -> Array:
+    """Return the rows that are reported, which differ where --first did not take the first ones."""
+    return rows if setup.data.source_rows is None else setup.data.source_rows[rows]
+
+
 def _write(file: Path, setup: Setup, rows: Array) -> None:
-    arrays: dict[str, Any] = {"rows": rows}
+    arrays: dict[str, Any] = {"rows": _in_users_data(setup, rows)}
     arrays["x"] = np.concatenate([setup.data.raw[row : row + 1] for row in rows.tolist() or [0]])[
         : len(rows)
     ]

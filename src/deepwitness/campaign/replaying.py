@@ -16,6 +16,7 @@ from deepwitness.core.answers import answer_text, as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.results import Replayed, ReplayResult
+from deepwitness.core.source_rows import source_row
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.models.links import LABELS
 from deepwitness.models.loaded import LoadedModel
@@ -115,7 +116,7 @@ def outcome(
         state = STATES[case.id in failed_before, case.id in fails_now]
         return Replayed(
             case=case.id,
-            row=suite.row(case),
+            row=source_row(suite.data, suite.row(case)),
             state=state,
             expected=next(words),
             observed=next(words),
