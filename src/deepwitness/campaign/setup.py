@@ -79,6 +79,7 @@ class Setup:
             "held_to_labels": self.labels is not None,
             "columns": [asdict(column) for column in data.columns],
             "files": data.files,
+            "source_rows": None if data.source_rows is None else data.source_rows.tolist(),
             "divisor": data.divisor,
             "medium": data.medium,
             "rate": data.rate,

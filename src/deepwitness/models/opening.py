@@ -13,9 +13,9 @@ from torch import nn
 
 from deepwitness.core.errors import InputError, extra, first_line, untrusted
 from deepwitness.core.precision import full_precision
+from deepwitness.core.urls import is_url
 from deepwitness.models import user_code
 from deepwitness.models.callables import Function
-from deepwitness.models.endpoint import is_url
 from deepwitness.models.estimators import Estimator
 from deepwitness.models.hugging_face import is_hub_name
 from deepwitness.models.hugging_face_sequences import open_hugging_face
@@ -50,7 +50,9 @@ def open_source(
     """Without `trust`, the only code that runs is what `model` itself names."""
     if isinstance(model, Source):
         return model
-    if is_url(model) and weights is None:
+    # A URL whose scheme is mistyped is refused there too, in a message that does not quote it.
+    mistyped = isinstance(model, str) and "/v2/models/" in model and not Path(model).exists()
+    if (is_url(model) or mistyped) and weights is None:
         return Served(model, output)
     location, given = None, model
     if isinstance(model, str | os.PathLike):
