@@ -125,7 +125,7 @@ def test_a_cell_keeps_its_lines_and_blanks(form):
         (TEXTS, {"attack": "pgd"}, "one attack"),
         (TEXTS, {"embeddings": "./none.txt"}, "does not exist"),
         (["fine", " "], {}, "row 1 .* is empty"),
-        (["a b"], {}, "anything that typos could change"),
+        (["a b"], {"task": "classification"}, "anything that typos could change"),
     ],
 )
 def test_bad_input_is_named(texts, options, message):
@@ -220,7 +220,7 @@ def test_a_function_that_looks_at_its_names_keeps_them():
 
 def test_a_model_of_code_is_broken_by_a_name():
     def detector(sources):
-        return np.array([[0.5, "password" in own] for own in sources], dtype=float)
+        return np.array([[0.5, 2 * ("password" in own)] for own in sources], dtype=float)
 
     Path("code").mkdir()
     Path("code/__init__.py").touch()
