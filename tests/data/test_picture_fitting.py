@@ -130,3 +130,22 @@ def test_an_array_is_resized_like_files_if_the_user_asks(axes):
     assert np.array_equal(seeds_of(model, pictures.transpose(axes), **options), from_files)
     with pytest.raises(InputError, match="Only plain 8-bit pictures"):
         deepwitness.inspect(model, pictures / 255, **options)
+
+
+class ChannelsLast(nn.Module):
+    def forward(self, pictures):
+        return pictures.permute(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3, 3, 3), 0), ((3, 3, 3), 2), ((4, 2, 3), 0)])
+def test_an_l0_radius_counts_the_pixels_of_the_layout_that_the_model_convolves(shape, axis):
+    sides = [size for place, size in enumerate(shape) if place != axis]
+    layers = nn.Conv2d(shape[axis], 8, sides), nn.ReLU(), nn.Flatten(), nn.Linear(8, 4, bias=False)
+    model = nn.Sequential(ChannelsLast() if axis else nn.Identity(), *layers).eval()
+    pictures = np.random.default_rng(0).random((12, *shape), dtype=np.float32)
+    result = deepwitness.attack(model, pictures, 1, norm="l0", attack="sigma-zero:steps=20")
+    with np.load(deepwitness.export(result.suite, "cases.npz").file) as cases:
+        changed = (cases["x"] != cases["seed_x"])[cases["failed"]]
+    assert set(changed.any(axis + 1).sum((1, 2))) == {1}
+    assert changed.sum((1, 2, 3)).max() > 1
+    assert deepwitness.replay(result.suite, model=model).passed

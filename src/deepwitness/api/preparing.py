@@ -154,16 +154,16 @@ def _fit(given: Arguments, source: Source, data: Dataset) -> Setup:
     from_files = bool(data.files) and not data.medium
     source.axis_order = picture_setup.usual_axis_order(source, data.shape) if from_files else None
     setup = _checked(given, source, data)
-    if setup.labels is None or len(data.shape) != 3:
-        return setup
-    rows = evenly_spaced(len(data), picture_setup.MOST_COMPARED)
-    order = picture_setup.better_axis_order(setup.model, data.rows(rows), setup.labels[rows])
-    if order is None:
-        return setup
-    source.axis_order = order
-    setup = _checked(given, source, data)
-    note = "The model runs with the channels first or last, and gets the more accurate layout."
-    return replace(setup, notes=[*setup.notes, note])
+    if setup.labels is not None and len(data.shape) == 3:
+        rows = evenly_spaced(len(data), picture_setup.MOST_COMPARED)
+        inputs, labels = data.rows(rows), setup.labels[rows]
+        if order := picture_setup.better_axis_order(setup.model, inputs, labels):
+            source.axis_order = order
+            setup = _checked(given, source, data)
+            note = "The model runs with the channels first or last, and gets the better layout."
+            setup = replace(setup, notes=[*setup.notes, note])
+    channels_last = picture_setup.channels_last(setup.model, from_files)
+    return replace(setup, data=replace(setup.data, channels_last=channels_last))
 
 
 def _checked(given: Arguments, source: Source, data: Dataset) -> Setup:
