@@ -57,8 +57,6 @@ class Source(ABC):
     class_names: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()
     """Those of the table that inputs come from, for a model that takes them as they were."""
-    categorical: tuple[str, ...] = ()
-    """The columns that the model itself encodes as categories."""
     estimator_inputs: EstimatorInputs | None = None
     """What a scikit-learn estimator says about the columns that it takes."""
     resize: Callable[[Image], Array] | None = None
