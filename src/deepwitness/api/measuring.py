@@ -12,6 +12,7 @@ from deepwitness.campaign import resuming
 from deepwitness.campaign.criteria_setup import Measures
 from deepwitness.campaign.measuring import Measuring
 from deepwitness.campaign.setup import Setup, model_notes
+from deepwitness.campaign.task_check import UnclearTaskError
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import CoverResult, InspectResult, LayerInfo
 from deepwitness.core.task import Regression
@@ -77,11 +78,27 @@ def cover(
     jobs.check_out(given)
     jobs.choose_criteria(criterion)  # A mistyped name should not wait for the model.
     with machines(given) as crew:
-        setup = preparing.prepare(jobs.with_earlier_training(given))
+        setup, _ = _prepare_for_any_task(jobs.with_earlier_training(given))
         measures = jobs.measures_for(criterion, setup, eps)
         jobs.check_gate(fail_under, measures.stored)
         jobs.check_accuracy_gate(given, setup)
         return _cover(given, settings, replace(setup, model=measures.model), measures, crew)
+
+
+def _prepare_for_any_task(given: preparing.Arguments) -> tuple[Setup, bool]:
+    """Return the set-up, and whether its task is known.
+
+    Layers and neurons do not depend on the task. So it is asked for only where labels would give
+    an accuracy, or training data could be split by class.
+    """
+    try:
+        return preparing.prepare(given), True
+    except UnclearTaskError as error:
+        if error.is_labelled or given["train"] is not None:
+            raise
+        note = f"The task is not clear, so other commands will ask for --task: {error.doubt}."
+    setup = preparing.prepare({**given, "task": "classification"})
+    return replace(setup, notes=[*setup.notes, note]), False
 
 
 def _cover(
@@ -158,14 +175,16 @@ def inspect(
     """
     given = dict(locals())
     facts: dict[str, Any] = {}
+    task_is_known = True
     if data is None:
         loaded = preparing.prepare_model(given)
         notes = model_notes(loaded)
     else:
-        setup = preparing.prepare(given)
+        setup, task_is_known = _prepare_for_any_task(given)
         description = setup.describe(setup.predictions())
         loaded, facts, notes = setup.model, description["data"], description["notes"]
     regresses = isinstance(loaded.task, Regression)
+    task = "regression" if regresses else "binary" if loaded.outputs == 1 else "multi-class"
     result = InspectResult(
         kind=loaded.source.kind,
         fingerprint=loaded.source.fingerprint,
@@ -185,7 +204,7 @@ def inspect(
         correct=facts.get("correct"),
         range=facts.get("range"),
         notes=notes,
-        task="regression" if regresses else "binary" if loaded.outputs == 1 else "multi-class",
+        task=task if task_is_known else "unknown",
         deterministic=not loaded.noise,
         features=feature_names(loaded.source.columns),
     )

@@ -417,7 +417,7 @@ class InspectResult(Result):
     """Low and high: numbers, or a list with a number per column."""
     notes: list[str]
     task: str = "multi-class"
-    """Or `binary`, for a single score, or `regression`."""
+    """Or `binary`, for a single score, `regression`, or `unknown` where --task is needed."""
     deterministic: bool = True
     features: list[str] = field(default_factory=list)
     """A table's, in the order in which the model gets them."""

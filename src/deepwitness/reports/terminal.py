@@ -207,6 +207,8 @@ class Terminal(Lines):
         outputs = f"{result.classes} classes, as {result.output}"
         if result.task == "regression":
             outputs = f"{wording.count(result.classes, 'value')} of a regression"
+        elif result.task == "unknown":
+            outputs = "values whose task is not clear"
         self.line("Output", outputs)
         self.line("Mode", f"inference, {'deterministic' if result.deterministic else 'random'}")
         self.line("Offers", ", ".join(result.offers))
