@@ -1,5 +1,6 @@
 """Repeated options, and the defaults that a project sets."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,15 @@ def test_the_command_line_replaces_a_projects_list(received):
     Path("pyproject.toml").write_text('[tool.deepwitness]\nfrozen = ["a", "b"]\n')
     assert received("attack", "m", "d")["frozen"] == "a,b"
     assert received("attack", "m", "d", "--frozen", "c", "--frozen", "d")["frozen"] == "c,d"
+
+
+def test_a_run_names_the_project_whose_defaults_it_took(cli, small, monkeypatch):
+    project = Path("pyproject.toml").resolve()
+    project.write_text("[tool.deepwitness]\nfirst = 2\neps = 0.1\n")
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    note = f"Defaults from {project}: --first 2"
+    assert cli("inspect", *small)[1].splitlines()[0] == note
+    result = json.loads(cli("inspect", *small, "--json")[1])
+    assert (result["inputs"], result["notes"][0]) == (2, note)
+    assert "pyproject.toml" not in cli("inspect", *small, "--first", "3")[1]

@@ -27,6 +27,10 @@ def contents():
         ("demo --out o", "report.html"),
         ("test m.onnx d.npz --eps 0.1 --out o", "report.html"),
         ("attack m.onnx d.npz --eps 0.1 --out o", "report.html"),
+        ("attack m.onnx d.npz --eps 0.1 --out o --resume", "report.html"),
+        ("audit m.onnx d.npz --eps 0.1 --out o", "report.json"),
+        ("audit m.onnx d.npz --eps 0.1 --out o", "junit.xml"),
+        ("audit m.onnx d.npz --eps 0.1 --out o --resume", "summary.md"),
         ("cover m.onnx d.npz --out o", "report.html"),
         ("radius m.onnx d.npz --out o", "report.html"),
         ("verify m.onnx --property p.vnnlib --out o", "report.html"),
@@ -96,6 +100,18 @@ def test_a_link_that_leads_nowhere_is_kept(finished):
     with pytest.raises(InputError, match="not a regular file"):
         deepwitness.report(finished.suite, "link.html")
     assert Path("link.html").is_symlink()
+
+
+def test_the_input_of_an_error_gets_a_free_name():
+    def holds(inputs, outputs):
+        if (inputs != 0.5).any():
+            raise ValueError("not the seed")
+        return np.ones(len(inputs), dtype=bool)
+
+    Path("error-input.npy").write_text("mine")
+    with pytest.raises(InputError, match=r"error-input-2\.npy"):
+        deepwitness.test(THRESHOLD, [[0.5]], 0.1, holds=holds, max_steps=5, out=".")
+    assert Path("error-input.npy").read_text() == "mine"
 
 
 def test_a_resumed_training_replaces_only_its_own_model():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from deepwitness.campaign.oracle_setup import oracle_key
+from deepwitness.core.effort import unattacked_rows
 from deepwitness.core.errors import InputError
 from deepwitness.core.tolerances import close
 from deepwitness.criteria import CRITERIA
@@ -29,6 +30,10 @@ class Copier:
         """For each region of the new suite, the seeds that it was around."""
         self.seeds: dict[int, Case] = {}
         """Those that were searched around."""
+        self._all_seeds: list[int] = []
+        self._attacked: set[tuple[int, int]] = set()
+        """Each region and seed in which some suite has completed the minimum of attack."""
+        self._set_aside: set[int] = set()
 
     def copy(self, suite: Suite, only: Collection[int] | None = None) -> frozenset[int]:
         """Returns the ids that its cases now have. `only` must hold every seed of a search."""
@@ -59,13 +64,40 @@ class Copier:
                     rows.append(row)
                 ids[case.id] = self._known[key]
             writer.add_cases(new, inputs.numpy()[rows])
+            self._all_seeds += [case.id for case in new if case.seed == case.id]
         for region, seeds in suite.scopes.items():
             self.scopes.setdefault(regions[region], set()).update(ids[seed] for seed in seeds)
         for proof in suite.proofs:
             seeds_now = np.unique([ids[seed] for seed in proof.seeds.tolist()])
             writer.add_proof(replace(proof, region=regions[proof.region], seeds=seeds_now))
         writer.describe(scopes={region: sorted(seeds) for region, seeds in self.scopes.items()})
+        self._carry_effort(suite, ids, regions)
         return frozenset(ids.values())
+
+    def _carry_effort(self, suite: Suite, ids: dict[int, int], regions: dict[int, int]) -> None:
+        """Record the seeds that no suite has attacked in one of their regions, or has set aside."""
+        seeds, findings = suite.seeds, suite.findings
+        spared = {*unattacked_rows(findings, len(seeds)), *findings.get("on_target", ())}
+        attacked = {seed.id for place, seed in enumerate(seeds) if place not in spared}
+        for region, scope in suite.scopes.items():
+            self._attacked.update((regions[region], ids[seed]) for seed in attacked & set(scope))
+        set_aside = set(findings.get("set_aside", ()))
+        self._set_aside.update(
+            ids[seed.id] for place, seed in enumerate(seeds) if place in set_aside
+        )
+        unattacked = {
+            seed
+            for region, scope in self.scopes.items()
+            for seed in scope
+            if (region, seed) not in self._attacked
+        }
+        places = {seed: place for place, seed in enumerate(self._all_seeds)}
+        self._writer.describe(
+            findings={
+                "unattacked": sorted(places[seed] for seed in unattacked),
+                "set_aside": sorted(places[seed] for seed in self._set_aside),
+            }
+        )
 
     def _moved(self, case: Case, ids: dict[int, int], regions: dict[int, int]) -> Case:
         moved = replace(
@@ -124,14 +156,20 @@ def combined_data(suites: Sequence[Suite], copier: Copier) -> dict[str, Any]:
         inputs = sum(suite.runs[-1].steps for suite in suites)
         correct = sum(suite.data["correct"] or 0 for suite in suites)
     labelled = all(suite.data["correct"] is not None for suite in suites)
-    lists = [suite.data.get("files", []) for suite in suites]
-    files = max(lists, key=len)
     return first | {
         "name": ", ".join(names),
         "inputs": inputs,
         "correct": correct if labelled else None,
-        "files": files if all(own and own == files[: len(own)] for own in lists) else [],
+        "files": _shared_list(suites, "files"),
+        "source_rows": _shared_list(suites, "source_rows"),
     }
+
+
+def _shared_list(suites: Sequence[Suite], key: str) -> list[Any]:
+    """Return a list with an entry for each input, if all the suites agree on it."""
+    lists = [suite.data.get(key) or [] for suite in suites]
+    longest = max(lists, key=len)
+    return longest if all(own and own == longest[: len(own)] for own in lists) else []
 
 
 def _holds(suite: Suite) -> str | None:

@@ -1,6 +1,6 @@
 """What the functions of `deepwitness.code` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ class CodeResult(Result):
     search_seconds: float
     passed: bool
     missed_gates: list[str]
+    undecided_gates: list[str] = field(default_factory=list)
+    """The gates that unfinished work leaves open, each with the reason."""
     notes: list[str]
     suite: Path
     report: Path

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -89,13 +89,6 @@ def junit(title: str, rows: Sequence[Row], seconds: float, notes: Sequence[str])
     ElementTree.indent(root)
     text = _NOT_IN_XML.sub("\ufffd", printable_lines(ElementTree.tostring(root, "unicode")))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
-
-
-def gate_rows(missed: Sequence[str], settings: Mapping[str, Any]) -> Iterator[Row]:
-    for flag in ("--fail-under", "--max-failures"):
-        if (value := settings.get(flag[2:].replace("-", "_"))) is not None:
-            own = "; ".join(gate for gate in missed if flag in gate)
-            yield "gates", flag, FAILED if own else PASSED, own or f"{flag} {value:g} is met."
 
 
 def markdown(

@@ -11,7 +11,7 @@ from deepwitness.core.code_results import CodeResult, Finding, Mutant, MutateRes
 from deepwitness.core.results import Coverage, Tally
 from deepwitness.reports import documents, wording
 from deepwitness.reports.documents import FAILED, PASSED
-from deepwitness.reports.gates import missed_gates
+from deepwitness.reports.gates import gate_rows, missed_gates
 from deepwitness.reports.lines import Lines, table_of
 from deepwitness.suite.programs import Entry, ProgramSuite
 
@@ -36,6 +36,9 @@ def summarise(suite: ProgramSuite) -> CodeResult:
     missed = missed_gates(criteria, len(findings), suite.settings)
     if suite.command == "code cover":
         missed += [f"the command failed: {own.message}" for own in findings]
+    undecided = []
+    if (most := suite.settings.get("max_failures")) is not None and not record.tests:
+        undecided.append(f"no test was run, so --max-failures {most} is not shown")
     written = suite.settings.get("test_file")
     result = CodeResult(
         criteria=criteria,
@@ -45,8 +48,9 @@ def summarise(suite: ProgramSuite) -> CodeResult:
         stop_reason=record.stop_reason,
         steps=record.steps,
         search_seconds=record.seconds,
-        passed=not missed,
+        passed=not missed and not undecided,
         missed_gates=missed,
+        undecided_gates=undecided,
         notes=record.notes,
         suite=suite.file.parent,
         report=documents.report_file(suite.file),
@@ -122,6 +126,8 @@ def show(suite: ProgramSuite, result: CodeResult, terminal: Lines) -> None:
     terminal.line("Report", result.report)
     for gate in result.missed_gates:
         terminal.line("Missed", gate, "bold red")
+    for gate in result.undecided_gates:
+        terminal.line("Undecided", gate, "bold yellow")
 
 
 def _tally(entries: Iterable[Entry]) -> Tally:
@@ -219,7 +225,7 @@ def _junit(suite: ProgramSuite, result: CodeResult) -> str:
     rows = [
         ("run", suite.command, FAILED if result.stop_reason == "interrupted" else PASSED, summary)
     ]
-    rows += documents.gate_rows(result.missed_gates, suite.settings)
+    rows += gate_rows(result.missed_gates, suite.settings, result.undecided_gates)
     rows += [
         ("tests", own.text, FAILED if own.failure else PASSED, own.message or own.expects)
         for own in suite.record.tests
@@ -229,5 +235,6 @@ def _junit(suite: ProgramSuite, result: CodeResult) -> str:
 
 def _markdown(suite: ProgramSuite, result: CodeResult) -> str:
     said = lines(suite, result) + [("Fails", _finding(own)) for own in result.findings[:SHOWN]]
+    said += [("Gate undecided", f"{gate}.") for gate in result.undecided_gates]
     title = f"{suite.command}: {suite.program['name']}"
     return documents.markdown(title, result.missed_gates, said, _by_part(suite), result.notes)
