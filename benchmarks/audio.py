@@ -19,6 +19,7 @@ import deepwitness
 from benchmarks.measuring import timed
 from benchmarks.running import exit_if_wrong, paragraph, row, sized
 from benchmarks.text import failures
+from deepwitness.core.audio import END_MARK, recording
 
 MODEL = "facebook/wav2vec2-base-960h"
 PHRASES = "open the door", "turn the light on", "what time is it", "call my mother", "stop the car"
@@ -45,7 +46,7 @@ def transcripts(recordings) -> list[str]:
     model = transformers.AutoModelForCTC.from_pretrained(MODEL)
     processor = transformers.AutoProcessor.from_pretrained(MODEL)
     inputs = (
-        processor(np.trim_zeros(samples, "b"), sampling_rate=16000, return_tensors="pt")
+        processor(recording(samples), sampling_rate=16000, return_tensors="pt")
         for samples in recordings
     )
     return [processor.decode(model(**features).logits[0].argmax(1)) for features in inputs]
@@ -60,7 +61,7 @@ def show(recordings: Path, decibels: int) -> list[str]:
         return []
     seeds, tests = failures(result)
     loudness = np.linalg.norm(seeds, axis=1)
-    noise = np.random.default_rng(0).normal(size=seeds.shape) * (seeds != 0)
+    noise = np.random.default_rng(0).normal(size=seeds.shape) * (seeds != 0) * (seeds != END_MARK)
     noise *= (loudness * 10 ** (-decibels / 20) / np.linalg.norm(noise, axis=1))[:, None]
     before, after, noisy = (np.array(transcripts(x)) for x in (seeds, tests, seeds + noise))
     ratios = 20 * np.log10(loudness / np.linalg.norm(tests - seeds, axis=1))

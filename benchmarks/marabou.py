@@ -65,11 +65,12 @@ def main() -> None:
         totals.append(f"{sum(seconds for _, seconds in results):.1f} s")
     row(f"all {len(chosen)}", "", *totals)
     published = [each.published for each in everything]
+    decided = [each for each in published if each["marabou_result"] in DECIDED]
     paragraph(
         "Marabou's authors recommend a build with the commercial solver Gurobi, which this one "
         "lacks. In VNN-COMP 2021, with its authors' own set-up and machine, Marabou decided "
-        f"{sum(each['marabou_result'] in DECIDED for each in published)} of all {len(published)} "
-        f"instances in {sum(float(each['marabou_s']) for each in published):,.0f} s."
+        f"{len(decided)} of all {len(published)} instances, and took "
+        f"{sum(float(each['marabou_s']) for each in decided):,.0f} s for those."
     )
     exit_if_wrong(problems)
 
