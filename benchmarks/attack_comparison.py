@@ -29,10 +29,14 @@ class Network:
     images: Path = IMAGES
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    rescaled: bool = False
+    """Whether its scores are too small for logits, so that peers get them scaled as we do."""
 
 
 PAPER = Network("the paper network", MODEL)
-DENSE = Network("the dense network", DATA / "vnncomp2021" / "mnistfc" / "mnist-net_256x2.onnx")
+DENSE = Network(
+    "the dense network", DATA / "vnncomp2021/mnistfc/mnist-net_256x2.onnx", rescaled=True
+)
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ def theirs(job: Job, x: np.ndarray, y: np.ndarray) -> list[tuple[np.ndarray, dic
     network = job.network
     stated = {"name": job.name, "eps": job.eps, "target": job.target, "model": str(network.file)}
     stated |= {"mean": network.mean, "std": network.std, "threads": torch.get_num_threads()}
+    stated["rescaled"] = network.rescaled
     peers = peers_process()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "job.json").write_text(json.dumps(stated), "utf-8")

@@ -5,7 +5,7 @@ import torch
 from benchmarks.attack_comparison import DENSE, PAPER, Job, compare, warm_up
 from benchmarks.running import paragraph, row
 
-GRADIENT_SIGN = ("fgsm", "bim", "pgd", "momentum", "diverse-inputs", "apgd")
+WITH_LOG_ODDS = ("fgsm", "bim", "pgd", "momentum", "diverse-inputs", "apgd")
 JOBS = [
     Job("fgsm", PAPER, 0.2, 500),
     Job("bim", PAPER, 0.12, 100),
@@ -15,7 +15,7 @@ JOBS = [
     Job("apgd", PAPER, 0.12, 100),
     Job("rotate-translate", PAPER, 1, 50),
     Job("shadow", DENSE, 1, 8),
-    Job("universal", DENSE, 0.1, 200),
+    Job("universal", DENSE, 0.2, 100),
     Job("square", DENSE, 0.05, 30),
     Job("spsa", DENSE, 0.05, 20),
     Job("genattack", DENSE, 0.1, 20, target=8),
@@ -38,7 +38,7 @@ def main() -> None:
             name, settings = "", outcome.settings
             if outcome is ours:
                 name = description(job)
-                settings += ", log-odds loss" if job.name in GRADIENT_SIGN else ""
+                settings += ", log-odds loss" if job.name in WITH_LOG_ODDS else ""
             broken = f"{outcome.broken} of {len(outcome.distances)}"
             row(name, outcome.tool, settings, broken, f"{outcome.seconds:.2f} s")
 

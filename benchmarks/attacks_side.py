@@ -37,6 +37,8 @@ from art.estimators.classification import PyTorchClassifier  # noqa: E402
 INF = float("inf")
 ART = "adversarial-robustness-toolbox"
 CROSS_ENTROPY = "cross-entropy loss"
+OUR_LEAD = 10
+"""deepwitness's attacks scale the scores so that the best leads by this on average."""
 
 
 class Plain(nn.Module):
@@ -82,16 +84,24 @@ class Plain(nn.Module):
         return result
 
 
-class LogOdds(nn.Module):
-    """deepwitness's loss: the log-odds against the label, on scores that lead by 10 on average."""
+class Rescaled(nn.Module):
+    """The same classifier, with scores whose best leads the second by `lead` on average on `x`."""
 
-    def __init__(self, clean_scores):
+    def __init__(self, net, x, lead):
         super().__init__()
-        best = clean_scores.topk(2).values
-        self.scale = 10 / float((best[:, 0] - best[:, 1]).mean())
+        best = net(x).topk(2).values
+        self.net, self.scale = net, lead / float((best[:, 0] - best[:, 1]).mean())
+        self.eval()
+
+    def forward(self, x):
+        return self.scale * self.net(x)
+
+
+class LogOdds(nn.Module):
+    """deepwitness's loss: the log-odds against the label."""
 
     def forward(self, scores, one_hot):
-        scores, is_label = self.scale * scores, one_hot > 0
+        is_label = one_hot > 0
         return (scores.masked_fill(is_label, -INF).logsumexp(1) - scores[is_label]).sum()
 
 
@@ -142,9 +152,9 @@ class Libraries:
 
         return Peer("adv-lib", method, settings, run, remark)
 
-    def foolbox(self, method, radius=None, remark="", **settings):
+    def foolbox(self, method, radius=None, remark="", net=None, **settings):
         def run():
-            model = foolbox.PyTorchModel(self.net, (0, 1))
+            model = foolbox.PyTorchModel(net or self.net, (0, 1))
             goal = foolbox.TargetedMisclassification(self.goal) if self.targeted else self.y
             limit = {} if method is foolbox.attacks.SpatialAttack else {"epsilons": radius}
             return method(**settings)(model, self.x, goal, **limit)[1]
@@ -189,7 +199,7 @@ class Libraries:
         return Peer(ART, method, settings, run, remark)
 
     def art_with_both_losses(self, method, **settings):
-        ours = self.classifier(loss=LogOdds(self.net(self.x)))
+        ours = self.classifier(Rescaled(self.net, self.x, OUR_LEAD), LogOdds())
         return [
             self.art(method, CROSS_ENTROPY, **settings),
             self.art(method, "given our log-odds loss", ours, **settings),
@@ -266,6 +276,7 @@ def fixed_radius_peers(use, eps):
 def minimal_distance_peers(use, eps):
     fb, ta = foolbox.attacks, torchattacks
     probabilities = use.classifier(nn.Sequential(use.net, nn.Softmax(1)))
+    softened = use.classifier(nn.Sequential(Rescaled(use.net, use.x, 1), nn.Softmax(1)))
     # ART's L0 attack fixes one pixel a round, and has as many rounds as the input has channels.
     pixels = use.x[0].numel()
     unflattened = nn.Sequential(nn.Flatten(), nn.Unflatten(1, use.x.shape[1:]), use.net)
@@ -278,8 +289,10 @@ def minimal_distance_peers(use, eps):
             use.art(art.DeepFool, epsilon=0.02),
         ],
         "newtonfool": [
-            use.foolbox(fb.NewtonFoolAttack),
-            use.art(art.NewtonFool, "on probabilities", probabilities),
+            use.foolbox(
+                fb.NewtonFoolAttack, None, "on scores that lead by 3", Rescaled(use.net, use.x, 3)
+            ),
+            use.art(art.NewtonFool, "on the softmax of scores that lead by 1", softened),
         ],
         "fab": [use.adv_lib(adv.fab, norm=INF), use.torchattacks(ta.FAB, eps=eps, steps=100)],
         "ddn": [use.adv_lib(adv.ddn, steps=200, levels=None), use.foolbox(fb.DDNAttack, steps=200)],
@@ -294,7 +307,7 @@ def minimal_distance_peers(use, eps):
                 as_channels,
                 learning_rate=0.1,
                 binary_search_steps=1,
-                initial_const=10.0,
+                initial_const=1.0,
                 warm_start=False,
             )
         ],
@@ -323,6 +336,8 @@ def run_job(folder):
     net = Plain(job["model"], job["mean"], job["std"]).eval()
     with np.load(folder / "job.npz") as arrays:
         x, y = torch.tensor(arrays["x"]), torch.tensor(arrays["y"])
+    if job["rescaled"]:
+        net = Rescaled(net, x, OUR_LEAD)
     torch.autograd.grad(net(warm := x.clone().requires_grad_()).sum(), warm)
     use = Libraries(net, x, y, job["target"])
     peers = fixed_radius_peers(use, job["eps"]) | minimal_distance_peers(use, job["eps"])

@@ -18,7 +18,7 @@ from deepwitness.data.loading import Reading, load_data
 from deepwitness.models.loading import load_model
 
 INPUTS = sized(1000, 10)
-TRAINING_INPUTS = sized(60_000, 3000)
+TRAINING_INPUTS = sized(60_000, 20_000)
 
 
 def compare(folder: Path) -> None:

@@ -9,8 +9,8 @@ from benchmarks.running import paragraph, row
 NORM_NAMES = {"linf": "L-infinity", "l2": "L2", "l1": "L1", "l0": "L0"}
 # Each radius holds every picture of 784 pixels, so that it limits nothing.
 JOBS = [
-    Job("deepfool", PAPER, 28, 30, "l2"),
-    Job("newtonfool", PAPER, 28, 30, "l2"),
+    Job("deepfool", PAPER, 28, 20, "l2"),
+    Job("newtonfool", DENSE, 28, 30, "l2"),
     Job("ddn", PAPER, 28, 30, "l2"),
     Job("fab", DENSE, 1, 30, "linf"),
     Job("sigma-zero", DENSE, 784, 30, "l0"),

@@ -12,6 +12,7 @@ from deepwitness.verification.formulas import unsafe_boxes
 from deepwitness.verification.vnnlib import read_vnnlib
 
 PAPER_PASSES = sized(400_000, 2000)
+BOX_SECONDS = sized(15, 1)
 DEMO_SECONDS = sized(60, 2)
 
 
@@ -21,7 +22,7 @@ def acas_box(out: Path) -> deepwitness.TestResult:
     limits = dict(enumerate(zip(box.lower, box.upper, strict=True)))
     centre = (box.lower + box.upper) / 2
     model = ACAS / "ACASXU_run2a_1_1_batch_2000.onnx"
-    return deepwitness.test(model, centre[None], "100%", limits=limits, out=out)
+    return deepwitness.test(model, centre[None], "100%", limits=limits, budget=BOX_SECONDS, out=out)
 
 
 def show(name: str, result: deepwitness.TestResult) -> None:
