@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
+import deepwitness
 from deepwitness.data.loading import Reading, load_data
 
 SORTED = np.repeat([0, 1, 2], 40)
@@ -66,3 +67,17 @@ def test_other_data_gives_its_first_rows(labels):
     data = load_data(ROWS, Reading(first=6, labels=labels))
     assert (data.batch()[:, 0].tolist(), data.source_rows) == ([0, 1, 2, 3, 4, 5], None)
     assert data.extremes == (0, 119)
+
+
+def test_results_name_the_rows_of_the_users_data():
+    def model(rows):
+        return np.stack([60.5 - rows[:, 0], rows[:, 0] - 60.5], axis=1)
+
+    data = ROWS, np.repeat([0, 1], [40, 80])  # Rows 40 to 60 are misclassified.
+    attacked = deepwitness.attack(model, data, 15, first=6, queries=200)
+    assert attacked.misclassified_seeds == [48]
+    assert [own.row for own in attacked.breaks] == [71]
+    deepwitness.export(attacked.suite, "failures.csv")
+    assert Path("failures.csv").read_text().splitlines()[1].split(",")[1] == "71"
+    assert {case.row for case in deepwitness.replay(attacked.suite, model=model).cases} == {71}
+    assert deepwitness.select(model, data, top=2, first=6).rows == [71, 48]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from deepwitness.campaign.picture_setup import answers_for
 from deepwitness.campaign.second_models import FirstModel, load_second, load_with
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.core.text import AUDIO, TEXT
@@ -53,7 +54,7 @@ def other_models(
         described=model.describe(),
         task=model.task,
         inputs=samples,
-        answers=np.concatenate([*map(model.original_answers, samples.split(model.batch_size))]),
+        answers=answers_for(model, samples),
         unit_range=unit_range,
     )
     others = []

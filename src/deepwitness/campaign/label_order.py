@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from deepwitness.campaign.picture_setup import answers_for
 from deepwitness.campaign.sign_test import clearly_better
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Regression
@@ -33,8 +34,7 @@ def trained_order(model: LoadedModel, data: Dataset) -> list[str]:
     if not len(disputed):
         return []
     rows = disputed[evenly_spaced(len(disputed), MOST_INPUTS)]
-    batches = data.rows(rows).split(model.batch_size)
-    answers = np.concatenate([model.original_answers(batch) for batch in batches])
+    answers = answers_for(model, data.rows(rows))
     if model.link == LABELS and model.class_names:
         return []  # The model has answered with names, which need no order.
     correct = indices[:, rows] == answers

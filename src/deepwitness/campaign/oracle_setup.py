@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.campaign import aids, second_models
-from deepwitness.campaign.picture_setup import MOST_COMPARED
+from deepwitness.campaign.picture_setup import MOST_COMPARED, answers_for
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.features import Features
@@ -110,8 +110,7 @@ class Judging:
         """Return notes on how the models of --against do on the clean `inputs`."""
         notes = []
         for other in self.against:
-            answers = [other.original_answers(batch) for batch in inputs.split(other.batch_size)]
-            notes += second_models.accuracy_notes(other, np.concatenate(answers), expected)
+            notes += second_models.accuracy_notes(other, answers_for(other, inputs), expected)
         return notes
 
     def describe(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import isqrt
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from deepwitness.campaign.sign_test import clearly_better
@@ -120,5 +121,10 @@ def _convolved_axis(graph: Graph) -> int | None:
 
 def correct_answers(model: LoadedModel, inputs: Tensor, labels: Array) -> Array:
     """Return for each input whether the original model's answer is its label."""
-    answers = [model.original_answers(batch) for batch in inputs.split(model.batch_size)]
-    return ~model.task.differs(np.concatenate(answers), labels)
+    return ~model.task.differs(answers_for(model, inputs), labels)
+
+
+def answers_for(model: LoadedModel, inputs: Tensor) -> Array:
+    """Return the original model's answers, running it a batch at a time."""
+    batches = torch.split(inputs, model.batch_size)
+    return np.concatenate([model.original_answers(batch) for batch in batches])
