@@ -8,6 +8,7 @@ import numpy as np
 
 from deepwitness.core.answers import answer_text
 from deepwitness.core.arrays import Array
+from deepwitness.core.source_rows import source_row
 from deepwitness.core.text import TEXT, decode
 from deepwitness.data.columns import Column, feature_names, spans, stored_columns
 from deepwitness.reports import media, pictures
@@ -112,7 +113,8 @@ def _in_turns(cases: Iterable[Case], group: Callable[[Case], Hashable]) -> list[
 
 def card_of(suite: Suite, case: Case, gain: int) -> Card:
     seed, test = suite.inputs([case.seed, case.id])
-    card = Card(case, suite.cases[case.seed].data_row, gain)
+    place = suite.cases[case.seed].data_row
+    card = Card(case, None if place is None else source_row(suite.data, place), gain)
     before, after = pictures.as_image(seed), pictures.as_image(test)
     if rate := suite.data.get("rate"):
         both = {"seed": seed, "test": test} if case.id != case.seed else {"seed": seed}
