@@ -242,3 +242,10 @@ def test_numbers_that_float32_would_blur_are_refused_or_kept_exactly():
     with pytest.raises(InputError, match="--one-hot time"):
         deepwitness.inspect(pipeline, (x, y))
     assert deepwitness.inspect(pipeline, (x, y), one_hot="time").correct == 40
+
+
+def test_a_column_that_the_table_lacks_is_not_taken_for_a_dummy():
+    x, y = branches()
+    pipeline = fitted(x.rename(columns={"size": "branch_size"}), y, ["branch"])
+    with pytest.raises(InputError, match="takes a column named 'branch_size'"):
+        deepwitness.inspect(pipeline, (x[["branch"]], y))

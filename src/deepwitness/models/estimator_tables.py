@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.errors import InputError, extra, unknown_name
+from deepwitness.core.errors import InputError, extra
 from deepwitness.data.columns import MISSING, Column, Value, feature_names, matching, plain, spans
 from deepwitness.data.estimator_inputs import Encoding, EstimatorInputs
 from deepwitness.data.labels import places
@@ -80,11 +80,16 @@ class Handover:
         if position in self._inputs.unused:
             return partial(_constant, math.nan)
         for column, span in zip(columns, spans(columns), strict=True):
-            if column.categories and plain(name).startswith(f"{plain(column.name)} "):
+            as_dummies = column.categories and not matching(column.name, self._inputs.names)
+            if as_dummies and plain(name).startswith(f"{plain(column.name)} "):
                 if None in column.values and plain(name) == f"{plain(column.name)} nan":
                     return partial(_feature, span[column.values.index(None)])
                 return partial(_constant, 0.0)  # No row of this table has that category.
-        raise unknown_name(f"column for {self._name}'s feature", name, dummies[:50])
+        raise InputError(
+            f"{self._name} takes a column named {name!r}, and the table has only "
+            f"{_listed([column.name for column in columns])}.\n"
+            "Add the column, and check that --label and --ignore do not name it."
+        )
 
     def _column(self, column: Column, span: range, position: int) -> _Cells:
         if column.gaps or None in column.values:
