@@ -1,12 +1,16 @@
 """What a Keras file does not record: the image data format, and in .h5 a class's module."""
 
+import h5py
 import keras
+import numpy as np
 import pytest
 import torch
 from keras import layers
 
+from deepwitness.core.errors import InputError
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.keras.reading import NeedsKerasError, read_keras
+from deepwitness.models.keras_object import keras_file_source
 from deepwitness.models.loading import load_model
 
 
@@ -70,3 +74,12 @@ def test_noise_that_stays_on_at_inference_is_not_folded(noise):
 def test_a_file_in_mixed_precision_is_marked_so_that_nothing_is_proved(tmp_path):
     chain((2,), layers.ReLU(dtype="mixed_float16")).save(path := tmp_path / "model.keras")
     assert load_model(path, (2,)).low_precision == "float16"
+
+
+def test_keras_3_is_not_given_a_keras_2_file_with_hard_sigmoid(tmp_path):
+    chain((2,), layers.Activation("hard_sigmoid")).save(path := tmp_path / "model.h5")
+    assert keras_file_source(path, None).run(np.float32([[0, 1.5]])).tolist() == [[0.5, 0.75]]
+    with h5py.File(path, "r+") as file:
+        file.attrs["keras_version"] = "2.15.0"
+    with pytest.raises(InputError, match="whose slope Keras 3 has changed"):
+        keras_file_source(path, None)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from deepwitness.core.errors import InputError, extra, first_line
 from deepwitness.models.callables import Function
+from deepwitness.models.keras.formats import read_saved
 from deepwitness.models.keras.reading import read_keras
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Source
@@ -31,6 +32,14 @@ def keras_file_source(path: Path, output: str | None) -> Source:
         os.environ.setdefault("KERAS_BACKEND", "torch")
     with extra("keras", f"loading {path} with --trust"):
         import keras
+    saved = read_saved(path)
+    changed = saved.version == 2 and not keras.__version__.startswith("2.")
+    if changed and "'hard_sigmoid'" in repr(saved.config):
+        raise InputError(
+            f"{path} was saved by Keras 2 and uses hard_sigmoid, whose slope Keras 3 has changed, "
+            "so it would compute something else here.\nExport it to ONNX from Keras 2, or build it "
+            "with the old function, clip(0.2 * x + 0.5, 0, 1), and give file.py:factory."
+        )
     try:
         model = keras.saving.load_model(path, compile=False, safe_mode=False)
     except Exception as error:  # The file's own code may raise anything.
@@ -38,13 +47,7 @@ def keras_file_source(path: Path, output: str | None) -> Source:
             f"Keras cannot load {path} ({first_line(error)}).\n"
             "Load it in a function of your own, with its custom objects, and give file.py:factory."
         ) from None
-    source = keras_source(model, output)
-    if b"hard_sigmoid" in path.read_bytes():
-        source.notes.append(
-            "Warning: the model uses hard_sigmoid, whose slope Keras 3 has changed. If Keras 2 "
-            "saved the file, it now computes something else."
-        )
-    return source
+    return keras_source(model, output)
 
 
 def keras_source(model: Any, output: str | None) -> Source:

@@ -24,7 +24,3 @@ class StoredNetwork:
     """What the file's loss was made for: `classification`, `multilabel` or `regression`."""
     original: Callable[[Tensor], Any] | None = None
     """The model in its own runtime, where that is at hand. It is then the judge."""
-
-    @property
-    def regresses(self) -> bool:
-        return self.task == "regression"

@@ -16,23 +16,22 @@ _IDLE = re.compile(
 _KERAS = re.compile(r"(keras|keras_core|tf_keras|tensorflow(\.python)?\.keras)(\..*)?")
 _ALWAYS_STORED = {
     "Activation": ("activation",),
-    "BatchNormalization": ("axis", "epsilon", "center", "scale"),
+    "BatchNormalization": ("axis", "epsilon"),
     "Concatenate": ("axis",),
-    "Dense": ("units", "activation", "use_bias"),
+    "Dense": ("units", "use_bias"),
     "ELU": ("alpha",),
     "Embedding": ("input_dim", "output_dim", "mask_zero"),
     "GaussianNoise": ("stddev",),
     "LayerNormalization": ("axis", "epsilon", "center", "scale"),
     "MultiHeadAttention": ("num_heads", "key_dim", "use_bias"),
     "Normalization": ("axis",),
-    "PReLU": ("shared_axes",),
     "ReLU": ("max_value",),
     "Rescaling": ("scale", "offset"),
     "Reshape": ("target_shape",),
     "Softmax": ("axis",),
     **dict.fromkeys(("AlphaDropout", "Dropout", "GaussianDropout"), ("rate",)),
-    **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), ("filters", "kernel_size", "use_bias")),
-    **dict.fromkeys(("GRU", "LSTM", "SimpleRNN"), ("units", "activation", "use_bias")),
+    **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), ("filters", "kernel_size")),
+    **dict.fromkeys(("GRU", "LSTM", "SimpleRNN"), ("units",)),
 }
 """Options that every version of Keras 2 and 3 stores for these layers."""
 
