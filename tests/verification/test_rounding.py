@@ -181,9 +181,8 @@ def test_no_command_proves_what_pytorch_s_rounding_breaks(offset, holds):
     module = Stepped(offset).eval()
     grid = torch.linspace(0.49, 0.51, 1001)[:, None]
     assert bool((module(grid).argmax(1) == 0).all()) == holds
-    options = {"max_steps": 4, "range": (0, 1)}
-    assert (deepwitness.verify(module, SEED, 0.01, **options).verdict == "proved") == holds
-    assert deepwitness.test(module, SEED, 0.01, **options).criteria["nc"].unreachable == holds
+    assert (deepwitness.verify(module, SEED, 0.01, max_steps=4).verdict == "proved") == holds
+    assert deepwitness.test(module, SEED, 0.01, max_steps=25).criteria["nc"].unreachable == holds
 
 
 @pytest.mark.parametrize("method", [intervals.METHOD, *ATTEMPTS])

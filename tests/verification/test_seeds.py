@@ -284,8 +284,9 @@ def test_sigmoids_that_both_round_to_one_are_not_proved_apart():
     model = nn.Sequential(networks.dense(([[40, 0], [40, 0]], [-10, -8])), nn.Sigmoid())
     seed = torch.tensor([[0.3, 0.5]])
     assert model(seed).argmax() != model(seed + 0.5).argmax()
-    assert deepwitness.attack(model, seed, 0.6, queries=50).proved == 0
-    proved = [deepwitness.verify(model, seed, eps, max_steps=30).proved for eps in (0.6, 0.1)]
+    assert deepwitness.attack(model, seed, 0.6, queries=50, task="classification").proved == 0
+    options = {"max_steps": 30, "task": "classification"}
+    proved = [deepwitness.verify(model, seed, eps, **options).proved for eps in (0.6, 0.1)]
     assert proved == [0, 1]
 
 

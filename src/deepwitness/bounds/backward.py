@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.bounds.flat import Flat, Layer, Rows
+from deepwitness.graph.ops.activations import RELU
 from deepwitness.graph.ops.base import Lines
 
 BALL_STEPS = 3
@@ -49,9 +50,10 @@ class Relaxation:
         layer, (lower, upper) = self.flat.layers[len(self.lines)], self.bounds(len(self.lines))
         lines, noise = layer.op.relax(lower, upper), self.noise(layer)
         size = torch.maximum(*map(torch.abs, layer.op.interval((lower, upper))))
-        # A ReLU's lower slope may yet be changed to any up to 1.
         steep = torch.maximum(lines.lower_slope.abs(), lines.upper_slope.abs())
-        room = noise * steep.maximum((size > 0).to(steep))
+        if layer.op is RELU:  # Its lower slope may yet be changed to any up to 1.
+            steep = steep.maximum((size > 0).to(steep))
+        room = noise * steep
         offsets = {
             "lower_offset": lines.lower_offset - room,
             "upper_offset": lines.upper_offset + room,

@@ -32,17 +32,30 @@ class Weighted(Op):
         ((lower, upper),) = operands
         weight, bias = self.weight.to(lower.dtype), self.bias.to(lower.dtype)
         centre = self.apply((lower + upper) / 2, weight, bias)
-        radius = self._deviation((upper - lower) / 2, magnitude((lower, upper)))
+        # This allows a little more than `rounding_error`, and saves two passes.
+        sizes = magnitude((lower, upper))
+        share = sum_error(self._terms(sizes), self.roundoff)
+        spread = (upper - lower) / 2 + share * sizes
+        bias_error = self._bias_error(share, lower.dtype)
+        radius = with_underflow(self.apply(spread, weight.abs(), bias_error))
         return centre - radius, centre + radius
 
     def rounding_error(self, *operands: Interval) -> Tensor:
-        return self._deviation(0.0, magnitude(operands[0]))
+        """Each addition rounds a partial sum. In any order, that is at most the sum of the terms of
+        one sign, which is the mean of the result's magnitude and the sum of all magnitudes."""
+        ((lower, upper),) = operands
+        weight, bias = self.weight.to(lower.dtype), self.bias.to(lower.dtype)
+        sizes, gains = magnitude((lower, upper)), weight.abs()
+        all_terms = self.apply(sizes, gains, bias.abs())
+        centre = self.apply((lower + upper) / 2, weight, bias).detach()
+        result = centre.abs() + self.apply((upper - lower) / 2, gains, torch.zeros_like(bias))
+        fixed = sum_error(0, self.roundoff)
+        additions = (sum_error(self.fan_in, self.roundoff) - fixed) * self._nonzero_share(sizes)
+        return with_underflow(fixed * all_terms + additions * (all_terms + result) / 2)
 
-    def _deviation(self, spread: Tensor | float, sizes: Tensor) -> Tensor:
-        """Return how far the result moves by rounding, and by a move of `spread` in the operand."""
-        share = sum_error(self._terms(sizes), self.roundoff)
-        weight, bias = self.weight.to(sizes.dtype).abs(), self._bias_error(share, sizes.dtype)
-        return with_underflow(self.apply(spread + share * sizes, weight, bias))
+    def _nonzero_share(self, sizes: Tensor) -> Tensor | float:
+        """Return the share of each result's products that can differ from zero."""
+        return self._terms(sizes) / self.fan_in
 
     def _terms(self, sizes: Tensor) -> int:
         """Return how many products one value of the result adds up."""
@@ -90,6 +103,11 @@ class Convolution(Weighted):
     def fan_in(self) -> int:
         return self.weight[0].numel()
 
+    def _nonzero_share(self, sizes: Tensor) -> Tensor:
+        window = sizes.new_ones(self.groups, *self.weight.shape[1:])
+        counts = self.apply((sizes != 0).to(sizes), window, sizes.new_zeros(self.groups))
+        return counts.repeat_interleave(len(self.weight) // self.groups, 1) / self.fan_in
+
 
 @dataclass(frozen=True, eq=False)
 class Scale(Weighted):
@@ -106,6 +124,9 @@ class Scale(Weighted):
         constants = self.weight, self.bias, self.merging_error
         per_position = any(size > 1 for constant in constants for size in constant.shape[-2:])
         return None if per_position else (Kernel(), self)
+
+    def rounding_error(self, *operands: Interval) -> Tensor:
+        return super().rounding_error(*operands) + self.merging_error
 
     def _bias_error(self, share: float, dtype: torch.dtype) -> Tensor:
         return super()._bias_error(share, dtype) + self.merging_error.to(dtype)
