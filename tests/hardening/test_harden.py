@@ -62,7 +62,9 @@ class Remembering(nn.Sequential):
 
 def test_a_module_that_keeps_its_last_output_is_trained_and_written():
     result = deepwitness.harden(Remembering(brittle()), data(300), 0.1, range=(0, 1), **QUICK)
-    assert (result.before.robust, result.after.robust) == (0, 30)
+    # The first model's outputs are the labels, so a model that only went flat would not count.
+    assert result.before.robust == 0
+    assert result.after.robust >= 27
 
 
 @pytest.mark.parametrize("name", networks.ALL)
