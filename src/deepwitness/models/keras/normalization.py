@@ -124,7 +124,7 @@ def _along_channels(scale: Any, x: Tensor) -> Any:
 
     fitting = [reading for reading in readings if fits(reading, may_expand=False)]
     fitting = fitting or [reading for reading in readings if fits(reading, may_expand=True)]
-    if len(fitting) > 1 and scale.unique().numel() > 1:
+    if len(fitting) > 1 and scale.min() != scale.max():
         raise UnsupportedError("a Rescaling whose scale fits both channels first and channels last")
     return fitting[0] if fitting else scale
 
