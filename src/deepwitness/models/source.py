@@ -21,8 +21,7 @@ from deepwitness.data.image_processor import ImageProcessor
 from deepwitness.data.preprocessing import Preprocessing, fitting, readings
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
-from deepwitness.models.model_errors import ModelError
-from deepwitness.models.model_errors import ShapeError as ShapeError
+from deepwitness.models.model_errors import ModelError, ShapeError
 from deepwitness.models.taps import Survey, Visitor
 
 PROBE_BATCH = 7
