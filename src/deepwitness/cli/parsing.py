@@ -1,12 +1,15 @@
 """What all commands share in reading their options: repeated options, and project defaults."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import typer
 from typer.core import TyperCommand
 
 from deepwitness.cli import config
 from deepwitness.core.errors import InputError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 LISTS = frozenset(
     {"attack", "criterion", "layers", "relations", "edits", "until", "mean", "std"}
@@ -52,5 +55,5 @@ class Command(TyperCommand):
 class App(typer.Typer):
     """A Typer application whose commands are all `Command`s."""
 
-    def command(self, name: str | None = None, **settings: Any) -> Any:
+    def command(self, name: str | None = None, **settings: Any) -> Callable[[Function], Function]:
         return super().command(name, cls=Command, **settings)

@@ -44,7 +44,7 @@ def _is_report(file: Path) -> bool:
         return True
     if not _opens_with(file, rb"\{"):
         return False
-    return json.loads(file.read_bytes()).keys() >= {"stop_reason", "notes", "suite", "report"}
+    return set(json.loads(file.read_bytes())) >= {"stop_reason", "notes", "suite", "report"}
 
 
 def _is_export(file: Path) -> bool:
