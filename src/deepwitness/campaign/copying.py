@@ -12,6 +12,7 @@ from deepwitness.core.effort import unattacked_rows
 from deepwitness.core.errors import InputError
 from deepwitness.core.tolerances import close
 from deepwitness.criteria import CRITERIA
+from deepwitness.data.columns import feature_names, stored_columns
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case
 from deepwitness.suite.writer import Writer
@@ -131,7 +132,8 @@ def check_combinable(suites: Sequence[Suite]) -> None:
             "use of a regression's labels": first.expects_labels == other.expects_labels,
             "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),
             "function for --holds": len({_holds(suite) for suite in (first, other)}) == 1,
-            "set of columns": first.data.get("columns", []) == other.data.get("columns", []),
+            "set of columns": feature_names(stored_columns(first.data))
+            == feature_names(stored_columns(other.data)),
             "criterion, or other parameters": _criteria(first) == _criteria(other),
             "--train, or other seeds for lipschitz": all(
                 s.has_learned(other.learned()) for s in suites if s is not other
