@@ -1,7 +1,5 @@
 import os
-from collections import defaultdict
 from pathlib import Path
-from zlib import crc32
 
 import numpy as np
 import pytest
@@ -16,27 +14,6 @@ os.environ["KERAS_BACKEND"] = "torch"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--thin", action="store_true", help="leave out `long`, and most of `matrix`")
-
-
-def pytest_collection_modifyitems(config, items):
-    """Along diagonals, so that every value of a parameter stays if another has three or more."""
-    if not config.getoption("thin"):
-        return
-    places, left_out = defaultdict(dict), []
-    for item in items:
-        if item.get_closest_marker("matrix") and hasattr(item, "callspec"):
-            place = crc32(item.originalname.encode())
-            for name, value in item.callspec.params.items():
-                known = places[item.function, name]
-                place += known.setdefault(repr(value), len(known))
-            left_out += [item] * (place % 3 > 0)
-        left_out += [item] * bool(item.get_closest_marker("long"))
-    config.hook.pytest_deselected(items=left_out)
-    items[:] = [own for own in items if own not in left_out]
 
 
 STYLING = "CI", "BUILD_NUMBER", "GITHUB_ACTIONS", "FORCE_COLOR", "PY_COLORS", "PYTEST_ADDOPTS"
