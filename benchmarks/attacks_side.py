@@ -97,6 +97,13 @@ class Rescaled(nn.Module):
         return self.scale * self.net(x)
 
 
+class Clipped(nn.Module):
+    """Some of ART's attacks clip only their final result, which may then no longer fail."""
+
+    def forward(self, x):
+        return x.clamp(0, 1)
+
+
 class LogOdds(nn.Module):
     """deepwitness's loss: the log-odds against the label."""
 
@@ -276,7 +283,7 @@ def fixed_radius_peers(use, eps):
 def minimal_distance_peers(use, eps):
     fb, ta = foolbox.attacks, torchattacks
     probabilities = use.classifier(nn.Sequential(use.net, nn.Softmax(1)))
-    softened = use.classifier(nn.Sequential(Rescaled(use.net, use.x, 1), nn.Softmax(1)))
+    softened = use.classifier(nn.Sequential(Clipped(), Rescaled(use.net, use.x, 1), nn.Softmax(1)))
     # ART's L0 attack fixes one pixel a round, and has as many rounds as the input has channels.
     pixels = use.x[0].numel()
     unflattened = nn.Sequential(nn.Flatten(), nn.Unflatten(1, use.x.shape[1:]), use.net)
@@ -292,7 +299,11 @@ def minimal_distance_peers(use, eps):
             use.foolbox(
                 fb.NewtonFoolAttack, None, "on scores that lead by 3", Rescaled(use.net, use.x, 3)
             ),
-            use.art(art.NewtonFool, "on the softmax of scores that lead by 1", softened),
+            use.art(
+                art.NewtonFool,
+                "with clipped inputs, on the softmax of scores that lead by 1",
+                softened,
+            ),
         ],
         "fab": [use.adv_lib(adv.fab, norm=INF), use.torchattacks(ta.FAB, eps=eps, steps=100)],
         "ddn": [use.adv_lib(adv.ddn, steps=200, levels=None), use.foolbox(fb.DDNAttack, steps=200)],
@@ -301,6 +312,7 @@ def minimal_distance_peers(use, eps):
         "carlini-wagner l2": [use.adv_lib(adv.carlini_wagner_l2)],
         "carlini-wagner linf": [use.adv_lib(adv.carlini_wagner_linf)],
         "carlini-wagner l0": [
+            use.art(art.CarliniL0Method),
             use.art(
                 art.CarliniL0Method,
                 "with each pixel as a channel",
@@ -309,7 +321,7 @@ def minimal_distance_peers(use, eps):
                 binary_search_steps=1,
                 initial_const=1.0,
                 warm_start=False,
-            )
+            ),
         ],
         "jsma": [
             use.torchattacks(ta.JSMA, gamma=eps / pixels),
@@ -319,7 +331,8 @@ def minimal_distance_peers(use, eps):
         "zoo": [
             use.art(
                 art.ZooAttack,
-                classifier=use.classifier(kind=BatchedClassifier),
+                "with clipped inputs",
+                use.classifier(nn.Sequential(Clipped(), use.net), kind=BatchedClassifier),
                 max_iter=300,
                 binary_search_steps=9,
                 use_resize=False,
