@@ -7,14 +7,13 @@ READY := $(VENV)/ready
 # pip compiles nothing here, which saves minutes, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint bench lock
+.PHONY: demo test lint bench lock
 
 demo: $(READY)
 	$(BIN)/deepwitness demo
 
-test: THIN = --thin
-test test-all: $(READY) .mlserver/ready
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal $(THIN)
+test: $(READY) .mlserver/ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -130,7 +130,6 @@ def test_installing_brings_every_package_that_the_source_imports():
     ] == []
 
 
-@pytest.mark.long
 def test_the_retraining_experiment_runs(published, monkeypatch, capsys):
     arguments = [str(published / "mnist"), "--shrink", "200", "--epochs", "3"]
     monkeypatch.setattr(sys, "argv", ["retraining.py", *arguments])

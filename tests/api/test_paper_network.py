@@ -26,7 +26,6 @@ def test_every_neuron_is_covered_at_radius_1(files):
     )
 
 
-@pytest.mark.long
 def test_radius_0_3_as_onnx_runtime_recomputes_it(files):
     result = deepwitness.test(*files, 0.3, first=1, max_steps=70)
     coverage = result.criteria["nc"]

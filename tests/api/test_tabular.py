@@ -58,7 +58,6 @@ FOR_ROWS = [name for name in GENERATORS.names() if name not in ("deeptest", "hom
     [*((name, "graph") for name in FOR_ROWS), ("auto", "tapped"), ("auto", "black box")],
 )
 @pytest.mark.parametrize("eps", [2.5, "20%"])
-@pytest.mark.matrix
 def test_every_generator_respects_the_features(people, generator, view, eps, monkeypatch):
     module, frame = people
     model = {

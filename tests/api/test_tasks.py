@@ -27,7 +27,6 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.matrix
 def test_the_ending_of_a_network_does_not_change_the_result(view):
     def run(ending):
         module = Function(lambda x, body: ending(body(x)), networks.build("strided")).eval()

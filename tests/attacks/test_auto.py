@@ -47,7 +47,6 @@ def test_the_figures_are_those_of_a_model_whose_distances_are_known(cli):
 
 @pytest.mark.parametrize("name", ["dense", "pooled", "residual", "smooth"])
 @pytest.mark.parametrize("tolerance", [None, 0.02])
-@pytest.mark.matrix
 def test_no_attack_breaks_what_is_proved(name, tolerance, monkeypatch):
     module, seeds = networks.build(name), torch.rand(8, *networks.IMAGE)
     results = [deepwitness.attack(module, seeds, eps, tolerance=tolerance) for eps in (1e-4, 3e-3)]
@@ -126,7 +125,6 @@ class Misleading(nn.Module):
     ],
     ids=["rounding", "misleading", "dead", "saturated", "labels"],
 )
-@pytest.mark.matrix
 def test_masked_gradients_do_not_make_a_model_robust(model):
     seeds = SEEDS[0][[0, 1, 2, 5]]
     result = deepwitness.attack(model, seeds, 0.1, queries=3000)

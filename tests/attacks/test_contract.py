@@ -54,7 +54,6 @@ def failures(result):
 
 
 @with_norms(NAMES)
-@pytest.mark.matrix
 def test_failures_lie_in_region_and_grid_and_a_run_repeats_and_leaves_the_model_alone(name, norm):
     module = nn.Sequential(nn.Dropout(0.5), networks.build("residual")).train().requires_grad_()
     before, random_state = copy.deepcopy(module.state_dict()), torch.get_rng_state()
@@ -86,7 +85,6 @@ def through_png(values):
 
 @every_attack
 @pytest.mark.parametrize("queries", [0, 1, 5, 63])
-@pytest.mark.matrix
 def test_no_input_gets_more_queries_than_allowed(name, queries, monkeypatch):
     runs, scores = [], GraphModel.scores
     monkeypatch.setattr("deepwitness.attacks.parts.target.round_size", lambda size: size)
@@ -101,7 +99,6 @@ def test_no_input_gets_more_queries_than_allowed(name, queries, monkeypatch):
 
 
 @every_attack
-@pytest.mark.matrix
 def test_the_size_of_the_logits_and_a_last_softmax_change_nothing(name):
     module, found = networks.build("pooled"), []
     for end in (
@@ -116,7 +113,6 @@ def test_the_size_of_the_logits_and_a_last_softmax_change_nothing(name):
 
 
 @every_attack
-@pytest.mark.matrix
 def test_any_range_gives_the_same(name):
     module, data, norm = (
         networks.build("dense"),
@@ -139,7 +135,6 @@ def test_any_range_gives_the_same(name):
 @pytest.mark.parametrize(
     "end", [nn.Flatten(0), nn.Sigmoid(), nn.Linear(1, 2), nn.Linear(1, 3)], ids=str
 )
-@pytest.mark.matrix
 def test_one_logit_one_sigmoid_two_and_three_classes(name, end):
     torch.manual_seed(1)
     body, data = networks.build("dense")[:-1], torch.tensor(pixels(12) / 255).float()
@@ -155,7 +150,6 @@ def test_one_logit_one_sigmoid_two_and_three_classes(name, end):
 
 
 @every_attack
-@pytest.mark.matrix
 def test_a_seed_of_zeros_stays_inside(name):
     module, seeds = networks.build("dense"), torch.zeros(2, *networks.IMAGE)
     module[-1].bias -= module(seeds)[0] - torch.tensor([0.002, 0, -0.001, -0.001])
@@ -268,7 +262,6 @@ def optimum(weights, bias, seed, norm):
 
 
 @with_norms([name for name in NAMES if TRAITS[name].minimal])
-@pytest.mark.matrix
 def test_a_minimal_attack_comes_near_the_optimum_of_a_linear_model(name, norm):
     module, seeds = nn.Linear(40, 4).requires_grad_(False), torch.rand(9, 40)
     module.weight.normal_()

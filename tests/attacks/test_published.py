@@ -28,7 +28,6 @@ def job(published):
 
 
 @pytest.mark.parametrize(("name", "norm"), CASES)
-@pytest.mark.matrix
 def test_it_breaks_most_digits(job, name, norm):
     text = name + SHORTER.get(name, "")
     assert deepwitness.attack(*job, USUAL[norm], norm=norm, attack=text, first=6).robust <= 2
@@ -53,7 +52,6 @@ def test_a_spatial_attack_breaks_digits_in_its_own_region(job, text):
 
 
 @pytest.mark.parametrize("name", UNIVERSAL)
-@pytest.mark.matrix
 def test_one_change_breaks_far_more_unseen_digits_than_noise(job, name):
     np.save("train.npy", load_data(job[1]).rows(np.arange(9000, 9200)))
     result = deepwitness.attack(*job, 0.3, attack=name, first=200, train="train.npy")

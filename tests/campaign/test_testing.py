@@ -43,7 +43,6 @@ def states(result):
 
 @pytest.mark.parametrize("name", networks.ALL)
 @pytest.mark.parametrize("eight_bit", [False, True])
-@pytest.mark.matrix
 def test_a_search_that_knows_no_proofs_covers_nothing_that_is_proved(name, eight_bit, monkeypatch):
     pixels = np.random.default_rng(0).integers(256, size=(2, 10, 9, 2), dtype=np.uint8)
     job = networks.build(name), pixels if eight_bit else pixels / 255, 0.01

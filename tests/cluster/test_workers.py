@@ -187,7 +187,6 @@ def test_transformations_and_joint_attacks_run(forty, cluster):
     assert len(joint.universal) == 1
 
 
-@pytest.mark.long
 def test_brackets_and_audits_agree_with_one_process(small, audited, forty, cluster):
     alone = deepwitness.radius(*small, max_steps=100)
     result = deepwitness.radius(*small, max_steps=100, scheduler=cluster.address)

@@ -104,7 +104,6 @@ def test_the_cases_above_are_not_trivial(text):
 
 @every_criterion
 @pytest.mark.parametrize("name", ["narrow", "padded pool"])
-@pytest.mark.matrix
 def test_order_batch_size_and_merging_do_not_matter_and_tests_only_add(text, name, monkeypatch):
     module, train, tests = case(name)
     whole = cover(text, module, train, tests)
@@ -195,7 +194,6 @@ def test_an_input_that_meets_a_conjunction_covers_its_requirement(text):
 
 
 @every_criterion
-@pytest.mark.matrix
 def test_a_search_counts_only_what_its_stored_tests_cover(text):
     module, train, _ = case("narrow")
     options = {"criterion": text, "train": train, "max_steps": 8, "out": "run", "resume": True}

@@ -90,7 +90,6 @@ def refused(search, generator, **options):
 
 @every_generator
 @pytest.mark.parametrize("criterion", CRITERIA.names())
-@pytest.mark.matrix
 def test_coverage_is_that_of_the_stored_inputs(search, generator, criterion):
     unsolvable = generator == "concolic-lp" and criterion == "lipschitz"
     if unsolvable or (generator in NEED_GOALS and criterion in WITHOUT_GOALS):
@@ -110,7 +109,6 @@ def test_coverage_is_that_of_the_stored_inputs(search, generator, criterion):
 
 @every_generator
 @pytest.mark.parametrize(("norm", "eps", "order"), [("l2", 0.9, 2), ("l1", 2, 1), ("l0", 3, 0)])
-@pytest.mark.matrix
 def test_other_norms_and_the_grid_are_kept(search, generator, norm, eps, order):
     seeds = (case()[3] * 255).to(torch.uint8).numpy()
     if generator in LINEAR_PROGRAMS:
@@ -126,7 +124,6 @@ def test_other_norms_and_the_grid_are_kept(search, generator, norm, eps, order):
 
 @every_generator
 @pytest.mark.parametrize("region", [{"relations": "all"}, {"latent": 2}], ids=min)
-@pytest.mark.matrix
 def test_regions_of_parameters_are_kept(search, generator, region):
     transforming = generator in ("deeptest", "homrs") and "latent" in region
     if transforming or generator in (*LINEAR_PROGRAMS, "deepcheck"):

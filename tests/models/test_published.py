@@ -29,7 +29,6 @@ ACCURACIES = {
 
 
 @pytest.mark.parametrize("model", ACCURACIES)
-@pytest.mark.matrix
 def test_accuracies(published, model):
     data, options, correct = ACCURACIES[model]
     assert deepwitness.cover(published / model, published / data, **options).correct == correct

@@ -34,7 +34,6 @@ def around(module, box, maximum, gap=1e-3):
 
 @both_ways
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.matrix
 def test_it_equals_the_enumeration_of_all_patterns(seed, few):
     module = exact.network(2 + seed % 3, 4, 3, 1 + seed % 2 * 2, seed=seed)
     maximum = exact.by_enumeration(module)
@@ -43,7 +42,6 @@ def test_it_equals_the_enumeration_of_all_patterns(seed, few):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("inputs", "few"), [(4, 16), (24, 16)])
-@pytest.mark.matrix
 def test_it_equals_an_integer_program(seed, inputs, few):
     module = exact.network(inputs, 8, 6, 5, 1 + seed % 2, seed=seed)
     assert around(module, cube(inputs), exact.by_milp(module), 0.01) == ["falsified", "proved"]
@@ -64,7 +62,6 @@ def gate():
     [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.ELU, lambda: nn.LeakyReLU(-0.3), pool, gate],
     ids=["relu", "tanh", "sigmoid", "clip", "elu", "leaky", "pool", "gate"],
 )
-@pytest.mark.matrix
 def test_it_equals_a_fine_grid_with_any_activation(activation, norm, few):
     module = exact.network(2, 6, *[6] * (activation is not gate), 1, activation=activation)
     box = Ball(torch.tensor([[0.1, 0.4]]), 0.9, np.array(-1), np.array(1), norm=norm).box([0])

@@ -34,14 +34,15 @@ Task = Annotated[
     str | None, option("Model", "classification or regression, if nothing else says.", "NAME")
 ]
 Tolerance = Annotated[
-    float | None, option("Model", "For a regression: how far an output may move.", "AMOUNT")
+    float | None, option("Model", "For a regression: the largest allowed error.", "AMOUNT")
 ]
 
 Label = Annotated[
     str | None, option("Data", "The column of labels: its name, or index from 0.", "COLUMN")
 ]
 Classes = Annotated[
-    str | None, option("Data", "The labels, in the order of the model's outputs.", "NAMES")
+    str | None,
+    option("Data", "The labels in output order, or a file with one a line.", "NAMES|FILE"),
 ]
 Train = Annotated[
     str | None, option("Data", "The training data, or the suite of a run that had it.", "DATA")
@@ -51,10 +52,12 @@ Size = Annotated[
     option("Data", "Resize images to this, where the model does not say.", "HEIGHT WIDTH"),
 ]
 Resize = Annotated[
-    str | None, option("Data", "Fit images of another shape: stretch, crop or pad.", "HOW")
+    str | None, option("Data", "Fit images of another shape: crop (default), stretch, pad.", "HOW")
 ]
 Labels = Annotated[str | None, option("Data", "Labels in a file of their own.", "FILE")]
-First = Annotated[int | None, option("Data", "Use the first N inputs.", "N")]
+First = Annotated[
+    int | None, option("Data", "Use N inputs: the first, or spread if sorted by label.", "N")
+]
 Range = Annotated[
     tuple[float, float] | None,
     option("Data", "Valid input values. Without it, 8-bit data is scaled to 0..1.", "LO HI"),
@@ -124,9 +127,7 @@ Validity = Annotated[
 ]
 Budget = Annotated[
     float | None,
-    option(
-        "Search", "Time for the search. With no limit given: 60, or 10 for the demo.", "SECONDS"
-    ),
+    option("Search", "Time for the search. Default: the first round, then 60.", "SECONDS"),
 ]
 MaxSteps = Annotated[
     int | None, option("Search", "Stop after N steps. Such a run repeats exactly.", "N")
@@ -141,7 +142,8 @@ Queries = Annotated[int | None, option("Search", "The most runs of the model per
 AttackBudget = Annotated[float | None, option("Search", "Time for all attacks.", "SECONDS")]
 AttackSteps = Annotated[int | None, option("Search", "The most steps per input.", "N")]
 AuditBudget = Annotated[
-    float | None, option("Search", "Time for all but loading. With no limit given: 60.", "SECONDS")
+    float | None,
+    option("Search", "Time for all but loading. Default: first round, then 60.", "SECONDS"),
 ]
 AuditSteps = Annotated[int | None, option("Search", "The most steps of each stage.", "N")]
 Case = Annotated[int | None, option("Output", "Run only this case, by its id.", "ID")]
