@@ -196,7 +196,6 @@ def test_test_closes_the_account_exactly():
 
 
 @pytest.mark.parametrize("criterion", ["nc", "snac"])
-@pytest.mark.long
 def test_no_search_covers_what_windows_have_proved(criterion):
     module, seeds = networks.build("pooled"), torch.rand(1, *networks.IMAGE)
     options = {"criterion": criterion, "train": torch.rand(20, *networks.IMAGE), "max_steps": 120}
