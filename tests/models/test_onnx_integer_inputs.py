@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import deepwitness
 from deepwitness.core.errors import InputError
+from deepwitness.models.loading import load_model
 
 node = helper.make_node
 PIXELS = np.uint8([100, 104, 108]).reshape(3, 1, 1).repeat(2, 1).repeat(2, 2), np.zeros(3, int)
@@ -73,3 +74,7 @@ def test_values_that_the_type_cannot_hold_are_refused(dtype, inputs, options, wo
 def test_ids_are_refused_by_name():
     with pytest.raises(InputError, match="integer ids"):
         deepwitness.inspect(saved(np.int64, [node("Gather", ["table", "x"], ["whole"])]))
+
+
+def test_the_model_fits_the_graph_without_data():
+    assert load_model(saved(np.uint8)).view == "graph"

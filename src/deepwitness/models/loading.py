@@ -74,6 +74,8 @@ def load_model(
     if samples is None:
         generator = torch.Generator().manual_seed(0)
         samples = torch.rand((4, *steps.data_shape), generator=generator, dtype=torch.float32)
+        if source.integer_type is not None:
+            samples = (samples * 127).round()  # Every integer type holds these.
     if stored is not None and stored["fingerprint"] != source.fingerprint:
         stored = None
     loaded = _best_view(source, steps, task, samples, stored)
