@@ -135,3 +135,12 @@ def test_bad_input_is_refused_and_nothing_is_written(options, words):
     with pytest.raises(InputError, match=words):
         deepwitness.harden(**given)
     assert [*Path().iterdir()] == [Path("model.onnx")]
+
+
+def test_inputs_that_are_also_held_out_are_not_trained_on():
+    train, options = data(50), {"range": (0, 1), "max_steps": 1, "attacked": 2}
+    held = train[0][:20], train[1][:20]
+    result = deepwitness.harden(brittle(), train, 0.1, held_out=held, **options)
+    assert any(note.startswith("20 of the training inputs are also held") for note in result.notes)
+    with pytest.raises(InputError, match="nothing is left to train on"):
+        deepwitness.harden(brittle(), train, 0.1, held_out=train, **options)

@@ -123,3 +123,10 @@ def test_an_array_of_another_size_goes_through_the_processor():
     logits = model(**processor(Image.fromarray(pictures[0]), return_tensors="pt")).logits
     with np.load(deepwitness.export(result.suite, "e.npz").file) as e:
         np.testing.assert_allclose(e["y"], logits.detach(), atol=1e-4)
+
+
+def test_a_model_object_is_not_given_pictures_that_nothing_has_normalised():
+    model, pictures = MODELS["vit"]().eval(), np.zeros((2, 3, 16, 16), dtype=np.uint8)
+    with pytest.raises(deepwitness.InputError, match="image processor"):
+        deepwitness.inspect(model, pictures)
+    assert deepwitness.inspect(model, pictures, mean=0.5, std=0.5).inputs == 2

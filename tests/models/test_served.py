@@ -315,3 +315,15 @@ def test_a_real_server_gives_what_the_local_model_gives(mlserver, small):
     assert outcome(served) == outcome(deepwitness.attack(*small, **SQUARE))
     # MLServer lacks the binary extension, and takes half precision as JSON.
     assert deepwitness.inspect(mlserver.replace("net", "half"), small[1]).correct == served.correct
+
+
+def test_a_token_is_not_sent_to_another_machine_unencrypted(monkeypatch):
+    """This address stands for another machine. Making an endpoint sends nothing."""
+    monkeypatch.setenv(endpoint.TOKEN, SECRET)
+    with pytest.raises(InputError, match="unencrypted"):
+        endpoint.Endpoint("http://127.0.0.2/v2/models/m")
+    for url in (
+        "http://127.0.0.2/v2/models/m#insecure=1",
+        "https://127.0.0.2/v2/models/m",
+    ):
+        assert "127.0.0.2" in endpoint.Endpoint(url).name

@@ -61,7 +61,10 @@ def test_exported_pictures_still_fail():
             pixels = torch.tensor(np.array(Image.open(f"pictures/{row['case']}-{name}.png")))
             assert model(pixels.permute(2, 0, 1)[None] / 255).argmax() == int(row[key])
     floats = deepwitness.attack(model, images / 256, 0.1, attack="deepfool")
-    assert "may not fail" in deepwitness.export(floats.suite, "floats").notes[0]
+    assert "The .npy file beside it" in deepwitness.export(floats.suite, "floats").notes[0]
+    rows = [*csv.DictReader(Path("floats/failures.csv").read_text("utf-8-sig").splitlines())]
+    tests = torch.tensor(np.stack([np.load(f"floats/{row['case']}-test.npy") for row in rows]))
+    assert model(tests).argmax(1).tolist() == [int(row["observed"]) for row in rows]
 
 
 @pytest.mark.parametrize("name", ["a.html", "a.json", "a.xml", "a.md", "a.csv"])

@@ -116,10 +116,19 @@ class Retraining:
             )
         if held.labels is None:
             self.notes.append("The held-out data has no labels, so the original's answers serve.")
-        known = set(stored_failures.digests(data))
-        if twice := sum(own in known for own in stored_failures.digests(held.data)):
-            many = "Warning: " * (10 * twice > len(held.data))
-            self.notes.append(f"{many}{twice:,} of the held-out inputs are also trained on.")
+        known = set(stored_failures.digests(held.data))
+        unseen = np.array([own not in known for own in stored_failures.digests(data)])
+        if not unseen.any():
+            raise InputError(
+                "every training input is also in --held-out, so nothing is left to train on.\n"
+                "Give other data as --held-out, or leave it out."
+            )
+        if not unseen.all():
+            self.rows = self.rows[unseen]
+            self.notes.append(
+                f"{(~unseen).sum():,} of the training inputs are also held out, so they are not "
+                "trained on."
+            )
         return _labelled(held)
 
     def _with(self, source: Source) -> Setup:

@@ -128,6 +128,12 @@ def check(
             f"{name} takes pixels from 0 to 1, which it normalises itself, but {data.name} has "
             "another range.\nGive images or 8-bit data without --range, or pass --mean and --std."
         )
+    if model.source.lacks_processor and data.divisor != 1:
+        raise InputError(
+            f"{name} takes what its image processor makes of a picture, and a model that is given "
+            "as an object comes without one.\nGive its name or folder, pass --mean and --std, or "
+            "give the processor's output as an array of floats."
+        )
     require_data_within_limits(model, data.batch(0, sample_count(data.shape)), data.name)
     notes = _gradient_notes(model, probes) + _scale_notes(model, data)
     if isinstance(model.task, Regression):
@@ -135,8 +141,8 @@ def check(
         rounding = model.task.allowance(model.original_answers(probes)).max()
         if rounding > model.task.tolerance / 10:
             notes.append(
-                f"Warning: outputs of this size are exact only to {rounding:.2g}, so a failure "
-                "must exceed the tolerance by that much."
+                f"Warning: outputs of this size are exact only to {rounding:.2g}. A seed whose "
+                "tests exceed the tolerance by less than that is unknown."
             )
         return Setup(model, data, targets, notes)
     require_classifier(model, data, task_is_given)
@@ -199,7 +205,9 @@ def _scale_notes(model: LoadedModel, data: Dataset) -> list[str]:
 def _gradient_notes(model: LoadedModel, probes: Tensor) -> list[str]:
     if Access.GRAPH not in model.access or has_gradients(model, probes):
         return []
-    return ["Warning: the scores have no gradient at the first inputs, so the search may be blind."]
+    return [
+        "Warning: the scores have no gradient at the first inputs, so they are searched without."
+    ]
 
 
 def _learn_classes(model: LoadedModel, samples: Tensor, labels: Sequence[str]) -> int | None:

@@ -50,6 +50,8 @@ class Limits:
     """Requests in a second."""
     max_queries: float = math.inf
     """Inputs that may be sent, the set-up's and repeated ones included."""
+    insecure: int = 0
+    """1 lets the token travel to another machine without encryption."""
 
     @classmethod
     def read(cls, text: str) -> Self:
@@ -86,7 +88,6 @@ class Endpoint:
             )
         try:
             parts = urlsplit(url)
-            self._host, self._secure = parts.hostname, parts.scheme == "https"
             if not is_url(url) or (model := _MODEL.fullmatch(parts.path)) is None:
                 raise ValueError
             self._path, self.limits = model[1], Limits.read(parts.fragment)
@@ -105,17 +106,18 @@ class Endpoint:
         self._queries_sent, self._queries_in_request, self._earliest = 0, 0, 0.0
         if not re.fullmatch("[ -~]*", _token()):
             raise InputError(f"{TOKEN} holds characters that HTTP cannot send.")
+        local = parts.hostname in ("localhost", "127.0.0.1", "::1")
+        if _token() and not (parts.scheme == "https" or local or self.limits.insecure):
+            raise InputError(
+                f"the token in {TOKEN} would travel to {self.name} unencrypted.\n"
+                "Use https, or unset the token. On a network that you trust, add #insecure=1."
+            )
 
     def __getstate__(self) -> None:
         raise InputError(
             "workers could not keep to a served model's limits.\n"
             "Leave out --workers and --scheduler."
         )
-
-    @property
-    def exposes_token(self) -> bool:
-        local = self._host in ("localhost", "127.0.0.1", "::1")
-        return bool(_token()) and not (self._secure or local)
 
     def metadata(self) -> Any:
         """Return the server's description of the model."""

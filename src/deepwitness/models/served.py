@@ -35,8 +35,6 @@ class Served(Source):
         self.name, self.origin = endpoint.name, Origin(endpoint.name, None, output)
         self.fingerprint = endpoint.fingerprint
         self._wanted, self._layouts = output, dict[tuple[int, ...], tuple[int, bool]]()
-        if endpoint.exposes_token:
-            self.notes.append("Warning: the token travels unencrypted. Use https.")
         metadata = endpoint.metadata()
         try:
             inputs, outputs = metadata.get("inputs") or [_UNDECLARED], metadata.get("outputs") or []

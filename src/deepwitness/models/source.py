@@ -73,6 +73,8 @@ class Source(ABC):
     integer_type: np.dtype[Any] | None = None
     """The type of its input, if that holds only whole numbers."""
     needs_unit_range = False
+    lacks_processor = False
+    """Whether it is a Hugging Face vision model that nothing normalises the pictures for."""
     only_regresses = False
     declared_task: str | None = None
     """What its metadata says it was trained for: `classification`, `regression` or `multilabel`."""

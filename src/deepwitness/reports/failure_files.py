@@ -43,13 +43,20 @@ def export(suite: Suite, target: Path) -> list[str]:
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise InputError(f"{target} is not an empty folder.\nChoose another name.")
     target.mkdir(parents=True, exist_ok=True)
-    exact = True
+    all_exact = True
     for case in suite.failures:
         for name, values in zip(("seed", "test"), suite.inputs([case.seed, case.id]), strict=True):
-            exact &= _save(suite, values, target / f"{case.id}-{name}")
+            stem = target / f"{case.id}-{name}"
+            if not _save(suite, values, stem):
+                np.save(stem.with_suffix(".npy"), values)
+                all_exact = False
     _write_table(suite, target / INDEX, with_values=False)
-    doubt = "file cannot hold these inputs exactly, so it may not fail. An .npz can."
-    notes = [] if exact else [f"Warning: a {'WAV' if medium else 'PNG'} {doubt}"]
+    notes = []
+    if not all_exact:
+        notes.append(
+            f"A {'WAV' if medium else 'PNG'} file rounds these inputs, so it only shows them. "
+            "The .npy file beside it holds the input that was tested."
+        )
     return notes if medium else notes + _processor_notes(suite)
 
 

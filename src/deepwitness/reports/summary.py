@@ -112,14 +112,14 @@ def contradicted_seeds(suite: Suite) -> list[str]:
     wrong = {case.seed for case in suite.failures if case.distance < reach.get(case.seed, 0)}
     return [
         f"Warning: stored failures contradict the proof for {wording.count(len(wrong), 'seed')}. "
-        "The failures count; the other proofs may not hold in float32 either."
+        "The failures count. Run `deepwitness replay` to check the other proofs."
     ] * bool(wrong)
 
 
 def _contradictions(suite: Suite) -> list[str]:
     return [
         f"Warning: stored tests contradict the proof for {wording.count(number, 'requirement')} "
-        f"of {key}. They count as covered; the other proofs may not hold in float32 either."
+        f"of {key}. They count as covered; run `deepwitness replay` to check the other proofs."
         for key, stored in criteria_by_key(suite).items()
         if (number := suite.contradicted(stored).count())
     ]

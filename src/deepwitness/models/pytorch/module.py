@@ -93,14 +93,8 @@ class TorchModule(Source):
         return digest.hexdigest()
 
     def prepare(self, steps: Preprocessing) -> None:
-        if (
-            getattr(self._module, "main_input_name", None) == "pixel_values"
-            and not steps.normalises
-        ):
-            self.notes.append(
-                "Warning: a Hugging Face model that is given as an object gets no image processor. "
-                "Give its name or folder, or pass --mean and --std."
-            )
+        takes_processed = getattr(self._module, "main_input_name", None) == "pixel_values"
+        self.lacks_processor = takes_processed and not steps.normalises
 
     def build(self, builder: Builder, value: Value) -> Value:
         self._require_visible()
