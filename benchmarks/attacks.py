@@ -15,7 +15,7 @@ JOBS = [
     Job("apgd", PAPER, 0.12, 100),
     Job("rotate-translate", PAPER, 1, 50),
     Job("shadow", DENSE, 1, 8),
-    Job("universal", DENSE, 0.2, 100),
+    Job("universal", DENSE, 0.15, 100),
     Job("square", DENSE, 0.05, 30),
     Job("spsa", DENSE, 0.05, 20),
     Job("genattack", DENSE, 0.1, 20, target=8),
