@@ -1,4 +1,4 @@
-"""Tiny random models. benchmarks/sequences.py runs a published one on synthesised speech."""
+"""Tiny random models. benchmarks/audio.py runs a published one on synthesised speech."""
 
 import json
 from pathlib import Path
