@@ -131,9 +131,9 @@ def test_installing_brings_every_package_that_the_source_imports():
 
 
 def test_the_retraining_experiment_runs(published, monkeypatch, capsys):
-    arguments = [str(published / "mnist"), "--shrink", "200", "--epochs", "3"]
+    arguments = [str(published / "mnist"), "--shrink", "1000", "--epochs", "3"]
     monkeypatch.setattr(sys, "argv", ["retraining.py", *arguments])
     retraining.main()
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
-    assert [row[0] for row in rows] == ["0", "25", "50", "150"]
+    assert [row[0] for row in rows] == ["0", "5", "10", "30"]
     assert float(rows[0][3]) == 0 < float(rows[0][1])

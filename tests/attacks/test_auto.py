@@ -203,7 +203,9 @@ def test_the_penalty_makes_a_shadow_smooth():
     linear.bias.data = -0.6 * linear.weight.data.sum(1) - 5
     module = nn.Sequential(nn.Flatten(), linear)
     for name in ("shadow:smooth=10", "shadow:smooth=0"):
-        (change,) = exported(deepwitness.attack(module, seeds, 0.5, attack=name))["x"][1:] - 0.5
+        (change,) = (
+            exported(deepwitness.attack(module, (seeds, [0]), 0.5, attack=name))["x"][1:] - 0.5
+        )
         roughness.append(np.abs(np.diff(change)).mean() / np.abs(change).mean())
     assert roughness[0] < 0.9 * roughness[1]
 

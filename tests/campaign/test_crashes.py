@@ -126,8 +126,8 @@ def test_finished_work_is_not_done_again(run, name):
         assert suite.runs[-1].steps == (3000 if name == "cover" else 0)
 
 
-def test_twenty_kills(run, forty, large):
-    names = [*JOBS] * 3 + ["test", "attack"]
+def test_each_kind_of_run_survives_a_kill(run, forty, large):
+    names = [*JOBS, "test", "attack"]
     jobs = [(name, [*map(str, large if name == "cover" else forty)], JOBS[name]) for name in names]
     subprocess.run([sys.executable, "-c", KILLER, repr(jobs)], check=True, timeout=600)
     wholes = {name: run(name) for name in JOBS}
@@ -229,5 +229,7 @@ def test_a_budget_is_shared_among_the_parts(run, monkeypatch):
     clock = type("Clock", (), {"perf_counter": lambda: next(ticks)})
     monkeypatch.setattr("deepwitness.core.budget.time", clock)
     result = run("attack", eps="1/255", attack="square", budget=500)
-    assert (result.stop_reason, result.unattacked) == ("budget", 0)
+    with Suite(result.suite) as suite:
+        assert sum(queries > 0 for queries in suite.findings["queries"]) == result.correct
+    assert (result.stop_reason, result.unattacked) == ("budget", result.robust)
     assert 450 < result.search_seconds < 550

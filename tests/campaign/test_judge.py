@@ -96,7 +96,9 @@ def test_a_masked_class_hides_no_failure():
 
 def test_a_saturated_sigmoid_stores_nothing_that_the_original_sees_otherwise():
     module = nn.Sequential(networks.build("pooled"), Times(), Times(), nn.Sigmoid())
-    result = deepwitness.test(module, torch.rand(4, *networks.IMAGE), 0.2, max_steps=10)
+    result = deepwitness.test(
+        module, torch.rand(4, *networks.IMAGE), 0.2, max_steps=10, task="classification"
+    )
     with np.load(deepwitness.export(result.suite, "e.npz").file) as arrays:
         wrong = module(torch.tensor(arrays["x"])).argmax(1).numpy() != arrays["y"]
         assert np.array_equal(wrong, arrays["failed"])

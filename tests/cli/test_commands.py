@@ -85,7 +85,7 @@ def test_defaults_come_from_pyproject_and_flags_win(cli, small, start, line_end)
     result = json.loads(cli("test", *small, "--eps", "20", "--json")[1])
     assert (result["radius"], result["steps"]) == (20, 2)
     assert list(result["criteria"]["nc"]["layers"]) == ["relu2"]
-    assert "less than one step" in cli("test", *small)[2]
+    assert "--eps 8/255 is a radius for values from 0 to 1" in cli("test", *small)[2]
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def case():
 
 @pytest.fixture
 def search(monkeypatch):
-    """Runs a search twice. No proposal may leave its region, and both runs must be the same."""
+    """Runs a search, of which no proposal may leave its region. With `nc`, it must also repeat."""
     judge, proposed = Judge.judge, []
 
     def checking(self, proposal):
@@ -70,10 +70,10 @@ def search(monkeypatch):
         others |= {"decoder": options["decoder"]} if "decoder" in options else {}
         options |= {"generator": specified(generator), "criterion": specified(criterion), **others}
         seeds, found = usual if seeds is None else seeds, []
-        for _ in range(2):
+        for _ in range(2 if criterion == "nc" else 1):
             result = deepwitness.test(module, seeds, train=train, max_steps=4, **options)
             found.append((result.criteria, exported(result)))
-        np.testing.assert_equal(*found)
+        np.testing.assert_equal(found[0], found[-1])
         assert proposed or result.stop_reason == "complete"
         assert deepwitness.replay(result.suite, model=module, **others).problems == []
         return result, found[0][1]

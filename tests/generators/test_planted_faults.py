@@ -33,6 +33,7 @@ def race(monkeypatch):
             monkeypatch.setattr(kind, name, counted)
 
     def run(generator, steps, *arguments, **options):
+        options["task"] = "classification"
         result = deepwitness.test(*arguments, generator=generator, max_steps=steps, **options)
         # A count is never complete, so sampling goes on to its last step.
         spent, options = runs[0], options | {"criterion": "tknp", "max_steps": 4}
@@ -118,7 +119,7 @@ def test_greedy_search_finds_a_weakness_to_two_composed_transformations(race):
         for failure in suite.failures:
             assert {"translation", "brightness"} <= set(failure.details["change"].split())
     for alone in ("translation", "brightness"):
-        assert deepwitness.test(Weak(), seed, relations=alone, max_steps=12).failures == 0
+        assert deepwitness.test(Weak(), (seed, [0]), relations=alone, max_steps=12).failures == 0
 
 
 def test_deepcheck_finds_a_one_pixel_failure(race):

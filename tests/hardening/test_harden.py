@@ -87,7 +87,7 @@ def test_a_hugging_face_model_stays_one():
 def test_a_regression_learns_to_stay_within_its_tolerance(method):
     model = networks.dense(([[0, *[2] * 5]], [-5]))
     options = {"tolerance": 0.4, "range": (0, 1), "method": method}
-    result = deepwitness.harden(model, data(300)[0], 0.1, **options, **QUICK)
+    result = deepwitness.harden(model, data(300)[0], 0.1, **options, **QUICK | {"epochs": 80})
     assert (result.before.robust, result.after.robust) == (0, 30)
 
 

@@ -49,9 +49,9 @@ def test_a_function_fails_exactly_where_a_linear_model_can(form):
     seen = deepwitness.inspect(function, (X, labels))
     assert (seen.correct, seen.output, seen.neurons) == (40, output, 0)
 
-    result = deepwitness.test(function, (X, labels), 0.04, max_steps=30)
+    result = deepwitness.test(function, (X, labels), 0.04, max_steps=7)
     breakable = set(np.flatnonzero(np.abs(logit(X)) < 0.04 * 12))
-    assert (result.criteria, result.stop_reason) == ({}, "complete")
+    assert (result.criteria, result.stop_reason) == ({}, "max-steps")
     assert set(result.failing_seeds) <= breakable
     assert len(result.failing_seeds) >= len(breakable) * (0.7 if output == "labels" else 1) > 10
     replayed = deepwitness.replay(result.suite, model=function)

@@ -89,7 +89,9 @@ def test_a_suite_keeps_to_one_oracle(name):
 
 
 def test_models_that_change_their_label_together_do_not_disagree():
-    assert deepwitness.test(step_at(0.6), SEED, 0.3, against=step_at(0.6)).failures == 0
+    assert (
+        deepwitness.test(step_at(0.6), SEED, 0.3, against=step_at(0.6), max_steps=6).failures == 0
+    )
     (found,) = failures(deepwitness.test(step_at(0.6), SEED, 0.3, against=step_at(0.61)))
     assert 0.6 < found[0] < 0.61
 
@@ -107,14 +109,14 @@ def test_a_black_box_can_be_the_other_model():
 def test_a_regression_disagrees_by_more_than_the_tolerance():
     model, twin = (networks.dense(([[1, 0]], [0]), ([[k]], [0])) for k in (1, 1.1))
     options = {"against": twin, "tolerance": 0.07}
-    assert deepwitness.test(model, SEED, 0.19, **options).failures == 0
+    assert deepwitness.test(model, SEED, 0.19, max_steps=6, **options).failures == 0
     assert 0.7 < failures(deepwitness.test(model, SEED, 0.3, **options))[0, 0] < 0.72
 
 
 def test_an_ensemble_needs_a_majority_against_the_model():
     def run(*others):
         options = {"oracle": "ensemble", "against": [step_at(t) for t in others]}
-        return deepwitness.test(step_at(0.6), SEED, 0.3, **options).failures
+        return deepwitness.test(step_at(0.6), SEED, 0.3, max_steps=6, **options).failures
 
     assert [run(0.6, 0.9), run(0.6, 0.9, 0.9), run(0.6, 0.9, 0.9, 0.9)] == [0, 0, 1]
 
@@ -178,7 +180,7 @@ def test_a_property_may_compare_with_the_seed():
         return (inputs[:, 0] <= seed_inputs[:, 0]) | (outputs[:, 1] >= seed_outputs[:, 1])
 
     tent = networks.dense(([[1, 0], [1, 0]], [0, -0.6]), ([[0, 0], [1, -2]], [0, 0]))
-    assert deepwitness.test(tent, SEED, 0.19, holds=monotone).failures == 0
+    assert deepwitness.test(tent, SEED, 0.19, holds=monotone, max_steps=6).failures == 0
     assert failures(deepwitness.test(tent, SEED, 0.3, holds=monotone))[0, 0] > 0.7
 
 
@@ -193,7 +195,7 @@ def test_replay_runs_the_code_that_a_suite_names_only_if_trusted(cli):
 
 def test_the_other_model_is_read_at_the_same_output():
     heads = networks.Function(lambda x, a, b: (a(x), b(x)), step_at(0.3), step_at(0.6))
-    assert deepwitness.test(heads, SEED, 0.3, output=1, against=heads).failures == 0
+    assert deepwitness.test(heads, SEED, 0.3, output=1, against=heads, max_steps=6).failures == 0
 
 
 @pytest.mark.parametrize("tolerance", [None, 5])

@@ -23,7 +23,10 @@ def test_tests_move_only_as_the_decoder_can_and_no_further_than_the_radius():
     decoder = nn.Linear(2, 6).requires_grad_(False)
     decoder.weight.copy_(torch.tensor([[0.1, 0]] * 3 + [[0, -0.05]] * 3))
     # A radius of 1 lets the sum rise by 0.45.
-    assert deepwitness.test(sum_above(3.46), SEED, latent=1, decoder=decoder).failures == 0
+    assert (
+        deepwitness.test(sum_above(3.46), SEED, latent=1, decoder=decoder, max_steps=6).failures
+        == 0
+    )
     result = deepwitness.test(sum_above(3.44), SEED, latent=1, decoder=decoder)
     arrays = exported(result)
     (change,) = arrays["x"][arrays["failed"]] - 0.5

@@ -72,8 +72,10 @@ def test_a_tiny_amount_changes_next_to_nothing(name):
 def test_a_limit_bounds_the_search_and_a_failure_names_only_what_it_takes():
     mean = networks.dense(([[1 / 64] * 64], [0]), ([[0], [1]], [0.62, 0]))
     module, seed = nn.Sequential(nn.Flatten(), *mean), torch.full((1, 1, 8, 8), 0.5)
-    assert deepwitness.test(module, seed, relations="brightness,rotation").failures == 0
-    result = deepwitness.test(module, seed, relations="brightness=0.3,rotation,shear")
+    assert (
+        deepwitness.test(module, seed, relations="brightness,rotation", max_steps=6).failures == 0
+    )
+    result = deepwitness.test(module, seed, relations="brightness=0.3,rotation,shear", max_steps=6)
     with Suite(result.suite) as suite:
         name, amount = suite.failures[0].details["change"].split()
     assert (name, float(amount)) == ("brightness", pytest.approx(0.122, abs=0.003))
@@ -164,4 +166,6 @@ def test_a_relation_is_not_broken_by_clipping():
 
 def test_rows_are_not_rotated():
     with pytest.raises(InputError, match="transforms pictures"):
-        deepwitness.test(networks.dense(([[1, 2]], [0]), ([[1]], [0])), [[0, 1]], relations="all")
+        deepwitness.test(
+            networks.dense(([[1, 2]], [0]), ([[1]], [0])), ([[0, 1]], [1]), relations="all"
+        )

@@ -216,7 +216,7 @@ def test_no_search_covers_what_windows_have_proved(criterion):
 def proving_search():
     torch.manual_seed(0)
     module, seed = networks.build("pooled"), torch.rand(1, *networks.IMAGE)
-    return deepwitness.test(module, seed, 0.1, max_steps=60).criteria["nc"]
+    return deepwitness.test(module, seed, 0.1, max_steps=66).criteria["nc"]
 
 
 @pytest.mark.parametrize(("module", "name"), [(goals, "Attempt"), (lowering, "_Lowering")])
@@ -253,7 +253,7 @@ def test_a_search_stops_at_a_coverage_a_certified_accuracy_or_a_radius():
     aims = "coverage=10", "certified=37.5", f"radius={distances.min() / 2}", "certified=40"
     results = [deepwitness.test(MODEL, SEEDS, radius, until=aim, max_steps=100) for aim in aims]
     assert [own.stop_reason == "until" for own in results] == [True, True, True, False]
-    assert (results[0].steps, set(results[1].robust_seeds)) == (0, robust)
+    assert (results[0].steps, set(results[1].robust_seeds)) == (1, robust)
     assert (results[2].robust_seeds, holds(results[2])) == (list(range(8)), True)
     assert any("before it had reached --until" in note for note in results[3].notes)
 

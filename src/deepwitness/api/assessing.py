@@ -96,7 +96,7 @@ def risk(
             "data": inputs.reshape(-1, *loaded.preprocessing.data_shape),
         }
         given |= {"unsafe": unsafe, "holds": stated_function(str(property), unsafe)}
-    setup = preparing.prepare(given)
+    setup = preparing.prepare(preparing.whatever_the_task(given) if given["holds"] else given)
     if setup.data.is_text:
         raise InputError("risks are measured on numbers, and not on text.\nUse `attack` or `test`.")
     job, started = Assessment(setup, setup.predictions(), given, rng, []), time.perf_counter()

@@ -131,6 +131,8 @@ def _test(given: preparing.Arguments, crew: "Crew | None") -> TestResult:
     jobs.check_out(given)
 
     choices = jobs.choose_criteria(given["criterion"])
+    if given["holds"] is not None or oracle.name == "nan":
+        given = preparing.whatever_the_task(given)
     setup = preparing.prepare(jobs.with_earlier_training(given))
     # A black box has no coverage, but it has failures. A gate on coverage must not pass unseen.
     unasked = (given["criterion"], given["fail_under"]) == ("nc", None)

@@ -50,6 +50,13 @@ def arguments(function: Callable[..., Any], *positional: Any, **named: Any) -> d
     return dict(bound.arguments)
 
 
+def whatever_the_task(given: Arguments) -> Arguments:
+    """Return the arguments of a job that judges raw outputs, and so need not ask for --task."""
+    if given["task"] is None and given["tolerance"] is None:
+        return {**given, "task": "classification"}
+    return given
+
+
 def prepare(given: Arguments) -> Setup:
     """As `train`, a suite stands for the training data that it was given."""
     if not is_suite(given["train"]):

@@ -100,7 +100,9 @@ def _check_answers(
                 yield f"case {case.id} gets other outputs than the recorded ones"
         elif answer != case.observed:
             # Failures are stored with a margin, but any other input may lie on a boundary.
-            tied = np.flatnonzero(scores >= scores.max() - MARGIN / 10 * score_scale(scores[None]))
+            # Its scores may be small only because large terms cancel, so the usual size counts too.
+            size = max(score_scale(scores[None]), score_scale(trace.scores))
+            tied = np.flatnonzero(scores >= scores.max() - MARGIN / 10 * size)
             if case.verdict is Verdict.FAILED or not {answer, case.observed} <= set(tied.tolist()):
                 yield f"case {case.id} gets label {answer}, not the recorded {case.observed}"
 

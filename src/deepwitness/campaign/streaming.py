@@ -62,7 +62,10 @@ def answers_of(model: LoadedModel, trace: Trace) -> Array:
         return answers
     scores = trace.scores.numpy()
     second, first = np.partition(scores, -2)[:, -2:].T
-    close = first <= second + 10 * MARGIN * score_sizes(scores) + 2 * model.difference
+    # Too wide a margin only costs a run of the original, so the batch's mean size counts too.
+    sizes = score_sizes(scores)
+    margins = 10 * MARGIN * np.maximum(sizes, max(sizes.mean(), 0.01))
+    close = first <= second + margins + 2 * model.difference
     if model.link == "sigmoid" and model.outputs > 1:  # Several may round to 0, or to 1.
         close |= (second > 5) | (first < -5)
     if len(rows := np.flatnonzero(close)):

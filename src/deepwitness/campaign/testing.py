@@ -55,7 +55,8 @@ class SearchCampaign(SharingCampaign):
         with self._writer.batch():
             self._writer.add_progress(progress(self._ledgers, "search", 0.0, 0) + baseline.points())
         default = GENERATORS.choose(generator).name == "auto"
-        if default and budget.max_steps != 0 and len(self._unattacked_seeds()):
+        has_time = budget.is_default or not budget.expired
+        if default and has_time and budget.max_steps != 0 and len(self._unattacked_seeds()):
             self._first_round(SearchCampaign._first_round_part, None, watch)
             # The methods that follow share out only their own work.
             budget.steps, budget.work = 1, 0.0

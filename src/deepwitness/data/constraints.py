@@ -161,7 +161,7 @@ def _indicators(data: Dataset, candidates: list[int]) -> Indicators:
 
 
 def _has_empty_rows(indicators: Indicators, group: Group) -> bool:
-    return {*group} <= {*indicators.features} and not indicators.ones(group).all()
+    return {*group} <= {*indicators.features} and indicators.filled_rows(group) < indicators.rows
 
 
 def _whole_features(data: Dataset) -> set[int]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -23,32 +24,47 @@ class Indicators:
     """The features that hold only 0 and 1, over all rows of the data and the training data."""
 
     features: list[int]
-    values: Array
-    """bool (rows, those features)."""
+    bits: Array
+    """uint8 (those features, bytes): a bit for each row, and spare bits that are 0."""
+    rows: int
 
     @classmethod
     def among(cls, candidates: Sequence[int], tables: Sequence[Rows]) -> "Indicators":
-        features = np.array(candidates, dtype=np.int64)
+        features, parts = np.array(candidates, dtype=np.int64), list[Array]()
         for rows in tables:
             for _, part in chunks(rows):
                 own = part[:, features]
-                features = features[((own == 0) | (own == 1)).all(0)]
-                if not len(features):
-                    return cls([], np.zeros((0, 0), bool))
-        parts = [part[:, features] == 1 for rows in tables for _, part in chunks(rows)]
-        return cls(features.tolist(), np.concatenate(parts))
+                ones = own == 1
+                if not (binary := (ones | (own == 0)).all(0)).any():
+                    return cls([], np.zeros((0, 0), np.uint8), 0)
+                parts.append(np.packbits(ones, axis=0))
+                if not binary.all():
+                    features, parts = features[binary], [bits[:, binary] for bits in parts]
+        bits = np.ascontiguousarray(np.concatenate(parts).T)
+        return cls(features.tolist(), bits, sum(map(len, tables)))
 
-    def ones(self, group: Sequence[int]) -> Array:
-        """Return for each row how many features of the group are 1."""
-        return np.asarray(self.values[:, np.searchsorted(self.features, group)].sum(1))
+    @cached_property
+    def counts(self) -> Array:
+        """For each feature, the number of rows in which it is 1."""
+        return np.asarray(np.bitwise_count(self.bits).sum(1, dtype=np.int64))
+
+    def filled_rows(self, group: Sequence[int]) -> int:
+        """Return the number of rows in which some feature of the group is 1."""
+        bits = self.bits[np.searchsorted(self.features, group)]
+        return int(np.bitwise_count(np.bitwise_or.reduce(bits)).sum())
+
+    def exclude_each_other(self, group: Sequence[int]) -> bool:
+        ones = self.counts[np.searchsorted(self.features, group)].sum()
+        return bool(ones == self.filled_rows(group))
 
     def without(self, groups: Sequence[Group]) -> "Indicators":
         keep = ~np.isin(self.features, [feature for group in groups for feature in group])
-        return Indicators(np.array(self.features, np.int64)[keep].tolist(), self.values[:, keep])
+        features = np.array(self.features, np.int64)[keep].tolist()
+        return Indicators(features, self.bits[keep], self.rows)
 
     @property
     def always_zero(self) -> list[int]:
-        return [self.features[place] for place in np.flatnonzero(~self.values.any(0))]
+        return [self.features[place] for place in np.flatnonzero(self.counts == 0)]
 
 
 def named_groups(indicators: Indicators, names: Sequence[str]) -> list[Group]:
@@ -72,7 +88,7 @@ def named_groups(indicators: Indicators, names: Sequence[str]) -> list[Group]:
     # On the way back, `job_` is tried again without the columns that `job_level_` has taken.
     for prefix in [*prefixes, *reversed(prefixes)]:
         group = tuple(feature for feature in members[prefix] if feature not in taken)
-        if len(group) > 1 and indicators.ones(group).max() <= 1:
+        if len(group) > 1 and indicators.exclude_each_other(group):
             groups.append(group)
             taken.update(group)
     return groups
@@ -80,26 +96,28 @@ def named_groups(indicators: Indicators, names: Sequence[str]) -> list[Group]:
 
 def unnamed_groups(indicators: Indicators) -> list[Group]:
     """Return the runs of neighbouring columns with one 1 in every row, or else at most one."""
-    if len(indicators.values) < FEWEST_ROWS:
+    if indicators.rows < FEWEST_ROWS:
         return []
     full = list(_runs(indicators, may_be_empty=False))
     return full + list(_runs(indicators.without(full), may_be_empty=True))
 
 
 def _runs(indicators: Indicators, may_be_empty: bool) -> Iterator[Group]:
-    features, values = indicators.features, indicators.values
+    features, bits, rows = indicators.features, indicators.bits, indicators.rows
     start = 0
     while start < len(features):
-        stop, filled = start + 1, values[:, start].copy()
+        stop, filled, ones = start + 1, bits[start].copy(), indicators.counts[start]
         while stop < len(features) and features[stop] == features[stop - 1] + 1:
-            if filled.all() or (filled & values[:, stop]).any():
+            if ones == rows or (filled & bits[stop]).any():
                 break
-            filled |= values[:, stop]
-            stop += 1
-        counts = values[:, start:stop].sum(0)
-        clashes = (counts.sum() ** 2 - (counts**2).sum()) / 2 / len(values)
-        if stop - start > 1 and (clashes >= FEWEST_CLASHES if may_be_empty else filled.all()):
+            filled |= bits[stop]
+            stop, ones = stop + 1, ones + indicators.counts[stop]
+        counts = indicators.counts[start:stop]
+        clashes = (ones**2 - (counts**2).sum()) / 2 / rows
+        if stop - start > 1 and (clashes >= FEWEST_CLASHES if may_be_empty else ones == rows):
             yield tuple(features[start:stop])
             start = stop
+        elif stop == len(features) or features[stop] != features[stop - 1] + 1:
+            start = stop  # A later start would give only a part of the same run.
         else:
             start += 1

@@ -41,4 +41,5 @@ class Robustness(Oracle):
 def lead(scores: Tensor, outcomes: Tensor) -> Tensor:
     """By how much one outcome of each row scores above all others."""
     own = outcomes[:, None]
-    return scores.gather(1, own)[:, 0] - scores.scatter(1, own, -math.inf).amax(1)
+    # `max` picks one of several equals, where `amax` would let their gradients cancel.
+    return scores.gather(1, own)[:, 0] - scores.scatter(1, own, -math.inf).max(1).values

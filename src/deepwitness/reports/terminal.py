@@ -85,6 +85,8 @@ class Terminal(Lines):
             yield watch
 
     def run(self, result: Stored, further: Sequence[str] = ()) -> None:
+        if not self._verbose:
+            return  # A quiet console would still lay out each table.
         if isinstance(result, VerifyResult | RadiusResult):
             self._proofs(result)
             return

@@ -41,7 +41,10 @@ def apply(job: AttackJob, name: str, change: Tensor, unseen: Array) -> None:
             noise = trial.radius * (noise if trial.space.norm == "linf" else unit(noise))
         if trial.afford(2):
             fresh, control = unseen[trial.seeds], job.trial(trial.seeds)
+            # The noise is a control and no part of the attack, so it leaves each seed as it was.
+            set_aside = job.target.set_aside.copy()
             by_noise += int(control.look(noise.expand(len(trial), -1)).failed.numpy()[fresh].sum())
+            job.target.set_aside[:] = set_aside
             trial.look(change.expand(len(trial), -1))
             job.hand_in(name, trial)
             tried, fooled = (

@@ -27,13 +27,13 @@ _ALWAYS_STORED = {
     "Normalization": ("axis",),
     "ReLU": ("max_value",),
     "Rescaling": ("scale", "offset"),
-    "Reshape": ("target_shape",),
     "Softmax": ("axis",),
     **dict.fromkeys(("AlphaDropout", "Dropout", "GaussianDropout"), ("rate",)),
     **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), ("filters", "kernel_size")),
     **dict.fromkeys(("GRU", "LSTM", "SimpleRNN"), ("units",)),
 }
-"""Options that every version of Keras 2 and 3 stores for these layers."""
+"""Options that every version of Keras 2 and 3 stores for these layers. `Reshape` is left out,
+because an operation of Keras 3 has the same name and other options."""
 
 
 @dataclass
