@@ -17,6 +17,7 @@ from deepwitness.generators.parts.failure_search import FailureSearch
 from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.on_path import MOST_ROWS, in_a_box, solvable_layers
 from deepwitness.generators.parts.packed import PackedPaths
+from deepwitness.generators.parts.persistence import persist_while_open
 from deepwitness.generators.parts.pivots import PivotPairs
 from deepwitness.generators.parts.steps import Steps
 from deepwitness.generators.parts.sweep import relations_of, sweep_unbroken
@@ -160,3 +161,5 @@ def _failing(setting: Setting) -> Iterator[Rung]:
         yield Rung(FailureSearch(), hope=1, work=1)
     if not guided or setting.oracle.judges_nan:
         yield Rung(BlindSearch(), hope=1, work=1)
+    if not guided and setting.criteria:
+        yield Rung(Steps(persist_while_open), hope=1, work=2)

@@ -22,6 +22,18 @@ FEW_SWITCHES = 3
 """The earlier searches have tried every combination of so many relations that are on or off."""
 
 
+def persist_while_open(search: Search) -> Iterator[Proposal]:
+    """Attack the seeds without a failure for as long as some requirement is open.
+
+    Without gradients failures take long to find, so that search must not wait for full coverage.
+    """
+    corpus = search.corpus
+    for proposal in persist_on(search, lambda: corpus.judged & ~corpus.broken()):
+        yield proposal
+        if not search.frontier.has_open:
+            return
+
+
 def persist_on(search: Search, undecided: Callable[[], Array]) -> Iterator[Proposal]:
     """Attack the `undecided` seeds from new starts, in ever longer rounds, while there are any."""
     relations = relations_of(search)
