@@ -44,7 +44,7 @@ class Budget:
         self.seconds = math.inf if seconds is None else seconds
         self.max_steps = max_steps
         self.is_default = False
-        """Whether the user gave no limit, so that `seconds` is our own choice."""
+        """Whether `seconds` is our own choice, and so waits for the first round of attack."""
         self.steps = 0
         self.work = 0.0
         self.seeds_attacked: tuple[int, int] | None = None
@@ -67,15 +67,15 @@ class Budget:
 
     @contextmanager
     def first_round(self) -> Iterator[None]:
-        """Suspend a default time limit, so that the first round of attack reaches every seed."""
+        """Let the first round of attack reach every seed. A default time limit begins after it."""
         if not self.is_default:
             yield
             return
-        remaining, self.seconds = self.remaining, math.inf
+        seconds, self.seconds, self.is_default = self.seconds, math.inf, False
         try:
             yield
         finally:
-            self.seconds = self.elapsed + remaining
+            self.seconds = self.elapsed + seconds
 
     @property
     def elapsed(self) -> float:
