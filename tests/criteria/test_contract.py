@@ -45,8 +45,9 @@ def case(name, seed=0):
     train = torch.rand(150, *shape)
     head = nn.Linear(features, 2)
     head.weight.data *= 20
-    # The offset keeps the median input off the boundary, where rounding would decide its class.
-    head.bias.data -= head(body(train)).median(0)[0].detach() + torch.tensor([0, 1e-3])
+    head.bias.data -= head(body(train)).median(0)[0].detach()
+    if name == "narrow":  # Its median input lies on the boundary, where rounding picks the class.
+        head.bias.data[1] -= 1e-3
     steps = torch.randn(6, 10, *shape) * (0.08 if shape == (3,) else 0.01)
     tests = (train[:6, None] + steps.cumsum(1)).clamp(0, 1).flatten(0, 1)
     tests = torch.cat([tests, tests[:3], torch.rand(7, *shape)])
