@@ -8,7 +8,7 @@ import onnxruntime
 import deepwitness
 from benchmarks.measuring import DATA, IMAGES, MODEL, timed
 from benchmarks.running import paragraph, row, sized
-from deepwitness.api.generating import DEMO_DATA, DEMO_MODEL
+from deepwitness.commands.demo import DEMO_DATA, DEMO_MODEL
 
 BUDGET = sized(20, 1)
 CIFAR = {"mean": "0.4914,0.4822,0.4465", "std": "0.2471,0.2435,0.2616", "first": 100}

@@ -11,11 +11,11 @@ import torch
 from benchmarks.environments import peer_python, peer_version
 from benchmarks.measuring import IMAGES, MODEL, TRAIN, timed
 from benchmarks.running import paragraph, row, sized
-from deepwitness.campaign.learning import learn
 from deepwitness.core.trace import Trace
 from deepwitness.criteria import CRITERIA
 from deepwitness.data.loading import Reading, load_data
 from deepwitness.models.loading import load_model
+from deepwitness.preparation.training_statistics import learn
 
 INPUTS = sized(1000, 10)
 TRAINING_INPUTS = sized(60_000, 20_000)
@@ -54,10 +54,10 @@ def compare(folder: Path) -> None:
         criterion.fit(learned)
         if name in ("dsc", "lsc"):
             return criterion.of_traces(torch.from_numpy(layers[-1]), classes)
-        ledger = criterion.ledger()
+        coverage = criterion.new_coverage()
         for trace in traces:
-            ledger.claim(Trace(trace.pre_activations), rows := np.arange(len(trace)), rows)
-        return ledger.covered.mask()
+            coverage.add_tests(Trace(trace.pre_activations), rows := np.arange(len(trace)), rows)
+        return coverage.covered.mask()
 
     paragraph(
         f"Both tools get the same activations of {INPUTS:,} test and {TRAINING_INPUTS:,} training "

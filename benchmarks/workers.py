@@ -16,7 +16,7 @@ import torch
 import deepwitness
 from benchmarks.measuring import IMAGES, MODEL, TRAIN, timed
 from benchmarks.running import row
-from deepwitness.cluster.crew import LOG
+from deepwitness.cluster.pool import LOG
 from deepwitness.data.loading import load_data
 
 LINK = 125e6

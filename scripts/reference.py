@@ -9,28 +9,26 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from pathlib import Path
 
-import typer
 from pydantic import TypeAdapter
 
 import deepwitness
 from deepwitness.attacks import ATTACKS, TRAITS
-from deepwitness.cli.commands import app
+from deepwitness.cli.app import JSON_HELP
 from deepwitness.criteria import CRITERIA
 from deepwitness.generators import GENERATORS
 from deepwitness.hardening import METHODS
+from deepwitness.options.catalogue import COMMANDS
+from deepwitness.options.declaration import Section, declarations
 from deepwitness.oracles import ORACLES
 from deepwitness.programs.criteria import CODE_CRITERIA
 from deepwitness.risks import RISKS
+from deepwitness.tasks import TASKS
 from deepwitness.validity import FILTERS
 
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 NOTICE = "<!-- scripts/reference.py writes this page. -->"
-COMMANDS = {
-    f"{name} {inner}".strip(): own
-    for name, command in typer.main.get_command(app).commands.items()
-    for inner, own in getattr(command, "commands", {"": command}).items()
-}
 REGISTRIES = {
+    "Tasks": ("--task", TASKS),
     "Criteria": ("--criterion", CRITERIA),
     "Generators": ("--generator", GENERATORS),
     "Attacks": ("--attack", ATTACKS),
@@ -68,19 +66,24 @@ def methods() -> Iterator[str]:
 
 def options() -> Iterator[str]:
     yield "# Commands and options"
+    uses: dict[tuple[Section, str, str, str], list[str]] = {}
     for name, command in COMMANDS.items():
-        arguments = [own for own in command.params if not own.opts[0].startswith("-")]
-        usage = " ".join([name, *(own.metavar or own.name.upper() for own in arguments)])
-        flags = " ".join(f"`{own.opts[0]}`" for own in command.params if own not in arguments)
-        yield f"## `{usage}`\n\n{command.help}\n\n{flags}"
-    uses: dict[tuple[str, str, str], list[str]] = {}
-    for name, command in COMMANDS.items():
-        for own in (own for own in command.params if own.opts[0].startswith("-")):
-            default = "" if own.default is None or own.default is False else f"`{own.default}`"
-            flag = f"`{' '.join(filter(None, [own.opts[0], own.metavar]))}`"
-            uses.setdefault((flag, own.help or "", default), []).append(name)
-    rows = ([*key, ", ".join(names)] for key, names in sorted(uses.items()))
-    yield f"## Options\n\n{table(['option', 'meaning', 'default', 'commands'], rows)}"
+        usage, flags = [name], []
+        for declared in declarations(command):
+            option = declared.option
+            if declared.is_argument:
+                usage.append(option.metavar)
+                continue
+            flags.append(f"`{declared.flag}`")
+            spelling = f"{declared.flag} {option.metavar}".strip()
+            row = declared.section, f"`{spelling}`", declared.help, "yes" if option.project else ""
+            uses.setdefault(row, []).append(name)
+        yield f"## `{' '.join(usage)}`\n\n{command.__doc__}\n\n{' '.join(flags)}".strip()
+    uses[Section.OUTPUT, "`--json`", JSON_HELP, ""] = ["all"]
+    heads = ["option", "meaning", "in `pyproject.toml`", "commands"]
+    for section in Section:
+        rows = ([*row[1:], ", ".join(uses[row])] for row in sorted(uses) if row[0] is section)
+        yield f"## {section}\n\n{table(heads, rows)}"
 
 
 def schema() -> str:

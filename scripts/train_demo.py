@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from deepwitness.api.generating import DEMO_DATA, DEMO_MODEL
+from deepwitness.commands.demo import DEMO_DATA, DEMO_MODEL
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.loading import load_data
 

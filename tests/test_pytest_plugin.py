@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from deepwitness.api import asserting
+from deepwitness.pytest_plugin.witness import Witness
 from tests import networks
 
 ROWS = np.array([[0.9, 0.1], [0.55, 0.45], [0.1, 0.9], [0.2, 0.8]], dtype=np.float32)
@@ -24,7 +24,7 @@ def witness(tmp_path):
     def fail(message):
         raise AssertionError(message)
 
-    return asserting.Witness(tmp_path / "kept", tmp_path / "scratch", fail)
+    return Witness(tmp_path / "kept", tmp_path / "scratch", fail)
 
 
 @pytest.mark.parametrize("proved", [False, True])
@@ -89,7 +89,7 @@ def test_robust(witness, eps):
 """)
     output = run_pytest("-n", "2")
     assert "2 failed, 1 passed" in output
-    assert "asserting.py" not in output
+    assert "witness.py" not in output
     failures = output.split("short test summary")[0].split("_ test_robust[")[1:]
     assert len(failures) == 2
     assert all(len(own.splitlines()) <= 12 for own in failures)

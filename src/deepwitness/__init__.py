@@ -45,19 +45,24 @@ from deepwitness.core.risk_results import Rate, RiskResult
 
 if TYPE_CHECKING:
     from deepwitness import code as code
-    from deepwitness.api.assessing import risk
-    from deepwitness.api.attacking import attack
-    from deepwitness.api.auditing import audit
-    from deepwitness.api.combining import combine
-    from deepwitness.api.generating import demo, test
-    from deepwitness.api.hardening import harden
-    from deepwitness.api.listing import list as list
-    from deepwitness.api.measuring import cover, inspect
-    from deepwitness.api.selecting import select
-    from deepwitness.api.suites import export, replay, report
-    from deepwitness.api.tables import read_table
-    from deepwitness.api.translating import deepconcolic
-    from deepwitness.api.verifying import radius, verify
+    from deepwitness.commands.attack import attack
+    from deepwitness.commands.audit import audit
+    from deepwitness.commands.combine import combine
+    from deepwitness.commands.cover import cover
+    from deepwitness.commands.deepconcolic import deepconcolic
+    from deepwitness.commands.demo import demo
+    from deepwitness.commands.export import export
+    from deepwitness.commands.harden import harden
+    from deepwitness.commands.inspect import inspect
+    from deepwitness.commands.list import list as list
+    from deepwitness.commands.radius import radius
+    from deepwitness.commands.read_table import read_table
+    from deepwitness.commands.replay import replay
+    from deepwitness.commands.report import report
+    from deepwitness.commands.risk import risk
+    from deepwitness.commands.select import select
+    from deepwitness.commands.test import test
+    from deepwitness.commands.verify import verify
 
 __version__ = "0.1.0"
 
@@ -114,36 +119,16 @@ __all__ = [
     "verify",
 ]
 
-# The functions are imported on first use, so that `deepwitness --help` does not wait for PyTorch.
-_MODULES = {
-    "attack": "attacking",
-    "audit": "auditing",
-    "combine": "combining",
-    "cover": "measuring",
-    "deepconcolic": "translating",
-    "demo": "generating",
-    "export": "suites",
-    "harden": "hardening",
-    "inspect": "measuring",
-    "list": "listing",  # Not in `__all__`, where a star import would hide the built-in.
-    "radius": "verifying",
-    "read_table": "tables",
-    "replay": "suites",
-    "report": "suites",
-    "risk": "assessing",
-    "select": "selecting",
-    "test": "generating",
-    "verify": "verifying",
-}
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        """Import a function on first use, so that `--help` does not wait for PyTorch."""
         if name == "code":
             return import_module("deepwitness.code")
-        if name not in _MODULES:
+        # `list` is not in `__all__`, since a star import would hide the built-in.
+        if name not in (*__all__, "list"):
             raise AttributeError(f"module 'deepwitness' has no attribute {name!r}")
-        return getattr(import_module(f"deepwitness.api.{_MODULES[name]}"), name)
+        return getattr(import_module(f"deepwitness.commands.{name}"), name)
 
 
 def __dir__() -> Sequence[str]:

@@ -1,7 +1,5 @@
 """Testing the Python code around a model. `deepwitness code cover` is `deepwitness.code.cover`."""
 
-from deepwitness.api.plans import expression, graph
-from deepwitness.api.programs import cover, mutate, test, translate
 from deepwitness.core.code_results import (
     CodeResult,
     Finding,
@@ -11,6 +9,10 @@ from deepwitness.core.code_results import (
     Requirement,
     TranslateResult,
 )
+from deepwitness.programs.commands.cover import cover
+from deepwitness.programs.commands.generation import mutate, test
+from deepwitness.programs.commands.plans import expression, graph
+from deepwitness.programs.commands.translate import translate
 
 __all__ = [
     "CodeResult",

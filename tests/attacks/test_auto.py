@@ -15,7 +15,7 @@ import deepwitness
 from deepwitness import InputError
 from deepwitness.attacks.apgd import checkpoints
 from deepwitness.attacks.jsma import best_pairs
-from deepwitness.attacks.parts.job import AttackJob
+from deepwitness.engine.judge import Judge
 from tests import networks
 from tests.criteria import definitions
 from tests.independent import exported
@@ -56,7 +56,7 @@ def test_no_attack_breaks_what_is_proved(name, tolerance, monkeypatch):
             "SELECT count(*) FROM proofs WHERE criterion IS NOT NULL"
         ).fetchone() == (0,)
     database.close()
-    monkeypatch.setattr("deepwitness.campaign.attacking.AttackCampaign._prove", lambda _, s: s < 0)
+    monkeypatch.setattr("deepwitness.engine.stages.attack._prove_by_intervals", lambda _, s: s < 0)
     for result in results:
         assert (
             deepwitness.attack(module, seeds, result.radius, tolerance=tolerance).robust
@@ -171,11 +171,11 @@ def test_limits_stop_cleanly_and_keep_what_is_finished(monkeypatch):
     assert any("cut the attack short" in note for note in result.notes)
     assert deepwitness.attack(MEAN, SEEDS, 0.1, budget=0).unattacked == 6
 
-    def interrupted(self, name, trial, hand_in=AttackJob.hand_in):
-        hand_in(self, name, trial)
+    def interrupted(self, proposal, submit=Judge.submit):
+        submit(self, proposal)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(AttackJob, "hand_in", interrupted)
+    monkeypatch.setattr(Judge, "submit", interrupted)
     with pytest.raises(KeyboardInterrupt) as stop:
         deepwitness.attack(MEAN, SEEDS, 0.1, attack="fgsm")
     assert (stop.value.result.stop_reason, stop.value.result.failures) == ("interrupted", 4)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from deepwitness.cli import code, commands, risk
+from deepwitness.cli import execution
+from deepwitness.options.declaration import declarations
 from scripts.reference import COMMANDS
 
 LIST_METAVARS = {"NAMES", "COLUMNS", "RANGES", "AIMS", "A,B,C", "LAYER..."}
@@ -15,8 +16,7 @@ LIST_METAVARS = {"NAMES", "COLUMNS", "RANGES", "AIMS", "A,B,C", "LAYER..."}
 def received(cli, monkeypatch):
     """Runs a command line, and returns the arguments that its Python function would get."""
     calls = []
-    for module in (commands, code, risk):
-        monkeypatch.setattr(module, "call", lambda _, arguments: calls.append(arguments))
+    monkeypatch.setattr(execution, "call", lambda _, **options: calls.append(options))
 
     def run(*words):
         status, _, error = cli(*words)
@@ -29,13 +29,13 @@ def received(cli, monkeypatch):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_list_option_adds_up(received, name):
     words, expected = name.split(), {}
-    for parameter in COMMANDS[name].params:
-        flag = parameter.opts[0]
-        if parameter.metavar in LIST_METAVARS:
+    for parameter in declarations(COMMANDS[name]):
+        flag = parameter.flag
+        if parameter.option.metavar in LIST_METAVARS:
             words += [flag, "1,2", f"{flag}=3"]
             expected[parameter.name] = "1,2,3"
-        elif parameter.required:
-            words += [flag, "x"] if flag.startswith("-") else ["x"]
+        elif parameter.is_required:
+            words += ["x"] if parameter.is_argument else [flag, "x"]
     assert received(*words).items() >= expected.items()
 
 

@@ -16,8 +16,8 @@ import pytest
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.campaign import lanes, measuring_afar
-from deepwitness.cluster import crew
+from deepwitness.cluster import pool
+from deepwitness.engine.stages import measurement_shards, search_shards
 from deepwitness.suite.reader import Suite
 from tests import networks
 
@@ -51,7 +51,7 @@ class Cluster:
         for _ in range(count - len(self.workers)):
             options = ["--nthreads", "1", "--no-nanny", "--memory-limit", "0"]
             self.workers.append(self._start("worker", self.address, *options))
-        with crew.crew_at(self.address, count) as own:
+        with pool.connect(self.address, count) as own:
             own.wait()
 
     def _start(self, *arguments):
@@ -72,7 +72,7 @@ def cluster(shared):
 
 @pytest.fixture
 def many(monkeypatch):
-    monkeypatch.setattr(measuring_afar, "BATCHES", 1)
+    monkeypatch.setattr(measurement_shards, "BATCHES_PER_SHARD", 1)
     images = np.random.default_rng(2).integers(256, size=(4200, *networks.IMAGE), dtype=np.uint8)
     return images, np.arange(len(images)) % 4
 
@@ -85,7 +85,7 @@ def stored(result):
 
 def kill_a_worker(monkeypatch, cluster, after):
     """While it has a task."""
-    collect, calls = crew.Crew.collect, iter(range(10**6))
+    collect, calls = pool.WorkerPool.collect, iter(range(10**6))
 
     def collect_or_kill(self, *arguments, **options):
         if next(calls) == after:
@@ -93,7 +93,7 @@ def kill_a_worker(monkeypatch, cluster, after):
             cluster.workers[0].wait()
         return collect(self, *arguments, **options)
 
-    monkeypatch.setattr(crew.Crew, "collect", collect_or_kill)
+    monkeypatch.setattr(pool.WorkerPool, "collect", collect_or_kill)
 
 
 @pytest.mark.parametrize("killed", [False, True])
@@ -116,7 +116,7 @@ def test_criteria_that_remember_say_that_they_stay_here(forty, cluster):
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_search_closes_the_same_account(small, cluster, monkeypatch, killed):
     alone = deepwitness.test(*small, "6/255", max_steps=400)
-    monkeypatch.setattr(lanes, "LONGEST_SLICE", 0.001)
+    monkeypatch.setattr(search_shards, "LONGEST_SLICE", 0.001)
     kill_a_worker(monkeypatch, cluster, 5 if killed else -1)
     result = deepwitness.test(*small, "6/255", max_steps=1000, scheduler=cluster.address)
     assert alone.stop_reason == result.stop_reason == "complete"
@@ -244,7 +244,7 @@ def test_a_lost_scheduler_leaves_a_suite_that_resumes(forty, tmp_path, monkeypat
 
 
 def test_an_unreachable_scheduler_is_named_before_anything_is_loaded(cli, monkeypatch):
-    monkeypatch.setattr(crew, "CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(pool, "CONNECT_SECONDS", 0.5)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
@@ -255,7 +255,7 @@ def test_an_unreachable_scheduler_is_named_before_anything_is_loaded(cli, monkey
 
 
 def test_local_workers_listen_on_loopback_alone_and_end_with_the_job(forty, monkeypatch):
-    send, hosts, workers = crew.Crew.send, set(), []
+    send, hosts, workers = pool.WorkerPool.send, set(), []
 
     def send_and_look(self, contents):
         send(self, contents)
@@ -268,7 +268,7 @@ def test_local_workers_listen_on_loopback_alone_and_end_with_the_job(forty, monk
                 own.laddr.ip for own in process.net_connections() if own.status == "LISTEN"
             )
 
-    monkeypatch.setattr(crew.Crew, "send", send_and_look)
+    monkeypatch.setattr(pool.WorkerPool, "send", send_and_look)
     result = deepwitness.attack(*forty, 0.3, attack="pgd", workers=2)
     assert (result.robust, hosts, len(workers)) == (0, {"127.0.0.1"}, 2)
     assert not any(own.is_running() for own in workers)

@@ -17,10 +17,11 @@ import pytest
 
 import deepwitness
 from deepwitness.attacks import ATTACKS
-from deepwitness.cli.config import KINDS
+from deepwitness.cli.config import SETTINGS
 from deepwitness.criteria import CRITERIA
 from deepwitness.generators import GENERATORS
 from deepwitness.hardening import METHODS
+from deepwitness.options.declaration import declarations
 from deepwitness.oracles import ORACLES
 from deepwitness.programs.criteria import CODE_CRITERIA
 from deepwitness.risks import RISKS
@@ -55,15 +56,14 @@ def python_surface():
 
 def command_surface():
     for name, command in COMMANDS.items():
-        for place, parameter in enumerate(command.params):
-            flag = parameter.opts[0]
-            where = flag if flag.startswith("-") else f"place {place} {flag}"
-            yield f"command {name} {where} " + (
-                "required" if parameter.required else f"default {parameter.default}"
-            )
-            if (name, parameter.name) in ONCE_REQUIRED:
+        yield f"command {name} --json default False"
+        for place, declared in enumerate(declarations(command)):
+            where = f"place {place} {declared.name}" if declared.is_argument else declared.flag
+            default = "required" if declared.is_required else f"default {declared.default}"
+            yield f"command {name} {where} {default}"
+            if (name, declared.name) in ONCE_REQUIRED:
                 yield f"command {name} {where} required"
-    yield from (f"setting {key}" for key in KINDS)
+    yield from (f"setting {key}" for key in SETTINGS)
     for registry in (
         CRITERIA,
         GENERATORS,
@@ -156,12 +156,3 @@ def test_the_surface_only_grows_and_on_purpose(offered):
     assert sorted(PROMISED - offered) == [], "a promise was broken"
     new = "\n".join(sorted(offered - PROMISED))
     assert not new, f"if these are meant to be offered for good, add them to surface.txt:\n{new}"
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_each_command_is_a_function_with_the_same_arguments_and_defaults(name):
-    flags = {p.name: None if p.required else p.default for p in COMMANDS[name].params}
-    parameters = inspect.signature(function_of(name)).parameters.values()
-    arguments = {p.name: None if p.default is p.empty else p.default for p in parameters}
-    del flags["json"], arguments["verbose"]
-    assert flags == arguments

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from deepwitness.core.criterion import Ledger
+from deepwitness.core.criterion import CoverageState
 from deepwitness.core.frontier import CLOSEST, Frontier
 from deepwitness.criteria import CRITERIA
 from deepwitness.models.loading import load_model
@@ -10,7 +10,7 @@ from tests import networks
 
 def test_the_closest_tests_are_those_of_a_full_sort():
     model = load_model(networks.build("pooled"), networks.IMAGE)
-    frontier = Frontier([Ledger(CRITERIA.choose("nc").build(model))], len(model.layers))
+    frontier = Frontier([CoverageState(CRITERIA.choose("nc").build(model))], len(model.layers))
     values = []
     for start in range(0, 15, 3):
         trace, rows = model.run(torch.rand(5, *networks.IMAGE)), np.array([4, 0, 2])

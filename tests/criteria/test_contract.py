@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 import deepwitness
-from deepwitness.campaign.criteria_setup import Measures
-from deepwitness.campaign.learning import learn
 from deepwitness.core.bits import Bits
 from deepwitness.core.region import Ball
 from deepwitness.criteria import CRITERIA
 from deepwitness.data.loading import load_data
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.loading import load_model
+from deepwitness.preparation.criteria import CriteriaSet
+from deepwitness.preparation.training_statistics import learn
 from tests import networks
 from tests.criteria import definitions
 
@@ -129,20 +129,24 @@ def prepared(text, name):
     box = Ball(train, EPS, np.array(0.0), np.array(1.0)).box(np.arange(len(train)))
     learned = learn(model, load_data(train), criterion.needs)
     learned["regions"] = np.stack([side.flatten(1).numpy() for side in (box.lower, box.upper)])
-    return Measures.fitted(model, [choice], [criterion], learned).model, criterion, tests
+    return CriteriaSet.fitted(model, [choice], [criterion], learned).model, criterion, tests
 
 
 @every_criterion
 def test_hits_say_what_each_row_would_add_and_change_nothing(text):
     model, criterion, tests = prepared(text, "narrow")
-    ledger, earlier, later = criterion.ledger(), model.run(tests[::2]), model.run(tests[1::2])
-    ledger.claim(earlier, rows := np.arange(len(earlier)), rows)
-    before, hits = ledger.covered.count(), ledger.hits(later)
-    assert ledger.covered.count() == before
+    coverage, earlier, later = (
+        criterion.new_coverage(),
+        model.run(tests[::2]),
+        model.run(tests[1::2]),
+    )
+    coverage.add_tests(earlier, rows := np.arange(len(earlier)), rows)
+    before, hits = coverage.covered.count(), coverage.hits(later)
+    assert coverage.covered.count() == before
     for row in range(len(later)):
-        twin = criterion.ledger()
-        twin.claim(earlier, rows, rows)
-        added = twin.claim(later, np.array([row]), np.array([99])).hits.requirements
+        twin = criterion.new_coverage()
+        twin.add_tests(earlier, rows, rows)
+        added = twin.add_tests(later, np.array([row]), np.array([99])).hits.requirements
         own = hits.requirements[hits.rows == row]
         assert len(own) == len(added) == twin.covered.count() - before
         assert criterion.total is None or sorted(own) == sorted(added)
@@ -177,9 +181,9 @@ def test_an_input_that_meets_a_conjunction_covers_its_requirement(text):
     rng, met = np.random.default_rng(0), 0
     for start in tests[::12, None]:
         first, trace = model.run(start), model.run((start + torch.randn(40, 3) * 0.4).clamp(-1, 2))
-        ledger = criterion.ledger()
-        ledger.claim(first, np.array([0]), np.array([0]))
-        hits = ledger.hits(trace)
+        coverage = criterion.new_coverage()
+        coverage.add_tests(first, np.array([0]), np.array([0]))
+        hits = coverage.hits(trace)
         for requirement in {
             *rng.integers(criterion.total, size=5).tolist(),
             *hits.requirements[:9].tolist(),
@@ -190,7 +194,7 @@ def test_an_input_that_meets_a_conjunction_covers_its_requirement(text):
             )
             for row in range(40):
                 if all((part.slack(trace, row) > 0).all() for part in goal):
-                    assert row in covering or ledger.covered[np.array(requirement)]
+                    assert row in covering or coverage.covered[np.array(requirement)]
                     met += 1
     assert met
 

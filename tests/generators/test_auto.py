@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import deepwitness
-from deepwitness.campaign.judge import Judge
+from deepwitness.engine.judge import Judge
 from deepwitness.generators.parts.packing import pack
 from deepwitness.graph.fields import receptive_field
 from deepwitness.models.loading import load_model

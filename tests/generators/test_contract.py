@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import deepwitness
-from deepwitness.campaign.judge import Judge
 from deepwitness.criteria import CRITERIA
+from deepwitness.engine.judge import Judge
 from deepwitness.generators import GENERATORS
 from tests.criteria import definitions
 from tests.independent import exported

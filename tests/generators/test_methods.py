@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import deepwitness
-from deepwitness.campaign.judge import Judge
+from deepwitness.engine.judge import Judge
 from deepwitness.generators.homrs import _nsga_order
 from deepwitness.suite.reader import Suite
 from tests import networks

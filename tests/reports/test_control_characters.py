@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import deepwitness
-from deepwitness.cli import commands
+from deepwitness.cli import execution
 from deepwitness.reports.lines import Lines, table_of
 from tests import networks
 
@@ -44,11 +44,11 @@ def test_an_error_in_python_spells_them_out():
 
 @pytest.mark.parametrize("kind", [deepwitness.InputError, OSError, RuntimeError])
 def test_an_error_on_the_command_line_spells_them_out(cli, monkeypatch, kind):
-    def fail(*_):
+    def fail(*_, **__):
         print(warnings.formatwarning(NAME, UserWarning, "library.py", 1))
         raise kind(NAME)
 
-    monkeypatch.setattr(commands, "call", fail)
+    monkeypatch.setattr(execution, "call", fail)
     for printed in cli("list")[1:]:
         assert SHOWN in printed
         assert not set(CONTROLS) & set(printed)

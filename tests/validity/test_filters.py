@@ -19,9 +19,11 @@ every_filter = pytest.mark.parametrize("name", FILTERS.names())
 
 
 def fitted(text, train):
-    sieve = FILTERS.choose(text).build()
-    sieve.fit(sieve.learn(len(train), lambda rows: train[rows], (np.array(0), np.array(1))))
-    return lambda inputs: sieve.oddity(inputs) <= sieve.threshold
+    validity_filter = FILTERS.choose(text).build()
+    validity_filter.fit(
+        validity_filter.learn(len(train), lambda rows: train[rows], (np.array(0), np.array(1)))
+    )
+    return lambda inputs: validity_filter.oddity(inputs) <= validity_filter.threshold
 
 
 def on_a_line(count):
@@ -50,10 +52,14 @@ def test_it_keeps_the_stated_share_of_new_inputs(name, keep):
 
 
 def test_the_outlier_factor_is_scikit_learns():
-    train, tests, sieve = torch.rand(300, 5), 1.5 * torch.rand(50, 5), FILTERS.choose("lof").build()
-    sieve.take(sieve.train(train))
+    train, tests, validity_filter = (
+        torch.rand(300, 5),
+        1.5 * torch.rand(50, 5),
+        FILTERS.choose("lof").build(),
+    )
+    validity_filter.take(validity_filter.train(train))
     theirs = -LocalOutlierFactor(20, novelty=True).fit(train).score_samples(tests)
-    np.testing.assert_allclose(sieve.scores(tests), theirs, rtol=1e-4)
+    np.testing.assert_allclose(validity_filter.scores(tests), theirs, rtol=1e-4)
 
 
 # Along the line the first neuron fires, and class 1 wins. The second, and class 2, lie off it.

@@ -17,10 +17,10 @@ from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
 from deepwitness.core.region import Ball
-from deepwitness.core.task import Classification
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.loading import load_model
 from deepwitness.models.opening import open_source
+from deepwitness.tasks.classification import Classification
 from deepwitness.verification.bracketing import ATTEMPTS, Surroundings
 from tests import networks
 

@@ -8,7 +8,7 @@ from deepwitness.core.model import Access
 from deepwitness.core.registry import Factory, Registry
 from deepwitness.regions.rendered import Renderer
 
-ATTACKS = Registry[None]("attack", __name__)
+ATTACKS = Registry[Any]("attack", __name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Traits:
     pictures: bool = False
     """Whether it works on nothing else."""
     whole: bool = False
-    """It takes the `AttackJob`, and not a `Trial` of some inputs at a time."""
+    """It takes the `AttackJob` and yields `Counterexamples`. Other attacks take a `Trial`."""
     joint: bool = False
     """It learns from some inputs for the others, so they cannot be attacked in parts."""
     width: int = 8

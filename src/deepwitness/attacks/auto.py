@@ -1,12 +1,14 @@
 """The default attack: cheap ones first, and then more effort where a failure seems nearest."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
 from deepwitness.attacks import attack
 from deepwitness.attacks.parts.contest import Contest
 from deepwitness.attacks.parts.editing import edit_all
-from deepwitness.attacks.parts.job import AttackJob
+from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
@@ -72,11 +74,11 @@ def _rivals_and_gaps(contest: Contest) -> torch.Tensor:
     return torch.stack([rivals.to(contest.scores), contest.gaps(rivals)], dim=2)
 
 
-def first_round(job: AttackJob) -> None:
+def first_round(job: AttackJob) -> Iterator[Counterexamples]:
     """Give each seed the minimum of attack, as cheaply as a strong attack can."""
     target, region = job.target, job.target.region
     if isinstance(region, Edited):
-        edit_all(job, region, job.unattacked(), passes=1)
+        yield from edit_all(job, region, job.unattacked(), passes=1)
         return
     assert isinstance(region, Ball)
     dense = region.norm in ("linf", "l2")
@@ -84,33 +86,33 @@ def first_round(job: AttackJob) -> None:
         # Without a random start, the first failure lies near its seed, which the curve needs.
         method, step = ("bim", 0.25) if dense else ("pgd", 0.4)
         text = f"{method}:steps={effort.GRADIENT_STEPS}:step={step}"
-        job.launch(text, job.unattacked(), thrifty=True)
+        yield from job.launch(text, job.unattacked(), thrifty=True)
     by_squares = dense and target.pictures and Access.SCORES in target.model.access
     method = "square" if by_squares else "random-search"
-    job.launch(f"{method}:steps={effort.MINIMUM}", job.unattacked(), thrifty=True)
+    yield from job.launch(f"{method}:steps={effort.MINIMUM}", job.unattacked(), thrifty=True)
 
 
 @attack("auto", norms=NORMS, needs=Access.LABELS, whole=True)
-def auto(job: AttackJob) -> None:
+def auto(job: AttackJob) -> Iterator[Counterexamples]:
     """Short attacks, proofs, Auto-PGD towards each likely class, then attacks without gradients."""
     target, region = job.target, job.target.region
     if isinstance(region, Edited):
-        edit_all(job, region, np.flatnonzero(job.open))
+        yield from edit_all(job, region, np.flatnonzero(job.open))
         return
     assert isinstance(region, Ball)
     if Access.GRADIENTS not in target.model.access:
         job.warnings.append("the model gives no gradients, and attacks without them are weaker.")
     if Access.SCORES not in target.model.access:
-        _by_labels(job, region.norm, None)
+        yield from _by_labels(job, region.norm, None)
         return
     progress = _Progress(job)
     target.watch = progress.watch
     blind = "square" if region.norm in ("linf", "l2") else "random-search"
     masked = Access.GRADIENTS not in target.model.access
     if not masked:
-        _by_gradients(job, progress, region.norm)
+        yield from _by_gradients(job, progress, region.norm)
         before, standing = progress.best, job.open.copy()
-        job.launch(f"{blind}:steps={CHECK_QUERIES}", progress.seeds(), thrifty=True)
+        yield from job.launch(f"{blind}:steps={CHECK_QUERIES}", progress.seeds(), thrifty=True)
         better = ~job.open | (progress.best > before + 0.05) | ~target.sloped
         masked = bool((standing & better & target.searched).any())
         if masked:
@@ -120,27 +122,29 @@ def auto(job: AttackJob) -> None:
                 "and those are weaker."
             )
             target.leak = True
-            job.launch("apgd:loss=margin", progress.seeds(), thrifty=True)
-    job.launch(
+            yield from job.launch("apgd:loss=margin", progress.seeds(), thrifty=True)
+    yield from job.launch(
         f"{blind}:steps={5000 if masked else 1000}",
         progress.seeds(0 if masked else 0.92),
         thrifty=True,
     )
     if masked and (not target.pictures or region.features):
-        job.launch("random-search", progress.seeds(), thrifty=True)
+        yield from job.launch("random-search", progress.seeds(), thrifty=True)
     if masked:
-        _by_labels(job, region.norm, np.flatnonzero(progress.best <= 0))
+        yield from _by_labels(job, region.norm, np.flatnonzero(progress.best <= 0))
     target.watch, target.leak = None, False
 
 
-def _by_gradients(job: AttackJob, progress: _Progress, norm: str) -> None:
+def _by_gradients(job: AttackJob, progress: _Progress, norm: str) -> Iterator[Counterexamples]:
     target = job.target
     if target.model.noise:
         target.draws = DRAWS
         job.warnings.append(f"the outputs are random, so each gradient is a mean of {DRAWS} runs.")
     if norm in ("linf", "l2") and target.aims is None:
-        job.launch("deepfool:steps=6:classes=3")  # Its failures lie near, which the curve needs.
-    job.launch("pgd:steps=8:step=0.4", thrifty=True)
+        yield from job.launch(
+            "deepfool:steps=6:classes=3"
+        )  # Its failures lie near, which the curve needs.
+    yield from job.launch("pgd:steps=8:step=0.4", thrifty=True)
     farthest = progress.seeds()[::-1].copy()
     job.open[farthest[job.prove(farthest)]] = False
     for steps, starts, count, least in ROUNDS:
@@ -148,16 +152,18 @@ def _by_gradients(job: AttackJob, progress: _Progress, norm: str) -> None:
         if norm in ("l1", "l0"):
             text = f"pgd:steps={steps}:step={min(8 / steps, 1)}"
         seeds, aims = progress.pairs(count, least or np.inf)
-        job.launch(text, np.tile(seeds, starts), np.tile(aims, starts), thrifty=True)
+        yield from job.launch(text, np.tile(seeds, starts), np.tile(aims, starts), thrifty=True)
     if norm in ("linf", "l2"):
-        job.launch("apgd", progress.seeds(0.8), thrifty=True)
+        yield from job.launch("apgd", progress.seeds(0.8), thrifty=True)
     if norm in MINIMAL:
-        job.launch(MINIMAL[norm], progress.seeds(0.8 if norm == "l2" else 0), thrifty=True)
+        yield from job.launch(
+            MINIMAL[norm], progress.seeds(0.8 if norm == "l2" else 0), thrifty=True
+        )
     target.draws = 1
 
 
-def _by_labels(job: AttackJob, norm: str, seeds: Array | None) -> None:
-    job.launch("random-search:steps=50", seeds, thrifty=True)
+def _by_labels(job: AttackJob, norm: str, seeds: Array | None) -> Iterator[Counterexamples]:
+    yield from job.launch("random-search:steps=50", seeds, thrifty=True)
     if norm in ("linf", "l2"):
-        job.launch("rays" if norm == "linf" else "boundary", seeds, thrifty=True)
-    job.launch("random-search", seeds, thrifty=True)
+        yield from job.launch("rays" if norm == "linf" else "boundary", seeds, thrifty=True)
+    yield from job.launch("random-search", seeds, thrifty=True)

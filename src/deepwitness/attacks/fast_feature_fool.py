@@ -1,10 +1,12 @@
 """Fast Feature Fool (Mopuri, Garg and Babu, 2017): a universal change that needs no data."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.job import AttackJob
+from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.attacks.parts.moves import adam
 from deepwitness.attacks.parts.trial import State
 from deepwitness.attacks.parts.universal import apply
@@ -24,7 +26,9 @@ RESCALING = 300
     joint=True,
     etsi="4.4.2.2.2",
 )
-def fast_feature_fool(job: AttackJob, *, steps: int = 600, rate: float = 0.02) -> None:
+def fast_feature_fool(
+    job: AttackJob, *, steps: int = 600, rate: float = 0.02
+) -> Iterator[Counterexamples]:
     """Raises the product of the convolutional layers' mean activations, on the change alone.
 
     The `rate` is a share of the radius.
@@ -51,4 +55,4 @@ def fast_feature_fool(job: AttackJob, *, steps: int = 600, rate: float = 0.02) -
         mean, root = adam(own, gradient.nan_to_num(), step)
         moved = change.detach() + rate * trial.radius * mean / root
         change = moved.clamp(-trial.radius, trial.radius)
-    apply(job, NAME, change[0].detach(), np.ones(len(job.open), dtype=bool))
+    yield from apply(job, NAME, change[0].detach(), np.ones(len(job.open), dtype=bool))

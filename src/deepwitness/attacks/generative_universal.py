@@ -1,12 +1,14 @@
 """Universal perturbations from a generative network (Hayes and Danezis, 2018)."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from deepwitness.attacks import attack
 from deepwitness.attacks.parts.contest import USUAL_LEAD
-from deepwitness.attacks.parts.job import AttackJob
+from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.attacks.parts.moves import unit
 from deepwitness.attacks.parts.universal import apply, examples
 
@@ -17,7 +19,9 @@ CONFIDENCE = USUAL_LEAD / 5
 
 
 @attack(NAME, norms=("linf", "l2"), whole=True, joint=True, etsi="4.4.2.2.3")
-def generative_universal(job: AttackJob, *, steps: int = 300, rate: float = 0.003) -> None:
+def generative_universal(
+    job: AttackJob, *, steps: int = 300, rate: float = 0.003
+) -> Iterator[Counterexamples]:
     """Trains a network that turns noise into a change for all inputs, and takes one of those."""
     rehearsal, unseen = examples(job)
     first, rng = rehearsal.trial(np.arange(1)), job.target.rng
@@ -41,4 +45,4 @@ def generative_universal(job: AttackJob, *, steps: int = 300, rate: float = 0.00
         optimiser.zero_grad()
         made.backward(-look.gradient * (look.value < CONFIDENCE)[:, None])  # type: ignore[no-untyped-call]
         optimiser.step()
-    apply(job, NAME, changes(1)[0].detach(), unseen)
+    yield from apply(job, NAME, changes(1)[0].detach(), unseen)

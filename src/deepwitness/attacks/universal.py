@@ -1,5 +1,6 @@
 """Universal adversarial perturbations (Moosavi-Dezfooli et al., 2017)."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from deepwitness.attacks import attack
 from deepwitness.attacks.deepfool import deepfool
-from deepwitness.attacks.parts.job import AttackJob
+from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.attacks.parts.universal import apply, examples, within
 
 DEEPFOOL_STEPS = 6
@@ -16,7 +17,7 @@ DEEPFOOL_STEPS = 6
 @attack("universal", norms=("linf", "l2"), targeted=False, whole=True, joint=True, etsi="4.4.3.7")
 def universal(
     job: AttackJob, *, epochs: int = 5, batch: int = 32, rate: float = 0.8, most: int = 500
-) -> None:
+) -> Iterator[Counterexamples]:
     """One change for all inputs: the sum of DeepFool's steps for those that it does not yet break.
 
     It learns from up to `most` inputs, a `batch` at a time, until it breaks the share `rate`.
@@ -45,4 +46,4 @@ def universal(
             best, highest = change, share
         if highest >= rate or job.target.out_of_time():
             break
-    apply(job, "universal", best, unseen)
+    yield from apply(job, "universal", best, unseen)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
+from deepwitness.core.task import LinearTask
 from deepwitness.graph.ops.base import Interval
 from deepwitness.graph.ops.linear import Dense
 from deepwitness.graph.ops.rounding import FLOAT64, LARGEST, ROUNDING
@@ -19,12 +20,14 @@ def link_margin(model: GraphModel) -> float:
 
 def keep_answers(model: GraphModel, box: Box, expected: Array) -> Array:
     """For each of a batch of boxes, whether that is proved."""
-    graph, last, tolerance = (
-        model.graph,
-        model.graph.nodes[model.graph.output],
-        model.task.tolerance,
-    )
-    if model.low_precision or model.keeps_link or (tolerance is not None and model.link):
+    graph, last, task = model.graph, model.graph.nodes[model.graph.output], model.task
+    ends_too_early = model.link and not task.has_classes  # The graph stops before the link.
+    if (
+        model.low_precision
+        or model.keeps_link
+        or ends_too_early
+        or not isinstance(task, LinearTask)
+    ):
         return np.zeros(len(expected), dtype=bool)
     sides = box.lower.double(), box.upper.double()
     bounds = graph.intervals(sides, graph.ancestors([graph.output]))
@@ -32,18 +35,14 @@ def keep_answers(model: GraphModel, box: Box, expected: Array) -> Array:
     representable = torch.stack(sizes).amax(0) < LARGEST
     lower, upper = (side.flatten(1) for side in bounds[graph.output])
     answers = torch.from_numpy(expected)
-    if tolerance is not None:
-        leads = torch.cat([lower - answers, answers - upper], dim=1) + tolerance
-    elif model.outputs == 1:
+    if task.has_classes and model.outputs == 1:
         leads = torch.where(answers[:, None] == 1, lower, -upper)
     elif model.link == "sigmoid":
-        leads = lower.sigmoid().gather(1, answers[:, None]) - upper.sigmoid() - ROUNDING
-        leads = leads.scatter(1, answers[:, None], 1)
+        leads = -task.violation_bounds(lower.sigmoid(), upper.sigmoid(), expected) - ROUNDING
+    elif task.has_classes and isinstance(last.op, Dense) and len(last.shape) == 1:
+        leads = _leads(last.op, bounds[last.operands[0]], answers).scatter(1, answers[:, None], 1)
     else:
-        leads = lower.gather(1, answers[:, None]) - upper
-        if isinstance(last.op, Dense) and len(last.shape) == 1:
-            leads = _leads(last.op, bounds[last.operands[0]], answers)
-        leads = leads.scatter(1, answers[:, None], 1)
+        leads = -task.violation_bounds(lower, upper, expected)
     return np.asarray(
         (((leads > link_margin(model)) & leads.isfinite()).all(1) & representable).numpy()
     )

@@ -7,12 +7,13 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
-from inspect import signature
 from typing import Any
 
-from deepwitness.cli.commands import app, deepconcolic
+from deepwitness.cli.app import build_app
 from deepwitness.core.errors import InputError
 from deepwitness.core.printable import printable_lines
+from deepwitness.options.commands import DeepConcolicOptions
+from deepwitness.options.declaration import declarations
 
 BAD_INPUT = 2
 BUG = 3
@@ -32,10 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     warnings.formatwarning = format_safely
     try:
-        app(
-            _joined(sys.argv[1:] if arguments is None else arguments),
-            prog_name="deepwitness",
-        )
+        words = _join_lists(sys.argv[1:] if arguments is None else arguments)
+        build_app()(words, prog_name="deepwitness")
     except (InputError, OSError) as error:
         print(printable_lines(f"error: {error}"), file=sys.stderr)
         sys.exit(BAD_INPUT)
@@ -55,28 +54,30 @@ def main(arguments: Sequence[str] | None = None) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _joined(arguments: Sequence[str]) -> list[str]:
-    """Let `--mean 0.49 0.48` stand for `--mean 0.49,0.48`; and so for deepconcolic's `--layers`."""
-    theirs = [*arguments[:1]] == ["deepconcolic"]
-    if theirs:
-        _refuse_foreign(arguments)
+def _join_lists(words: Sequence[str]) -> list[str]:
+    """Let spaces stand for commas in `--mean 0.49 0.48`, `--std`, and DeepConcolic's `--layers`."""
+    is_deepconcolic = list(words[:1]) == ["deepconcolic"]
+    if is_deepconcolic:
+        _refuse_untranslatable_flags(words)
     joined: list[str] = []
-    for place, argument in enumerate(arguments):
-        if argument == "--":  # The rest is the user's own command.
-            return [*joined, *arguments[place:]]
-        channel = joined[-2:-1] in (["--mean"], ["--std"]) and _NUMBER.fullmatch(argument)
-        if channel or (theirs and joined[-2:-1] == ["--layers"] and not argument.startswith("-")):
-            joined[-1] += f",{argument}"
+    for position, word in enumerate(words):
+        if word == "--":  # The rest is the user's own command.
+            return [*joined, *words[position:]]
+        flag = joined[-2] if len(joined) > 1 else None
+        is_channel = flag in ("--mean", "--std") and _NUMBER.fullmatch(word)
+        is_layer = is_deepconcolic and flag == "--layers" and not word.startswith("-")
+        if is_channel or is_layer:
+            joined[-1] += f",{word}"
         else:
-            joined.append(argument)
+            joined.append(word)
     return joined
 
 
-def _refuse_foreign(arguments: Sequence[str]) -> None:
-    known = [f"--{name.replace('_', '-')}" for name in signature(deepconcolic).parameters]
-    flags = (argument.partition("=")[0] for argument in arguments if argument.startswith("--"))
-    if foreign := [flag for flag in flags if flag not in (*known, "--help")]:
+def _refuse_untranslatable_flags(words: Sequence[str]) -> None:
+    known = [*(declared.flag for declared in declarations(DeepConcolicOptions)), "--json"]
+    flags = (word.partition("=")[0] for word in words if word.startswith("--"))
+    if unknown := [flag for flag in flags if flag not in (*known, "--help")]:
         raise InputError(
-            f"deepconcolic's {', '.join(foreign)} cannot be translated.\n"
+            f"deepconcolic's {', '.join(unknown)} cannot be translated.\n"
             f"These can: {' '.join(known)}. `deepwitness test` has more."
         )

@@ -69,9 +69,11 @@ class Box:
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:
         """The steepest way up a gradient. A stride of 1 crosses the whole set."""
-        return self.clamp(torch.addcmul(points, self.heading(direction), self.width, value=stride))
+        return self.clamp(
+            torch.addcmul(points, self.ascent_signs(direction), self.width, value=stride)
+        )
 
-    def heading(self, gradient: Tensor) -> Tensor:
+    def ascent_signs(self, gradient: Tensor) -> Tensor:
         """The signs that point at the best corner. Of a one-hot group, one feature can rise."""
         signs = gradient.sign()
         if chosen := self.features.categorical:

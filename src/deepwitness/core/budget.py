@@ -66,6 +66,16 @@ class Budget:
         self.restart()
 
     @contextmanager
+    def share(self, fraction: float) -> Iterator[None]:
+        """Within the block, allow only this fraction of the time that is left."""
+        seconds = self.seconds
+        self.seconds = min(self.elapsed + fraction * self.remaining, seconds)
+        try:
+            yield
+        finally:
+            self.seconds = seconds
+
+    @contextmanager
     def first_round(self) -> Iterator[None]:
         """Let the first round of attack reach every seed. A default time limit begins after it."""
         if not self.is_default:

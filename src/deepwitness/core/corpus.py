@@ -10,10 +10,10 @@ from deepwitness.core.arrays import Array
 class Corpus:
     """Seeds and generated tests, indexed in the order of their arrival."""
 
-    def __init__(self, expected: Array, judged: Array, keeps_points: bool = True) -> None:
+    def __init__(self, expected: Array, can_fail: Array, keeps_points: bool = True) -> None:
         self.expected = expected
         """Each seed's label; without labels, the model's own answer for it."""
-        self.judged = judged
+        self.can_fail = can_fail
         """Whether tests near each seed can fail: not if they are held to a label that it lacks."""
         self.seed_of = np.zeros(0, dtype=np.int64)
         """For each test, the index of its seed."""

@@ -58,7 +58,7 @@ class Hits:
 
 
 @dataclass(frozen=True)
-class Claim:
+class NewCoverage:
     """What some rows of a batch have added."""
 
     hits: Hits
@@ -145,8 +145,8 @@ class Criterion:
     def fit(self, learned: Learned) -> None:
         """It may add what it works out from that."""
 
-    def ledger(self) -> "Ledger":
-        return Ledger(self)
+    def new_coverage(self) -> "CoverageState":
+        return CoverageState(self)
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
         """The requirements that the batch meets, among those that are not covered."""
@@ -180,10 +180,10 @@ class Criterion:
             self.notes.append(text)
 
 
-class Ledger:
+class CoverageState:
     """The state of each requirement of one criterion: covered, unreachable or open."""
 
-    remembers = False
+    depends_on_order = False
     """Whether what a test covers depends on the tests before it."""
 
     def __init__(self, criterion: Criterion) -> None:
@@ -203,11 +203,13 @@ class Ledger:
         """What each row would add. It changes nothing."""
         return self.criterion.hits(trace, self.covered)
 
-    def claim(self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None) -> Claim:
+    def add_tests(
+        self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None
+    ) -> NewCoverage:
         """Count these rows as tests, in order. `hits` are the batch's, if they are at hand."""
         hits = self.hits(trace) if hits is None else hits
         firsts = Hits.join([hits[places] for places in self._firsts(hits, rows)])
-        return Claim(firsts, np.unique(firsts.rows))
+        return NewCoverage(firsts, np.unique(firsts.rows))
 
     def _firsts(self, hits: Hits, rows: Array) -> Iterator[Array]:
         by_row = hits.by_row()

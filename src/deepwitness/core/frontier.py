@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.criterion import Ledger
+from deepwitness.core.criterion import CoverageState
 from deepwitness.core.goals import Goals
 from deepwitness.core.trace import Trace
 
@@ -22,9 +22,9 @@ PATIENCE = 64
 class Frontier:
     """The goals of all criteria in one list. The campaign writes it, and generators read it."""
 
-    def __init__(self, ledgers: Sequence[Ledger], layers: int) -> None:
-        self.ledgers, self._layers = ledgers, layers
-        self._parts = [(ledger, Goals.join([])) for ledger in ledgers]
+    def __init__(self, coverages: Sequence[CoverageState], layers: int) -> None:
+        self.coverages, self._layers = coverages, layers
+        self._parts = [(coverage, Goals.join([])) for coverage in coverages]
         self._rng, self._age = np.random.default_rng(0), 0
         self.epoch = 0
         """It rises when the list is made anew, and indices into it lose their meaning."""
@@ -33,11 +33,11 @@ class Frontier:
     @property
     def has_open(self) -> bool:
         """Whether any requirement is open, with a goal here or without."""
-        return any(ledger.has_open for ledger in self.ledgers)
+        return any(coverage.has_open for coverage in self.coverages)
 
     @property
     def closed(self) -> int:
-        return sum(ledger.closed.count() for ledger in self.ledgers)
+        return sum(coverage.closed.count() for coverage in self.coverages)
 
     @property
     def criteria(self) -> Array:
@@ -51,10 +51,10 @@ class Frontier:
     def refresh(self) -> None:
         """Catch up with the ledgers."""
         self._age += 1
-        closed = [ledger.closed[goals.requirement] for ledger, goals in self._parts]
+        closed = [coverage.closed[goals.requirement] for coverage, goals in self._parts]
         self.open = ~np.concatenate([np.zeros(0, dtype=bool), *closed])
-        for ledger, own in zip(self.ledgers, closed, strict=True):
-            if _is_sampled(ledger) and len(own) and (own.mean() > 0.5 or self._age > PATIENCE):
+        for coverage, own in zip(self.coverages, closed, strict=True):
+            if _is_sampled(coverage) and len(own) and (own.mean() > 0.5 or self._age > PATIENCE):
                 self._gather()
                 return
 
@@ -83,13 +83,15 @@ class Frontier:
     def _gather(self) -> None:
         ends = np.cumsum([0, *(len(goals) for _, goals in self._parts)])
         closest, slack = [np.zeros((0, CLOSEST), np.int64)], [np.zeros((0, CLOSEST), np.float32)]
-        for index, (ledger, goals) in enumerate(self._parts):
-            if self.epoch and not _is_sampled(ledger):
+        for index, (coverage, goals) in enumerate(self._parts):
+            if self.epoch and not _is_sampled(coverage):
                 closest.append(self.closest[ends[index] : ends[index + 1]])
                 slack.append(self.slack[ends[index] : ends[index + 1]])
                 continue
-            goals = ledger.criterion.goals(self._drawn(ledger) if _is_sampled(ledger) else None)
-            self._parts[index] = ledger, goals
+            goals = coverage.criterion.goals(
+                self._drawn(coverage) if _is_sampled(coverage) else None
+            )
+            self._parts[index] = coverage, goals
             closest.append(np.zeros((len(goals), CLOSEST), dtype=np.int64))
             slack.append(np.full((len(goals), CLOSEST), -np.inf, dtype=np.float32))
         self.goals = Goals.join([goals for _, goals in self._parts])
@@ -97,16 +99,16 @@ class Frontier:
         """Indices into the corpus, closest first."""
         self.slack: Array = np.concatenate(slack)
         """The slack of each of those tests; minus infinity where there are fewer tests."""
-        closed = [ledger.closed[goals.requirement] for ledger, goals in self._parts]
+        closed = [coverage.closed[goals.requirement] for coverage, goals in self._parts]
         self.open = ~np.concatenate([np.zeros(0, dtype=bool), *closed])
         self._by_layer = [np.flatnonzero(self.goals.layer == i) for i in range(self._layers)]
         self.epoch, self._age = self.epoch + 1, 0
 
-    def _drawn(self, ledger: Ledger) -> Array:
-        still_open = np.flatnonzero(~ledger.closed.mask())
+    def _drawn(self, coverage: CoverageState) -> Array:
+        still_open = np.flatnonzero(~coverage.closed.mask())
         count = min(SAMPLED_GOALS, len(still_open))
         return np.sort(self._rng.choice(still_open, count, replace=False))
 
 
-def _is_sampled(ledger: Ledger) -> bool:
-    return ledger.criterion.has_neuron_goals and (ledger.criterion.total or 0) > MOST_GOALS
+def _is_sampled(coverage: CoverageState) -> bool:
+    return coverage.criterion.has_neuron_goals and (coverage.criterion.total or 0) > MOST_GOALS

@@ -121,6 +121,8 @@ class Proposal:
     """Whether rows `2i` and `2i + 1` are meant to cover a requirement together."""
     final: bool = False
     """Whether its failures are stored as they are, and not shrunk."""
+    are_nearest: bool = False
+    """Whether each point is nearer than its seed's stored failures, and so is kept if it fails."""
 
     @cached_property
     def kept(self) -> Array:

@@ -18,7 +18,7 @@ NEWTON_STEPS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Capped(Box):
+class NormBox(Box):
     power: ClassVar[int] = 1
     """The sizes of disjoint changes add up when raised to this."""
 
@@ -72,7 +72,7 @@ class Capped(Box):
 
 
 @dataclass(frozen=True, kw_only=True)
-class L2Box(Capped):
+class L2Box(NormBox):
     power = 2
 
     def clamp(self, points: Tensor) -> Tensor:
@@ -113,7 +113,7 @@ class L2Box(Capped):
 
 
 @dataclass(frozen=True, kw_only=True)
-class L1Box(Capped):
+class L1Box(NormBox):
     sparse = True
 
     def clamp(self, points: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ class L1Box(Capped):
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:
         """Towards the best vertex, as Frank and Wolfe do."""
-        ends = torch.where(self.heading(direction) > 0, self.upper, self.lower)
+        ends = torch.where(self.ascent_signs(direction) > 0, self.upper, self.lower)
         vertex = self._filled(ends, (direction * self.units).abs())
         return super().clamp(torch.lerp(points, vertex, min(1.5 * stride, 1)))
 
@@ -152,7 +152,7 @@ class L1Box(Capped):
 
 
 @dataclass(frozen=True, kw_only=True)
-class L0Box(Capped):
+class L0Box(NormBox):
     sparse = True
 
     def size(self, points: Tensor) -> Tensor:
@@ -165,13 +165,13 @@ class L0Box(Capped):
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:
         """A few pixels with most to gain go to their best ends; those that give least return."""
-        ends = torch.where(self.heading(direction) > 0, self.upper, self.lower)
+        ends = torch.where(self.ascent_signs(direction) > 0, self.upper, self.lower)
         changed = self.by_pixel((points != self.centres).float()) > 0
         promise = self.by_pixel(direction * (ends - points)).masked_fill(changed, 0)
         count = min(max(round(stride * self.radius), 1), promise.shape[1])
         best, places = promise.topk(count)
         new = torch.zeros_like(changed).scatter(1, places, best > 0)
-        moved = super().clamp(points + stride * self.heading(direction) * self.width)
+        moved = super().clamp(points + stride * self.ascent_signs(direction) * self.width)
         moved = torch.where(self.spread(changed, points), moved, points)
         moved = torch.where(self.spread(new, points), ends, moved)
         # A pixel without any slope may be what holds a goal that is met, so it stays.
@@ -202,5 +202,5 @@ class L0Box(Capped):
         return (masks if apart else masks[:, self.pixels]).reshape(like.shape)
 
 
-CAPPED: dict[str, type[Capped]] = {"l2": L2Box, "l1": L1Box, "l0": L0Box}
-NORMS = ("linf", *CAPPED)
+NORM_BOXES: dict[str, type[NormBox]] = {"l2": L2Box, "l1": L1Box, "l0": L0Box}
+NORMS = ("linf", *NORM_BOXES)

@@ -11,14 +11,14 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.features import Features
 from deepwitness.core.model import Model
-from deepwitness.core.task import kinds
+from deepwitness.core.task import failure_kinds
 from deepwitness.core.ties import TieMargins
 from deepwitness.core.trace import Trace
 from deepwitness.core.user_function import UserFunction
 
 
 @dataclass(frozen=True)
-class Evidence:
+class OracleContext:
     """What an oracle may consult. Its factory takes this."""
 
     model: Model
@@ -49,7 +49,7 @@ class Oracle:
 
     keeps_labels = False
     """Whether tests are held to their seed's label. Then a seed that lacks it is set apart."""
-    overrules = False
+    confirm_overrides = False
     """Whether `confirm` stands where the margin says otherwise. Else such a test is dropped."""
     judges_nan = False
     differentiable = True
@@ -62,9 +62,9 @@ class Oracle:
     runs = 1
     """Of a model, to confirm one input."""
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.model, self.task = evidence, evidence.model, evidence.model.task
-        self.ties = TieMargins(self.model, evidence.seeds, len(evidence.expected))
+    def __init__(self, context: OracleContext) -> None:
+        self.context, self.model, self.task = context, context.model, context.model.task
+        self.ties = TieMargins(self.model, context.seeds, len(context.expected))
 
     def tie_margins(self, seeds: Array) -> Array:
         """Return for each seed the margin within which a verdict near it could flip."""
@@ -96,7 +96,7 @@ class Oracle:
         return failed
 
     def outcomes(self, answers: Array, seeds: Array) -> Array:
-        return kinds(self.task, answers, self.evidence.expected[seeds], self.keeps_labels)
+        return failure_kinds(self.task, answers, self.context.expected[seeds], self.keeps_labels)
 
     def statement(self) -> str:
         """Completes "A test fails if ..."."""

@@ -14,7 +14,7 @@ from deepwitness.core.audio import END_MARK
 from deepwitness.core.box import Box
 from deepwitness.core.features import Features
 from deepwitness.core.images import ImageLayout, image_layout, pixel_ids
-from deepwitness.core.norms import CAPPED, Capped
+from deepwitness.core.norms import NORM_BOXES, NormBox
 
 
 class Region(Protocol):
@@ -97,7 +97,7 @@ class Ball:
         box = self._keeping_lengths(self._sides(seeds), seeds)
         if self.norm == "linf":
             return box
-        return CAPPED[self.norm](
+        return NORM_BOXES[self.norm](
             **vars(box),
             centres=self.centres[seeds],
             radius=self.effective_radius,
@@ -167,7 +167,7 @@ class Ball:
     def distance(self, points: Tensor, seeds: Array) -> Array:
         if self.norm != "linf":
             box = self.box(seeds)
-            assert isinstance(box, Capped)
+            assert isinstance(box, NormBox)
             return box.size(points).numpy()
         change = (points.double() - self.centres[seeds]).abs()
         if self.relative:

@@ -1,129 +1,123 @@
-"""What a model's outputs mean: a class, or values.
+"""The protocol for what a model's outputs mean. The tasks themselves are in `deepwitness.tasks`.
 
-An *answer* is what the model says of one input: a label, or a row of values. An *outcome* numbers
-the ways in which an answer can differ from the expected one, so that failures can be told apart.
+An *answer* is what a model says about one input, such as a label or a row of values. An *outcome*
+numbers the ways in which an answer can relate to the expected one, so that two failures of a seed
+can be told apart. Arrays of scores, answers and expected answers have one row per input.
 """
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.nn import functional
 
-from deepwitness.core.answers import NO_LABEL
 from deepwitness.core.arrays import Array
-from deepwitness.core.tolerances import MARGIN, lower_median, rounding_error
 
 LOWEST_SCORE = -1e30
+"""Scores are raised to this, so that their differences stay finite where a class is masked."""
 
 
-@dataclass(frozen=True)
-class Classification:
-    """The highest score wins. The outcome is the label."""
+class Task(Protocol):
+    @property
+    def name(self) -> str:
+        """Return the value of `--task`."""
 
-    tolerance = None
+    @property
+    def has_classes(self) -> bool:
+        """Return whether an answer is one class, whose score is the highest.
 
-    def outcome_count(self, classes: int) -> int:
-        return classes
+        Such a task gets the scores before any final softmax or sigmoid, and labels that are matched
+        to class names. Targeted attacks and the tables by class need it. Any other task gets the
+        model's outputs and the labels as they are.
+        """
+
+    def describe(self) -> dict[str, Any]:
+        """Return the task's parameters, as a suite stores them."""
 
     def answers(self, scores: Array) -> Array:
-        return np.where(np.isfinite(scores.max(1)), scores.argmax(1), NO_LABEL)
-
-    def outcomes(self, answers: Array, expected: Array) -> Array:
-        return answers
-
-    def differs(self, answers: Array, expected: Array) -> Array:
-        return np.asarray(answers != expected)
-
-    def contest(self, scores: Tensor, expected: Array) -> tuple[Tensor, Tensor]:
-        """A score for each outcome, of which the highest comes about; and the one that passes."""
-        # A model that gives only labels has scores for just those that it has given so far.
-        missing = max(int(expected.max(initial=0)) + 1 - scores.shape[1], 0)
-        scores = functional.pad(scores, (0, missing)) if missing else scores
-        # Differences of scores must stay finite where a class is masked with -infinity.
-        return scores.clamp(min=LOWEST_SCORE), torch.from_numpy(expected)
+        """Return the answer for each row of scores."""
 
     def usable(self, scores: Array) -> Array:
-        """Return whether each row of scores has an answer. A masked class may score -infinity."""
-        return np.asarray(np.isfinite(scores.max(1)))
+        """Return whether each row of scores has an answer at all, which a row of NaN does not."""
 
-    def tie_margins(self, scores: Array, others: Array | None = None) -> Array:
-        """Return for each row the lead below which another runtime or batch could flip its label.
-
-        Rounding has two parts: that of the leading score itself, and that of the terms which were
-        summed to make it. The terms are taken to be as large as the row's lead, since a constant
-        that is added to all scores does not show in it. A row that happens to lie near a boundary
-        has a small lead whatever its terms are, so it gets the usual lead of the `others` (by
-        default, of these rows), up to a hundred times its own.
-        """
-        best, lead = _best_and_lead(scores)
-        usual = lower_median(lead if others is None else _best_and_lead(others)[1])
-        # The lead over a masked class is huge, and says nothing of the terms.
-        own_terms = np.minimum(lead, np.abs(best))
-        usual_terms = np.where(lead > 0, np.minimum(usual, 100 * lead), usual)
-        return np.asarray(rounding_error(best) + MARGIN / 2 * np.maximum(own_terms, usual_terms))
-
-
-def _best_and_lead(scores: Array) -> tuple[Array, Array]:
-    """Return each row's highest score and its lead over the next, or 0 where that is not finite."""
-    ranked = np.sort(scores.astype(np.float64), axis=1)[:, -2:]
-    with np.errstate(invalid="ignore"):
-        best, lead = ranked[:, -1], ranked[:, -1] - ranked[:, 0]
-    return np.where(np.isfinite(best), best, 0), np.where(np.isfinite(lead), lead, 0)
-
-
-@dataclass(frozen=True)
-class Regression:
-    """Outcome 0: every output is within the tolerance. Else output `k` has moved most: up for
-    outcome `2k + 1`, and down for `2k + 2`."""
-
-    tolerance: float
+    def differs(self, answers: Array, expected: Array) -> Array:
+        """Return whether each answer is wrong."""
 
     def outcome_count(self, outputs: int) -> int:
-        return 2 * outputs + 1
-
-    def answers(self, scores: Array) -> Array:
-        return scores.astype(np.float64)
+        """Return the number of outcomes for a model with so many scores."""
 
     def outcomes(self, answers: Array, expected: Array) -> Array:
-        return Classification().answers(self._excess(torch.from_numpy(answers), expected).numpy())
+        """Return the outcome of each answer, or `NO_LABEL` where it is not finite."""
 
-    def differs(self, answers: Array, expected: Array) -> Array:
-        return np.asarray(self.outcomes(answers, expected) != 0)
+    def outcome_scores(self, scores: Tensor, expected: Array) -> tuple[Tensor, Tensor]:
+        """Return a score per outcome, shape (N, outcomes), and the index of the expected outcome.
 
-    def contest(self, scores: Tensor, expected: Array) -> tuple[Tensor, Tensor]:
-        allowance = torch.from_numpy(self.allowance(expected).repeat(2, axis=1))
-        excess = self._excess(scores, expected) - functional.pad(allowance, (1, 0))
-        return excess, torch.zeros(len(scores), dtype=torch.int64)
+        The highest score wins. Searches follow the gradient of these scores.
+        """
 
-    def usable(self, scores: Array) -> Array:
-        return np.asarray(np.isfinite(scores).all(1))
+    def tie_margins(self, scores: Array, usual_scores: Array | None = None) -> Array:
+        """Return for each row the lead below which another runtime could change its outcome."""
 
-    def tie_margins(self, scores: Array, others: Array | None = None) -> Array:
-        """The outputs' own rounding is in their `allowance`."""
-        return np.full(len(scores), MARGIN * self.tolerance)
+    def repeats(self, answer: Array, stored: Array) -> bool:
+        """Return whether one answer equals a stored one, but for rounding."""
 
-    def allowance(self, outputs: Array) -> Array:
-        """For each output, a few of float32's steps. One large output says nothing of another."""
-        return rounding_error(outputs)
+    def describe_difference(self, reference: str) -> str:
+        """Complete "A test fails if ...", for an answer that differs from the `reference`."""
 
-    def _excess(self, scores: Tensor, expected: Array) -> Tensor:
-        change = scores.double() - torch.from_numpy(expected)
-        both_ways = torch.stack([change, -change], dim=2).flatten(1)
-        return functional.pad(both_ways - self.tolerance, (1, 0))
+    def accuracy_notes(self, answers: Array, labels: Array, outputs: int, remedy: str) -> list[str]:
+        """Return notes on the clean accuracy. A warning that it is poor ends with the `remedy`."""
+
+    def precision_notes(self, answers: Array) -> list[str]:
+        """Return warnings if float32 is too coarse to judge answers of this size."""
+
+    def why_useless(
+        self, answers: Array, original: Array, expected: Array, has_labels: bool
+    ) -> str | None:
+        """Return why a model with these answers for a suite's seeds is useless, or None.
+
+        No change of input moves a model that always gives one answer, so its lack of failures
+        shows nothing. `original` holds the answers of the suite's own model.
+        """
 
 
-Task: TypeAlias = Classification | Regression
+@runtime_checkable
+class LinearTask(Task, Protocol):
+    """A task whose failures are linear inequalities in the scores, so that proofs support it."""
+
+    def violations(self, scores: Tensor, expected: Array, target: int | None) -> Tensor:
+        """Return affine functions of the scores. The answer is right if all are below zero.
+
+        `scores` has the shape (..., outputs), and `expected` is the answer of one seed.
+        """
+
+    def violation_bounds(self, lower: Tensor, upper: Tensor, expected: Array) -> Tensor:
+        """Return upper bounds on the violations, from bounds on the scores of a batch of seeds."""
 
 
-def task_for(tolerance: float | None) -> Task:
-    return Classification() if tolerance is None else Regression(tolerance)
+@runtime_checkable
+class ComparableTask(Task, Protocol):
+    """A task in which other models can outvote the tested one, so that `--against` supports it."""
+
+    def disagreement(
+        self,
+        scores: Tensor,
+        others: list[Tensor],
+        quorum: int,
+        weights: Array,
+        targets: Array | None,
+    ) -> Tensor:
+        """Return a margin per input, which is positive where a `quorum` of the others disagrees.
+
+        `weights`, of shape (others, N), scales each other model's leads to those of `scores`.
+        """
+
+    def majority_answer(self, answer: Array, others: Array, quorum: int) -> Array:
+        """Return the answer with which a quorum overrules one input's `answer`, or else that."""
 
 
-def kinds(task: Task, answers: Array, expected: Array, from_seed: bool) -> Array:
-    """What tells a seed's failures apart. How a regression has moved does so only if it is held to
-    its seed's outputs."""
+def failure_kinds(task: Task, answers: Array, expected: Array, keeps_labels: bool) -> Array:
+    """Return what tells a seed's failures apart.
+
+    A class does so under any oracle. Other outcomes are relative to the seed's expected answer, so
+    they mean something only under an oracle that `keeps_labels`.
+    """
     outcomes = task.outcomes(answers, expected)
-    return outcomes if from_seed or task.tolerance is None else np.minimum(outcomes, 0)
+    return outcomes if keeps_labels or task.has_classes else outcomes.clip(max=0)

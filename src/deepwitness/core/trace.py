@@ -46,9 +46,9 @@ class Trace:
         """A layer's `u`, or if `activated` its `v`."""
         if not activated or self.activate is None:
             return self.pre_activations[layer]
-        return self.once(layer, partial(self.activate, layer))
+        return self.cached(layer, partial(self.activate, layer))
 
-    def once(self, key: Hashable, work_out: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
         if key not in self._known:
             self._known[key] = work_out()
         result: T = self._known[key]

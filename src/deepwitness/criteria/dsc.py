@@ -9,7 +9,6 @@ from deepwitness.core.criterion import Learned
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Model
 from deepwitness.core.registry import require_parameter
-from deepwitness.core.task import Regression
 from deepwitness.criteria import CRITERIA
 from deepwitness.criteria.parts.surprise import Surprise, in_chunks
 
@@ -37,7 +36,7 @@ class DistanceSurprise(Surprise):
     ) -> None:
         super().__init__(model, "dsc", n, layer)
         require_parameter(bound > 0, "dsc:bound", "above 0", bound)
-        if isinstance(model.task, Regression):
+        if not model.task.has_classes:
             raise InputError("dsc compares classes, and a regression has none.\nUse lsc.")
         self.lowest, self.bound = 0.0, bound
 

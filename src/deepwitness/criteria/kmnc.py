@@ -4,7 +4,7 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.bits import Bits
-from deepwitness.core.criterion import Claim, Hits, Learned, Ledger
+from deepwitness.core.criterion import CoverageState, Hits, Learned, NewCoverage
 from deepwitness.core.goals import Goals
 from deepwitness.core.model import Model
 from deepwitness.core.registry import require_parameter
@@ -38,7 +38,7 @@ class Multisection(Ranged):
                 "first of their sections can be covered."
             )
 
-    def ledger(self) -> Ledger:
+    def new_coverage(self) -> CoverageState:
         return _MarkingLedger(self)
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
@@ -90,13 +90,15 @@ class Multisection(Ranged):
         return self._tables[layer, axes]
 
 
-class _MarkingLedger(Ledger):
+class _MarkingLedger(CoverageState):
     """Nearly every input covers thousands of new sections, so the sweep marks them as it goes."""
 
     criterion: Multisection
 
-    def claim(self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None) -> Claim:
+    def add_tests(
+        self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None
+    ) -> NewCoverage:
         firsts = self.criterion.sweep(trace, self.covered, rows, mark=True)
         kept = np.zeros(len(trace), dtype=bool)
         kept[firsts.rows] = True
-        return Claim(firsts, np.flatnonzero(kept))
+        return NewCoverage(firsts, np.flatnonzero(kept))

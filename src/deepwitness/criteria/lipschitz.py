@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.criterion import Claim, Criterion, Hits, Learned, Ledger
+from deepwitness.core.criterion import CoverageState, Criterion, Hits, Learned, NewCoverage
 from deepwitness.core.errors import InputError
 from deepwitness.core.goals import Goal, Inequalities
 from deepwitness.core.model import Access, Model, require
-from deepwitness.core.norms import CAPPED, NORMS, ON_GRID, Capped
+from deepwitness.core.norms import NORM_BOXES, NORMS, ON_GRID, NormBox
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.tolerances import MARGIN
@@ -48,17 +48,17 @@ class Lipschitz(Criterion):
         self.groups = {"regions": len(self.lower)}
         self.bytes_per_test = 4 * self.lower.shape[1] + 200
         self._telling = np.argsort(-(self.lower + self.upper).var(0))[:SCREEN]
-        self._balls: Capped | None = None
+        self._balls: NormBox | None = None
         self.order = math.inf
         """Of the scores' norm."""
         if "regions/norm" in learned:
             index, radius = learned["regions/norm"].tolist()
             parts = {key: torch.tensor(learned[f"regions/{key}"]) for key in _BALL}
             sides, norm = map(torch.tensor, (self.lower, self.upper)), NORMS[int(index)]
-            self._balls = CAPPED[norm](*sides, radius=radius, **parts)  # type: ignore[arg-type]
+            self._balls = NORM_BOXES[norm](*sides, radius=radius, **parts)  # type: ignore[arg-type]
             self.order = float(norm[1]) or math.inf
 
-    def ledger(self) -> Ledger:
+    def new_coverage(self) -> CoverageState:
         return _RegionLedger(self)
 
     def describe(self, requirement: int) -> str:
@@ -107,17 +107,17 @@ def describe_regions(region: Region) -> Learned:
         raise InputError("lipschitz measures distances in the norm of --eps.\nPass that.")
     box = region.box(np.arange(len(region.centres))).taken(lambda side: side.flatten(1))
     learned: Learned = {"regions": np.stack([box.lower.numpy(), box.upper.numpy()])}
-    if isinstance(box, Capped):
+    if isinstance(box, NormBox):
         learned["regions/norm"] = np.array([NORMS.index(region.norm), box.radius])
         parts = box.centres, box.units.reshape(-1), box.pixels
         learned |= {f"regions/{key}": part.numpy() for key, part in zip(_BALL, parts, strict=True)}
     return learned
 
 
-class _RegionLedger(Ledger):
+class _RegionLedger(CoverageState):
     """It keeps the distinct tests of the regions that are still open."""
 
-    remembers = True
+    depends_on_order = True
     criterion: Lipschitz
 
     def __init__(self, criterion: Lipschitz) -> None:
@@ -128,10 +128,12 @@ class _RegionLedger(Ledger):
     def hits(self, trace: Trace) -> Hits:
         return self._search(trace, np.arange(len(trace)), None).hits
 
-    def claim(self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None) -> Claim:
+    def add_tests(
+        self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None
+    ) -> NewCoverage:
         return self._search(trace, rows, names)
 
-    def _search(self, trace: Trace, rows: Array, names: Array | None) -> Claim:
+    def _search(self, trace: Trace, rows: Array, names: Array | None) -> NewCoverage:
         assert trace.inputs is not None
         assert trace.scores is not None
         points, scores = trace.inputs.flatten(1).numpy(), trace.scores.double().numpy()
@@ -155,7 +157,7 @@ class _RegionLedger(Ledger):
                     self.covered.add(np.array([region]))
                     del self._tests[region]
         hits = Hits(*np.array(found, dtype=np.int64).reshape(-1, 3).T)
-        return Claim(hits, np.array(sorted(kept), dtype=np.int64))
+        return NewCoverage(hits, np.array(sorted(kept), dtype=np.int64))
 
     def _compare(
         self, earlier: list[tuple[int, Array, Array]], point: Array, scores: Array

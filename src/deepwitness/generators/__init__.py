@@ -7,10 +7,10 @@ from deepwitness.core.registry import Choice, Registry
 GENERATORS = Registry[Generator]("generator", __name__)
 
 
-def build_generator(choice: Choice[Generator], setting: Setting) -> Generator:
-    """Or refuse it, with those that would work."""
+def check_supported(choice: Choice[Generator], setting: Setting) -> None:
+    """Refuse a generator that cannot work in this setting, and name those that can."""
     try:
-        return choice.build(setting)
+        choice.build(setting)
     except UnsupportedError as error:
         others = [name for name in GENERATORS.names() if _works(name, setting)]
         raise InputError(

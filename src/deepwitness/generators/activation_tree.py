@@ -43,7 +43,7 @@ def activation_tree(setting: Setting, *, order: str = "depth", decisions: bool =
     def walk(search: Search) -> Iterator[tuple[int, Tensor | None]]:
         def visit(seed: int, point: Tensor, first: int) -> Iterator[tuple[int, Tensor | None]]:
             path, sides = _path(search, model, seed, point)
-            if decisions and search.corpus.judged[seed]:
+            if decisions and search.corpus.can_fail[seed]:
                 yield from ((seed, found) for found in other_decisions(search, path, seed, sides))
             branches = _branches(model, path)
             places = range(first, len(branches))
@@ -72,7 +72,7 @@ def same_path(setting: Setting) -> Generator:
     model = _linear(setting)
 
     def attempts(search: Search) -> Iterator[tuple[int, Tensor | None]]:
-        for seed in np.flatnonzero(search.corpus.judged).tolist():
+        for seed in np.flatnonzero(search.corpus.can_fail).tolist():
             path, sides = _path(search, model, seed, search.region.centres[seed])
             yield from ((seed, found) for found in other_decisions(search, path, seed, sides))
             yield seed, search.region.centres[seed]

@@ -43,7 +43,7 @@ def deepcheck(setting: Setting, *, rank: str = "abs") -> Generator:
     def loop(search: Search) -> Iterator[Proposal]:
         corpus, size = search.corpus, BATCHES_PER_STEP * search.model.batch_size
         for stage in (_crossings, _pairs, _every_value):
-            for seed in np.flatnonzero(corpus.judged & ~corpus.broken()).tolist():
+            for seed in np.flatnonzero(corpus.can_fail & ~corpus.broken()).tolist():
                 view = _View.of(search, seed, rank)
                 for pixels, values in stage(search, view):
                     for start in range(0, len(pixels), size):
@@ -78,13 +78,13 @@ class _View:
         with torch.enable_grad():
             raw = model.run_for_gradients(point, leak=False).scores
             assert raw is not None
-            scores, passing = model.task.contest(raw, search.corpus.expected[seeds])
+            scores, passing = model.task.outcome_scores(raw, search.corpus.expected[seeds])
             rivals = (
                 scores[0]
                 .index_fill(0, passing, -torch.inf)
                 .topk(min(DECISIONS, scores.shape[1] - 1))
             )
-            own = scores[0, passing] if model.task.tolerance is None else raw[0, :1]
+            own = scores[0, passing] if model.task.has_classes else raw[0, :1]
             coefficients, *slopes = (
                 torch.autograd.grad(value, point, retain_graph=True, materialize_grads=True)[0]
                 .ravel()

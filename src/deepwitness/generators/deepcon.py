@@ -31,8 +31,8 @@ def deepcon(
     def loop(search: Search) -> Iterator[Proposal]:
         corpus, size = search.corpus, min(search.model.batch_size, MOST_ROWS)
         fresh = cycle(corpus.seed_tests)
-        while ledgers := open_ledgers(search):
-            targets = Targets.draw(search, ledgers, np.array([*islice(fresh, size)]))
+        while coverages := open_ledgers(search):
+            targets = Targets.draw(search, coverages, np.array([*islice(fresh, size)]))
             seeds, points, made = (
                 corpus.seed_of[targets.parents],
                 corpus.points(targets.parents),

@@ -70,8 +70,8 @@ class Explorer:
 
     def attempt(self, search: Search, seeds: Array, starts: Tensor | None = None) -> Proposal:
         """Try once to part the models near each seed, from the seed or from another start."""
-        ledgers = open_ledgers(search) if self._weights[1] else []
-        targets = Targets.draw(search, ledgers, search.corpus.seed_tests[seeds])
+        coverages = open_ledgers(search) if self._weights[1] else []
+        targets = Targets.draw(search, coverages, search.corpus.seed_tests[seeds])
         points = search.corpus.points(targets.parents) if starts is None else starts.clone()
         effort = np.zeros(len(targets.parents))
         points = self._ascend(search, targets, points, effort)
@@ -123,7 +123,7 @@ class Explorer:
         Where their leads add up to zero, some have left it and some have not.
         """
         assert trace.scores is not None
-        if search.model.task.tolerance is not None:
+        if not search.model.task.has_classes:
             return search.oracle.margin(trace, seeds), torch.zeros(len(seeds), dtype=torch.bool)
         # A model that gives only labels has no slope to add, and is taken to be like this one.
         others = (scores_beside(other, trace) for other in search.oracle.against)

@@ -61,10 +61,12 @@ def dlfuzz(
                     counts += (values > 0).sum(0)
                     if chosen is None:
                         chosen = _choose(search, strategy, counts, values.detach(), neurons)
-                    scores, passing = model.task.contest(trace.scores, corpus.expected[seeds])
+                    scores, passing = model.task.outcome_scores(
+                        trace.scores, corpus.expected[seeds]
+                    )
                     others = scores.scatter(1, passing[:, None], -torch.inf)
                     rivals = others.topk(
-                        1 if model.task.tolerance is not None else min(k, scores.shape[1] - 1)
+                        1 if not model.task.has_classes else min(k, scores.shape[1] - 1)
                     )
                     lost = rivals.values.mean(1) - scores.gather(1, passing[:, None])[:, 0]
                     gradient = gradient_of(lost + weight * values.gather(1, chosen).sum(1), current)

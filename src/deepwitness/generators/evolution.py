@@ -30,7 +30,9 @@ def evolution(
     require_parameter(0 <= crossover <= 1, f"{NAME}:crossover", "from 0 to 1", crossover)
 
     def loop(search: Search) -> Iterator[Proposal]:
-        groups = max(min(search.model.batch_size // population, int(search.corpus.judged.sum())), 1)
+        groups = max(
+            min(search.model.batch_size // population, int(search.corpus.can_fail.sum())), 1
+        )
         for chosen, turn in seed_turns(search, groups):
             seeds = chosen.repeat(population)
             box, rows = search.region.box(seeds), np.arange(len(seeds))

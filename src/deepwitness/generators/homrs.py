@@ -89,17 +89,17 @@ def homrs(
 def _fitness(search: Search, tests: Proposal, sample: Array, original: Tensor) -> list[float]:
     """The share of seeds that some relation breaks, the coverage, and how many signs change."""
     killed, changed, rows = np.zeros(len(sample), dtype=bool), 0.0, np.arange(len(sample))
-    ledgers = [criterion.ledger() for criterion in search.criteria[:1]]
+    coverages = [criterion.new_coverage() for criterion in search.criteria[:1]]
     for points in torch.split(tests.points, len(sample)):
         if search.budget.expired:
             break
         trace = search.run(points)
         killed |= search.oracle.margin(trace, sample).numpy() > search.oracle.tie_margins(sample)
         changed += float((_signs(trace) != original).sum())
-        for ledger in ledgers:
-            ledger.claim(trace, rows, rows)
-    covered = sum(ledger.covered.count() for ledger in ledgers)
-    return [float((killed & search.corpus.judged[sample]).mean()), covered, changed]
+        for coverage in coverages:
+            coverage.add_tests(trace, rows, rows)
+    covered = sum(coverage.covered.count() for coverage in coverages)
+    return [float((killed & search.corpus.can_fail[sample]).mean()), covered, changed]
 
 
 def _signs(trace: Trace) -> Tensor:

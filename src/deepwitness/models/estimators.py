@@ -16,7 +16,7 @@ from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.callables import Function
 from deepwitness.models.estimator_tables import Handover
 from deepwitness.models.pipelines import describe_inputs
-from deepwitness.models.task_names import unsupported_task
+from deepwitness.tasks.choice import unsupported_task
 
 
 class Estimator(Function):

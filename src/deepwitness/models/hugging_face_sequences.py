@@ -18,7 +18,7 @@ from deepwitness.models.hugging_face import HuggingFace, download, library
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.taps import Survey, Visitor
-from deepwitness.models.task_names import unsupported_task
+from deepwitness.tasks.choice import unsupported_task
 
 TEXTS_AT_ONCE = 32
 CUT_SHORT = "Some texts are longer than the model takes, so its tokenizer truncates them."

@@ -14,7 +14,7 @@ from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.budget import Cost
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.model import Access, Layer
-from deepwitness.core.task import Regression, Task
+from deepwitness.core.task import Task
 from deepwitness.core.tolerances import close
 from deepwitness.core.trace import Trace
 from deepwitness.data.labels import class_key, is_number, places
@@ -67,7 +67,7 @@ class LoadedModel:
     @property
     def classes(self) -> int:
         """For regression, the number of outputs."""
-        return self.outputs if isinstance(self.task, Regression) else max(self.outputs, 2)
+        return max(self.outputs, 2) if self.task.has_classes else self.outputs
 
     @property
     def batch_size(self) -> int:
@@ -132,7 +132,7 @@ class LoadedModel:
         outputs = self.original_outputs(inputs)
         if self.link == LABELS:
             return outputs[:, 0]
-        if self.outputs == 1 and not isinstance(self.task, Regression):
+        if self.outputs == 1 and self.task.has_classes:
             label = outputs[:, 0] > (0.5 if self.link == "sigmoid" else 0.0)
             return np.where(np.isfinite(outputs[:, 0]), label, NO_LABEL)
         return self.task.answers(outputs)
@@ -149,7 +149,8 @@ class LoadedModel:
             "view": self.view,
             "link": self.link,
             "classes": self.class_names,
-            "tolerance": self.task.tolerance,
+            "task": self.task.name,
+            **self.task.describe(),
             "preprocessing": self.preprocessing.describe(),
             "processor": self.source.processor and asdict(self.source.processor),
             "neurons": self.neurons,
@@ -179,7 +180,7 @@ class LoadedModel:
         return torch.from_numpy(np.arange(np.prod(shape)).reshape(shape) * 157 % 256 / 255).float()
 
     def _scores(self, logits: Tensor) -> Tensor:
-        if isinstance(self.task, Regression):
+        if not self.task.has_classes:
             return LINKS[self.link](logits)
         return torch.cat([torch.zeros_like(logits), logits], 1) if self.outputs == 1 else logits
 
@@ -187,7 +188,7 @@ class LoadedModel:
         if self.link == LABELS:
             labels = outputs[:, 0].long()
             return functional.one_hot(labels, max(self.classes, int(labels.max()) + 1)).float()
-        if isinstance(self.task, Regression):
+        if not self.task.has_classes:
             return outputs
         return self._scores(undo_link(outputs, self.link))
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
-from deepwitness.core.task import Classification, Regression, Task
+from deepwitness.core.task import Task
 from deepwitness.core.tolerances import close
 from deepwitness.data.labels import class_key
 from deepwitness.data.preprocessing import Preprocessing
@@ -27,6 +27,7 @@ from deepwitness.models.opening import open_source
 from deepwitness.models.sequence_model import sequence_model
 from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.tapped_model import TappedModel
+from deepwitness.tasks.choice import choose_task
 
 AGREEMENT = 1e-3
 """How far our outputs may lie from the original's, as a share of their size."""
@@ -55,8 +56,8 @@ def load_model(
 ) -> LoadedModel:
     """`samples` are some of the user's inputs. A suite's own model gets its `stored` view again."""
     _keep_freed_memory()
-    source, task = open_source(model), task or Classification()
-    if source.only_regresses and not isinstance(task, Regression):
+    source, task = open_source(model), task or choose_task()
+    if source.only_regresses and task.has_classes:
         raise InputError(
             f"{source.name} is a regression model.\n"
             "Pass --tolerance: the largest error of an output that is allowed, in its own units."
@@ -87,7 +88,7 @@ def load_model(
 
 def _answers_with(model: LoadedModel, samples: Tensor, classes: Sequence[str]) -> bool:
     """Whether a black box's one output is always one of the user's classes, such as -1 or 1."""
-    if model.outputs > 1 or not classes or isinstance(model.task, Regression):
+    if model.outputs > 1 or not classes or not model.task.has_classes:
         return False
     outputs = np.unique(model.source.run(model.preprocessing(samples.numpy())))
     return {class_key(str(output)) for output in outputs} <= set(map(class_key, classes))
@@ -118,9 +119,9 @@ def _best_view(
     link = source.link or (
         stored["link"] if stored else guess_link(source.run(steps(samples.numpy())))
     )
-    if isinstance(task, Regression) and outputs.dtype.kind not in "fiub":
+    if not task.has_classes and outputs.dtype.kind not in "fiub":
         raise InputError(f"{source.name} answers with names, not numbers.\nLeave --tolerance out.")
-    link = None if link == "logits" or isinstance(task, Regression) else link
+    link = None if link == "logits" or not task.has_classes else link
     ruled_out = "That rules out coverage, gradient search, the LP step and proofs."
     return LoadedModel(
         source=source,
@@ -148,7 +149,7 @@ def _tapped(
     source: Source, steps: Preprocessing, task: Task, probes: Tensor, noise: float, why: list[str]
 ) -> TappedModel:
     model = TappedModel.of(source, steps, task, probes).counting()
-    if model.link == LABELS and isinstance(task, Regression):
+    if model.link == LABELS and not task.has_classes:
         model = replace(model, link=None)
     difference = 0.0 if noise else _difference(model, probes, model.own_outputs)
     differentiable = has_gradients(model, probes)

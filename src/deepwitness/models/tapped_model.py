@@ -14,7 +14,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Cost
 from deepwitness.core.model import Access, Layer
-from deepwitness.core.task import Regression, Task
+from deepwitness.core.task import Task
 from deepwitness.core.tolerances import neuron_margin
 from deepwitness.core.trace import Trace
 from deepwitness.data.preprocessing import Preprocessing
@@ -55,9 +55,7 @@ class TappedModel(LoadedModel):
             preprocessing=steps,
             task=task,
             link=findings.link,
-            outputs=2
-            if findings.link == LABELS and not isinstance(task, Regression)
-            else findings.outputs,
+            outputs=2 if findings.link == LABELS and task.has_classes else findings.outputs,
             findings=findings,
             notes=list(findings.warnings),
         )

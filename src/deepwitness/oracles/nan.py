@@ -15,7 +15,7 @@ from deepwitness.oracles import ORACLES
 class NotANumber(Oracle):
     """No output is NaN or infinite."""
 
-    judges_nan = overrules = True
+    judges_nan = confirm_overrides = True
     has_targets = has_ties = False
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:

@@ -20,22 +20,20 @@ class Robustness(Oracle):
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         """By how much the best other outcome, or the target, leads."""
         assert trace.scores is not None
-        scores, passing = self.task.contest(trace.scores, self.evidence.expected[seeds])
+        scores, passing = self.task.outcome_scores(trace.scores, self.context.expected[seeds])
         return (
             -lead(scores, passing) if targets is None else lead(scores, torch.from_numpy(targets))
         )
 
     def may_fail(self, margins: Array, answers: Array, seeds: Array) -> Array:
-        return self.task.differs(answers, self.evidence.expected[seeds]) & self.has_ties
+        return self.task.differs(answers, self.context.expected[seeds]) & self.has_ties
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
         answers = self.model.original_answers(inputs)
-        return Verdicts(self.task.differs(answers, self.evidence.expected[seeds]), answers)
+        return Verdicts(self.task.differs(answers, self.context.expected[seeds]), answers)
 
     def statement(self) -> str:
-        if self.task.tolerance is None:
-            return "it does not keep its seed's label"
-        return f"an output is more than {self.task.tolerance:g} from its seed's label"
+        return self.task.describe_difference("its seed's label")
 
 
 def lead(scores: Tensor, outcomes: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.core.oracle import Evidence, Verdicts
+from deepwitness.core.oracle import OracleContext, Verdicts
 from deepwitness.core.registry import require_parameter
 from deepwitness.oracles import ORACLES
 from deepwitness.oracles.robustness import Robustness
@@ -30,19 +30,19 @@ class Statistical(Robustness):
     These levels add up to `error`, however the search chose its inputs.
     """
 
-    overrules = True
+    confirm_overrides = True
     has_ties = False
 
     def __init__(
         self,
-        evidence: Evidence,
+        context: OracleContext,
         *,
         rate: float = 0.9,
         error: float = 0.01,
         draws: int = 200,
         noise: float | None = None,
     ) -> None:
-        super().__init__(evidence)
+        super().__init__(context)
         require_parameter(0 < rate < 1, "statistical:rate", "between 0 and 1", rate)
         require_parameter(0 < error < 1, "statistical:error", "between 0 and 1", error)
         require_parameter(noise is None or noise >= 0, "statistical:noise", "at least 0", noise)
@@ -88,16 +88,16 @@ class Statistical(Robustness):
 
     def _draw(self, inputs: Tensor, seeds: Array) -> tuple[Array, Array]:
         """For each input, how many draws keep the answer, and a typical one of the others."""
-        low, high = (torch.tensor(side, dtype=torch.float32) for side in self.evidence.valid_range)
+        low, high = (torch.tensor(side, dtype=torch.float32) for side in self.context.valid_range)
         kept, typical, size = [], [], self.model.batch_size
-        for point, expected in zip(inputs, self.evidence.expected[seeds], strict=True):
+        for point, expected in zip(inputs, self.context.expected[seeds], strict=True):
             # The noise depends on the input alone, so a replay sees the same.
             rng, parts = np.random.default_rng(zlib.crc32(point.numpy().tobytes())), []
             for start in range(0, self._draws, size):
                 shape = min(size, self._draws - start), *point.shape
                 noise = torch.from_numpy(rng.standard_normal(shape, dtype=np.float32))
                 noisy = (point + self._noise * (high - low) * noise).clamp(low, high)
-                if features := self.evidence.features:
+                if features := self.context.features:
                     noisy = features.snap(noisy, high.expand_as(noisy))
                     frozen = list(features.frozen)
                     noisy.view(len(noisy), -1)[:, frozen] = point.ravel()[frozen]

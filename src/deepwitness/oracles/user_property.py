@@ -6,7 +6,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
-from deepwitness.core.oracle import Evidence, Oracle, Verdicts
+from deepwitness.core.oracle import Oracle, OracleContext, Verdicts
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.core.trace import Trace
 from deepwitness.core.user_function import UserCodeError
@@ -20,23 +20,23 @@ class Property(Oracle):
     It takes batches: `(inputs, outputs)`, or `(inputs, outputs, seed_inputs, seed_outputs)`.
     """
 
-    overrules = True
+    confirm_overrides = True
     differentiable = has_targets = has_ties = False
 
-    def __init__(self, evidence: Evidence, spares_seeds: bool = False) -> None:
-        super().__init__(evidence)
-        if evidence.holds is None:
+    def __init__(self, context: OracleContext, spares_seeds: bool = False) -> None:
+        super().__init__(context)
+        if context.holds is None:
             raise InputError(
                 "the property oracle needs a function.\nPass it as --holds file.py:function."
             )
-        if evidence.holds.arity not in (2, 4):
+        if context.holds.arity not in (2, 4):
             raise InputError(
-                f"{evidence.holds.name} must take (inputs, outputs), or (inputs, outputs, "
+                f"{context.holds.name} must take (inputs, outputs), or (inputs, outputs, "
                 "seed_inputs, seed_outputs).\nEach is a NumPy batch."
             )
-        self._holds, self._spares_seeds = evidence.holds, spares_seeds
-        first = np.arange(min(len(evidence.expected), self.model.batch_size))
-        values = np.abs(self._values(evidence.seeds(first), first))
+        self._holds, self._spares_seeds = context.holds, spares_seeds
+        first = np.arange(min(len(context.expected), self.model.batch_size))
+        values = np.abs(self._values(context.seeds(first), first))
         self._near = MARGIN * float(np.median(values).clip(1e-3, 1e3))
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
@@ -59,7 +59,7 @@ class Property(Oracle):
 
     def _values(self, inputs: Tensor, seeds: Array) -> Array:
         """Truth is 1, and falsehood -1."""
-        origins = self.evidence.seeds(seeds)
+        origins = self.context.seeds(seeds)
         batches = [inputs.numpy(), self.model.original_outputs(inputs)]
         if self._holds.arity == 4:
             batches += [origins.numpy(), self.model.original_outputs(origins)]

@@ -89,7 +89,7 @@ def _attacks(suite: Suite, result: AttackResult) -> Iterator[_Row]:
         why = f"This audit did not come to it; `attack --attack {name}{norm}` does it."
         if traits.pictures and not pictures:
             why = "It works only on pictures."
-        elif not traits.regression and suite.task.tolerance is not None:
+        elif not traits.regression and not suite.task.has_classes:
             why = "It works only on classifiers."
         why = _lack(suite, traits.needs.words) or why
         yield number, title, bool(found), f"{'; '.join(found)}." if found else why

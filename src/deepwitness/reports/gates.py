@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from deepwitness.core.results import Coverage
+from deepwitness.options.declaration import declarations
+from deepwitness.options.runtime import GateOptions
 from deepwitness.reports import wording
 from deepwitness.reports.documents import FAILED, PASSED, Row
 from deepwitness.reports.seeds import Standing, count_standings
@@ -23,8 +25,9 @@ class Gates:
 def check_gates(suite: Suite, criteria: dict[str, Coverage]) -> Gates:
     """Check the gates of a suite's last run."""
     settings, counts = suite.runs[-1].settings, count_standings(suite)
+    options = GateOptions.of(settings)
     gates = Gates(missed_gates(criteria, len(suite.failures), settings))
-    if (most := settings.get("max_failures")) is not None and len(suite.failures) <= most:
+    if (most := options.max_failures) is not None and len(suite.failures) <= most:
         if len(suite.seeds) < suite.data["inputs"] and suite.runs[-1].command != "combine":
             gates.undecided.append(
                 f"not every input was run, so --max-failures {most} is not shown"
@@ -33,9 +36,9 @@ def check_gates(suite: Suite, criteria: dict[str, Coverage]) -> Gates:
             gates.undecided.append(f"--max-failures {most} has no correct seed to judge")
         elif unfinished := _unfinished(counts):
             gates.undecided.append(f"{unfinished}, so --max-failures {most} is not shown")
-    if (least := settings.get("min_robust")) is not None:
+    if (least := options.min_robust) is not None:
         _check_robust(gates, counts, suite.data["inputs"], least)
-    if (least := settings.get("min_accuracy")) is not None:
+    if (least := options.min_accuracy) is not None:
         _check_accuracy(gates, suite.data["correct"], suite.data["inputs"], least)
     return gates
 
@@ -44,8 +47,8 @@ def missed_gates(
     criteria: dict[str, Coverage], failures: int, settings: Mapping[str, Any]
 ) -> list[str]:
     """Return the missed gates on coverage and failures, which tests of Python code have too."""
-    missed = []
-    if (least := settings.get("fail_under")) is not None:
+    missed, options = [], GateOptions.of(settings)
+    if (least := options.fail_under) is not None:
         for key, tally in criteria.items():
             if tally.total is None:
                 continue
@@ -53,7 +56,7 @@ def missed_gates(
             if 100 * tally.covered < least * reachable:
                 share = wording.percent(tally.covered, reachable)
                 missed.append(f"{key} is at {share}, below --fail-under {least:g}")
-    if (most := settings.get("max_failures")) is not None and failures > most:
+    if (most := options.max_failures) is not None and failures > most:
         missed.append(f"{wording.count(failures, 'failure')}, above --max-failures {most}")
     return missed
 
@@ -63,8 +66,9 @@ def gate_rows(
 ) -> Iterator[Row]:
     """Yield a JUnit test for each gate. An undecided one fails, since a skipped test would pass."""
     unmet = [*missed, *(f"Undecided: {gate}" for gate in undecided)]
-    for flag in ("--fail-under", "--max-failures", "--min-robust", "--min-accuracy"):
-        if (value := settings.get(flag[2:].replace("-", "_"))) is not None:
+    for gate_option in declarations(GateOptions):
+        if (value := settings.get(gate_option.name)) is not None:
+            flag = gate_option.flag
             own = "; ".join(gate for gate in unmet if flag in gate)
             yield "gates", flag, FAILED if own else PASSED, own or f"{flag} {value:g} is met."
 

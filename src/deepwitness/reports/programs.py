@@ -9,6 +9,7 @@ from typing import Any
 
 from deepwitness.core.code_results import CodeResult, Finding, Mutant, MutateResult
 from deepwitness.core.results import Coverage, Tally
+from deepwitness.options.runtime import FailureGate
 from deepwitness.reports import documents, wording
 from deepwitness.reports.documents import FAILED, PASSED
 from deepwitness.reports.gates import gate_rows, missed_gates
@@ -37,7 +38,7 @@ def summarise(suite: ProgramSuite) -> CodeResult:
     if suite.command == "code cover":
         missed += [f"the command failed: {own.message}" for own in findings]
     undecided = []
-    if (most := suite.settings.get("max_failures")) is not None and not record.tests:
+    if (most := FailureGate.of(suite.settings).max_failures) is not None and not record.tests:
         undecided.append(f"no test was run, so --max-failures {most} is not shown")
     written = suite.settings.get("test_file")
     result = CodeResult(

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from deepwitness.core.answers import answer_text
 from deepwitness.core.risk_results import Rate, RiskResult
+from deepwitness.options.commands import RiskGates
 from deepwitness.reports import digest, documents, gallery
 from deepwitness.reports.documents import FAILED, PASSED
 from deepwitness.reports.lines import Lines, table_of
@@ -19,9 +20,9 @@ def summarise(suite: Suite) -> RiskResult:
     rate, control = (Rate(**figures.pop(key)) for key in ("rate", "control"))
     series = {name: [Rate(**each) for each in own] for name, own in figures.pop("series").items()}
     missed = []
-    if (most := run.settings["fail_over"]) is not None and 100 * rate.value > most:
+    if (most := RiskGates.of(run.settings).fail_over) is not None and 100 * rate.value > most:
         missed.append(f"the rate is {_percent(rate.value)} %, above --fail-over {most:g}")
-    if run.settings["fail_flagged"] and figures["flagged"]:
+    if RiskGates.of(run.settings).fail_flagged and figures["flagged"]:
         missed.append("the risk is flagged, which --fail-flagged forbids")
     return RiskResult(
         kind=run.settings["kind"],

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from deepwitness.core.arrays import shape_text
 from deepwitness.core.budget import Budget
-from deepwitness.core.criterion import Ledger
+from deepwitness.core.criterion import CoverageState
 from deepwitness.core.results import (
     AttackResult,
     AuditResult,
@@ -56,7 +56,7 @@ class Terminal(Lines):
         self.notes(description["notes"])
 
     @contextmanager
-    def progress(self) -> Iterator[Callable[[Budget, list[Ledger], int | None], None]]:
+    def progress(self) -> Iterator[Callable[[Budget, list[CoverageState], int | None], None]]:
         """A bar on standard error, if that is a terminal. Yields the function that moves it."""
         console = Console(stderr=True)
         columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
@@ -66,13 +66,13 @@ class Terminal(Lines):
         ) as bar:
             task = bar.add_task("starting", total=1)
 
-            def watch(budget: Budget, ledgers: list[Ledger], failures: int | None) -> None:
+            def watch(budget: Budget, coverages: list[CoverageState], failures: int | None) -> None:
                 if hidden:
                     return
                 parts = [
-                    f"{wording.percent(ledger.covered.count(), total)} covered"
-                    for ledger in ledgers[:1]
-                    if (total := ledger.criterion.total)
+                    f"{wording.percent(coverage.covered.count(), total)} covered"
+                    for coverage in coverages[:1]
+                    if (total := coverage.criterion.total)
                 ]
                 parts += [] if failures is None else [wording.count(failures, "failure")]
                 share = budget.share_spent

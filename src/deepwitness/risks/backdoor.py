@@ -33,7 +33,7 @@ OUTLIER_RATIO = 0.4
 def backdoor(job: Assessment, *, allowed: float = 0.1, steps: int = 300) -> Assessed:
     """The share of other classes' inputs that `--trigger` sends to its target. Without one: each
     label's smallest trigger, and the labels for which that is far smaller than for the others."""
-    return _searched(job, steps) if job.given["trigger"] is None else _given(job, allowed)
+    return _searched(job, steps) if job.options.trigger is None else _given(job, allowed)
 
 
 def _given(job: Assessment, allowed: float) -> Assessed:
@@ -59,7 +59,7 @@ def _given(job: Assessment, allowed: float) -> Assessed:
 
 def _searched(job: Assessment, steps: int) -> Assessed:
     require(job.model, Access.GRADIENTS, "the search for a trigger")
-    if job.given["target"] is not None:
+    if job.options.target is not None:
         raise InputError(
             "--target is that of --trigger.\nLeave it out: the search tries every label."
         )

@@ -42,7 +42,7 @@ def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> 
         series["data"] = [replace(truth, name=f"in the data's own labels, the {truth.name}")]
     if not groups.features:
         finding = (
-            f"The model does not take {job.given['sensitive']}, so no label changes with that "
+            f"The model does not take {job.options.sensitive}, so no label changes with that "
             "column alone. Any gap comes from other columns."
         )
         figures = {"gap": gap.value, "pairs": 0}
@@ -54,7 +54,7 @@ def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> 
     series = {"individuals": [own], **series}
     pairs = int(flips.sum() + found.sum())
     finding = (
-        f"{pairs:,} pairs differ only in {job.given['sensitive']} and get different labels: "
+        f"{pairs:,} pairs differ only in {job.options.sensitive} and get different labels: "
         f"{flips.sum():,} from the data's rows, and {found.sum():,} from a search between them."
     )
     flagged, figures = max(gap.low, own.low) > allowed, {"gap": gap.value, "pairs": pairs}

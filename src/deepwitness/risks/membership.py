@@ -66,7 +66,7 @@ def membership(job: Assessment, *, allowed: float = 0.01, references: int = 2) -
 
 
 def _reference(job: Assessment, inputs: Tensor, labels: Tensor, asked: Tensor) -> Tensor:
-    if job.given["trainer"] is None:
+    if job.options.trainer is None:
         return learn(job, inputs, labels).scores(asked)
     return job.scores(asked, train(job, inputs, labels.numpy(), int(job.rng.integers(2**31))))
 

@@ -24,7 +24,7 @@ def poisoning(
     (inputs, labels), seed = job.training, int(job.rng.integers(2**31 - 1))
     order, tests = job.rng.permutation(len(labels)), job.inputs
     bad_inputs, bad_labels, target = inputs, (labels + 1) % job.classes, job.target
-    if job.given["trigger"] is not None:
+    if job.options.trigger is not None:
         trigger, target = given_trigger(job), target or 0
         bad_inputs, bad_labels, tests = (
             trigger(inputs),

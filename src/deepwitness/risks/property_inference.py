@@ -68,7 +68,7 @@ def property_inference(
 
 
 def _having(job: Assessment, group: str) -> tuple[str, Array]:
-    if (job.given["sensitive"] is None) == (job.given["target"] is None):
+    if (job.options.sensitive is None) == (job.options.target is None):
         raise InputError(
             "property needs a group.\nPass either --sensitive COLUMN or --target CLASS."
         )

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from deepwitness.campaign.oracle_setup import Judging
-from deepwitness.campaign.regions import ball_around
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.rates import rate_of
+from deepwitness.options.values import parse_radius
 from deepwitness.oracles import ORACLES
+from deepwitness.preparation.balls import ball_around
+from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
 from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import MOST_EXHIBITS, Assessed, Assessment, Exhibit
 from deepwitness.verification.unsafe import Unsafe
@@ -20,27 +21,22 @@ def safety(job: Assessment, *, samples: int = 10_000) -> Assessed:
     """The share of the data that violates a property; or of uniform `samples`, within `--eps` of
     the data or in a VNN-LIB file's box."""
     data, model = job.setup.data, job.model
-    if job.given["holds"] is None:
+    if job.options.holds is None:
         raise InputError(
             "safety needs a property.\nPass --holds file.py:name, or --property FILE.vnnlib."
         )
-    known = (
-        job.inputs,
-        job.labels,
-        data.range or (np.array(-np.inf), np.array(np.inf)),
-        data.features,
-    )
-    judging = Judging.of(
-        ORACLES.choose("property"), model, known, (None, job.given["holds"]), False
-    )
-    ball = None if job.given["eps"] is None else ball_around(data, *job.given["eps"])[0]
+    valid_range = data.range or (np.array(-np.inf), np.array(np.inf))
+    known = Seeds(job.inputs, job.labels, valid_range, data.features)
+    choice = ORACLES.choose("property")
+    configured = ConfiguredOracle.build(choice, model, known, holds=job.options.holds)
+    ball = None if job.options.eps is None else ball_around(data, parse_radius(job.options.eps))[0]
     seeds = job.rng.integers(len(data), size=samples) if ball else np.arange(len(data))
     broken, by_chance, exhibits = [], [], list[Exhibit]()
-    holds = judging.oracle.evidence.holds
+    holds = configured.oracle.context.holds
     assert holds is not None
     for own in np.array_split(seeds, -(-len(seeds) // model.batch_size)):
         inputs = ball.box(own).uniform(job.rng) if ball else job.inputs[own]
-        broken.append(judging.oracle.confirm(inputs, own).failed)
+        broken.append(configured.oracle.confirm(inputs, own).failed)
         strangers = job.inputs[job.rng.integers(len(data), size=len(own))]
         parts = inputs.numpy(), model.original_outputs(strangers)
         if holds.arity == 4:
@@ -55,7 +51,7 @@ def safety(job: Assessment, *, samples: int = 10_000) -> Assessed:
     finding = "The property is violated."
     if not rate.value:
         finding = "No violation was seen. That is no proof: `test` searches, and `verify` proves."
-    described = judging.describe() | {"unsafe": job.given.get("unsafe")}
+    described = configured.describe() | {"unsafe": job.unsafe}
     return Assessed(rate, control, rate.value > 0, finding, exhibits=exhibits, oracle=described)
 
 

@@ -84,7 +84,7 @@ def _seed_counts(suite: "Suite") -> Iterator[str]:
     rows = [seed.data_row for seed in seeds]
     if run.command not in COPYING_COMMANDS and rows != list(range(len(seeds))):
         yield "its seeds do not name each row of the data once"
-    by_labels = suite.oracle["name"] == "robustness" and suite.task.tolerance is None
+    by_labels = suite.oracle["name"] == "robustness" and suite.task.has_classes
     repeatable = suite.checks.get("deterministic", True)
     correct = sum(seed.verdict is not Verdict.MISCLASSIFIED for seed in seeds)
     if by_labels and repeatable and suite.data["correct"] not in (None, correct):

@@ -18,7 +18,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Learned, Sample
 from deepwitness.core.errors import InputError
-from deepwitness.core.task import kinds, task_for
+from deepwitness.core.task import failure_kinds
 from deepwitness.core.urls import without_model_paths
 from deepwitness.suite.account import proved
 from deepwitness.suite.codec import decode_array, decode_bits, decode_ids, decode_input
@@ -27,6 +27,7 @@ from deepwitness.suite.database import connect, format_of, locate, reading
 from deepwitness.suite.integrity import check_tables
 from deepwitness.suite.records import Case, Progress, Proof, Run, StoredCriterion, Verdict, Witness
 from deepwitness.suite.seal import run_settings
+from deepwitness.tasks.choice import stored_task
 
 _VERDICTS = {verdict.value: verdict for verdict in Verdict}
 
@@ -75,7 +76,7 @@ class Suite:
     @property
     def expects_labels(self) -> bool:
         """Whether the expected answers are labels, and not a regression's outputs for its seeds."""
-        return self.task.tolerance is None or bool(self.data.get("held_to_labels"))
+        return self.task.has_classes or bool(self.data.get("held_to_labels"))
 
     def require_tests(self) -> None:
         if self.claim or self.risk:
@@ -90,7 +91,8 @@ class Suite:
     def kind(self, case: Case) -> tuple[int, int]:
         """A case's seed and outcome. Failures of one kind count as one distinct failure."""
         answers = np.array([case.observed]), np.array([case.expected])
-        return case.seed, int(kinds(self.task, *answers, self.oracle.get("keeps_labels", True))[0])
+        keeps_labels = self.oracle.get("keeps_labels", True)
+        return case.seed, int(failure_kinds(self.task, *answers, keeps_labels)[0])
 
     def inputs(self, ids: Iterable[int]) -> Array:
         query = "SELECT encoding, input FROM cases WHERE id = ?"
@@ -187,7 +189,7 @@ class Suite:
             )
         self.model: dict[str, Any] = meta["model"]
         self.data: dict[str, Any] = meta["data"]
-        self.task = task_for(self.model.get("tolerance"))
+        self.task = stored_task(self.model)
         self.notes: list[str] = meta["notes"]
         self.checks: dict[str, Any] = meta.get("checks", {})
         """What the set-up check found."""

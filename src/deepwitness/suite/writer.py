@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, astuple
 from datetime import UTC, datetime
+from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -229,3 +230,8 @@ def _cannot_write(file: Path, error: Exception) -> InputError:
     full = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR"))
     remedy = "Make room on the disk, and pass --resume" if full else "Choose another --out"
     return InputError(f"{file} cannot be written: {cause}.\n{remedy}.")
+
+
+def package_versions() -> dict[str, str]:
+    """Return the versions that a run on a network stores among its settings."""
+    return {package: version(package) for package in ("deepwitness", "torch", "onnxruntime")}

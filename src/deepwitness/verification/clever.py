@@ -6,7 +6,7 @@ from scipy.optimize import minimize_scalar
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
-from deepwitness.core.norms import Capped
+from deepwitness.core.norms import NormBox
 from deepwitness.verification.problem import Problem
 
 BATCHES, SAMPLES = 20, 24
@@ -22,7 +22,7 @@ def clever(
     budget: Budget,
 ) -> float | None:
     """Each lead, over the likely maximum of its gradient's dual norm in the problem's box."""
-    box, order = problem.boxes(SAMPLES), 2 if isinstance(problem.box, Capped) else 1
+    box, order = problem.boxes(SAMPLES), 2 if isinstance(problem.box, NormBox) else 1
     cost = problem.graph.cost([problem.graph.output])
 
     def norms(points: torch.Tensor, clauses: list[int]) -> torch.Tensor:
@@ -44,7 +44,7 @@ def clever(
         if budget.expired:
             return None
         points = box.uniform(rng)
-        if isinstance(box, Capped):
+        if isinstance(box, NormBox):
             noise = torch.from_numpy(rng.standard_normal(points.shape, dtype=np.float32))
             noise *= box.width > 0
             lengths = torch.from_numpy(

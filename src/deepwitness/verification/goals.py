@@ -23,7 +23,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.goals import Goals
-from deepwitness.core.norms import Capped
+from deepwitness.core.norms import NormBox
 from deepwitness.core.region import Ball
 from deepwitness.graph.fields import Field, receptive_field
 from deepwitness.graph.network import Graph
@@ -257,7 +257,7 @@ class _Windows:
         self._known: dict[tuple[int, ...], tuple[bytes, Array]] = {}
 
     def find(self, box: Box, neurons: Array) -> Iterator[_Found]:
-        sides = [box.lower, box.upper, *([box.centres] if isinstance(box, Capped) else [])]
+        sides = [box.lower, box.upper, *([box.centres] if isinstance(box, NormBox) else [])]
         stacked = torch.stack([side.ravel() for side in sides], 1).numpy()
         channels, positions = self.field.locate(neurons)
         windows: dict[tuple[int, ...], tuple[bytes, Array, Callable[[], _Parts]]] = {}

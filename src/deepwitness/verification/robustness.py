@@ -1,14 +1,15 @@
 """Local robustness: no allowed input has another answer than its seed."""
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from deepwitness.bounds.robustness import link_margin
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
-from deepwitness.core.errors import InputError
+from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.model import Access, require
+from deepwitness.core.task import LinearTask
 from deepwitness.graph.network import Graph
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.loaded import LoadedModel
@@ -27,9 +28,20 @@ def provable(model: LoadedModel, method: str, norm: str = "linf") -> GraphModel:
         )
     if norm not in NORMS:
         raise InputError(f"{method} works with --norm linf or l2.\n`attack` also has l1 and l0.")
-    if model.task.tolerance is not None:
+    if not isinstance(model.task, LinearTask):
+        raise InputError(f"{method} does not support the task {model.task.name}.\nUse `attack`.")
+    if not model.task.has_classes:
         output_graph(model)
     return model
+
+
+def obstacle_to_proofs(model: LoadedModel, norm: str) -> str | None:
+    """Return why the model's robustness cannot be proved in this norm, or None if it can."""
+    try:
+        provable(model, "a proof", norm)
+    except InputError as error:
+        return first_line(error)
+    return None
 
 
 def output_graph(model: GraphModel) -> Graph:
@@ -43,23 +55,18 @@ def output_graph(model: GraphModel) -> Graph:
 
 def robustness(model: GraphModel, box: Box, expected: Array, target: int | None = None) -> Problem:
     """A clause for each wrong outcome, or only for the `target`. `expected` is one answer."""
-    if (tolerance := model.task.tolerance) is not None:
-        values = torch.from_numpy(np.array(expected))
+    task = model.task
+    assert isinstance(task, LinearTask)
+    margin = link_margin(model) if task.has_classes else 0.0
 
-        def moves(_: Tensor, outputs: Tensor) -> Tensor:
-            return torch.cat([outputs - values, values - outputs], -1) - tolerance
+    def violations(_: Tensor, outputs: Tensor) -> Tensor:
+        if task.has_classes and model.outputs == 1:
+            # The one output is the score of class 1. It is a probability if the graph has the link.
+            outputs = functional.pad(outputs - model.keeps_link / 2, (1, 0))
+        return task.violations(outputs, expected, target) + margin
 
-        return Problem(output_graph(model), box, moves, torch.arange(2 * len(values))[:, None])
-    label = int(expected)
-    rivals = [j for j in range(model.classes) if j != label and target in (None, j)]
     # Several sigmoids may all round to 1, however far apart their logits are.
-    squashed = model.link == "sigmoid" and model.outputs > 1
-    margin = link_margin(model)
-
-    def leads(_: Tensor, outputs: Tensor) -> Tensor:
-        if model.outputs == 1:
-            return (outputs - model.keeps_link / 2) * (1 - 2 * label) + margin
-        return outputs[..., rivals] - outputs[..., [label]] + margin
-
-    graph = output_graph(model) if squashed else model.graph
-    return Problem(graph, box, leads, torch.arange(len(rivals))[:, None])
+    may_saturate = model.link == "sigmoid" and model.outputs > 1
+    graph = model.graph if task.has_classes and not may_saturate else output_graph(model)
+    count = violations(torch.zeros(0), torch.zeros(model.outputs, dtype=torch.float64)).shape[-1]
+    return Problem(graph, box, violations, torch.arange(count)[:, None])

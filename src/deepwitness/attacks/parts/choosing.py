@@ -1,6 +1,7 @@
 """Whether an attack can work with a model, a norm and data, before any work starts."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from deepwitness.attacks import ATTACKS, TRAITS
 from deepwitness.core.errors import InputError
@@ -15,14 +16,14 @@ class Situation:
     pictures: bool
     targeted: bool
 
-    def check(self, choice: Choice[None]) -> None:
+    def check(self, choice: Choice[Any]) -> None:
         if need := self._lack(choice):
             others = [name for name in ATTACKS.names() if not self._lack(ATTACKS.choose(name))]
             raise InputError(
                 f"{choice.name} {need}.\nThese attacks work here: {', '.join(others)}."
             )
 
-    def _lack(self, choice: Choice[None]) -> str | None:
+    def _lack(self, choice: Choice[Any]) -> str | None:
         traits, model = TRAITS[choice.name], self.model
         needs = Access.GRADIENTS if choice.parameters.get("method") == "gradient" else traits.needs
         if missing := needs & ~model.access:
@@ -34,12 +35,12 @@ class Situation:
             "works only on pictures": traits.pictures and not self.pictures,
             "has no targeted mode": self.targeted and not traits.targeted,
             "needs class probabilities, which a regression lacks": not traits.regression
-            and model.task.tolerance is not None,
+            and not model.task.has_classes,
         }
         return next((words for words, holds in faults.items() if holds), None)
 
 
-def check_parameters(choice: Choice[None]) -> None:
+def check_parameters(choice: Choice[Any]) -> None:
     for key, value in choice.parameters.items():
         if type(value) in (int, float):
             least = int(isinstance(value, int))

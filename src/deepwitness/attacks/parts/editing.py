@@ -1,12 +1,12 @@
 """Greedy edits to a text, at its most important places first (Jin et al., TextFooler, 2020)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.attacks.parts.job import AttackJob
+from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.regions.edits.region import PROBE, Edited
@@ -71,7 +71,9 @@ def failing_edit(
     return None
 
 
-def edit_all(job: AttackJob, region: Edited, seeds: Array, passes: int = len(WIDTHS)) -> None:
+def edit_all(
+    job: AttackJob, region: Edited, seeds: Array, passes: int = len(WIDTHS)
+) -> Iterator[Counterexamples]:
     """Attack these seeds in turn. One whole pass over a text is the minimum of attack."""
     target = job.target
 
@@ -95,6 +97,8 @@ def edit_all(job: AttackJob, region: Edited, seeds: Array, passes: int = len(WID
             target.effort[seed] += effort.MINIMUM
 
     for seed in seeds.tolist():
-        if (point := failing_edit(region, seed, ask, target.rng, passes, after_pass)) is not None:
-            job.open[seed] = not job.submit(NAME, np.array([seed]), point[None])[0]
-        job.after_batch()
+        point = failing_edit(region, seed, ask, target.rng, passes, after_pass)
+        if point is None:
+            yield Counterexamples(NAME, seeds[:0], torch.zeros(0))
+        else:
+            yield Counterexamples(NAME, np.array([seed]), point[None])

@@ -1,8 +1,8 @@
 """All inputs under attack: who is broken, what each has cost, and who is attacked next."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -25,13 +25,22 @@ LANDING = 12
 """Queries that a minimal attack leaves over, to bring its result onto the grid."""
 
 
+class Counterexamples(NamedTuple):
+    """What one batch of an attack has found, which may be nothing.
+
+    An attack yields these. Before it goes on, the judge has closed the seeds that are broken.
+    """
+
+    attack: str
+    seeds: Array
+    points: Tensor
+
+
 @dataclass
 class AttackJob:
     target: Target
     open: Array
     """For each seed, whether it is still to be broken."""
-    submit: Callable[[str, Array, Tensor], Array]
-    """Hands an attack's failures of some seeds to the judge, and returns which of them stand."""
     prove: Callable[[Array], Array]
     """Which of these seeds are proved robust."""
     train: Callable[[int], Tensor] | None = None
@@ -40,7 +49,6 @@ class AttackJob:
     warnings: list[str] = field(default_factory=list)
     tried: dict[str, set[int]] = field(default_factory=dict)
     """For each attack, the seeds that it has had."""
-    after_batch: Callable[[], None] = lambda: None
 
     def unattacked(self) -> Array:
         """Return the open seeds that have not yet had the minimum of attack."""
@@ -52,7 +60,7 @@ class AttackJob:
         seeds: Array | None = None,
         aims: Array | None = None,
         thrifty: bool = False,
-    ) -> None:
+    ) -> Iterator[Counterexamples]:
         """Run an attack on those of the `seeds` that are open, which may repeat with other `aims`.
 
         If `thrifty`, a minimal attack leaves an input once it is within the radius, and the failure
@@ -63,7 +71,7 @@ class AttackJob:
         if traits.whole:
             if self.open.any() and not target.out_of_time():
                 self.tried[choice.name] = set(np.flatnonzero(self.open).tolist())
-            choice.build(self)
+            yield from choice.build(self)
             return
         seeds = np.arange(len(self.open)) if seeds is None else seeds
         values = traits.width * target.region.centres[0].numel()
@@ -87,13 +95,7 @@ class AttackJob:
                 if traits.minimal or thrifty:
                     land(start)
             finally:  # Also on Ctrl-C.
-                self.hand_in(choice.name, start)
-            self.after_batch()
-
-    def hand_in(self, name: str, trial: Trial) -> None:
-        seeds, points = trial.finds.failures()
-        if len(seeds):
-            self.open[seeds[self.submit(name, seeds, points)]] = False
+                yield Counterexamples(choice.name, *start.finds.failures())
 
     def _space(self, renderer: Any, parameters: dict[str, Any], seeds: Array) -> Space:
         region = self.target.region

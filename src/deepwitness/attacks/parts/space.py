@@ -11,7 +11,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.features import Features
-from deepwitness.core.norms import Capped
+from deepwitness.core.norms import NormBox
 from deepwitness.core.region import Ball, Region
 from deepwitness.regions.rendered import Rendered, Renderer
 
@@ -45,7 +45,7 @@ class Space:
             return Box(lower, upper)
 
         box = changes(allowed)
-        if isinstance(allowed, Capped):
+        if isinstance(allowed, NormBox):
             own: dict[str, Any] = {"centres": 0 * box.lower, "units": torch.ones(()).double()}
             box = replace(allowed, **vars(box), **own, radius=radius)
         whole = replace(region, radius=math.inf, norm="linf", relative=False).box(seeds)
@@ -65,7 +65,7 @@ class Space:
     def size(self, changes: Tensor) -> Tensor:
         """In the norm."""
         if self.norm == "l0":
-            assert isinstance(self.box, Capped)
+            assert isinstance(self.box, NormBox)
             return self.box.size(changes).float()
         size: Tensor = changes.norm(
             p=math.inf if self.norm == "linf" else int(self.norm[1]), dim=-1

@@ -78,7 +78,7 @@ class Target:
         raw = self.model.scores(points, self.leak)[: len(seeds)]
         if allowed:
             self._note_candidates(raw.detach().numpy(), seeds)
-        scores, labels = self.model.task.contest(raw, self.expected[seeds])
+        scores, labels = self.model.task.outcome_scores(raw, self.expected[seeds])
         if aims is not None and (missing := int(aims.max()) + 1 - scores.shape[1]) > 0:
             scores = torch.nn.functional.pad(scores, (0, missing))
         return Contest((scores * self.scale).clamp(min=LOWEST_SCORE), labels, aims)

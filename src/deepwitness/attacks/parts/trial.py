@@ -77,7 +77,7 @@ class Trial:
     @property
     def loss(self) -> Loss:
         """The cross-entropy's stand-in. A regression's two ways out would cancel in it."""
-        return Contest.odds if self.target.model.task.tolerance is None else Contest.margin
+        return Contest.odds if self.target.model.task.has_classes else Contest.margin
 
     @property
     def clear_lead(self) -> Tensor:

@@ -1,10 +1,12 @@
 """What the universal attacks share: inputs to learn from, and a test on others beside noise."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.attacks.parts.job import MOST_ROWS, MOST_VALUES, AttackJob
+from deepwitness.attacks.parts.job import MOST_ROWS, MOST_VALUES, AttackJob, Counterexamples
 from deepwitness.attacks.parts.moves import unit
 from deepwitness.core.arrays import Array
 
@@ -29,7 +31,7 @@ def within(change: Tensor, norm: str, radius: float) -> Tensor:
     return change * min(radius / max(float(change.norm()), 1e-30), 1)
 
 
-def apply(job: AttackJob, name: str, change: Tensor, unseen: Array) -> None:
+def apply(job: AttackJob, name: str, change: Tensor, unseen: Array) -> Iterator[Counterexamples]:
     """Add one change to every open seed. On the unseen ones, try random noise of its size too."""
     waiting, tried, fooled, by_noise = np.flatnonzero(job.open), 0, 0, 0
     size = int(np.clip(MOST_VALUES // (8 * len(change)), 1, MOST_ROWS))
@@ -46,7 +48,7 @@ def apply(job: AttackJob, name: str, change: Tensor, unseen: Array) -> None:
             by_noise += int(control.look(noise.expand(len(trial), -1)).failed.numpy()[fresh].sum())
             job.target.set_aside[:] = set_aside
             trial.look(change.expand(len(trial), -1))
-            job.hand_in(name, trial)
+            yield Counterexamples(name, *trial.finds.failures())
             tried, fooled = (
                 tried + int(fresh.sum()),
                 fooled + int((~job.open[trial.seeds])[fresh].sum()),

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.criterion import Claim, Hits, Ledger
+from deepwitness.core.criterion import CoverageState, Hits, NewCoverage
 from deepwitness.core.trace import Trace
 from deepwitness.criteria.compiled import pair_search
 from deepwitness.criteria.compiled.pair_search import EMPTY, WORD, Groups, Memory
@@ -16,11 +16,11 @@ _GROUPS = weakref.WeakKeyDictionary[Pairs, Groups]()
 """A search makes a ledger for each batch of pairs."""
 
 
-class PairLedger(Ledger):
+class PairLedger(CoverageState):
     """It keeps the signs of each test that shows something new. A criterion that compares values
     also needs those, and has them in a temporary file."""
 
-    remembers = True
+    depends_on_order = True
     criterion: Pairs
 
     def __init__(self, criterion: Pairs) -> None:
@@ -46,10 +46,14 @@ class PairLedger(Ledger):
     def hits(self, trace: Trace) -> Hits:
         return self._search(trace, np.arange(len(trace)), commit=False).hits
 
-    def claim(self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None) -> Claim:
+    def add_tests(
+        self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None
+    ) -> NewCoverage:
         return self._search(trace, rows, commit=True, names=names)
 
-    def _search(self, trace: Trace, rows: Array, commit: bool, names: Array | None = None) -> Claim:
+    def _search(
+        self, trace: Trace, rows: Array, commit: bool, names: Array | None = None
+    ) -> NewCoverage:
         criterion = self.criterion
         self._reserve(len(rows) + 1)
         found, kept = pair_search.search(
@@ -65,7 +69,7 @@ class PairLedger(Ledger):
         if names is not None:
             self._names = np.append(self._names, names[kept])
         hits = Hits(rows[found[:, 0]], found[:, 1], self._names[found[:, 2]])
-        return Claim(hits, np.sort(rows[kept]))
+        return NewCoverage(hits, np.sort(rows[kept]))
 
     def _values(self) -> Array:
         """Mapped anew each time, so that the pages that a batch has touched are let go."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.criterion import Claim, Criterion, Hits, Ledger
+from deepwitness.core.criterion import CoverageState, Criterion, Hits, NewCoverage
 from deepwitness.core.trace import Trace
 
 
@@ -17,14 +17,14 @@ class Counting(Criterion):
         """For each layer, a row per input. Inputs count as one if all their rows are equal."""
         raise NotImplementedError
 
-    def ledger(self) -> Ledger:
+    def new_coverage(self) -> CoverageState:
         return Tree(self)
 
 
-class Tree(Ledger):
+class Tree(CoverageState):
     """Inputs that agree up to a layer share a node there. Leaves get ids as they are first met."""
 
-    remembers = True
+    depends_on_order = True
     criterion: Counting
 
     def __init__(self, criterion: Counting) -> None:
@@ -44,7 +44,9 @@ class Tree(Ledger):
                 ids.append(unseen.setdefault(path, len(self.levels[-1]) + len(unseen)))
         return Hits(np.array(rows, dtype=np.int64), np.array(ids, dtype=np.int64))
 
-    def claim(self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None) -> Claim:
+    def add_tests(
+        self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None
+    ) -> NewCoverage:
         paths = self._paths(trace)
         kept: list[int] = []
         before = len(self.levels[-1])
@@ -56,7 +58,7 @@ class Tree(Ledger):
                 kept.append(row)
         firsts = Hits(np.array(kept, dtype=np.int64), before + np.arange(len(kept)))
         self.covered.add(firsts.requirements)
-        return Claim(firsts, np.sort(firsts.rows))
+        return NewCoverage(firsts, np.sort(firsts.rows))
 
     def _paths(self, trace: Trace) -> list[tuple[bytes, ...]]:
         parts = [np.ascontiguousarray(part) for part in self.criterion.parts(trace)]

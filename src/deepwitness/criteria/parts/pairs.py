@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.criterion import Criterion, Ledger
+from deepwitness.core.criterion import CoverageState, Criterion
 from deepwitness.core.goals import Goal, Inequalities
 from deepwitness.core.model import Access, Model, require
 from deepwitness.core.registry import require_parameter
@@ -57,7 +57,7 @@ class Pairs(Criterion):
         self.nodes = tuple(found.sites[i].node for i in np.unique(found.site_of(self.involved)))
         self.bytes_per_test = 64 * len(found.sets) + len(self.involved) // 4
 
-    def ledger(self) -> Ledger:
+    def new_coverage(self) -> CoverageState:
         from deepwitness.criteria.compiled.pair_ledger import PairLedger
 
         return PairLedger(self)

@@ -10,7 +10,7 @@ from deepwitness.core.criterion import Criterion, Hits, Learned
 from deepwitness.core.errors import unknown_name
 from deepwitness.core.model import Access, Model, require
 from deepwitness.core.registry import require_parameter
-from deepwitness.core.task import Regression, Task
+from deepwitness.core.task import Task
 from deepwitness.core.trace import Trace
 
 CHUNK = 2**22
@@ -78,11 +78,7 @@ class Surprise(Criterion):
 
 def predicted_classes(task: Task, scores: Tensor) -> Array:
     """All inputs of a regression are of one class."""
-    return (
-        np.zeros(len(scores), np.int64)
-        if isinstance(task, Regression)
-        else scores.argmax(1).numpy()
-    )
+    return np.zeros(len(scores), np.int64) if not task.has_classes else scores.argmax(1).numpy()
 
 
 def in_chunks(points: Tensor, others: int) -> tuple[Tensor, ...]:

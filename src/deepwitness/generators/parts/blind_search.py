@@ -36,7 +36,7 @@ class BlindSearch:
         if not len(self._attempts):
             self._attempts = np.zeros(len(corpus.expected), dtype=np.int64)
         broken = corpus.broken()
-        waiting = np.flatnonzero(corpus.judged & (self._attempts < np.where(broken, 2, ROUNDS)))
+        waiting = np.flatnonzero(corpus.can_fail & (self._attempts < np.where(broken, 2, ROUNDS)))
         if not len(waiting):
             return None
         capacity = min(search.model.batch_size, CLIMBERS)

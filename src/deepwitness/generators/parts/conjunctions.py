@@ -26,10 +26,10 @@ class Conjunctions:
     criterion: int
 
     def propose(self, search: Search) -> Proposal | None:
-        ledger, model = search.frontier.ledgers[self.criterion], search.model
-        if not ledger.has_open:
+        coverage, model = search.frontier.coverages[self.criterion], search.model
+        if not coverage.has_open:
             return None
-        targets = Targets.ranked(search, ledger, min(model.batch_size, MOST_GOALS))
+        targets = Targets.ranked(search, coverage, min(model.batch_size, MOST_GOALS))
 
         def objective(points: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
             shortfall = targets.shortfall(model.run_for_gradients(points), rows)

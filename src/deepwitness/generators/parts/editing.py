@@ -14,7 +14,7 @@ from deepwitness.regions.edits.region import Edited
 
 def edit_each(search: Search) -> Iterator[Proposal]:
     """Take a step for each seed that has no failure yet."""
-    for seed in np.flatnonzero(search.corpus.judged & ~search.corpus.broken()).tolist():
+    for seed in np.flatnonzero(search.corpus.can_fail & ~search.corpus.broken()).tolist():
         yield edit(search, seed, len(WIDTHS))
 
 

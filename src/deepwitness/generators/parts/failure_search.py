@@ -40,7 +40,7 @@ def likeliest_outcomes(search: Search, seeds: Array) -> Array:
     """Return each seed's wrong outcomes, shape (seeds, up to `TARGETS`), the highest first."""
     scores = search.run(search.region.centres[seeds]).scores
     assert scores is not None
-    scores, passing = search.model.task.contest(scores, search.corpus.expected[seeds])
+    scores, passing = search.model.task.outcome_scores(scores, search.corpus.expected[seeds])
     others = scores.scatter(1, passing[:, None], -torch.inf)
     return others.topk(_target_count(search)).indices.numpy()
 
@@ -71,7 +71,7 @@ class FailureSearch:
     def _finished(self, search: Search) -> Array:
         """Once nothing is left to cover, one round is enough."""
         rounds = ROUNDS if search.frontier.has_open else 1
-        return ~search.corpus.judged | (self._attempts >= rounds * _target_count(search))
+        return ~search.corpus.can_fail | (self._attempts >= rounds * _target_count(search))
 
     def _choose(self, search: Search) -> tuple[Array, Array, Array]:
         """The next attempts: each one's seed, target label and round."""

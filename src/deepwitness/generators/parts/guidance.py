@@ -29,7 +29,7 @@ def run_guided(search: Search, points: Tensor) -> Trace:
     trace, theirs = search.oracle.model.run(inputs.detach()), twin.run_for_gradients(inputs).scores
     assert trace.scores is not None
     assert theirs is not None
-    trace.once(id(twin), lambda: theirs)  # The oracle need not run the twin again.
+    trace.cached(id(twin), lambda: theirs)  # The oracle need not run the twin again.
     slope = (theirs - theirs.detach()).nan_to_num()[:, : trace.scores.shape[1]]
     return replace(trace, scores=trace.scores + slope, inputs=inputs)
 

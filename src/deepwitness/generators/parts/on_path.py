@@ -63,11 +63,11 @@ def other_decisions(
     last = path.values[path.graph.output][0].ravel()
 
     def contest(outputs: Tensor) -> Tensor:
-        return model.task.contest(model.scores_of(outputs[None]), expected)[0][0]
+        return model.task.outcome_scores(model.scores_of(outputs[None]), expected)[0][0]
 
     scores, passing = (
         contest(last),
-        int(model.task.contest(model.scores_of(last[None]), expected)[1]),
+        int(model.task.outcome_scores(model.scores_of(last[None]), expected)[1]),
     )
     slopes: Tensor = torch.autograd.functional.jacobian(contest, last, vectorize=True)  # type: ignore[no-untyped-call]
     levels = search.region.box(np.array([seed])).levels
@@ -96,10 +96,10 @@ class ConjunctionLp:
         self._model, self._name = model, name
 
     def propose(self, search: Search) -> Proposal | None:
-        ledgers = [led for led in open_ledgers(search, True) if led.criterion.has_linear_goals]
-        if not ledgers:
+        coverages = [led for led in open_ledgers(search, True) if led.criterion.has_linear_goals]
+        if not coverages:
             return None
-        targets = Targets.ranked(search, ledgers[search.rng.integers(len(ledgers))], 1)
+        targets = Targets.ranked(search, coverages[search.rng.integers(len(coverages))], 1)
         start, box = (
             search.corpus.points(targets.parents),
             search.region.box(search.corpus.seed_of[targets.parents]),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search
-from deepwitness.core.norms import Capped
+from deepwitness.core.norms import NormBox
 from deepwitness.generators.parts.ascent import ascend
 from deepwitness.generators.parts.packing import pack
 from deepwitness.generators.parts.pursuit import Pursuit
@@ -73,7 +73,7 @@ class PackedPaths:
         """The share of an input's allowance that a goal gets: on a retry, more."""
         assert self._field is not None
         box = search.region.box(np.zeros(1, dtype=np.int64))
-        if not isinstance(box, Capped):
+        if not isinstance(box, NormBox):
             return 0.0
         everything = float(box.spent(box.lower) + box.spent(box.upper))
         share = self._field.window.size.prod() / math.prod(self._field.canvas[1:])

@@ -28,7 +28,7 @@ def persist_while_open(search: Search) -> Iterator[Proposal]:
     Without gradients failures take long to find, so that search must not wait for full coverage.
     """
     corpus = search.corpus
-    for proposal in persist_on(search, lambda: corpus.judged & ~corpus.broken()):
+    for proposal in persist_on(search, lambda: corpus.can_fail & ~corpus.broken()):
         yield proposal
         if not search.frontier.has_open:
             return

@@ -30,10 +30,13 @@ class PivotPairs:
     group: int
 
     def propose(self, search: Search) -> Proposal | None:
-        ledger, count = search.frontier.ledgers[self.criterion], min(search.model.batch_size, 64)
-        if not len(requirements := some_open(ledger, count, search.rng, self.group)):
+        coverage, count = (
+            search.frontier.coverages[self.criterion],
+            min(search.model.batch_size, 64),
+        )
+        if not len(requirements := some_open(coverage, count, search.rng, self.group)):
             return None
-        pivots = ledger.criterion.pivots(requirements)
+        pivots = coverage.criterion.pivots(requirements)
         parents = search.corpus.seed_tests[seeds := search.random_seeds(count)]
         box, starts = search.region.box(seeds), search.corpus.points(parents)
         # On a blank background, the conditions of one channel would all change together.

@@ -27,7 +27,7 @@ def seed_turns(search: Search, count: int, rounds: float = np.inf) -> Iterator[t
     """
     corpus = search.corpus
     turns = np.zeros(len(corpus.expected), dtype=np.int64)
-    while len(waiting := np.flatnonzero(corpus.judged & (turns < rounds))):
+    while len(waiting := np.flatnonzero(corpus.can_fail & (turns < rounds))):
         chosen = waiting[np.argsort((turns + corpus.broken())[waiting], kind="stable")[:count]]
         yield np.resize(chosen, count), int(np.median(turns[chosen]))
         turns[chosen] += 1

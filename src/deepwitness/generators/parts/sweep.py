@@ -28,7 +28,7 @@ def relations_of(setting: Setting) -> Relations | None:
 def sweep_unbroken(search: Search) -> Iterator[Proposal]:
     """Sweep finely around each seed that has no failure yet, a batch of seeds at a time."""
     corpus, size = search.corpus, search.model.batch_size
-    seeds = np.flatnonzero(corpus.judged)
+    seeds = np.flatnonzero(corpus.can_fail)
     for batch in np.split(seeds, range(size, len(seeds), size)):
         if len(batch := batch[~corpus.broken()[batch]]):
             yield sweep(search, batch, FINE)

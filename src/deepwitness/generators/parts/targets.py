@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.criterion import Ledger
+from deepwitness.core.criterion import CoverageState
 from deepwitness.core.generator import Search
 from deepwitness.core.goals import Goal, Inequalities, Neurons
 from deepwitness.core.tolerances import MARGIN
@@ -21,21 +21,21 @@ CANDIDATES = 4
 """A requirement is pursued from the closest of so many stored tests."""
 
 
-def open_ledgers(search: Search, conjunctions: bool = False) -> list[Ledger]:
+def open_ledgers(search: Search, conjunctions: bool = False) -> list[CoverageState]:
     """Those with open requirements that have goals; or only goals of several inequalities."""
     return [
-        ledger
-        for ledger in search.frontier.ledgers
-        if (ledger.criterion.has_conjunctions if conjunctions else ledger.criterion.has_goals)
-        and ledger.has_open
+        coverage
+        for coverage in search.frontier.coverages
+        if (coverage.criterion.has_conjunctions if conjunctions else coverage.criterion.has_goals)
+        and coverage.has_open
     ]
 
 
 def some_open(
-    ledger: Ledger, count: int, rng: np.random.Generator, group: int | None = None
+    coverage: CoverageState, count: int, rng: np.random.Generator, group: int | None = None
 ) -> Array:
     """Random open requirements, of all or of one group. None if there are none."""
-    closed, starts = ledger.closed, ledger.criterion.starts
+    closed, starts = coverage.closed, coverage.criterion.starts
     start, stop = (0, closed.size) if group is None else starts[group : group + 2].tolist()
     drawn = rng.integers(start, stop, size=8 * count)
     if len(drawn := drawn[~closed[drawn]]) >= count:
@@ -51,14 +51,14 @@ class Targets:
     """The stored test that each is pursued from."""
 
     @classmethod
-    def draw(cls, search: Search, ledgers: list[Ledger], parents: Array) -> Self:
+    def draw(cls, search: Search, coverages: list[CoverageState], parents: Array) -> Self:
         """Of one of the ledgers, or none if there is none. A goal with a home moves there."""
-        if not ledgers:
+        if not coverages:
             return cls([()] * len(parents), parents)
-        ledger = ledgers[search.rng.integers(len(ledgers))]
-        criterion, requirements = ledger.criterion, some_open(ledger, len(parents), search.rng)
+        coverage = coverages[search.rng.integers(len(coverages))]
+        criterion, requirements = coverage.criterion, some_open(coverage, len(parents), search.rng)
         if not criterion.has_conjunctions:
-            return cls([_bounded(ledger, one) for one in requirements[:, None]], parents)
+            return cls([_bounded(coverage, one) for one in requirements[:, None]], parents)
         if (homes := criterion.home(requirements)) is not None:
             parents = search.corpus.seed_tests[homes]
         starts = search.run(search.corpus.points(parents))
@@ -68,13 +68,13 @@ class Targets:
         )
 
     @classmethod
-    def ranked(cls, search: Search, ledger: Ledger, count: int) -> Self:
+    def ranked(cls, search: Search, coverage: CoverageState, count: int) -> Self:
         """Each from the closest of a few stored tests. A pair's goal holds for its start alone."""
-        criterion, pool = ledger.criterion, search.rng.integers(len(search.corpus), size=count)
+        criterion, pool = coverage.criterion, search.rng.integers(len(search.corpus), size=count)
         if criterion.takes_pairs:
-            return cls.draw(search, [ledger], pool)
+            return cls.draw(search, [coverage], pool)
         trace, goals, parents = search.run(search.corpus.points(pool)), [], []
-        for requirement in some_open(ledger, count, search.rng).tolist():
+        for requirement in some_open(coverage, count, search.rng).tolist():
             rows = search.rng.integers(count, size=CANDIDATES).tolist()
             goal = criterion.goal(requirement, trace.row(rows[0]))
             best = rows[int(np.argmax([_least_slack(goal, trace, row) for row in rows]))]
@@ -119,8 +119,8 @@ def _worst(part: Inequalities, values: Array) -> Inequalities:
     return part[np.argpartition(slack, WORST)[:WORST]]
 
 
-def _bounded(ledger: Ledger, requirement: Array) -> Goal:
-    goal = ledger.criterion.goals(requirement)
+def _bounded(coverage: CoverageState, requirement: Array) -> Goal:
+    goal = coverage.criterion.goals(requirement)
     signs, bounds = np.array([[1.0], [-1.0]]), np.concatenate([goal.lower, -goal.upper])
     rows = Inequalities(Neurons(int(goal.layer[0])), np.full((2, 1), goal.neuron[0]), signs, bounds)
     return (rows[np.isfinite(bounds)],)

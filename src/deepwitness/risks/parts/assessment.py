@@ -1,6 +1,5 @@
 """What a risk's function is handed, and what it returns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,16 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.campaign.aiming import class_named
-from deepwitness.campaign.regions import SEED_VALUES, ball_around
-from deepwitness.campaign.setup import Setup
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import ImageLayout, image_layout
+from deepwitness.core.radius import UNLIMITED
 from deepwitness.core.risk_results import Rate
 from deepwitness.data.dataset import Dataset
 from deepwitness.models.loaded import LoadedModel
+from deepwitness.options.commands import RiskOptions
+from deepwitness.preparation.balls import SEED_VALUES, ball_around
+from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.targets import class_named
 
 FEWEST = 30
 """Inputs from which a rate is worth stating."""
@@ -54,9 +55,11 @@ class Assessed:
 class Assessment:
     setup: Setup
     predictions: Array
-    given: Mapping[str, Any]
+    options: RiskOptions
     rng: np.random.Generator
     notes: list[str]
+    unsafe: list[dict[str, Any]] | None = None
+    """The unsafe sets of a property file, as a suite stores them."""
 
     @property
     def model(self) -> LoadedModel:
@@ -82,7 +85,7 @@ class Assessment:
     def valid(self) -> Box:
         """Every allowed input, as one box."""
         one = self.setup.data.taken(np.zeros(1, dtype=np.int64))
-        return ball_around(one, np.inf, relative=False)[0].box(np.zeros(1, dtype=np.int64))
+        return ball_around(one, UNLIMITED)[0].box(np.zeros(1, dtype=np.int64))
 
     def project(self, inputs: Tensor) -> Tensor:
         return self.valid[np.zeros(len(inputs), dtype=np.int64)].project(inputs)
@@ -101,7 +104,7 @@ class Assessment:
 
     @property
     def target(self) -> int | None:
-        wanted = self.given["target"]
+        wanted = self.options.target
         return None if wanted is None else class_named(str(wanted), self.model)
 
     def name(self, label: int) -> str:

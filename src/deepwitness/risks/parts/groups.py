@@ -31,7 +31,7 @@ class Groups:
 
     @classmethod
     def of(cls, job: Assessment) -> Self:
-        data, wanted = job.setup.data, str(job.given["sensitive"])
+        data, wanted = job.setup.data, str(job.options.sensitive)
         if len(data.shape) > 1:
             raise InputError(f"--sensitive names a column, but {data.name} is not a table.")
         try:
@@ -44,7 +44,7 @@ class Groups:
 
     @classmethod
     def _of_column(cls, job: Assessment, data: Dataset, wanted: str) -> Self:
-        columns, shown = _columns(data), job.given["sensitive"]
+        columns, shown = _columns(data), job.options.sensitive
         chosen, names = select(wanted, columns, "--sensitive"), feature_names(columns)
         # One feature of a one-hot group cannot change alone.
         chosen = next((list(own) for own in data.features.one_hot if {*chosen} <= {*own}), chosen)

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from deepwitness.campaign.checking import failing_now
-from deepwitness.campaign.finding import model_for
-from deepwitness.campaign.oracle_setup import Judging
-from deepwitness.campaign.replaying import Given, is_own, outcome
 from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.results import ReplayResult
 from deepwitness.models.loading import PROBES
+from deepwitness.options.suites import ReplayOptions
+from deepwitness.preparation.oracles import ConfiguredOracle
+from deepwitness.replays.cases import is_own, outcome
+from deepwitness.replays.record_check import failing_now
+from deepwitness.replays.stored_model import model_for
 from deepwitness.risks.parts.assessment import Assessed, Assessment, Exhibit
 from deepwitness.risks.safety import stated_function
 from deepwitness.suite.reader import Suite
@@ -68,18 +69,18 @@ def _ignores_its_input(suite: Suite, answers: dict[int, Array]) -> bool:
     return len({as_answer(answer) for answer in answers.values()}) == 1 < len(original)
 
 
-def replay(whole: Suite, given: Given, only: int | None) -> ReplayResult:
+def replay(whole: Suite, options: ReplayOptions, only: int | None) -> ReplayResult:
     """A stored pair fails while its two inputs get different labels, whichever those are."""
     suite = whole if only is None else whole.one_case(only)
-    model = model_for(whole, given.model, given.weights, given.trust)
-    same, answers = is_own(model, suite, given), {}
+    model = model_for(whole, options.model, options.weights, options.trust)
+    same, answers = is_own(model, suite, options), {}
     for cases, inputs in suite.batches(1):
         (answers[cases[0].id],) = model.original_answers(inputs)
-    holds, before = given.holds, {case.id for case in suite.failures}
+    holds, before = options.holds, {case.id for case in suite.failures}
     if stated := suite.oracle.get("unsafe"):
         holds = stated_function(suite.oracle["holds"]["name"], stated)
-    if judging := Judging.of_suite(suite, model, None, holds, given.trust):
-        failing = failing_now(suite, judging.oracle, lenient=False) & before
+    if configured := ConfiguredOracle.of_suite(suite, model, None, holds, options.trust):
+        failing = failing_now(suite, configured.oracle, lenient=False) & before
     else:
         failing = {id_ for id_ in before if answers[id_] != answers[suite.cases[id_].seed]}
     problems = [

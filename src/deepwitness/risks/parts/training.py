@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deepwitness.campaign import aids
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.loading import load_model, sample_count
 from deepwitness.models.opening import open_source
+from deepwitness.preparation import user_objects
 from deepwitness.risks.parts.assessment import Assessment
 
 STEPS, BATCH = 400, 64
@@ -73,7 +73,10 @@ def learn(job: Assessment, inputs: Tensor, wanted: Tensor) -> Learner:
 
 def train(job: Assessment, inputs: Tensor, labels: Array, seed: int) -> LoadedModel:
     """By --trainer. It gets the inputs as the user's model does."""
-    trainer, steps = aids.user_function(job.given["trainer"], "--trainer"), job.model.preprocessing
+    trainer, steps = (
+        user_objects.user_function(job.options.trainer, "--trainer"),
+        job.model.preprocessing,
+    )
     try:
         with seeded(seed), torch.enable_grad(), redirect_stdout(sys.stderr):
             made = trainer.function(job.model.source.as_taken(steps(inputs.numpy())), labels.copy())

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from deepwitness.campaign import aids
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.models.user_code import is_reference
+from deepwitness.preparation import user_objects
 from deepwitness.risks.parts.assessment import Assessment
 
 CORNER = "corner"
@@ -21,9 +21,9 @@ Trigger = Callable[[Tensor], Tensor]
 
 def given_trigger(job: Assessment) -> Trigger:
     """A function of a batch; `corner`; a picture with transparency; or a `mask` and `pattern`."""
-    given, shape = job.given["trigger"], job.setup.data.shape
+    given, shape = job.options.trigger, job.setup.data.shape
     if callable(given) or (isinstance(given, str) and is_reference(given)):
-        function = aids.user_function(given, "--trigger")
+        function = user_objects.user_function(given, "--trigger")
 
         def applied(inputs: Tensor) -> Tensor:
             if (made := function(inputs.numpy())).shape != inputs.shape:

@@ -1,1 +1,0 @@
-"""The functions behind the commands. Import them from `deepwitness`; these modules are internal."""

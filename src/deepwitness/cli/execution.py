@@ -1,0 +1,56 @@
+"""From a parsed command line to the public function, and from its result to an exit code."""
+
+import json
+import sys
+from contextlib import redirect_stdout, suppress
+from operator import attrgetter
+from typing import Any
+
+import deepwitness
+from deepwitness.cli.config import project_defaults
+from deepwitness.core.printable import printable
+from deepwitness.core.results import Interrupted
+from deepwitness.options.catalogue import COMMANDS
+
+GATE_MISSED = 1
+UNDECIDED = 4
+INTERRUPTED = 130
+
+
+def execute(name: str, given: dict[str, Any], as_json: bool) -> int:
+    """Run a command with the options that were typed, and return the exit code."""
+    defaults, notes = project_defaults(COMMANDS[name], given)
+    if not as_json:
+        for note in notes:
+            _print(printable(note))
+    try:
+        # The user's own model may print, and JSON has standard output to itself.
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            result = call(name, **defaults, **given, verbose=not as_json)
+        exit_code = _exit_code(result)
+    except Interrupted as interruption:
+        result, exit_code = interruption.result, INTERRUPTED
+    if as_json:
+        fields = result.to_dict()
+        if notes:
+            fields["notes"] = [*notes, *fields["notes"]]
+        _print(json.dumps(fields))
+    return exit_code
+
+
+def call(name: str, /, **options: Any) -> Any:
+    return attrgetter(name.replace(" ", "."))(deepwitness)(**options)
+
+
+def _exit_code(result: Any) -> int:
+    if getattr(result, "passed", True):
+        return 0
+    only_undecided_gates = getattr(result, "undecided_gates", ()) and not result.missed_gates
+    if only_undecided_gates or getattr(result, "verdict", None) == "unknown":
+        return UNDECIDED
+    return GATE_MISSED
+
+
+def _print(line: str) -> None:
+    with suppress(BrokenPipeError):  # A reader such as `head` may have left.
+        print(line, flush=True)

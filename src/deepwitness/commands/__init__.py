@@ -1,0 +1,1 @@
+"""One file for each command. Import the functions from `deepwitness` itself."""

@@ -1,0 +1,33 @@
+"""The command `attack`, which measures robust accuracy."""
+
+from functools import partial
+
+from deepwitness.commands.parts.attack_jobs import choose_attacks, plan_attacks
+from deepwitness.commands.parts.conclusion import conclude
+from deepwitness.core.precision import plain_torch
+from deepwitness.core.results import AttackResult
+from deepwitness.engine.executor import open_pool
+from deepwitness.engine.lifecycle import open_session
+from deepwitness.engine.stages.attack import attack_seeds
+from deepwitness.options.commands import AttackOptions
+from deepwitness.options.declaration import command
+from deepwitness.preparation.inputs import prepare, with_earlier_training
+from deepwitness.reports.attacks import summarise_attack
+from deepwitness.reports.destinations import check_out
+
+
+@command(AttackOptions)
+@plain_torch()
+def attack(options: AttackOptions) -> AttackResult:
+    """Try to break each input within `eps`, and count those that withstand it.
+
+    `model` and `data` are as for `test`. Several attacks run in turn, each on the inputs that are
+    left. Without `budget`, `max_steps` or `queries`, every attack runs to its own end.
+    """
+    attacks = choose_attacks(options)
+    check_out(options)
+    with open_pool(options) as pool:
+        job, plan = plan_attacks(options, attacks, prepare(with_earlier_training(options)))
+        with open_session(job, pool) as session:
+            session.run(partial(attack_seeds, plan=plan))
+    return conclude(job.folder, summarise_attack, options.verbose)

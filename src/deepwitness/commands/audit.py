@@ -1,0 +1,71 @@
+"""The command `audit`, which does all that a model allows within one budget."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from deepwitness.commands.parts.attack_jobs import choose_attacks, plan_attacks
+from deepwitness.commands.parts.conclusion import conclude
+from deepwitness.core.budget import Budget
+from deepwitness.core.precision import plain_torch
+from deepwitness.core.results import AuditResult
+from deepwitness.engine.executor import open_pool
+from deepwitness.engine.job import DEFAULT_SECONDS
+from deepwitness.engine.lifecycle import open_session
+from deepwitness.engine.session import Session, Stage
+from deepwitness.engine.stages.attack import attack_findings, attack_seeds
+from deepwitness.engine.stages.certification import certify_seeds
+from deepwitness.engine.stages.search import generate_tests
+from deepwitness.options.commands import AttackOptions, AuditOptions
+from deepwitness.options.declaration import command
+from deepwitness.preparation.inputs import prepare, with_earlier_training
+from deepwitness.reports.audit import summarise_audit
+from deepwitness.reports.destinations import check_out, check_reports
+from deepwitness.verification.robustness import obstacle_to_proofs
+
+MORE_REPORTS = ("report.json", "junit.xml", "summary.md")
+
+
+@command(AuditOptions)
+@plain_torch()
+def audit(options: AuditOptions) -> AuditResult:
+    """Check the set-up, attack, prove and generate tests within one budget, and write one report.
+
+    `model` and `data` are as for `test`. `budget` covers all that follows loading, and `max_steps`
+    applies to each stage. With neither, the first round of attack finishes and the rest gets a
+    minute.
+    """
+    options.required_radius()
+    attack_options = AttackOptions.of(options)
+    attacks = choose_attacks(attack_options)
+    check_out(options)
+    check_reports(options.out, MORE_REPORTS)
+    with open_pool(options) as pool:
+        setup = prepare(with_earlier_training(options))
+        if pool is not None:
+            pool.wait()
+        total = Budget(options.seconds(DEFAULT_SECONDS))
+        total.is_default = options.budget is None
+        job, plan = plan_attacks(attack_options, attacks, setup, for_audit=True)
+        obstacle = obstacle_to_proofs(job.criteria_set.model, options.norm)
+        job = replace(
+            job,
+            other_settings={"stage": "seeds"},
+            other_checks={"no_proofs": obstacle},
+            findings=_audit_findings,
+        )
+
+        attack = Stage("attack", partial(attack_seeds, plan=plan), weight=2)
+        proofs = Stage("proofs", certify_seeds)
+        search = Stage("search", partial(generate_tests, decide_seeds=False))
+        with open_session(job, pool) as session:
+            stages = [attack, search] if obstacle else [attack, proofs, search]
+            stopped = session.run_in_turn(stages, total)
+            if stopped.get(proofs.name) == "budget" and stopped[search.name] != "budget":
+                session.run_in_turn([proofs], total)  # They get the time that the search left.
+    return conclude(job.folder, summarise_audit, options.verbose, more_reports=MORE_REPORTS)
+
+
+def _audit_findings(session: Session) -> dict[str, Any]:
+    counts = {"proposed": dict(session.judge.proposed), "not_finite": session.judge.not_finite}
+    return attack_findings(session) | counts

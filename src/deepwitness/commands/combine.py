@@ -1,0 +1,128 @@
+"""The command `combine`, which makes one suite from several."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+
+from deepwitness.commands.parts.conclusion import conclude
+from deepwitness.commands.parts.gates import check_coverage_gate
+from deepwitness.core.bits import Bits
+from deepwitness.core.errors import InputError
+from deepwitness.core.precision import plain_torch
+from deepwitness.core.results import CombineResult
+from deepwitness.options.declaration import command
+from deepwitness.options.suites import CombineOptions
+from deepwitness.preparation.criteria import CriteriaSet
+from deepwitness.replays.copies import (
+    NO_VALIDITY,
+    Copier,
+    check_combinable,
+    combined_data,
+    criterion_key,
+)
+from deepwitness.replays.coverage_check import recount
+from deepwitness.replays.stored_model import own_model_for
+from deepwitness.reports.destinations import out_folder, refuse_overwriting
+from deepwitness.reports.summary import summarise_combine
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import StoredCriterion
+from deepwitness.suite.writer import exclusive, package_versions, writing
+
+_ROWS = "Rows are those of each suite's own data; an input in two different sets counts twice."
+
+
+@command(CombineOptions)
+@plain_torch()
+def combine(options: CombineOptions) -> CombineResult:
+    """Merge suites of one model and the same criteria into a new one. They are left as they are.
+
+    A requirement stays unreachable only if that is proved around each seed, in all its regions.
+    Pairs, counts and plain functions need the model, which is found as `replay` finds it.
+    """
+    suites = options.suites
+    paths = [suites] if isinstance(suites, str | os.PathLike) else list(suites)
+    if not paths:
+        raise InputError("there is no suite to combine.\nGive the folders of two or more runs.")
+    settings = {"suites": ", ".join(map(str, paths))} | options.recorded() | package_versions()
+    refuse_overwriting(options.out)
+    model, weights, trust = options.model, options.weights, options.trust
+    with ExitStack() as stack:
+        sources = [stack.enter_context(Suite(path)) for path in paths]
+        for source in sources:
+            source.require_tests()
+        check_combinable(sources)
+        first = sources[0]
+        check_coverage_gate(options, first.criteria)
+        if first.model["kind"] == "callable":  # Only its answers tell one function from another.
+            for source in sources:
+                own_model_for(source, model, weights, trust)
+        criteria_set = None
+        if any(stored.groups is None or stored.takes_pairs for stored in first.criteria):
+            criteria_set = CriteriaSet.of_suite(first, own_model_for(first, model, weights, trust))
+        folder = out_folder(options.out)
+        stack.enter_context(exclusive(folder))
+        with (
+            writing(folder, "combine", settings, resume=False) as writer,
+            writer.batch(),
+        ):
+            aligned = [_in_order_of(first, source) for source in sources]
+            writer.add_criteria([_with_all_missing(parts) for parts in zip(*aligned, strict=True)])
+            for source in sources:
+                writer.add_learned(source.learned())
+            copier, distinct = Copier(writer), {}
+            for source, criteria in zip(sources, aligned, strict=True):
+                places: dict[int | None, int] = {c.id: place for place, c in enumerate(criteria)}
+                source.proofs = [
+                    replace(p, criterion=places.get(p.criterion)) for p in source.proofs
+                ]
+                distinct[copier.copy(source), source.runs[-1].steps] = source
+            data = combined_data(list(distinct.values()), copier)
+            writer.describe(model=first.model, data=data, notes=_notes(sources))
+            writer.set_coverage(_covered(sources, aligned, criteria_set))
+            writer.update_run(data["inputs"], 0.0, "complete")
+        return conclude(folder, summarise_combine, options.verbose)
+
+
+def _in_order_of(first: Suite, suite: Suite) -> list[StoredCriterion]:
+    own = {criterion_key(stored.name, stored.parameters): stored for stored in suite.criteria}
+    return [own[criterion_key(stored.name, stored.parameters)] for stored in first.criteria]
+
+
+def _with_all_missing(parts: Sequence[StoredCriterion]) -> StoredCriterion:
+    return replace(parts[0], missing=reduce(or_, (part.missing for part in parts)))
+
+
+def _covered(
+    sources: list[Suite], aligned: list[list[StoredCriterion]], criteria_set: CriteriaSet | None
+) -> list[Bits]:
+    covered = [
+        reduce(or_, map(Suite.covered, sources, parts)) for parts in zip(*aligned, strict=True)
+    ]
+    if criteria_set is not None:
+        # A pair can have a test in each suite, and two suites can count the same pattern.
+        coverages = {
+            i: coverage
+            for i, coverage in enumerate(criteria_set.new_coverages())
+            if coverage.depends_on_order
+        }
+        for source in sources:
+            recount(source, criteria_set.model, list(coverages.values()))
+        for place, coverage in coverages.items():
+            covered[place] = coverage.covered
+    return covered
+
+
+def _notes(sources: list[Suite]) -> list[str]:
+    notes = [note for source in sources for note in source.notes]
+    notes += [
+        f"Warning: {source.file} holds a run that did not finish."
+        for source in sources
+        if source.runs[-1].stop_reason in (None, "interrupted")
+    ]
+    if len({bool(source.regions) for source in sources}) > 1:
+        notes.append("The inputs of measured test sets add coverage, and do not count as seeds.")
+    notes += [NO_VALIDITY for source in sources if source.validity]
+    return list(dict.fromkeys([*notes, _ROWS]))

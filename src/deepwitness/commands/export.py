@@ -1,0 +1,39 @@
+"""The command `export`, which writes a suite's cases in formats that other tools read."""
+
+from pathlib import Path
+
+from deepwitness.core.errors import InputError
+from deepwitness.core.results import ExportResult
+from deepwitness.options.declaration import command
+from deepwitness.options.suites import ExportOptions
+from deepwitness.reports import failure_files, wording
+from deepwitness.reports.export import export as export_arrays
+from deepwitness.reports.files import EXPORT, check_destination
+from deepwitness.reports.terminal import Terminal
+from deepwitness.suite.reader import Suite
+
+
+@command(ExportOptions)
+def export(options: ExportOptions) -> ExportResult:
+    """Write every case, seeds included, to an `.npz` file.
+
+    The file holds `x`, `seed_x`, `y`, `failed` and `seed_misclassified`, with a row per case.
+    `criterion` adds `covered` and `unreachable`, with a boolean per requirement. A `.csv` file gets
+    only the failures, and a folder gets their pictures.
+    """
+    file, notes = Path(options.file), []
+    if file.suffix in (".npz", ".csv"):
+        check_destination(file, EXPORT)
+    with Suite(options.suite) as suite:
+        tests = failures = len(suite.failures)
+        if file.suffix == ".npz":
+            export_arrays(suite, file, options.criterion)
+            tests = len(suite.cases)
+        elif options.criterion is not None:
+            raise InputError("--criterion adds arrays to an .npz file.\nName one, or leave it out.")
+        else:
+            notes = failure_files.export(suite, file)
+    terminal = Terminal(options.verbose)
+    terminal.line("Exported", f"{file} ({wording.count(tests, 'test')}, {failures:,} failing)")
+    terminal.notes(notes)
+    return ExportResult(file=file, tests=tests, failures=failures, notes=notes)

@@ -1,0 +1,57 @@
+"""The command `inspect`, which shows a model's layers and checks the set-up."""
+
+from typing import Any
+
+from deepwitness.core.precision import plain_torch
+from deepwitness.core.results import InspectResult, LayerInfo
+from deepwitness.data.columns import feature_names
+from deepwitness.options.commands import InspectOptions
+from deepwitness.options.declaration import command
+from deepwitness.preparation.inputs import prepare_for_any_task, prepare_model
+from deepwitness.preparation.setup import model_notes
+from deepwitness.reports.terminal import Terminal
+
+
+@command(InspectOptions)
+@plain_torch()
+def inspect(options: InspectOptions) -> InspectResult:
+    """List a model's layers and what it offers. With data, also run the set-up check.
+
+    `model` and `data` are as for `test`. A model that does not declare its input needs data.
+    """
+    data: dict[str, Any] = {}
+    task_is_known = True
+    if options.data is None:
+        model = prepare_model(options)
+        notes = model_notes(model)
+    else:
+        setup, task_is_known = prepare_for_any_task(options)
+        description = setup.describe(setup.predictions())
+        model, data, notes = setup.model, description["data"], description["notes"]
+    task, output = model.task.name, "values"
+    if model.task.has_classes:
+        task, output = "binary" if model.outputs == 1 else "multi-class", model.link or "logits"
+    layers = [
+        LayerInfo(name=layer.name, source=layer.source, shape=list(layer.shape), neurons=layer.size)
+        for layer in model.layers
+    ]
+    result = InspectResult(
+        kind=model.source.kind,
+        fingerprint=model.source.fingerprint,
+        input_shape=list(model.preprocessing.model_shape),
+        classes=model.classes,
+        output=output,
+        offers=model.access.words,
+        layers=layers,
+        neurons=sum(layer.neurons for layer in layers),
+        import_difference=model.difference,
+        inputs=data.get("inputs"),
+        correct=data.get("correct"),
+        range=data.get("range"),
+        notes=notes,
+        task=task if task_is_known else "unknown",
+        deterministic=not model.noise,
+        features=feature_names(model.source.columns),
+    )
+    Terminal(options.verbose).inspection(result, bool(model.source.takes_text))
+    return result

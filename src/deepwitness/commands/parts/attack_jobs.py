@@ -1,0 +1,131 @@
+"""The job and the plan of attack that `attack`, `audit` and `harden` share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks.parts.choosing import Situation, check_parameters
+from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage_gate
+from deepwitness.core.errors import InputError
+from deepwitness.core.radius import UNLIMITED
+from deepwitness.core.region import Ball, Region
+from deepwitness.core.registry import Choice
+from deepwitness.criteria import CRITERIA
+from deepwitness.data.dataset import Dataset
+from deepwitness.engine.job import Job
+from deepwitness.engine.stages.attack import AttackPlan, attack_findings
+from deepwitness.options.commands import AttackOptions
+from deepwitness.options.values import parse_names
+from deepwitness.preparation.balls import ball_around
+from deepwitness.preparation.criteria import MOST_MEASURED, MOST_SEARCHED, prepare_criteria
+from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
+from deepwitness.preparation.regions import edits_around
+from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.targets import RANDOM, aims_for
+from deepwitness.regions.rendered import Rendered
+
+
+def choose_attacks(options: AttackOptions) -> list[Choice[Any]]:
+    """Return the attacks, after every check of the options that needs no model."""
+    attacks = ATTACKS.choose_all(parse_names(options.attack) or [""])
+    for attack in attacks:
+        check_parameters(attack)
+    if options.eps is None and (len(attacks) > 1 or TRAITS[attacks[0].name].renderer is None):
+        raise InputError(
+            "--eps is missing: the radius around each seed.\n"
+            "Only rotate-translate or spatial-flow, on its own, can do without."
+        )
+    CRITERIA.choose_all(options.criterion_names)
+    return attacks
+
+
+def plan_attacks(
+    options: AttackOptions, attacks: list[Choice[Any]], setup: Setup, for_audit: bool = False
+) -> tuple[Job, AttackPlan]:
+    """Check that the attacks suit the model and the data, and return what a session needs."""
+    region, ball, notes = _region(options, attacks, setup, for_audit)
+    # Coverage is measured on the way, if the model has neurons or the user has asked for it.
+    measures_coverage = setup.model.layers or options.asks_for_coverage
+    criteria = CRITERIA.choose_all(options.criterion_names) if measures_coverage else []
+    most_requirements = MOST_SEARCHED if for_audit else MOST_MEASURED
+    criteria_set = prepare_criteria(criteria, setup, lambda: region, most_requirements)
+    check_coverage_gate(options, criteria_set.stored)
+    check_accuracy_gate(options, setup)
+
+    predictions = setup.predictions()
+    expected, targets = setup.expected(predictions), None
+    target = None if options.target is None else str(options.target)
+    if target is not None:
+        rng = np.random.default_rng(options.random_seed)
+        targets = aims_for(target, setup.model, ball.centres, expected, rng)
+    plan = AttackPlan(
+        attacks=[attack.text for attack in attacks],
+        image_layout=ball.pictures,
+        most_queries=options.queries,
+        targets=targets,
+        training_inputs=_training_inputs(setup.data),
+    )
+    settings = {"attack": ",".join(plan.attacks), "target": target, "queries": options.queries}
+    if target == RANDOM:
+        settings["random_seed"] = options.random_seed
+    job = Job(
+        command="audit" if for_audit else "attack",
+        options=options,
+        setup=setup,
+        predictions=predictions,
+        region=region,
+        oracle=ConfiguredOracle.robustness(criteria_set.model, Seeds.of(ball, expected)),
+        criteria_set=criteria_set,
+        notes=notes,
+        has_default_limit=for_audit,
+        generates_tests=for_audit,
+        fixed_settings=settings,
+        findings=attack_findings,
+    )
+    return job, plan
+
+
+def _region(
+    options: AttackOptions, attacks: list[Choice[Any]], setup: Setup, for_audit: bool
+) -> tuple[Region, Ball, list[str]]:
+    """Return the region that is searched, the ball that its inputs lie in, and notes."""
+    joint = [attack.name for attack in attacks if TRAITS[attack.name].joint]
+    region: Region
+    if not for_audit and (edited := edits_around(options, setup)):
+        if [attack.text for attack in attacks] != ["auto"]:
+            raise InputError("texts have one attack, the default.\nLeave --attack out.")
+        (region, notes), ball = edited, edited[0].valid
+    elif options.radius is not None:
+        can_stream = not for_audit and not joint
+        ball, notes = ball_around(setup.data, options.radius, options.norm, can_stream)
+        region = ball
+    else:
+        region = ball = ball_around(setup.data, UNLIMITED)[0]
+        notes = []
+
+    situation = Situation(setup.model, ball.norm, bool(ball.pictures), options.target is not None)
+    for attack in attacks:
+        situation.check(attack)
+    if joint and ball.of_signal:
+        raise InputError(f"{joint[0]} needs one radius for all inputs.\nPass --eps as a number.")
+    if joint and options.uses_workers:
+        notes.append(f"{joint[0]} needs all inputs at once, so the attacks do not use the workers.")
+    if options.radius is None and (new_renderer := TRAITS[attacks[0].name].renderer):
+        renderer = new_renderer(ball.pictures, (ball.low, ball.high), attacks[0].parameters)
+        region = Rendered(ball, renderer, torch.zeros(len(setup.data), 0))
+    return region, ball, notes
+
+
+def _training_inputs(data: Dataset) -> Callable[[int], Tensor] | None:
+    if (load_training_data := data.train) is None:
+        return None
+
+    def sample(most: int) -> Tensor:
+        train = load_training_data()
+        return train.rows(np.sort(np.random.default_rng(0).permutation(len(train))[:most]))
+
+    return sample

@@ -1,0 +1,36 @@
+"""The job that `verify` and `radius` share."""
+
+from typing import Any
+
+from deepwitness.core.region import Ball
+from deepwitness.engine.job import Job
+from deepwitness.engine.stages.verification import proof_findings
+from deepwitness.options.commands import SessionOptions
+from deepwitness.preparation.criteria import CriteriaSet
+from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
+from deepwitness.preparation.setup import Setup
+
+
+def proof_job(
+    command: str,
+    options: SessionOptions,
+    setup: Setup,
+    ball: Ball,
+    notes: list[str],
+    fixed_settings: dict[str, Any],
+) -> Job:
+    """Return a job about robustness within a ball, which measures no coverage."""
+    predictions = setup.predictions()
+    seeds = Seeds.of(ball, setup.expected(predictions))
+    return Job(
+        command=command,
+        options=options,
+        setup=setup,
+        predictions=predictions,
+        region=ball,
+        oracle=ConfiguredOracle.robustness(setup.model, seeds),
+        criteria_set=CriteriaSet(setup.model, choices=[], criteria=[], learned={}),
+        notes=notes,
+        fixed_settings=fixed_settings,
+        findings=proof_findings,
+    )

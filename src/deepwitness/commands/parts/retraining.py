@@ -1,0 +1,192 @@
+"""The data of a retraining: what is trained on, what is held out, and how a model does on that."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.commands.parts.attack_jobs import choose_attacks, plan_attacks
+from deepwitness.commands.parts.conclusion import conclude
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError
+from deepwitness.core.results import AttackResult, Standing
+from deepwitness.engine.lifecycle import open_session
+from deepwitness.engine.stages.attack import attack_seeds
+from deepwitness.hardening.checkpoints import FILE_NAME, Checkpoint
+from deepwitness.models.loading import load_model, sample_count
+from deepwitness.models.source import Source
+from deepwitness.options.commands import AttackOptions, HardenOptions, SetupOptions
+from deepwitness.preparation import stored_failures
+from deepwitness.preparation.inputs import prepare
+from deepwitness.preparation.setup import Setup
+from deepwitness.reports.attacks import summarise_attack
+from deepwitness.reports.destinations import check_out, out_folder
+
+MOST_HELD_OUT = 5000
+SEEDS_AT_A_TIME = 5000
+
+
+class Retraining:
+    def __init__(self, options: HardenOptions) -> None:
+        self._options, self.replaced = options, 0
+        self.rng = np.random.default_rng(options.random_seed)
+        whole = prepare(options)
+        self.notes: list[str] = whole.describe(whole.predictions())["notes"]
+        self.whole, self.rows = _labelled(whole), np.arange(len(whole.data))
+        """`rows` are those of the `whole` that are trained on."""
+        self.held = self._split() if options.held_out is None else self._read_held_out()
+        assert self.whole.labels is not None
+        targets = torch.from_numpy(self.whole.labels[self.rows])
+        self.targets = targets.long() if whole.model.task.has_classes else targets.float()
+
+    @cached_property
+    def folder(self) -> Path:
+        return out_folder(self._options.out)
+
+    def checkpoint(self) -> Checkpoint:
+        options, model = self._options, self.whole.model
+        same_when_resumed = {
+            "--eps": options.eps,
+            "--norm": options.norm,
+            "--method": options.method,
+            "--failures": options.failures,
+            "--attacked": options.attacked,
+            "--epochs": options.epochs,
+            "--budget": options.budget,
+            "--max-steps": options.max_steps,
+            "--random-seed": options.random_seed,
+            "model": model.source.fingerprint + str(model.preprocessing.describe()),
+            "data": [setup.checksum(0, len(setup.data)) for setup in (self.whole, self.held)],
+        }
+        job = {what: str(value) for what, value in same_when_resumed.items()}
+        return Checkpoint(self.folder / FILE_NAME, job)
+
+    def inputs(self, rows: Array) -> Tensor:
+        return self.whole.data.rows(self.rows[rows])
+
+    def failures(self, suites: list[Path], wanted: int) -> tuple[Tensor, Tensor]:
+        """From these suites, or else from attacks on the training inputs."""
+        held = set(stored_failures.digests(self.held.data))
+        inputs, targets, leaks = stored_failures.gather(
+            suites or self._attacks(), wanted, held, self.rng
+        )
+        self.replaced = len(targets)
+        if wanted and not self.replaced:
+            raise InputError(
+                f"there is no failure to train on{', but near held-out inputs' * bool(leaks)}.\n"
+                "Give a suite with failures of the training data, or a larger --eps."
+            )
+        self.notes += [f"{leaks:,} failures near held-out inputs are left out."] * bool(leaks)
+        short = f", which are all there are; {wanted:,} were asked for" * (self.replaced < wanted)
+        self.notes.append(f"{self.replaced:,} training inputs are replaced by failures{short}.")
+        return inputs, targets
+
+    def standing(self, name: str, source: Source | None, drawn: Array) -> Standing:
+        """Of the original, or of another model. The `drawn` held-out rows are attacked."""
+        setup = self.held if source is None else self._with(source)
+        assert setup.labels is not None
+        correct = int((~setup.model.task.differs(setup.predictions(), setup.labels)).sum())
+        result = self._attack(name, setup.taken(drawn), "auto")
+        warnings = (
+            note.removeprefix("Warning: ") for note in result.notes if note.startswith("Warning")
+        )
+        self.notes += [
+            f"Warning, {name}: {words}"
+            for words in warnings
+            if f"Warning: {words}" not in self.notes
+        ]
+        own = {key: getattr(result, key) for key in ("robust", "interval", "proved", "suite")}
+        return Standing(inputs=len(setup.data), correct=correct, attacked=len(drawn), **own)
+
+    def _split(self) -> Setup:
+        if len(self.rows) < 2:
+            raise InputError("there is only one input to train on.\nGive the training data.")
+        count = int(np.clip(len(self.rows) // 10, 1, MOST_HELD_OUT))
+        held, self.rows = map(np.sort, np.split(self.rng.permutation(self.rows), [count]))
+        self.notes.append(
+            f"{count:,} of the inputs are held out. The original may have been trained on them; "
+            "--held-out takes data that neither model has seen."
+        )
+        return self.whole.taken(held)
+
+    def _read_held_out(self) -> Setup:
+        options, data = self._options, self.whole.data
+        held_options = replace(
+            SetupOptions.of(options),
+            model=self.whole.model.source,
+            data=options.held_out,
+            weights=None,
+            labels=None,
+            first=None,
+            # A table takes its categories and ranges from the training data.
+            train=options.data if len(data.shape) == 1 else None,
+            classes=options.classes or self.whole.model.class_names or None,
+        )
+        held = prepare(held_options)
+        if held.data.shape != data.shape:
+            raise InputError(
+                "--held-out has other inputs than the training data.\nGive data of the same shape."
+            )
+        if held.labels is None:
+            self.notes.append("The held-out data has no labels, so the original's answers serve.")
+        known = set(stored_failures.digests(held.data))
+        unseen = np.array([own not in known for own in stored_failures.digests(data)])
+        if not unseen.any():
+            raise InputError(
+                "every training input is also in --held-out, so nothing is left to train on.\n"
+                "Give other data as --held-out, or leave it out."
+            )
+        if not unseen.all():
+            self.rows = self.rows[unseen]
+            self.notes.append(
+                f"{(~unseen).sum():,} of the training inputs are also held out, so they are not "
+                "trained on."
+            )
+        return _labelled(held)
+
+    def _with(self, source: Source) -> Setup:
+        old, data = self.held.model, self.held.data
+        steps, samples = old.preprocessing, data.batch(0, sample_count(data.shape))
+        new = load_model(
+            source,
+            data.shape,
+            steps.mean,
+            steps.std,
+            samples=samples,
+            task=old.task,
+            classes=old.class_names,
+        )
+        return replace(self.held, model=replace(new, device=old.device))
+
+    def _attacks(self) -> Iterator[Path]:
+        rows = self.rng.permutation(self.rows)
+        for number, start in enumerate(range(0, len(rows), SEEDS_AT_A_TIME), start=1):
+            seeds = self.whole.taken(np.sort(rows[start : start + SEEDS_AT_A_TIME]))
+            yield self._attack(f"failures-{number}", seeds, "pgd:steps=20").suite
+
+    def _attack(self, name: str, setup: Setup, method: str) -> AttackResult:
+        options = AttackOptions(
+            model=None,  # The set-up is given.
+            data=None,
+            eps=self._options.eps,
+            norm=self._options.norm,
+            attack=method,
+            random_seed=self._options.random_seed,
+            device=self._options.device,
+            out=self.folder / name,
+            resume=self._options.resume,
+        )
+        check_out(options)
+        job, plan = plan_attacks(options, choose_attacks(options), setup)
+        with open_session(job) as session:
+            session.run(partial(attack_seeds, plan=plan))
+        return conclude(job.folder, summarise_attack, verbose=False)
+
+
+def _labelled(setup: Setup) -> Setup:
+    """Without labels, the original's answers serve for the new model too."""
+    return setup if setup.labels is not None else replace(setup, labels=setup.predictions())

@@ -1,0 +1,47 @@
+"""The command `replay`, which runs a suite's stored cases again. It never changes the suite."""
+
+from dataclasses import replace
+
+from deepwitness.core.precision import plain_torch
+from deepwitness.core.results import ReplayResult
+from deepwitness.options.declaration import command
+from deepwitness.options.suites import ReplayOptions
+from deepwitness.preparation.regions import read_relations
+from deepwitness.replays import cases
+from deepwitness.reports.terminal import Terminal
+from deepwitness.risks.parts import record
+from deepwitness.suite.programs import ProgramSuite, is_program_suite
+from deepwitness.suite.reader import Suite
+
+
+@command(ReplayOptions)
+@plain_torch()
+def replay(options: ReplayOptions) -> ReplayResult:
+    """Run every stored case again.
+
+    On the suite's own model it passes if the record holds: every label, distance, covered
+    requirement and proof. On any other `model` it passes if no case fails, unless that model is
+    useless on the seeds. `against`, `holds`, `relations` and `decoder` stand in for those of the
+    run, if the suite cannot or may not load them. For a suite about Python code, `model` is where
+    that code is now.
+    """
+    terminal = Terminal(options.verbose)
+    if is_program_suite(options.suite):
+        from deepwitness.programs.replaying import replay as replay_program
+
+        with ProgramSuite(options.suite) as program:
+            result = replay_program(program, options.model, options.trust, options.case)
+        terminal.replay(result, "code")
+        return result
+    if options.relations is not None:
+        _, functions = read_relations(options.relations)
+        options = replace(options, relations=functions)
+    with Suite(options.suite, for_replay=True) as suite:
+        result = (record.replay if suite.risk else cases.replay)(suite, options, options.case)
+        if not result.same_model:
+            suite.integrity.require_whole()
+        elif suite.integrity.problems:
+            problems = list(dict.fromkeys([*result.problems, *suite.integrity.problems]))
+            result = replace(result, passed=False, problems=problems)
+    terminal.replay(result)
+    return result

@@ -1,0 +1,25 @@
+"""The command `report`, which writes a stored suite's report again."""
+
+from pathlib import Path
+
+from deepwitness.core.results import ReportResult
+from deepwitness.options.declaration import command
+from deepwitness.options.suites import ReportOptions
+from deepwitness.reports import formats, programs, risks
+from deepwitness.reports.terminal import Terminal
+from deepwitness.suite.programs import ProgramSuite, is_program_suite
+from deepwitness.suite.reader import Suite
+
+
+@command(ReportOptions)
+def report(options: ReportOptions) -> ReportResult:
+    """Write a suite's report, which needs no model. By default it is HTML, beside the suite."""
+    file = None if options.file is None else Path(options.file)
+    if is_program_suite(options.suite):
+        with ProgramSuite(options.suite) as program:
+            written = programs.write_report(program, file)
+    else:
+        with Suite(options.suite) as suite:
+            written = (risks if suite.risk else formats).write_report(suite, file)
+    Terminal(options.verbose).line("Report", written)
+    return ReportResult(report=written)

@@ -1,0 +1,135 @@
+"""The command `test`, which generates tests for coverage and for failures."""
+
+from dataclasses import replace
+from functools import partial
+
+from deepwitness.commands.parts.conclusion import conclude
+from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage_gate
+from deepwitness.core.criterion import Criterion
+from deepwitness.core.errors import InputError
+from deepwitness.core.model import Access
+from deepwitness.core.oracle import Oracle
+from deepwitness.core.precision import plain_torch
+from deepwitness.core.registry import Choice
+from deepwitness.core.results import TestResult
+from deepwitness.criteria import CRITERIA
+from deepwitness.engine.executor import open_pool
+from deepwitness.engine.job import Job
+from deepwitness.engine.lifecycle import open_session
+from deepwitness.engine.stages.search import generate_tests
+from deepwitness.engine.stages.until import read_until
+from deepwitness.generators import GENERATORS, check_supported
+from deepwitness.options.commands import TestOptions
+from deepwitness.options.declaration import command
+from deepwitness.options.values import parse_names
+from deepwitness.oracles import ORACLES
+from deepwitness.preparation.criteria import MOST_SEARCHED, prepare_criteria
+from deepwitness.preparation.inputs import prepare, with_any_task, with_earlier_training
+from deepwitness.preparation.oracles import METAMORPHIC, ConfiguredOracle, Seeds, choose_oracle
+from deepwitness.preparation.regions import Relations, check_region_options, region_for_test
+from deepwitness.preparation.validity_filters import Filters
+from deepwitness.reports.destinations import check_out
+from deepwitness.reports.summary import summarise_test
+from deepwitness.suite.folders import resumed_folder
+from deepwitness.validity import FILTERS
+
+TRANSFORMING_GENERATORS = ("deeptest", "homrs")
+"""These need no region to be named, since they bring their own transformations."""
+
+
+@command(TestOptions)
+@plain_torch()
+def test(options: TestOptions) -> TestResult:
+    """Generate tests within `eps` of each input, to close coverage and to find failures.
+
+    `model` is a file, `file.py:factory`, a Hugging Face name, a PyTorch or Keras model, an
+    estimator, or a function of a batch. `data` is a file, a folder of images, an array, a tensor, a
+    data frame, a PyTorch data set or loader, or an (inputs, labels) pair. `against` also takes a
+    list of models, and `holds`, `relations` and `decoder` take Python objects.
+
+    Without `budget` or `max_steps`, the first round of attack finishes, and the search then takes
+    up to a minute. Anything that cannot be used raises `InputError` before a file is written.
+    Ctrl-C, or an exception in a function of yours, is raised once the suite and its report are
+    finished.
+    """
+    generator = GENERATORS.choose(options.generator)
+    is_metamorphic = ORACLES.choose(options.oracle).name == METAMORPHIC
+    transforms_seeds = is_metamorphic or generator.name in TRANSFORMING_GENERATORS
+    relations = check_region_options(options, transforms_seeds)
+    if is_metamorphic and relations is None:
+        raise InputError(
+            "the metamorphic oracle judges transformed seeds.\n"
+            "Pass --relations in place of --eps or --latent."
+        )
+    oracle = choose_oracle(options.oracle, options.against, options.holds, relations is not None)
+    criteria = CRITERIA.choose_all(options.criterion_names)
+    check_out(options)
+
+    with open_pool(options) as pool:
+        job = _prepare_job(options, relations, oracle, criteria)
+        model, stored_criteria = job.criteria_set.model, job.criteria_set.stored
+        until = read_until(options.until, model, job.region, stored_criteria, oracle.name)
+        job.other_settings["until_radius"] = until and until.radius
+        check_supported(generator, job.setting)
+        with open_session(job, pool) as session:
+            session.run(partial(generate_tests, generator=generator.text, until=until))
+    return conclude(job.folder, summarise_test, options.verbose)
+
+
+# Without this, pytest would collect the function from any test module that imports it.
+test.__test__ = False  # type: ignore[attr-defined]
+
+
+def _prepare_job(
+    options: TestOptions,
+    relations: Relations | None,
+    oracle_choice: Choice[Oracle],
+    criteria: list[Choice[Criterion]],
+) -> Job:
+    filter_choice = None if options.validity is None else FILTERS.choose(options.validity)
+    validity_filter = filter_choice.build() if filter_choice else None
+    judges_raw_outputs = options.holds is not None or oracle_choice.name == "nan"
+    setup_options = with_earlier_training(options)
+    setup = prepare(with_any_task(setup_options) if judges_raw_outputs else setup_options)
+
+    filters = Filters(setup, resumed_folder(options))
+    region, notes = region_for_test(options, relations, setup, filters)
+    if Access.ACTIVATIONS not in setup.model.access and not options.asks_for_coverage:
+        criteria = []
+        notes.append("This run looks for failures, and measures no coverage.")
+    criteria_set = prepare_criteria(criteria, setup, lambda: region, MOST_SEARCHED)
+    check_coverage_gate(options, criteria_set.stored)
+    check_accuracy_gate(options, setup)
+
+    predictions = setup.predictions()
+    seeds = Seeds.of(region, setup.expected(predictions))
+    oracle = ConfiguredOracle.build(
+        oracle_choice,
+        criteria_set.model,
+        seeds,
+        against=options.against,
+        holds=options.holds,
+        trust=options.trust,
+    )
+    validity = None
+    if filter_choice and validity_filter:
+        filters.fit(validity_filter, "--validity")
+        validity = {"name": validity_filter.name, "parameters": filter_choice.parameters}
+    return Job(
+        command="test",
+        options=options,
+        setup=setup,
+        predictions=predictions,
+        region=region,
+        oracle=oracle,
+        criteria_set=replace(criteria_set, learned=criteria_set.learned | filters.learned),
+        notes=[*oracle.accuracy_notes(seeds.inputs, seeds.expected), *notes],
+        validity_filter=validity_filter,
+        generates_tests=True,
+        may_grow=True,
+        other_settings={
+            "oracle": oracle_choice.text,
+            "until": ",".join(parse_names(options.until)) or None,
+        },
+        other_records={"validity": validity},
+    )

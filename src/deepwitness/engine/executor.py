@@ -1,0 +1,137 @@
+"""Running a stage's work on shards of the seeds, in this process or on Dask workers.
+
+Each shard gets an equal share of the time that is left. If time remains at the end, the seeds that
+ran out of it get another turn.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from deepwitness.core import heap
+from deepwitness.core.arrays import Array
+from deepwitness.core.budget import Budget
+from deepwitness.core.errors import extra
+from deepwitness.engine.seed_states import SeedStates
+from deepwitness.engine.session import Session
+from deepwitness.engine.shards import Shard, WorkerSetup, merge_results, take_results
+from deepwitness.engine.worker_log import WorkerResults
+from deepwitness.options.runtime import MachineOptions
+
+if TYPE_CHECKING:
+    from deepwitness.cluster.pool import WorkerPool
+
+STOP_REASONS = "budget", "max-steps", "queries", "complete"
+"""Where shards stop for different reasons, the first of these is reported."""
+FEWEST_SHARDS_PER_WORKER, MOST_SHARDS_PER_WORKER = 4, 16
+AMPLE_SHARD = 128
+"""While shards keep this many seeds, having more of them shortens the wait for the last one."""
+WORTH_ANOTHER_TURN = 0.05
+"""The share of the time limit that must be left for another turn."""
+
+
+class ShardOutcome(NamedTuple):
+    stop_reason: str
+    unfinished: Array
+    """The seeds that more time could help."""
+
+
+ShardWork = Callable[[Session, Array], ShardOutcome]
+"""Works on some seeds of a session. It must be picklable, to be sent to workers."""
+
+
+@contextmanager
+def open_pool(options: MachineOptions) -> Iterator["WorkerPool | None"]:
+    """Yield the workers that the options ask for. Local ones start while the model loads."""
+    if not options.uses_workers:
+        yield None
+        return
+    with extra("cluster", "running on workers"):
+        from deepwitness.cluster.pool import connect
+    with connect(options.scheduler, options.workers or 1) as pool:
+        yield pool
+
+
+def map_seeds(
+    session: Session,
+    work: ShardWork,
+    seeds: Array,
+    largest_shard: int | None = None,
+    share_time: bool = True,
+) -> str:
+    """Do the work on shards of the seeds, and return the stop reason.
+
+    Unless they `share_time`, each shard may take all of the time that is left.
+    """
+    budget, pool, reasons = session.budget, session.pool, {"complete"}
+    while len(seeds):
+        count = _count_shards(len(seeds), largest_shard, pool)
+        shards, outcomes = deque(np.array_split(seeds, count)), []
+        if pool is not None:
+            outcomes = _map_on_workers(session, pool, work, shards, share_time)
+        while pool is None and shards:
+            with budget.share(1 / len(shards) if share_time else 1):
+                outcomes.append(work(session, shards.popleft()))
+            session.save()
+            heap.trim()
+        reasons = (reasons - {"budget"}) | {outcome.stop_reason for outcome in outcomes}
+        out_of_time = [unfinished for reason, unfinished in outcomes if reason == "budget"]
+        seeds = np.concatenate([seeds[:0], *out_of_time])
+        if count == 1 or budget.remaining <= WORTH_ANOTHER_TURN * budget.seconds:
+            break
+    return min(reasons, key=STOP_REASONS.index)
+
+
+def _count_shards(seeds: int, largest_shard: int | None, pool: "WorkerPool | None") -> int:
+    count = math.ceil(seeds / (largest_shard or seeds))
+    if pool is None:
+        return count
+    workers = pool.size
+    ample = seeds // (AMPLE_SHARD * workers)
+    per_worker = min(max(ample, FEWEST_SHARDS_PER_WORKER), MOST_SHARDS_PER_WORKER)
+    return min(max(count, per_worker * workers), seeds)
+
+
+def _map_on_workers(
+    session: Session, pool: "WorkerPool", work: ShardWork, shards: deque[Array], share_time: bool
+) -> list[ShardOutcome]:
+    budget, outcomes = session.budget, []
+    running: dict[object, Array] = {}
+
+    def next_task() -> tuple[object, tuple[Any, ...]] | None:
+        if not shards or budget.expired:
+            return None
+        turns = math.ceil((len(shards) + pool.busy) / pool.size) if share_time else 1
+        key = object()
+        running[key] = shards.popleft()
+        shard = Shard.of(session, running[key])
+        return key, (work, shard, budget.remaining / turns, budget.max_steps)
+
+    for key, (results, states, steps, outcome) in pool.map(_work_on_shard, next_task):
+        seeds = running.pop(key)
+        merge_results(session, results, seeds, only_failures=True)
+        session.states[seeds] = states
+        budget.steps = max(budget.steps, steps)
+        outcomes.append(ShardOutcome(outcome.stop_reason, seeds[outcome.unfinished]))
+        session.save()
+        session.show_progress()
+    return outcomes + [ShardOutcome("budget", seeds) for seeds in shards]
+
+
+def _work_on_shard(
+    setup: WorkerSetup,
+    _cache: dict[Any, Any],
+    work: ShardWork,
+    shard: Shard,
+    seconds: float,
+    max_steps: int | None,
+) -> tuple[WorkerResults, SeedStates, int, ShardOutcome]:
+    """Run on a worker. It measures no coverage, since the coordinator's judge does that."""
+    session = replace(setup, criteria=()).open_session(shard, Budget(seconds, max_steps))
+    outcome = work(session, np.arange(len(shard.expected)))
+    return take_results(session), session.states, session.budget.steps, outcome

@@ -1,0 +1,328 @@
+"""The judge, which is the only place where a test is accepted.
+
+Generators, attacks and provers only propose. The judge runs each proposal, has the user's original
+model confirm it, and stores it if it covers something new or shows a new failure.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.answers import as_answer
+from deepwitness.core.arrays import Array
+from deepwitness.core.criterion import Hits
+from deepwitness.core.generator import Proposal, Search
+from deepwitness.core.trace import Trace
+from deepwitness.engine.recorder import Recorder, greedy_cover, pairs_among, progress
+from deepwitness.engine.seed_states import SeedStates
+from deepwitness.engine.shrinking import shrink
+from deepwitness.engine.valid_tests import ValidTests
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.suite.records import Case, Verdict
+
+JUDGING_COST = 1.5
+"""The work of judging a batch, in forward passes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Candidates:
+    """A batch of points that have been run. Confirming a row may change its entries."""
+
+    points: Tensor
+    inputs: Tensor
+    seeds: Array
+    trace: Trace
+    answers: Array
+    failing: Array
+    eligible: Array
+    """Whether the row may be stored: it lies in the region, and its outputs can be judged."""
+    valid: Array
+    """Whether the validity filter, if there is one, accepts the row."""
+    details: list[dict[str, Any]]
+    are_nearest: bool = False
+    """Whether each row is nearer than its seed's stored failures, and so new if it fails."""
+
+
+class Judge:
+    """Keeps a test if it covers something new, or is its seed's first failure with its outcome.
+
+    With a validity filter, it also keeps a test that is new among the valid tests alone.
+    """
+
+    def __init__(
+        self,
+        model: LoadedModel,
+        search: Search,
+        recorder: Recorder,
+        states: SeedStates,
+        *,
+        region_id: int,
+        oracle_name: str,
+        valid_tests: ValidTests | None,
+    ) -> None:
+        """`model` takes inputs, whereas `search.model` takes the region's points."""
+        self._model, self._search, self._recorder, self._states = model, search, recorder, states
+        self._region_id, self._oracle_name, self._valid_tests = region_id, oracle_name, valid_tests
+        self._known_classes = len(model.class_names)
+        self.case_ids: list[int] = []
+        """The suite's id for each test of the corpus."""
+        self.failures = 0
+        self.nearest_failure = np.full(len(search.corpus.expected), np.inf)
+        """For each seed, the distance of its nearest stored failure."""
+        self.proposed: Counter[str] = Counter()
+        """How many inputs of each generator have been judged."""
+        self.not_finite = 0
+        """How many proposed inputs had outputs that were NaN or infinite."""
+        self.unconfirmed = 0
+        """How many counterexamples did not fail in the model's own runtime."""
+
+    def submit(self, proposal: Proposal) -> None:
+        """Judge a proposal of any size. Each batch of it is one transaction of the suite."""
+        budget, corpus, writer = self._search.budget, self._search.corpus, self._recorder.writer
+        seeds = corpus.seed_of[proposal.parents]
+        efforts = np.broadcast_to(proposal.effort, len(seeds))
+        size = max(self._model.batch_size, 2)  # A pair of tests must stay together.
+        for start in range(0, len(seeds), size):
+            if start and budget.expired and not proposal.final:
+                break
+            rows = slice(start, start + size)
+            with writer.batch():
+                proposal.kept[rows] = self.judge(proposal[rows])
+                self._states.add_effort(seeds[rows], efforts[rows])
+                if len(self._model.class_names) > self._known_classes:
+                    # A model that answers with names has given one that it had not before.
+                    self._known_classes = len(self._model.class_names)
+                    writer.describe(model=self._model.describe())
+                self.proposed[proposal.generator] += len(seeds[rows])
+                coverages, judged = self._recorder.coverages, self.proposed.total()
+                writer.add_progress(progress(coverages, "search", budget.elapsed, judged))
+                writer.update_run(budget.steps, budget.elapsed)
+
+    def as_counterexamples(self, method: str, seeds: Array, points: Tensor) -> Proposal:
+        """Return a proposal of the points that are nearer than their seeds' stored failures."""
+        distances = self._search.region.distance(points, seeds)
+        nearer = np.flatnonzero(distances < self.nearest_failure[seeds])
+        parents = self._search.corpus.seed_tests[seeds[nearer]]
+        return Proposal(method, points[nearer], parents, final=True, are_nearest=True)
+
+    def confirmed(self, seeds: Array) -> Array:
+        """Return which seeds have a stored failure, after a counterexample of each was submitted.
+
+        The others are set aside, since one runtime saw a failure there.
+        """
+        confirmed = np.isfinite(self.nearest_failure[seeds])
+        self.unconfirmed += int((~confirmed).sum())
+        self._search.corpus.set_aside[seeds[~confirmed]] = True
+        return np.asarray(confirmed)
+
+    def judge(self, proposal: Proposal) -> Array:
+        """Judge one batch. Return each point's index in the corpus, or -1 if it was not kept."""
+        search, generator, parents = self._search, proposal.generator, proposal.parents
+        batch = self._run(proposal.points, search.corpus.seed_of[parents])
+        batch = replace(batch, are_nearest=proposal.are_nearest)
+        search.budget.spend(JUDGING_COST * search.model.cost().of(len(parents)))
+        rows = np.array([] if proposal.final else self._new_failures(batch), dtype=int)
+        if len(rows):
+            # A new failure is stored as near to its seed as it can be brought.
+            points, seeds = batch.points[rows], batch.seeds[rows]
+            shrunk = shrink(search, points, seeds, self._outcomes(batch)[rows])
+            moved = (shrunk != points).flatten(1).any(1).numpy()
+            if moved.any():
+                nearer = self._run(shrunk[moved], seeds[moved])
+                self._keep(nearer, generator, parents[rows[moved]], paired=False)
+        return self._keep(batch, generator, parents, proposal.paired)
+
+    def admit_seeds(self, seeds: Array, answers: Array) -> None:
+        """Store seeds whatever they cover, since regions and proofs refer to them."""
+        corpus, oracle = self._search.corpus, self._search.oracle
+        batch = self._run(self._search.region.centres[seeds], seeds, are_seeds=True)
+        batch = replace(batch, answers=answers.copy(), failing=np.zeros(len(seeds), dtype=bool))
+        can_fail = np.flatnonzero(corpus.can_fail[seeds])
+        if len(can_fail) and (oracle.confirm_overrides or not oracle.keeps_labels):
+            self._confirm(batch, can_fail, override=True)
+        self._store(batch, np.arange(len(seeds)), self._new_coverage(batch), "seed", None)
+
+    def admit_stored(self, points: Tensor, inputs: Tensor, seeds: Array, cases: list[Case]) -> None:
+        """Add cases to the corpus that the suite holds from an earlier run."""
+        batch = _Candidates(
+            points=points,
+            inputs=inputs,
+            seeds=seeds,
+            trace=self._model.run(inputs),
+            answers=np.array([case.observed for case in cases]),
+            failing=np.array([case.verdict is Verdict.FAILED for case in cases]),
+            eligible=np.ones(len(cases), dtype=bool),
+            valid=np.array([case.details.get("valid", True) for case in cases]),
+            details=[],
+        )
+        rows, case_ids = np.arange(len(cases)), [case.id for case in cases]
+        for coverage in self._recorder.coverages:
+            if coverage.depends_on_order:
+                coverage.add_tests(batch.trace, rows, np.array(case_ids))
+        self._add_to_corpus(batch, rows, case_ids)
+
+    def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> _Candidates:
+        search, oracle, task = self._search, self._search.oracle, self._model.task
+        inputs = search.region.render(points)
+        trace = self._model.run(inputs)
+        assert trace.scores is not None
+        if are_seeds:
+            oracle.ties.record(seeds, trace.scores)
+        answers = task.answers(trace.scores.numpy())
+        judgeable = task.usable(trace.scores.numpy()) | oracle.judges_nan
+        self.not_finite += int((~judgeable).sum())
+        margins = oracle.margin(trace, seeds).numpy()
+        in_region = search.region.contains(points, seeds)
+        failing = (margins > oracle.tie_margins(seeds)) & search.corpus.can_fail[seeds]
+        near_tie = oracle.may_fail(margins, answers, seeds) & ~failing
+        search.corpus.set_aside[seeds[in_region & (near_tie | ~judgeable)]] = True
+        eligible, valid = in_region & judgeable, np.ones(len(seeds), dtype=bool)
+        if self._valid_tests:
+            valid = self._valid_tests.are_valid(inputs)
+            if self._valid_tests.drops_invalid:
+                eligible &= valid
+        return _Candidates(
+            points=points,
+            inputs=inputs,
+            seeds=seeds,
+            trace=trace,
+            answers=answers,
+            failing=failing,
+            eligible=eligible,
+            valid=valid,
+            details=[{} for _ in seeds],
+        )
+
+    def _keep(self, batch: _Candidates, generator: str, parents: Array, paired: bool) -> Array:
+        """Store the rows that are worth it, and return each row's index in the corpus, or -1."""
+        hits, tests = self._new_coverage(batch), np.full(len(parents), -1)
+        rows = self._select(batch, hits, paired)
+        if len(rows):
+            tests[rows] = self._store(batch, rows, hits, generator, parents)
+        return tests
+
+    def _new_coverage(self, batch: _Candidates) -> list[Hits]:
+        """Return what the batch would newly cover: per criterion, and again among valid tests."""
+        hits = [coverage.hits(batch.trace) for coverage in self._recorder.coverages]
+        if self._valid_tests:
+            hits += self._valid_tests.new_coverage(batch.trace, batch.valid)
+        return hits
+
+    def _outcomes(self, batch: _Candidates) -> Array:
+        return self._search.oracle.outcomes(batch.answers, batch.seeds)
+
+    def _new_failures(self, batch: _Candidates) -> list[int]:
+        """Return one failing row, if possible a valid one, for each new (seed, outcome) pair."""
+        first_rows: dict[tuple[int, int], int] = {}
+        rows, outcomes = np.flatnonzero(batch.failing & batch.eligible), self._outcomes(batch)
+        for row in rows[np.argsort(~batch.valid[rows], kind="stable")].tolist():
+            known = self._search.corpus.failures
+            if self._valid_tests and batch.valid[row]:
+                known = self._valid_tests.failures
+            failure = int(batch.seeds[row]), int(outcomes[row])
+            if batch.are_nearest or failure not in known:
+                first_rows.setdefault(failure, row)
+        return list(first_rows.values())
+
+    def _select(self, batch: _Candidates, hits: list[Hits], paired: bool) -> Array:
+        """Return the rows to store. If the original model rejects one, the choice is made again."""
+        unconfirmed = np.ones(len(batch.seeds), dtype=bool)
+        while True:
+            required = self._new_failures(batch)
+            if paired:
+                required += pairs_among(self._recorder.coverages, batch.trace, batch.eligible)
+            rows = greedy_cover(hits, batch.eligible, list(dict.fromkeys(required)))
+            to_confirm = rows[unconfirmed[rows]]
+            if not len(to_confirm):
+                return rows
+            unconfirmed[to_confirm] = False
+            if self._confirm(batch, to_confirm, self._search.oracle.confirm_overrides):
+                return rows
+
+    def _confirm(self, batch: _Candidates, rows: Array, override: bool) -> bool:
+        """Run rows in the user's original model, and return whether it agrees about all of them.
+
+        Where it disagrees, its verdict replaces ours if it may `override`. Otherwise the row is
+        dropped, since its verdict might not replay.
+        """
+        search, seeds = self._search, batch.seeds[rows]
+        verdicts = search.oracle.confirm(batch.inputs[rows], seeds)
+        search.budget.spend(search.model.cost().of(search.oracle.runs * len(rows)))
+        our_outcomes = self._outcomes(batch)
+        batch.answers[rows] = verdicts.answers
+        failed = verdicts.failed & search.corpus.can_fail[seeds]
+        agrees = (self._outcomes(batch) == our_outcomes)[rows] & (failed == batch.failing[rows])
+        for row, details in zip(rows.tolist(), verdicts.details or (), strict=False):
+            batch.details[row] = details
+        if override:
+            batch.failing[rows] = failed
+        else:
+            batch.eligible[rows] = agrees
+            search.corpus.set_aside[seeds[~agrees & (failed | batch.failing[rows])]] = True
+        return bool(agrees.all())
+
+    def _store(
+        self,
+        batch: _Candidates,
+        rows: Array,
+        hits: list[Hits],
+        generator: str,
+        parents: Array | None,
+    ) -> Array:
+        """Write rows to the suite, and return their indices in the corpus. Seeds have no parents."""
+        corpus, region = self._search.corpus, self._search.region
+        distances = region.distance(batch.points, batch.seeds)
+        cases = []
+        for case_id, row in enumerate(rows.tolist(), start=self._recorder.writer.next_case):
+            seed, details = int(batch.seeds[row]), batch.details[row]
+            verdict = Verdict.FAILED if batch.failing[row] else Verdict.PASSED
+            if not corpus.can_fail[seed]:
+                verdict = Verdict.MISCLASSIFIED if parents is None else Verdict.UNJUDGED
+            if parents is not None:
+                details = details | region.details(batch.points[row])
+            if self._valid_tests:
+                details = details | {"valid": bool(batch.valid[row])}
+            cases.append(
+                Case(
+                    id=case_id,
+                    seed=case_id if parents is None else self.case_ids[corpus.seed_tests[seed]],
+                    parent=None if parents is None else self.case_ids[parents[row]],
+                    region=self._region_id,
+                    data_row=seed if parents is None else None,
+                    generator=generator,
+                    expected=as_answer(corpus.expected[seed]),
+                    observed=as_answer(batch.answers[row]),
+                    verdict=verdict,
+                    oracle=self._oracle_name,
+                    distance=float(distances[row]),
+                    details=details,
+                )
+            )
+        among_all_tests = hits[: len(self._recorder.coverages)]
+        self._recorder.store(cases, batch.inputs, batch.trace, rows, among_all_tests)
+        return self._add_to_corpus(batch, rows, [case.id for case in cases])
+
+    def _add_to_corpus(self, batch: _Candidates, rows: Array, case_ids: list[int]) -> Array:
+        search, outcomes, failing = self._search, self._outcomes(batch), rows[batch.failing[rows]]
+        if len(failing):
+            seeds = batch.seeds[failing]
+            distances = search.region.distance(batch.points[failing], seeds)
+            np.minimum.at(self.nearest_failure, seeds, distances)
+        self.failures += len(failing)
+        for row in failing.tolist():
+            failure = int(batch.seeds[row]), int(outcomes[row])
+            search.corpus.failures.add(failure)
+            if self._valid_tests and batch.valid[row]:
+                self._valid_tests.failures.add(failure)
+        if self._valid_tests:
+            valid = batch.valid[rows]
+            self._valid_tests.add(batch.trace, rows[valid], np.array(case_ids)[valid])
+        self.case_ids += case_ids
+        tests = search.corpus.add(batch.points[torch.from_numpy(rows)], batch.seeds[rows])
+        search.frontier.refresh()
+        search.frontier.rank(batch.trace, rows, tests)
+        return tests

@@ -1,0 +1,140 @@
+"""Opening a session on a new or a resumed suite, and finishing the suite however the run ends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from deepwitness.core.budget import Budget
+from deepwitness.core.errors import InputError, ServerError, first_line
+from deepwitness.core.user_function import UserCodeError
+from deepwitness.engine.job import Job
+from deepwitness.engine.session import Session
+from deepwitness.engine.shards import WorkerSetup
+from deepwitness.regions.rendered import Rendered
+from deepwitness.replays import resume_check
+from deepwitness.reports.files import unused_name
+from deepwitness.reports.formats import write_report
+from deepwitness.reports.terminal import Terminal
+from deepwitness.suite.folders import holds_suite, resumed_folder
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Verdict
+from deepwitness.suite.writer import exclusive, writing
+
+if TYPE_CHECKING:
+    from deepwitness.cluster.pool import WorkerPool
+
+
+@contextmanager
+def open_session(job: Job, pool: "WorkerPool | None" = None) -> Iterator[Session]:
+    """Yield a session that writes to `job.folder`.
+
+    Ctrl-C ends the block quietly. The suite then records the interruption, for the caller to see.
+    """
+    options, terminal = job.options, Terminal(job.options.verbose)
+    if pool is not None:
+        pool.send(WorkerSetup.of(job))
+    with exclusive(job.folder), _reporting_user_errors(job.folder):
+        earlier_runs = _count_earlier_runs(job) if resumed_folder(options) else 0
+        terminal.setup(job.description, job.region.describe())
+        with writing(job.folder, job.command, job.settings, resume=earlier_runs > 0) as writer:
+            budget = Budget(job.seconds, options.max_steps)
+            budget.is_default = options.budget is None
+            with writer.batch():
+                writer.describe(**job.description)
+                writer.add_criteria([] if earlier_runs else job.criteria_set.stored)
+                writer.add_learned(job.criteria_set.learned)
+                session = Session(
+                    model=job.criteria_set.model,
+                    setting=job.setting,
+                    predictions=job.predictions,
+                    writer=writer,
+                    budget=budget,
+                    # A resumed run must not repeat the random numbers of the earlier ones.
+                    rng=np.random.default_rng([options.random_seed, earlier_runs]),
+                    oracle_name=job.oracle.choice.text,
+                    validity_filter=job.validity_filter,
+                    generates_tests=job.generates_tests,
+                )
+            session.pool, session.command_findings = pool, job.findings
+            if earlier_runs:
+                with Suite(job.folder) as suite:
+                    _restore(session, suite)
+            with suppress(KeyboardInterrupt), terminal.progress() as bar, _finishing(session):
+                session.progress_bar = bar
+                yield session
+
+
+@contextmanager
+def _finishing(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        session.finish("interrupted")
+        raise
+    except InputError as error:
+        session.warn(f"the run ended early, because {first_line(error)}.")
+        session.finish("error")
+        raise
+    session.finish(session.stop_reason)
+
+
+@contextmanager
+def _reporting_user_errors(folder: Path) -> Iterator[None]:
+    """If the user's code or server ends the run, write the report and save the input at fault."""
+    try:
+        yield
+    except (UserCodeError, ServerError) as error:
+        if not holds_suite(folder):
+            raise
+        remedy = f"The suite is kept in {folder}, and --resume continues it."
+        if isinstance(error, UserCodeError):
+            file = unused_name(folder / "error-input.npy")
+            np.save(file, error.culprit)
+            remedy = f"That input is in {file}. The suite is kept, and --resume continues it."
+        with Suite(folder) as suite:
+            write_report(suite)
+        raise InputError(f"{error}\n{remedy}") from error
+
+
+def _count_earlier_runs(job: Job) -> int:
+    """Return the number of runs in the suite, after checking that this job can continue it."""
+    model = job.criteria_set.model
+    with Suite(job.folder) as suite:
+        suite.require_tests()
+        same = resume_check.same_measures(suite, job.criteria_set)
+        same |= resume_check.same_search(suite, job.setting, job.description, job.may_grow)
+        resume_check.check_same_job(suite, job.command, job.fixed_settings, model, same)
+        resume_check.require_sound(suite, model, job.setting)
+        return len(suite.runs)
+
+
+def _restore(session: Session, suite: Suite) -> None:
+    """Load a suite whose seeds are the first of the session's."""
+    corpus, judge, region, seeds = session.corpus, session.judge, session.search.region, suite.seeds
+    # The stored answers stand. Rounding may have moved a regression's outputs since, and a random
+    # model may have classified a seed otherwise.
+    if seeds:
+        corpus.expected[: len(seeds)] = [seed.expected for seed in seeds]
+        corpus.can_fail[: len(seeds)] = [seed.verdict != Verdict.MISCLASSIFIED for seed in seeds]
+    session.search.findings.update(suite.findings)
+    session.states.restore(suite)
+    corpus.set_aside[suite.findings.get("set_aside", [])] = True
+    judge.proposed.update(suite.findings.get("proposed", {}))
+    judge.not_finite = suite.findings.get("not_finite", 0)
+    for coverage, criterion in zip(session.coverages, suite.criteria, strict=True):
+        coverage.covered |= suite.covered(criterion)
+        if len(seeds) == len(session.predictions):  # The proofs say nothing of new seeds.
+            coverage.unreachable |= suite.unreachable(criterion)
+    for cases, inputs in suite.batches(session.model.batch_size):
+        rows, points = np.array([suite.row(case) for case in cases]), inputs
+        if isinstance(region, Rendered):
+            points = region.centres[rows]
+            for point, case in zip(points, cases, strict=True):
+                if "parameters" in case.details:
+                    point[1:] = torch.tensor(case.details["parameters"])
+        with session.writer.batch():
+            judge.admit_stored(points, inputs, rows, cases)

@@ -1,0 +1,110 @@
+"""The account of requirements, and the way by which a search's cases enter the suite."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.criterion import CoverageState, Hits
+from deepwitness.core.trace import Trace
+from deepwitness.suite.records import Case, Progress, Witness
+from deepwitness.suite.writer import Writer
+
+MISSING_KEPT = 50
+"""For each layer, a suite describes this many of the open requirements."""
+
+
+class Recorder:
+    """Keeps the ledgers and the suite in step. A criterion's id is its place in `ledgers`."""
+
+    def __init__(self, coverages: Sequence[CoverageState], writer: Writer) -> None:
+        self.coverages = coverages
+        self.writer = writer
+
+    def store(
+        self, cases: list[Case], inputs: Tensor, trace: Trace, rows: Array, hits: list[Hits]
+    ) -> None:
+        """Store the cases for these rows of a batch, each with what it is the first to cover."""
+        case_ids = np.array([case.id for case in cases])
+        case_of_row = dict(zip(rows.tolist(), case_ids.tolist(), strict=True))
+        self.writer.add_cases(cases, inputs.numpy()[rows])
+        for criterion, (coverage, found) in enumerate(zip(self.coverages, hits, strict=True)):
+            first_hits = coverage.add_tests(trace, rows, case_ids, found).hits
+            for row, indices in first_hits.by_row().items():
+                for partner, requirements in _by_partner(first_hits[indices]):
+                    witness = Witness(criterion, case_of_row[row], requirements, partner)
+                    self.writer.add_witness(witness)
+
+
+def _by_partner(hits: Hits) -> Iterator[tuple[int | None, Array]]:
+    if hits.partners is None:
+        yield None, np.sort(hits.requirements)
+        return
+    for partner in np.unique(hits.partners).tolist():
+        yield partner, np.sort(hits.requirements[hits.partners == partner])
+
+
+def progress(
+    coverages: Sequence[CoverageState], series: str, seconds: float, inputs: int
+) -> list[Progress]:
+    return [
+        Progress(criterion, series, seconds, inputs, coverage.covered.count())
+        for criterion, coverage in enumerate(coverages)
+    ]
+
+
+def record_missing(coverages: Sequence[CoverageState], writer: Writer) -> None:
+    """Put some open requirements into words, so that a report can name them without the model."""
+    for index, coverage in enumerate(coverages):
+        criterion, closed = coverage.criterion, coverage.closed
+        spans = zip(criterion.starts.tolist(), criterion.starts[1:].tolist(), strict=False)
+        ids = [id_ for span in spans for id_ in closed.first_absent(*span, MISSING_KEPT).tolist()]
+        writer.set_missing(index, {id_: criterion.describe(id_) for id_ in ids})
+        writer.add_notes(criterion.notes)
+
+
+def pairs_among(coverages: Sequence[CoverageState], trace: Trace, eligible: Array) -> list[int]:
+    """The rows of a batch that cover something new with each other."""
+    rows, found = np.flatnonzero(eligible), []
+    for coverage in coverages:
+        if coverage.criterion.takes_pairs and len(rows):
+            apart = coverage.criterion.new_coverage()
+            apart.covered |= coverage.covered
+            hits = apart.add_tests(trace, rows, rows).hits
+            assert hits.partners is not None
+            found += np.union1d(hits.rows, hits.partners).tolist()
+    return found
+
+
+def greedy_picks(
+    hits: list[Hits], eligible: Array, taken: Sequence[int] = ()
+) -> Iterator[tuple[int, int]]:
+    """After the rows `taken`: again and again the eligible row that adds most, with its gain."""
+    sizes = [int(found.requirements.max(initial=-1)) + 1 for found in hits]
+    offsets = np.cumsum([0, *sizes])
+    joined = Hits.join(
+        [Hits(h.rows, h.requirements + o) for h, o in zip(hits, offsets, strict=False)]
+    )
+    ids = {row: joined.requirements[places] for row, places in joined.by_row().items()}
+    done = np.zeros(offsets[-1], dtype=bool)
+    for row in taken:
+        done[ids.pop(row, [])] = True
+    # A gain only ever shrinks, so a row needs counting again only when it comes to the top.
+    heap = [(-len(own), row) for row, own in ids.items() if eligible[row]]
+    heapq.heapify(heap)
+    while heap:
+        bound, row = heapq.heappop(heap)
+        own = ids[row] = ids[row][~done[ids[row]]]
+        if len(own) == -bound:
+            done[own] = True
+            yield row, len(own)
+        elif len(own):
+            heapq.heappush(heap, (-len(own), row))
+
+
+def greedy_cover(hits: list[Hits], eligible: Array, taken: Sequence[int] = ()) -> Array:
+    """`taken`, then few further rows that cover all that the eligible rows do."""
+    picks = (row for row, _ in greedy_picks(hits, eligible, taken))
+    return np.array([*taken, *picks], dtype=np.int64)

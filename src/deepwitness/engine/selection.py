@@ -1,0 +1,90 @@
+"""Ranking inputs, and choosing few that cover as much as all."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.criterion import CoverageState, Criterion
+from deepwitness.core.trace import Trace
+from deepwitness.engine.recorder import greedy_picks
+from deepwitness.models.loaded import LoadedModel
+
+EXACT_UP_TO = 2000
+SLACK = 0.8
+"""Among more inputs, the next one need only add this share of what the best might. The exact order
+could take a pass over all of them for each pick."""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Inputs that can be read in any order."""
+
+    model: LoadedModel
+    count: int
+    read: Callable[[Array], Tensor]
+
+    def traces(self, rows: Array | None = None) -> Iterator[tuple[Array, Trace]]:
+        rows = np.arange(self.count) if rows is None else rows
+        for start in range(0, len(rows), self.model.batch_size):
+            part = rows[start : start + self.model.batch_size]
+            yield part, self.model.run(self.read(part))
+
+    def enter(self, rows: Array, coverages: Sequence[CoverageState]) -> None:
+        for part, trace in self.traces(rows):
+            for coverage in coverages:
+                coverage.add_tests(trace, np.arange(len(part)), part)
+
+
+def margins(trace: Trace) -> Array:
+    """By how much each input's best class leads the second."""
+    assert trace.scores is not None
+    second, first = np.partition(trace.scores.double().numpy(), -2)[:, -2:].T
+    return np.asarray(first - second)
+
+
+def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterator[tuple[int, int]]:
+    """Again and again the input that adds most, with its gain, until none adds anything.
+
+    No input's requirements are kept. A gain only ever shrinks, so the last one seen is a bound, and
+    only the inputs with the highest bounds are run again.
+    """
+    bounds, slack = np.full(pool.count, np.inf), 1 if pool.count <= EXACT_UP_TO else SLACK
+    size = pool.model.batch_size
+    while bounds.any():
+        order = np.argsort(-bounds, kind="stable")[: size + 1]
+        rows, rival = order[:size], bounds[order[size:]].sum()
+        rows = np.sort(rows[bounds[rows] > 0])
+        trace = pool.model.run(pool.read(rows))
+        hits = [coverage.hits(trace) for coverage in coverages]
+        bounds[rows] = sum(np.bincount(found.rows, minlength=len(rows)) for found in hits)
+        picks, left = [], 0
+        for row, gain in greedy_picks(hits, np.ones(len(rows), dtype=bool)):
+            if gain < slack * rival:
+                left = gain
+                break
+            picks.append(row)
+            yield int(rows[row]), gain
+        bounds[rows] = bounds[rows].clip(max=left)
+        bounds[rows[picks]] = 0
+        for coverage, found in zip(coverages, hits, strict=True):
+            coverage.add_tests(trace, np.array(picks, dtype=np.int64), rows[picks], found)
+
+
+def minimal(pool: Pool, criteria: Sequence[Criterion], kept: Array) -> Array:
+    """The rows `kept`, and few others with which they cover all that the pool does."""
+    chosen = set(kept.tolist())
+    if paired := [criterion.new_coverage() for criterion in criteria if criterion.takes_pairs]:
+        # A test may be worth nothing until its partner is there, so pairs are taken as they come.
+        others = np.setdiff1d(np.arange(pool.count), kept)
+        for rows, trace in pool.traces(np.concatenate([kept, others])):
+            for coverage in paired:
+                firsts = coverage.add_tests(trace, np.arange(len(rows)), rows).hits
+                assert firsts.partners is not None
+                chosen.update(rows[firsts.rows].tolist(), firsts.partners.tolist())
+    if single := [criterion.new_coverage() for criterion in criteria if not criterion.takes_pairs]:
+        pool.enter(np.array(sorted(chosen), dtype=np.int64), single)
+        chosen.update(row for row, _ in by_added_coverage(pool, single))
+    return np.array(sorted(chosen), dtype=np.int64)

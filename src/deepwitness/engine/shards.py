@@ -1,0 +1,157 @@
+"""Moving a part of a session to a worker, and the worker's results back."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.budget import Budget
+from deepwitness.core.criterion import Criterion
+from deepwitness.core.generator import Proposal
+from deepwitness.core.oracle import OracleContext
+from deepwitness.core.region import Ball, Region
+from deepwitness.engine.job import Job
+from deepwitness.engine.seed_states import SeedStates
+from deepwitness.engine.session import Session
+from deepwitness.engine.worker_log import WorkerLog, WorkerResults
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.oracles import ORACLES
+from deepwitness.preparation.regions import setting_for
+from deepwitness.regions.rendered import Rendered
+from deepwitness.validity.base import Filter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shard:
+    """Some seeds of a session, with what is known about each."""
+
+    region: Region
+    predictions: Array
+    expected: Array
+    nearest_failure: Array
+    states: SeedStates
+    rng: np.random.Generator
+
+    @classmethod
+    def of(cls, session: Session, seeds: Array) -> Self:
+        return cls(
+            region=_restricted(session.search.region, seeds),
+            predictions=session.predictions[seeds],
+            expected=session.corpus.expected[seeds],
+            nearest_failure=session.judge.nearest_failure[seeds],
+            states=session.states[seeds],
+            rng=session.search.rng.spawn(1)[0],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSetup:
+    """Everything that a worker needs except the seeds. It is sent only once."""
+
+    model: LoadedModel
+    criteria: Sequence[Criterion]
+    oracle_name: str
+    oracle_context: OracleContext
+    first_scores: Tensor
+    """The scores that tie margins are measured by. They must be the same for every shard."""
+    validity_filter: Filter | None
+    generates_tests: bool
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        oracle = job.oracle.oracle
+        without_seeds: dict[str, Any] = {"expected": None, "seeds": None}
+        return cls(
+            model=job.criteria_set.model,
+            criteria=job.criteria_set.criteria,
+            oracle_name=job.oracle.choice.text,
+            oracle_context=replace(oracle.context, **without_seeds),
+            first_scores=oracle.ties.first_scores,
+            validity_filter=job.validity_filter,
+            generates_tests=job.generates_tests,
+        )
+
+    def open_session(self, shard: Shard, budget: Budget) -> Session:
+        """Return a session like the coordinator's, for the seeds of one shard."""
+        region = shard.region
+        inputs = (region.valid if isinstance(region, Rendered) else region).centres
+        context = replace(self.oracle_context, expected=shard.expected, seeds=inputs.__getitem__)
+        oracle = ORACLES.choose(self.oracle_name).build(context)
+        oracle.ties.first_scores = self.first_scores
+        session = Session(
+            model=self.model,
+            setting=setting_for(self.model, region, oracle, self.criteria),
+            predictions=shard.predictions,
+            writer=WorkerLog(),
+            budget=budget,
+            rng=shard.rng,
+            oracle_name=self.oracle_name,
+            validity_filter=self.validity_filter,
+            generates_tests=self.generates_tests,
+        )
+        session.store_seeds()
+        session.states[np.arange(len(shard.expected))] = shard.states
+        session.judge.nearest_failure[:] = shard.nearest_failure
+        return session
+
+
+def take_results(session: Session) -> WorkerResults:
+    """Return what a worker's session has found since the last call."""
+    assert isinstance(session.writer, WorkerLog)
+    results, judge = session.writer.take(), session.judge
+    results.proposed, judge.proposed = judge.proposed, Counter()
+    results.not_finite, judge.not_finite = judge.not_finite, 0
+    results.warnings, results.findings = session.warnings, session.search.findings
+    results.model_notes = session.model.notes
+    results.set_aside = np.flatnonzero(session.corpus.set_aside).tolist()
+    return results
+
+
+def merge_results(
+    session: Session, results: WorkerResults, seeds: Array, only_failures: bool
+) -> None:
+    """Judge the tests that a worker found around these seeds, and store its proofs.
+
+    If the worker looked for `only_failures`, one is kept where it is its seed's nearest.
+    """
+    judge, corpus = session.judge, session.corpus
+    proposed = judge.proposed + results.proposed  # Judging the tests again must not count twice.
+    for generator, shard_seeds, values in results.tests:
+        owners = seeds[shard_seeds]
+        if isinstance(session.search.region, Rendered):
+            values[:, 0] = owners
+        points = torch.from_numpy(values)
+        if only_failures:
+            judge.submit(judge.as_counterexamples(generator, owners, points))
+            judge.confirmed(owners)
+        else:
+            parents = corpus.seed_tests[owners]
+            judge.submit(Proposal(generator, points, parents, paired=True, final=True))
+    for proof in results.proofs:
+        cases = session.case_ids(seeds[proof.seeds])
+        with session.writer.batch():
+            session.writer.add_proof(replace(proof, region=session.region_id, seeds=cases))
+        if proof.criterion is not None:
+            session.coverages[proof.criterion].unreachable.add(proof.requirements)
+    judge.proposed = proposed
+    judge.not_finite += results.not_finite
+    corpus.set_aside[seeds[results.set_aside]] = True
+    session.warn(*results.warnings)
+    notes = session.model.notes
+    notes.extend(note for note in results.model_notes if note not in notes)
+    if not only_failures:  # The findings about single seeds come back in their `SeedStates`.
+        session.search.findings.update(results.findings)
+
+
+def _restricted(region: Region, seeds: Array) -> Region:
+    """Return the same region around only these seeds."""
+    if isinstance(region, Rendered):
+        valid = replace(region.valid, centres=region.valid.centres[seeds])
+        return replace(region, valid=valid, codes=region.codes[seeds])
+    assert isinstance(region, Ball)
+    return replace(region, centres=region.centres[seeds])

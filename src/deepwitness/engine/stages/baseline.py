@@ -1,0 +1,63 @@
+"""What plain random sampling reaches, measured beside the search. It stores no tests."""
+
+import time
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.criterion import CoverageState
+from deepwitness.core.generator import Search
+from deepwitness.engine.recorder import progress
+from deepwitness.suite.records import Progress
+
+SHARE = 0.04
+"""Of the search's work."""
+
+
+class Baseline:
+    """Random corners of the region, on a clock and with ledgers of their own."""
+
+    def __init__(self, search: Search, coverages: list[CoverageState]) -> None:
+        self._search, self._rng = search, search.rng.spawn(1)[0]
+        self._coverages = [coverage.criterion.new_coverage() for coverage in coverages]
+        self._seconds, self._inputs, self._work = 0.0, 0, 0.0
+        seeds, size = search.corpus.seed_tests, search.model.batch_size
+        fresh = len(search.corpus) == len(seeds) and not any(
+            led.depends_on_order for led in coverages
+        )
+        if fresh or not coverages:
+            for own, coverage in zip(self._coverages, coverages, strict=True):
+                own.covered |= coverage.covered
+        else:
+            # A resumed suite holds generated tests too, and the baseline starts from the seeds.
+            for start in range(0, len(seeds), size):
+                self._observe(search.corpus.points(seeds[start : start + size]))
+
+    def points(self) -> list[Progress]:
+        return progress(self._coverages, "random", self._seconds, self._inputs)
+
+    def keep_up(self) -> list[Progress]:
+        """Sample until the baseline has had its share. The points are for the coverage curve."""
+        search, size = self._search, self._search.model.batch_size
+        points: list[Progress] = []
+        while (
+            self._coverages
+            and self._work < SHARE * search.budget.work
+            and not search.budget.expired
+        ):
+            started = time.perf_counter()
+            seeds = self._rng.integers(len(search.corpus.expected), size=size)
+            self._observe(search.region.sample(seeds, self._rng))
+            self._seconds += time.perf_counter() - started
+            self._inputs += size
+            self._work += search.model.cost().of(size)
+            points += self.points()
+        return points
+
+    def _observe(self, points: Tensor) -> None:
+        trace = self._search.model.run(points)
+        for coverage in self._coverages:
+            if coverage.depends_on_order:
+                coverage.add_tests(trace, rows := np.arange(len(points)), rows)
+            else:
+                coverage.covered.add(coverage.hits(trace).requirements)

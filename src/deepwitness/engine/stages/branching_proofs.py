@@ -1,0 +1,119 @@
+"""Branch and bound on the requirements that are still open once the search has stalled."""
+
+import math
+from bisect import bisect_left
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.generator import Proposal
+from deepwitness.core.goals import Goals
+from deepwitness.core.region import Ball
+from deepwitness.engine.session import Session
+from deepwitness.engine.stages.interval_proofs import record_unreachable
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.suite.records import Proof
+from deepwitness.verification.attempt import METHOD
+from deepwitness.verification.goals import MOST_PAIRS, GoalProver
+from deepwitness.verification.robustness import NORMS
+
+STALLED = 0.9
+"""The search has stalled if this share of the open goals stays open while its work doubles."""
+FEWEST_STEPS = 8
+SHARE = 0.75
+"""The share of the work that these proofs get from then on."""
+FEWEST_GOALS = 16
+
+
+class BranchingProofs:
+    """Proves each open goal unreachable, or finds an input that reaches it."""
+
+    def __init__(self, session: Session, enabled: bool) -> None:
+        model, region = session.search.model, session.search.region
+        in_ball = isinstance(region, Ball) and region.norm in NORMS and not region.of_signal
+        self._finished = not (enabled and in_ball and isinstance(model, GraphModel))
+        self._session = session
+        self._seed_cases = session.case_ids(np.arange(len(session.predictions)))
+        self._history: list[tuple[float, int]] = []
+        """The work so far and the number of open goals, after each step of the search."""
+        self._work_at_stall: float | None = None
+        self._work = self._recorded_work = 0.0
+        self._prover: GoalProver | None = None
+        self._goals = Goals.join([])
+        self._goal_criteria = np.zeros(0, dtype=np.int64)
+        """For each of the prover's goals, the index of its criterion."""
+        self._tried = [np.zeros(0, dtype=np.int64) for _ in session.coverages]
+
+    def keep_up(self) -> None:
+        """Watch the search until it stalls. From then on, take a share of the work."""
+        budget = self._session.budget
+        if self._work_at_stall is None:
+            open_now = int(self._session.search.frontier.open.sum())
+            self._history.append((budget.work, open_now))
+            _, open_before = self._history[bisect_left(self._history, (budget.work / 2, math.inf))]
+            if len(self._history) >= FEWEST_STEPS and open_now >= STALLED * open_before:
+                self._work_at_stall = budget.work
+            return
+        while self._work < SHARE * (budget.work - self._work_at_stall) and not budget.expired:
+            if not self.step():
+                return
+
+    def step(self) -> bool:
+        """Take one step, and return False if there is nothing left to try."""
+        budget = self._session.budget
+        work_before = budget.work
+        if self._prover is None and not self._finished:
+            self._choose_goals()
+        if self._prover is None:
+            return False
+        self._drop_closed_goals()
+        has_ended = next(self._prover.steps, self) is self
+        self._work += budget.work - work_before
+        self._record(self._prover.proved)
+        if has_ended:
+            self._prover = None
+        return True
+
+    def _choose_goals(self) -> None:
+        """Start a prover on the untried goals. If there are many, take those that seem farthest."""
+        search, frontier = self._session.search, self._session.search.frontier
+        assert isinstance(search.model, GraphModel)
+        untried, criteria = frontier.open.copy(), frontier.criteria
+        for index, tried in enumerate(self._tried):
+            untried &= (criteria != index) | ~np.isin(frontier.goals.requirement, tried)
+        chosen = np.flatnonzero(untried)
+        slack = frontier.slack[chosen, 0] / search.magnitudes[frontier.goals.layer[chosen]]
+        most = max(MOST_PAIRS // len(self._seed_cases), FEWEST_GOALS)
+        chosen = np.sort(chosen[np.argsort(slack, kind="stable")[:most]])
+        self._goals, self._goal_criteria = frontier.goals[chosen], criteria[chosen]
+        for index, tried in enumerate(self._tried):
+            requirements = self._goals.requirement[self._goal_criteria == index]
+            self._tried[index] = np.concatenate([tried, requirements])
+        self._finished = not len(chosen)
+        if not self._finished:
+            self._prover = GoalProver(
+                search.model, self._session.ball, self._goals, self._submit, search.budget
+            )
+
+    def _submit(self, seeds: Array, points: Tensor) -> None:
+        parents = self._session.corpus.seed_tests[seeds]
+        self._session.judge.submit(Proposal("prover", points, parents))
+        self._drop_closed_goals()
+
+    def _drop_closed_goals(self) -> None:
+        assert self._prover is not None
+        for index, coverage in enumerate(self._session.coverages):
+            goals = self._goal_criteria == index
+            self._prover.open[goals] &= ~coverage.closed[self._goals.requirement[goals]]
+
+    def _record(self, proved: Array) -> None:
+        session = self._session
+        for index in np.unique(self._goal_criteria[proved]).tolist():
+            requirements = np.sort(self._goals.requirement[proved & (self._goal_criteria == index)])
+            new = requirements[~session.coverages[index].closed[requirements]]
+            if len(new):
+                details = {"work": self._work - self._recorded_work}
+                self._recorded_work = self._work
+                proof = Proof(index, METHOD, session.region_id, self._seed_cases, new, details)
+                record_unreachable(session, proof)

@@ -1,0 +1,70 @@
+"""The stage of an audit that proves seeds robust, at each radius of the robustness curve."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.engine.executor import ShardOutcome, map_seeds
+from deepwitness.engine.session import Session
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.verification.certifying import Certifier
+
+FULL_RADIUS_WEIGHT = 4
+"""Proofs at the full radius get so many times the work of those at each smaller radius."""
+DISTANCE_ROUNDING = 1 + 1e-5
+"""A failure whose distance is within this factor of a radius lies within that radius."""
+
+
+def certify_seeds(session: Session) -> str:
+    """Prove as many seeds robust as the budget allows."""
+    unproved = session.states.proved_radius < session.ball.radius
+    return map_seeds(session, _certify_shard, np.flatnonzero(session.corpus.can_fail & unproved))
+
+
+def new_certifier(session: Session, radius: float | None = None) -> Certifier:
+    """Return a prover for the seeds that have no failure within the region, or a smaller radius."""
+    model, corpus, judge = session.search.model, session.corpus, session.judge
+    assert isinstance(model, GraphModel)
+    ball = session.ball if radius is None else replace(session.ball, radius=radius)
+    reach = ball.effective_radius * DISTANCE_ROUNDING
+
+    def confirm(seed: int, points: Tensor) -> bool:
+        judge.submit(judge.as_counterexamples("prover", np.full(len(points), seed), points))
+        return bool(judge.nearest_failure[seed] <= reach)
+
+    def record(seeds: Array, method: str, work: float) -> None:
+        details = {} if radius is None else {"radius": radius}
+        session.record_robust(seeds, method, work=work, **details)
+
+    unbroken = corpus.can_fail & (judge.nearest_failure > reach)
+    proved = unbroken & (session.states.proved_radius >= ball.radius)
+    certifier = Certifier(
+        model, ball, corpus.expected, unbroken & ~proved, confirm, record, session.budget
+    )
+    certifier.proved |= proved
+    return certifier
+
+
+def _certify_shard(session: Session, seeds: Array) -> ShardOutcome:
+    """Give each step to the radius that has had the least work. The radii descend."""
+    budget, radii = session.budget, session.ball.smaller_radii()[:0:-1] or [0.0]
+    if not session.certifiers:
+        session.certifiers = [new_certifier(session, radius) for radius in (None, *radii[1:])]
+    certifiers, work = session.certifiers, np.zeros(len(radii))
+    while active := [index for index, certifier in enumerate(certifiers) if certifier.open.any()]:
+        if budget.stop_reason:
+            still_open = np.any([certifier.open for certifier in certifiers], axis=0)
+            return ShardOutcome(budget.stop_reason, np.flatnonzero(still_open))
+        index, work_before = min(active, key=work.__getitem__), budget.work
+        next(certifiers[index].steps, None)
+        work[index] += (budget.work - work_before) / (1 if index else FULL_RADIUS_WEIGHT)
+        budget.steps += 1
+        # A proof holds at every smaller radius, and a failure at every larger one.
+        proved = np.logical_or.accumulate([certifier.proved for certifier in certifiers])
+        for certifier, radius, is_proved in zip(certifiers, radii, proved, strict=True):
+            unbroken = session.judge.nearest_failure > radius * DISTANCE_ROUNDING
+            certifier.open &= unbroken & ~is_proved
+        session.show_progress()
+    return ShardOutcome("complete", seeds[:0])

@@ -1,0 +1,60 @@
+"""Interval proofs that requirements are unreachable, made beside the search."""
+
+import numpy as np
+
+from deepwitness.bounds import intervals
+from deepwitness.engine.session import Session
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.suite.records import Proof
+
+SHARE = 0.4
+"""The share of all work that these proofs may take while the search has something to try."""
+HEAD_START = 4
+"""The work, in batches, that they get first. It settles a few seeds before the search begins."""
+
+
+class IntervalProofs:
+    def __init__(self, session: Session) -> None:
+        model, seeds = session.search.model, len(session.predictions)
+        self._session, self._seed_cases = session, session.case_ids(np.arange(seeds))
+        self._work = -HEAD_START * model.cost().of(model.batch_size)
+        self.pending: dict[int, intervals.IntervalProof] = {}
+        """The unfinished proof of each criterion, by the criterion's index."""
+        if not isinstance(model, GraphModel):
+            return
+        for index, coverage in enumerate(session.coverages):
+            goals = coverage.criterion.goals()
+            goals = goals[~coverage.closed.mask()[goals.requirement]]
+            self.pending[index] = intervals.IntervalProof(
+                model, session.search.region, seeds, goals
+            )
+
+    def keep_up(self, share: float = SHARE) -> None:
+        """Work on the proofs until they have had this share of all work, or time runs out."""
+        session, budget = self._session, self._session.budget
+        for index, proof in list(self.pending.items()):
+            closed = session.coverages[index].closed.mask()
+            proof.goals = proof.goals[~closed[proof.goals.requirement]]
+            while not proof.finished and self._work < share * budget.work and not budget.expired:
+                work = proof.advance()
+                budget.spend(work)
+                self._work += work
+            if not proof.finished:
+                continue
+            del self.pending[index]
+            if len(unreachable := proof.finish()):
+                record_unreachable(
+                    session,
+                    Proof(
+                        index, intervals.METHOD, session.region_id, self._seed_cases, unreachable
+                    ),
+                )
+
+
+def record_unreachable(session: Session, proof: Proof) -> None:
+    """Store a proof about a criterion's requirements, and stop searching for those."""
+    assert proof.criterion is not None
+    with session.writer.batch():
+        session.writer.add_proof(proof)
+    session.coverages[proof.criterion].unreachable.add(proof.requirements)
+    session.search.frontier.refresh()

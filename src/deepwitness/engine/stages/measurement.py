@@ -1,0 +1,133 @@
+"""Measuring an existing test set in one pass. The suite keeps the inputs that add coverage."""
+
+from collections.abc import Generator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from deepwitness.core.answers import as_answer
+from deepwitness.core.arrays import Array
+from deepwitness.core.budget import Budget
+from deepwitness.core.criterion import CoverageState
+from deepwitness.engine.recorder import progress, record_missing
+from deepwitness.engine.session import ProgressBar
+from deepwitness.engine.stages.measurement_shards import Measured, measure_on_workers
+from deepwitness.preparation.batches import answers_of, streaming
+from deepwitness.preparation.setup import Setup
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Case, Verdict
+from deepwitness.suite.writer import Writer
+
+if TYPE_CHECKING:
+    from deepwitness.cluster.pool import WorkerPool
+
+SAVE_SECONDS = 5.0
+"""Some criteria have megabytes of state, so it is stored this often and not with every batch."""
+
+
+class Measurement:
+    """The state of a pass over the data. A step is one input, so the steps say how far it came."""
+
+    def __init__(self, setup: Setup, coverages: list[CoverageState], writer: Writer) -> None:
+        self._setup, self._coverages, self._writer = setup, coverages, writer
+        self._budget = Budget(max_steps=len(setup.data))
+        self._answers: list[Array] = []
+        self._saved_steps, self._saved_seconds = 0, 0.0
+        self._checksum = [0, 0]
+
+    def restore(self, suite: Suite) -> None:
+        """Continue from where a stored measurement ended."""
+        findings, model = suite.findings, self._setup.model
+        # A suite of format 1 has no checksum of the data, so its measurement is made again.
+        self._budget.steps = suite.runs[-1].steps if "checksum" in findings else 0
+        self._answers = [np.array(findings["answers"])] if findings.get("answers") else []
+        self._saved_steps, self._checksum = self._budget.steps, findings.get("checksum", [0, 0])
+        ordered = [coverage for coverage in self._coverages if coverage.depends_on_order]
+        for cases, inputs in suite.batches(model.batch_size) if ordered else ():
+            trace, data_rows = model.run(inputs), np.array([case.data_row for case in cases])
+            for coverage in ordered:
+                coverage.add_tests(trace, np.arange(len(cases)), data_rows)
+        for coverage, criterion in zip(self._coverages, suite.criteria, strict=True):
+            coverage.covered |= suite.covered(criterion)
+        self._writer.update_run(self._saved_steps, self._saved_seconds)
+
+    def run(self, pool: "WorkerPool | None", progress_bar: ProgressBar) -> None:
+        setup, budget, is_consistent = self._setup, self._budget, False
+        if pool is None:
+            batches = _measure_locally(setup, self._coverages, budget.steps)
+        else:
+            batches = measure_on_workers(pool, setup, self._coverages, budget.steps)
+        budget.restart()
+        try:
+            with closing(batches):
+                for measured in batches:
+                    self._store(measured)
+                    if budget.elapsed > self._saved_seconds + SAVE_SECONDS:
+                        self._save()
+                    is_consistent = True
+                    progress_bar(budget, self._coverages, None)
+                    is_consistent = False
+        except KeyboardInterrupt:
+            if is_consistent:
+                self._save("interrupted")
+            else:  # The coverage may hold half a batch, so the suite returns to its saved state.
+                self._writer.roll_back()
+                with self._writer.batch():
+                    self._writer.update_run(self._saved_steps, self._saved_seconds, "interrupted")
+            raise
+        if self._answers:  # A resumed suite that was complete has none.
+            self._writer.describe(**setup.describe(np.concatenate(self._answers)))
+            self._answers = []
+        self._save("complete")
+
+    def _store(self, measured: Measured) -> None:
+        start, cases = self._budget.steps, []
+        labels = self._setup.expected(measured.answers, start)
+        for case_id, row in enumerate(measured.kept_rows.tolist(), start=self._writer.next_case):
+            expected, observed = as_answer(labels[row]), as_answer(measured.answers[row])
+            cases.append(
+                Case(
+                    id=case_id,
+                    seed=case_id,
+                    parent=None,
+                    region=None,
+                    data_row=start + row,
+                    generator="seed",
+                    expected=expected,
+                    observed=observed,
+                    verdict=Verdict.PASSED if expected == observed else Verdict.MISCLASSIFIED,
+                    oracle=None,
+                    distance=0.0,
+                )
+            )
+        self._writer.add_cases(cases, measured.kept_inputs)
+        self._answers.append(measured.answers)
+        self._budget.steps += len(measured.answers)
+
+    def _save(self, stop_reason: str | None = None) -> None:
+        budget, writer = self._budget, self._writer
+        self._checksum = self._setup.checksum(self._saved_steps, budget.steps, self._checksum)
+        answers = [answer for batch in self._answers for answer in batch.tolist()]
+        with writer.batch():
+            writer.describe(findings={"checksum": self._checksum, "answers": answers})
+            writer.set_coverage([coverage.covered for coverage in self._coverages])
+            writer.add_progress(progress(self._coverages, "search", budget.elapsed, budget.steps))
+            if stop_reason is not None:
+                record_missing(self._coverages, writer)
+            writer.update_run(budget.steps, budget.elapsed, stop_reason)
+        self._saved_steps, self._saved_seconds = budget.steps, budget.elapsed
+
+
+def _measure_locally(
+    setup: Setup, coverages: list[CoverageState], first_row: int
+) -> Generator[Measured, None, None]:
+    with streaming(setup.model, setup.data, first_row) as batches:
+        for start, trace in batches:
+            assert trace.inputs is not None
+            assert trace.scores is not None
+            setup.require_finite(trace.scores.isfinite().all(1).numpy(), start)
+            rows = np.arange(len(trace))
+            kept = [coverage.add_tests(trace, rows, start + rows).kept for coverage in coverages]
+            rows = np.unique(np.concatenate(kept))
+            yield Measured(answers_of(setup.model, trace), rows, trace.inputs.numpy()[rows])

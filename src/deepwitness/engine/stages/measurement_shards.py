@@ -1,0 +1,103 @@
+"""Measuring coverage on workers, with the same result as in one process.
+
+A worker reports which input of its shard is the first to meet each requirement. It may leave out
+the requirements that earlier inputs have met. The coordinator merges the shards in their order.
+"""
+
+from collections import deque
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.criterion import CoverageState, Criterion, Hits
+from deepwitness.data.dataset import Dataset
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.preparation.batches import answers_of
+from deepwitness.preparation.setup import Setup
+
+if TYPE_CHECKING:
+    from deepwitness.cluster.pool import WorkerPool
+
+BATCHES_PER_SHARD = 16
+SHARDS_PER_WORKER = 3
+
+
+class Measured(NamedTuple):
+    """The result for the next consecutive inputs of the data."""
+
+    answers: Array
+    kept_rows: Array
+    """The rows among them that add coverage."""
+    kept_inputs: Array
+
+
+@dataclass(frozen=True)
+class _ShardReport:
+    finite: Array
+    answers: Array
+    first_hits: list[Hits]
+    notes: list[list[str]]
+    """The model's notes, and then those of each criterion."""
+
+
+def measure_on_workers(
+    pool: "WorkerPool", setup: Setup, coverages: list[CoverageState], first_row: int
+) -> Generator[Measured, None, None]:
+    """Measure the data from `first_row` on. The pool has been sent the model and the criteria."""
+    data, size = setup.data, BATCHES_PER_SHARD * setup.model.batch_size
+    starts = deque(range(first_row, len(data), size))
+
+    def next_shard() -> tuple[int, tuple[int, Dataset]] | None:
+        if not starts:
+            return None
+        start = starts.popleft()
+        raw = data.raw[start : min(start + size, len(data))]
+        shard = replace(data, raw=raw, count=len(raw), labels=None, train=None, files=[])
+        return start, (start, shard)
+
+    reports = pool.map(_measure_shard, next_shard, per_worker=SHARDS_PER_WORKER, in_order=True)
+    for start, report in reports:
+        setup.require_finite(report.finite, start)
+        is_kept = np.zeros(len(report.answers), dtype=bool)
+        for coverage, hits in zip(coverages, report.first_hits, strict=True):
+            new = hits[~coverage.covered[hits.requirements]]
+            is_kept[new.rows] = True
+            coverage.covered.add(new.requirements)
+        all_notes = [setup.model.notes, *(coverage.criterion.notes for coverage in coverages)]
+        for notes, worker_notes in zip(all_notes, report.notes, strict=True):
+            notes += [note for note in worker_notes if note not in notes]
+        rows = np.flatnonzero(is_kept)
+        inputs = data.rows(start + rows).numpy() if len(rows) else np.zeros((0, 0), np.float32)
+        yield Measured(report.answers, rows, inputs)
+
+
+def _measure_shard(
+    setup: tuple[LoadedModel, Sequence[Criterion]], cache: dict[Any, Any], start: int, data: Dataset
+) -> _ShardReport:
+    model, criteria = setup
+    last_end, coverages = cache.pop(CoverageState, (start + 1, None))
+    if start < last_end:  # The cached coverage includes later inputs, so it cannot be used.
+        coverages = [criterion.new_coverage() for criterion in criteria]
+    finite, answers = [], []
+    hits_by_criterion: list[list[Hits]] = [[] for _ in criteria]
+    for offset in range(0, len(data), model.batch_size):
+        inputs = data.batch(offset, offset + model.batch_size)
+        trace = model.run(inputs.view(-1, *model.preprocessing.data_shape))
+        assert trace.scores is not None
+        finite.append(trace.scores.isfinite().all(1).numpy())
+        answers.append(answers_of(model, trace))
+        rows = np.arange(len(inputs))
+        for coverage, found in zip(coverages, hits_by_criterion, strict=True):
+            hits = coverage.add_tests(trace, rows, start + offset + rows).hits
+            found.append(Hits(offset + hits.rows, hits.requirements))
+    cache[CoverageState] = start + len(data), coverages
+    # Narrow integers keep the report small.
+    first_hits = [
+        Hits(hits.rows.astype(np.uint16), hits.requirements.astype(np.uint32))
+        for hits in map(Hits.join, hits_by_criterion)
+    ]
+    notes = [model.notes, *(criterion.notes for criterion in criteria)]
+    return _ShardReport(np.concatenate(finite), np.concatenate(answers), first_hits, notes)

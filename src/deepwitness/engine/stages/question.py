@@ -1,0 +1,67 @@
+"""Answering a question of `verify` that is not about seeds, and storing the answer."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepwitness.core.answers import as_answer
+from deepwitness.core.budget import Budget
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.suite.records import Case, Verdict
+from deepwitness.suite.writer import Writer
+from deepwitness.verification.questions import FALSIFIED, Answer, Question
+
+
+def answer_question(
+    question: Question, model: GraphModel, budget: Budget, writer: Writer, resumed: bool
+) -> None:
+    """Store the answer. Until then, the suite keeps its earlier answer or says "interrupted"."""
+    with writer.batch():
+        if not resumed:
+            writer.describe(claim=_claim(question, Answer(reason="interrupted"), work=0))
+    answer = Answer(reason=None)
+    budget.restart()
+    try:
+        question.settle(model, budget, answer)
+    except KeyboardInterrupt:
+        answer.reason = None if answer.verdict == FALSIFIED else "interrupted"
+    with writer.batch():
+        writer.drop_cases()
+        if answer.witnesses:
+            _store_witnesses(question, model, torch.stack(answer.witnesses), writer)
+        writer.describe(claim=_claim(question, answer, budget.work))
+        was_cut_short = answer.reason in ("budget", "max-steps", "interrupted")
+        stop_reason = answer.reason if was_cut_short else "complete"
+        writer.update_run(budget.steps, budget.elapsed, stop_reason)
+
+
+def _claim(question: Question, answer: Answer, work: float) -> dict[str, Any]:
+    return {
+        "mode": question.mode,
+        "question": asdict(question),
+        "answer": {"verdict": answer.verdict, "reason": answer.reason, "figures": answer.figures},
+        "work": work,
+    }
+
+
+def _store_witnesses(question: Question, model: GraphModel, inputs: Tensor, writer: Writer) -> None:
+    results = zip(model.original_answers(inputs), question.failing(model, inputs), strict=True)
+    cases = [
+        Case(
+            id=case_id,
+            seed=case_id,
+            parent=None,
+            region=None,
+            data_row=None,
+            generator="prover",
+            expected=as_answer(answer),
+            observed=as_answer(answer),
+            verdict=Verdict.FAILED if fails else Verdict.PASSED,
+            oracle=question.mode,
+            distance=0.0,
+        )
+        for case_id, (answer, fails) in enumerate(results, start=writer.next_case)
+    ]
+    writer.add_cases(cases, inputs.numpy())

@@ -1,0 +1,118 @@
+"""The stage that brackets each seed's distance to its nearest failure."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.engine.executor import ShardOutcome, map_seeds
+from deepwitness.engine.session import Session
+from deepwitness.engine.stages.attack import judge_attacks
+from deepwitness.engine.stages.verification import side_attack_job
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.verification import attempt, global_search
+from deepwitness.verification.bracketing import Bracketing, Surroundings
+from deepwitness.verification.clever import clever
+from deepwitness.verification.manipulations import ladders
+
+MINIMAL_ATTACKS = {"linf": ["deepfool", "fab:steps=25"], "l2": ["deepfool", "ddn:steps=100"]}
+SIDE_SHARE = 0.25
+"""The share of the time for the minimal attacks, and again for the CLEVER estimates."""
+FAILURES_PER_LAYER = 4
+
+
+def bracket_seeds(session: Session, method: str, features: Sequence[int] | None) -> str:
+    """Narrow every correct seed's bracket. If `features` are given, only those may change."""
+    work = partial(_bracket_shard, method=method, features=features)
+    return map_seeds(session, work, np.flatnonzero(session.corpus.can_fail))
+
+
+def _bracket_shard(
+    session: Session, seeds: Array, method: str, features: Sequence[int] | None
+) -> ShardOutcome:
+    model, budget, judge, ball = session.search.model, session.budget, session.judge, session.ball
+    assert isinstance(model, GraphModel)
+    surroundings = Surroundings(model, ball, session.corpus.expected, features)
+    if method == "layers":
+        return ShardOutcome(_search_layer_by_layer(session, surroundings, seeds), seeds[:0])
+
+    def confirm(seed: int, points: Tensor) -> float:
+        judge.submit(judge.as_counterexamples("prover", np.full(len(points), seed), points))
+        return float(judge.nearest_failure[seed])
+
+    def record(seed: int, radius: float, prover: str, work: float) -> None:
+        details = {} if features is None else {"features": list(features)}
+        session.record_robust(np.array([seed]), prover, radius=radius, work=work, **details)
+
+    prover = attempt.METHOD if method == "auto" else global_search.METHOD
+    largest_radii = ball.radius * session.corpus.can_fail
+    brackets = Bracketing(surroundings, largest_radii, confirm, record, prover)
+    if features is None and method == "auto":
+        unbroken = seeds[np.isinf(judge.nearest_failure[seeds])]
+        with budget.share(SIDE_SHARE):
+            for attack in MINIMAL_ATTACKS[ball.norm]:
+                job = side_attack_job(session, unbroken)
+                judge_attacks(session, job, job.launch(attack))
+    brackets.lower[:] = session.states.proved_radius.clip(min=0)
+    brackets.upper[:] = judge.nearest_failure
+    if method == "auto":
+        brackets.by_intervals(budget)
+    with budget.share(SIDE_SHARE):
+        for seed in seeds.tolist():
+            if not session.states.estimates[seed] and not budget.expired:
+                _estimate(session, surroundings, seed, brackets.upper[seed], method == "lipschitz")
+    session.save(now=True)
+    brackets.run(budget, session.show_progress)
+    for reason in sorted(brackets.reasons - {attempt.ROUNDING}):
+        session.warn(f"some bracket cannot be narrowed, because {attempt.REASONS[reason]}.")
+    return ShardOutcome(budget.stop_reason or "complete", seeds)
+
+
+def _estimate(
+    session: Session, surroundings: Surroundings, seed: int, upper: float, with_output_range: bool
+) -> None:
+    """Store the seed's CLEVER score, in a ball that reaches its nearest failure."""
+    ball, model, budget = session.ball, surroundings.model, session.budget
+    problem = surroundings.problem(seed, min(upper, ball.radius))
+    units = torch.tensor(ball.high - ball.low if ball.relative else 1).float()
+    score = clever(problem, ball.centres[[seed]], units, session.search.rng, budget)
+    session.states.estimates[seed] = {"clever": score}
+    if with_output_range:
+        has_class_scores = model.task.has_classes and model.outputs > 1
+        output = int(surroundings.expected[seed]) if has_class_scores else 0
+        whole_ball = surroundings.problem(seed, ball.radius)
+        ends = global_search.output_range(whole_ball, output, budget, attempt.FIRST_WORK)
+        session.states.estimates[seed]["output_range"] = ends if np.isfinite(ends).all() else None
+
+
+def _search_layer_by_layer(session: Session, surroundings: Surroundings, seeds: Array) -> str:
+    """Try every combination of discrete changes to a few neurons of each layer."""
+    search, budget, judge, ball = session.search, session.budget, session.judge, session.ball
+    for seed in seeds.tolist():
+        box = surroundings.box(np.array([seed]), ball.radius)
+        exhausted: list[dict[str, object]] = []
+        session.states.estimates[seed] = {"exhausted": exhausted}
+        for ladder in ladders(search.model, ball.centres[[seed]], box):
+            if budget.stop_reason:
+                return budget.stop_reason
+            owners = np.full(len(ladder.points), seed)
+            margins = search.failure_margins(ladder.points, owners)
+            failing = ladder.points[np.flatnonzero(margins > search.oracle.tie_margins(owners))]
+            if len(failing):
+                order = np.argsort(ball.distance(failing, owners[: len(failing)]))
+                nearest = failing[order[:FAILURES_PER_LAYER]]
+                judge.submit(judge.as_counterexamples("layers", owners[: len(nearest)], nearest))
+            exhausted.append(
+                {
+                    "layer": ladder.layer,
+                    "neurons": ladder.neurons,
+                    "combinations": len(owners),
+                    "reached": ladder.reached,
+                    "failing": len(failing),
+                }
+            )
+            budget.steps += 1
+    return "complete"

@@ -1,0 +1,98 @@
+"""The stage that generates tests, until nothing is open or the budget is spent."""
+
+from collections.abc import Iterator
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.region import Ball
+from deepwitness.engine.executor import ShardOutcome, map_seeds
+from deepwitness.engine.recorder import progress
+from deepwitness.engine.session import Session
+from deepwitness.engine.stages.baseline import Baseline
+from deepwitness.engine.stages.certification import new_certifier
+from deepwitness.engine.stages.search_shards import DistributedSearch
+from deepwitness.engine.stages.search_steps import LocalSearch
+from deepwitness.engine.stages.until import Until, UntilProgress
+from deepwitness.generators import GENERATORS
+from deepwitness.generators.parts.first_round import first_round
+from deepwitness.generators.parts.persistence import persist_on
+from deepwitness.oracles.robustness import Robustness
+from deepwitness.verification.robustness import obstacle_to_proofs
+
+
+def generate_tests(
+    session: Session, generator: str = "auto", until: Until | None = None, decide_seeds: bool = True
+) -> str:
+    """Search for coverage and failures until a limit, or the aim of `--until`, is reached.
+
+    The default generator begins with a first round of attack, which counts as one step. If it is
+    to `decide_seeds`, it ends only when every seed has a failure or a proof.
+    """
+    budget, writer = session.budget, session.writer
+    baseline = Baseline(session.search, session.coverages)
+    session.start_clock()
+    with writer.batch():
+        writer.add_progress(progress(session.coverages, "search", 0.0, 0) + baseline.points())
+    is_default = GENERATORS.choose(generator).name == "auto"
+    has_budget = (budget.is_default or not budget.expired) and budget.max_steps != 0
+    if is_default and has_budget and len(session.unattacked_seeds()):
+        with session.first_round() as seeds:
+            map_seeds(session, _first_round_shard, seeds, share_time=False)
+        budget.steps, budget.work = 1, 0.0  # The later methods share out only their own work.
+
+    search = (DistributedSearch if session.pool else LocalSearch)(session, generator)
+    deciding = _decide_seeds(session) if is_default and decide_seeds else iter(())
+    aim = until and UntilProgress(session, until)
+    while not (limit := "until" if aim and aim.is_reached() else budget.stop_reason):
+        if search.step():
+            with writer.batch():
+                writer.add_progress(baseline.keep_up())
+        elif (aim and aim.prove_one_step()) or next(deciding, False):
+            budget.steps += 1
+        else:
+            limit = "budget" if budget.expired else None
+            break
+        session.save()
+        session.show_progress()
+
+    proofs_finished = search.finish()
+    if until and limit != "until":
+        session.warn("the run ended before it had reached --until.")
+    if not proofs_finished:
+        session.warn("time ran out before the proofs had been through every seed.")
+    if limit or not proofs_finished:
+        return limit or "budget"
+    return "exhausted" if session.search.frontier.has_open else "complete"
+
+
+def _first_round_shard(session: Session, seeds: Array) -> ShardOutcome:
+    for proposal in first_round(session.search, seeds):
+        session.judge.submit(proposal)
+        session.save()
+        session.show_progress()
+    return ShardOutcome("budget" if session.budget.expired else "complete", seeds[:0])
+
+
+def _decide_seeds(session: Session) -> Iterator[bool]:
+    """Share the work equally between attacks on the undecided seeds and proofs for them."""
+    budget, attacks = session.budget, persist_on(session.search, session.undecided)
+    certifier = new_certifier(session) if _can_prove_seeds(session) else None
+    extra_proof_work = 0.0
+    while (undecided := session.undecided()).any():
+        work_before = budget.work
+        if certifier is not None and (certifier.open & undecided).any() and extra_proof_work <= 0:
+            certifier.open &= undecided
+            next(certifier.steps, None)
+            extra_proof_work += budget.work - work_before
+        elif (proposal := next(attacks, None)) is not None:
+            session.judge.submit(proposal)
+            extra_proof_work -= budget.work - work_before
+        else:
+            return
+        yield True
+
+
+def _can_prove_seeds(session: Session) -> bool:
+    region = session.search.region
+    if type(session.search.oracle) is not Robustness or not isinstance(region, Ball):
+        return False
+    return obstacle_to_proofs(session.model, region.norm) is None

@@ -1,0 +1,185 @@
+"""A search on workers, split by requirements.
+
+Each worker searches for its shard of the requirements, and for the failures of some seeds. After
+each slice of time it reports, and learns what the others have found. If a worker dies, its shard
+starts again from that knowledge.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.bits import Bits
+from deepwitness.core.budget import Budget
+from deepwitness.core.criterion import Criterion
+from deepwitness.engine.session import Session
+from deepwitness.engine.shards import Shard, WorkerSetup, merge_results, take_results
+from deepwitness.engine.stages.search_steps import LocalSearch
+from deepwitness.engine.worker_log import WorkerResults
+
+SHORTEST_SLICE, LONGEST_SLICE = 0.25, 3.0
+"""A slice lasts a quarter of the time so far, within these limits in seconds."""
+BLOCKS_PER_SHARD = 4
+"""Each layer's requirements are dealt out in blocks, since neighbours share windows and proofs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SliceRequest:
+    index: int
+    shard_count: int
+    generator: str
+    seeds: Shard | None
+    """All seeds, if the worker has to start this shard's search. Otherwise it continues it."""
+    covered: list[Bits]
+    unreachable: list[Bits]
+    failures: set[tuple[int, int]]
+    seconds_left: float
+    slice_seconds: float
+    max_steps: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SliceReport:
+    results: WorkerResults
+    attacked: Array
+    steps: int
+    work: float
+    exhausted: bool
+    proofs_finished: bool
+
+
+class DistributedSearch:
+    """The coordinator's side of the search. One step merges the results of one slice."""
+
+    def __init__(self, session: Session, generator: str) -> None:
+        assert session.pool is not None
+        self._session, self._generator, self._shard_count = session, generator, session.pool.size
+        self._seeds = np.arange(len(session.predictions))
+        self._waiting = list(range(self._shard_count))
+        self._unstarted = set(self._waiting)
+        self._steps_granted: dict[Hashable, int] = {}
+        self._with_unfinished_proofs: set[int] = set()
+        self._finishing = False
+        self._reports = session.pool.map(_search_slice, self._next_slice, on_result=self._requeue)
+
+    def step(self) -> bool:
+        """Merge the next report, and return False if no worker has anything left to try."""
+        index, report = next(self._reports, (None, None))
+        if report is not None:
+            merge_results(self._session, report.results, self._seeds, only_failures=False)
+            self._session.states.attacked[:] |= report.attacked
+        return index is not None
+
+    def finish(self) -> bool:
+        """Wait for the running slices, and return whether all interval proofs finished."""
+        self._finishing = True
+        while self.step():
+            pass
+        return not self._with_unfinished_proofs
+
+    def _next_slice(self) -> tuple[int, tuple[_SliceRequest]] | None:
+        session, budget, max_steps = self._session, self._session.budget, None
+        if self._finishing or not self._waiting or budget.expired:
+            return None
+        if budget.max_steps is not None:
+            free_steps = budget.max_steps - budget.steps - sum(self._steps_granted.values())
+            max_steps = math.ceil(free_steps / len(self._waiting))
+            if max_steps <= 0:
+                return None
+        index = self._waiting.pop(0)
+        self._steps_granted[index] = max_steps or 0
+        request = _SliceRequest(
+            index=index,
+            shard_count=self._shard_count,
+            generator=self._generator,
+            seeds=Shard.of(session, self._seeds) if index in self._unstarted else None,
+            covered=[coverage.covered for coverage in session.coverages],
+            unreachable=[coverage.unreachable for coverage in session.coverages],
+            failures=session.corpus.failures,
+            seconds_left=budget.remaining,
+            slice_seconds=float(np.clip(budget.elapsed / 4, SHORTEST_SLICE, LONGEST_SLICE)),
+            max_steps=max_steps,
+        )
+        self._unstarted.discard(index)
+        return index, (request,)
+
+    def _requeue(self, index: int, report: _SliceReport | None) -> None:
+        """Queue a shard's next slice at once, so that its worker need not wait for the judge."""
+        del self._steps_granted[index]
+        if report is None or not report.exhausted:
+            self._waiting.append(index)
+        if report is None:
+            self._unstarted.add(index)
+            return
+        self._session.budget.steps += report.steps
+        self._session.budget.spend(report.work / self._shard_count)
+        if report.proofs_finished:
+            self._with_unfinished_proofs.discard(index)
+        else:
+            self._with_unfinished_proofs.add(index)
+
+
+def _search_slice(
+    setup: WorkerSetup, cache: dict[Any, Any], request: _SliceRequest
+) -> _SliceReport | None:
+    """Search for one slice of time. Return None if this worker lacks the search to continue."""
+    key = LocalSearch, request.index
+    if request.seeds is not None:
+        session = setup.open_session(request.seeds, Budget())
+        _keep_own_share(session, request)
+        _catch_up(session, request)
+        cache[key] = session, LocalSearch(session, request.generator)
+    elif key not in cache:
+        return None
+    session, search = cache[key]
+    budget, clock, exhausted = session.budget, Budget(request.slice_seconds), False
+    _catch_up(session, request)
+    steps_before, work_before = budget.steps, budget.work
+    while not (exhausted or budget.stop_reason or clock.expired):
+        exhausted = not search.step()
+    proofs_finished = search.finish() if budget.stop_reason else True
+    return _SliceReport(
+        results=take_results(session),
+        attacked=session.states.attacked & session.corpus.can_fail,
+        steps=budget.steps - steps_before,
+        work=budget.work - work_before,
+        exhausted=exhausted,
+        proofs_finished=proofs_finished,
+    )
+
+
+def _keep_own_share(session: Session, request: _SliceRequest) -> None:
+    """Mark the other shards' requirements and seeds as settled, so that nothing works on them."""
+    index, count = request.index, request.shard_count
+    for coverage in session.coverages:
+        coverage.unreachable.add(np.flatnonzero(_owners(coverage.criterion, count) != index))
+    seeds = np.flatnonzero(session.corpus.can_fail)
+    if len(seeds) >= count:
+        session.corpus.can_fail[np.delete(seeds, np.s_[index::count])] = False
+
+
+def _owners(criterion: Criterion, shard_count: int) -> Array:
+    """Return for each requirement the index of the shard that it belongs to."""
+    owners = [np.zeros(0, dtype=np.int64)]
+    for size in filter(None, (criterion.groups or {}).values()):
+        blocks = np.arange(size) * min(BLOCKS_PER_SHARD * shard_count, size) // size
+        owners.append(blocks % shard_count)
+    return np.concatenate(owners)
+
+
+def _catch_up(session: Session, request: _SliceRequest) -> None:
+    """Take over the limits, the coverage and the failures that the coordinator knows."""
+    budget = session.budget
+    budget.seconds = budget.elapsed + request.seconds_left
+    budget.max_steps = None if request.max_steps is None else budget.steps + request.max_steps
+    known = zip(session.coverages, request.covered, request.unreachable, strict=True)
+    for coverage, covered, unreachable in known:
+        if coverage.criterion.total is not None:  # A plain count has other ids in each process.
+            coverage.covered |= covered
+            coverage.unreachable |= unreachable
+    session.corpus.failures |= request.failures
+    session.search.frontier.refresh()

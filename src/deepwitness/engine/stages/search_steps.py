@@ -1,0 +1,38 @@
+"""A search in one process, one step at a time."""
+
+from deepwitness.engine.session import Session
+from deepwitness.engine.stages.branching_proofs import BranchingProofs
+from deepwitness.engine.stages.interval_proofs import IntervalProofs
+from deepwitness.generators import GENERATORS
+
+
+class LocalSearch:
+    """Alternates between a generator and the proofs that requirements are unreachable."""
+
+    def __init__(self, session: Session, generator: str) -> None:
+        choice = GENERATORS.choose(generator)
+        self._session = session
+        self._intervals = IntervalProofs(session)
+        self._branching = BranchingProofs(session, enabled=choice.name == "auto")
+        self._generator = choice.build(session.search)
+        self._intervals.keep_up()
+
+    def step(self) -> bool:
+        """Take one step, and return False if there is nothing left to try."""
+        if proposal := self._generator.propose(self._session.search):
+            self._session.judge.submit(proposal)
+        elif self._intervals.pending:
+            self._intervals.keep_up(share=1)
+            return True
+        elif not self._branching.step():
+            return False
+        self._session.budget.steps += 1
+        self._intervals.keep_up()
+        if not self._intervals.pending:
+            self._branching.keep_up()
+        return True
+
+    def finish(self) -> bool:
+        """Give the interval proofs any time that is left, and return whether they finished."""
+        self._intervals.keep_up(share=1)
+        return not self._intervals.pending

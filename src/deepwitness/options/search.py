@@ -1,0 +1,166 @@
+"""The options that say what is searched for, where, and for how long."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
+
+from deepwitness.core.errors import InputError
+from deepwitness.core.radius import Radius
+from deepwitness.options import kinds
+from deepwitness.options.declaration import Option, Options, Section
+from deepwitness.options.inputs import InputOptions
+from deepwitness.options.values import Names, Number, PathLike, parse_names, parse_radius
+
+DEFAULT_CRITERION = "nc"
+
+
+@dataclass(frozen=True)
+class RegionOptions(InputOptions):
+    section = Section.REGION
+    eps: Annotated[
+        Number | None,
+        Option(
+            "RADIUS",
+            "How far a test may be from its seed: 0.3, 8/255, 5% of each range or of the words, "
+            "or 30dB.",
+            kinds.RADIUS,
+            common=True,
+            project=True,
+        ),
+    ] = None
+    _: KW_ONLY
+    norm: Annotated[
+        str,
+        Option(
+            "NAME",
+            "The norm of --eps: linf, l2, l1 or l0.",
+            kinds.one_of("supported norm", "linf", "l2", "l1", "l0"),
+            project=True,
+        ),
+    ] = "linf"
+
+    @property
+    def radius(self) -> Radius | None:
+        return None if self.eps is None else parse_radius(self.eps)
+
+    def required_radius(self) -> Radius:
+        if self.eps is None:
+            raise InputError("--eps is missing: the radius around each seed.\nPass it.")
+        return parse_radius(self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(Options):
+    section = Section.REGION
+    edits: Annotated[
+        Names | None,
+        Option("NAMES", "How texts may change: typos,synonyms or rename,dead-code.", kinds.LIST),
+    ] = None
+    embeddings: Annotated[
+        PathLike | None,
+        Option("SOURCE", "The word vectors for synonyms: a file or a Hugging Face name."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UserObjectOptions(Options):
+    """The models and functions of the user's that a search, and its replay, may need."""
+
+    section = Section.FAILURES
+    against: Annotated[
+        Any, Option("MODEL", "Another model that must agree. Repeat it for more.", kinds.SEVERAL)
+    ] = None
+    holds: Annotated[
+        Any,
+        Option(
+            "FILE.py:NAME", "Your function of inputs and outputs that must hold.", kinds.ONLY_ONCE
+        ),
+    ] = None
+    relations: Annotated[
+        Any,
+        Option(
+            "NAMES",
+            "Transform the seeds, in place of --eps: all, rotation=20,fog or file.py:name.",
+            kinds.LIST,
+        ),
+    ] = None
+    decoder: Annotated[Any, Option("FILE.py:NAME", "Your generative model, for --latent.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuronOptions(Options):
+    section = Section.COVERAGE
+    layers: Annotated[
+        Names | None,
+        Option(
+            "NAMES", "Count only these layers, as inspect names them.", kinds.LIST, project=True
+        ),
+    ] = None
+    neurons: Annotated[
+        str | None,
+        Option(
+            "KIND",
+            "What one neuron is: a position, or a channel (the default above a million positions).",
+            kinds.one_of("kind of neuron", "position", "channel"),
+            project=True,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoverageOptions(NeuronOptions):
+    section = Section.COVERAGE
+    criterion: Annotated[
+        Names,
+        Option(
+            "NAMES",
+            "The coverage criteria, such as nc,kmnc:k=100. `deepwitness list` shows them all.",
+            kinds.LIST,
+            project=True,
+        ),
+    ] = DEFAULT_CRITERION
+
+    @property
+    def criterion_names(self) -> list[str]:
+        """Return at least one name, so that an empty option is refused as an unknown criterion."""
+        return parse_names(self.criterion) or [""]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomOptions(Options):
+    section = Section.SEARCH
+    random_seed: Annotated[
+        int,
+        Option(
+            "N", "The seed of the random numbers.", kinds.integer(), project=True, recorded=True
+        ),
+    ] = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitOptions(RandomOptions):
+    section = Section.SEARCH
+    budget: Annotated[
+        float | None,
+        Option(
+            "SECONDS",
+            "The time limit. Loading the model and writing the report do not count.",
+            kinds.number(),
+            common=True,
+            project=True,
+            recorded=True,
+        ),
+    ] = None
+    max_steps: Annotated[
+        int | None,
+        Option(
+            "N",
+            "Stop after N steps. Unlike a time limit, this makes a run repeat exactly.",
+            kinds.integer(),
+            project=True,
+            recorded=True,
+        ),
+    ] = None
+
+    def seconds(self, default: float | None) -> float | None:
+        """Return the time limit. The `default` applies only if neither limit was given."""
+        return default if self.budget is None and self.max_steps is None else self.budget

@@ -1,0 +1,120 @@
+"""The region of a run, from its data and radius."""
+
+import math
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.errors import InputError
+from deepwitness.core.images import image_layout
+from deepwitness.core.radius import Radius
+from deepwitness.core.region import Ball
+from deepwitness.data.dataset import Dataset, OnDemand
+
+SEED_VALUES = 2**29
+"""A search keeps its seeds in memory. This many values take 2 GiB, and a run holds two copies."""
+STREAMED_VALUES = 2**22
+WIDE_RANGE = 100
+"""A range this wide holds raw pixels, and not pixels that were scaled or standardised."""
+
+
+def ball_around(
+    data: Dataset, eps: Radius, norm: str = "linf", streamed: bool = False
+) -> tuple[Ball, list[str]]:
+    """The balls around all inputs, and notes.
+
+    If they may be `streamed`, many inputs are read when they are needed.
+    """
+    require_audio_for_decibels(eps, data)
+    radius, relative = eps.amount, eps.relative
+    low, high = data.required_range()
+    streamed &= len(data) * math.prod(data.shape) > STREAMED_VALUES
+    if not streamed and len(data) > (most := max(SEED_VALUES // math.prod(data.shape), 1)):
+        raise InputError(
+            f"{data.name} has {len(data):,} inputs, more than a search can keep as seeds.\n"
+            f"Pass --first {most} or fewer; `cover` and `attack` read any number."
+        )
+    if norm == "l0" and (relative or radius % 1):
+        raise InputError(
+            "under --norm l0, --eps counts the pixels or features that may change.\n"
+            "Pass a whole number."
+        )
+    if relative and data.rate:
+        if norm not in ("linf", "l2"):
+            raise InputError("a signal-to-noise ratio is an L2 bound.\nLeave --norm out.")
+        return Ball(data.batch(), radius, low, high, data.levels, norm="l2", of_signal=True), []
+    if relative and data.own_ranges is not None:
+        low, high = data.own_ranges
+    if not relative and norm != "l0":
+        _refuse_radius_for_unit_range(data, radius, float(np.max(high - low)))
+    if relative and not low.ndim:
+        radius, relative = radius * float(high - low), False
+    centres = cast(Tensor, OnDemand(data)) if streamed else data.batch()
+    ball = Ball(centres, radius, low, high, data.levels, data.features, relative, norm)
+    ball = replace(ball, channels_last=data.channels_last)
+    if relative and data.levels is not None:
+        # The grid has one step for all features, so integer features take its place.
+        integer = sorted({*range(math.prod(data.shape))} - {*data.features.categorical})
+        ball = replace(ball, levels=None, features=replace(data.features, integer=tuple(integer)))
+    if norm == "l0":
+        return ball, []
+    if radius > 0 and replace(ball, norm="linf").effective_radius == 0:
+        raise InputError(
+            f"--eps {radius:g} is less than one step of the data's grid, "
+            f"{1 / (ball.levels or 1):.3g}, so no input could change.\n"
+            "Pass a larger radius, or give the data as floats."
+        )
+    whole = radius >= (1 if relative else np.max(high - low))
+    if whole and norm == "linf" and not data.features.frozen:
+        return ball, ["The radius spans the whole range, so every valid input is allowed."]
+    return ball, _stuck_features(ball) if radius > 0 and ball.features else []
+
+
+def require_audio_for_decibels(radius: Radius, data: Dataset) -> None:
+    if radius.in_decibels and not data.rate:
+        raise InputError(f"--eps in dB is for audio, and {data.name} holds none.\nGive WAV files.")
+
+
+def _refuse_radius_for_unit_range(data: Dataset, radius: float, width: float) -> None:
+    """Refuse a radius such as 8/255 where the values run to 255, and not to 1."""
+    if width < WIDE_RANGE or not 0 < radius < 1:
+        return
+    levels = radius * 255
+    # 0.2 is 51/255, but nobody writes it so.
+    is_fraction = abs(levels - round(levels)) < 1e-4 < levels and round(levels) % 51 != 0
+    is_picture = not data.columns and data.channel_axis is None and image_layout(data.shape)
+    if is_fraction or (is_picture and radius < 0.5):
+        written = f"{levels:.0f}/255" if is_fraction else f"{radius:g}"
+        raise InputError(
+            f"--eps {written} is a radius for values from 0 to 1, but the range of {data.name} is "
+            f"{width:g} wide, and the radius is in the data's own units.\n"
+            f"Pass --eps {levels:.4g} for pixels from 0 to 255, or a share of the range such as "
+            f"--eps {100 * radius:.3g}%."
+        )
+
+
+def _stuck_features(ball: Ball) -> list[str]:
+    features, frozen = ball.features, set(ball.features.frozen)
+    reach = ball.radius * (ball.high - ball.low if ball.relative else 1)
+    reach = np.broadcast_to(reach, ball.centres.shape[1:]).ravel() + 1e-6
+    integers = [i for i in features.integer if reach[i] < 1 and i not in frozen]
+    categories = []
+    for group in features.one_hot:
+        # Another category takes one feature down and one up, unless it has no column.
+        step = 1 if group in features.may_be_empty else 2 ** (1 / float(ball.norm[1:]))
+        categories += [i for i in group if reach[i] < step and i not in frozen]
+    if len({*integers, *categories, *frozen}) == len(reach):
+        raise InputError(
+            "every feature is frozen, or changes in steps of 1 that --eps does not reach, so no "
+            "input could change.\nPass a larger radius, or a share of each range such as --eps 5%."
+        )
+    stuck = []
+    if categories:
+        stuck.append("categories")
+    if integers:
+        stuck.append(f"{len(integers)} of the integer features")
+    if not stuck:
+        return []
+    return [f"The radius is below one step for {' and '.join(stuck)}, which cannot change."]

@@ -1,0 +1,150 @@
+"""From the names of criteria to their ledgers, with every refusal before the first long pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from deepwitness.core.criterion import CoverageState, Criterion, Learned
+from deepwitness.core.errors import InputError
+from deepwitness.core.model import Access, require
+from deepwitness.core.radius import Radius
+from deepwitness.core.region import Region
+from deepwitness.core.registry import Choice
+from deepwitness.criteria import CRITERIA
+from deepwitness.criteria.lipschitz import describe_regions
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.preparation.balls import ball_around
+from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.training_statistics import learn
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import StoredCriterion
+
+MOST_MEASURED = 2**32
+"""Requirements of one criterion, at a bit each."""
+MOST_SEARCHED = 2**25
+"""A search holds about a hundred bytes for each."""
+MOST_GROWTH = 2**34
+"""Bytes that a ledger could come to hold of its earlier tests."""
+
+
+@dataclass(frozen=True)
+class CriteriaSet:
+    """The chosen criteria, ready to be measured."""
+
+    model: LoadedModel
+    """Its traces hold what they need."""
+    choices: Sequence[Choice[Criterion]]
+    criteria: Sequence[Criterion]
+    learned: Learned
+
+    @classmethod
+    def of_suite(cls, suite: Suite, model: LoadedModel) -> Self:
+        """`model` must count the suite's layers."""
+        choices = [CRITERIA.restore(stored.name, stored.parameters) for stored in suite.criteria]
+        return cls.fitted(
+            model, choices, [choice.build(model) for choice in choices], suite.learned()
+        )
+
+    @classmethod
+    def fitted(
+        cls,
+        model: LoadedModel,
+        choices: Sequence[Choice[Criterion]],
+        criteria: Sequence[Criterion],
+        learned: Learned,
+    ) -> Self:
+        for choice, criterion in zip(choices, criteria, strict=True):
+            if not learned.keys() >= set(criterion.needs):
+                raise InputError(
+                    f"the suite has not learned what {choice.text} needs.\n"
+                    "Give the training data itself as --train."
+                )
+            criterion.fit(learned)
+        nodes = [node for criterion in criteria for node in criterion.nodes]
+        return cls(
+            model.watching(nodes, any(c.reads_activations for c in criteria)),
+            choices,
+            criteria,
+            learned,
+        )
+
+    def new_coverages(self) -> list[CoverageState]:
+        return [criterion.new_coverage() for criterion in self.criteria]
+
+    @property
+    def stored(self) -> list[StoredCriterion]:
+        pairs = enumerate(zip(self.choices, self.criteria, strict=True))
+        return [
+            StoredCriterion(i, c.name, c.text, c.parameters, k.groups, k.sample, k.takes_pairs)
+            for i, (c, k) in pairs
+        ]
+
+
+def prepare_criteria(
+    choices: Sequence[Choice[Criterion]],
+    setup: Setup,
+    regions: Callable[[], Region],
+    most: int = MOST_MEASURED,
+) -> CriteriaSet:
+    """`regions` is called if a criterion has a requirement for each."""
+    model = setup.model
+    if any(choice.name != "lipschitz" for choice in choices):
+        _require_neurons(model)
+    criteria = [choice.build(model) for choice in choices]
+    needs = {key for criterion in criteria for key in criterion.needs}
+    learned: Learned = {}
+    if setup.learned_in is not None:
+        with Suite(setup.learned_in) as suite:
+            learned = suite.learned(needs)
+    for choice, criterion in zip(choices, criteria, strict=True):
+        if "regions" in criterion.needs:
+            learned = {key: v for key, v in learned.items() if not key.startswith("regions")}
+            learned |= describe_regions(regions())
+            continue
+        if criterion.needs and setup.learned_in is None and setup.data.train is None:
+            raise InputError(
+                f"{choice.name} compares with the training data.\nPass --train with that data, or "
+                "with the suite of an earlier run that was given it."
+            )
+        _check_memory(choice, criterion, len(setup.data), most)
+    needs -= learned.keys()
+    if needs and setup.learned_in is None and setup.data.train is not None:
+        learned |= learn(model, setup.data.train(), sorted(needs))
+    return CriteriaSet.fitted(model, choices, criteria, learned)
+
+
+def criteria_without_search(names: list[str], setup: Setup, radius: Radius | None) -> CriteriaSet:
+    """Prepare criteria for a command whose only regions are those around the training inputs."""
+
+    def regions() -> Region:
+        if radius is None or setup.data.train is None:
+            raise InputError(
+                "lipschitz has a requirement for the region of each seed.\nUse `test`; or for "
+                "`cover`, pass the seeds as --train and the regions' radius as --eps."
+            )
+        return ball_around(setup.data.train(), radius)[0]
+
+    return prepare_criteria(CRITERIA.choose_all(names), setup, regions)
+
+
+def _require_neurons(model: LoadedModel) -> None:
+    require(model, Access.ACTIVATIONS, "coverage")
+    if not model.layers:
+        raise InputError(
+            "the model has no hidden activation function that deepwitness knows, so it has no "
+            "neurons to cover.\nCoverage needs at least one; docs/models.md lists them."
+        )
+
+
+def _check_memory(choice: Choice[Criterion], criterion: Criterion, inputs: int, most: int) -> None:
+    remedy = "Count less, with --layers, --neurons channel or the criterion's parameters"
+    if (total := sum((criterion.groups or {}).values())) > most:
+        raise InputError(
+            f"{choice.text} has {total:,} requirements, which would not fit in memory: the limit "
+            f"is {most:,}.\n{remedy}."
+        )
+    if (growth := inputs * criterion.bytes_per_test) > MOST_GROWTH:
+        raise InputError(
+            f"{choice.text} could need {growth / 2**30:,.0f} GiB to remember {inputs:,} inputs, "
+            f"and the limit is {MOST_GROWTH >> 30} GiB.\n{remedy}, or pass --first."
+        )

@@ -1,0 +1,277 @@
+"""From the arguments that `test`, `cover` and `inspect` share to a checked set-up."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.errors import InputError
+from deepwitness.data.class_names import read_class_names
+from deepwitness.data.columns import feature_names, stored_columns
+from deepwitness.data.constraints import Constraints
+from deepwitness.data.dataset import Dataset
+from deepwitness.data.first_rows import evenly_spaced
+from deepwitness.data.loading import Reading, load_data
+from deepwitness.data.picture_arrays import resized_array
+from deepwitness.data.pixels import Target
+from deepwitness.data.ranges import Bounds
+from deepwitness.models.devices import Device
+from deepwitness.models.integer_inputs import on_integer_grid
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.loading import PROBES, load_model, sample_count
+from deepwitness.models.model_errors import ModelError, ShapeError
+from deepwitness.models.opening import open_source
+from deepwitness.models.source import Source
+from deepwitness.options.commands import SetupOptions
+from deepwitness.options.inputs import InputOptions, ModelOptions
+from deepwitness.options.values import parse_columns, parse_limits, parse_names
+from deepwitness.preparation import label_order, pictures
+from deepwitness.preparation.setup import Setup, check
+from deepwitness.preparation.task_check import UnclearTaskError
+from deepwitness.suite.database import is_suite
+from deepwitness.suite.folders import resumed_folder
+from deepwitness.suite.reader import Suite
+from deepwitness.tasks.choice import DEFAULT as DEFAULT_TASK
+from deepwitness.tasks.choice import choose_task
+
+AnyModelOptions = TypeVar("AnyModelOptions", bound=ModelOptions)
+
+
+def with_any_task(options: AnyModelOptions) -> AnyModelOptions:
+    """Return the options for a job that judges raw outputs, and so need not ask for `--task`."""
+    if options.task is None and options.tolerance is None:
+        return replace(options, task=DEFAULT_TASK)
+    return options
+
+
+def prepare(given: InputOptions) -> Setup:
+    """Load the model and the data, and check that they fit each other.
+
+    If `--train` names a suite, that stands for the training data which the suite was given.
+    """
+    options = SetupOptions.of(given)
+    if not is_suite(options.train):
+        return _prepare(options)
+    with Suite(options.train) as suite:
+        suite.require_tests()
+        table, extremes = suite.data.get("train"), suite.data.get("train_extremes")
+        train = table if table and Path(table).is_file() else None
+        setup = _prepare(replace(options, train=train), extremes and tuple(np.array(extremes)))
+        _check_learned_alike(suite, setup)
+        return replace(setup, learned_in=suite.file)
+
+
+def with_earlier_training(given: InputOptions) -> SetupOptions:
+    """Return options in which a resumed suite stands for the training data that it was given."""
+    options = SetupOptions.of(given)
+    folder = resumed_folder(options)
+    if folder is None or options.train is not None:
+        return options
+    with Suite(folder) as suite:
+        return replace(options, train=folder if suite.had_training_data else None)
+
+
+def prepare_for_any_task(options: InputOptions) -> tuple[Setup, bool]:
+    """Return the set-up, and whether its task is known.
+
+    Layers and neurons do not depend on the task. So it is asked for only where labels would give
+    an accuracy, or training data could be split by class.
+    """
+    try:
+        return prepare(options), True
+    except UnclearTaskError as error:
+        if error.is_labelled or SetupOptions.of(options).train is not None:
+            raise
+        note = f"The task is not clear, so other commands will ask for --task: {error.doubt}."
+    setup = prepare(with_any_task(options))
+    return replace(setup, notes=[*setup.notes, note]), False
+
+
+def _check_learned_alike(suite: Suite, setup: Setup) -> None:
+    ours, data = setup.model.describe(), setup.data
+    same = {
+        "layout, --mean, --std or --neurons": all(
+            suite.model[key] == ours[key] for key in ("preprocessing", "neurons")
+        ),
+        "model": setup.model.matches(suite.model),
+        "task, by --tolerance": suite.task.name == setup.model.task.name,
+        "scale, by --range": suite.data.get("divisor", data.divisor) == data.divisor,
+        "set of features": feature_names(stored_columns(suite.data)) == feature_names(data.columns),
+    }
+    for what, agrees in same.items():
+        if not agrees:
+            raise InputError(
+                f"{suite.file} was made with another {what}, so what it has learned does not hold "
+                "here.\nRepeat its options, or give the training data itself as --train."
+            )
+
+
+def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Setup:
+    reading = replace(_reading(options), train_extremes=train_extremes)
+    source = _open(options)
+    reading = replace(
+        reading,
+        target=_target(options, source, reading.range),
+        estimator=source.estimator_inputs,
+    )
+    lengths = [own for own in source.shape or () if own != 1]
+    text = True if source.takes_text is None and options.edits else source.takes_text
+    reading = replace(
+        reading, text=text, rate=source.rate, length=lengths[0] if len(lengths) == 1 else None
+    )
+    data = load_data(options.data, reading)
+    if source.processor is not None or options.resize is not None:
+        own_size = source.processor and (source.processor.size[0], source.processor.size[1])
+        if size := reading.target.size or own_size:
+            data = resized_array(data, reading.target, size)
+    try:
+        return _fit(options, source, data)
+    except ModelError as error:
+        if data.columns and isinstance(error, ShapeError):
+            raise ShapeError(error.finding, _table_remedy(data)) from None
+        if not data.files or data.medium or reading.target.channels or source.resize:
+            raise
+        # The model does not say whether it takes grey or colour, and it took neither as it is.
+        other = replace(reading.target, channels=1 if data.shape[2] == 3 else 3)
+        try:
+            return _fit(options, source, load_data(options.data, replace(reading, target=other)))
+        except ModelError as second:
+            for own in (error, second):
+                if not isinstance(own, ShapeError):
+                    raise own from own.__cause__
+            remedy = "Pass the size of the model's images as --size HEIGHT WIDTH."
+            raise ShapeError(error.finding, remedy) from None
+
+
+def prepare_model(given: ModelOptions) -> LoadedModel:
+    """Load a model without data."""
+    options = SetupOptions.of(given)
+    return _load(options, _open(options), None, None)
+
+
+def prepare_in_box(
+    given: ModelOptions, sides: Callable[[int | None], tuple[Array, Array]]
+) -> LoadedModel:
+    """Without data, for inputs between flat `sides`. They are told how many the model declares."""
+    options = SetupOptions.of(given)
+    source = _open(options)
+    shape = None if source.shape is None or None in source.shape else source.fit(None).data_shape
+    lower, upper = sides(None if shape is None else prod(shape))
+    shares = np.random.default_rng(0).random((PROBES, len(lower)))
+    samples = torch.from_numpy(lower + shares * (upper - lower)).float()
+    samples = samples.view(PROBES, *(shape or lower.shape))
+    return _load(options, source, tuple(samples.shape[1:]), samples)
+
+
+def _open(options: SetupOptions) -> Source:
+    choose_task(
+        options.task, options.tolerance
+    )  # A task that cannot be tested is refused before a model is loaded.
+    output = None if options.output is None else str(options.output)
+    return open_source(options.model, options.weights, output, options.trust)
+
+
+def _fit(options: SetupOptions, source: Source, data: Dataset) -> Setup:
+    """Set the model up for the data, with a picture's channels where the model expects them."""
+    from_files = bool(data.files) and not data.medium
+    source.axis_order = pictures.usual_axis_order(source, data.shape) if from_files else None
+    setup = _checked(options, source, data)
+    if setup.labels is not None and len(data.shape) == 3:
+        rows = evenly_spaced(len(data), pictures.MOST_COMPARED)
+        inputs, labels = data.rows(rows), setup.labels[rows]
+        if order := pictures.better_axis_order(setup.model, inputs, labels):
+            source.axis_order = order
+            setup = _checked(options, source, data)
+            note = "The model runs with the channels first or last, and gets the better layout."
+            setup = replace(setup, notes=[*setup.notes, note])
+    channels_last = pictures.channels_last(setup.model, from_files)
+    return replace(setup, data=replace(setup.data, channels_last=channels_last))
+
+
+def _checked(options: SetupOptions, source: Source, data: Dataset) -> Setup:
+    source.columns = data.columns
+    source.expect(data.medium)
+    data = on_integer_grid(source, data)
+    if source.integer_type is not None and options.std is None:
+        # Radii stay on the scale of the data, and the model gets its whole numbers back.
+        options = replace(options, std=1 / data.divisor)
+    samples = data.batch(0, sample_count(data.shape))
+    model = _load(options, source, data.shape, samples)
+    classes = _class_names(options.classes)
+    if classes or not (order := label_order.trained_order(model, data)):
+        return check(model, data, classes, options.task is not None)
+    setup = check(replace(model, class_names=order), data, order, options.task is not None)
+    note = (
+        f"Labels are numbered in the order {label_order.listed(order)}, which the model's answers "
+        "follow; --classes gives another order."
+    )
+    return replace(setup, notes=[*setup.notes, note])
+
+
+def _class_names(classes: Any) -> list[str]:
+    """Read `--classes`. A model has at least two classes, so a single entry names a file."""
+    whole = isinstance(classes, str | os.PathLike) and os.path.isfile(classes)  # noqa: PTH113
+    entries = [os.fspath(classes)] if whole else parse_columns(classes)
+    return read_class_names(Path(entries[0])) if len(entries) == 1 else entries
+
+
+def _load(
+    options: SetupOptions, source: Source, shape: Shape | None, samples: Tensor | None
+) -> LoadedModel:
+    neurons = options.neurons
+    model = load_model(
+        source,
+        shape,
+        *options.normalisation,
+        samples=samples,
+        task=choose_task(options.task, options.tolerance),
+        classes=_class_names(options.classes),
+    )
+    device = Device(options.device)
+    if options.scheduler is None:
+        device.place  # noqa: B018  A missing one is refused now.
+    else:
+        device.place = torch.device("cpu")  # It is the workers that need it.
+    return replace(model, device=device).counting(parse_names(options.layers), neurons)
+
+
+def _reading(options: SetupOptions) -> Reading:
+    return Reading(
+        labels=options.labels,
+        label=parse_columns(options.label),
+        first=options.first,
+        range=options.valid_range,
+        train=options.train,
+        ignore=parse_columns(options.ignore),
+        constraints=Constraints(
+            parse_columns(options.frozen),
+            None if options.integer is None else parse_columns(options.integer),
+            None if options.one_hot is None else parse_columns(options.one_hot),
+            parse_limits(options.limits),
+        ),
+    )
+
+
+def _target(
+    options: SetupOptions, source: Source, valid_range: tuple[float, float] | None
+) -> Target:
+    target = pictures.picture_target(source, options.image_size, options.resize)
+    return replace(target, keeps_depth=valid_range is not None and valid_range[1] > 255)
+
+
+def _table_remedy(data: Dataset) -> str:
+    text = [column for column in data.columns if column.categories]
+    listed = ", ".join(f"{column.name} ({len(column.categories)})" for column in text[:12])
+    found = f"Its {len(data.columns)} columns make {data.shape[0]} features"
+    found += f", with one for each category of {listed}. " if text else ". "
+    return found + (
+        "Name the labels' column with --label, and others that are no features with --ignore"
+        + ("; --train supplies the categories that this table lacks." if text else ".")
+    )

@@ -1,0 +1,174 @@
+"""The oracle of a run, and the same one again for its suite."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError
+from deepwitness.core.features import Features
+from deepwitness.core.oracle import Oracle, OracleContext
+from deepwitness.core.region import Ball, Region
+from deepwitness.core.registry import Choice
+from deepwitness.data.first_rows import evenly_spaced
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.oracles import ORACLES
+from deepwitness.preparation import second_models, user_objects
+from deepwitness.preparation.pictures import MOST_COMPARED, answers_for
+from deepwitness.regions.rendered import Rendered
+from deepwitness.suite.reader import Suite
+
+DEFAULT = "robustness"
+METAMORPHIC = "metamorphic"
+USERS = {"against": ("differential", "ensemble"), "holds": ("property", METAMORPHIC)}
+"""The oracles that each option goes with."""
+
+
+def choose_oracle(text: str, against: Any, holds: Any, relations: bool) -> Choice[Oracle]:
+    """The default gives way to the oracle that the other options call for."""
+    given = {"against": bool(user_objects.several(against)), "holds": holds is not None}
+    if text == DEFAULT:
+        implied = [METAMORPHIC] * relations or ["property"] * given["holds"] or [DEFAULT]
+        text = "differential" if given["against"] else implied[0]
+    choice = ORACLES.choose(text)
+    for option, users in USERS.items():
+        if given[option] and choice.name not in users:
+            raise InputError(
+                f"the {choice.name} oracle has no use for --{option}.\n"
+                f"Leave that out, or pass --oracle {' or '.join(users)}."
+            )
+    return choice
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """What an oracle knows about the seeds."""
+
+    inputs: Tensor
+    expected: Array
+    valid_range: tuple[Array, Array]
+    features: Features
+
+    @classmethod
+    def of(cls, region: Region, expected: Array) -> Self:
+        ball = region.valid if isinstance(region, Rendered) else region
+        assert isinstance(ball, Ball)
+        return cls(ball.centres, expected, (ball.low, ball.high), ball.features)
+
+
+@dataclass(frozen=True)
+class ConfiguredOracle:
+    """An oracle, with the choice and the other models that it was built from."""
+
+    choice: Choice[Oracle]
+    oracle: Oracle
+    against: list[LoadedModel]
+
+    @classmethod
+    def build(
+        cls,
+        choice: Choice[Oracle],
+        model: LoadedModel,
+        seeds: Seeds,
+        *,
+        against: Any = None,
+        holds: Any = None,
+        trust: bool = False,
+        stored: Sequence[dict[str, Any]] = (),
+    ) -> Self:
+        """Build an oracle. `stored` describes the models of `--against` that a suite had."""
+        others = []
+        if entries := user_objects.several(against):
+            samples = seeds.inputs[evenly_spaced(len(seeds.inputs), MOST_COMPARED)]
+            unit_range = np.max(seeds.valid_range[1]) == 1
+            others = user_objects.other_models(entries, model, samples, unit_range, trust, stored)
+        context = OracleContext(
+            model=model,
+            expected=seeds.expected,
+            seeds=seeds.inputs.__getitem__,
+            valid_range=seeds.valid_range,
+            against=others,
+            holds=None if holds is None else user_objects.user_function(holds, "--holds"),
+            features=seeds.features,
+        )
+        return cls(choice, choice.build(context), others)
+
+    @classmethod
+    def robustness(cls, model: LoadedModel, seeds: Seeds) -> Self:
+        return cls.build(ORACLES.choose(DEFAULT), model, seeds)
+
+    @classmethod
+    def of_suite(
+        cls, suite: Suite, model: LoadedModel, against: Any, holds: Any, trust: bool
+    ) -> Self | None:
+        """None if the stored labels alone say what fails. Seeds are numbered as in the suite."""
+        stored = suite.oracle
+        for option, given in (("against", against), ("holds", holds)):
+            if given is not None and not stored.get(option):
+                raise InputError(f"the suite was made without --{option}.\nLeave it out.")
+        if not suite.seeds or judges_by_labels(stored):
+            return None
+        if holds is None and stored["holds"]:
+            holds = user_objects.stored_aid(stored["holds"], "--holds", suite.file, trust)
+        others = user_objects.several(against) or [
+            user_objects.stored_aid(other, "--against", suite.file, trust)
+            for other in stored["against"]
+        ]
+        inputs = torch.from_numpy(suite.inputs(seed.id for seed in suite.seeds))
+        expected, (low, high) = (
+            np.array([s.expected for s in suite.seeds]),
+            suite.data["range"] or (-np.inf, np.inf),
+        )
+        choice = ORACLES.restore(stored["name"], stored["parameters"])
+        features = Features.from_description(next(iter(suite.regions.values()), {}))
+        seeds = Seeds(inputs, expected, (np.array(low), np.array(high)), features)
+        configured = cls.build(
+            choice, model, seeds, against=others, holds=holds, trust=trust, stored=stored["against"]
+        )
+        if against is None and not configured.matches(stored):
+            raise InputError(
+                "a model of --against has changed since the suite was made.\n"
+                "Pass the original with --against to check the record, or this one to test with it."
+            )
+        return configured
+
+    def accuracy_notes(self, inputs: Tensor, expected: Array) -> list[str]:
+        """Return notes on how the models of --against do on the clean `inputs`."""
+        notes = []
+        for other in self.against:
+            notes += second_models.accuracy_notes(other, answers_for(other, inputs), expected)
+        return notes
+
+    def describe(self) -> dict[str, Any]:
+        holds = self.oracle.context.holds
+        return {
+            "name": self.choice.name,
+            "parameters": self.choice.parameters,
+            "statement": self.oracle.statement(),
+            "keeps_labels": self.oracle.keeps_labels,
+            "against": [user_objects.describe_model(other) for other in self.against],
+            "holds": holds and holds.describe() | {"fingerprint": holds.fingerprint},
+        }
+
+    def matches(self, stored: dict[str, Any]) -> bool:
+        """Whether it compares with the models that a suite describes."""
+        others = stored.get("against", [])
+        return len(others) == len(self.against) and all(
+            map(LoadedModel.matches, self.against, others)
+        )
+
+
+def judges_by_labels(described: dict[str, Any]) -> bool:
+    return bool(oracle_key(described)[0] == DEFAULT)
+
+
+def oracle_key(described: dict[str, Any]) -> tuple[Any, ...]:
+    """Equal for two oracles that judge alike. Without `holds`, metamorphic is robustness."""
+    holds = (described.get("holds") or {}).get("name")
+    name = DEFAULT if described["name"] == METAMORPHIC and not holds else described["name"]
+    others = [other["fingerprint"] for other in described.get("against", [])]
+    return name, described.get("parameters", {}), others, holds

@@ -1,0 +1,130 @@
+"""The size, channels and layout in which a model takes pictures."""
+
+from dataclasses import replace
+from math import isqrt
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.errors import InputError
+from deepwitness.core.images import MAX_CHANNELS
+from deepwitness.data.pixels import Target
+from deepwitness.data.preprocessing import CHANNELS_TO_BACK, CHANNELS_TO_FRONT, fitting
+from deepwitness.data.resizing import DEFAULT_METHOD
+from deepwitness.graph.network import Graph
+from deepwitness.graph.ops.linear import Convolution
+from deepwitness.graph.ops.shaping import Transpose
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.pytorch.module import TorchModule
+from deepwitness.models.source import Source
+from deepwitness.preparation.sign_test import clearly_better
+
+MOST_COMPARED = 32
+"""How many inputs a model is run on to choose between two ways of handing them over."""
+
+
+def picture_target(source: Source, size: tuple[int, int] | None, method: str | None) -> Target:
+    """Return the pictures that a model takes. `size` and `method` are --size and --resize."""
+    if source.processor is not None:
+        if size is None and method is None:
+            return Target(resize=source.resize)
+        height, width = source.processor.size
+        size = size or (height, width)
+    sides = [length for length in source.shape or () if length != 1]
+    channels = None
+    if len(sides) == 3:
+        ends = [end for end in (0, 2) if (sides[end] or MAX_CHANNELS + 1) <= MAX_CHANNELS]
+        ends = ends or [end for end in (0, 2) if sides[end] is None]
+        channels = sides.pop(ends[0]) if ends else None
+    elif sides:
+        channels = 1
+    if len(sides) == 1 and sides[0] and isqrt(sides[0]) ** 2 == sides[0]:
+        sides = [isqrt(sides[0])] * 2
+    if size is None and len(sides) == 2 and sides[0] and sides[1]:
+        size = sides[0], sides[1]
+    return Target(
+        size, channels if channels in (1, 3, 4) else None, method=method or DEFAULT_METHOD
+    )
+
+
+def usual_axis_order(source: Source, shape: Shape) -> tuple[int, ...] | None:
+    """Return the order in which a model's framework takes the axes of a decoded colour picture.
+
+    A file has no layout of its own. PyTorch and ONNX put the channels first, and Keras and NumPy
+    leave them last.
+    """
+    colour = len(shape) == 3 and shape[2] > 1
+    in_pytorch = isinstance(source, TorchModule) and source.kind != "keras"
+    return CHANNELS_TO_FRONT if colour and (in_pytorch or source.kind == "onnx") else None
+
+
+def better_axis_order(model: LoadedModel, inputs: Tensor, labels: Array) -> tuple[int, ...] | None:
+    """Return another order of the axes, if the model runs on it and is clearly more accurate.
+
+    A model that flattens its input runs with the channels first or last, and only its answers show
+    how it was trained.
+    """
+    steps, source = model.preprocessing, model.source
+    declared = source.shape or (None,) * len(steps.model_shape)
+    for reading in fitting(steps.data_shape, declared):
+        if reading.order == steps.order:
+            continue
+        rival = replace(model, preprocessing=reading.normalised(steps.mean, steps.std))
+        batch = source.batch
+        try:
+            correct = correct_answers(rival, inputs, labels)
+        except InputError:
+            source.batch = batch  # A source takes a failure as a sign that it needs single inputs.
+            continue
+        if clearly_better(correct, correct_answers(model, inputs, labels)):
+            return reading.order
+    return None
+
+
+def channels_last(model: LoadedModel, from_files: bool) -> bool | None:
+    """Return whether the data's channels come last, if both ends of its shape could be channels.
+
+    Return None for any other shape, and where nothing tells.
+    """
+    steps = model.preprocessing
+    shape = steps.data_shape
+    if len(shape) != 3 or min(shape) == 1 or max(shape[0], shape[2]) > MAX_CHANNELS:
+        return None
+    if from_files:
+        return True
+    if isinstance(model, GraphModel) and (axis := _convolved_axis(model.graph)) in (0, 2):
+        return axis == 2
+    if steps.order in (CHANNELS_TO_FRONT, CHANNELS_TO_BACK):
+        return steps.order == CHANNELS_TO_FRONT
+    is_tie = shape[0] == shape[2]
+    return False if is_tie and usual_axis_order(model.source, shape) else None
+
+
+def _convolved_axis(graph: Graph) -> int | None:
+    """Return the axis of the input that the first convolution takes for its channels."""
+    node = next((node for node in graph.nodes if isinstance(node.op, Convolution)), None)
+    if node is None:
+        return None
+    axis = 0
+    while node.operands:
+        operand = graph.nodes[node.operands[0]]
+        if len(operand.shape) != 3:
+            return None
+        if isinstance(node.op, Transpose):
+            axis = node.op.order[axis]
+        node = operand
+    return axis
+
+
+def correct_answers(model: LoadedModel, inputs: Tensor, labels: Array) -> Array:
+    """Return for each input whether the original model's answer is its label."""
+    return ~model.task.differs(answers_for(model, inputs), labels)
+
+
+def answers_for(model: LoadedModel, inputs: Tensor) -> Array:
+    """Return the original model's answers, running it a batch at a time."""
+    batches = torch.split(inputs, model.batch_size)
+    return np.concatenate([model.original_answers(batch) for batch in batches])

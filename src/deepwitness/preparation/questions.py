@@ -1,0 +1,200 @@
+"""From the arguments of `verify` to the question that they ask."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError
+from deepwitness.core.radius import Radius
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.input_limits import require_box_within_limits
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.options.commands import LOCAL_ROBUSTNESS as LOCAL
+from deepwitness.options.commands import RiskOptions, VerifyOptions
+from deepwitness.options.values import parse_limits, require_one_of
+from deepwitness.preparation.balls import ball_around
+from deepwitness.preparation.inputs import prepare, prepare_in_box
+from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.targets import LEAST_LIKELY, RANDOM, aims_for
+from deepwitness.verification.formulas import unsafe_boxes
+from deepwitness.verification.questions import Question
+from deepwitness.verification.questions.global_robustness import GlobalRobustness
+from deepwitness.verification.questions.lipschitz import Lipschitz
+from deepwitness.verification.questions.modes import QUESTIONS
+from deepwitness.verification.questions.probability import Probabilities
+from deepwitness.verification.questions.safe_regions import SafeRegions
+from deepwitness.verification.questions.stated import Property
+from deepwitness.verification.rlv_property import read_rlv_property
+from deepwitness.verification.robustness import provable
+from deepwitness.verification.unsafe import Unsafe
+from deepwitness.verification.vnnlib import Stated, read_vnnlib
+
+DOMAIN = "DATA", "--property", "--range", "--limits"
+"""The options that can each say which inputs a question is about."""
+NEEDS = {LOCAL: ("DATA", "--eps"), "global": ("--eps", "--tolerance"), "safe-regions": ("DATA",)}
+TAKES = {
+    LOCAL: ("--range", "--limits", "--tolerance"),
+    "property": ("--property", "--result"),
+    "lipschitz": (*DOMAIN, "--tolerance"),
+    "global": (*DOMAIN, "--result"),
+    "safe-regions": ("--range", "--limits", "--target"),
+    "probability": DOMAIN,
+}
+
+
+def choose_mode(options: VerifyOptions) -> str:
+    """Return the mode of `verify`, and refuse the options that it would ignore."""
+    mode = options.mode
+    if mode is None:
+        is_about_data = options.property is None and options.data is not None
+        mode = LOCAL if is_about_data else "property"
+    require_one_of(mode, "mode", [LOCAL, *QUESTIONS])
+    if mode == "property" and options.property is None and not _is_rlv(options.model):
+        raise InputError("there is nothing to verify.\nPass DATA and --eps, or --property FILE.")
+    values = {
+        "--eps": options.eps,
+        "--tolerance": options.tolerance,
+        "--target": options.target,
+        "--result": options.result,
+        "DATA": options.data,
+        "--property": options.property,
+        "--range": options.range,
+        "--limits": options.limits,
+    }
+    for flag, value in values.items():
+        is_needed = flag in NEEDS.get(mode, ())
+        if value is None and is_needed:
+            raise InputError(f"--mode {mode} needs {flag}.")
+        if value is not None and not is_needed and flag not in TAKES[mode]:
+            raise InputError(
+                f"--mode {mode} has no use for {flag}.\nLeave it out, or choose a --mode."
+            )
+    if options.norm != "linf" and mode in ("property", "global", "probability"):
+        raise InputError(f"--mode {mode} works on boxes.\nLeave --norm out.")
+    names_inputs = any(value is not None for value in (options.data, options.range, options.limits))
+    if options.property is not None and names_inputs:
+        raise InputError("--property has its own inputs.\nLeave DATA, --range and --limits out.")
+    return mode
+
+
+def pose(mode: str, options: VerifyOptions) -> tuple[Question, GraphModel, dict[str, Any]]:
+    """The question, the model, and the suite's record of the set-up."""
+    setup, boxes = None, list[Unsafe]()
+    if options.data is not None:
+        setup = prepare(options)
+        loaded, ends = setup.model, setup.data.required_range()
+        sides = [np.broadcast_to(end, setup.data.shape).ravel().astype(float) for end in ends]
+    elif mode == "property" or options.property is not None:
+        loaded, boxes = with_property(options)
+        sides = [np.min([b.lower for b in boxes], 0), np.max([b.upper for b in boxes], 0)]
+    else:
+        loaded = prepare_in_box(options, partial(_domain, options))
+        sides = [*_domain(options, int(np.prod(loaded.preprocessing.data_shape)))]
+    model, (lower, upper) = provable(loaded, "verify", options.norm), sides
+    if setup is None:
+        name = str(options.property or "the domain")
+        require_box_within_limits(model, torch.from_numpy(lower), torch.from_numpy(upper), name)
+    question: Question
+    if mode == "property":
+        name = str(options.property or options.model)
+        question = Property(name, [box.describe() for box in boxes])
+    elif mode == "lipschitz":
+        question = Lipschitz(lower.tolist(), upper.tolist(), options.norm)
+    elif mode == "global":
+        radius = options.required_radius()
+        radii = radius.amount * (upper - lower if radius.relative else np.ones(len(lower)))
+        tolerance = float(options.tolerance or 0)
+        question = GlobalRobustness(lower.tolist(), upper.tolist(), radii.tolist(), tolerance)
+    elif mode == "probability":
+        inputs = setup.data.batch().flatten(1).numpy() if setup else None
+        question = Probabilities.of(lower, upper, inputs)
+    else:
+        assert setup is not None
+        question = _safe_regions(setup, options)
+    question.check(model)
+    data = {"name": "none", "inputs": 0, "shape": list(model.preprocessing.data_shape)}
+    data |= {"range": [lower.min(), upper.max()], "correct": None}
+    notes = [*model.source.notes, *model.notes]
+    if len(boxes) > 1 and mode != "property":
+        notes.append("The domain is the smallest box around the property's.")
+    if mode == "lipschitz" and model.graph_to_outputs is None:
+        notes.append(f"The bounds are on the scores that enter the model's last {model.link}.")
+    description: dict[str, Any] = {"model": model.describe(), "data": data, "notes": notes}
+    if setup:
+        description = setup.describe(setup.predictions())
+        description["notes"] = list(dict.fromkeys(description["notes"] + notes))
+    description["data"]["outputs"] = model.outputs
+    return question, model, description
+
+
+def _is_rlv(model: Any) -> bool:
+    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".rlv"
+
+
+def with_property(options: VerifyOptions | RiskOptions) -> tuple[LoadedModel, list[Unsafe]]:
+    file = options.model if options.property is None else options.property
+    stated = (read_rlv_property if _is_rlv(file) else read_vnnlib)(Path(file))
+    boxes: list[Unsafe] = []
+
+    def sides(count: int | None) -> tuple[Array, Array]:
+        _check_variables(stated, "X", count or stated.inputs)
+        boxes.extend(unsafe_boxes(stated.file, stated.asserted, count or stated.inputs))
+        return boxes[0].lower, boxes[0].upper
+
+    model = prepare_in_box(options, sides)
+    _check_variables(stated, "Y", model.outputs)
+    return model, boxes
+
+
+def _check_variables(stated: Stated, letter: str, count: int) -> None:
+    for name, line in stated.variables.items():
+        if name[0] == letter and int(name[2:]) >= count:
+            kind = "input" if letter == "X" else "output"
+            raise line.error(
+                f"the model has no {name}: its last {kind} is {letter}_{count - 1}",
+                "Check that the property is for this model.",
+            )
+
+
+def _domain(options: VerifyOptions, count: int | None) -> tuple[Array, Array]:
+    """From `--range`, and `--limits` by index."""
+    limits, ends = parse_limits(options.limits), options.valid_range
+    if not (count := count or len(limits) * (ends is None)):
+        raise InputError(
+            "the model does not declare its input.\nGive DATA, or --limits for each input."
+        )
+    sides = np.tile(ends or (np.nan, np.nan), (count, 1))
+    for name, own in limits.items():
+        if not name.isdecimal() or int(name) >= count:
+            raise InputError(
+                f"without DATA, --limits takes indices up to {count - 1}, not {name!r}."
+            )
+        sides[int(name)] = own
+    if np.isnan(sides).any():
+        raise InputError(
+            f"input {np.isnan(sides).any(1).argmax()} has no bounds.\n"
+            "Give DATA, --range LO HI, --limits or a --property."
+        )
+    return sides[:, 0], sides[:, 1]
+
+
+def _safe_regions(setup: Setup, options: VerifyOptions) -> SafeRegions:
+    low, high = setup.data.required_range()
+    ball, target = ball_around(setup.data, Radius(float(np.max(high - low))), options.norm)[0], None
+    labels = setup.expected(setup.predictions())
+    if options.target in (RANDOM, LEAST_LIKELY):
+        raise InputError("--mode safe-regions takes one class as --target.")
+    if options.target is not None:
+        rng = np.random.default_rng(0)
+        target = int(aims_for(str(options.target), setup.model, ball.centres, labels, rng)[0])
+    question = SafeRegions.of(ball, labels, target)
+    if not question.clusters:
+        raise InputError(
+            f"{setup.data.name} has no two inputs that form a cluster.\nGive more data."
+        )
+    return question

@@ -1,0 +1,112 @@
+"""From the options to the region: which inputs are allowed around each seed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from deepwitness.core.criterion import Criterion
+from deepwitness.core.errors import InputError, unknown_name
+from deepwitness.core.generator import Setting
+from deepwitness.core.oracle import Oracle
+from deepwitness.core.region import Region
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.user_code import is_reference
+from deepwitness.options.commands import AttackOptions, TestOptions
+from deepwitness.options.values import parse_columns, parse_names, parse_number
+from deepwitness.preparation.balls import ball_around
+from deepwitness.preparation.rendered_regions import latent_region, related_region
+from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.text_regions import edited_region
+from deepwitness.preparation.user_objects import several
+from deepwitness.preparation.validity_filters import Filters
+from deepwitness.regions.edits.region import Edited
+from deepwitness.regions.rendered import Rendered, RenderedModel
+from deepwitness.regions.transformations import DEEPTEST, TRANSFORMATIONS
+
+ALL_RELATIONS = "all"
+Relations = tuple[dict[str, float | None], list[Any]]
+"""The limit of each built-in transformation (None for its default), and the user's functions."""
+
+
+def check_region_options(options: TestOptions, transforms_seeds: bool) -> Relations | None:
+    """Check that the options name one kind of region. Return its relations, if it has any.
+
+    If the method `transforms_seeds` and no region is named, all built-in relations apply.
+    """
+    kinds = {"--eps": options.eps, "--relations": options.relations, "--latent": options.latent}
+    named = [flag for flag, value in kinds.items() if value is not None]
+    if options.decoder is not None and options.latent is None:
+        raise InputError("--decoder needs --latent, the radius around each seed's code.")
+    if len(named) > 1:
+        raise InputError(
+            f"{' and '.join(named)} each say which inputs are allowed.\nPass one of them."
+        )
+    if not named and not transforms_seeds:
+        raise InputError(
+            "--eps is missing: the radius around each seed.\n"
+            "Pass it, or allow other inputs with --relations or --latent."
+        )
+    if options.norm != "linf" and options.eps is None:
+        raise InputError("--norm is the norm of --eps.\nLeave it out, or pass --eps.")
+    if options.eps is None and options.latent is None:
+        return read_relations(options.relations if named else ALL_RELATIONS)
+    return None
+
+
+def region_for_test(
+    options: TestOptions, relations: Relations | None, setup: Setup, filters: Filters
+) -> tuple[Region, list[str]]:
+    """Return the region, and notes on it."""
+    if edited := edits_around(options, setup):
+        if options.validity:
+            raise InputError("--validity is not for texts.\nLeave it out.")
+        return edited
+    if relations is not None:
+        return related_region(setup.data, *relations)
+    if options.latent is not None:
+        return latent_region(setup.data, float(options.latent), options.decoder, filters), []
+    return ball_around(setup.data, options.required_radius(), options.norm)
+
+
+def edits_around(
+    options: TestOptions | AttackOptions, setup: Setup
+) -> tuple[Edited, list[str]] | None:
+    """Return the region of edits and notes on it, if the seeds are texts and `--eps` is given."""
+    edits = parse_names(options.edits)
+    if not setup.data.is_text and (edits or options.embeddings):
+        raise InputError(f"--edits and --embeddings are for texts, and {setup.data.name} has none.")
+    if not setup.data.is_text or options.radius is None:
+        return None
+    if options.norm not in ("linf", "l0"):
+        raise InputError("--norm is not for texts.\nLeave it out.")
+    return edited_region(setup, options.radius, edits, options.embeddings, options.trust)
+
+
+def read_relations(value: Any) -> Relations:
+    """Parse `--relations`, such as `rotation=20,fog,my.py:function`."""
+    limits: dict[str, float | None] = {}
+    functions = []
+    for entry in several(value):
+        for part in parse_columns(entry) if isinstance(entry, str) else [entry]:
+            if not isinstance(part, str) or is_reference(part):
+                functions.append(part)
+                continue
+            name, has_limit, limit = (word.strip() for word in part.partition("="))
+            if part == ALL_RELATIONS:
+                limits = dict.fromkeys(DEEPTEST) | limits
+            elif name not in TRANSFORMATIONS:
+                raise unknown_name("relation", name, [*TRANSFORMATIONS, "file.py:function"])
+            else:
+                limits[name] = parse_number(limit, f"the limit of {name}") if has_limit else None
+    if not limits and not functions:
+        raise InputError(
+            f"--relations is empty.\nPass {ALL_RELATIONS}, or names such as rotation=20,fog."
+        )
+    return limits, functions
+
+
+def setting_for(
+    model: LoadedModel, region: Region, oracle: Oracle, criteria: Sequence[Criterion]
+) -> Setting:
+    """Return what generators work on. Its model takes the region's points, not always inputs."""
+    model_of_points = RenderedModel(model, region) if isinstance(region, Rendered) else model
+    return Setting(model_of_points, region, oracle, criteria)

@@ -1,0 +1,160 @@
+"""Regions of transformations and of latent codes: from the options, and again from a suite."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.errors import InputError
+from deepwitness.core.images import image_layout
+from deepwitness.core.radius import UNLIMITED
+from deepwitness.core.region import Ball
+from deepwitness.core.user_function import UserFunction
+from deepwitness.data.dataset import Dataset
+from deepwitness.preparation import user_objects
+from deepwitness.preparation.balls import ball_around
+from deepwitness.preparation.validity_filters import Filters
+from deepwitness.regions import flow, latent
+from deepwitness.regions.edits import region as edits
+from deepwitness.regions.latent import Latent
+from deepwitness.regions.relations import Relations
+from deepwitness.regions.rendered import Rendered, Renderer
+from deepwitness.regions.transformations import MIRROR, TRANSFORMATIONS
+from deepwitness.suite.reader import Suite
+from deepwitness.validity.vae import Autoencoder
+
+OWN_DECODER = {"name": "the autoencoder", "location": None, "learned": Autoencoder.name}
+PROBES = 16
+SHARES = (1.0, 0.1)
+
+
+def related_region(
+    data: Dataset, limits: dict[str, float | None], functions: Sequence[Any]
+) -> tuple[Rendered, list[str]]:
+    """`limits` are those of the built-in transformations; None for the default."""
+    valid, layout = (
+        _whole_range(data),
+        None if data.columns or data.medium else image_layout(data.shape),
+    )
+    if limits and layout is None:
+        raise InputError(
+            f"{next(iter(limits))} transforms pictures, and {data.name} holds none.\n"
+            "Pass a relation of your own, as --relations file.py:function."
+        )
+    built_in = {n: TRANSFORMATIONS[n].limit if v is None else v for n, v in limits.items()}
+    for name, limit in built_in.items():
+        if not 0 < limit <= TRANSFORMATIONS[name].most or (name == MIRROR and limit != 1):
+            rule = "1" if name == MIRROR else f"above 0 and at most {TRANSFORMATIONS[name].most:g}"
+            raise InputError(f"the limit of {name} must be {rule}, but it is {limit:g}.")
+    relations = Relations(built_in, _own(functions), layout, (valid.low, valid.high))
+    region = Rendered(valid, relations, torch.zeros(len(data), 0))
+    # This also shows a fault in the user's function before any work starts.
+    farthest = region.box(np.arange(min(PROBES, len(data)))).upper
+    notes = _check_own(region) if relations.own else []
+    if torch.equal(relations(*_parts(region, farthest)), relations(*_parts(region, farthest))):
+        return region, notes
+    note = (
+        "A relation is random, so the run does not repeat, and replay cannot make its tests anew."
+    )
+    return replace(region, renderer=replace(relations, random=True)), [*notes, note]
+
+
+def _parts(region: Rendered, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return region.valid.centres[points[:, 0].long()], torch.zeros(0), points[:, region.fixed :]
+
+
+def _check_own(region: Rendered) -> list[str]:
+    """With all of the user's relations applied in full, and in part."""
+    seeds = np.arange(min(PROBES, len(region.codes))).repeat(len(SHARES))
+    box = region.box(seeds)
+    shares = torch.tensor(SHARES).repeat(len(seeds) // len(SHARES))[:, None]
+    points = torch.lerp(region.centres[seeds], box.upper, shares)
+    switches = list(box.features.integer)
+    points[:, switches] = box.upper[:, switches]
+    made = region.renderer(*_parts(region, points))
+    if not (outside := region.leaves_range(made, seeds)).any():
+        return []
+    return [
+        f"Warning: {outside.sum()} of {len(seeds)} trial results of the relations left the range "
+        "or changed a frozen feature. Such results are not tested, since clipping could break a "
+        "relation. Clip in your function if that is meant, or widen --range."
+    ]
+
+
+def latent_region(data: Dataset, radius: float, decoder: Any, filters: Filters) -> Rendered:
+    valid = _whole_range(data)
+    if decoder is not None:
+        space = Latent.of_module(
+            user_objects.user_function(decoder, "--decoder", True), data.shape, radius
+        )
+        return Rendered(valid, space, space.codes_of(valid.centres))
+    filters.fit(own := Autoencoder(), "--latent without --decoder")
+    return Rendered(
+        valid, Latent(own.decode, own.size, radius, OWN_DECODER), own.encode(valid.centres)
+    )
+
+
+def stored_renderers(
+    suite: Suite, relations: Any, decoder: Any, trust: bool
+) -> dict[int, Renderer]:
+    """By region. `relations` and `decoder` stand in for the code that the suite names."""
+    shape, renderers = tuple(suite.data["shape"]), dict[int, Renderer]()
+    for id_, stored in suite.regions.items():
+        if stored["kind"] == latent.KIND and stored["decoder"] == OWN_DECODER:
+            (own := Autoencoder()).fit(suite.learned([Autoencoder.name]))
+            renderers[id_] = Latent(own.decode, own.size, stored["radius"], OWN_DECODER)
+        elif stored["kind"] == latent.KIND:
+            source = decoder
+            if source is None:
+                source = user_objects.stored_aid(stored["decoder"], "--decoder", suite.file, trust)
+            function = user_objects.user_function(source, "--decoder", True)
+            renderers[id_] = Latent.of_module(function, shape, stored["radius"])
+        elif stored["kind"] == edits.KIND:
+            renderers[id_] = edits.Editor.from_description(stored)
+        elif stored["kind"] == flow.KIND and (layout := image_layout(shape)):
+            renderers[id_] = flow.Flow(layout, stored["radius"])
+        elif stored["kind"] != "ball":
+            given = relations or [
+                user_objects.stored_aid(own, "--relations", suite.file, trust)
+                for own in stored["own"]
+            ]
+            if len(given) != len(stored["own"]):
+                names = ", ".join(own["name"] for own in stored["own"]) or "none"
+                raise InputError(f"--relations must give the suite's own functions: {names}.")
+            valid_range = np.array(stored["low"]), np.array(stored["high"])
+            layout, random = image_layout(shape), stored.get("random", False)
+            renderers[id_] = Relations(stored["built_in"], _own(given), layout, valid_range, random)
+    return renderers
+
+
+def stored_points(
+    description: dict[str, Any], renderer: Renderer, seeds: Tensor, parameters: Tensor
+) -> tuple[Rendered, Tensor]:
+    """A region with a seed for each stored case, and the cases' points in it."""
+    valid = Ball.from_description(description | {"norm": "linf", "radius": math.inf}, seeds)
+    region = Rendered(valid, renderer, parameters[:, : -len(renderer.limits[0])])
+    if isinstance(renderer, edits.Editor):
+        region = edits.Edited(valid, renderer, region.codes)
+    return region, torch.cat([region.centres[:, :1], parameters], dim=1)
+
+
+def _whole_range(data: Dataset) -> Ball:
+    return ball_around(data, UNLIMITED)[0]
+
+
+def _own(given: Sequence[Any]) -> list[UserFunction]:
+    functions: list[UserFunction] = []
+    for entry in given:
+        function = user_objects.user_function(entry, "--relations")
+        if function.arity > 2:
+            raise InputError(
+                f"{function.name} must take (inputs) or (inputs, amounts).\nEach is a NumPy batch."
+            )
+        if function.name in (*TRANSFORMATIONS, *(earlier.name for earlier in functions)):
+            function = replace(function, name=f"{function.name} {len(functions) + 1}")
+        functions.append(function)
+    return functions

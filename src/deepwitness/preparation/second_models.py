@@ -1,0 +1,182 @@
+"""Setting up a model on the inputs of another one, for `--against` and `replay --model`.
+
+The inputs are the first model's: resized for it, but not yet normalised. The second model may
+normalise them itself, need the first one's normalisation, or have an image processor of its own.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.errors import InputError
+from deepwitness.core.task import Task
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.loading import load_model, sample_count
+from deepwitness.models.source import Source
+from deepwitness.preparation.pictures import better_axis_order, correct_answers, usual_axis_order
+from deepwitness.preparation.sign_test import clearly_better
+from deepwitness.tasks.classification import is_near_chance
+
+Normalisation = tuple[list[float], list[float]]
+"""A mean and a standard deviation, for all channels or for each."""
+NONE: Normalisation = [0.0], [1.0]
+TO_EIGHT_BITS: Normalisation = [0.0], [1 / 255]
+"""Gives a model with an integer input its whole numbers back, from pixels in 0..1."""
+FEWEST_FOR_CHANCE = 5
+"""On fewer inputs, a good model may look no better than chance."""
+_WRAP_IT = (
+    "Wrap it with its preprocessing in a module or an ONNX file that takes the same inputs as the "
+    "first model, which for a Hugging Face model are RGB pixels from 0 to 1."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstModel:
+    """The model whose inputs a second one gets."""
+
+    described: Mapping[str, Any]
+    """As a suite keeps it."""
+    task: Task
+    inputs: Tensor
+    """Some clean inputs."""
+    answers: Array
+    """Its answers for them."""
+    unit_range: bool
+    """Whether inputs run from 0 to 1."""
+
+    @property
+    def normalisation(self) -> Normalisation:
+        """Its --mean and --std."""
+        steps = self.described["preprocessing"]
+        return list(steps["mean"]), list(steps["std"])
+
+    @property
+    def processor(self) -> Mapping[str, Any] | None:
+        """Its own image processor, unless --mean and --std took the place of that."""
+        return self.described.get("processor") if self.normalisation == NONE else None
+
+
+def load_second(source: Source, first: FirstModel) -> LoadedModel:
+    """Load a model with the normalisation and layout that it needs for the first one's inputs."""
+    if usual_axis_order(source, tuple(first.inputs.shape[1:])):
+        source.axis_order = tuple(first.described["preprocessing"]["order"])
+    likeliest, *others = _normalisations(source, first)
+    model = load_with(source, first, likeliest)
+    if first.inputs.ndim == 4 and (order := better_axis_order(model, first.inputs, first.answers)):
+        source.axis_order = order
+        model = load_with(source, first, likeliest)
+    for normalisation in others:
+        if _repeats(model, first):
+            break
+        rival = load_with(source, first, normalisation)
+        if _repeats(rival, first) or _agrees_better(rival, model, first):
+            model = rival
+    _refuse_unknown_preprocessing(model, first)
+    return model
+
+
+def load_with(source: Source, first: FirstModel, normalisation: Normalisation) -> LoadedModel:
+    """Load a model for the first one's task and inputs, with this normalisation."""
+    shape = tuple(first.inputs.shape[1:])
+    return load_model(
+        source,
+        shape,
+        *normalisation,
+        samples=first.inputs[: sample_count(shape)],
+        task=first.task,
+        classes=first.described.get("classes", []),
+    )
+
+
+def accuracy_notes(model: LoadedModel, answers: Array, expected: Array) -> list[str]:
+    """Return notes on a second model's set-up, and on its `answers` for the clean inputs."""
+    name, steps = model.source.name, model.preprocessing
+    correct = int((~model.task.differs(answers, expected)).sum())
+    notes = [f"{name} answers {correct:,} of the {len(answers):,} clean inputs as expected."]
+    if steps.normalises:
+        mean, std = (",".join(f"{v:.4g}" for v in values) for values in (steps.mean, steps.std))
+        notes.append(f"The inputs of {name} are normalised with mean {mean} and std {std}.")
+    if _guesses(model, correct, len(answers)):
+        notes.append(
+            f"Warning: the accuracy of {name} is near chance. Check that it takes inputs on the "
+            "same scale as the first model, and has its classes in the same order."
+        )
+    return notes
+
+
+def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
+    """Return those that the model may need, the likeliest first."""
+    given, processor = first.normalisation, first.processor
+    if source.integer_type is not None:
+        if first.unit_range and first.inputs.frac().any():
+            return [TO_EIGHT_BITS]
+        return [given if given[1] == [1] else NONE]  # A shift can keep numbers whole.
+    if source.processor is not None:
+        # --mean and --std describe the first model, unless they replace its processor's values.
+        if given != NONE and (first.described.get("processor") or not first.unit_range):
+            return [given]
+        if first.unit_range:
+            return [NONE]
+        raise InputError(
+            f"{source.name} takes pixels from 0 to 1, which it normalises itself, but the inputs "
+            f"of {first.described['name']} have another range.\n{_WRAP_IT}"
+        )
+    if processor is not None:
+        # An export of a Hugging Face model usually takes what the processor gives.
+        return [(processor["mean"], processor["std"]), NONE]
+    return [given] if given == NONE else [given, NONE]
+
+
+def _repeats(model: LoadedModel, first: FirstModel) -> bool:
+    """Return whether the model has the first one's scores."""
+    return _distance(model, first) < 1e-3
+
+
+def _distance(model: LoadedModel, first: FirstModel) -> float:
+    """Return how far the two models' scores differ on a suite's probes, relative to their size."""
+    ours, theirs = np.array(model.describe()["probe"]), np.array(first.described.get("probe", []))
+    if ours.shape != theirs.shape or not theirs.any():
+        return np.inf
+    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+
+
+def _agrees_better(rival: LoadedModel, model: LoadedModel, first: FirstModel) -> bool:
+    """Return whether `rival` agrees better with the first model than `model` does."""
+    ours, theirs = (correct_answers(own, first.inputs, first.answers) for own in (rival, model))
+    if first.normalisation not in (NONE, TO_EIGHT_BITS):
+        return clearly_better(ours, theirs)  # It takes more to overrule the user's --mean.
+    if ours.sum() != theirs.sum():
+        return bool(ours.sum() > theirs.sum())
+    return _distance(rival, first) < _distance(model, first) / 2
+
+
+def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None:
+    """Refuse a model that an image processor's work does not seem to suit."""
+    name, own, processor = model.source.name, model.source.processor, first.processor
+    if own is None and processor is not None:
+        cause = f"with the normalisation of {first.described['name']} and without it"
+        if processor["channels"] != [0, 1, 2] and not _repeats(model, first):
+            raise InputError(
+                f"the image processor of {first.described['name']} swaps the colour channels, and "
+                f"it is not known whether {name} expects that.\n{_WRAP_IT}"
+            )
+    elif own is not None and own.size != list(model.preprocessing.model_shape[1:]):
+        cause = f"on pictures that are not of its own size, {shape_text(tuple(own.size))}"
+    else:
+        return
+    agreed = int(correct_answers(model, first.inputs, first.answers).sum())
+    if _guesses(model, agreed, len(first.inputs)):
+        raise InputError(
+            f"{name} agrees with the first model on only {agreed} of {len(first.inputs)} clean "
+            f"inputs, {cause}. It seems to need another size, --mean or --std.\n{_WRAP_IT}"
+        )
+
+
+def _guesses(model: LoadedModel, correct: int, inputs: int) -> bool:
+    if not model.task.has_classes or inputs < FEWEST_FOR_CHANCE:
+        return False
+    return is_near_chance(correct / inputs, model.classes)

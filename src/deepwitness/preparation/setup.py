@@ -1,0 +1,209 @@
+"""The set-up check: a model and data that are known to fit, before any work starts."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.answers import NO_LABEL
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError
+from deepwitness.core.model import Access
+from deepwitness.data.dataset import Dataset
+from deepwitness.data.labels import places
+from deepwitness.models.input_limits import require_data_within_limits
+from deepwitness.models.links import LABELS
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.loading import PROBES, has_gradients, sample_count
+from deepwitness.preparation.task_check import require_classifier
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: LoadedModel
+    data: Dataset
+    labels: Array | None
+    """Class indices, or a regression's targets."""
+    notes: list[str]
+    learned_in: Path | None = None
+    """The suite of an earlier run, where that stands in for the training data."""
+
+    def expected(self, predictions: Array, start: int = 0) -> Array:
+        """The labels of the inputs from `start` on. Without any, the predictions serve."""
+        if self.labels is None:
+            return predictions.copy()
+        return self.labels[start : start + len(predictions)]
+
+    def taken(self, rows: Array) -> "Setup":
+        """With only these rows of the data."""
+        labels = None if self.labels is None else self.labels[rows]
+        return replace(self, data=self.data.taken(rows), labels=labels)
+
+    def predictions(self) -> Array:
+        """The original model's answer for every input."""
+        size = self.model.batch_size
+        batches = (self.data.batch(start, start + size) for start in range(0, len(self.data), size))
+        answers = np.concatenate([self.model.original_answers(batch) for batch in batches])
+        self.require_finite(self.model.task.outcomes(answers, answers) != NO_LABEL)
+        return answers
+
+    def require_finite(self, finite: Array, start: int = 0) -> None:
+        if not finite.all():
+            raise InputError(
+                f"{self.model.source.name} gives NaN or infinite scores for row "
+                f"{start + finite.argmin()} of {self.data.name}.\nCheck the scale of that input."
+            )
+
+    def describe(self, predictions: Array | None) -> dict[str, Any]:
+        """The suite's record of the set-up."""
+        data, correct = self.data, None
+        notes = [*model_notes(self.model), *data.notes, *self.notes]
+        if self.labels is None:
+            notes.append("There are no labels, so the model's own predictions serve as labels.")
+        elif predictions is not None:
+            correct = int((~self.model.task.differs(predictions, self.labels)).sum())
+            notes += self._accuracy_notes(predictions, self.labels)
+        summary = {
+            "name": data.name,
+            "inputs": len(data),
+            "shape": list(data.shape),
+            "range": data.range and [side.tolist() for side in data.range],
+            "correct": correct,
+            "held_to_labels": self.labels is not None,
+            "columns": [asdict(column) for column in data.columns],
+            "files": data.files,
+            "source_rows": None if data.source_rows is None else data.source_rows.tolist(),
+            "divisor": data.divisor,
+            "medium": data.medium,
+            "rate": data.rate,
+            "train": data.train_location,
+            "train_extremes": data.train_extremes
+            and [side.tolist() for side in data.train_extremes],
+        }
+        checks = {
+            "offers": self.model.access.words,
+            "difference": self.model.difference,
+            "deterministic": not self.model.noise,
+            "warnings": [note for note in notes if note.startswith("Warning")],
+        }
+        return {"model": self.model.describe(), "data": summary, "checks": checks, "notes": notes}
+
+    def _accuracy_notes(self, predictions: Array, labels: Array) -> list[str]:
+        remedy = "Check the labels, --range, --mean and --std."
+        if self.data.columns:
+            remedy = "Check the labels, --mean and --std, and the order of the features."
+        return self.model.task.accuracy_notes(predictions, labels, self.model.classes, remedy)
+
+    def checksum(self, start: int, stop: int, before: Sequence[int] = (0, 0)) -> list[int]:
+        """Return checksums of these rows' raw inputs and labels, continuing those `before`."""
+        inputs, labels = before
+        for first in range(start, stop, self.model.batch_size):
+            batch = self.data.raw[first : min(first + self.model.batch_size, stop)]
+            inputs = zlib.crc32(batch.tobytes(), inputs)
+        if self.labels is None:
+            return [inputs, 0]
+        return [inputs, zlib.crc32(self.labels[start:stop].tobytes(), labels)]
+
+
+def check(
+    model: LoadedModel, data: Dataset, classes: Sequence[str] = (), task_is_given: bool = False
+) -> Setup:
+    """`classes` are the user's names for the model's outputs. `task_is_given` is for --task."""
+    name, probes = model.source.name, data.batch(0, PROBES)
+    if model.source.needs_unit_range and (data.range is None or data.range[1].max() != 1):
+        raise InputError(
+            f"{name} takes pixels from 0 to 1, which it normalises itself, but {data.name} has "
+            "another range.\nGive images or 8-bit data without --range, or pass --mean and --std."
+        )
+    if model.source.lacks_processor and data.divisor != 1:
+        raise InputError(
+            f"{name} takes what its image processor makes of a picture, and a model that is given "
+            "as an object comes without one.\nGive its name or folder, pass --mean and --std, or "
+            "give the processor's output as an array of floats."
+        )
+    require_data_within_limits(model, data.batch(0, sample_count(data.shape)), data.name)
+    notes = _gradient_notes(model, probes) + _scale_notes(model, data)
+    if not model.task.has_classes:
+        targets = None if data.labels is None else data.labels.targets(model.outputs)
+        notes += model.task.precision_notes(model.original_answers(probes))
+        return Setup(model, data, targets, notes)
+    require_classifier(model, data, task_is_given)
+    count = None if model.link == LABELS else model.classes
+    if classes and count not in (None, len(classes)):
+        raise InputError(
+            f"--classes lists {len(classes)} names, but {name} has {model.classes} classes.\n"
+            "List them all, in the order of the model's outputs."
+        )
+    if data.labels is None:
+        return Setup(model, data, None, notes)
+    if model.link == LABELS and data.labels.names:
+        count = _learn_classes(model, data.batch(0, sample_count(data.shape)), data.labels.names)
+    labels, names, more = data.labels.class_indices(count, model.class_names, bool(classes))
+    if count is not None and labels.max() >= count:
+        row = int(labels.argmax())
+        raise InputError(
+            f"the label in row {row} of {data.name} is {labels[row]}, but {name} has {count} "
+            f"classes.\nNumber the classes from 0 to {count - 1}, list them with --classes, or "
+            "for a regression pass --tolerance."
+        )
+    outputs = model.outputs if count else max(model.outputs, int(labels.max()) + 1, len(names))
+    return Setup(replace(model, class_names=names, outputs=outputs), data, labels, notes + more)
+
+
+def model_notes(model: LoadedModel) -> list[str]:
+    notes = [*model.source.notes, *model.notes, *model.preprocessing.notes]
+    if model.outputs == 1 and model.link != LABELS and model.task.has_classes:
+        score = "probability" if model.link == "sigmoid" else "logit"
+        notes.append(f"The model's one output is read as the {score} of class 1 against 0.")
+    if model.neurons == "channel" and model.layers:
+        notes.append("Each channel is one neuron: the mean of its activations over all positions.")
+    if model.noise:
+        notes.append(
+            f"Warning: the model's outputs are random: two runs differ by up to {model.noise:.3g}. "
+            "Every figure holds for one draw only, and may not replay."
+        )
+    return notes
+
+
+def _scale_notes(model: LoadedModel, data: Dataset) -> list[str]:
+    """Look for signs that the model takes raw pixels. If we have scaled them, that is an error."""
+    if data.range is None or data.range[1].max() != 1 or len(data.shape) < 2:
+        return []
+    if min(model.preprocessing.mean) > 2:
+        sign = "--mean lies far above that"
+    elif 0 < model.input_gain < 1 / 50:
+        sign = f"it is divided by {1 / model.input_gain:.4g} before the model's first layer"
+    else:
+        return []
+    if data.divisor == 1:
+        return [f"Warning: the data runs from 0 to 1, but {sign}. Check that this is meant."]
+    raise InputError(
+        f"{data.name} has been scaled to run from 0 to 1, but {sign}.\n"
+        f"Pass --range 0 {data.divisor} to give the model raw pixels. If it was trained on pixels "
+        f"that were scaled twice, add --std {data.divisor}."
+    )
+
+
+def _gradient_notes(model: LoadedModel, probes: Tensor) -> list[str]:
+    if Access.GRAPH not in model.access or has_gradients(model, probes):
+        return []
+    return [
+        "Warning: the scores have no gradient at the first inputs, so they are searched without."
+    ]
+
+
+def _learn_classes(model: LoadedModel, samples: Tensor, labels: Sequence[str]) -> int | None:
+    """For a model without scores: its number of classes, if that is more than the data has."""
+    answers = model.source.run(model.preprocessing(samples.numpy()))
+    if answers.dtype.kind in "fiub":
+        more = not model.class_names and answers.max() >= len(labels)
+        return int(answers.max()) + 1 if more else None
+    # A model that answers with names has those of the data among its classes.
+    for name in labels:
+        if places([name], model.class_names) == [None]:
+            model.class_names.append(name)
+    return None

@@ -1,0 +1,68 @@
+"""Stored failures as training data. None may come from an input that is held out."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.answers import Answer
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError
+from deepwitness.data.columns import feature_names, stored_columns
+from deepwitness.data.dataset import Dataset
+from deepwitness.preparation.setup import Setup
+from deepwitness.suite.reader import Suite
+
+BATCH = 256
+
+
+def digests(data: Dataset) -> Iterator[bytes]:
+    for start in range(0, len(data), BATCH):
+        yield from map(_digest, data.batch(start, start + BATCH).numpy())
+
+
+def _digest(values: Array) -> bytes:
+    return hashlib.sha256(values.tobytes()).digest()
+
+
+def check_alike(suite: Suite, setup: Setup) -> None:
+    suite.require_tests()
+    data = setup.data
+    same = {
+        "shape of inputs": tuple(suite.data["shape"]) == data.shape,
+        "scale, by --range": suite.data.get("divisor", data.divisor) == data.divisor
+        or np.array_equal(suite.data["range"], data.required_range()),
+        "set of features": feature_names(stored_columns(suite.data)) == feature_names(data.columns),
+        "task, by --tolerance": suite.task.name == setup.model.task.name,
+        "set of classes": suite.model.get("classes") in (None, [], setup.model.class_names)
+        and all(
+            np.ndim(c.wanted) or 0 <= np.max(c.wanted) < setup.model.classes for c in suite.failures
+        ),
+    }
+    for what, agrees in same.items():
+        if not agrees:
+            raise InputError(
+                f"{suite.file} has another {what} than the training data.\n"
+                "Give a suite that was made from that data."
+            )
+
+
+def gather(
+    suites: Iterable[Path], wanted: int, held_out: set[bytes], rng: np.random.Generator
+) -> tuple[Tensor, Tensor, int]:
+    """Inputs and targets, drawn from as many suites as it takes; and how many were left out."""
+    inputs, targets, leaks = list[Tensor](), list[Answer](), 0
+    for place in suites if wanted else ():
+        with Suite(place) as suite:
+            failures = suite.failures
+            fair = [c for c in failures if _digest(suite.inputs([c.seed])[0]) not in held_out]
+            leaks += len(failures) - len(fair)
+            drawn = [fair[own] for own in rng.permutation(len(fair))[: wanted - len(targets)]]
+            inputs.append(torch.from_numpy(suite.inputs(case.id for case in drawn)))
+            targets += [case.wanted for case in drawn]
+        if len(targets) == wanted:
+            break
+    return torch.cat(inputs or [torch.zeros(0)]), torch.tensor(targets), leaks

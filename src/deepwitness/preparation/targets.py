@@ -1,0 +1,38 @@
+"""The labels that a targeted attack is to bring about."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError, unknown_name
+from deepwitness.core.model import Access, require
+from deepwitness.data.labels import places
+from deepwitness.models.loaded import LoadedModel
+
+RANDOM, LEAST_LIKELY = "random", "least-likely"
+
+
+def aims_for(
+    target: str, model: LoadedModel, seeds: Tensor, labels: Array, rng: np.random.Generator
+) -> Array:
+    """`target` is a class's name or index, or a rule."""
+    if not model.task.has_classes:
+        raise InputError("--target is a class, and a regression has none.\nLeave it out.")
+    if target not in (RANDOM, LEAST_LIKELY) or places([target], model.class_names) != [None]:
+        return np.full(len(labels), class_named(target, model, RANDOM, LEAST_LIKELY))
+    if target == RANDOM:
+        return np.asarray((labels + rng.integers(1, model.classes, len(labels))) % model.classes)
+    require(model, Access.SCORES, f"--target {LEAST_LIKELY}")
+    parts = (seeds[i : i + model.batch_size] for i in range(0, len(seeds), model.batch_size))
+    return torch.cat([model.scores(part).argmin(1) for part in parts]).numpy()
+
+
+def class_named(target: str, model: LoadedModel, *others: str) -> int:
+    """By its name or index. An error lists the `others` among the choices."""
+    if (place := places([target], model.class_names)[0]) is not None:
+        return place
+    if not target.isdecimal() or int(target) >= model.classes:
+        known = model.class_names or map(str, range(model.classes))
+        raise unknown_name("target", target, [*others, *known])
+    return int(target)

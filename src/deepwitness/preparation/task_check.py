@@ -1,0 +1,202 @@
+"""The check that a model's outputs are the scores of one label, before they are read as that.
+
+The highest output of a multi-label head, a per-pixel map, a list of top-k values or a regression
+hardly ever changes. Read as a classifier, such a model would seem perfectly robust.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.errors import InputError
+from deepwitness.data.dataset import Dataset
+from deepwitness.models.links import LABELS
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.loading import PROBES, sample_count
+from deepwitness.tasks.choice import AS_REGRESSION, unsupported_task
+
+LARGEST_USUAL_LOGIT = 50
+"""A logit, or a lead between two logits, of this size means odds of about 10^21 to 1."""
+CLEAR_LEAD = 5
+"""Between logits, this lead means a probability of over 99 %."""
+LARGEST_USUAL_LABEL = 25_000
+"""ImageNet-21k has fewer classes than this."""
+SOFTMAXES = ("softmax", "log_softmax")
+
+
+class UnclearTaskError(InputError):
+    """A model that may or may not be a classifier, so that the user has to say."""
+
+    def __init__(self, model: str, doubt: str, is_labelled: bool) -> None:
+        self.doubt, self.is_labelled = doubt, is_labelled
+        super().__init__(
+            f"the task of {model} is not clear: {doubt}.\n"
+            "If it gives one label for each input, pass --task classification. If its outputs are "
+            f"quantities, {AS_REGRESSION}."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InputError, self.args
+
+
+def require_classifier(model: LoadedModel, data: Dataset, task_is_given: bool) -> None:
+    """Refuse outputs that cannot be class scores, and ask for --task where they may not be."""
+    _refuse_other_tasks(model, data)
+    if task_is_given or model.source.declared_task == "classification":
+        return
+    if doubt := _doubt_from_metadata(model, data) or _doubt_from_outputs(model, data):
+        raise UnclearTaskError(model.source.name, doubt, data.labels is not None)
+
+
+def _refuse_other_tasks(model: LoadedModel, data: Dataset) -> None:
+    """Refuse what no --task can turn into the scores of one label."""
+    source = model.source
+    gives_scores = model.link != LABELS
+    axes = [size for size in source.output_shape if size > 1]
+    if len(axes) > 1 and gives_scores:
+        raise InputError(
+            f"{source.name} gives {shape_text(source.output_shape)} values for each input, and not "
+            "one score for each class. That is the output of segmentation, object detection or "
+            "embeddings of tokens, which deepwitness cannot test yet.\n"
+            f"If another output holds the class scores, pick it with --output. For a map of "
+            f"quantities, {AS_REGRESSION}."
+        )
+    if source.output_is_sorted and gives_scores:
+        raise InputError(
+            f"{source.name} gives sorted top-k results, whose places do not stand for classes.\n"
+            "Make it return the scores of all classes, as they are before they are sorted. If it "
+            "also returns one label, pick that with --output."
+        )
+    if data.labels is None or data.labels.names or data.labels.values.shape[1] == 1:
+        return
+    labels = data.labels.values
+    counts = labels.sum(1)
+    if np.isin(labels, (0, 1)).all() and (counts != 1).any():
+        row = int((counts != 1).argmax())
+        raise unsupported_task(
+            "multilabel",
+            f"the label in row {row} of {data.labels.origin} is not one-hot but marks "
+            f"{counts[row]:g} classes",
+        )
+
+
+def _doubt_from_metadata(model: LoadedModel, data: Dataset) -> str | None:
+    """Return why the way in which the model was trained speaks against one label, if it does."""
+    source = model.source
+    if model.link in (LABELS, *SOFTMAXES):
+        return None
+    if source.declared_task == "multilabel" and model.outputs > 1:
+        return (
+            "it was trained for multi-label classification, which deepwitness cannot test yet"
+            if data.labels is None
+            else None
+        )
+    # Labels do not say where a lone raw output that was fitted to 0 and 1 has its threshold.
+    labels_settle_it = data.labels is not None and (model.outputs > 1 or model.link == "sigmoid")
+    if source.declared_task == "regression" and not labels_settle_it:
+        return "it was trained on a regression loss"
+    return None
+
+
+def _doubt_from_outputs(model: LoadedModel, data: Dataset) -> str | None:
+    """Return why the outputs do not look like one label's scores, if they do not."""
+    is_black_box = type(model) is LoadedModel
+    if not is_black_box and model.link in SOFTMAXES:
+        return None
+    if model.link == LABELS and (data.labels is not None or model.class_names):
+        return None
+    # The rows are spread over the data, which may be sorted by class.
+    count = min(len(data), max(sample_count(data.shape), PROBES))
+    inputs = data.rows(np.linspace(0, len(data) - 1, count).round().astype(int))
+    outputs = _outputs(model, inputs)
+    if outputs.dtype.kind not in "fiub" or not np.isfinite(outputs.max(1)).all():
+        return None  # Names are labels, and NaN is refused later with its row.
+    outputs = outputs.astype(np.float64)
+    if is_black_box and _are_sorted(outputs):
+        return "its outputs are sorted for every input, as top-k values are"
+    if model.link in SOFTMAXES:
+        return None
+    if _have_unit_length(outputs):
+        return "its outputs have unit length, as embeddings do, which deepwitness cannot test yet"
+    if data.labels is not None:
+        return None
+    if model.outputs == 1 or model.link == LABELS:
+        return _doubt_about_one_output(model, outputs[:, 0])
+    if model.link == "sigmoid" or _are_separate_probabilities(model, inputs, outputs):
+        return (
+            "its outputs lie in 0..1 but do not add up to 1, as with the sigmoids of multi-label "
+            "classification, which deepwitness cannot test yet"
+        )
+    if _are_quantities(outputs):
+        return (
+            f"there are no labels, and its outputs, from {outputs.min():.6g} to "
+            f"{outputs.max():.6g}, look more like quantities than like logits"
+        )
+    return None
+
+
+def _doubt_about_one_output(model: LoadedModel, values: Array) -> str | None:
+    """A logit is told from a quantity by its moderate size, and by taking both signs."""
+    if model.link == "sigmoid" or model.class_names or model.source.declared_task == "multilabel":
+        return None  # A multi-label head with one output is a binary classifier.
+    usual_size = np.median(np.abs(values))
+    if model.link == LABELS:
+        plausible = usual_size <= LARGEST_USUAL_LABEL
+    else:
+        plausible = values.min() < 0 < values.max() and usual_size <= LARGEST_USUAL_LOGIT
+    if plausible:
+        return None
+    return (
+        f"there are no labels, and its one output, from {values.min():.6g} to {values.max():.6g}, "
+        "could be a quantity"
+    )
+
+
+def _outputs(model: LoadedModel, inputs: Tensor) -> Array:
+    prepared = model.preprocessing(inputs.numpy())
+    starts = range(0, len(prepared), model.batch_size)
+    return np.concatenate([model.source.run(prepared[i : i + model.batch_size]) for i in starts])
+
+
+def _are_sorted(outputs: Array) -> bool:
+    """Whether every row falls, although neighbouring columns vary enough to change places."""
+    if len(outputs) < PROBES or outputs.shape[1] < 3:
+        return False
+    earlier, later = outputs[:, :-1], outputs[:, 1:]
+    return bool((earlier >= later).all() and (earlier.min(0) < later.max(0)).any())
+
+
+def _have_unit_length(outputs: Array) -> bool:
+    if outputs.shape[1] == 1 or _add_up_to_one(outputs):
+        return False
+    return bool(np.allclose(np.linalg.norm(outputs, axis=1), 1, atol=1e-3))
+
+
+def _add_up_to_one(outputs: Array) -> bool:
+    """The tolerance leaves room for a quantised softmax."""
+    return bool(outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=0.05))
+
+
+def _are_separate_probabilities(model: LoadedModel, inputs: Tensor, outputs: Array) -> bool:
+    if outputs.min() < 0 or outputs.max() > 1 or _add_up_to_one(outputs):
+        return False
+    if model.source.takes_text:
+        return True
+    # Small logits may lie in 0..1 by chance. Far from the data, only probabilities stay there.
+    with suppress(InputError), np.errstate(all="ignore"):
+        far = np.concatenate([_outputs(model, inputs[:PROBES] * scale) for scale in (100, -100)])
+        return bool(((far >= 0) & (far <= 1)).all())
+    return True
+
+
+def _are_quantities(outputs: Array) -> bool:
+    """Whether several outputs are unlike logits, even logits that are scaled or shifted."""
+    second, first = np.sort(outputs, axis=1)[:, -2:].T
+    lead = np.median(first - second)
+    far_apart = lead > LARGEST_USUAL_LOGIT
+    same_winner = len(outputs) >= PROBES and len(np.unique(outputs.argmax(1))) == 1
+    all_positive = np.median(outputs.min(1)) > 1
+    return bool(lead > CLEAR_LEAD and sum([far_apart, same_winner, all_positive]) >= 2)

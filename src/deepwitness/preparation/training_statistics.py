@@ -1,0 +1,57 @@
+"""One pass over the training data, for all that the chosen criteria need of it."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from deepwitness.core.criterion import Learned
+from deepwitness.core.errors import InputError
+from deepwitness.core.trace import Trace
+from deepwitness.criteria.parts.surprise import predicted_classes
+from deepwitness.data.dataset import Dataset
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.preparation.batches import streaming
+
+MOST_TRACE_VALUES = 2**27
+
+
+def learn(model: LoadedModel, train: Dataset, keys: Collection[str]) -> Learned:
+    """The keys are `extremes/u/LAYER`, `extremes/v/LAYER`, `traces/LAYER` and `classes`."""
+    places = {layer.name: index for index, layer in enumerate(model.layers)}
+    extremes = {
+        k: (places[k.split("/")[2]], k.split("/")[1] == "v") for k in keys if "extremes/" in k
+    }
+    traces = {key: places[key.split("/")[1]] for key in keys if key.startswith("traces/")}
+    learned: Learned = {"classes": np.zeros(len(train), dtype=np.int64)} if traces else {}
+    for key, (index, _) in extremes.items():
+        learned[key] = np.full((2, model.layers[index].size), np.nan, dtype=np.float32)
+    for key, index in traces.items():
+        layer = model.layers[index]
+        if len(train) * layer.size > MOST_TRACE_VALUES:
+            raise InputError(
+                f"surprise needs a trace of each of {len(train):,} training inputs, and "
+                f"{layer.name} has {layer.size:,} neurons, which would not fit in memory.\n"
+                "Choose a smaller layer, as in dsc:layer=NAME, or pass --neurons channel."
+            )
+        learned[key] = np.zeros((len(train), layer.size), dtype=np.float32)
+
+    def take_in(start: int, trace: Trace) -> None:
+        assert trace.scores is not None
+        if not (finite := trace.scores.isfinite().all(1)).all():
+            raise InputError(
+                f"{model.source.name} gives NaN or infinite scores for row "
+                f"{start + int(finite.int().argmin())} of --train.\nCheck the scale of that input."
+            )
+        for key, place in extremes.items():
+            low, high = learned[key]
+            np.fmin(low, trace.extreme(*place, highest=False), out=low)
+            np.fmax(high, trace.extreme(*place, highest=True), out=high)
+        rows = slice(start, start + len(trace))
+        for key, index in traces.items():
+            learned[key][rows] = trace.layer(index, activated=True).flatten(1).numpy()
+            learned["classes"][rows] = predicted_classes(model.task, trace.scores)
+
+    with streaming(model.watching((), activations=True), train) as batches:
+        for start, trace in batches:
+            take_in(start, trace)
+    return learned

@@ -1,0 +1,115 @@
+"""What the user gives beside the model: other models, and functions of their own."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.errors import InputError, untrusted
+from deepwitness.core.text import AUDIO, TEXT
+from deepwitness.core.user_function import UserFunction
+from deepwitness.data.labels import places
+from deepwitness.models import user_code
+from deepwitness.models.endpoint import is_url, only_if_given
+from deepwitness.models.links import LABELS
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.opening import open_source
+from deepwitness.models.source import Source
+from deepwitness.preparation.pictures import answers_for
+from deepwitness.preparation.second_models import FirstModel, load_second, load_with
+
+
+def several(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def user_function(given: Any, flag: str, factory: bool = False) -> UserFunction:
+    """From a function, or from `file.py:name`. What a `factory` makes takes its place."""
+    location, name = None, getattr(given, "__name__", type(given).__name__)
+    if isinstance(given, str | os.PathLike) and user_code.is_reference(text := os.fspath(given)):
+        location, name, given = (
+            user_code.absolute(text),
+            text.rpartition(":")[2],
+            user_code.find(text),
+        )
+    if not callable(given):
+        raise InputError(f"{flag} takes file.py:name or a Python object, but it is {given!r}.")
+    return UserFunction(user_code.made_by(given, name) if factory else given, name, location)
+
+
+def other_models(
+    given: Sequence[Any],
+    model: LoadedModel,
+    samples: Tensor,
+    unit_range: bool,
+    trust: bool,
+    stored: Sequence[dict[str, Any]] = (),
+) -> list[LoadedModel]:
+    """Load the models of --against. A suite's own are set up again as it has `stored` them."""
+    first = FirstModel(
+        described=model.describe(),
+        task=model.task,
+        inputs=samples,
+        answers=answers_for(model, samples),
+        unit_range=unit_range,
+    )
+    others = []
+    for place, entry in enumerate(given):
+        source = open_source(entry, output=model.source.origin.output, trust=trust)
+        source.columns, own_names = model.source.columns, list(source.class_names)
+        source.expect(TEXT if model.source.takes_text else AUDIO if source.rate else None)
+        if source.rate not in (None, model.source.rate or source.rate):
+            raise InputError(f"{source.name} takes another sample rate than {model.source.name}.")
+        order = places(own_names, model.class_names)
+        if set(order) == set(range(len(order))) and order != list(range(len(order))):
+            raise InputError(
+                f"{source.name} has the classes of {model.source.name} in another order.\n"
+                "Pass a model whose outputs are in the same order as --against."
+            )
+        if place < len(stored) and stored[place]["fingerprint"] == source.fingerprint:
+            other = _as_stored(source, first, stored[place])
+        else:
+            other = load_second(source, first)
+        if LABELS not in (model.link, other.link) and other.classes != model.classes:
+            raise InputError(
+                f"{source.name} has {other.classes} classes or outputs, and {model.source.name} "
+                f"has {model.classes}.\nPass a model for the same task as --against."
+            )
+        # Two models that answer with names must number them alike.
+        others.append(replace(other, class_names=model.class_names))
+    return others
+
+
+def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> LoadedModel:
+    """A suite without this record is from a release that gave all models one --mean and --std."""
+    if np.shape(stored["probe"])[1:] == (1,):
+        source.keep_label_output()  # The suite compared with its label, and not with its scores.
+    if (steps := stored.get("preprocessing")) is None:
+        return load_with(source, first, first.normalisation)
+    source.axis_order = tuple(steps["order"])
+    return load_with(source, first, (steps["mean"], steps["std"]))
+
+
+def describe_model(other: LoadedModel) -> dict[str, Any]:
+    described = other.describe()
+    keys = "name", "location", "fingerprint", "probe", "preprocessing"
+    return {key: described[key] for key in keys}
+
+
+def stored_aid(described: dict[str, Any], flag: str, suite: Path, trust: bool) -> str:
+    """Where something that a suite names can be loaded from."""
+    location = described["location"]
+    if location is None:
+        raise InputError(
+            f"the suite cannot load {described['name']}, which was a Python object.\n"
+            f"Pass it in Python, as in deepwitness.replay(suite, {flag.lstrip('-')}=...)."
+        )
+    if is_url(location):
+        raise only_if_given(suite, location, flag)
+    if user_code.is_reference(location) and not trust:
+        raise untrusted(suite, f"names {location}", f"Pass {flag} {location}")
+    return str(location)

@@ -1,0 +1,37 @@
+"""A validity filter, learned from the training data or taken from a suite that has learned it."""
+
+from pathlib import Path
+
+from deepwitness.core.criterion import Learned
+from deepwitness.core.errors import InputError
+from deepwitness.preparation.setup import Setup
+from deepwitness.suite.reader import Suite
+from deepwitness.validity.base import Filter
+
+
+class Filters:
+    """Fits filters. One that serves twice in a run is learned once."""
+
+    def __init__(self, setup: Setup, resumed: Path | None) -> None:
+        self._data, self._suites = setup.data, [s for s in (resumed, setup.learned_in) if s]
+        self.learned: Learned = {}
+
+    def fit(self, validity_filter: Filter, purpose: str) -> None:
+        def known() -> bool:
+            return any(key.startswith(f"{validity_filter.name}/") for key in self.learned)
+
+        for location in self._suites:
+            if not known():
+                with Suite(location) as suite:
+                    self.learned |= suite.learned([validity_filter.name])
+        if not known():
+            if self._data.train is None:
+                raise InputError(
+                    f"{purpose} learns from the training data.\nPass --train with that data, or "
+                    f"with the suite of an earlier run that has learned {validity_filter.name}."
+                )
+            train = self._data.train()
+            self.learned |= validity_filter.learn(
+                len(train), train.rows, self._data.required_range()
+            )
+        validity_filter.fit(self.learned)

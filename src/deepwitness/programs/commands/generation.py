@@ -1,0 +1,124 @@
+"""The commands `code test` and `code mutate`, which generate tests for Python functions."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deepwitness.core.budget import Budget
+from deepwitness.core.code_results import CodeResult, MutateResult
+from deepwitness.core.errors import InputError
+from deepwitness.options.code import (
+    CodeMutateOptions,
+    CodeTestOptions,
+    GenerationOptions,
+    ResultOptions,
+)
+from deepwitness.options.declaration import command
+from deepwitness.options.values import parse_names, require_one_of
+from deepwitness.programs import targets
+from deepwitness.programs.commands.parts import command_words, conclude, default_test_file
+from deepwitness.programs.generation.messages import Contract
+from deepwitness.programs.program import Program
+from deepwitness.reports import files
+from deepwitness.reports.destinations import refuse_overwriting
+
+if TYPE_CHECKING:
+    from deepwitness.programs.generation.search import Settings
+
+TEST_SECONDS, MUTATE_SECONDS = 10, 60
+
+
+@command(CodeTestOptions)
+def test(options: CodeTestOptions) -> CodeResult:
+    """Generate arguments for `file.py:function` from its annotations, or from `types`.
+
+    `pre`, `post` and `relation` are Python expressions over the parameters, the module's names and
+    `result`. An exception is a failure unless `raises` names it. Without a limit, the search takes
+    ten seconds. The tests are written for pytest.
+    """
+    from deepwitness.programs.testing import generate
+
+    target, features = targets.find(options.target), parse_names(options.features)
+    contract, search = _contract(options), _search_settings(options, options.generator)
+    if target.function is None:
+        raise InputError(f"{target.text} names no function.\nGive one, as in {target.text}:name.")
+    _check_destinations("code test", options, target)
+    seconds = options.seconds(TEST_SECONDS)
+    settings = _settings(options, contract, search, seconds) | {"features": features}
+    program = Program(target, parse_names(options.criterion) or [""], features, for_search=True)
+    record, written = generate(program, contract, search, Budget(seconds, options.max_steps))
+    return conclude("code test", options, program, settings, record, written, options.test_file)
+
+
+# Without this, pytest would collect the function from any test module that imports it.
+test.__test__ = False  # type: ignore[attr-defined]
+
+
+@command(CodeMutateOptions)
+def mutate(options: CodeMutateOptions) -> MutateResult:
+    """Run `command` once for each mutant of `target`, and generate tests for those that survive.
+
+    `budget`, by default a minute, is for that generation alone. Without a command, every mutant
+    survives.
+    """
+    from deepwitness.programs.mutating import Mutation
+
+    target = targets.find(options.target)
+    contract, search = _contract(options), _search_settings(options, "auto")
+    if target.function is None and (contract.types or contract.pre):
+        raise InputError(
+            f"--types and --pre are about one function.\nName it, as in {target.text}:name."
+        )
+    _check_destinations("code mutate", options, target)
+    words, folder = command_words(options.command or ()), str(Path.cwd())
+    seconds = options.seconds(MUTATE_SECONDS)
+    settings = _settings(options, contract, search, seconds) | {"command": words, "folder": folder}
+    mutation = Mutation(Program(target, ["node"]), contract, search)
+    record = mutation.run(words, folder, Budget(seconds, options.max_steps))
+    program, written = mutation.program, mutation.written
+    result = conclude("code mutate", options, program, settings, record, written, options.test_file)
+    assert isinstance(result, MutateResult)
+    return result
+
+
+def _contract(options: GenerationOptions) -> Contract:
+    results = ResultOptions.of(options)
+    reference = None
+    if results.reference:
+        function = targets.find(results.reference)
+        if function.function is None:
+            raise InputError(f"--reference takes file.py:function, not {results.reference!r}.")
+        function.files[0].parse()
+        reference = function.location
+    return Contract(
+        types=options.types,
+        pre=tuple(options.pre or ()),
+        post=tuple(results.post or ()),
+        relation=tuple(results.relation or ()),
+        raises=tuple(parse_names(results.raises)),
+        reference=reference,
+    )
+
+
+def _search_settings(options: GenerationOptions, generator: str) -> "Settings":
+    from deepwitness.programs.generation.search import GENERATORS, Settings
+
+    require_one_of(generator, "generator for code", GENERATORS)
+    return Settings(generator, options.max_length, float(options.timeout), options.random_seed)
+
+
+def _settings(
+    options: GenerationOptions, contract: Contract, search: "Settings", seconds: float | None
+) -> dict[str, Any]:
+    return asdict(contract) | asdict(search) | options.recorded() | {"budget": seconds}
+
+
+def _check_destinations(name: str, options: GenerationOptions, target: targets.Target) -> None:
+    refuse_overwriting(options.out)
+    if options.test_file is not None:
+        files.check_destination(Path(options.test_file), files.TEST_FILE)
+    elif options.out is not None:
+        remedy = "Name another with --test-file, or choose another --out."
+        files.check_replaceable(
+            default_test_file(target, options.out, name), files.TEST_FILE, remedy
+        )

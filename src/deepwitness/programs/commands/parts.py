@@ -1,0 +1,72 @@
+"""What the commands for code share: storing a run, and reporting what is read back."""
+
+import os
+import platform
+import shlex
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deepwitness.core.code_results import CodeResult
+from deepwitness.core.results import Interrupted
+from deepwitness.options.code import CodeOptions
+from deepwitness.options.values import PathLike
+from deepwitness.programs.program import Program
+from deepwitness.programs.targets import Target
+from deepwitness.reports import files
+from deepwitness.reports import programs as reports
+from deepwitness.reports.destinations import out_folder
+from deepwitness.reports.lines import Lines
+from deepwitness.suite.programs import ProgramSuite, Record, store
+
+if TYPE_CHECKING:
+    from deepwitness.programs.testing import Written
+
+
+def conclude(
+    command: str,
+    options: CodeOptions,
+    program: Program,
+    settings: dict[str, Any],
+    record: Record,
+    written: "Written | None" = None,
+    test_file: PathLike | None = None,
+) -> CodeResult:
+    """Store the suite and any generated tests, write the report, and return the result."""
+    folder, target = out_folder(options.out), program.target
+    settings = settings | {
+        "function": target.function,
+        "deepwitness": version("deepwitness"),
+        "python": platform.python_version(),
+    }
+    if written:
+        file = Path(test_file or default_test_file(target, folder, command))
+        settings["test_file"] = str(file.resolve()) if test_file else file.name
+    sources = {source.name: source.text for source in target.files}
+    description = {"name": target.text, "location": target.location, "sources": sources}
+    store(folder, command, description, settings, record)
+    if written:
+        from deepwitness.programs.generation.pytest_file import render
+
+        with files.replacing(file) as stream:
+            stream.write(render(written, file).encode(errors="backslashreplace"))
+    suite = ProgramSuite(folder)
+    result = reports.summarise(suite)
+    reports.write_report(suite)
+    reports.show(suite, result, Lines(options.verbose))
+    if result.stop_reason == "interrupted":
+        raise Interrupted(result)
+    return result
+
+
+def default_test_file(target: Target, folder: PathLike, command: str) -> Path:
+    name = (target.function or Path(target.location).stem).replace(".", "_").strip("_")
+    ending = "mutants" if command == "code mutate" else "generated"
+    return Path(folder, f"test_{name}_{ending}.py")
+
+
+def command_words(command: str | Sequence[PathLike]) -> list[str]:
+    if isinstance(command, str):
+        return shlex.split(command)
+    return [os.fspath(word) for word in command]

@@ -1,0 +1,53 @@
+"""`code cover` from inside the process that is measured, for the pytest plugin."""
+
+import io
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
+from unittest.mock import patch
+
+from deepwitness.options.code import CodeCoverOptions
+from deepwitness.programs import covering
+from deepwitness.programs.commands.cover import prepare_cover
+from deepwitness.programs.commands.parts import conclude
+from deepwitness.programs.measuring import Ending, Stage, describe_exit
+from deepwitness.programs.runtime.hook import Hook
+
+
+class CodeCoverage:
+    def __init__(self, typed: Namespace, arguments: Sequence[str]) -> None:
+        # Under `replay` the same options do nothing, as the process is measured already.
+        self._command = [sys.executable, "-m", "pytest", *arguments]
+        self._options = CodeCoverOptions(
+            typed.deepwitness_cover,
+            self._command,
+            criterion=typed.deepwitness_criterion,
+            features=typed.deepwitness_features,
+            fail_under=typed.deepwitness_fail_under,
+            out=typed.deepwitness_out and os.path.realpath(typed.deepwitness_out),
+            verbose=True,
+        )
+        self._program, self._settings = prepare_cover(self._options)
+        self._stack, self._started = ExitStack(), time.perf_counter()
+        self._stage = self._stack.enter_context(Stage(self._program.plan, self._program.code))
+        self._stack.enter_context(patch.dict(os.environ, self._stage.environment))
+        self._hook = Hook(str(self._stage.folder))
+        self._hook.install()
+        self._stack.callback(self._hook.uninstall)
+
+    def finish(self, code: int) -> tuple[bool, str]:
+        """Whether it has passed, and what the terminal should show."""
+        self._hook.report_unmeasured()
+        kind, message = describe_exit(code) if code else (None, "")
+        ending = Ending(kind, message, time.perf_counter() - self._started)
+        record = covering.record(self._program, self._command, ending, self._stage.log())
+        self.close()
+        with redirect_stdout(text := io.StringIO()):
+            result = conclude("code cover", self._options, self._program, self._settings, record)
+        return result.passed, text.getvalue()
+
+    def close(self) -> None:
+        self._stack.close()

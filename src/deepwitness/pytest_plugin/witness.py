@@ -1,0 +1,235 @@
+"""The assertions of the pytest plugin. Those about failures try the stored ones first."""
+
+import hashlib
+import itertools
+import shutil
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from deepwitness.commands.attack import attack
+from deepwitness.commands.cover import cover
+from deepwitness.commands.test import test
+from deepwitness.commands.verify import verify
+from deepwitness.core.errors import InputError
+from deepwitness.core.precision import plain_torch
+from deepwitness.core.printable import printable_lines
+from deepwitness.core.results import AttackResult, CoverResult, TestResult, VerifyResult
+from deepwitness.options.commands import AttackOptions, SessionOptions, TestOptions, VerifyOptions
+from deepwitness.options.search import UserObjectOptions
+from deepwitness.options.suites import ReplayOptions
+from deepwitness.options.values import Number, parse_number
+from deepwitness.preparation.inputs import prepare
+from deepwitness.preparation.regions import read_relations
+from deepwitness.preparation.setup import Setup
+from deepwitness.replays.cases import replay
+from deepwitness.reports import wording
+from deepwitness.reports.formats import write_report
+from deepwitness.reports.seeds import Standing, standings
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Case, Verdict
+
+SHOWN = 3
+SEARCH_STEPS = 50
+"""With no limit given. Steps repeat on a slow machine, where seconds would not."""
+WITHOUT_BEARING = (
+    *("model", "weights", "data", "labels", "trust", "attack", "generator", "queries", "budget"),
+    *("max_steps", "random_seed", "out", "criterion", "layers", "neurons", "verbose"),
+    *("device", "workers", "scheduler", "resume", "min_robust", "min_accuracy"),
+)
+"""The arguments that do not change which inputs are allowed, nor what fails. Seeds and labels are
+compared by their values."""
+
+
+class Witness:
+    """Further keyword arguments of each method are those of the command that it names."""
+
+    def __init__(self, store: Path, scratch: Path, fail: Callable[[str], NoReturn]) -> None:
+        self._store, self._fail = store, fail
+        self._folders = (scratch / str(number) for number in itertools.count(1))
+
+    def assert_coverage(
+        self, model: Any, data: Any, at_least: float, *, eps: Number | None = None, **more: Any
+    ) -> CoverResult | TestResult:
+        """Each criterion reaches this percentage: by `cover`, or with `eps` by `test`."""
+        more = {"out": next(self._folders), **more, "fail_under": at_least}
+        result = (
+            cover(model, data, **more) if eps is None else test(model, data, eps, **_limited(more))
+        )
+        _pass_on(result.notes)
+        if not result.passed:
+            unmet = result.missed_gates + result.undecided_gates
+            gates = [gate.replace("--fail-under ", "") for gate in unmet]
+            missing = [words for own in result.criteria.values() for words in own.missing]
+            such = [f"  Open: {wording.listed(missing, SHOWN)}"] * bool(missing)
+            self._fail(
+                "\n".join([f"Coverage: {'; '.join(gates)}.", *such, f"  Report: {result.report}"])
+            )
+        return result
+
+    def assert_robust(
+        self,
+        model: Any,
+        data: Any,
+        eps: Number,
+        *,
+        at_least: float | None = None,
+        proved: bool = False,
+        **more: Any,
+    ) -> AttackResult | VerifyResult:
+        """No correct input breaks; or `at_least` this percentage of all are correct and unbroken.
+
+        That is by `attack`, or if they must be `proved` by `verify`.
+        """
+        least = None if at_least is None else parse_number(at_least, "at_least", 0, 100)
+        more = {"out": next(self._folders), **more}
+        options = (VerifyOptions if proved else AttackOptions)(model, data, eps, **more)
+        kept, stored = self._replay(options, least)
+        result = verify(model, data, eps, **more) if proved else attack(model, data, eps, **more)
+        _pass_on(result.notes)
+        with Suite(result.suite) as suite:
+            inputs, wrong = len(suite.seeds), _misclassified(suite)
+            broken = _findings(suite) | stored
+            untried = {
+                suite.row(suite.cases[seed])
+                for seed, standing in standings(suite).items()
+                if standing in (Standing.UNATTACKED, Standing.UNKNOWN)
+            }
+        if isinstance(result, VerifyResult):
+            untried = {row for row, own in enumerate(result.verdicts or ()) if own == "unknown"}
+        untried -= {*broken, *wrong}
+        robust = inputs - len({*broken, *wrong, *untried})
+        if (
+            (100 * robust < least * inputs)
+            if least is not None
+            else (broken or untried or not robust)
+        ):
+            counts = {"broke": broken, "undecided": untried, "misclassified": wrong}
+            parts = ", ".join(f"{len(own):,} {words}" for words, own in counts.items() if own)
+            aim = "" if least is None else f", below {least:g} %"
+            share = f"{wording.percent(robust, inputs)} of {wording.count(inputs, 'input')}"
+            headline = f"{share} are {'proved' if proved else 'robust'} within {eps}{aim}: {parts}."
+            self._conclude(headline, broken, result.suite, kept)
+        return result
+
+    def assert_relations(self, model: Any, data: Any, relations: Any, **more: Any) -> TestResult:
+        """`test` searches near every correct input, and finds none that breaks the relations."""
+        more = _limited({"out": next(self._folders), **more})
+        kept, _ = self._replay(TestOptions(model, data, relations=relations, **more), None)
+        result = test(model, data, relations=relations, **more)
+        _pass_on(result.notes)
+        unfinished = result.unattacked or result.unknown
+        if result.failures or unfinished or len(result.misclassified_seeds) == result.inputs:
+            with Suite(result.suite) as suite:
+                findings = _findings(suite)
+            self._conclude(f"Relations: {wording.failures(result)}", findings, result.suite, kept)
+        return result
+
+    @plain_torch()
+    def _replay(self, options: SessionOptions, least: float | None) -> tuple[Path, dict[int, str]]:
+        """Where this question's failures are kept, and by row those that still fail."""
+        kept = self._store / _key(options)
+        if not (kept / "suite.db").exists():
+            return kept, {}
+        setup, user_objects = prepare(options), UserObjectOptions.of(options)
+        replay_options = ReplayOptions(
+            kept,
+            model=setup.model.source,
+            against=user_objects.against,
+            holds=user_objects.holds,
+            relations=user_objects.relations and read_relations(user_objects.relations)[1],
+            decoder=user_objects.decoder,
+        )
+        try:
+            with Suite(kept) as suite:
+                if not _has_seeds(suite, setup):
+                    return kept, {}
+                result = replay(suite.without_claims(), replay_options)
+                if result.problems and not result.same_model:
+                    return kept, {}  # The model is useless on the seeds. The search will judge it.
+                failing = {case.case for case in result.cases if case.state != "fixed"}
+                still = _findings(
+                    suite, [c for c in suite.failures if c.id in failing and c.seed not in failing]
+                )
+        except InputError as error:
+            _pass_on([f"Warning: the stored failures are left aside, because {error}"])
+            return kept, {}
+        inputs = len(setup.data)
+        if still and (least is None or 100 * (inputs - len(still)) < least * inputs):
+            self._conclude(
+                f"Stored failures still break {wording.count(len(still), 'input')}.",
+                still,
+                kept,
+                kept,
+            )
+        return kept, still
+
+    def _conclude(
+        self, headline: str, findings: dict[int, str], suite: Path, kept: Path
+    ) -> NoReturn:
+        if suite != kept and findings:
+            kept.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(suite / "suite.db", draft := kept / "suite.db.new")
+            draft.replace(kept / "suite.db")
+            with Suite(suite := kept) as copied:
+                write_report(copied)
+        lines = [*findings.values()][:SHOWN] + [f"and {len(findings) - SHOWN:,} more"] * (
+            len(findings) > SHOWN
+        )
+        self._fail("\n  ".join([headline, *lines, f"Report: {suite / 'report.html'}"]))
+
+
+def _limited(more: dict[str, Any]) -> dict[str, Any]:
+    return more if "budget" in more else {"max_steps": SEARCH_STEPS, **more}
+
+
+def _pass_on(notes: Sequence[str]) -> None:
+    for note in (note for note in notes if note.startswith("Warning: ")):
+        warnings.warn(
+            f"deepwitness: {printable_lines(note.removeprefix('Warning: '))}", stacklevel=3
+        )
+
+
+def _key(options: SessionOptions) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return str([*map(text, value)])
+        if isinstance(value, str | int | float | dict | np.ndarray | np.generic):
+            return str(np.asarray(value).tolist())
+        return str(getattr(value, "__qualname__", type(value).__name__))
+
+    own = {
+        k: text(v) for k, v in vars(options).items() if k not in WITHOUT_BEARING and v is not None
+    }
+    return hashlib.sha256(str(sorted(own.items())).encode()).hexdigest()[:8]
+
+
+def _has_seeds(suite: Suite, setup: Setup) -> bool:
+    """Whether it was made from this data."""
+    seeds, labels = suite.seeds, setup.labels
+    if (
+        labels is not None
+        and suite.expects_labels
+        and not np.array_equal(labels, [seed.expected for seed in seeds])
+    ):
+        return False
+    return np.array_equal(suite.inputs(seed.id for seed in seeds), setup.data.batch())
+
+
+def _misclassified(suite: Suite) -> set[int]:
+    return {suite.row(seed) for seed in suite.seeds if seed.verdict is Verdict.MISCLASSIFIED}
+
+
+def _findings(suite: Suite, failures: list[Case] | None = None) -> dict[int, str]:
+    """For each row its nearest failure, in words."""
+    names, found = suite.model.get("classes", []), dict[int, str]()
+    for case in sorted(
+        suite.failures if failures is None else failures, key=lambda case: case.distance
+    ):
+        how = case.details.get("change") or f"distance {case.distance:.3g}"
+        words = f"{wording.origin(suite, case)}: {wording.failure(case, names)} ({how})"
+        found.setdefault(suite.row(case), words)
+    return found

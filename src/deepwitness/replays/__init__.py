@@ -1,0 +1,1 @@
+"""Using stored suites again: replaying, checking, resuming and copying them."""

@@ -1,0 +1,49 @@
+"""Replaying the stored answer to a question of `verify` that is not about seeds."""
+
+import json
+from dataclasses import asdict
+
+import numpy as np
+import torch
+
+from deepwitness.core.budget import Budget
+from deepwitness.core.errors import InputError
+from deepwitness.core.results import ReplayResult
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Verdict
+from deepwitness.verification.questions import Answer, Question
+from deepwitness.verification.questions.modes import QUESTIONS
+
+
+def is_same_question(suite: Suite, question: Question) -> bool:
+    ours = json.loads(json.dumps(asdict(question)))
+    return suite.claim is not None and suite.claim["question"] == ours
+
+
+def replay_claim(suite: Suite, model: LoadedModel, same: bool) -> ReplayResult:
+    assert suite.claim is not None
+    question = QUESTIONS[suite.claim["mode"]](**suite.claim["question"])
+    witnesses = torch.from_numpy(suite.inputs(suite.cases))
+    if model.outputs != suite.data["outputs"]:
+        raise InputError(
+            f"{model.source.name} has {model.outputs} outputs, and the suite's model had "
+            f"{suite.data['outputs']}.\nPass a model for the same task."
+        )
+    before = np.array([case.verdict is Verdict.FAILED for case in suite.cases.values()], dtype=bool)
+    now = question.failing(model, witnesses) if len(witnesses) else before
+    problems = ["the model does not fit the graph, so its proofs cannot be made again"] * same
+    if same and isinstance(model, GraphModel):
+        stored = Answer(**suite.claim["answer"], witnesses=list(witnesses))
+        problems = list(question.faults(model, stored, Budget.to_repeat(suite.claim["work"])))
+    return ReplayResult(
+        passed=not problems if same else not now.any(),
+        same_model=same,
+        tests=len(witnesses),
+        failures=int(now.sum()),
+        fixed=int((before & ~now).sum()),
+        newly_failing=int((now & ~before).sum()),
+        problems=problems,
+        still_failing=int((now & before).sum()),
+    )

@@ -1,0 +1,186 @@
+"""Making one suite from the cases and proofs of others, which are only read."""
+
+import hashlib
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from deepwitness.core.effort import unattacked_rows
+from deepwitness.core.errors import InputError
+from deepwitness.core.tolerances import close
+from deepwitness.criteria import CRITERIA
+from deepwitness.data.columns import feature_names, stored_columns
+from deepwitness.preparation.oracles import oracle_key
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Case
+from deepwitness.suite.writer import Writer
+
+BATCH = 256
+NO_VALIDITY = "The separate figures for valid tests are not carried over from a run's own suite."
+
+
+class Copier:
+    """A case that several suites share is stored once."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._known: dict[tuple[Any, ...], int] = {}
+        self.scopes: dict[int, set[int]] = {}
+        """For each region of the new suite, the seeds that it was around."""
+        self.seeds: dict[int, Case] = {}
+        """Those that were searched around."""
+        self._all_seeds: list[int] = []
+        self._attacked: set[tuple[int, int]] = set()
+        """Each region and seed in which some suite has completed the minimum of attack."""
+        self._set_aside: set[int] = set()
+
+    def copy(self, suite: Suite, only: Collection[int] | None = None) -> frozenset[int]:
+        """Returns the ids that its cases now have. `only` must hold every seed of a search."""
+        writer = self._writer
+        writer.describe(oracle=suite.oracle)
+        regions = {id_: writer.add_region(region) for id_, region in suite.regions.items()}
+        ids: dict[int, int] = {}
+        for cases, inputs in suite.batches(BATCH):
+            new: list[Case] = []
+            rows = []
+            for row, case in enumerate(cases):
+                if only is not None and case.id not in only:
+                    # Its children descend from its nearest ancestor that is kept.
+                    ids[case.id] = ids[case.parent] if case.parent else 0
+                    continue
+                content = hashlib.sha256(inputs[row].numpy().data).digest()
+                around = ids[case.seed] if case.seed != case.id else case.region is None
+                # Two rows of one data set stay two seeds, even if they are equal.
+                key = (
+                    content,
+                    case.data_row,
+                    str(around),
+                    case.expected if suite.expects_labels else 0,
+                )
+                if key not in self._known:
+                    self._known[key] = ids[case.id] = writer.next_case + len(new)
+                    new.append(self._moved(case, ids, regions))
+                    rows.append(row)
+                ids[case.id] = self._known[key]
+            writer.add_cases(new, inputs.numpy()[rows])
+            self._all_seeds += [case.id for case in new if case.seed == case.id]
+        for region, seeds in suite.scopes.items():
+            self.scopes.setdefault(regions[region], set()).update(ids[seed] for seed in seeds)
+        for proof in suite.proofs:
+            seeds_now = np.unique([ids[seed] for seed in proof.seeds.tolist()])
+            writer.add_proof(replace(proof, region=regions[proof.region], seeds=seeds_now))
+        writer.describe(scopes={region: sorted(seeds) for region, seeds in self.scopes.items()})
+        self._carry_effort(suite, ids, regions)
+        return frozenset(ids.values())
+
+    def _carry_effort(self, suite: Suite, ids: dict[int, int], regions: dict[int, int]) -> None:
+        """Record the seeds that no suite has attacked in one of their regions, or has set aside."""
+        seeds, findings = suite.seeds, suite.findings
+        spared = {*unattacked_rows(findings, len(seeds)), *findings.get("on_target", ())}
+        attacked = {seed.id for place, seed in enumerate(seeds) if place not in spared}
+        for region, scope in suite.scopes.items():
+            self._attacked.update((regions[region], ids[seed]) for seed in attacked & set(scope))
+        set_aside = set(findings.get("set_aside", ()))
+        self._set_aside.update(
+            ids[seed.id] for place, seed in enumerate(seeds) if place in set_aside
+        )
+        unattacked = {
+            seed
+            for region, scope in self.scopes.items()
+            for seed in scope
+            if (region, seed) not in self._attacked
+        }
+        places = {seed: place for place, seed in enumerate(self._all_seeds)}
+        self._writer.describe(
+            findings={
+                "unattacked": sorted(places[seed] for seed in unattacked),
+                "set_aside": sorted(places[seed] for seed in self._set_aside),
+            }
+        )
+
+    def _moved(self, case: Case, ids: dict[int, int], regions: dict[int, int]) -> Case:
+        moved = replace(
+            case,
+            id=ids[case.id],
+            seed=ids[case.seed],
+            parent=case.parent and ids[case.parent],
+            region=case.region and regions[case.region],
+        )
+        if moved.seed in self.seeds:
+            # Two runs may have rounded a regression's outputs for one seed differently.
+            return replace(moved, expected=self.seeds[moved.seed].expected)
+        if moved.region is not None:
+            self.seeds[moved.id] = moved
+        return moved
+
+
+def check_combinable(suites: Sequence[Suite]) -> None:
+    first, *others = suites
+    for other in others:
+        ours, theirs = first.model, other.model
+        probes = [np.array(model["probe"])[:2] for model in (ours, theirs) if "probe" in model]
+        same = {
+            "model": ours["fingerprint"] == theirs["fingerprint"],
+            "layout, --mean or --std": ours["preprocessing"] == theirs["preprocessing"],
+            "model, or other code for it": ours.get("view") == "black box"
+            or len(probes) < 2  # The first release kept no scores.
+            or close(probes[0], probes[1], 1e-4),
+            "--layers or --neurons": all(ours[k] == theirs[k] for k in ("layers", "neurons")),
+            "--tolerance": first.task == other.task,
+            "use of a regression's labels": first.expects_labels == other.expects_labels,
+            "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),
+            "function for --holds": len({_holds(suite) for suite in (first, other)}) == 1,
+            "set of columns": feature_names(stored_columns(first.data))
+            == feature_names(stored_columns(other.data)),
+            "criterion, or other parameters": _criteria(first) == _criteria(other),
+            "--train, or other seeds for lipschitz": all(
+                s.has_learned(other.learned()) for s in suites if s is not other
+            ),
+        }
+        for what, agrees in same.items():
+            if not agrees:
+                raise InputError(
+                    f"{other.file} was made with another {what} than {first.file}, so they cannot "
+                    "be combined.\nMake both with the same model and options."
+                )
+
+
+def combined_data(suites: Sequence[Suite], copier: Copier) -> dict[str, Any]:
+    """Searches count each seed once. Without any, the inputs that were measured add up."""
+    first, names = suites[0].data, list(dict.fromkeys(suite.data["name"] for suite in suites))
+    if copier.seeds:
+        inputs = len(copier.seeds)
+        answers = np.array([(seed.observed, seed.expected) for seed in copier.seeds.values()])
+        correct = int((~suites[0].task.differs(answers[:, 0], answers[:, 1])).sum())
+    else:
+        inputs = sum(suite.runs[-1].steps for suite in suites)
+        correct = sum(suite.data["correct"] or 0 for suite in suites)
+    labelled = all(suite.data["correct"] is not None for suite in suites)
+    return first | {
+        "name": ", ".join(names),
+        "inputs": inputs,
+        "correct": correct if labelled else None,
+        "files": _shared_list(suites, "files"),
+        "source_rows": _shared_list(suites, "source_rows"),
+    }
+
+
+def _shared_list(suites: Sequence[Suite], key: str) -> list[Any]:
+    """Return a list with an entry for each input, if all the suites agree on it."""
+    lists = [suite.data.get(key) or [] for suite in suites]
+    longest = max(lists, key=len)
+    return longest if all(own and own == longest[: len(own)] for own in lists) else []
+
+
+def _holds(suite: Suite) -> str | None:
+    return (suite.oracle.get("holds") or {}).get("fingerprint")
+
+
+def _criteria(suite: Suite) -> list[tuple[str, str]]:
+    return sorted(criterion_key(stored.name, stored.parameters) for stored in suite.criteria)
+
+
+def criterion_key(name: str, parameters: dict[str, Any]) -> tuple[str, str]:
+    return name, repr(CRITERIA.restore(name, parameters).parameters)

@@ -1,0 +1,82 @@
+"""Checking that a suite's cases cover what it says, allowing for another runtime's rounding."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from deepwitness.core.bits import Bits
+from deepwitness.core.criterion import CoverageState, Criterion
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.preparation.criteria import CriteriaSet
+from deepwitness.suite.reader import Suite
+from deepwitness.validity import FILTERS
+
+JITTERS = (1e-7, 1e-6, 1e-6, 1e-6, 1e-5, 1e-5, 1e-5, 1e-6) * 3
+"""As shares of a layer's mean magnitude. They are tried in turn, while anything is missing."""
+
+
+def check_validity(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
+    if suite.validity is None:
+        return
+    validity_filter = FILTERS.restore(suite.validity["name"], suite.validity["parameters"]).build()
+    validity_filter.fit(criteria_set.learned)
+    for cases, inputs in suite.batches(criteria_set.model.batch_size):
+        excess = validity_filter.oddity(inputs) - validity_filter.threshold
+        clear = np.abs(excess) > 1e-3 * max(abs(validity_filter.threshold), 1)
+        for case, valid in zip(np.array(cases)[clear], excess[clear] < 0, strict=True):
+            if case.details.get("valid") != valid:
+                yield f"case {case.id} is {'' if valid else 'not '}valid, against its record"
+    yield from check_coverage(suite.valid_part(), criteria_set, " among valid tests")
+
+
+def check_coverage(suite: Suite, criteria_set: CriteriaSet, among: str = "") -> Iterator[str]:
+    coverages = criteria_set.new_coverages()
+    recount(suite, criteria_set.model, coverages)
+    for stored, coverage in zip(suite.criteria, coverages, strict=True):
+        missing = suite.covered(stored) - coverage.covered
+        if missing.count():
+            missing -= _near_their_goals(suite, criteria_set.model, coverage.criterion, missing)
+        for seed, share in enumerate(JITTERS):
+            if not missing.count():
+                break
+            recount(
+                suite, criteria_set.model, [again := coverage.criterion.new_coverage()], share, seed
+            )
+            missing -= again.covered
+        if count := missing.count():
+            yield f"{stored.text}: the suite misses {count:,} of what it is said to cover{among}"
+
+
+def recount(
+    suite: Suite,
+    model: LoadedModel,
+    coverages: Sequence[CoverageState],
+    jitter: float = 0.0,
+    seed: int = 0,
+) -> None:
+    """Enter every case into the ledgers, under its id."""
+    generator = torch.Generator().manual_seed(seed)
+    for cases, inputs in suite.batches(model.batch_size) if coverages else ():
+        trace = model.run(inputs).jittered(jitter, generator) if jitter else model.run(inputs)
+        for coverage in coverages:
+            coverage.add_tests(trace, np.arange(len(cases)), np.array([case.id for case in cases]))
+
+
+def _near_their_goals(
+    suite: Suite, model: LoadedModel, criterion: Criterion, missing: Bits
+) -> Bits:
+    """Those that come down to one neuron, which some case brings within the margin."""
+    goals, near = criterion.goals(np.flatnonzero(missing.mask())), Bits(missing.size)
+    goals = goals[np.isfinite(goals.lower) | np.isfinite(goals.upper)]
+    for _, inputs in suite.batches(model.batch_size):
+        if not len(goals):
+            break
+        sides = [model.nudged(inputs, sign) for sign in (-1, 1)]
+        for layer in np.unique(goals.layer).tolist():
+            own = goals[goals.layer == layer]
+            ends = [side.values(layer, own.neuron).numpy() for side in sides]
+            overlaps = (np.maximum(*ends) > own.lower) & (np.minimum(*ends) < own.upper)
+            near.add(own.requirement[overlaps.any(0)])
+        goals = goals[~near[goals.requirement]]
+    return near

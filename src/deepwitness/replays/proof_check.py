@@ -1,0 +1,89 @@
+"""Making a suite's proofs again."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from deepwitness.bounds import intervals
+from deepwitness.core.arrays import Array
+from deepwitness.core.budget import Budget
+from deepwitness.core.goals import Goals
+from deepwitness.core.region import Ball
+from deepwitness.models.graph_model import GraphModel
+from deepwitness.preparation.criteria import CriteriaSet
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Proof
+from deepwitness.verification.attempt import METHOD as BRANCH_AND_BOUND
+from deepwitness.verification.bracketing import ATTEMPTS, Surroundings
+from deepwitness.verification.goals import GoalProver
+from deepwitness.verification.robustness import NORMS
+
+
+def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
+    model = criteria_set.model
+    if not isinstance(model, GraphModel):
+        if suite.proofs:
+            yield "the model does not fit the graph, so its proofs cannot be made again"
+        return
+    if model.low_precision and suite.proofs:
+        yield f"the model computes in {model.low_precision}, for which no proof holds"
+        return
+    # Those that were found one by one share their work.
+    alike: dict[object, list[Proof]] = defaultdict(list)
+    for proof in suite.proofs:
+        alike[proof.criterion, proof.method, proof.region, proof.seeds.tobytes()].append(proof)
+    for proofs in alike.values():
+        first = proofs[0]
+        centres = torch.from_numpy(suite.inputs(first.seeds.tolist()))
+        region = Ball.from_description(suite.regions[first.region], centres)
+        if first.method not in (intervals.METHOD, *ATTEMPTS):
+            yield f"a proof is by {first.method}, which is no known method"
+        elif first.criterion is None:
+            yield from _check_robustness(suite, model, region, proofs)
+        else:
+            ids = np.unique(np.concatenate([proof.requirements for proof in proofs]))
+            goals = criteria_set.criteria[first.criterion].goals(ids)
+            if missed := len(ids) - len(_unreachable(model, region, goals, proofs)):
+                what = f"{missed} of the requirements said to be unreachable"
+                yield f"{first.method} do not prove {what}"
+
+
+def _check_robustness(
+    suite: Suite, model: GraphModel, region: Ball, proofs: list[Proof]
+) -> Iterator[str]:
+    seeds = proofs[0].seeds.tolist()
+    expected = np.array([suite.cases[seed].expected for seed in seeds])
+    widest = {
+        str(p.details.get("features")): p
+        for p in sorted(proofs, key=lambda p: p.details.get("radius", np.inf))
+    }
+    for proof in widest.values():
+        around = Surroundings(model, region, expected, proof.details.get("features"))
+        radius, work = proof.details.get("radius", region.radius), proof.details.get("work", 0)
+        for place, seed in enumerate(seeds):
+            # Any sound method confirms a claim, and branch and bound is the tightest.
+            methods = dict.fromkeys([proof.method, BRANCH_AND_BOUND])
+            if not any(around.proves(place, radius, m, Budget.to_repeat(work)) for m in methods):
+                yield f"{proof.method} do not prove that case {seed} is robust"
+
+
+def _unreachable(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:
+    """Return the requirements that are proved again. What intervals miss gets branch and bound."""
+    if proofs[0].method == intervals.METHOD or not len(goals):
+        proved = intervals.IntervalProof(model, region, len(region.centres), goals).finish()
+        missed = goals[~np.isin(goals.requirement, proved)]
+        if not len(missed) or region.norm not in NORMS:
+            return proved
+        return np.union1d(proved, _by_branching(model, region, missed, proofs))
+    return _by_branching(model, region, goals, proofs)
+
+
+def _by_branching(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:
+    budget = Budget.to_repeat(sum(proof.details.get("work", 0) for proof in proofs))
+    prover = GoalProver(model, region, goals, lambda *_: None, budget)
+    for _ in prover.steps:
+        if budget.expired:
+            break
+    return np.asarray(goals.requirement[prover.proved])

@@ -1,0 +1,141 @@
+"""Whether a suite's record holds on its own model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.answers import as_answer
+from deepwitness.core.errors import InputError, first_line
+from deepwitness.core.oracle import Oracle, Verdicts
+from deepwitness.core.region import Ball, Region
+from deepwitness.core.tolerances import MARGIN, score_scale
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.preparation.criteria import CriteriaSet
+from deepwitness.preparation.rendered_regions import stored_points
+from deepwitness.regions.rendered import Renderer
+from deepwitness.replays.coverage_check import check_coverage, check_validity
+from deepwitness.replays.proof_check import check_proofs
+from deepwitness.suite.reader import Suite
+from deepwitness.suite.records import Case, Verdict
+
+
+def failing_now(suite: Suite, oracle: Oracle, lenient: bool) -> set[int]:
+    """The ids of the cases that fail. If `lenient`, a borderline one keeps its verdict."""
+    places, failing = {seed.id: place for place, seed in enumerate(suite.seeds)}, set[int]()
+    for cases, inputs in suite.batches(oracle.model.batch_size):
+        rows = np.flatnonzero([case.verdict in (Verdict.PASSED, Verdict.FAILED) for case in cases])
+        if not len(rows):
+            continue
+        judged = [cases[row] for row in rows]
+        seeds = np.array([places[case.seed] for case in judged])
+        if lenient:
+            failed = np.array([case.verdict is Verdict.FAILED for case in judged])
+            stored = Verdicts(failed, np.zeros(0), [case.details for case in judged])
+            failed = oracle.recheck(inputs[rows], seeds, stored)
+        else:
+            failed = oracle.confirm(inputs[rows], seeds).failed
+        failing.update(case.id for case, fails in zip(judged, failed, strict=True) if fails)
+    return failing
+
+
+def check_record(
+    suite: Suite, model: LoadedModel, failing: set[int] | None, renderers: Mapping[int, Renderer]
+) -> list[str]:
+    """Every stored claim that does not hold: labels, verdicts, regions, coverage and proofs.
+
+    `failing` are the cases that fail now, unless the stored labels say that.
+    """
+    try:
+        criteria_set = CriteriaSet.of_suite(
+            suite, model.counting(suite.model["layers"], suite.model["neurons"])
+        )
+    except InputError as error:
+        return [f"the suite's criteria cannot be measured again: {first_line(error)}"]
+    for stored, criterion in zip(suite.criteria, criteria_set.criteria, strict=True):
+        if criterion.groups != stored.groups:
+            return [f"the model's layers are not those that {stored.text} was measured on"]
+    problems: list[str] = []
+    for cases, inputs in suite.batches(model.batch_size):
+        problems += _check_verdicts(suite, cases, failing)
+        problems += _check_answers(suite, cases, model, inputs)
+        problems += _check_regions(suite, cases, inputs, renderers)
+    problems += [*check_coverage(suite, criteria_set), *check_validity(suite, criteria_set)]
+    return [*problems, *check_proofs(suite, criteria_set)]
+
+
+def _check_verdicts(suite: Suite, cases: list[Case], failing: set[int] | None) -> Iterator[str]:
+    for case in cases:
+        seed = suite.cases[case.seed]
+        if failing is None:
+            answers = np.array([seed.observed, case.observed]), np.array([seed.expected] * 2)
+            apart, fails = suite.task.differs(*answers)
+        else:
+            apart, fails = seed.verdict is Verdict.MISCLASSIFIED, case.id in failing
+        if apart:
+            verdict = Verdict.MISCLASSIFIED if case is seed else Verdict.UNJUDGED
+        else:
+            verdict = Verdict.FAILED if fails else Verdict.PASSED
+        if verdict is not case.verdict or case.expected != seed.expected:
+            witness = "its labels contradict" if failing is None else "its oracle contradicts"
+            yield f"case {case.id} is recorded as {case.verdict}, which {witness}"
+
+
+def _check_answers(
+    suite: Suite, cases: list[Case], model: LoadedModel, inputs: Tensor
+) -> Iterator[str]:
+    answers, trace = model.original_answers(inputs), model.run(inputs)
+    assert trace.scores is not None
+    for case, answer, scores in zip(
+        cases, map(as_answer, answers), trace.scores.numpy(), strict=True
+    ):
+        if not case.has_own_answer or (model.noise and "draws" in case.details):
+            continue
+        if suite.task.repeats(np.array(answer), np.array(case.observed)):
+            continue
+        if not suite.task.has_classes:
+            yield f"case {case.id} gets other outputs than the recorded ones"
+        else:
+            # Failures are stored with a margin, but any other input may lie on a boundary.
+            # Its scores may be small only because large terms cancel, so the usual size counts too.
+            size = max(score_scale(scores[None]), score_scale(trace.scores))
+            tied = np.flatnonzero(scores >= scores.max() - MARGIN / 10 * size)
+            if case.verdict is Verdict.FAILED or not {answer, case.observed} <= set(tied.tolist()):
+                yield f"case {case.id} gets label {answer}, not the recorded {case.observed}"
+
+
+def _check_regions(
+    suite: Suite, cases: list[Case], inputs: Tensor, renderers: Mapping[int, Renderer]
+) -> Iterator[str]:
+    centres = torch.from_numpy(suite.inputs(case.seed for case in cases))
+    for region_id, description in suite.regions.items():
+        rows = np.flatnonzero([case.region == region_id and case.seed != case.id for case in cases])
+        if not len(rows):
+            continue
+        region: Region
+        own, seeds, made = [cases[row] for row in rows], np.arange(len(rows)), True
+        if region_id in renderers:
+            parameters = torch.tensor([case.details["parameters"] for case in own])
+            region, points = stored_points(
+                description, renderers[region_id], centres[rows], parameters
+            )
+            made = description.get("random") or _alike(
+                region.render(points), inputs[rows], description
+            )
+        else:
+            region, points = Ball.from_description(description, centres[rows]), inputs[rows]
+        inside, distances = region.contains(points, seeds) & made, region.distance(points, seeds)
+        for case, allowed, distance in zip(own, inside, distances, strict=True):
+            if not allowed:
+                yield f"case {case.id} lies outside its region"
+            elif not np.isclose(distance, case.distance, rtol=1e-12, atol=0):
+                yield f"case {case.id} is not at its recorded distance from its seed"
+
+
+def _alike(ours: Tensor, stored: Tensor, description: dict[str, Any]) -> Any:
+    """For each input, but for rounding, which on a grid may go either way."""
+    allowed = 10 * MARGIN * np.subtract(description["high"], description["low"])
+    allowed += 1 / (description["levels"] or np.inf)
+    return ((ours - stored).abs().numpy() <= allowed).reshape(len(ours), -1).all(1)

@@ -1,0 +1,133 @@
+"""Whether a stored suite can be continued with the model, data and options at hand."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from deepwitness.core.answers import as_answer
+from deepwitness.core.errors import InputError
+from deepwitness.core.generator import Setting
+from deepwitness.core.oracle import OracleContext
+from deepwitness.core.region import encloses
+from deepwitness.models.links import LABELS
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.preparation.criteria import CriteriaSet
+from deepwitness.preparation.oracles import judges_by_labels, oracle_key
+from deepwitness.preparation.setup import Setup
+from deepwitness.regions.rendered import Rendered
+from deepwitness.replays.copies import BATCH, criterion_key
+from deepwitness.replays.record_check import check_record, failing_now
+from deepwitness.suite.reader import Suite
+from deepwitness.verification.bracketing import ATTEMPTS
+
+
+def check_same_job(
+    suite: Suite, command: str, settings: dict[str, Any], model: LoadedModel, more: dict[str, Any]
+) -> None:
+    """Refuse to resume a suite of another job.
+
+    `settings` holds those that must be repeated. `more` says of further things, by the name that a
+    message gives them, whether they are the same.
+    """
+    names, stored_names = model.class_names, suite.model.get("classes", [])
+    if model.link == LABELS and names == stored_names[: len(names)]:
+        names[:] = stored_names  # The first run's search has met more of them.
+    ours, before = model.describe(), suite.runs[-1].settings
+    same = {
+        "command": all(run.command == command for run in suite.runs),
+        "model or other weights": suite.model["fingerprint"] == ours["fingerprint"],
+        "layout, --mean or --std": suite.model["preprocessing"] == ours["preprocessing"],
+        "model": model.matches(suite.model),
+        "--tolerance": suite.task == model.task,
+        "--layers or --neurons": all(suite.model[k] == ours[k] for k in ("layers", "neurons")),
+        **{
+            f"--{key}".replace("_", "-"): before.get(key) == value
+            for key, value in settings.items()
+        },
+    }
+    for what, agrees in (same | more).items():
+        if not agrees:
+            raise InputError(
+                f"{suite.file} was made with another {what}, so it cannot be resumed.\n"
+                "Repeat the first run's arguments, or choose another --out."
+            )
+
+
+def same_measures(suite: Suite, criteria_set: CriteriaSet) -> dict[str, bool]:
+    stored, ours = (
+        [criterion_key(c.name, c.parameters) for c in own]
+        for own in (suite.criteria, criteria_set.stored)
+    )
+    learned = suite.has_learned(criteria_set.learned)
+    return {"--criterion": stored == ours, "--train, or other regions for lipschitz": learned}
+
+
+def same_data(suite: Suite, setup: Setup) -> bool:
+    """Return whether a suite of `cover` was made from this data, as far as it has been measured."""
+    data = setup.data
+    if suite.data["inputs"] != len(data):
+        return False
+    if "checksum" in suite.findings:
+        ours = data.divisor, setup.checksum(0, min(suite.runs[-1].steps, len(data)))
+        return ours == (suite.data.get("divisor"), suite.findings["checksum"])
+    # Without a checksum all is measured again, so only the stored inputs must be among the data.
+    for cases, inputs in suite.batches(BATCH):
+        rows = np.array([suite.row(case) for case in cases])
+        if not np.array_equal(inputs, data.rows(rows)):
+            return False
+    return True
+
+
+def same_search(
+    suite: Suite, setting: Setting, described: dict[str, Any], may_grow: bool
+) -> dict[str, bool]:
+    """If it `may_grow`, further seeds may follow and the radius may be larger."""
+    region, rendered = setting.region.describe(), isinstance(setting.region, Rendered)
+    fits = all(
+        encloses(region, own) if may_grow else region == own for own in suite.regions.values()
+    )
+    return {
+        "--oracle, --against or --holds": oracle_key(suite.oracle)
+        == oracle_key(described["oracle"]),
+        "use of a regression's labels (or by a release that ignored them)": (
+            suite.task.has_classes
+            or suite.data.get("held_to_labels", False) == described["data"]["held_to_labels"]
+        ),
+        "--validity": suite.validity == described.get("validity"),
+        "--relations or --latent"
+        if rendered
+        else "--eps, --norm, --range or kind of feature": fits,
+        "set of seeds": _same_seeds(suite, setting.oracle.context)
+        and (may_grow or suite.data["inputs"] == described["data"]["inputs"]),
+    }
+
+
+def _same_seeds(suite: Suite, context: OracleContext) -> bool:
+    seeds = suite.seeds
+    if len(seeds) > len(context.expected):
+        return False
+    labels = [as_answer(label) for label in context.expected[: len(seeds)]]
+    if suite.expects_labels and [seed.expected for seed in seeds] != labels:
+        return False
+    parts = np.split(np.arange(len(seeds)), range(BATCH, len(seeds), BATCH)) if seeds else ()
+    return all(
+        np.array_equal(suite.inputs(seeds[row].id for row in rows), context.seeds(rows))
+        for rows in parts
+    )
+
+
+def require_sound(suite: Suite, model: LoadedModel, setting: Setting) -> None:
+    """Proofs by branching are left to `replay`: they would take as long as they did at first."""
+    region, oracle = setting.region, setting.oracle
+    renderers = (
+        dict.fromkeys(suite.regions, region.renderer) if isinstance(region, Rendered) else {}
+    )
+    failing = None if judges_by_labels(suite.oracle) else failing_now(suite, oracle, lenient=True)
+    view = copy.copy(suite)
+    view.proofs = [proof for proof in suite.proofs if proof.method not in ATTEMPTS]
+    if problems := check_record(view, model, failing, renderers):
+        raise InputError(
+            f"{suite.file} cannot be resumed, because its record does not hold: {problems[0]}.\n"
+            "Choose another --out."
+        )

@@ -1,0 +1,129 @@
+"""Loading the model for a stored suite, set up as the suite's own was."""
+
+from dataclasses import asdict
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from deepwitness.core.errors import InputError, untrusted
+from deepwitness.data.columns import stored_columns
+from deepwitness.data.first_rows import evenly_spaced
+from deepwitness.data.labels import class_key
+from deepwitness.models import user_code
+from deepwitness.models.endpoint import is_url, only_if_given
+from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.loading import load_model, sample_count
+from deepwitness.models.opening import open_source
+from deepwitness.models.source import Source
+from deepwitness.preparation.pictures import MOST_COMPARED
+from deepwitness.preparation.second_models import FirstModel, load_second
+from deepwitness.suite.reader import Suite
+
+
+def model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedModel:
+    """`given` is a model; without one, the suite's own is loaded from where it was."""
+    stored = suite.model
+    if given is None:
+        source = _own_model(suite, weights or stored.get("weights"), trust)
+    else:
+        if isinstance(given, str) and user_code.is_reference(given):
+            same_code = user_code.absolute(given) == stored["location"]
+            weights = weights or (stored.get("weights") if same_code else None)
+        source = open_source(given, weights, _output(suite), trust)
+    source.columns = stored_columns(suite.data)
+    source.expect(suite.data.get("medium"))
+    if source.rate not in (None, rate := suite.data.get("rate")):
+        raise InputError(
+            f"{source.name} takes a sample rate of {source.rate:,} Hz, not {rate:,} Hz."
+        )
+    names = stored.get("classes", [])
+    ours, theirs = ([*map(class_key, side)] for side in (names, source.class_names))
+    if (
+        ours != theirs
+        and sorted(ours) == sorted(theirs)
+        and stored["fingerprint"] != source.fingerprint
+    ):
+        raise InputError(
+            f"{source.name} has the suite's classes in another order.\n"
+            "Pass a model whose outputs are in the same order."
+        )
+    # An export has the weights of a Hugging Face model, but not its image processor.
+    exported = (source.kind == "huggingface") != (stored["kind"] == "huggingface")
+    if suite.seeds and (exported or source.fingerprint != stored["fingerprint"]):
+        return load_second(source, _first_model(suite, source, trust))
+    shape = tuple(suite.data["shape"])
+    samples = torch.from_numpy(suite.inputs(seed.id for seed in suite.seeds[: sample_count(shape)]))
+    steps = stored["preprocessing"]
+    return load_model(
+        source,
+        shape,
+        steps["mean"],
+        steps["std"],
+        samples=samples if len(samples) else None,
+        task=suite.task,
+        classes=names,
+        stored=stored,
+    )
+
+
+def _first_model(suite: Suite, second: Source, trust: bool) -> FirstModel:
+    """Return the suite's own model, as far as a second one needs to know it."""
+    described = suite.model
+    of_pictures = described["kind"] == "huggingface" and not suite.data.get("medium")
+    if of_pictures and "processor" not in described and second.processor is None:
+        # Earlier releases did not store how the image processor normalises.
+        processor = _own_model(suite, None, trust).processor
+        described = described | {"processor": processor and asdict(processor)}
+    seeds = [suite.seeds[row] for row in evenly_spaced(len(suite.seeds), MOST_COMPARED)]
+    return FirstModel(
+        described=described,
+        task=suite.task,
+        inputs=torch.from_numpy(suite.inputs(seed.id for seed in seeds)),
+        answers=np.array([seed.observed for seed in seeds]),
+        unit_range=bool(suite.data["range"] and np.max(suite.data["range"][1]) == 1),
+    )
+
+
+def own_model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedModel:
+    """The suite's own model, counting the suite's layers."""
+    model = model_for(suite, given, weights, trust)
+    if not model.matches(suite.model):
+        raise InputError(
+            f"{model.source.name} is not the model that {suite.file} was made with.\nPass that one."
+        )
+    return model.counting(suite.model["layers"], suite.model["neurons"])
+
+
+def _output(suite: Suite) -> str | None:
+    """A suite that does not say is from a release that always took a model's first output."""
+    return suite.model.get("output", "0")  # type: ignore[no-any-return]
+
+
+def _own_model(suite: Suite, weights: Any, trust: bool) -> Source:
+    """A copy of the model beside the suite, or else the place where it was."""
+    location, output = suite.model["location"], _output(suite)
+    if location is None:
+        kind = "PyTorch module" if suite.model["kind"] == "pytorch" else "Python object"
+        raise InputError(
+            f"the suite was made from a {kind}, {suite.model['name']}, which it cannot load.\n"
+            "Pass it in Python, as in deepwitness.replay(suite, model=module)."
+        )
+    if is_url(location):
+        raise only_if_given(suite.file, location, "--model")
+    if user_code.is_reference(location):
+        # Here it is the suite that names the code, and not the user.
+        if not trust:
+            raise untrusted(suite.file, f"names {location}", f"Pass --model {location}")
+        return open_source(location, weights, output, trust)
+    # A Windows path accepts either separator, so the suite may come from any system.
+    beside = suite.file.with_name(PureWindowsPath(location).name)
+    if beside.exists():
+        source = open_source(beside, weights, output, trust)
+        if source.fingerprint == suite.model["fingerprint"]:
+            return source
+    on_hub = suite.model["kind"] == "huggingface" and not Path(location).is_absolute()
+    if not Path(location).exists() and not on_hub:
+        raise InputError(f"the suite's model is no longer at {location}.\nPass it with --model.")
+    return open_source(location, weights, output, trust)

@@ -1,0 +1,12 @@
+"""The questions that `verify --mode` can ask, beside local robustness."""
+
+from deepwitness.verification.questions import Question
+from deepwitness.verification.questions.global_robustness import GlobalRobustness
+from deepwitness.verification.questions.lipschitz import Lipschitz
+from deepwitness.verification.questions.probability import Probabilities
+from deepwitness.verification.questions.safe_regions import SafeRegions
+from deepwitness.verification.questions.stated import Property
+
+QUESTIONS: dict[str, type[Question]] = {
+    kind.mode: kind for kind in (Property, Lipschitz, GlobalRobustness, SafeRegions, Probabilities)
+}
