@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 import deepwitness
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.cli.app import JSON_HELP
 from deepwitness.criteria import CRITERIA
 from deepwitness.generators import GENERATORS
@@ -58,7 +58,7 @@ def methods() -> Iterator[str]:
             defaults = (f"`{k}={v}`" for k, v in registry.choose(name).parameters.items())
             rows.append([f"`{name}`", registry.summary(name), ", ".join(defaults)])
             if registry is ATTACKS:
-                own = TRAITS[name]
+                own = traits_of(name)
                 rows[-1] += [", ".join(own.norms), ", ".join(own.needs.words), own.etsi or ""]
         heads += ["norms", "needs", "ETSI"] * (registry is ATTACKS)
         yield f"## {title}\n\nFor `{flag}`.\n\n{table(heads, rows)}"

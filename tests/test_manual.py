@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS
 from deepwitness.criteria import CRITERIA
 from examples import retraining
 from scripts import reference
@@ -59,8 +59,7 @@ def user(forty, monkeypatch):
     save_file(names["build"]().state_dict(), "net.safetensors")
     rows = (f"{20 + i},{i % 7 * 10},{'ab'[i % 2]},{['low', 'high'][i % 3 > 0]}" for i in range(80))
     Path("people.csv").write_text("\n".join(["age,hours,job,income", *rows]))
-    yield {"module": module, "images": np.load(forty[1])["x"], "labels": np.load(forty[1])["y"]}
-    TRAITS.pop("corners", None)
+    return {"module": module, "images": np.load(forty[1])["x"], "labels": np.load(forty[1])["y"]}
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -74,6 +73,8 @@ def test_every_command_and_snippet_runs(page, user, cli):
             Path(file).write_text(code)
         elif language == "python":
             exec(code, user)
+        elif language == "toml":
+            tomllib.loads(code)
         else:
             for line in code.splitlines():
                 run_line(line, cli)

@@ -1,7 +1,7 @@
 """Test neural networks the way engineers test code.
 
-The names in `__all__`, `list` and the module `code` are the public interface, and keep working in
-every later release. Every other submodule is internal.
+The names in `__all__`, `list`, and the modules `code` and `extend` are the public interface, and
+keep working in every later release. Every other submodule is internal.
 """
 
 from collections.abc import Sequence

@@ -12,7 +12,7 @@ from torch import nn
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.model import Access
 from deepwitness.models.graph_model import GraphModel
 from tests import networks
@@ -21,13 +21,13 @@ from tests.independent import exported
 NAMES = ATTACKS.names()
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
 RADII = {"linf": 0.25, "l2": 1.5, "l1": 8, "l0": 12}
-BLIND = [name for name in NAMES if Access.GRADIENTS not in TRAITS[name].needs]
+BLIND = [name for name in NAMES if Access.GRADIENTS not in traits_of(name).needs]
 SHORTER = {"steps": 30, "searches": 2, "rounds": 2, "epochs": 1}
 every_attack = pytest.mark.parametrize("name", NAMES)
 
 
 def with_norms(names):
-    pairs = [(name, norm) for name in names for norm in TRAITS[name].norms]
+    pairs = [(name, norm) for name in names for norm in traits_of(name).norms]
     return pytest.mark.parametrize(("name", "norm"), pairs)
 
 
@@ -40,7 +40,7 @@ def short(name):
 
 def attack(name, model, data, eps=None, **options):
     """In its first norm, and cut short."""
-    norm = options.setdefault("norm", TRAITS[name].norms[0])
+    norm = options.setdefault("norm", traits_of(name).norms[0])
     return deepwitness.attack(model, data, eps or RADII[norm], attack=short(name), **options)
 
 
@@ -117,7 +117,7 @@ def test_any_range_gives_the_same(name):
     module, data, norm = (
         networks.build("dense"),
         torch.tensor(pixels(4) / 256).float(),
-        TRAITS[name].norms[0],
+        traits_of(name).norms[0],
     )
     plain = attack(name, module, data)
     factor = 1 if norm == "l0" else 64
@@ -153,16 +153,16 @@ def test_one_logit_one_sigmoid_two_and_three_classes(name, end):
 def test_a_seed_of_zeros_stays_inside(name):
     module, seeds = networks.build("dense"), torch.zeros(2, *networks.IMAGE)
     module[-1].bias -= module(seeds)[0] - torch.tensor([0.002, 0, -0.001, -0.001])
-    result, norm = attack(name, module, seeds), TRAITS[name].norms[0]
+    result, norm = attack(name, module, seeds), traits_of(name).norms[0]
     x = exported(result)["x"]
     assert 0 <= x.min() <= x.max() <= (RADII[norm] if norm == "linf" else 1)
-    assert bool(result.breaks) == (TRAITS[name].renderer is None)
+    assert bool(result.breaks) == (traits_of(name).renderer is None)
 
 
 @every_attack
 def test_only_the_target_counts_or_it_is_refused(name):
     module = networks.build("dense")
-    if not TRAITS[name].targeted:
+    if not traits_of(name).targeted:
         with pytest.raises(InputError, match=f"{name} has no targeted mode.\n.*here: .*pgd|.*ddn"):
             attack(name, module, pixels(), target=2)
         return
@@ -173,7 +173,7 @@ def test_only_the_target_counts_or_it_is_refused(name):
 @every_attack
 def test_a_regression_moves_by_more_than_the_tolerance_or_it_is_refused(name):
     module = networks.build("dense")
-    if not TRAITS[name].regression:
+    if not traits_of(name).regression:
         with pytest.raises(InputError, match="which a regression lacks"):
             attack(name, module, pixels(), tolerance=0.02)
         return
@@ -198,8 +198,8 @@ def test_a_table_keeps_its_constraints_or_it_is_refused(name):
         "frozen": 2,
         "one_hot": "3-5",
     }
-    eps = 2 if TRAITS[name].norms[0] == "l0" else "40%"
-    if TRAITS[name].pictures:
+    eps = 2 if traits_of(name).norms[0] == "l0" else "40%"
+    if traits_of(name).pictures:
         with pytest.raises(InputError, match="only on pictures"):
             attack(name, module, rows, eps, **options)
         return
@@ -221,7 +221,7 @@ def test_a_black_box_is_broken_or_refused_with_those_that_work(name, offers):
         scores = module(torch.tensor(x)).numpy()
         return scores if offers == "scores" else scores.argmax(1)
 
-    if name not in BLIND or (offers == "labels" and TRAITS[name].needs == Access.SCORES):
+    if name not in BLIND or (offers == "labels" and traits_of(name).needs == Access.SCORES):
         with pytest.raises(InputError, match=f"{name} needs .*\nThese attacks work here: auto, "):
             attack(name, model, pixels())
         return
@@ -261,7 +261,7 @@ def optimum(weights, bias, seed, norm):
     return best
 
 
-@with_norms([name for name in NAMES if TRAITS[name].minimal])
+@with_norms([name for name in NAMES if traits_of(name).minimal])
 def test_a_minimal_attack_comes_near_the_optimum_of_a_linear_model(name, norm):
     module, seeds = nn.Linear(40, 4).requires_grad_(False), torch.rand(9, 40)
     module.weight.normal_()
@@ -281,7 +281,7 @@ def test_bad_parameters_and_norms_are_refused_before_a_file_is_written(name, sma
     for key in ATTACKS.choose(name).parameters:
         with pytest.raises(InputError, match=f"{name}:{key} must be"):
             deepwitness.attack(*small, 1, attack=f"{name}:{key}=-1")
-    for norm in set(ORDERS) - set(TRAITS[name].norms):
+    for norm in set(ORDERS) - set(traits_of(name).norms):
         with pytest.raises(InputError, match=f"{name} works with --norm .*\n.*here: .*auto"):
             deepwitness.attack(*small, 1, attack=name, norm=norm)
     assert not list(tmp_path.iterdir())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import deepwitness
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.data.loading import load_data
 
 USUAL = {"linf": 0.3, "l2": 4, "l1": 30, "l0": 60}
@@ -14,8 +14,8 @@ SHORTER["rays"] = ":steps=2000"
 CASES = [
     (name, norm)
     for name in ATTACKS.names()
-    for norm in TRAITS[name].norms
-    if name not in (*UNIVERSAL, "surrogate") and not TRAITS[name].renderer
+    for norm in traits_of(name).norms
+    if name not in (*UNIVERSAL, "surrogate") and not traits_of(name).renderer
 ]
 
 

@@ -27,7 +27,8 @@ LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127
 
 @contextmanager
 def started(*arguments, folder):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    checkout = Path(__file__).parents[2]
+    environment = os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{checkout / 'src'}"}
     options = {"cwd": folder, "env": environment, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([*DASK, *arguments, *LOOPBACK], **options) as process:
         try:

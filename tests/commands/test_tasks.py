@@ -126,7 +126,7 @@ def test_a_regression_suite_resumes_and_tests_another_model_from_its_own_outputs
     first = deepwitness.test(slopes(), SEEDS[:2], 0.1, **options)
     again = deepwitness.test(slopes(), SEEDS, 0.1, resume=True, **options)
     assert (first.failing_seeds, again.failing_seeds) == ([1], [1, 2])
-    with pytest.raises(InputError, match="another --tolerance"):
+    with pytest.raises(InputError, match="another --task or --tolerance"):
         deepwitness.test(slopes(), SEEDS, 0.1, resume=True, **options | {"tolerance": 0.2})
     flatter = networks.dense(([[1.0], [1.0]], [0, -0.5]), ([[1, 0], [0, 1]], [7, 7]))
     replayed = deepwitness.replay("run", model=flatter)

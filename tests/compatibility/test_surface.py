@@ -16,15 +16,18 @@ import numpy as np
 import pytest
 
 import deepwitness
+from deepwitness import extend
 from deepwitness.attacks import ATTACKS
 from deepwitness.cli.config import SETTINGS
 from deepwitness.criteria import CRITERIA
+from deepwitness.extend import contracts
 from deepwitness.generators import GENERATORS
 from deepwitness.hardening import METHODS
 from deepwitness.options.declaration import declarations
 from deepwitness.oracles import ORACLES
 from deepwitness.programs.criteria import CODE_CRITERIA
 from deepwitness.risks import RISKS
+from deepwitness.tasks import TASKS
 from deepwitness.validity import FILTERS
 from scripts.reference import COMMANDS, function_of
 from tests.networks import IMAGE, dense, to_onnx
@@ -52,6 +55,8 @@ def python_surface():
                 yield f"python {name}({parameter.name}{default}) {how}"
                 if (name, parameter.name) in ONCE_REQUIRED:
                     yield f"python {name}({parameter.name}) {how}"
+    yield from (f"python extend.{name}" for name in extend.__all__)
+    yield from (f"python extend.contracts.{name}" for name in dir(contracts) if "check_" in name)
 
 
 def command_surface():
@@ -73,6 +78,7 @@ def command_surface():
         METHODS,
         CODE_CRITERIA,
         RISKS,
+        TASKS,
     ):
         for name in registry.names():
             yield f"{registry.kind} {name}"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import deepwitness
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.attacks.parts.job import AttackJob
 from deepwitness.commands import audit
 from deepwitness.core.rates import wilson
@@ -33,9 +33,9 @@ def outcomes(result, group):
     return [case[0].tag for case in root.iter("testcase") if group in case.get("classname")]
 
 
-@pytest.mark.parametrize("name", [name for name in ATTACKS.names() if not TRAITS[name].joint])
+@pytest.mark.parametrize("name", [name for name in ATTACKS.names() if not traits_of(name).joint])
 def test_one_query_is_no_attack(name, small):
-    norm = TRAITS[name].norms[0]
+    norm = traits_of(name).norms[0]
     eps = 1 if norm == "l0" else "1/255"
     result = deepwitness.attack(*small, eps, norm=norm, attack=name, queries=1, first=2)
     assert result.unattacked == result.robust - result.proved
@@ -77,7 +77,7 @@ def test_every_part_of_the_seeds_has_its_first_round_before_any_has_more(monkeyp
     launched, launch = [], AttackJob.launch
 
     def record(self, text, *arguments, **options):
-        launched.append(text.partition(":")[0])
+        launched.append(text.partition(":")[0] if isinstance(text, str) else text.name)
         return launch(self, text, *arguments, **options)
 
     monkeypatch.setattr(AttackJob, "launch", record)

@@ -20,7 +20,7 @@ from deepwitness.core.region import Ball
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.loading import load_model
 from deepwitness.models.opening import open_source
-from deepwitness.tasks.classification import Classification
+from deepwitness.tasks.choice import choose_task
 from deepwitness.verification.bracketing import ATTEMPTS, Surroundings
 from tests import networks
 
@@ -95,7 +95,7 @@ KINDS = ["add", "scaled", "bias and norm", "inside a norm", "across a relu", "we
 def graph_of(model, inputs):
     """Import a model without the comparison at loading, which would refuse the coarsest."""
     source = open_source(model)
-    return GraphModel.of(source, source.fit((inputs,)), Classification()).graph
+    return GraphModel.of(source, source.fit((inputs,)), choose_task()).graph
 
 
 def upper_bounds(graph, box, part):

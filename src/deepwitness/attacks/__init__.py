@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access
-from deepwitness.core.registry import Factory, Registry
+from deepwitness.core.registry import Choice, Factory, Registry
 from deepwitness.regions.rendered import Renderer
 
 ATTACKS = Registry[Any]("attack", __name__)
@@ -37,10 +38,26 @@ class Traits:
     attack's parameters."""
 
 
-TRAITS: dict[str, Traits] = {}
+def attack(name: str | None = None, **traits: Any) -> Callable[[Factory], Factory]:
+    """Return a decorator that marks a function as an attack with these `Traits`.
+
+    With a `name`, the attack is also registered. Its integer parameters must be positive, and its
+    other numbers must not be negative.
+    """
+
+    def decorate(function: Factory) -> Factory:
+        vars(function)["traits"] = Traits(**traits)
+        return function if name is None else ATTACKS.register(name)(function)
+
+    return decorate
 
 
-def attack(name: str, **traits: Any) -> Callable[[Factory], Factory]:
-    """Register a function. Its whole parameters must be positive, and the others not negative."""
-    TRAITS[name] = Traits(**traits)
-    return ATTACKS.register(name)
+def traits_of(attack: str | Choice[Any]) -> Traits:
+    """Return the traits of an attack, which is given as a choice or by its name."""
+    choice = ATTACKS.choose(attack) if isinstance(attack, str) else attack
+    traits: Traits | None = getattr(choice.factory, "traits", None)
+    if traits is None:
+        raise InputError(
+            f"{choice.short_name} is no attack.\nDecorate it with @attack from deepwitness.extend."
+        )
+    return traits

@@ -45,7 +45,7 @@ def _run(trial: Trial, loss: Loss, steps: int) -> None:
     own.highest = own.last = own.at_mark = trial.full(-math.inf)
     own.size, own.rises, own.halved = trial.full(2.0), trial.full(0.0), trial.full(True)
     for step in trial.steps(steps + 1):
-        look = trial.look(own.change, loss, gradient=step < steps)
+        look = trial.evaluate(own.change, loss, gradient=step < steps)
         if step == steps:
             break
         better, gradient = look.value > own.highest, look.gradient

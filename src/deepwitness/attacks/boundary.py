@@ -28,7 +28,7 @@ def boundary(trial: Trial, *, steps: int = 5000) -> None:
         across = unit(noise - (noise * radial).sum(1, keepdim=True) * radial)
         tried = unit(radial + own.sideways[:, None] * across) * length
         tried = trial.domain.clamp(tried if checks else tried * (1 - own.inward[:, None]))
-        failed = trial.look(tried).failed
+        failed = trial.evaluate(tried).failed
         own.change = torch.where(failed[:, None], tried, own.change)
         if checks:
             own.sideways = _steered(own.sideways, failed, SIDEWAYS_RATE).clamp(max=1)
@@ -52,12 +52,12 @@ def _start(trial: Trial) -> Tensor:
             inner.domain.uniform(inner.rng),
             inner.domain.random_corners(inner.rng),
         ][step % 3]
-        own.done = inner.look(tried).failed
+        own.done = inner.evaluate(tried).failed
         found[inner.rows[own.done]] = tried[own.done]
     inner = trial.fork()
     own = inner.state(far=found.clone(), near=trial.zeros(), done=~found.any(1))
     for _ in inner.steps(HALVINGS):
-        failed = inner.look(middle := (own.near + own.far) / 2).failed[:, None]
+        failed = inner.evaluate(middle := (own.near + own.far) / 2).failed[:, None]
         own.near, own.far = own.near.where(failed, middle), middle.where(failed, own.far)
         found[inner.rows] = own.far
     return found

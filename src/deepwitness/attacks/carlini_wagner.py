@@ -48,7 +48,7 @@ def _l2(trial: Trial, outer: State, steps: int) -> Tensor:
     own, failed = _start(trial, outer.constant), trial.full(False)
     own.rate, own.checked = outer.rate, trial.full(math.inf)
     for step in trial.steps(steps):
-        look = trial.look(change := _change(trial, own), gradient=True)
+        look = trial.evaluate(change := _change(trial, own), gradient=True)
         failed[trial.rows] |= look.failed
         weight = own.constant * ~look.failed
         _move(trial, own, 2 * change - weight[:, None] * look.gradient, step, own.rate)
@@ -62,7 +62,7 @@ def _linf(trial: Trial, own: State, steps: int, doublings: int, rate: float) -> 
     """Only what exceeds a bound is penalised, and after each failure the bound falls."""
     own.best, own.decay = trial.full(math.inf), trial.full(BOUND_DECAY)
     for step in trial.steps(steps):
-        look = trial.look(change := _change(trial, own), gradient=True)
+        look = trial.evaluate(change := _change(trial, own), gradient=True)
         largest = change.abs().amax(1)
         solved = look.failed & (largest < own.best * own.decay.sqrt())
         own.best = largest.where(solved, own.best)
@@ -76,7 +76,7 @@ def _l0(trial: Trial, own: State, steps: int, doublings: int, rate: float) -> No
     """The attack for L2, after each of whose failures the least useful pixels are fixed."""
     own.free = trial.domain.width > 0
     for step in trial.steps(steps):
-        look = trial.look(change := _change(trial, own) * own.free, gradient=True)
+        look = trial.evaluate(change := _change(trial, own) * own.free, gradient=True)
         box, ends = trial.box, trial.domain.upper.where(look.gradient > 0, trial.domain.lower)
         assert isinstance(box, L0Box)
         free = box.by_pixel(own.free.float()) > 0

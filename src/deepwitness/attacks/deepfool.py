@@ -22,4 +22,4 @@ def deepfool(trial: Trial, *, steps: int = 50, classes: int = 9, overshoot: floa
         share = min(CAUTION + step * CAUTION / 2, 1 + overshoot)
         move = shortest(slope, share * (trial.clear_lead - gap), *room, norm)
         own.change = trial.domain.clamp(own.change + move)
-        own.done = trial.look(own.change).failed | ~move.any(1)
+        own.done = trial.evaluate(own.change).failed | ~move.any(1)

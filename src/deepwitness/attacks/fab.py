@@ -43,4 +43,4 @@ def _run(trial: Trial, start: Tensor, steps: int, classes: int) -> None:
         bias = (lengths[0] / lengths.sum(0)).nan_to_num(math.inf).clamp(max=BIAS)
         ends = origins + EXTRAPOLATION * moves
         change = trial.domain.clamp(torch.lerp(ends[0], ends[1], bias[:, None]))
-        own.change = torch.where(trial.look(change).failed[:, None], BACK * change, change)
+        own.change = torch.where(trial.evaluate(change).failed[:, None], BACK * change, change)

@@ -30,7 +30,7 @@ def genattack(
     own.members = trial.box[:, None].clamp(own.members)
     for step in trial.steps(steps, cost=size):
         rows, kept = torch.arange(len(trial))[:, None], int(step > 0)
-        fitness = trial.look(own.members[:, kept:], trial.loss).value.nan_to_num(-1e30)
+        fitness = trial.evaluate(own.members[:, kept:], trial.loss).value.nan_to_num(-1e30)
         fitness = torch.cat([own.best[:, None], fitness], dim=1) if kept else fitness
         best, elite = fitness.max(1, keepdim=True)
         own.idle, own.best = (own.idle + 1) * (best[:, 0] <= own.best), best[:, 0]

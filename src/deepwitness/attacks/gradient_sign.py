@@ -83,10 +83,10 @@ def _iterate(
         if through := variation():
             direction = trial.probe(own.change, trial.loss, True, through).gradient
         else:
-            direction = trial.look(own.change, trial.loss, gradient=True).gradient
+            direction = trial.evaluate(own.change, trial.loss, gradient=True).gradient
         if decay:
             direction /= direction.abs().sum(1, keepdim=True).clamp(min=1e-37)
             direction = own.velocity = decay * own.velocity + direction
         own.change = ascend(trial, own.change, direction, share)
     if trial.afford():
-        trial.look(own.change)
+        trial.evaluate(own.change)

@@ -52,7 +52,7 @@ def _run(trial: Trial, decrease: bool, weighted: bool, taylor: bool, logits: boo
     choose_aims(trial)
     own = trial.state(change=trial.zeros())
     for _ in trial.steps(own.change.shape[1] // 2 + 2):
-        look = trial.look(own.change, sides, gradient=True)
+        look = trial.evaluate(own.change, sides, gradient=True)
         ends = trial.domain.lower if decrease else trial.domain.upper
         room = ends - own.change
         gains = look.gradient * (room if taylor else room.sign())[:, None]

@@ -34,7 +34,7 @@ def _minimise(trial: Trial, outer: State, steps: int) -> Tensor:
     own.value, own.length = trial.full(math.inf), trial.full(1.0)
     for _ in trial.steps(steps):
         tried = trial.domain.clamp(own.change + own.length[:, None] * own.direction)
-        look = trial.look(tried, Contest.odds, gradient=True)
+        look = trial.evaluate(tried, Contest.odds, gradient=True)
         value = tried.square().sum(1) + own.constant * functional.softplus(-look.value)
         slope = 2 * tried - (own.constant * (-look.value).sigmoid())[:, None] * look.gradient
         move, turn = tried - own.change, slope - own.slope

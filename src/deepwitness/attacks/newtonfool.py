@@ -18,7 +18,7 @@ def newtonfool(trial: Trial, *, steps: int = 100, eta: float = 0.01) -> None:
     lengths = trial.domain.lower.norm(dim=1).maximum(trial.domain.width.norm(dim=1) / 10)
     own = trial.state(change=trial.zeros(), longest=eta * lengths)
     for _ in trial.steps(steps + 1):
-        look = trial.look(own.change, Contest.odds, gradient=True)
+        look = trial.evaluate(own.change, Contest.odds, gradient=True)
         probability, rest = (-look.value.double()).sigmoid(), look.value.double().sigmoid()
         slope = probability * rest * look.gradient.norm(dim=1)
         length = torch.fmin((probability - lowest) / slope, own.longest).float()

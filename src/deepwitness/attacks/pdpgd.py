@@ -21,7 +21,7 @@ def pdpgd(trial: Trial, *, steps: int = 500, rate: float = 0.1) -> None:
     own = trial.state(change=trial.zeros(), dual=trial.full(math.log(FIRST_RATIO)))
     own.smooth = own.dual.sigmoid()
     for step in trial.steps(steps):
-        look, done = trial.look(own.change, gradient=True), step / steps
+        look, done = trial.evaluate(own.change, gradient=True), step / steps
         # The loss is the softplus of minus the margin.
         mean, root = adam(own, -look.gradient * (-look.value).sigmoid()[:, None], step)
         size = rate * 0.01**done

@@ -30,7 +30,7 @@ def random_search(trial: Trial, *, steps: int = 2000) -> None:
         else:
             chosen = _some(trial, torch.tensor(max(share, 1.5 / fresh.shape[1])))
             tried = box.clamp(torch.where(chosen, fresh, own.change))
-        value = trial.look(tried).value
+        value = trial.evaluate(tried).value
         own.change = torch.where((value >= own.best)[:, None], tried, own.change)
         own.best = own.best.fmax(value)
 

@@ -27,7 +27,7 @@ def rays(trial: Trial, *, steps: int = 5000) -> None:
         signs = torch.where((inside | wild) & flipping[:, None], -own.signs, own.signs)
         gallop = (own.high * (1 - 4 * PRECISION)).where(own.low == 0, (own.low + own.high) / 2)
         length = torch.where(flipping, own.high, gallop.where(own.low >= 0, own.high / 2))
-        failed = trial.look(trial.domain.clamp(length[:, None] * signs)).failed
+        failed = trial.evaluate(trial.domain.clamp(length[:, None] * signs)).failed
         own.signs, own.known = signs.where(failed[:, None], own.signs), own.known | failed
         # A `low` of 0 means that a small gain is tried first, and -1 that it was there.
         after_failure = torch.where(flipping, 0, torch.where(own.low == 0, -1, own.low))

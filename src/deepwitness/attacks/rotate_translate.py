@@ -43,14 +43,14 @@ def rotate_translate(
     if method == "gradient":
         own = trial.state(amounts=scatter(trial))
         for _ in trial.steps(steps):
-            gradient = trial.look(own.amounts, trial.loss, gradient=True).gradient
+            gradient = trial.evaluate(own.amounts, trial.loss, gradient=True).gradient
             own.amounts = ascend(trial, own.amounts, gradient, STEP)
     elif method == "worst-of-k":
         for _ in trial.steps(k):
-            trial.look(scatter(trial))
+            trial.evaluate(scatter(trial))
     else:
         grid = torch.cartesian_prod(*(torch.linspace(-1, 1, n) for n in (ANGLES, SHIFTS, SHIFTS)))
         # In a random order, a few tries see all of the range.
         grid = grid[trial.rng.permutation(len(grid))]
         for step in trial.steps(len(grid)):
-            trial.look(grid[step].expand(len(trial), -1))
+            trial.evaluate(grid[step].expand(len(trial), -1))

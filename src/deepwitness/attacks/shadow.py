@@ -35,6 +35,6 @@ def shadow(
         )
 
     for _ in trial.steps(steps):
-        gradient = trial.look(own.change, trial.loss, gradient=True).gradient
+        gradient = trial.evaluate(own.change, trial.loss, gradient=True).gradient
         gradient -= torch.func.grad(penalty)(own.change)
         own.change = trial.box.clamp(own.change + length * unit(gradient))

@@ -19,7 +19,7 @@ def sigma_zero(trial: Trial, *, steps: int = 500, sigma: float = 0.001) -> None:
     for step in trial.steps(steps):
         box, width, rate = trial.box, trial.domain.width, cosine(step, steps, 1, 0.1)
         assert isinstance(box, L0Box)
-        look = trial.look(own.shares * width, gradient=True)
+        look = trial.evaluate(own.shares * width, gradient=True)
         squares = box.spread(box.by_pixel(own.shares.square()), own.shares)
         count = 2 * sigma * own.shares / (squares + sigma + 1e-12).square() / own.shares.shape[1]
         gradient = count - look.gradient * width * ~look.failed[:, None]

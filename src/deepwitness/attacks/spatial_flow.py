@@ -33,6 +33,6 @@ def spatial_flow(
         return (sums[0] + sums[1]) * 4 / max(layout.height, layout.width)
 
     for step in trial.steps(steps):
-        gradient = trial.look(own.flow, gradient=True).gradient
+        gradient = trial.evaluate(own.flow, gradient=True).gradient
         mean, root = adam(own, gradient - tau * torch.func.grad(roughness)(own.flow), step)
         own.flow = trial.box.clamp(own.flow + rate * mean / root)

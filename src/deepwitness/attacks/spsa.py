@@ -28,4 +28,4 @@ def spsa(
         up, down = trial.probe(trial.domain[:, None].clamp(sides)).value.chunk(2, dim=1)
         mean, root = adam(own, ((up - down).nan_to_num(0, 0, 0)[:, None] @ signs)[:, 0], step)
         own.change = trial.box.clamp(own.change + size * mean / root)
-        trial.look(own.change)
+        trial.evaluate(own.change)

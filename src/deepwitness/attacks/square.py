@@ -32,7 +32,7 @@ def square(trial: Trial, *, steps: int = 5000, area: float = 0.8) -> None:
             if step
             else own.change
         )
-        value = trial.look(tried).value
+        value = trial.evaluate(tried).value
         # A tie is taken, so that the search roams where the scores are flat.
         better = value >= own.best
         own.change, own.best = torch.where(better[:, None], tried, own.change), own.best.fmax(value)

@@ -52,7 +52,7 @@ def surrogate(trial: Trial, *, rounds: int = 5, steps: int = 40, reach: float = 
         slope = _slopes(trial, substitute, own.change[:, None], own.labels[:, :1], trial.aims)[:, 0]
         own.velocity = own.velocity + slope / slope.abs().sum(1, keepdim=True).clamp(min=1e-37)
         own.change = ascend(trial, own.change, own.velocity, STEP)
-        trial.look(own.change)
+        trial.evaluate(own.change)
 
 
 def _positions(trial: Trial, changes: Tensor) -> Tensor:

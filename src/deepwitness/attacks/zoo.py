@@ -67,5 +67,5 @@ def _descend(trial: Trial, outer: State, steps: int, count: int) -> Tensor:
         move = mean / (1 - 0.9**turns) / ((square / (1 - 0.999**turns)).sqrt() + 1e-8)
         moved = now - own.rate[:, None] * (1 - step / steps) * move
         own.change = trial.domain.clamp(own.change.scatter(1, chosen, moved))
-        failed[trial.rows] |= trial.look(own.change).failed
+        failed[trial.rows] |= trial.evaluate(own.change).failed
     return failed

@@ -38,8 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (InputError, OSError) as error:
         print(printable_lines(f"error: {error}"), file=sys.stderr)
         sys.exit(BAD_INPUT)
-    except Exception:
+    except Exception as error:
         print(printable_lines(traceback.format_exc()), end="", file=sys.stderr)
+        if _came_through_user_code(error):
+            print("\nerror: your own code raised the exception above.", file=sys.stderr)
+            sys.exit(BAD_INPUT)
         print(
             "\nerror: this is a bug in deepwitness. Please report it with the text above.",
             file=sys.stderr,
@@ -52,6 +55,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except OSError:
             # Python would try again at exit, and then replace our exit code with its own.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _came_through_user_code(error: Exception) -> bool:
+    from deepwitness.core.user_function import MODULE_PREFIX  # It imports NumPy.
+
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__", "").startswith(MODULE_PREFIX) for frame in frames)
 
 
 def _join_lists(words: Sequence[str]) -> list[str]:

@@ -1,1 +1,1 @@
-"""Running work on a Dask cluster. Nothing here imports Dask until one is asked for. Internal."""
+"""Running work on a Dask cluster. Dask is imported only when a cluster is asked for."""

@@ -1,4 +1,5 @@
-"""A cluster on loopback. Run as a program, this is one of its workers.
+"""A local Dask cluster that listens on loopback only. Run as a program, this file is one of its
+workers.
 
 Dask's own way to start workers imports the main module again, which would rerun a user's script.
 """
@@ -22,7 +23,8 @@ NO_DASHBOARD: dict[str, Any] = {"dashboard": False, "dashboard_address": f"{HOST
 
 @contextmanager
 def local_cluster(workers: int) -> Iterator[str]:
-    """Yields the scheduler's address. The workers share this process's threads."""
+    """Start the cluster, and yield its scheduler's address. The workers divide this process's
+    threads among them."""
     threads = str(max(torch.get_num_threads() // workers, 1))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": threads}
     options = {"host": HOST, "scheduler_kwargs": NO_DASHBOARD, "silence_logs": logging.CRITICAL}

@@ -1,4 +1,4 @@
-"""What travels between the coordinator and its workers."""
+"""Pickling what travels between the coordinator and its workers, and running a task there."""
 
 import io
 import pickle
@@ -25,7 +25,7 @@ _TURN = threading.Lock()
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, item: Any) -> Any:
-        """What a user's `file.py` defines travels as that file's text."""
+        """Send a class or function from a user's `file.py` as the text of that file."""
         if isinstance(item, type | FunctionType) and str(item.__module__).startswith(MODULE_PREFIX):
             home, name = item.__module__, item.__qualname__
             if getattr(sys.modules.get(home), name, None) is item:
@@ -35,6 +35,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(contents: Any) -> bytes:
+    """Pickle something for a worker."""
     try:
         _Packer(stream := io.BytesIO()).dump(contents)
     except Exception as error:  # The user's objects may raise anything.
@@ -58,19 +59,20 @@ def _module(name: str, file: Path, text: bytes) -> ModuleType:
 
 
 def user_folders() -> list[str]:
-    """Where the neighbours of the user's files are imported from."""
-    own = (module for name, module in [*sys.modules.items()] if name.startswith(MODULE_PREFIX))
-    return [*{str(Path(vars(module)["__file__"]).resolve().parent) for module in own}]
+    """Return the folders from which the user's files import their neighbours."""
+    modules = (module for name, module in [*sys.modules.items()] if name.startswith(MODULE_PREFIX))
+    return [*{str(Path(vars(module)["__file__"]).resolve().parent) for module in modules}]
 
 
 @dataclass
 class Parcel:
-    """What all tasks of a job share. Dask brings it to each worker once, and later frees it."""
+    """The set-up that all tasks of a job share. Dask brings it to each worker once, and frees it
+    later."""
 
     packed: bytes
     folders: list[str]
     kept: dict[Any, Any] = field(default_factory=dict)
-    """What tasks leave for later ones on the same worker. It may vanish at any time."""
+    """A cache that tasks leave for later ones on the same worker. It may vanish at any time."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parcel, (self.packed, self.folders)
@@ -89,10 +91,11 @@ class Parcel:
 
 
 Task = Callable[..., Any]
-"""It takes the parcel's contents, what is `kept`, and its own arguments."""
+"""A task takes the parcel's contents, the worker's cache, and then its own arguments."""
 
 
 def perform(parcel: Parcel, order: bytes) -> bytes:
+    """Run a pickled task on a worker, and return its pickled result or `InputError`."""
     with _TURN, plain_torch():
         torch.set_num_threads(get_worker().state.nthreads)
         try:

@@ -1,4 +1,5 @@
-"""A job's workers. Dask places and repeats the tasks; this says which worker is preferred."""
+"""The Dask workers of one job. Dask places and retries the tasks, and this says which worker is
+preferred."""
 
 import logging
 import pickle
@@ -20,13 +21,15 @@ from deepwitness.core.errors import InputError, first_line
 
 CONNECT_SECONDS = 4
 PATIENCE = 60
-"""In seconds, for a cluster that has no workers."""
+"""How many seconds to wait for a cluster that has no workers."""
 LOG = logging.getLogger(__name__)
 
 
 class WorkerPool:
+    """Sends a job's set-up to the workers once, and then maps tasks over shards."""
+
     def __init__(self, client: Any, expected: int) -> None:
-        """So many workers are waited for at the start."""
+        """`expected` is the number of workers to wait for at the start."""
         self._client, self._expected, self._parcel = client, expected, None
         self._running: dict[Hashable, Any] = {}
         self._homes: dict[Hashable, str] = {}
@@ -34,23 +37,24 @@ class WorkerPool:
 
     @property
     def size(self) -> int:
-        """Workers may come and go."""
+        """Return the current number of workers, which may come and go."""
         return len(self._workers())
 
     @property
     def busy(self) -> int:
+        """Return the number of tasks that are running or queued."""
         return len(self._running)
 
     def wait(self) -> list[str]:
-        """For the workers that are expected."""
+        """Wait for the expected workers, and return their addresses."""
         return self._workers(self._expected)
 
     def send(self, contents: Any) -> None:
-        """What every task is handed. It returns when each worker has loaded that."""
+        """Send the set-up that every task is handed, and wait until each worker has loaded it."""
         workers, ours = self.wait(), version("deepwitness")
         with self._talking(), warnings.catch_warnings(action="ignore", category=UserWarning):
             theirs = self._client.run(version, "deepwitness", on_error="return")
-            if lacking := [worker for worker, own in theirs.items() if own != ours]:
+            if lacking := [worker for worker, installed in theirs.items() if installed != ours]:
                 raise InputError(
                     f"the worker at {lacking[0]} lacks deepwitness {ours}.\nInstall it there."
                 )
@@ -92,8 +96,8 @@ class WorkerPool:
             yield key, result
 
     def submit(self, tag: Hashable, task: Task, *arguments: Any) -> None:
-        """To the worker that had this tag before, or else the least busy one."""
-        workers, load = self._workers(), Counter(self._homes[own] for own in self._running)
+        """Start a task on the worker that had this tag before, or else on the least busy one."""
+        workers, load = self._workers(), Counter(self._homes[running] for running in self._running)
         home = self._homes.get(tag)
         home = self._homes[tag] = home if home in workers else min(workers, key=load.__getitem__)
         order = pack((task, arguments))
@@ -105,7 +109,7 @@ class WorkerPool:
         self._running[tag].add_done_callback(lambda _: self._news.set())
 
     def collect(self, oldest: bool = False) -> tuple[Any, Any]:
-        """The tag and result of the next task that ends, or of the `oldest`."""
+        """Wait for the next task to end, or for the `oldest`, and return its tag and result."""
         tags = [*self._running][: 1 if oldest else None]
         with self._talking():
             while not (ended := [tag for tag in tags if self._running[tag].done()]):
@@ -132,6 +136,7 @@ class WorkerPool:
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
+        """Turn a lost scheduler or dying workers into a message for the user."""
         remedy = "--resume continues the suite."
         try:
             if self._client.status != "running":
@@ -151,7 +156,7 @@ def _nothing(*_: Any) -> None:
 
 @contextmanager
 def connect(scheduler: str | None, workers: int) -> Iterator[WorkerPool]:
-    """Of that scheduler, or else of a local cluster. It begins once there are so many workers."""
+    """Yield the workers of that scheduler, or else start so many local ones."""
     with ExitStack() as stack:
         address = scheduler or stack.enter_context(local_cluster(workers))
         try:

@@ -16,6 +16,7 @@ from deepwitness.engine.session import Session, Stage
 from deepwitness.engine.stages.attack import attack_findings, attack_seeds
 from deepwitness.engine.stages.certification import certify_seeds
 from deepwitness.engine.stages.search import generate_tests
+from deepwitness.generators import GENERATORS
 from deepwitness.options.commands import AttackOptions, AuditOptions
 from deepwitness.options.declaration import command
 from deepwitness.preparation.inputs import prepare, with_earlier_training
@@ -57,7 +58,8 @@ def audit(options: AuditOptions) -> AuditResult:
 
         attack = Stage("attack", partial(attack_seeds, plan=plan), weight=2)
         proofs = Stage("proofs", certify_seeds)
-        search = Stage("search", partial(generate_tests, decide_seeds=False))
+        generator = GENERATORS.choose("auto")
+        search = Stage("search", partial(generate_tests, generator=generator, decide_seeds=False))
         with open_session(job, pool) as session:
             stages = [attack, search] if obstacle else [attack, proofs, search]
             stopped = session.run_in_turn(stages, total)

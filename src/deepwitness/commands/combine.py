@@ -24,6 +24,7 @@ from deepwitness.replays.copies import (
     criterion_key,
 )
 from deepwitness.replays.coverage_check import recount
+from deepwitness.replays.extensions import load_extensions
 from deepwitness.replays.stored_model import own_model_for
 from deepwitness.reports.destinations import out_folder, refuse_overwriting
 from deepwitness.reports.summary import summarise_combine
@@ -53,6 +54,7 @@ def combine(options: CombineOptions) -> CombineResult:
         sources = [stack.enter_context(Suite(path)) for path in paths]
         for source in sources:
             source.require_tests()
+            load_extensions(source, trust)
         check_combinable(sources)
         first = sources[0]
         check_coverage_gate(options, first.criteria)
@@ -87,17 +89,20 @@ def combine(options: CombineOptions) -> CombineResult:
 
 
 def _in_order_of(first: Suite, suite: Suite) -> list[StoredCriterion]:
-    own = {criterion_key(stored.name, stored.parameters): stored for stored in suite.criteria}
-    return [own[criterion_key(stored.name, stored.parameters)] for stored in first.criteria]
+    """Return a suite's criteria in the order that the `first` suite has them."""
+    by_key = {criterion_key(stored.name, stored.parameters): stored for stored in suite.criteria}
+    return [by_key[criterion_key(stored.name, stored.parameters)] for stored in first.criteria]
 
 
 def _with_all_missing(parts: Sequence[StoredCriterion]) -> StoredCriterion:
+    """Return one criterion with the descriptions of open requirements from all suites."""
     return replace(parts[0], missing=reduce(or_, (part.missing for part in parts)))
 
 
 def _covered(
     sources: list[Suite], aligned: list[list[StoredCriterion]], criteria_set: CriteriaSet | None
 ) -> list[Bits]:
+    """Return for each criterion what all suites cover together."""
     covered = [
         reduce(or_, map(Suite.covered, sources, parts)) for parts in zip(*aligned, strict=True)
     ]

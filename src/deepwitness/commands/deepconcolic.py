@@ -24,7 +24,7 @@ from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
 
 CRITERIA = {"nc": ("nc", "auto"), "ssc": ("ssc", "auto"), "ssclp": ("ssc", "concolic-lp")}
-"""Each of that tool's, as our criterion and generator."""
+"""Our criterion and generator for each criterion of DeepConcolic."""
 PICTURE_NAME = re.compile(r"\d+-(ok|adv|original)-.*\.png", re.IGNORECASE)
 
 
@@ -95,22 +95,24 @@ def _check_outputs(folder: Path) -> None:
 
 
 def _layers(model: Path, data: Any, wanted: Sequence[str]) -> str:
-    """Ours, for Keras layers by name or index. One without an activation stands for the next."""
+    """Return our names for Keras layers, which are given by name or index. A layer without an
+    activation stands for the next that has one."""
     found = inspect(model, data, first=1)
-    own = {key: layer.name for layer in found.layers for key in (layer.source, layer.name)}
+    our_names = {key: layer.name for layer in found.layers for key in (layer.source, layer.name)}
     order = _keras_layers(model) if found.kind == "keras" else []
     chosen = []
     for entry in wanted:
         name = order[int(entry)] if entry.isdecimal() and int(entry) < len(order) else entry
         later = order[order.index(name) :] if name in order else [name]
-        if (layer := next((own[key] for key in later if key in own), None)) is None:
-            raise unknown_name("layer with neurons", entry, own)
+        if (layer := next((our_names[key] for key in later if key in our_names), None)) is None:
+            raise unknown_name("layer with neurons", entry, our_names)
         chosen.append(layer)
     return ",".join(dict.fromkeys(chosen))
 
 
 def _keras_layers(model: Path) -> list[str]:
-    """As Keras numbers them: a Sequential model's input is no layer."""
+    """Return the layers' names in Keras's own numbering, in which a Sequential model's input is not
+    a layer."""
     whole = read_saved(model).config
     entries = whole["config"] if isinstance(whole["config"], list) else whole["config"]["layers"]
     hidden = "InputLayer" if whole["class_name"] == "Sequential" else None

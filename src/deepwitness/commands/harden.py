@@ -27,9 +27,9 @@ from deepwitness.suite.reader import Suite
 from deepwitness.suite.writer import exclusive
 
 EARLY = "failures-", "suite.db.lock", "checkpoint.new"
-"""What a training writes before its first checkpoint."""
+"""The names of what a training writes before its first checkpoint start with these."""
 NOTABLE_LOSS = 0.05
-"""Of clean accuracy."""
+"""A larger loss of clean accuracy gets a warning."""
 
 
 @command(HardenOptions)
@@ -74,7 +74,7 @@ def harden(options: HardenOptions) -> HardenResult:
                     options.learning_rate,
                     limit,
                     checkpoint,
-                    lambda own: watch(own, [], None),
+                    lambda budget: watch(budget, [], None),
                 )
         except KeyboardInterrupt:
             terminal.line("Model", f"{trainee.write(job.folder)[0]}, as far as it has come")
@@ -105,13 +105,16 @@ def harden(options: HardenOptions) -> HardenResult:
 
 
 def _check_out(options: HardenOptions) -> None:
+    """Refuse an `--out` that holds anything but this command's own unfinished training."""
     check_out(options)
     out = options.out
     if out is None:
         return
-    found = [] if not Path(out).is_dir() else [own.name for own in Path(out).iterdir()]
+    found = [] if not Path(out).is_dir() else [entry.name for entry in Path(out).iterdir()]
     if options.resume:  # A model may be replaced only where this command has written it.
-        found = [] if FILE_NAME in found else [own for own in found if not own.startswith(EARLY)]
+        found = (
+            [] if FILE_NAME in found else [entry for entry in found if not entry.startswith(EARLY)]
+        )
     if found or Path(out).is_file():
         raise InputError(
             f"{out} is not an empty folder, and no model is overwritten.\n"
@@ -123,6 +126,7 @@ def _check_out(options: HardenOptions) -> None:
 
 
 def _doubts(before: Standing, after: Standing) -> Iterator[str]:
+    """Yield a warning for each way in which the new model disappoints."""
     if before.correct - after.correct > NOTABLE_LOSS * after.inputs:
         yield "Warning: the new model is much less accurate. Try more --epochs, or a smaller --eps."
     if after.robust <= before.robust < before.attacked:

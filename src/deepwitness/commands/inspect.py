@@ -3,6 +3,7 @@
 from typing import Any
 
 from deepwitness.core.precision import plain_torch
+from deepwitness.core.registry import short_name
 from deepwitness.core.results import InspectResult, LayerInfo
 from deepwitness.data.columns import feature_names
 from deepwitness.options.commands import InspectOptions
@@ -10,6 +11,7 @@ from deepwitness.options.declaration import command
 from deepwitness.preparation.inputs import prepare_for_any_task, prepare_model
 from deepwitness.preparation.setup import model_notes
 from deepwitness.reports.terminal import Terminal
+from deepwitness.tasks.choice import describe_task
 
 
 @command(InspectOptions)
@@ -28,7 +30,7 @@ def inspect(options: InspectOptions) -> InspectResult:
         setup, task_is_known = prepare_for_any_task(options)
         description = setup.describe(setup.predictions())
         model, data, notes = setup.model, description["data"], description["notes"]
-    task, output = model.task.name, "values"
+    task, output = short_name(describe_task(model.task)["name"]), "values"
     if model.task.has_classes:
         task, output = "binary" if model.outputs == 1 else "multi-class", model.link or "logits"
     layers = [

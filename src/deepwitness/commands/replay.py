@@ -8,6 +8,7 @@ from deepwitness.options.declaration import command
 from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.regions import read_relations
 from deepwitness.replays import cases
+from deepwitness.replays.extensions import load_extensions
 from deepwitness.reports.terminal import Terminal
 from deepwitness.risks.parts import record
 from deepwitness.suite.programs import ProgramSuite, is_program_suite
@@ -37,6 +38,7 @@ def replay(options: ReplayOptions) -> ReplayResult:
         _, functions = read_relations(options.relations)
         options = replace(options, relations=functions)
     with Suite(options.suite, for_replay=True) as suite:
+        load_extensions(suite, options.trust)
         result = (record.replay if suite.risk else cases.replay)(suite, options, options.case)
         if not result.same_model:
             suite.integrity.require_whole()

@@ -22,6 +22,7 @@ from deepwitness.preparation.criteria import CriteriaSet, criteria_without_searc
 from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.setup import Setup
 from deepwitness.replays.copies import NO_VALIDITY, Copier
+from deepwitness.replays.extensions import load_extensions
 from deepwitness.replays.stored_model import own_model_for
 from deepwitness.reports.destinations import out_folder, refuse_overwriting
 from deepwitness.reports.files import check_destination, replacing
@@ -101,7 +102,8 @@ def _select_inputs(options: SelectOptions) -> SelectResult:
 
 
 def _criteria_for(by: str, criterion: Names) -> list[str]:
-    """A surprise takes its parameters from the criterion of its kind, if that is given."""
+    """Return the criteria that a ranking needs. A surprise takes its parameters from the criterion
+    of its kind, if that is given."""
     names = parse_names(criterion)
     if by in _SURPRISES:
         return [next((n for n in names if n.split(":")[0] == _SURPRISES[by]), _SURPRISES[by])]
@@ -111,6 +113,7 @@ def _criteria_for(by: str, criterion: Names) -> list[str]:
 def _ranked(
     pool: Pool, setup: Setup, by: str, criteria_set: CriteriaSet | None, count: int
 ) -> tuple[Array, Array]:
+    """Return the first `count` rows of the ranking, and their scores."""
     if criteria_set and by == "coverage":
         if paired := [
             c.name
@@ -162,9 +165,11 @@ def _write(file: Path, setup: Setup, rows: Array) -> None:
 
 
 def _minimise_suite(options: SelectOptions) -> SelectResult:
+    """Write a smaller suite that has the same seeds, failures, coverage and proofs."""
     refuse_overwriting(options.out)
     with Suite(options.data) as suite:
         suite.require_tests()
+        load_extensions(suite, options.trust)
         criteria_set = CriteriaSet.of_suite(
             suite, own_model_for(suite, options.model, options.weights, options.trust)
         )
@@ -184,7 +189,7 @@ def _minimise_suite(options: SelectOptions) -> SelectResult:
         )
         rows = minimal(pool, criteria_set.criteria, np.flatnonzero(wrong | anchors))
         pool.enter(rows, coverages := criteria_set.new_coverages())
-        notes = [NO_VALIDITY] * bool(suite.validity)
+        notes = [NO_VALIDITY] if suite.validity else []
         for stored, coverage in zip(suite.criteria, coverages, strict=True):
             coverage.unreachable = suite.unreachable(stored)
             if change := coverage.covered.count() - suite.covered(stored).count():

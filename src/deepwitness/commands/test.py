@@ -72,7 +72,7 @@ def test(options: TestOptions) -> TestResult:
         job.other_settings["until_radius"] = until and until.radius
         check_supported(generator, job.setting)
         with open_session(job, pool) as session:
-            session.run(partial(generate_tests, generator=generator.text, until=until))
+            session.run(partial(generate_tests, generator=generator, until=until))
     return conclude(job.folder, summarise_test, options.verbose)
 
 

@@ -1,1 +1,1 @@
-"""The concepts that every other package is written against. Internal."""
+"""The protocols and value types that every other package is written against."""

@@ -1,4 +1,4 @@
-"""Names for the array types. Inputs and neuron values are tensors; bookkeeping is NumPy."""
+"""Names for the array types. Inputs and neuron values are tensors, and indices are NumPy arrays."""
 
 from typing import Any, TypeAlias
 
@@ -9,5 +9,5 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 def shape_text(shape: tuple[int | None, ...]) -> str:
-    """A shape as users read it: `1x28x28`, with `?` for a free axis."""
+    """Return a shape as users read it, such as `1x28x28`. A free axis is `?`."""
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"

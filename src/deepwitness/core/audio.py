@@ -1,4 +1,4 @@
-"""A recording as an input: its samples, and then zeros up to the length of the longest one.
+"""How a recording is held as an input: its samples, and then zeros up to the longest one's length.
 
 Silence is zeros too. So for a model that takes recordings of any length, `END_MARK` follows the
 last sample and keeps the recording's length. Regions never change the mark or what lies behind it.

@@ -1,4 +1,4 @@
-"""A set of requirement ids, at one bit each."""
+"""A set of requirement ids that takes one bit for each."""
 
 from typing import Self
 
@@ -8,7 +8,8 @@ from deepwitness.core.arrays import Array
 
 
 class Bits:
-    """Id `i` is bit `i % 8` of byte `i // 8`. It grows when a larger id is added."""
+    """A bit set in which id `i` is bit `i % 8` of byte `i // 8`. It grows when a larger id is
+    added."""
 
     def __init__(self, size: int = 0, packed: Array | None = None) -> None:
         self.size = size
@@ -16,11 +17,13 @@ class Bits:
 
     @classmethod
     def of(cls, ids: Array, size: int = 0) -> Self:
+        """Return the set that holds these ids."""
         bits = cls(size)
         bits.add(ids)
         return bits
 
     def __getitem__(self, ids: Array) -> Array:
+        """Return for each id whether it is in the set."""
         return np.asarray(self.packed[ids >> 3] >> (ids & 7).astype(np.uint8) & 1).view(bool)
 
     def __or__(self, other: "Bits") -> "Bits":
@@ -39,12 +42,13 @@ class Bits:
         np.bitwise_or.at(self.packed, ids >> 3, np.uint8(1) << (ids & 7).astype(np.uint8))
 
     def mask(self, start: int = 0, stop: int | None = None) -> Array:
-        """A boolean for each id of a range."""
+        """Return for each id from `start` to `stop` whether it is in the set."""
         stop = self.size if stop is None else stop
         bits = np.unpackbits(self.packed[start >> 3 : -(-stop // 8)], bitorder="little")
         return bits[start & 7 :][: stop - start].view(bool)
 
     def count(self, start: int = 0, stop: int | None = None) -> int:
+        """Return how many of the ids from `start` to `stop` are in the set."""
         stop = self.size if stop is None else stop
         # Whole words are counted as they are, and the two ragged ends bit by bit.
         first, last = min(-(-start // 64) * 64, stop), max(stop // 64 * 64, start)
@@ -55,7 +59,8 @@ class Bits:
         return int(np.bitwise_count(words).sum(dtype=np.int64) + ends)
 
     def first_absent(self, start: int, stop: int, most: int) -> Array:
-        """The lowest ids of a range that are not in the set."""
+        """Return the lowest ids from `start` to `stop` that are not in the set, at `most` so
+        many."""
         found = np.zeros(0, dtype=np.int64)
         while start < stop and len(found) < most:
             part = self.mask(start, min(start + 2**16, stop))

@@ -1,4 +1,4 @@
-"""The geometry that every search works with: a batch of allowed sets, one for each row."""
+"""The geometry that every search works with: a batch of boxes, one for each point."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,18 +14,20 @@ from deepwitness.core.features import Features
 
 @dataclass(frozen=True)
 class Box:
-    """A batch of axis-aligned boxes, whose corners lie on the grid if there is one.
+    """A batch of axis-aligned boxes. If the data lies on a grid, so do their corners.
 
-    The subclasses in `norms` allow only a part of each box, and their methods keep to that part.
+    The subclasses in `core.norms` allow only the part of each box that lies within a norm ball.
+    Every method takes and returns points with one row per box.
     """
 
     sparse: ClassVar[bool] = False
-    """Whether a point comes nearer by changing fewer features."""
+    """Whether a point comes nearer to its centre by changing fewer features, as under L0 and L1."""
 
     lower: Tensor
     upper: Tensor
     levels: int | None = None
-    """Grid points per unit: 255 for 8-bit data scaled to 0..1, and None for continuous data."""
+    """The number of grid points per unit: 255 for 8-bit data scaled to 0..1, or None for continuous
+    data."""
     features: Features = field(default_factory=Features)
     has_end_marks: bool = False
     """Whether some rows are recordings with an end mark, which lies off the grid."""
@@ -34,11 +36,12 @@ class Box:
         return self.taken(lambda side: side[index])
 
     def taken(self, take: Callable[[Tensor], Tensor]) -> Self:
-        """With `take` applied to each of its batches."""
+        """Return the boxes that result from applying `take` to each of the batched tensors."""
         return replace(self, lower=take(self.lower), upper=take(self.upper))
 
     def windows(self, cut: Callable[[Tensor], Tensor]) -> Self:
-        """For (windows, channels, height, width) parts. Each has the whole allowance."""
+        """Return the boxes of image windows, shape (windows, channels, height, width). Each may use
+        the whole radius."""
         return self.taken(cut)
 
     @property
@@ -46,10 +49,12 @@ class Box:
         return self.upper - self.lower
 
     def clamp(self, points: Tensor) -> Tensor:
+        """Return the nearest points in the boxes, which may lie off the grid."""
         return torch.clamp(points, self.lower, self.upper)
 
     def snap(self, points: Tensor) -> Tensor:
-        """Round to the grid, to integers and to one category. A point in the box stays in it."""
+        """Round points to the grid, to integers and to one category. A point in its box stays in
+        it."""
         if self.features:
             points = self.features.snap(points, self.upper)
         if self.levels is not None:
@@ -57,24 +62,28 @@ class Box:
         return points.where(self.lower != END_MARK, END_MARK) if self.has_end_marks else points
 
     def project(self, points: Tensor) -> Tensor:
+        """Return the nearest allowed points."""
         return self.snap(self.clamp(points))
 
     def holds(self, points: Tensor) -> Tensor:
+        """Return whether each point is allowed."""
         inside = Box.snap(self, Box.clamp(self, points)) == points
         return inside.flatten(1).all(1)
 
     def spent(self, points: Tensor) -> Tensor:
-        """The share of the allowance that each row uses up. Those of disjoint changes add."""
+        """Return the share of the radius that each point uses. The shares of disjoint changes add
+        up."""
         return torch.zeros(len(points))
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:
-        """The steepest way up a gradient. A stride of 1 crosses the whole set."""
+        """Take the steepest step up a gradient. A `stride` of 1 crosses the whole box."""
         return self.clamp(
             torch.addcmul(points, self.ascent_signs(direction), self.width, value=stride)
         )
 
     def ascent_signs(self, gradient: Tensor) -> Tensor:
-        """The signs that point at the best corner. Of a one-hot group, one feature can rise."""
+        """Return the signs that point towards the best corner. Only one feature of a one-hot group
+        rises."""
         signs = gradient.sign()
         if chosen := self.features.categorical:
             best = self.features.snap(gradient, self.upper, threshold=0)
@@ -82,7 +91,8 @@ class Box:
         return signs
 
     def corners(self, sides: Tensor, rng: np.random.Generator) -> Tensor:
-        """The upper end where `sides` is true, and any category that is on its upper side."""
+        """Return the corners that lie on the upper side where `sides` is true. A category is drawn
+        from those on their upper side."""
         points = torch.where(sides, self.upper, self.lower)
         if chosen := self.features.categorical:
             points[:, chosen] += torch.from_numpy(rng.random(points[:, chosen].shape, np.float32))
@@ -94,10 +104,12 @@ class Box:
         return points
 
     def at(self, position: Tensor) -> Tensor:
-        """The point at a relative position: 0 is the lower side and 1 the upper."""
+        """Return the allowed points at relative positions, where 0 is the lower side and 1 the
+        upper."""
         return self.project(torch.lerp(self.lower, self.upper, position))
 
     def position(self, points: Tensor) -> Tensor:
+        """Return the relative positions of points, which is the inverse of `at`."""
         return ((points - self.lower) / self.width).nan_to_num_(0.5)
 
     def random_corners(self, rng: np.random.Generator) -> Tensor:
@@ -109,5 +121,5 @@ class Box:
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
-    """One value for each row, shaped to broadcast against a batch."""
+    """Reshape one value per row so that it broadcasts against the batch `like`."""
     return values.reshape(-1, *[1] * (like.dim() - 1))

@@ -1,4 +1,4 @@
-"""What a search may spend, and what it has spent."""
+"""How much time and how many steps a search may spend, and what it has spent."""
 
 import math
 import time
@@ -9,29 +9,31 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Cost:
-    """An estimate of one batched computation, in multiply-adds."""
+    """An estimate of the work of one batched computation, in multiply-adds."""
 
     per_input: float
     per_call: float
 
     def of(self, inputs: int) -> float:
+        """Return the work for a batch of so many inputs."""
         return self.per_call + inputs * self.per_input
 
 
 def round_size(size: int) -> int:
-    """Round a batch size up to one of four per octave.
+    """Round a batch size up to one of four sizes per doubling.
 
-    The CPU back end compiles a convolution for each new size, which costs more than a few rows.
+    PyTorch's CPU back end compiles a convolution for each new size, which costs more than running a
+    few extra rows.
     """
     unit = 1 << max(size.bit_length() - 3, 0)
     return -(-size // unit) * unit
 
 
 class Budget:
-    """Limits on seconds and steps, and a meter of estimated work.
+    """Limits on seconds and steps, and a counter of estimated work.
 
-    The clock only ever stops a search. Every choice between methods is made on `work`, which does
-    not depend on the machine's load, so a seeded run with a step limit repeats exactly.
+    The clock only ever stops a search. Every choice between methods depends on `work`, which the
+    machine's load does not change. So a seeded run with a step limit repeats exactly.
     """
 
     def __init__(
@@ -44,24 +46,27 @@ class Budget:
         self.seconds = math.inf if seconds is None else seconds
         self.max_steps = max_steps
         self.is_default = False
-        """Whether `seconds` is our own choice, and so waits for the first round of attack."""
+        """Whether the user gave no time limit. A default limit starts only after the first round of
+        attack."""
         self.steps = 0
         self.work = 0.0
         self.seeds_attacked: tuple[int, int] | None = None
-        """During the first round of attack: how many seeds it has finished, and of how many."""
+        """During the first round of attack, the number of seeds that it has finished and their
+        total."""
         self._start = time.perf_counter()
 
     @classmethod
     def to_repeat(cls, work: float) -> "Budget":
-        """For making a stored proof again. Another machine's rounding may lead another way."""
+        """Return a budget for making a stored proof again. It is generous, since rounding may lead
+        another machine along another path."""
         return cls(most_work=4 * work + 1e11)
 
     def restart(self, spent: float = 0.0) -> None:
-        """Start the clock again, when the set-up is over."""
+        """Start the clock again."""
         self._start = time.perf_counter() - spent
 
     def renew(self, seconds: float) -> None:
-        """For a job's next stage, whose methods share out only their own work."""
+        """Reset the clock, the steps and the work, for the next stage of a run."""
         self.seconds, self.steps, self.work = seconds, 0, 0.0
         self.restart()
 
@@ -101,14 +106,14 @@ class Budget:
 
     @property
     def share_spent(self) -> float:
-        """Of whichever limit is nearer."""
+        """Return the share that has been spent of whichever limit is nearer."""
         if self.stop_reason:
             return 1.0
         return max(self.elapsed / self.seconds, self.steps / (self.max_steps or math.inf))
 
     @property
     def stop_reason(self) -> str | None:
-        """The limit that has been reached, if any."""
+        """Return the name of the limit that has been reached, or None."""
         if self.max_steps is not None and self.steps >= self.max_steps:
             return "max-steps"
         return "budget" if self.expired else None

@@ -1,4 +1,4 @@
-"""What the functions of `deepwitness.code` return."""
+"""The results that the functions of `deepwitness.code` return."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +9,13 @@ from deepwitness.core.results import Coverage, Result
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """One way in which the code failed."""
+
     case: int
     call: str
-    """Or the command."""
+    """The call, or the command, that failed."""
     kind: str
-    """`exception`, `assertion`, `postcondition`, `relation`, `reference`, `exit`, `hang` or
+    """One of `exception`, `assertion`, `postcondition`, `relation`, `reference`, `exit`, `hang` and
     `crash`."""
     message: str
     line: int | None
@@ -21,11 +23,13 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class CodeResult(Result):
+    """The coverage and the failures of Python code."""
+
     criteria: dict[str, Coverage]
-    """Their `layers` are functions, as `file.py:name`."""
+    """The coverage by criterion. Here its `layers` are functions, named `file.py:name`."""
     tests: int
     failures: int
-    """The different ones: by kind, exception and line."""
+    """The number of failures that differ in their kind, exception or line."""
     findings: list[Finding]
     stop_reason: str
     steps: int
@@ -38,24 +42,27 @@ class CodeResult(Result):
     suite: Path
     report: Path
     test_file: Path | None
-    """The generated tests, for pytest."""
+    """The pytest file that holds the generated tests."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mutant:
+    """One small change to the code, and whether a test notices it."""
+
     file: str
     function: str
     line: int
     change: str
     state: str
-    """`killed` by the user's tests, `survived`, or `equivalent`, which is proved."""
+    """`killed` by the user's tests, `survived`, or proved to be `equivalent`."""
     test: str | None
-    """A generated call that kills a survivor."""
+    """A generated call that kills the mutant, if it survived the user's tests."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MutateResult(CodeResult):
-    """Under the criterion `mutants`, covered means killed, and unreachable means equivalent."""
+    """The result of mutation testing. Under the criterion `mutants`, covered means killed and
+    unreachable means equivalent."""
 
     killed: int
     survived: int
@@ -65,22 +72,28 @@ class MutateResult(CodeResult):
 
 @dataclass(frozen=True, kw_only=True)
 class Requirement:
+    """One test requirement of a graph or a Boolean expression."""
+
     text: str
     state: str
     """`covered`, `unreachable` or `open`."""
     ways: list[Any]
-    """Up to 1,000 that meet it: paths, or lists of one or two assignments."""
+    """Up to 1,000 ways to meet it. Each is a path, or a list of one or two assignments."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanResult(Result):
+    """The requirements of a graph or a Boolean expression, and tests for them."""
+
     requirements: list[Requirement]
     tests: list[Any]
-    """Paths, as lists of nodes; or assignments, from each clause's text to its truth."""
+    """Each test is a list of nodes, or a mapping from each clause's text to its truth value."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TranslateResult(Result):
+    """The Python function that a network has been written as."""
+
     file: Path
     function: str
     inputs: int

@@ -1,4 +1,4 @@
-"""The stored tests, as a search sees them."""
+"""The stored tests of a run, as a search sees them."""
 
 import numpy as np
 import torch
@@ -8,13 +8,14 @@ from deepwitness.core.arrays import Array
 
 
 class Corpus:
-    """Seeds and generated tests, indexed in the order of their arrival."""
+    """The seeds and the generated tests, indexed in the order in which they were stored."""
 
     def __init__(self, expected: Array, can_fail: Array, keeps_points: bool = True) -> None:
         self.expected = expected
-        """Each seed's label; without labels, the model's own answer for it."""
+        """Each seed's label. Without labels, it is the model's own answer for the seed."""
         self.can_fail = can_fail
-        """Whether tests near each seed can fail: not if they are held to a label that it lacks."""
+        """Whether tests near each seed can fail. They cannot if they must keep a label that the
+        model already gets wrong."""
         self.seed_of = np.zeros(0, dtype=np.int64)
         """For each test, the index of its seed."""
         self.seed_tests = np.full(len(expected), -1)
@@ -22,8 +23,9 @@ class Corpus:
         self.failures: set[tuple[int, int]] = set()
         """The (seed, outcome) pairs that a stored failure shows."""
         self.set_aside = np.zeros(len(expected), dtype=bool)
-        """For each seed, whether an input near it could be neither passed nor stored as a failure:
-        it failed only by a near tie or only in one runtime, or its outputs were not finite."""
+        """For each seed, whether an input near it could be neither passed nor stored as a failure.
+        Such an input failed only by a near tie or only in one runtime, or its outputs were not
+        finite."""
         self._points: list[Tensor] = []
         self._keeps_points = keeps_points
 
@@ -31,10 +33,11 @@ class Corpus:
         return len(self.seed_of)
 
     def points(self, tests: Array) -> Tensor:
+        """Return the points of these tests."""
         return torch.stack([self._points[test] for test in tests.tolist()])
 
     def broken(self) -> Array:
-        """For each seed, whether it has a failure."""
+        """Return for each seed whether it has a stored failure."""
         return np.isin(np.arange(len(self.expected)), [seed for seed, _ in self.failures])
 
     def add(self, points: Tensor, seeds: Array) -> Array:

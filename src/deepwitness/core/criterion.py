@@ -1,4 +1,4 @@
-"""Coverage criteria, and the account of their requirements."""
+"""The base class of coverage criteria, and the state of their requirements during a run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,17 +14,19 @@ from deepwitness.core.goals import Goal, Goals
 from deepwitness.core.trace import Trace
 
 Learned: TypeAlias = dict[str, Array]
-"""What criteria know of the training data, or of the seeds. A suite keeps it."""
+"""The arrays that criteria learn from the training data or the seeds, by name. A suite stores
+them."""
 
 
 @dataclass(frozen=True)
 class Hits:
-    """Row `rows[i]` of a batch meets `requirements[i]`. No such pair comes twice."""
+    """Pairs of a row of a batch and a requirement: `rows[i]` meets `requirements[i]`. No pair comes
+    twice."""
 
     rows: Array
     requirements: Array
     partners: Array | None = None
-    """Where it takes two tests: the name under which the earlier one was claimed."""
+    """For requirements that take two tests, the id of the earlier test of each pair."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -45,12 +47,12 @@ class Hits:
 
     @classmethod
     def where(cls, met: Array, requirements: Array) -> Self:
-        """From (inputs, requirements) booleans."""
+        """Build the pairs from booleans of shape (inputs, requirements)."""
         rows, columns = np.divmod(np.flatnonzero(met), max(met.shape[1], 1))
         return cls(rows, requirements[columns])
 
     def by_row(self) -> dict[int, Array]:
-        """For each row that has any, the places of its hits."""
+        """Return the indices of each row's hits, for the rows that have any."""
         order = np.argsort(self.rows.astype(np.uint16), kind="stable")
         ends = np.bincount(self.rows).cumsum().tolist()
         spans = enumerate(zip([0, *ends], ends, strict=False))
@@ -59,74 +61,82 @@ class Hits:
 
 @dataclass(frozen=True)
 class NewCoverage:
-    """What some rows of a batch have added."""
+    """What some rows of a batch have added to the coverage."""
 
     hits: Hits
-    """Each newly covered requirement, once, with the first row that meets it."""
+    """Each newly covered requirement, with the first row that meets it."""
     kept: Array
     """The rows that added coverage, or that a later test could form a pair with."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The neurons whose requirements stand for those of all."""
+    """A random sample of the neurons, whose requirements stand for those of all."""
 
     size: int
     population: int
     effective_size: float
-    """How many independent draws tell as much, if each neuron's requirements are all alike."""
+    """The number of independent draws that would tell as much, if the requirements of each neuron
+    were all met or all missed."""
 
 
 class Pivots(Protocol):
-    """Requirements whose two tests can lie close together, around a zero of two values.
+    """Requirements whose two tests can lie close together, on either side of a point where two
+    values are zero.
 
-    `which` holds, for each row of a trace, the index of its requirement.
+    In each method, `which` holds the index of the requirement for each row of the trace.
     """
 
     @property
     def layer(self) -> int:
-        """Traces must reach this far."""
+        """Return the deepest layer that a trace must reach."""
 
     def values(self, trace: Trace, which: Array) -> Tensor:
-        """(rows, 2)."""
+        """Return the two values, shape (rows, 2)."""
 
     def sides(self, lengths: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """The values for the two tests to have, at about these distances from zero."""
+        """Return the values that the first and the second test should have, about `lengths` away
+        from zero."""
 
-    def met(self, first: Trace, second: Trace, which: Array) -> Array: ...
+    def met(self, first: Trace, second: Trace, which: Array) -> Array:
+        """Return whether each pair of rows meets its requirement."""
 
 
 class Criterion:
-    """Turns traces into covered requirements. Ids run from 0, group after group, and are stable.
+    """A coverage criterion, which says which requirements a batch of inputs meets.
 
-    A criterion holds no state of a run. One that needs earlier tests has its own kind of `Ledger`.
+    A subclass sets `groups` and implements `hits`. Requirements are numbered from 0, group after
+    group. A criterion holds no state of a run: one that depends on earlier tests returns its own
+    kind of `CoverageState` from `new_coverage`.
     """
 
     groups: dict[str, int] | None
-    """The number of requirements in each layer. None for a plain count."""
+    """The number of requirements in each group, which is usually a layer. It is None for a
+    criterion that only counts, and has no total."""
     needs: tuple[str, ...] = ()
-    """What must be learned before `fit`."""
+    """The names of what must be learned from the training data before `fit`."""
     nodes: tuple[int, ...] = ()
-    """The graph's nodes that traces must hold."""
+    """The nodes of the graph whose values each trace must hold."""
     reads_activations = False
-    """Whether it reads `v`, which a model can then keep and need not compute twice."""
+    """Whether it reads the values after the activation functions, which the model then keeps."""
     sample: Sample | None = None
     takes_pairs = False
     """Whether a requirement takes two tests."""
     has_conjunctions = False
-    """Whether it has a `goal` for each requirement."""
+    """Whether it implements `goal`."""
     has_neuron_goals = False
-    """Whether it has `goals`."""
+    """Whether it implements `goals`."""
     has_pivots = False
+    """Whether it implements `pivots`."""
     bytes_per_test = 0
-    """At most, of a ledger's growth."""
+    """The most memory that its coverage state needs for each test."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
 
     @cached_property
     def starts(self) -> Array:
-        """The first id of each group, and then the total."""
+        """Return the first requirement id of each group, followed by the total."""
         return np.cumsum([0, *(self.groups or {}).values()])
 
     @property
@@ -139,43 +149,54 @@ class Criterion:
 
     @property
     def has_linear_goals(self) -> bool:
-        """Whether they are linear in the values of the graph's nodes."""
+        """Return whether its goals are linear in the values of the graph's nodes."""
         return self.has_goals
 
     def fit(self, learned: Learned) -> None:
-        """It may add what it works out from that."""
+        """Take in what was learned. It may add arrays that it derives, for the suite to store."""
 
     def new_coverage(self) -> "CoverageState":
+        """Return a state in which nothing is covered yet."""
         return CoverageState(self)
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
-        """The requirements that the batch meets, among those that are not covered."""
+        """Return the requirements that each row of the batch meets, leaving out those already
+        `covered`."""
         raise NotImplementedError
 
     def goals(self, requirements: Array | None = None) -> Goals:
-        """For those, or all, that come down to one neuron. No input that misses one meets it."""
+        """Return an interval of one neuron for each of these requirements, or for all, that has
+        one.
+
+        An input meets the requirement only if the neuron lies in the interval. So a proof that it
+        never does shows the requirement to be unreachable.
+        """
         return Goals.join([])
 
     def goal(self, requirement: int, start: Trace) -> Goal:
-        """Inequalities that are enough to meet it, near one test and if need be paired with it."""
+        """Return inequalities that suffice to meet a requirement, near the test `start` or paired
+        with it."""
         raise NotImplementedError
 
     def pivots(self, requirements: Array) -> Pivots:
         raise NotImplementedError
 
     def home(self, requirements: Array) -> Array | None:
-        """For each, the one seed in whose region it can be met. None if any will do."""
+        """Return for each requirement the only seed in whose region it can be met, or None if any
+        seed will do."""
         return None
 
     def describe(self, requirement: int) -> str:
+        """Return a requirement in words, for the report."""
         return f"requirement {requirement}"
 
     def locate(self, requirement: int) -> tuple[int, int]:
-        """A requirement's group, and its place in it."""
+        """Return a requirement's group, and its index within that group."""
         group = int(np.searchsorted(self.starts, requirement, side="right")) - 1
         return group, requirement - int(self.starts[group])
 
     def note(self, text: str) -> None:
+        """Add a sentence to the report, unless it is there already."""
         if text not in self.notes:
             self.notes.append(text)
 
@@ -193,6 +214,7 @@ class CoverageState:
 
     @property
     def closed(self) -> Bits:
+        """Return the requirements that are covered or unreachable."""
         return self.covered | self.unreachable
 
     @property
@@ -200,13 +222,16 @@ class CoverageState:
         return self.criterion.total is None or self.closed.count() < self.criterion.total
 
     def hits(self, trace: Trace) -> Hits:
-        """What each row would add. It changes nothing."""
+        """Return what each row would newly cover, without changing the state."""
         return self.criterion.hits(trace, self.covered)
 
     def add_tests(
         self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None
     ) -> NewCoverage:
-        """Count these rows as tests, in order. `hits` are the batch's, if they are at hand."""
+        """Count these rows of a batch as tests, in order, under the ids `names`.
+
+        A caller that already has the batch's `hits` can pass them.
+        """
         hits = self.hits(trace) if hits is None else hits
         firsts = Hits.join([hits[places] for places in self._firsts(hits, rows)])
         return NewCoverage(firsts, np.unique(firsts.rows))

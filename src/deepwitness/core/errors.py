@@ -19,7 +19,7 @@ class InputError(ValueError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
-    """The error for a name that is not among `known`, with the nearest one as a suggestion."""
+    """Return the error for a name that is not among the `known` ones. It suggests the nearest."""
     names = list(known)
     nearest = get_close_matches(name, names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -29,13 +29,13 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
 
 
 def first_line(error: BaseException) -> str:
-    """What another library's exception says, short enough to quote in a message of ours."""
+    """Return the start of an exception's message, short enough to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300].rstrip(".") if lines else type(error).__name__
 
 
 def untrusted(name: object, danger: str, remedy: str) -> InputError:
-    """The error for a file that could run code. `danger` completes "NAME ..."."""
+    """Return the error for a file that could run code. `danger` completes "NAME ..."."""
     return InputError(
         f"{name} {danger}, so loading it could run code.\n"
         f"{remedy}, or pass --trust if you know where it comes from."
@@ -44,7 +44,8 @@ def untrusted(name: object, danger: str, remedy: str) -> InputError:
 
 @contextmanager
 def extra(name: str, purpose: str) -> Iterator[None]:
-    """Around the import of an optional dependency: turns its absence into the install command."""
+    """Around the import of an optional dependency, turn its absence into an error that says how to
+    install it."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -55,4 +56,4 @@ def extra(name: str, purpose: str) -> Iterator[None]:
 
 
 class ServerError(InputError):
-    """A served model cannot be asked any more. What a run has stored stays."""
+    """A served model has stopped answering. What the run has stored is kept."""

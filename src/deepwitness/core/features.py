@@ -1,4 +1,4 @@
-"""What the features of a table or a series allow beyond their range."""
+"""The constraints on the features of a table or a series, beyond their range."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -12,15 +12,16 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class Features:
-    """Indices into a flattened input. Only rows of a table have one-hot groups."""
+    """The features that are frozen, whole numbers or categories, as indices into a flattened
+    input."""
 
     frozen: tuple[int, ...] = ()
-    """These keep the seed's value."""
+    """These features keep their seed's value."""
     integer: tuple[int, ...] = ()
     one_hot: tuple[tuple[int, ...], ...] = ()
-    """Groups in which one feature is 1 and the others are 0."""
+    """In each of these groups, one feature is 1 and the others are 0."""
     may_be_empty: tuple[tuple[int, ...], ...] = ()
-    """Those of the groups in which all features may be 0, since one category has no column."""
+    """In these one-hot groups all features may be 0, since one category has no column."""
 
     def __bool__(self) -> bool:
         return bool(self.frozen or self.integer or self.one_hot)
@@ -31,6 +32,7 @@ class Features:
 
     @cached_property
     def whole(self) -> list[int]:
+        """Return the features whose values are whole numbers, including those of categories."""
         return [*self.integer, *self.categorical]
 
     def narrow(self, lower: Tensor, upper: Tensor, seeds: Tensor) -> None:
@@ -56,11 +58,11 @@ class Features:
         snapped = flat.clone()
         snapped[:, self.whole] = flat[:, self.whole].round()
         for group in self.one_hot:
-            own = list(group)
-            largest, best = flat[:, own].masked_fill(upper[:, own] < 1, -math.inf).max(1)
-            snapped[:, own] = functional.one_hot(best, len(own)).to(points.dtype)
+            columns = list(group)
+            largest, best = flat[:, columns].masked_fill(upper[:, columns] < 1, -math.inf).max(1)
+            snapped[:, columns] = functional.one_hot(best, len(columns)).to(points.dtype)
             if group in self.may_be_empty:
-                snapped[:, own] *= (largest > threshold)[:, None]
+                snapped[:, columns] *= (largest > threshold)[:, None]
         return snapped.view(points.shape)
 
     def describe(self) -> dict[str, Any]:

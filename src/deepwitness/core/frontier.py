@@ -1,4 +1,4 @@
-"""The open goals, and for each the stored tests that come closest to it."""
+"""The open goals of a search, and for each the stored tests that come closest to it."""
 
 from collections.abc import Sequence
 
@@ -14,52 +14,59 @@ CLOSEST = 4
 """How many tests are remembered for each goal."""
 MOST_GOALS = 2**20
 SAMPLED_GOALS = 2**16
-"""Of a criterion with more than the most, so many open goals are held at one time."""
+"""For a criterion with more than `MOST_GOALS`, only a sample of this many open goals is held."""
 PATIENCE = 64
-"""They are drawn anew when half are closed, or after so many refreshes."""
+"""The sample is drawn again when half of it is closed, or after this many refreshes."""
 
 
 class Frontier:
-    """The goals of all criteria in one list. The campaign writes it, and generators read it."""
+    """The goals of all criteria in one list. The judge updates it, and generators read it."""
 
     def __init__(self, coverages: Sequence[CoverageState], layers: int) -> None:
         self.coverages, self._layers = coverages, layers
         self._parts = [(coverage, Goals.join([])) for coverage in coverages]
         self._rng, self._age = np.random.default_rng(0), 0
         self.epoch = 0
-        """It rises when the list is made anew, and indices into it lose their meaning."""
+        """This rises whenever the list is rebuilt, which invalidates indices into it."""
         self._gather()
 
     @property
     def has_open(self) -> bool:
-        """Whether any requirement is open, with a goal here or without."""
+        """Return whether any requirement is open, including those that have no goal."""
         return any(coverage.has_open for coverage in self.coverages)
 
     @property
     def closed(self) -> int:
+        """Return the number of requirements that are covered or unreachable."""
         return sum(coverage.closed.count() for coverage in self.coverages)
 
     @property
     def criteria(self) -> Array:
-        """For each goal, the index of its criterion."""
+        """Return for each goal the index of its criterion."""
         return np.repeat(np.arange(len(self._parts)), [len(goals) for _, goals in self._parts])
 
     def open_in(self, layer: int) -> Array:
+        """Return the indices of the open goals in one layer."""
         goals = self._by_layer[layer]
         return np.asarray(goals[self.open[goals]])
 
     def refresh(self) -> None:
-        """Catch up with the ledgers."""
+        """Mark the goals as closed whose requirements have been covered or proved unreachable."""
         self._age += 1
         closed = [coverage.closed[goals.requirement] for coverage, goals in self._parts]
         self.open = ~np.concatenate([np.zeros(0, dtype=bool), *closed])
-        for coverage, own in zip(self.coverages, closed, strict=True):
-            if _is_sampled(coverage) and len(own) and (own.mean() > 0.5 or self._age > PATIENCE):
+        for coverage, is_closed in zip(self.coverages, closed, strict=True):
+            if (
+                _is_sampled(coverage)
+                and len(is_closed)
+                and (is_closed.mean() > 0.5 or self._age > PATIENCE)
+            ):
                 self._gather()
                 return
 
     def rank(self, trace: Trace, rows: Array, tests: Array) -> None:
-        """Take note of new `tests`, which are the `rows` of `trace`."""
+        """Update each goal's closest tests with the new `tests`, which are these `rows` of the
+        trace."""
         for layer in range(len(self._by_layer)):
             chosen = self.open_in(layer)
             if not len(chosen):
@@ -81,6 +88,7 @@ class Frontier:
             self.slack[chosen] = best
 
     def _gather(self) -> None:
+        """Rebuild the list, with a new sample for each criterion that has too many goals."""
         ends = np.cumsum([0, *(len(goals) for _, goals in self._parts)])
         closest, slack = [np.zeros((0, CLOSEST), np.int64)], [np.zeros((0, CLOSEST), np.float32)]
         for index, (coverage, goals) in enumerate(self._parts):
@@ -96,9 +104,10 @@ class Frontier:
             slack.append(np.full((len(goals), CLOSEST), -np.inf, dtype=np.float32))
         self.goals = Goals.join([goals for _, goals in self._parts])
         self.closest: Array = np.concatenate(closest)
-        """Indices into the corpus, closest first."""
+        """For each goal, the indices of its closest tests in the corpus, closest first."""
         self.slack: Array = np.concatenate(slack)
-        """The slack of each of those tests; minus infinity where there are fewer tests."""
+        """How far inside the goal each of those tests lies. It is minus infinity where there are
+        too few tests."""
         closed = [coverage.closed[goals.requirement] for coverage, goals in self._parts]
         self.open = ~np.concatenate([np.zeros(0, dtype=bool), *closed])
         self._by_layer = [np.flatnonzero(self.goals.layer == i) for i in range(self._layers)]

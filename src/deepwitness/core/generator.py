@@ -1,4 +1,4 @@
-"""What proposes tests, and what it is handed."""
+"""The protocol for test generators, and what they are handed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -29,10 +29,13 @@ class UnsupportedError(InputError):
 
 @dataclass(frozen=True)
 class Setting:
-    """What a search is about. A generator's factory takes this, and refuses what it cannot do."""
+    """The model, region, oracle and criteria of a search.
+
+    A generator is built from this, and raises `UnsupportedError` if it cannot work in it.
+    """
 
     model: Model
-    """It takes the region's points."""
+    """The model, as a function of the region's points."""
     region: Region
     oracle: Oracle
     criteria: Sequence[Criterion]
@@ -43,10 +46,11 @@ class Setting:
 
     @property
     def pictures(self) -> ImageLayout | None:
-        """The layout of the points, if they are pictures."""
+        """Return the layout of the points, or None if they are not pictures."""
         return self.region.pictures if isinstance(self.region, Ball) else None
 
     def require(self, holds: object, need: str) -> None:
+        """Refuse the setting unless a condition holds. `need` completes "NAME needs ..."."""
         if not holds:
             raise UnsupportedError(need)
 
@@ -60,26 +64,29 @@ class Setting:
 
 @dataclass(frozen=True)
 class Search(Setting):
-    """The state of a campaign. Generators draw from `rng`, charge `budget`, and read the rest."""
+    """The state of a running search. A generator draws from `rng`, charges its work to `budget`,
+    and only reads the rest."""
 
     corpus: Corpus
     frontier: Frontier
     budget: Budget
     rng: np.random.Generator
     magnitudes: Array
-    """Each layer's mean absolute value on the first seeds."""
+    """Each layer's usual absolute value on the first seeds."""
     findings: dict[str, Any] = field(default_factory=dict)
-    """What a generator has learned beside its tests, as JSON. The suite keeps it."""
+    """What a generator has learned beside its tests. The suite stores it as JSON."""
 
     def margin(self, layer: int) -> float:
-        """How far past a goal's threshold to aim."""
+        """Return how far beyond a goal's threshold to aim, so that every runtime agrees that it is
+        met."""
         return neuron_margin(float(self.magnitudes[layer]))
 
     def random_seeds(self, count: int) -> Array:
+        """Return the indices of so many seeds, drawn at random."""
         return self.rng.integers(len(self.corpus.expected), size=count)
 
     def run(self, points: Tensor) -> Trace:
-        """A pass that is charged to the budget."""
+        """Run the model on points, and charge the work to the budget."""
         self.budget.spend(self.model.cost().of(len(points)))
         return self.model.run(points)
 
@@ -92,7 +99,8 @@ class Search(Setting):
         return self.oracle.margin(trace, seeds, targets)
 
     def failure_margins(self, points: Tensor, seeds: Array) -> Array:
-        """The oracle's, for any number of points."""
+        """Return the oracle's margin for any number of points. It is positive where a point
+        fails."""
         parts = []
         for start in range(0, len(seeds), self.model.batch_size):
             batch = slice(start, start + self.model.batch_size)
@@ -100,7 +108,7 @@ class Search(Setting):
         return torch.cat(parts).double().nan_to_num(-1e300, 1e300, -1e300).numpy()
 
     def random(self, *shape: int) -> Tensor:
-        """Uniform from 0 to 1."""
+        """Return numbers that are uniform from 0 to 1."""
         return torch.from_numpy(self.rng.random(shape, dtype=np.float32))
 
     def normal(self, *shape: int) -> Tensor:
@@ -109,24 +117,25 @@ class Search(Setting):
 
 @dataclass(frozen=True)
 class Proposal:
-    """Candidate tests. Whether they cover anything or fail is for the campaign to say."""
+    """Candidate tests. Only the judge decides whether they cover anything or fail."""
 
     generator: str
     points: Tensor
     parents: Array
-    """For each point, the stored test that it was made from, and whose seed it shares."""
+    """For each point, the index of the stored test that it was made from. It has that test's
+    seed."""
     effort: Array | float = 0.0
-    """How much search for a failure lies behind each point; see `core.effort`."""
+    """How much search for a failure lies behind each point, in the units of `core.effort`."""
     paired: bool = False
     """Whether rows `2i` and `2i + 1` are meant to cover a requirement together."""
     final: bool = False
-    """Whether its failures are stored as they are, and not shrunk."""
+    """Whether its failures are stored as they are, without being moved nearer to their seeds."""
     are_nearest: bool = False
     """Whether each point is nearer than its seed's stored failures, and so is kept if it fails."""
 
     @cached_property
     def kept(self) -> Array:
-        """The campaign fills it in: for each point its index among the stored tests, or -1."""
+        """Return each point's index among the stored tests, or -1. The judge fills this in."""
         return np.full(len(self.parents), -1)
 
     def __getitem__(self, rows: Any) -> Self:
@@ -134,10 +143,12 @@ class Proposal:
 
     @classmethod
     def empty(cls, generator: str) -> Self:
-        """A step that came to nothing."""
+        """Return the proposal of a step that found nothing."""
         return cls(generator, torch.zeros(0), np.zeros(0, dtype=np.int64))
 
 
 class Generator(Protocol):
+    """A method that makes tests, one step at a time."""
+
     def propose(self, search: Search) -> Proposal | None:
         """Take one step, or return None if there is nothing to try."""

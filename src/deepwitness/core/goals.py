@@ -15,12 +15,13 @@ from deepwitness.core.trace import Trace, gather
 
 @dataclass(frozen=True)
 class Goals:
-    """Goal `i` is met by an input with `lower[i] < u < upper[i]` at one neuron."""
+    """Intervals for single neurons. An input meets goal `i` if that neuron's pre-activation lies
+    between `lower[i]` and `upper[i]`."""
 
     requirement: Array
     layer: Array
     neuron: Array
-    """Flat index within the layer."""
+    """The neuron's flat index within its layer."""
     lower: Array
     upper: Array
 
@@ -37,7 +38,8 @@ class Goals:
         return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
 
     def slack(self, values: Tensor) -> Tensor:
-        """How far inside its goal each value lies (negative: outside). Goals are the last axis."""
+        """Return how far inside its goal each value lies, or a negative number if outside. The last
+        axis is that of the goals."""
         lower, upper = (torch.from_numpy(b).to(values.dtype) for b in (self.lower, self.upper))
         # A neuron on a branch that was not taken is NaN, and as far from its goal as can be.
         return torch.minimum(values - lower, upper - values).nan_to_num(
@@ -47,7 +49,7 @@ class Goals:
 
 @dataclass(frozen=True)
 class Neurons:
-    """The `u` of a layer that counts, or if `activated` its `v`."""
+    """Reads a layer's pre-activations from a trace, or its activations if `activated`."""
 
     layer: int
     activated: bool = False
@@ -58,7 +60,8 @@ class Neurons:
 
 @dataclass(frozen=True)
 class NodeValues:
-    """The results of a node of the graph, which the model must be watching."""
+    """Reads the values of a node of the graph from a trace. The model must be watching that
+    node."""
 
     node: int
 
@@ -68,7 +71,8 @@ class NodeValues:
 
 @dataclass(frozen=True)
 class Inequalities:
-    """Row `r` says `sum(weights[r] * values[indices[r]]) > bounds[r]`, of one flattened tensor."""
+    """Linear inequalities on one flattened tensor. Row `r` says `sum(weights[r] *
+    values[indices[r]]) > bounds[r]`."""
 
     values: Callable[[Trace], Tensor]
     indices: Array
@@ -80,14 +84,15 @@ class Inequalities:
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """They must be of the same tensor, and have the same number of terms."""
+        """Concatenate inequalities on the same tensor that have the same number of terms."""
         columns = zip(*((part.indices, part.weights, part.bounds) for part in parts), strict=True)
         return cls(parts[0].values, *map(np.concatenate, columns))
 
     def slack(self, trace: Trace, row: int) -> Tensor:
+        """Return by how much one row of a trace exceeds each bound."""
         terms = gather(self.values(trace), self.indices, np.array(row))
         return (terms * torch.from_numpy(self.weights)).sum(1) - torch.from_numpy(self.bounds)
 
 
 Goal: TypeAlias = tuple[Inequalities, ...]
-"""It is met by an input that meets them all."""
+"""A conjunction, which an input meets if it meets all of the inequalities."""

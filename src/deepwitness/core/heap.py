@@ -1,4 +1,4 @@
-"""The process's memory, where the defaults of Python or the C library cost too much."""
+"""Control of the process's memory, where the defaults of Python or the C library cost too much."""
 
 import ctypes
 import gc
@@ -8,15 +8,19 @@ from contextlib import contextmanager
 
 
 def trim() -> None:
-    """The GNU C library keeps the holes that batches of changing sizes leave in its heap, so that a
-    long run seems to grow. Elsewhere this does nothing."""
+    """Give free memory back to the system, on Linux.
+
+    The GNU C library keeps the holes that batches of changing sizes leave in its heap, so a long
+    run would seem to grow.
+    """
     if sys.platform == "linux" and (release := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         release(0)
 
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """Around the making of many lasting objects, which would set off full collections."""
+    """Pause the garbage collector while many lasting objects are made, since they would set off
+    full collections."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Which inputs are pictures, and where their channels lie."""
+"""Which inputs are pictures, and on which axis their channels lie."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ from deepwitness.core.arrays import Array, Shape
 
 MAX_CHANNELS = 4
 SMALLEST_FLAT_IMAGE = 16
-"""A flat input is a square picture from this side on; shorter ones are probably table rows."""
+"""A flat input counts as a square picture from this side length on. Shorter ones are probably rows
+of a table."""
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,18 @@ class ImageLayout:
     channels_last: bool = False
 
     def to_maps(self, inputs: Tensor) -> Tensor:
+        """Convert inputs to the shape (inputs, channels, height, width)."""
         if self.channels_last:
             return inputs.reshape(-1, self.height, self.width, self.channels).permute(0, 3, 1, 2)
         return inputs.reshape(-1, self.channels, self.height, self.width)
 
     def from_maps(self, maps: Tensor) -> Tensor:
+        """Convert from the shape (inputs, channels, height, width) to that of the data."""
         return (maps.permute(0, 2, 3, 1) if self.channels_last else maps).reshape(-1, *self.shape)
 
     def spread(self, masks: Tensor) -> Tensor:
-        """From (inputs, height, width) to the data's shape, the same in each channel."""
+        """Convert masks of shape (inputs, height, width) to the data's shape, the same in each
+        channel."""
         return self.from_maps(masks[:, None].expand(-1, self.channels, -1, -1))
 
 
@@ -55,7 +59,8 @@ def image_layout(shape: Shape, channels_last: bool | None = None) -> ImageLayout
 
 
 def pixel_ids(shape: Shape, channels_last: bool | None = None) -> Array:
-    """For each value of an input, the number of its pixel; in anything but a picture, its own."""
+    """Return for each value of an input the index of its pixel. Outside pictures, each value is its
+    own pixel."""
     if (layout := image_layout(shape, channels_last)) is None:
         return np.arange(math.prod(shape)).reshape(shape)
     ids = torch.arange(layout.height * layout.width).reshape(1, layout.height, layout.width)

@@ -1,4 +1,5 @@
-"""Limits on what a file may make us do. Each lies well above real use; the manual lists them."""
+"""Limits on the size of what a file may contain. Each lies far above real use, and the manual lists
+them."""
 
 from deepwitness.core.errors import InputError
 
@@ -6,13 +7,13 @@ UNPACKED_BYTES = 2**30
 UNPACKED_RATIO = 100
 """A file may unpack to `UNPACKED_BYTES`, or to this many times its size if that is more."""
 PIXELS = 100_000_000
-"""Of one image file."""
+"""The most pixels in one image file."""
 NODES = 200_000
-"""Operators, layers or steps of one model."""
+"""The most operators, layers or steps in one model."""
 VALUES = 2**28
-"""Of one tensor, for one input."""
+"""The most values in one tensor, for one input."""
 NESTING = 32
-"""Of models within models, and graphs within graphs."""
+"""The deepest nesting of models within models, and of graphs within graphs."""
 
 
 def unpacked_limit(packed: int) -> int:

@@ -1,4 +1,4 @@
-"""What the rest of the library knows of a model."""
+"""The protocol through which every method sees a model."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from deepwitness.core.trace import Trace
 
 
 class Access(Flag):
-    """What a model offers, and what a method needs."""
+    """The kinds of access that a model offers, and that a method needs."""
 
     LABELS = auto()
     SCORES = auto()
@@ -33,19 +33,20 @@ class Access(Flag):
 
 @dataclass(frozen=True)
 class Layer:
-    """The neurons at one call site of a hidden activation function."""
+    """The neurons at one call of a hidden activation function."""
 
     name: str
-    """The function and its place in execution order, such as `relu2`; the same in any framework."""
+    """The function and its number in execution order, such as `relu2`. It is the same in any
+    framework."""
     source: str
-    """What the user's model calls it."""
+    """The layer's name in the user's own model."""
     shape: Shape
     rising: Callable[[Tensor], Tensor] | None = field(default=None, compare=False)
-    """The function from `u` to `v`, if it never falls and is the same for every neuron."""
+    """The activation function, if it never falls and is the same for every neuron."""
 
     @cached_property
     def floor(self) -> float | None:
-        """The least `v` that there can be, if that is known."""
+        """Return the lowest possible activation, if that is known."""
         return None if self.rising is None else float(self.rising(torch.tensor(-math.inf)))
 
     @property
@@ -54,7 +55,7 @@ class Layer:
 
 
 class Model(Protocol):
-    """It takes inputs in the data's own layout and scale."""
+    """A model that takes batches of inputs in the data's own layout and scale."""
 
     @property
     def task(self) -> Task: ...
@@ -64,36 +65,40 @@ class Model(Protocol):
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """The layers that count, in execution order."""
+        """Return the layers that count for coverage, in execution order."""
 
     @property
-    def classes(self) -> int: ...
+    def classes(self) -> int:
+        """Return the number of classes, or of outputs for a task without classes."""
 
     @property
     def batch_size(self) -> int: ...
 
     @property
     def noise(self) -> float:
-        """By how much the scores of one input were seen to differ between runs."""
+        """Return the largest difference that was seen between two runs on one input."""
 
     def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
-        """Run a batch, to the end or to layer `upto`."""
+        """Run a batch, to the end or only as far as the layer `upto`."""
 
     def run_for_gradients(
         self, inputs: Tensor, upto: int | None = None, leak: bool = True
     ) -> Trace:
-        """The same values as `run`, and with `leak` a little gradient passes inactive neurons."""
+        """Run a batch so that gradients can be taken. With `leak`, a little gradient passes
+        inactive neurons."""
 
     def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
-        """Those of a trace, as fast as they can be had; with a gradient if the inputs ask for
-        one."""
+        """Return only the scores, which is faster than `run`. They have a gradient if the inputs
+        require one."""
 
-    def cost(self, upto: int | None = None) -> Cost: ...
+    def cost(self, upto: int | None = None) -> Cost:
+        """Return the estimated work of `run`."""
 
-    def original_outputs(self, inputs: Tensor) -> Array: ...
+    def original_outputs(self, inputs: Tensor) -> Array:
+        """Return the outputs of the user's own model, in its own runtime."""
 
     def original_answers(self, inputs: Tensor) -> Array:
-        """The labels or values that the user's own model gives, in its own runtime."""
+        """Return the answers of the user's own model, in its own runtime."""
 
 
 def require(model: Model, needs: Access, method: str) -> None:

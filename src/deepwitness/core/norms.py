@@ -1,4 +1,4 @@
-"""Boxes in which the change from a centre is also capped in the L2, L1 or L0 norm."""
+"""Boxes in which the distance from a centre is also limited, in the L2, L1 or L0 norm."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,26 +11,29 @@ from torch import Tensor
 from deepwitness.core.box import Box, per_row
 
 INSIDE = 1 - 1e-6
-"""Projections aim this far inside, so that float32 rounding seldom takes a point out."""
+"""Projections aim for this share of the radius, so that float32 rounding seldom takes a point
+outside."""
 ON_GRID = 1 + 1e-6
-"""Three steps of the grid are within 3/255, however both were rounded."""
+"""This tolerance keeps three steps of the grid within 3/255, however both were rounded."""
 NEWTON_STEPS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class NormBox(Box):
+    """The intersection of a box with a norm ball around its centre."""
+
     power: ClassVar[int] = 1
-    """The sizes of disjoint changes add up when raised to this."""
+    """The sizes of disjoint changes add up when they are raised to this power."""
 
     centres: Tensor
     radius: float
     units: Tensor
-    """Each feature's change is measured in these. They may differ by row."""
+    """The unit in which each feature's change is measured. It may differ by row."""
     pixels: Tensor
-    """For each flat feature, the number of what L0 counts as one."""
+    """For each flat feature, the index of the pixel or one-hot group that L0 counts it under."""
 
     def size(self, points: Tensor) -> Tensor:
-        """Each row's distance from its centre, in float64."""
+        """Return each point's distance from its centre, in float64."""
         change = (points.double() - self.centres) / self.units
         size: Tensor = change.flatten(1).norm(p=self.power, dim=1)
         return size
@@ -53,7 +56,8 @@ class NormBox(Box):
         return (self.size(points) / self.radius).nan_to_num() ** self.power
 
     def snap(self, points: Tensor) -> Tensor:
-        """Rounding can lengthen a change. It is then shortened, and at last rounded inwards."""
+        """Round points. Where that takes one outside the ball, shorten its change, and as a last
+        resort round inwards."""
         snapped = super().snap(points)
         for attempt in range(5):
             if not (outside := self._outside(snapped)).any():
@@ -76,9 +80,9 @@ class L2Box(NormBox):
     power = 2
 
     def clamp(self, points: Tensor) -> Tensor:
-        """The projection shortens the change, and then cuts it to the sides.
+        """Project points by scaling each change down and then cutting it to the box.
 
-        Newton's method finds by how much. It comes from below, so each of its steps is inside.
+        Newton's method finds the scale. It approaches from below, so each of its steps lies inside.
         """
         boxed = super().clamp(points)
         if not (over := self.size(boxed) > INSIDE * self.radius).any():
@@ -105,7 +109,8 @@ class L2Box(NormBox):
         return self.clamp(points + move.float())
 
     def corners(self, sides: Tensor, rng: np.random.Generator) -> Tensor:
-        """Towards a corner, in a random share of the features, so that some changes are large."""
+        """Move towards a corner in a random share of the features, so that some changes are
+        large."""
         shares = rng.random((len(sides), 1)) ** 3 + 1 / len(self.pixels)
         moved = torch.from_numpy(rng.random((len(sides), len(self.pixels))) < shares)
         corners = torch.where(moved.view(sides.shape), super().corners(sides, rng), self.centres)
@@ -117,7 +122,8 @@ class L1Box(NormBox):
     sparse = True
 
     def clamp(self, points: Tensor) -> Tensor:
-        """The exact projection: each change is cut by one threshold, found by bisection."""
+        """Project points exactly. Every change is reduced by one threshold, which bisection
+        finds."""
         boxed = super().clamp(points)
         if not (self.size(boxed) > self.radius).any():
             return boxed
@@ -133,7 +139,7 @@ class L1Box(NormBox):
         return super().clamp(self.centres + (boxed - self.centres).sign() * kept * units)
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:
-        """Towards the best vertex, as Frank and Wolfe do."""
+        """Step towards the best vertex, as the Frank-Wolfe method does."""
         ends = torch.where(self.ascent_signs(direction) > 0, self.upper, self.lower)
         vertex = self._filled(ends, (direction * self.units).abs())
         return super().clamp(torch.lerp(points, vertex, min(1.5 * stride, 1)))
@@ -143,7 +149,7 @@ class L1Box(NormBox):
         return self.project(self._filled(super().corners(sides, rng), priority))
 
     def _filled(self, ends: Tensor, priority: Tensor) -> Tensor:
-        """Features go to their ends in the order of priority, until the radius is used up."""
+        """Move features to their `ends` in the order of `priority`, until the radius is used up."""
         order = priority.flatten(1).argsort(dim=1, descending=True, stable=True)
         costs = ((ends - self.centres) / self.units).abs().flatten(1).gather(1, order)
         left = INSIDE * self.radius - (costs.cumsum(1) - costs)
@@ -164,7 +170,8 @@ class L0Box(NormBox):
         return self._keeping(points, self.by_pixel(change))
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:
-        """A few pixels with most to gain go to their best ends; those that give least return."""
+        """Move the few pixels with the most to gain to their best ends, and undo those that gain
+        least."""
         ends = torch.where(self.ascent_signs(direction) > 0, self.upper, self.lower)
         changed = self.by_pixel((points != self.centres).float()) > 0
         promise = self.by_pixel(direction * (ends - points)).masked_fill(changed, 0)
@@ -187,17 +194,19 @@ class L0Box(NormBox):
         return self._keeping(points, priority + changed)
 
     def _keeping(self, points: Tensor, priority: Tensor) -> Tensor:
-        """Only the pixels of the highest priority stay changed."""
+        """Undo the changes of all but the pixels with the highest `priority`."""
         places = priority.topk(min(int(self.radius), priority.shape[1]), sorted=False).indices
         kept = torch.zeros_like(priority, dtype=torch.bool).scatter(1, places, True)
         return torch.where(self.spread(kept, points), points, self.centres)
 
     def by_pixel(self, values: Tensor) -> Tensor:
+        """Return the sum of the values of each pixel, shape (rows, pixels)."""
         if (count := int(self.pixels.max()) + 1) == len(self.pixels):
             return values.flatten(1)
         return values.new_zeros(len(values), count).index_add(1, self.pixels, values.flatten(1))
 
     def spread(self, masks: Tensor, like: Tensor) -> Tensor:
+        """Expand masks of shape (rows, pixels) to the shape of `like`."""
         apart = masks.shape[1] == len(self.pixels)
         return (masks if apart else masks[:, self.pixels]).reshape(like.shape)
 

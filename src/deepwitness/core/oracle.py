@@ -1,4 +1,4 @@
-"""What decides whether an input fails."""
+"""The base class of oracles, which decide whether an input fails."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -19,39 +19,47 @@ from deepwitness.core.user_function import UserFunction
 
 @dataclass(frozen=True)
 class OracleContext:
-    """What an oracle may consult. Its factory takes this."""
+    """What an oracle may consult. Every oracle is built from this."""
 
     model: Model
     expected: Array
-    """Each seed's label; without labels, the model's own answer for it."""
+    """Each seed's label. Without labels, it is the model's own answer for the seed."""
     seeds: Callable[[Array], Tensor]
-    """The inputs of these seeds."""
+    """Returns the inputs of the seeds with these indices."""
     valid_range: tuple[Array, Array]
     against: Sequence[Model] = ()
+    """The other models, from `--against`."""
     holds: UserFunction | None = None
+    """The user's property, from `--holds`."""
     features: Features = field(default_factory=Features)
 
 
 @dataclass(frozen=True)
 class Verdicts:
+    """An oracle's final decisions about a batch."""
+
     failed: Array
     answers: Array
-    """Those of the user's original model."""
+    """The answers of the user's original model."""
     details: list[dict[str, Any]] | None = None
-    """For each input, what a suite keeps beside the verdict."""
+    """For each input, what a suite stores beside the verdict."""
 
 
 class Oracle:
-    """It has a quick `margin`, which guides a search, and the last word in `confirm`.
+    """Decides whether inputs fail.
 
-    `seeds` always holds a seed's index for each input.
+    A subclass implements `margin`, which is fast and guides a search, `confirm`, which has the last
+    word, and `statement`. In every method, `seeds` holds the index of each input's seed.
     """
 
     keeps_labels = False
-    """Whether tests are held to their seed's label. Then a seed that lacks it is set apart."""
+    """Whether a test must keep its seed's label. If so, no test near a misclassified seed can
+    fail."""
     confirm_overrides = False
-    """Whether `confirm` stands where the margin says otherwise. Else such a test is dropped."""
+    """Whether the verdict of `confirm` stands where the margin disagrees. Otherwise such a test is
+    dropped."""
     judges_nan = False
+    """Whether it has a verdict for outputs that are NaN or infinite."""
     differentiable = True
     """Whether the margin has a gradient, where the model has one."""
     has_targets = True
@@ -60,7 +68,7 @@ class Oracle:
     """Whether a margin near zero is a matter of rounding, and so decides nothing."""
     against: Sequence[Model] = ()
     runs = 1
-    """Of a model, to confirm one input."""
+    """How many runs of a model it takes to confirm one input."""
 
     def __init__(self, context: OracleContext) -> None:
         self.context, self.model, self.task = context, context.model, context.model.task
@@ -75,19 +83,21 @@ class Oracle:
         return torch.as_tensor(margins) > 2 * torch.from_numpy(self.tie_margins(seeds))
 
     def may_fail(self, margins: Array, answers: Array, seeds: Array) -> Array:
-        """Return which inputs fail as they were just run, however narrowly."""
+        """Return which inputs fail in the run that was just made, however narrowly."""
         return (margins >= 0) & self.has_ties
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
-        """A value per input that is positive when it fails; with `targets`, with that outcome."""
+        """Return a value per input that is positive if it fails. With `targets`, it must fail with
+        that outcome."""
         raise NotImplementedError
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
-        """From the user's original models."""
+        """Decide which inputs fail, using the user's original models."""
         raise NotImplementedError
 
     def recheck(self, inputs: Tensor, seeds: Array, stored: Verdicts) -> Array:
-        """Whether stored tests fail now. One that passed may lie on a boundary, and still does."""
+        """Return whether stored tests fail now. One that passed and lies on a boundary still
+        passes."""
         failed = self.confirm(inputs, seeds).failed
         if (unsure := failed & ~stored.failed).any():
             rows = np.flatnonzero(unsure)
@@ -96,8 +106,9 @@ class Oracle:
         return failed
 
     def outcomes(self, answers: Array, seeds: Array) -> Array:
+        """Return the numbers that tell the failures of one seed apart."""
         return failure_kinds(self.task, answers, self.context.expected[seeds], self.keeps_labels)
 
     def statement(self) -> str:
-        """Completes "A test fails if ..."."""
+        """Return the words that complete "A test fails if ..."."""
         raise NotImplementedError

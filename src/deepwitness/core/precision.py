@@ -1,4 +1,4 @@
-"""PyTorch's settings for numbers, which belong to the whole process."""
+"""PyTorch's numerical settings, which apply to the whole process."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,10 +31,13 @@ def default_dtype(dtype: torch.dtype = torch.float32) -> Iterator[None]:
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Shields a job from its caller's modes. Inference mode would deny the search its gradients,
-    and autocast or TF32 would change the values."""
+    """Shield a job from its caller's PyTorch modes.
+
+    Inference mode would deny the search its gradients, and autocast or TF32 would change the
+    values.
+    """
     with torch.inference_mode(False), default_dtype(), full_precision(), ExitStack() as stack:
-        for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+        for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
 

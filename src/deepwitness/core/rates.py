@@ -1,4 +1,4 @@
-"""Shares, and their confidence intervals."""
+"""Rates, and their confidence intervals."""
 
 import math
 from statistics import NormalDist
@@ -10,7 +10,8 @@ from deepwitness.core.risk_results import Rate
 
 
 def wilson(share: float, draws: float, together: int = 1) -> tuple[float, float]:
-    """A 95 % interval. If there are so many `together`, all hold with that confidence."""
+    """Return Wilson's 95 % interval for a share. With so many intervals `together`, all hold with
+    that confidence."""
     weight = round(NormalDist().inv_cdf(1 - 0.025 / together), 2) ** 2 / draws
     centre, spread = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
     low, high = ((centre + sign * spread) / (1 + weight) for sign in (-1, 1))
@@ -18,19 +19,19 @@ def wilson(share: float, draws: float, together: int = 1) -> tuple[float, float]
 
 
 def rate_of(name: str, hits: Array, at: float | None = None, together: int = 1) -> Rate:
-    """From a truth for each of some independent trials."""
+    """Return the rate of true values among the results of independent trials."""
     share = float(np.mean(hits)) if len(hits) else 0.0
     low, high = wilson(share, len(hits), together) if len(hits) else (0.0, 1.0)
     return Rate(name=name, value=share, low=low, high=high, count=len(hits), at=at)
 
 
 def chance(name: str, share: float) -> Rate:
-    """One that is known, and not measured."""
+    """Return a rate that is known exactly, such as that of guessing."""
     return Rate(name=name, value=share, low=share, high=share, count=0)
 
 
 def apart(first: Rate, second: Rate) -> tuple[float, float, float]:
-    """The size of their difference, and Newcombe's interval for that."""
+    """Return the absolute difference of two rates, and the ends of Newcombe's interval for it."""
     more, less = (first, second) if first.value >= second.value else (second, first)
     size = more.value - less.value
     low = size - math.hypot(more.value - more.low, less.high - less.value)

@@ -1,4 +1,4 @@
-"""The inputs that are allowed around each seed."""
+"""Regions, which hold the inputs that are allowed around each seed."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -18,18 +18,19 @@ from deepwitness.core.norms import NORM_BOXES, NormBox
 
 
 class Region(Protocol):
-    """One set of allowed points per seed. `seeds` always holds a seed's index for each point.
+    """A set of allowed points for each seed. In every method, `seeds` holds the index of each
+    point's seed.
 
-    Generators search among points. In a ball a point is an input; in other regions it holds the
-    parameters that an input is made from.
+    Generators search among points. In a norm ball, a point is an input. In other regions it holds
+    the parameters that an input is made from, such as an angle.
     """
 
     @property
     def centres(self) -> Tensor:
-        """Each seed's own point."""
+        """Return the point of each seed itself."""
 
     def render(self, points: Tensor) -> Tensor:
-        """The inputs."""
+        """Return the inputs that these points stand for."""
 
     def contains(self, points: Tensor, seeds: Array) -> Array: ...
 
@@ -40,38 +41,39 @@ class Region(Protocol):
     def distance(self, points: Tensor, seeds: Array) -> Array: ...
 
     def box(self, seeds: Array) -> Box:
-        """The regions' geometry. Interval proofs work on its sides."""
+        """Return the geometry of these seeds' regions."""
 
     def details(self, point: Tensor) -> dict[str, Any]:
-        """What a suite must keep of a point, beside its input."""
+        """Return what a suite must store about a point, beside its input."""
 
     def describe(self) -> dict[str, Any]:
-        """The region without its seeds, as JSON."""
+        """Return the region without its seeds, as JSON."""
 
 
 @dataclass(frozen=True)
 class Ball:
-    """Balls around the seeds, cut to the valid range and shrunk to the grid."""
+    """Norm balls around the seeds, cut to the valid range and shrunk to the grid."""
 
     centres: Tensor
     radius: float
     low: Array
-    """The valid range: scalars, or a value per feature."""
+    """The lower end of the valid range: a scalar, or a value per feature."""
     high: Array
     levels: int | None = None
+    """The number of grid points per unit, or None for continuous data."""
     features: Features = field(default_factory=Features)
     relative: bool = False
-    """Whether the radius, and distances, are shares of each feature's range."""
+    """Whether the radius and the distances are shares of each feature's range."""
     norm: str = "linf"
     of_signal: bool = False
-    """For audio, under L2: whether they are shares of each seed's own norm. The zeros behind a
-    recording then stay."""
+    """Whether they are shares of each recording's own L2 norm. The padding behind a recording then
+    stays zero."""
     channels_last: bool | None = None
-    """For pictures whose shape does not show it: whether the channels come last."""
+    """Whether the channels come last, for pictures whose shape does not show it."""
 
     @property
     def effective_radius(self) -> float:
-        """The radius after shrinking to the grid: 0.3 becomes 76/255."""
+        """Return the radius after shrinking it to the grid, which makes 0.3 into 76/255."""
         if self.norm == "l0":
             return float(math.floor(self.radius))
         if self.levels is None or self.norm != "linf":
@@ -80,13 +82,13 @@ class Ball:
         return math.floor(min(self.radius * self.levels + 1e-4, 2**53)) / self.levels
 
     def smaller_radii(self, steps: int = 8) -> list[float]:
-        """Evenly from 0 to its own, each shrunk to the grid."""
+        """Return evenly spaced radii from 0 to this ball's own, each shrunk to the grid."""
         radii = np.linspace(0, self.effective_radius, steps + 1).tolist()
         return sorted({replace(self, radius=radius).effective_radius for radius in radii})
 
     @property
     def pictures(self) -> ImageLayout | None:
-        """The layout of the inputs, if they are pictures."""
+        """Return the layout of the inputs, or None if they are not pictures."""
         plain = not self.of_signal and not self.features and not self.low.ndim
         return image_layout(tuple(self.centres.shape[1:]), self.channels_last) if plain else None
 
@@ -117,6 +119,7 @@ class Ball:
         return replace(box, lower=lower, upper=upper, has_end_marks=True)
 
     def signals(self, seeds: Array) -> Tensor:
+        """Return the L2 norm of each of these recordings."""
         norms: Tensor = self.centres[seeds].double().norm(dim=1, keepdim=True)
         return norms
 
@@ -127,7 +130,8 @@ class Ball:
 
     @cached_property
     def _pixels(self) -> Tensor:
-        """What L0 counts as one: a pixel in all its channels, and a one-hot group."""
+        """Return for each feature the unit that L0 counts: a pixel in all its channels, or a
+        one-hot group."""
         ids = pixel_ids(tuple(self.centres.shape[1:]), self.channels_last).ravel()
         for group in self.features.one_hot:
             ids[list(group)] = group[0]
@@ -161,7 +165,7 @@ class Ball:
         return self.box(seeds).project(points)
 
     def sample(self, seeds: Array, rng: np.random.Generator) -> Tensor:
-        """Random corners, where a piecewise linear function tends to have its extremes."""
+        """Return random corners, where a piecewise linear function tends to have its extremes."""
         return self.box(seeds).random_corners(rng)
 
     def distance(self, points: Tensor, seeds: Array) -> Array:
@@ -204,12 +208,12 @@ class Ball:
 
 
 def _round_up(values: Tensor) -> Tensor:
-    """The smallest float32 that is no less than each float64 value."""
+    """Return the smallest float32 that is no less than each float64 value."""
     nearest = values.float()
     return torch.where(nearest < values, nearest.nextafter(nearest.new_tensor(math.inf)), nearest)
 
 
 def encloses(outer: dict[str, Any], inner: dict[str, Any]) -> bool:
-    """Whether, around any seed, one described region holds the other."""
+    """Return whether one described region contains the other, around any seed."""
     radii = {key: outer[key] for key in ("radius", "effective_radius")}
     return inner | radii == outer and outer["effective_radius"] >= inner["effective_radius"]

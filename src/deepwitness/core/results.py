@@ -1,4 +1,5 @@
-"""What the public functions return. A result's fields are the keys of its command's JSON."""
+"""The results that the public functions return. A result's fields are the keys of its command's
+JSON."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class Result:
     def to_dict(self) -> dict[str, Any]:
-        """The object that `--json` prints."""
+        """Return the object that `--json` prints."""
         return asdict(
             self,
             dict_factory=lambda pairs: {k: str(v) if isinstance(v, Path) else v for k, v in pairs},
@@ -25,9 +26,9 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Tally:
-    """Requirements by their state: `total == covered + unreachable + open`.
+    """The number of requirements in each state, so that `total == covered + unreachable + open`.
 
-    A criterion that is a plain count has None for `total` and `open`.
+    A criterion that only counts has None for `total` and `open`.
     """
 
     total: int | None
@@ -38,18 +39,19 @@ class Tally:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """Where a criterion's figures are those of a sample of the neurons."""
+    """The sample of the neurons that a criterion was measured on."""
 
     size: int
     population: int
     low: float
     high: float
-    """A 95 % interval for the covered share of all requirements, from 0 to 1."""
+    """`low` and `high` are a 95 % interval for the covered share of all requirements, from 0 to
+    1."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Coverage(Tally):
-    """One criterion's requirements, in all and per layer."""
+    """One criterion's requirements, in total and for each layer."""
 
     layers: dict[str, Tally]
     sample: Estimate | None = None
@@ -61,11 +63,11 @@ class Coverage(Tally):
 class _Run(Result):
     criteria: dict[str, Coverage]
     inputs: int
-    """How many inputs the user gave."""
+    """The number of inputs that the user gave."""
     correct: int | None
-    """How many of them the model gets right; None without labels."""
+    """How many of them the model gets right. It is None without labels."""
     tests: int
-    """Stored cases, seeds included."""
+    """The number of stored cases, including the seeds."""
     stop_reason: str
     """`complete`, `budget`, `max-steps`, `queries`, `until`, `exhausted`, `interrupted`, `error`
     or `unfinished`."""
@@ -76,7 +78,7 @@ class _Run(Result):
     """The gates that unfinished work leaves open, each with the reason."""
     notes: list[str]
     suite: Path
-    """The folder."""
+    """The folder that holds the suite."""
     report: Path
 
 
@@ -87,59 +89,62 @@ class CoverResult(_Run):
 
 @dataclass(frozen=True, kw_only=True)
 class Validity:
-    """A search's figures once more, for the stored tests that a filter finds valid."""
+    """A search's figures for only those stored tests that a validity filter accepts."""
 
     filter: str
     tests: int
     covered: dict[str, int]
-    """For each criterion."""
+    """The number of covered requirements for each criterion."""
     failures: int
     distinct_failures: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class TestResult(_Run):
-    """The state of a suite after a search."""
+    """The state of a suite after tests have been generated."""
 
     __test__: ClassVar[bool] = False
 
     radius: float
-    """After shrinking to the grid of 8-bit data. For a table's `5%` it is 0.05, and with relations
-    1: the whole of each limit."""
+    """The radius after shrinking it to the grid of 8-bit data. It is 0.05 for a table's `5%`, and 1
+    for relations, where it means the whole of each limit."""
     failures: int
-    """Stored tests that fail their oracle."""
+    """The number of stored tests that fail their oracle."""
     distinct_failures: int
-    """The different (seed, wrong label) pairs among them; or (seed, output, direction)."""
+    """The number of different (seed, wrong label) pairs among them. In a regression, it counts
+    (seed, output, direction)."""
     failing_seeds: list[int]
-    """Rows of the data with at least one failure nearby."""
+    """The rows of the data that have at least one failure nearby."""
     misclassified_seeds: list[int]
-    """Rows of the data that the model gets wrong as they are. They are not failures."""
+    """The rows of the data that the model gets wrong unchanged. They do not count as failures."""
     steps: int
     search_seconds: float
     valid: Validity | None = None
     relations: list[str] = field(default_factory=list)
-    """The composed ones that `homrs` has chosen."""
+    """The composed relations that the generator `homrs` has chosen."""
     robust_seeds: list[int] = field(default_factory=list)
-    """Rows of the data that are proved robust within the radius of `until`, or else the run's."""
+    """The rows of the data that are proved robust, within the radius of `until` or else that of the
+    run."""
     unattacked: int = 0
     unknown: int = 0
-    """Both count seeds, as in `AttackResult`."""
+    """`unattacked` and `unknown` count seeds, as in `AttackResult`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Break:
-    """An input's nearest stored failure."""
+    """The nearest stored failure of one input."""
 
     row: int
     attack: str
     distance: float
     queries: int
-    """Those of all attacks on this input."""
+    """The number of model runs that all attacks spent on this input."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Universal:
-    """One change for all inputs, on the correct ones that it was not learned from."""
+    """How one perturbation for all inputs does on the correct inputs that it was not learned
+    from."""
 
     attack: str
     unseen: int
@@ -149,23 +154,26 @@ class Universal:
 
 @dataclass(frozen=True, kw_only=True)
 class AttackResult(_Run):
+    """Robust accuracy under attack."""
+
     correct: int
-    """Without labels, the model's own answers serve: then it is all."""
+    """How many inputs the model gets right. Without labels, all of them count as correct."""
     robust: int
-    """Correct, unbroken and not `unknown`. The truth lies from `proved` to `robust + unknown`."""
+    """How many inputs are correct, unbroken and not `unknown`. The truth lies from `proved` to
+    `robust + unknown`."""
     interval: list[float]
     """A 95 % interval for the robust share of inputs like these, from 0 to 1. Its lower end takes
     all unattacked and unknown inputs to be broken, and its upper end none."""
     proved: int
     unattacked: int
-    """Those of the robust that have not had the minimum of attack."""
+    """How many of the robust inputs have not had the minimum of attack."""
     unknown: int = 0
-    """Correct and unbroken, but an input near it failed only by a near tie, or had outputs that
-    were not finite."""
+    """How many inputs are correct and unbroken, but have a neighbour that failed only by a near tie
+    or whose outputs were not finite."""
     radius: float
     target: str | None
     curve: list[list[float]]
-    """Pairs of a smaller radius, and how many inputs have no stored failure within it."""
+    """Each entry holds a radius, and how many inputs have no stored failure within it."""
     breaks: list[Break]
     queries: int
     universal: list[Universal]
@@ -176,7 +184,7 @@ class AttackResult(_Run):
 
 @dataclass(frozen=True, kw_only=True)
 class ClassTally:
-    """The inputs with one label."""
+    """The results for the inputs of one class."""
 
     label: str
     inputs: int
@@ -186,22 +194,24 @@ class ClassTally:
     unattacked: int = 0
     unknown: int = 0
     becomes: str | None
-    """The wrong label that most of them have, or were driven to."""
+    """The wrong label that most of them get, or were driven to."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clause:
-    """A clause of ETSI TR 104 066."""
+    """Whether and how an audit has addressed one clause of ETSI TR 104 066."""
 
     number: str
     title: str
     run: bool
     finding: str
-    """Or why it was not run."""
+    """What was found, or why the clause was not run."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
+    """One stage of an audit."""
+
     name: str
     """`seeds`, `attack`, `proofs` or `search`."""
     seconds: float
@@ -210,7 +220,8 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditResult(_Run):
-    """Coverage, attacks and proofs from one suite. A field of `AttackResult` means the same."""
+    """The coverage, attacks and proofs of one audit. A field that `AttackResult` also has means the
+    same here."""
 
     correct: int
     robust: int
@@ -220,27 +231,28 @@ class AuditResult(_Run):
     unknown: int = 0
     radius: float
     curve: list[list[float]]
-    """A radius, how many inputs have no stored failure within it, and how many are proved."""
+    """Each entry holds a radius, how many inputs have no stored failure within it, and how many are
+    proved robust within it."""
     failures: int
     distinct_failures: int
     misclassified_seeds: list[int]
     classes: list[ClassTally]
-    """The weakest first; none in a regression."""
+    """The classes, with the weakest first. A regression has none."""
     untested: list[str]
     clauses: list[Clause]
     stages: list[Stage]
     search_seconds: float
-    """Of all stages."""
+    """The time that all stages took together."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Standing:
-    """A model on the held-out data."""
+    """How a model does on the held-out data."""
 
     inputs: int
     correct: int
     attacked: int
-    """So many of them were drawn for the figures below, which are those of `attack`."""
+    """How many inputs were drawn for the fields below, which are those of `AttackResult`."""
     robust: int
     interval: list[float]
     proved: int
@@ -249,14 +261,16 @@ class Standing:
 
 @dataclass(frozen=True, kw_only=True)
 class HardenResult(Result):
+    """A retrained model, and its comparison with the original."""
+
     model: Path
-    """An ONNX file, a state dict as safetensors, or a Hugging Face folder."""
+    """The new model: an ONNX file, a state dict as safetensors, or a Hugging Face folder."""
     method: str
     radius: float
     before: Standing
     after: Standing
     replaced: int
-    """How many training inputs gave way to stored failures."""
+    """How many training inputs were replaced by stored failures."""
     steps: int
     training_seconds: float
     stop_reason: str
@@ -265,17 +279,17 @@ class HardenResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class SafeRegion:
-    """A ball around a cluster of inputs with one label."""
+    """A ball around a cluster of inputs that have one label."""
 
     centre: list[float]
     label: int
     members: int
     radius: float
-    """Their mean distance from the centre."""
+    """The mean distance of the members from the centre."""
     proved: float
-    """No input within this radius has another label; or, with a target, prefers that."""
+    """No input within this distance has another label. With a target, none prefers the target."""
     falsified: float | None
-    """The distance of a stored one that does."""
+    """The distance of a stored input that does."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -289,56 +303,60 @@ class _Proofs(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyResult(_Proofs):
-    """A field that the mode does not have is None."""
+    """The verdict of `verify`. A field that does not apply to the mode is None."""
 
     mode: str
     verdict: str | None
-    """`proved`, `falsified` or `unknown`. Over data: whether all inputs are robust."""
+    """`proved`, `falsified` or `unknown`. With data, it says whether all inputs are robust."""
     reason: str | None
-    """In words, why anything is unknown."""
+    """Why anything is unknown, in words."""
     passed: bool
     """Whether the verdict, if there is one, is `proved`."""
     inputs: int | None = None
     proved: int | None = None
     falsified: int | None = None
-    """Misclassified inputs included."""
+    """How many inputs have a counterexample or are misclassified."""
     unknown: int | None = None
     certified_accuracy: float | None = None
-    """From 0 to 1."""
+    """The share of the inputs that are proved robust, from 0 to 1."""
     verdicts: list[str] | None = None
-    """For each row."""
+    """The verdict for each row of the data."""
     counterexample: list[float] | None = None
     outputs: list[float] | None = None
-    """The original model's, for the counterexample."""
+    """The original model's outputs for the counterexample."""
     pair: list[list[float]] | None = None
-    """Two inputs that falsify global robustness, or show the `lower` bound."""
+    """Two inputs that falsify global robustness, or that show the `lower` bound."""
     lower: float | None = None
     upper: float | None = None
-    """Of the Lipschitz constant."""
+    """`lower` and `upper` bound the Lipschitz constant."""
     safe_regions: list[SafeRegion] | None = None
     probabilities: list[list[float]] | None = None
-    """For each class, a lower and an upper bound."""
+    """A lower and an upper bound on the probability of each class."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Bracket:
-    """An input's distance to the nearest failure. For a misclassified one, both ends are 0."""
+    """Bounds on one input's distance to its nearest failure. Both are 0 for a misclassified
+    input."""
 
     row: int
     lower: float
-    """It is proved that none lies within this."""
+    """It is proved that no failure lies within this distance."""
     upper: float | None
-    """The distance of a stored one."""
+    """The distance of a stored failure."""
     clever: float | None = None
-    """An estimate, which bounds nothing."""
+    """The CLEVER score, which estimates the distance and bounds nothing."""
     output_range: list[float] | None = None
-    """By `lipschitz`: proved bounds on its label's score, within the largest radius."""
+    """With the method `lipschitz`, proved bounds on the label's score within the largest radius."""
     exhausted: list[dict[str, Any]] | None = None
-    """By `layers`: the combinations of changes that were all tried. They prove nothing."""
+    """With the method `layers`, the combinations of changes that were all tried. They prove
+    nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RadiusResult(_Proofs):
+    """Each input's distance to its nearest failure."""
+
     inputs: list[Bracket]
     norm: str
 
@@ -353,15 +371,19 @@ class CombineResult(_Run):
 
 @dataclass(frozen=True, kw_only=True)
 class SelectResult(Result):
+    """The inputs that `select` has chosen."""
+
     by: str
     inputs: int
-    """How many there were to choose from."""
+    """How many inputs there were to choose from."""
     rows: list[int]
-    """Those chosen, the likeliest to fail first; after `minimise`, in their own order."""
+    """The chosen rows, with the likeliest to fail first. After `minimise` they are in the data's
+    order."""
     scores: list[float]
-    """For each row its margin, surprise or added requirements; none after `minimise`."""
+    """Each chosen row's margin, surprise or number of added requirements. It is empty after
+    `minimise`."""
     errors: int | None
-    """How many of all inputs the model gets wrong; None without labels."""
+    """How many of all inputs the model gets wrong. It is None without labels."""
     errors_selected: int | None
     notes: list[str]
     out: Path | None
@@ -369,13 +391,17 @@ class SelectResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
+    """One method that an option can choose."""
+
     summary: str
     parameters: dict[str, Any]
-    """With their defaults."""
+    """The method's parameters, with their defaults."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ListResult(Result):
+    """The methods of each kind, by name."""
+
     criteria: dict[str, Method]
     generators: dict[str, Method]
     oracles: dict[str, Method]
@@ -387,83 +413,91 @@ class ListResult(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class LayerInfo:
+    """One layer of neurons."""
+
     name: str
-    """What `--layers` takes."""
+    """The name that `--layers` takes."""
     source: str
-    """What the model calls it."""
+    """The layer's name in the user's own model."""
     shape: list[int]
     neurons: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class InspectResult(Result):
-    """A model's layers and what it offers; with data, the set-up check."""
+    """A model's layers and what it offers. With data, it also holds the result of the set-up
+    check."""
 
     kind: str
     fingerprint: str
     input_shape: list[int]
     classes: int
-    """For a regression, the number of outputs."""
+    """The number of classes, or of outputs in a regression."""
     output: str
     """`logits`, `softmax`, `log_softmax`, `sigmoid`, `labels` or `values`."""
     offers: list[str]
     layers: list[LayerInfo]
     neurons: int
     import_difference: float
-    """The largest difference from the model's own runtime, on a few inputs."""
+    """The largest difference from the model's own runtime that a few inputs showed."""
     inputs: int | None
     correct: int | None
     range: list[Any] | None
-    """Low and high: numbers, or a list with a number per column."""
+    """The low and the high end of the valid range. Each is a number, or a list with a number per
+    column."""
     notes: list[str]
     task: str = "multi-class"
-    """Or `binary`, for a single score, `regression`, or `unknown` where --task is needed."""
+    """`multi-class`, `binary` for a single score, `regression`, or `unknown` where `--task` is
+    needed."""
     deterministic: bool = True
     features: list[str] = field(default_factory=list)
-    """A table's, in the order in which the model gets them."""
+    """A table's features, in the order in which the model gets them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table:
-    """A table as a model sees it in every command."""
+    """A table as every command hands it to a model."""
 
     x: "Array"
-    """(rows, features), float32."""
+    """The features as float32, shape (rows, features)."""
     y: "Array | None"
-    """Text labels as indices into `classes`, and numbers as they are."""
+    """The labels. Text labels are indices into `classes`, and numbers stay as they are."""
     features: list[str]
     classes: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Replayed:
+    """One stored case, run again."""
+
     case: int
     row: int | None
-    """Of its seed in the data."""
+    """The row of its seed in the data."""
     state: str
     """`newly failing`, `still failing`, `fixed` or `passing`."""
     expected: str
     observed: str
-    """What the model says now."""
+    """The model's answer now."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplayResult(Result):
-    """The stored cases, run again."""
+    """The result of running a suite's stored cases again."""
 
     passed: bool
     same_model: bool
-    """If so, the record was checked. With another model, `passed` means that no case fails."""
+    """Whether it was the suite's own model. If so, `passed` means that the record holds. Otherwise
+    it means that no case fails."""
     tests: int
     failures: int
-    """Cases that fail now."""
+    """How many cases fail now."""
     fixed: int
     newly_failing: int
     problems: list[str]
-    """Where the record does not hold."""
+    """The places where the record does not hold."""
     still_failing: int = 0
     cases: list[Replayed] = field(default_factory=list)
-    """Those that fail now or did before; or the one that was asked for."""
+    """The cases that fail now or failed before, or the one that was asked for."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -480,7 +514,7 @@ class ExportResult(Result):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C, after the suite and its report have been finished."""
+    """Ctrl-C, raised again after the suite and its report have been finished."""
 
     def __init__(self, result: Result) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ numbers the ways in which an answer can relate to the expected one, so that two 
 can be told apart. Arrays of scores, answers and expected answers have one row per input.
 """
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -17,10 +17,6 @@ LOWEST_SCORE = -1e30
 
 class Task(Protocol):
     @property
-    def name(self) -> str:
-        """Return the value of `--task`."""
-
-    @property
     def has_classes(self) -> bool:
         """Return whether an answer is one class, whose score is the highest.
 
@@ -28,9 +24,6 @@ class Task(Protocol):
         to class names. Targeted attacks and the tables by class need it. Any other task gets the
         model's outputs and the labels as they are.
         """
-
-    def describe(self) -> dict[str, Any]:
-        """Return the task's parameters, as a suite stores them."""
 
     def answers(self, scores: Array) -> Array:
         """Return the answer for each row of scores."""

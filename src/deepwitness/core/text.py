@@ -1,6 +1,7 @@
-"""A text as an input: the code points of its characters, and then zeros.
+"""How a text is held as an input: the code points of its characters, and then zeros.
 
-So suites, criteria and the judge need no second kind of input. float32 holds each one exactly.
+So suites, criteria and the judge need no second kind of input. Float32 holds every code point
+exactly.
 """
 
 from collections.abc import Sequence
@@ -14,10 +15,12 @@ LAST_CHARACTER = 0x10FFFF
 
 
 def encode(texts: Sequence[str], width: int) -> Array:
+    """Return texts as rows of `width` code points."""
     return np.array(texts, dtype=f"U{width}").view(np.uint32).reshape(-1, width).astype(np.float32)
 
 
 def decode(inputs: Array) -> list[str]:
+    """Return the text that each row holds."""
     codes = np.ascontiguousarray(inputs.clip(0, LAST_CHARACTER), dtype=np.uint32)
     texts: list[str] = codes.view(f"U{codes.shape[1]}")[:, 0].tolist()
     return texts

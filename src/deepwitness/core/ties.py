@@ -1,4 +1,5 @@
-"""How clearly a test must fail to count, so that it fails in every runtime and batch."""
+"""How clearly a test must fail to count, so that it fails in every runtime and at every batch
+size."""
 
 from collections.abc import Callable
 
@@ -32,5 +33,6 @@ class TieMargins:
         return np.asarray(self._margins[seeds])
 
     def record(self, seeds: Array, scores: Tensor) -> None:
+        """Compute the margins of these seeds from their scores."""
         margins = self._model.task.tie_margins(scores.numpy(), self.first_scores.numpy())
         self._margins[seeds] = np.maximum(margins, NOISE_FACTOR * self._model.noise)

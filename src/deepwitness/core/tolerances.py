@@ -10,7 +10,8 @@ MARGIN = 1e-4
 
 
 def neuron_margin(magnitude: float) -> float:
-    """For a layer with this mean absolute value. Float32 errors grow with it."""
+    """Return the margin for a layer with this mean absolute value, since float32 errors grow with
+    it."""
     return MARGIN * max(1.0, magnitude / 10)
 
 
@@ -30,7 +31,7 @@ def lower_median(values: Array) -> float:
 
 
 def rounding_error(values: Array) -> Array:
-    """Return a few of float32's steps at each value."""
+    """Return the size of a few float32 steps at each value."""
     return np.asarray(5e-7 * np.abs(values))
 
 

@@ -1,4 +1,4 @@
-"""What one batch did in a model."""
+"""The values that one batch of inputs produced in a model."""
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -16,23 +16,27 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Trace:
+    """The neuron values and the scores of one batch."""
+
     pre_activations: list[Tensor]
-    """`u`: one (inputs, *layer.shape) tensor for each layer that was run."""
+    """The inputs of each activation function that was run, each of shape (inputs, *layer.shape)."""
     scores: Tensor | None = None
-    """(inputs, classes) before any final softmax, or a regression's outputs; None if the run
-    stopped at a layer."""
+    """The scores before any final softmax, or a regression's outputs, of shape (inputs, outputs).
+    They are None if the run stopped at a layer."""
     activate: Callable[[int], Tensor] | None = None
-    """Computes a layer's `v`. None where that equals `u`."""
+    """Computes the activations of the layer with this index. It is None where they equal the
+    pre-activations."""
     nodes: Mapping[int, Tensor] = field(default_factory=dict)
-    """The results of the graph's nodes that the model was asked to watch."""
+    """The values of the graph's nodes that the model was asked to watch."""
     inputs: Tensor | None = None
     _known: dict[Any, Any] = field(default_factory=dict)
-    """What several criteria would otherwise each work out."""
+    """A cache for what several criteria would otherwise each compute."""
 
     def __len__(self) -> int:
         return len(self.pre_activations[0] if self.scores is None else self.scores)
 
     def row(self, row: int) -> "Trace":
+        """Return the trace of one input."""
         one = slice(row, row + 1)
         return Trace(
             [values[one] for values in self.pre_activations],
@@ -43,12 +47,13 @@ class Trace:
         )
 
     def layer(self, layer: int, activated: bool) -> Tensor:
-        """A layer's `u`, or if `activated` its `v`."""
+        """Return a layer's pre-activations, or its activations if `activated`."""
         if not activated or self.activate is None:
             return self.pre_activations[layer]
         return self.cached(layer, partial(self.activate, layer))
 
     def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
+        """Return the value that is cached under `key`, computing it on the first call."""
         if key not in self._known:
             self._known[key] = work_out()
         result: T = self._known[key]
@@ -57,11 +62,13 @@ class Trace:
     def values(
         self, layer: int, neurons: Array, rows: Array | None = None, activated: bool = False
     ) -> Tensor:
-        """By flat index: (inputs, neurons), or one per (row, neuron) pair."""
+        """Return the values of neurons by their flat index, shape (inputs, neurons). With `rows`,
+        return one value per (row, neuron) pair."""
         return gather(self.layer(layer, activated), neurons, rows)
 
     def extreme(self, layer: int, activated: bool, highest: bool) -> Array:
-        """Each neuron's highest or lowest value in the batch, flat. NaN is passed over."""
+        """Return each neuron's highest or lowest value in the batch, as a flat array. NaN is
+        ignored."""
         key = layer, activated, highest
         if key not in self._known:
             # NumPy follows the memory order, and is many times faster here than `amax`.
@@ -74,8 +81,11 @@ class Trace:
         return extremes
 
     def jittered(self, share: float, generator: torch.Generator) -> "Trace":
-        """As another runtime might give it: each value off by up to `share` of its tensor's mean
-        magnitude. An exact 0 stays, since every runtime agrees on a ReLU that is well off."""
+        """Return the trace as another runtime might give it, with each value off by up to `share`
+        of its tensor's mean magnitude.
+
+        An exact 0 stays, since every runtime agrees about a ReLU that is clearly off.
+        """
 
         def jitter(values: Tensor) -> Tensor:
             noise = torch.rand(values.shape, generator=generator).mul_(2).sub_(1)
@@ -91,14 +101,18 @@ class Trace:
 
 
 def in_memory_order(values: Tensor) -> tuple[Array, tuple[int, ...]]:
-    """An (inputs, neurons) view that copies nothing, and the axes of one input that it follows."""
+    """Return a view of shape (inputs, neurons) that copies nothing, and the order of one input's
+    axes in it."""
     axes = sorted(range(1, values.dim()), key=lambda axis: -values.stride()[axis])
     flat = values.numpy().transpose(0, *axes).reshape(len(values), -1)
     return np.ascontiguousarray(flat), tuple(axis - 1 for axis in axes)
 
 
 def gather(values: Tensor, indices: Array, rows: Array | None = None) -> Tensor:
-    """Flattening would copy the whole tensor, which is stored channels last for speed."""
+    """Return values by their flat index within one input.
+
+    Flattening first would copy the whole tensor, which is stored channels last for speed.
+    """
     index = np.unravel_index(indices, tuple(values.shape[1:]))
     if rows is None and not values.requires_grad:
         # NumPy's `take` along the memory is several times faster than indexing.

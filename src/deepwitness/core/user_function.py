@@ -1,4 +1,4 @@
-"""Calling a function that the user wrote, so that its faults are reported as its own."""
+"""Calling a function that the user wrote, so that its errors are reported as its own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
 
 MODULE_PREFIX = "deepwitness_model_"
-"""Under its own name, a user's file could take the place of a library."""
+"""A user's file is imported under this prefix, since under its own name it could hide a library."""
 
 
 class UserCodeError(InputError):
-    """It holds the input on which the user's function went wrong."""
+    """An error in a user's function. `culprit` is the input on which it happened."""
 
     def __init__(self, finding: str, culprit: Array) -> None:
         shown = np.array2string(culprit, threshold=12, edgeitems=2, precision=6, separator=", ")
@@ -29,16 +29,17 @@ class UserCodeError(InputError):
 
 @dataclass(frozen=True)
 class UserFunction:
-    """It takes NumPy batches, of which the first holds inputs, and returns a batch."""
+    """A user's function that takes NumPy batches and returns one. The first batch holds the
+    inputs."""
 
     function: Callable[..., Any]
     name: str
     location: str | None = None
-    """As `file.py:name`, if it can be loaded again."""
+    """Its place as `file.py:name`, if it can be loaded again."""
 
     @property
     def arity(self) -> int:
-        """How many arguments it needs."""
+        """Return the number of arguments that the function needs."""
         try:
             parameters = signature(self.function).parameters.values()
         except (TypeError, ValueError):
@@ -56,7 +57,7 @@ class UserFunction:
 
     @property
     def fingerprint(self) -> str | None:
-        """Of its own source, where that can be found."""
+        """Return the SHA-256 of the function's source, if that can be found."""
         try:
             return sha256(getsource(self.function).encode()).hexdigest()
         except (OSError, TypeError):
@@ -66,7 +67,7 @@ class UserFunction:
         return {"name": self.name, "location": self.location}
 
     def _culprit(self, batches: tuple[Array, ...]) -> int:
-        """The first row that it raises on alone; or the first, if it takes the whole batch."""
+        """Return the first row on which the function raises by itself, or 0 if none does."""
         for row in range(len(batches[0])):
             try:
                 self.function(*(batch[row : row + 1].copy() for batch in batches))

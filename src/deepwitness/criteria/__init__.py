@@ -6,4 +6,4 @@
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.registry import Registry
 
-CRITERIA = Registry[Criterion]("criterion", __name__)
+CRITERIA = Registry[Criterion]("criterion", __name__, Criterion)

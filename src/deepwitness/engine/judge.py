@@ -273,10 +273,10 @@ class Judge:
         generator: str,
         parents: Array | None,
     ) -> Array:
-        """Write rows to the suite, and return their indices in the corpus. Seeds have no parents."""
+        """Write rows to the suite and return their indices in the corpus. Seeds have no parents."""
         corpus, region = self._search.corpus, self._search.region
         distances = region.distance(batch.points, batch.seeds)
-        cases = []
+        outcomes, cases = self._outcomes(batch), []
         for case_id, row in enumerate(rows.tolist(), start=self._recorder.writer.next_case):
             seed, details = int(batch.seeds[row]), batch.details[row]
             verdict = Verdict.FAILED if batch.failing[row] else Verdict.PASSED
@@ -284,6 +284,10 @@ class Judge:
                 verdict = Verdict.MISCLASSIFIED if parents is None else Verdict.UNJUDGED
             if parents is not None:
                 details = details | region.details(batch.points[row])
+            observed = as_answer(batch.answers[row])
+            if verdict is Verdict.FAILED and int(outcomes[row]) != observed:
+                # With this, a report can count distinct failures without the task's code.
+                details = details | {"outcome": int(outcomes[row])}
             if self._valid_tests:
                 details = details | {"valid": bool(batch.valid[row])}
             cases.append(
@@ -295,7 +299,7 @@ class Judge:
                     data_row=seed if parents is None else None,
                     generator=generator,
                     expected=as_answer(corpus.expected[seed]),
-                    observed=as_answer(batch.answers[row]),
+                    observed=observed,
                     verdict=verdict,
                     oracle=self._oracle_name,
                     distance=float(distances[row]),

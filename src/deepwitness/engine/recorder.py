@@ -1,4 +1,4 @@
-"""The account of requirements, and the way by which a search's cases enter the suite."""
+"""Storing a search's cases in the suite together with the requirements that they cover."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -13,11 +13,12 @@ from deepwitness.suite.records import Case, Progress, Witness
 from deepwitness.suite.writer import Writer
 
 MISSING_KEPT = 50
-"""For each layer, a suite describes this many of the open requirements."""
+"""A suite describes this many of each layer's open requirements."""
 
 
 class Recorder:
-    """Keeps the ledgers and the suite in step. A criterion's id is its place in `ledgers`."""
+    """Keeps the coverage in memory and the suite in step. A criterion's id is its index in
+    `coverages`."""
 
     def __init__(self, coverages: Sequence[CoverageState], writer: Writer) -> None:
         self.coverages = coverages
@@ -39,6 +40,7 @@ class Recorder:
 
 
 def _by_partner(hits: Hits) -> Iterator[tuple[int | None, Array]]:
+    """Yield the requirements of one test, grouped by the earlier test that each pairs it with."""
     if hits.partners is None:
         yield None, np.sort(hits.requirements)
         return
@@ -49,6 +51,7 @@ def _by_partner(hits: Hits) -> Iterator[tuple[int | None, Array]]:
 def progress(
     coverages: Sequence[CoverageState], series: str, seconds: float, inputs: int
 ) -> list[Progress]:
+    """Return a point of the coverage curve for each criterion."""
     return [
         Progress(criterion, series, seconds, inputs, coverage.covered.count())
         for criterion, coverage in enumerate(coverages)
@@ -66,7 +69,7 @@ def record_missing(coverages: Sequence[CoverageState], writer: Writer) -> None:
 
 
 def pairs_among(coverages: Sequence[CoverageState], trace: Trace, eligible: Array) -> list[int]:
-    """The rows of a batch that cover something new with each other."""
+    """Return the rows of a batch that cover something new as pairs with each other."""
     rows, found = np.flatnonzero(eligible), []
     for coverage in coverages:
         if coverage.criterion.takes_pairs and len(rows):
@@ -81,7 +84,8 @@ def pairs_among(coverages: Sequence[CoverageState], trace: Trace, eligible: Arra
 def greedy_picks(
     hits: list[Hits], eligible: Array, taken: Sequence[int] = ()
 ) -> Iterator[tuple[int, int]]:
-    """After the rows `taken`: again and again the eligible row that adds most, with its gain."""
+    """Yield the eligible row that adds the most coverage, with its gain, again and again. The rows
+    `taken` count as chosen already."""
     sizes = [int(found.requirements.max(initial=-1)) + 1 for found in hits]
     offsets = np.cumsum([0, *sizes])
     joined = Hits.join(
@@ -92,19 +96,20 @@ def greedy_picks(
     for row in taken:
         done[ids.pop(row, [])] = True
     # A gain only ever shrinks, so a row needs counting again only when it comes to the top.
-    heap = [(-len(own), row) for row, own in ids.items() if eligible[row]]
+    heap = [(-len(gain), row) for row, gain in ids.items() if eligible[row]]
     heapq.heapify(heap)
     while heap:
         bound, row = heapq.heappop(heap)
-        own = ids[row] = ids[row][~done[ids[row]]]
-        if len(own) == -bound:
-            done[own] = True
-            yield row, len(own)
-        elif len(own):
-            heapq.heappush(heap, (-len(own), row))
+        gain = ids[row] = ids[row][~done[ids[row]]]
+        if len(gain) == -bound:
+            done[gain] = True
+            yield row, len(gain)
+        elif len(gain):
+            heapq.heappush(heap, (-len(gain), row))
 
 
 def greedy_cover(hits: list[Hits], eligible: Array, taken: Sequence[int] = ()) -> Array:
-    """`taken`, then few further rows that cover all that the eligible rows do."""
+    """Return the rows `taken`, and then a few more that together cover all that the eligible rows
+    do."""
     picks = (row for row, _ in greedy_picks(hits, eligible, taken))
     return np.array([*taken, *picks], dtype=np.int64)

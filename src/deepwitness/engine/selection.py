@@ -1,4 +1,4 @@
-"""Ranking inputs, and choosing few that cover as much as all."""
+"""Ranking inputs, and choosing a few that cover as much as all of them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,42 +14,44 @@ from deepwitness.models.loaded import LoadedModel
 
 EXACT_UP_TO = 2000
 SLACK = 0.8
-"""Among more inputs, the next one need only add this share of what the best might. The exact order
-could take a pass over all of them for each pick."""
+"""Among more than `EXACT_UP_TO` inputs, the next pick need only add this share of what the best one
+might. The exact order could take a pass over all inputs for each pick."""
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Inputs that can be read in any order."""
+    """The inputs to choose from, which can be read in any order."""
 
     model: LoadedModel
     count: int
     read: Callable[[Array], Tensor]
 
     def traces(self, rows: Array | None = None) -> Iterator[tuple[Array, Trace]]:
+        """Yield batches of these rows, or of all, each with its trace."""
         rows = np.arange(self.count) if rows is None else rows
         for start in range(0, len(rows), self.model.batch_size):
             part = rows[start : start + self.model.batch_size]
             yield part, self.model.run(self.read(part))
 
     def enter(self, rows: Array, coverages: Sequence[CoverageState]) -> None:
+        """Count these rows as tests."""
         for part, trace in self.traces(rows):
             for coverage in coverages:
                 coverage.add_tests(trace, np.arange(len(part)), part)
 
 
 def margins(trace: Trace) -> Array:
-    """By how much each input's best class leads the second."""
+    """Return by how much each input's best class leads the second."""
     assert trace.scores is not None
     second, first = np.partition(trace.scores.double().numpy(), -2)[:, -2:].T
     return np.asarray(first - second)
 
 
 def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterator[tuple[int, int]]:
-    """Again and again the input that adds most, with its gain, until none adds anything.
+    """Yield the input that adds the most coverage, with its gain, until none adds anything.
 
-    No input's requirements are kept. A gain only ever shrinks, so the last one seen is a bound, and
-    only the inputs with the highest bounds are run again.
+    No input's requirements are kept in memory. A gain only ever shrinks, so the last one seen is an
+    upper bound, and only the inputs with the highest bounds are run again.
     """
     bounds, slack = np.full(pool.count, np.inf), 1 if pool.count <= EXACT_UP_TO else SLACK
     size = pool.model.batch_size
@@ -74,7 +76,8 @@ def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterato
 
 
 def minimal(pool: Pool, criteria: Sequence[Criterion], kept: Array) -> Array:
-    """The rows `kept`, and few others with which they cover all that the pool does."""
+    """Return the rows `kept`, and a few others with which they cover all that the whole pool
+    does."""
     chosen = set(kept.tolist())
     if paired := [criterion.new_coverage() for criterion in criteria if criterion.takes_pairs]:
         # A test may be worth nothing until its partner is there, so pairs are taken as they come.

@@ -86,6 +86,9 @@ class Session:
         )
         self.states = SeedStates.initial(len(expected))
         self.region_id = writer.add_region(setting.region.describe())
+        valid_tests = None
+        if validity_filter is not None:
+            valid_tests = ValidTests(validity_filter, self.coverages, writer)
         self.judge = Judge(
             model,
             self.search,
@@ -93,7 +96,7 @@ class Session:
             self.states,
             region_id=self.region_id,
             oracle_name=oracle_name,
-            valid_tests=validity_filter and ValidTests(validity_filter, self.coverages, writer),
+            valid_tests=valid_tests,
         )
         self.warnings: list[str] = []
         self.stop_reason = "complete"

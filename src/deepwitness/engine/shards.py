@@ -13,14 +13,14 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.generator import Proposal
-from deepwitness.core.oracle import OracleContext
+from deepwitness.core.oracle import Oracle, OracleContext
 from deepwitness.core.region import Ball, Region
+from deepwitness.core.registry import Choice
 from deepwitness.engine.job import Job
 from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.session import Session
 from deepwitness.engine.worker_log import WorkerLog, WorkerResults
 from deepwitness.models.loaded import LoadedModel
-from deepwitness.oracles import ORACLES
 from deepwitness.preparation.regions import setting_for
 from deepwitness.regions.rendered import Rendered
 from deepwitness.validity.base import Filter
@@ -55,7 +55,7 @@ class WorkerSetup:
 
     model: LoadedModel
     criteria: Sequence[Criterion]
-    oracle_name: str
+    oracle_choice: Choice[Oracle]
     oracle_context: OracleContext
     first_scores: Tensor
     """The scores that tie margins are measured by. They must be the same for every shard."""
@@ -69,7 +69,7 @@ class WorkerSetup:
         return cls(
             model=job.criteria_set.model,
             criteria=job.criteria_set.criteria,
-            oracle_name=job.oracle.choice.text,
+            oracle_choice=job.oracle.choice,
             oracle_context=replace(oracle.context, **without_seeds),
             first_scores=oracle.ties.first_scores,
             validity_filter=job.validity_filter,
@@ -81,7 +81,7 @@ class WorkerSetup:
         region = shard.region
         inputs = (region.valid if isinstance(region, Rendered) else region).centres
         context = replace(self.oracle_context, expected=shard.expected, seeds=inputs.__getitem__)
-        oracle = ORACLES.choose(self.oracle_name).build(context)
+        oracle = self.oracle_choice.build(context)
         oracle.ties.first_scores = self.first_scores
         session = Session(
             model=self.model,
@@ -90,7 +90,7 @@ class WorkerSetup:
             writer=WorkerLog(),
             budget=budget,
             rng=shard.rng,
-            oracle_name=self.oracle_name,
+            oracle_name=self.oracle_choice.text,
             validity_filter=self.validity_filter,
             generates_tests=self.generates_tests,
         )

@@ -1,4 +1,4 @@
-"""Bringing a failure near to its seed, so that it shows what matters."""
+"""Moving a failure nearer to its seed, so that it shows which change matters."""
 
 import numpy as np
 import torch
@@ -9,11 +9,13 @@ from deepwitness.core.box import per_row
 from deepwitness.core.generator import Search
 
 HALVINGS = 6
+"""The number of bisection steps along the line to the seed."""
 UNDOINGS = 12
+"""The number of attempts to undo some of the changed features, under L0 and L1."""
 
 
 def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Tensor:
-    """Nearer points that fail with the same outcomes. They are not known to be the nearest."""
+    """Return nearer points that fail with the same outcomes. They need not be the nearest."""
     box, centres, oracle = search.region.box(seeds), search.region.centres[seeds], search.oracle
     best = points.clone()
 

@@ -34,7 +34,7 @@ class WorkerResults:
 
 
 class WorkerLog(Writer):
-    """Collects tests and proofs in memory. Seeds come first, so seed `i` has the case id `i + 1`."""
+    """Collects tests and proofs in memory. Seeds come first, so seed `i` is case `i + 1`."""
 
     def __init__(self) -> None:
         super().__init__(in_memory(), "worker", {})

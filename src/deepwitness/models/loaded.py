@@ -23,6 +23,7 @@ from deepwitness.graph.network import CALL_COST, VALUE_COST
 from deepwitness.models.devices import CPU_VALUES, Device
 from deepwitness.models.links import LABELS, LINKS, undo_link
 from deepwitness.models.source import Source
+from deepwitness.tasks.choice import describe_task
 
 MAX_POSITIONS = 1_000_000
 """A model with more counts channels by default. Fixed, so results do not depend on the machine."""
@@ -149,8 +150,7 @@ class LoadedModel:
             "view": self.view,
             "link": self.link,
             "classes": self.class_names,
-            "task": self.task.name,
-            **self.task.describe(),
+            "task": describe_task(self.task),
             "preprocessing": self.preprocessing.describe(),
             "processor": self.source.processor and asdict(self.source.processor),
             "neurons": self.neurons,

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from deepwitness.core import user_code
 from deepwitness.core.errors import InputError, extra, first_line, untrusted
 from deepwitness.core.precision import full_precision
 from deepwitness.core.urls import is_url
-from deepwitness.models import user_code
 from deepwitness.models.callables import Function
 from deepwitness.models.estimators import Estimator
 from deepwitness.models.hugging_face import is_hub_name

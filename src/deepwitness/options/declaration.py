@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from enum import StrEnum
-from functools import cache, wraps
+from functools import wraps
 from typing import Annotated, Any, ClassVar, ParamSpec, Self, TypeVar, get_args, get_origin
 
 from deepwitness.options.kinds import TEXT, Kind
@@ -122,7 +122,6 @@ class Options:
         return True
 
 
-@cache
 def declarations(options: type[Options]) -> list[Declaration]:
     """Return the options of a class: first its arguments, and then the others by section."""
     sections = {

@@ -3,4 +3,4 @@
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.registry import Registry
 
-ORACLES = Registry[Oracle]("oracle", __name__)
+ORACLES = Registry[Oracle]("oracle", __name__, Oracle)

@@ -36,9 +36,7 @@ class Differential(Oracle):
         self._their_ties = [TieMargins(other, context.seeds, seeds) for other in self.against]
         self.has_targets = self.task.has_classes
         if not isinstance(self.task, ComparableTask):
-            raise InputError(
-                f"the task {self.task.name} cannot compare models.\nLeave --against out."
-            )
+            raise InputError("this task cannot compare models.\nLeave --against out.")
         self._comparable = self.task
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:

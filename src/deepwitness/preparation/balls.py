@@ -1,4 +1,4 @@
-"""The region of a run, from its data and radius."""
+"""Building the norm balls around the seeds, from the data and the radius."""
 
 import math
 from dataclasses import replace
@@ -16,6 +16,7 @@ from deepwitness.data.dataset import Dataset, OnDemand
 SEED_VALUES = 2**29
 """A search keeps its seeds in memory. This many values take 2 GiB, and a run holds two copies."""
 STREAMED_VALUES = 2**22
+"""An attack reads its seeds on demand if they hold more values than this."""
 WIDE_RANGE = 100
 """A range this wide holds raw pixels, and not pixels that were scaled or standardised."""
 
@@ -23,9 +24,9 @@ WIDE_RANGE = 100
 def ball_around(
     data: Dataset, eps: Radius, norm: str = "linf", streamed: bool = False
 ) -> tuple[Ball, list[str]]:
-    """The balls around all inputs, and notes.
+    """Return the balls around all inputs, and notes on them.
 
-    If they may be `streamed`, many inputs are read when they are needed.
+    If the inputs may be `streamed` and there are many, they are read only when they are needed.
     """
     require_audio_for_decibels(eps, data)
     radius, relative = eps.amount, eps.relative
@@ -96,6 +97,8 @@ def _refuse_radius_for_unit_range(data: Dataset, radius: float, width: float) ->
 
 
 def _stuck_features(ball: Ball) -> list[str]:
+    """Return a note on the features that the radius is too small to change. Refuse if that is all
+    of them."""
     features, frozen = ball.features, set(ball.features.frozen)
     reach = ball.radius * (ball.high - ball.low if ball.relative else 1)
     reach = np.broadcast_to(reach, ball.centres.shape[1:]).ravel() + 1e-6

@@ -23,10 +23,11 @@ FEWEST_BATCHES = 8
 def streaming(
     model: LoadedModel, data: Dataset, first: int = 0
 ) -> Iterator[Iterator[tuple[int, Trace]]]:
-    """Yields the batches in order: the index of each one's first input, and its trace.
+    """Yield an iterator over the batches in order, each as the index of its first input and its
+    trace.
 
-    Criteria work on one core. So the cores are split between two workers, whose passes go on
-    meanwhile. Only our own graph is known to be safe to run in several threads.
+    Criteria work on one core, so the cores are divided between two threads that keep running the
+    model meanwhile. Only our own graph is known to be safe to run in several threads.
     """
     size, threads = model.batch_size, torch.get_num_threads()
     starts, shape = range(first, len(data), size), (-1, *model.preprocessing.data_shape)
@@ -53,7 +54,8 @@ def streaming(
 
 
 def answers_of(model: LoadedModel, trace: Trace) -> Array:
-    """Ours, but the original model's wherever it could see another class in the lead."""
+    """Return the answers for a trace. Where two classes are nearly tied, the original model
+    decides."""
     assert trace.inputs is not None
     assert trace.scores is not None
     answers = model.task.answers(trace.scores.numpy())

@@ -1,4 +1,5 @@
-"""From the names of criteria to their ledgers, with every refusal before the first long pass."""
+"""Building the coverage criteria from their names. Every refusal comes before the first long pass
+over the data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,26 +21,26 @@ from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import StoredCriterion
 
 MOST_MEASURED = 2**32
-"""Requirements of one criterion, at a bit each."""
+"""The most requirements that one criterion may have when it is only measured, at one bit each."""
 MOST_SEARCHED = 2**25
-"""A search holds about a hundred bytes for each."""
+"""The most requirements in a search, which holds about a hundred bytes for each."""
 MOST_GROWTH = 2**34
-"""Bytes that a ledger could come to hold of its earlier tests."""
+"""The most bytes that a criterion may need to remember earlier tests."""
 
 
 @dataclass(frozen=True)
 class CriteriaSet:
-    """The chosen criteria, ready to be measured."""
+    """The chosen criteria, fitted and ready to be measured."""
 
     model: LoadedModel
-    """Its traces hold what they need."""
+    """The model, set up so that its traces hold what the criteria need."""
     choices: Sequence[Choice[Criterion]]
     criteria: Sequence[Criterion]
     learned: Learned
 
     @classmethod
     def of_suite(cls, suite: Suite, model: LoadedModel) -> Self:
-        """`model` must count the suite's layers."""
+        """Rebuild the criteria of a suite. The `model` must count the suite's layers."""
         choices = [CRITERIA.restore(stored.name, stored.parameters) for stored in suite.criteria]
         return cls.fitted(
             model, choices, [choice.build(model) for choice in choices], suite.learned()
@@ -53,6 +54,7 @@ class CriteriaSet:
         criteria: Sequence[Criterion],
         learned: Learned,
     ) -> Self:
+        """Fit the criteria to what was learned from the training data."""
         for choice, criterion in zip(choices, criteria, strict=True):
             if not learned.keys() >= set(criterion.needs):
                 raise InputError(
@@ -73,6 +75,7 @@ class CriteriaSet:
 
     @property
     def stored(self) -> list[StoredCriterion]:
+        """Return the criteria as a suite records them."""
         pairs = enumerate(zip(self.choices, self.criteria, strict=True))
         return [
             StoredCriterion(i, c.name, c.text, c.parameters, k.groups, k.sample, k.takes_pairs)
@@ -86,7 +89,10 @@ def prepare_criteria(
     regions: Callable[[], Region],
     most: int = MOST_MEASURED,
 ) -> CriteriaSet:
-    """`regions` is called if a criterion has a requirement for each."""
+    """Build the criteria, and learn what they need from the training data.
+
+    `regions` is called only if a criterion has a requirement for each seed's region.
+    """
     model = setup.model
     if any(choice.name != "lipschitz" for choice in choices):
         _require_neurons(model)

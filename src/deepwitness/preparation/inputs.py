@@ -1,4 +1,4 @@
-"""From the arguments that `test`, `cover` and `inspect` share to a checked set-up."""
+"""Loading the model and the data as the options say, and fitting them to each other."""
 
 import os
 from collections.abc import Callable
@@ -39,7 +39,7 @@ from deepwitness.suite.database import is_suite
 from deepwitness.suite.folders import resumed_folder
 from deepwitness.suite.reader import Suite
 from deepwitness.tasks.choice import DEFAULT as DEFAULT_TASK
-from deepwitness.tasks.choice import choose_task
+from deepwitness.tasks.choice import choose_task, describe_task
 
 AnyModelOptions = TypeVar("AnyModelOptions", bound=ModelOptions)
 
@@ -95,13 +95,15 @@ def prepare_for_any_task(options: InputOptions) -> tuple[Setup, bool]:
 
 
 def _check_learned_alike(suite: Suite, setup: Setup) -> None:
+    """Refuse a suite as `--train` if what it has learned does not hold for this set-up."""
     ours, data = setup.model.describe(), setup.data
     same = {
         "layout, --mean, --std or --neurons": all(
             suite.model[key] == ours[key] for key in ("preprocessing", "neurons")
         ),
         "model": setup.model.matches(suite.model),
-        "task, by --tolerance": suite.task.name == setup.model.task.name,
+        "task, by --tolerance": suite.task_record["name"]
+        == describe_task(setup.model.task)["name"],
         "scale, by --range": suite.data.get("divisor", data.divisor) == data.divisor,
         "set of features": feature_names(stored_columns(suite.data)) == feature_names(data.columns),
     }
@@ -121,7 +123,7 @@ def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Set
         target=_target(options, source, reading.range),
         estimator=source.estimator_inputs,
     )
-    lengths = [own for own in source.shape or () if own != 1]
+    lengths = [length for length in source.shape or () if length != 1]
     text = True if source.takes_text is None and options.edits else source.takes_text
     reading = replace(
         reading, text=text, rate=source.rate, length=lengths[0] if len(lengths) == 1 else None
@@ -143,9 +145,9 @@ def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Set
         try:
             return _fit(options, source, load_data(options.data, replace(reading, target=other)))
         except ModelError as second:
-            for own in (error, second):
-                if not isinstance(own, ShapeError):
-                    raise own from own.__cause__
+            for attempt in (error, second):
+                if not isinstance(attempt, ShapeError):
+                    raise attempt from attempt.__cause__
             remedy = "Pass the size of the model's images as --size HEIGHT WIDTH."
             raise ShapeError(error.finding, remedy) from None
 
@@ -159,7 +161,11 @@ def prepare_model(given: ModelOptions) -> LoadedModel:
 def prepare_in_box(
     given: ModelOptions, sides: Callable[[int | None], tuple[Array, Array]]
 ) -> LoadedModel:
-    """Without data, for inputs between flat `sides`. They are told how many the model declares."""
+    """Load a model without data, and check it on random inputs from a box.
+
+    `sides` takes the number of inputs that the model declares, if it does, and returns the flat
+    lower and upper corners.
+    """
     options = SetupOptions.of(given)
     source = _open(options)
     shape = None if source.shape is None or None in source.shape else source.fit(None).data_shape
@@ -196,6 +202,7 @@ def _fit(options: SetupOptions, source: Source, data: Dataset) -> Setup:
 
 
 def _checked(options: SetupOptions, source: Source, data: Dataset) -> Setup:
+    """Load the model for this data, and run the set-up check."""
     source.columns = data.columns
     source.expect(data.medium)
     data = on_integer_grid(source, data)
@@ -267,6 +274,7 @@ def _target(
 
 
 def _table_remedy(data: Dataset) -> str:
+    """Return advice for a table that has another number of features than the model takes."""
     text = [column for column in data.columns if column.categories]
     listed = ", ".join(f"{column.name} ({len(column.categories)})" for column in text[:12])
     found = f"Its {len(data.columns)} columns make {data.shape[0]} features"

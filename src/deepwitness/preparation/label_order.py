@@ -1,4 +1,4 @@
-"""Which output belongs to which label, where the usual ways to sort the labels disagree."""
+"""Finding which output belongs to which label, where the usual ways to sort the labels disagree."""
 
 import numpy as np
 

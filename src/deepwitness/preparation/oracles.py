@@ -1,4 +1,4 @@
-"""The oracle of a run, and the same one again for its suite."""
+"""Building the oracle of a run from the options, and building it again from a suite."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,15 +25,19 @@ from deepwitness.suite.reader import Suite
 DEFAULT = "robustness"
 METAMORPHIC = "metamorphic"
 USERS = {"against": ("differential", "ensemble"), "holds": ("property", METAMORPHIC)}
-"""The oracles that each option goes with."""
+"""For each of these options, the oracles that use it."""
 
 
 def choose_oracle(text: str, against: Any, holds: Any, relations: bool) -> Choice[Oracle]:
-    """The default gives way to the oracle that the other options call for."""
+    """Return the oracle. The default gives way to the one that `--against`, `--holds` or relations
+    call for."""
     given = {"against": bool(user_objects.several(against)), "holds": holds is not None}
-    if text == DEFAULT:
-        implied = [METAMORPHIC] * relations or ["property"] * given["holds"] or [DEFAULT]
-        text = "differential" if given["against"] else implied[0]
+    if text == DEFAULT and given["against"]:
+        text = "differential"
+    elif text == DEFAULT and relations:
+        text = METAMORPHIC
+    elif text == DEFAULT and given["holds"]:
+        text = "property"
     choice = ORACLES.choose(text)
     for option, users in USERS.items():
         if given[option] and choice.name not in users:
@@ -105,7 +109,7 @@ class ConfiguredOracle:
     def of_suite(
         cls, suite: Suite, model: LoadedModel, against: Any, holds: Any, trust: bool
     ) -> Self | None:
-        """None if the stored labels alone say what fails. Seeds are numbered as in the suite."""
+        """Rebuild a suite's oracle, or return None if the stored labels alone say what fails."""
         stored = suite.oracle
         for option, given in (("against", against), ("holds", holds)):
             if given is not None and not stored.get(option):
@@ -113,9 +117,9 @@ class ConfiguredOracle:
         if not suite.seeds or judges_by_labels(stored):
             return None
         if holds is None and stored["holds"]:
-            holds = user_objects.stored_aid(stored["holds"], "--holds", suite.file, trust)
+            holds = user_objects.stored_location(stored["holds"], "--holds", suite.file, trust)
         others = user_objects.several(against) or [
-            user_objects.stored_aid(other, "--against", suite.file, trust)
+            user_objects.stored_location(other, "--against", suite.file, trust)
             for other in stored["against"]
         ]
         inputs = torch.from_numpy(suite.inputs(seed.id for seed in suite.seeds))
@@ -144,6 +148,7 @@ class ConfiguredOracle:
         return notes
 
     def describe(self) -> dict[str, Any]:
+        """Return the suite's record of the oracle."""
         holds = self.oracle.context.holds
         return {
             "name": self.choice.name,
@@ -155,7 +160,7 @@ class ConfiguredOracle:
         }
 
     def matches(self, stored: dict[str, Any]) -> bool:
-        """Whether it compares with the models that a suite describes."""
+        """Return whether it compares with the same models as a suite's `stored` oracle."""
         others = stored.get("against", [])
         return len(others) == len(self.against) and all(
             map(LoadedModel.matches, self.against, others)
@@ -163,11 +168,15 @@ class ConfiguredOracle:
 
 
 def judges_by_labels(described: dict[str, Any]) -> bool:
+    """Return whether a test fails under this stored oracle exactly if it lacks its seed's label."""
     return bool(oracle_key(described)[0] == DEFAULT)
 
 
 def oracle_key(described: dict[str, Any]) -> tuple[Any, ...]:
-    """Equal for two oracles that judge alike. Without `holds`, metamorphic is robustness."""
+    """Return a value that is equal for two stored oracles which judge alike.
+
+    Without `--holds`, the metamorphic oracle is the robustness oracle.
+    """
     holds = (described.get("holds") or {}).get("name")
     name = DEFAULT if described["name"] == METAMORPHIC and not holds else described["name"]
     others = [other["fingerprint"] for other in described.get("against", [])]

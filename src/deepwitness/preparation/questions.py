@@ -1,4 +1,4 @@
-"""From the arguments of `verify` to the question that they ask."""
+"""Turning the options of `verify` into the question that they ask."""
 
 import os
 from functools import partial
@@ -83,7 +83,7 @@ def choose_mode(options: VerifyOptions) -> str:
 
 
 def pose(mode: str, options: VerifyOptions) -> tuple[Question, GraphModel, dict[str, Any]]:
-    """The question, the model, and the suite's record of the set-up."""
+    """Return the question, the model, and the suite's record of the set-up."""
     setup, boxes = None, list[Unsafe]()
     if options.data is not None:
         setup = prepare(options)
@@ -137,6 +137,7 @@ def _is_rlv(model: Any) -> bool:
 
 
 def with_property(options: VerifyOptions | RiskOptions) -> tuple[LoadedModel, list[Unsafe]]:
+    """Load the model and its property file, and return the model and the property's unsafe sets."""
     file = options.model if options.property is None else options.property
     stated = (read_rlv_property if _is_rlv(file) else read_vnnlib)(Path(file))
     boxes: list[Unsafe] = []
@@ -152,6 +153,7 @@ def with_property(options: VerifyOptions | RiskOptions) -> tuple[LoadedModel, li
 
 
 def _check_variables(stated: Stated, letter: str, count: int) -> None:
+    """Refuse a property that names an input (X) or an output (Y) which the model lacks."""
     for name, line in stated.variables.items():
         if name[0] == letter and int(name[2:]) >= count:
             kind = "input" if letter == "X" else "output"
@@ -162,19 +164,19 @@ def _check_variables(stated: Stated, letter: str, count: int) -> None:
 
 
 def _domain(options: VerifyOptions, count: int | None) -> tuple[Array, Array]:
-    """From `--range`, and `--limits` by index."""
+    """Return the lower and upper corners of the box that `--range` and `--limits` describe."""
     limits, ends = parse_limits(options.limits), options.valid_range
     if not (count := count or len(limits) * (ends is None)):
         raise InputError(
             "the model does not declare its input.\nGive DATA, or --limits for each input."
         )
     sides = np.tile(ends or (np.nan, np.nan), (count, 1))
-    for name, own in limits.items():
+    for name, column_limits in limits.items():
         if not name.isdecimal() or int(name) >= count:
             raise InputError(
                 f"without DATA, --limits takes indices up to {count - 1}, not {name!r}."
             )
-        sides[int(name)] = own
+        sides[int(name)] = column_limits
     if np.isnan(sides).any():
         raise InputError(
             f"input {np.isnan(sides).any(1).argmax()} has no bounds.\n"

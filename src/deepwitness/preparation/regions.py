@@ -8,8 +8,8 @@ from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.generator import Setting
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import Region
+from deepwitness.core.user_code import is_reference
 from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.user_code import is_reference
 from deepwitness.options.commands import AttackOptions, TestOptions
 from deepwitness.options.values import parse_columns, parse_names, parse_number
 from deepwitness.preparation.balls import ball_around

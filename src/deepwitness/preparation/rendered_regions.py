@@ -1,4 +1,5 @@
-"""Regions of transformations and of latent codes: from the options, and again from a suite."""
+"""Building regions of transformations and of latent codes, from the options or again from a
+suite."""
 
 import math
 from collections.abc import Sequence
@@ -29,13 +30,17 @@ from deepwitness.validity.vae import Autoencoder
 
 OWN_DECODER = {"name": "the autoencoder", "location": None, "learned": Autoencoder.name}
 PROBES = 16
+"""The user's relations are tried on this many seeds before any work starts."""
 SHARES = (1.0, 0.1)
 
 
 def related_region(
     data: Dataset, limits: dict[str, float | None], functions: Sequence[Any]
 ) -> tuple[Rendered, list[str]]:
-    """`limits` are those of the built-in transformations; None for the default."""
+    """Return the region of these relations, and notes on it.
+
+    `limits` holds the limit of each built-in transformation, or None for its default.
+    """
     valid, layout = (
         _whole_range(data),
         None if data.columns or data.medium else image_layout(data.shape),
@@ -64,11 +69,13 @@ def related_region(
 
 
 def _parts(region: Rendered, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Split points into the arguments of the region's renderer."""
     return region.valid.centres[points[:, 0].long()], torch.zeros(0), points[:, region.fixed :]
 
 
 def _check_own(region: Rendered) -> list[str]:
-    """With all of the user's relations applied in full, and in part."""
+    """Return a warning if the user's relations leave the valid range, when applied in full or in
+    part."""
     seeds = np.arange(min(PROBES, len(region.codes))).repeat(len(SHARES))
     box = region.box(seeds)
     shares = torch.tensor(SHARES).repeat(len(seeds) // len(SHARES))[:, None]
@@ -86,31 +93,42 @@ def _check_own(region: Rendered) -> list[str]:
 
 
 def latent_region(data: Dataset, radius: float, decoder: Any, filters: Filters) -> Rendered:
+    """Return the region around each seed's latent code, in the user's decoder or a learned
+    autoencoder."""
     valid = _whole_range(data)
     if decoder is not None:
         space = Latent.of_module(
             user_objects.user_function(decoder, "--decoder", True), data.shape, radius
         )
         return Rendered(valid, space, space.codes_of(valid.centres))
-    filters.fit(own := Autoencoder(), "--latent without --decoder")
+    autoencoder = Autoencoder()
+    filters.fit(autoencoder, "--latent without --decoder")
     return Rendered(
-        valid, Latent(own.decode, own.size, radius, OWN_DECODER), own.encode(valid.centres)
+        valid,
+        Latent(autoencoder.decode, autoencoder.size, radius, OWN_DECODER),
+        autoencoder.encode(valid.centres),
     )
 
 
 def stored_renderers(
     suite: Suite, relations: Any, decoder: Any, trust: bool
 ) -> dict[int, Renderer]:
-    """By region. `relations` and `decoder` stand in for the code that the suite names."""
+    """Rebuild the renderer of each of a suite's regions. `relations` and `decoder` stand in for the
+    code that the suite names."""
     shape, renderers = tuple(suite.data["shape"]), dict[int, Renderer]()
     for id_, stored in suite.regions.items():
         if stored["kind"] == latent.KIND and stored["decoder"] == OWN_DECODER:
-            (own := Autoencoder()).fit(suite.learned([Autoencoder.name]))
-            renderers[id_] = Latent(own.decode, own.size, stored["radius"], OWN_DECODER)
+            autoencoder = Autoencoder()
+            autoencoder.fit(suite.learned([Autoencoder.name]))
+            renderers[id_] = Latent(
+                autoencoder.decode, autoencoder.size, stored["radius"], OWN_DECODER
+            )
         elif stored["kind"] == latent.KIND:
             source = decoder
             if source is None:
-                source = user_objects.stored_aid(stored["decoder"], "--decoder", suite.file, trust)
+                source = user_objects.stored_location(
+                    stored["decoder"], "--decoder", suite.file, trust
+                )
             function = user_objects.user_function(source, "--decoder", True)
             renderers[id_] = Latent.of_module(function, shape, stored["radius"])
         elif stored["kind"] == edits.KIND:
@@ -119,11 +137,11 @@ def stored_renderers(
             renderers[id_] = flow.Flow(layout, stored["radius"])
         elif stored["kind"] != "ball":
             given = relations or [
-                user_objects.stored_aid(own, "--relations", suite.file, trust)
-                for own in stored["own"]
+                user_objects.stored_location(function, "--relations", suite.file, trust)
+                for function in stored["own"]
             ]
             if len(given) != len(stored["own"]):
-                names = ", ".join(own["name"] for own in stored["own"]) or "none"
+                names = ", ".join(function["name"] for function in stored["own"]) or "none"
                 raise InputError(f"--relations must give the suite's own functions: {names}.")
             valid_range = np.array(stored["low"]), np.array(stored["high"])
             layout, random = image_layout(shape), stored.get("random", False)
@@ -134,7 +152,7 @@ def stored_renderers(
 def stored_points(
     description: dict[str, Any], renderer: Renderer, seeds: Tensor, parameters: Tensor
 ) -> tuple[Rendered, Tensor]:
-    """A region with a seed for each stored case, and the cases' points in it."""
+    """Return a region that has a seed for each stored case, and the cases' points in it."""
     valid = Ball.from_description(description | {"norm": "linf", "radius": math.inf}, seeds)
     region = Rendered(valid, renderer, parameters[:, : -len(renderer.limits[0])])
     if isinstance(renderer, edits.Editor):
@@ -147,6 +165,7 @@ def _whole_range(data: Dataset) -> Ball:
 
 
 def _own(given: Sequence[Any]) -> list[UserFunction]:
+    """Load the user's relations, and give each a name of its own."""
     functions: list[UserFunction] = []
     for entry in given:
         function = user_objects.user_function(entry, "--relations")

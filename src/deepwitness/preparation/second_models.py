@@ -39,24 +39,24 @@ class FirstModel:
     """The model whose inputs a second one gets."""
 
     described: Mapping[str, Any]
-    """As a suite keeps it."""
+    """The suite's record of the model."""
     task: Task
     inputs: Tensor
-    """Some clean inputs."""
+    """Some of the clean inputs."""
     answers: Array
-    """Its answers for them."""
+    """The model's answers for those inputs."""
     unit_range: bool
     """Whether inputs run from 0 to 1."""
 
     @property
     def normalisation(self) -> Normalisation:
-        """Its --mean and --std."""
+        """Return the model's `--mean` and `--std`."""
         steps = self.described["preprocessing"]
         return list(steps["mean"]), list(steps["std"])
 
     @property
     def processor(self) -> Mapping[str, Any] | None:
-        """Its own image processor, unless --mean and --std took the place of that."""
+        """Return the model's own image processor, unless `--mean` and `--std` replaced it."""
         return self.described.get("processor") if self.normalisation == NONE else None
 
 
@@ -109,7 +109,7 @@ def accuracy_notes(model: LoadedModel, answers: Array, expected: Array) -> list[
 
 
 def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
-    """Return those that the model may need, the likeliest first."""
+    """Return the normalisations that the second model may need, with the likeliest first."""
     given, processor = first.normalisation, first.processor
     if source.integer_type is not None:
         if first.unit_range and first.inputs.frac().any():
@@ -146,7 +146,9 @@ def _distance(model: LoadedModel, first: FirstModel) -> float:
 
 def _agrees_better(rival: LoadedModel, model: LoadedModel, first: FirstModel) -> bool:
     """Return whether `rival` agrees better with the first model than `model` does."""
-    ours, theirs = (correct_answers(own, first.inputs, first.answers) for own in (rival, model))
+    ours, theirs = (
+        correct_answers(candidate, first.inputs, first.answers) for candidate in (rival, model)
+    )
     if first.normalisation not in (NONE, TO_EIGHT_BITS):
         return clearly_better(ours, theirs)  # It takes more to overrule the user's --mean.
     if ours.sum() != theirs.sum():
@@ -156,16 +158,18 @@ def _agrees_better(rival: LoadedModel, model: LoadedModel, first: FirstModel) ->
 
 def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None:
     """Refuse a model that an image processor's work does not seem to suit."""
-    name, own, processor = model.source.name, model.source.processor, first.processor
-    if own is None and processor is not None:
+    name, its_processor, processor = model.source.name, model.source.processor, first.processor
+    if its_processor is None and processor is not None:
         cause = f"with the normalisation of {first.described['name']} and without it"
         if processor["channels"] != [0, 1, 2] and not _repeats(model, first):
             raise InputError(
                 f"the image processor of {first.described['name']} swaps the colour channels, and "
                 f"it is not known whether {name} expects that.\n{_WRAP_IT}"
             )
-    elif own is not None and own.size != list(model.preprocessing.model_shape[1:]):
-        cause = f"on pictures that are not of its own size, {shape_text(tuple(own.size))}"
+    elif its_processor is not None and its_processor.size != list(
+        model.preprocessing.model_shape[1:]
+    ):
+        cause = f"on pictures that are not of its own size, {shape_text(tuple(its_processor.size))}"
     else:
         return
     agreed = int(correct_answers(model, first.inputs, first.answers).sum())
@@ -177,6 +181,7 @@ def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None
 
 
 def _guesses(model: LoadedModel, correct: int, inputs: int) -> bool:
+    """Return whether so few correct answers are about what guessing would give."""
     if not model.task.has_classes or inputs < FEWEST_FOR_CHANCE:
         return False
     return is_near_chance(correct / inputs, model.classes)

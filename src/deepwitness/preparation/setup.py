@@ -1,4 +1,4 @@
-"""The set-up check: a model and data that are known to fit, before any work starts."""
+"""The set-up check, which makes sure that a model and its data fit before any work starts."""
 
 import zlib
 from collections.abc import Sequence
@@ -24,27 +24,30 @@ from deepwitness.preparation.task_check import require_classifier
 
 @dataclass(frozen=True)
 class Setup:
+    """A model and data that have passed the check."""
+
     model: LoadedModel
     data: Dataset
     labels: Array | None
-    """Class indices, or a regression's targets."""
+    """The class index of each input, or a regression's targets."""
     notes: list[str]
     learned_in: Path | None = None
-    """The suite of an earlier run, where that stands in for the training data."""
+    """The suite of an earlier run, if that stands in for the training data."""
 
     def expected(self, predictions: Array, start: int = 0) -> Array:
-        """The labels of the inputs from `start` on. Without any, the predictions serve."""
+        """Return the labels of the inputs from `start` on. Without labels, return the
+        predictions."""
         if self.labels is None:
             return predictions.copy()
         return self.labels[start : start + len(predictions)]
 
     def taken(self, rows: Array) -> "Setup":
-        """With only these rows of the data."""
+        """Return the set-up with only these rows of the data."""
         labels = None if self.labels is None else self.labels[rows]
         return replace(self, data=self.data.taken(rows), labels=labels)
 
     def predictions(self) -> Array:
-        """The original model's answer for every input."""
+        """Return the original model's answer for every input."""
         size = self.model.batch_size
         batches = (self.data.batch(start, start + size) for start in range(0, len(self.data), size))
         answers = np.concatenate([self.model.original_answers(batch) for batch in batches])
@@ -52,6 +55,7 @@ class Setup:
         return answers
 
     def require_finite(self, finite: Array, start: int = 0) -> None:
+        """Refuse the model unless its scores are `finite` for each input from `start` on."""
         if not finite.all():
             raise InputError(
                 f"{self.model.source.name} gives NaN or infinite scores for row "
@@ -59,7 +63,7 @@ class Setup:
             )
 
     def describe(self, predictions: Array | None) -> dict[str, Any]:
-        """The suite's record of the set-up."""
+        """Return the suite's record of the set-up."""
         data, correct = self.data, None
         notes = [*model_notes(self.model), *data.notes, *self.notes]
         if self.labels is None:
@@ -112,7 +116,11 @@ class Setup:
 def check(
     model: LoadedModel, data: Dataset, classes: Sequence[str] = (), task_is_given: bool = False
 ) -> Setup:
-    """`classes` are the user's names for the model's outputs. `task_is_given` is for --task."""
+    """Check that the model suits the data, and match the labels to its outputs.
+
+    `classes` holds the user's names for the outputs, and `task_is_given` says whether `--task` was
+    passed.
+    """
     name, probes = model.source.name, data.batch(0, PROBES)
     if model.source.needs_unit_range and (data.range is None or data.range[1].max() != 1):
         raise InputError(
@@ -155,6 +163,7 @@ def check(
 
 
 def model_notes(model: LoadedModel) -> list[str]:
+    """Return the notes on how a model is read."""
     notes = [*model.source.notes, *model.notes, *model.preprocessing.notes]
     if model.outputs == 1 and model.link != LABELS and model.task.has_classes:
         score = "probability" if model.link == "sigmoid" else "logit"
@@ -197,7 +206,10 @@ def _gradient_notes(model: LoadedModel, probes: Tensor) -> list[str]:
 
 
 def _learn_classes(model: LoadedModel, samples: Tensor, labels: Sequence[str]) -> int | None:
-    """For a model without scores: its number of classes, if that is more than the data has."""
+    """Add the data's labels to the classes of a model without scores.
+
+    Return its number of classes if its answers show more than the data has.
+    """
     answers = model.source.run(model.preprocessing(samples.numpy()))
     if answers.dtype.kind in "fiub":
         more = not model.class_names and answers.max() >= len(labels)

@@ -1,4 +1,4 @@
-"""Stored failures as training data. None may come from an input that is held out."""
+"""Reading stored failures as training data. None may come from an input that is held out."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -15,11 +15,13 @@ from deepwitness.data.columns import feature_names, stored_columns
 from deepwitness.data.dataset import Dataset
 from deepwitness.preparation.setup import Setup
 from deepwitness.suite.reader import Suite
+from deepwitness.tasks.choice import describe_task
 
 BATCH = 256
 
 
 def digests(data: Dataset) -> Iterator[bytes]:
+    """Yield the SHA-256 of each input."""
     for start in range(0, len(data), BATCH):
         yield from map(_digest, data.batch(start, start + BATCH).numpy())
 
@@ -29,6 +31,7 @@ def _digest(values: Array) -> bytes:
 
 
 def check_alike(suite: Suite, setup: Setup) -> None:
+    """Refuse a suite that was not made from data like the training data."""
     suite.require_tests()
     data = setup.data
     same = {
@@ -36,7 +39,8 @@ def check_alike(suite: Suite, setup: Setup) -> None:
         "scale, by --range": suite.data.get("divisor", data.divisor) == data.divisor
         or np.array_equal(suite.data["range"], data.required_range()),
         "set of features": feature_names(stored_columns(suite.data)) == feature_names(data.columns),
-        "task, by --tolerance": suite.task.name == setup.model.task.name,
+        "task, by --tolerance": suite.task_record["name"]
+        == describe_task(setup.model.task)["name"],
         "set of classes": suite.model.get("classes") in (None, [], setup.model.class_names)
         and all(
             np.ndim(c.wanted) or 0 <= np.max(c.wanted) < setup.model.classes for c in suite.failures
@@ -53,14 +57,18 @@ def check_alike(suite: Suite, setup: Setup) -> None:
 def gather(
     suites: Iterable[Path], wanted: int, held_out: set[bytes], rng: np.random.Generator
 ) -> tuple[Tensor, Tensor, int]:
-    """Inputs and targets, drawn from as many suites as it takes; and how many were left out."""
+    """Draw up to `wanted` failures, from as many suites as it takes.
+
+    Return their inputs, their correct answers, and how many were left out because their seeds are
+    `held_out`.
+    """
     inputs, targets, leaks = list[Tensor](), list[Answer](), 0
     for place in suites if wanted else ():
         with Suite(place) as suite:
             failures = suite.failures
             fair = [c for c in failures if _digest(suite.inputs([c.seed])[0]) not in held_out]
             leaks += len(failures) - len(fair)
-            drawn = [fair[own] for own in rng.permutation(len(fair))[: wanted - len(targets)]]
+            drawn = [fair[index] for index in rng.permutation(len(fair))[: wanted - len(targets)]]
             inputs.append(torch.from_numpy(suite.inputs(case.id for case in drawn)))
             targets += [case.wanted for case in drawn]
         if len(targets) == wanted:

@@ -1,4 +1,4 @@
-"""The labels that a targeted attack is to bring about."""
+"""Choosing the labels that a targeted attack is to bring about."""
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ RANDOM, LEAST_LIKELY = "random", "least-likely"
 def aims_for(
     target: str, model: LoadedModel, seeds: Tensor, labels: Array, rng: np.random.Generator
 ) -> Array:
-    """`target` is a class's name or index, or a rule."""
+    """Return the label that each seed is to be driven to. `target` is a class's name or index, or a
+    rule."""
     if not model.task.has_classes:
         raise InputError("--target is a class, and a regression has none.\nLeave it out.")
     if target not in (RANDOM, LEAST_LIKELY) or places([target], model.class_names) != [None]:
@@ -29,7 +30,8 @@ def aims_for(
 
 
 def class_named(target: str, model: LoadedModel, *others: str) -> int:
-    """By its name or index. An error lists the `others` among the choices."""
+    """Return the index of a class, given its name or index. An error lists the `others` among the
+    choices."""
     if (place := places([target], model.class_names)[0]) is not None:
         return place
     if not target.isdecimal() or int(target) >= model.classes:

@@ -139,7 +139,8 @@ def _doubt_from_outputs(model: LoadedModel, data: Dataset) -> str | None:
 
 
 def _doubt_about_one_output(model: LoadedModel, values: Array) -> str | None:
-    """A logit is told from a quantity by its moderate size, and by taking both signs."""
+    """Return why one output may be a quantity. A logit has a moderate size, and takes both
+    signs."""
     if model.link == "sigmoid" or model.class_names or model.source.declared_task == "multilabel":
         return None  # A multi-label head with one output is a binary classifier.
     usual_size = np.median(np.abs(values))
@@ -162,7 +163,8 @@ def _outputs(model: LoadedModel, inputs: Tensor) -> Array:
 
 
 def _are_sorted(outputs: Array) -> bool:
-    """Whether every row falls, although neighbouring columns vary enough to change places."""
+    """Return whether every row descends, although neighbouring columns vary enough to change
+    places."""
     if len(outputs) < PROBES or outputs.shape[1] < 3:
         return False
     earlier, later = outputs[:, :-1], outputs[:, 1:]
@@ -176,7 +178,8 @@ def _have_unit_length(outputs: Array) -> bool:
 
 
 def _add_up_to_one(outputs: Array) -> bool:
-    """The tolerance leaves room for a quantised softmax."""
+    """Return whether each row is a distribution. The tolerance leaves room for a quantised
+    softmax."""
     return bool(outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=0.05))
 
 
@@ -193,7 +196,7 @@ def _are_separate_probabilities(model: LoadedModel, inputs: Tensor, outputs: Arr
 
 
 def _are_quantities(outputs: Array) -> bool:
-    """Whether several outputs are unlike logits, even logits that are scaled or shifted."""
+    """Return whether several outputs are unlike logits, even logits that are scaled or shifted."""
     second, first = np.sort(outputs, axis=1)[:, -2:].T
     lead = np.median(first - second)
     far_apart = lead > LARGEST_USUAL_LOGIT

@@ -1,4 +1,4 @@
-"""The region of edits around texts, from the options."""
+"""Building the region of edits around texts, from the options."""
 
 import math
 from dataclasses import replace
@@ -24,6 +24,7 @@ from deepwitness.regions.edits.words import SYNONYMS, TYPOS, changeable
 def edited_region(
     setup: Setup, radius: Radius, edits: list[str], embeddings: Any, trust: bool
 ) -> tuple[Edited, list[str]]:
+    """Return the region, and notes on it. Without `edits`, they are chosen to suit the texts."""
     data, source, notes = setup.data, setup.model.source, []
     texts = decode((seeds := data.batch()).numpy())
     require_audio_for_decibels(radius, data)
@@ -37,13 +38,12 @@ def edited_region(
         edits = [*OF_PYTHON]
     elif not edits:
         edits = [*OF_WORDS] if embeddings or from_hub else [TYPOS]
-        notes += ["The edits are typos; --embeddings or --edits adds synonyms."] * (
-            SYNONYMS not in edits
-        )
+        if SYNONYMS not in edits:
+            notes.append("The edits are typos; --embeddings or --edits adds synonyms.")
     _check(edits, embeddings, texts, data)
     synonyms = {}
     if SYNONYMS in edits:
-        words = (own[0].lower() for text in texts for own in changeable(text))
+        words = (word[0].lower() for text in texts for word in changeable(text))
         synonyms = vectors.synonyms_of(words, name := str(embeddings or vectors.DEFAULT), trust)
         notes.append(f"Synonyms are near words in {name} that WordNet gives the same meaning.")
     editor = Editor(sorted(set(edits)), radius.amount, radius.relative, synonyms)
@@ -61,8 +61,11 @@ def edited_region(
 
 
 def _defines_something(text: str) -> bool:
+    """Return whether a text is Python code that defines a function or a class."""
     try:
-        return any(isinstance(own, Function) or hasattr(own, "bases") for own in parse(text).body)
+        return any(
+            isinstance(node, Function) or hasattr(node, "bases") for node in parse(text).body
+        )
     except (SyntaxError, ValueError):
         return False
 

@@ -1,4 +1,4 @@
-"""What the user gives beside the model: other models, and functions of their own."""
+"""Loading what the user gives beside the model: other models, and functions of their own."""
 
 import os
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from deepwitness.core import user_code
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.core.user_function import UserFunction
 from deepwitness.data.labels import places
-from deepwitness.models import user_code
 from deepwitness.models.endpoint import is_url, only_if_given
 from deepwitness.models.links import LABELS
 from deepwitness.models.loaded import LoadedModel
@@ -24,11 +24,13 @@ from deepwitness.preparation.second_models import FirstModel, load_second, load_
 
 
 def several(given: Any) -> list[Any]:
+    """Return an option that takes one value or a list as a list."""
     return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 def user_function(given: Any, flag: str, factory: bool = False) -> UserFunction:
-    """From a function, or from `file.py:name`. What a `factory` makes takes its place."""
+    """Load a function that is given as an object or as `file.py:name`. For a `factory`, return what
+    it makes."""
     location, name = None, getattr(given, "__name__", type(given).__name__)
     if isinstance(given, str | os.PathLike) and user_code.is_reference(text := os.fspath(given)):
         location, name, given = (
@@ -49,7 +51,8 @@ def other_models(
     trust: bool,
     stored: Sequence[dict[str, Any]] = (),
 ) -> list[LoadedModel]:
-    """Load the models of --against. A suite's own are set up again as it has `stored` them."""
+    """Load the models of `--against`. Those that a suite has `stored` are set up as they were
+    then."""
     first = FirstModel(
         described=model.describe(),
         task=model.task,
@@ -85,7 +88,8 @@ def other_models(
 
 
 def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> LoadedModel:
-    """A suite without this record is from a release that gave all models one --mean and --std."""
+    """Set a model up as a suite records. A suite without that record gave all models the same
+    `--mean` and `--std`."""
     if np.shape(stored["probe"])[1:] == (1,):
         source.keep_label_output()  # The suite compared with its label, and not with its scores.
     if (steps := stored.get("preprocessing")) is None:
@@ -100,8 +104,9 @@ def describe_model(other: LoadedModel) -> dict[str, Any]:
     return {key: described[key] for key in keys}
 
 
-def stored_aid(described: dict[str, Any], flag: str, suite: Path, trust: bool) -> str:
-    """Where something that a suite names can be loaded from."""
+def stored_location(described: dict[str, Any], flag: str, suite: Path, trust: bool) -> str:
+    """Return the location of a model or function that a suite names, if it may be loaded from
+    there."""
     location = described["location"]
     if location is None:
         raise InputError(

@@ -1,4 +1,4 @@
-"""A validity filter, learned from the training data or taken from a suite that has learned it."""
+"""Fitting validity filters to the training data, or loading them from a suite that has done so."""
 
 from pathlib import Path
 
@@ -10,13 +10,15 @@ from deepwitness.validity.base import Filter
 
 
 class Filters:
-    """Fits filters. One that serves twice in a run is learned once."""
+    """Fits the filters of one run. A filter that serves two purposes is learned only once."""
 
     def __init__(self, setup: Setup, resumed: Path | None) -> None:
         self._data, self._suites = setup.data, [s for s in (resumed, setup.learned_in) if s]
         self.learned: Learned = {}
 
     def fit(self, validity_filter: Filter, purpose: str) -> None:
+        """Fit a filter. `purpose` names the option that needs it, for an error message."""
+
         def known() -> bool:
             return any(key.startswith(f"{validity_filter.name}/") for key in self.learned)
 

@@ -33,7 +33,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    """Before any conftest can import the target. Workers of xdist are measured as children."""
+    """Start measuring before any conftest can import the target. The workers of xdist are measured
+    as child processes."""
     if (
         early_config.known_args_namespace.deepwitness_cover
         and "_deepwitness_probes" not in sys.modules
@@ -64,7 +65,7 @@ class _Measuring:
 
 @pytest.fixture
 def witness(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Witness":
-    """Assertions on a model: `assert_coverage`, `assert_robust` and `assert_relations`."""
+    """Provide assertions on a model: `assert_coverage`, `assert_robust` and `assert_relations`."""
     from deepwitness.pytest_plugin.witness import Witness
 
     config, test = request.config, request.node.nodeid

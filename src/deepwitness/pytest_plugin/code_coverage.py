@@ -1,4 +1,4 @@
-"""`code cover` from inside the process that is measured, for the pytest plugin."""
+"""Measuring code coverage from inside the pytest process, as `code cover` does from outside."""
 
 import io
 import os
@@ -39,7 +39,7 @@ class CodeCoverage:
         self._stack.callback(self._hook.uninstall)
 
     def finish(self, code: int) -> tuple[bool, str]:
-        """Whether it has passed, and what the terminal should show."""
+        """Store the suite, and return whether it has passed and what the terminal should show."""
         self._hook.report_unmeasured()
         kind, message = describe_exit(code) if code else (None, "")
         ending = Ending(kind, message, time.perf_counter() - self._started)

@@ -1,4 +1,4 @@
-"""The assertions of the pytest plugin. Those about failures try the stored ones first."""
+"""The assertions of the `witness` fixture. Those about failures try the stored failures first."""
 
 import hashlib
 import itertools
@@ -34,7 +34,8 @@ from deepwitness.suite.records import Case, Verdict
 
 SHOWN = 3
 SEARCH_STEPS = 50
-"""With no limit given. Steps repeat on a slow machine, where seconds would not."""
+"""The limit of a search if none is given. Steps repeat on a slow machine, where seconds would
+not."""
 WITHOUT_BEARING = (
     *("model", "weights", "data", "labels", "trust", "attack", "generator", "queries", "budget"),
     *("max_steps", "random_seed", "out", "criterion", "layers", "neurons", "verbose"),
@@ -45,7 +46,8 @@ compared by their values."""
 
 
 class Witness:
-    """Further keyword arguments of each method are those of the command that it names."""
+    """Assertions on a model. Each method passes further keyword arguments to the command that it
+    names."""
 
     def __init__(self, store: Path, scratch: Path, fail: Callable[[str], NoReturn]) -> None:
         self._store, self._fail = store, fail
@@ -54,7 +56,8 @@ class Witness:
     def assert_coverage(
         self, model: Any, data: Any, at_least: float, *, eps: Number | None = None, **more: Any
     ) -> CoverResult | TestResult:
-        """Each criterion reaches this percentage: by `cover`, or with `eps` by `test`."""
+        """Assert that each criterion reaches this percentage. It runs `cover`, or `test` if `eps`
+        is given."""
         more = {"out": next(self._folders), **more, "fail_under": at_least}
         result = (
             cover(model, data, **more) if eps is None else test(model, data, eps, **_limited(more))
@@ -63,11 +66,11 @@ class Witness:
         if not result.passed:
             unmet = result.missed_gates + result.undecided_gates
             gates = [gate.replace("--fail-under ", "") for gate in unmet]
-            missing = [words for own in result.criteria.values() for words in own.missing]
-            such = [f"  Open: {wording.listed(missing, SHOWN)}"] * bool(missing)
-            self._fail(
-                "\n".join([f"Coverage: {'; '.join(gates)}.", *such, f"  Report: {result.report}"])
-            )
+            missing = [words for coverage in result.criteria.values() for words in coverage.missing]
+            lines = [f"Coverage: {'; '.join(gates)}."]
+            if missing:
+                lines.append(f"Open: {wording.listed(missing, SHOWN)}")
+            self._fail("\n  ".join([*lines, f"Report: {result.report}"]))
         return result
 
     def assert_robust(
@@ -80,9 +83,10 @@ class Witness:
         proved: bool = False,
         **more: Any,
     ) -> AttackResult | VerifyResult:
-        """No correct input breaks; or `at_least` this percentage of all are correct and unbroken.
+        """Assert that no correct input breaks, or that `at_least` this percentage of all inputs are
+        correct and unbroken.
 
-        That is by `attack`, or if they must be `proved` by `verify`.
+        It runs `attack`, or `verify` if the inputs must be `proved` robust.
         """
         least = None if at_least is None else parse_number(at_least, "at_least", 0, 100)
         more = {"out": next(self._folders), **more}
@@ -99,7 +103,9 @@ class Witness:
                 if standing in (Standing.UNATTACKED, Standing.UNKNOWN)
             }
         if isinstance(result, VerifyResult):
-            untried = {row for row, own in enumerate(result.verdicts or ()) if own == "unknown"}
+            untried = {
+                row for row, verdict in enumerate(result.verdicts or ()) if verdict == "unknown"
+            }
         untried -= {*broken, *wrong}
         robust = inputs - len({*broken, *wrong, *untried})
         if (
@@ -108,7 +114,7 @@ class Witness:
             else (broken or untried or not robust)
         ):
             counts = {"broke": broken, "undecided": untried, "misclassified": wrong}
-            parts = ", ".join(f"{len(own):,} {words}" for words, own in counts.items() if own)
+            parts = ", ".join(f"{len(rows):,} {words}" for words, rows in counts.items() if rows)
             aim = "" if least is None else f", below {least:g} %"
             share = f"{wording.percent(robust, inputs)} of {wording.count(inputs, 'input')}"
             headline = f"{share} are {'proved' if proved else 'robust'} within {eps}{aim}: {parts}."
@@ -116,7 +122,8 @@ class Witness:
         return result
 
     def assert_relations(self, model: Any, data: Any, relations: Any, **more: Any) -> TestResult:
-        """`test` searches near every correct input, and finds none that breaks the relations."""
+        """Assert that `test` searches near every correct input, and finds none that breaks the
+        relations."""
         more = _limited({"out": next(self._folders), **more})
         kept, _ = self._replay(TestOptions(model, data, relations=relations, **more), None)
         result = test(model, data, relations=relations, **more)
@@ -130,7 +137,12 @@ class Witness:
 
     @plain_torch()
     def _replay(self, options: SessionOptions, least: float | None) -> tuple[Path, dict[int, str]]:
-        """Where this question's failures are kept, and by row those that still fail."""
+        """Replay the failures that an earlier run stored, and fail at once if enough of them still
+        do.
+
+        Return the folder in which they are kept, and a description of each that still fails, by
+        row.
+        """
         kept = self._store / _key(options)
         if not (kept / "suite.db").exists():
             return kept, {}
@@ -170,15 +182,16 @@ class Witness:
     def _conclude(
         self, headline: str, findings: dict[int, str], suite: Path, kept: Path
     ) -> NoReturn:
+        """Keep the suite for the next run if it holds failures, and fail the test."""
         if suite != kept and findings:
             kept.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(suite / "suite.db", draft := kept / "suite.db.new")
             draft.replace(kept / "suite.db")
             with Suite(suite := kept) as copied:
                 write_report(copied)
-        lines = [*findings.values()][:SHOWN] + [f"and {len(findings) - SHOWN:,} more"] * (
-            len(findings) > SHOWN
-        )
+        lines = list(findings.values())[:SHOWN]
+        if len(findings) > SHOWN:
+            lines.append(f"and {len(findings) - SHOWN:,} more")
         self._fail("\n  ".join([headline, *lines, f"Report: {suite / 'report.html'}"]))
 
 
@@ -187,6 +200,7 @@ def _limited(more: dict[str, Any]) -> dict[str, Any]:
 
 
 def _pass_on(notes: Sequence[str]) -> None:
+    """Turn a result's warnings into Python warnings."""
     for note in (note for note in notes if note.startswith("Warning: ")):
         warnings.warn(
             f"deepwitness: {printable_lines(note.removeprefix('Warning: '))}", stacklevel=3
@@ -194,6 +208,8 @@ def _pass_on(notes: Sequence[str]) -> None:
 
 
 def _key(options: SessionOptions) -> str:
+    """Return a folder name that depends only on which inputs are allowed and on what fails."""
+
     def text(value: Any) -> str:
         if isinstance(value, list | tuple):
             return str([*map(text, value)])
@@ -201,14 +217,14 @@ def _key(options: SessionOptions) -> str:
             return str(np.asarray(value).tolist())
         return str(getattr(value, "__qualname__", type(value).__name__))
 
-    own = {
+    relevant = {
         k: text(v) for k, v in vars(options).items() if k not in WITHOUT_BEARING and v is not None
     }
-    return hashlib.sha256(str(sorted(own.items())).encode()).hexdigest()[:8]
+    return hashlib.sha256(str(sorted(relevant.items())).encode()).hexdigest()[:8]
 
 
 def _has_seeds(suite: Suite, setup: Setup) -> bool:
-    """Whether it was made from this data."""
+    """Return whether the suite was made from this data."""
     seeds, labels = suite.seeds, setup.labels
     if (
         labels is not None
@@ -224,7 +240,7 @@ def _misclassified(suite: Suite) -> set[int]:
 
 
 def _findings(suite: Suite, failures: list[Case] | None = None) -> dict[int, str]:
-    """For each row its nearest failure, in words."""
+    """Return a description of each row's nearest failure."""
     names, found = suite.model.get("classes", []), dict[int, str]()
     for case in sorted(
         suite.failures if failures is None else failures, key=lambda case: case.distance

@@ -1,4 +1,4 @@
-"""Running a suite's cases again: to check its record, or to test another model."""
+"""Running a suite's cases again, to check its record or to test another model."""
 
 import numpy as np
 import torch
@@ -26,10 +26,11 @@ STATES = {
     (True, False): "fixed",
     (False, False): "passing",
 }
-"""By whether a case failed before, and whether it does now."""
+"""The state of a case, by whether it failed before and whether it fails now."""
 
 
 def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> ReplayResult:
+    """Run all cases of a suite again, or `only` the one with this id."""
     suite = whole if only is None else whole.one_case(only)
     model = model_for(whole, options.model, options.weights, options.trust)
     same = is_own(model, suite, options)
@@ -80,6 +81,7 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
 
 
 def is_own(model: LoadedModel, suite: Suite, options: ReplayOptions) -> bool:
+    """Return whether this is the suite's own model. Refuse it if it has changed unnoticed."""
     same = model.matches(suite.model)
     if options.model is None and options.weights is None and not same:
         raise InputError(
@@ -98,11 +100,12 @@ def outcome(
     problems: list[str],
     only: int | None,
 ) -> ReplayResult:
-    """`answers` are the expected and the observed one of each case."""
+    """Return the result of a replay. `answers` holds each case's expected and observed answer, by
+    its id."""
     failed_before = {case.id for case in suite.failures}
 
     def replayed(case: Case) -> Replayed:
-        words = (answer_text(as_answer(own[case.id]), model.class_names) for own in answers)
+        words = (answer_text(as_answer(by_case[case.id]), model.class_names) for by_case in answers)
         state = STATES[case.id in failed_before, case.id in fails_now]
         return Replayed(
             case=case.id,

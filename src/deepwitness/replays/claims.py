@@ -23,6 +23,7 @@ def is_same_question(suite: Suite, question: Question) -> bool:
 
 
 def replay_claim(suite: Suite, model: LoadedModel, same: bool) -> ReplayResult:
+    """Run the stored witnesses again. If it is the `same` model, also make the proofs again."""
     assert suite.claim is not None
     question = QUESTIONS[suite.claim["mode"]](**suite.claim["question"])
     witnesses = torch.from_numpy(suite.inputs(suite.cases))
@@ -33,8 +34,10 @@ def replay_claim(suite: Suite, model: LoadedModel, same: bool) -> ReplayResult:
         )
     before = np.array([case.verdict is Verdict.FAILED for case in suite.cases.values()], dtype=bool)
     now = question.failing(model, witnesses) if len(witnesses) else before
-    problems = ["the model does not fit the graph, so its proofs cannot be made again"] * same
-    if same and isinstance(model, GraphModel):
+    problems = []
+    if same and not isinstance(model, GraphModel):
+        problems = ["the model does not fit the graph, so its proofs cannot be made again"]
+    elif same and isinstance(model, GraphModel):
         stored = Answer(**suite.claim["answer"], witnesses=list(witnesses))
         problems = list(question.faults(model, stored, Budget.to_repeat(suite.claim["work"])))
     return ReplayResult(

@@ -22,22 +22,25 @@ NO_VALIDITY = "The separate figures for valid tests are not carried over from a 
 
 
 class Copier:
-    """A case that several suites share is stored once."""
+    """Copies suites into a new one. A case that several of them share is stored once."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._known: dict[tuple[Any, ...], int] = {}
         self.scopes: dict[int, set[int]] = {}
-        """For each region of the new suite, the seeds that it was around."""
+        """For each region of the new suite, the seeds that it lies around."""
         self.seeds: dict[int, Case] = {}
-        """Those that were searched around."""
+        """The seeds that were searched around, by their new ids."""
         self._all_seeds: list[int] = []
         self._attacked: set[tuple[int, int]] = set()
         """Each region and seed in which some suite has completed the minimum of attack."""
         self._set_aside: set[int] = set()
 
     def copy(self, suite: Suite, only: Collection[int] | None = None) -> frozenset[int]:
-        """Returns the ids that its cases now have. `only` must hold every seed of a search."""
+        """Copy a suite, and return the new ids of its cases.
+
+        If `only` some cases are copied, they must include every seed of a search.
+        """
         writer = self._writer
         writer.describe(oracle=suite.oracle)
         regions = {id_: writer.add_region(region) for id_, region in suite.regions.items()}
@@ -101,6 +104,7 @@ class Copier:
         )
 
     def _moved(self, case: Case, ids: dict[int, int], regions: dict[int, int]) -> Case:
+        """Return a case with the ids that the new suite uses."""
         moved = replace(
             case,
             id=ids[case.id],
@@ -117,6 +121,7 @@ class Copier:
 
 
 def check_combinable(suites: Sequence[Suite]) -> None:
+    """Refuse suites that differ in their model, set-up, oracle or criteria."""
     first, *others = suites
     for other in others:
         ours, theirs = first.model, other.model
@@ -128,7 +133,7 @@ def check_combinable(suites: Sequence[Suite]) -> None:
             or len(probes) < 2  # The first release kept no scores.
             or close(probes[0], probes[1], 1e-4),
             "--layers or --neurons": all(ours[k] == theirs[k] for k in ("layers", "neurons")),
-            "--tolerance": first.task == other.task,
+            "--task or --tolerance": first.task_record == other.task_record,
             "use of a regression's labels": first.expects_labels == other.expects_labels,
             "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),
             "function for --holds": len({_holds(suite) for suite in (first, other)}) == 1,
@@ -148,7 +153,10 @@ def check_combinable(suites: Sequence[Suite]) -> None:
 
 
 def combined_data(suites: Sequence[Suite], copier: Copier) -> dict[str, Any]:
-    """Searches count each seed once. Without any, the inputs that were measured add up."""
+    """Return the new suite's record of its data.
+
+    Each seed of a search counts once. Without any search, the measured inputs add up.
+    """
     first, names = suites[0].data, list(dict.fromkeys(suite.data["name"] for suite in suites))
     if copier.seeds:
         inputs = len(copier.seeds)
@@ -183,4 +191,5 @@ def _criteria(suite: Suite) -> list[tuple[str, str]]:
 
 
 def criterion_key(name: str, parameters: dict[str, Any]) -> tuple[str, str]:
+    """Return a value that is equal for two stored criteria which measure the same."""
     return name, repr(CRITERIA.restore(name, parameters).parameters)

@@ -13,10 +13,13 @@ from deepwitness.suite.reader import Suite
 from deepwitness.validity import FILTERS
 
 JITTERS = (1e-7, 1e-6, 1e-6, 1e-6, 1e-5, 1e-5, 1e-5, 1e-6) * 3
-"""As shares of a layer's mean magnitude. They are tried in turn, while anything is missing."""
+"""The amounts of noise that stand for another runtime's rounding, as shares of a layer's mean
+magnitude. They are tried in turn while any requirement is missing."""
 
 
 def check_validity(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
+    """Yield a problem for each case whose validity, or coverage among valid tests, differs from the
+    record."""
     if suite.validity is None:
         return
     validity_filter = FILTERS.restore(suite.validity["name"], suite.validity["parameters"]).build()
@@ -31,6 +34,7 @@ def check_validity(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
 
 
 def check_coverage(suite: Suite, criteria_set: CriteriaSet, among: str = "") -> Iterator[str]:
+    """Yield a problem for each criterion whose cases cover less than the suite says."""
     coverages = criteria_set.new_coverages()
     recount(suite, criteria_set.model, coverages)
     for stored, coverage in zip(suite.criteria, coverages, strict=True):
@@ -55,7 +59,7 @@ def recount(
     jitter: float = 0.0,
     seed: int = 0,
 ) -> None:
-    """Enter every case into the ledgers, under its id."""
+    """Run every case, and count it as a test under its id."""
     generator = torch.Generator().manual_seed(seed)
     for cases, inputs in suite.batches(model.batch_size) if coverages else ():
         trace = model.run(inputs).jittered(jitter, generator) if jitter else model.run(inputs)
@@ -66,7 +70,8 @@ def recount(
 def _near_their_goals(
     suite: Suite, model: LoadedModel, criterion: Criterion, missing: Bits
 ) -> Bits:
-    """Those that come down to one neuron, which some case brings within the margin."""
+    """Return the `missing` requirements whose neuron some case brings within rounding of its
+    goal."""
     goals, near = criterion.goals(np.flatnonzero(missing.mask())), Bits(missing.size)
     goals = goals[np.isfinite(goals.lower) | np.isfinite(goals.upper)]
     for _, inputs in suite.batches(model.batch_size):
@@ -74,9 +79,9 @@ def _near_their_goals(
             break
         sides = [model.nudged(inputs, sign) for sign in (-1, 1)]
         for layer in np.unique(goals.layer).tolist():
-            own = goals[goals.layer == layer]
-            ends = [side.values(layer, own.neuron).numpy() for side in sides]
-            overlaps = (np.maximum(*ends) > own.lower) & (np.minimum(*ends) < own.upper)
-            near.add(own.requirement[overlaps.any(0)])
+            in_layer = goals[goals.layer == layer]
+            ends = [side.values(layer, in_layer.neuron).numpy() for side in sides]
+            overlaps = (np.maximum(*ends) > in_layer.lower) & (np.minimum(*ends) < in_layer.upper)
+            near.add(in_layer.requirement[overlaps.any(0)])
         goals = goals[~near[goals.requirement]]
     return near

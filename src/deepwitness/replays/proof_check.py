@@ -1,4 +1,4 @@
-"""Making a suite's proofs again."""
+"""Checking a suite's proofs by making them again."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,6 +22,7 @@ from deepwitness.verification.robustness import NORMS
 
 
 def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
+    """Yield a problem for each stored proof that cannot be made again."""
     model = criteria_set.model
     if not isinstance(model, GraphModel):
         if suite.proofs:
@@ -70,7 +71,8 @@ def _check_robustness(
 
 
 def _unreachable(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:
-    """Return the requirements that are proved again. What intervals miss gets branch and bound."""
+    """Return the requirements that are proved again. Branch and bound tries those that intervals
+    miss."""
     if proofs[0].method == intervals.METHOD or not len(goals):
         proved = intervals.IntervalProof(model, region, len(region.centres), goals).finish()
         missed = goals[~np.isin(goals.requirement, proved)]

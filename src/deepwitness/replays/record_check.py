@@ -1,4 +1,4 @@
-"""Whether a suite's record holds on its own model."""
+"""Checking that a suite's record holds on its own model."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,7 +23,8 @@ from deepwitness.suite.records import Case, Verdict
 
 
 def failing_now(suite: Suite, oracle: Oracle, lenient: bool) -> set[int]:
-    """The ids of the cases that fail. If `lenient`, a borderline one keeps its verdict."""
+    """Return the ids of the cases that fail. If `lenient`, a case on a boundary keeps its stored
+    verdict."""
     places, failing = {seed.id: place for place, seed in enumerate(suite.seeds)}, set[int]()
     for cases, inputs in suite.batches(oracle.model.batch_size):
         rows = np.flatnonzero([case.verdict in (Verdict.PASSED, Verdict.FAILED) for case in cases])
@@ -44,9 +45,10 @@ def failing_now(suite: Suite, oracle: Oracle, lenient: bool) -> set[int]:
 def check_record(
     suite: Suite, model: LoadedModel, failing: set[int] | None, renderers: Mapping[int, Renderer]
 ) -> list[str]:
-    """Every stored claim that does not hold: labels, verdicts, regions, coverage and proofs.
+    """Return every stored claim that does not hold, among the labels, verdicts, regions, coverage
+    and proofs.
 
-    `failing` are the cases that fail now, unless the stored labels say that.
+    `failing` holds the cases that fail now. It is None if the stored labels alone say which fail.
     """
     try:
         criteria_set = CriteriaSet.of_suite(
@@ -115,9 +117,9 @@ def _check_regions(
         if not len(rows):
             continue
         region: Region
-        own, seeds, made = [cases[row] for row in rows], np.arange(len(rows)), True
+        members, seeds, made = [cases[row] for row in rows], np.arange(len(rows)), True
         if region_id in renderers:
-            parameters = torch.tensor([case.details["parameters"] for case in own])
+            parameters = torch.tensor([case.details["parameters"] for case in members])
             region, points = stored_points(
                 description, renderers[region_id], centres[rows], parameters
             )
@@ -127,7 +129,7 @@ def _check_regions(
         else:
             region, points = Ball.from_description(description, centres[rows]), inputs[rows]
         inside, distances = region.contains(points, seeds) & made, region.distance(points, seeds)
-        for case, allowed, distance in zip(own, inside, distances, strict=True):
+        for case, allowed, distance in zip(members, inside, distances, strict=True):
             if not allowed:
                 yield f"case {case.id} lies outside its region"
             elif not np.isclose(distance, case.distance, rtol=1e-12, atol=0):
@@ -135,7 +137,8 @@ def _check_regions(
 
 
 def _alike(ours: Tensor, stored: Tensor, description: dict[str, Any]) -> Any:
-    """For each input, but for rounding, which on a grid may go either way."""
+    """Return whether each input equals the stored one but for rounding, which on a grid may go
+    either way."""
     allowed = 10 * MARGIN * np.subtract(description["high"], description["low"])
     allowed += 1 / (description["levels"] or np.inf)
     return ((ours - stored).abs().numpy() <= allowed).reshape(len(ours), -1).all(1)

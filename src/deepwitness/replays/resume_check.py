@@ -1,4 +1,4 @@
-"""Whether a stored suite can be continued with the model, data and options at hand."""
+"""Checking that a stored suite can be continued with the model, data and options at hand."""
 
 import copy
 from typing import Any
@@ -39,7 +39,7 @@ def check_same_job(
         "model or other weights": suite.model["fingerprint"] == ours["fingerprint"],
         "layout, --mean or --std": suite.model["preprocessing"] == ours["preprocessing"],
         "model": model.matches(suite.model),
-        "--tolerance": suite.task == model.task,
+        "--task or --tolerance": suite.task_record == ours["task"],
         "--layers or --neurons": all(suite.model[k] == ours[k] for k in ("layers", "neurons")),
         **{
             f"--{key}".replace("_", "-"): before.get(key) == value
@@ -55,9 +55,11 @@ def check_same_job(
 
 
 def same_measures(suite: Suite, criteria_set: CriteriaSet) -> dict[str, bool]:
+    """Return whether the criteria and what they learned are the suite's, by the names that a
+    message uses."""
     stored, ours = (
-        [criterion_key(c.name, c.parameters) for c in own]
-        for own in (suite.criteria, criteria_set.stored)
+        [criterion_key(c.name, c.parameters) for c in criteria]
+        for criteria in (suite.criteria, criteria_set.stored)
     )
     learned = suite.has_learned(criteria_set.learned)
     return {"--criterion": stored == ours, "--train, or other regions for lipschitz": learned}
@@ -82,10 +84,15 @@ def same_data(suite: Suite, setup: Setup) -> bool:
 def same_search(
     suite: Suite, setting: Setting, described: dict[str, Any], may_grow: bool
 ) -> dict[str, bool]:
-    """If it `may_grow`, further seeds may follow and the radius may be larger."""
+    """Return whether the oracle, region and seeds are the suite's, by the names that a message
+    uses.
+
+    If the search `may_grow`, further seeds may follow and the radius may be larger.
+    """
     region, rendered = setting.region.describe(), isinstance(setting.region, Rendered)
     fits = all(
-        encloses(region, own) if may_grow else region == own for own in suite.regions.values()
+        encloses(region, stored) if may_grow else region == stored
+        for stored in suite.regions.values()
     )
     return {
         "--oracle, --against or --holds": oracle_key(suite.oracle)
@@ -118,7 +125,11 @@ def _same_seeds(suite: Suite, context: OracleContext) -> bool:
 
 
 def require_sound(suite: Suite, model: LoadedModel, setting: Setting) -> None:
-    """Proofs by branching are left to `replay`: they would take as long as they did at first."""
+    """Refuse a suite whose record does not hold.
+
+    Proofs by branch and bound are left to `replay`, since they would take as long as they did at
+    first.
+    """
     region, oracle = setting.region, setting.oracle
     renderers = (
         dict.fromkeys(suite.regions, region.renderer) if isinstance(region, Rendered) else {}

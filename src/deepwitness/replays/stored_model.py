@@ -1,4 +1,4 @@
-"""Loading the model for a stored suite, set up as the suite's own was."""
+"""Loading a model for a stored suite, set up in the same way as the suite's own."""
 
 from dataclasses import asdict
 from pathlib import Path, PureWindowsPath
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from deepwitness.core import user_code
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.data.columns import stored_columns
 from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.labels import class_key
-from deepwitness.models import user_code
 from deepwitness.models.endpoint import is_url, only_if_given
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.loading import load_model, sample_count
@@ -23,7 +23,7 @@ from deepwitness.suite.reader import Suite
 
 
 def model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedModel:
-    """`given` is a model; without one, the suite's own is loaded from where it was."""
+    """Load the `given` model. Without one, load the suite's own from where it was."""
     stored = suite.model
     if given is None:
         source = _own_model(suite, weights or stored.get("weights"), trust)
@@ -87,7 +87,7 @@ def _first_model(suite: Suite, second: Source, trust: bool) -> FirstModel:
 
 
 def own_model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedModel:
-    """The suite's own model, counting the suite's layers."""
+    """Load the suite's own model, counting the suite's layers. Refuse any other."""
     model = model_for(suite, given, weights, trust)
     if not model.matches(suite.model):
         raise InputError(
@@ -97,12 +97,12 @@ def own_model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> Loaded
 
 
 def _output(suite: Suite) -> str | None:
-    """A suite that does not say is from a release that always took a model's first output."""
+    """Return the output that the suite used. One that does not say took the first."""
     return suite.model.get("output", "0")  # type: ignore[no-any-return]
 
 
 def _own_model(suite: Suite, weights: Any, trust: bool) -> Source:
-    """A copy of the model beside the suite, or else the place where it was."""
+    """Open the copy of the model beside the suite, or else the model where it was."""
     location, output = suite.model["location"], _output(suite)
     if location is None:
         kind = "PyTorch module" if suite.model["kind"] == "pytorch" else "Python object"

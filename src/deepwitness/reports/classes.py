@@ -11,7 +11,7 @@ from deepwitness.suite.records import Case, Verdict
 
 def by_class(suite: Suite) -> list[ClassTally]:
     """Return a tally for each label, the one with the most wrong and broken inputs first."""
-    if not suite.task.has_classes or not suite.regions:
+    if not suite.has_classes or not suite.regions:
         return []
     names, standing = suite.model.get("classes", []), standings(suite)
     nearest = {case.seed: case for case in sorted(suite.failures, key=lambda case: -case.distance)}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.images import image_layout
 from deepwitness.core.results import AttackResult, Clause
 from deepwitness.reports import wording
@@ -77,19 +77,19 @@ def _attacks(suite: Suite, result: AttackResult) -> Iterator[_Row]:
     broken = Counter(name for name, _ in {(case.generator, case.seed) for case in suite.failures})
     pictures = image_layout(tuple(suite.data["shape"])) and not suite.data["columns"]
     for number, title in ATTACK_CLAUSES.items():
-        names = [name for name in ATTACKS.names() if TRAITS[name].etsi == number]
+        names = [name for name in ATTACKS.names() if traits_of(name).etsi == number]
         found = [
             f"`{name}` broke {broken[name]:,} of {wording.count(len(tried[name]), 'input')}"
             for name in names
             if name in tried
         ]
         name = "pgd" if "pgd" in names else names[0]
-        traits = TRAITS[name]
+        traits = traits_of(name)
         norm = "" if region["norm"] in traits.norms else f" --norm {traits.norms[0]}"
         why = f"This audit did not come to it; `attack --attack {name}{norm}` does it."
         if traits.pictures and not pictures:
             why = "It works only on pictures."
-        elif not traits.regression and not suite.task.has_classes:
+        elif not traits.regression and not suite.has_classes:
             why = "It works only on classifiers."
         why = _lack(suite, traits.needs.words) or why
         yield number, title, bool(found), f"{'; '.join(found)}." if found else why

@@ -32,7 +32,7 @@ def export(suite: Suite, file: Path, criterion: str | None) -> None:
     arrays["seed_x"] = arrays["x"][[row_of[case.seed] for case in cases]]
     arrays["y"] = np.array(
         [case.wanted for case in cases],
-        dtype=np.int64 if suite.task.has_classes else np.float64,
+        dtype=np.int64 if suite.has_classes else np.float64,
     )
     arrays["failed"] = verdicts == Verdict.FAILED.value
     arrays["seed_misclassified"] = np.isin(

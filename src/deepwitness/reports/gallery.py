@@ -87,7 +87,7 @@ def _filters(suite: Suite, cards: list[Card]) -> list[Filter]:
         options = [f"{own} ({counts[own]:,})" for own in shown]
         return Filter(key, key.title(), options, [shown.index(name(card.case)) for card in cards])
 
-    names, classifies = suite.model.get("classes", []), suite.task.has_classes
+    names, classifies = suite.model.get("classes", []), suite.has_classes
     filters = [by("class", lambda case: answer_text(case.expected, names))] * classifies
     return [*filters, by("method", lambda case: case.generator)]
 
@@ -98,7 +98,7 @@ def _varied(suite: Suite) -> list[Case]:
     nearest: dict[tuple[int, int], Case] = {}
     for case in sorted(suite.failures, key=lambda case: round(case.distance, 6)):
         nearest.setdefault(suite.kind(case), case)
-    labelled = suite.task.has_classes
+    labelled = suite.has_classes
     by_seed = _in_turns(nearest.values(), lambda case: case.seed)
     return _in_turns(by_seed, lambda case: (labelled and case.expected, case.generator))
 

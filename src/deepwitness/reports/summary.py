@@ -9,6 +9,7 @@ import numpy as np
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Sample
 from deepwitness.core.rates import wilson
+from deepwitness.core.registry import short_name
 from deepwitness.core.results import (
     CombineResult,
     Coverage,
@@ -33,7 +34,7 @@ MISSING_SHOWN = 5
 def criteria_by_key(suite: Suite) -> dict[str, StoredCriterion]:
     """Under the bare name, or the whole specification where a criterion was chosen twice."""
     uses = Counter(criterion.name for criterion in suite.criteria)
-    return {c.name if uses[c.name] == 1 else c.text: c for c in suite.criteria}
+    return {short_name(c.name) if uses[c.name] == 1 else c.text: c for c in suite.criteria}
 
 
 def summarise_cover(suite: Suite) -> CoverResult:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from deepwitness.core.registry import is_in_file
 from deepwitness.suite.records import Case, Verdict
 
 if TYPE_CHECKING:
@@ -61,6 +62,9 @@ def _verdicts(suite: "Suite") -> Iterator[str]:
     if suite.risk or suite.claim or suite.oracle["name"] != "robustness":
         return  # More than the stored answers decides whether such a case fails.
 
+    if is_in_file(suite.task_record["name"]):
+        return  # Reading a suite never runs a user's code. `replay` checks these.
+
     def is_wrong(case: Case) -> bool:
         return bool(suite.task.differs(np.array([case.observed]), np.array([case.expected]))[0])
 
@@ -84,7 +88,7 @@ def _seed_counts(suite: "Suite") -> Iterator[str]:
     rows = [seed.data_row for seed in seeds]
     if run.command not in COPYING_COMMANDS and rows != list(range(len(seeds))):
         yield "its seeds do not name each row of the data once"
-    by_labels = suite.oracle["name"] == "robustness" and suite.task.has_classes
+    by_labels = suite.oracle["name"] == "robustness" and suite.has_classes
     repeatable = suite.checks.get("deterministic", True)
     correct = sum(seed.verdict is not Verdict.MISCLASSIFIED for seed in seeds)
     if by_labels and repeatable and suite.data["correct"] not in (None, correct):

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +18,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Learned, Sample
 from deepwitness.core.errors import InputError
-from deepwitness.core.task import failure_kinds
+from deepwitness.core.task import Task, failure_kinds
 from deepwitness.core.urls import without_model_paths
 from deepwitness.suite.account import proved
 from deepwitness.suite.codec import decode_array, decode_bits, decode_ids, decode_input
@@ -27,7 +27,7 @@ from deepwitness.suite.database import connect, format_of, locate, reading
 from deepwitness.suite.integrity import check_tables
 from deepwitness.suite.records import Case, Progress, Proof, Run, StoredCriterion, Verdict, Witness
 from deepwitness.suite.seal import run_settings
-from deepwitness.tasks.choice import stored_task
+from deepwitness.tasks.choice import stored_task, task_record
 
 _VERDICTS = {verdict.value: verdict for verdict in Verdict}
 
@@ -65,6 +65,11 @@ class Suite:
         self._connection.close()
         self.integrity.explain(error)
 
+    @cached_property
+    def task(self) -> Task:
+        """Return the task. Reports do without it, since it may be code in a user's file."""
+        return stored_task(self.model)
+
     @property
     def seeds(self) -> list[Case]:
         return [case for case in self.cases.values() if case.seed == case.id]
@@ -76,7 +81,7 @@ class Suite:
     @property
     def expects_labels(self) -> bool:
         """Whether the expected answers are labels, and not a regression's outputs for its seeds."""
-        return self.task.has_classes or bool(self.data.get("held_to_labels"))
+        return self.has_classes or bool(self.data.get("held_to_labels"))
 
     def require_tests(self) -> None:
         if self.claim or self.risk:
@@ -90,6 +95,10 @@ class Suite:
 
     def kind(self, case: Case) -> tuple[int, int]:
         """A case's seed and outcome. Failures of one kind count as one distinct failure."""
+        if "outcome" in case.details:
+            return case.seed, case.details["outcome"]
+        if isinstance(case.observed, int):
+            return case.seed, case.observed
         answers = np.array([case.observed]), np.array([case.expected])
         keeps_labels = self.oracle.get("keeps_labels", True)
         return case.seed, int(failure_kinds(self.task, *answers, keeps_labels)[0])
@@ -189,7 +198,8 @@ class Suite:
             )
         self.model: dict[str, Any] = meta["model"]
         self.data: dict[str, Any] = meta["data"]
-        self.task = stored_task(self.model)
+        self.task_record = task_record(self.model)
+        self.has_classes: bool = self.task_record["has_classes"]
         self.notes: list[str] = meta["notes"]
         self.checks: dict[str, Any] = meta.get("checks", {})
         """What the set-up check found."""

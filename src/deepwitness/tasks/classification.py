@@ -1,7 +1,6 @@
 """Classification: each input gets the one class whose score is the highest."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,11 +22,7 @@ FEWEST_FOR_MAJORITY = 30
 class Classification:
     """The highest score wins. Both the answer and the outcome are the index of that class."""
 
-    name = "classification"
     has_classes = True
-
-    def describe(self) -> dict[str, Any]:
-        return {"tolerance": None}
 
     def answers(self, scores: Array) -> Array:
         return np.where(self.usable(scores), scores.argmax(1), NO_LABEL)
@@ -113,7 +108,7 @@ class Classification:
         weights: Array,
         targets: Array | None,
     ) -> Tensor:
-        """For the likeliest class: by how much a quorum prefers it, and the tested model does not."""
+        """Return by how much a quorum prefers some class that the tested model does not."""
         classes = max(model_scores.shape[1] for model_scores in (scores, *others))
         leads = _leads(scores, classes)
         support = torch.stack([_leads(other, classes) for other in others])

@@ -1,7 +1,6 @@
 """Regression: each output must stay within a tolerance of its expected value."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.tolerances import MARGIN, rounding_error
 from deepwitness.tasks import TASKS
+from deepwitness.tasks.base import OutputTask
 from deepwitness.tasks.classification import FEWEST_FOR_MAJORITY
 
 
@@ -28,7 +28,7 @@ def regression(*, tolerance: float | None = None) -> "Regression":
 
 
 @dataclass(frozen=True)
-class Regression:
+class Regression(OutputTask):
     """The answer is the row of outputs.
 
     The outcome is 0 if every output is within the tolerance. Otherwise it names the output `k` that
@@ -36,17 +36,6 @@ class Regression:
     """
 
     tolerance: float
-    name = "regression"
-    has_classes = False
-
-    def describe(self) -> dict[str, Any]:
-        return {"tolerance": self.tolerance}
-
-    def answers(self, scores: Array) -> Array:
-        return scores.astype(np.float64)
-
-    def usable(self, scores: Array) -> Array:
-        return np.asarray(np.isfinite(scores).all(1))
 
     def differs(self, answers: Array, expected: Array) -> Array:
         return np.asarray(self.outcomes(answers, expected) != 0)
@@ -146,7 +135,7 @@ class Regression:
         ranked = np.sort(np.where(np.isfinite(others), others, answer), axis=0)
         below, above = ranked[quorum - 1], ranked[-quorum]
         is_above = above - answer > answer - below
-        return np.where(is_above, np.fmax(above, answer), np.fmin(below, answer))
+        return np.asarray(np.where(is_above, np.fmax(above, answer), np.fmin(below, answer)))
 
     def _excess(self, scores: Tensor, expected: Array) -> Tensor:
         """Return, in the order of the outcomes, by how much each move exceeds the tolerance."""

@@ -29,7 +29,7 @@ def provable(model: LoadedModel, method: str, norm: str = "linf") -> GraphModel:
     if norm not in NORMS:
         raise InputError(f"{method} works with --norm linf or l2.\n`attack` also has l1 and l0.")
     if not isinstance(model.task, LinearTask):
-        raise InputError(f"{method} does not support the task {model.task.name}.\nUse `attack`.")
+        raise InputError(f"{method} does not support this task.\nUse `attack`.")
     if not model.task.has_classes:
         output_graph(model)
     return model

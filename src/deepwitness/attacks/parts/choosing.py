@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, Model
 from deepwitness.core.registry import Choice, require_parameter
@@ -20,11 +20,11 @@ class Situation:
         if need := self._lack(choice):
             others = [name for name in ATTACKS.names() if not self._lack(ATTACKS.choose(name))]
             raise InputError(
-                f"{choice.name} {need}.\nThese attacks work here: {', '.join(others)}."
+                f"{choice.short_name} {need}.\nThese attacks work here: {', '.join(others)}."
             )
 
     def _lack(self, choice: Choice[Any]) -> str | None:
-        traits, model = TRAITS[choice.name], self.model
+        traits, model = traits_of(choice), self.model
         needs = Access.GRADIENTS if choice.parameters.get("method") == "gradient" else traits.needs
         if missing := needs & ~model.access:
             offers = ", ".join(model.access.words)
@@ -45,5 +45,8 @@ def check_parameters(choice: Choice[Any]) -> None:
         if type(value) in (int, float):
             least = int(isinstance(value, int))
             require_parameter(
-                least <= value <= 10**6, f"{choice.name}:{key}", f"from {least} to a million", value
+                least <= value <= 10**6,
+                f"{choice.short_name}:{key}",
+                f"from {least} to a million",
+                value,
             )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.attacks.parts.landing import land
 from deepwitness.attacks.parts.space import Amounts, Space
 from deepwitness.attacks.parts.target import Target
@@ -16,6 +16,7 @@ from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
 from deepwitness.core.region import Ball
+from deepwitness.core.registry import Choice
 from deepwitness.regions.rendered import Rendered
 
 MOST_ROWS = 512
@@ -56,7 +57,7 @@ class AttackJob:
 
     def launch(
         self,
-        text: str,
+        attack: str | Choice[Any],
         seeds: Array | None = None,
         aims: Array | None = None,
         thrifty: bool = False,
@@ -66,11 +67,11 @@ class AttackJob:
         If `thrifty`, a minimal attack leaves an input once it is within the radius, and the failure
         of any other is brought nearer.
         """
-        choice, target = ATTACKS.choose(text), self.target
-        traits = TRAITS[choice.name]
+        choice = ATTACKS.choose(attack) if isinstance(attack, str) else attack
+        traits, target = traits_of(choice), self.target
         if traits.whole:
             if self.open.any() and not target.out_of_time():
-                self.tried[choice.name] = set(np.flatnonzero(self.open).tolist())
+                self.tried[choice.short_name] = set(np.flatnonzero(self.open).tolist())
             yield from choice.build(self)
             return
         seeds = np.arange(len(self.open)) if seeds is None else seeds
@@ -84,7 +85,7 @@ class AttackJob:
             if traits.minimal:
                 trial.roam(spare=min(LANDING, np.ceil(target.most_queries / 4)), thrifty=thrifty)
             start = trial.fork()
-            self.tried.setdefault(choice.name, set()).update(trial.seeds.tolist())
+            self.tried.setdefault(choice.short_name, set()).update(trial.seeds.tolist())
             batch, queries = trial.seeds, target.queries[trial.seeds]
             try:
                 choice.build(trial)
@@ -95,7 +96,7 @@ class AttackJob:
                 if traits.minimal or thrifty:
                     land(start)
             finally:  # Also on Ctrl-C.
-                yield Counterexamples(choice.name, *start.finds.failures())
+                yield Counterexamples(choice.short_name, *start.finds.failures())
 
     def _space(self, renderer: Any, parameters: dict[str, Any], seeds: Array) -> Space:
         region = self.target.region

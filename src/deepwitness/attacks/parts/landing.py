@@ -37,7 +37,7 @@ def land(trial: Trial) -> None:
         shares = (own.low + own.high) / 2
         shares = torch.where(own.low > 0, shares, shares.maximum(own.high - own.gap))
         shares = torch.where(own.high.isinf(), own.low + own.gap if step else 1, shares)
-        failed = trial.look(own.change * shares[:, None]).failed
+        failed = trial.evaluate(own.change * shares[:, None]).failed
         own.low, own.high = own.low.where(failed, shares), shares.where(failed, own.high)
         own.gap = own.gap * (4 if step or known else 1)
         settled = own.high - own.low <= 1.01 * precision * own.high

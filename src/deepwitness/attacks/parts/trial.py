@@ -36,7 +36,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Look:
+class Evaluation:
     value: Tensor
     """Of the loss."""
     failed: Tensor
@@ -149,7 +149,9 @@ class Trial:
         for own in self._states:
             vars(own).update({name: tensor[rows] for name, tensor in vars(own).items()})
 
-    def look(self, changes: Tensor, loss: Loss = Contest.margin, gradient: bool = False) -> Look:
+    def evaluate(
+        self, changes: Tensor, loss: Loss = Contest.margin, gradient: bool = False
+    ) -> Evaluation:
         """Try (rows, features) changes; or without a gradient, (rows, any number, features)."""
         return self._ask(changes, loss, gradient, True, None)
 
@@ -159,11 +161,13 @@ class Trial:
         loss: Loss = Contest.margin,
         gradient: bool = False,
         through: Callable[[Tensor], Tensor] | None = None,
-    ) -> Look:
+    ) -> Evaluation:
         """The same, only to learn from. They are not rounded, and may go `through` a function."""
         return self._ask(changes, loss, gradient, False, through)
 
-    def _ask(self, changes: Tensor, loss: Loss, gradient: bool, counts: bool, through: Any) -> Look:
+    def _ask(
+        self, changes: Tensor, loss: Loss, gradient: bool, counts: bool, through: Any
+    ) -> Evaluation:
         shape, flat, size = changes.shape[:-1], changes.flatten(0, -2), self.target.model.batch_size
         owners, parts = np.arange(len(self)).repeat(len(flat) // len(self)), []
         draws = self.target.draws if gradient else 1
@@ -178,7 +182,7 @@ class Trial:
                 value, slope = (torch.stack([run[i] for run in runs]).mean(0) for i in (0, 2))
             parts.append((value, failed, slope))
         value, failed, slope = map(torch.cat, zip(*parts, strict=True)) if parts[1:] else parts[0]
-        return Look(value.view(*shape, *value.shape[1:]), failed.view(shape), slope)
+        return Evaluation(value.view(*shape, *value.shape[1:]), failed.view(shape), slope)
 
     def _run(
         self, changes: Tensor, rows: Any, loss: Loss, gradient: bool, counts: bool, through: Any

@@ -45,9 +45,11 @@ def apply(job: AttackJob, name: str, change: Tensor, unseen: Array) -> Iterator[
             fresh, control = unseen[trial.seeds], job.trial(trial.seeds)
             # The noise is a control and no part of the attack, so it leaves each seed as it was.
             set_aside = job.target.set_aside.copy()
-            by_noise += int(control.look(noise.expand(len(trial), -1)).failed.numpy()[fresh].sum())
+            by_noise += int(
+                control.evaluate(noise.expand(len(trial), -1)).failed.numpy()[fresh].sum()
+            )
             job.target.set_aside[:] = set_aside
-            trial.look(change.expand(len(trial), -1))
+            trial.evaluate(change.expand(len(trial), -1))
             yield Counterexamples(name, *trial.finds.failures())
             tried, fooled = (
                 tried + int(fresh.sum()),

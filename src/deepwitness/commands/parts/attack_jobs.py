@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.attacks.parts.choosing import Situation, check_parameters
 from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage_gate
 from deepwitness.core.errors import InputError
@@ -34,7 +34,7 @@ def choose_attacks(options: AttackOptions) -> list[Choice[Any]]:
     attacks = ATTACKS.choose_all(parse_names(options.attack) or [""])
     for attack in attacks:
         check_parameters(attack)
-    if options.eps is None and (len(attacks) > 1 or TRAITS[attacks[0].name].renderer is None):
+    if options.eps is None and (len(attacks) > 1 or traits_of(attacks[0]).renderer is None):
         raise InputError(
             "--eps is missing: the radius around each seed.\n"
             "Only rotate-translate or spatial-flow, on its own, can do without."
@@ -63,13 +63,14 @@ def plan_attacks(
         rng = np.random.default_rng(options.random_seed)
         targets = aims_for(target, setup.model, ball.centres, expected, rng)
     plan = AttackPlan(
-        attacks=[attack.text for attack in attacks],
+        attacks=attacks,
         image_layout=ball.pictures,
         most_queries=options.queries,
         targets=targets,
         training_inputs=_training_inputs(setup.data),
     )
-    settings = {"attack": ",".join(plan.attacks), "target": target, "queries": options.queries}
+    names = ",".join(attack.text for attack in attacks)
+    settings = {"attack": names, "target": target, "queries": options.queries}
     if target == RANDOM:
         settings["random_seed"] = options.random_seed
     job = Job(
@@ -93,7 +94,7 @@ def _region(
     options: AttackOptions, attacks: list[Choice[Any]], setup: Setup, for_audit: bool
 ) -> tuple[Region, Ball, list[str]]:
     """Return the region that is searched, the ball that its inputs lie in, and notes."""
-    joint = [attack.name for attack in attacks if TRAITS[attack.name].joint]
+    joint = [attack.name for attack in attacks if traits_of(attack).joint]
     region: Region
     if not for_audit and (edited := edits_around(options, setup)):
         if [attack.text for attack in attacks] != ["auto"]:
@@ -114,7 +115,7 @@ def _region(
         raise InputError(f"{joint[0]} needs one radius for all inputs.\nPass --eps as a number.")
     if joint and options.uses_workers:
         notes.append(f"{joint[0]} needs all inputs at once, so the attacks do not use the workers.")
-    if options.radius is None and (new_renderer := TRAITS[attacks[0].name].renderer):
+    if options.radius is None and (new_renderer := traits_of(attacks[0]).renderer):
         renderer = new_renderer(ball.pictures, (ball.low, ball.high), attacks[0].parameters)
         region = Rendered(ball, renderer, torch.zeros(len(setup.data), 0))
     return region, ball, notes

@@ -31,13 +31,15 @@ SEEDS_AT_A_TIME = 5000
 
 
 class Retraining:
+    """Splits the data, collects failures to train on, and measures a model on the held-out part."""
+
     def __init__(self, options: HardenOptions) -> None:
         self._options, self.replaced = options, 0
         self.rng = np.random.default_rng(options.random_seed)
         whole = prepare(options)
         self.notes: list[str] = whole.describe(whole.predictions())["notes"]
         self.whole, self.rows = _labelled(whole), np.arange(len(whole.data))
-        """`rows` are those of the `whole` that are trained on."""
+        """The rows of the `whole` data that are trained on."""
         self.held = self._split() if options.held_out is None else self._read_held_out()
         assert self.whole.labels is not None
         targets = torch.from_numpy(self.whole.labels[self.rows])
@@ -66,27 +68,34 @@ class Retraining:
         return Checkpoint(self.folder / FILE_NAME, job)
 
     def inputs(self, rows: Array) -> Tensor:
+        """Return training inputs, by their indices among those that are trained on."""
         return self.whole.data.rows(self.rows[rows])
 
     def failures(self, suites: list[Path], wanted: int) -> tuple[Tensor, Tensor]:
-        """From these suites, or else from attacks on the training inputs."""
+        """Return the inputs and correct answers of failures from these suites, or else from attacks
+        on the training inputs."""
         held = set(stored_failures.digests(self.held.data))
         inputs, targets, leaks = stored_failures.gather(
             suites or self._attacks(), wanted, held, self.rng
         )
         self.replaced = len(targets)
         if wanted and not self.replaced:
+            exception = ", but near held-out inputs" if leaks else ""
             raise InputError(
-                f"there is no failure to train on{', but near held-out inputs' * bool(leaks)}.\n"
+                f"there is no failure to train on{exception}.\n"
                 "Give a suite with failures of the training data, or a larger --eps."
             )
-        self.notes += [f"{leaks:,} failures near held-out inputs are left out."] * bool(leaks)
-        short = f", which are all there are; {wanted:,} were asked for" * (self.replaced < wanted)
-        self.notes.append(f"{self.replaced:,} training inputs are replaced by failures{short}.")
+        if leaks:
+            self.notes.append(f"{leaks:,} failures near held-out inputs are left out.")
+        note = f"{self.replaced:,} training inputs are replaced by failures"
+        if self.replaced < wanted:
+            note += f", which are all there are; {wanted:,} were asked for"
+        self.notes.append(f"{note}.")
         return inputs, targets
 
     def standing(self, name: str, source: Source | None, drawn: Array) -> Standing:
-        """Of the original, or of another model. The `drawn` held-out rows are attacked."""
+        """Measure the original model, or the one in `source`. Only the `drawn` held-out rows are
+        attacked."""
         setup = self.held if source is None else self._with(source)
         assert setup.labels is not None
         correct = int((~setup.model.task.differs(setup.predictions(), setup.labels)).sum())
@@ -99,10 +108,11 @@ class Retraining:
             for words in warnings
             if f"Warning: {words}" not in self.notes
         ]
-        own = {key: getattr(result, key) for key in ("robust", "interval", "proved", "suite")}
-        return Standing(inputs=len(setup.data), correct=correct, attacked=len(drawn), **own)
+        figures = {key: getattr(result, key) for key in ("robust", "interval", "proved", "suite")}
+        return Standing(inputs=len(setup.data), correct=correct, attacked=len(drawn), **figures)
 
     def _split(self) -> Setup:
+        """Hold out a tenth of the data, and return that part."""
         if len(self.rows) < 2:
             raise InputError("there is only one input to train on.\nGive the training data.")
         count = int(np.clip(len(self.rows) // 10, 1, MOST_HELD_OUT))
@@ -134,7 +144,7 @@ class Retraining:
         if held.labels is None:
             self.notes.append("The held-out data has no labels, so the original's answers serve.")
         known = set(stored_failures.digests(held.data))
-        unseen = np.array([own not in known for own in stored_failures.digests(data)])
+        unseen = np.array([digest not in known for digest in stored_failures.digests(data)])
         if not unseen.any():
             raise InputError(
                 "every training input is also in --held-out, so nothing is left to train on.\n"
@@ -149,6 +159,7 @@ class Retraining:
         return _labelled(held)
 
     def _with(self, source: Source) -> Setup:
+        """Return the held-out data with another model."""
         old, data = self.held.model, self.held.data
         steps, samples = old.preprocessing, data.batch(0, sample_count(data.shape))
         new = load_model(
@@ -163,6 +174,7 @@ class Retraining:
         return replace(self.held, model=replace(new, device=old.device))
 
     def _attacks(self) -> Iterator[Path]:
+        """Attack the training inputs a part at a time, and yield each suite's folder."""
         rows = self.rng.permutation(self.rows)
         for number, start in enumerate(range(0, len(rows), SEEDS_AT_A_TIME), start=1):
             seeds = self.whole.taken(np.sort(rows[start : start + SEEDS_AT_A_TIME]))
@@ -188,5 +200,6 @@ class Retraining:
 
 
 def _labelled(setup: Setup) -> Setup:
-    """Without labels, the original's answers serve for the new model too."""
+    """Return a set-up with labels. Without any, the original model's answers serve for the new
+    model too."""
     return setup if setup.labels is not None else replace(setup, labels=setup.predictions())

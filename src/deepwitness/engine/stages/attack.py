@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from deepwitness.attacks import ATTACKS, TRAITS
+from deepwitness.attacks import traits_of
 from deepwitness.attacks.auto import first_round
 from deepwitness.attacks.parts.contest import scale_of
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
@@ -18,6 +18,7 @@ from deepwitness.bounds import intervals
 from deepwitness.bounds.robustness import keep_answers
 from deepwitness.core.arrays import Array
 from deepwitness.core.images import ImageLayout
+from deepwitness.core.registry import Choice
 from deepwitness.engine.executor import STOP_REASONS, ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.models.graph_model import GraphModel
@@ -30,7 +31,7 @@ BATCHES_PER_SHARD, SMALLEST_SHARD, LARGEST_SHARD = 16, 64, 1024
 
 @dataclass(frozen=True, kw_only=True)
 class AttackPlan:
-    attacks: Sequence[str] = ()
+    attacks: Sequence[Choice[Any]] = ()
     """The attacks with their parameters, in the order in which they run."""
     image_layout: ImageLayout | None = None
     most_queries: int | None = None
@@ -41,7 +42,7 @@ class AttackPlan:
 
     @property
     def needs_all_seeds(self) -> bool:
-        return any(TRAITS[ATTACKS.choose(attack).name].joint for attack in self.attacks)
+        return any(traits_of(attack).joint for attack in self.attacks)
 
 
 def attack_seeds(session: Session, plan: AttackPlan) -> str:
@@ -61,7 +62,9 @@ def attack_seeds(session: Session, plan: AttackPlan) -> str:
     work = partial(_attack_shard, plan=replace(plan, targets=None, training_inputs=None))
     try:
         # Limits on steps and queries are for each seed, so only time can run out unevenly.
-        if list(plan.attacks) == ["auto"] and session.budget.seconds < math.inf:
+        if [attack.name for attack in plan.attacks] == [
+            "auto"
+        ] and session.budget.seconds < math.inf:
             with session.first_round() as seeds:
                 cheaply = partial(work, only_first_round=True)
                 map_seeds(session, cheaply, seeds, size, share_time=False)

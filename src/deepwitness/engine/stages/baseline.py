@@ -1,4 +1,4 @@
-"""What plain random sampling reaches, measured beside the search. It stores no tests."""
+"""The coverage that plain random sampling reaches, measured beside a search for comparison."""
 
 import time
 
@@ -11,11 +11,11 @@ from deepwitness.engine.recorder import progress
 from deepwitness.suite.records import Progress
 
 SHARE = 0.04
-"""Of the search's work."""
+"""The baseline gets this share of the search's work."""
 
 
 class Baseline:
-    """Random corners of the region, on a clock and with ledgers of their own."""
+    """Samples random corners of the region, with its own clock and coverage. It stores no tests."""
 
     def __init__(self, search: Search, coverages: list[CoverageState]) -> None:
         self._search, self._rng = search, search.rng.spawn(1)[0]
@@ -26,18 +26,20 @@ class Baseline:
             led.depends_on_order for led in coverages
         )
         if fresh or not coverages:
-            for own, coverage in zip(self._coverages, coverages, strict=True):
-                own.covered |= coverage.covered
+            for copy, coverage in zip(self._coverages, coverages, strict=True):
+                copy.covered |= coverage.covered
         else:
             # A resumed suite holds generated tests too, and the baseline starts from the seeds.
             for start in range(0, len(seeds), size):
                 self._observe(search.corpus.points(seeds[start : start + size]))
 
     def points(self) -> list[Progress]:
+        """Return the baseline's current point of the coverage curve, for each criterion."""
         return progress(self._coverages, "random", self._seconds, self._inputs)
 
     def keep_up(self) -> list[Progress]:
-        """Sample until the baseline has had its share. The points are for the coverage curve."""
+        """Sample until the baseline has had its share of the work, and return its new points of the
+        coverage curve."""
         search, size = self._search, self._search.model.batch_size
         points: list[Progress] = []
         while (

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.generator import Generator
 from deepwitness.core.region import Ball
+from deepwitness.core.registry import Choice
 from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.recorder import progress
 from deepwitness.engine.session import Session
@@ -12,7 +14,6 @@ from deepwitness.engine.stages.certification import new_certifier
 from deepwitness.engine.stages.search_shards import DistributedSearch
 from deepwitness.engine.stages.search_steps import LocalSearch
 from deepwitness.engine.stages.until import Until, UntilProgress
-from deepwitness.generators import GENERATORS
 from deepwitness.generators.parts.first_round import first_round
 from deepwitness.generators.parts.persistence import persist_on
 from deepwitness.oracles.robustness import Robustness
@@ -20,7 +21,10 @@ from deepwitness.verification.robustness import obstacle_to_proofs
 
 
 def generate_tests(
-    session: Session, generator: str = "auto", until: Until | None = None, decide_seeds: bool = True
+    session: Session,
+    generator: Choice[Generator],
+    until: Until | None = None,
+    decide_seeds: bool = True,
 ) -> str:
     """Search for coverage and failures until a limit, or the aim of `--until`, is reached.
 
@@ -32,7 +36,7 @@ def generate_tests(
     session.start_clock()
     with writer.batch():
         writer.add_progress(progress(session.coverages, "search", 0.0, 0) + baseline.points())
-    is_default = GENERATORS.choose(generator).name == "auto"
+    is_default = generator.name == "auto"
     has_budget = (budget.is_default or not budget.expired) and budget.max_steps != 0
     if is_default and has_budget and len(session.unattacked_seeds()):
         with session.first_round() as seeds:

@@ -16,6 +16,8 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.bits import Bits
 from deepwitness.core.budget import Budget
 from deepwitness.core.criterion import Criterion
+from deepwitness.core.generator import Generator
+from deepwitness.core.registry import Choice
 from deepwitness.engine.session import Session
 from deepwitness.engine.shards import Shard, WorkerSetup, merge_results, take_results
 from deepwitness.engine.stages.search_steps import LocalSearch
@@ -31,7 +33,7 @@ BLOCKS_PER_SHARD = 4
 class _SliceRequest:
     index: int
     shard_count: int
-    generator: str
+    generator: Choice[Generator]
     seeds: Shard | None
     """All seeds, if the worker has to start this shard's search. Otherwise it continues it."""
     covered: list[Bits]
@@ -55,7 +57,7 @@ class _SliceReport:
 class DistributedSearch:
     """The coordinator's side of the search. One step merges the results of one slice."""
 
-    def __init__(self, session: Session, generator: str) -> None:
+    def __init__(self, session: Session, generator: Choice[Generator]) -> None:
         assert session.pool is not None
         self._session, self._generator, self._shard_count = session, generator, session.pool.size
         self._seeds = np.arange(len(session.predictions))

@@ -1,20 +1,20 @@
 """A search in one process, one step at a time."""
 
+from deepwitness.core.generator import Generator
+from deepwitness.core.registry import Choice
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.branching_proofs import BranchingProofs
 from deepwitness.engine.stages.interval_proofs import IntervalProofs
-from deepwitness.generators import GENERATORS
 
 
 class LocalSearch:
     """Alternates between a generator and the proofs that requirements are unreachable."""
 
-    def __init__(self, session: Session, generator: str) -> None:
-        choice = GENERATORS.choose(generator)
+    def __init__(self, session: Session, generator: Choice[Generator]) -> None:
         self._session = session
         self._intervals = IntervalProofs(session)
-        self._branching = BranchingProofs(session, enabled=choice.name == "auto")
-        self._generator = choice.build(session.search)
+        self._branching = BranchingProofs(session, enabled=generator.name == "auto")
+        self._generator = generator.build(session.search)
         self._intervals.keep_up()
 
     def step(self) -> bool:

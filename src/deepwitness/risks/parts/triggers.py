@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.models.user_code import is_reference
+from deepwitness.core.user_code import is_reference
 from deepwitness.preparation import user_objects
 from deepwitness.risks.parts.assessment import Assessment
 

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from functools import reduce
+from functools import cache, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -49,6 +49,19 @@ def find(reference: str) -> Any:
         except AttributeError:
             known = (key for key, item in vars(module).items() if callable(item) and key[0] != "_")
             raise unknown_name(f"object in {home}", name, known) from None
+
+
+def find_cached(reference: str) -> Any:
+    """Return the object of `file.py:name`. The file runs again only if its text has changed."""
+    file = Path(reference.rpartition(":")[0])
+    if not file.is_file():
+        return find(reference)  # It raises the usual error.
+    return _find_in_version(absolute(reference), file.read_bytes())
+
+
+@cache
+def _find_in_version(reference: str, _text: bytes) -> Any:
+    return find(reference)
 
 
 def made_by(found: Any, name: str) -> Any:
