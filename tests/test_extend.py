@@ -35,11 +35,10 @@ class Off(Criterion):
         self.below = below
 
     def values(self, trace):
-        return np.hstack([layer.flatten(1).numpy() for layer in trace.pre_activations])
+        return torch.cat([layer.flatten(1) for layer in trace.pre_activations], dim=1)
 
     def hits(self, trace, covered):
-        still_open = np.flatnonzero(~covered.mask())
-        return Hits.where(self.values(trace)[:, still_open] < self.below, still_open)
+        return Hits.among_open(self.values(trace) < self.below, covered)
 
 
 class FirstRowOnly(Off):

@@ -23,7 +23,8 @@ from tests import networks
 from tests.models import test_hugging_face
 
 ROOT = Path(__file__).parents[1]
-GUIDES = ["tutorial", "ci", "tables", "black-boxes", "extending", "code", "risks"]
+HOW_TO = ["ci", "tables", "black-boxes", "extending", "python-code", "risks", "suites"]
+GUIDES = ["tutorial", *(f"how-to/{name}" for name in HOW_TO)]
 NET = """
 from torch import nn
 

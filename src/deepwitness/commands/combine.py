@@ -76,7 +76,7 @@ def combine(options: CombineOptions) -> CombineResult:
                 writer.add_learned(source.learned())
             copier, distinct = Copier(writer), {}
             for source, criteria in zip(sources, aligned, strict=True):
-                places: dict[int | None, int] = {c.id: place for place, c in enumerate(criteria)}
+                places: dict[int | None, int] = {c.id: index for index, c in enumerate(criteria)}
                 source.proofs = [
                     replace(p, criterion=places.get(p.criterion)) for p in source.proofs
                 ]
@@ -115,8 +115,8 @@ def _covered(
         }
         for source in sources:
             recount(source, criteria_set.model, list(coverages.values()))
-        for place, coverage in coverages.items():
-            covered[place] = coverage.covered
+        for index, coverage in coverages.items():
+            covered[index] = coverage.covered
     return covered
 
 

@@ -12,7 +12,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import HardenResult, Standing
 from deepwitness.hardening import METHODS, Course, intervals
-from deepwitness.hardening.checkpoints import FILE_NAME
+from deepwitness.hardening.checkpoints import FILE_NAME, Checkpoint
 from deepwitness.hardening.trainees import trainee_for
 from deepwitness.hardening.training import train
 from deepwitness.options.commands import HardenOptions
@@ -26,7 +26,7 @@ from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.writer import exclusive
 
-EARLY = "failures-", "suite.db.lock", "checkpoint.new"
+EARLY_FILES = "failures-", "suite.db.lock", "checkpoint.new"
 """The names of what a training writes before its first checkpoint start with these."""
 NOTABLE_LOSS = 0.05
 """A larger loss of clean accuracy gets a warning."""
@@ -40,65 +40,60 @@ def harden(options: HardenOptions) -> HardenResult:
     Both models are then attacked afresh, on data that the training has not seen. `budget` and
     `max_steps` shorten the training alone. The original is never changed.
     """
-    choice, radius = METHODS.choose(options.method), options.required_radius()
+    method, radius = METHODS.choose(options.method), options.required_radius()
     suites = [Path(suite) for suite in several(options.failures)]
-    if suites and choice.name != "fixed":
+    if suites and method.name != "fixed":
         raise InputError("--failures is a fixed set to train on.\nPass --method fixed with it.")
     _check_out(options)
-    limit = Budget(options.budget, options.max_steps)
-    job = Retraining(options)
+    budget, job = Budget(options.budget, options.max_steps), Retraining(options)
     ball, notes = ball_around(job.held.data.taken(np.arange(1)), radius, options.norm)
-    trainee = trainee_for(job.whole.model, needs_graph=choice.name == intervals.NAME)
-    for place in suites:
-        with Suite(place) as suite:
+    trainee = trainee_for(job.whole.model, needs_graph=method.name == intervals.NAME)
+    for location in suites:
+        with Suite(location) as suite:
             stored_failures.check_alike(suite, job.whole)
-
     checkpoint = job.checkpoint()
-    checkpoint.check()
-    if foreign := checkpoint.foreign_files():
-        raise InputError(
-            f"{foreign[0]} is not the model that this training wrote, and deepwitness will not "
-            "replace it.\nMove it, or choose another --out."
-        )
+    _check_checkpoint(checkpoint)
+
     course = Course(trainee, job.inputs, job.targets, ball, job.rng, partial(job.failures, suites))
-    loss, terminal = choice.build(course), Terminal(options.verbose)
+    loss, terminal = method.build(course), Terminal(options.verbose)
     with exclusive(job.folder):
         terminal.line("Data", f"{job.whole.data.name}: {len(job.rows):,} inputs to train on")
         terminal.line("Region", wording.region(ball.describe()))
         try:
-            with terminal.progress() as watch:
-                reason = train(
+            with terminal.progress() as progress_bar:
+                stop_reason = train(
                     course,
                     loss,
                     options.epochs,
                     options.learning_rate,
-                    limit,
+                    budget,
                     checkpoint,
-                    lambda budget: watch(budget, [], None),
+                    lambda spent: progress_bar(spent, [], None),
                 )
         except KeyboardInterrupt:
-            terminal.line("Model", f"{trainee.write(job.folder)[0]}, as far as it has come")
+            file, _ = trainee.write(job.folder)
+            terminal.line("Model", f"{file}, as far as it has come")
             checkpoint.record_model()
             raise
-        seconds, (file, source) = limit.elapsed, trainee.write(job.folder)
+        training_seconds = budget.elapsed
+        file, hardened = trainee.write(job.folder)
         checkpoint.record_model()
-        drawn = np.sort(
-            np.random.default_rng(options.random_seed).permutation(len(job.held.data))[
-                : options.attacked
-            ]
-        )
-        before, after = job.standing("before", None, drawn), job.standing("after", source, drawn)
+
+        shuffled = np.random.default_rng(options.random_seed).permutation(len(job.held.data))
+        attacked_rows = np.sort(shuffled[: options.attacked])
+        before = job.standing("before", None, attacked_rows)
+        after = job.standing("after", hardened, attacked_rows)
     result = HardenResult(
         model=file,
-        method=choice.name,
+        method=method.name,
         radius=ball.effective_radius,
         before=before,
         after=after,
         replaced=job.replaced,
-        steps=limit.steps,
-        training_seconds=seconds,
-        stop_reason=reason,
-        notes=[*dict.fromkeys([*notes, *job.notes, *_doubts(before, after)])],
+        steps=budget.steps,
+        training_seconds=training_seconds,
+        stop_reason=stop_reason,
+        notes=list(dict.fromkeys([*notes, *job.notes, *_doubts(before, after)])),
     )
     terminal.hardening(result)
     return result
@@ -107,22 +102,29 @@ def harden(options: HardenOptions) -> HardenResult:
 def _check_out(options: HardenOptions) -> None:
     """Refuse an `--out` that holds anything but this command's own unfinished training."""
     check_out(options)
-    out = options.out
-    if out is None:
+    if options.out is None:
         return
-    found = [] if not Path(out).is_dir() else [entry.name for entry in Path(out).iterdir()]
-    if options.resume:  # A model may be replaced only where this command has written it.
-        found = (
-            [] if FILE_NAME in found else [entry for entry in found if not entry.startswith(EARLY)]
-        )
-    if found or Path(out).is_file():
+    out = Path(options.out)
+    entries = [entry.name for entry in out.iterdir()] if out.is_dir() else []
+    is_resumable = FILE_NAME in entries or all(name.startswith(EARLY_FILES) for name in entries)
+    if out.is_file() or (entries and not (options.resume and is_resumable)):
         raise InputError(
-            f"{out} is not an empty folder, and no model is overwritten.\n"
+            f"{options.out} is not an empty folder, and no model is overwritten.\n"
             "Choose another --out, or pass --resume if it holds an unfinished training."
         )
     for pattern in ("before", "after", "failures-*"):
-        for folder in Path(out).glob(pattern):
+        for folder in out.glob(pattern):
             check_reports(folder)
+
+
+def _check_checkpoint(checkpoint: Checkpoint) -> None:
+    """Refuse to resume another job's training, or to replace a model that it did not write."""
+    checkpoint.check()
+    if foreign := checkpoint.foreign_files():
+        raise InputError(
+            f"{foreign[0]} is not the model that this training wrote, and deepwitness will not "
+            "replace it.\nMove it, or choose another --out."
+        )
 
 
 def _doubts(before: Standing, after: Standing) -> Iterator[str]:

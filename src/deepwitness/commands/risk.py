@@ -86,7 +86,9 @@ def _check_options(
     has_training_data = options.train is not None and not is_suite(options.train)
     for needed in accepted.needs:
         if not (has_training_data if needed == "train" else needed in given):
-            raise InputError(f"{name} needs --{needed}.\ndocs/risks.md says what each risk takes.")
+            raise InputError(
+                f"{name} needs --{needed}.\ndocs/how-to/risks.md says what each risk takes."
+            )
     if options.tolerance is not None and name != "safety":
         given.append("tolerance")
     for option in given:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.criterion import CoverageState
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, require
 from deepwitness.core.precision import plain_torch
@@ -17,7 +18,6 @@ from deepwitness.engine.recorder import record_missing
 from deepwitness.engine.selection import Pool, by_added_coverage, margins, minimal
 from deepwitness.options.commands import SelectOptions
 from deepwitness.options.declaration import command
-from deepwitness.options.values import Names, parse_names
 from deepwitness.preparation.criteria import CriteriaSet, criteria_without_search
 from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.setup import Setup
@@ -72,79 +72,87 @@ def _select_inputs(options: SelectOptions) -> SelectResult:
         check_destination(file)
     setup = prepare(options)
     by = "coverage" if options.minimise else options.by
-    names = _criteria_for(by, options.criterion)
+    names = _criteria_for(by, options.criterion_names)
     criteria_set = criteria_without_search(names, setup, None) if names else None
-    pool = Pool(
-        criteria_set.model if criteria_set else setup.model, len(setup.data), setup.data.rows
-    )
-    predictions = setup.predictions() if setup.labels is not None else None
-    wrong = np.zeros(pool.count, dtype=bool)
-    if predictions is not None and setup.labels is not None:
-        wrong = setup.model.task.differs(predictions, setup.labels)
+    model = criteria_set.model if criteria_set else setup.model
+    pool = Pool(model, len(setup.data), setup.data.rows)
+    predictions, is_wrong = None, np.zeros(pool.count, dtype=bool)
+    if setup.labels is not None:
+        predictions = setup.predictions()
+        is_wrong = model.task.differs(predictions, setup.labels)
+
+    count = options.top or pool.count
     if criteria_set and options.minimise:
-        rows, scores = minimal(pool, criteria_set.criteria, np.flatnonzero(wrong)), np.zeros(0)
+        rows, scores = minimal(pool, criteria_set.criteria, np.flatnonzero(is_wrong)), np.zeros(0)
+    elif criteria_set and by == "coverage":
+        rows, scores = _rank_by_coverage(pool, criteria_set, count)
     else:
-        rows, scores = _ranked(pool, setup, by, criteria_set, options.top or pool.count)
+        surprise = criteria_set.criteria[0] if criteria_set else None
+        assert isinstance(surprise, Surprise | None)
+        rows, scores = _rank_by_score(pool, setup, surprise, count)
     if file is not None:
         _write(file, setup, rows)
+
     notes = [note for note in setup.describe(predictions)["notes"] if "no labels" not in note]
+    for criterion in criteria_set.criteria if criteria_set else ():
+        notes += criterion.notes
     return SelectResult(
         by=by,
         inputs=pool.count,
         rows=_in_users_data(setup, rows).tolist(),
         scores=scores.tolist(),
-        errors=None if predictions is None else int(wrong.sum()),
-        errors_selected=None if predictions is None else int(wrong[rows].sum()),
-        notes=notes
-        + [note for c in (criteria_set.criteria if criteria_set else ()) for note in c.notes],
+        errors=None if predictions is None else int(is_wrong.sum()),
+        errors_selected=None if predictions is None else int(is_wrong[rows].sum()),
+        notes=notes,
         out=file,
     )
 
 
-def _criteria_for(by: str, criterion: Names) -> list[str]:
-    """Return the criteria that a ranking needs. A surprise takes its parameters from the criterion
-    of its kind, if that is given."""
-    names = parse_names(criterion)
+def _criteria_for(by: str, names: list[str]) -> list[str]:
+    """Return the criteria that a ranking needs, given those of `--criterion`.
+
+    A surprise takes its parameters from the criterion of its kind, if that is among them.
+    """
     if by in _SURPRISES:
-        return [next((n for n in names if n.split(":")[0] == _SURPRISES[by]), _SURPRISES[by])]
-    return (names or [""]) if by == "coverage" else []
+        kind = _SURPRISES[by]
+        return [next((name for name in names if name.split(":")[0] == kind), kind)]
+    return names if by == "coverage" else []
 
 
-def _ranked(
-    pool: Pool, setup: Setup, by: str, criteria_set: CriteriaSet | None, count: int
-) -> tuple[Array, Array]:
-    """Return the first `count` rows of the ranking, and their scores."""
-    if criteria_set and by == "coverage":
-        if paired := [
-            c.name
-            for c, k in zip(criteria_set.choices, criteria_set.criteria, strict=True)
-            if k.takes_pairs
-        ]:
+def _rank_by_coverage(pool: Pool, criteria_set: CriteriaSet, count: int) -> tuple[Array, Array]:
+    """Return the `count` rows that add the most coverage in turn, and what each adds."""
+    for choice, criterion in zip(criteria_set.choices, criteria_set.criteria, strict=True):
+        if criterion.takes_pairs:
             raise InputError(
-                f"{paired[0]} takes pairs of tests, so one input has no coverage of its own to be "
-                "ranked by.\nChoose another criterion, or pass --minimise."
+                f"{choice.short_name} takes pairs of tests, so one input has no coverage of its "
+                "own to be ranked by.\nChoose another criterion, or pass --minimise."
             )
-        gains = dict(islice(by_added_coverage(pool, criteria_set.new_coverages()), count))
-        rest = (row for row in np.arange(pool.count).tolist() if row not in gains)
-        rows = np.array([*gains, *islice(rest, count - len(gains))])
-        return rows, np.array([gains.get(row, 0.0) for row in rows.tolist()], dtype=np.float64)
-    surprise = criteria_set.criteria[0] if criteria_set else None
+    gains = dict(islice(by_added_coverage(pool, criteria_set.new_coverages()), count))
+    without_gain = (row for row in range(pool.count) if row not in gains)
+    rows = [*gains, *islice(without_gain, count - len(gains))]
+    return np.array(rows), np.array([gains.get(row, 0) for row in rows], dtype=np.float64)
+
+
+def _rank_by_score(
+    pool: Pool, setup: Setup, surprise: Surprise | None, count: int
+) -> tuple[Array, Array]:
+    """Return the `count` most surprising rows, or else those of least margin, and their scores."""
     if surprise is None:
         require(pool.model, Access.SCORES, "ranking by margin")
         if not pool.model.task.has_classes:
             raise InputError("a regression has no margin.\nRank it --by lsa or --by coverage.")
-    parts = []
-    for part, trace in pool.traces():
+    batches = []
+    for rows, trace in pool.traces():
         assert trace.scores is not None
-        setup.require_finite(trace.scores.isfinite().all(1).numpy(), int(part[0]))
-        parts.append(surprise.surprise(trace) if isinstance(surprise, Surprise) else margins(trace))
-    scores = np.concatenate(parts)
-    if isinstance(surprise, Surprise) and (skipping := int(np.isnan(scores).sum())):
+        setup.require_finite(trace.scores.isfinite().all(1).numpy(), int(rows[0]))
+        batches.append(margins(trace) if surprise is None else surprise.surprise(trace))
+    scores = np.concatenate(batches)
+    if surprise is not None and (missing := int(np.isnan(scores).sum())):
         raise InputError(
-            f"{skipping:,} of the inputs do not reach {surprise.layer}, so they have no surprise.\n"
+            f"{missing:,} of the inputs do not reach {surprise.layer}, so they have no surprise.\n"
             f"Choose a layer that all reach: --criterion {surprise.name}:layer=NAME."
         )
-    rows = np.argsort(-scores if surprise else scores, kind="stable")[:count]
+    rows = np.argsort(scores if surprise is None else -scores, kind="stable")[:count]
     return rows, scores[rows]
 
 
@@ -154,10 +162,10 @@ def _in_users_data(setup: Setup, rows: Array) -> Array:
 
 
 def _write(file: Path, setup: Setup, rows: Array) -> None:
-    arrays: dict[str, Any] = {"rows": _in_users_data(setup, rows)}
-    arrays["x"] = np.concatenate([setup.data.raw[row : row + 1] for row in rows.tolist() or [0]])[
-        : len(rows)
-    ]
+    """Write these rows of the data as they were given, with their labels and row numbers."""
+    raw = setup.data.raw
+    inputs = [raw[row : row + 1] for row in rows.tolist()] or [raw[:1][:0]]
+    arrays: dict[str, Any] = {"rows": _in_users_data(setup, rows), "x": np.concatenate(inputs)}
     if setup.labels is not None:
         arrays["y"] = setup.labels[rows]
     with replacing(file) as stream:
@@ -170,58 +178,63 @@ def _minimise_suite(options: SelectOptions) -> SelectResult:
     with Suite(options.data) as suite:
         suite.require_tests()
         load_extensions(suite, options.trust)
-        criteria_set = CriteriaSet.of_suite(
-            suite, own_model_for(suite, options.model, options.weights, options.trust)
-        )
-        cases = list(suite.cases.values())
+        model = own_model_for(suite, options.model, options.weights, options.trust)
+        criteria_set, cases = CriteriaSet.of_suite(suite, model), list(suite.cases.values())
         ids = np.array([case.id for case in cases])
-        pool = Pool(
-            criteria_set.model,
-            len(cases),
-            lambda rows: torch.from_numpy(suite.inputs(ids[rows].tolist())),
+
+        def read(rows: Array) -> torch.Tensor:
+            return torch.from_numpy(suite.inputs(ids[rows].tolist()))
+
+        pool, wrong = (
+            Pool(criteria_set.model, len(cases), read),
+            (Verdict.FAILED, Verdict.MISCLASSIFIED),
         )
-        wrong = np.array(
-            [case.verdict in (Verdict.FAILED, Verdict.MISCLASSIFIED) for case in cases], dtype=bool
-        )
+        is_wrong = np.array([case.verdict in wrong for case in cases], dtype=bool)
         # Regions and proofs refer to the seeds of a search, so those stay.
-        anchors = np.array(
-            [case.region is not None and case.seed == case.id for case in cases], bool
-        )
-        rows = minimal(pool, criteria_set.criteria, np.flatnonzero(wrong | anchors))
-        pool.enter(rows, coverages := criteria_set.new_coverages())
+        is_seed = np.array([c.region is not None and c.seed == c.id for c in cases], dtype=bool)
+        rows = minimal(pool, criteria_set.criteria, np.flatnonzero(is_wrong | is_seed))
+
+        coverages = criteria_set.new_coverages()
+        pool.enter(rows, coverages)
         notes = [NO_VALIDITY] if suite.validity else []
         for stored, coverage in zip(suite.criteria, coverages, strict=True):
             coverage.unreachable = suite.unreachable(stored)
             if change := coverage.covered.count() - suite.covered(stored).count():
                 notes.append(f"Rounding in other batches has changed {stored.text} by {change:+,}.")
-        folder, settings = (
-            out_folder(options.out),
-            {"suite": str(options.data)} | package_versions(),
-        )
-        with (
-            exclusive(folder),
-            writing(folder, "select", settings, resume=False) as writer,
-            writer.batch(),
-        ):
-            writer.describe(model=suite.model, data=suite.data, notes=suite.notes + notes)
-            writer.add_criteria(suite.criteria)
-            writer.add_learned(suite.learned())
-            Copier(writer).copy(suite, set(ids[rows].tolist()))
-            writer.set_coverage([coverage.covered for coverage in coverages])
-            record_missing(coverages, writer)
-            writer.update_run(
-                suite.data["inputs"] if suite.regions else suite.runs[-1].steps, 0.0, "complete"
-            )
-    with Suite(folder) as smaller:
-        write_report(smaller)
-    errors = int(wrong.sum())
+        folder = _write_smaller_suite(options, suite, set(ids[rows].tolist()), coverages, notes)
     return SelectResult(
         by="coverage",
         inputs=len(cases),
         rows=rows.tolist(),
         scores=[],
-        errors=errors,
-        errors_selected=int(wrong[rows].sum()),
+        errors=int(is_wrong.sum()),
+        errors_selected=int(is_wrong[rows].sum()),
         notes=notes,
         out=folder,
     )
+
+
+def _write_smaller_suite(
+    options: SelectOptions,
+    suite: Suite,
+    case_ids: set[int],
+    coverages: list[CoverageState],
+    notes: list[str],
+) -> Path:
+    folder, settings = out_folder(options.out), {"suite": str(options.data)} | package_versions()
+    with (
+        exclusive(folder),
+        writing(folder, "select", settings, resume=False) as writer,
+        writer.batch(),
+    ):
+        writer.describe(model=suite.model, data=suite.data, notes=suite.notes + notes)
+        writer.add_criteria(suite.criteria)
+        writer.add_learned(suite.learned())
+        Copier(writer).copy(suite, case_ids)
+        writer.set_coverage([coverage.covered for coverage in coverages])
+        record_missing(coverages, writer)
+        steps = suite.data["inputs"] if suite.regions else suite.runs[-1].steps
+        writer.update_run(steps, 0.0, "complete")
+    with Suite(folder) as smaller:
+        write_report(smaller)
+    return folder

@@ -51,6 +51,12 @@ class Hits:
         rows, columns = np.divmod(np.flatnonzero(met), max(met.shape[1], 1))
         return cls(rows, requirements[columns])
 
+    @classmethod
+    def among_open(cls, met: Tensor, covered: Bits) -> Self:
+        """Build the pairs that are new, from booleans of shape (inputs, all requirements)."""
+        still_open = np.flatnonzero(~covered.mask())
+        return cls.where(met[:, still_open].numpy(), still_open)
+
     def by_row(self) -> dict[int, Array]:
         """Return the indices of each row's hits, for the rows that have any."""
         order = np.argsort(self.rows.astype(np.uint16), kind="stable")

@@ -130,7 +130,7 @@ class Registry(Generic[T]):
         )
         if wrong_class or not callable(factory):
             raise InputError(
-                f"{reference} is no {self.kind}.\ndocs/extending.md shows how to write one."
+                f"{reference} is no {self.kind}.\ndocs/how-to/extending.md shows how to write one."
             )
         name = stands_for or user_code.absolute(reference)
         self._from_files[name] = factory

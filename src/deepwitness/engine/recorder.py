@@ -63,8 +63,14 @@ def record_missing(coverages: Sequence[CoverageState], writer: Writer) -> None:
     for index, coverage in enumerate(coverages):
         criterion, closed = coverage.criterion, coverage.closed
         spans = zip(criterion.starts.tolist(), criterion.starts[1:].tolist(), strict=False)
-        ids = [id_ for span in spans for id_ in closed.first_absent(*span, MISSING_KEPT).tolist()]
-        writer.set_missing(index, {id_: criterion.describe(id_) for id_ in ids})
+        ids = [
+            requirement
+            for span in spans
+            for requirement in closed.first_absent(*span, MISSING_KEPT).tolist()
+        ]
+        writer.set_missing(
+            index, {requirement: criterion.describe(requirement) for requirement in ids}
+        )
         writer.add_notes(criterion.notes)
 
 

@@ -138,7 +138,7 @@ def _require_neurons(model: LoadedModel) -> None:
     if not model.layers:
         raise InputError(
             "the model has no hidden activation function that deepwitness knows, so it has no "
-            "neurons to cover.\nCoverage needs at least one; docs/models.md lists them."
+            "neurons to cover.\nCoverage needs at least one; docs/reference/models.md lists them."
         )
 
 

@@ -20,7 +20,6 @@ from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.loading import Reading, load_data
 from deepwitness.data.picture_arrays import resized_array
-from deepwitness.data.pixels import Target
 from deepwitness.data.ranges import Bounds
 from deepwitness.models.devices import Device
 from deepwitness.models.integer_inputs import on_integer_grid
@@ -116,22 +115,12 @@ def _check_learned_alike(suite: Suite, setup: Setup) -> None:
 
 
 def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Setup:
-    reading = replace(_reading(options), train_extremes=train_extremes)
     source = _open(options)
-    reading = replace(
-        reading,
-        target=_target(options, source, reading.range),
-        estimator=source.estimator_inputs,
-    )
-    lengths = [length for length in source.shape or () if length != 1]
-    text = True if source.takes_text is None and options.edits else source.takes_text
-    reading = replace(
-        reading, text=text, rate=source.rate, length=lengths[0] if len(lengths) == 1 else None
-    )
+    reading = replace(_reading(options, source), train_extremes=train_extremes)
     data = load_data(options.data, reading)
     if source.processor is not None or options.resize is not None:
-        own_size = source.processor and (source.processor.size[0], source.processor.size[1])
-        if size := reading.target.size or own_size:
+        processor_size = source.processor and (source.processor.size[0], source.processor.size[1])
+        if size := reading.target.size or processor_size:
             data = resized_array(data, reading.target, size)
     try:
         return _fit(options, source, data)
@@ -140,14 +129,14 @@ def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Set
             raise ShapeError(error.finding, _table_remedy(data)) from None
         if not data.files or data.medium or reading.target.channels or source.resize:
             raise
-        # The model does not say whether it takes grey or colour, and it took neither as it is.
-        other = replace(reading.target, channels=1 if data.shape[2] == 3 else 3)
+        # The model does not say whether it takes grey or colour, so try the other.
+        target = replace(reading.target, channels=1 if data.shape[2] == 3 else 3)
         try:
-            return _fit(options, source, load_data(options.data, replace(reading, target=other)))
-        except ModelError as second:
-            for attempt in (error, second):
-                if not isinstance(attempt, ShapeError):
-                    raise attempt from attempt.__cause__
+            return _fit(options, source, load_data(options.data, replace(reading, target=target)))
+        except ModelError as second_error:
+            for failure in (error, second_error):
+                if not isinstance(failure, ShapeError):
+                    raise failure from failure.__cause__
             remedy = "Pass the size of the model's images as --size HEIGHT WIDTH."
             raise ShapeError(error.finding, remedy) from None
 
@@ -249,12 +238,16 @@ def _load(
     return replace(model, device=device).counting(parse_names(options.layers), neurons)
 
 
-def _reading(options: SetupOptions) -> Reading:
+def _reading(options: SetupOptions, source: Source) -> Reading:
+    """Return how the data is to be read, from the options and from what the model declares."""
+    valid_range = options.valid_range
+    target = pictures.picture_target(source, options.image_size, options.resize)
+    lengths = [length for length in source.shape or () if length != 1]
     return Reading(
         labels=options.labels,
         label=parse_columns(options.label),
         first=options.first,
-        range=options.valid_range,
+        range=valid_range,
         train=options.train,
         ignore=parse_columns(options.ignore),
         constraints=Constraints(
@@ -263,23 +256,24 @@ def _reading(options: SetupOptions) -> Reading:
             None if options.one_hot is None else parse_columns(options.one_hot),
             parse_limits(options.limits),
         ),
+        target=replace(target, keeps_depth=valid_range is not None and valid_range[1] > 255),
+        estimator=source.estimator_inputs,
+        # A function does not say whether it takes texts, but --edits does.
+        text=True if source.takes_text is None and options.edits else source.takes_text,
+        rate=source.rate,
+        length=lengths[0] if len(lengths) == 1 else None,
     )
-
-
-def _target(
-    options: SetupOptions, source: Source, valid_range: tuple[float, float] | None
-) -> Target:
-    target = pictures.picture_target(source, options.image_size, options.resize)
-    return replace(target, keeps_depth=valid_range is not None and valid_range[1] > 255)
 
 
 def _table_remedy(data: Dataset) -> str:
     """Return advice for a table that has another number of features than the model takes."""
-    text = [column for column in data.columns if column.categories]
-    listed = ", ".join(f"{column.name} ({len(column.categories)})" for column in text[:12])
-    found = f"Its {len(data.columns)} columns make {data.shape[0]} features"
-    found += f", with one for each category of {listed}. " if text else ". "
-    return found + (
-        "Name the labels' column with --label, and others that are no features with --ignore"
-        + ("; --train supplies the categories that this table lacks." if text else ".")
+    categorical = [column for column in data.columns if column.categories]
+    count = f"Its {len(data.columns)} columns make {data.shape[0]} features"
+    advice = "Name the labels' column with --label, and others that are no features with --ignore"
+    if not categorical:
+        return f"{count}. {advice}."
+    listed = ", ".join(f"{column.name} ({len(column.categories)})" for column in categorical[:12])
+    return (
+        f"{count}, with one for each category of {listed}. {advice}; --train supplies the "
+        "categories that this table lacks."
     )

@@ -84,52 +84,65 @@ def choose_mode(options: VerifyOptions) -> str:
 
 def pose(mode: str, options: VerifyOptions) -> tuple[Question, GraphModel, dict[str, Any]]:
     """Return the question, the model, and the suite's record of the set-up."""
-    setup, boxes = None, list[Unsafe]()
+    setup = None
+    unsafe_sets: list[Unsafe] = []
     if options.data is not None:
         setup = prepare(options)
         loaded, ends = setup.model, setup.data.required_range()
-        sides = [np.broadcast_to(end, setup.data.shape).ravel().astype(float) for end in ends]
+        lower, upper = (np.broadcast_to(e, setup.data.shape).ravel().astype(float) for e in ends)
     elif mode == "property" or options.property is not None:
-        loaded, boxes = with_property(options)
-        sides = [np.min([b.lower for b in boxes], 0), np.max([b.upper for b in boxes], 0)]
+        loaded, unsafe_sets = with_property(options)
+        lower = np.min([unsafe.lower for unsafe in unsafe_sets], axis=0)
+        upper = np.max([unsafe.upper for unsafe in unsafe_sets], axis=0)
     else:
         loaded = prepare_in_box(options, partial(_domain, options))
-        sides = [*_domain(options, int(np.prod(loaded.preprocessing.data_shape)))]
-    model, (lower, upper) = provable(loaded, "verify", options.norm), sides
+        lower, upper = _domain(options, int(np.prod(loaded.preprocessing.data_shape)))
+    model = provable(loaded, "verify", options.norm)
     if setup is None:
         name = str(options.property or "the domain")
         require_box_within_limits(model, torch.from_numpy(lower), torch.from_numpy(upper), name)
-    question: Question
-    if mode == "property":
-        name = str(options.property or options.model)
-        question = Property(name, [box.describe() for box in boxes])
-    elif mode == "lipschitz":
-        question = Lipschitz(lower.tolist(), upper.tolist(), options.norm)
-    elif mode == "global":
-        radius = options.required_radius()
-        radii = radius.amount * (upper - lower if radius.relative else np.ones(len(lower)))
-        tolerance = float(options.tolerance or 0)
-        question = GlobalRobustness(lower.tolist(), upper.tolist(), radii.tolist(), tolerance)
-    elif mode == "probability":
-        inputs = setup.data.batch().flatten(1).numpy() if setup else None
-        question = Probabilities.of(lower, upper, inputs)
-    else:
-        assert setup is not None
-        question = _safe_regions(setup, options)
+    question = _question(mode, options, lower, upper, setup, unsafe_sets)
     question.check(model)
-    data = {"name": "none", "inputs": 0, "shape": list(model.preprocessing.data_shape)}
-    data |= {"range": [lower.min(), upper.max()], "correct": None}
+
     notes = [*model.source.notes, *model.notes]
-    if len(boxes) > 1 and mode != "property":
+    if len(unsafe_sets) > 1 and mode != "property":
         notes.append("The domain is the smallest box around the property's.")
     if mode == "lipschitz" and model.graph_to_outputs is None:
         notes.append(f"The bounds are on the scores that enter the model's last {model.link}.")
-    description: dict[str, Any] = {"model": model.describe(), "data": data, "notes": notes}
-    if setup:
+    if setup is None:
+        shape, domain = list(model.preprocessing.data_shape), [lower.min(), upper.max()]
+        data = {"name": "none", "inputs": 0, "shape": shape, "range": domain, "correct": None}
+        description: dict[str, Any] = {"model": model.describe(), "data": data, "notes": notes}
+    else:
         description = setup.describe(setup.predictions())
         description["notes"] = list(dict.fromkeys(description["notes"] + notes))
     description["data"]["outputs"] = model.outputs
     return question, model, description
+
+
+def _question(
+    mode: str,
+    options: VerifyOptions,
+    lower: Array,
+    upper: Array,
+    setup: Setup | None,
+    unsafe_sets: list[Unsafe],
+) -> Question:
+    """Return the mode's question about the inputs between the flat corners `lower` and `upper`."""
+    if mode == "property":
+        name = str(options.property or options.model)
+        return Property(name, [unsafe.describe() for unsafe in unsafe_sets])
+    if mode == "lipschitz":
+        return Lipschitz(lower.tolist(), upper.tolist(), options.norm)
+    if mode == "global":
+        radius, tolerance = options.required_radius(), float(options.tolerance or 0)
+        radii = radius.amount * (upper - lower if radius.relative else np.ones(len(lower)))
+        return GlobalRobustness(lower.tolist(), upper.tolist(), radii.tolist(), tolerance)
+    if mode == "probability":
+        inputs = setup.data.batch().flatten(1).numpy() if setup else None
+        return Probabilities.of(lower, upper, inputs)
+    assert setup is not None
+    return _safe_regions(setup, options)
 
 
 def _is_rlv(model: Any) -> bool:
@@ -187,7 +200,8 @@ def _domain(options: VerifyOptions, count: int | None) -> tuple[Array, Array]:
 
 def _safe_regions(setup: Setup, options: VerifyOptions) -> SafeRegions:
     low, high = setup.data.required_range()
-    ball, target = ball_around(setup.data, Radius(float(np.max(high - low))), options.norm)[0], None
+    ball, _ = ball_around(setup.data, Radius(float(np.max(high - low))), options.norm)
+    target = None
     labels = setup.expected(setup.predictions())
     if options.target in (RANDOM, LEAST_LIKELY):
         raise InputError("--mode safe-regions takes one class as --target.")

@@ -116,11 +116,11 @@ def stored_renderers(
     """Rebuild the renderer of each of a suite's regions. `relations` and `decoder` stand in for the
     code that the suite names."""
     shape, renderers = tuple(suite.data["shape"]), dict[int, Renderer]()
-    for id_, stored in suite.regions.items():
+    for region_id, stored in suite.regions.items():
         if stored["kind"] == latent.KIND and stored["decoder"] == OWN_DECODER:
             autoencoder = Autoencoder()
             autoencoder.fit(suite.learned([Autoencoder.name]))
-            renderers[id_] = Latent(
+            renderers[region_id] = Latent(
                 autoencoder.decode, autoencoder.size, stored["radius"], OWN_DECODER
             )
         elif stored["kind"] == latent.KIND:
@@ -130,11 +130,11 @@ def stored_renderers(
                     stored["decoder"], "--decoder", suite.file, trust
                 )
             function = user_objects.user_function(source, "--decoder", True)
-            renderers[id_] = Latent.of_module(function, shape, stored["radius"])
+            renderers[region_id] = Latent.of_module(function, shape, stored["radius"])
         elif stored["kind"] == edits.KIND:
-            renderers[id_] = edits.Editor.from_description(stored)
+            renderers[region_id] = edits.Editor.from_description(stored)
         elif stored["kind"] == flow.KIND and (layout := image_layout(shape)):
-            renderers[id_] = flow.Flow(layout, stored["radius"])
+            renderers[region_id] = flow.Flow(layout, stored["radius"])
         elif stored["kind"] != "ball":
             given = relations or [
                 user_objects.stored_location(function, "--relations", suite.file, trust)
@@ -145,7 +145,9 @@ def stored_renderers(
                 raise InputError(f"--relations must give the suite's own functions: {names}.")
             valid_range = np.array(stored["low"]), np.array(stored["high"])
             layout, random = image_layout(shape), stored.get("random", False)
-            renderers[id_] = Relations(stored["built_in"], _own(given), layout, valid_range, random)
+            renderers[region_id] = Relations(
+                stored["built_in"], _own(given), layout, valid_range, random
+            )
     return renderers
 
 

@@ -63,8 +63,8 @@ def gather(
     `held_out`.
     """
     inputs, targets, leaks = list[Tensor](), list[Answer](), 0
-    for place in suites if wanted else ():
-        with Suite(place) as suite:
+    for location in suites if wanted else ():
+        with Suite(location) as suite:
             failures = suite.failures
             fair = [c for c in failures if _digest(suite.inputs([c.seed])[0]) not in held_out]
             leaks += len(failures) - len(fair)

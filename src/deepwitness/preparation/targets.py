@@ -32,8 +32,8 @@ def aims_for(
 def class_named(target: str, model: LoadedModel, *others: str) -> int:
     """Return the index of a class, given its name or index. An error lists the `others` among the
     choices."""
-    if (place := places([target], model.class_names)[0]) is not None:
-        return place
+    if (index := places([target], model.class_names)[0]) is not None:
+        return index
     if not target.isdecimal() or int(target) >= model.classes:
         known = model.class_names or map(str, range(model.classes))
         raise unknown_name("target", target, [*others, *known])

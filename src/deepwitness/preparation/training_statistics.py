@@ -42,10 +42,10 @@ def learn(model: LoadedModel, train: Dataset, keys: Collection[str]) -> Learned:
                 f"{model.source.name} gives NaN or infinite scores for row "
                 f"{start + int(finite.int().argmin())} of --train.\nCheck the scale of that input."
             )
-        for key, place in extremes.items():
+        for key, layer in extremes.items():
             low, high = learned[key]
-            np.fmin(low, trace.extreme(*place, highest=False), out=low)
-            np.fmax(high, trace.extreme(*place, highest=True), out=high)
+            np.fmin(low, trace.extreme(*layer, highest=False), out=low)
+            np.fmax(high, trace.extreme(*layer, highest=True), out=high)
         rows = slice(start, start + len(trace))
         for key, index in traces.items():
             learned[key][rows] = trace.layer(index, activated=True).flatten(1).numpy()

@@ -61,7 +61,7 @@ def other_models(
         unit_range=unit_range,
     )
     others = []
-    for place, entry in enumerate(given):
+    for index, entry in enumerate(given):
         source = open_source(entry, output=model.source.origin.output, trust=trust)
         source.columns, own_names = model.source.columns, list(source.class_names)
         source.expect(TEXT if model.source.takes_text else AUDIO if source.rate else None)
@@ -73,8 +73,8 @@ def other_models(
                 f"{source.name} has the classes of {model.source.name} in another order.\n"
                 "Pass a model whose outputs are in the same order as --against."
             )
-        if place < len(stored) and stored[place]["fingerprint"] == source.fingerprint:
-            other = _as_stored(source, first, stored[place])
+        if index < len(stored) and stored[index]["fingerprint"] == source.fingerprint:
+            other = _as_stored(source, first, stored[index])
         else:
             other = load_second(source, first)
         if LABELS not in (model.link, other.link) and other.classes != model.classes:

@@ -108,16 +108,17 @@ class Witness:
             }
         untried -= {*broken, *wrong}
         robust = inputs - len({*broken, *wrong, *untried})
-        if (
-            (100 * robust < least * inputs)
-            if least is not None
-            else (broken or untried or not robust)
-        ):
-            counts = {"broke": broken, "undecided": untried, "misclassified": wrong}
-            parts = ", ".join(f"{len(rows):,} {words}" for words, rows in counts.items() if rows)
-            aim = "" if least is None else f", below {least:g} %"
+        if least is None:
+            has_passed = robust > 0 and not broken and not untried
+        else:
+            has_passed = 100 * robust >= least * inputs
+        if not has_passed:
+            groups = {"broke": broken, "undecided": untried, "misclassified": wrong}
+            counts = ", ".join(f"{len(rows):,} {words}" for words, rows in groups.items() if rows)
+            shortfall = "" if least is None else f", below {least:g} %"
             share = f"{wording.percent(robust, inputs)} of {wording.count(inputs, 'input')}"
-            headline = f"{share} are {'proved' if proved else 'robust'} within {eps}{aim}: {parts}."
+            claim = "proved" if proved else "robust"
+            headline = f"{share} are {claim} within {eps}{shortfall}: {counts}."
             self._conclude(headline, broken, result.suite, kept)
         return result
 

@@ -33,51 +33,57 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
     """Run all cases of a suite again, or `only` the one with this id."""
     suite = whole if only is None else whole.one_case(only)
     model = model_for(whole, options.model, options.weights, options.trust)
-    same = is_own(model, suite, options)
+    same_model = is_own(model, suite, options)
     if suite.claim:
-        return replay_claim(suite, model, same)
+        return replay_claim(suite, model, same_model)
     _check_task(suite, model)
-    configured = ConfiguredOracle.of_suite(
-        suite, model, options.against, options.holds, options.trust
-    )
+    oracle = ConfiguredOracle.of_suite(suite, model, options.against, options.holds, options.trust)
     answers: dict[int, Array] = {}
     for cases, inputs in suite.batches(model.batch_size):
         answers |= zip((case.id for case in cases), model.original_answers(inputs), strict=True)
-    if (
-        options.model is not None
-        and model.source.kind in ("callable", "served")
-        and not model.noise
-    ):
+    if options.model is not None and model.source.kind in ("callable", "served"):
         # A function's name says little, so it is the suite's own only if every answer is the same.
-        plain = [case for case in suite.cases.values() if case.has_own_answer]
-        ours, stored = [answers[case.id] for case in plain], [case.observed for case in plain]
-        same = same and np.allclose(ours, stored, rtol=MARGIN / 10, atol=1e-6, equal_nan=True)
+        same_model = same_model and (model.noise > 0 or _repeats_answers(suite, answers))
+
     expected = {seed.id: np.array(seed.expected) for seed in suite.seeds}
-    if not same and not suite.expects_labels:
+    if not same_model and not suite.expects_labels:
         # Without labels, another regression model is measured from its own outputs for the seed.
         expected = {seed: answers[seed] for seed in expected}
-    if configured is None:
-        fails_now = {
-            case.id
-            for case in suite.cases.values()
-            if case.verdict in (Verdict.PASSED, Verdict.FAILED)
-            and suite.task.differs(np.array([answers[case.id]]), expected[case.seed][None])[0]
-        }
+    if oracle is None:
+        failing = _failing_by_labels(suite, answers, expected)
     else:
-        configured.oracle.context.expected[:] = list(expected.values())
-        same = same and configured.matches(suite.oracle)
-        fails_now = failing_now(suite, configured.oracle, lenient=same)
-    problems = []
-    if same:
+        oracle.oracle.context.expected[:] = list(expected.values())
+        same_model = same_model and oracle.matches(suite.oracle)
+        failing = failing_now(suite, oracle.oracle, lenient=same_model)
+
+    if same_model:
         renderers = stored_renderers(whole, options.relations, options.decoder, options.trust)
-        problems = check_record(suite, model, None if configured is None else fails_now, renderers)
+        problems = check_record(suite, model, None if oracle is None else failing, renderers)
+        wanted = {case.id: np.array(case.wanted) for case in suite.cases.values()}
     else:
         problems = _uselessness(whole, model)
-        fails_now |= _not_fixed(suite, fails_now, bool(problems))
-    wanted = {
-        id_: np.array(c.wanted) if same else expected[c.seed] for id_, c in suite.cases.items()
+        failing |= _not_fixed(suite, failing, is_useless=bool(problems))
+        wanted = {case.id: expected[case.seed] for case in suite.cases.values()}
+    return outcome(suite, model, same_model, (wanted, answers), failing, problems, only)
+
+
+def _repeats_answers(suite: Suite, answers: dict[int, Array]) -> bool:
+    """Return whether the answers, by case id, are the stored ones but for rounding."""
+    cases = [case for case in suite.cases.values() if case.has_own_answer]
+    now, stored = [answers[case.id] for case in cases], [case.observed for case in cases]
+    return np.allclose(now, stored, rtol=MARGIN / 10, atol=1e-6, equal_nan=True)
+
+
+def _failing_by_labels(
+    suite: Suite, answers: dict[int, Array], expected: dict[int, Array]
+) -> set[int]:
+    """Return the ids of the cases whose answer differs from the `expected` one of their seed."""
+    return {
+        case.id
+        for case in suite.cases.values()
+        if case.verdict in (Verdict.PASSED, Verdict.FAILED)
+        and suite.task.differs(np.array([answers[case.id]]), expected[case.seed][None])[0]
     }
-    return outcome(suite, model, same, (wanted, answers), fails_now, problems, only)
 
 
 def is_own(model: LoadedModel, suite: Suite, options: ReplayOptions) -> bool:
@@ -104,15 +110,15 @@ def outcome(
     its id."""
     failed_before = {case.id for case in suite.failures}
 
+    expected, observed = answers
+
     def replayed(case: Case) -> Replayed:
-        words = (answer_text(as_answer(by_case[case.id]), model.class_names) for by_case in answers)
-        state = STATES[case.id in failed_before, case.id in fails_now]
         return Replayed(
             case=case.id,
             row=source_row(suite.data, suite.row(case)),
-            state=state,
-            expected=next(words),
-            observed=next(words),
+            state=STATES[case.id in failed_before, case.id in fails_now],
+            expected=answer_text(as_answer(expected[case.id]), model.class_names),
+            observed=answer_text(as_answer(observed[case.id]), model.class_names),
         )
 
     shown = [only] if only else sorted(fails_now | failed_before)
@@ -125,7 +131,7 @@ def outcome(
         newly_failing=len(fails_now - failed_before),
         problems=problems,
         still_failing=len(fails_now & failed_before),
-        cases=[replayed(suite.cases[id_]) for id_ in shown],
+        cases=[replayed(suite.cases[case_id]) for case_id in shown],
     )
 
 

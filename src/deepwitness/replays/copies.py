@@ -43,51 +43,55 @@ class Copier:
         """
         writer = self._writer
         writer.describe(oracle=suite.oracle)
-        regions = {id_: writer.add_region(region) for id_, region in suite.regions.items()}
-        ids: dict[int, int] = {}
+        regions = {old: writer.add_region(region) for old, region in suite.regions.items()}
+        new_ids = self._copy_cases(suite, regions, only)
+        for region, seeds in suite.scopes.items():
+            self.scopes.setdefault(regions[region], set()).update(new_ids[seed] for seed in seeds)
+        for proof in suite.proofs:
+            proved_seeds = np.unique([new_ids[seed] for seed in proof.seeds.tolist()])
+            writer.add_proof(replace(proof, region=regions[proof.region], seeds=proved_seeds))
+        writer.describe(scopes={region: sorted(seeds) for region, seeds in self.scopes.items()})
+        self._carry_effort(suite, new_ids, regions)
+        return frozenset(new_ids.values())
+
+    def _copy_cases(
+        self, suite: Suite, regions: dict[int, int], only: Collection[int] | None
+    ) -> dict[int, int]:
+        """Store the cases that the new suite lacks, and return the new id for each old one."""
+        new_ids: dict[int, int] = {}
         for cases, inputs in suite.batches(BATCH):
-            new: list[Case] = []
+            copies: list[Case] = []
             rows = []
             for row, case in enumerate(cases):
                 if only is not None and case.id not in only:
                     # Its children descend from its nearest ancestor that is kept.
-                    ids[case.id] = ids[case.parent] if case.parent else 0
+                    new_ids[case.id] = new_ids[case.parent] if case.parent else 0
                     continue
                 content = hashlib.sha256(inputs[row].numpy().data).digest()
-                around = ids[case.seed] if case.seed != case.id else case.region is None
-                # Two rows of one data set stay two seeds, even if they are equal.
-                key = (
-                    content,
-                    case.data_row,
-                    str(around),
-                    case.expected if suite.expects_labels else 0,
-                )
+                # A test is told apart by its seed, and a seed by whether it was searched around.
+                origin = new_ids[case.seed] if case.seed != case.id else case.region is None
+                label = case.expected if suite.expects_labels else 0
+                # The row is in the key, so that two equal rows of one data set stay two seeds.
+                key = content, case.data_row, str(origin), label
                 if key not in self._known:
-                    self._known[key] = ids[case.id] = writer.next_case + len(new)
-                    new.append(self._moved(case, ids, regions))
+                    self._known[key] = new_ids[case.id] = self._writer.next_case + len(copies)
+                    copies.append(self._moved(case, new_ids, regions))
                     rows.append(row)
-                ids[case.id] = self._known[key]
-            writer.add_cases(new, inputs.numpy()[rows])
-            self._all_seeds += [case.id for case in new if case.seed == case.id]
-        for region, seeds in suite.scopes.items():
-            self.scopes.setdefault(regions[region], set()).update(ids[seed] for seed in seeds)
-        for proof in suite.proofs:
-            seeds_now = np.unique([ids[seed] for seed in proof.seeds.tolist()])
-            writer.add_proof(replace(proof, region=regions[proof.region], seeds=seeds_now))
-        writer.describe(scopes={region: sorted(seeds) for region, seeds in self.scopes.items()})
-        self._carry_effort(suite, ids, regions)
-        return frozenset(ids.values())
+                new_ids[case.id] = self._known[key]
+            self._writer.add_cases(copies, inputs.numpy()[rows])
+            self._all_seeds += [case.id for case in copies if case.seed == case.id]
+        return new_ids
 
     def _carry_effort(self, suite: Suite, ids: dict[int, int], regions: dict[int, int]) -> None:
         """Record the seeds that no suite has attacked in one of their regions, or has set aside."""
         seeds, findings = suite.seeds, suite.findings
         spared = {*unattacked_rows(findings, len(seeds)), *findings.get("on_target", ())}
-        attacked = {seed.id for place, seed in enumerate(seeds) if place not in spared}
+        attacked = {seed.id for index, seed in enumerate(seeds) if index not in spared}
         for region, scope in suite.scopes.items():
             self._attacked.update((regions[region], ids[seed]) for seed in attacked & set(scope))
         set_aside = set(findings.get("set_aside", ()))
         self._set_aside.update(
-            ids[seed.id] for place, seed in enumerate(seeds) if place in set_aside
+            ids[seed.id] for index, seed in enumerate(seeds) if index in set_aside
         )
         unattacked = {
             seed
@@ -95,7 +99,7 @@ class Copier:
             for seed in scope
             if (region, seed) not in self._attacked
         }
-        places = {seed: place for place, seed in enumerate(self._all_seeds)}
+        places = {seed: index for index, seed in enumerate(self._all_seeds)}
         self._writer.describe(
             findings={
                 "unattacked": sorted(places[seed] for seed in unattacked),

@@ -63,10 +63,10 @@ def _check_robustness(
     for proof in widest.values():
         around = Surroundings(model, region, expected, proof.details.get("features"))
         radius, work = proof.details.get("radius", region.radius), proof.details.get("work", 0)
-        for place, seed in enumerate(seeds):
+        for index, seed in enumerate(seeds):
             # Any sound method confirms a claim, and branch and bound is the tightest.
             methods = dict.fromkeys([proof.method, BRANCH_AND_BOUND])
-            if not any(around.proves(place, radius, m, Budget.to_repeat(work)) for m in methods):
+            if not any(around.proves(index, radius, m, Budget.to_repeat(work)) for m in methods):
                 yield f"{proof.method} do not prove that case {seed} is robust"
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.answers import as_answer
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.oracle import Oracle, Verdicts
 from deepwitness.core.region import Ball, Region
@@ -25,7 +24,7 @@ from deepwitness.suite.records import Case, Verdict
 def failing_now(suite: Suite, oracle: Oracle, lenient: bool) -> set[int]:
     """Return the ids of the cases that fail. If `lenient`, a case on a boundary keeps its stored
     verdict."""
-    places, failing = {seed.id: place for place, seed in enumerate(suite.seeds)}, set[int]()
+    places, failing = {seed.id: index for index, seed in enumerate(suite.seeds)}, set[int]()
     for cases, inputs in suite.batches(oracle.model.batch_size):
         rows = np.flatnonzero([case.verdict in (Verdict.PASSED, Verdict.FAILED) for case in cases])
         if not len(rows):
@@ -69,71 +68,74 @@ def check_record(
 
 
 def _check_verdicts(suite: Suite, cases: list[Case], failing: set[int] | None) -> Iterator[str]:
+    """Yield a problem for each case whose stored verdict is not the one that it should have."""
     for case in cases:
         seed = suite.cases[case.seed]
         if failing is None:
-            answers = np.array([seed.observed, case.observed]), np.array([seed.expected] * 2)
-            apart, fails = suite.task.differs(*answers)
+            observed = np.array([seed.observed, case.observed])
+            expected = np.array([seed.expected, seed.expected])
+            seed_is_wrong, fails = suite.task.differs(observed, expected)
         else:
-            apart, fails = seed.verdict is Verdict.MISCLASSIFIED, case.id in failing
-        if apart:
+            seed_is_wrong, fails = seed.verdict is Verdict.MISCLASSIFIED, case.id in failing
+        if seed_is_wrong:
             verdict = Verdict.MISCLASSIFIED if case is seed else Verdict.UNJUDGED
         else:
             verdict = Verdict.FAILED if fails else Verdict.PASSED
         if verdict is not case.verdict or case.expected != seed.expected:
-            witness = "its labels contradict" if failing is None else "its oracle contradicts"
-            yield f"case {case.id} is recorded as {case.verdict}, which {witness}"
+            objection = "its labels contradict" if failing is None else "its oracle contradicts"
+            yield f"case {case.id} is recorded as {case.verdict}, which {objection}"
 
 
 def _check_answers(
     suite: Suite, cases: list[Case], model: LoadedModel, inputs: Tensor
 ) -> Iterator[str]:
-    answers, trace = model.original_answers(inputs), model.run(inputs)
-    assert trace.scores is not None
-    for case, answer, scores in zip(
-        cases, map(as_answer, answers), trace.scores.numpy(), strict=True
-    ):
-        if not case.has_own_answer or (model.noise and "draws" in case.details):
+    """Yield a problem for each case to which the model now gives another answer."""
+    answers, batch_scores = model.original_answers(inputs), model.run(inputs).scores
+    assert batch_scores is not None
+    for case, answer, scores in zip(cases, answers, batch_scores.numpy(), strict=True):
+        is_random = model.noise and "draws" in case.details
+        if is_random or not case.has_own_answer:
             continue
-        if suite.task.repeats(np.array(answer), np.array(case.observed)):
+        if suite.task.repeats(answer, np.array(case.observed)):
             continue
-        if not suite.task.has_classes:
+        if not suite.has_classes:
             yield f"case {case.id} gets other outputs than the recorded ones"
-        else:
-            # Failures are stored with a margin, but any other input may lie on a boundary.
-            # Its scores may be small only because large terms cancel, so the usual size counts too.
-            size = max(score_scale(scores[None]), score_scale(trace.scores))
-            tied = np.flatnonzero(scores >= scores.max() - MARGIN / 10 * size)
-            if case.verdict is Verdict.FAILED or not {answer, case.observed} <= set(tied.tolist()):
-                yield f"case {case.id} gets label {answer}, not the recorded {case.observed}"
+            continue
+        # Failures are stored with a margin, but any other input may lie on a boundary.
+        # Its scores may be small only because large terms cancel, so the usual size counts too.
+        size = max(score_scale(scores[None]), score_scale(batch_scores))
+        tied = set(np.flatnonzero(scores >= scores.max() - MARGIN / 10 * size).tolist())
+        if case.verdict is Verdict.FAILED or not {int(answer), case.observed} <= tied:
+            yield f"case {case.id} gets label {int(answer)}, not the recorded {case.observed}"
 
 
 def _check_regions(
     suite: Suite, cases: list[Case], inputs: Tensor, renderers: Mapping[int, Renderer]
 ) -> Iterator[str]:
+    """Yield a problem for each test that is outside its region, or not at its stored distance."""
     centres = torch.from_numpy(suite.inputs(case.seed for case in cases))
     for region_id, description in suite.regions.items():
         rows = np.flatnonzero([case.region == region_id and case.seed != case.id for case in cases])
         if not len(rows):
             continue
+        tests, seeds = [cases[row] for row in rows], np.arange(len(rows))
         region: Region
-        members, seeds, made = [cases[row] for row in rows], np.arange(len(rows)), True
+        is_rendered_again = True
         if region_id in renderers:
-            parameters = torch.tensor([case.details["parameters"] for case in members])
-            region, points = stored_points(
-                description, renderers[region_id], centres[rows], parameters
-            )
-            made = description.get("random") or _alike(
-                region.render(points), inputs[rows], description
-            )
+            parameters = torch.tensor([test.details["parameters"] for test in tests])
+            renderer = renderers[region_id]
+            region, points = stored_points(description, renderer, centres[rows], parameters)
+            if not description.get("random"):  # A random relation cannot be repeated.
+                is_rendered_again = _alike(region.render(points), inputs[rows], description)
         else:
             region, points = Ball.from_description(description, centres[rows]), inputs[rows]
-        inside, distances = region.contains(points, seeds) & made, region.distance(points, seeds)
-        for case, allowed, distance in zip(members, inside, distances, strict=True):
-            if not allowed:
-                yield f"case {case.id} lies outside its region"
-            elif not np.isclose(distance, case.distance, rtol=1e-12, atol=0):
-                yield f"case {case.id} is not at its recorded distance from its seed"
+        inside = region.contains(points, seeds) & is_rendered_again
+        distances = region.distance(points, seeds)
+        for test, is_inside, distance in zip(tests, inside, distances, strict=True):
+            if not is_inside:
+                yield f"case {test.id} lies outside its region"
+            elif not np.isclose(distance, test.distance, rtol=1e-12, atol=0):
+                yield f"case {test.id} is not at its recorded distance from its seed"
 
 
 def _alike(ours: Tensor, stored: Tensor, description: dict[str, Any]) -> Any:

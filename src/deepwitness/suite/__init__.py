@@ -1,1 +1,1 @@
-"""The stored suite: one SQLite file. docs/suite-format.md describes it. Internal."""
+"""The stored suite: one SQLite file. docs/reference/suite-format.md describes it. Internal."""
