@@ -53,8 +53,8 @@ def _callback(name: str) -> Callable[..., None]:
 
     def callback(json: bool, **typed: Any) -> None:
         values = {entry.name: _value(entry, typed[entry.name]) for entry in declared}
-        given = {key: value for key, value in values.items() if value is not None}
-        raise typer.Exit(execution.execute(name, given, as_json=json))
+        arguments = {key: value for key, value in values.items() if value is not None}
+        raise typer.Exit(execution.execute(name, arguments, as_json=json))
 
     json_option = typer.Option(False, "--json", help=JSON_HELP, rich_help_panel=Section.OUTPUT)
     json_parameter = inspect.Parameter(

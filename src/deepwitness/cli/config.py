@@ -20,7 +20,7 @@ SETTINGS = {
 
 
 def project_defaults(
-    command: type[Options], given: dict[str, Any]
+    command: type[Options], arguments: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the project's defaults for the options that were not given, and a note on them.
 
@@ -28,12 +28,12 @@ def project_defaults(
     """
     if not issubclass(command, InputOptions) or (file := _project_file()) is None:
         return {}, []
-    settings, typed = _read_settings(file), command(**given)
+    settings, typed = _read_settings(file), command(**arguments)
     defaults, words = {}, []
     for declared in declarations(command):
         name = declared.name
         is_wanted = declared.option.project and typed.accepts_project_default(name)
-        if is_wanted and name in settings and name not in given:
+        if is_wanted and name in settings and name not in arguments:
             value = defaults[name] = settings[name]
             words += [declared.flag, *(value if isinstance(value, tuple) else [value])]
     if not defaults:

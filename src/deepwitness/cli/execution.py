@@ -17,16 +17,16 @@ UNDECIDED = 4
 INTERRUPTED = 130
 
 
-def execute(name: str, given: dict[str, Any], as_json: bool) -> int:
+def execute(name: str, arguments: dict[str, Any], as_json: bool) -> int:
     """Run a command with the options that were typed, and return the exit code."""
-    defaults, notes = project_defaults(COMMANDS[name], given)
+    defaults, notes = project_defaults(COMMANDS[name], arguments)
     if not as_json:
         for note in notes:
             _print(printable(note))
     try:
         # The user's own model may print, and JSON has standard output to itself.
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            result = call(name, **defaults, **given, verbose=not as_json)
+            result = call(name, **defaults, **arguments, verbose=not as_json)
         exit_code = _exit_code(result)
     except Interrupted as interruption:
         result, exit_code = interruption.result, INTERRUPTED

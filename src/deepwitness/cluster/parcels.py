@@ -71,23 +71,23 @@ class Parcel:
 
     packed: bytes
     folders: list[str]
-    kept: dict[Any, Any] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict)
     """A cache that tasks leave for later ones on the same worker. It may vanish at any time."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parcel, (self.packed, self.folders)
 
     def contents(self) -> Any:
-        if Parcel not in self.kept:
+        if Parcel not in self.cache:
             sys.path += [folder for folder in self.folders if folder not in sys.path]
             try:
-                self.kept[Parcel] = pickle.loads(self.packed)
+                self.cache[Parcel] = pickle.loads(self.packed)
             except Exception as error:  # The user's code may raise anything.
                 raise InputError(
                     f"a worker cannot load the model ({first_line(error)}).\n"
                     "Install the same packages on the workers."
                 ) from None
-        return self.kept[Parcel]
+        return self.cache[Parcel]
 
 
 Task = Callable[..., Any]
@@ -101,6 +101,6 @@ def perform(parcel: Parcel, order: bytes) -> bytes:
         try:
             contents = parcel.contents()
             task, arguments = pickle.loads(order)
-            return pickle.dumps(task(contents, parcel.kept, *arguments))
+            return pickle.dumps(task(contents, parcel.cache, *arguments))
         except InputError as error:  # Dask would log it as a fault.
             return pickle.dumps(error)

@@ -51,12 +51,17 @@ class WorkerPool:
 
     def send(self, contents: Any) -> None:
         """Send the set-up that every task is handed, and wait until each worker has loaded it."""
-        workers, ours = self.wait(), version("deepwitness")
+        workers, local_version = self.wait(), version("deepwitness")
         with self._talking(), warnings.catch_warnings(action="ignore", category=UserWarning):
-            theirs = self._client.run(version, "deepwitness", on_error="return")
-            if lacking := [worker for worker, installed in theirs.items() if installed != ours]:
+            worker_versions = self._client.run(version, "deepwitness", on_error="return")
+            if lacking := [
+                worker
+                for worker, installed in worker_versions.items()
+                if installed != local_version
+            ]:
                 raise InputError(
-                    f"the worker at {lacking[0]} lacks deepwitness {ours}.\nInstall it there."
+                    f"the worker at {lacking[0]} lacks deepwitness {local_version}.\n"
+                    "Install it there."
                 )
             # Unlike scattered data, a task's result is made again if all its holders die.
             packed = pack(contents)

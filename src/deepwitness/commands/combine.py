@@ -71,14 +71,16 @@ def combine(options: CombineOptions) -> CombineResult:
             writer.batch(),
         ):
             aligned = [_in_order_of(first, source) for source in sources]
-            writer.add_criteria([_with_all_missing(parts) for parts in zip(*aligned, strict=True)])
+            writer.add_criteria(
+                [_with_all_missing(copies) for copies in zip(*aligned, strict=True)]
+            )
             for source in sources:
                 writer.add_learned(source.learned())
             copier, distinct = Copier(writer), {}
             for source, criteria in zip(sources, aligned, strict=True):
-                places: dict[int | None, int] = {c.id: index for index, c in enumerate(criteria)}
+                new_ids: dict[int | None, int] = {c.id: index for index, c in enumerate(criteria)}
                 source.proofs = [
-                    replace(p, criterion=places.get(p.criterion)) for p in source.proofs
+                    replace(p, criterion=new_ids.get(p.criterion)) for p in source.proofs
                 ]
                 distinct[copier.copy(source), source.runs[-1].steps] = source
             data = combined_data(list(distinct.values()), copier)
@@ -94,9 +96,9 @@ def _in_order_of(first: Suite, suite: Suite) -> list[StoredCriterion]:
     return [by_key[criterion_key(stored.name, stored.parameters)] for stored in first.criteria]
 
 
-def _with_all_missing(parts: Sequence[StoredCriterion]) -> StoredCriterion:
+def _with_all_missing(copies: Sequence[StoredCriterion]) -> StoredCriterion:
     """Return one criterion with the descriptions of open requirements from all suites."""
-    return replace(parts[0], missing=reduce(or_, (part.missing for part in parts)))
+    return replace(copies[0], missing=reduce(or_, (copy.missing for copy in copies)))
 
 
 def _covered(
@@ -104,7 +106,7 @@ def _covered(
 ) -> list[Bits]:
     """Return for each criterion what all suites cover together."""
     covered = [
-        reduce(or_, map(Suite.covered, sources, parts)) for parts in zip(*aligned, strict=True)
+        reduce(or_, map(Suite.covered, sources, copies)) for copies in zip(*aligned, strict=True)
     ]
     if criteria_set is not None:
         # A pair can have a test in each suite, and two suites can count the same pattern.

@@ -59,10 +59,8 @@ def _measure(
     if pool is not None:
         pool.send((setup.model, criteria_set.criteria))
 
-    folder, fixed_settings = (
-        out_folder(options.out),
-        {"eps": options.radius and options.radius.amount},
-    )
+    folder = out_folder(options.out)
+    fixed_settings = {"eps": options.radius and options.radius.amount}
     with exclusive(folder):
         resumed = resumed_folder(options) is not None
         if resumed:

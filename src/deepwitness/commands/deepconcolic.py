@@ -57,8 +57,11 @@ def deepconcolic(options: DeepConcolicOptions) -> TestResult:
         "layers": _layers(Path(options.model), data, layers) if layers else None,
         "validity": "lof:only" if options.filters else None,
     }
-    given = ((name, value) for name, value in translated.items() if value is not None)
-    flags = [f"--{name.replace('_', '-')} {value}" for name, value in given]
+    flags = [
+        f"--{name.replace('_', '-')} {value}"
+        for name, value in translated.items()
+        if value is not None
+    ]
     if options.filters:
         flags.append("--train TRAIN")
         translated["train"] = train
@@ -97,9 +100,11 @@ def _check_outputs(folder: Path) -> None:
 def _layers(model: Path, data: Any, wanted: Sequence[str]) -> str:
     """Return our names for Keras layers, which are given by name or index. A layer without an
     activation stands for the next that has one."""
-    found = inspect(model, data, first=1)
-    our_names = {key: layer.name for layer in found.layers for key in (layer.source, layer.name)}
-    order = _keras_layers(model) if found.kind == "keras" else []
+    inspection = inspect(model, data, first=1)
+    our_names = {
+        key: layer.name for layer in inspection.layers for key in (layer.source, layer.name)
+    }
+    order = _keras_layers(model) if inspection.kind == "keras" else []
     chosen = []
     for entry in wanted:
         name = order[int(entry)] if entry.isdecimal() and int(entry) < len(order) else entry

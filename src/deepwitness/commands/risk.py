@@ -82,16 +82,16 @@ def _subjects(options: RiskOptions) -> dict[str, Any]:
 def _check_options(
     choice: Choice[Assessed], options: RiskOptions, subjects: dict[str, Any]
 ) -> None:
-    name, accepted, given = choice.name, OPTIONS[choice.name], list(subjects)
+    name, accepted, passed = choice.name, OPTIONS[choice.name], list(subjects)
     has_training_data = options.train is not None and not is_suite(options.train)
     for needed in accepted.needs:
-        if not (has_training_data if needed == "train" else needed in given):
+        if not (has_training_data if needed == "train" else needed in passed):
             raise InputError(
                 f"{name} needs --{needed}.\ndocs/how-to/risks.md says what each risk takes."
             )
     if options.tolerance is not None and name != "safety":
-        given.append("tolerance")
-    for option in given:
+        passed.append("tolerance")
+    for option in passed:
         if option not in accepted.needs + accepted.takes:
             raise InputError(f"{name} has no use for --{option}.\nLeave it out.")
     if options.property is None and options.data is None:

@@ -185,10 +185,8 @@ def _minimise_suite(options: SelectOptions) -> SelectResult:
         def read(rows: Array) -> torch.Tensor:
             return torch.from_numpy(suite.inputs(ids[rows].tolist()))
 
-        pool, wrong = (
-            Pool(criteria_set.model, len(cases), read),
-            (Verdict.FAILED, Verdict.MISCLASSIFIED),
-        )
+        pool = Pool(criteria_set.model, len(cases), read)
+        wrong = Verdict.FAILED, Verdict.MISCLASSIFIED
         is_wrong = np.array([case.verdict in wrong for case in cases], dtype=bool)
         # Regions and proofs refer to the seeds of a search, so those stay.
         is_seed = np.array([c.region is not None and c.seed == c.id for c in cases], dtype=bool)

@@ -61,11 +61,12 @@ class Bits:
     def first_absent(self, start: int, stop: int, most: int) -> Array:
         """Return the lowest ids from `start` to `stop` that are not in the set, at `most` so
         many."""
-        found = np.zeros(0, dtype=np.int64)
-        while start < stop and len(found) < most:
-            part = self.mask(start, min(start + 2**16, stop))
-            found, start = np.append(found, start + np.flatnonzero(~part)), start + len(part)
-        return found[:most]
+        absent = np.zeros(0, dtype=np.int64)
+        while start < stop and len(absent) < most:
+            present = self.mask(start, min(start + 2**16, stop))
+            absent = np.append(absent, start + np.flatnonzero(~present))
+            start += len(present)
+        return absent[:most]
 
     def _padded(self, size: int) -> Array:
         length = -(-size // 8)

@@ -239,13 +239,13 @@ class CoverageState:
         A caller that already has the batch's `hits` can pass them.
         """
         hits = self.hits(trace) if hits is None else hits
-        firsts = Hits.join([hits[places] for places in self._firsts(hits, rows)])
+        firsts = Hits.join([hits[indices] for indices in self._firsts(hits, rows)])
         return NewCoverage(firsts, np.unique(firsts.rows))
 
     def _firsts(self, hits: Hits, rows: Array) -> Iterator[Array]:
         by_row = hits.by_row()
         for row in rows.tolist():
-            if (places := by_row.get(row)) is not None:
-                places = places[~self.covered[hits.requirements[places]]]
-                self.covered.add(hits.requirements[places])
-                yield places
+            if (indices := by_row.get(row)) is not None:
+                indices = indices[~self.covered[hits.requirements[indices]]]
+                self.covered.add(hits.requirements[indices])
+                yield indices

@@ -101,11 +101,11 @@ class Search(Setting):
     def failure_margins(self, points: Tensor, seeds: Array) -> Array:
         """Return the oracle's margin for any number of points. It is positive where a point
         fails."""
-        parts = []
+        margins = []
         for start in range(0, len(seeds), self.model.batch_size):
             batch = slice(start, start + self.model.batch_size)
-            parts.append(self.margins_of(self.run(points[batch]), seeds[batch]))
-        return torch.cat(parts).double().nan_to_num(-1e300, 1e300, -1e300).numpy()
+            margins.append(self.margins_of(self.run(points[batch]), seeds[batch]))
+        return torch.cat(margins).double().nan_to_num(-1e300, 1e300, -1e300).numpy()
 
     def random(self, *shape: int) -> Tensor:
         """Return numbers that are uniform from 0 to 1."""

@@ -107,5 +107,6 @@ def require(model: Model, needs: Access, method: str) -> None:
         raise InputError(
             f"{method} needs the model's {' and '.join(missing.words)}, "
             f"but this model offers only {', '.join(model.access.words)}.\n"
-            "`deepwitness inspect` says why, and docs/reference/models.md what works with each kind of model."
+            "`deepwitness inspect` says why. docs/reference/models.md lists what works with each "
+            "kind of model."
         )

@@ -176,8 +176,8 @@ class L0Box(NormBox):
         changed = self.by_pixel((points != self.centres).float()) > 0
         promise = self.by_pixel(direction * (ends - points)).masked_fill(changed, 0)
         count = min(max(round(stride * self.radius), 1), promise.shape[1])
-        best, places = promise.topk(count)
-        new = torch.zeros_like(changed).scatter(1, places, best > 0)
+        best, indices = promise.topk(count)
+        new = torch.zeros_like(changed).scatter(1, indices, best > 0)
         moved = super().clamp(points + stride * self.ascent_signs(direction) * self.width)
         moved = torch.where(self.spread(changed, points), moved, points)
         moved = torch.where(self.spread(new, points), ends, moved)
@@ -195,8 +195,8 @@ class L0Box(NormBox):
 
     def _keeping(self, points: Tensor, priority: Tensor) -> Tensor:
         """Undo the changes of all but the pixels with the highest `priority`."""
-        places = priority.topk(min(int(self.radius), priority.shape[1]), sorted=False).indices
-        kept = torch.zeros_like(priority, dtype=torch.bool).scatter(1, places, True)
+        indices = priority.topk(min(int(self.radius), priority.shape[1]), sorted=False).indices
+        kept = torch.zeros_like(priority, dtype=torch.bool).scatter(1, indices, True)
         return torch.where(self.spread(kept, points), points, self.centres)
 
     def by_pixel(self, values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ _CONTROLS = re.compile(
 
 def printable(text: str) -> str:
     r"""Return the text on one line, with each control character spelled out, such as `\x1b`."""
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def printable_lines(text: str) -> str:

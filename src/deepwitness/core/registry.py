@@ -175,7 +175,9 @@ def _import_extensions() -> None:
 @cache
 def _parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     parameters = inspect.signature(factory).parameters.items()
-    return {key: found for key, found in parameters if found.kind is found.KEYWORD_ONLY}
+    return {
+        key: parameter for key, parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY
+    }
 
 
 def _parse(text: str, parameter: inspect.Parameter, what: str) -> Any:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def source_row(data: Mapping[str, Any], place: int) -> int:
+def source_row(data: Mapping[str, Any], index: int) -> int:
     """Return the row that is reported for an input. `data` is a suite's record of its data.
 
     The two differ where `--first` has taken inputs from all of data that is sorted by label.
     """
     rows = data.get("source_rows") or ()
-    return int(rows[place]) if place < len(rows) else place
+    return int(rows[index]) if index < len(rows) else index

@@ -73,10 +73,10 @@ class Trace:
         if key not in self._known:
             # NumPy follows the memory order, and is many times faster here than `amax`.
             values = self.layer(layer, activated).numpy()
-            found = (values.max if highest else values.min)(0)
-            if np.isnan(found).any():
-                found = (np.fmax if highest else np.fmin).reduce(values)
-            self._known[key] = found.ravel()
+            extreme_values = (values.max if highest else values.min)(0)
+            if np.isnan(extreme_values).any():
+                extreme_values = (np.fmax if highest else np.fmin).reduce(values)
+            self._known[key] = extreme_values.ravel()
         extremes: Array = self._known[key]
         return extremes
 

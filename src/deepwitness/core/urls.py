@@ -19,4 +19,4 @@ def public_url(url: str) -> str:
 
 def without_model_paths(text: str) -> str:
     """Cut each served model's URL in a text to its public part. Older suites hold whole URLs."""
-    return _MODEL_URL.sub(lambda found: public_url(found[0]), text)
+    return _MODEL_URL.sub(lambda match: public_url(match[0]), text)

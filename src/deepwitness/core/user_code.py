@@ -64,12 +64,12 @@ def _find_in_version(reference: str, _text: bytes) -> Any:
     return find(reference)
 
 
-def made_by(found: Any, name: str) -> Any:
+def made_by(target: Any, name: str) -> Any:
     """Call a class, or a function without parameters. Anything else is a model already."""
-    if not inspect.isclass(found) and (isinstance(found, nn.Module) or _takes_inputs(found)):
-        return found
+    if not inspect.isclass(target) and (isinstance(target, nn.Module) or _takes_inputs(target)):
+        return target
     with _running(f"calling {name}()"):
-        return found()
+        return target()
 
 
 def _takes_inputs(function: Any) -> bool:

@@ -31,8 +31,10 @@ class Recorder:
         case_ids = np.array([case.id for case in cases])
         case_of_row = dict(zip(rows.tolist(), case_ids.tolist(), strict=True))
         self.writer.add_cases(cases, inputs.numpy()[rows])
-        for criterion, (coverage, found) in enumerate(zip(self.coverages, hits, strict=True)):
-            first_hits = coverage.add_tests(trace, rows, case_ids, found).hits
+        for criterion, (coverage, criterion_hits) in enumerate(
+            zip(self.coverages, hits, strict=True)
+        ):
+            first_hits = coverage.add_tests(trace, rows, case_ids, criterion_hits).hits
             for row, indices in first_hits.by_row().items():
                 for partner, requirements in _by_partner(first_hits[indices]):
                     witness = Witness(criterion, case_of_row[row], requirements, partner)
@@ -63,28 +65,26 @@ def record_missing(coverages: Sequence[CoverageState], writer: Writer) -> None:
     for index, coverage in enumerate(coverages):
         criterion, closed = coverage.criterion, coverage.closed
         spans = zip(criterion.starts.tolist(), criterion.starts[1:].tolist(), strict=False)
-        ids = [
-            requirement
-            for span in spans
-            for requirement in closed.first_absent(*span, MISSING_KEPT).tolist()
-        ]
-        writer.set_missing(
-            index, {requirement: criterion.describe(requirement) for requirement in ids}
-        )
+        descriptions = {
+            requirement: criterion.describe(requirement)
+            for start, stop in spans
+            for requirement in closed.first_absent(start, stop, MISSING_KEPT).tolist()
+        }
+        writer.set_missing(index, descriptions)
         writer.add_notes(criterion.notes)
 
 
 def pairs_among(coverages: Sequence[CoverageState], trace: Trace, eligible: Array) -> list[int]:
     """Return the rows of a batch that cover something new as pairs with each other."""
-    rows, found = np.flatnonzero(eligible), []
+    rows, paired_rows = np.flatnonzero(eligible), []
     for coverage in coverages:
         if coverage.criterion.takes_pairs and len(rows):
             apart = coverage.criterion.new_coverage()
             apart.covered |= coverage.covered
             hits = apart.add_tests(trace, rows, rows).hits
             assert hits.partners is not None
-            found += np.union1d(hits.rows, hits.partners).tolist()
-    return found
+            paired_rows += np.union1d(hits.rows, hits.partners).tolist()
+    return paired_rows
 
 
 def greedy_picks(
@@ -92,12 +92,12 @@ def greedy_picks(
 ) -> Iterator[tuple[int, int]]:
     """Yield the eligible row that adds the most coverage, with its gain, again and again. The rows
     `taken` count as chosen already."""
-    sizes = [int(found.requirements.max(initial=-1)) + 1 for found in hits]
+    sizes = [int(criterion_hits.requirements.max(initial=-1)) + 1 for criterion_hits in hits]
     offsets = np.cumsum([0, *sizes])
     joined = Hits.join(
         [Hits(h.rows, h.requirements + o) for h, o in zip(hits, offsets, strict=False)]
     )
-    ids = {row: joined.requirements[places] for row, places in joined.by_row().items()}
+    ids = {row: joined.requirements[indices] for row, indices in joined.by_row().items()}
     done = np.zeros(offsets[-1], dtype=bool)
     for row in taken:
         done[ids.pop(row, [])] = True

@@ -30,14 +30,14 @@ class Pool:
         """Yield batches of these rows, or of all, each with its trace."""
         rows = np.arange(self.count) if rows is None else rows
         for start in range(0, len(rows), self.model.batch_size):
-            part = rows[start : start + self.model.batch_size]
-            yield part, self.model.run(self.read(part))
+            batch = rows[start : start + self.model.batch_size]
+            yield batch, self.model.run(self.read(batch))
 
     def enter(self, rows: Array, coverages: Sequence[CoverageState]) -> None:
         """Count these rows as tests."""
-        for part, trace in self.traces(rows):
+        for batch, trace in self.traces(rows):
             for coverage in coverages:
-                coverage.add_tests(trace, np.arange(len(part)), part)
+                coverage.add_tests(trace, np.arange(len(batch)), batch)
 
 
 def margins(trace: Trace) -> Array:
@@ -61,7 +61,9 @@ def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterato
         rows = np.sort(rows[bounds[rows] > 0])
         trace = pool.model.run(pool.read(rows))
         hits = [coverage.hits(trace) for coverage in coverages]
-        bounds[rows] = sum(np.bincount(found.rows, minlength=len(rows)) for found in hits)
+        bounds[rows] = sum(
+            np.bincount(criterion_hits.rows, minlength=len(rows)) for criterion_hits in hits
+        )
         picks, left = [], 0
         for row, gain in greedy_picks(hits, np.ones(len(rows), dtype=bool)):
             if gain < slack * rival:
@@ -71,18 +73,18 @@ def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterato
             yield int(rows[row]), gain
         bounds[rows] = bounds[rows].clip(max=left)
         bounds[rows[picks]] = 0
-        for coverage, found in zip(coverages, hits, strict=True):
-            coverage.add_tests(trace, np.array(picks, dtype=np.int64), rows[picks], found)
+        for coverage, criterion_hits in zip(coverages, hits, strict=True):
+            coverage.add_tests(trace, np.array(picks, dtype=np.int64), rows[picks], criterion_hits)
 
 
-def minimal(pool: Pool, criteria: Sequence[Criterion], kept: Array) -> Array:
+def minimal(pool: Pool, criteria: Sequence[Criterion], required: Array) -> Array:
     """Return the rows `kept`, and a few others with which they cover all that the whole pool
     does."""
-    chosen = set(kept.tolist())
+    chosen = set(required.tolist())
     if paired := [criterion.new_coverage() for criterion in criteria if criterion.takes_pairs]:
         # A test may be worth nothing until its partner is there, so pairs are taken as they come.
-        others = np.setdiff1d(np.arange(pool.count), kept)
-        for rows, trace in pool.traces(np.concatenate([kept, others])):
+        others = np.setdiff1d(np.arange(pool.count), required)
+        for rows, trace in pool.traces(np.concatenate([required, others])):
             for coverage in paired:
                 firsts = coverage.add_tests(trace, np.arange(len(rows)), rows).hits
                 assert firsts.partners is not None

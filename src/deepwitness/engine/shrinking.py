@@ -24,9 +24,11 @@ def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Ten
         assert trace.scores is not None
         answers = search.model.task.answers(trace.scores.numpy())
         same = oracle.outcomes(answers, seeds) == outcomes
-        kept = oracle.fails_clearly(oracle.margin(trace, seeds), seeds) & torch.from_numpy(same)
-        best[kept] = candidates[kept]
-        return kept
+        still_fails = oracle.fails_clearly(oracle.margin(trace, seeds), seeds) & torch.from_numpy(
+            same
+        )
+        best[still_fails] = candidates[still_fails]
+        return still_fails
 
     # Undo a part of the changed features: a larger part after a success, and else a smaller one.
     order = torch.from_numpy(search.rng.random(tuple(points.shape), dtype=np.float32)).flatten(1)
@@ -34,13 +36,13 @@ def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Ten
     for _ in range(UNDOINGS if box.sparse else 0):
         ranks = order.masked_fill((best == centres).flatten(1), torch.inf).argsort(1).argsort(1)
         undone = ranks < counts.clamp(min=1)[:, None]
-        kept = attempt(torch.where(undone.view(best.shape), centres, best))
+        still_fails = attempt(torch.where(undone.view(best.shape), centres, best))
         order += undone  # They go to the back of the queue.
-        counts = torch.where(kept, (best != centres).flatten(1).sum(1) // 3, counts // 2)
+        counts = torch.where(still_fails, (best != centres).flatten(1).sum(1) // 3, counts // 2)
 
     far, low, high = best.clone(), torch.zeros(len(best)), torch.ones(len(best))
     for _ in range(HALVINGS):
         middle = (low + high) / 2
-        kept = attempt(torch.lerp(centres, far, per_row(middle, far)))
-        low, high = low.where(kept, middle), middle.where(kept, high)
+        still_fails = attempt(torch.lerp(centres, far, per_row(middle, far)))
+        low, high = low.where(still_fails, middle), middle.where(still_fails, high)
     return best

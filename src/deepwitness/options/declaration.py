@@ -129,15 +129,15 @@ def declarations(options: type[Options]) -> list[Declaration]:
         for group in reversed(options.__mro__)
         for name in inspect.get_annotations(group)
     }
-    found = []
+    entries = []
     for field in fields(options):
         if get_origin(field.type) is Annotated:
             annotation, option = get_args(field.type)
             comes_first = option.common or isinstance(option, Argument)
             section = Section.MAIN if comes_first else sections[field.name]
-            found.append(Declaration(field.name, annotation, field.default, option, section))
+            entries.append(Declaration(field.name, annotation, field.default, option, section))
     order = list(Section)
-    return sorted(found, key=lambda entry: (not entry.is_argument, order.index(entry.section)))
+    return sorted(entries, key=lambda entry: (not entry.is_argument, order.index(entry.section)))
 
 
 def command(

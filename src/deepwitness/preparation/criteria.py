@@ -63,12 +63,8 @@ class CriteriaSet:
                 )
             criterion.fit(learned)
         nodes = [node for criterion in criteria for node in criterion.nodes]
-        return cls(
-            model.watching(nodes, any(c.reads_activations for c in criteria)),
-            choices,
-            criteria,
-            learned,
-        )
+        activations = any(criterion.reads_activations for criterion in criteria)
+        return cls(model.watching(nodes, activations), choices, criteria, learned)
 
     def new_coverages(self) -> list[CoverageState]:
         return [criterion.new_coverage() for criterion in self.criteria]
@@ -76,10 +72,19 @@ class CriteriaSet:
     @property
     def stored(self) -> list[StoredCriterion]:
         """Return the criteria as a suite records them."""
-        pairs = enumerate(zip(self.choices, self.criteria, strict=True))
         return [
-            StoredCriterion(i, c.name, c.text, c.parameters, k.groups, k.sample, k.takes_pairs)
-            for i, (c, k) in pairs
+            StoredCriterion(
+                id=index,
+                name=choice.name,
+                text=choice.text,
+                parameters=choice.parameters,
+                groups=criterion.groups,
+                sample=criterion.sample,
+                takes_pairs=criterion.takes_pairs,
+            )
+            for index, (choice, criterion) in enumerate(
+                zip(self.choices, self.criteria, strict=True)
+            )
         ]
 
 

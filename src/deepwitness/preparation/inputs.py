@@ -50,12 +50,12 @@ def with_any_task(options: AnyModelOptions) -> AnyModelOptions:
     return options
 
 
-def prepare(given: InputOptions) -> Setup:
+def prepare(command_options: InputOptions) -> Setup:
     """Load the model and the data, and check that they fit each other.
 
     If `--train` names a suite, that stands for the training data which the suite was given.
     """
-    options = SetupOptions.of(given)
+    options = SetupOptions.of(command_options)
     if not is_suite(options.train):
         return _prepare(options)
     with Suite(options.train) as suite:
@@ -67,9 +67,9 @@ def prepare(given: InputOptions) -> Setup:
         return replace(setup, learned_in=suite.file)
 
 
-def with_earlier_training(given: InputOptions) -> SetupOptions:
+def with_earlier_training(command_options: InputOptions) -> SetupOptions:
     """Return options in which a resumed suite stands for the training data that it was given."""
-    options = SetupOptions.of(given)
+    options = SetupOptions.of(command_options)
     folder = resumed_folder(options)
     if folder is None or options.train is not None:
         return options
@@ -95,10 +95,10 @@ def prepare_for_any_task(options: InputOptions) -> tuple[Setup, bool]:
 
 def _check_learned_alike(suite: Suite, setup: Setup) -> None:
     """Refuse a suite as `--train` if what it has learned does not hold for this set-up."""
-    ours, data = setup.model.describe(), setup.data
+    described, data = setup.model.describe(), setup.data
     same = {
         "layout, --mean, --std or --neurons": all(
-            suite.model[key] == ours[key] for key in ("preprocessing", "neurons")
+            suite.model[key] == described[key] for key in ("preprocessing", "neurons")
         ),
         "model": setup.model.matches(suite.model),
         "task, by --tolerance": suite.task_record["name"]
@@ -141,21 +141,21 @@ def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Set
             raise ShapeError(error.finding, remedy) from None
 
 
-def prepare_model(given: ModelOptions) -> LoadedModel:
+def prepare_model(command_options: ModelOptions) -> LoadedModel:
     """Load a model without data."""
-    options = SetupOptions.of(given)
+    options = SetupOptions.of(command_options)
     return _load(options, _open(options), None, None)
 
 
 def prepare_in_box(
-    given: ModelOptions, sides: Callable[[int | None], tuple[Array, Array]]
+    command_options: ModelOptions, sides: Callable[[int | None], tuple[Array, Array]]
 ) -> LoadedModel:
     """Load a model without data, and check it on random inputs from a box.
 
     `sides` takes the number of inputs that the model declares, if it does, and returns the flat
     lower and upper corners.
     """
-    options = SetupOptions.of(given)
+    options = SetupOptions.of(command_options)
     source = _open(options)
     shape = None if source.shape is None or None in source.shape else source.fit(None).data_shape
     lower, upper = sides(None if shape is None else prod(shape))
@@ -166,9 +166,8 @@ def prepare_in_box(
 
 
 def _open(options: SetupOptions) -> Source:
-    choose_task(
-        options.task, options.tolerance
-    )  # A task that cannot be tested is refused before a model is loaded.
+    # A task that cannot be tested is refused before a model is loaded.
+    choose_task(options.task, options.tolerance)
     output = None if options.output is None else str(options.output)
     return open_source(options.model, options.weights, output, options.trust)
 

@@ -24,23 +24,23 @@ from deepwitness.suite.reader import Suite
 
 DEFAULT = "robustness"
 METAMORPHIC = "metamorphic"
-USERS = {"against": ("differential", "ensemble"), "holds": ("property", METAMORPHIC)}
+ORACLES_USING = {"against": ("differential", "ensemble"), "holds": ("property", METAMORPHIC)}
 """For each of these options, the oracles that use it."""
 
 
 def choose_oracle(text: str, against: Any, holds: Any, relations: bool) -> Choice[Oracle]:
     """Return the oracle. The default gives way to the one that `--against`, `--holds` or relations
     call for."""
-    given = {"against": bool(user_objects.several(against)), "holds": holds is not None}
-    if text == DEFAULT and given["against"]:
+    is_set = {"against": bool(user_objects.several(against)), "holds": holds is not None}
+    if text == DEFAULT and is_set["against"]:
         text = "differential"
     elif text == DEFAULT and relations:
         text = METAMORPHIC
-    elif text == DEFAULT and given["holds"]:
+    elif text == DEFAULT and is_set["holds"]:
         text = "property"
     choice = ORACLES.choose(text)
-    for option, users in USERS.items():
-        if given[option] and choice.name not in users:
+    for option, users in ORACLES_USING.items():
+        if is_set[option] and choice.name not in users:
             raise InputError(
                 f"the {choice.name} oracle has no use for --{option}.\n"
                 f"Leave that out, or pass --oracle {' or '.join(users)}."
@@ -111,8 +111,8 @@ class ConfiguredOracle:
     ) -> Self | None:
         """Rebuild a suite's oracle, or return None if the stored labels alone say what fails."""
         stored = suite.oracle
-        for option, given in (("against", against), ("holds", holds)):
-            if given is not None and not stored.get(option):
+        for option, value in (("against", against), ("holds", holds)):
+            if value is not None and not stored.get(option):
                 raise InputError(f"the suite was made without --{option}.\nLeave it out.")
         if not suite.seeds or judges_by_labels(stored):
             return None
@@ -123,10 +123,8 @@ class ConfiguredOracle:
             for other in stored["against"]
         ]
         inputs = torch.from_numpy(suite.inputs(seed.id for seed in suite.seeds))
-        expected, (low, high) = (
-            np.array([s.expected for s in suite.seeds]),
-            suite.data["range"] or (-np.inf, np.inf),
-        )
+        expected = np.array([seed.expected for seed in suite.seeds])
+        low, high = suite.data["range"] or (-np.inf, np.inf)
         choice = ORACLES.restore(stored["name"], stored["parameters"])
         features = Features.from_description(next(iter(suite.regions.values()), {}))
         seeds = Seeds(inputs, expected, (np.array(low), np.array(high)), features)

@@ -28,10 +28,11 @@ from deepwitness.regions.transformations import MIRROR, TRANSFORMATIONS
 from deepwitness.suite.reader import Suite
 from deepwitness.validity.vae import Autoencoder
 
-OWN_DECODER = {"name": "the autoencoder", "location": None, "learned": Autoencoder.name}
+LEARNED_DECODER = {"name": "the autoencoder", "location": None, "learned": Autoencoder.name}
 PROBES = 16
 """The user's relations are tried on this many seeds before any work starts."""
 SHARES = (1.0, 0.1)
+"""They are tried at these shares of their full amounts."""
 
 
 def related_region(
@@ -41,26 +42,30 @@ def related_region(
 
     `limits` holds the limit of each built-in transformation, or None for its default.
     """
-    valid, layout = (
-        _whole_range(data),
-        None if data.columns or data.medium else image_layout(data.shape),
-    )
+    valid = _whole_range(data)
+    layout = None if data.columns or data.medium else image_layout(data.shape)
     if limits and layout is None:
         raise InputError(
             f"{next(iter(limits))} transforms pictures, and {data.name} holds none.\n"
             "Pass a relation of your own, as --relations file.py:function."
         )
-    built_in = {n: TRANSFORMATIONS[n].limit if v is None else v for n, v in limits.items()}
+    built_in = {
+        name: TRANSFORMATIONS[name].limit if limit is None else limit
+        for name, limit in limits.items()
+    }
     for name, limit in built_in.items():
         if not 0 < limit <= TRANSFORMATIONS[name].most or (name == MIRROR and limit != 1):
             rule = "1" if name == MIRROR else f"above 0 and at most {TRANSFORMATIONS[name].most:g}"
             raise InputError(f"the limit of {name} must be {rule}, but it is {limit:g}.")
-    relations = Relations(built_in, _own(functions), layout, (valid.low, valid.high))
+    relations = Relations(built_in, _load_relations(functions), layout, (valid.low, valid.high))
     region = Rendered(valid, relations, torch.zeros(len(data), 0))
     # This also shows a fault in the user's function before any work starts.
     farthest = region.box(np.arange(min(PROBES, len(data)))).upper
-    notes = _check_own(region) if relations.own else []
-    if torch.equal(relations(*_parts(region, farthest)), relations(*_parts(region, farthest))):
+    notes = _check_user_relations(region) if relations.own else []
+    if torch.equal(
+        relations(*_renderer_arguments(region, farthest)),
+        relations(*_renderer_arguments(region, farthest)),
+    ):
         return region, notes
     note = (
         "A relation is random, so the run does not repeat, and replay cannot make its tests anew."
@@ -68,12 +73,12 @@ def related_region(
     return replace(region, renderer=replace(relations, random=True)), [*notes, note]
 
 
-def _parts(region: Rendered, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _renderer_arguments(region: Rendered, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Split points into the arguments of the region's renderer."""
     return region.valid.centres[points[:, 0].long()], torch.zeros(0), points[:, region.fixed :]
 
 
-def _check_own(region: Rendered) -> list[str]:
+def _check_user_relations(region: Rendered) -> list[str]:
     """Return a warning if the user's relations leave the valid range, when applied in full or in
     part."""
     seeds = np.arange(min(PROBES, len(region.codes))).repeat(len(SHARES))
@@ -82,7 +87,7 @@ def _check_own(region: Rendered) -> list[str]:
     points = torch.lerp(region.centres[seeds], box.upper, shares)
     switches = list(box.features.integer)
     points[:, switches] = box.upper[:, switches]
-    made = region.renderer(*_parts(region, points))
+    made = region.renderer(*_renderer_arguments(region, points))
     if not (outside := region.leaves_range(made, seeds)).any():
         return []
     return [
@@ -97,15 +102,14 @@ def latent_region(data: Dataset, radius: float, decoder: Any, filters: Filters) 
     autoencoder."""
     valid = _whole_range(data)
     if decoder is not None:
-        space = Latent.of_module(
-            user_objects.user_function(decoder, "--decoder", True), data.shape, radius
-        )
+        function = user_objects.user_function(decoder, "--decoder", factory=True)
+        space = Latent.of_module(function, data.shape, radius)
         return Rendered(valid, space, space.codes_of(valid.centres))
     autoencoder = Autoencoder()
     filters.fit(autoencoder, "--latent without --decoder")
     return Rendered(
         valid,
-        Latent(autoencoder.decode, autoencoder.size, radius, OWN_DECODER),
+        Latent(autoencoder.decode, autoencoder.size, radius, LEARNED_DECODER),
         autoencoder.encode(valid.centres),
     )
 
@@ -115,40 +119,45 @@ def stored_renderers(
 ) -> dict[int, Renderer]:
     """Rebuild the renderer of each of a suite's regions. `relations` and `decoder` stand in for the
     code that the suite names."""
-    shape, renderers = tuple(suite.data["shape"]), dict[int, Renderer]()
+    renderers: dict[int, Renderer] = {}
+    layout = image_layout(tuple(suite.data["shape"]))
     for region_id, stored in suite.regions.items():
-        if stored["kind"] == latent.KIND and stored["decoder"] == OWN_DECODER:
-            autoencoder = Autoencoder()
-            autoencoder.fit(suite.learned([Autoencoder.name]))
-            renderers[region_id] = Latent(
-                autoencoder.decode, autoencoder.size, stored["radius"], OWN_DECODER
-            )
-        elif stored["kind"] == latent.KIND:
-            source = decoder
-            if source is None:
-                source = user_objects.stored_location(
-                    stored["decoder"], "--decoder", suite.file, trust
-                )
-            function = user_objects.user_function(source, "--decoder", True)
-            renderers[region_id] = Latent.of_module(function, shape, stored["radius"])
+        if stored["kind"] == latent.KIND:
+            renderers[region_id] = _stored_latent_space(suite, stored, decoder, trust)
         elif stored["kind"] == edits.KIND:
             renderers[region_id] = edits.Editor.from_description(stored)
-        elif stored["kind"] == flow.KIND and (layout := image_layout(shape)):
+        elif stored["kind"] == flow.KIND and layout:
             renderers[region_id] = flow.Flow(layout, stored["radius"])
         elif stored["kind"] != "ball":
-            given = relations or [
-                user_objects.stored_location(function, "--relations", suite.file, trust)
-                for function in stored["own"]
-            ]
-            if len(given) != len(stored["own"]):
-                names = ", ".join(function["name"] for function in stored["own"]) or "none"
-                raise InputError(f"--relations must give the suite's own functions: {names}.")
-            valid_range = np.array(stored["low"]), np.array(stored["high"])
-            layout, random = image_layout(shape), stored.get("random", False)
-            renderers[region_id] = Relations(
-                stored["built_in"], _own(given), layout, valid_range, random
-            )
+            renderers[region_id] = _stored_relations(suite, stored, relations, trust)
     return renderers
+
+
+def _stored_latent_space(suite: Suite, stored: dict[str, Any], decoder: Any, trust: bool) -> Latent:
+    if stored["decoder"] == LEARNED_DECODER:
+        autoencoder = Autoencoder()
+        autoencoder.fit(suite.learned([Autoencoder.name]))
+        return Latent(autoencoder.decode, autoencoder.size, stored["radius"], LEARNED_DECODER)
+    if decoder is None:
+        decoder = user_objects.stored_location(stored["decoder"], "--decoder", suite.file, trust)
+    function = user_objects.user_function(decoder, "--decoder", factory=True)
+    return Latent.of_module(function, tuple(suite.data["shape"]), stored["radius"])
+
+
+def _stored_relations(
+    suite: Suite, stored: dict[str, Any], relations: Any, trust: bool
+) -> Relations:
+    entries = relations or [
+        user_objects.stored_location(function, "--relations", suite.file, trust)
+        for function in stored["own"]
+    ]
+    if len(entries) != len(stored["own"]):
+        names = ", ".join(function["name"] for function in stored["own"]) or "none"
+        raise InputError(f"--relations must give the suite's own functions: {names}.")
+    layout = image_layout(tuple(suite.data["shape"]))
+    valid_range = np.array(stored["low"]), np.array(stored["high"])
+    is_random = stored.get("random", False)
+    return Relations(stored["built_in"], _load_relations(entries), layout, valid_range, is_random)
 
 
 def stored_points(
@@ -166,10 +175,10 @@ def _whole_range(data: Dataset) -> Ball:
     return ball_around(data, UNLIMITED)[0]
 
 
-def _own(given: Sequence[Any]) -> list[UserFunction]:
+def _load_relations(entries: Sequence[Any]) -> list[UserFunction]:
     """Load the user's relations, and give each a name of its own."""
     functions: list[UserFunction] = []
-    for entry in given:
+    for entry in entries:
         function = user_objects.user_function(entry, "--relations")
         if function.arity > 2:
             raise InputError(

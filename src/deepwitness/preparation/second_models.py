@@ -110,15 +110,19 @@ def accuracy_notes(model: LoadedModel, answers: Array, expected: Array) -> list[
 
 def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
     """Return the normalisations that the second model may need, with the likeliest first."""
-    given, processor = first.normalisation, first.processor
+    first_normalisation, processor = first.normalisation, first.processor
     if source.integer_type is not None:
         if first.unit_range and first.inputs.frac().any():
             return [TO_EIGHT_BITS]
-        return [given if given[1] == [1] else NONE]  # A shift can keep numbers whole.
+        return [
+            first_normalisation if first_normalisation[1] == [1] else NONE
+        ]  # A shift can keep numbers whole.
     if source.processor is not None:
         # --mean and --std describe the first model, unless they replace its processor's values.
-        if given != NONE and (first.described.get("processor") or not first.unit_range):
-            return [given]
+        if first_normalisation != NONE and (
+            first.described.get("processor") or not first.unit_range
+        ):
+            return [first_normalisation]
         if first.unit_range:
             return [NONE]
         raise InputError(
@@ -128,7 +132,7 @@ def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
     if processor is not None:
         # An export of a Hugging Face model usually takes what the processor gives.
         return [(processor["mean"], processor["std"]), NONE]
-    return [given] if given == NONE else [given, NONE]
+    return [first_normalisation] if first_normalisation == NONE else [first_normalisation, NONE]
 
 
 def _repeats(model: LoadedModel, first: FirstModel) -> bool:
@@ -138,21 +142,22 @@ def _repeats(model: LoadedModel, first: FirstModel) -> bool:
 
 def _distance(model: LoadedModel, first: FirstModel) -> float:
     """Return how far the two models' scores differ on a suite's probes, relative to their size."""
-    ours, theirs = np.array(model.describe()["probe"]), np.array(first.described.get("probe", []))
-    if ours.shape != theirs.shape or not theirs.any():
+    scores = np.array(model.describe()["probe"])
+    first_scores = np.array(first.described.get("probe", []))
+    if scores.shape != first_scores.shape or not first_scores.any():
         return np.inf
-    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+    return float(np.abs(scores - first_scores).max() / np.abs(first_scores).max())
 
 
 def _agrees_better(rival: LoadedModel, model: LoadedModel, first: FirstModel) -> bool:
     """Return whether `rival` agrees better with the first model than `model` does."""
-    ours, theirs = (
-        correct_answers(candidate, first.inputs, first.answers) for candidate in (rival, model)
-    )
+    rival_agrees = correct_answers(rival, first.inputs, first.answers)
+    model_agrees = correct_answers(model, first.inputs, first.answers)
     if first.normalisation not in (NONE, TO_EIGHT_BITS):
-        return clearly_better(ours, theirs)  # It takes more to overrule the user's --mean.
-    if ours.sum() != theirs.sum():
-        return bool(ours.sum() > theirs.sum())
+        # It takes more to overrule the user's --mean.
+        return clearly_better(rival_agrees, model_agrees)
+    if rival_agrees.sum() != model_agrees.sum():
+        return bool(rival_agrees.sum() > model_agrees.sum())
     return _distance(rival, first) < _distance(model, first) / 2
 
 

@@ -25,8 +25,8 @@ def aims_for(
     if target == RANDOM:
         return np.asarray((labels + rng.integers(1, model.classes, len(labels))) % model.classes)
     require(model, Access.SCORES, f"--target {LEAST_LIKELY}")
-    parts = (seeds[i : i + model.batch_size] for i in range(0, len(seeds), model.batch_size))
-    return torch.cat([model.scores(part).argmin(1) for part in parts]).numpy()
+    batches = (seeds[i : i + model.batch_size] for i in range(0, len(seeds), model.batch_size))
+    return torch.cat([model.scores(batch).argmin(1) for batch in batches]).numpy()
 
 
 def class_named(target: str, model: LoadedModel, *others: str) -> int:

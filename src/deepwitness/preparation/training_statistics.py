@@ -16,12 +16,21 @@ MOST_TRACE_VALUES = 2**27
 
 
 def learn(model: LoadedModel, train: Dataset, keys: Collection[str]) -> Learned:
-    """The keys are `extremes/u/LAYER`, `extremes/v/LAYER`, `traces/LAYER` and `classes`."""
-    places = {layer.name: index for index, layer in enumerate(model.layers)}
-    extremes = {
-        k: (places[k.split("/")[2]], k.split("/")[1] == "v") for k in keys if "extremes/" in k
-    }
-    traces = {key: places[key.split("/")[1]] for key in keys if key.startswith("traces/")}
+    """Run the training data through the model, and return the arrays that `keys` names.
+
+    `extremes/u/LAYER` and `extremes/v/LAYER` are each neuron's lowest and highest value before and
+    after its activation, shape (2, neurons). `traces/LAYER` holds the activations of every input,
+    and comes with their predicted `classes`.
+    """
+    layer_indices = {layer.name: index for index, layer in enumerate(model.layers)}
+    extremes: dict[str, tuple[int, bool]] = {}
+    traces: dict[str, int] = {}
+    for key in keys:
+        match key.split("/"):
+            case ["extremes", side, name]:
+                extremes[key] = layer_indices[name], side == "v"
+            case ["traces", name]:
+                traces[key] = layer_indices[name]
     learned: Learned = {"classes": np.zeros(len(train), dtype=np.int64)} if traces else {}
     for key, (index, _) in extremes.items():
         learned[key] = np.full((2, model.layers[index].size), np.nan, dtype=np.float32)
@@ -42,10 +51,10 @@ def learn(model: LoadedModel, train: Dataset, keys: Collection[str]) -> Learned:
                 f"{model.source.name} gives NaN or infinite scores for row "
                 f"{start + int(finite.int().argmin())} of --train.\nCheck the scale of that input."
             )
-        for key, layer in extremes.items():
+        for key, (index, activated) in extremes.items():
             low, high = learned[key]
-            np.fmin(low, trace.extreme(*layer, highest=False), out=low)
-            np.fmax(high, trace.extreme(*layer, highest=True), out=high)
+            np.fmin(low, trace.extreme(index, activated, highest=False), out=low)
+            np.fmax(high, trace.extreme(index, activated, highest=True), out=high)
         rows = slice(start, start + len(trace))
         for key, index in traces.items():
             learned[key][rows] = trace.layer(index, activated=True).flatten(1).numpy()

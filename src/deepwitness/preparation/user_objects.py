@@ -23,28 +23,33 @@ from deepwitness.preparation.pictures import answers_for
 from deepwitness.preparation.second_models import FirstModel, load_second, load_with
 
 
-def several(given: Any) -> list[Any]:
+def several(value: Any) -> list[Any]:
     """Return an option that takes one value or a list as a list."""
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def user_function(given: Any, flag: str, factory: bool = False) -> UserFunction:
-    """Load a function that is given as an object or as `file.py:name`. For a `factory`, return what
-    it makes."""
-    location, name = None, getattr(given, "__name__", type(given).__name__)
-    if isinstance(given, str | os.PathLike) and user_code.is_reference(text := os.fspath(given)):
-        location, name, given = (
-            user_code.absolute(text),
-            text.rpartition(":")[2],
-            user_code.find(text),
-        )
-    if not callable(given):
-        raise InputError(f"{flag} takes file.py:name or a Python object, but it is {given!r}.")
-    return UserFunction(user_code.made_by(given, name) if factory else given, name, location)
+def user_function(value: Any, flag: str, factory: bool = False) -> UserFunction:
+    """Load a function that is given as an object or as `file.py:name`.
+
+    For a `factory`, return what it makes.
+    """
+    if isinstance(value, str | os.PathLike) and user_code.is_reference(os.fspath(value)):
+        reference = os.fspath(value)
+        location: str | None = user_code.absolute(reference)
+        name = reference.rpartition(":")[2]
+        function = user_code.find(reference)
+    else:
+        function, location = value, None
+        name = getattr(value, "__name__", type(value).__name__)
+    if not callable(function):
+        raise InputError(f"{flag} takes file.py:name or a Python object, but it is {function!r}.")
+    return UserFunction(user_code.made_by(function, name) if factory else function, name, location)
 
 
 def other_models(
-    given: Sequence[Any],
+    entries: Sequence[Any],
     model: LoadedModel,
     samples: Tensor,
     unit_range: bool,
@@ -61,13 +66,13 @@ def other_models(
         unit_range=unit_range,
     )
     others = []
-    for index, entry in enumerate(given):
+    for index, entry in enumerate(entries):
         source = open_source(entry, output=model.source.origin.output, trust=trust)
-        source.columns, own_names = model.source.columns, list(source.class_names)
+        source.columns = model.source.columns
         source.expect(TEXT if model.source.takes_text else AUDIO if source.rate else None)
         if source.rate not in (None, model.source.rate or source.rate):
             raise InputError(f"{source.name} takes another sample rate than {model.source.name}.")
-        order = places(own_names, model.class_names)
+        order = places(list(source.class_names), model.class_names)
         if set(order) == set(range(len(order))) and order != list(range(len(order))):
             raise InputError(
                 f"{source.name} has the classes of {model.source.name} in another order.\n"

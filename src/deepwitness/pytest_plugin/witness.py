@@ -91,7 +91,7 @@ class Witness:
         least = None if at_least is None else parse_number(at_least, "at_least", 0, 100)
         more = {"out": next(self._folders), **more}
         options = (VerifyOptions if proved else AttackOptions)(model, data, eps, **more)
-        kept, stored = self._replay(options, least)
+        kept_folder, stored = self._replay(options, least)
         result = verify(model, data, eps, **more) if proved else attack(model, data, eps, **more)
         _pass_on(result.notes)
         with Suite(result.suite) as suite:
@@ -119,21 +119,23 @@ class Witness:
             share = f"{wording.percent(robust, inputs)} of {wording.count(inputs, 'input')}"
             claim = "proved" if proved else "robust"
             headline = f"{share} are {claim} within {eps}{shortfall}: {counts}."
-            self._conclude(headline, broken, result.suite, kept)
+            self._conclude(headline, broken, result.suite, kept_folder)
         return result
 
     def assert_relations(self, model: Any, data: Any, relations: Any, **more: Any) -> TestResult:
         """Assert that `test` searches near every correct input, and finds none that breaks the
         relations."""
         more = _limited({"out": next(self._folders), **more})
-        kept, _ = self._replay(TestOptions(model, data, relations=relations, **more), None)
+        kept_folder, _ = self._replay(TestOptions(model, data, relations=relations, **more), None)
         result = test(model, data, relations=relations, **more)
         _pass_on(result.notes)
         unfinished = result.unattacked or result.unknown
         if result.failures or unfinished or len(result.misclassified_seeds) == result.inputs:
             with Suite(result.suite) as suite:
                 findings = _findings(suite)
-            self._conclude(f"Relations: {wording.failures(result)}", findings, result.suite, kept)
+            self._conclude(
+                f"Relations: {wording.failures(result)}", findings, result.suite, kept_folder
+            )
         return result
 
     @plain_torch()
@@ -144,12 +146,12 @@ class Witness:
         Return the folder in which they are kept, and a description of each that still fails, by
         row.
         """
-        kept = self._store / _key(options)
-        if not (kept / "suite.db").exists():
-            return kept, {}
+        kept_folder = self._store / _key(options)
+        if not (kept_folder / "suite.db").exists():
+            return kept_folder, {}
         setup, user_objects = prepare(options), UserObjectOptions.of(options)
         replay_options = ReplayOptions(
-            kept,
+            kept_folder,
             model=setup.model.source,
             against=user_objects.against,
             holds=user_objects.holds,
@@ -157,38 +159,41 @@ class Witness:
             decoder=user_objects.decoder,
         )
         try:
-            with Suite(kept) as suite:
+            with Suite(kept_folder) as suite:
                 if not _has_seeds(suite, setup):
-                    return kept, {}
+                    return kept_folder, {}
                 result = replay(suite.without_claims(), replay_options)
                 if result.problems and not result.same_model:
-                    return kept, {}  # The model is useless on the seeds. The search will judge it.
+                    return (
+                        kept_folder,
+                        {},
+                    )  # The model is useless on the seeds. The search will judge it.
                 failing = {case.case for case in result.cases if case.state != "fixed"}
                 still = _findings(
                     suite, [c for c in suite.failures if c.id in failing and c.seed not in failing]
                 )
         except InputError as error:
             _pass_on([f"Warning: the stored failures are left aside, because {error}"])
-            return kept, {}
+            return kept_folder, {}
         inputs = len(setup.data)
         if still and (least is None or 100 * (inputs - len(still)) < least * inputs):
             self._conclude(
                 f"Stored failures still break {wording.count(len(still), 'input')}.",
                 still,
-                kept,
-                kept,
+                kept_folder,
+                kept_folder,
             )
-        return kept, still
+        return kept_folder, still
 
     def _conclude(
-        self, headline: str, findings: dict[int, str], suite: Path, kept: Path
+        self, headline: str, findings: dict[int, str], suite: Path, kept_folder: Path
     ) -> NoReturn:
         """Keep the suite for the next run if it holds failures, and fail the test."""
-        if suite != kept and findings:
-            kept.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(suite / "suite.db", draft := kept / "suite.db.new")
-            draft.replace(kept / "suite.db")
-            with Suite(suite := kept) as copied:
+        if suite != kept_folder and findings:
+            kept_folder.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(suite / "suite.db", draft := kept_folder / "suite.db.new")
+            draft.replace(kept_folder / "suite.db")
+            with Suite(suite := kept_folder) as copied:
                 write_report(copied)
         lines = list(findings.values())[:SHOWN]
         if len(findings) > SHOWN:
@@ -242,11 +247,11 @@ def _misclassified(suite: Suite) -> set[int]:
 
 def _findings(suite: Suite, failures: list[Case] | None = None) -> dict[int, str]:
     """Return a description of each row's nearest failure."""
-    names, found = suite.model.get("classes", []), dict[int, str]()
+    names, descriptions = suite.model.get("classes", []), dict[int, str]()
     for case in sorted(
         suite.failures if failures is None else failures, key=lambda case: case.distance
     ):
         how = case.details.get("change") or f"distance {case.distance:.3g}"
         words = f"{wording.origin(suite, case)}: {wording.failure(case, names)} ({how})"
-        found.setdefault(suite.row(case), words)
-    return found
+        descriptions.setdefault(suite.row(case), words)
+    return descriptions

@@ -18,8 +18,8 @@ from deepwitness.verification.questions.modes import QUESTIONS
 
 
 def is_same_question(suite: Suite, question: Question) -> bool:
-    ours = json.loads(json.dumps(asdict(question)))
-    return suite.claim is not None and suite.claim["question"] == ours
+    current = json.loads(json.dumps(asdict(question)))
+    return suite.claim is not None and suite.claim["question"] == current
 
 
 def replay_claim(suite: Suite, model: LoadedModel, same: bool) -> ReplayResult:

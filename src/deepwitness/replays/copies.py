@@ -99,11 +99,11 @@ class Copier:
             for seed in scope
             if (region, seed) not in self._attacked
         }
-        places = {seed: index for index, seed in enumerate(self._all_seeds)}
+        indices = {seed: index for index, seed in enumerate(self._all_seeds)}
         self._writer.describe(
             findings={
-                "unattacked": sorted(places[seed] for seed in unattacked),
-                "set_aside": sorted(places[seed] for seed in self._set_aside),
+                "unattacked": sorted(indices[seed] for seed in unattacked),
+                "set_aside": sorted(indices[seed] for seed in self._set_aside),
             }
         )
 
@@ -124,19 +124,27 @@ class Copier:
         return moved
 
 
+def _agree(first: Suite, other: Suite, *keys: str) -> bool:
+    return all(first.model[key] == other.model[key] for key in keys)
+
+
+def _have_same_scores(first: Suite, other: Suite) -> bool:
+    """Return whether two suites' models agree on the fixed inputs, as far as the suites tell."""
+    # A black box's stored scores are those of its first seeds, and format 1 stored none.
+    if first.model.get("view") == "black box" or "probe" not in first.model.keys() & other.model:
+        return True
+    return close(np.array(first.model["probe"])[:2], np.array(other.model["probe"])[:2], 1e-4)
+
+
 def check_combinable(suites: Sequence[Suite]) -> None:
     """Refuse suites that differ in their model, set-up, oracle or criteria."""
     first, *others = suites
     for other in others:
-        ours, theirs = first.model, other.model
-        probes = [np.array(model["probe"])[:2] for model in (ours, theirs) if "probe" in model]
         same = {
-            "model": ours["fingerprint"] == theirs["fingerprint"],
-            "layout, --mean or --std": ours["preprocessing"] == theirs["preprocessing"],
-            "model, or other code for it": ours.get("view") == "black box"
-            or len(probes) < 2  # The first release kept no scores.
-            or close(probes[0], probes[1], 1e-4),
-            "--layers or --neurons": all(ours[k] == theirs[k] for k in ("layers", "neurons")),
+            "model": _agree(first, other, "fingerprint"),
+            "layout, --mean or --std": _agree(first, other, "preprocessing"),
+            "model, or other code for it": _have_same_scores(first, other),
+            "--layers or --neurons": _agree(first, other, "layers", "neurons"),
             "--task or --tolerance": first.task_record == other.task_record,
             "use of a regression's labels": first.expects_labels == other.expects_labels,
             "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),
@@ -183,7 +191,9 @@ def _shared_list(suites: Sequence[Suite], key: str) -> list[Any]:
     """Return a list with an entry for each input, if all the suites agree on it."""
     lists = [suite.data.get(key) or [] for suite in suites]
     longest = max(lists, key=len)
-    return longest if all(own and own == longest[: len(own)] for own in lists) else []
+    return (
+        longest if all(entries and entries == longest[: len(entries)] for entries in lists) else []
+    )
 
 
 def _holds(suite: Suite) -> str | None:

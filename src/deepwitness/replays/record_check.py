@@ -24,13 +24,13 @@ from deepwitness.suite.records import Case, Verdict
 def failing_now(suite: Suite, oracle: Oracle, lenient: bool) -> set[int]:
     """Return the ids of the cases that fail. If `lenient`, a case on a boundary keeps its stored
     verdict."""
-    places, failing = {seed.id: index for index, seed in enumerate(suite.seeds)}, set[int]()
+    seed_indices, failing = {seed.id: index for index, seed in enumerate(suite.seeds)}, set[int]()
     for cases, inputs in suite.batches(oracle.model.batch_size):
         rows = np.flatnonzero([case.verdict in (Verdict.PASSED, Verdict.FAILED) for case in cases])
         if not len(rows):
             continue
         judged = [cases[row] for row in rows]
-        seeds = np.array([places[case.seed] for case in judged])
+        seeds = np.array([seed_indices[case.seed] for case in judged])
         if lenient:
             failed = np.array([case.verdict is Verdict.FAILED for case in judged])
             stored = Verdicts(failed, np.zeros(0), [case.details for case in judged])
@@ -138,9 +138,9 @@ def _check_regions(
                 yield f"case {test.id} is not at its recorded distance from its seed"
 
 
-def _alike(ours: Tensor, stored: Tensor, description: dict[str, Any]) -> Any:
+def _alike(rendered: Tensor, stored: Tensor, description: dict[str, Any]) -> Any:
     """Return whether each input equals the stored one but for rounding, which on a grid may go
     either way."""
     allowed = 10 * MARGIN * np.subtract(description["high"], description["low"])
     allowed += 1 / (description["levels"] or np.inf)
-    return ((ours - stored).abs().numpy() <= allowed).reshape(len(ours), -1).all(1)
+    return ((rendered - stored).abs().numpy() <= allowed).reshape(len(rendered), -1).all(1)

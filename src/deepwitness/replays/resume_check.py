@@ -33,14 +33,14 @@ def check_same_job(
     names, stored_names = model.class_names, suite.model.get("classes", [])
     if model.link == LABELS and names == stored_names[: len(names)]:
         names[:] = stored_names  # The first run's search has met more of them.
-    ours, before = model.describe(), suite.runs[-1].settings
+    current, before = model.describe(), suite.runs[-1].settings
     same = {
         "command": all(run.command == command for run in suite.runs),
-        "model or other weights": suite.model["fingerprint"] == ours["fingerprint"],
-        "layout, --mean or --std": suite.model["preprocessing"] == ours["preprocessing"],
+        "model or other weights": suite.model["fingerprint"] == current["fingerprint"],
+        "layout, --mean or --std": suite.model["preprocessing"] == current["preprocessing"],
         "model": model.matches(suite.model),
-        "--task or --tolerance": suite.task_record == ours["task"],
-        "--layers or --neurons": all(suite.model[k] == ours[k] for k in ("layers", "neurons")),
+        "--task or --tolerance": suite.task_record == current["task"],
+        "--layers or --neurons": all(suite.model[k] == current[k] for k in ("layers", "neurons")),
         **{
             f"--{key}".replace("_", "-"): before.get(key) == value
             for key, value in settings.items()
@@ -57,12 +57,10 @@ def check_same_job(
 def same_measures(suite: Suite, criteria_set: CriteriaSet) -> dict[str, bool]:
     """Return whether the criteria and what they learned are the suite's, by the names that a
     message uses."""
-    stored, ours = (
-        [criterion_key(c.name, c.parameters) for c in criteria]
-        for criteria in (suite.criteria, criteria_set.stored)
-    )
+    stored = [criterion_key(entry.name, entry.parameters) for entry in suite.criteria]
+    current = [criterion_key(entry.name, entry.parameters) for entry in criteria_set.stored]
     learned = suite.has_learned(criteria_set.learned)
-    return {"--criterion": stored == ours, "--train, or other regions for lipschitz": learned}
+    return {"--criterion": stored == current, "--train, or other regions for lipschitz": learned}
 
 
 def same_data(suite: Suite, setup: Setup) -> bool:
@@ -71,8 +69,8 @@ def same_data(suite: Suite, setup: Setup) -> bool:
     if suite.data["inputs"] != len(data):
         return False
     if "checksum" in suite.findings:
-        ours = data.divisor, setup.checksum(0, min(suite.runs[-1].steps, len(data)))
-        return ours == (suite.data.get("divisor"), suite.findings["checksum"])
+        current = data.divisor, setup.checksum(0, min(suite.runs[-1].steps, len(data)))
+        return current == (suite.data.get("divisor"), suite.findings["checksum"])
     # Without a checksum all is measured again, so only the stored inputs must be among the data.
     for cases, inputs in suite.batches(BATCH):
         rows = np.array([suite.row(case) for case in cases])
@@ -89,22 +87,23 @@ def same_search(
 
     If the search `may_grow`, further seeds may follow and the radius may be larger.
     """
-    region, rendered = setting.region.describe(), isinstance(setting.region, Rendered)
+    region = setting.region.describe()
+    region_options = "--eps, --norm, --range or kind of feature"
+    if isinstance(setting.region, Rendered):
+        region_options = "--relations or --latent"
+    same_oracle = oracle_key(suite.oracle) == oracle_key(described["oracle"])
     fits = all(
         encloses(region, stored) if may_grow else region == stored
         for stored in suite.regions.values()
     )
     return {
-        "--oracle, --against or --holds": oracle_key(suite.oracle)
-        == oracle_key(described["oracle"]),
+        "--oracle, --against or --holds": same_oracle,
         "use of a regression's labels (or by a release that ignored them)": (
             suite.task.has_classes
             or suite.data.get("held_to_labels", False) == described["data"]["held_to_labels"]
         ),
         "--validity": suite.validity == described.get("validity"),
-        "--relations or --latent"
-        if rendered
-        else "--eps, --norm, --range or kind of feature": fits,
+        region_options: fits,
         "set of seeds": _same_seeds(suite, setting.oracle.context)
         and (may_grow or suite.data["inputs"] == described["data"]["inputs"]),
     }
@@ -117,10 +116,10 @@ def _same_seeds(suite: Suite, context: OracleContext) -> bool:
     labels = [as_answer(label) for label in context.expected[: len(seeds)]]
     if suite.expects_labels and [seed.expected for seed in seeds] != labels:
         return False
-    parts = np.split(np.arange(len(seeds)), range(BATCH, len(seeds), BATCH)) if seeds else ()
+    batches = np.split(np.arange(len(seeds)), range(BATCH, len(seeds), BATCH)) if seeds else ()
     return all(
         np.array_equal(suite.inputs(seeds[row].id for row in rows), context.seeds(rows))
-        for rows in parts
+        for rows in batches
     )
 
 

@@ -22,16 +22,16 @@ from deepwitness.preparation.second_models import FirstModel, load_second
 from deepwitness.suite.reader import Suite
 
 
-def model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedModel:
-    """Load the `given` model. Without one, load the suite's own from where it was."""
+def model_for(suite: Suite, chosen: Any, weights: Any, trust: bool) -> LoadedModel:
+    """Load the `chosen` model. Without one, load the suite's own from where it was."""
     stored = suite.model
-    if given is None:
+    if chosen is None:
         source = _own_model(suite, weights or stored.get("weights"), trust)
     else:
-        if isinstance(given, str) and user_code.is_reference(given):
-            same_code = user_code.absolute(given) == stored["location"]
+        if isinstance(chosen, str) and user_code.is_reference(chosen):
+            same_code = user_code.absolute(chosen) == stored["location"]
             weights = weights or (stored.get("weights") if same_code else None)
-        source = open_source(given, weights, _output(suite), trust)
+        source = open_source(chosen, weights, _output(suite), trust)
     source.columns = stored_columns(suite.data)
     source.expect(suite.data.get("medium"))
     if source.rate not in (None, rate := suite.data.get("rate")):
@@ -39,12 +39,10 @@ def model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedMode
             f"{source.name} takes a sample rate of {source.rate:,} Hz, not {rate:,} Hz."
         )
     names = stored.get("classes", [])
-    ours, theirs = ([*map(class_key, side)] for side in (names, source.class_names))
-    if (
-        ours != theirs
-        and sorted(ours) == sorted(theirs)
-        and stored["fingerprint"] != source.fingerprint
-    ):
+    stored_keys = [class_key(name) for name in names]
+    new_keys = [class_key(name) for name in source.class_names]
+    is_reordered = stored_keys != new_keys and sorted(stored_keys) == sorted(new_keys)
+    if is_reordered and stored["fingerprint"] != source.fingerprint:
         raise InputError(
             f"{source.name} has the suite's classes in another order.\n"
             "Pass a model whose outputs are in the same order."
@@ -86,9 +84,9 @@ def _first_model(suite: Suite, second: Source, trust: bool) -> FirstModel:
     )
 
 
-def own_model_for(suite: Suite, given: Any, weights: Any, trust: bool) -> LoadedModel:
+def own_model_for(suite: Suite, chosen: Any, weights: Any, trust: bool) -> LoadedModel:
     """Load the suite's own model, counting the suite's layers. Refuse any other."""
-    model = model_for(suite, given, weights, trust)
+    model = model_for(suite, chosen, weights, trust)
     if not model.matches(suite.model):
         raise InputError(
             f"{model.source.name} is not the model that {suite.file} was made with.\nPass that one."

@@ -90,9 +90,9 @@ def _measure_shard(
         finite.append(trace.scores.isfinite().all(1).numpy())
         answers.append(answers_of(model, trace))
         rows = np.arange(len(inputs))
-        for coverage, found in zip(coverages, hits_by_criterion, strict=True):
+        for coverage, criterion_hits in zip(coverages, hits_by_criterion, strict=True):
             hits = coverage.add_tests(trace, rows, start + offset + rows).hits
-            found.append(Hits(offset + hits.rows, hits.requirements))
+            criterion_hits.append(Hits(offset + hits.rows, hits.requirements))
     cache[CoverageState] = start + len(data), coverages
     # Narrow integers keep the report small.
     first_hits = [
