@@ -1,1 +1,1 @@
-"""PyTorch modules, and the files that hold them or their weights."""
+"""Runs and observes PyTorch modules, and reads the files that hold them or their weights."""

@@ -1,4 +1,4 @@
-"""Which PyTorch calls are activation functions, and which function each one is."""
+"""Recognises the PyTorch calls that are activation functions."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ from deepwitness.graph.ops.activations import Activation, Clip, Prelu, Relu
 
 
 def activate(input: Tensor, op: Activation) -> Tensor:
-    """Apply an activation as one call, for one that PyTorch lacks or would show in several."""
+    """Apply an activation as one call, where PyTorch lacks it or a watcher would see several."""
     if has_torch_function((input,)):
         result: Tensor = handle_torch_function(activate, (input,), input, op)
         return result
@@ -23,9 +23,8 @@ def activate(input: Tensor, op: Activation) -> Tensor:
 
 
 def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Activation:
-    return clipping(
-        *(e.detach().cpu().double().numpy() if isinstance(e, Tensor) else e for e in (min, max))
-    )
+    low, high = (b.detach().cpu().double().numpy() if torch.is_tensor(b) else b for b in (min, max))
+    return clipping(low, high)
 
 
 def _prelu(input: Tensor, weight: Tensor) -> Activation:
@@ -83,4 +82,4 @@ _ALIASES: dict[str, Callable[..., Activation]] = {
     "threshold": _threshold,
 }
 ACTIVATIONS = {name: rule for names, rule in _ALIASES.items() for name in names.split()}
-"""By a function's bare name: from the arguments of a call to the activation that it applies."""
+"""Maps a function's bare name to a rule that takes its arguments and returns the activation."""

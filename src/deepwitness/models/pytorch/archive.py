@@ -10,7 +10,8 @@ from deepwitness.core.errors import InputError
 Kind = Literal["program", "script", "torch", "safetensors"]
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-"""What `torch.save` pickled first, before it wrote zip files."""
+"""This number starts the pickle that `torch.save` wrote before it used zip files."""
+_ZIP_MAGIC = b"PK\x03\x04"
 _DOS_FOLDER = 0x10
 _DESCRIPTIONS: dict[Kind, str] = {
     "program": "an exported program (torch.export.save)",
@@ -21,7 +22,7 @@ _DESCRIPTIONS: dict[Kind, str] = {
 
 
 def archive_kind(path: Path) -> Kind | None:
-    """Runs nothing. None for any other file, and for one too damaged to tell."""
+    """Return a file's format, or None if it is unknown or too damaged to tell. No code is run."""
     try:
         return _kind(path) if path.is_file() else None
     except Exception:  # Damaged bytes can make `zipfile` raise anything.
@@ -29,15 +30,15 @@ def archive_kind(path: Path) -> Kind | None:
 
 
 def check_archive(path: Path, *expected: Kind) -> Kind:
-    """The kind of a file that is whole, within the limits, and one of those expected."""
+    """Return a file's format, or refuse a file that is damaged, too large or of another format."""
     kind = _kind(path)
     if kind is None or kind not in expected:
-        wanted = " or ".join(_DESCRIPTIONS[kind] for kind in expected)
+        wanted = " or ".join(_DESCRIPTIONS[expected_kind] for expected_kind in expected)
         if kind is None:
             raise InputError(f"{path} is not {wanted}.\nCheck the path, or save the file again.")
         remedy = "as the model" if kind in ("program", "script") else "with --weights"
         raise InputError(f"{path} is {_DESCRIPTIONS[kind]}, not {wanted}.\nGive it {remedy}.")
-    if _head(path).startswith(b"PK\x03\x04"):
+    if _head(path).startswith(_ZIP_MAGIC):
         _check_zip(path)
     return kind
 
@@ -53,11 +54,11 @@ def _kind(path: Path) -> Kind | None:
         return "torch"
     if head[4:9] == b"\0\0\0\0{":  # The end of a 64-bit length, and the start of a JSON header.
         return "safetensors"
-    if not head.startswith(b"PK\x03\x04"):
+    if not head.startswith(_ZIP_MAGIC):
         return None
     with zipfile.ZipFile(path) as archive:
         names = archive.namelist()
-    inner = {name.partition("/")[2] for name in names}
+    inner = {name.partition("/")[2] for name in names}  # PyTorch puts them all in one folder.
     if "archive_format" in inner or "serialized_exported_program.json" in names:
         return "program"
     if any(name.startswith("data/aotinductor/") for name in (*names, *inner)):
@@ -68,7 +69,7 @@ def _kind(path: Path) -> Kind | None:
 
 
 def _check_zip(path: Path) -> None:
-    """PyTorch ignores the checksums, and would take damaged weights for sound ones."""
+    """Verify the checksums, which PyTorch ignores, so that it would load damaged weights."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         limits.check_unpacked(path, sum(m.file_size for m in members), path.stat().st_size)
@@ -78,7 +79,7 @@ def _check_zip(path: Path) -> None:
             if member.file_size and member.external_attr & _DOS_FOLDER:
                 # PyTorch would skip it, and leave its tensor uninitialised.
                 raise zipfile.BadZipFile(f"{member.filename} is marked as a folder")
-            if member.CRC:  # PyTorch can be told to write none.
+            if member.CRC:  # PyTorch can be told to write none. Reading to the end verifies it.
                 with archive.open(member) as file:
                     while file.read(2**24):
                         pass

@@ -1,4 +1,4 @@
-"""PyTorch modules, with PyTorch itself as their own runtime."""
+"""Runs a PyTorch module, imports it as a graph, and shows the values of its neurons."""
 
 import copy
 import hashlib
@@ -23,11 +23,11 @@ from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
 from deepwitness.models.model_errors import ModelError, model_error
 from deepwitness.models.outputs import OutputChoice, named_outputs
-from deepwitness.models.pytorch.calls import tensors_in, tracking
-from deepwitness.models.pytorch.importing import Importer
-from deepwitness.models.pytorch.randomness import python_state
+from deepwitness.models.pytorch.calls import submodule_stack
+from deepwitness.models.pytorch.importer import Importer, python_random_state
+from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.surveyor import Surveyor
-from deepwitness.models.pytorch.watching import Watcher
+from deepwitness.models.pytorch.watcher import Watcher
 from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.stored_network import StoredNetwork
 from deepwitness.models.taps import Survey, Visitor
@@ -41,40 +41,42 @@ _PROBLEM_TYPES = {
 
 
 class TorchModule(Source):
+    """A model that runs in PyTorch: the user's own module, or one that was read from a file."""
+
     kind = "pytorch"
     runtime = "PyTorch"
     is_users_own = True
-    """Whether the user has the module's code, and it is not our reading of a file."""
+    """Whether the user has the module's code, as opposed to a file that it was translated from."""
     _low_precision: str | None = None
     """The type that a file's own runtime computes in, if that is coarser than float32."""
-    _away = False
-    """Whether it is our copy on an accelerator."""
+    _on_accelerator = False
 
     def __init__(self, module: nn.Module, output: str | None = None) -> None:
         super().__init__()
-        # What torch.compile returns would hide the calls.
+        # The wrapper that torch.compile returns would hide the calls.
         self._module: nn.Module = getattr(module, "_orig_mod", module)
         self.name = type(self._module).__name__
         self._choice = OutputChoice(output)
         self._output_names: list[str] = []
         self._original: Callable[[Tensor], Any] | None = None
-        if any(part.training for part in self._module.modules()):
+        if any(m.training for m in self._module.modules()):
             self.notes.append("The module is in training mode; it is tested in eval mode.")
         tensors = (*self._module.parameters(), *self._module.buffers())
         floats = (tensor for tensor in tensors if tensor.is_floating_point())
         self._like = next(floats, torch.zeros((), dtype=torch.float32)).new_zeros(())
-        """Has the module's type and device."""
+        """A scalar with the module's dtype and device."""
         self.batch = _exported_batch(self._module)
         names = getattr(getattr(self._module, "config", None), "id2label", None)
         if isinstance(names, dict):
             self.class_names = tuple(str(names[index]) for index in sorted(names))
-        for part in self._module.modules():
-            problem_type = getattr(getattr(part, "config", None), "problem_type", None)
+        for submodule in self._module.modules():
+            problem_type = getattr(getattr(submodule, "config", None), "problem_type", None)
             if isinstance(problem_type, str):
                 self.declared_task = _PROBLEM_TYPES.get(problem_type)
 
     @classmethod
     def of(cls, network: StoredNetwork, kind: str, name: str, output: str | None) -> Self:
+        """Wrap the network that a file reader has returned."""
         source = cls(network.module.eval(), output)
         source.kind, source.name, source.is_users_own = kind, name, False
         source.shape, source.batch = network.shape, network.batch
@@ -85,30 +87,31 @@ class TorchModule(Source):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of the parameters and buffers, in order."""
+        """Return the SHA-256 of the parameters and buffers, in order."""
         digest = hashlib.sha256()
         for tensor in tensors_in(dict(self._module.state_dict())):
             plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
             digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def prepare(self, steps: Preprocessing) -> None:
+    def prepare(self, preprocessing: Preprocessing) -> None:
         takes_processed = getattr(self._module, "main_input_name", None) == "pixel_values"
-        self.lacks_processor = takes_processed and not steps.normalises
+        self.lacks_processor = takes_processed and not preprocessing.normalises
 
     def build(self, builder: Builder, value: Value) -> Value:
         self._require_visible()
         example = self._like.new_zeros(value.shape)
         builder.low_precision = self._low_precision
-        with torch.no_grad(), tracking(self._module) as paths:
+        with torch.no_grad(), submodule_stack(self._module) as paths:
             importer = Importer(builder, example, value, paths)
             try:
-                state = python_state()
+                state_before = python_random_state()
                 outputs = self._forward(example, importer)
+                state_after = python_random_state()
                 # Another thread may have drawn a number, so a second run must draw one too.
-                if state != (state := python_state()):
+                if state_after != state_before:
                     self._forward(self._like.new_zeros(value.shape), nullcontext())
-                    if state != python_state():
+                    if python_random_state() != state_after:
                         raise UnfitError("draws random numbers in Python or NumPy")
                 return importer.value_of(outputs)
             except ModelError as error:
@@ -118,118 +121,114 @@ class TorchModule(Source):
     def survey(self, inputs: Tensor) -> Survey:
         self._require_visible()
         inputs = inputs.to(self._like, copy=True)
-        with torch.no_grad(), tracking(self._module) as paths:
+        with torch.no_grad(), submodule_stack(self._module) as paths:
             surveyor = Surveyor(paths, inputs)
-            if any(isinstance(part, torch.jit.ScriptModule) for part in self._module.modules()):
-                surveyor.survey.lost = True
-                surveyor.survey.warnings.append(
+            survey = surveyor.survey
+            if any(isinstance(m, torch.jit.ScriptModule) for m in self._module.modules()):
+                survey.lost = True
+                survey.warnings.append(
                     "Warning: the neurons inside the module's TorchScript parts are not counted."
                 )
             outputs = self._forward(inputs, surveyor)
         if flow := surveyor.flow_of(outputs):
-            surveyor.survey.flow = flow
-        surveyor.survey.lost |= flow is None
-        surveyor.survey.outputs = _rows(outputs, len(inputs))
+            survey.flow = flow
+        else:
+            survey.lost = True
+        survey.outputs = _rows(outputs, len(inputs))
         # A lone maximum may be a pooled logit. Beside its index, it is the top score of a label.
         if outputs.numel() > len(inputs) or len(self._output_names) > 1:
-            self.output_is_sorted = surveyor.survey.flow.ranked
-        return surveyor.survey
+            self.output_is_sorted = survey.flow.ranked
+        return survey
 
     def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
         inputs = inputs.to(self._like, copy=True)
-        with tracking(self._module) as paths:
+        with submodule_stack(self._module) as paths:
             return _rows(self._forward(inputs, Watcher(paths, visit, leak)), len(inputs))
 
-    def on(self, place: torch.device) -> Self:
-        twin = copy.copy(self)
+    def on(self, device: torch.device) -> Self:
+        clone = copy.copy(self)
         try:
-            with warnings.catch_warnings(action="ignore"):  # PyTorch's own, of exported modules.
-                twin._module = copy.deepcopy(self._module)
-            twin.move(place)
+            with warnings.catch_warnings(action="ignore"):  # Copying an exported module warns.
+                clone._module = copy.deepcopy(self._module)
+            clone.move(device)
         except Exception as error:  # The user's code may raise anything.
             raise InputError(
                 f"{self.name} cannot be copied ({first_line(error)}).\nExport it to ONNX."
             ) from None
-        return twin
+        return clone
 
-    def move(self, place: torch.device) -> None:
-        """`Module.to` leaves behind plain tensor attributes, and the devices in an export."""
-        for part in self._module.to(place).modules():
-            own = vars(part)
-            own |= {key: value.to(place) for key, value in own.items() if isinstance(value, Tensor)}
-            if isinstance(part, torch.fx.GraphModule):
-                for node in part.graph.nodes:
+    def move(self, device: torch.device) -> None:
+        """Move the module in place, with all that `Module.to` would leave behind."""
+        for submodule in self._module.to(device).modules():
+            attributes = vars(submodule)
+            attributes |= {k: v.to(device) for k, v in attributes.items() if isinstance(v, Tensor)}
+            if isinstance(submodule, torch.fx.GraphModule):  # An exported graph names devices.
+                for node in submodule.graph.nodes:
                     node.args, node.kwargs = map_aggregate(
                         (node.args, node.kwargs),
-                        lambda value: place if isinstance(value, torch.device) else value,
+                        lambda value: device if isinstance(value, torch.device) else value,
                     )
-                part.recompile()
-        self._like, self._away = self._like.to(place), place.type != "cpu"
+                submodule.recompile()
+        self._like = self._like.to(device)
+        self._on_accelerator = device.type != "cpu"
 
-    def trainable_copy(self, place: torch.device) -> tuple[Self, list[Tensor]]:
-        """With the parameters that are not frozen; or all, if all are."""
-        twin = self.on(place)
-        twin._set_mode(False)
-        vars(twin).pop("fingerprint", None)
-        floats = [own for own in twin._module.parameters() if own.is_floating_point()]
-        free = [own for own in floats if own.requires_grad] or floats
-        return twin, [own.requires_grad_() for own in free]
+    def trainable_copy(self, device: torch.device) -> tuple[Self, list[Tensor]]:
+        """Return a copy and its parameters to train: the unfrozen ones, or all if there is none."""
+        clone = self.on(device)
+        clone._set_mode(False)
+        vars(clone).pop("fingerprint", None)
+        floats = [p for p in clone._module.parameters() if p.is_floating_point()]
+        trainable = [p for p in floats if p.requires_grad] or floats
+        return clone, [p.requires_grad_() for p in trainable]
 
     def differentiable(self, inputs: Tensor) -> Tensor:
-        """Its (inputs, outputs), with gradients."""
+        """Return the outputs with their gradients, in the shape (inputs, outputs)."""
         batch = torch.cat([inputs, inputs]) if self.needs_pairs and len(inputs) == 1 else inputs
         outputs = self._forward(batch.to(self._like, copy=True), nullcontext())
         return _rows(outputs, len(batch))[: len(inputs)]
 
     def save(self, folder: Path) -> tuple[Path, Source]:
-        """Write the state dict. Returns its file, and the module with what that holds."""
+        """Write the state dict. Return the file, and this model with the weights read back."""
         file, state = folder / "weights.safetensors", self._module.state_dict()
-        # Copies, since the format takes neither shared nor strided tensors.
-        save_file({key: own.contiguous().clone() for key, own in state.items()}, file)
+        # The format takes neither shared nor strided tensors, so they are copied.
+        save_file({key: tensor.contiguous().clone() for key, tensor in state.items()}, file)
         self._module.load_state_dict(load_file(file))
         self.origin = replace(self.origin, weights=str(file.resolve()))
         return file, self
 
     def _call(self, inputs: Array) -> Array:
         batch = torch.tensor(inputs).to(self._like)
+        # Even with an original, the module must run once, so that an output is chosen.
         if self._original is None or self._choice.name is None:
             with torch.no_grad():
                 outputs = self._forward(batch.clone(), nullcontext())
         if self._original is not None:
-            outputs = self._judged(self._original, batch)
+            outputs = self._run_original(self._original, batch)
         rows = outputs.detach().reshape(len(inputs), -1).cpu()  # MPS has no float64.
         return (rows.double() if rows.is_floating_point() else rows).numpy()
 
-    def _judged(self, original: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+    def _run_original(self, original: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 outputs = named_outputs(original(inputs))
         except Exception as error:  # Each runtime has errors of its own.
             raise model_error(f"{self.runtime} cannot run {self.name}", error) from error
-        by_place = dict(zip(self._output_names, outputs.values(), strict=False))
-        return torch.as_tensor((by_place | outputs)[self._choice.name or ""])
+        # The original may name its outputs differently, and then their order decides.
+        by_position = dict(zip(self._output_names, outputs.values(), strict=False))
+        return torch.as_tensor((by_position | outputs)[self._choice.name or ""])
 
     def _forward(self, inputs: Tensor, mode: AbstractContextManager[Any]) -> Tensor:
+        """Run the module under `mode`, which may watch its calls, and return the chosen output."""
         count, shape = len(inputs), shape_text(tuple(inputs.shape[1:]))
         try:
             # A module in float64 may count on that being the default.
-            wide = torch.promote_types(self._like.dtype, torch.float32)
-            with self._evaluating(), default_dtype(wide), mode:
+            dtype = torch.promote_types(self._like.dtype, torch.float32)
+            with self._evaluating(), default_dtype(dtype), mode:
                 result = self._module(inputs)
         except InputError:
             raise
         except Exception as error:  # The user's code may raise anything.
-            if self._away:
-                remedy = "It runs on the CPU: pass --device cpu."
-                if "same device" in str(error):
-                    remedy = "Make its tensors on its input's device, or pass --device cpu."
-                raise InputError(
-                    f"{self.name} fails on the {self._like.device.type} ({first_line(error)}).\n"
-                    f"{remedy}"
-                ) from error
-            raise model_error(
-                f"{self.name} cannot run on inputs of shape {shape}", error
-            ) from error
+            raise self._explain(error, shape) from error
         outputs = named_outputs(result)
         if self._choice.name is None and self._choice.wanted is None and len(outputs) > 1:
             # Gradients show which output is computed from which, if the module can have any.
@@ -250,40 +249,48 @@ class TorchModule(Source):
         self._output_names = list(outputs)
         return chosen
 
+    def _explain(self, error: Exception, shape: str) -> InputError:
+        """Return the error to show when the module's own code has raised one."""
+        if not self._on_accelerator:
+            return model_error(f"{self.name} cannot run on inputs of shape {shape}", error)
+        remedy = "It runs on the CPU: pass --device cpu."
+        if "same device" in str(error):
+            remedy = "Make its tensors on its input's device, or pass --device cpu."
+        device = self._like.device.type
+        return InputError(f"{self.name} fails on the {device} ({first_line(error)}).\n{remedy}")
+
     def _require_visible(self) -> None:
         if isinstance(self._module, torch.jit.ScriptModule):
             raise UnfitError("is TorchScript whose operations cannot be followed")
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        training = [part for part in self._module.modules() if part.training]
-        if not training:
+        """Put the module in eval mode, and afterwards restore the mode of each submodule."""
+        if not any(m.training for m in self._module.modules()):
             yield
             return
-        modes = [(part, part.training) for part in self._module.modules()]
+        modes = [(m, m.training) for m in self._module.modules()]
         try:
             self._set_mode(False)
             yield
         finally:
             self._set_mode(modes[0][1])
-            for part, mode in modes:
-                part.training = mode
+            for submodule, mode in modes:
+                submodule.training = mode
 
     def _set_mode(self, training: bool) -> None:
-        try:
+        with suppress(NotImplementedError):  # The modules that torch.export makes have no modes.
             self._module.train(training)
-        except NotImplementedError:  # The modules that torch.export makes have no modes.
-            return
 
 
 def _exported_batch(module: nn.Module) -> int | None:
-    """The fixed batch of a module that torch.export made."""
+    """Return the fixed batch size of a module that torch.export made, or else None."""
     nodes = module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
     example = next((node.meta.get("val") for node in nodes if node.op == "placeholder"), None)
     size = example.shape[0] if isinstance(example, Tensor) and example.dim() else None
     return size if isinstance(size, int) else None
 
 
-def _rows(outputs: Tensor, inputs: int) -> Tensor:
-    rows = outputs.reshape(inputs, -1).cpu()
+def _rows(outputs: Tensor, count: int) -> Tensor:
+    rows = outputs.reshape(count, -1).cpu()
     return rows.float() if rows.is_floating_point() else rows

@@ -1,4 +1,4 @@
-"""PyTorch's own recurrent functions, which hide their gates, in terms of our unrolled cells."""
+"""Computes PyTorch's fused recurrent functions, which hide their gates, with unrolled cells."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,15 +17,16 @@ NAMES = {*_KINDS, *(f"{kind}_cell" for kind in _KINDS)}
 
 
 def run(name: str, unroll: Unroll, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """What the function of this name returns; None for sequences of different lengths."""
+    """Compute the PyTorch function of this name. Return None for sequences of different lengths."""
     if name.endswith("_cell"):
         return _one_step(name, unroll, *args, **kwargs)
     if not (isinstance(args[1], Tensor) and args[1].dtype == torch.int64):
         return _layers(name, unroll, *args, **kwargs)
-    packed, sizes, *rest = args
-    if (sizes != sizes[0]).any():
+    # A packed sequence has the number of inputs at each step as its second argument.
+    packed, batch_sizes, *rest = args
+    if (batch_sizes != batch_sizes[0]).any():
         return None
-    outputs, *state = _layers(name, unroll, packed.unflatten(0, (len(sizes), -1)), *rest)
+    outputs, *state = _layers(name, unroll, packed.unflatten(0, (len(batch_sizes), -1)), *rest)
     return outputs.flatten(0, 1), *state
 
 
@@ -43,6 +44,7 @@ def _one_step(
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
 ) -> Any:
+    """Compute `torch.lstm_cell` or one of its siblings, whose arguments follow `unroll`."""
     state = (hx,) if isinstance(hx, Tensor) else tuple(hx)
     _, state, _ = unroll(input[:, None], _cell(name, w_ih, w_hh, b_ih, b_hh), state)
     return state if len(state) > 1 else state[0]
@@ -61,22 +63,24 @@ def _layers(
     bidirectional: bool,
     batch_first: bool = False,
 ) -> tuple[Tensor, ...]:
+    """Compute `torch.lstm` or one of its siblings, whose arguments follow `unroll`."""
     first_states = [hx] if isinstance(hx, Tensor) else list(hx)
-    directions = 1 + bidirectional
-    size = len(params) // (num_layers * directions)
-    sequence, last_states = input if batch_first else input.transpose(0, 1), []
+    directions = 2 if bidirectional else 1
+    per_cell = len(params) // (num_layers * directions)
+    sequence = input if batch_first else input.transpose(0, 1)
+    last_states = []
     for layer in range(num_layers):
         outputs = []
         for backward in range(directions):
             index = layer * directions + backward
-            weights: list[Tensor | None] = [*params[index * size : (index + 1) * size]]
-            if not has_biases:
+            weights: list[Tensor | None] = [*params[index * per_cell : (index + 1) * per_cell]]
+            if not has_biases:  # A projection may follow, and must keep its position.
                 weights[2:2] = None, None
-            steps = sequence.flip(1) if backward else sequence
+            ordered = sequence.flip(1) if backward else sequence
             start = tuple(states[index] for states in first_states)
-            hidden, state, _ = unroll(steps, _cell(name, *weights), start)
+            hidden, state, _ = unroll(ordered, _cell(name, *weights), start)
             outputs.append(hidden.flip(1) if backward else hidden)
             last_states.append(state)
         sequence = torch.cat(outputs, 2)
-    ends = (torch.stack(states) for states in zip(*last_states, strict=True))
-    return sequence if batch_first else sequence.transpose(0, 1), *ends
+    final_states = (torch.stack(states) for states in zip(*last_states, strict=True))
+    return sequence if batch_first else sequence.transpose(0, 1), *final_states

@@ -1,7 +1,8 @@
-"""What each PyTorch function adds to the graph.
+"""Says what each PyTorch function adds to deepwitness's graph.
 
-A rule takes the builder, then the function's own arguments under PyTorch's names, with `Value`s
-and arrays for tensors. Rules go by bare names. Activations and moves have tables of their own.
+A rule takes the builder, and then the function's arguments under PyTorch's names. A tensor that
+depends on the input arrives as a `Value`, and a constant one as an array. Activations are listed in
+`activations.py`, and functions that only move values in `calls.py`.
 """
 
 from collections.abc import Callable
@@ -17,14 +18,14 @@ Rule = Callable[..., Value]
 
 
 def _pair(x: Value, setting: Any, neutral: int) -> Pair:
+    """Return a setting for two spatial axes. With one axis, the other gets the `neutral` value."""
     return pair(np.broadcast_to(setting, len(x.shape) - 2).tolist(), neutral)
 
 
 def _kernel(x: Value, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Kernel:
     pads = _pair(x, 0 if isinstance(padding, str) else padding, 0)
-    kernel = Kernel(
-        _pair(x, size, 1), _pair(x, stride or size, 1), _pair(x, dilation, 1), pads, pads
-    )
+    strides = _pair(x, stride or size, 1)
+    kernel = Kernel(_pair(x, size, 1), strides, _pair(x, dilation, 1), pads, pads)
     return kernel.same(x.height_width) if padding == "same" else kernel
 
 
@@ -55,7 +56,8 @@ def _batch_norm(
 ) -> Value:
     if training:
         raise UnsupportedError("on the statistics of the batch")
-    gain, shift = (1.0 if weight is None else weight), (0.0 if bias is None else bias)
+    gain = 1.0 if weight is None else weight
+    shift = 0.0 if bias is None else bias
     return builder.batch_norm(input, gain, shift, running_mean, running_var, eps)
 
 
@@ -66,10 +68,10 @@ def _native_batch_norm(
 
 
 def _convolution(builder: Builder, *operands: Any) -> Value:
-    *usual, transposed, _, groups = operands[:9]
+    input, weight, bias, stride, padding, dilation, transposed, _, groups = operands[:9]
     if transposed:
         raise UnsupportedError("that is transposed")
-    return _conv(builder, *usual, groups=groups)  # type: ignore[misc]
+    return _conv(builder, input, weight, bias, stride, padding, dilation, groups)
 
 
 def _max_pool(
@@ -108,17 +110,17 @@ def _adaptive(pool: Rule) -> Rule:
     ) -> Value:
         sizes = np.array(input.shape[2:])
         wanted = np.broadcast_to(np.array(output_size, dtype=object), len(sizes))
-        parts = np.array([part or size for part, size in zip(wanted, sizes, strict=True)])
-        if (sizes % parts).any():
+        output_sizes = np.array([new or old for new, old in zip(wanted, sizes, strict=True)])
+        if (sizes % output_sizes).any():
             raise UnsupportedError("to a size that does not divide its input's")
-        return pool(builder, input, (sizes // parts).tolist())
+        return pool(builder, input, (sizes // output_sizes).tolist())
 
     return rule
 
 
-def _reduction(how: str) -> Rule:
+def _reduction(reduction: str) -> Rule:
     def rule(builder: Builder, input: Value, dim: Any = (), keepdim: bool = False) -> Value:
-        return builder.reduce(input, np.ravel(dim).tolist(), keepdim, how)
+        return builder.reduce(input, np.ravel(dim).tolist(), keepdim, reduction)
 
     return rule
 
@@ -133,6 +135,7 @@ def _pad(
 ) -> Value:
     if mode != "constant":
         raise UnsupportedError(f"in mode {mode}")
+    # PyTorch lists the padding before and after each axis, starting from the last axis.
     widths = [*pad, *[0] * (2 * len(input.shape) - len(pad))]
     return builder.pad(input, widths[-2::-2], widths[::-2], value or 0.0)
 
@@ -148,9 +151,9 @@ def _permute(builder: Builder, input: Value, *order: Any, dims: Any = None) -> V
 
 
 def _dropout(
-    builder: Builder, input: Value, p: float = 0.5, training: bool = True, **more: Any
+    builder: Builder, input: Value, p: float = 0.5, training: bool = True, **kwargs: Any
 ) -> Value:
-    if more.get("train", training) and p:
+    if kwargs.get("train", training) and p:
         raise UnsupportedError("that stays random in eval mode")
     return input
 

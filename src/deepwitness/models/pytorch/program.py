@@ -1,4 +1,4 @@
-"""Programs made by `torch.export`, as a `.pt2` file or as an object."""
+"""Opens a program that `torch.export` made, from a `.pt2` file or from an object."""
 
 import logging
 import math
@@ -16,19 +16,21 @@ from deepwitness.core import limits
 from deepwitness.core.errors import InputError, first_line, untrusted
 from deepwitness.models.model_file import reading
 from deepwitness.models.pytorch.archive import check_archive
+from deepwitness.models.pytorch.interpreter import Step
+from deepwitness.models.pytorch.nested import map_leaves, tensors_in
 from deepwitness.models.pytorch.program_batch import free_batch
 from deepwitness.models.pytorch.program_file import parse_program
 from deepwitness.models.pytorch.program_graph import ExportedModule, Program
 from deepwitness.models.pytorch.program_object import translate_program
 from deepwitness.models.pytorch.program_values import NeedsTrustError
-from deepwitness.models.pytorch.steps import Step, leaves, map_leaves
 from deepwitness.models.stored_network import StoredNetwork
 
 _BATCH_VALUES = 8 * limits.VALUES
-"""Of one tensor, for a whole batch: the file chooses the batch size too."""
+"""The most values in one tensor for a whole batch, since the file also chooses the batch size."""
 
 
 def read_program(path: Path, trust: bool) -> StoredNetwork:
+    """Read a `.pt2` file. Only with `trust` may PyTorch's own loader, which runs code, be used."""
     with reading(path):
         check_archive(path, "program")
         try:
@@ -37,7 +39,7 @@ def read_program(path: Path, trust: bool) -> StoredNetwork:
             if not trust:
                 remedy = "Give the module as file.py:factory with --weights"
                 raise untrusted(path, str(reason), remedy) from None
-            program = translate_program(path, _load(path, str(reason)))
+            program = translate_program(path, _load_with_pytorch(path, str(reason)))
         return _network(path, program)
 
 
@@ -47,7 +49,7 @@ def from_exported(program: ExportedProgram) -> StoredNetwork:
         return _network(name, translate_program(name, program))
 
 
-def _load(path: Path, reason: str) -> ExportedProgram:
+def _load_with_pytorch(path: Path, reason: str) -> ExportedProgram:
     log = logging.getLogger("torch.export")  # It would print a traceback for each failure.
     disabled, log.disabled = log.disabled, True
     try:
@@ -66,7 +68,7 @@ def _load(path: Path, reason: str) -> ExportedProgram:
 def _network(name: object, program: Program) -> StoredNetwork:
     _check_input(name, program)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        _try_out(name, program)
+        _trial_run(name, program)
         if not program.axes[0].free:
             program = free_batch(program) or program
     batch, *shape = (None if axis.free else axis.example for axis in program.axes)
@@ -87,7 +89,7 @@ def _check_input(name: object, program: Program) -> None:
         )
 
 
-def _try_out(name: object, program: Program) -> None:
+def _trial_run(name: object, program: Program) -> None:
     """Run the program once, so that one that is unsound or too large is refused here."""
     first, *rest = program.axes
     shape = [2 if first.free else first.example, *(axis.example for axis in rest)]
@@ -101,7 +103,7 @@ def _try_out(name: object, program: Program) -> None:
             )
 
     def call(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        check(_values_of_result(step, args, kwargs))
+        check(_result_size(step, args, kwargs))
         return step.call(args, kwargs)
 
     check(math.prod(shape))
@@ -118,10 +120,10 @@ def _try_out(name: object, program: Program) -> None:
         ) from error
 
 
-def _values_of_result(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """Found without allocating, by tensors that have only a shape. 0 where that cannot tell."""
+def _result_size(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """Return the size of a step's largest result without allocating it, or 0 if it is unknown."""
 
-    def hollow(leaf: Any) -> Any:
+    def to_meta(leaf: Any) -> Any:
         return leaf.to("meta") if isinstance(leaf, Tensor) else leaf
 
     if not isinstance(step.function, OpOverload):
@@ -129,6 +131,6 @@ def _values_of_result(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any])
     if any(a.name == "device" and a.kwarg_only for a in step.function._schema.arguments):
         kwargs = kwargs | {"device": torch.device("meta")}
     with suppress(Exception):
-        result = step.call(*map_leaves(hollow, (args, kwargs)))
-        return max(leaf.numel() for leaf in leaves(result) if isinstance(leaf, Tensor))
+        result = step.call(*map_leaves(to_meta, (args, kwargs)))
+        return max(tensor.numel() for tensor in tensors_in(result))
     return 0

@@ -1,5 +1,10 @@
-"""Lets a program that was exported for one batch size take any, where that can be shown sound."""
+"""Lets a program that was exported for one batch size take any.
 
+Export writes the batch size into the graph as a constant. This file guesses which constants those
+are, and keeps the guess only if the program still gives the same results on random inputs.
+"""
+
+import math
 import operator
 from dataclasses import replace
 from typing import Any
@@ -7,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepwitness.models.pytorch.interpreter import Block, Step, Variable, variables_in
+from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.program_graph import ExportedModule, Program
-from deepwitness.models.pytorch.steps import Block, Slot, Step, leaves, slots_in
 
 _RESHAPES = {"view", "reshape", "_unsafe_view"}
 _SIZE_POSITION = {
@@ -18,12 +24,12 @@ _SIZE_POSITION = {
 }
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _SCALES = (1.0, 0.2, 4.0, 100.0)
-"""Rows differ in scale, so that whatever mixes them shows."""
+"""The test rows get these scales in turn, so that an operator that mixes the rows shows."""
 _TOLERANCE = 1e-4
 
 
 def free_batch(program: Program) -> Program | None:
-    """The program for any batch size, if each row then gets the result that it got before."""
+    """Return the program for any batch size, or None if that would change a row's result."""
     axes = [replace(program.axes[0], free=True), *program.axes[1:]]
     try:
         block, batched = _resized(program.block, program.axes[0].example)
@@ -34,75 +40,81 @@ def free_batch(program: Program) -> Program | None:
     return freed if agrees else None
 
 
-def _resized(block: Block, batch: int) -> tuple[Block, set[Slot]]:
-    """The block with its batch size read off the input, and the slots that follow the batch."""
-    count = Slot()
-    steps = [Step(torch.ops.aten.sym_size.int, (block.parameters[0], 0), count)]
+def _resized(block: Block, batch: int) -> tuple[Block, set[Variable]]:
+    """Rewrite the sizes that seem to hold the batch size, so that they follow the input's.
+
+    Return the new block, and the variables whose size should then grow with the batch.
+    """
+    batch_size = Variable()
+    steps = [Step(torch.ops.aten.sym_size.int, (block.parameters[0], 0), batch_size)]
     batched = {block.parameters[0]}
-    # A recurrent layer's first state has its batch axis second.
-    states = {s for step in block.steps if step.name in _RECURRENT for s in slots_in(step.args[1])}
+    initial_states = set(variables_in([s.args[1] for s in block.steps if s.name in _RECURRENT]))
     for step in block.steps:
-        follows = not batched.isdisjoint(step.reads)
+        is_batched = not batched.isdisjoint(step.reads)
         if step.name in _SIZE_POSITION:
             position = _SIZE_POSITION[step.name]
-            axis = int(step.name not in _RESHAPES and step.results in states)
             sizes = step.args[position]
+            # A recurrent layer's initial state has its batch axis second.
+            axis = 1 if step.name not in _RESHAPES and step.results in initial_states else 0
             size = sizes[axis] if isinstance(sizes, list) and len(sizes) > axis else None
             if step.name in _RESHAPES:
-                grows = follows and isinstance(size, int) and size > 0 and size % batch == 0
+                grows = is_batched and isinstance(size, int) and size > 0 and size % batch == 0
             else:
-                grows = size == batch and not (follows and step.name == "repeat")
+                grows = size == batch and not (is_batched and step.name == "repeat")
             if grows and size:
-                steps.append(Step(operator.mul, (count, size // batch), scaled := Slot()))
+                new_size = Variable()
+                steps.append(Step(operator.mul, (batch_size, size // batch), new_size))
                 args = list(step.args)
-                args[position] = [*sizes[:axis], scaled, *sizes[axis + 1 :]]
-                step, follows = replace(step, args=tuple(args)), True
-        if follows:
-            batched.update(slots_in(step.results))
+                args[position] = [*sizes[:axis], new_size, *sizes[axis + 1 :]]
+                step = replace(step, args=tuple(args))
+                is_batched = True
+        if is_batched:
+            batched.update(variables_in(step.results))
         steps.append(step)
     return replace(block, steps=steps), batched
 
 
-def _agrees(fixed: ExportedModule, freed: ExportedModule, batched: set[Slot]) -> bool:
+def _agrees(fixed: ExportedModule, freed: ExportedModule, batched: set[Variable]) -> bool:
+    """Return whether `freed` gives the results of `fixed`, on one row and on a larger batch."""
     batch, *shape = (axis.example for axis in fixed.axes)
     count = max(batch + 1, len(_SCALES) + 1)
     generator = torch.Generator().manual_seed(0)
-    rows = torch.rand(count + -count % batch, *shape, generator=generator).to(fixed.like)
+    rows = torch.rand(math.ceil(count / batch) * batch, *shape, generator=generator).to(fixed.like)
     for index, row in enumerate(rows):
         row.sub_(index % 2 / 2).mul_(_SCALES[index % len(_SCALES)])
     runs = [_run(fixed, chunk, batched) for chunk in torch.split(rows, batch)]
-    expected = [torch.cat(parts) for parts in zip(*(outputs for outputs, _ in runs), strict=True)]
+    expected = [torch.cat(chunks) for chunks in zip(*(outputs for outputs, _ in runs), strict=True)]
+    _, fixed_sizes = runs[0]
     # Outputs that ignore the input would agree whatever happened to the rows.
     if all(_close(output[:count], output[:1].expand_as(output[:count])) for output in expected):
         return False
-    for size in (1, count):
-        outputs, values = _run(freed, rows[:size], batched)
-        # A value that does not grow with the batch, such as its maximum, mixes the rows.
-        if [n * batch for n in values] != [n * size for n in runs[0][1]]:
+    for length in (1, count):
+        outputs, sizes = _run(freed, rows[:length], batched)
+        # A tensor that does not grow with the batch, such as its maximum, mixes the rows.
+        if [size * batch for size in sizes] != [size * length for size in fixed_sizes]:
             return False
-        if not all(_close(a, b[:size]) for a, b in zip(outputs, expected, strict=True)):
+        if not all(_close(a, b[:length]) for a, b in zip(outputs, expected, strict=True)):
             return False
     return all(len(output) == len(rows) for output in expected)
 
 
 def _run(
-    module: ExportedModule, inputs: Tensor, batched: set[Slot]
+    module: ExportedModule, inputs: Tensor, batched: set[Variable]
 ) -> tuple[list[Tensor], list[int]]:
-    """The outputs, and the number of values in each tensor that should follow the batch."""
-    values: list[int] = []
+    """Return the outputs, and the size of each tensor that should grow with the batch."""
+    sizes: list[int] = []
 
     def call(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = step.call(args, kwargs)
-        if not batched.isdisjoint(slots_in(step.results)):
-            values.extend(leaf.numel() for leaf in leaves(result) if isinstance(leaf, Tensor))
+        if not batched.isdisjoint(variables_in(step.results)):
+            sizes.extend(tensor.numel() for tensor in tensors_in(result))
         return result
 
-    outputs = leaves(module.run(inputs, call))
-    return [leaf for leaf in outputs if isinstance(leaf, Tensor)], values
+    return tensors_in(module.run(inputs, call)), sizes
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
-    """Each row against its own scale. NaN is close to nothing."""
+    """Compare each row relative to its largest value. NaN is close to nothing."""
     if actual.shape != expected.shape:
         return False
     actual, expected = (t.reshape(len(t), -1).double() for t in (actual, expected))

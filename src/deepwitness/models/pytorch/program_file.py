@@ -18,17 +18,17 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from deepwitness.core import limits
-from deepwitness.models.pytorch.aten_calls import AtenCalls
+from deepwitness.models.pytorch.aten_calls import AtenTranslator
+from deepwitness.models.pytorch.interpreter import Block, Step, Variable
 from deepwitness.models.pytorch.program_graph import (
     METADATA_CHECK,
     Axis,
     Program,
-    arrange,
     check_inputs,
+    output_container,
 )
-from deepwitness.models.pytorch.program_operators import allowed
-from deepwitness.models.pytorch.program_values import Names, NeedsTrustError, dtype_of, only
-from deepwitness.models.pytorch.steps import Block, Slot, Step
+from deepwitness.models.pytorch.program_operators import safe_function
+from deepwitness.models.pytorch.program_values import NeedsTrustError, ValueDecoder, dtype_of, untag
 
 _SCHEMA = 8
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
@@ -41,7 +41,8 @@ _WEIGHTS = {
 
 class _Archive:
     def __init__(self, path: Path, file: zipfile.ZipFile) -> None:
-        self.path, self.file = path, file
+        self.path = path
+        self.file = file
         self.members = {name.partition("/")[2]: name for name in file.namelist()}
         self._storages: dict[str, Tensor] = {}
 
@@ -58,8 +59,9 @@ class _Archive:
             raise
 
     def document(self) -> tuple[str, dict[str, Any]]:
-        """The program's name in the archive, and its JSON."""
-        names = [m[1] for name in self.members if (m := re.fullmatch(r"models/(.+)\.json", name))]
+        """Return the program's name in the archive, and its parsed JSON."""
+        matches = (re.fullmatch(r"models/(.+)\.json", member) for member in self.members)
+        names = [match[1] for match in matches if match]
         if not names and any("aotinductor/" in name for name in self.file.namelist()):
             raise NeedsTrustError("holds only compiled code")
         name = names[0] if len(names) == 1 else "model"
@@ -75,13 +77,13 @@ class _Archive:
         return name, document
 
     def payloads(self, model: str) -> dict[str, tuple[str, dict[str, Any]]]:
-        """By the name of each weight or constant: its member of the archive, and its entry."""
-        return {
-            name: (f"data/{folder}/{entry['path_name']}", entry)
-            for folder in ("constants", "weights")
-            for config in [self.parse(self.read(f"data/{folder}/{model}_{folder}_config.json"))]
-            for name, entry in config["config"].items()
-        }
+        """Map each weight's or constant's name to the member with its bytes, and its JSON entry."""
+        payloads = {}
+        for folder in ("constants", "weights"):
+            config = self.parse(self.read(f"data/{folder}/{model}_{folder}_config.json"))
+            for name, entry in config["config"].items():
+                payloads[name] = f"data/{folder}/{entry['path_name']}", entry
+        return payloads
 
     def tensor(self, member: str, entry: dict[str, Any]) -> Tensor:
         if entry["use_pickle"]:
@@ -91,7 +93,8 @@ class _Archive:
         if 0 in sizes:
             return torch.zeros(sizes, dtype=dtype_of(meta["dtype"]))
         if member not in self._storages:
-            if not (data := bytearray(self.read(member))):
+            data = bytearray(self.read(member))
+            if not data:
                 raise ValueError(f"{member} holds no values")
             self._storages[member] = torch.frombuffer(data, dtype=torch.uint8).clone()
         flat = self._storages[member].view(dtype_of(meta["dtype"]))
@@ -101,23 +104,23 @@ class _Archive:
 
 
 def parse_program(path: Path) -> Program:
-    """Raises `NeedsTrustError` for a file that only PyTorch's own loader can read."""
+    """Read a program. Raise `NeedsTrustError` if only PyTorch's own loader can read it."""
     with zipfile.ZipFile(path) as file:
         archive = _Archive(path, file)
         model, document = archive.document()
         module = document["graph_module"]
         graph, signature = module["graph"], module["signature"]
         limits.check_nodes(path, len(graph["nodes"]))
-        names = Names(path)
-        weights, inputs = _inputs(archive, model, signature["input_specs"], names)
+        decoder = ValueDecoder(path)
+        weights, inputs = _inputs(archive, model, signature["input_specs"], decoder)
     check_inputs(path, inputs, sum("as_tensor" in argument for argument in inputs))
-    parameter = names.define(inputs[0])
-    calls = AtenCalls(path)
-    steps = [_step(node, names, calls) for node in graph["nodes"]]
+    parameter = decoder.define(inputs[0])
+    aten = AtenTranslator(path)
+    steps = [_step(node, decoder, aten) for node in graph["nodes"]]
     steps = [step for step in steps if step.name != METADATA_CHECK]
     # The other outputs are new values for buffers, which stay as they are.
     specs = zip(signature["output_specs"], graph["outputs"], strict=True)
-    outputs = iter([names.value(output) for spec, output in specs if "user_output" in spec])
+    outputs = iter([decoder.value(output) for spec, output in specs if "user_output" in spec])
     _, tree = archive.parse(module["module_call_graph"][0]["signature"]["out_spec"])
     result = _result(archive, tree, outputs)
     if list(outputs):
@@ -125,18 +128,19 @@ def parse_program(path: Path) -> Program:
     meta = graph["tensor_values"][inputs[0]["as_tensor"]["name"]]
     axes = [_axis(size, document["range_constraints"]) for size in meta["sizes"]]
     block = Block([parameter], steps, result)
-    return Program(block, weights, axes, dtype_of(meta["dtype"]), calls.notes)
+    return Program(block, weights, axes, dtype_of(meta["dtype"]), aten.notes)
 
 
 def _inputs(
-    archive: _Archive, model: str, specs: list[Any], names: Names
-) -> tuple[dict[Slot, Tensor], list[Any]]:
+    archive: _Archive, model: str, specs: list[Any], decoder: ValueDecoder
+) -> tuple[dict[Variable, Tensor], list[Any]]:
+    """Return the graph's weights, and the JSON of the inputs that the caller gives."""
     payloads = archive.payloads(model)
     weights, inputs = {}, []
-    for kind, spec in map(only, specs):
+    for kind, spec in map(untag, specs):
         if kind in _WEIGHTS:
-            slot = names.define({"as_tensor": spec["arg"]})
-            weights[slot] = archive.tensor(*payloads[spec[_WEIGHTS[kind]]])
+            var = decoder.define({"as_tensor": spec["arg"]})
+            weights[var] = archive.tensor(*payloads[spec[_WEIGHTS[kind]]])
         elif kind == "user_input":
             inputs.append(spec["arg"])
         elif kind != "constant_input":  # Export has written those into the graph.
@@ -144,29 +148,30 @@ def _inputs(
     return weights, inputs
 
 
-def _step(node: dict[str, Any], names: Names, calls: AtenCalls) -> Step:
-    function = allowed(node["target"])
+def _step(node: dict[str, Any], decoder: ValueDecoder, aten: AtenTranslator) -> Step:
+    function = safe_function(node["target"])
     if function is None:
         raise NeedsTrustError(f"calls {node['target'][:80]!r}, which is no plain tensor operator")
-    given = {item["name"]: names.value(item["arg"]) for item in node["inputs"]}
-    defined = [names.define(output) for output in node["outputs"]]
+    arguments = {item["name"]: decoder.value(item["arg"]) for item in node["inputs"]}
+    defined = [decoder.define(output) for output in node["outputs"]]
     results = defined[0] if len(defined) == 1 else defined or None
     if isinstance(function, OpOverload):
-        return calls.step(function, given, results)
-    return Step(function, tuple(given.values()), results)
+        return aten.step(function, arguments, results)
+    return Step(function, tuple(arguments.values()), results)
 
 
 def _result(archive: _Archive, tree: Any, outputs: Iterator[Any], depth: int = 0) -> Any:
+    """Nest the flat outputs in the containers that the original module returned."""
     limits.check_nesting(archive.path, depth)
     if tree["type"] is None:
         return next(outputs)
-    parts = [_result(archive, child, outputs, depth + 1) for child in tree["children_spec"]]
+    children = [_result(archive, child, outputs, depth + 1) for child in tree["children_spec"]]
     context = tree["context"]
     if isinstance(context, dict):
-        context = context.get("dict_context")  # Of a defaultdict.
+        context = context.get("dict_context")  # A defaultdict stores its keys there.
     elif isinstance(context, str) and context.startswith("["):
         context = archive.parse(context)
-    return arrange(context, parts)
+    return output_container(context, children)
 
 
 def _axis(size: dict[str, Any], ranges: dict[str, Any]) -> Axis:

@@ -1,4 +1,4 @@
-"""An exported program, in the form that its file and its object are both read into."""
+"""Defines an exported program, as it is read from either a `.pt2` file or an object."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.errors import InputError
-from deepwitness.models.pytorch.steps import Block, Interpreted, Slot
+from deepwitness.models.pytorch.interpreter import Block, InterpretedModule, Variable
 
 METADATA_CHECK = "_assert_tensor_metadata"
-"""Left out: it ties a program to the type and the device of its example."""
+"""This operator is left out, because it ties a program to its example's dtype and device."""
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Of the program's input."""
+    """An axis of the input. It has the `example` size or, if free, any from `least` to `most`."""
 
     example: int
     free: bool = False
@@ -27,13 +27,13 @@ class Axis:
 @dataclass(frozen=True)
 class Program:
     block: Block
-    weights: dict[Slot, Tensor]
+    weights: dict[Variable, Tensor]
     axes: list[Axis]
     dtype: torch.dtype
     notes: list[str]
 
 
-class ExportedModule(Interpreted):
+class ExportedModule(InterpretedModule):
     like: Tensor
 
     def __init__(self, program: Program) -> None:
@@ -52,7 +52,7 @@ class ExportedModule(Interpreted):
         return self.run(inputs if inputs.is_contiguous() else inputs.contiguous())
 
     def _check(self, shape: Sequence[int]) -> None:
-        """Export keeps only the branches that its sizes take, so others would get wrong results."""
+        """Refuse sizes that were not exported, whose branches may be missing from the graph."""
         if len(shape) != len(self.axes):
             raise ValueError(f"it was exported for {len(self.axes)} axes, not {len(shape)}")
         for index, (size, axis) in enumerate(zip(shape, self.axes, strict=True)):
@@ -75,10 +75,10 @@ def check_inputs(name: object, inputs: Sequence[Any], tensors: int) -> None:
         )
 
 
-def arrange(context: Any, parts: list[Any]) -> Any:
-    """One container of a program's output, from the context that its pytree node has."""
+def output_container(context: Any, children: list[Any]) -> Any:
+    """Return outputs as a dict if the `context` of their pytree node has keys, else as a tuple."""
     if isinstance(context, list) and context and isinstance(context[0], list):
         context = context[0]  # A dataclass lists its filled fields, and then its empty ones.
-    if isinstance(context, list) and len(context) == len(parts):
-        return dict(zip(context, parts, strict=True))
-    return tuple(parts)
+    if isinstance(context, list) and len(context) == len(children):
+        return dict(zip(context, children, strict=True))
+    return tuple(children)

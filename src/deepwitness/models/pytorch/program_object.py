@@ -11,15 +11,16 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from deepwitness.core import limits
-from deepwitness.models.pytorch.aten_calls import AtenCalls, by_name
+from deepwitness.models.pytorch.aten_calls import AtenTranslator, arguments_by_name
+from deepwitness.models.pytorch.interpreter import Block, Step, Variable
+from deepwitness.models.pytorch.nested import map_leaves
 from deepwitness.models.pytorch.program_graph import (
     METADATA_CHECK,
     Axis,
     Program,
-    arrange,
     check_inputs,
+    output_container,
 )
-from deepwitness.models.pytorch.steps import Block, Slot, Step, map_leaves
 
 
 def _cond(condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
@@ -43,37 +44,37 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "wrap_with_set_grad_enabled": _with_grad,
     "wrap_with_autocast": _with_autocast,
 }
-"""PyTorch's own versions would hide the calls in their bodies from a watcher."""
+"""These replace PyTorch's own versions, which would hide the calls in their bodies."""
 
 
 def translate_program(name: object, exported: ExportedProgram) -> Program:
     limits.check_nodes(name, len(exported.graph.nodes))
     signature = exported.graph_signature
     stored = {**exported.constants, **exported.state_dict}
-    known: dict[fx.Node, Any] = {}
-    weights: dict[Slot, Tensor] = {}
+    resolved: dict[fx.Node, Any] = {}
+    weights: dict[Variable, Tensor] = {}
     inputs = []
     for node, spec in zip(_placeholders(exported.graph), signature.input_specs, strict=True):
-        known[node] = Slot()
+        resolved[node] = Variable()
         if isinstance(spec.arg, ConstantArgument):
-            known[node] = spec.arg.value
+            resolved[node] = spec.arg.value
         elif spec.kind == InputKind.USER_INPUT:
             inputs.append(node)
         elif spec.target is None:  # A token, which only orders side effects.
-            known[node] = torch.zeros(0)
-        elif isinstance(value := stored[spec.target], Tensor):
-            weights[known[node]] = value
+            resolved[node] = torch.zeros(0)
+        elif isinstance(stored[spec.target], Tensor):
+            weights[resolved[node]] = stored[spec.target]
         else:
-            known[node] = value
+            resolved[node] = stored[spec.target]
     check_inputs(name, inputs, sum(isinstance(node.meta["val"], Tensor) for node in inputs))
-    calls = AtenCalls(name)
-    steps, results = _steps(exported.graph_module, known, calls)
+    aten = AtenTranslator(name)
+    steps, results = _steps(exported.graph_module, resolved, aten)
     specs = zip(signature.output_specs, results, strict=True)
     outputs = (result for spec, result in specs if spec.kind == OutputKind.USER_OUTPUT)
-    block = Block([known[inputs[0]]], steps, _result(exported.call_spec.out_spec, outputs))
+    block = Block([resolved[inputs[0]]], steps, _result(exported.call_spec.out_spec, outputs))
     example = inputs[0].meta["val"]
     axes = [_axis(size, exported.range_constraints) for size in example.shape]
-    return Program(block, weights, axes, example.dtype, calls.notes)
+    return Program(block, weights, axes, example.dtype, aten.notes)
 
 
 def _placeholders(graph: fx.Graph) -> list[fx.Node]:
@@ -81,29 +82,31 @@ def _placeholders(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _steps(
-    module: fx.GraphModule, known: dict[fx.Node, Any], calls: AtenCalls
+    module: fx.GraphModule, resolved: dict[fx.Node, Any], aten: AtenTranslator
 ) -> tuple[list[Step], Any]:
+    """Return a graph's steps and its result. `resolved` maps nodes to variables or constants."""
+
     def translate(item: Any) -> Any:
-        return map_leaves(lambda leaf: known[leaf] if isinstance(leaf, fx.Node) else leaf, item)
+        return map_leaves(lambda leaf: resolved[leaf] if isinstance(leaf, fx.Node) else leaf, item)
 
     def inline(body: fx.GraphModule) -> Block:
-        parameters = {node: Slot() for node in _placeholders(body.graph)}
-        return Block(list(parameters.values()), *_steps(body, dict(parameters), calls))
+        parameters = {node: Variable() for node in _placeholders(body.graph)}
+        return Block(list(parameters.values()), *_steps(body, dict(parameters), aten))
 
     steps = []
     for node in module.graph.nodes:
         if node.op == "get_attr":
-            known[node] = operator.attrgetter(node.target)(module)
+            resolved[node] = operator.attrgetter(node.target)(module)
         elif node.op == "call_function":
             function, args, kwargs = node.target, translate(node.args), translate(node.kwargs)
-            known[node] = slot = Slot()
+            resolved[node] = var = Variable()
             if isinstance(function, OpOverload):
-                steps.append(calls.step(function, by_name(function, args) | kwargs, slot))
+                steps.append(aten.step(function, arguments_by_name(function, args) | kwargs, var))
             elif function.__name__ in _HIGHER_ORDER:
                 args = tuple(inline(a) if isinstance(a, fx.GraphModule) else a for a in args)
-                steps.append(Step(_HIGHER_ORDER[function.__name__], args, slot, kwargs))
+                steps.append(Step(_HIGHER_ORDER[function.__name__], args, var, kwargs))
             else:
-                steps.append(Step(function, args, slot, kwargs))
+                steps.append(Step(function, args, var, kwargs))
     result = translate(next(iter(reversed(module.graph.nodes))).args[0])
     return [step for step in steps if step.name != METADATA_CHECK], result
 
@@ -112,7 +115,7 @@ def _result(tree: Any, outputs: Iterator[Any]) -> Any:
     if tree.is_leaf():
         return next(outputs)
     children = tree.children() if hasattr(tree, "children") else tree.children_specs
-    return arrange(tree.context, [_result(child, outputs) for child in children])
+    return output_container(tree.context, [_result(child, outputs) for child in children])
 
 
 def _axis(size: Any, ranges: dict[Any, Any]) -> Axis:

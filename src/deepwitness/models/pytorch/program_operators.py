@@ -1,4 +1,4 @@
-"""The functions that a `.pt2` file may call without being trusted."""
+"""Decides which functions a `.pt2` file may call without being trusted."""
 
 import math
 import operator
@@ -12,12 +12,12 @@ from torch._ops import OpOverload
 
 _ATEN = re.compile(r"torch\.ops\.aten\.(\w+)\.(\w+)", re.ASCII)
 _BARRED = re.compile(
-    # Files and output; storage; and kernels that take the caller's word for indices or layouts.
+    # These touch files, output or storage, or do not check the indices and layouts that they get.
     r"from_file|save|print|^warn|^set(_|$)|resize|record_stream|backward|unsafe|sparse|nested"
     r"|cudnn|miopen|mkldnn|fbgemm|quantized|thnn|slow_conv|overrideable|segment_reduce"
 )
-_PRIVATE = re.compile(
-    # Private operators may skip the checks of their public twins. Export writes these.
+_ALLOWED_PRIVATE = re.compile(
+    # Private operators may skip the public ones' checks, so only those that export writes pass.
     r"__(and|or|xor|iand|ior|ixor|lshift|rshift)__|_(log_|safe_)?softmax|_to_copy|_unsafe_view"
     r"|_adaptive_avg_pool[23]d|_native_batch_norm_legit(_functional|_no_training)?|_convolution"
     r"|_assert_(async|scalar|tensor_metadata)|_local_scalar_dense|_weight_norm|_prelu_kernel"
@@ -43,14 +43,15 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
-def allowed(target: str) -> Callable[..., Any] | None:
-    """The function that a node names, if it is safe to call."""
+def safe_function(target: str) -> Callable[..., Any] | None:
+    """Return the function that a node names, or None unless it is safe to call."""
     if target in _ON_SIZES:
         return partial(_on_sizes, _ON_SIZES[target])
-    if not (match := _ATEN.fullmatch(target)):
+    match = _ATEN.fullmatch(target)
+    if not match:
         return None
     name, overload = match.groups()
-    if (name.startswith("_") or _BARRED.search(name)) and not _PRIVATE.fullmatch(name):
+    if (name.startswith("_") or _BARRED.search(name)) and not _ALLOWED_PRIVATE.fullmatch(name):
         return None
     op = getattr(getattr(torch.ops.aten, name, None), overload, None)
     # The namespace also holds TorchScript's built-ins, which the dispatcher does not know.
@@ -60,7 +61,7 @@ def allowed(target: str) -> Callable[..., Any] | None:
 
 
 def _on_sizes(function: Callable[..., Any], *numbers: Any) -> Any:
-    """Python's integers have no limit, and its operators also repeat lists and format strings."""
+    """Call a function on small numbers only. On anything else, `*` or `**` can exhaust memory."""
     if not all(isinstance(n, float) or (isinstance(n, int) and abs(n) < 2**64) for n in numbers):
         raise ValueError("it computes a size from something other than sizes")
     if function in (operator.pow, operator.lshift) and numbers[1] > 64:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from deepwitness.core import limits
-from deepwitness.models.pytorch.steps import Slot
+from deepwitness.models.pytorch.interpreter import Variable
 
 _DTYPES = {
     1: torch.uint8,
@@ -37,8 +37,8 @@ class NeedsTrustError(Exception):
     """Only PyTorch's own loader can read the file. The message completes "FILE ..."."""
 
 
-def only(union: dict[str, Any]) -> tuple[str, Any]:
-    """The tag and the content of a tagged union."""
+def untag(union: dict[str, Any]) -> tuple[str, Any]:
+    """Return the tag and the content of a tagged union, such as {"as_int": 3}."""
     ((tag, content),) = union.items()
     return tag.removeprefix("as_"), content
 
@@ -49,34 +49,36 @@ def dtype_of(code: int) -> torch.dtype:
     return _DTYPES[code]
 
 
-class Names:
-    """The values that a graph has defined so far."""
+class ValueDecoder:
+    """Decodes arguments and results, and remembers the variables that the graph has defined."""
 
     def __init__(self, source: object) -> None:
         self._source = source
-        self._slots: dict[str, Slot] = {}
+        self._variables: dict[str, Variable] = {}
 
     def value(self, argument: dict[str, Any]) -> Any:
-        return self._decode(*only(argument), defining=False, depth=0)
+        return self._decode(*untag(argument), defining=False, depth=0)
 
     def define(self, output: dict[str, Any]) -> Any:
-        """New slots for a result, in the form that `Step.results` has."""
-        return self._decode(*only(output), defining=True, depth=0)
+        """Return new variables for a result, in the form of `Step.results`."""
+        return self._decode(*untag(output), defining=True, depth=0)
 
     def _decode(self, tag: str, content: Any, defining: bool, depth: int) -> Any:
         limits.check_nesting(self._source, depth)
         if tag in ("tensor", "name"):
-            return self._slot(content["name"] if tag == "tensor" else content, defining)
+            return self._variable(content["name"] if tag == "tensor" else content, defining)
         if tag in _UNIONS:
-            return self._decode(*only(content), defining, depth + 1)
-        if tag.endswith("s"):
-            return [self._decode(tag[:-1], part, defining, depth + 1) for part in content]
+            return self._decode(*untag(content), defining, depth + 1)
+        if tag.endswith("s"):  # A plural, such as `tensors` or `ints`, is a list.
+            return [self._decode(tag[:-1], item, defining, depth + 1) for item in content]
         return None if defining else _constant(tag, content)
 
-    def _slot(self, name: str, defining: bool) -> Slot:
-        if defining == (name in self._slots):
-            raise ValueError(f"{name!r} is {'defined twice' if defining else 'never defined'}")
-        return self._slots.setdefault(name, Slot())
+    def _variable(self, name: str, defining: bool) -> Variable:
+        if defining and name in self._variables:
+            raise ValueError(f"{name!r} is defined twice")
+        if not defining and name not in self._variables:
+            raise ValueError(f"{name!r} is never defined")
+        return self._variables.setdefault(name, Variable())
 
 
 def _constant(tag: str, content: Any) -> Any:

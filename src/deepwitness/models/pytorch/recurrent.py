@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled so that each step's gates and state can be seen."""
+"""Unrolls recurrent layers, so that each step's gates and state can be seen."""
 
 from dataclasses import dataclass
 
@@ -11,16 +11,18 @@ from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.curves import SIGMOID, TANH
 
 State = tuple[Tensor, ...]
-"""(inputs, units) each: the hidden state, and for an LSTM the cell state."""
+"""The hidden state and, for an LSTM, the cell state. Each has the shape (batch, units)."""
+_GATE_COMPONENTS = {"lstm": (0, 1, 3), "gru": (0, 1), "rnn": ()}
 
 
 @dataclass(frozen=True, eq=False)
 class Cell(Activation):
-    """One direction of one recurrent layer. As an activation it acts on (..., parts, units).
+    """One direction of one recurrent layer.
 
-    Weights have PyTorch's layout: (gates * units, features), with the gates of an `lstm` in the
+    Weights have PyTorch's layout, (gates * units, features). The gates of an `lstm` are in the
     order input, forget, candidate, output, and those of a `gru` in the order reset, update,
-    candidate. The parts are the gates, and then an LSTM's cell state.
+    candidate. As an activation, a cell acts on (..., components, units), where the components are
+    the gates and then an LSTM's cell state.
     """
 
     name: str
@@ -32,52 +34,56 @@ class Cell(Activation):
     projection: Tensor | None = None
     gate: Activation = SIGMOID
     squash: Activation = TANH
-    """Of the candidate and the cell state."""
+    """The activation of the candidate and of the cell state."""
     reset_after: bool = True
     """Whether a GRU's reset gate acts after the product with the state's weights."""
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        gates = {"lstm": (0, 1, 3), "gru": (0, 1)}.get(self.name, ())
-        parts = enumerate(operands[0].unbind(-2))
-        return torch.stack([(self.gate if i in gates else self.squash)(u) for i, u in parts], -2)
+        gates = _GATE_COMPONENTS[self.name]
+        activations = [
+            self.gate(component) if index in gates else self.squash(component)
+            for index, component in enumerate(operands[0].unbind(-2))
+        ]
+        return torch.stack(activations, -2)
 
-    def step(self, driven: Tensor, state: State) -> tuple[State, list[Tensor]]:
-        """From the input's share of the gates: the next state, and each part's pre-activation."""
+    def step(self, from_input: Tensor, state: State) -> tuple[State, list[Tensor]]:
+        """Return the next state and the pre-activations, given the input's share of the gates."""
         hidden = state[0]
-        fed_back = linear(hidden, self.state_weight, self.state_bias)
+        from_state = linear(hidden, self.state_weight, self.state_bias)
+        total = from_input + from_state
         if self.name == "rnn":
-            return (self.squash(total := driven + fed_back),), [total]
+            return (self.squash(total),), [total]
         if self.name == "lstm":
-            admit, forget, candidate, output = parts = (driven + fed_back).chunk(4, -1)
-            cell = self.gate(forget) * state[1] + self.gate(admit) * self.squash(candidate)
+            input_gate, forget, candidate, output = total.chunk(4, -1)
+            cell = self.gate(forget) * state[1] + self.gate(input_gate) * self.squash(candidate)
             hidden = self.gate(output) * self.squash(cell)
             if self.projection is not None:
                 hidden = linear(hidden, self.projection)
-            return (hidden, cell), [*parts, cell]
-        reset, update, _ = (driven + fed_back).chunk(3, -1)
+            return (hidden, cell), [input_gate, forget, candidate, output, cell]
+        reset, update, _ = total.chunk(3, -1)
         if self.reset_after:
-            fed_back = self.gate(reset) * fed_back.chunk(3, -1)[2]
+            from_state = self.gate(reset) * from_state.chunk(3, -1)[2]
         else:
             gated = self.gate(reset) * hidden
-            fed_back = linear(gated, self.state_weight, self.state_bias).chunk(3, -1)[2]
-        candidate = driven.chunk(3, -1)[2] + fed_back
+            from_state = linear(gated, self.state_weight, self.state_bias).chunk(3, -1)[2]
+        candidate = from_input.chunk(3, -1)[2] + from_state
         hidden = torch.lerp(self.squash(candidate), hidden, self.gate(update))
         return (hidden,), [reset, update, candidate]
 
 
 def unroll(sequence: Tensor, cell: Cell, state: State) -> tuple[Tensor, State, Tensor]:
-    """Run (inputs, steps, features) as one call that a watcher can see.
+    """Run a sequence of shape (batch, steps, features) as one call that a watcher can see.
 
-    Returns the (inputs, steps, units) hidden states, the last state, and the (inputs, steps, parts,
-    units) values that entered an activation.
+    Return the hidden states (batch, steps, units), the last state, and the pre-activations (batch,
+    steps, components, units).
     """
     if has_torch_function((sequence,)):
         result: tuple[Tensor, State, Tensor]
         result = handle_torch_function(unroll, (sequence,), sequence, cell, state)
         return result
-    outputs, entering = [], []
-    for driven in linear(sequence, cell.input_weight, cell.input_bias).unbind(1):
-        state, parts = cell.step(driven, state)
+    outputs, pre_activations = [], []
+    for from_input in linear(sequence, cell.input_weight, cell.input_bias).unbind(1):
+        state, components = cell.step(from_input, state)
         outputs.append(state[0])
-        entering.append(torch.stack(parts, 1))
-    return torch.stack(outputs, 1), state, torch.stack(entering, 1)
+        pre_activations.append(torch.stack(components, 1))
+    return torch.stack(outputs, 1), state, torch.stack(pre_activations, 1)

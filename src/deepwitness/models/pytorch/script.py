@@ -1,4 +1,4 @@
-"""TorchScript, which hides its calls from a watcher. So its graph is run here, call by call."""
+"""Translates a TorchScript graph into steps, since TorchScript hides the calls that it makes."""
 
 import copy
 import warnings
@@ -14,8 +14,9 @@ from deepwitness.core.errors import InputError, first_line, untrusted
 from deepwitness.models.model_file import reading
 from deepwitness.models.pytorch import script_operators as builtins
 from deepwitness.models.pytorch.archive import check_archive
-from deepwitness.models.pytorch.aten_calls import AtenCalls, by_name
-from deepwitness.models.pytorch.steps import Block, Interpreted, Slot, Step, leaves, map_leaves
+from deepwitness.models.pytorch.aten_calls import AtenTranslator, arguments_by_name
+from deepwitness.models.pytorch.interpreter import Block, InterpretedModule, Step, Variable
+from deepwitness.models.pytorch.nested import leaves, map_leaves
 from deepwitness.models.stored_network import StoredNetwork
 
 _UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack")
@@ -43,33 +44,34 @@ def read_script(path: Path, trust: bool) -> StoredNetwork:
 
 
 def from_script(module: ScriptModule) -> StoredNetwork:
-    """The module is left as it is."""
+    """Translate a TorchScript module without changing it."""
     with warnings.catch_warnings(action="ignore"):
         return _network("the TorchScript module", module)
 
 
 def _network(name: object, module: Any) -> StoredNetwork:
     defaults = _defaults(name, module)
-    training = any(getattr(part, "training", False) for part in module.modules())
+    training = any(getattr(submodule, "training", False) for submodule in module.modules())
     notes = ["The module is in training mode; it is tested in eval mode."] if training else []
     with torch.no_grad():
         original = copy.deepcopy(module).eval()
     graph = module.inlined_graph
-    translator, parameter = _Translator(name), Slot()
+    translator = _Translator(name)
+    parameter = Variable()
     translator.bind(graph.inputs(), [module._c, parameter, *defaults])
     try:
         steps, (result,) = translator.steps(graph)
     except _OpaqueError as node:
         note = f"Only TorchScript can run the model's {node}, so its neurons cannot be seen."
         return StoredNetwork(original, None, notes=[*notes, note])
-    interpreted = Interpreted(Block([parameter], steps, result), translator.weights)
+    interpreted = InterpretedModule(Block([parameter], steps, result), translator.weights)
     # A trace that was recorded in training mode stays in it, so it cannot judge the eval form.
-    judge = None if translator.calls.notes else original
-    return StoredNetwork(interpreted, None, notes=translator.calls.notes or notes, original=judge)
+    judge = None if translator.aten.notes else original
+    return StoredNetwork(interpreted, None, notes=translator.aten.notes or notes, original=judge)
 
 
 def _defaults(name: object, module: Any) -> list[Any]:
-    """The values of the arguments after the input."""
+    """Return the defaults of the arguments after the input, and refuse any that has none."""
     if not module._c._has_method("forward"):
         raise InputError(f"{name} has no forward method.\nSave a module that has one.")
     arguments = module._c._get_method("forward").schema.arguments[1:]
@@ -88,37 +90,39 @@ def _defaults(name: object, module: Any) -> list[Any]:
 
 class _Translator:
     def __init__(self, name: object) -> None:
-        self.calls = AtenCalls(name)
-        self.weights: dict[Slot, Tensor] = {}
-        self._known: dict[int, Any] = {}
-        """For each value of the graph: its slot, or the value itself if it is constant."""
-        self._weight_slots: dict[int, Slot] = {}
-        self._nodes = 0
+        self.aten = AtenTranslator(name)
+        self.weights: dict[Variable, Tensor] = {}
+        self._resolved: dict[int, Any] = {}
+        """Maps the id of each value in the graph to its variable, or to its constant."""
+        self._weight_variables: dict[int, Variable] = {}
+        self._node_count = 0
 
-    def bind(self, values: Any, meanings: list[Any]) -> None:
-        for value, meaning in zip(values, meanings, strict=True):
-            self._known[value.unique()] = map_leaves(self._stored, meaning)
+    def bind(self, values: Any, replacements: list[Any]) -> None:
+        for value, replacement in zip(values, replacements, strict=True):
+            self._resolved[value.unique()] = map_leaves(self._register_weight, replacement)
 
     def steps(self, block: Any) -> tuple[list[Step], list[Any]]:
         steps = [step for node in block.nodes() for step in self._translate(node)]
-        return steps, [self._known[value.unique()] for value in block.outputs()]
+        return steps, [self._resolved[value.unique()] for value in block.outputs()]
 
-    def _stored(self, leaf: Any) -> Any:
+    def _register_weight(self, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        slot = self._weight_slots.setdefault(id(leaf), Slot())
-        self.weights[slot] = leaf
-        return slot
+        var = self._weight_variables.setdefault(id(leaf), Variable())
+        self.weights[var] = leaf
+        return var
 
-    def _define(self, values: Any) -> list[Slot]:
+    def _define(self, values: Any) -> list[Variable]:
         values = list(values)
-        self.bind(values, slots := [Slot() for _ in values])
-        return slots
+        variables = [Variable() for _ in values]
+        self.bind(values, variables)
+        return variables
 
     def _translate(self, node: Any) -> list[Step]:
-        self._nodes += 1
-        limits.check_nodes(self.calls.name, self._nodes)
-        kind, args = node.kind(), [self._known[value.unique()] for value in node.inputs()]
+        self._node_count += 1
+        limits.check_nodes(self.aten.name, self._node_count)
+        kind = node.kind()
+        args = [self._resolved[value.unique()] for value in node.inputs()]
         if kind == "prim::Constant" and node.output().type().kind() == "FunctionType":
             self.bind(node.outputs(), [None])  # Left over from inlining.
             return []
@@ -131,7 +135,8 @@ class _Translator:
             raise _OpaqueError(kind)
         if kind == "prim::If" and isinstance(args[0], bool):
             # The other branch, such as that for training, may hold anything.
-            steps, results = self.steps(list(node.blocks())[not args[0]])
+            then, otherwise = node.blocks()
+            steps, results = self.steps(then if args[0] else otherwise)
             self.bind(node.outputs(), results)
             return steps
         blocks = [
@@ -143,44 +148,39 @@ class _Translator:
         if not isinstance(value, list | dict):
             self.bind(node.outputs(), [value])
             return []
-        # Built once in each run, so that all who read it see the changes made to it.
-        (slot,) = self._define(node.outputs())
-        return [Step(builtins.same, (map_leaves(self._stored, value),), slot)]
+        # A container is built once in each run, so that all its readers see the changes to it.
+        (var,) = self._define(node.outputs())
+        return [Step(builtins.identity, (map_leaves(self._register_weight, value),), var)]
 
-    def _step(self, node: Any, args: tuple[Any, ...], slots: list[Slot]) -> Step:
+    def _step(self, node: Any, args: tuple[Any, ...], variables: list[Variable]) -> Step:
         kind = node.kind()
         if kind in ("prim::If", "prim::Loop"):
-            return Step(builtins.branch if kind == "prim::If" else builtins.loop, args, slots)
+            return Step(builtins.branch if kind == "prim::If" else builtins.loop, args, variables)
         if kind in _UNPACKING:
-            return Step(builtins.same, args, slots)
+            return Step(builtins.identity, args, variables)
         if kind == "prim::ConstantChunk":
-            return Step(
-                torch.ops.aten.chunk.default, (*args, node.i("chunks"), node.i("dim")), slots
-            )
-        results = slots[0] if len(slots) == 1 else slots or None
-        first = next((value.type().kind() for value in node.inputs()), None)
-        table = {
-            "ListType": builtins.ON_CONTAINERS,
-            "DictType": builtins.ON_CONTAINERS,
-            "TensorType": builtins.ON_TENSORS,
-        }.get(first or "", {})
-        if function := table.get(kind) or builtins.ANY_OPERANDS.get(kind):
+            args = (*args, node.i("chunks"), node.i("dim"))
+            return Step(torch.ops.aten.chunk.default, args, variables)
+        results = variables[0] if len(variables) == 1 else variables or None
+        first_type = next((value.type().kind() for value in node.inputs()), None)
+        if function := builtins.find(kind, first_type):
             return Step(function, args, results)
         op = _operator(node)
-        return self.calls.step(op, by_name(op, args), results)
+        return self.aten.step(op, arguments_by_name(op, args), results)
 
 
 def _operator(node: Any) -> Any:
+    """Return the `torch.ops` operator for a node, unless calling it from Python would differ."""
     namespace, name = node.kind().split("::")
     if node.schema() == "(no schema)" or namespace not in ("aten", "prim"):
         raise _OpaqueError(node.kind())
     schema = torch._C.parse_schema(node.schema())
-    changed = (a for a in schema.arguments if a.alias_info and a.alias_info.is_write)
+    mutated = (a for a in schema.arguments if a.alias_info and a.alias_info.is_write)
     if (
         len(schema.arguments) != node.inputsSize()
         or len(schema.returns) != node.outputsSize()
-        or any(argument.type.kind() != "TensorType" for argument in changed)
-        or any(_generic(argument.type) for argument in schema.arguments)
+        or any(argument.type.kind() != "TensorType" for argument in mutated)
+        or any(_is_generic(argument.type) for argument in schema.arguments)
     ):
         raise _OpaqueError(node.kind())
     try:
@@ -190,6 +190,6 @@ def _operator(node: Any) -> Any:
         raise _OpaqueError(node.kind()) from None
 
 
-def _generic(kind: Any) -> bool:
-    """Whether a type has a variable in it. `torch.ops` cannot pass a value of such a type."""
-    return kind.kind() == "VarType" or any(map(_generic, kind.containedTypes()))
+def _is_generic(kind: Any) -> bool:
+    """Return whether a type has a type variable. `torch.ops` cannot pass a value of such a type."""
+    return kind.kind() == "VarType" or any(map(_is_generic, kind.containedTypes()))

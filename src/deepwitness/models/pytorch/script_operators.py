@@ -1,4 +1,4 @@
-"""TorchScript's built-ins in Python. Through `torch.ops`, a list would be changed in a copy."""
+"""Implements TorchScript's built-ins in Python, since `torch.ops` would change copies of lists."""
 
 import operator
 from collections.abc import Callable
@@ -12,16 +12,16 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
     return then() if condition else otherwise()
 
 
-def loop(trips: int, going: bool, *rest: Any) -> list[Any]:
+def loop(trips: int, condition: bool, *rest: Any) -> list[Any]:
     *carried, body = rest
     for trip in range(trips):
-        if not going:
+        if not condition:
             break
-        going, *carried = body(trip, *carried)
+        condition, *carried = body(trip, *carried)
     return carried
 
 
-def same(value: Any) -> Any:
+def identity(value: Any) -> Any:
     return value
 
 
@@ -35,8 +35,8 @@ def _tensor(data: Any, dtype: Any, device: Any, requires_grad: bool) -> Tensor:
     return torch.tensor(data, dtype=dtype, device=device)
 
 
-def _changing(method: str) -> Callable[..., Any]:
-    """A method that returns nothing in Python, and its object in TorchScript."""
+def _returning_self(method: str) -> Callable[..., Any]:
+    """Wrap a method that returns nothing in Python, but returns its object in TorchScript."""
 
     def change(container: Any, *args: Any) -> Any:
         getattr(container, method)(*args)
@@ -45,7 +45,7 @@ def _changing(method: str) -> Callable[..., Any]:
     return change
 
 
-ANY_OPERANDS: dict[str, Callable[..., Any]] = {
+_ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
     "aten::__not__": operator.not_,
@@ -65,13 +65,13 @@ ANY_OPERANDS: dict[str, Callable[..., Any]] = {
     "prim::Uninitialized": lambda: None,
     "prim::device": operator.attrgetter("device"),
     "prim::dtype": operator.attrgetter("dtype"),
-    "prim::unchecked_cast": same,
+    "prim::unchecked_cast": identity,
     # Without gradients, transformer layers take a fused path that hides their activations.
     "aten::is_grad_enabled": lambda: True,
     "prim::requires_grad": lambda tensor: True,
 }
-ON_TENSORS: dict[str, Callable[..., Any]] = {
-    # As a plain module would make them, so that a watcher sees values escape into Python.
+_ON_TENSORS: dict[str, Callable[..., Any]] = {
+    # These are the calls that a plain module makes, so a watcher sees values escape into Python.
     "aten::Bool": bool,
     "aten::Float": float,
     "aten::FloatImplicit": float,
@@ -80,11 +80,11 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "aten::ScalarImplicit": lambda tensor: tensor.item(),
     "prim::data": lambda tensor: tensor.detach(),
 }
-ON_CONTAINERS: dict[str, Callable[..., Any]] = {
+_ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     "aten::Delete": operator.delitem,
     "aten::__contains__": operator.contains,
     "aten::__getitem__": operator.getitem,
-    "aten::_set_item": _changing("__setitem__"),
+    "aten::_set_item": _returning_self("__setitem__"),
     "aten::add": operator.add,
     "aten::add_": operator.iadd,
     "aten::all": all,
@@ -101,8 +101,16 @@ ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     "aten::slice": lambda items, start, end, step: items[start:end:step],
     "aten::values": lambda mapping: list(mapping.values()),
     **{
-        f"aten::{method}": _changing(method)
+        f"aten::{method}": _returning_self(method)
         for method in ("append", "clear", "extend", "insert", "reverse", "update")
     },
 }
-"""Where the first operand is a list or a dict."""
+
+
+def find(kind: str, first_type: str | None) -> Callable[..., Any] | None:
+    """Return the Python version of a node, given its kind and the type of its first operand."""
+    if first_type in ("ListType", "DictType") and kind in _ON_CONTAINERS:
+        return _ON_CONTAINERS[kind]
+    if first_type == "TensorType" and kind in _ON_TENSORS:
+        return _ON_TENSORS[kind]
+    return _ON_ANYTHING.get(kind)

@@ -1,4 +1,8 @@
-"""A watcher for the set-up, which also follows what each tensor is computed from."""
+"""Watches one run of a module during set-up, to find the calls that have neurons.
+
+A tap is one call site of an activation function. Each tensor that depends on the input gets a
+`Flow`, which records the taps and the layers with weights that it has come through.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,9 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from deepwitness.graph.builder import clipping
 from deepwitness.graph.ops.activations import Activation, Clip
 from deepwitness.models.pytorch import native_recurrent
-from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES, tensors_in
+from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES
+from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.recurrent import Cell
-from deepwitness.models.pytorch.watching import SOFTMAXES, Watcher
+from deepwitness.models.pytorch.watcher import SOFTMAXES, Watcher
 from deepwitness.models.taps import Flow, Survey
 
 _PERMUTES = {"permute", "transpose", "movedim", "swapaxes", "mT"}
@@ -22,12 +27,13 @@ _ARRANGING = {
     *("cat", "concat", "stack", "dropout", "log", "neg", "type", "setitem"),
     *("add", "iadd", "radd", "sub", "isub", "rsub", "mul", "imul", "rmul", "div", "truediv"),
 }
+"""These only move, scale or shift values, so an activation before them is not a hidden layer."""
 _SCALING = {"mul", "imul", "rmul", "div", "truediv", "itruediv"}
-_BY_HAND = "an activation that is written with a mask or a maximum has no neurons"
+_HAND_WRITTEN = "an activation that is written with a mask or a maximum has no neurons"
 _PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "einsum"}
 _RANKING = {"topk", "sort", "argsort", "max"}
 _SELECTING = {"getitem", "narrow", "slice", "cat", "concat"}
-GUARD = 1e-3
+_LARGEST_GUARD = 1e-3
 """A clamp from below at a positive bound up to this guards a division, and is no activation."""
 
 
@@ -37,10 +43,10 @@ class Surveyor(Watcher):
         self.survey = Survey()
         self._flows = WeakIdKeyDictionary({inputs: Flow()})
         self._flow = Flow()
-        """Of the call that is running."""
+        """The joined flow of the running call's operands."""
 
     def flow_of(self, tensor: Tensor) -> Flow | None:
-        """None for a tensor that does not depend on the input."""
+        """Return a tensor's flow, or None if it does not depend on the input."""
         flows = [
             self._flows[t] for t in (tensor, tensor._base) if t is not None and t in self._flows
         ]
@@ -54,7 +60,7 @@ class Surveyor(Watcher):
         operands = tensors_in([args, kwargs])
         flows = [flow for flow in map(self.flow_of, operands) if flow is not None]
         self._flow = Flow.joined(flows or [Flow()])
-        taps = len(self.survey.taps)
+        taps_before = len(self.survey.taps)
         result = super()._handle(name, func, args, kwargs)
         results = operands[:1] if name == "setitem" else tensors_in(result)
         if not flows or name.endswith("_like") or name.startswith("new_"):
@@ -63,7 +69,8 @@ class Surveyor(Watcher):
             if name in ESCAPES:
                 self.survey.branches = self.survey.lost = True
             return result
-        flow = self._after(name, operands, results[0], tapped=len(self.survey.taps) > taps)
+        was_tapped = len(self.survey.taps) > taps_before
+        flow = self._result_flow(name, operands, results[0], was_tapped)
         flow = replace(flow, ranked=self._is_ranked(name, operands[0], results))
         in_place = any(results[0] is operand for operand in operands)
         for tensor in results:
@@ -73,34 +80,39 @@ class Surveyor(Watcher):
         return result
 
     def _is_ranked(self, name: str, operand: Tensor, results: list[Tensor]) -> bool:
-        """Whether a call sorts rows of scores, or keeps the order of rows that were sorted."""
+        """Return whether a call sorts rows of scores, or keeps the order of sorted rows."""
         if name in _RANKING and (name != "max" or len(results) == 2):
             return operand.dim() == 2
         if name in _PRODUCTS or "conv" in name or name.startswith("scatter"):
             return False
         return self._flow.ranked and (name in _SELECTING or results[0].numel() == operand.numel())
 
-    def _after(self, name: str, operands: list[Tensor], result: Tensor, tapped: bool) -> Flow:
+    def _result_flow(
+        self, name: str, operands: list[Tensor], result: Tensor, was_tapped: bool
+    ) -> Flow:
+        """Return the flow of a call's result, and add the call's cost to the survey."""
         flow, fan_in = self._flow, 1
         if "conv" in name and len(operands) > 1 and result.dim() > 2:
-            flow, fan_in = flow.computed((result.shape[1], False)), operands[1][0].numel()
+            flow = flow.computed((result.shape[1], False))
+            fan_in = operands[1][0].numel()
         elif name in _PRODUCTS and result.dim():
-            flow, fan_in = flow.computed((result.shape[-1], True)), operands[-1].shape[-1]
-            fan_in = operands[0].shape[-1] if name == "linear" else fan_in
+            flow = flow.computed((result.shape[-1], True))
+            fan_in = operands[0 if name == "linear" else -1].shape[-1]
         elif name in native_recurrent.NAMES or name == "unroll":
-            flow, fan_in = flow.computed((result.shape[-1], True)), 8 * result.shape[-1]
+            flow = flow.computed((result.shape[-1], True))
+            fan_in = 8 * result.shape[-1]  # An LSTM has four gates, each with two products.
         elif name in _PERMUTES:
             flow = flow.permuted()
-        elif name not in _ARRANGING and not tapped:
+        elif name not in _ARRANGING and not was_tapped:
             flow = flow.computed()
-        elif flow.raw and name in _SCALING and (before := float(operands[0].abs().max())):
-            self.survey.input_gain *= float(result.abs().max()) / before
+        elif flow.raw and name in _SCALING and (magnitude := float(operands[0].abs().max())):
+            self.survey.input_gain *= float(result.abs().max()) / magnitude
         is_view = result._base is not None and name in _ARRANGING
         self.survey.add_call(0 if is_view else result.numel(), fan_in)
-        return self._masked(name, operands, flow)
+        return self._after_masking(name, operands, flow)
 
-    def _masked(self, name: str, operands: list[Tensor], flow: Flow) -> Flow:
-        """What a mask does that was computed from the input."""
+    def _after_masking(self, name: str, operands: list[Tensor], flow: Flow) -> Flow:
+        """Return the flow after a call that may select values by a mask made from the input."""
         masked = any(tensor.dtype == torch.bool and self.flow_of(tensor) for tensor in operands)
         finds_indices = name in ("nonzero", "where") and len(operands) == 1
         if finds_indices or (masked and name in ("getitem", "masked_select")):
@@ -109,13 +121,15 @@ class Surveyor(Watcher):
         if name.startswith(("setitem", "index_add", "index_put", "index_copy", "scatter")):
             return replace(flow, ragged=False)
         if masked and name in ("where", "mul", "imul", "masked_fill"):
-            self._warn(_BY_HAND)
+            self._warn(_HAND_WRITTEN)
         return flow
 
     def _tap(self, name: str, op: Activation | None, values: Tensor, origin: Tensor) -> None:
         key = self._key(name)
-        guard = isinstance(op, Clip) and op.local() and 0 < op.low <= GUARD < 1e30 < op.high
-        if guard or (self.flow_of(origin) is None and not isinstance(op, Cell)):
+        is_guard = (
+            isinstance(op, Clip) and op.local() and 0 < op.low <= _LARGEST_GUARD and op.high > 1e30
+        )
+        if is_guard or (self.flow_of(origin) is None and not isinstance(op, Cell)):
             self.survey.passed_over.add(key)
         elif self._flow.ragged:
             self.survey.passed_over.add(key)
@@ -125,14 +139,13 @@ class Surveyor(Watcher):
 
     def _tap_extremum(self, name: str, operand: Tensor, bound: Tensor) -> None:
         if self.flow_of(bound) is None and (bound == bound.max()).all():
-            op = clipping(
-                **{"low" if name.startswith("max") else "high": float(bound.detach().max())}
-            )
+            limit = float(bound.detach().max())
+            op = clipping(low=limit) if name.startswith("max") else clipping(high=limit)
             self._tap(name, op, operand.clone(), operand)
         else:
             self.survey.passed_over.add(self._key(name))
             if bound is not operand and self.flow_of(bound):
-                self._warn(_BY_HAND)
+                self._warn(_HAND_WRITTEN)
 
     def _unwatched(self, name: str, result: Any) -> Any:
         self._warn("the neurons behind packed sequences of different lengths are not counted")

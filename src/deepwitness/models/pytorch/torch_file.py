@@ -17,6 +17,7 @@ from deepwitness.models.pytorch.archive import check_archive
 _SAVE_WEIGHTS = "Save only the weights, with torch.save(model.state_dict(), FILE)"
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module")
 _DEPTH = 3
+"""A checkpoint is searched for a model down to this many nested dicts."""
 FIRST_SAFE_LOADER = "2.10"
 
 
@@ -34,7 +35,7 @@ def load_content(path: Path, trust: bool) -> Any:
         except pickle.UnpicklingError as error:
             if not trust:
                 culprit = re.search(r"GLOBAL ([\w.]{1,100})", str(error))
-                danger = f"holds pickled Python objects{f' ({culprit[1]})' if culprit else ''}"
+                danger = "holds pickled Python objects" + (f" ({culprit[1]})" if culprit else "")
                 raise untrusted(path, danger, _SAVE_WEIGHTS) from None
         try:
             return _load(path, weights_only=False)
@@ -51,17 +52,17 @@ def _load(path: Path, weights_only: bool) -> Any:
         return torch.load(file, map_location="cpu", weights_only=weights_only)
 
 
-def entries(content: Any) -> Iterator[tuple[str, Mapping[Any, Any] | nn.Module]]:
-    """The mappings and modules of a checkpoint with their paths, the likeliest model first."""
+def checkpoint_entries(content: Any) -> Iterator[tuple[str, Mapping[Any, Any] | nn.Module]]:
+    """Yield a checkpoint's mappings and modules with their paths, the likeliest model first."""
     level, seen = [("", content)], set()
     for _ in range(_DEPTH + 1):
-        deeper = []
-        for place, item in level:
+        next_level = []
+        for location, item in level:
             if id(item) in seen or not isinstance(item, Mapping | nn.Module):
                 continue
             seen.add(id(item))
-            yield place, item
+            yield location, item
             if isinstance(item, Mapping):
                 keys = dict.fromkeys([*(key for key in _USUAL_KEYS if key in item), *item])
-                deeper += [(f"{place}/{key}".lstrip("/"), item[key]) for key in keys]
-        level = deeper
+                next_level += [(f"{location}/{key}".lstrip("/"), item[key]) for key in keys]
+        level = next_level

@@ -1,4 +1,4 @@
-"""Files of weights: puts them into a module, or says why one is not a model by itself."""
+"""Loads a file of weights into a module, or explains why the file is not a model by itself."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.models.pytorch.archive import archive_kind
-from deepwitness.models.pytorch.torch_file import entries, load_content
+from deepwitness.models.pytorch.torch_file import checkpoint_entries, load_content
 
 __all__ = ["archive_kind", "load_weights", "read_torch_file"]
 
@@ -21,22 +21,27 @@ State = dict[str, Any]
 
 @dataclass(frozen=True)
 class _Candidate:
-    place: str
-    """Within the checkpoint; empty for the whole."""
+    """A state dict in a checkpoint, with `prefix` stripped from every key."""
+
+    location: str
+    """Its path within the checkpoint, which is empty if it is the whole checkpoint."""
     prefix: str
-    """What was stripped from every key."""
     state: State
 
 
 def read_torch_file(path: Path, trust: bool) -> Any:
-    """The module that was pickled whole into a file, alone or in a checkpoint."""
+    """Return the module that was pickled whole into a file, alone or in a checkpoint."""
     content = load_content(path, trust)
-    modules = {place: item for place, item in entries(content) if isinstance(item, nn.Module)}
+    modules = {
+        location: item
+        for location, item in checkpoint_entries(content)
+        if isinstance(item, nn.Module)
+    }
     if len(modules) == 1:
         return next(iter(modules.values()))
     if modules:
         raise InputError(
-            f"{path} holds several modules: {_few(list(modules))}.\n"
+            f"{path} holds several modules: {_first_few(list(modules))}.\n"
             "Give file.py:factory as the model, with a factory that loads the one to test."
         )
     if any(_candidates(content)):
@@ -52,25 +57,25 @@ def read_torch_file(path: Path, trust: bool) -> Any:
 
 
 def load_weights(module: nn.Module, path: Path, trust: bool) -> list[str]:
-    """Replace every weight of the module, or raise. Returns notes for the user."""
+    """Replace every weight of the module, or raise an error. Return notes for the user."""
     candidates = list(_candidates(load_content(path, trust)))
     if not candidates:
         raise InputError(f"{path} holds no weights.\nSave model.state_dict() in it.")
-    own = module.state_dict(keep_vars=True)
-    fitting = [candidate for candidate in candidates if not _misfits(own, candidate.state)]
+    target = module.state_dict(keep_vars=True)
+    fitting = [candidate for candidate in candidates if not _mismatches(target, candidate.state)]
     if not fitting:
-        nearest = max(candidates, key=lambda candidate: len(own.keys() & candidate.state.keys()))
+        nearest = max(candidates, key=lambda candidate: len(target.keys() & candidate.state.keys()))
         raise InputError(
             f"{path} does not fit {type(module).__name__}: "
-            f"{'; '.join(_misfits(own, nearest.state))}.\n"
+            f"{'; '.join(_mismatches(target, nearest.state))}.\n"
             "Check that the factory builds the network that these weights were trained in."
         )
-    state = _completed(own, fitting[0].state)
-    notes = _notes(path, fitting, own)
+    state = _completed(target, fitting[0].state)
+    notes = _notes(path, fitting, target)
     # A module that was built on the meta device has no memory to copy into.
-    hollow = any(isinstance(value, Tensor) and value.is_meta for value in own.values())
+    is_meta = any(isinstance(value, Tensor) and value.is_meta for value in target.values())
     try:
-        module.load_state_dict(state, assign=hollow)
+        module.load_state_dict(state, assign=is_meta)
     except Exception as error:  # The module's own hooks may raise anything.
         cause = first_line(Exception(str(error).strip().split("\n\t")[-1]))
         raise InputError(
@@ -81,57 +86,61 @@ def load_weights(module: nn.Module, path: Path, trust: bool) -> list[str]:
 
 
 def _candidates(content: Any) -> Iterator[_Candidate]:
-    """Every state dict in a checkpoint: as it is, and then without each common prefix."""
-    for place, item in entries(content):
-        found: Mapping[Any, Any] = item.state_dict() if isinstance(item, nn.Module) else item
-        if not all(isinstance(key, str) for key in found):
+    """Yield every state dict in a checkpoint, as it is and then without each common prefix."""
+    for location, item in checkpoint_entries(content):
+        state: Mapping[Any, Any] = item.state_dict() if isinstance(item, nn.Module) else item
+        if not all(isinstance(key, str) for key in state):
             continue
-        if not any(isinstance(value, Tensor) for value in found.values()):
+        if not any(isinstance(value, Tensor) for value in state.values()):
             continue
         prefix = ""
-        for part in next(iter(found)).split(".")[: limits.NESTING]:
-            if not all(key.startswith(prefix) for key in found):
+        for segment in next(iter(state)).split(".")[: limits.NESTING]:
+            if not all(key.startswith(prefix) for key in state):
                 break
-            yield _Candidate(place, prefix, {k.removeprefix(prefix): v for k, v in found.items()})
-            prefix += f"{part}."
+            stripped = {key.removeprefix(prefix): value for key, value in state.items()}
+            yield _Candidate(location, prefix, stripped)
+            prefix += f"{segment}."
 
 
-def _ties(own: State) -> list[list[str]]:
-    """The groups of names that stand for one tensor."""
+def _tied_keys(target: State) -> list[list[str]]:
+    """Return the groups of keys that share one tensor."""
     groups: dict[object, list[str]] = {}
-    for key, value in own.items():
+    for key, value in target.items():
         if isinstance(value, Tensor):
-            stored = not is_lazy(value) and value.layout == torch.strided and value.data_ptr()
-            memory = (stored, value.shape, value.stride()) if stored else id(value)
-            groups.setdefault(memory, []).append(key)
+            address = not is_lazy(value) and value.layout == torch.strided and value.data_ptr()
+            identity = (address, value.shape, value.stride()) if address else id(value)
+            groups.setdefault(identity, []).append(key)
     return [keys for keys in groups.values() if len(keys) > 1]
 
 
-def _completed(own: State, state: State) -> State:
-    """With what a sound file may leave out: tied twins, and counters that only training reads."""
-    counters = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")}
-    twins = {key: state[k] for keys in _ties(own) for k in keys if k in state for key in keys}
-    return counters | twins | state
+def _completed(target: State, state: State) -> State:
+    """Add what a valid file may leave out: tied weights, and counters that only training reads."""
+    omitted = {key: value for key, value in target.items() if key.endswith("num_batches_tracked")}
+    for keys in _tied_keys(target):
+        if present := [key for key in keys if key in state]:
+            omitted |= dict.fromkeys(keys, state[present[-1]])
+    return omitted | state
 
 
-def _misfits(own: State, given: State) -> list[str]:
-    state = _completed(own, given)
+def _mismatches(target: State, state: State) -> list[str]:
+    """Describe each way in which a file's state dict differs from the module's, the `target`."""
+    state = _completed(target, state)
     problems = {
-        "it lacks": [key for key in own if key not in state],
-        "the module has no": [key for key in state if key not in own],
+        "it lacks": [key for key in target if key not in state],
+        "the module has no": [key for key in state if key not in target],
         "shapes differ in": [
             f"{key} ({_shape(state[key])} in the file, {_shape(value)} in the module)"
-            for key, value in own.items()
+            for key, value in target.items()
             if key in state and isinstance(value, Tensor) and not is_lazy(value)
             if _shape(state[key]) != _shape(value)
         ],
         "the module ties weights that differ in the file:": [
             " and ".join(keys)
-            for keys in _ties(own)
+            for keys in _tied_keys(target)
             if keys[0] in state and not all(_equal(state[keys[0]], state[key]) for key in keys)
         ],
     }
-    return [f"{problem} {_few(names)}" for problem, names in problems.items() if names]
+    return [f"{problem} {_first_few(names)}" for problem, names in problems.items() if names]
 
 
 def _shape(value: Any) -> str:
@@ -146,27 +155,27 @@ def _equal(first: Any, second: Any) -> bool:
     return first is second or (dense and torch.equal(first, second))
 
 
-def _notes(path: Path, fitting: list[_Candidate], own: State) -> list[str]:
+def _notes(path: Path, fitting: list[_Candidate], target: State) -> list[str]:
     taken, notes = fitting[0], []
-    if others := [repr(other.place) for other in fitting if other.place != taken.place]:
+    if others := [repr(other.location) for other in fitting if other.location != taken.location]:
         notes.append(
-            f"{path.name} holds several sets of weights that fit: {taken.place!r} was taken, "
-            f"not {_few(others)}."
+            f"{path.name} holds several sets of weights that fit: {taken.location!r} was taken, "
+            f"not {_first_few(others)}."
         )
     if taken.prefix:
         notes.append(f"The prefix {taken.prefix!r} was stripped from the keys of {path.name}.")
     rounded = {
-        f"{value.dtype} to {own[key].dtype}": None
+        f"{value.dtype} to {target[key].dtype}": None
         for key, value in taken.state.items()
-        if isinstance(value, Tensor) and isinstance(own[key], Tensor)
-        if value.dtype.itemsize > own[key].dtype.itemsize
-        or value.is_floating_point() != own[key].is_floating_point()
+        if isinstance(value, Tensor) and isinstance(target[key], Tensor)
+        if value.dtype.itemsize > target[key].dtype.itemsize
+        or value.is_floating_point() != target[key].is_floating_point()
     }
     if rounded:
-        notes.append(f"Weights of {path.name} were converted from {_few(list(rounded))}.")
+        notes.append(f"Weights of {path.name} were converted from {_first_few(list(rounded))}.")
     return notes
 
 
-def _few(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
     return ", ".join(name[:200] for name in names[:3]) + more

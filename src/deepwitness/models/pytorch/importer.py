@@ -1,13 +1,16 @@
-"""Imports a PyTorch module by watching the functions that it calls on one input.
+"""Builds deepwitness's graph from the functions that a PyTorch module calls on one input.
 
-Watching calls, and not modules, gives in-place, shared and functional activations the same neurons
-as their plain twins.
+Following calls rather than submodules gives in-place, shared and functional activations the same
+neurons as ordinary ones.
 """
 
+import pickle
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,40 +20,48 @@ from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT32, FLOAT64
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.pytorch.activations import ACTIVATIONS
-from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES, bare_name, tensors_in
+from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES, bare_name
+from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.operators import OPERATORS
-from deepwitness.models.pytorch.randomness import torch_state
 from deepwitness.models.source import UnfitError, lacking
 
-_WORDS = {"unroll": "a recurrent layer", "setitem": "assignment to a part of a tensor"}
+_SUPPORTED = {*OPERATORS, *ACTIVATIONS, *RESHAPES, *MOVES, "interpolate"}
+_DESCRIPTIONS = {"unroll": "a recurrent layer", "setitem": "assignment to a part of a tensor"}
 
 
 @dataclass(frozen=True)
 class _Computed:
+    """A tensor that depends on the input. It is held here so that its `id` is not reused."""
+
     tensor: Tensor
-    """Held so that its `id` is not reused."""
     version: int
+    """PyTorch's count of the tensor's in-place changes when it was recorded."""
     value: Value | None
-    """None from the first unsupported call on."""
+    """Its value in the graph, or None from the first unsupported call on."""
 
 
 class Importer(TorchFunctionMode):
+    """Adds each call on `example`, and on what is computed from it, to the builder's graph."""
+
     def __init__(self, builder: Builder, example: Tensor, value: Value, paths: list[str]) -> None:
         super().__init__()
-        self._builder, self._paths, self._device = builder, paths, example.device
+        self._builder = builder
+        self._paths = paths
+        self._device = example.device
         self._computed: dict[int, _Computed] = {}
-        self._lacking: dict[str, None] = {}
-        self._labels: set[int] = set()
+        self._unsupported: dict[str, None] = {}
+        self._label_ids: set[int] = set()
         """The ids of the results of `argmax`."""
         self._bind(example, value)
 
     def value_of(self, output: Tensor) -> Value:
+        """Return the output's value in the graph, or raise an error that names what is missing."""
         entry = self._computed.get(id(output))
         self._check_unchanged([entry] if entry else [])
-        if id(output) in self._labels:
-            self._lacking["argmax"] = None
-        if self._lacking:
-            raise lacking(self._lacking)
+        if id(output) in self._label_ids:
+            self._unsupported["argmax"] = None
+        if self._unsupported:
+            raise lacking(self._unsupported)
         if entry is None or entry.value is None:
             raise UnfitError("does not compute its output by PyTorch calls that can be followed")
         return entry.value
@@ -63,23 +74,23 @@ class Importer(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        state = torch_state(self._device)
+        state = _torch_random_state(self._device)
         result = self._follow(func, args, kwargs)
-        # One draw would otherwise become a constant of the graph.
+        # A random draw would otherwise become a constant of the graph.
         has_generator = any(isinstance(item, torch.Generator) for item in (*args, *kwargs.values()))
-        if has_generator or state != torch_state(self._device):
-            self._lacking[f"{bare_name(func)}, which is random"] = None
+        if has_generator or state != _torch_random_state(self._device):
+            self._unsupported[f"{bare_name(func)}, which is random"] = None
         return result
 
     def _follow(
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        known = [
-            self._computed[id(t)] for t in tensors_in([args, kwargs]) if id(t) in self._computed
-        ]
-        if not known:
+        """Make a call, and add it to the graph if one of its operands depends on the input."""
+        operand_ids = map(id, tensors_in([args, kwargs]))
+        computed = [self._computed[key] for key in operand_ids if key in self._computed]
+        if not computed:
             return func(*args, **kwargs)
-        self._check_unchanged(known)
+        self._check_unchanged(computed)
         name = "functional_batch_norm" if func is functional.batch_norm else bare_name(func)
         result = func(*args, **kwargs)
         results = tensors_in(result)
@@ -87,66 +98,70 @@ class Importer(TorchFunctionMode):
             return result
         if name in RESHAPES and args and id(args[0]) not in self._computed:
             return result  # As in `constant.to(x)`, which takes only the type of `x`.
-        if name == "argmax" or (name in RESHAPES and id(args[0] if args else None) in self._labels):
+        if name == "argmax" or (
+            name in RESHAPES and id(args[0] if args else None) in self._label_ids
+        ):
             # A label that is only returned beside the scores does not stand in the graph's way.
-            self._labels.add(id(result))
+            self._label_ids.add(id(result))
             self._bind(result, None)
             return result
         values: list[Value] = []
-        if not results or name not in {*OPERATORS, *ACTIVATIONS, *RESHAPES, *MOVES, "interpolate"}:
-            self._lacking[_WORDS.get(name, name)] = None
-        elif not self._lacking:
+        if not results or name not in _SUPPORTED:
+            self._unsupported[_DESCRIPTIONS.get(name, name)] = None
+        elif not self._unsupported:
             self._builder.source = self._paths[-1] or name
             try:
-                values = self._convert(name, func, args, kwargs, results, len(known))
+                values = self._add_to_graph(name, func, args, kwargs, results[0], len(computed))
             except UnsupportedError as error:
-                self._lacking[f"{name} {error}"] = None
+                self._unsupported[f"{name} {error}"] = None
             except (TypeError, ValueError, AttributeError, LookupError, RuntimeError):
-                self._lacking[f"{name} with these arguments"] = None
+                self._unsupported[f"{name} with these arguments"] = None
         for index, tensor in enumerate(results):
             self._bind(tensor, values[index] if index < len(values) else None)
         return result
 
-    def _convert(
+    def _add_to_graph(
         self,
         name: str,
         func: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        results: list[Tensor],
-        computed: int,
+        result: Tensor,
+        computed_operands: int,
     ) -> list[Value]:
         builder = self._builder
-        if not results[0].is_floating_point():
+        if not result.is_floating_point():
             raise UnsupportedError("to integers")
-        builder.roundoff = FLOAT64 if results[0].dtype == torch.float64 else FLOAT32
-        if results[0].dtype not in (torch.float32, torch.float64):
-            builder.low_precision = str(results[0].dtype).removeprefix("torch.")
+        builder.roundoff = FLOAT64 if result.dtype == torch.float64 else FLOAT32
+        if result.dtype not in (torch.float32, torch.float64):
+            builder.low_precision = str(result.dtype).removeprefix("torch.")
         if name in OPERATORS and not _only_moves(name, args, kwargs):
             named = {key: self._translate(item) for key, item in kwargs.items()}
             return [OPERATORS[name](builder, *self._translate(args), **named)]
-        first = args[0] if args else kwargs["input"]
-        value = self._translate(first)
-        if not isinstance(value, Value) or (computed > 1 and name not in RESHAPES):
+        value = self._translate(args[0] if args else kwargs["input"])
+        if not isinstance(value, Value) or (computed_operands > 1 and name not in RESHAPES):
             raise UnsupportedError("of two computed tensors")
         if name in RESHAPES:
-            return [value.reshaped(results[0].shape)]
+            return [value.reshaped(result.shape)]
         if name in ACTIVATIONS:
             return [builder.activation(value, ACTIVATIONS[name](*args, **kwargs))]
         if not _only_moves(name, args, kwargs):
             raise UnsupportedError("in this mode")
+        # Calling the function on a tensor of indices shows where it puts each value.
         numbered = torch.from_numpy(value.numbered).double()
         moved = tensors_in(func(numbered, *args[1:], **kwargs))
         return [builder.select(value, indices.long().numpy()) for indices in moved]
 
     def _translate(self, item: Any) -> Any:
+        """Replace computed tensors by their graph values, and constant tensors by arrays."""
         if isinstance(item, list | tuple):
-            return [self._translate(part) for part in item]
+            return [self._translate(element) for element in item]
         if not isinstance(item, Tensor):
             return item
         if id(item) not in self._computed:
             return item.detach().cpu().double().numpy()
-        if (value := self._computed[id(item)].value) is None:
+        value = self._computed[id(item)].value
+        if value is None:
             raise UnsupportedError("of the positions of maxima")
         return value
 
@@ -155,11 +170,27 @@ class Importer(TorchFunctionMode):
 
     def _check_unchanged(self, entries: list[_Computed]) -> None:
         if any(entry.version != entry.tensor._version for entry in entries):
-            self._lacking["an in-place change through a view"] = None
+            self._unsupported["an in-place change through a view"] = None
 
 
 def _only_moves(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    mode = kwargs.get("mode", args[2] if name == "pad" and len(args) > 2 else None)
+    """Return whether every value of a call's result is a value of its first argument."""
     if name == "pad":
+        mode = kwargs.get("mode", args[2] if len(args) > 2 else None)
         return mode in ("reflect", "replicate", "circular")
-    return name in MOVES or (name == "interpolate" and mode in ("nearest", "nearest-exact"))
+    if name == "interpolate":
+        return kwargs.get("mode") in ("nearest", "nearest-exact")
+    return name in MOVES
+
+
+def _torch_random_state(device: torch.device) -> bytes:
+    """Return the state of PyTorch's default generators, on the CPU and on the module's device."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu" and hasattr(torch, device.type):
+        states.append(getattr(torch, device.type).get_rng_state(device))
+    return b"".join(state.numpy().tobytes() for state in states)
+
+
+def python_random_state() -> bytes:
+    """Return the state of the global generators of NumPy and of the `random` module."""
+    return pickle.dumps((np.random.get_state(), random.getstate()))

@@ -1,4 +1,4 @@
-"""Tapping the neurons of any PyTorch module, by watching its calls while it runs."""
+"""Reads the neuron values of any PyTorch module, by intercepting its calls while it runs."""
 
 import sys
 from collections import Counter
@@ -18,20 +18,27 @@ from deepwitness.models.taps import Visitor
 
 SOFTMAXES = {"softmax", "log_softmax"}
 _EXTREMA = {"maximum", "minimum", "max", "min"}
-_PLUMBING = (
+_INTERNAL_MODULES = (
     "torch.",
-    *(f"{__package__}.{name}" for name in ("watching", "surveyor", "activations")),
+    __name__,
+    *(f"{__package__}.{name}" for name in ("surveyor", "activations")),
     *(module.__name__ for module in (recurrent, native_recurrent)),
 )
 
 
 class Watcher(TorchFunctionMode):
-    """Shows what enters each activation to `visit`. With `leak`, flat pieces get a gradient."""
+    """Passes the values that enter each activation function to `visit`.
+
+    `paths` has the running submodule's path on top. With `leak`, the flat pieces of ReLUs and clips
+    get a gradient, so that a search can follow it.
+    """
 
     def __init__(self, paths: list[str], visit: Visitor, leak: bool = False) -> None:
         super().__init__()
-        self._paths, self._visit, self._leak = paths, visit, leak
-        self._calls: Counter[Hashable] = Counter()
+        self._paths = paths
+        self._visit = visit
+        self._leak = leak
+        self._call_counts: Counter[Hashable] = Counter()
 
     def __torch_function__(
         self,
@@ -50,14 +57,14 @@ class Watcher(TorchFunctionMode):
         if name in native_recurrent.NAMES:
             result = native_recurrent.run(name, self._unroll, args, kwargs)
             return self._unwatched(name, func(*args, **kwargs)) if result is None else result
-        if name in _EXTREMA and len(args) == 2 and all(map(_is_real, args)):
-            # A ReLU written by hand. Its constant is the smaller operand, or the one of zeros.
+        if name in _EXTREMA and len(args) == 2 and all(map(_is_float_tensor, args)):
+            # This may be a ReLU written by hand. Its bound is the smaller operand, or all zeros.
             operand, bound = sorted(args, key=lambda t: (t.numel(), bool(t.any())), reverse=True)
             self._tap_extremum(name, operand, bound)
         if name not in ACTIVATIONS and name not in SOFTMAXES and name != "glu":
             return func(*args, **kwargs)
         operand = args[0] if args else kwargs["input"]
-        if not _is_real(operand):
+        if not _is_float_tensor(operand):
             return func(*args, **kwargs)
         if name == "glu":
             half = operand.chunk(2, args[1] if len(args) > 1 else kwargs.get("dim", -1))[1]
@@ -65,12 +72,12 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         settings = {key: value for key, value in kwargs.items() if key != "out"}
         op = None if name in SOFTMAXES else ACTIVATIONS[name](*args, **settings)
-        # The module may change the tensor in place, now or later.
-        self._tap(name, op, kept := operand.clone(), operand)
-        if not (self._leak and isinstance(op, Relu | Clip) and kept.requires_grad):
+        pre_activation = operand.clone()  # The module may change the tensor in place, now or later.
+        self._tap(name, op, pre_activation, operand)
+        if not (self._leak and isinstance(op, Relu | Clip) and pre_activation.requires_grad):
             return func(*args, **kwargs)
         in_place = kwargs.get("inplace") or func.__name__.split(".")[0].endswith("_")
-        return operand.copy_(op.leaky(kept)) if in_place else op.leaky(kept)
+        return operand.copy_(op.leaky(pre_activation)) if in_place else op.leaky(pre_activation)
 
     def _unroll(
         self, sequence: Tensor, cell: recurrent.Cell, state: recurrent.State
@@ -80,6 +87,7 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _tap(self, name: str, op: Activation | None, values: Tensor, origin: Tensor) -> None:
+        """Report the `values` that enter an activation, which were taken from `origin`."""
         self._visit(self._key(name), values)
 
     def _tap_extremum(self, name: str, operand: Tensor, bound: Tensor) -> None:
@@ -89,14 +97,16 @@ class Watcher(TorchFunctionMode):
         return result
 
     def _key(self, name: str) -> Hashable:
-        """A call site: the submodule, the function, the caller's line, and the time it is met."""
+        """Identify a call by its submodule, function and source line, and how often those recur."""
         frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        while frame is not None and frame.f_globals.get("__name__", "").startswith(
+            _INTERNAL_MODULES
+        ):
             frame = frame.f_back
-        place = self._paths[-1], name, frame and frame.f_lineno
-        self._calls[place] += 1
-        return (*place, self._calls[place])
+        site = self._paths[-1], name, frame and frame.f_lineno
+        self._call_counts[site] += 1
+        return (*site, self._call_counts[site])
 
 
-def _is_real(item: Any) -> bool:
+def _is_float_tensor(item: Any) -> bool:
     return isinstance(item, Tensor) and item.is_floating_point()
