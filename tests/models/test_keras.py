@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from deepwitness.core.errors import InputError
-from deepwitness.models.keras import hdf5, hdf5_process, shapes, translating
+from deepwitness.models.keras import hdf5, hdf5_process, shapes, translators
 from deepwitness.models.keras.reading import NeedsKerasError, read_keras
 from deepwitness.models.pytorch.activations import activate
 from deepwitness.models.pytorch.recurrent import unroll
@@ -348,7 +348,7 @@ def test_the_forms_above_cover_every_layer():
         start = keras.Input(shape)
         models.append(keras.Model(start, keras.tree.flatten([b(start) for b in branches()])))
     seen = {type(layer).__name__ for model in models for layer in model._flatten_layers()}
-    assert translating.LAYERS.keys() - seen - {*shapes.TRAINING_ONLY} == {"Embedding", "Model"}
+    assert translators.LAYERS.keys() - seen - {*shapes.TRAINING_ONLY} == {"Embedding", "Model"}
 
 
 def block(width=4):

@@ -1,1 +1,1 @@
-"""Keras models, read from their stored configuration and weights."""
+"""Translates Keras files into PyTorch modules, from their stored configuration and weights."""

@@ -1,19 +1,19 @@
-"""The ways in which a Keras file is refused."""
+"""The errors with which a Keras file is refused."""
 
 from deepwitness.core.errors import InputError
 
 
 class NeedsKerasError(InputError):
-    """A sound file with layers, activations or options that only Keras itself can run."""
+    """The file is intact, but has a layer, activation or option that only Keras can run."""
 
 
 class UnsupportedError(ValueError):
-    """A form that shows only when a layer runs. The message names it, as a noun phrase."""
+    """A layer met an unsupported feature as it ran. The message is that feature's name."""
 
 
-def needs_keras(name: object, forms: dict[str, str]) -> NeedsKerasError:
-    """`forms` gives, for each thing that we lack, the first layer that has it."""
-    listed = "; ".join(f"{form} (in {layer!r})" for form, layer in forms.items())
+def needs_keras(name: object, unsupported: dict[str, str]) -> NeedsKerasError:
+    """Return the error for unsupported features, given the first layer that uses each."""
+    listed = "; ".join(f"{feature} (in {layer!r})" for feature, layer in unsupported.items())
     return NeedsKerasError(
         f"{name} has what deepwitness does not translate: {listed}.\n"
         "Pass --trust to let Keras itself load the file, which can run code stored in it."

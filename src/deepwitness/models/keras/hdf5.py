@@ -1,4 +1,4 @@
-"""HDF5 files, read in a child process because libhdf5 can hang or crash on a damaged one."""
+"""Reads HDF5 files in a child process, because libhdf5 can hang or crash on a damaged one."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from deepwitness.models.keras.errors import damaged
 
 SECONDS = 20.0
 BYTES_PER_SECOND = 2e6
-"""The child may take `SECONDS`, and more for a large file."""
+"""The child process may take `SECONDS`, and one more for every `BYTES_PER_SECOND` of the file."""
 
 _SCRIPT = Path(__file__).with_name("hdf5_process.py")
 
@@ -26,17 +26,17 @@ _SCRIPT = Path(__file__).with_name("hdf5_process.py")
 @dataclass(frozen=True)
 class Contents:
     attributes: dict[str, dict[str, Any]]
-    """By the path of a group, which is empty for the root. Values are text, or lists of text."""
+    """Each group's attributes as text or lists of text, by its path. The root's path is empty."""
     arrays: dict[str, Array | None]
-    """By path. None stands for a data set that does not hold plain numbers."""
+    """The data sets by their path. None stands for one that does not hold plain numbers."""
 
 
-def read_hdf5(name: object, content: bytes, packed: int, skip: str) -> Contents:
-    """All but the paths that match `skip`. `packed` is the size of the user's file."""
-    output = _run(name, content, limits.unpacked_limit(packed), skip)
+def read_hdf5(name: object, content: bytes, file_size: int, skip: str) -> Contents:
+    """Read all paths that do not match `skip`. The user's `file_size` limits what is unpacked."""
+    output = _run(name, content, limits.unpacked_limit(file_size), skip)
     offset = output.index(b"\n") + 1
     header = json.loads(output[:offset])
-    limits.check_unpacked(name, header.get("unpacked", 0), packed)
+    limits.check_unpacked(name, header.get("unpacked", 0), file_size)
     if "outside" in header:
         raise InputError(
             f"{name} has {header['outside']}, which Keras never writes and deepwitness does not "
@@ -65,7 +65,7 @@ def _run(name: object, content: bytes, limit: int, skip: str) -> bytes:
     except subprocess.TimeoutExpired:
         raise damaged(name, f"the HDF5 library was still reading after {seconds:.0f} s") from None
     if child.returncode:
-        said = child.stderr.decode(errors="replace").strip().splitlines()
+        messages = child.stderr.decode(errors="replace").strip().splitlines()
         crash = f"the HDF5 library ended with code {child.returncode}"
-        raise damaged(name, said[-1][:300] if said else crash)
+        raise damaged(name, messages[-1][:300] if messages else crash)
     return child.stdout

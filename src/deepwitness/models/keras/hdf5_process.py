@@ -15,11 +15,11 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-_WANTED = re.compile(r"model_config|training_config|keras_version|backend|(layer|weight)_names\d*")
+_NEEDED = re.compile(r"model_config|training_config|keras_version|backend|(layer|weight)_names\d*")
 
 
 class _OutsideError(Exception):
-    """Names an object whose content is not in the place where it stands."""
+    """The file links to content elsewhere, perhaps in another file. The message names the link."""
 
 
 def dump(content: bytes, limit: int, skip: str, out: IO[bytes]) -> None:
@@ -41,13 +41,14 @@ def _read(file: Any, limit: int, skip: re.Pattern[str]) -> tuple[dict[str, Any],
         if item.external or item.is_virtual:
             kind = "a virtual data set" if item.is_virtual else "external storage"
             raise _OutsideError(f"{kind} at {path}")
-    if (unpacked := sum(map(_unpacked, datasets.values()))) > limit:
+    unpacked = sum(map(_unpacked_bytes, datasets.values()))
+    if unpacked > limit:
         return {"unpacked": unpacked}, []
     numeric = {path: item for path, item in datasets.items() if item.dtype.kind in "fiub"}
     arrays = {path: np.asarray(item[()], item.dtype) for path, item in numeric.items()}
     header = {
         "attributes": {
-            path: {key: _text(item.attrs[key]) for key in item.attrs if _WANTED.fullmatch(key)}
+            path: {key: _text(item.attrs[key]) for key in item.attrs if _NEEDED.fullmatch(key)}
             for path, item in objects.items()
             if isinstance(item, h5py.Group)
         },
@@ -68,17 +69,17 @@ def _walk(file: Any, skip: re.Pattern[str]) -> Iterator[tuple[str, Any]]:
             raise _OutsideError(f"a second link to a group at {path}")
         seen.add(item.id)
         for key in item:
-            inner = f"{path}/{key}" if path else key
+            child_path = f"{path}/{key}" if path else key
             link = item.get(key, getlink=True)
             if not isinstance(link, h5py.HardLink):
                 kind = "an external" if isinstance(link, h5py.ExternalLink) else "a symbolic"
-                raise _OutsideError(f"{kind} link at {inner}")
-            if not skip.search(inner):
-                pending.append((inner, item[key]))
+                raise _OutsideError(f"{kind} link at {child_path}")
+            if not skip.search(child_path):
+                pending.append((child_path, item[key]))
 
 
-def _unpacked(dataset: Any) -> int:
-    """A chunk is unpacked whole, even if it is larger than its data set."""
+def _unpacked_bytes(dataset: Any) -> int:
+    """Return the memory that reading takes. A chunk is unpacked whole, however small its data."""
     values = max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ()))
     return int(values * max(dataset.dtype.itemsize, 4))
 

@@ -1,4 +1,4 @@
-"""The module that stands for one Keras layer."""
+"""Defines the PyTorch module that stands for one Keras layer, and its checks on axes and sizes."""
 
 import math
 import re
@@ -10,52 +10,57 @@ from torch import Tensor, nn
 
 from deepwitness.core import limits
 from deepwitness.models.keras.errors import UnsupportedError
+from deepwitness.models.pytorch.nested import leaves
 
-Run = Callable[..., Any]
-"""Takes the `Layer`, and then the arguments of Keras's `call`."""
+Forward = Callable[..., Any]
+"""Computes a layer's output. It takes the `Layer`, and then the arguments of Keras's `call`."""
 
 
 @dataclass(frozen=True)
-class Slot:
+class WeightSpec:
     """A weight that a layer expects from the file."""
 
     role: str
+    """The name of its buffer, such as `kernel` or `bias`."""
     shape: tuple[int | None, ...] | None
-    """As stored, with None for what depends on the input."""
+    """The shape in the file, with None for whatever depends on the input."""
     convert: Callable[[Tensor], Tensor] | None
-    """To PyTorch's layout."""
+    """Converts it to PyTorch's layout."""
     trainable: bool
     folder: str
-    """Where a `.keras` file keeps it, below the layer's own folder."""
+    """The folder that holds it in a `.keras` file, below the layer's own folder."""
 
 
 class Layer(nn.Module):
-    """A function with its weights as buffers, and the layers within it as children."""
+    """A forward function with its weights as buffers, and its sublayers as submodules.
 
-    run: Run
+    `kind` is the layer's class in Keras, such as `Dense`, and `title` is its name there.
+    """
+
+    run: Forward
 
     def __init__(self, kind: str, title: str, trainable: bool) -> None:
         super().__init__()
         self.kind, self.title, self.trainable = kind, title, trainable
-        self.slots: list[Slot] = []
+        self.weight_specs: list[WeightSpec] = []
         self.folders: dict[str, str] = {}
-        """For each child, where a `.keras` file keeps its weights."""
+        """Maps each sublayer's name to the folder of its weights in a `.keras` file."""
         self.shape: tuple[int | None, ...] | None = None
-        """Of one input, if the layer states it."""
-        self.calls = 1
-        """How many layers one call of this one runs."""
+        """The shape of one input, if the configuration states it."""
+        self.call_count = 1
+        """The number of layers that one call runs, this one included."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         result = self.run(self, *args, **kwargs)
-        for tensor in flat(result):
+        for tensor in leaves(result):
             self.check_size(tensor.shape[1:])
         return result
 
     def extra_repr(self) -> str:
         return self.kind
 
-    def adopt(self, child: "Layer", folder: str) -> str:
-        """Returns the name under which the child is registered."""
+    def add_sublayer(self, child: "Layer", folder: str) -> str:
+        """Register a sublayer under a name that is valid and free, and return that name."""
         name = re.sub(r"[^\w-]", "_", child.title) or "_"
         while hasattr(self, name):
             name += f"_{len(self.folders)}"
@@ -63,43 +68,37 @@ class Layer(nn.Module):
         self.folders[name] = folder
         return name
 
-    def part(self, name: str) -> "Layer":
+    def sublayer(self, name: str) -> "Layer":
         child: Layer = getattr(self, name)
         return child
 
-    def stored(self, role: str) -> Tensor:
+    def get_weight(self, role: str) -> Tensor:
         tensor: Tensor = getattr(self, role)
         return tensor
 
-    def optional(self, role: str) -> Tensor | None:
+    def optional_weight(self, role: str) -> Tensor | None:
         return getattr(self, role, None)
 
-    def fitted(self, role: str, shape: Iterable[int]) -> Tensor | None:
-        """An optional weight where a wrong shape might broadcast, and so go unnoticed."""
-        tensor, expected = self.optional(role), tuple(shape)
+    def checked_weight(self, role: str, shape: Iterable[int]) -> Tensor | None:
+        """Return an optional weight after checking its shape, since a wrong one may broadcast."""
+        tensor, expected = self.optional_weight(role), tuple(shape)
         if tensor is not None and tensor.shape != expected:
             raise ValueError(f"its {role} has the shape {tuple(tensor.shape)}, not {expected}")
         return tensor
 
     def check_size(self, shape: Iterable[int]) -> None:
-        """Of one input's share of a tensor. What can grow a tensor at will calls this first."""
+        """Refuse a tensor of this shape per input if it is empty or too large.
+
+        A layer whose options could make a huge tensor calls this before it allocates one.
+        """
         values = math.prod(shape)
         limits.check_values(f"layer {self.title!r}", values)
         if values <= 0:
             raise ValueError("its output is empty")
 
 
-def flat(value: Any) -> list[Any]:
-    """The leaves of nested lists, tuples and dicts."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [leaf for item in value for leaf in flat(item)]
-    return [value]
-
-
 def feature_axis(axis: int | None, rank: int) -> int:
-    """An axis counted from the front. None means all, and so takes in the batch axis."""
+    """Return an axis counted from the front. Refuse the batch axis, and None, which means all."""
     if axis is None or axis in (0, -rank):
         raise UnsupportedError("an operation along the batch axis")
     if not -rank < axis < rank:
@@ -107,8 +106,8 @@ def feature_axis(axis: int | None, rank: int) -> int:
     return axis % rank
 
 
-def moved(x: Tensor, order: list[int], function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply a function that wants the axes in another order."""
+def with_axis_order(x: Tensor, order: list[int], function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Permute the axes to `order`, apply the function, and permute the result back."""
     if order == sorted(order):
         return function(x)
     return function(x.permute(order)).permute([order.index(axis) for axis in sorted(order)])

@@ -1,4 +1,4 @@
-"""Layers that join several tensors."""
+"""Translates the layers that join several tensors."""
 
 import operator
 from collections.abc import Callable
@@ -8,12 +8,13 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from deepwitness.models.keras.layer import Layer, Run, feature_axis, flat
-from deepwitness.models.keras.spec import Spec, Translator
+from deepwitness.models.keras.layer import Forward, Layer, feature_axis
+from deepwitness.models.keras.spec import LayerSpec, Translator
+from deepwitness.models.pytorch.nested import leaves
 
 
 def check_broadcast(layer: Layer, tensors: list[Tensor]) -> None:
-    """A column and a row make a table."""
+    """Check the size of the result, since two small tensors can broadcast to a huge one."""
     axes = zip_longest(*(reversed(x.shape) for x in tensors), fillvalue=1)
     layer.check_size([max(sizes) for sizes in axes][:-1])
 
@@ -23,18 +24,20 @@ def concatenate(layer: Layer, tensors: list[Tensor], axis: int = 0) -> Tensor:
     return torch.cat(tensors, feature_axis(axis, tensors[0].dim()))
 
 
-def _concatenate(spec: Spec) -> Run:
+def _concatenate(spec: LayerSpec) -> Forward:
     axis = spec["axis"]
-    return lambda layer, inputs: concatenate(layer, flat(inputs), axis)
+    return lambda layer, inputs: concatenate(layer, leaves(inputs), axis)
 
 
-def _elementwise(join: Callable[[Tensor, Tensor], Tensor], spec: Spec) -> Run:
+def _elementwise(join: Callable[[Tensor, Tensor], Tensor], spec: LayerSpec) -> Forward:
     average = spec.kind == "Average"
 
     def run(layer: Layer, inputs: list[Tensor]) -> Tensor:
-        rank = max(x.dim() for x in flat(inputs))
+        rank = max(x.dim() for x in leaves(inputs))
         # Keras adds the missing axes after the batch axis, not before it.
-        tensors = [x[:, *[None] * (rank - x.dim())] if x.dim() < rank else x for x in flat(inputs)]
+        tensors = [
+            x if x.dim() == rank else x[:, *[None] * (rank - x.dim())] for x in leaves(inputs)
+        ]
         check_broadcast(layer, tensors)
         joined: Tensor = reduce(join, tensors)
         return joined / len(tensors) if average else joined

@@ -1,4 +1,4 @@
-"""Sequential and functional models, which are layers made of layers."""
+"""Translates sequential and functional models, each into a layer that is made of layers."""
 
 import inspect
 import re
@@ -9,47 +9,52 @@ from torch import Tensor
 
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError
-from deepwitness.models.keras.config import Reference
-from deepwitness.models.keras.layer import Layer, Run, flat
+from deepwitness.models.keras.config import TensorReference
+from deepwitness.models.keras.layer import Forward, Layer
 from deepwitness.models.keras.operations import SYNONYMS
-from deepwitness.models.keras.spec import Spec, Translator
-from deepwitness.models.keras.wiring import Call, read_wiring
+from deepwitness.models.keras.spec import LayerSpec, Translator
+from deepwitness.models.keras.wiring import Call, Wiring, read_wiring
+from deepwitness.models.pytorch.nested import leaves
 
 
-def _parts(spec: Spec) -> list[str]:
-    """A `.keras` file names a layer's folder by its class, and numbers the repeats."""
+def _add_sublayers(spec: LayerSpec) -> list[str]:
+    """Translate a model's layers, and return their names as submodules."""
     limits.check_nodes(spec.translation.name, len(spec["layers"]))
     names, seen = [], Counter[str]()
     for entry in spec["layers"]:
-        inner = spec.inner(entry)
-        words = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", inner.kind).lower()
-        names.append(spec.part(inner, f"layers/{words}{f'_{seen[words]}' * bool(seen[words])}/"))
-        seen[words] += 1
+        nested = spec.nested(entry)
+        # A `.keras` file names a folder after the class in snake case, and numbers the repeats.
+        base = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", nested.kind).lower()
+        folder = f"{base}_{seen[base]}" if seen[base] else base
+        names.append(spec.add_sublayer(nested, f"layers/{folder}/"))
+        seen[base] += 1
     return names
 
 
-def _sequential(spec: Spec) -> Run:
-    names, model = _parts(spec), spec.layer
-    built = spec.get("build_input_shape") or (spec.entry.get("build_config") or {}).get(
-        "input_shape"
-    )
-    model.shape = model.part(names[0]).shape
-    if model.shape is None and isinstance(built, list):
-        model.shape = tuple(built[1:])
-    model.calls += sum(model.part(name).calls for name in names)
+def _sequential(spec: LayerSpec) -> Forward:
+    model = spec.layer
+    names = _add_sublayers(spec)
+    built_shape = spec.get("build_input_shape")
+    if not built_shape:
+        built_shape = (spec.entry.get("build_config") or {}).get("input_shape")
+    model.shape = model.sublayer(names[0]).shape
+    if model.shape is None and isinstance(built_shape, list):
+        model.shape = tuple(built_shape[1:])
+    model.call_count += sum(model.sublayer(name).call_count for name in names)
 
     def run(layer: Layer, x: Any) -> Any:
         for name in names:
-            x = layer.part(name)(x)
+            x = layer.sublayer(name)(x)
         return x
 
     return run
 
 
-def _functional(spec: Spec) -> Run:
+def _functional(spec: LayerSpec) -> Forward:
     model = spec.layer
     spec.ignore("input_layers", "output_layers")
-    parts = dict(zip((entry["name"] for entry in spec["layers"]), _parts(spec), strict=True))
+    keras_names = (entry["name"] for entry in spec["layers"])
+    module_names = dict(zip(keras_names, _add_sublayers(spec), strict=True))
     wiring = read_wiring(spec.config, spec.translation.version)
     if len(wiring.inputs) > 1 and spec.depth == 0:
         raise InputError(
@@ -57,79 +62,84 @@ def _functional(spec: Spec) -> Run:
             f"({', '.join(wiring.inputs)}), and deepwitness tests models of one.\n"
             "Wrap it in a model that takes one tensor and splits it, or fixes the other inputs."
         )
-    calls = {
-        key: _accepted(spec, model.part(parts[key[0]]), call) for key, call in wiring.calls.items()
-    }
-    model.calls += sum(model.part(parts[name]).calls for name, _ in calls)
+    for (name, index), call in wiring.calls.items():
+        sublayer = model.sublayer(module_names[name])
+        wiring.calls[name, index] = _normalise_call(spec, sublayer, call)
+        model.call_count += sublayer.call_count
     if len(wiring.inputs) == 1:
-        model.shape = model.part(parts[flat(wiring.inputs)[0].layer]).shape
-    last_use = {source: key for key, call in calls.items() for source in call.sources()}
-    for end in wiring.outputs:
-        last_use.pop((end.layer, end.call), None)
-    titles = _output_names(wiring.outputs)
+        model.shape = model.sublayer(module_names[leaves(wiring.inputs)[0].layer]).shape
+    return _graph_forward(wiring, module_names)
+
+
+def _graph_forward(wiring: Wiring, module_names: dict[str, str]) -> Forward:
+    """Return a function that makes the calls in order, and frees each result after its last use."""
+    last_use = {source: key for key, call in wiring.calls.items() for source in call.sources()}
+    for output in wiring.outputs:
+        last_use.pop(output.key, None)
+    output_names = _output_names(wiring.outputs)
 
     def run(layer: Layer, inputs: Any) -> Tensor | dict[str, Tensor]:
-        given = [inputs[key] for key in wiring.inputs] if isinstance(inputs, dict) else inputs
-        values = {
-            (end.layer, end.call): [layer.part(parts[end.layer])(x)]
-            for end, x in zip(wiring.inputs.values(), flat(given), strict=True)
+        if isinstance(inputs, dict):
+            inputs = [inputs[name] for name in wiring.inputs]
+        results = {
+            reference.key: [layer.sublayer(module_names[reference.layer])(x)]
+            for reference, x in zip(wiring.inputs.values(), leaves(inputs), strict=True)
         }
 
-        def fetch(end: Reference) -> Tensor:
-            tensor: Tensor = values[end.layer, end.call][end.output]
-            return tensor
+        def fetch(reference: TensorReference) -> Any:
+            return results[reference.key][reference.output]
 
-        for key, call in calls.items():
-            ready = call.mapped(fetch)
-            values[key] = flat(layer.part(parts[key[0]])(*ready.args, **ready.kwargs))
+        for key, call in wiring.calls.items():
+            sublayer = layer.sublayer(module_names[key[0]])
+            filled = call.map_references(fetch)
+            results[key] = leaves(sublayer(*filled.args, **filled.kwargs))
             for source in call.sources():
                 if last_use.get(source) == key:
-                    values.pop(source, None)
-        outputs = list(map(fetch, wiring.outputs))
-        return dict(zip(titles, outputs, strict=True)) if len(outputs) > 1 else outputs[0]
+                    results.pop(source, None)
+        outputs: list[Tensor] = list(map(fetch, wiring.outputs))
+        return dict(zip(output_names, outputs, strict=True)) if len(outputs) > 1 else outputs[0]
 
     return run
 
 
-def _output_names(outputs: list[Reference]) -> list[str]:
+def _output_names(outputs: list[TensorReference]) -> list[str]:
+    """Name each output after its layer, with a suffix where that name is taken."""
     names: dict[str, None] = {}
-    for end in outputs:
-        name = end.layer
+    for output in outputs:
+        name = output.layer
         while name in names:
             name += f"_{len(names)}"
         names[name] = None
     return list(names)
 
 
-def _accepted(spec: Spec, layer: Layer, call: Call) -> Call:
-    """A call without its idle keywords. Those that the layer does not take are refused."""
+def _normalise_call(spec: LayerSpec, layer: Layer, call: Call) -> Call:
+    """Drop the keywords that have no effect, and refuse arguments that the layer does not take."""
     parameters = inspect.signature(layer.run).parameters
-    if "kwargs" in parameters:
-        # The stand-in for a layer that is refused already.
+    if "kwargs" in parameters:  # Only the stand-in for a refused layer takes any keyword.
         return call
+    unsupported = spec.translation.unsupported
     kwargs = {}
-    for stated, value in call.kwargs.items():
-        key = stated if stated in parameters else SYNONYMS.get(stated, stated)
-        unset = value is None or (key == "mask" and not any(flat(value)))
-        if unset or key in ("name", "conjugate") or (key == "training" and not value):
+    for keyword, value in call.kwargs.items():
+        key = keyword if keyword in parameters else SYNONYMS.get(keyword, keyword)
+        is_unset = value is None or (key == "mask" and not any(leaves(value)))
+        if is_unset or key in ("name", "conjugate") or (key == "training" and not value):
             continue
         if key not in parameters:
-            shown = f"={value}" if isinstance(value, bool) else ""
-            form = f"{layer.kind} called with {stated}{shown}"
-            spec.translation.unsupported.setdefault(form, layer.title)
+            argument = f"{keyword}={value}" if isinstance(value, bool) else keyword
+            unsupported.setdefault(f"{layer.kind} called with {argument}", layer.title)
         kwargs[key] = value
     if len(call.args) >= len(parameters):
-        form = f"{layer.kind} called with {len(call.args)} arguments"
-        spec.translation.unsupported.setdefault(form, layer.title)
+        unsupported.setdefault(f"{layer.kind} called with {len(call.args)} arguments", layer.title)
     return Call(call.args, kwargs)
 
 
-def _input(spec: Spec) -> Run:
+def _input(spec: LayerSpec) -> Forward:
     spec.ignore("optional")
     shape = spec.layer.shape
 
     def run(layer: Layer, x: Tensor) -> Tensor:
-        # Keras lends or drops a last axis of size 1.
+        # Keras adds or drops a last axis of size 1 where that makes the input fit.
         if shape is not None and x.dim() == len(shape) and shape[-1] == 1:
             return x.unsqueeze(-1)
         if shape is not None and x.dim() == len(shape) + 2 and x.shape[-1] == 1:

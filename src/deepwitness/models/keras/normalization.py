@@ -1,4 +1,4 @@
-"""Layers that shift and scale."""
+"""Translates the layers that normalise or rescale their input."""
 
 from typing import Any
 
@@ -7,95 +7,99 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.models.keras.errors import UnsupportedError
-from deepwitness.models.keras.layer import Layer, Run, feature_axis, moved
-from deepwitness.models.keras.spec import Spec, Translator
+from deepwitness.models.keras.layer import Forward, Layer, feature_axis, with_axis_order
+from deepwitness.models.keras.spec import LayerSpec, Translator
 
 _EPSILON = 1e-7
-"""Keras's least standard deviation."""
+"""Keras never divides by a smaller standard deviation."""
 
 
 def constant(value: Any, like: Tensor) -> Any:
-    """A number stays one, and nested lists of numbers become a tensor."""
+    """Return a stored number as a float, and a stored list as a tensor with the type of `like`."""
     if isinstance(value, list):
         return torch.tensor(value, dtype=like.dtype, device=like.device)
     return value if isinstance(value, Tensor) else float(value)
 
 
-def _axes(spec: Spec) -> list[int]:
+def _axes(spec: LayerSpec) -> list[int]:
     axes = spec.get("axis", [])
     return axes if isinstance(axes, list) else [axes]
 
 
-def _resolved(axes: list[int], x: Tensor) -> tuple[list[int], list[int]]:
-    """These axes of the tensor in order, and its other axes after the batch."""
+def _split_axes(axes: list[int], x: Tensor) -> tuple[list[int], list[int]]:
+    """Return the chosen axes counted from the front, and the other axes after the batch axis."""
     chosen = sorted(feature_axis(axis, x.dim()) for axis in axes)
     return chosen, [axis for axis in range(1, x.dim()) if axis not in chosen]
 
 
-def _affine(spec: Spec) -> None:
+def _declare_scale_and_shift(spec: LayerSpec) -> None:
     for option, role in (("scale", "gamma"), ("center", "beta")):
         if spec.get(option, True):
-            spec.weight(role, None)
+            spec.declare_weight(role, None)
 
 
-def _batch_normalization(spec: Spec) -> Run:
+def _batch_normalization(spec: LayerSpec) -> Forward:
     axes, epsilon = _axes(spec), float(spec["epsilon"])
     if len(axes) != 1:
         spec.refuse("BatchNormalization over several axes")
     spec.ignore("momentum", "renorm_momentum", "synchronized", "fused")
-    _affine(spec)
-    spec.weight("mean", None, trainable=False)
-    spec.weight("variance", None, trainable=False)
+    _declare_scale_and_shift(spec)
+    spec.declare_weight("mean", None, trainable=False)
+    spec.declare_weight("variance", None, trainable=False)
 
     def run(layer: Layer, x: Tensor) -> Tensor:
-        (axis,), others = _resolved(axes, x)
+        (axis,), others = _split_axes(axes, x)
         roles = ("mean", "variance", "gamma", "beta")
-        mean, variance, gamma, beta = (layer.fitted(role, [x.shape[axis]]) for role in roles)
-        return moved(
-            x,
-            [0, axis, *others],
-            lambda x: functional.batch_norm(x, mean, variance, gamma, beta, eps=epsilon),
+        weights = [layer.checked_weight(role, [x.shape[axis]]) for role in roles]
+        mean, variance, gamma, beta = weights
+
+        def normalise(x: Tensor) -> Tensor:
+            return functional.batch_norm(x, mean, variance, gamma, beta, eps=epsilon)
+
+        return with_axis_order(x, [0, axis, *others], normalise)
+
+    return run
+
+
+def _layer_normalization(spec: LayerSpec) -> Forward:
+    axes, epsilon = _axes(spec), float(spec["epsilon"])
+    _declare_scale_and_shift(spec)
+
+    def run(layer: Layer, x: Tensor) -> Tensor:
+        chosen, others = _split_axes(axes, x)
+        shape = [x.shape[axis] for axis in chosen]
+        gamma, beta = layer.checked_weight("gamma", shape), layer.checked_weight("beta", shape)
+        order = [0, *others, *chosen]
+        return with_axis_order(
+            x, order, lambda x: functional.layer_norm(x, shape, gamma, beta, epsilon)
         )
 
     return run
 
 
-def _layer_normalization(spec: Spec) -> Run:
-    axes, epsilon = _axes(spec), float(spec["epsilon"])
-    _affine(spec)
-
-    def run(layer: Layer, x: Tensor) -> Tensor:
-        chosen, others = _resolved(axes, x)
-        shape = [x.shape[axis] for axis in chosen]
-        gamma, beta = layer.fitted("gamma", shape), layer.fitted("beta", shape)
-        order = [0, *others, *chosen]
-        return moved(x, order, lambda x: functional.layer_norm(x, shape, gamma, beta, epsilon))
-
-    return run
-
-
-def _normalization(spec: Spec) -> Run:
+def _normalization(spec: LayerSpec) -> Forward:
     axes, invert = _axes(spec), spec.get("invert", False)
-    given = {role: spec.get(role) for role in ("mean", "variance")}
-    for role, value in given.items():
+    # The statistics are in the configuration if the user gave them, and are weights after `adapt`.
+    statistics = {role: spec.get(role) for role in ("mean", "variance")}
+    for role, value in statistics.items():
         if value is None:
-            spec.weight(role, None, trainable=False)
+            spec.declare_weight(role, None, trainable=False)
         else:
             spec.layer.register_buffer(role, torch.tensor(value, dtype=torch.float32))
-    adapted = given["mean"] is None
-    if adapted:
-        spec.weight("count", (), trainable=False)
+    is_adapted = statistics["mean"] is None
+    if is_adapted:
+        spec.declare_weight("count", (), trainable=False)
 
     def run(layer: Layer, x: Tensor) -> Tensor:
-        chosen, _ = _resolved(axes, x)
+        chosen, _ = _split_axes(axes, x)
         shape = [x.shape[axis] for axis in chosen]
-        spread = [x.shape[axis] if axis in chosen else 1 for axis in range(1, x.dim())]
-        if adapted:
-            for role in given:
-                layer.fitted(role, shape)
+        broadcast_shape = [x.shape[axis] if axis in chosen else 1 for axis in range(1, x.dim())]
+        if is_adapted:
+            for role in statistics:
+                layer.checked_weight(role, shape)
         mean, variance = (
-            (stored if shape else stored.squeeze()).expand(shape).reshape(spread)
-            for stored in map(layer.stored, given)
+            (weight if shape else weight.squeeze()).expand(shape).reshape(broadcast_shape)
+            for weight in map(layer.get_weight, statistics)
         )
         deviation = variance.sqrt().clamp(min=_EPSILON)
         return x * deviation + mean if invert else (x - mean) / deviation
@@ -103,7 +107,7 @@ def _normalization(spec: Spec) -> Run:
     return run
 
 
-def _rescaling(spec: Spec) -> Run:
+def _rescaling(spec: LayerSpec) -> Forward:
     scale, offset = spec["scale"], spec.get("offset", 0.0)
     return lambda layer, x: x * _along_channels(constant(scale, x), x) + constant(offset, x)
 
@@ -116,14 +120,14 @@ def _along_channels(scale: Any, x: Tensor) -> Any:
     """
     if not isinstance(scale, Tensor) or x.dim() < 4 or scale.dim() >= 3 or scale.numel() == 1:
         return scale
-    readings = [scale, scale.reshape(*scale.shape, *[1] * (3 - scale.dim()))]
+    layouts = [scale, scale.reshape(*scale.shape, *[1] * (3 - scale.dim()))]
 
-    def fits(reading: Tensor, may_expand: bool) -> bool:
-        sizes = zip(reading.shape[::-1], x.shape[::-1], strict=False)
-        return all(own in (1, size) or (may_expand and size == 1) for own, size in sizes)
+    def fits(layout: Tensor, may_expand: bool) -> bool:
+        axes = zip(layout.shape[::-1], x.shape[::-1], strict=False)
+        return all(size in (1, x_size) or (may_expand and x_size == 1) for size, x_size in axes)
 
-    fitting = [reading for reading in readings if fits(reading, may_expand=False)]
-    fitting = fitting or [reading for reading in readings if fits(reading, may_expand=True)]
+    fitting = [layout for layout in layouts if fits(layout, may_expand=False)]
+    fitting = fitting or [layout for layout in layouts if fits(layout, may_expand=True)]
     if len(fitting) > 1 and scale.min() != scale.max():
         raise UnsupportedError("a Rescaling whose scale fits both channels first and channels last")
     return fitting[0] if fitting else scale

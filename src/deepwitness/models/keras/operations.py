@@ -1,4 +1,4 @@
-"""Arithmetic between layers: `keras.ops` in Keras 3, and TensorFlow's functions in Keras 2."""
+"""Translates arithmetic between layers: `keras.ops` in Keras 3, and `tf` functions in Keras 2."""
 
 import operator
 from collections.abc import Callable
@@ -10,13 +10,14 @@ from torch import Tensor
 
 from deepwitness.graph.ops import curves
 from deepwitness.graph.ops.activations import Clip, Relu
-from deepwitness.models.keras.activations import NAMED, log_softmax, softmax
+from deepwitness.models.keras.activations import ACTIVATIONS_BY_VERSION, log_softmax, softmax
 from deepwitness.models.keras.errors import UnsupportedError
-from deepwitness.models.keras.layer import Layer, Run, feature_axis, flat
+from deepwitness.models.keras.layer import Forward, Layer, feature_axis
 from deepwitness.models.keras.merging import check_broadcast, concatenate
 from deepwitness.models.keras.normalization import constant
 from deepwitness.models.keras.shapes import reshape
 from deepwitness.models.pytorch.activations import activate
+from deepwitness.models.pytorch.nested import leaves
 
 SYNONYMS = {
     **dict.fromkeys(("x1", "input", "inputs", "input_tensor", "tensor", "features", "logits"), "x"),
@@ -29,10 +30,10 @@ SYNONYMS = {
     "perm": "axes",
     "slice_spec": "key",
 }
-"""From the two libraries' names for an argument to ours."""
+"""Maps the argument names of Keras and TensorFlow to those of the functions in this file."""
 
 
-def _binary(join: Callable[[Any, Any], Tensor]) -> Run:
+def _binary(join: Callable[[Any, Any], Tensor]) -> Forward:
     def run(layer: Layer, x: Any, y: Any) -> Tensor:
         ranks = {operand.dim() for operand in (x, y) if isinstance(operand, Tensor)}
         like = x if isinstance(x, Tensor) else y
@@ -45,18 +46,18 @@ def _binary(join: Callable[[Any, Any], Tensor]) -> Run:
     return run
 
 
-def _spans_batch(like: Tensor, given: Any, operand: Any) -> bool:
-    """Whether a constant would broadcast into the batch axis, or in front of it."""
-    return isinstance(given, list) and (operand.dim(), len(given)) > (like.dim(), 1)
+def _spans_batch(like: Tensor, stored: Any, operand: Any) -> bool:
+    """Return whether a stored list would broadcast into the batch axis, or in front of it."""
+    return isinstance(stored, list) and (operand.dim(), len(stored)) > (like.dim(), 1)
 
 
-def _unary(function: Callable[[Tensor], Tensor]) -> Run:
+def _unary(function: Callable[[Tensor], Tensor]) -> Forward:
     return lambda layer, x: function(x)
 
 
-def _reduction(function: Callable[..., Tensor]) -> Run:
+def _reduction(function: Callable[..., Tensor]) -> Forward:
     def run(layer: Layer, x: Tensor, axis: Any = 0, keepdims: bool = False) -> Tensor:
-        return function(x, [feature_axis(each, x.dim()) for each in flat(axis) or [0]], keepdims)
+        return function(x, [feature_axis(item, x.dim()) for item in leaves(axis) or [0]], keepdims)
 
     return run
 
@@ -66,15 +67,15 @@ def _stack(layer: Layer, tensors: list[Tensor], axis: int = 0) -> Tensor:
 
 
 def _expand_dims(layer: Layer, x: Tensor, axis: Any) -> Tensor:
-    rank = x.dim() + len(flat(axis))
-    for each in sorted(feature_axis(each, rank) for each in flat(axis)):
-        x = x.unsqueeze(each)
+    rank = x.dim() + len(leaves(axis))
+    for item in sorted(feature_axis(item, rank) for item in leaves(axis)):
+        x = x.unsqueeze(item)
     return x
 
 
 def _squeeze(layer: Layer, x: Tensor, axis: Any = 0) -> Tensor:
-    axes = [feature_axis(each, x.dim()) for each in flat(axis)]
-    return reshape(x, [x.shape[each] for each in range(1, x.dim()) if each not in axes])
+    axes = [feature_axis(item, x.dim()) for item in leaves(axis)]
+    return reshape(x, [x.shape[i] for i in range(1, x.dim()) if i not in axes])
 
 
 def _reshape(layer: Layer, x: Tensor, shape: list[int]) -> Tensor:
@@ -89,21 +90,24 @@ def _transpose(layer: Layer, x: Tensor, axes: list[int] | None = None) -> Tensor
 
 
 def _index(layer: Layer, x: Tensor, key: Any) -> Tensor:
-    parts = list(key) if isinstance(key, list) else [key]
-    if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+    indices = list(key) if isinstance(key, list) else [key]
+    if not all(index is None or index is ... or type(index) in (int, slice) for index in indices):
         raise UnsupportedError("indexing by a tensor")
-    if ... in parts:
-        at, used = parts.index(...), sum(part is not None for part in parts) - 1
-        parts[at : at + 1] = [slice(None)] * (x.dim() - used)
-    if parts[0] != slice(None):
+    if ... in indices:
+        position = indices.index(...)
+        indexed_axes = sum(index is not None for index in indices) - 1
+        indices[position : position + 1] = [slice(None)] * (x.dim() - indexed_axes)
+    if indices[0] != slice(None):
         raise UnsupportedError("an operation along the batch axis")
-    # PyTorch has no negative steps, and they are how RGB becomes BGR.
-    for axis, at in enumerate([at for at, part in enumerate(parts) if part is not None]):
-        if isinstance(parts[at], slice) and (parts[at].step or 1) < 0:
+    # Models turn RGB into BGR with a negative step. PyTorch has none, so the axis is flipped.
+    positions = [position for position, index in enumerate(indices) if index is not None]
+    for axis, position in enumerate(positions):
+        if isinstance(indices[position], slice) and (indices[position].step or 1) < 0:
             last = x.shape[axis] - 1
-            start, stop, step = parts[at].indices(x.shape[axis])
-            x, parts[at] = x.flip(axis), slice(last - start, last - stop, -step)
-    return x[tuple(parts)]
+            start, stop, step = indices[position].indices(x.shape[axis])
+            x = x.flip(axis)
+            indices[position] = slice(last - start, last - stop, -step)
+    return x[tuple(indices)]
 
 
 def _cast(layer: Layer, x: Tensor, dtype: str) -> Tensor:
@@ -118,15 +122,15 @@ def _bias_add(layer: Layer, x: Tensor, y: Any, data_format: str = "NHWC") -> Any
     return _binary(operator.add)(layer, x, y)
 
 
-def _named(name: str) -> Run:
-    return _unary(partial(activate, op=NAMED[3][name]))
+def _activation(name: str) -> Forward:
+    return _unary(partial(activate, op=ACTIVATIONS_BY_VERSION[3][name]))
 
 
 def _gelu(layer: Layer, x: Tensor, approximate: bool = False) -> Tensor:
     return activate(x, curves.gelu("tanh" if approximate else "none"))
 
 
-_ALIASES: dict[str, Run] = {
+_ALIASES: dict[str, Forward] = {
     "Add __operators__.add math.add": _binary(operator.add),
     "Subtract math.subtract": _binary(operator.sub),
     "Multiply math.multiply": _binary(operator.mul),
@@ -139,11 +143,11 @@ _ALIASES: dict[str, Run] = {
     "Log math.log": _unary(torch.log),
     "Sqrt math.sqrt": _unary(torch.sqrt),
     "Square math.square": _unary(torch.square),
-    "Relu nn.relu": _named("relu"),
-    "Relu6 nn.relu6": _named("relu6"),
-    "Sigmoid math.sigmoid": _named("sigmoid"),
-    "Silu nn.silu": _named("silu"),
-    "Tanh math.tanh": _named("tanh"),
+    "Relu nn.relu": _activation("relu"),
+    "Relu6 nn.relu6": _activation("relu6"),
+    "Sigmoid math.sigmoid": _activation("sigmoid"),
+    "Silu nn.silu": _activation("silu"),
+    "Tanh math.tanh": _activation("tanh"),
     "Gelu nn.gelu": _gelu,
     "LeakyRelu nn.leaky_relu": lambda layer, x, negative_slope=0.2: activate(
         x, Relu(float(negative_slope))
@@ -166,4 +170,4 @@ _ALIASES: dict[str, Run] = {
     "Cast cast": _cast,
 }
 OPERATIONS = {name: run for names, run in _ALIASES.items() for name in names.split()}
-"""By the class in `keras.ops`, or the function's name in TensorFlow."""
+"""The forward functions, by the name of the class in `keras.ops` or the function in TensorFlow."""

@@ -1,4 +1,4 @@
-"""A Keras file as a PyTorch module, without Keras and without running code from the file."""
+"""Reads a Keras file as a PyTorch module, without Keras and without running code from the file."""
 
 import re
 from pathlib import Path
@@ -11,8 +11,8 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.models.keras.errors import NeedsKerasError, UnsupportedError, damaged, needs_keras
 from deepwitness.models.keras.formats import SavedModel, read_saved
 from deepwitness.models.keras.layer import Layer
-from deepwitness.models.keras.spec import Spec, Translation
-from deepwitness.models.keras.translating import translate
+from deepwitness.models.keras.spec import LayerSpec, Translation
+from deepwitness.models.keras.translators import translate
 from deepwitness.models.keras.weights import load_weights
 from deepwitness.models.stored_network import StoredNetwork
 
@@ -42,7 +42,7 @@ def read_keras(path: Path) -> StoredNetwork:
         saved = read_saved(path)
         model, translation = _translate(path, saved)
         load_weights(path, model, saved)
-        _rehearse(path, model)
+        _dry_run(path, model)
     except InputError:
         raise
     # A damaged configuration can put any value in any place, and so cause any exception.
@@ -50,23 +50,23 @@ def read_keras(path: Path) -> StoredNetwork:
         cause = f"no entry {error}" if isinstance(error, KeyError) else first_line(error)
         raise damaged(path, cause[:300]) from error
     notes = list(translation.notes)
-    if saved.listed is not None:
+    if saved.weight_lists is not None:
         notes.append(_H5_NOTE)
     return StoredNetwork(
         model.eval(),
         model.shape,
         notes=notes,
-        task=_task_of(saved.training),
+        task=_task_of(saved.compile_config),
         low_precision=translation.low_precision,
     )
 
 
-def _task_of(training: str) -> str | None:
+def _task_of(compile_config: str) -> str | None:
     """Return the task that the losses were made for, unless they are of different kinds."""
     tasks = [
         task
         for task, names in _LOSS_NAMES.items()
-        if re.search(f"{_LOSS}({names})", training, re.IGNORECASE)
+        if re.search(f"{_LOSS}({names})", compile_config, re.IGNORECASE)
     ]
     return tasks[0] if len(tasks) == 1 else None
 
@@ -74,9 +74,9 @@ def _task_of(training: str) -> str | None:
 def _translate(path: Path, saved: SavedModel) -> tuple[Layer, Translation]:
     translation = Translation(str(path), saved.version, saved.backend, translate)
     try:
-        model = translate(Spec(saved.config, translation))
+        model = translate(LayerSpec(saved.config, translation))
     except Exception as error:
-        # What looks like damage may be the notation of a layer that we lack.
+        # What looks like damage may be the notation of an unsupported layer.
         if isinstance(error, InputError) or not translation.unsupported:
             raise
     if translation.unsupported:
@@ -84,8 +84,8 @@ def _translate(path: Path, saved: SavedModel) -> tuple[Layer, Translation]:
     return model, translation
 
 
-def _rehearse(path: Path, model: Layer) -> None:
-    """Run an empty batch, which costs nothing and shows every tensor's shape and size."""
+def _dry_run(path: Path, model: Layer) -> None:
+    """Check every tensor's shape and size by running an empty batch, which allocates nothing."""
     shape = model.shape
     if any(size is not None and (type(size) is not int or size < 1) for size in shape or ()):
         raise ValueError(f"the shape of its input is {shape}")
@@ -93,22 +93,22 @@ def _rehearse(path: Path, model: Layer) -> None:
         return
     sizes = [size for size in shape if size is not None]
     model.check_size(sizes)
-    running, calls = [model.title], 0
+    current_layer, call_count = model.title, 0
 
-    def enter(layer: Any, inputs: Any) -> None:
-        nonlocal calls
-        calls += 1
-        limits.check_nodes(f"{path}, unrolled,", calls)
-        running[0] = layer.title
+    def count_call(layer: Any, inputs: Any) -> None:
+        nonlocal current_layer, call_count
+        call_count += 1
+        limits.check_nodes(f"{path}, unrolled,", call_count)
+        current_layer = layer.title
 
-    hooks = [layer.register_forward_pre_hook(enter) for layer in model.modules()]
+    hooks = [layer.register_forward_pre_hook(count_call) for layer in model.modules()]
     try:
         model(torch.zeros(0, *sizes, dtype=torch.float32, device="cpu"))
     except InputError:
         raise
     except UnsupportedError as error:
-        raise needs_keras(path, {str(error): running[0]}) from None
+        raise needs_keras(path, {str(error): current_layer}) from None
     except Exception as error:
-        raise damaged(path, f"layer {running[0]!r} cannot run: {first_line(error)}") from error
+        raise damaged(path, f"layer {current_layer!r} cannot run: {first_line(error)}") from error
     for hook in hooks:
         hook.remove()

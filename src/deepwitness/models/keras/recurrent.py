@@ -1,4 +1,4 @@
-"""Recurrent layers, and the wrappers that run a layer along time."""
+"""Translates recurrent layers, and the wrappers that run a layer along the time axis."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,13 +10,14 @@ from torch import Tensor
 from deepwitness.core import limits
 from deepwitness.models.keras.activations import pointwise
 from deepwitness.models.keras.errors import UnsupportedError
-from deepwitness.models.keras.layer import Layer, Run, flat
-from deepwitness.models.keras.spec import Spec, Translator
+from deepwitness.models.keras.layer import Forward, Layer
+from deepwitness.models.keras.spec import LayerSpec, Translator
 from deepwitness.models.keras.windows import check_rank
+from deepwitness.models.pytorch.nested import leaves
 from deepwitness.models.pytorch.recurrent import Cell, unroll
 
-_GATES = {"lstm": (0, 1, 2, 3), "gru": (1, 0, 2), "rnn": (0,)}
-"""Where Keras keeps each gate of a `Cell`. Its GRU has the update gate before the reset gate."""
+_GATE_ORDER = {"lstm": (0, 1, 2, 3), "gru": (1, 0, 2), "rnn": (0,)}
+"""The position in Keras's weights of each gate, in PyTorch's order. Only the GRU's differs."""
 _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "concat": lambda forward, backward: torch.cat([forward, backward], -1),
     "sum": lambda forward, backward: forward + backward,
@@ -25,93 +26,101 @@ _MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _cell(name: str, spec: Spec) -> Callable[[Layer], Cell]:
-    """Declares the weights. The cell is made at each call, so that it follows the buffers."""
-    order, units = _GATES[name], spec["units"]
+def _cell_factory(name: str, spec: LayerSpec) -> Callable[[Layer], Cell]:
+    """Declare the weights, and return a function that makes the cell from the current buffers."""
+    order = _GATE_ORDER[name]
+    units = spec["units"]
     width = len(order) * units
     reset_after = name == "gru" and bool(spec.get("reset_after", False))
     squash = pointwise(spec, "activation", "tanh")
     gate = squash if name == "rnn" else pointwise(spec, "recurrent_activation", "sigmoid")
 
-    def reordered(weight: Tensor) -> Tensor:
+    def reorder(weight: Tensor) -> Tensor:
         gates = weight.chunk(len(order), -1)
         return torch.cat([gates[index] for index in order], -1)
 
-    spec.weight("kernel", (None, width), lambda w: reordered(w).T, folder="cell/")
-    spec.weight("recurrent_kernel", (units, width), lambda w: reordered(w).T, folder="cell/")
+    declare = partial(spec.declare_weight, folder="cell/")
+    declare("kernel", (None, width), lambda w: reorder(w).T)
+    declare("recurrent_kernel", (units, width), lambda w: reorder(w).T)
     if spec.get("use_bias", True):
-        spec.weight("bias", (2, width) if reset_after else (width,), reordered, folder="cell/")
+        declare("bias", (2, width) if reset_after else (width,), reorder)
 
-    def cell(layer: Layer) -> Cell:
-        bias, state_bias = layer.optional("bias"), None
+    def make_cell(layer: Layer) -> Cell:
+        bias, state_bias = layer.optional_weight("bias"), None
         if bias is not None and reset_after:
             bias, state_bias = bias[0], bias[1]
-        kernels = layer.stored("kernel"), layer.stored("recurrent_kernel")
+        kernels = layer.get_weight("kernel"), layer.get_weight("recurrent_kernel")
         return Cell(name, *kernels, bias, state_bias, None, gate, squash, reset_after)
 
-    return cell
+    return make_cell
 
 
-def _recurrent(name: str, spec: Spec) -> Run:
-    cell, units = _cell(name, spec), spec["units"]
-    backwards, every_step = spec.get("go_backwards"), spec.get("return_sequences")
-    with_state, states = spec.get("return_state"), 2 if name == "lstm" else 1
+def _recurrent(name: str, spec: LayerSpec) -> Forward:
+    make_cell = _cell_factory(name, spec)
+    units = spec["units"]
+    go_backwards = spec.get("go_backwards")
+    return_sequences = spec.get("return_sequences")
+    return_state = spec.get("return_state")
+    state_count = 2 if name == "lstm" else 1
     spec.ignore("dropout", "recurrent_dropout", "unroll", "implementation", "use_cudnn")
     spec.ignore("unit_forget_bias", "zero_output_for_mask")
 
     def run(layer: Layer, inputs: Any, initial_state: Any = ()) -> Tensor | list[Tensor]:
         # Keras 2 stores the initial state among the inputs.
-        x, *state = flat([inputs, initial_state])
+        x, *state = leaves([inputs, initial_state])
         check_rank(x, 1)
         limits.check_nodes(f"layer {layer.title!r}, unrolled,", x.shape[1])
-        layer.check_size([x.shape[1], len(_GATES[name]), units])
-        state = state or [torch.zeros(x.shape[0], units, dtype=x.dtype, device=x.device)] * states
-        if [part.shape[1:] for part in state] != [(units,)] * states:
+        layer.check_size([x.shape[1], len(_GATE_ORDER[name]), units])
+        if not state:
+            state = [torch.zeros(x.shape[0], units, dtype=x.dtype, device=x.device)] * state_count
+        if [tensor.shape[1:] for tensor in state] != [(units,)] * state_count:
             raise ValueError("its initial state does not fit it")
-        outputs, last, _ = unroll(x.flip(1) if backwards else x, cell(layer), tuple(state))
-        output = outputs if every_step else last[0]
-        return [output, *last] if with_state else output
+        sequence = x.flip(1) if go_backwards else x
+        outputs, last_state, _ = unroll(sequence, make_cell(layer), tuple(state))
+        output = outputs if return_sequences else last_state[0]
+        return [output, *last_state] if return_state else output
 
     return run
 
 
-def _bidirectional(spec: Spec) -> Run:
-    def named(entry: dict[str, Any], name: str, **changes: Any) -> Spec:
-        return spec.inner(entry | {"name": name, "config": entry["config"] | changes})
+def _bidirectional(spec: LayerSpec) -> Forward:
+    def direction(entry: dict[str, Any], name: str, **changes: Any) -> LayerSpec:
+        return spec.nested(entry | {"name": name, "config": entry["config"] | changes})
 
     entry = spec["layer"]
-    forward = named(entry, "forward_layer")
+    forward = direction(entry, "forward_layer")
     if spec.get("backward_layer"):
-        backward = named(spec["backward_layer"], "backward_layer")
+        backward = direction(spec["backward_layer"], "backward_layer")
     else:
-        backward = named(entry, "backward_layer", go_backwards=not forward.get("go_backwards"))
-    names = [spec.part(inner, f"{inner.layer.title}/") for inner in (forward, backward)]
-    every_step = forward.get("return_sequences")
+        backward = direction(entry, "backward_layer", go_backwards=not forward.get("go_backwards"))
+    forward_name = spec.add_sublayer(forward, "forward_layer/")
+    backward_name = spec.add_sublayer(backward, "backward_layer/")
+    return_sequences = forward.get("return_sequences")
     merge = None if spec["merge_mode"] is None else _MERGES[spec.choice("merge_mode", *_MERGES)]
 
     def run(layer: Layer, inputs: Any, initial_state: Any = ()) -> Tensor | list[Tensor]:
-        x, *state = flat([inputs, initial_state])
+        x, *state = leaves([inputs, initial_state])
         half = len(state) // 2
-        ahead, *ahead_state = flat(layer.part(names[0])(x, state[:half]))
-        back, *back_state = flat(layer.part(names[1])(x, state[half:]))
-        back = back.flip(1) if every_step else back
-        merged = [merge(ahead, back)] if merge else [ahead, back]
-        outputs = [*merged, *ahead_state, *back_state]
+        forward_output, *forward_state = leaves(layer.sublayer(forward_name)(x, state[:half]))
+        backward_output, *backward_state = leaves(layer.sublayer(backward_name)(x, state[half:]))
+        both = [forward_output, backward_output.flip(1) if return_sequences else backward_output]
+        merged = [merge(*both)] if merge else both
+        outputs = [*merged, *forward_state, *backward_state]
         return outputs if len(outputs) > 1 else merged[0]
 
     return run
 
 
-def _time_distributed(spec: Spec) -> Run:
-    name = spec.part(spec.inner(spec["layer"]), "layer/")
-    spec.layer.calls += spec.layer.part(name).calls
+def _time_distributed(spec: LayerSpec) -> Forward:
+    name = spec.add_sublayer(spec.nested(spec["layer"]), "layer/")
+    spec.layer.call_count += spec.layer.sublayer(name).call_count
 
     def run(layer: Layer, x: Tensor) -> Any:
-        inner = layer.part(name)
+        inner = layer.sublayer(name)
         if inner.kind == "Dense":
             return inner(x)
         # Folding time into the batch would be quicker, but each step would then pass for an input.
-        limits.check_nodes(f"layer {layer.title!r}, unrolled,", x.shape[1] * inner.calls)
+        limits.check_nodes(f"layer {layer.title!r}, unrolled,", x.shape[1] * inner.call_count)
         first = inner(x[:, 0])
         if not isinstance(first, Tensor):
             raise UnsupportedError("TimeDistributed around a layer with several outputs")

@@ -1,4 +1,8 @@
-"""One layer's stored options. Each must be read, known to be idle, or refused by name."""
+"""Gives a translator the stored options of one Keras layer.
+
+A translator is a function that reads a layer's options, declares its weights and returns its
+forward function. An option that it does not read is refused, unless it is known to have no effect.
+"""
 
 import re
 from collections.abc import Callable
@@ -7,13 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
-from deepwitness.models.keras.layer import Layer, Run, Slot
+from deepwitness.models.keras.layer import Forward, Layer, WeightSpec
 
-_IDLE = re.compile(
+_NO_EFFECT = re.compile(
     r".*(initializer|regularizer|constraint)|name|trainable|autocast|seed|input_length"
     r"|(batch_)?input_shape|batch_shape"
 )
-_KERAS = re.compile(r"(keras|keras_core|tf_keras|tensorflow(\.python)?\.keras)(\..*)?")
+_KERAS_MODULE = re.compile(r"(keras|keras_core|tf_keras|tensorflow(\.python)?\.keras)(\..*)?")
 _ALWAYS_STORED = {
     "Activation": ("activation",),
     "BatchNormalization": ("axis", "epsilon"),
@@ -38,22 +42,22 @@ because an operation of Keras 3 has the same name and other options."""
 
 @dataclass
 class Translation:
-    """What the layers of one file have in common."""
+    """The state that all layers of one file share while they are translated."""
 
     name: str
     version: int
     backend: str | None
-    translate: Callable[["Spec"], Layer]
-    layers: int = 0
+    translate: Callable[["LayerSpec"], Layer]
+    layer_count: int = 0
     unsupported: dict[str, str] = field(default_factory=dict)
-    """Each form that we lack, with the first layer that has it."""
+    """Maps each unsupported feature to the first layer that uses it."""
     notes: dict[str, None] = field(default_factory=dict)
     low_precision: str | None = None
     """A type coarser than float32 in which Keras computes some layer."""
 
 
-class Spec:
-    """What a layer's translator reads its options from, and declares its weights to."""
+class LayerSpec:
+    """One layer's entry in the configuration, and the `Layer` that is being built from it."""
 
     def __init__(self, entry: dict[str, Any], translation: Translation, depth: int = 0) -> None:
         self.entry, self.translation, self.depth = entry, translation, depth
@@ -73,16 +77,16 @@ class Spec:
         self._read.add(key)
         return default if self.config.get(key) is None else self.config[key]
 
-    def choice(self, key: str, *known: Any) -> Any:
-        """One of the `known` values, of which the first is the default."""
-        value = self.get(key, known[0])
-        if value not in known:
+    def choice(self, key: str, *supported: Any) -> Any:
+        """Return an option, or refuse it if unsupported. The first value is the default."""
+        value = self.get(key, supported[0])
+        if value not in supported:
             self.refuse(f"{self.kind} with {key}={value!r:.40}")
-            return known[0]
+            return supported[0]
         return value
 
     def sizes(self, key: str, rank: int, default: Any = None, least: int = 1) -> list[int]:
-        """A whole number for each of `rank` axes."""
+        """Return an option as one whole number for each of `rank` axes."""
         value = self.get(key, default)
         sizes = value if isinstance(value, list) else [value] * rank
         if len(sizes) != rank or any(type(size) is not int or size < least for size in sizes):
@@ -90,20 +94,21 @@ class Spec:
         return sizes
 
     def ignore(self, *keys: str) -> None:
-        """For options that have no effect on inference."""
+        """Accept options that have no effect on inference."""
         self._read.update(keys)
 
-    def refuse(self, form: str) -> None:
-        self.translation.unsupported.setdefault(form, self.layer.title)
+    def refuse(self, feature: str) -> None:
+        """Record an unsupported feature. One error names them all after the last layer."""
+        self.translation.unsupported.setdefault(feature, self.layer.title)
 
     def refuse_unread(self) -> None:
-        """An option that is off does nothing, which lets files of later versions through."""
+        """Refuse the unread options, except those that are off, which later versions may add."""
         for key, value in self.config.items():
-            off = value is None or value is False
-            if not (off or key in self._read or _IDLE.fullmatch(key)):
+            is_off = value is None or value is False
+            if not (is_off or key in self._read or _NO_EFFECT.fullmatch(key)):
                 self.refuse(f"{self.kind} with {key}={value!r:.40}")
 
-    def weight(
+    def declare_weight(
         self,
         role: str,
         shape: tuple[int | None, ...] | None,
@@ -113,21 +118,21 @@ class Spec:
         folder: str = "",
     ) -> None:
         """Declare the next weight, in the order in which Keras stores them."""
-        self.layer.slots.append(Slot(role, shape, convert, trainable, folder))
+        self.layer.weight_specs.append(WeightSpec(role, shape, convert, trainable, folder))
 
-    def bias(self, size: int | None) -> None:
+    def declare_bias(self, size: int | None) -> None:
         if self.get("use_bias", True):
-            self.weight("bias", (size,))
+            self.declare_weight("bias", (size,))
 
-    def inner(self, entry: dict[str, Any]) -> "Spec":
-        return Spec(entry, self.translation, self.depth + 1)
+    def nested(self, entry: dict[str, Any]) -> "LayerSpec":
+        return LayerSpec(entry, self.translation, self.depth + 1)
 
-    def part(self, inner: "Spec", folder: str) -> str:
-        """Translate a layer within this one. Returns its name for `Layer.part`."""
-        return self.layer.adopt(self.translation.translate(inner), folder)
+    def add_sublayer(self, nested: "LayerSpec", folder: str) -> str:
+        """Translate a layer within this one, and return its name for `Layer.sublayer`."""
+        return self.layer.add_sublayer(self.translation.translate(nested), folder)
 
 
-Translator = Callable[[Spec], Run]
+Translator = Callable[[LayerSpec], Forward]
 
 
 def is_built_in(entry: dict[str, Any]) -> bool:
@@ -137,5 +142,5 @@ def is_built_in(entry: dict[str, Any]) -> bool:
     custom class shows only by lacking the options that its built-in namesake always stores.
     """
     if "module" in entry:
-        return bool(_KERAS.fullmatch(str(entry["module"])))
+        return bool(_KERAS_MODULE.fullmatch(str(entry["module"])))
     return all(option in entry["config"] for option in _ALWAYS_STORED.get(entry["class_name"], ()))

@@ -1,4 +1,4 @@
-"""From a layer's entry in the configuration to its module, still without weights."""
+"""Finds each Keras layer's translator, and builds the layer's module, still without weights."""
 
 import inspect
 from functools import partial
@@ -16,9 +16,9 @@ from deepwitness.models.keras import (
     recurrent,
     shapes,
 )
-from deepwitness.models.keras.layer import Layer, Run
+from deepwitness.models.keras.layer import Forward, Layer
 from deepwitness.models.keras.operations import OPERATIONS, SYNONYMS
-from deepwitness.models.keras.spec import Spec, Translator, is_built_in
+from deepwitness.models.keras.spec import LayerSpec, Translator, is_built_in
 
 LAYERS: dict[str, Translator] = {
     **activations.LAYERS,
@@ -34,27 +34,27 @@ LAYERS: dict[str, Translator] = {
 _OTHER_FLOATS = ("float16", "float64", "mixed_float16", "mixed_bfloat16")
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "bool")
 _POLICIES = ("DTypePolicy", "FloatDTypePolicy", "Policy")
-"""The others quantise."""
+"""These dtype policies only choose a type. Keras's other policies quantise the weights."""
 
 
-def translate(spec: Spec) -> Layer:
-    """What we lack is collected in the translation, so that one message can name all of it."""
+def translate(spec: LayerSpec) -> Layer:
+    """Build a layer's module. Unsupported features are recorded in `spec.translation`."""
     translation, layer = spec.translation, spec.layer
-    translation.layers += 1
-    limits.check_nodes(translation.name, translation.layers)
+    translation.layer_count += 1
+    limits.check_nodes(translation.name, translation.layer_count)
     limits.check_nesting(translation.name, spec.depth)
-    stated = spec.config.get("batch_shape") or spec.config.get("batch_input_shape")
-    layer.shape = tuple(stated[1:]) if stated else None
-    run = _run(spec)
+    batch_shape = spec.config.get("batch_shape") or spec.config.get("batch_input_shape")
+    layer.shape = tuple(batch_shape[1:]) if batch_shape else None
+    run = _forward_function(spec)
     layer.run = run or _refused
     if run:
-        _check_type(spec)
+        _check_dtype(spec)
         spec.refuse_unread()
-    limits.check_nodes(translation.name, layer.calls)
+    limits.check_nodes(translation.name, layer.call_count)
     return layer
 
 
-def _run(spec: Spec) -> Run | None:
+def _forward_function(spec: LayerSpec) -> Forward | None:
     if not is_built_in(spec.entry):
         spec.refuse(f"the custom class {spec.kind}")
     elif spec.kind in ("TFOpLambda", "SlicingOpLambda"):
@@ -68,36 +68,36 @@ def _run(spec: Spec) -> Run | None:
     return None
 
 
-def _is_operation(spec: Spec) -> bool:
-    """`Add` and others name both an operation and a layer, and only a layer can be trainable."""
+def _is_operation(spec: LayerSpec) -> bool:
+    """Tell an operation from a layer of the same name, such as `Add`. Only layers can train."""
     if "module" in spec.entry:
         return ".ops" in spec.entry["module"]
-    plain = "trainable" not in spec.config and spec.translation.version == 3
-    return plain and spec.kind in OPERATIONS
+    is_layer = "trainable" in spec.config
+    return not is_layer and spec.translation.version == 3 and spec.kind in OPERATIONS
 
 
-def _operation(spec: Spec, name: str, library: str) -> Run | None:
+def _operation(spec: LayerSpec, name: str, library: str) -> Forward | None:
     if name not in OPERATIONS:
         spec.refuse(library + name)
         return None
     spec.layer.kind = spec.kind = library + name
     run = OPERATIONS[name]
-    # TensorFlow's options are all in the call, and its `dtype` here is the layer's.
-    stated = [key for key in spec.config if library != "tf."]
-    known = inspect.signature(run).parameters
-    options = {
-        SYNONYMS.get(key, key): spec[key] for key in stated if SYNONYMS.get(key, key) in known
-    }
-    return partial(run, **options)
+    if library == "tf.":  # Its options are all in the call, and the `dtype` here is the layer's.
+        return run
+    parameters = inspect.signature(run).parameters
+    keys = [key for key in spec.config if SYNONYMS.get(key, key) in parameters]
+    return partial(run, **{SYNONYMS.get(key, key): spec[key] for key in keys})
 
 
-def _check_type(spec: Spec) -> None:
+def _check_dtype(spec: LayerSpec) -> None:
+    """Add a note if Keras computes the layer in another type than float32, or refuse that type."""
     policy = spec.get("dtype", "float32")
     name = policy["config"].get("name") if isinstance(policy, dict) else policy
     if isinstance(policy, dict) and policy["class_name"] not in _POLICIES:
         name = policy["class_name"]
     if name in _OTHER_FLOATS:
-        spec.translation.notes[f"Keras computes this model in {name}, and we in float32."] = None
+        note = f"Keras computes this model in {name}, and deepwitness computes it in float32."
+        spec.translation.notes[note] = None
         if name != "float64":
             spec.translation.low_precision = name.removeprefix("mixed_")
     elif name in _INTEGERS and spec.kind in ("InputLayer", "Embedding"):
@@ -108,4 +108,4 @@ def _check_type(spec: Spec) -> None:
 
 
 def _refused(layer: Layer, *args: Any, **kwargs: Any) -> None:
-    """Stands in until the refusal is raised."""
+    """Stand in for the forward function of a refused layer. It is never called."""
