@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.environments import FOLDER
 from benchmarks.python_processes import COVERAGE_PY, PYTEST, judged, quietly
 from benchmarks.running import exit_if_wrong, paragraph, row, sized
-from deepwitness.suite.programs import ProgramSuite
+from deepwitness.programs.suite import ProgramSuite
 
 PACKAGES = {"inflection": "0.5.1", "more_itertools": "10.5.0", "toolz": "1.0.0"}
 TESTS = [*PYTEST, "-c", os.devnull, "--rootdir", "."]

@@ -1,6 +1,10 @@
 """Testing the Python code around a model. `deepwitness code cover` is `deepwitness.code.cover`."""
 
-from deepwitness.core.code_results import (
+from deepwitness.programs.commands.cover import cover
+from deepwitness.programs.commands.generation import mutate, test
+from deepwitness.programs.commands.plans import expression, graph
+from deepwitness.programs.commands.translate import translate
+from deepwitness.programs.results import (
     CodeResult,
     Finding,
     Mutant,
@@ -9,10 +13,6 @@ from deepwitness.core.code_results import (
     Requirement,
     TranslateResult,
 )
-from deepwitness.programs.commands.cover import cover
-from deepwitness.programs.commands.generation import mutate, test
-from deepwitness.programs.commands.plans import expression, graph
-from deepwitness.programs.commands.translate import translate
 
 __all__ = [
     "CodeResult",

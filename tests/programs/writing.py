@@ -5,7 +5,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from deepwitness.suite.programs import ProgramSuite
+from deepwitness.programs.suite import ProgramSuite
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 

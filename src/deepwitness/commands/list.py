@@ -10,7 +10,6 @@ from deepwitness.generators import GENERATORS
 from deepwitness.options.commands import ListOptions
 from deepwitness.options.declaration import command
 from deepwitness.oracles import ORACLES
-from deepwitness.programs.criteria import CODE_CRITERIA
 from deepwitness.reports.terminal import Terminal
 from deepwitness.risks import RISKS
 from deepwitness.validity import FILTERS
@@ -19,6 +18,8 @@ from deepwitness.validity import FILTERS
 @command(ListOptions)
 def list(options: ListOptions) -> ListResult:
     """Return every criterion, generator, attack, oracle, filter and risk, with its parameters."""
+    from deepwitness.programs.criteria import CODE_CRITERIA
+
     result = ListResult(
         criteria=_methods(CRITERIA),
         generators=_methods(GENERATORS),

@@ -11,7 +11,7 @@ from deepwitness.replays import cases
 from deepwitness.replays.extensions import load_extensions
 from deepwitness.reports.terminal import Terminal
 from deepwitness.risks.parts import record
-from deepwitness.suite.programs import ProgramSuite, is_program_suite
+from deepwitness.suite.kind import is_program_suite
 from deepwitness.suite.reader import Suite
 
 
@@ -28,7 +28,8 @@ def replay(options: ReplayOptions) -> ReplayResult:
     """
     terminal = Terminal(options.verbose)
     if is_program_suite(options.suite):
-        from deepwitness.programs.replaying import replay as replay_program
+        from deepwitness.programs.replay import replay as replay_program
+        from deepwitness.programs.suite import ProgramSuite
 
         with ProgramSuite(options.suite) as program:
             result = replay_program(program, options.model, options.trust, options.case)

@@ -5,9 +5,9 @@ from pathlib import Path
 from deepwitness.core.results import ReportResult
 from deepwitness.options.declaration import command
 from deepwitness.options.suites import ReportOptions
-from deepwitness.reports import formats, programs, risks
+from deepwitness.reports import formats, risks
 from deepwitness.reports.terminal import Terminal
-from deepwitness.suite.programs import ProgramSuite, is_program_suite
+from deepwitness.suite.kind import is_program_suite
 from deepwitness.suite.reader import Suite
 
 
@@ -16,8 +16,11 @@ def report(options: ReportOptions) -> ReportResult:
     """Write a suite's report, which needs no model. By default it is HTML, beside the suite."""
     file = None if options.file is None else Path(options.file)
     if is_program_suite(options.suite):
+        from deepwitness.programs.report import write_report
+        from deepwitness.programs.suite import ProgramSuite
+
         with ProgramSuite(options.suite) as program:
-            written = programs.write_report(program, file)
+            written = write_report(program, file)
     else:
         with Suite(options.suite) as suite:
             written = (risks if suite.risk else formats).write_report(suite, file)

@@ -8,8 +8,8 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
+from deepwitness.programs.control_flow import Function
 from deepwitness.programs.exclusions import excluded_lines
-from deepwitness.programs.flow import Function
 from deepwitness.programs.program import Program
 from deepwitness.programs.targets import File
 

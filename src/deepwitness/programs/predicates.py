@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeAlias
 
-from deepwitness.programs.logic import MOST_ROWS, Formula, Row, Table
+from deepwitness.programs.truth_tables import MOST_ROWS, Formula, Row, Table
 
 _QUOTED = 60
 _PURE = ast.Name, ast.Constant, ast.Compare, ast.BinOp, ast.UnaryOp, ast.Tuple

@@ -10,19 +10,19 @@ from types import CodeType
 from typing import Any
 
 from deepwitness.core.errors import InputError, unknown_name
-from deepwitness.programs.calls import Calls
-from deepwitness.programs.contexts import Contexts
+from deepwitness.programs.call_graph import Calls
+from deepwitness.programs.control_flow import Function, Unit, units_of
 from deepwitness.programs.criteria import CODE_CRITERIA, ON
 from deepwitness.programs.criteria.structure import wanted_paths
 from deepwitness.programs.exclusions import excluded_lines, is_compiled
-from deepwitness.programs.flow import Function, Unit, units_of
-from deepwitness.programs.instrumenting import Probes, instrument
-from deepwitness.programs.logic import MOST_ROWS
+from deepwitness.programs.feature_contexts import Contexts
+from deepwitness.programs.instrumentation import Probes, instrument
 from deepwitness.programs.predicates import Predicate, predicates_in
 from deepwitness.programs.requirements import Requirement, Walks
 from deepwitness.programs.runtime.recorder import Mark
 from deepwitness.programs.runtime.tours import DIRECT
 from deepwitness.programs.targets import File, Target, compiling
+from deepwitness.programs.truth_tables import MOST_ROWS
 
 
 class Program:

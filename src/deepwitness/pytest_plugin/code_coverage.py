@@ -10,10 +10,10 @@ from contextlib import ExitStack, redirect_stdout
 from unittest.mock import patch
 
 from deepwitness.options.code import CodeCoverOptions
-from deepwitness.programs import covering
+from deepwitness.programs import coverage
+from deepwitness.programs.commands.conclusion import conclude
 from deepwitness.programs.commands.cover import prepare_cover
-from deepwitness.programs.commands.parts import conclude
-from deepwitness.programs.measuring import Ending, Stage, describe_exit
+from deepwitness.programs.measurement import Ending, Stage, describe_exit
 from deepwitness.programs.runtime.hook import Hook
 
 
@@ -43,7 +43,7 @@ class CodeCoverage:
         self._hook.report_unmeasured()
         kind, message = describe_exit(code) if code else (None, "")
         ending = Ending(kind, message, time.perf_counter() - self._started)
-        record = covering.record(self._program, self._command, ending, self._stage.log())
+        record = coverage.record(self._program, self._command, ending, self._stage.log())
         self.close()
         with redirect_stdout(text := io.StringIO()):
             result = conclude("code cover", self._options, self._program, self._settings, record)

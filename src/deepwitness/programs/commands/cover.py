@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from deepwitness.core.code_results import CodeResult
 from deepwitness.core.errors import InputError
 from deepwitness.options.code import CodeCoverOptions
 from deepwitness.options.declaration import command
 from deepwitness.options.values import parse_names
-from deepwitness.programs import covering, targets
-from deepwitness.programs.commands.parts import command_words, conclude
+from deepwitness.programs import coverage, targets
+from deepwitness.programs.commands.conclusion import command_words, conclude
 from deepwitness.programs.program import Program
+from deepwitness.programs.results import CodeResult
 from deepwitness.reports.destinations import refuse_overwriting
 
 DEFAULT_SECONDS = 3600
@@ -23,7 +23,7 @@ def cover(options: CodeCoverOptions) -> CodeResult:
     program, settings = prepare_cover(options)
     output = None if options.verbose else STANDARD_ERROR
     words, seconds = command_words(options.command), _seconds(options)
-    record = covering.cover(program, words, seconds, output, str(Path.cwd()))
+    record = coverage.cover(program, words, seconds, output, str(Path.cwd()))
     return conclude("code cover", options, program, settings, record)
 
 

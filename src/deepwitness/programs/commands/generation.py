@@ -2,10 +2,9 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deepwitness.core.budget import Budget
-from deepwitness.core.code_results import CodeResult, MutateResult
 from deepwitness.core.errors import InputError
 from deepwitness.options.code import (
     CodeMutateOptions,
@@ -16,14 +15,15 @@ from deepwitness.options.code import (
 from deepwitness.options.declaration import command
 from deepwitness.options.values import parse_names, require_one_of
 from deepwitness.programs import targets
-from deepwitness.programs.commands.parts import command_words, conclude, default_test_file
+from deepwitness.programs.commands.conclusion import command_words, conclude, default_test_file
+from deepwitness.programs.generated_tests import generate
 from deepwitness.programs.generation.messages import Contract
+from deepwitness.programs.generation.search import GENERATORS, Settings, require_solver
+from deepwitness.programs.mutation import Mutation
 from deepwitness.programs.program import Program
+from deepwitness.programs.results import CodeResult, MutateResult
 from deepwitness.reports import files
 from deepwitness.reports.destinations import refuse_overwriting
-
-if TYPE_CHECKING:
-    from deepwitness.programs.generation.search import Settings
 
 TEST_SECONDS, MUTATE_SECONDS = 10, 60
 
@@ -36,8 +36,7 @@ def test(options: CodeTestOptions) -> CodeResult:
     `result`. An exception is a failure unless `raises` names it. Without a limit, the search takes
     ten seconds. The tests are written for pytest.
     """
-    from deepwitness.programs.testing import generate
-
+    require_solver("`code test`")
     target, features = targets.find(options.target), parse_names(options.features)
     contract, search = _contract(options), _search_settings(options, options.generator)
     if target.function is None:
@@ -61,8 +60,7 @@ def mutate(options: CodeMutateOptions) -> MutateResult:
     `budget`, by default a minute, is for that generation alone. Without a command, every mutant
     survives.
     """
-    from deepwitness.programs.mutating import Mutation
-
+    require_solver("`code mutate`")
     target = targets.find(options.target)
     contract, search = _contract(options), _search_settings(options, "auto")
     if target.function is None and (contract.types or contract.pre):
@@ -100,15 +98,13 @@ def _contract(options: GenerationOptions) -> Contract:
     )
 
 
-def _search_settings(options: GenerationOptions, generator: str) -> "Settings":
-    from deepwitness.programs.generation.search import GENERATORS, Settings
-
+def _search_settings(options: GenerationOptions, generator: str) -> Settings:
     require_one_of(generator, "generator for code", GENERATORS)
     return Settings(generator, options.max_length, float(options.timeout), options.random_seed)
 
 
 def _settings(
-    options: GenerationOptions, contract: Contract, search: "Settings", seconds: float | None
+    options: GenerationOptions, contract: Contract, search: Settings, seconds: float | None
 ) -> dict[str, Any]:
     return asdict(contract) | asdict(search) | options.recorded() | {"budget": seconds}
 

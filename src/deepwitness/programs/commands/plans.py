@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from deepwitness.core.code_results import PlanResult, Requirement
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.registry import Choice
-from deepwitness.programs import planning, requirements
+from deepwitness.programs import minimal_tests, requirements
 from deepwitness.programs.criteria import CODE_CRITERIA, ON
 from deepwitness.programs.criteria.structure import wanted_paths
 from deepwitness.programs.graphs import Graph
-from deepwitness.programs.logic import read_expression
+from deepwitness.programs.results import PlanResult, Requirement
 from deepwitness.programs.runtime.recorder import Mark
 from deepwitness.programs.runtime.tours import Tours
+from deepwitness.programs.truth_tables import read_expression
 
 WAYS = 1000
 Variables = Mapping[Any, str | Collection[str]]
@@ -69,7 +69,7 @@ def graph(
     ):
         raise InputError(f"one of {choice.parameters['paths']} is no path of the graph.")
     paths = (
-        planning.test_paths(own, walks, found)
+        minimal_tests.test_paths(own, walks, found)
         if tests is None
         else [tuple(numbered(t)) for t in tests]
     )
@@ -77,7 +77,7 @@ def graph(
         joined = all(b in successors[a] for a, b in itertools.pairwise(path))
         if not (path and joined and path[0] in starts and path[-1] in finals):
             raise InputError(f"{own.text(path)} is no path from a start node to a final one.")
-    tours, routes = Tours(by_mark := walks.by_mark()), planning.routes(own, walks)
+    tours, routes = Tours(by_mark := walks.by_mark()), minimal_tests.routes(own, walks)
     seen = set[Mark]().union(*map(tours.toured, paths))
     toured: dict[Mark, list[Hashable]] = {m: [nodes[n] for n in w[0]] for m, w in by_mark.items()}
     told = [_told(r, seen, routes.keys(), map(toured.get, sorted(r.ways[0][0]))) for r in found]
@@ -101,7 +101,7 @@ def expression(
                 f"a test gives a truth for each of {', '.join(names)}; not {dict(test)}."
             )
         chosen.append(marks[tuple(bool(test[name]) for name in names)])
-    chosen = planning.assignments(found) if tests is None else chosen
+    chosen = minimal_tests.assignments(found) if tests is None else chosen
 
     def ways(own: requirements.Requirement) -> Iterable[Any]:
         picks = (pick for way in own.ways for pick in itertools.product(*map(sorted, way)))

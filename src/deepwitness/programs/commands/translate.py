@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from deepwitness.core.code_results import TranslateResult
 from deepwitness.core.errors import InputError
 from deepwitness.options.code import CodeTranslateOptions
 from deepwitness.options.declaration import command
 from deepwitness.options.inputs import ModelOptions
+from deepwitness.programs.results import TranslateResult
 from deepwitness.reports import files
 from deepwitness.reports.lines import Lines
 
@@ -19,7 +19,7 @@ def translate(options: CodeTranslateOptions) -> TranslateResult:
     # These import PyTorch, which the other commands for code do not need.
     from deepwitness.models.graph_model import GraphModel
     from deepwitness.preparation.inputs import prepare_model
-    from deepwitness.programs import networks
+    from deepwitness.programs import translation
 
     file = Path(options.file)
     files.check_destination(file, files.TRANSLATION)
@@ -29,10 +29,12 @@ def translate(options: CodeTranslateOptions) -> TranslateResult:
             "the model does not fit deepwitness's graph.\n"
             "Only dense layers and ReLUs can be written out."
         )
-    source, neurons = networks.as_source(model.graph, TITLE)
+    source, neurons = translation.as_source(model.graph, TITLE)
     with files.replacing(file) as stream:
         stream.write(source.encode())
-    Lines(options.verbose).line("Written", f"{file}:{networks.FUNCTION}, with {neurons:,} neurons")
+    Lines(options.verbose).line(
+        "Written", f"{file}:{translation.FUNCTION}, with {neurons:,} neurons"
+    )
     return TranslateResult(
-        file=file, function=networks.FUNCTION, inputs=model.graph.nodes[0].size, neurons=neurons
+        file=file, function=translation.FUNCTION, inputs=model.graph.nodes[0].size, neurons=neurons
     )

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Literal
 
 from deepwitness.core.registry import require_parameter
-from deepwitness.programs.contexts import Contexts
 from deepwitness.programs.criteria import criterion
+from deepwitness.programs.feature_contexts import Contexts
 from deepwitness.programs.requirements import Requirement
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from deepwitness.programs.criteria import criterion
-from deepwitness.programs.logic import Row, Table, marks
 from deepwitness.programs.requirements import Requirement
+from deepwitness.programs.truth_tables import Row, Table, marks
 
 BOTH = True, False
 Pair = tuple[Sequence[Row], Sequence[Row]]

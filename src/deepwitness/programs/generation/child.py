@@ -15,7 +15,7 @@ from typing import Any
 
 from deepwitness.core.errors import InputError
 from deepwitness.programs.generation.kinds import Source, Variables
-from deepwitness.programs.generation.loading import load
+from deepwitness.programs.generation.loader import load
 from deepwitness.programs.generation.messages import Arguments, Job, Outcome, Signature
 from deepwitness.programs.generation.subject import Late, Subject
 from deepwitness.programs.runtime.recorder import Mark, Recorder

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deepwitness.programs.generation import literals
-from deepwitness.programs.generation.loading import importable
+from deepwitness.programs.generation.loader import importable
 from deepwitness.programs.generation.messages import Contract, Signature
 from deepwitness.programs.generation.search import Test
 

@@ -13,7 +13,7 @@ from typing import IO, Any, Self
 from deepwitness.core.errors import InputError
 from deepwitness.programs.generation.kinds import Variables
 from deepwitness.programs.generation.messages import Arguments, Failure, Job, Outcome, Signature
-from deepwitness.programs.measuring import describe_exit, kill
+from deepwitness.programs.measurement import describe_exit, kill
 from deepwitness.programs.symbolic.path import Trace
 
 IMPORT_SECONDS = 120

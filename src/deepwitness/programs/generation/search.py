@@ -5,16 +5,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from random import Random
 
 from deepwitness.core.budget import Budget
+from deepwitness.core.errors import extra
 from deepwitness.programs.generation import literals
 from deepwitness.programs.generation.fuzzer import Fuzzer, simpler
 from deepwitness.programs.generation.kinds import Kind, Source, Variables
 from deepwitness.programs.generation.messages import Arguments, Failure, Outcome, Signature
 from deepwitness.programs.generation.runner import Runner
-from deepwitness.programs.generation.solver import Solver, Verdict
-from deepwitness.programs.generation.tree import ORDERS, Tree, Turn
+from deepwitness.programs.generation.tree import ORDERS, Tree, Turn, Verdict
 from deepwitness.programs.program import Program
 from deepwitness.programs.runtime.recorder import Mark
 
@@ -53,6 +54,8 @@ class Search:
         settings: Settings,
         budget: Budget,
     ) -> None:
+        from deepwitness.programs.generation.solver import Solver  # Z3 is optional.
+
         self._program, self._runner, self._settings, self._budget = (
             program,
             runner,
@@ -223,3 +226,9 @@ def interruptible(search: Search, until: Callable[[], bool] = bool) -> str:
     with suppress(KeyboardInterrupt):
         return search.run(until)
     return "interrupted"
+
+
+def require_solver(purpose: str) -> None:
+    """Raise an error that gives the install command, unless Z3 is installed."""
+    with extra("code", purpose):
+        import_module("z3")

@@ -8,17 +8,14 @@ import math
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from enum import Enum
 from fractions import Fraction
 from typing import Any
 
 import z3
 
 from deepwitness.programs.generation.kinds import Variables
+from deepwitness.programs.generation.tree import Literal, Verdict
 from deepwitness.programs.symbolic.path import LEAVES, Term, Trace
-
-Literal = tuple[int, bool]
-"""A term, and the truth that it must have."""
 
 EFFORT, EXACT_EFFORT = 1_000_000, 10_000_000
 """In Z3's own units, which do not depend on the machine."""
@@ -34,13 +31,6 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "or": z3.Or,
     "if": z3.If,
 }
-
-
-class Verdict(Enum):
-    NEVER = "no arguments meet them"
-    NO_REALS = "no real numbers do"
-    TOO_LONG = "only a longer string or list does"
-    UNKNOWN = "the solver gave up"
 
 
 class Solver:

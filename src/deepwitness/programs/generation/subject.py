@@ -11,9 +11,9 @@ from typing import Any
 
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.programs.generation import literals
-from deepwitness.programs.generation.loading import function_in, load, signature_of
+from deepwitness.programs.generation.loader import function_in, load, signature_of
 from deepwitness.programs.generation.messages import Arguments, Failure, Job, Outcome, Signature
-from deepwitness.programs.symbolic import rewriting
+from deepwitness.programs.symbolic import rewriter
 from deepwitness.programs.symbolic.path import TooLong, gap
 from deepwitness.programs.symbolic.values import peek
 
@@ -170,7 +170,7 @@ class Subject:
     def _compile(self, text: str) -> CodeType:
         tree = ast.parse(text, mode="eval")
         return compile(
-            rewriting.rewrite_expression(tree) if self._symbolic else tree, "<condition>", "eval"
+            rewriter.rewrite_expression(tree) if self._symbolic else tree, "<condition>", "eval"
         )
 
     def _exception(self, name: str) -> type[BaseException]:
@@ -200,8 +200,8 @@ class Subject:
 
 def _load(file: str, text: str | bytes, symbolic: bool) -> ModuleType:
     tree = ast.parse(text, file)
-    code = compile(rewriting.rewrite(tree) if symbolic else tree, file, "exec", dont_inherit=True)
-    return load(file, code, rewriting.HELPERS if symbolic else {})
+    code = compile(rewriter.rewrite(tree) if symbolic else tree, file, "exec", dont_inherit=True)
+    return load(file, code, rewriter.HELPERS if symbolic else {})
 
 
 def _copy(value: Any) -> Any:

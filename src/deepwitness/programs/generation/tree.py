@@ -3,15 +3,26 @@
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from enum import Enum
 
 from deepwitness.programs.generation.kinds import Variables
-from deepwitness.programs.generation.solver import Literal
 from deepwitness.programs.symbolic.path import Site, Trace
 
 ORDERS = "guided", "depth-first", "breadth-first"
 OPEN_BONUS = 4
 
+Literal = tuple[int, bool]
+"""The id of a condition's term, and the truth value that the condition must have."""
 Node = dict[Literal, "Node"]
+
+
+class Verdict(Enum):
+    """The solver's answer when it has found no arguments that meet a path's conditions."""
+
+    NEVER = "no arguments meet them"
+    NO_REALS = "no real numbers do"
+    TOO_LONG = "only a longer string or list does"
+    UNKNOWN = "the solver gave up"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, Metho
 from typing import Any
 
 from deepwitness.programs.symbolic import text, text_methods
-from deepwitness.programs.symbolic.formatting import PERCENT, WHOLE, check_format
+from deepwitness.programs.symbolic.format_codes import PERCENT, WHOLE, check_format
 from deepwitness.programs.symbolic.numbers import Float, Int, as_float, condition, is_number
 from deepwitness.programs.symbolic.path import MARK, branch, gap, joined
 from deepwitness.programs.symbolic.text import Method, Str

@@ -4,7 +4,7 @@ operation needs to know it."""
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from deepwitness.programs.symbolic.formatting import PERCENT, check_format
+from deepwitness.programs.symbolic.format_codes import PERCENT, check_format
 from deepwitness.programs.symbolic.numbers import Int, compare, term_of
 from deepwitness.programs.symbolic.path import Term, branch, joined
 from deepwitness.programs.symbolic.values import Symbolic, concrete, is_symbolic, peek

@@ -6,7 +6,7 @@ from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
-from deepwitness.programs.symbolic.formatting import BRACES, check_format
+from deepwitness.programs.symbolic.format_codes import BRACES, check_format
 from deepwitness.programs.symbolic.numbers import Int
 from deepwitness.programs.symbolic.path import Term, branch, gap, joined
 from deepwitness.programs.symbolic.text import (

@@ -7,14 +7,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from deepwitness.core.code_results import CodeResult, Finding, Mutant, MutateResult
 from deepwitness.core.results import Coverage, Tally
 from deepwitness.options.runtime import FailureGate
+from deepwitness.programs.results import CodeResult, Finding, Mutant, MutateResult
+from deepwitness.programs.suite import Entry, ProgramSuite
 from deepwitness.reports import documents, wording
 from deepwitness.reports.documents import FAILED, PASSED
 from deepwitness.reports.gates import gate_rows, missed_gates
 from deepwitness.reports.lines import Lines, table_of
-from deepwitness.suite.programs import Entry, ProgramSuite
 
 MISSING_LISTED = 20
 """For each function."""

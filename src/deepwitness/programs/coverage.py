@@ -3,10 +3,10 @@
 import shlex
 from collections.abc import Sequence
 
-from deepwitness.programs import accounts
-from deepwitness.programs.measuring import Ending, Log, Stage, require_python
+from deepwitness.programs import evidence
+from deepwitness.programs.measurement import Ending, Log, Stage, require_python
 from deepwitness.programs.program import Program
-from deepwitness.suite.programs import Record, StoredTest
+from deepwitness.programs.suite import Record, StoredTest
 
 
 def cover(
@@ -20,11 +20,11 @@ def cover(
 
 
 def record(program: Program, command: Sequence[str], ending: Ending, log: Log) -> Record:
-    notes = accounts.notes(program, log.marks) + log.notes()
+    notes = evidence.notes(program, log.marks) + log.notes()
     stop_reason = {"hang": "budget", "interrupted": "interrupted"}.get(
         ending.kind or "", "complete"
     )
-    found = accounts.accounts(program, [log.marks])
+    found = evidence.accounts(program, [log.marks])
     return Record(found, [command_test(command, ending)], notes, stop_reason, 1, ending.seconds)
 
 

@@ -8,20 +8,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deepwitness.core.code_results import CodeResult
 from deepwitness.core.results import Interrupted
 from deepwitness.options.code import CodeOptions
 from deepwitness.options.values import PathLike
+from deepwitness.programs import report
 from deepwitness.programs.program import Program
+from deepwitness.programs.results import CodeResult
+from deepwitness.programs.suite import ProgramSuite, Record, store
 from deepwitness.programs.targets import Target
 from deepwitness.reports import files
-from deepwitness.reports import programs as reports
 from deepwitness.reports.destinations import out_folder
 from deepwitness.reports.lines import Lines
-from deepwitness.suite.programs import ProgramSuite, Record, store
 
 if TYPE_CHECKING:
-    from deepwitness.programs.testing import Written
+    from deepwitness.programs.generated_tests import Written
 
 
 def conclude(
@@ -52,9 +52,9 @@ def conclude(
         with files.replacing(file) as stream:
             stream.write(render(written, file).encode(errors="backslashreplace"))
     suite = ProgramSuite(folder)
-    result = reports.summarise(suite)
-    reports.write_report(suite)
-    reports.show(suite, result, Lines(options.verbose))
+    result = report.summarise(suite)
+    report.write_report(suite)
+    report.show(suite, result, Lines(options.verbose))
     if result.stop_reason == "interrupted":
         raise Interrupted(result)
     return result

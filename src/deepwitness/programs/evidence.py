@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 
 from deepwitness.programs.program import Program
 from deepwitness.programs.runtime.recorder import UNTESTED, Mark
-from deepwitness.suite.programs import Account, Entry
+from deepwitness.programs.suite import Account, Entry
 
 STRUCTURE, EXPLORATION = "structure", "exploration"
 

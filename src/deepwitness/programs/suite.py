@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from deepwitness.suite import signing
+from deepwitness.programs import signatures
 from deepwitness.suite.codec import decode_ids
 from deepwitness.suite.database import connect, locate, reading
 from deepwitness.suite.integrity import check_tables
@@ -75,12 +75,6 @@ class Record:
     seconds: float
 
 
-def is_program_suite(location: str | os.PathLike[str]) -> bool:
-    file = locate(location)
-    with closing(connect(file, writable=False)) as connection, reading(file):
-        return bool(connection.execute("SELECT 1 FROM meta WHERE key = 'program'").fetchone())
-
-
 def store(
     folder: Path, command: str, program: dict[str, Any], settings: dict[str, Any], record: Record
 ) -> None:
@@ -113,7 +107,7 @@ def store(
             for method in sorted({entry.proof for entry in entries if entry.proof}):
                 ids = np.flatnonzero([entry.proof == method for entry in entries])
                 writer.add_proof(Proof(id_, method, region, ids[:0], ids))
-        signed = signing.signature(_runnable(program, settings, record))
+        signed = signatures.signature(_runnable(program, settings, record))
         writer.describe(program=program, requirements=lists, notes=record.notes, signature=signed)
         writer.update_run(record.steps, record.seconds, record.stop_reason)
 
@@ -135,7 +129,9 @@ class ProgramSuite:
     @property
     def is_own(self) -> bool:
         """Whether this user made it, so that what it names may be run."""
-        return signing.is_own(_runnable(self.program, self.settings, self.record), self._signature)
+        return signatures.is_own(
+            _runnable(self.program, self.settings, self.record), self._signature
+        )
 
     def _read(self, query: Any) -> None:
         meta = {key: json.loads(value) for key, value in query("SELECT key, value FROM meta")}

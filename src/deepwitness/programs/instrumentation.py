@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from deepwitness.programs.flow import Scope, Unit, has_docstring
-from deepwitness.programs.logic import Row
+from deepwitness.programs.control_flow import Scope, Unit, has_docstring
 from deepwitness.programs.predicates import Decision, Predicate
 from deepwitness.programs.runtime.recorder import PLACEHOLDER
+from deepwitness.programs.truth_tables import Row
 
 Node = TypeVar("Node", bound=ast.AST)
 _POSITION = "lineno", "col_offset", "end_lineno", "end_col_offset"

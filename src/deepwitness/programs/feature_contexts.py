@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from deepwitness.core.errors import InputError
-from deepwitness.programs.calls import Calls
-from deepwitness.programs.flow import Unit
+from deepwitness.programs.call_graph import Calls
+from deepwitness.programs.control_flow import Unit
 from deepwitness.programs.graphs import MOST_PATHS
 from deepwitness.programs.requirements import Requirement
 from deepwitness.programs.runtime.recorder import Mark, with_call

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 
-from deepwitness.programs.flow import Function, Unit
+from deepwitness.programs.control_flow import Function, Unit
 
 
 class Calls:

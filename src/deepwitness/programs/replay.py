@@ -7,16 +7,16 @@ from typing import Any
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.core.results import Replayed, ReplayResult
-from deepwitness.programs import accounts, covering, targets, testing
+from deepwitness.programs import coverage, evidence, generated_tests, targets
 from deepwitness.programs.generation import literals
 from deepwitness.programs.generation.messages import Contract, Outcome
 from deepwitness.programs.generation.pytest_file import Caller
 from deepwitness.programs.generation.runner import Runner
-from deepwitness.programs.generation.search import Search, Settings, Test
-from deepwitness.programs.mutating import Mutation, kills
+from deepwitness.programs.generation.search import Search, Settings, Test, require_solver
+from deepwitness.programs.mutation import Mutation, kills
 from deepwitness.programs.program import Program
+from deepwitness.programs.suite import Account, ProgramSuite, StoredTest
 from deepwitness.suite.database import reading
-from deepwitness.suite.programs import Account, ProgramSuite, StoredTest
 
 _STATES = {(True, True): "still failing", (True, False): "fixed", (False, True): "newly failing"}
 STANDARD_ERROR = 2
@@ -34,6 +34,9 @@ def replay(suite: ProgramSuite, location: Any, trust: bool, case: int | None) ->
     same = sorted(own.text for own in target.files) == sorted(suite.program["sources"].values())
     chosen = {id_: own for id_, own in enumerate(record.tests, 1) if case in (None, id_)}
     whole = same and case is None
+    entries = (entry for account in record.accounts for entry in account.entries)
+    if whole and any(entry.proof == evidence.EXPLORATION for entry in entries):
+        require_solver("checking the proofs of this suite")
     if suite.command == "code mutate":
         if not whole:
             raise InputError(
@@ -93,14 +96,17 @@ def _run(
     settings, criteria = suite.settings, [own.text for own in suite.record.accounts]
     if suite.command == "code cover":
         program = Program(target, criteria if whole else ["node"], settings["features"] * whole)
-        record = covering.cover(
+        record = coverage.cover(
             program, settings["command"], settings["budget"], STANDARD_ERROR, settings["folder"]
         )
         return record.tests, record.accounts
     program = Program(
         target, criteria if whole else ["node"], settings["features"] * whole, for_search=True
     )
-    job, own = testing.job_for(program, _restored(suite, Contract)), _restored(suite, Settings)
+    job, own = (
+        generated_tests.job_for(program, _restored(suite, Contract)),
+        _restored(suite, Settings),
+    )
     with Runner() as runner:
         caller, complete = Caller(job.file, job.function, runner.open(job), job.contract), None
         tests = _tests(suite, stored)
@@ -110,7 +116,7 @@ def _run(
                 "Run `code test` again."
             )
         proofs = (entry.proof for account in suite.record.accounts for entry in account.entries)
-        if whole and accounts.EXPLORATION in proofs:
+        if whole and evidence.EXPLORATION in proofs:
             search = Search(
                 program,
                 runner,
@@ -119,9 +125,9 @@ def _run(
                 _allowance(suite),
             )
             complete = search.seen if search.run() == "complete" else None
-    tests = testing.run_again(job, tests, own.timeout, hangs=True)
+    tests = generated_tests.run_again(job, tests, own.timeout, hangs=True)
     marks = [test.outcome.marks if test.outcome.ends else frozenset() for test in tests]
-    return [testing.stored(caller, test) for test in tests], accounts.accounts(
+    return [generated_tests.stored(caller, test) for test in tests], evidence.accounts(
         program, marks, complete
     )
 

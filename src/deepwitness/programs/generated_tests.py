@@ -6,15 +6,15 @@ from dataclasses import replace
 
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
-from deepwitness.programs import accounts
+from deepwitness.programs import evidence
 from deepwitness.programs.generation import literals
 from deepwitness.programs.generation.messages import Contract, Job
 from deepwitness.programs.generation.pytest_file import Caller
 from deepwitness.programs.generation.runner import Runner
 from deepwitness.programs.generation.search import Search, Settings, Test, interruptible
-from deepwitness.programs.planning import fewest
+from deepwitness.programs.minimal_tests import fewest
 from deepwitness.programs.program import Program
-from deepwitness.suite.programs import Record, StoredTest
+from deepwitness.programs.suite import Record, StoredTest
 
 Written = list[tuple[Caller, Test, str]]
 """Each test with how it is called, and what it is for."""
@@ -50,10 +50,10 @@ def generate(
         for before, now in zip(tests, again, strict=True)
     ]
     marks = [own.outcome.marks if own.outcome.ends else frozenset() for own in tests]
-    found = accounts.accounts(
+    found = evidence.accounts(
         program, marks, search.seen if search.is_complete and repeats else None
     )
-    notes = accounts.notes(program, search.seen) + _notes(
+    notes = evidence.notes(program, search.seen) + _notes(
         search, settings, repeats, bool(program.open_lines(search.seen))
     )
     record = Record(

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field, replace
 
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.programs.accounts import EXPLORATION
-from deepwitness.programs.covering import command_test
+from deepwitness.programs.coverage import command_test
+from deepwitness.programs.evidence import EXPLORATION
+from deepwitness.programs.generated_tests import Written, job_for, stored
 from deepwitness.programs.generation.messages import Contract, Job, NotCallableError
 from deepwitness.programs.generation.pytest_file import Caller
 from deepwitness.programs.generation.runner import Runner
 from deepwitness.programs.generation.search import Search, Settings, Test
-from deepwitness.programs.measuring import Stage, require_python
+from deepwitness.programs.measurement import Stage, require_python
 from deepwitness.programs.mutants import Mutant, mutants_of
 from deepwitness.programs.program import Program, compile_levels
 from deepwitness.programs.runtime import hook
+from deepwitness.programs.suite import Account, Entry, Record, StoredTest
 from deepwitness.programs.targets import compiling
-from deepwitness.programs.testing import Written, job_for, stored
-from deepwitness.suite.programs import Account, Entry, Record, StoredTest
 
 COMMAND_SECONDS = 3600
 
