@@ -10,7 +10,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import deepwitness
 from deepwitness.core.text import encode
-from deepwitness.models.hugging_face_sequences import CUT_SHORT, open_hugging_face
+from deepwitness.models.hugging_face.choice import open_hugging_face
+from deepwitness.models.hugging_face.sequences import CUT_SHORT
 
 WORDS = ["<s>", "<pad>", "</s>", "<unk>", "warm", "cold", "soup", "tea"]
 LONG = "warm soup cold tea tea " * 5

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from deepwitness.core.errors import InputError
-from deepwitness.models.nnet import read_nnet
+from deepwitness.models.formats.nnet import read_nnet
 from tests.models import damage
 
 TEXT = """\

@@ -19,7 +19,7 @@ import pytest
 import deepwitness
 from deepwitness import InputError
 from deepwitness.core.urls import without_model_paths
-from deepwitness.models import connection, endpoint
+from deepwitness.models.served import endpoint
 from tests.networks import IMAGE
 
 SQUARE = {"eps": "12/255", "attack": "square:steps=60"}
@@ -67,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(small, monkeypatch):
-    monkeypatch.setattr(connection, "BACKOFF_FACTOR", 0.01)
+    monkeypatch.setattr(endpoint, "BACKOFF_FACTOR", 0.01)
     session = onnxruntime.InferenceSession(small[0])
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
         own.model = lambda x: session.run(None, {"x": x.astype(np.float32)})[0]

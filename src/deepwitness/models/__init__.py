@@ -1,1 +1,1 @@
-"""Users' models, imported into the graph and checked against their own runtimes. Internal."""
+"""Users' models: their readers, their runtimes, and the views of them. Internal."""

@@ -13,9 +13,12 @@ from deepwitness.models.outputs import OutputChoice, named_outputs
 from deepwitness.models.source import Source
 
 
-class Function(Source):
-    """It takes a NumPy batch, failing that a tensor, or a list of texts. It returns scores, labels
-    or values."""
+class FunctionSource(Source):
+    """Wraps a function from a batch to its scores, labels or values.
+
+    The function gets a NumPy array, or a tensor if it fails on that. A function of texts gets a
+    list.
+    """
 
     kind = "callable"
     runtime = "the model itself"
@@ -23,16 +26,19 @@ class Function(Source):
 
     def __init__(self, function: Callable[[Any], Any], output: str | None = None) -> None:
         super().__init__()
-        self._function, self._choice = function, OutputChoice(output)
+        self._function = function
+        self._choice = OutputChoice(output)
         self.name = getattr(function, "__qualname__", type(function).__name__)
-        self._forms: list[Callable[[Array], Any]] = [np.array, torch.tensor]
+        self._converters: list[Callable[[Array], Any]] = [np.array, torch.tensor]
+        """The ways to pass a batch, which are tried in turn. Only the first that works is kept."""
 
     def _call(self, inputs: Array) -> Array:
-        result = self._attempt(inputs)
+        result = self._call_function(inputs)
         if isinstance(result, list) and result and isinstance(result[0], dict):
-            # As from a Hugging Face pipeline.
-            result = [own.get("label", own.get("text")) for own in result]
-        if outputs := named_outputs(result if not _is_batch(result, len(inputs)) else None):
+            # A Hugging Face pipeline returns a dictionary for each input.
+            result = [answer.get("label", answer.get("text")) for answer in result]
+        outputs = {} if _is_batch(result, len(inputs)) else named_outputs(result)
+        if outputs:
             name, notes = self._choice.pick(self.name, outputs, self.keeps_label_output)
             self._choice.check(self.name, outputs)
             if self._choice.stands_for_label:
@@ -53,18 +59,18 @@ class Function(Source):
             self.output_shape = array.shape[1:]
         return array.reshape(len(inputs), -1)
 
-    def _attempt(self, inputs: Array) -> Any:
+    def _call_function(self, inputs: Array) -> Any:
         errors = []
-        for form in [list] if self.takes_text else self._forms:
+        for convert in [list] if self.takes_text else self._converters:
             try:
                 with torch.no_grad():
-                    result = self._function(form(inputs))
+                    result = self._function(convert(inputs))
             except InputError:
                 raise
             except Exception as error:  # The user's code may raise anything.
                 errors.append(error)
             else:
-                self._forms = [form]
+                self._converters = [convert]
                 return result
         # A function of tensors fails on an array before it gets to its real fault.
         cause = errors[-1] if _wants_tensors(errors[0]) else errors[0]
@@ -77,7 +83,7 @@ def _wants_tensors(error: Exception) -> bool:
 
 
 def _is_batch(result: Any, inputs: int) -> bool:
-    """Whether it is a plain list with an entry for each input, and not several outputs."""
+    """Return whether a result is a plain list with an entry per input, and not several outputs."""
     if not isinstance(result, list) or len(result) != inputs:
         return False
     return all(len(getattr(entry, "shape", ())) < 2 for entry in result)

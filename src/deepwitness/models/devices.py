@@ -1,4 +1,4 @@
-"""Where a model's passes run, and how many inputs fit into one."""
+"""The device on which a model runs, and how many inputs fit into one of its batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,19 +15,20 @@ T = TypeVar("T")
 
 NAMES = "auto", "cpu", "cuda", "mps"
 CPU_VALUES = 2**23
-"""Values that one batch may hold. Beyond about this many, a CPU's caches stop helping."""
+"""The values that one batch may hold on a CPU. Beyond about this many, caches stop helping."""
 MOST_VALUES = 2**28
+"""The values that one batch may hold on an accelerator, however much memory it has."""
 BYTES_PER_VALUE = 32
-"""With gradients, and an accelerator's own scratch space."""
+"""The memory for one value, including gradients and the accelerator's scratch space."""
 
 
 @dataclass
 class Device:
-    """Each process decides for itself what the name means, so workers may differ."""
+    """A choice of `--device`. Each process resolves the name for itself, so workers may differ."""
 
     name: str = "cpu"
-    most: int | None = None
-    """Inputs in one pass, once memory has run out."""
+    largest_batch: int | None = None
+    """The most inputs in one pass. It is set once memory has run out."""
 
     def __post_init__(self) -> None:
         if self.name not in NAMES:
@@ -38,36 +39,46 @@ class Device:
 
     @cached_property
     def place(self) -> torch.device:
+        """Return the PyTorch device that the name means in this process."""
         if self.name == "cpu":
             return torch.device("cpu")
-        present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
-        if self.name != "auto" and not present[self.name]:
+        available = {
+            "cuda": torch.cuda.is_available(),
+            "mps": torch.mps.is_available(),
+            "cpu": True,
+        }
+        if self.name == "auto":
+            return torch.device(next(name for name in available if available[name]))
+        if not available[self.name]:
             raise InputError(
                 f"PyTorch finds no {self.name} device here.\nPass --device cpu or auto."
             )
-        return torch.device(
-            next(own for own in present if self.name in (own, "auto") and present[own])
-        )
+        return torch.device(self.name)
 
     @cached_property
     def batch_values(self) -> int:
+        """Return how many values the layers may compute for one batch."""
         if self.place.type == "cpu":
             return CPU_VALUES
-        free = (
-            torch.cuda.mem_get_info()[0]
-            if self.place.type == "cuda"
-            else torch.mps.recommended_max_memory()
-        )
+        if self.place.type == "cuda":
+            free = torch.cuda.mem_get_info()[0]
+        else:
+            free = torch.mps.recommended_max_memory()
         return int(min(free // BYTES_PER_VALUE, MOST_VALUES))
 
     def in_pieces(self, run: Callable[[Any], T], inputs: Any) -> list[T]:
-        """The results for a batch: one, or several of half the size each time memory runs out."""
+        """Apply `run` to a batch, and return a list of the results for its pieces.
+
+        The batch is one piece, unless memory runs out. The size of the pieces is then halved.
+        """
         while True:
-            size = min(len(inputs), self.most or len(inputs))
+            size = min(len(inputs), self.largest_batch or len(inputs))
             try:
                 if size == len(inputs):
                     return [run(inputs)]
-                return [_lightly(run, inputs[i : i + size]) for i in range(0, len(inputs), size)]
+                return [
+                    _checkpointed(run, inputs[i : i + size]) for i in range(0, len(inputs), size)
+                ]
             except (MemoryError, RuntimeError, InputError) as error:
                 if not _lacks_memory(error):
                     raise
@@ -76,11 +87,12 @@ class Device:
                     f"the {self.place.type} has too little memory for one input of the model.\n"
                     "Free some, or pass another --device."
                 )
-            self.most = size // 2
+            self.largest_batch = size // 2
 
 
-def _lightly(run: Callable[[Any], T], inputs: Any) -> T:
-    """For gradients a piece is run again, since keeping all pieces' values would save nothing."""
+def _checkpointed(run: Callable[[Any], T], inputs: Any) -> T:
+    """Run one piece, and run it again for its gradient, since keeping its values would use up the
+    memory that splitting the batch saves."""
     if not (isinstance(inputs, Tensor) and inputs.requires_grad and torch.is_grad_enabled()):
         return run(inputs)
     with set_checkpoint_early_stop(False):
@@ -89,9 +101,11 @@ def _lightly(run: Callable[[Any], T], inputs: Any) -> T:
 
 
 def _lacks_memory(error: BaseException) -> bool:
-    """A CPU's allocator and MPS have no class of error for it, and ours quote what they wrap."""
-    words = "out of memory", "can't allocate memory", "Failed to allocate memory", "bad_alloc"
-    own = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        w in str(error) for w in words
+    """Return whether an error, or its cause, says that memory has run out."""
+    # The allocators of the CPU and of MPS have no class of error for it.
+    phrases = "out of memory", "can't allocate memory", "Failed to allocate memory", "bad_alloc"
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError)
+        or any(phrase in str(error) for phrase in phrases)
+        or (error.__cause__ is not None and _lacks_memory(error.__cause__))
     )
-    return own or (error.__cause__ is not None and _lacks_memory(error.__cause__))

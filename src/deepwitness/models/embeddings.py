@@ -1,4 +1,4 @@
-"""Synonyms: the words that lie near a word in an embedding, and that WordNet confirms.
+"""Finding synonyms: the words that lie near a word in an embedding, and that WordNet confirms.
 
 Nearness alone is not enough, since a word's opposite is used in the same contexts as the word.
 """
@@ -12,11 +12,15 @@ import torch
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.models.hugging_face import download, is_hub_name
+from deepwitness.models.hugging_face.hub import download, is_hub_name
 from deepwitness.models.wordnet import WordNet
 
 DEFAULT = "sentence-transformers/all-MiniLM-L6-v2"
-SIMILARITY, MOST_SYNONYMS, MOST_WORDS = 0.6, 12, 100_000
+LEAST_SIMILARITY = 0.6
+"""The cosine similarity that a synonym must reach."""
+MOST_SYNONYMS = 12
+MOST_WORDS = 100_000
+"""How many words are read from a file of vectors."""
 
 
 def synonyms_of(words: Iterable[str], embeddings: str, trust: bool) -> dict[str, list[str]]:
@@ -24,26 +28,28 @@ def synonyms_of(words: Iterable[str], embeddings: str, trust: bool) -> dict[str,
 
     `embeddings` is a text file of word vectors, or a Hugging Face encoder.
     """
-    asked = sorted(set(words))
+    wanted = sorted(set(words))
     if Path(embeddings).is_file():
-        known, vectors = _read(Path(embeddings))
+        vocabulary, vectors = _read_vectors(Path(embeddings))
     elif Path(embeddings).is_dir() or is_hub_name(embeddings):
-        known, vectors = _encoded(embeddings, asked, trust)
+        vocabulary, vectors = _encode_vocabulary(embeddings, wanted, trust)
     else:
         raise InputError(f"{embeddings} does not exist.\nCheck the path of --embeddings.")
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12
-    places, found = {word: place for place, word in enumerate(known)}, {}
+    rows = {word: row for row, word in enumerate(vocabulary)}
     wordnet = WordNet()
-    for word in filter(places.__contains__, asked):
-        similarity = vectors @ vectors[places[word]]
-        near = np.flatnonzero(similarity >= SIMILARITY)
-        others = (known[own] for own in near[np.argsort(-similarity[near], kind="stable")])
-        found[word] = [own for own in others if wordnet.are_synonyms(word, own)][:MOST_SYNONYMS]
-    return {word: own for word, own in found.items() if own}
+    synonyms = {}
+    for word in (word for word in wanted if word in rows):
+        similarity = vectors @ vectors[rows[word]]
+        near = np.flatnonzero(similarity >= LEAST_SIMILARITY)
+        neighbours = (vocabulary[row] for row in near[np.argsort(-similarity[near], kind="stable")])
+        if confirmed := [other for other in neighbours if wordnet.are_synonyms(word, other)]:
+            synonyms[word] = confirmed[:MOST_SYNONYMS]
+    return synonyms
 
 
-def _read(file: Path) -> tuple[list[str], Array]:
-    """As GloVe, word2vec and fastText write them: a word and its numbers in each line."""
+def _read_vectors(file: Path) -> tuple[list[str], Array]:
+    """Read a file of GloVe, word2vec or fastText, with a word and its numbers in each line."""
     rows: dict[str, Array] = {}
     try:
         with file.open(encoding="utf-8-sig") as lines:
@@ -59,14 +65,18 @@ def _read(file: Path) -> tuple[list[str], Array]:
 
 
 @torch.no_grad()
-def _encoded(name: str, asked: list[str], trust: bool) -> tuple[list[str], Array]:
-    """Each whole word of its vocabulary, as a sentence. It would know others only by spelling."""
+def _encode_vocabulary(name: str, wanted: list[str], trust: bool) -> tuple[list[str], Array]:
+    """Return each whole word in an encoder's vocabulary, and its vector as a one-word sentence.
+
+    Other words are left out, since the encoder would know them only by their spelling.
+    """
     model, tokenizer = download(name, trust, "AutoModel", "AutoTokenizer")
-    words = sorted(own for own in tokenizer.get_vocab() if re.fullmatch("[a-z]{3,}", own))
-    if not {*words} & {*asked}:
+    words = sorted(word for word in tokenizer.get_vocab() if re.fullmatch("[a-z]{3,}", word))
+    if not {*words} & {*wanted}:
         return [], np.zeros((0, 1))
-    parts = []
+    vectors = []
     for start in range(0, len(words), 1024):
         tokens = tokenizer(words[start : start + 1024], padding=True, return_tensors="pt")
-        parts.append((model(**tokens).last_hidden_state * tokens.attention_mask[..., None]).sum(1))
-    return words, torch.cat(parts).numpy()
+        states = model(**tokens).last_hidden_state
+        vectors.append((states * tokens.attention_mask[..., None]).sum(1))
+    return words, torch.cat(vectors).numpy()

@@ -1,4 +1,8 @@
-"""A model that runs as our graph, with the user's original beside it as the judge."""
+"""The graph view: a model that runs as deepwitness's own operators, which allows proofs.
+
+The user's original model stays beside it, and has the last word on every failure. The link is the
+softmax or sigmoid that the original ends in. A site says where a layer's neurons lie in the graph.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -43,30 +47,32 @@ class GraphModel(LoadedModel):
     view: ClassVar[str] = "graph"
 
     graph: Graph
-    """It leaves out the link, unless it `keeps_link`."""
+    """The network without its link, unless `keeps_link` is set."""
     keeps_link: bool = False
-    """Whether it ends in a probability that no single last operator makes."""
+    """Whether the graph ends in a probability that no single last operator makes."""
     low_precision: str | None = None
     """A type such as float16 that the original computes in. Nothing is proved about it then."""
     sites: tuple[Site, ...] = ()
-    """Of the layers that count."""
+    """The sites of the layers that count for coverage."""
     every_site: tuple[Site, ...] = ()
+    """The sites of all hidden layers, followed by that of the outputs."""
     watched: tuple[int, ...] = ()
+    """Further nodes whose values each trace holds."""
 
     @classmethod
-    def of(cls, source: Source, steps: Preprocessing, task: Task) -> Self:
-        """Import a model. Layout and normalisation become its first nodes."""
-        builder = Builder(steps.data_shape)
-        value = builder.transpose(builder.input, [0, *(axis + 1 for axis in steps.order)])
-        weight = 1 / steps.broadcast(steps.std).astype(np.float64)
-        value = value.reshaped((1, *steps.model_shape))
-        value = builder.scale(value, weight, -steps.broadcast(steps.mean) * weight)
+    def of(cls, source: Source, preprocessing: Preprocessing, task: Task) -> Self:
+        """Import a model. The data's layout and normalisation become the graph's first nodes."""
+        builder = Builder(preprocessing.data_shape)
+        value = builder.transpose(builder.input, [0, *(axis + 1 for axis in preprocessing.order)])
+        weight = 1 / preprocessing.broadcast(preprocessing.std).astype(np.float64)
+        value = value.reshaped((1, *preprocessing.model_shape))
+        value = builder.scale(value, weight, -preprocessing.broadcast(preprocessing.mean) * weight)
         graph, link = builder.finish(source.build(builder, value))
         outputs = graph.nodes[graph.output].size
         keeps_link = link is None and outputs == 1 and _ends_in_probability(graph)
         return cls(
             source=source,
-            preprocessing=steps,
+            preprocessing=preprocessing,
             task=task,
             link="sigmoid" if keeps_link else link,
             outputs=outputs,
@@ -77,7 +83,7 @@ class GraphModel(LoadedModel):
 
     @property
     def access(self) -> Access:
-        return ~Access(0)
+        return ~Access(0)  # Every kind.
 
     @property
     def input_gain(self) -> float:
@@ -86,19 +92,20 @@ class GraphModel(LoadedModel):
         return math.prod(float(op.weight.abs().max()) for op in leading if isinstance(op, Scale))
 
     def counting(self, layers: Sequence[str] = (), neurons: str | None = None) -> Self:
-        nodes, hidden = self.graph.nodes, self.graph.hidden_activations
-        if self.keeps_link:  # All that follows the last weights is the output's own.
+        nodes = self.graph.nodes
+        hidden = self.graph.hidden_activations
+        if self.keeps_link:  # Activations after the last weights belong to the output.
             weighted = [
                 i for i, node in enumerate(nodes) if isinstance(node.op, Dense | Convolution)
             ]
             hidden = sorted(set(hidden).intersection(self.graph.ancestors([INPUT, *weighted])))
         neurons = neurons or default_neurons(nodes[index].size for index in hidden)
-        every = find_sites(self.graph, hidden, neurons)
-        sites = choose_sites(every, layers) if layers else tuple(every[:-1])
-        return replace(self, sites=sites, every_site=tuple(every), neurons=neurons)
+        all_sites = find_sites(self.graph, hidden, neurons)
+        sites = choose_sites(all_sites, layers) if layers else tuple(all_sites[:-1])
+        return replace(self, sites=sites, every_site=tuple(all_sites), neurons=neurons)
 
     def watching(self, nodes: Iterable[int], activations: bool = False) -> Self:
-        outputs = [site.activation for site in self.sites if activations]
+        outputs = [site.activation for site in self.sites] if activations else []
         return replace(self, watched=tuple(dict.fromkeys([*nodes, *outputs])))
 
     @cached_property
@@ -118,67 +125,67 @@ class GraphModel(LoadedModel):
         return self._trace(inputs, upto, leak)
 
     def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
-        graph = self._placed if leak else self._quick
-        return self.scores_of(self._pass(graph, inputs, [graph.output], leak)[graph.output])
-
-    @cached_property
-    def _placed(self) -> Graph:
-        return self.graph if self.device.place.type == "cpu" else self.graph.on(self.device.place)
-
-    @cached_property
-    def _quick(self) -> Graph:
-        return quickened(self._placed)
-
-    def _pass(
-        self, graph: Graph, inputs: Tensor, targets: list[int], leak: bool
-    ) -> dict[int, Tensor]:
-        """On the device. Only the targets' results come back."""
-
-        def run(part: Tensor) -> dict[int, Tensor]:
-            results = graph.run(part.to(self.device.place), targets, leak)
-            return {node: values.cpu() for node, values in results.items()}
-
-        first, *others = self.device.in_pieces(run, inputs)
-        return (
-            {node: torch.cat([first[node], *(own[node] for own in others)]) for node in first}
-            if others
-            else first
+        graph = self._device_graph if leak else self._scoring_graph
+        return self.scores_of(
+            self._run_on_device(graph, inputs, [graph.output], leak)[graph.output]
         )
 
     @cached_property
+    def _device_graph(self) -> Graph:
+        return self.graph if self.device.place.type == "cpu" else self.graph.on(self.device.place)
+
+    @cached_property
+    def _scoring_graph(self) -> Graph:
+        """Return a faster graph that gives the same outputs, but not the neurons."""
+        return quickened(self._device_graph)
+
+    def _run_on_device(
+        self, graph: Graph, inputs: Tensor, targets: list[int], leak: bool
+    ) -> dict[int, Tensor]:
+        """Run a graph on the device, and return the values of the target nodes on the CPU."""
+
+        def run(piece: Tensor) -> dict[int, Tensor]:
+            results = graph.run(piece.to(self.device.place), targets, leak)
+            return {node: values.cpu() for node, values in results.items()}
+
+        pieces = self.device.in_pieces(run, inputs)
+        if len(pieces) == 1:
+            return pieces[0]
+        return {node: torch.cat([piece[node] for piece in pieces]) for node in pieces[0]}
+
+    @cached_property
     def graph_to_outputs(self) -> Graph | None:
-        """With its link, unless the graph has no operator for that."""
+        """Return the graph with its link, or None if the graph has no operator for that."""
         if self.link is None or self.keeps_link:
             return self.graph
         return self.graph.then(SIGMOID) if self.link == "sigmoid" else None
 
     def own_outputs(self, inputs: Tensor) -> Tensor:
-        """What the original should give."""
-        return LINKS[None if self.keeps_link else self.link](self._last(inputs))
+        """Return the graph's outputs with the link applied, to compare with the original's."""
+        return LINKS[None if self.keeps_link else self.link](self._graph_output(inputs))
 
     def scores_of(self, last: Tensor) -> Tensor:
-        """From the results of the graph's output."""
+        """Return the task's scores, given the values of the graph's output node."""
         return self.scores_from_outputs(last) if self.keeps_link else self._scores(last)
 
-    def _last(self, inputs: Tensor) -> Tensor:
+    def _graph_output(self, inputs: Tensor) -> Tensor:
         return self.graph.run(inputs, [self.graph.output])[self.graph.output]
 
     def nudged(self, inputs: Tensor, sign: int) -> Trace:
-        results, layers = (
-            self.graph.run(inputs, [self.graph.output, *(s.entering for s in self.sites)]),
-            [],
+        results = self.graph.run(
+            inputs, [self.graph.output, *(site.entering for site in self.sites)]
         )
+        layers = []
         for site in self.sites:
             values = results[site.entering]
             values = values + sign * neuron_margin(float(values.abs().mean()))
-            pooled = site.channel_axis is not None
-            layers.append(
-                site.laid_out(self.graph.nodes[site.node].op(values) if pooled else values)
-            )
+            if site.channel_axis is not None:
+                values = self.graph.nodes[site.activation].op(values)
+            layers.append(site.laid_out(values))
         return Trace(layers)
 
     def intervals(self, box: Interval, upto: int) -> list[Interval]:
-        """Float64 bounds, (boxes, neurons) for each layer, on a batch of boxes."""
+        """Bound the layers up to `upto` on a batch of boxes, in float64, each (boxes, neurons)."""
         sides = box[0].double(), box[1].double()
         results = self.graph.walk(sides, _interval_without_overflow, self._targets(upto))
         lower, upper = ({node: pair[side] for node, pair in results.items()} for side in (0, 1))
@@ -189,16 +196,17 @@ class GraphModel(LoadedModel):
         return self.graph.cost(self._targets(upto))
 
     def _probe(self) -> Array:
-        return self._last(self._fixed_inputs()).nan_to_num().double().numpy()
+        return self._graph_output(self._fixed_inputs()).nan_to_num().double().numpy()
 
     def _targets(self, upto: int | None) -> list[int]:
+        """Return the nodes to compute for a run to the end, or as far as the layer `upto`."""
         if upto is None:
             return [*(site.node for site in self.sites), *self.watched, self.graph.output]
         nodes = [site.node for site in self.sites[: upto + 1]]
         return [*nodes, *(node for node in self.watched if node < max(nodes))]
 
     def _trace(self, inputs: Tensor, upto: int | None, leak: bool) -> Trace:
-        results = self._pass(self._placed, inputs, self._targets(upto), leak)
+        results = self._run_on_device(self._device_graph, inputs, self._targets(upto), leak)
         if upto is not None:
             return Trace([site.read(results) for site in self.sites[: upto + 1]], nodes=results)
         scores = self.scores_of(results[self.graph.output])
@@ -211,9 +219,8 @@ class GraphModel(LoadedModel):
             return site.laid_out(run_leaky(op, entering) if leak else op(entering))
 
         layers = [site.read(results) for site in self.sites]
-        return Trace(
-            layers, scores, activate if self.neurons == "position" else None, results, inputs
-        )
+        by_position = self.neurons == "position"
+        return Trace(layers, scores, activate if by_position else None, results, inputs)
 
 
 def _interval_without_overflow(op: Op, *operands: Interval) -> Interval:
@@ -226,7 +233,7 @@ def _interval_without_overflow(op: Op, *operands: Interval) -> Interval:
 
 
 def _ends_in_probability(graph: Graph) -> bool:
-    """Whether the output stays within 0..1 on a vast box, in which no logit would."""
+    """Return whether the output stays within 0..1 on a vast box, in which no logit would."""
     if not any(isinstance(node.op, Curve | Clip) for node in graph.nodes):
         return False
     far = torch.full((1, *graph.nodes[INPUT].shape), 1e4, dtype=torch.float64)

@@ -39,7 +39,7 @@ def _check(model: LoadedModel, inputs: Tensor, name: str, every_row: bool) -> No
     values = values.flatten(1)
     slack = SLACK * values.abs()
     below, above = values < least - slack, values > most + slack
-    outside = below.all(0) | above.all(0) if every_row else (below | above).any(0)
+    outside = (below.all(0) | above.all(0)) if every_row else (below | above).any(0)
     if not outside.any():
         return
     index = int(outside.nonzero()[0])

@@ -14,16 +14,14 @@ SLACK = 1e-3
 
 
 def on_integer_grid(source: Source, data: Dataset) -> Dataset:
-    """Return the data with only the values that the model's integer type can hold."""
-    if source.integer_type is None:
+    """Return the data, marked so that tests change it only by whole numbers if the model needs
+    that."""
+    if source.integer_type is None or data.levels is not None:
         return data
-    if data.levels is None:
-        for start in range(0, len(data), 1024):
-            values = data.batch(start, start + 1024).numpy()
-            _require_whole(source, values, f"{data.name} holds")
-        note = f"The model takes {source.integer_type.name}, so inputs change by whole numbers."
-        data = replace(data, levels=1, notes=[*data.notes, note])
-    return data
+    for start in range(0, len(data), 1024):
+        _require_whole(source, data.batch(start, start + 1024).numpy(), f"{data.name} holds")
+    note = f"The model takes {source.integer_type.name}, so inputs change by whole numbers."
+    return replace(data, levels=1, notes=[*data.notes, note])
 
 
 def check_inputs(source: Source, inputs: Array) -> None:
@@ -43,7 +41,8 @@ def check_inputs(source: Source, inputs: Array) -> None:
 
 def _require_whole(source: Source, values: Array, subject: str) -> None:
     assert source.integer_type is not None
-    if len(fractions := values[np.abs(values - values.round()) > SLACK]):
+    fractions = values[np.abs(values - values.round()) > SLACK]
+    if len(fractions):
         raise InputError(
             f"{source.name} takes {source.integer_type.name}, but {subject} fractions such as "
             f"{fractions[0]:g}.\nGive whole numbers in the model's own units, without --std."

@@ -1,4 +1,4 @@
-"""Keras models that Keras itself has loaded, and can therefore judge."""
+"""Keras models that Keras itself has loaded, so that it can run them as the original."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from deepwitness.core.errors import InputError, extra, first_line
-from deepwitness.models.callables import Function
+from deepwitness.models.callables import FunctionSource
 from deepwitness.models.keras.formats import read_saved
 from deepwitness.models.keras.reading import read_keras
 from deepwitness.models.pytorch.module import TorchModule
@@ -20,6 +20,7 @@ from deepwitness.models.stored_network import StoredNetwork
 
 
 def is_keras(model: Any) -> bool:
+    """Return whether an object is a Keras model, without importing Keras."""
     return any(
         base.__name__ == "Model" and base.__module__.split(".")[0] in ("keras", "tf_keras")
         for base in type(model).__mro__
@@ -27,7 +28,7 @@ def is_keras(model: Any) -> bool:
 
 
 def keras_file_source(path: Path, output: str | None) -> Source:
-    """This runs whatever code the file holds."""
+    """Load a file with Keras, which runs whatever code the file holds."""
     if "keras" not in sys.modules:
         os.environ.setdefault("KERAS_BACKEND", "torch")
     with extra("keras", f"loading {path} with --trust"):
@@ -51,7 +52,11 @@ def keras_file_source(path: Path, output: str | None) -> Source:
 
 
 def keras_source(model: Any, output: str | None) -> Source:
-    """Our translation, if there is one; else Keras's own PyTorch calls; else a black box."""
+    """Wrap a Keras model so that as much of it as possible can be seen.
+
+    The best case is deepwitness's own translation to PyTorch. The next is a model whose backend is
+    PyTorch, and the last is a black box.
+    """
     try:
         shape = tuple(model.input_shape[1:])
     except (AttributeError, ValueError, TypeError):
@@ -64,7 +69,7 @@ def keras_source(model: Any, output: str | None) -> Source:
     elif isinstance(model, nn.Module):
         source = TorchModule.of(StoredNetwork(_Inference(model), shape), "keras", name, output)
     else:
-        source = Function(model.predict_on_batch, output)
+        source = FunctionSource(model.predict_on_batch, output)
         source.kind, source.name, source.shape = "keras", name, shape
     source.runtime = "Keras"
     return source
@@ -76,7 +81,7 @@ class _Inference(nn.Module):
         self.model = model
 
     def train(self, mode: bool = True) -> "_Inference":
-        """Keras has no modes, and the user's model is left as it is."""
+        """Only record the mode. Keras has no modes, and the user's model is left as it is."""
         self.training = mode
         return self
 
@@ -85,9 +90,11 @@ class _Inference(nn.Module):
 
 
 def _translated(model: Any) -> StoredNetwork | None:
+    """Save a model and read it with deepwitness's own reader. Return None if that fails."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
-            model.save(file := Path(folder, "model.keras"))
+            file = Path(folder, "model.keras")
+            model.save(file)
             return read_keras(file)
         except Exception:  # A model with code of its own may fail to be saved in any way.
             return None

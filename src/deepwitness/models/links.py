@@ -1,4 +1,7 @@
-"""The function that a model may end in, which is undone so that every search works on logits."""
+"""Links: the softmax, log-softmax or sigmoid that a model may end in.
+
+A link is undone, so that every search works on logits, whose gradients do not saturate.
+"""
 
 from collections.abc import Callable
 
@@ -9,7 +12,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 
 LABELS = "labels"
-"""The model gives no scores at all."""
+"""Stands in place of a link for a model that gives labels and no scores."""
 
 LINKS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda logits: logits,
@@ -22,13 +25,15 @@ _TINY = float(np.finfo(np.float32).tiny)
 
 
 def guess_link(outputs: Array) -> str | None:
-    """From the outputs alone, where the model's last call cannot be seen."""
+    """Guess the link from outputs of shape (N, outputs), where the last call cannot be seen."""
     if outputs.dtype.kind != "f":
         return LABELS if outputs.shape[1] == 1 else None
     probabilities = outputs.min() >= 0 and outputs.max() <= 1
     if outputs.shape[1] == 1:
         whole = outputs.min() >= 0 and (outputs == outputs.round()).all()
-        return "sigmoid" if probabilities else LABELS if whole else None
+        if probabilities:
+            return "sigmoid"
+        return LABELS if whole else None
     if probabilities and np.allclose(outputs.sum(1), 1, atol=1e-3):
         return "softmax"
     logarithms = outputs.max() <= 0 and np.allclose(np.exp(outputs).sum(1), 1, atol=1e-3)
@@ -36,7 +41,7 @@ def guess_link(outputs: Array) -> str | None:
 
 
 def undo_link(outputs: Tensor, link: str | None) -> Tensor:
-    """Logits, as far as the outputs still hold them. A probability of 0 stays finite."""
+    """Return the logits, as far as the outputs still hold them. A probability of 0 stays finite."""
     if link == "log_softmax":
         return outputs.clamp(min=np.log(_TINY))
     if link not in ("softmax", "sigmoid"):

@@ -1,4 +1,8 @@
-"""What all kinds of loaded model share. By itself it is a black box."""
+"""The black-box view of a model, which is also the base class of the views that see neurons.
+
+A view takes inputs in the data's own layout and scale, and implements `core.model.Model`. Its
+`source` is the user's original model. A site says where a view finds one layer's neurons.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -26,14 +30,15 @@ from deepwitness.models.source import Source
 from deepwitness.tasks.choice import describe_task
 
 MAX_POSITIONS = 1_000_000
-"""A model with more counts channels by default. Fixed, so results do not depend on the machine."""
+"""A model with more neurons counts channels by default. It is the same on every machine."""
 
 MAX_CLASSES = 1_000_000
+"""A larger label is not taken for the index of a class."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
-    """Runs in the data's own layout and scale. Subclasses see inside the model."""
+    """A model of which only the outputs are seen."""
 
     view: ClassVar[str] = "black box"
 
@@ -44,18 +49,19 @@ class LoadedModel:
     """The softmax, log-softmax or sigmoid that the original ends in, or `labels`."""
     outputs: int
     class_names: list[str] = field(default_factory=list)
-    """A model that gives names as labels adds each new one."""
+    """The names in index order. A model that gives names as labels adds each new one."""
     neurons: str = "position"
+    """What counts as a neuron: each `position` of a feature map, or each `channel`."""
     noise: float = 0.0
     """By how much the scores of one input were seen to differ between runs."""
     difference: float = 0.0
-    """The largest that was seen between our outputs and the original's."""
+    """The largest difference that was seen between this view's outputs and the original's."""
     notes: list[str] = field(default_factory=list)
-    """A run may add warnings."""
-    witnesses: Tensor | None = None
-    """Inputs whose scores tell a black box from another one."""
+    """Remarks for the report, to which a run may add warnings."""
+    probe_inputs: Tensor | None = None
+    """Inputs whose outputs tell this black box from another one."""
     device: Device = field(default_factory=Device)
-    """Of its passes. Proofs, and the original model, never run there."""
+    """Where the view runs. Proofs and the original model always run on the CPU."""
 
     @property
     def access(self) -> Access:
@@ -67,7 +73,7 @@ class LoadedModel:
 
     @property
     def classes(self) -> int:
-        """For regression, the number of outputs."""
+        """Return the number of classes, or of outputs for a regression."""
         return max(self.outputs, 2) if self.task.has_classes else self.outputs
 
     @property
@@ -76,20 +82,20 @@ class LoadedModel:
 
     @property
     def input_gain(self) -> float:
-        """By how much inputs are scaled before anything is computed, as far as that can be seen."""
+        """Return the factor by which the model first scales its inputs, as far as that is seen."""
         return 1.0
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what is cached, which may lie on this process's device."""
-        return {own.name: getattr(self, own.name) for own in fields(self)}
+        """Leave out the cached values, which may lie on this process's device."""
+        return {member.name: getattr(self, member.name) for member in fields(self)}
 
     def counting(self, layers: Sequence[str] = (), neurons: str | None = None) -> Self:
-        """The same model with the chosen layers (default: all) and kind of neuron."""
-        choose_sites([], layers)
+        """Return a copy that counts these layers (default: all) and this kind of neuron."""
+        choose_sites([], layers)  # A black box has no layers, so this refuses any name.
         return replace(self)
 
     def watching(self, nodes: Iterable[int], activations: bool = False) -> Self:
-        """The same model, whose traces also hold these nodes of its graph, and each `v`."""
+        """Return a copy whose traces also hold these nodes, and optionally each activation."""
         return self
 
     def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
@@ -102,23 +108,26 @@ class LoadedModel:
         return self.run(inputs, upto)
 
     def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
-        trace = (
-            self.run_for_gradients(inputs, leak=leak) if inputs.requires_grad else self.run(inputs)
-        )
+        if inputs.requires_grad:
+            trace = self.run_for_gradients(inputs, leak=leak)
+        else:
+            trace = self.run(inputs)
         assert trace.scores is not None
         return trace.scores
 
     def nudged(self, inputs: Tensor, sign: int) -> Trace:
-        """The trace if each pre-activation were off by its margin, as in another runtime."""
+        """Return the trace with each pre-activation moved by `sign` times its rounding margin.
+
+        Another runtime could compute values that far off.
+        """
         return Trace([])
 
     def cost(self, upto: int | None = None) -> Cost:
         return Cost(VALUE_COST * float(np.prod(self.preprocessing.data_shape)), CALL_COST)
 
     def original_outputs(self, inputs: Tensor) -> Array:
-        outputs = np.concatenate(
-            self.device.in_pieces(self.source.run, self.preprocessing(inputs.numpy()))
-        )
+        prepared = self.preprocessing(inputs.numpy())
+        outputs = np.concatenate(self.device.in_pieces(self.source.run, prepared))
         if self.link == LABELS:
             return self._indices(outputs[:, 0])[:, None]
         outputs = outputs.astype(np.float64, copy=False)
@@ -139,7 +148,7 @@ class LoadedModel:
         return self.task.answers(outputs)
 
     def describe(self) -> dict[str, Any]:
-        """What a suite keeps, to find the model again and set it up in the same way."""
+        """Return what a suite stores, to find the model again and set it up in the same way."""
         return {
             "kind": self.source.kind,
             "name": self.source.name,
@@ -159,9 +168,9 @@ class LoadedModel:
         }
 
     def matches(self, description: dict[str, Any]) -> bool:
-        """Whether this is the model that a suite describes.
+        """Return whether this is the model that a suite describes.
 
-        A fingerprint may cover weights but not code, so some scores must agree too.
+        A fingerprint may cover weights but not code, so some outputs must agree too.
         """
         if self.source.fingerprint != description["fingerprint"]:
             return False
@@ -171,20 +180,23 @@ class LoadedModel:
         return self.noise > 0 or close(self._probe()[: len(stored)], stored, 1e-4)
 
     def _probe(self) -> Array:
-        assert self.witnesses is not None
-        return np.nan_to_num(self.original_outputs(self.witnesses).astype(np.float64))
+        """Return the outputs by which a suite recognises the model."""
+        assert self.probe_inputs is not None
+        return np.nan_to_num(self.original_outputs(self.probe_inputs).astype(np.float64))
 
     def _fixed_inputs(self) -> Tensor:
-        """Stored suites depend on these two inputs staying the same."""
+        """Return two made-up inputs. Stored suites depend on these staying the same."""
         shape = (2, *self.preprocessing.data_shape)
         return torch.from_numpy(np.arange(np.prod(shape)).reshape(shape) * 157 % 256 / 255).float()
 
     def _scores(self, logits: Tensor) -> Tensor:
+        """Return the task's scores for logits. A single logit becomes the scores (0, logit)."""
         if not self.task.has_classes:
             return LINKS[self.link](logits)
         return torch.cat([torch.zeros_like(logits), logits], 1) if self.outputs == 1 else logits
 
     def scores_from_outputs(self, outputs: Tensor) -> Tensor:
+        """Return the task's scores for the original's outputs. Labels become one-hot rows."""
         if self.link == LABELS:
             labels = outputs[:, 0].long()
             return functional.one_hot(labels, max(self.classes, int(labels.max()) + 1)).float()
@@ -193,13 +205,12 @@ class LoadedModel:
         return self._scores(undo_link(outputs, self.link))
 
     def _indices(self, labels: Array) -> Array:
-        """Class indices, from labels that are indices or names."""
+        """Return the class indices of labels that are indices or names."""
         # Numbers are names if the classes are other numbers than the indices, such as -1 and 1.
         keys = set(map(class_key, self.class_names))
-        numbered = all(map(is_number, keys)) and keys != {
-            class_key(str(i)) for i in range(len(keys))
-        }
-        if labels.dtype.kind in "fiub" and not numbered:
+        index_keys = {class_key(str(index)) for index in range(len(keys))}
+        numbers_are_names = all(map(is_number, keys)) and keys != index_keys
+        if labels.dtype.kind in "fiub" and not numbers_are_names:
             if ((labels >= 0) & (labels < MAX_CLASSES) & (labels % 1 == 0)).all():
                 return labels.astype(np.int64)
             raise InputError(
@@ -222,7 +233,7 @@ SiteType = TypeVar("SiteType", bound=_HasLayer)
 
 
 def choose_sites(sites: list[SiteType], names: Sequence[str]) -> tuple[SiteType, ...]:
-    """The sites with these names, in execution order; all of them if there are no names."""
+    """Return the sites with these names in execution order, or all if there are no names."""
     known = [site.layer.name for site in sites]
     for name in names:
         if name not in known:
@@ -231,7 +242,10 @@ def choose_sites(sites: list[SiteType], names: Sequence[str]) -> tuple[SiteType,
 
 
 def by_channel(layer: Layer, shape: Shape) -> Layer:
-    """A channel's mean is both its `u` and its `v`."""
+    """Return a layer with one neuron per channel.
+
+    A channel's mean activation serves as both its pre-activation and its activation.
+    """
     return replace(layer, shape=shape, rising=torch.positive)
 
 
@@ -240,11 +254,12 @@ def default_neurons(sizes: Iterable[int]) -> str:
 
 
 def batch_size_for(values: int, room: int = CPU_VALUES) -> int:
-    """A power of two, for a model that holds this many values per input."""
-    return int(np.clip(1 << (room // max(values, 1)).bit_length() >> 1, 1, 512))
+    """Return the largest power of two, up to 512, of inputs whose values fit into `room`."""
+    fitting = room // max(values, 1)
+    return min(2 ** max(fitting.bit_length() - 1, 0), 512)
 
 
 def channel_means(values: Tensor, axes: Sequence[int]) -> Tensor:
-    """The mean over every axis but the batch and `axes`, which do not count the batch."""
+    """Average over every axis but the batch and `axes`, which are counted without the batch."""
     others = [axis for axis in range(1, values.dim()) if axis - 1 not in axes]
     return values.mean(others) if others else values

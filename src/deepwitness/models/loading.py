@@ -1,7 +1,11 @@
-"""From a user's model to the view that sees most of it, and is known to compute the same."""
+"""Loading a model in the view that sees most of it, and that is checked to compute the same.
+
+The views are tried in turn: deepwitness's own graph, the model's own runtime with its neurons
+tapped, and a black box. Probes are the few inputs on which a view is compared with the original.
+"""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -21,26 +25,27 @@ from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.integer_inputs import check_inputs
 from deepwitness.models.links import LABELS, guess_link
 from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.logit_check import SMALLEST_SOFTMAX, check_logits
 from deepwitness.models.model_errors import ModelError
 from deepwitness.models.opening import open_source
-from deepwitness.models.sequence_model import sequence_model
 from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.tapped_model import TappedModel
+from deepwitness.models.views.logit_check import SMALLEST_SOFTMAX, check_logits
+from deepwitness.models.views.sequence_model import sequence_model
 from deepwitness.tasks.choice import choose_task
 
 AGREEMENT = 1e-3
-"""How far our outputs may lie from the original's, as a share of their size."""
+"""How far a view's outputs may lie from the original's, as a share of their size."""
 PROBES = 8
 """How many inputs, and how many random mixtures of them, an import is checked on."""
 SAMPLES = 64
 """How many inputs a black box's kind of output is read from."""
-LARGE = 2**16
-"""Of inputs with more values, two serve for both: a model of them is slow."""
+LARGE_INPUT = 2**16
+"""Inputs with more values get only two samples, since a model of them is slow."""
 
 
 def sample_count(shape: Shape) -> int:
-    return 2 if math.prod(shape) > LARGE else SAMPLES
+    """Return how many inputs of this shape `load_model` should get as its `samples`."""
+    return 2 if math.prod(shape) > LARGE_INPUT else SAMPLES
 
 
 def load_model(
@@ -54,9 +59,14 @@ def load_model(
     classes: Sequence[str] = (),
     stored: dict[str, Any] | None = None,
 ) -> LoadedModel:
-    """`samples` are some of the user's inputs. A suite's own model gets its `stored` view again."""
+    """Load a model for inputs of `data_shape`, in the best view that agrees with the original.
+
+    `samples` are some of the user's inputs. `stored` is a suite's description of its model: if this
+    is that model, it is set up in the same way again.
+    """
     _keep_freed_memory()
-    source, task = open_source(model), task or choose_task()
+    source = open_source(model)
+    task = task or choose_task()
     if source.only_regresses and task.has_classes:
         raise InputError(
             f"{source.name} is a regression model.\n"
@@ -64,30 +74,32 @@ def load_model(
         )
     if stored is not None and stored.get("link") == LABELS:
         source.keep_label_output()
-    if stored is not None and stored["fingerprint"] == source.fingerprint:
-        source.axis_order = tuple(stored["preprocessing"]["order"])
-    steps = source.fit(data_shape, None if samples is None else samples[0].numpy())
-    if (steps := steps.normalised(mean, std)).normalises and source.takes_text:
-        raise InputError("texts have no mean.\nLeave out --mean and --std.")
-    source.prepare(steps)
-    if samples is not None and source.integer_type is not None:
-        check_inputs(source, steps(samples.numpy()))
-    if samples is None:
-        generator = torch.Generator().manual_seed(0)
-        samples = torch.rand((4, *steps.data_shape), generator=generator, dtype=torch.float32)
-        if source.integer_type is not None:
-            samples = (samples * 127).round()  # Every integer type holds these.
     if stored is not None and stored["fingerprint"] != source.fingerprint:
         stored = None
-    loaded = _best_view(source, steps, task, samples, stored)
-    if type(loaded) is LoadedModel and _answers_with(loaded, samples, classes):
+    if stored is not None:
+        source.axis_order = tuple(stored["preprocessing"]["order"])
+    example = None if samples is None else samples[0].numpy()
+    preprocessing = source.fit(data_shape, example).normalised(mean, std)
+    if preprocessing.normalises and source.takes_text:
+        raise InputError("texts have no mean.\nLeave out --mean and --std.")
+    source.prepare(preprocessing)
+    if samples is None:
+        generator = torch.Generator().manual_seed(0)
+        samples = torch.rand(
+            (4, *preprocessing.data_shape), generator=generator, dtype=torch.float32
+        )
+        if source.integer_type is not None:
+            samples = (samples * 127).round()  # Every integer type holds these.
+    elif source.integer_type is not None:
+        check_inputs(source, preprocessing(samples.numpy()))
+    loaded = _best_view(source, preprocessing, task, samples, stored)
+    if type(loaded) is LoadedModel and _outputs_are_classes(loaded, samples, classes):
         loaded = replace(loaded, link=LABELS, outputs=len(classes))
-    names = [*(classes or source.class_names)]
-    return replace(loaded, class_names=names).counting()
+    return replace(loaded, class_names=list(classes or source.class_names)).counting()
 
 
-def _answers_with(model: LoadedModel, samples: Tensor, classes: Sequence[str]) -> bool:
-    """Whether a black box's one output is always one of the user's classes, such as -1 or 1."""
+def _outputs_are_classes(model: LoadedModel, samples: Tensor, classes: Sequence[str]) -> bool:
+    """Return whether a black box's one output is always one of the user's classes, like -1 or 1."""
     if model.outputs > 1 or not classes or not model.task.has_classes:
         return False
     outputs = np.unique(model.source.run(model.preprocessing(samples.numpy())))
@@ -95,79 +107,86 @@ def _answers_with(model: LoadedModel, samples: Tensor, classes: Sequence[str]) -
 
 
 def _best_view(
-    source: Source, steps: Preprocessing, task: Task, samples: Tensor, stored: dict[str, Any] | None
+    source: Source,
+    preprocessing: Preprocessing,
+    task: Task,
+    samples: Tensor,
+    stored: dict[str, Any] | None,
 ) -> LoadedModel:
-    """The graph, or else tapped neurons, or else a black box."""
-    if source.varies:
-        return sequence_model(source, steps, task, samples)
+    """Return the first view that fits, starting at the one that a suite has stored."""
+    if source.variable_length:
+        return sequence_model(source, preprocessing, task, samples)
     view = GraphModel.view if stored is None else stored.get("view", GraphModel.view)
-    probes, reasons = samples[:PROBES], []
-    _check_batch_of_one(source, steps(probes[:1].numpy()))
-    outputs = _finite(source, source.run(steps(probes.numpy())))
-    if not (noise := _noise(source, steps, probes, outputs)):
-        _separate_inputs(source, steps, probes, outputs)
+    probes = samples[:PROBES]
+    reasons = []
+    _check_batch_of_one(source, preprocessing(probes[:1].numpy()))
+    outputs = _require_finite(source, source.run(preprocessing(probes.numpy())))
+    noise = _noise(source, preprocessing, probes, outputs)
+    if not noise:
+        _separate_inputs(source, preprocessing, probes, outputs)
     if view == GraphModel.view:
         try:
-            return _graph(source, steps, task, probes)
+            return _graph_view(source, preprocessing, task, probes)
         except (UnfitError, UnsupportedError) as error:
             reasons.append(str(error))
     if view != LoadedModel.view:
         try:
-            return _tapped(source, steps, task, probes, noise, reasons)
+            return _tapped_view(source, preprocessing, task, probes, noise, reasons)
         except UnfitError as error:
             reasons.append(str(error))
-    link = source.link or (
-        stored["link"] if stored else guess_link(source.run(steps(samples.numpy())))
-    )
+    link = source.link
+    if not link:
+        link = stored["link"] if stored else guess_link(source.run(preprocessing(samples.numpy())))
     if not task.has_classes and outputs.dtype.kind not in "fiub":
         raise InputError(f"{source.name} answers with names, not numbers.\nLeave --tolerance out.")
-    link = None if link == "logits" or not task.has_classes else link
-    ruled_out = "That rules out coverage, gradient search, the LP step and proofs."
+    if link == "logits" or not task.has_classes:
+        link = None
     return LoadedModel(
         source=source,
-        preprocessing=steps,
+        preprocessing=preprocessing,
         task=task,
         link=link,
         outputs=2 if link == LABELS else outputs.shape[1],
         noise=noise,
-        notes=[*_why(reasons), ruled_out] if reasons else [],
-        witnesses=probes,
+        notes=_limitation_notes(reasons, "coverage, gradient search, the LP step and proofs"),
+        probe_inputs=probes,
     )
 
 
-def _graph(source: Source, steps: Preprocessing, task: Task, probes: Tensor) -> GraphModel:
-    model = GraphModel.of(source, steps, task)
+def _graph_view(
+    source: Source, preprocessing: Preprocessing, task: Task, probes: Tensor
+) -> GraphModel:
+    model = GraphModel.of(source, preprocessing, task)
     # Blank or equal inputs would hide a misread weight.
     mixed = np.random.default_rng(0).permuted(probes.numpy().ravel()).reshape(probes.shape)
-    difference = max(
-        _difference(model, batch, model.own_outputs) for batch in (probes, torch.from_numpy(mixed))
-    )
+    difference = max(_difference(model, probes), _difference(model, torch.from_numpy(mixed)))
     return replace(model, difference=difference)
 
 
-def _tapped(
-    source: Source, steps: Preprocessing, task: Task, probes: Tensor, noise: float, why: list[str]
+def _tapped_view(
+    source: Source,
+    preprocessing: Preprocessing,
+    task: Task,
+    probes: Tensor,
+    noise: float,
+    reasons: list[str],
 ) -> TappedModel:
-    model = TappedModel.of(source, steps, task, probes).counting()
+    model = TappedModel.of(source, preprocessing, task, probes).counting()
     if model.link == LABELS and not task.has_classes:
         model = replace(model, link=None)
-    difference = 0.0 if noise else _difference(model, probes, model.own_outputs)
+    difference = 0.0 if noise else _difference(model, probes)
     differentiable = has_gradients(model, probes)
-    methods = (
-        "the LP step and proofs" if differentiable else "gradient search, the LP step and proofs"
-    )
-    notes = [*_why(why), f"That rules out {methods}."] if why else []
+    ruled_out = "the LP step and proofs"
+    if not differentiable:
+        ruled_out = f"gradient search, {ruled_out}"
+    notes = _limitation_notes(reasons, ruled_out) + model.notes
     return replace(
-        model,
-        noise=noise,
-        difference=difference,
-        differentiable=differentiable,
-        notes=notes + model.notes,
+        model, noise=noise, difference=difference, differentiable=differentiable, notes=notes
     )
 
 
 def has_gradients(model: LoadedModel, inputs: Tensor) -> bool:
-    """Whether the scores of any of the inputs have a usable gradient."""
+    """Return whether the scores of any of the inputs have a usable gradient."""
     for batch in torch.split(inputs, model.batch_size):
         with suppress(RuntimeError, InputError), torch.enable_grad():
             points = batch.clone().requires_grad_()
@@ -180,31 +199,33 @@ def has_gradients(model: LoadedModel, inputs: Tensor) -> bool:
     return False
 
 
-def _why(reasons: list[str]) -> list[str]:
-    return [f"The model {', and '.join(dict.fromkeys(reasons))}."]
+def _limitation_notes(reasons: list[str], ruled_out: str) -> list[str]:
+    """Return the notes that say why the model has no better view, and what that costs."""
+    if not reasons:
+        return []
+    return [f"The model {', and '.join(dict.fromkeys(reasons))}.", f"That rules out {ruled_out}."]
 
 
-def _difference(model: LoadedModel, inputs: Tensor, run: Callable[[Tensor], Tensor]) -> float:
-    """The largest between `run` and the original. A view with too large a one does not fit."""
-    ours = (
-        torch.cat([run(batch) for batch in torch.split(inputs, model.batch_size)]).double().numpy()
-    )
-    theirs = model.source.run(model.preprocessing(inputs.numpy())).astype(np.float64)
+def _difference(model: GraphModel | TappedModel, inputs: Tensor) -> float:
+    """Return how far a view's outputs lie from the original's, or raise `UnfitError` if too far."""
+    batches = torch.split(inputs, model.batch_size)
+    viewed = torch.cat([model.own_outputs(batch) for batch in batches]).double().numpy()
+    original = model.source.run(model.preprocessing(inputs.numpy())).astype(np.float64)
     difference = np.inf
-    if ours.shape == theirs.shape:
+    if viewed.shape == original.shape:
         # The logarithm of a softmax that underflowed says no more than "very small".
-        unknown = ~np.isfinite(theirs)
-        ours, theirs = np.where(unknown, 0, ours), np.where(unknown, 0, theirs)
-        difference = np.abs(ours - theirs).max()
-    if not close(ours, theirs, AGREEMENT):
+        unknown = ~np.isfinite(original)
+        viewed, original = np.where(unknown, 0, viewed), np.where(unknown, 0, original)
+        difference = np.abs(viewed - original).max()
+    if not close(viewed, original, AGREEMENT):
         how = "as deepwitness's graph" if isinstance(model, GraphModel) else "while it is watched"
         raise UnfitError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
     if isinstance(model, GraphModel):
-        check_logits(model, inputs, theirs, AGREEMENT)
+        check_logits(model, inputs, original, AGREEMENT)
     return float(difference)
 
 
-def _finite(source: Source, outputs: Array) -> Array:
+def _require_finite(source: Source, outputs: Array) -> Array:
     if outputs.dtype.kind == "f" and not np.isfinite(outputs.max(1)).all():
         raise InputError(
             f"{source.name} gives NaN or infinite outputs in {source.runtime}.\n"
@@ -213,9 +234,9 @@ def _finite(source: Source, outputs: Array) -> Array:
     return outputs
 
 
-def _noise(source: Source, steps: Preprocessing, probes: Tensor, outputs: Array) -> float:
-    """How far a second run lies from the first; 0 if that is rounding at most."""
-    again = source.run(steps(probes.numpy()))
+def _noise(source: Source, preprocessing: Preprocessing, probes: Tensor, outputs: Array) -> float:
+    """Return how far a second run lies from the first, or 0 if that is rounding at most."""
+    again = source.run(preprocessing(probes.numpy()))
     if _same(again, outputs, 1e-5):
         if guess_link(outputs) not in ("softmax", "sigmoid"):
             return 0.0
@@ -236,13 +257,15 @@ def _check_batch_of_one(source: Source, one_input: Array) -> None:
         source.needs_pairs = True
 
 
-def _separate_inputs(source: Source, steps: Preprocessing, probes: Tensor, outputs: Array) -> None:
+def _separate_inputs(
+    source: Source, preprocessing: Preprocessing, probes: Tensor, outputs: Array
+) -> None:
     """Run a model input by input from now on, if an input's outputs depend on its batch."""
     if source.batch is not None:
         return
-    inputs = steps(probes.numpy())
-    other_company = inputs[:1] if len(inputs) > 1 else np.concatenate([inputs, inputs * 0])
-    if not _same(source.run(other_company)[:1], outputs[:1], AGREEMENT):
+    inputs = preprocessing(probes.numpy())
+    other_batch = inputs[:1] if len(inputs) > 1 else np.concatenate([inputs, inputs * 0])
+    if not _same(source.run(other_batch)[:1], outputs[:1], AGREEMENT):
         if source.needs_pairs:
             raise InputError(
                 f"the outputs of {source.name} depend on the other inputs of a batch, and it "
@@ -253,10 +276,10 @@ def _separate_inputs(source: Source, steps: Preprocessing, probes: Tensor, outpu
         source.notes.append("An input's outputs depend on its batch, so each is run alone.")
 
 
-def _same(first: Array, second: Array, share: float) -> bool:
+def _same(first: Array, second: Array, tolerance: float) -> bool:
     if first.dtype.kind != "f":
         return np.array_equal(first, second)
-    return close(np.nan_to_num(first, neginf=0), np.nan_to_num(second, neginf=0), share)
+    return close(np.nan_to_num(first, neginf=0), np.nan_to_num(second, neginf=0), tolerance)
 
 
 def _keep_freed_memory() -> None:

@@ -46,7 +46,7 @@ _ABOUT_INTEGERS = re.compile(
 
 
 class ModelError(InputError):
-    """A model that has failed to run on a batch."""
+    """A model has failed to run on a batch."""
 
     def __init__(self, finding: str, remedy: str | None = None) -> None:
         self.finding = finding
@@ -57,7 +57,7 @@ class ModelError(InputError):
 
 
 class ShapeError(ModelError):
-    """A model that is known not to take inputs of the shape that it was given."""
+    """A model is known not to take inputs of the shape that it was given."""
 
     def __init__(self, finding: str, remedy: str | None = None) -> None:
         usual = "Give data of the model's shape, with a first axis that counts the inputs."
@@ -78,10 +78,10 @@ def model_error(failure: str, error: Exception) -> ModelError:
     cause = type(error).__name__
     if str(error).strip():
         cause += f": {first_line(error)}"
-    return ModelError(f"{failure} ({cause}).", _place_in_users_code(error))
+    return ModelError(f"{failure} ({cause}).", _locate_in_users_code(error))
 
 
-def _place_in_users_code(error: Exception) -> str | None:
+def _locate_in_users_code(error: Exception) -> str | None:
     """Name the last line of the traceback that belongs neither to us nor to a library."""
     package = Path(__file__).parents[1]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):

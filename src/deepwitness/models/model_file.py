@@ -15,7 +15,7 @@ _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf(inity)?)", re.A
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Around all work on a model's file: every failure becomes an `InputError`."""
+    """Turn every failure while a model's file is read into an `InputError` that names the file."""
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder.\nGive the file that holds the model.")
@@ -37,6 +37,8 @@ def reading(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a text file, with its number for error messages."""
+
     path: Path
     number: int
     text: str
@@ -45,6 +47,7 @@ class Line:
         return InputError(f"{self.path}, line {self.number}: {cause}.\n{remedy}")
 
     def value(self, word: str, infinite: bool = False) -> float:
+        """Parse a word of this line as a number, which may be infinite only if that is allowed."""
         # Stricter than `float`, which also takes "nan" and "1_0".
         if not _NUMBER.fullmatch(word) or not (infinite or math.isfinite(float(word))):
             raise self.error(f"{word[:40]!r} is not a finite number")
@@ -52,7 +55,7 @@ class Line:
 
 
 def read_lines(path: Path, comment: str) -> list[Line]:
-    """The lines that are neither blank nor comments, stripped."""
+    """Return the stripped lines that are neither blank nor start with `comment`."""
     # A comment may be in any encoding. Elsewhere, a replaced character fails to parse.
     texts = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
     lines = (Line(path, number, text.strip()) for number, text in enumerate(texts, 1))

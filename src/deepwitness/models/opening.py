@@ -1,4 +1,8 @@
-"""From what the user hands over to its `Source`. A file's content decides, and then its name."""
+"""Recognising the kind of model that the user gives, and opening it as a `Source`.
+
+A `Source` runs the model in its own runtime. A file's kind is decided by its content, and then by
+its suffix.
+"""
 
 import hashlib
 import os
@@ -15,19 +19,18 @@ from deepwitness.core import user_code
 from deepwitness.core.errors import InputError, extra, first_line, untrusted
 from deepwitness.core.precision import full_precision
 from deepwitness.core.urls import is_url
-from deepwitness.models.callables import Function
-from deepwitness.models.estimators import Estimator
-from deepwitness.models.hugging_face import is_hub_name
-from deepwitness.models.hugging_face_sequences import open_hugging_face
+from deepwitness.models.callables import FunctionSource
+from deepwitness.models.estimators.estimator import Estimator
+from deepwitness.models.formats.nnet import read_nnet
+from deepwitness.models.hugging_face.choice import open_hugging_face
+from deepwitness.models.hugging_face.hub import is_hub_name
 from deepwitness.models.keras.reading import NeedsKerasError, read_keras
 from deepwitness.models.keras_object import is_keras, keras_file_source, keras_source
-from deepwitness.models.nnet import read_nnet
 from deepwitness.models.onnx.file import OnnxFile
 from deepwitness.models.pytorch import program, script
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.pytorch.weights import archive_kind, load_weights, read_torch_file
 from deepwitness.models.rlv import read_rlv
-from deepwitness.models.served import Served
 from deepwitness.models.source import Origin, Source
 
 _SUFFIXES = {
@@ -38,6 +41,8 @@ _SUFFIXES = {
     ".nnet": "nnet",
     ".rlv": "rlv",
 }
+_READERS = {"keras": read_keras, "nnet": read_nnet, "rlv": read_rlv}
+"""The kinds of file that deepwitness reads without their own runtime."""
 
 
 @full_precision()  # A pickle, or a model from a hub, may import code that turns TF32 on.
@@ -47,14 +52,22 @@ def open_source(
     output: str | None = None,
     trust: bool = False,
 ) -> Source:
-    """Without `trust`, the only code that runs is what `model` itself names."""
+    """Open a path, a URL, a Hugging Face name, `file.py:factory`, or a Python object.
+
+    `weights` are loaded into the model that a factory makes. `output` picks one of several outputs.
+    Without `trust`, the only code that runs is what `model` itself names.
+    """
     if isinstance(model, Source):
         return model
     # A URL whose scheme is mistyped is refused there too, in a message that does not quote it.
     mistyped = isinstance(model, str) and "/v2/models/" in model and not Path(model).exists()
     if (is_url(model) or mistyped) and weights is None:
-        return Served(model, output)
-    location, given = None, model
+        # Only runs on a served model pay for the import of urllib3.
+        from deepwitness.models.served.model import ServedModel
+
+        return ServedModel(model, output)
+    argument = model
+    location = None
     if isinstance(model, str | os.PathLike):
         text = os.fspath(model)
         if user_code.is_reference(text) and not Path(text).exists():
@@ -68,7 +81,7 @@ def open_source(
         model = user_code.made_by(model, getattr(model, "__name__", "the factory"))
     notes = []
     if weights is not None:
-        if model is given:
+        if model is argument:  # No factory was called.
             raise InputError(
                 "--weights goes with a factory, which makes the model that they are loaded into.\n"
                 "Give file.py:factory or a function as the model, or leave --weights out."
@@ -76,9 +89,8 @@ def open_source(
         notes = _load_weights(model, Path(weights), trust)
     source = _open_object(model, output)
     source.notes += notes
-    source.origin = Origin(
-        location, None if weights is None else str(Path(weights).resolve()), output
-    )
+    weights_path = None if weights is None else str(Path(weights).resolve())
+    source.origin = Origin(location, weights_path, output)
     return source
 
 
@@ -94,7 +106,7 @@ def _open_object(model: Any, output: str | None) -> Source:
     if hasattr(model, "predict"):
         return Estimator(model)
     if callable(model):
-        return Function(model, output)
+        return FunctionSource(model, output)
     raise InputError(
         f"the model is a {type(model).__name__}.\n"
         "Give a model file, a PyTorch or Keras model, an estimator, or a function of a batch."
@@ -116,13 +128,11 @@ def _open_path(text: str, output: str | None, trust: bool) -> Source:
             f"{path} is a TensorFlow model.\nSave it from Keras as .keras, or convert it to ONNX."
         )
     try:
-        source = _open_file(path, _kind(path), output, trust)
+        source = _open_file(path, _file_kind(path), output, trust)
         if not isinstance(source, OnnxFile):
+            source.name = text
             with path.open("rb") as file:
-                source.name, source.fingerprint = (
-                    text,
-                    hashlib.file_digest(file, "sha256").hexdigest(),
-                )
+                source.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()
         return source
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.\nGive a model file.") from None
@@ -131,30 +141,24 @@ def _open_path(text: str, output: str | None, trust: bool) -> Source:
 def _open_file(path: Path, kind: str, output: str | None, trust: bool) -> Source:
     if kind == "onnx":
         return OnnxFile(path, output)
-    readers = {
-        "keras": lambda: read_keras(path),
-        "nnet": lambda: read_nnet(path),
-        "rlv": lambda: read_rlv(path),
-        "program": lambda: program.read_program(path, trust),
-        "script": lambda: script.read_script(path, trust),
-    }
-    try:
-        if kind in readers:
-            shown = "pytorch" if kind in ("program", "script") else kind
-            source: Source = TorchModule.of(readers[kind](), shown, str(path), output)
-            if shown != "pytorch":
-                source.runtime = "deepwitness's own reading of the file"
-                source.notes.append("No other runtime checks how deepwitness reads this file.")
-            return source
+    if kind in ("program", "script"):
+        read = program.read_program if kind == "program" else script.read_script
+        return TorchModule.of(read(path, trust), "pytorch", str(path), output)
+    if kind not in _READERS:
         model = _unpickle(path, trust) if kind == "pickle" else read_torch_file(path, trust)
         return _open_object(model, output)
+    try:
+        source = TorchModule.of(_READERS[kind](path), kind, str(path), output)
     except NeedsKerasError:
         if not trust:
             raise
         return keras_file_source(path, output)
+    source.runtime = "deepwitness's own reading of the file"
+    source.notes.append("No other runtime checks how deepwitness reads this file.")
+    return source
 
 
-def _kind(path: Path) -> str:
+def _file_kind(path: Path) -> str:
     with path.open("rb") as file:
         head = file.read(8)
     if head == b"\x89HDF\r\n\x1a\n":
@@ -188,6 +192,7 @@ def _unpickle(path: Path, trust: bool) -> Any:
 
 
 def _load_weights(model: Any, path: Path, trust: bool) -> list[str]:
+    """Load a file of weights into a model, and return notes for the report."""
     if isinstance(model, nn.Module) and not is_keras(model):
         return load_weights(model, path, trust)
     if not is_keras(model):

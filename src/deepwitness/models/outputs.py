@@ -1,4 +1,4 @@
-"""Which of the things that a model returns are its scores."""
+"""Choosing the output that holds the scores, for a model that returns several."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ USUAL_NAMES = ("logits", "scores", "predictions", "probabilities", "probs", "out
 
 
 def named_outputs(result: Any, path: str = "") -> dict[str, Any]:
-    """The arrays and tensors in nested tuples, lists, mappings and dataclasses, by their path."""
+    """Return the arrays and tensors in nested containers, each by its path, such as `0.logits`."""
     if hasattr(result, "shape"):
         return {path: result}
     if hasattr(result, "_asdict"):
@@ -24,16 +24,16 @@ def named_outputs(result: Any, path: str = "") -> dict[str, Any]:
         result = {field.name: getattr(result, field.name) for field in fields(result)}
     elif isinstance(result, list | tuple):
         result = dict(enumerate(result))
-    parts = result.items() if isinstance(result, Mapping) else ()
+    members = result.items() if isinstance(result, Mapping) else ()
     return {
         name: output
-        for key, part in parts
-        for name, output in named_outputs(part, f"{path}.{key}" if path else str(key)).items()
+        for key, member in members
+        for name, output in named_outputs(member, f"{path}.{key}" if path else str(key)).items()
     }
 
 
 def choose_output(model: str, outputs: dict[str, Any], wanted: str | None) -> tuple[str, list[str]]:
-    """The output's name, and a note if there was a choice."""
+    """Return the name of the wanted or the likeliest output, and a note if there was a choice."""
     names = list(outputs)
     if not names:
         raise InputError(f"{model} returns no tensor or array.\nMake it return its scores.")
@@ -43,10 +43,10 @@ def choose_output(model: str, outputs: dict[str, Any], wanted: str | None) -> tu
         if wanted not in names:
             raise unknown_name(f"output of {model}", wanted, [name or "0" for name in names])
         return wanted, []
-    rows = [name for name in names if np.ndim(_shaped(outputs[name])) in (1, 2)] or names
+    flat = [name for name in names if len(outputs[name].shape) in (1, 2)] or names
     # Features that a further layer turns into another output are not the scores.
-    last = [n for n in rows if not any(_feeds(outputs[n], outputs[other]) for other in rows)]
-    chosen = next((name for name in USUAL_NAMES if name in names), (last or rows)[0])
+    final = [name for name in flat if not any(_feeds(outputs[name], outputs[to]) for to in flat)]
+    chosen = next((name for name in USUAL_NAMES if name in names), (final or flat)[0])
     if len(names) == 1:
         return chosen, []
     listed = ", ".join(
@@ -66,18 +66,19 @@ class OutputChoice:
 
     @property
     def stands_for_label(self) -> bool:
-        """Whether scores were picked in the place of a label, which makes it a classifier's."""
+        """Return whether scores were picked in place of a label, so the model is a classifier."""
         return self._label is not None
 
     def pick(self, model: str, outputs: dict[str, Any], keep_label: bool) -> tuple[str, list[str]]:
         """Return the output's name, and on the first call a note if there was a choice."""
         name, notes = choose_output(model, outputs, self.name or self.wanted)
         if self.name is None and self.wanted is None and not keep_label:
-            scores = (own for own in outputs if _is_argmax(outputs[name], outputs[own]))
-            if (found := next(scores, None)) is not None:
-                self._label, name = name, found
-                notes = [scores_note(name, self._label)]
-        is_first, self.name = self.name is None, name
+            scores = next((key for key in outputs if _is_argmax(outputs[name], outputs[key])), None)
+            if scores is not None:
+                self._label, name = name, scores
+                notes = [scores_note(scores, self._label)]
+        is_first = self.name is None
+        self.name = name
         return name, notes if is_first else []
 
     def check(self, model: str, outputs: dict[str, Any]) -> None:
@@ -100,7 +101,7 @@ def scores_note(scores: str, label: str) -> str:
 
 
 def _is_argmax(label: Any, scores: Any) -> bool:
-    """Whether `label` holds, for each row of `scores`, the index of a highest score."""
+    """Return whether `label` holds the index of a highest score for each row of `scores`."""
     if len(scores.shape) != 2 or scores.shape[1] < 2 or math.prod(label.shape) != len(scores):
         return False
     indices, values = _as_array(label).ravel(), _as_array(scores)
@@ -118,18 +119,16 @@ def _as_array(output: Any) -> Array:
     return (host.double() if host.is_floating_point() else host).numpy()
 
 
-def _shaped(output: Any) -> Any:
-    return np.broadcast_to(0, tuple(output.shape))
-
-
 def _feeds(first: Any, second: Any) -> bool:
+    """Return whether autograd shows that the matrix `second` was computed from `first`."""
     if not (isinstance(first, Tensor) and isinstance(second, Tensor)) or first.grad_fn is None:
         return False
     if first.shape == second.shape or second.dim() != 2:
         return False
-    waiting, met = [second.grad_fn], set()
+    waiting, ancestors = [second.grad_fn], set()
     while waiting:
-        if (step := waiting.pop()) is not None and step not in met:
-            met.add(step)
-            waiting += [earlier for earlier, _ in step.next_functions]
-    return first.grad_fn in met
+        node = waiting.pop()
+        if node is not None and node not in ancestors:
+            ancestors.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return first.grad_fn in ancestors

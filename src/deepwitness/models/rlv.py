@@ -1,4 +1,7 @@
-"""Reads Planet's `.rlv` (Ehlers, 2017): a network given node by node, and a property."""
+"""Reading Planet's `.rlv` (Ehlers, 2017): a network given node by node, and a property.
+
+Nodes of the same depth and kind are grouped into a layer, which may read any earlier layers.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,11 +25,11 @@ class _Node:
     depth: int = 0
     layer: int = 0
     position: int = 0
-    """Within its layer."""
+    """The node's index within its layer."""
 
 
-class _Sources:
-    """The layers that hold some nodes, laid side by side."""
+class _Concatenation:
+    """Lays the layers that hold some nodes side by side, as the columns of one matrix."""
 
     def __init__(self, nodes: list[_Node], layers: list[list[_Node]]) -> None:
         self.starts: dict[int, int] = {}
@@ -40,15 +43,15 @@ class _Sources:
         return [self.starts[node.layer] + node.position for node in nodes]
 
     def join(self, values: list[Tensor]) -> Tensor:
-        parts = [values[layer] for layer in self.starts]
-        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        tensors = [values[layer] for layer in self.starts]
+        return torch.cat(tensors, 1) if len(tensors) > 1 else tensors[0]
 
 
 class _Affine(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(self, nodes: list[_Node], sources: _Sources) -> None:
+    def __init__(self, nodes: list[_Node], sources: _Concatenation) -> None:
         super().__init__()
         weight = torch.zeros(len(nodes), sources.width, dtype=torch.float64)
         for row, node in zip(weight, nodes, strict=True):
@@ -66,7 +69,7 @@ class _Affine(nn.Module):
 class _Pool(nn.Module):
     index: Tensor
 
-    def __init__(self, nodes: list[_Node], sources: _Sources) -> None:
+    def __init__(self, nodes: list[_Node], sources: _Concatenation) -> None:
         super().__init__()
         self.register_buffer("index", torch.tensor([sources.columns(n.reads) for n in nodes]))
 
@@ -79,18 +82,18 @@ class Rlv(nn.Module):
 
     def __init__(self, path: Path, layers: list[list[_Node]], outputs: list[_Node]) -> None:
         super().__init__()
-        self.sources: list[_Sources] = []
+        self.sources: list[_Concatenation] = []
         self.layers = nn.ModuleList()
         weights = 0
         for nodes in layers[1:]:
-            sources = _Sources([read for node in nodes for read in node.reads], layers)
+            sources = _Concatenation([read for node in nodes for read in node.reads], layers)
             pools = nodes[0].kind == "MaxPool"
             # The file's terms are sparse, and the matrices here are dense.
             weights += 0 if pools else len(nodes) * sources.width
             limits.check_values(path, weights)
             self.sources.append(sources)
             self.layers.append((_Pool if pools else _Affine)(nodes, sources))
-        self.outputs = _Sources(outputs, layers)
+        self.outputs = _Concatenation(outputs, layers)
         order = self.outputs.columns(outputs)
         in_order = order == list(range(self.outputs.width))
         self.register_buffer("order", None if in_order else torch.tensor(order))
@@ -104,7 +107,8 @@ class Rlv(nn.Module):
 
 
 def read_rlv(path: Path) -> StoredNetwork:
-    """The network alone. Its outputs are the computed nodes that no node reads, in file order."""
+    """Read the network alone. Its outputs are the computed nodes that no node reads, in file
+    order."""
     with reading(path):
         nodes, _ = _parse(read_lines(path, comment="#"))
         outputs = _outputs(nodes)
@@ -119,22 +123,25 @@ def read_rlv(path: Path) -> StoredNetwork:
 
 
 def read_asserts(path: Path) -> tuple[int, list[tuple[Line, str, float, list[tuple[str, float]]]]]:
-    """The number of inputs; and each assertion's relation, constant, and weights by variable."""
+    """Return the number of inputs, and each assertion's line, relation, constant and terms.
+
+    A term is a variable, such as `X_0` or `Y_1`, and its weight.
+    """
     with reading(path):
         nodes, asserts = _parse(read_lines(path, comment="#"))
     inputs = [node for node in nodes if node.kind == "Input"]
-    names = {node: f"X_{place}" for place, node in enumerate(inputs)}
-    names |= {node: f"Y_{place}" for place, node in enumerate(_outputs(nodes))}
-    found = []
+    names = {node: f"X_{index}" for index, node in enumerate(inputs)}
+    names |= {node: f"Y_{index}" for index, node in enumerate(_outputs(nodes))}
+    assertions = []
     for line, node in asserts:
         if not names.keys() >= set(node.reads):
             raise line.error(
                 "Assert names a hidden node, and only inputs and outputs can be verified",
                 "Copy it to an output with a Linear line, and name that.",
             )
-        terms = [*zip(map(names.__getitem__, node.reads), node.weights, strict=True)]
-        found.append((line, line.text.split()[1], node.bias, terms))
-    return len(inputs), found
+        terms = list(zip([names[read] for read in node.reads], node.weights, strict=True))
+        assertions.append((line, line.text.split()[1], node.bias, terms))
+    return len(inputs), assertions
 
 
 def _outputs(nodes: list[_Node]) -> list[_Node]:
@@ -143,6 +150,7 @@ def _outputs(nodes: list[_Node]) -> list[_Node]:
 
 
 def _parse(lines: list[Line]) -> tuple[list[_Node], list[tuple[Line, _Node]]]:
+    """Return the nodes in file order, and each assertion with its weighted sum."""
     nodes: dict[str, _Node] = {}
     asserts = []
     for line in lines:
@@ -192,7 +200,7 @@ def _find(line: Line, names: list[str], nodes: dict[str, _Node]) -> list[_Node]:
 
 
 def _group(nodes: list[_Node]) -> list[list[_Node]]:
-    """Layers of nodes that one call can compute, the inputs first. Tells each node its place."""
+    """Group the nodes into layers, the inputs first, and set each node's layer and position."""
     groups: dict[tuple[int, str, int], list[_Node]] = {}
     for node in sorted(nodes, key=lambda node: node.depth):
         window = len(node.reads) if node.kind == "MaxPool" else 0

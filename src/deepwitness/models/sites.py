@@ -1,4 +1,8 @@
-"""Where each layer's neurons lie in the graph."""
+"""Sites, which say where each layer's neurons lie in the graph.
+
+A neuron is one position of a hidden activation, read before the activation function. If neurons are
+channels, it is the mean of one channel after that function.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,23 +20,24 @@ from deepwitness.graph.ops.shaping import Turn
 from deepwitness.models.loaded import by_channel, channel_means
 
 OUTPUT = "output"
-"""The layer of the graph's outputs, which counts only when it is named."""
+"""The name of the layer of the graph's outputs, which counts only if the user names it."""
 
 
 @dataclass(frozen=True)
 class Site:
     layer: Layer
     entering: int
-    """The node of `u`."""
+    """The node of the pre-activations."""
     activation: int
-    """The node of `v`."""
+    """The node of the activations."""
     channel_axis: int | None = None
+    """The axis of the channels, without the batch, if neurons are channels."""
     turn: Turn | None = None
-    """From the node's layout to the model's own, in which neurons are numbered."""
+    """The transpose from the node's layout to the model's own, in which neurons are numbered."""
 
     @property
     def node(self) -> int:
-        """The one that the neurons' values are read from."""
+        """Return the node that the neurons' values are read from."""
         return self.entering if self.channel_axis is None else self.activation
 
     def __call__(self, trace: Trace) -> Tensor:
@@ -42,31 +47,36 @@ class Site:
         return self.laid_out(results[self.node])
 
     def laid_out(self, values: Tensor) -> Tensor:
+        """Turn a batch of a node's values into the layer's neurons."""
         if self.channel_axis is not None:
             return channel_means(values, [self.channel_axis])
         return values if self.turn is None else self.turn(values)
 
     def in_node(self, neurons: Array) -> Array:
+        """Return the flat indices into the node of neurons that are positions."""
         return neurons if self.turn is None else self.turn.origins(neurons)
 
     def values_of(self, neuron: int, shape: Shape) -> Array:
-        """Flat indices into the node. A channel's first, middle and last position stand for all,
-        since each reads the same channels unless it lies wholly in padding."""
+        """Return the flat indices of a neuron in a node of this shape.
+
+        A channel's first, middle and last position stand for all, since each reads the same
+        channels unless it lies wholly in padding.
+        """
         if self.channel_axis is None:
             return self.in_node(np.array([neuron]))
-        places = [np.array([0, size // 2, size - 1]) for size in shape]
-        places[self.channel_axis] = np.full(3, neuron)
-        return np.unique(np.ravel_multi_index(places, shape))
+        coordinates = [np.array([0, size // 2, size - 1]) for size in shape]
+        coordinates[self.channel_axis] = np.full(3, neuron)
+        return np.unique(np.ravel_multi_index(coordinates, shape))
 
     def neurons_at(self, values: Array, shape: Shape) -> Array:
-        """The neurons that flat indices into the node belong to."""
+        """Return the neurons that flat indices into the node belong to."""
         if self.channel_axis is not None:
             return np.unravel_index(values, shape)[self.channel_axis]
         return values if self.turn is None else self.turn.inverse.origins(values)
 
 
 def find_sites(graph: Graph, hidden: list[int], neurons: str) -> list[Site]:
-    """Those of the `hidden` activation nodes, and last that of the outputs."""
+    """Return the sites of the `hidden` activation nodes, followed by that of the outputs."""
     sites = []
     for number, index in enumerate(hidden, start=1):
         node = graph.nodes[index]
@@ -77,9 +87,8 @@ def find_sites(graph: Graph, hidden: list[int], neurons: str) -> list[Site]:
             sites.append(Site(layer, node.operands[0], index, turn=node.turn))
         else:
             axis = graph.channel_axis(index)
-            sites.append(
-                Site(by_channel(layer, (node.shape[axis],)), node.operands[0], index, axis)
-            )
+            channels = by_channel(layer, (node.shape[axis],))
+            sites.append(Site(channels, node.operands[0], index, axis))
     last = graph.nodes[graph.output]
     outputs = Layer(OUTPUT, last.source, last.shape, torch.positive)
     return [*sites, Site(outputs, graph.output, graph.output)]

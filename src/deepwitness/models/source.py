@@ -1,4 +1,7 @@
-"""A user's model before it is imported: one subclass for each runtime."""
+"""`Source`: the user's original model in its own runtime, such as PyTorch or ONNX Runtime.
+
+A reading is one way to arrange the data's axes for the model, such as channels first or last.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -25,11 +28,12 @@ from deepwitness.models.model_errors import ModelError, ShapeError
 from deepwitness.models.taps import Survey, Visitor
 
 PROBE_BATCH = 7
-"""An unlikely number of channels, so that a layer cannot take the batch for one unbatched input."""
+"""The size of a trial batch. It is an unlikely number of channels, so that a layer cannot take the
+batch for one unbatched input."""
 
 
 class UnfitError(Exception):
-    """The model cannot be seen into in this way. The message completes "The model ..."."""
+    """A view does not fit the model. The message completes the sentence "The model ..."."""
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,24 @@ class Origin:
 
 
 class Source(ABC):
-    """A subclass must run the model. Each further method that it has lets more methods work."""
+    """The base class for each runtime.
+
+    A subclass must implement `_call`, which makes the model a black box. `survey` and `tap` give
+    access to its neurons, and `build` imports it into the graph, which allows proofs.
+    """
 
     kind: str
     name: str
     runtime: str
-    """What `run` uses."""
+    """The name of the runtime that `run` uses, for messages."""
     origin = Origin()
     shape: tuple[int | None, ...] | None = None
-    """Of one input, with None for a free axis; None if the model does not say."""
+    """The shape of one input, with None for a free axis; None if the model does not say."""
     batch: int | None = None
     """The number of inputs that one call takes, or None if it is free."""
     class_names: tuple[str, ...] = ()
     columns: tuple[Column, ...] = ()
-    """Those of the table that inputs come from, for a model that takes them as they were."""
+    """The columns of the table that inputs come from, for a model that takes the original cells."""
     estimator_inputs: EstimatorInputs | None = None
     """What a scikit-learn estimator says about the columns that it takes."""
     resize: Callable[[Image], Array] | None = None
@@ -65,21 +73,22 @@ class Source(ABC):
     axis_order: tuple[int, ...] | None = None
     """The order of the data's axes to try first, for a model that runs on several."""
     takes_text: bool | None = False
-    """None if it could. If it does, `_call` is given strings."""
+    """Whether `_call` takes strings, or None if the data has yet to decide that."""
     rate: int | None = None
-    """Of the audio that it takes."""
-    varies = False
+    """The sampling rate of the audio that it takes, in Hz."""
+    variable_length = False
     """Whether the sizes of its layers depend on an input's length."""
     integer_type: np.dtype[Any] | None = None
     """The type of its input, if that holds only whole numbers."""
     needs_unit_range = False
+    """Whether it normalises its inputs itself, and expects them in 0..1."""
     lacks_processor = False
     """Whether it is a Hugging Face vision model that nothing normalises the pictures for."""
     only_regresses = False
     declared_task: str | None = None
     """What its metadata says it was trained for: `classification`, `regression` or `multilabel`."""
     output_shape: Shape = ()
-    """Of one input's outputs before they are flattened, once the model has run."""
+    """The shape of one input's outputs before they are flattened, once the model has run."""
     output_is_sorted = False
     """Whether its outputs are known to come from a top-k or sort operation."""
     keeps_label_output = False
@@ -93,36 +102,39 @@ class Source(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        """By default only of its name. What then tells two models apart is their outputs."""
+        """Return a hash that identifies the model. By default it covers only the name."""
         return hashlib.sha256(self.name.encode()).hexdigest()
 
     @abstractmethod
     def _call(self, inputs: Array) -> Array:
-        """The outputs of one batch of an acceptable size."""
+        """Return the outputs for one batch of a size that the model accepts."""
 
     def run(self, inputs: Array) -> Array:
-        """The model's own (inputs, outputs), for a batch in its own layout."""
-        inputs = np.array(decode(inputs), dtype=object) if self.takes_text else inputs
-        parts = [self._call(inputs[rows])[:count] for rows, count in self.calls(len(inputs))]
-        outputs = np.concatenate(parts)
+        """Return the outputs, shape (N, outputs), for a batch of any size in the model's layout."""
+        if self.takes_text:
+            inputs = np.array(decode(inputs), dtype=object)
+        calls = self.calls(len(inputs))
+        outputs = np.concatenate([self._call(inputs[rows])[:count] for rows, count in calls])
         return outputs.astype(np.float64) if outputs.dtype.kind == "f" else outputs
 
     def calls(self, inputs: int) -> list[tuple[Any, int]]:
-        """For each call: its rows, and how many of them are not there to fill a fixed batch."""
+        """Split a batch into calls of a size that the model accepts.
+
+        Return each call's rows, and how many of them are real. The others repeat a row to fill the
+        call.
+        """
         if self.needs_pairs and inputs == 1:
             return [(np.zeros(2, dtype=np.int64), 1)]
         if self.batch is None:
             return [(slice(None), inputs)]
+        rows = np.arange(self.batch)
         return [
-            (
-                np.arange(start, start + self.batch).clip(max=inputs - 1),
-                min(self.batch, inputs - start),
-            )
+            ((start + rows).clip(max=inputs - 1), min(self.batch, inputs - start))
             for start in range(0, inputs, self.batch)
         ]
 
     def expect(self, medium: str | None) -> None:
-        """Learn whether inputs are `text` or `audio`, or refuse them."""
+        """Record whether the data is `text`, `audio` or neither, or refuse it."""
         if self.takes_text is not None and self.takes_text != (medium == TEXT):
             raise InputError(
                 f"{self.name} takes {'texts' if self.takes_text else 'numbers'}, and the data has "
@@ -137,14 +149,14 @@ class Source(ABC):
         self.keeps_label_output = True
 
     def as_taken(self, inputs: Array) -> Any:
-        """A batch in the form on which a model like this one is trained."""
+        """Return a batch in the form on which a model like this one is trained."""
         return inputs
 
-    def prepare(self, steps: Preprocessing) -> None:  # noqa: B027
-        """Learn what is done to inputs before they arrive."""
+    def prepare(self, preprocessing: Preprocessing) -> None:  # noqa: B027
+        """Adapt to the preprocessing that inputs get before they arrive."""
 
     def build(self, builder: Builder, value: Value) -> Value:
-        """Describe what the model does to one input."""
+        """Add what the model does to one input, `value`, to a graph, and return the output."""
         raise UnfitError("is a black box")
 
     def survey(self, inputs: Tensor) -> Survey:
@@ -152,16 +164,22 @@ class Source(ABC):
         raise UnfitError("is a black box")
 
     def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
-        """Run one batch, show each of those calls to `visit`, and return the outputs."""
+        """Run one batch, show what enters each activation to `visit`, and return the outputs.
+
+        With `leak`, a little gradient passes inactive neurons.
+        """
         raise UnfitError("is a black box")
 
     def on(self, place: torch.device) -> "Source":
-        """A copy whose `tap` runs there, if its runtime is PyTorch."""
+        """Return a copy whose `tap` runs on this device, if its runtime is PyTorch."""
         return self
 
     def fit(self, data_shape: Shape | None, example: Array | None = None) -> Preprocessing:
-        """How inputs of this shape reach the model; with None, inputs of its own shape."""
-        if data_shape and (self.takes_text or self.varies):
+        """Return the preprocessing that brings inputs of this shape into the model's layout.
+
+        Without a shape, the inputs have the one that the model declares.
+        """
+        if data_shape and (self.takes_text or self.variable_length):
             return Preprocessing(data_shape, tuple(range(len(data_shape))), data_shape)
         if self.shape is None:
             if data_shape is None:
@@ -182,34 +200,37 @@ class Source(ABC):
     def _try_readings(
         self, candidates: list[Preprocessing], example: Array | None
     ) -> Preprocessing:
-        """The first reading on which the model runs: in batches, or else input by input."""
+        """Return the first reading on which the model runs, in batches or else input by input."""
         if example is None:
             example = np.zeros(candidates[0].data_shape, np.float32)
-        errors, declared = list[InputError](), self.batch
+        errors: list[InputError] = []
+        declared = self.batch
         for batch in dict.fromkeys([declared, declared or 1]):
-            for reading in sorted(candidates, key=lambda own: own.order != self.axis_order):
+            for reading in sorted(candidates, key=lambda reading: reading.order != self.axis_order):
                 self.batch = batch
                 inputs = reading(np.repeat(example[None], PROBE_BATCH, axis=0))
                 try:
                     outputs = self.run(inputs)
-                except ModelError as error:
-                    errors.append(error)
-                    continue
                 except InputError as error:
-                    if self.shape is None:
-                        raise
                     # A runtime that was promised free axes has no separate error for a wrong shape.
+                    if self.shape is None and not isinstance(error, ModelError):
+                        raise
                     errors.append(error)
                     continue
-                if inputs.ndim == example.ndim + 1 or not self._is_part_by_part(inputs, outputs):
+                if inputs.ndim == example.ndim + 1 or not self._outputs_grow_with_input(
+                    inputs, outputs
+                ):
                     return reading
         self.batch = declared
         # A reading that got past every check of shapes shows what is really wrong.
         raise next((error for error in errors if not isinstance(error, ShapeError)), errors[0])
 
-    def _is_part_by_part(self, inputs: Array, outputs: Array) -> bool:
-        """Whether a longer input has more outputs. An axis of size 1 has then been broadcast, as in
-        `x - mean`, and the model has taken each feature for an input of its own."""
+    def _outputs_grow_with_input(self, inputs: Array, outputs: Array) -> bool:
+        """Return whether a longer input has more outputs.
+
+        An axis of size 1 has then been broadcast, as in `x - mean`, and the model has taken each
+        feature for an input of its own.
+        """
         axis = int(np.argmax(inputs.shape[1:])) + 1
         try:
             return self.run(inputs.repeat(2, axis)).shape != outputs.shape
@@ -218,4 +239,5 @@ class Source(ABC):
 
 
 def lacking(operators: dict[str, Any]) -> UnfitError:
+    """Return the error for operators that the graph does not support."""
     return UnfitError(f"uses operators that deepwitness's graph lacks: {', '.join(operators)}")

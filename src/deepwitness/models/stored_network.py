@@ -1,4 +1,4 @@
-"""What a reader of a model file returns."""
+"""`StoredNetwork`, which the readers of Keras, NNet, RLV and PyTorch files return."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,9 +12,9 @@ class StoredNetwork:
     """A file's network as a PyTorch module, which is then imported like any other."""
 
     module: nn.Module
-    """Takes one batched tensor. Its weights are buffers or parameters."""
+    """It takes one batched tensor, and its weights are buffers or parameters."""
     shape: tuple[int | None, ...] | None
-    """Of one input, with None for a free axis; None if the file does not say."""
+    """The shape of one input, with None for a free axis; None if the file does not say."""
     batch: int | None = None
     """The number of inputs that the module must be given, if that is fixed."""
     notes: list[str] = field(default_factory=list)
@@ -23,4 +23,4 @@ class StoredNetwork:
     task: str | None = None
     """What the file's loss was made for: `classification`, `multilabel` or `regression`."""
     original: Callable[[Tensor], Any] | None = None
-    """The model in its own runtime, where that is at hand. It is then the judge."""
+    """The model in its own runtime, if that is at hand. It then has the last word on failures."""

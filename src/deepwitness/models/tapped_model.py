@@ -1,4 +1,9 @@
-"""A model that does not fit our graph. It runs in its own runtime, and its neurons are tapped."""
+"""The tapped view: a model that runs in its own runtime, while its neurons are read.
+
+It serves models that do not fit deepwitness's graph, and allows coverage but no proofs. To tap a
+layer is to read the values that enter its activation function. A site says how to do that for one
+layer. The link is the softmax or sigmoid that the model ends in.
+"""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -27,7 +32,7 @@ from deepwitness.models.loaded import (
     default_neurons,
 )
 from deepwitness.models.source import Source
-from deepwitness.models.surveying import Findings, TapSite, survey
+from deepwitness.models.views.structure import Structure, TapSite, find_structure
 
 UNSEEN = (
     "Warning: for some inputs the model calls activation functions that it did not call during the "
@@ -35,29 +40,29 @@ UNSEEN = (
 )
 
 
-class _Enough(BaseException):
-    """Ends a run at a layer. No `except Exception` of the user's may catch it."""
+class _StopRun(BaseException):
+    """Ends a run at a layer. No `except Exception` in the user's code may catch it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TappedModel(LoadedModel):
     view: ClassVar[str] = "tapped"
 
-    findings: Findings
+    structure: Structure
     sites: tuple[TapSite, ...] = ()
     differentiable: bool = True
 
     @classmethod
-    def of(cls, source: Source, steps: Preprocessing, task: Task, samples: Tensor) -> Self:
-        findings = survey(source, steps, samples)
+    def of(cls, source: Source, preprocessing: Preprocessing, task: Task, samples: Tensor) -> Self:
+        structure = find_structure(source, preprocessing, samples)
         return cls(
             source=source,
-            preprocessing=steps,
+            preprocessing=preprocessing,
             task=task,
-            link=findings.link,
-            outputs=2 if findings.link == LABELS and task.has_classes else findings.outputs,
-            findings=findings,
-            notes=list(findings.warnings),
+            link=structure.link,
+            outputs=2 if structure.link == LABELS and task.has_classes else structure.outputs,
+            structure=structure,
+            notes=list(structure.warnings),
         )
 
     @property
@@ -67,10 +72,10 @@ class TappedModel(LoadedModel):
 
     @property
     def input_gain(self) -> float:
-        return self.findings.input_gain / min(self.preprocessing.std)
+        return self.structure.input_gain / min(self.preprocessing.std)
 
     def counting(self, layers: Sequence[str] = (), neurons: str | None = None) -> Self:
-        sites = list(self.findings.sites)
+        sites = list(self.structure.sites)
         neurons = neurons or default_neurons(site.layer.size for site in sites)
         if neurons == "channel":
             sites = [site.by_channel() for site in sites]
@@ -82,12 +87,11 @@ class TappedModel(LoadedModel):
 
     @cached_property
     def batch_size(self) -> int:
-        return max(
-            batch_size_for(self.findings.values, self.device.batch_values), self.source.batch or 1
-        )
+        fitting = batch_size_for(self.structure.values, self.device.batch_values)
+        return max(fitting, self.source.batch or 1)
 
     @cached_property
-    def _placed(self) -> Source:
+    def _device_source(self) -> Source:
         return self.source if self.device.place.type == "cpu" else self.source.on(self.device.place)
 
     def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
@@ -104,13 +108,13 @@ class TappedModel(LoadedModel):
             return self._trace(inputs, None, nudge=sign)
 
     def own_outputs(self, inputs: Tensor) -> Tensor:
-        """The model's outputs while it is being watched, as rebuilt from what we read."""
+        """Return the outputs as rebuilt from the tapped values, to compare with the original's."""
         with torch.no_grad():
             _, outputs, logits = self._run(inputs, (), stop=False)
         return outputs if logits is None else LINKS[self.link](logits)
 
     def cost(self, upto: int | None = None) -> Cost:
-        return self.findings.cost if upto is None else self.sites[upto].cost
+        return self.structure.cost if upto is None else self.sites[upto].cost
 
     def _probe(self) -> Array:
         outputs = self.source.run(self.preprocessing(self._fixed_inputs().numpy()))
@@ -127,9 +131,8 @@ class TappedModel(LoadedModel):
             op = sites[layer].op
             return op.leaky(layers[layer]) if leak else op(layers[layer])
 
-        return Trace(
-            layers, scores, activate if self.neurons == "position" else None, inputs=inputs
-        )
+        by_position = self.neurons == "position"
+        return Trace(layers, scores, activate if by_position else None, inputs=inputs)
 
     def _run(
         self,
@@ -139,48 +142,49 @@ class TappedModel(LoadedModel):
         leak: bool = False,
         nudge: int = 0,
     ) -> tuple[list[Tensor], Tensor, Tensor | None]:
-        """The sites' values, the outputs, and the logits if the link's own call was seen."""
+        """Return the sites' values, the outputs, and the logits if the link's own call was seen.
+
+        With `stop`, the run ends once every site has been read.
+        """
         prepared = self.preprocessing.of_tensor(inputs)
 
         def run(piece: Tensor) -> list[list[Tensor | None]]:
-            calls = (
-                (self._call(piece[rows], sites, stop, leak, nudge), count)
-                for rows, count in self.source.calls(len(piece))
-            )
-            return [
-                [None if own is None else own[:count] for own in results]
-                for results, count in calls
-            ]
+            calls = []
+            for rows, count in self.source.calls(len(piece)):
+                results = self._call(piece[rows], sites, stop, leak, nudge)
+                calls.append([None if values is None else values[:count] for values in results])
+            return calls
 
-        parts = [part for piece in self.device.in_pieces(run, prepared) for part in piece]
-        *layers, outputs, logits = (_join(column) for column in zip(*parts, strict=True))
+        calls = [call for piece in self.device.in_pieces(run, prepared) for call in piece]
+        *layers, outputs, logits = (_join(column) for column in zip(*calls, strict=True))
         return layers, outputs, logits  # type: ignore[return-value]
 
     def _call(
         self, batch: Tensor, sites: Sequence[TapSite], stop: bool, leak: bool, nudge: int
     ) -> list[Tensor | None]:
+        """Make one call of the model, and return the results of `_run` as a flat list."""
         wanted = {site.key: site for site in sites}
         seen: dict[Hashable, Tensor] = {}
 
         def visit(key: Hashable, values: Tensor) -> None:
-            if key == self.findings.link_key:
+            if key == self.structure.link_key:
                 seen[key] = values.reshape(len(batch), -1).float().cpu()
             elif key in wanted and wanted[key].fits(values, len(batch)):
                 seen[key] = _read(wanted[key], values, len(batch), nudge)
                 if stop and len(seen) == len(wanted):
-                    raise _Enough
-            elif (key in wanted or key not in self.findings.keys) and UNSEEN not in self.notes:
+                    raise _StopRun
+            elif (key in wanted or key not in self.structure.keys) and UNSEEN not in self.notes:
                 self.notes.append(UNSEEN)
 
         outputs = None
-        with suppress(_Enough):
-            outputs = self._placed.tap(batch, visit, leak)
+        with suppress(_StopRun):
+            outputs = self._device_source.tap(batch, visit, leak)
         # A branch that was not taken has no values, and NaN meets no requirement.
         layers = [
             seen[s.key] if s.key in seen else torch.full((len(batch), *s.layer.shape), math.nan)
             for s in sites
         ]
-        return [*layers, outputs, seen.get(self.findings.link_key)]
+        return [*layers, outputs, seen.get(self.structure.link_key)]
 
 
 def _read(site: TapSite, values: Tensor, inputs: int, nudge: int) -> Tensor:
@@ -190,8 +194,8 @@ def _read(site: TapSite, values: Tensor, inputs: int, nudge: int) -> Tensor:
     return channel_means(site.op(values), site.channel_axes) if site.pooled else values
 
 
-def _join(parts: Sequence[Tensor | None]) -> Tensor | None:
-    tensors = [part for part in parts if part is not None]
-    if len(tensors) < len(parts):
+def _join(pieces: Sequence[Tensor | None]) -> Tensor | None:
+    tensors = [piece for piece in pieces if piece is not None]
+    if len(tensors) < len(pieces):
         return None
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

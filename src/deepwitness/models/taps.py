@@ -1,4 +1,9 @@
-"""The activation calls of a model that runs in its own runtime, and not as our graph."""
+"""The record of which activation functions a model calls when it runs in its own runtime.
+
+A tap is one call site of an activation function or a softmax. A survey lists the taps of one run. A
+flow records what a tensor has passed through, which tells hidden layers from the output's own
+activation.
+"""
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
@@ -11,22 +16,25 @@ from deepwitness.graph.network import CALL_COST, VALUE_COST
 from deepwitness.graph.ops.activations import Activation, Clip
 
 Visitor: TypeAlias = Callable[[Hashable, Tensor], None]
-"""Is given a call site's key, and the values that enter it, which it may keep."""
+"""A function that gets a tap's key and the values that enter it, which it may keep."""
 
 
 @dataclass(frozen=True)
 class Flow:
-    """What a tensor that depends on the input has come through. Sets of taps are bit masks."""
+    """What a tensor that depends on the input has passed through.
+
+    A set of taps is a bit mask, in which bit i stands for `Survey.taps[i]`.
+    """
 
     taps: int = 0
     hidden: int = 0
-    """Those of the taps whose results have since been computed on, and not just moved or scaled."""
+    """The taps whose results have since been computed on, and not just moved or scaled."""
     weighted: int = 0
-    """Those that a layer with weights has read since."""
+    """The taps whose results a layer with weights has read since."""
     raw: bool = True
     """Whether nothing has been computed at all."""
     channels: tuple[int, bool] = (0, True)
-    """How many the last layer with weights made, and whether they may lie last."""
+    """How many channels the last layer with weights made, and whether they may be the last axis."""
     ragged: bool = False
     """Whether its shape depends on the input's values."""
     ranked: bool = False
@@ -48,7 +56,7 @@ class Flow:
         return first
 
     def computed(self, channels: tuple[int, bool] | None = None) -> "Flow":
-        """After a call that computes; with `channels`, after a layer with weights."""
+        """Return the flow after a call that computes; with `channels`, after one with weights."""
         flow = replace(self, hidden=self.taps, raw=False)
         return flow if channels is None else replace(flow, weighted=self.taps, channels=channels)
 
@@ -61,30 +69,30 @@ class Tap:
     """One call site of an activation function or of a softmax."""
 
     key: Hashable
-    """The same in every run."""
+    """Identifies the call site, and is the same in every run."""
     source: str
+    """The layer's name in the user's model."""
     op: Activation | None
     """None for a softmax."""
     values: Tensor
-    """As the model has them, with the batch on any axis."""
+    """The values that enter the call, in the model's layout, with the batch on any axis."""
     flow: Flow
-    """Of those values."""
     calls: int
-    """How many came before it."""
+    """The number of calls that came before it."""
 
 
 @dataclass
 class Survey:
-    """What one run was seen to do."""
+    """The taps of one run, and the counts of its work."""
 
     taps: list[Tap] = field(default_factory=list)
     passed_over: set[Hashable] = field(default_factory=set)
     """The keys of calls that look like taps, but have no neurons."""
     outputs: Tensor | None = None
     flow: Flow = field(default_factory=Flow)
-    """Of the outputs."""
+    """The flow of the outputs."""
     lost: bool = False
-    """Whether values have left our sight, so that any tap may lead to the outputs."""
+    """Whether values could not be followed, so that any tap may lead to the outputs."""
     branches: bool = False
     """Whether the model looked at a value, and so may take another way for another input."""
     warnings: list[str] = field(default_factory=list)
@@ -102,15 +110,15 @@ class Survey:
     def add_tap(
         self, key: Hashable, source: str, op: Activation | None, values: Tensor, flow: Flow
     ) -> Flow:
-        """Returns the flow of the call's result."""
+        """Record a tap, and return the flow of the call's result."""
         self.taps.append(Tap(key, source, op, values, flow, self.calls))
         after = flow if op is None else flow.computed()
-        return replace(after, taps=after.taps | 1 << len(self.taps) - 1)
+        return replace(after, taps=after.taps | 1 << (len(self.taps) - 1))
 
     def hidden(self, probability: bool) -> list[Tap]:
-        """As in the graph, neither the output's own activation is, nor a clip of the raw input.
+        """Return the taps of hidden layers: not the output's activation, or a clip of the input.
 
-        Where the output is a `probability`, all that follows the last weights is its own.
+        If the output is a `probability`, all that follows the last weights belongs to the output.
         """
         inner = self.flow.weighted if probability else self.flow.hidden
         if self.lost:

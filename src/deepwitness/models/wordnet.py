@@ -34,11 +34,11 @@ class WordNet:
     def are_synonyms(self, first: str, second: str) -> bool:
         """Return whether two lower-case words share a usual meaning in the same inflection, and
         are neither antonyms nor forms of one word. A word that WordNet lacks has no synonyms."""
-        ours, theirs = self._readings(first), self._readings(second)
-        lemmas = [frozenset((a, b)) for _, a, _ in ours for _, b, _ in theirs]
+        left, right = self._readings(first), self._readings(second)
+        lemmas = [frozenset((a, b)) for _, a, _ in left for _, b, _ in right]
         if any(len(pair) == 1 or pair in self._antonyms for pair in lemmas):
             return False
-        return bool(self._senses(ours) & self._senses(theirs))
+        return bool(self._senses(left) & self._senses(right))
 
     def _senses(self, readings: list[tuple[str, str, str]]) -> set[tuple[int, str]]:
         return {
@@ -53,7 +53,9 @@ class WordNet:
         for part, endings in _REGULAR_ENDINGS.items():
             for ending, replacements in endings.items():
                 if word.endswith(ending):
-                    lemmas += [(part, word.removesuffix(ending) + own) for own in replacements]
+                    lemmas += [
+                        (part, word.removesuffix(ending) + suffix) for suffix in replacements
+                    ]
         inflected = [(part, lemma, _inflection(part, word)) for part, lemma in lemmas]
         return [(part, word, "none") for part in "nvar"] + inflected
 
@@ -62,5 +64,7 @@ def _inflection(part: str, word: str) -> str:
     if part == "n":
         return "plural"
     if part == "v":
-        return "-ing" if word.endswith("ing") else "-s" if word.endswith("s") else "past"
+        if word.endswith("ing"):
+            return "-ing"
+        return "-s" if word.endswith("s") else "past"
     return "superlative" if word.endswith("st") else "comparative"

@@ -1,1 +1,1 @@
-"""ONNX files: the import into our graph, and ONNX Runtime as their own runtime."""
+"""ONNX models: reading their files, running them, and converting them to and from the graph."""

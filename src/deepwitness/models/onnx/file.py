@@ -1,4 +1,4 @@
-"""ONNX files, with ONNX Runtime as their own runtime."""
+"""The `Source` of an ONNX file, which ONNX Runtime runs."""
 
 from functools import cached_property
 from pathlib import Path
@@ -14,11 +14,11 @@ from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT64
 from deepwitness.graph.wiring import Value
-from deepwitness.models.onnx.importing import import_onnx, integer_consumers, needed
+from deepwitness.models.onnx.importer import import_onnx, integer_consumers, nodes_needed_for
 from deepwitness.models.onnx.outputs import is_top_k, scores_behind
-from deepwitness.models.onnx.reading import read_onnx
+from deepwitness.models.onnx.reader import read_onnx
 from deepwitness.models.onnx.session import Session
-from deepwitness.models.onnx.tapping import Tapper
+from deepwitness.models.onnx.tapper import Tapper
 from deepwitness.models.outputs import scores_note
 from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.taps import Survey, Visitor
@@ -53,7 +53,7 @@ class OnnxFile(Source):
         inputs = [value for value in graph.input if value.name not in constants]
         if len(inputs) != 1:
             raise InputError(
-                f"{path} has {len(inputs)} inputs ({', '.join(v.name for v in inputs)}).\n"
+                f"{path} has {len(inputs)} inputs ({', '.join(value.name for value in inputs)}).\n"
                 "Export a model that takes one tensor."
             )
         self._label: str | None = None
@@ -69,27 +69,25 @@ class OnnxFile(Source):
                 "Export it with such an input."
             )
         self._dtype = _TYPES[tensor.elem_type]
-        self.integer_type = (
-            np.dtype(self._dtype) if np.issubdtype(self._dtype, np.integer) else None
-        )
-        if self.integer_type is not None:
+        if np.issubdtype(self._dtype, np.integer):
+            self.integer_type = np.dtype(self._dtype)
             self._refuse_ids()
-        sizes = tuple(d.dim_value if d.dim_value > 0 else None for d in tensor.shape.dim)
-        rows = [d.dim_value for d in chosen.type.tensor_type.shape.dim[:1]]
-        # A fixed first axis above 1 is a batch only if the output has it too.
-        mixed = sizes[0] not in (None, 1) and rows not in ([], [0], [sizes[0]])
-        self._has_batch_axis = len(sizes) > 1 and not mixed
+        sizes = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
+        output_rows = [axis.dim_value for axis in chosen.type.tensor_type.shape.dim[:1]]
+        # A fixed first axis above 1 is a batch only if the output has it too, or may have it.
+        may_be_batch = sizes[0] in (None, 1) or output_rows in ([], [0], [sizes[0]])
+        self._has_batch_axis = len(sizes) > 1 and may_be_batch
         self.batch = sizes[0] if self._has_batch_axis else 1
-        self.shape = sizes[self._has_batch_axis :]
+        self.shape = sizes[1:] if self._has_batch_axis else sizes
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker may lack the file, and only runs the model."""
+        """Send the model's bytes, since a worker may lack the file and only runs the model."""
         session = Session(self.name, self._model.SerializeToString())
         return vars(self) | {"_session": session, "_model": None}
 
     @property
     def ends(self) -> tuple[str, str]:
-        """The names of its input and its output."""
+        """Return the names of the input and the output."""
         return self._input, self._output
 
     def keep_label_output(self) -> None:
@@ -150,6 +148,7 @@ class OnnxFile(Source):
             )
 
     def _rows(self, outputs: Any, inputs: int) -> Array:
+        """Return an output of ONNX Runtime as an array of shape (inputs, values)."""
         if isinstance(outputs, list) and outputs and isinstance(outputs[0], dict):
             outputs = np.array([list(scores.values()) for scores in outputs])
         if not isinstance(outputs, np.ndarray) or not outputs.size or outputs.size % inputs:
@@ -167,23 +166,26 @@ class OnnxFile(Source):
         return torch.from_numpy(rows.astype(np.float32 if rows.dtype.kind == "f" else np.int64))
 
     def _choose_output(self, wanted: str | None) -> onnx.ValueInfoProto:
+        """Return the output with this name or index, or else the likeliest to hold the scores."""
         outputs = {value.name: value for value in self._model.graph.output}
         names = list(outputs)
         if wanted is None and len(names) > 1:
             # Features that a further layer turns into another output are not the scores.
             graph = self._model.graph
             layers = [node.output[0] for node in graph.node if node.op_type in ("Gemm", "MatMul")]
-            read = {key for node in needed(graph, *layers) for key in node.input}
+            read = {key for node in nodes_needed_for(graph, *layers) for key in node.input}
             wanted = next((name for name in names if name not in read), names[0])
             note = f"Of the model's outputs, {wanted} is taken; --output picks another."
             if scores := scores_behind(graph, wanted):
-                self._label, wanted, note = wanted, scores, scores_note(scores, wanted)
+                note = scores_note(scores, wanted)
+                self._label, wanted = wanted, scores
                 self.declared_task = "classification"
             self.notes.append(note)
-        known = {str(index): name for index, name in enumerate(names)} | {n: n for n in names}
-        if (wanted or names[0]) not in known:
-            raise unknown_name(f"output of {self.name}", str(wanted), names)
-        return outputs[known[wanted or names[0]]]
+        by_index_or_name = {str(index): outputs[name] for index, name in enumerate(names)} | outputs
+        wanted = wanted or names[0]
+        if wanted not in by_index_or_name:
+            raise unknown_name(f"output of {self.name}", wanted, names)
+        return by_index_or_name[wanted]
 
     @cached_property
     def _tapper(self) -> Tapper:

@@ -1,4 +1,8 @@
-"""What each ONNX operator adds to the graph. Operands are `Value`s, constant arrays or None."""
+"""The rules that add each ONNX operator to the graph.
+
+An operand is a `Value` if it depends on the input, an array if it is constant, and None if it is
+left out.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,6 +24,8 @@ from deepwitness.graph.wiring import UnsupportedError, Value, pair
 
 @dataclass(frozen=True)
 class Call:
+    """One ONNX node's attributes, with what its rule needs to know about the file."""
+
     builder: Builder
     attributes: dict[str, Any]
     opset: int
@@ -27,7 +33,7 @@ class Call:
     """The batch size that the file's constant shapes assume."""
 
     def get(self, name: str, default: Any = None, operand: Any = None) -> Any:
-        """An attribute, or the operand that took its place in a later opset."""
+        """Return an attribute, or the operand that took its place in a later opset."""
         if isinstance(operand, Value):
             raise UnsupportedError(f"with {name} computed from the input")
         return self.attributes.get(name, default) if operand is None else operand
@@ -79,8 +85,8 @@ def _max_pool(call: Call, x: Value) -> Value:
 
 def _average_pool(call: Call, x: Value) -> Value:
     kernel = call.kernel(x, call.get("kernel_shape"))
-    flags = bool(call.get("ceil_mode")), bool(call.get("count_include_pad"))
-    return call.builder.average_pool(x, kernel, *flags)
+    ceil_mode, counts_padding = bool(call.get("ceil_mode")), bool(call.get("count_include_pad"))
+    return call.builder.average_pool(x, kernel, ceil_mode, counts_padding)
 
 
 def _reduction(how: str) -> Callable[..., Value]:
@@ -101,9 +107,8 @@ def _pad(call: Call, x: Value, pads: Any = None, fill: Any = None, axes: Any = N
     if call.get("mode", b"constant") != b"constant":
         raise UnsupportedError(f"in mode {call.get('mode').decode()}")
     widths = np.zeros((2, len(x.shape)), dtype=int)
-    widths[:, slice(None) if axes is None else axes] = np.reshape(
-        call.get("pads", [], pads), (2, -1)
-    )
+    padded_axes = slice(None) if axes is None else axes
+    widths[:, padded_axes] = np.reshape(call.get("pads", [], pads), (2, -1))
     before, after = widths.tolist()
     return call.builder.pad(x, before, after, float(np.squeeze(call.get("value", 0.0, fill))))
 
@@ -111,7 +116,7 @@ def _pad(call: Call, x: Value, pads: Any = None, fill: Any = None, axes: Any = N
 def _reshape(call: Call, x: Value, target: Any = None) -> Value:
     sizes = [int(size) for size in call.get("shape", [], target)]
     if sizes[:1] == [call.batch]:
-        sizes[0] = 1
+        sizes[0] = 1  # The builder follows a single input.
     sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
     return x.reshaped([x.size // -math.prod(sizes) if size == -1 else size for size in sizes])
 
@@ -185,7 +190,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 MOVES = {"DepthToSpace", "Expand", "Gather", "Slice", "SpaceToDepth", "Split", "Tile"}
-"""Operators whose results are values of their first operand."""
+"""The operators whose results are values of their first operand, only moved or copied."""
 
 
 def _prelu(attributes: dict[str, Any], slopes: Any) -> Activation:
@@ -213,4 +218,4 @@ ACTIVATIONS: dict[str, Callable[..., Activation]] = {
     "Softsign": lambda a: curves.SOFTSIGN,
     "Tanh": lambda a: curves.TANH,
 }
-"""From the attributes and the constant operands to the function of the one computed operand."""
+"""Each rule takes a node's attributes and constant operands, and returns its activation."""

@@ -12,25 +12,26 @@ _KEEPING_ORDER = {"Identity", "Softmax", "LogSoftmax"}
 
 def scores_behind(graph: onnx.GraphProto, label: str) -> str | None:
     """Return the output whose highest score the output `label` names, if there is one."""
-    node = _maker(graph, _traced_back(graph, label, _RELABELLING))
+    node = _producer(graph, _traced_back(graph, label, _RELABELLING))
     if node is not None and node.op_type == "ArrayFeatureExtractor" and _counts_up(graph, node):
-        node = _maker(graph, _traced_back(graph, node.input[1], _RELABELLING))
+        node = _producer(graph, _traced_back(graph, node.input[1], _RELABELLING))
     if node is None or node.op_type != "ArgMax":
         return None
-    if not any(own.name == "axis" and own.i in (1, -1) for own in node.attribute):
+    if not any(attribute.name == "axis" and attribute.i in (1, -1) for attribute in node.attribute):
         return None
     logits = _traced_back(graph, node.input[0], _KEEPING_ORDER)
     names = (output.name for output in graph.output)
-    return next((own for own in names if _traced_back(graph, own, _KEEPING_ORDER) == logits), None)
+    scores = (name for name in names if _traced_back(graph, name, _KEEPING_ORDER) == logits)
+    return next(scores, None)
 
 
 def is_top_k(graph: onnx.GraphProto, output: str) -> bool:
     """Return whether an output holds the values or indices of a TopK node."""
-    node = _maker(graph, _traced_back(graph, output, {*_RELABELLING, *_KEEPING_ORDER, "Exp"}))
+    node = _producer(graph, _traced_back(graph, output, {*_RELABELLING, *_KEEPING_ORDER, "Exp"}))
     return node is not None and node.op_type == "TopK"
 
 
-def _maker(graph: onnx.GraphProto, name: str) -> onnx.NodeProto | None:
+def _producer(graph: onnx.GraphProto, name: str) -> onnx.NodeProto | None:
     return next((node for node in graph.node if name in node.output), None)
 
 
@@ -44,7 +45,7 @@ def _traced_back(graph: onnx.GraphProto, name: str, operators: Collection[str]) 
 
 def _counts_up(graph: onnx.GraphProto, lookup: onnx.NodeProto) -> bool:
     """Return whether skl2onnx's table of classes is 0, 1, 2, ..., and so changes no label."""
-    table = next((own for own in graph.initializer if own.name == lookup.input[0]), None)
+    table = next((tensor for tensor in graph.initializer if tensor.name == lookup.input[0]), None)
     if table is None:
         return False
     classes = numpy_helper.to_array(table)

@@ -1,4 +1,4 @@
-"""ONNX Runtime, with our errors and a limit on its first run."""
+"""A session of ONNX Runtime that opens on first use, and raises deepwitness's errors."""
 
 import threading
 from typing import Any
@@ -10,7 +10,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
 
 FIRST_RUN_SECONDS = 60
-"""For a handful of inputs. A loop in the graph could otherwise run for ever."""
+"""The time limit of the first run. A loop in the graph could otherwise run for ever."""
 
 
 class Session:
@@ -31,9 +31,8 @@ class Session:
                 timer.start()
             return list(self._session.run(outputs, feed, options))
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
-            cause = (
-                f"it took over {FIRST_RUN_SECONDS} s" if options.terminate else first_line(error)
-            )
+            timed_out = options.terminate
+            cause = f"it took over {FIRST_RUN_SECONDS} s" if timed_out else first_line(error)
             raise InputError(f"ONNX Runtime cannot run {self._name} ({cause}).") from None
         finally:
             timer.cancel()

@@ -1,4 +1,4 @@
-"""A graph as an ONNX model, in float32, with a free batch axis and flat outputs."""
+"""Writing a graph as an ONNX model, in float32, with a free batch axis and flat outputs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,40 +28,41 @@ CURVES: list[tuple[str, dict[str, Any]]] = [
     ("Gelu", {"approximate": b"tanh"}),
     ("HardSigmoid", {"alpha": 1 / 6}),
 ]
-"""A curve does not keep its parameters, so it is told by its values."""
+"""The smooth activations to try. A graph keeps no parameters for them, so values are compared."""
 
 
 def as_onnx(graph: Graph, link: str | None, entry: str, result: str) -> onnx.ModelProto:
-    writing = _Writing()
+    """Return a graph and its last softmax or sigmoid, `link`, as an ONNX model.
+
+    `entry` and `result` are the names of its input and its output.
+    """
+    writer = _NodeWriter()
     names = {INPUT: entry}
     for index in graph.ancestors([graph.output])[1:]:
         node = graph.nodes[index]
-        names[index] = writing.node(node, *(names[operand] for operand in node.operands))
+        names[index] = writer.node(node, *(names[operand] for operand in node.operands))
     last = LINKS[link] if link else "Identity"
-    writing.nodes.append(helper.make_node(last, [names[graph.output]], [result]))
-    ends = (
-        [
-            helper.make_tensor_value_info(
-                name, onnx.TensorProto.FLOAT, ["batch", *graph.nodes[at].shape]
-            )
-        ]
-        for name, at in ((entry, INPUT), (result, graph.output))
-    )
-    written = helper.make_graph(
-        writing.nodes, "hardened", next(ends), next(ends), writing.constants
-    )
+    writer.nodes.append(helper.make_node(last, [names[graph.output]], [result]))
+    inputs = [_declare(entry, graph.nodes[INPUT])]
+    outputs = [_declare(result, graph.nodes[graph.output])]
+    written = helper.make_graph(writer.nodes, "hardened", inputs, outputs, writer.constants)
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(
         written, opset_imports=opsets, ir_version=IR_VERSION, producer_name="deepwitness"
     )
 
 
-class _Writing:
+def _declare(name: str, node: Node) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *node.shape])
+
+
+class _NodeWriter:
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
 
     def node(self, node: Node, *operands: str) -> str:
+        """Add the ONNX nodes for one node of the graph, and return the name of their result."""
         add, x = self._add, operands[0]
         match op := node.op:
             case Dense() if len(node.shape) == 1:
@@ -78,9 +79,8 @@ class _Writing:
             ):
                 return add("MaxPool", x, **_window(op.kernel))
             case MaxPool() | AveragePool():
-                return add(
-                    type(op).__name__, self._padded(x, op.kernel), **_window(op.kernel.unpadded())
-                )
+                padded = self._padded(x, op.kernel)
+                return add(type(op).__name__, padded, **_window(op.kernel.unpadded()))
             case Pad():
                 return self._padded(x, op.kernel)
             case Reshape():
@@ -100,10 +100,10 @@ class _Writing:
         match op:
             case Prelu():
                 return self._add("PRelu", x, op.slopes)
+            case Relu() if op.slope:
+                return self._add("LeakyRelu", x, alpha=op.slope)
             case Relu():
-                return (
-                    self._add("LeakyRelu", x, alpha=op.slope) if op.slope else self._add("Relu", x)
-                )
+                return self._add("Relu", x)
             case Clip() if op.local():
                 return self._add("Clip", x, float(op.low), float(op.high))
             case Clip():
@@ -124,7 +124,9 @@ class _Writing:
         return self._add("Pad", x, widths, fill) if kernel.padded else x
 
     def _add(self, operator: str, *operands: Any, **attributes: Any) -> str:
-        inputs = [own if isinstance(own, str) else self._constant(own) for own in operands]
+        inputs = [
+            operand if isinstance(operand, str) else self._constant(operand) for operand in operands
+        ]
         name = f"hardened/{operator}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
@@ -137,12 +139,10 @@ class _Writing:
 
 
 def _window(kernel: Kernel) -> dict[str, Any]:
-    own = {
-        "kernel_shape": kernel.size,
-        "strides": kernel.stride,
-        "pads": kernel.before + kernel.after,
-    }
-    return own | ({} if kernel.dilation == (1, 1) else {"dilations": kernel.dilation})
+    """Return the attributes of a convolution or pooling node."""
+    pads = kernel.before + kernel.after
+    attributes = {"kernel_shape": kernel.size, "strides": kernel.stride, "pads": pads}
+    return attributes if kernel.dilation == (1, 1) else attributes | {"dilations": kernel.dilation}
 
 
 def _alike(first: Callable[..., torch.Tensor], second: Callable[..., torch.Tensor]) -> bool:

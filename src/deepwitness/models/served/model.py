@@ -1,4 +1,8 @@
-"""A model behind the Open Inference Protocol (KServe V2, Triton, MLServer), as a black box."""
+"""A model behind the Open Inference Protocol (KServe V2, Triton, MLServer), as a black box.
+
+The protocol does not say whether the first axis of a declared shape is the batch. Each possible
+answer is called a reading here, and the data decides between them.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -8,52 +12,55 @@ import numpy as np
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError, ServerError
 from deepwitness.data.preprocessing import Preprocessing
-from deepwitness.models.endpoint import Endpoint, RefusedError
 from deepwitness.models.model_errors import ModelError
 from deepwitness.models.outputs import choose_output
-from deepwitness.models.source import Origin, Source
-from deepwitness.models.tensor_messages import (
+from deepwitness.models.served.endpoint import Endpoint, RefusedError
+from deepwitness.models.served.messages import (
     HALF_PRECISION,
     Message,
     inference_request,
     read_outputs,
 )
+from deepwitness.models.source import Origin, Source
 
 _UNDECLARED = {"name": "input-0", "datatype": "", "shape": None}
 _FLOATS = {"FP16": np.float16, "BF16": np.float32, "FP32": np.float32, "FP64": np.float64}
-Declared = tuple[int | None, ...]
+DeclaredShape = tuple[int | None, ...]
 """A shape in the server's description of the model, with None for a free axis."""
 
 
-class Served(Source):
+class ServedModel(Source):
     kind = "served"
     runtime = "its server"
 
     def __init__(self, url: str, output: str | None) -> None:
         super().__init__()
-        self._endpoint = endpoint = Endpoint(url)
-        self.name, self.origin = endpoint.name, Origin(endpoint.name, None, output)
-        self.fingerprint = endpoint.fingerprint
-        self._wanted, self._layouts = output, dict[tuple[int, ...], tuple[int, bool]]()
-        metadata = endpoint.metadata()
+        self._endpoint = Endpoint(url)
+        self.name, self.fingerprint = self._endpoint.name, self._endpoint.fingerprint
+        self.origin = Origin(self.name, None, output)
+        self._output_name = output
+        self._output_formats: dict[Shape, tuple[int, bool]] = {}
+        """For each input shape that was answered: the output's width, and whether it is text."""
+        metadata = self._endpoint.metadata()
         try:
-            inputs, outputs = metadata.get("inputs") or [_UNDECLARED], metadata.get("outputs") or []
-            self._input, self._type = str(inputs[0]["name"]), str(inputs[0]["datatype"])
+            inputs = metadata.get("inputs") or [_UNDECLARED]
+            outputs = metadata.get("outputs") or []
+            self._input_name, self._datatype = str(inputs[0]["name"]), str(inputs[0]["datatype"])
             self._declared = _shape(inputs[0])
             self._readings = _batch_axis_readings(self._declared, [*map(_shape, outputs)])
-            self._binary = any(own["datatype"] in HALF_PRECISION for own in outputs)
+            self._binary = any(tensor["datatype"] in HALF_PRECISION for tensor in outputs)
         except (AttributeError, LookupError, TypeError):
             raise self._malformed("its description lacks proper inputs or outputs") from None
         if len(inputs) > 1:
             raise InputError(f"{self.name} takes {len(inputs)} inputs, and one can be tested.")
-        self.takes_text = self._type == "BYTES" if self._type else None
+        self.takes_text = self._datatype == "BYTES" if self._datatype else None
         self._read_shape(self._readings[0] or bool(self.takes_text))
         if self.takes_text and False in self._readings and self.batch is None:
             self.batch = 1  # The outputs have a fixed shape, which holds one text's answer.
 
     def fit(self, data_shape: Shape | None, example: Array | None = None) -> Preprocessing:
-        """Where the declared shapes leave it open whether the first axis is a batch, the shape of
-        the data decides."""
+        """Return the preprocessing for the first reading of the declared shape that fits the
+        data."""
         if self.takes_text:
             return super().fit(data_shape, example)
         errors = []
@@ -80,10 +87,11 @@ class Served(Source):
         )
 
     def _infer(self, inputs: Array) -> Array:
+        """Send one request, and return the chosen output with a row for each input."""
         try:
             reply = self._send(inputs)
         except RefusedError as error:
-            if inputs.shape[1:] not in self._layouts and self.shape is None:
+            if inputs.shape[1:] not in self._output_formats and self.shape is None:
                 sent = shape_text(inputs.shape)
                 raise ModelError(f"{error} It was sent {sent} values.") from None
             if self.batch is not None or len(inputs) == 1:
@@ -91,37 +99,43 @@ class Served(Source):
             raise ServerError(
                 f"{error}\nIf a batch of {len(inputs)} is too large, end the URL in #batch=1."
             ) from None
+        outputs = self._batched_outputs(reply, len(inputs))
+        if not outputs or (self._output_formats and self._output_name not in outputs):
+            raise self._malformed(f"it has no output with a row for each of {len(inputs)} inputs")
+        self._output_name, notes = choose_output(self.name, outputs, self._output_name)
+        self.notes += [note for note in notes if note not in self.notes]
+        self.output_shape = outputs[self._output_name].shape[1:]
+        rows = outputs[self._output_name].reshape(len(inputs), -1)
+        output_format = rows.shape[1], rows.dtype.kind == "U"
+        if self._output_formats.setdefault(inputs.shape[1:], output_format) != output_format:
+            raise self._malformed("its output has changed its size or type")
+        return rows
+
+    def _batched_outputs(self, reply: Message, count: int) -> dict[str, Array]:
+        """Return the outputs of a reply that have a row for each of `count` inputs."""
         try:
             outputs = read_outputs(reply)
         except (AttributeError, LookupError, TypeError, ValueError, OverflowError):
             raise self._malformed("its outputs lack a name, or data of their shape") from None
-        if self.batch == 1:  # The answer to a single input needs no batch axis.
-            outputs = {
-                name: own if own.shape[:1] == (1,) else own[None] for name, own in outputs.items()
-            }
-        outputs = {name: own for name, own in outputs.items() if own.shape[:1] == inputs.shape[:1]}
-        if not outputs or (self._layouts and self._wanted not in outputs):
-            raise self._malformed(f"it has no output with a row for each of {len(inputs)} inputs")
-        self._wanted, notes = choose_output(self.name, outputs, self._wanted)
-        self.notes += [own for own in notes if own not in self.notes]
-        self.output_shape = outputs[self._wanted].shape[1:]
-        rows = outputs[self._wanted].reshape(len(inputs), -1)
-        layout = rows.shape[1], rows.dtype.kind == "U"
-        if self._layouts.setdefault(inputs.shape[1:], layout) != layout:
-            raise self._malformed("its output has changed its size or type")
-        return rows
+        for name, values in outputs.items():
+            if self.batch == 1 and values.shape[:1] != (1,):
+                outputs[name] = values[None]  # The answer to a single input needs no batch axis.
+        return {name: values for name, values in outputs.items() if values.shape[:1] == (count,)}
 
     def _send(self, inputs: Array) -> Message:
-        """Triton and KServe refuse a half-precision input as JSON, and MLServer fails on binary
-        data. KServe does not list the binary extension, so the first request finds out."""
-        datatype = self._type or ("BYTES" if self.takes_text else "FP32")
+        """Send a batch as JSON or as binary data, whichever the server takes.
+
+        Triton and KServe refuse a half-precision input as JSON, and MLServer fails on binary data.
+        KServe does not list the binary extension, so the first request finds out.
+        """
+        datatype = self._datatype or ("BYTES" if self.takes_text else "FP32")
         values = self._tensor(inputs, datatype)
 
         def send() -> Message:
-            request = inference_request(self._input, datatype, values, self._binary)
+            request = inference_request(self._input_name, datatype, values, self._binary)
             return self._endpoint.infer(request, len(inputs))
 
-        if datatype in HALF_PRECISION and not self._layouts:
+        if datatype in HALF_PRECISION and not self._output_formats:
             self._binary = False
             with suppress(RefusedError):
                 return send()
@@ -146,23 +160,23 @@ class Served(Source):
         return ServerError(f"{self.name} sent a malformed reply: {finding}.")
 
 
-def _shape(tensor: dict[str, Any]) -> Declared:
+def _shape(tensor: dict[str, Any]) -> DeclaredShape:
     return tuple(None if size < 0 else int(size) for size in tensor["shape"] or ())
 
 
-def _batch_axis_readings(taken: Declared, outputs: list[Declared]) -> list[bool]:
+def _batch_axis_readings(input_shape: DeclaredShape, outputs: list[DeclaredShape]) -> list[bool]:
     """Return whether the input's first axis is a batch: one answer, or both, the likelier first.
 
     The protocol does not say. Triton with `max_batch_size: 0` declares the model's own shapes,
     which may start with a fixed batch, a free one, or none. A batch axis shows in the outputs too.
     """
-    if not taken or (len(taken) > 1 and taken[0] == 1):
+    if not input_shape or (len(input_shape) > 1 and input_shape[0] == 1):
         return [True]
-    if taken[0] is None:
-        all_fixed = bool(outputs) and all(own[:1] != (None,) for own in outputs)
+    if input_shape[0] is None:
+        all_fixed = bool(outputs) and all(shape[:1] != (None,) for shape in outputs)
         return [True, False] if all_fixed else [True]
-    if len(taken) == 1:
+    if len(input_shape) == 1:
         return [False]
-    if any(len(own) > 1 and own[0] == taken[0] for own in outputs):
+    if any(len(shape) > 1 and shape[0] == input_shape[0] for shape in outputs):
         return [True]
-    return [True, False] if len(taken) > 3 else [False, True]
+    return [True, False] if len(input_shape) > 3 else [False, True]

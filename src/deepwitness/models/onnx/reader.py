@@ -1,4 +1,4 @@
-"""Reading an ONNX file within the limits, with its external weights."""
+"""Reading an ONNX file and its external weights, and refusing one that is damaged or huge."""
 
 import hashlib
 import math
@@ -16,7 +16,7 @@ from deepwitness.core.errors import InputError, first_line
 
 
 def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
-    """The model, and a SHA-256 of its file followed by any weights that lie beside it."""
+    """Return the model, and a SHA-256 of its file followed by any weights that lie beside it."""
     content = path.read_bytes()
     try:
         model = onnx.load_model_from_string(content)
@@ -27,8 +27,7 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
             f"{path} is not an ONNX model, or it is truncated.\n"
             "Give an .onnx, .h5, .keras, .pt2, .nnet or .rlv file, or file.py:factory."
         ) from None
-    nodes = list(_nodes(path, [*model.graph.node, *(n for f in model.functions for n in f.node)]))
-    limits.check_nodes(path, len(nodes))
+    limits.check_nodes(path, len(_all_nodes(path, model)))
     if model.functions:
         limits.check_nodes(path, _inlined_size(path, model))
         # Where that fails, the calls stay, and ONNX Runtime alone runs them.
@@ -46,7 +45,15 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
 
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
-        yield from [attribute.g] * attribute.HasField("g") + list(attribute.graphs)
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _all_nodes(path: Path, model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    """Return the nodes of the graph, of the model's local functions, and of all subgraphs."""
+    function_nodes = [node for function in model.functions for node in function.node]
+    return list(_nodes(path, [*model.graph.node, *function_nodes]))
 
 
 def _nodes(path: Path, nodes: list[onnx.NodeProto], depth: int = 0) -> Iterator[onnx.NodeProto]:
@@ -58,7 +65,10 @@ def _nodes(path: Path, nodes: list[onnx.NodeProto], depth: int = 0) -> Iterator[
 
 
 def _inlined_size(path: Path, model: onnx.ModelProto) -> int:
-    """Functions that each call the next one twice would double the graph at every level."""
+    """Return the number of nodes once the model's local functions are inlined.
+
+    Functions that each call the next one twice would double the graph at every level.
+    """
     bodies = {(f.domain, f.name): list(f.node) for f in model.functions}
     sizes: dict[tuple[str, str], int] = {}
 
@@ -74,21 +84,23 @@ def _inlined_size(path: Path, model: onnx.ModelProto) -> int:
 
 
 def _check_sizes(path: Path, model: onnx.ModelProto) -> None:
-    """A few bytes can ask for a tensor of any size, so sizes are inferred before anything runs."""
+    """Refuse huge tensors before anything runs, since a few bytes can ask for any size."""
     graph = model.graph
     # A graph that cannot be inferred is left to ONNX Runtime, which says what is wrong with it.
     with suppress(Exception):
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     weights = {tensor.name for tensor in graph.initializer}
     for value in (*graph.input, *graph.value_info, *graph.output):
-        sizes = [max(axis.dim_value, 1) for axis in value.type.tensor_type.shape.dim]
-        limits.check_values(path, math.prod(sizes) * (value.name not in weights))
+        if value.name not in weights:
+            sizes = [max(axis.dim_value, 1) for axis in value.type.tensor_type.shape.dim]
+            limits.check_values(path, math.prod(sizes))
     for sparse in graph.sparse_initializer:
         limits.check_values(path, math.prod(sparse.dims))
 
 
 def _tensors(path: Path, model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    nodes = list(_nodes(path, [*model.graph.node, *(n for f in model.functions for n in f.node)]))
+    """Yield every tensor that the file stores, wherever it lies."""
+    nodes = _all_nodes(path, model)
     attributes = [attribute for node in nodes for attribute in node.attribute]
     graphs = [model.graph, *(graph for node in nodes for graph in _subgraphs(node))]
     sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
@@ -100,14 +112,13 @@ def _tensors(path: Path, model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _load_external(path: Path, tensor: onnx.TensorProto) -> None:
+    """Read a tensor's values from their file, which must lie in the model's folder."""
     folder = path.parent.resolve()
     try:
-        for entry in tensor.external_data:
-            if entry.key == "location" and not (folder / entry.value).resolve().is_relative_to(
-                folder
-            ):
+        for file in (entry.value for entry in tensor.external_data if entry.key == "location"):
+            if not (folder / file).resolve().is_relative_to(folder):
                 raise InputError(
-                    f"{path} keeps weights in {entry.value}, which lies outside its folder.\n"
+                    f"{path} keeps weights in {file}, which lies outside its folder.\n"
                     "Keep the model's data file in the model's folder, and not as a link."
                 )
         load_external_data_for_tensor(tensor, str(folder))
@@ -123,7 +134,7 @@ def _load_external(path: Path, tensor: onnx.TensorProto) -> None:
 
 
 def _has_text_names(graph: onnx.GraphProto) -> bool:
-    """Protobuf hands out a damaged name as bytes."""
+    """Return whether all names are text. Protobuf hands out a damaged name as bytes."""
     names = [value.name for value in (*graph.input, *graph.output)]
     for node in graph.node:
         names += [node.name, node.op_type, node.domain, *node.input, *node.output]

@@ -1,4 +1,8 @@
-"""Turning a batch of features back into the table that a scikit-learn estimator takes."""
+"""Turning a batch of features back into the table that a scikit-learn estimator takes.
+
+deepwitness holds a table's row as numeric features, with each category one-hot encoded. A pipeline
+with its own encoder expects the original cells, with their names and types.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,12 +17,12 @@ from deepwitness.data.columns import MISSING, Column, Value, feature_names, matc
 from deepwitness.data.estimator_inputs import Encoding, EstimatorInputs
 from deepwitness.data.labels import places
 
-_Cells = Callable[[Array], Any]
+_Decoder = Callable[[Array], Any]
 """Returns one column of the estimator's table from a batch of features."""
 
 
-class Handover:
-    """Makes each of an estimator's inputs from the features of a table's `columns`."""
+class TableDecoder:
+    """Makes each input column of an estimator from the features of a table's `columns`."""
 
     def __init__(self, name: str, inputs: EstimatorInputs, columns: Sequence[Column]) -> None:
         with extra("sklearn", "A table for a scikit-learn estimator"):
@@ -28,55 +32,58 @@ class Handover:
         self.notes: list[str] = []
         self.incomplete: list[str] = []
         """The names of the columns that have missing values."""
-        self._cells = self._all_cells(columns)
+        self._decoders = self._match_columns(columns)
 
     @classmethod
     def of(cls, name: str, inputs: EstimatorInputs, columns: Sequence[Column]) -> Self | None:
-        """Return None if the estimator takes the features as they are."""
+        """Return a decoder, or None if the estimator takes the features as they are."""
         plain_numbers = not any(column.categories or column.gaps for column in columns)
         if not inputs.names and (plain_numbers or _takes_features(inputs, columns)):
             return None
-        numbered = [Column(str(place), place) for place in range(inputs.width)]
+        numbered = [Column(str(position), position) for position in range(inputs.width)]
         return cls(name, inputs, columns or numbered)
 
     def table(self, features: Array) -> Any:
         """Return a data frame, or an array if the estimator was not fitted on named columns."""
-        if not self._cells:  # The estimator's own error says how many columns it takes.
+        if not self._decoders:  # The estimator's own error says how many columns it takes.
             return features
-        frame = self._pandas.DataFrame(dict(enumerate(cells(features) for cells in self._cells)))
+        columns = [decode(features) for decode in self._decoders]
+        frame = self._pandas.DataFrame(dict(enumerate(columns)))
         if not self._inputs.names:
             return frame.to_numpy()
         return frame.set_axis(self._inputs.names, axis="columns")
 
-    def _all_cells(self, columns: Sequence[Column]) -> list[_Cells]:
-        inputs, pairs = self._inputs, list(zip(columns, spans(columns), strict=True))
+    def _match_columns(self, columns: Sequence[Column]) -> list[_Decoder]:
+        """Return a decoder for each input of the estimator, matched by name or else by position."""
+        inputs = self._inputs
+        pairs = list(zip(columns, spans(columns), strict=True))
         headers = [column.name for column in columns]
         if inputs.names and not all(header.isdecimal() for header in headers):
+            matches = [matching(name, headers) for name in inputs.names]
             return [
-                self._column(*pairs[found[0]], position)
-                if len(found := matching(name, headers)) == 1
+                self._column(*pairs[match[0]], position)
+                if len(match) == 1
                 else self._absent(columns, position)
-                for position, name in enumerate(inputs.names)
+                for position, match in enumerate(matches)
             ]
         if len(columns) == inputs.width:
             return [self._column(*pair, position) for position, pair in enumerate(pairs)]
-        read = [position for position in range(inputs.width) if position not in inputs.unused]
-        if len(columns) == len(read):
-            present = dict(zip(read, pairs, strict=True))
-            return [
-                self._column(*present[at], at) if at in present else partial(_constant, math.nan)
-                for at in range(inputs.width)
-            ]
+        used = [position for position in range(inputs.width) if position not in inputs.unused]
+        if len(columns) == len(used):
+            decoders: list[_Decoder] = [partial(_constant, math.nan)] * inputs.width
+            for position, pair in zip(used, pairs, strict=True):
+                decoders[position] = self._column(*pair, position)
+            return decoders
         if len(feature_names(columns)) == inputs.width:
             return [partial(_feature, feature) for feature in range(inputs.width)]
         return []
 
-    def _absent(self, columns: Sequence[Column], position: int) -> _Cells:
-        """Return an input that is no column of the table: a dummy, or one that is never read."""
+    def _absent(self, columns: Sequence[Column], position: int) -> _Decoder:
+        """Decode an input that is no column of the table: a dummy variable, or an unused one."""
         name = self._inputs.names[position]
         dummies = [feature.replace("=", "_") for feature in feature_names(columns)]
-        if found := matching(name, dummies):
-            return partial(_feature, found[0])
+        if matches := matching(name, dummies):
+            return partial(_feature, matches[0])
         if position in self._inputs.unused:
             return partial(_constant, math.nan)
         for column, span in zip(columns, spans(columns), strict=True):
@@ -91,7 +98,8 @@ class Handover:
             "Add the column, and check that --label and --ignore do not name it."
         )
 
-    def _column(self, column: Column, span: range, position: int) -> _Cells:
+    def _column(self, column: Column, span: range, position: int) -> _Decoder:
+        """Decode a column from its `span` of features, for the estimator's input at `position`."""
         if column.gaps or None in column.values:
             self.incomplete.append(column.name)
         if not column.categories:
@@ -99,13 +107,14 @@ class Handover:
         encoding = self._inputs.encodings.get(position)
         values = column.values or _values_of_names(column, encoding)
         if encoding is not None and encoding.direct:
-            self._name_unknown(column, values, encoding)
+            self._report_unknown(column, values, encoding)
         gap = None if encoding is not None and encoding.knows_none else math.nan
         cells = [gap if value is None else value for value in values]
         categories = self._pandas.Series(cells, dtype=column.dtype or None)
         return lambda features: categories.take(features[:, span].argmax(1)).reset_index(drop=True)
 
-    def _name_unknown(self, column: Column, values: Sequence[Value], encoding: Encoding) -> None:
+    def _report_unknown(self, column: Column, values: Sequence[Value], encoding: Encoding) -> None:
+        """Warn about categories that the encoder does not know, or refuse them if it would fail."""
         unknown = [value for value in values if value is not None and not encoding.knows(value)]
         if not unknown:
             return
@@ -127,14 +136,19 @@ def _takes_features(inputs: EstimatorInputs, columns: Sequence[Column]) -> bool:
 
 
 def _values_of_names(column: Column, encoding: Encoding | None) -> list[Value]:
-    """Return the cells for a column that was read for another kind of model, which only names its
-    categories."""
-    known = [] if encoding is None else [own for own in encoding.known if own is not None]
-    found = places(list(column.categories), [str(own) for own in known])
-    return [
-        known[place] if place is not None else None if known and name == MISSING else name
-        for place, name in zip(found, column.categories, strict=True)
-    ]
+    """Return the encoder's values for a column that has only the names of its categories.
+
+    A column is like that if it was read for another kind of model.
+    """
+    known = [] if encoding is None else [value for value in encoding.known if value is not None]
+    indices = places(list(column.categories), [str(value) for value in known])
+    values: list[Value] = []
+    for index, name in zip(indices, column.categories, strict=True):
+        if index is not None:
+            values.append(known[index])
+        else:
+            values.append(None if known and name == MISSING else name)
+    return values
 
 
 def _numbers(column: Column, span: range, features: Array) -> Array:

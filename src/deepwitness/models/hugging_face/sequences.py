@@ -1,4 +1,9 @@
-"""Hugging Face models of text and of audio. They see each input without its padding."""
+"""Hugging Face models of text and of audio, whose inputs differ in length.
+
+deepwitness holds a text as a row of code points and a recording as a row of samples, both padded
+with zeros. These classes remove that padding, so the model sees each input as it would see it
+alone.
+"""
 
 import inspect
 from collections import defaultdict
@@ -14,53 +19,17 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.audio import END_MARK, SHORTEST_UNMARKED, recording
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
-from deepwitness.models.hugging_face import HuggingFace, download, library
 from deepwitness.models.pytorch.module import TorchModule
-from deepwitness.models.source import Source, UnfitError
+from deepwitness.models.source import UnfitError
 from deepwitness.models.taps import Survey, Visitor
-from deepwitness.tasks.choice import unsupported_task
 
 TEXTS_AT_ONCE = 32
+"""The most texts in one call of a model."""
 CUT_SHORT = "Some texts are longer than the model takes, so its tokenizer truncates them."
 NO_LIMIT = 10**9
 """A number of tokens that no text has. A tokenizer without a limit states an even larger one."""
 _POSITIONS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
 """The names under which a configuration states how many positions the model has."""
-_OTHER_TASKS = {
-    "Segmentation": "segmentation",
-    "ForObjectDetection": "detection",
-    "ModelWithProjection": "embedding",
-    "ForXVector": "embedding",
-}
-"""By the ending of the architecture's name."""
-
-
-def open_hugging_face(name: str, trust: bool) -> Source:
-    """By its configuration. If that cannot be read, the reader of image models says why."""
-    kind, hears, is_bare = "", False, False
-    with library(name) as transformers, suppress(Exception):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
-        kind = (config.architectures or [""])[0]
-        is_bare = kind == transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES.get(
-            config.model_type
-        )
-        hears = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
-    for ending, task in _OTHER_TASKS.items():
-        if kind.endswith(ending):
-            raise unsupported_task(task, f"{name} is a {kind}")
-    if is_bare:
-        raise unsupported_task("embedding", f"{name} is a {kind}, which has no classification head")
-    if kind.endswith("ForCTC"):
-        return Speech(name, *download(name, trust, "AutoModelForCTC", "AutoProcessor"))
-    if hears and kind.endswith("Classification"):
-        return Audio(
-            name, *download(name, trust, "AutoModelForAudioClassification", "AutoFeatureExtractor")
-        )
-    if kind.endswith("ForSequenceClassification"):
-        return Text(
-            name, *download(name, trust, "AutoModelForSequenceClassification", "AutoTokenizer")
-        )
-    return HuggingFace(name, trust)
 
 
 class _TextLogits(nn.Module):
@@ -71,8 +40,8 @@ class _TextLogits(nn.Module):
         self.model, self.fields = model, fields
 
     def forward(self, inputs: Tensor) -> Any:
-        named = {name: inputs[:, row].long() for row, name in enumerate(self.fields)}
-        return self.model(**named).logits
+        fields = {name: inputs[:, row].long() for row, name in enumerate(self.fields)}
+        return self.model(**fields).logits
 
 
 class _AudioLogits(nn.Module):
@@ -88,12 +57,14 @@ class _AudioLogits(nn.Module):
         return self.model(inputs).logits
 
 
-class _Sequences(TorchModule):
-    kind, varies = "huggingface", True
+class _SequenceSource(TorchModule):
+    kind = "huggingface"
+    variable_length = True
 
     def __init__(self, name: str, logits: _TextLogits | _AudioLogits) -> None:
         super().__init__(logits.eval())
-        self.name, self.batch, self._model = name, 1, logits.model
+        self.name, self._model = name, logits.model
+        self.batch = 1
         labels = self._model.config.id2label
         self.class_names = tuple(label for _, label in sorted(labels.items()))
 
@@ -109,11 +80,12 @@ class _Sequences(TorchModule):
     def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
         return super().tap(self._unpadded(inputs), visit, leak)
 
-    def _unpadded(self, one: Tensor) -> Tensor:
+    def _unpadded(self, padded: Tensor) -> Tensor:
+        """Return what the model takes for a batch that holds one padded input."""
         raise NotImplementedError
 
 
-class Text(_Sequences):
+class TextClassifier(_SequenceSource):
     takes_text = True
 
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
@@ -122,9 +94,9 @@ class Text(_Sequences):
                 f"{name} has no tokenizer.\nSave it there: tokenizer.save_pretrained(folder)."
             )
         # Some families need more than the ids: XLNet, for one, marks its last token by its type.
-        taken = inspect.signature(model.forward).parameters
-        further = [own for own in ("attention_mask", "token_type_ids") if own in taken]
-        self._fields = ["input_ids", *(own for own in further if own in tokenizer("text"))]
+        parameters = inspect.signature(model.forward).parameters
+        optional = [field for field in ("attention_mask", "token_type_ids") if field in parameters]
+        self._fields = ["input_ids", *(field for field in optional if field in tokenizer("text"))]
         super().__init__(name, _TextLogits(model, self._fields))
         self._tokenizer, self._config = tokenizer, model.config.get_text_config()
         self.only_regresses = model.config.problem_type == "regression"
@@ -147,14 +119,14 @@ class Text(_Sequences):
                 outputs[batch] = self._call(np.stack([tokens[row] for row in batch]))
         return outputs
 
-    def _unpadded(self, one: Tensor) -> Tensor:
-        return torch.from_numpy(np.stack(self._tokens(decode(one.detach().cpu().numpy()))))
+    def _unpadded(self, padded: Tensor) -> Tensor:
+        return torch.from_numpy(np.stack(self._tokens(decode(padded.detach().cpu().numpy()))))
 
     def _tokens(self, texts: list[str]) -> list[Array]:
         """Return the (fields, tokens) of each text, truncated to what the model takes."""
         limit = min(int(self._tokenizer.model_max_length), NO_LIMIT)
         tokens = self._encode(texts, limit + 1)
-        longest = max(own.shape[1] for own in tokens)
+        longest = max(fields.shape[1] for fields in tokens)
         if min(longest, limit) > min(self._possible_limits, default=NO_LIMIT):
             limit = min(limit, self._model_limit)
         if longest <= limit:
@@ -176,9 +148,10 @@ class Text(_Sequences):
 
     @cached_property
     def _possible_limits(self) -> list[int]:
-        """The lengths at which the configuration suggests that the model ends, longest first."""
+        """Return the limits on the number of tokens that the configuration suggests, longest
+        first."""
         stated = (getattr(self._config, name, None) for name in _POSITIONS)
-        positions = next((own for own in stated if own is not None), -1)
+        positions = next((number for number in stated if number is not None), -1)
         if positions <= 0:  # XLNet states -1 for no limit, and T5 states nothing.
             return []
         # RoBERTa and its relatives count positions from behind the padding token's id.
@@ -187,8 +160,11 @@ class Text(_Sequences):
 
     @cached_property
     def _model_limit(self) -> int:
-        """The most tokens on which the model runs. The configuration does not settle this, since
-        models with relative or rotary positions run beyond the number that it states."""
+        """Return the most tokens on which the model runs, by trying it.
+
+        The configuration does not settle this, since models with relative or rotary positions run
+        beyond the number that it states.
+        """
         positions = self._possible_limits[0]
         for length in (positions + 1, *self._possible_limits):
             (fields,) = self._encode(["text " * length], length)
@@ -198,7 +174,7 @@ class Text(_Sequences):
         return positions
 
 
-class Audio(_Sequences):
+class AudioClassifier(_SequenceSource):
     def __init__(self, name: str, model: Any, extractor: Any) -> None:
         if type(extractor).__name__ != "Wav2Vec2FeatureExtractor":
             raise InputError(
@@ -211,13 +187,14 @@ class Audio(_Sequences):
     def _call(self, inputs: Array) -> Array:
         return super()._call(self._unpadded(torch.from_numpy(inputs)).numpy())
 
-    def _unpadded(self, one: Tensor) -> Tensor:
+    def _unpadded(self, padded: Tensor) -> Tensor:
         """Return the recording alone. One too short to fill a frame is lengthened with zeros."""
-        row = one.detach().cpu().numpy()[0]
-        length, least = len(recording(row)), int(SHORTEST_UNMARKED * self.rate)
+        row = padded.detach().cpu().numpy()[0]
+        length = len(recording(row))
+        least = int(SHORTEST_UNMARKED * self.rate)
         if END_MARK in row:
             least = _samples_in_a_frame(self._model.config)
-        return nn.functional.pad(one[:, :length], (0, max(least - length, 0)))
+        return nn.functional.pad(padded[:, :length], (0, max(least - length, 0)))
 
 
 def _samples_in_a_frame(config: Any) -> int:
@@ -229,21 +206,20 @@ def _samples_in_a_frame(config: Any) -> int:
     return samples
 
 
-class Speech(Audio):
-    """Its label is its transcript."""
+class SpeechRecogniser(AudioClassifier):
+    """A CTC model of speech. Its transcript of a recording serves as the label."""
 
     def __init__(self, name: str, model: Any, processor: Any) -> None:
         super().__init__(name, model, processor.feature_extractor)
         self._tokenizer, self.class_names = processor.tokenizer, ()
 
     def transcribe(self, outputs: Tensor) -> tuple[str, Tensor]:
-        """From one input's flat outputs: the text, and minus the logarithm of its probability."""
-        frames, blank = (
-            outputs.view(-1, self._model.config.vocab_size),
-            self._model.config.pad_token_id,
-        )
+        """Return the greedy transcript of one input's flat outputs, and its CTC loss."""
+        frames = outputs.view(-1, self._model.config.vocab_size)
+        blank = self._model.config.pad_token_id
         best = frames.argmax(1)
-        spoken = (merged := torch.unique_consecutive(best))[merged != blank]
+        merged = torch.unique_consecutive(best)
+        spoken = merged[merged != blank]
         lengths = torch.tensor([len(frames)]), torch.tensor([len(spoken)])
         loss = nn.functional.ctc_loss(
             frames.log_softmax(1)[:, None], spoken[None], *lengths, blank, "sum"

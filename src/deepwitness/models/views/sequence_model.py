@@ -1,4 +1,7 @@
-"""A model of inputs of any length. A neuron is a channel, as its mean over an input's steps."""
+"""The tapped view of a model of texts or audio, whose inputs differ in length.
+
+A neuron is a channel, and its value is the mean over an input's tokens or frames.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,37 +17,41 @@ from deepwitness.core.model import Access
 from deepwitness.core.task import Task
 from deepwitness.core.trace import Trace
 from deepwitness.data.preprocessing import Preprocessing
-from deepwitness.models.hugging_face_sequences import TEXTS_AT_ONCE, Speech
+from deepwitness.models.hugging_face.sequences import TEXTS_AT_ONCE, SpeechRecogniser
 from deepwitness.models.links import LABELS
 from deepwitness.models.source import Source
-from deepwitness.models.surveying import BRANCHES
 from deepwitness.models.tapped_model import TappedModel
+from deepwitness.models.views.structure import BRANCHES
 
 FEWEST_TRANSCRIPTS = 16
-"""Scores have room for so many, so that their number seldom changes within an attack."""
+"""The least width of the scores, so that it seldom changes within an attack."""
 
 
 def sequence_model(
-    source: Source, steps: Preprocessing, task: Task, samples: Tensor
+    source: Source, preprocessing: Preprocessing, task: Task, samples: Tensor
 ) -> TappedModel:
-    if steps.normalises:
+    """Return the tapped view of a Hugging Face model of texts or audio."""
+    if preprocessing.normalises:
         raise InputError(f"{source.name} prepares its inputs itself.\nLeave out --mean and --std.")
-    model = (TranscriptModel if isinstance(source, Speech) else SequenceModel).of(
-        source, steps, task, samples
+    transcribes = isinstance(source, SpeechRecogniser)
+    model = (TranscriptModel if transcribes else SequenceModel).of(
+        source, preprocessing, task, samples
     )
-    sites = tuple(replace(site, varies=True) for site in model.findings.sites)
+    sites = tuple(replace(site, variable_length=True) for site in model.structure.sites)
     model = replace(
-        model, findings=replace(model.findings, sites=sites), differentiable=not source.takes_text
+        model,
+        structure=replace(model.structure, sites=sites),
+        differentiable=not source.takes_text,
+        notes=[note for note in model.notes if note != BRANCHES],
     )
-    model = replace(model, notes=[own for own in model.notes if own != BRANCHES])
-    return replace(model, link=LABELS, outputs=2) if isinstance(source, Speech) else model
+    return replace(model, link=LABELS, outputs=2) if transcribes else model
 
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceModel(TappedModel):
     @property
     def batch_size(self) -> int:
-        """Neurons are read an input at a time, so more would only make a search's steps longer."""
+        """Keep batches small. Neurons are read input by input, so larger ones save no time."""
         return min(super().batch_size, TEXTS_AT_ONCE)
 
     def counting(self, layers: Sequence[str] = (), neurons: str | None = None) -> Self:
@@ -67,23 +74,26 @@ class SequenceModel(TappedModel):
 
 @dataclass(frozen=True, kw_only=True)
 class TranscriptModel(SequenceModel):
-    """Each transcript is a class. The one that is given scores from 1 to 2, by its likelihood, and
-    the others 0. So to lower its score is to raise the CTC loss, until another takes its place."""
+    """A speech recogniser, for which each transcript is a class.
+
+    The transcript that the model gives scores from 1 to 2, by its likelihood, and the others score
+    0. So lowering that score raises the CTC loss, until another transcript takes its place.
+    """
 
     @property
     def access(self) -> Access:
         return super().access | Access.SCORES
 
     def _trace(self, inputs: Tensor, upto: int | None, leak: bool = False, nudge: int = 0) -> Trace:
-        assert isinstance(self.source, Speech)
+        assert isinstance(self.source, SpeechRecogniser)
         sites = self.sites if upto is None else self.sites[: upto + 1]
-        runs = [
-            self._run(own, sites, upto is not None, leak, nudge) for own in torch.split(inputs, 1)
-        ]
-        layers = [torch.cat(own) for own in zip(*(run[0] for run in runs), strict=True)]
+        stop = upto is not None
+        runs = [self._run(row, sites, stop, leak, nudge) for row in torch.split(inputs, 1)]
+        layer_rows, outputs, _ = zip(*runs, strict=True)
+        layers = [torch.cat(rows) for rows in zip(*layer_rows, strict=True)]
         if upto is not None:
             return Trace(layers)
-        texts, losses = zip(*(self.source.transcribe(run[1]) for run in runs), strict=True)
+        texts, losses = zip(*map(self.source.transcribe, outputs), strict=True)
         labels = torch.from_numpy(self._indices(np.array(texts)))
         chosen = torch.nn.functional.one_hot(labels, max(len(self.class_names), FEWEST_TRANSCRIPTS))
         return Trace(layers, chosen * (1 + 1 / (1 + torch.stack(losses)))[:, None], inputs=inputs)

@@ -1,4 +1,7 @@
-"""The walk over an ONNX graph. Whatever does not depend on the input is folded to a constant."""
+"""Importing an ONNX graph into deepwitness's graph.
+
+The nodes are visited in order. Whatever does not depend on the input is folded to a constant.
+"""
 
 from typing import Any
 
@@ -10,14 +13,13 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.onnx.operators import ACTIVATIONS, MOVES, OPERATORS, Call
-from deepwitness.models.source import UnfitError
-from deepwitness.models.source import lacking as lacking_error
+from deepwitness.models.source import UnfitError, lacking
 
 _STANDARD = ("", "ai.onnx")
 _KNOWN = {*OPERATORS, *ACTIVATIONS, *MOVES}
 _RANDOM = {
-    *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"),
-    "RandomUniformLike",
+    *("Bernoulli", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
 }
 _REARRANGING = {*MOVES, "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 """The operators that do the same to integers as to floats."""
@@ -27,38 +29,38 @@ def import_onnx(
     model: onnx.ModelProto, output: str, builder: Builder, values: dict[str, Any], batch: int
 ) -> Value:
     """Add the nodes that lead to an output. `values` holds the input, by its name."""
-    nodes = needed(model.graph, output)
-    lacking = _lacking(nodes, set(values))
+    nodes = nodes_needed_for(model.graph, output)
+    unsupported = _unsupported_operators(nodes, set(values))
     for node in integer_consumers(model.graph, output):
         if node.op_type not in ("Cast", "Shape"):
-            lacking[f"{operator(node)} on integers"] = None
+            unsupported[f"{operator_name(node)} on integers"] = None
     opsets = {entry.domain.replace("ai.onnx", ""): entry.version for entry in model.opset_import}
-    place = "its weights"
+    location = "its weights"
     try:
         values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         for node in nodes:
             builder.source = node.name or node.output[0]
-            place = f"{node.op_type} node {builder.source}"
-            if lacking and not all(key in values for key in node.input if key):
+            location = f"{node.op_type} node {builder.source}"
+            if unsupported and not all(key in values for key in node.input if key):
                 continue
             operands = [values[key] if key else None for key in node.input]
             if _is_random(node, operands):
-                lacking[f"{node.op_type}, which is random"] = None
+                unsupported[f"{node.op_type}, which is random"] = None
             elif not any(isinstance(operand, Value) for operand in operands):
                 values |= zip(node.output, _fold(node, operands, opsets), strict=False)
-            elif operator(node) in _KNOWN:
+            elif operator_name(node) in _KNOWN:
                 call = Call(builder, attributes(node), opsets[""], batch)
                 try:
                     values |= zip(node.output, _convert(node, call, operands, opsets), strict=False)
                 except UnsupportedError as error:
-                    lacking[f"{node.op_type} {error}"] = None
+                    unsupported[f"{node.op_type} {error}"] = None
     except InputError:
         raise
     except Exception as error:  # An odd node can fail in any way, in any of three libraries.
-        if not lacking:
-            raise UnfitError(f"cannot be imported at {place} ({first_line(error)})") from None
-    if lacking:
-        raise lacking_error(lacking)
+        if not unsupported:
+            raise UnfitError(f"cannot be imported at {location} ({first_line(error)})") from None
+    if unsupported:
+        raise lacking(unsupported)
     result = values.get(output)
     if not isinstance(result, Value):
         raise InputError(
@@ -71,11 +73,12 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
 
 
-def operator(node: onnx.NodeProto) -> str:
+def operator_name(node: onnx.NodeProto) -> str:
     return node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
 
 
-def needed(graph: onnx.GraphProto, *outputs: str) -> list[onnx.NodeProto]:
+def nodes_needed_for(graph: onnx.GraphProto, *outputs: str) -> list[onnx.NodeProto]:
+    """Return the nodes that these outputs depend on, in execution order."""
     names, nodes = set(outputs), []
     for node in reversed(graph.node):
         if names.intersection(node.output):
@@ -93,7 +96,7 @@ def integer_consumers(graph: onnx.GraphProto, output: str) -> list[onnx.NodeProt
         if value.name not in weights and _is_integer(value.type.tensor_type.elem_type)
     }
     consumers = []
-    for node in needed(graph, output):
+    for node in nodes_needed_for(graph, output):
         if not integers.intersection(node.input):
             continue
         rearranges = node.op_type in _REARRANGING and integers.isdisjoint(node.input[1:])
@@ -114,16 +117,16 @@ def _is_random(node: onnx.NodeProto, operands: list[Any]) -> bool:
     return training or node.op_type in _RANDOM
 
 
-def _lacking(nodes: list[onnx.NodeProto], computed: set[str]) -> dict[str, None]:
-    """The operators on the input's way that have no rule. An ordered set."""
-    lacking: dict[str, None] = {}
+def _unsupported_operators(nodes: list[onnx.NodeProto], computed: set[str]) -> dict[str, None]:
+    """Return the operators that depend on the input and have no rule, as an ordered set."""
+    unsupported: dict[str, None] = {}
     for node in nodes:
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
         if (computed.intersection(node.input) or has_subgraph) and node.op_type != "Shape":
             computed.update(filter(None, node.output))
-            if operator(node) not in _KNOWN | _RANDOM:
-                lacking[operator(node)] = None
-    return lacking
+            if operator_name(node) not in _KNOWN | _RANDOM:
+                unsupported[operator_name(node)] = None
+    return unsupported
 
 
 def _convert(
@@ -131,32 +134,30 @@ def _convert(
 ) -> list[Any]:
     if node.op_type in OPERATORS:
         return [OPERATORS[node.op_type](call, *operands)]
-    first, *others = operands[::-1] if swaps(node, isinstance(operands[0], Value)) else operands
+    if has_constant_first(node, isinstance(operands[0], Value)):
+        operands = operands[::-1]
+    first, *others = operands
     if not isinstance(first, Value) or any(isinstance(other, Value) for other in others):
         raise UnsupportedError("of two computed tensors")
     if node.op_type in ACTIVATIONS:
         return [call.builder.activation(first, ACTIVATIONS[node.op_type](call.attributes, *others))]
+    # Running the operator on the positions of the values tells where it moves each.
     moved = _fold(node, [first.numbered, *others], opsets)
     return [call.builder.select(first, np.asarray(indices)) for indices in moved]
 
 
-def swaps(node: onnx.NodeProto, first_is_computed: bool) -> bool:
-    """Whether a `Max` or `Min` has its constant first."""
+def has_constant_first(node: onnx.NodeProto, first_is_computed: bool) -> bool:
+    """Return whether a node is a `Max` or `Min` whose operands must be swapped."""
     return node.op_type in ("Max", "Min") and not first_is_computed
 
 
 def _fold(node: onnx.NodeProto, operands: list[Any], opsets: dict[str, int]) -> list[Any]:
+    """Compute a node's outputs from constant operands."""
     if node.op_type == "Constant" and node.attribute[0].name == "value":
         return [numpy_helper.to_array(node.attribute[0].t)]
     from onnx.reference import ReferenceEvaluator  # Slow to import, and most models do without.
 
     feed = {key: operand for key, operand in zip(node.input, operands, strict=True) if key}
-    function = onnx.helper.make_function(
-        "fold",
-        "fold",
-        list(feed),
-        list(node.output),
-        [node],
-        [onnx.helper.make_opsetid(*entry) for entry in opsets.items()],
-    )
+    imports = [onnx.helper.make_opsetid(*entry) for entry in opsets.items()]
+    function = onnx.helper.make_function("fold", "fold", [*feed], [*node.output], [node], imports)
     return list(ReferenceEvaluator(function).run(None, feed, attributes={}))

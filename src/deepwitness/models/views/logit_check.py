@@ -29,8 +29,8 @@ def check_logits(model: GraphModel, inputs: Tensor, outputs: Array, tolerance: f
         return
     graph = model.graph
     batches = torch.split(inputs, model.batch_size)
-    ours = torch.cat([graph.run(batch, [graph.output])[graph.output] for batch in batches])
-    logits = ours.double().numpy()
+    results = [graph.run(batch, [graph.output])[graph.output] for batch in batches]
+    logits = torch.cat(results).double().numpy()
     recovered = _logits_from_outputs(outputs, model.link, logits)
     _compare(model, logits, recovered, tolerance)
     if np.isnan(recovered).any():
@@ -38,7 +38,7 @@ def check_logits(model: GraphModel, inputs: Tensor, outputs: Array, tolerance: f
         _compare(model, logits, _watched_logits(model.source, prepared, model.link), tolerance)
 
 
-def _logits_from_outputs(outputs: Array, link: str, ours: Array) -> Array:
+def _logits_from_outputs(outputs: Array, link: str, graph_logits: Array) -> Array:
     """Return the logits that the probabilities still show, and NaN for the others."""
     with np.errstate(divide="ignore", invalid="ignore"):
         logarithms = np.log(outputs)
@@ -46,13 +46,13 @@ def _logits_from_outputs(outputs: Array, link: str, ours: Array) -> Array:
             readable = np.minimum(outputs, 1 - outputs) > SMALLEST_SIGMOID
             return np.where(readable, logarithms - np.log1p(-outputs), np.nan)
         # A softmax does not show a shift that all logits share.
-        shift = ours.max(1, keepdims=True) - logarithms.max(1, keepdims=True)
+        shift = graph_logits.max(1, keepdims=True) - logarithms.max(1, keepdims=True)
         return np.where(outputs > SMALLEST_SOFTMAX, logarithms + shift, np.nan)
 
 
 def _watched_logits(source: Source, inputs: Array, link: str) -> Array:
-    """Return what enters the last softmax or sigmoid, when the model's own runtime runs it."""
-    parts = []
+    """Run the model in its own runtime, and return what enters its last softmax or sigmoid."""
+    batches = []
     for rows, count in source.calls(len(inputs)):
         seen: list[Tensor] = []
         with torch.no_grad():
@@ -70,17 +70,18 @@ def _watched_logits(source: Source, inputs: Array, link: str) -> Array:
         ]
         if not matching:
             raise UnfitError(f"does not show what enters its last {link}")
-        parts.append(matching[-1][:count])
-    return torch.cat(parts).numpy()
+        batches.append(matching[-1][:count])
+    return torch.cat(batches).numpy()
 
 
-def _compare(model: GraphModel, ours: Array, theirs: Array, tolerance: float) -> None:
+def _compare(model: GraphModel, logits: Array, original: Array, tolerance: float) -> None:
+    """Raise `UnfitError` if the graph's logits differ from those of the original that are known."""
     # The two leading logits set the scale, because a masked class has a huge negative one.
-    scale = np.abs(np.sort(ours, axis=1)[:, -2:]).max(1).mean()
-    known = np.isfinite(theirs)
-    ours, theirs = ours[known], theirs[known]
-    if not np.allclose(ours, theirs, rtol=tolerance, atol=tolerance * scale + 1e-5):
+    scale = np.abs(np.sort(logits, axis=1)[:, -2:]).max(1).mean()
+    known = np.isfinite(original)
+    logits, original = logits[known], original[known]
+    if not np.allclose(logits, original, rtol=tolerance, atol=tolerance * scale + 1e-5):
         raise UnfitError(
-            f"differs from {model.source.runtime} by up to {np.abs(ours - theirs).max():.3g} "
+            f"differs from {model.source.runtime} by up to {np.abs(logits - original).max():.3g} "
             f"before its last {model.link}, as deepwitness's graph"
         )

@@ -1,4 +1,4 @@
-"""scikit-learn's estimators and pipelines, as black boxes."""
+"""An estimator or pipeline of scikit-learn, as a black box."""
 
 import hashlib
 import math
@@ -13,21 +13,23 @@ from deepwitness.core import limits
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
 from deepwitness.data.preprocessing import Preprocessing
-from deepwitness.models.callables import Function
-from deepwitness.models.estimator_tables import Handover
-from deepwitness.models.pipelines import describe_inputs
+from deepwitness.models.callables import FunctionSource
+from deepwitness.models.estimators.pipelines import describe_inputs
+from deepwitness.models.estimators.tables import TableDecoder
 from deepwitness.tasks.choice import unsupported_task
 
 
-class Estimator(Function):
-    """Anything with a `predict` method, which decides the label."""
+class Estimator(FunctionSource):
+    """Wraps any object with a `predict` method. That decides the label, and any scores only guide
+    the search."""
 
     kind = "scikit-learn"
     runtime = "scikit-learn"
 
     def __init__(self, estimator: Any) -> None:
         super().__init__(self._predict)
-        self._estimator, self._forms = estimator, [_widened, np.array]
+        self._estimator = estimator
+        self._converters = [_widened, np.array]
         self.name = type(estimator).__name__
         self._width = getattr(estimator, "n_features_in_", None)
         self._classes = getattr(estimator, "classes_", None)
@@ -49,24 +51,27 @@ class Estimator(Function):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of the arrays that it has learned."""
+        """Return a SHA-256 of the arrays that the estimator has learned."""
         digest = hashlib.sha256(self.name.encode())
-        for array in _learned(self._estimator):
+        for array in _learned_arrays(self._estimator):
             digest.update(array.tobytes())
         return digest.hexdigest()
 
     def fit(self, data_shape: Shape | None, example: Array | None = None) -> Preprocessing:
-        data_shape = data_shape or (self._width and (self._width,))
+        if not data_shape and self._width:
+            data_shape = (self._width,)
         if data_shape and len(data_shape) > 1 and math.prod(data_shape) == self._width:
-            # As `x.reshape(len(x), -1)`, which is how images reach an estimator.
+            # Images reach an estimator as `x.reshape(len(x), -1)`.
             return Preprocessing(data_shape, tuple(range(len(data_shape))), (self._width,))
-        return super().fit(data_shape, example)
+        return super().fit(data_shape or None, example)
 
     def as_taken(self, inputs: Array) -> Any:
         return self._table(_widened(inputs))
 
     def _predict(self, inputs: Array) -> Any:
-        estimator, table = self._estimator, inputs if self.takes_text else self._table(inputs)
+        """Return a score per class, shape (N, classes), or the predictions if there are no
+        scores."""
+        table = inputs if self.takes_text else self._table(inputs)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "X does not have valid feature names")
             labels = self._labels(table)
@@ -75,12 +80,12 @@ class Estimator(Function):
             if self.link is None or self._classes is None:
                 return labels
             method = "predict_proba" if self.link == "softmax" else "decision_function"
-            scores = np.array(getattr(estimator, method)(table), dtype=np.float64)
+            scores = np.array(getattr(self._estimator, method)(table), dtype=np.float64)
         if scores.ndim == 1:
             scores = np.column_stack([-scores / 2, scores / 2])
-        if scores.shape[1] != len(self._classes):  # They are those of pairs of classes.
+        if scores.shape[1] != len(self._classes):  # A one-versus-one model scores pairs of classes.
             scores = np.zeros((len(labels), len(self._classes)))
-        # `predict` need not take the highest score, as with a tuned threshold.
+        # `predict` need not pick the highest score, as with a tuned threshold. Its label must win.
         indices = (labels.reshape(-1, 1) == self._classes).argmax(1)
         rows = np.flatnonzero(scores.argmax(1) != indices)
         scores[rows, indices[rows]] = scores[rows].max(1) + 0.01
@@ -90,36 +95,39 @@ class Estimator(Function):
         try:
             return np.asarray(self._estimator.predict(table))
         except ValueError as error:
-            if "NaN" in str(error) and self._handover and self._handover.incomplete:
+            if "NaN" in str(error) and self._decoder and self._decoder.incomplete:
                 raise InputError(
                     f"{self.name} does not take missing values, and the table has some in "
-                    f"{', '.join(self._handover.incomplete)}.\n"
+                    f"{', '.join(self._decoder.incomplete)}.\n"
                     "Fill them in, delete those rows, or add an imputer to the pipeline."
                 ) from None
             raise
 
     def _table(self, inputs: Array) -> Any:
         """Return the inputs as the estimator was fitted on them: as cells, or still encoded."""
-        return self._handover.table(inputs) if self._handover else inputs
+        return self._decoder.table(inputs) if self._decoder else inputs
 
     @cached_property
-    def _handover(self) -> Handover | None:
+    def _decoder(self) -> TableDecoder | None:
         if self.estimator_inputs is None:
             return None
-        handover = Handover.of(self.name, self.estimator_inputs, self.columns)
-        self.notes += handover.notes if handover else []
-        return handover
+        decoder = TableDecoder.of(self.name, self.estimator_inputs, self.columns)
+        if decoder:
+            self.notes += decoder.notes
+        return decoder
 
 
 def _widened(values: Array) -> Array:
-    """Float32 as the float64 of the decimal that it was read from: 0.1, and not 0.10000000149."""
+    """Convert float32 to the float64 of the decimal that it was read from: 0.1, not
+    0.10000000149."""
     wide = values.astype(np.float64)
     scale = 10.0 ** (6 - np.floor(np.log10(np.abs(wide) + (wide == 0)))).clip(0, 22)
     short = (wide * scale).round() / scale
     return np.where(short.astype(np.float32) == values, short, wide)
 
 
-def _learned(item: Any, depth: int = 0) -> Iterator[Array]:
+def _learned_arrays(item: Any, depth: int = 0) -> Iterator[Array]:
+    """Yield the numeric arrays in an estimator's nested state, in a fixed order."""
     if isinstance(item, np.ndarray) and item.dtype.kind in "fiub":
         yield item
     elif isinstance(item, np.ndarray) and item.dtype.names:
@@ -131,5 +139,5 @@ def _learned(item: Any, depth: int = 0) -> Iterator[Array]:
             item = [item[key] for key in sorted(item, key=str)]
         if isinstance(item, np.ndarray) and item.dtype == object:
             item = item.ravel().tolist()
-        for part in item if isinstance(item, list | tuple) else ():
-            yield from _learned(part, depth + 1)
+        for member in item if isinstance(item, list | tuple) else ():
+            yield from _learned_arrays(member, depth + 1)

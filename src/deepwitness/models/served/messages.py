@@ -27,8 +27,9 @@ _NUMPY_TYPES = {
 
 @dataclass(frozen=True)
 class Message:
+    """A request or a reply: its JSON content, and the bytes of any binary tensors."""
+
     content: Any
-    """The JSON part."""
     binary: bytes = b""
 
     def encode(self) -> tuple[bytes, dict[str, str]]:
@@ -69,7 +70,8 @@ def read_outputs(reply: Message) -> dict[str, Array]:
         size = (tensor.get("parameters") or {}).get("binary_data_size")
         values = tensor["data"] if size is None else _from_bytes(binary.read(size), datatype)
         is_float = datatype.startswith(("FP", "BF"))
-        kind = str if datatype == "BYTES" else float if is_float else int
+        number_type = float if is_float else int
+        kind = str if datatype == "BYTES" else number_type
         if not math.prod(shape):
             raise ValueError("an output is empty")
         outputs[str(tensor["name"])] = np.array(values, dtype=kind).reshape(shape)

@@ -1,4 +1,4 @@
-"""Reads Stanford's `.nnet`: a fully connected ReLU network, with its normalisation, as text."""
+"""Reading Stanford's `.nnet`: a fully connected ReLU network and its normalisation, as text."""
 
 from itertools import pairwise
 from pathlib import Path
@@ -29,12 +29,13 @@ class _Dense(nn.Module):
 
 
 class NNet(nn.Module):
-    """Computes what the format's own evaluator does."""
+    """Clips and normalises the inputs, runs the layers, and scales the outputs back, as the
+    format's own evaluator does."""
 
     minima: Tensor
     maxima: Tensor
     means: Tensor
-    """Of each input, and then one for all outputs. Likewise `ranges`."""
+    """The mean of each input, and then one for all outputs. `ranges` has the same layout."""
     ranges: Tensor
 
     def __init__(self, layers: list[_Dense], **header: Tensor) -> None:
@@ -52,18 +53,19 @@ class NNet(nn.Module):
         return outputs * self.ranges[-1] + self.means[-1] if self.normalises else outputs
 
 
-class _Rows:
+class _LineReader:
     """Hands out the file's lines in turn, as numbers."""
 
     def __init__(self, path: Path) -> None:
-        self.ahead = read_lines(path, comment="//")[::-1]
+        self.remaining = read_lines(path, comment="//")[::-1]
         self.line = Line(path, 1, "")
 
     def words(self, what: str, count: int | None = None) -> list[str]:
-        if not self.ahead:
+        """Return the next line's comma-separated words. `what` names them in an error."""
+        if not self.remaining:
             raise self.line.error(f"the file ends before {what}", "Save or copy it again.")
-        previous, self.line = self.line, self.ahead.pop()
-        if not self.ahead and previous.text.endswith(",") and not self.line.text.endswith(","):
+        previous, self.line = self.line, self.remaining.pop()
+        if not self.remaining and previous.text.endswith(",") and not self.line.text.endswith(","):
             # A number that is cut short is still a number.
             raise self.line.error(
                 "the last line lacks its comma, so the file seems truncated",
@@ -87,16 +89,16 @@ class _Rows:
 
 def read_nnet(path: Path) -> StoredNetwork:
     with reading(path):
-        rows = _Rows(path)
-        sizes = _sizes(rows)
-        rows.words("the unused flag")
-        header = _normalisation(rows, sizes[0])
+        reader = _LineReader(path)
+        sizes = _sizes(reader)
+        reader.words("the unused flag")
+        header = _normalisation(reader, sizes[0])
         layers = [
-            _layer(rows, number, *pair, relu=number < len(sizes) - 1)
+            _layer(reader, number, *pair, relu=number < len(sizes) - 1)
             for number, pair in enumerate(pairwise(sizes), 1)
         ]
-        if rows.ahead:
-            raise rows.ahead[-1].error("the file goes on after the last layer's biases")
+        if reader.remaining:
+            raise reader.remaining[-1].error("the file goes on after the last layer's biases")
     module = NNet(layers, **header).eval()
     note = (
         f"{path.name} normalises its inputs and scales its outputs back, so data, radii and "
@@ -105,33 +107,33 @@ def read_nnet(path: Path) -> StoredNetwork:
     return StoredNetwork(module, (sizes[0],), notes=[note] if module.normalises else [])
 
 
-def _sizes(rows: _Rows) -> list[int]:
-    if not rows.ahead:
-        raise InputError(f"{rows.line.path} holds no network.\nSave or copy it again.")
-    layers, inputs, outputs, _ = rows.sizes("the counts of layers, inputs, outputs and units", 4)
-    limits.check_nodes(rows.line.path, layers)
-    sizes = rows.sizes("the layer sizes", layers + 1)
+def _sizes(reader: _LineReader) -> list[int]:
+    if not reader.remaining:
+        raise InputError(f"{reader.line.path} holds no network.\nSave or copy it again.")
+    layers, inputs, outputs, _ = reader.sizes("the counts of layers, inputs, outputs and units", 4)
+    limits.check_nodes(reader.line.path, layers)
+    sizes = reader.sizes("the layer sizes", layers + 1)
     if (sizes[0], sizes[-1]) != (inputs, outputs):
-        raise rows.line.error(
+        raise reader.line.error(
             f"the layer sizes give {sizes[0]} inputs and {sizes[-1]} outputs, but the line before "
             f"gives {inputs} and {outputs}"
         )
     return sizes
 
 
-def _normalisation(rows: _Rows, inputs: int) -> dict[str, Tensor]:
-    minima = rows.values("the inputs' minima", inputs, infinite=True)
-    maxima = rows.values("the inputs' maxima", inputs, infinite=True)
+def _normalisation(reader: _LineReader, inputs: int) -> dict[str, Tensor]:
+    minima = reader.values("the inputs' minima", inputs, infinite=True)
+    maxima = reader.values("the inputs' maxima", inputs, infinite=True)
     if ((minima > maxima) | minima.isposinf() | maxima.isneginf()).any():
-        raise rows.line.error("an input has no value between its minimum and its maximum")
-    means = rows.values("the means of the inputs and the output", inputs + 1)
-    ranges = rows.values("the ranges of the inputs and the output", inputs + 1)
+        raise reader.line.error("an input has no value between its minimum and its maximum")
+    means = reader.values("the means of the inputs and the output", inputs + 1)
+    ranges = reader.values("the ranges of the inputs and the output", inputs + 1)
     if not ranges.all():
-        raise rows.line.error("a range is zero")
+        raise reader.line.error("a range is zero")
     return {"minima": minima, "maxima": maxima, "means": means, "ranges": ranges}
 
 
-def _layer(rows: _Rows, number: int, inputs: int, units: int, relu: bool) -> _Dense:
-    weights = [rows.values(f"a row of layer {number}'s weights", inputs) for _ in range(units)]
-    biases = [rows.values(f"a bias of layer {number}", 1) for _ in range(units)]
+def _layer(reader: _LineReader, number: int, inputs: int, units: int, relu: bool) -> _Dense:
+    weights = [reader.values(f"a row of layer {number}'s weights", inputs) for _ in range(units)]
+    biases = [reader.values(f"a bias of layer {number}", 1) for _ in range(units)]
     return _Dense(torch.stack(weights), torch.cat(biases), relu)

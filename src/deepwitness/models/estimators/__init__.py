@@ -1,0 +1,1 @@
+"""Estimators and pipelines of scikit-learn, which are tested as black boxes."""

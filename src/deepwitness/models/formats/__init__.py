@@ -1,0 +1,1 @@
+"""Readers of the text formats that verification tools use for networks."""

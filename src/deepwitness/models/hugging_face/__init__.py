@@ -1,0 +1,1 @@
+"""Hugging Face models of images, texts and audio, given by their name or their folder."""

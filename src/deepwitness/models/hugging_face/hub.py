@@ -1,0 +1,94 @@
+"""Loading a Hugging Face model and its processor, without running its code unless it is trusted."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deepwitness.core.errors import InputError, extra, first_line, untrusted
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_NAME = re.compile(
+    r".*\.(onnx|h5|hdf5|keras|pt2?|pth|nnet|rlv|pkl|joblib|py|safetensors|npz)", re.I
+)
+
+
+def is_hub_name(text: str) -> bool:
+    """Return whether a text has the form `owner/name`, and does not look like a mistyped path."""
+    if not _HUB_NAME.fullmatch(text) or _FILE_NAME.fullmatch(text):
+        return False
+    return not Path(text).parent.exists()
+
+
+def download(name: str, trust: bool, model_class: str, processor_class: str) -> tuple[Any, Any]:
+    """Return a model and its processor, loaded by the Transformers classes with these names."""
+    with quiet_transformers(name) as transformers:
+        models, processors = (
+            getattr(transformers, model_class),
+            getattr(transformers, processor_class),
+        )
+        try:
+            model, report = models.from_pretrained(
+                name,
+                trust_remote_code=trust,
+                use_safetensors=None if trust else True,
+                # The configuration could otherwise name a kernel to download.
+                attn_implementation="eager",
+                dtype=torch.float32,
+                output_loading_info=True,
+            )
+            processor = processors.from_pretrained(name, trust_remote_code=trust)
+        except Exception as error:  # Transformers, the hub and the network each have their own.
+            raise _loading_error(name, error, "Image" in processor_class) from None
+    # These weights serve only in training, or for a pooled output that nothing here reads.
+    unused = ["masked_spec_embed"]
+    if model_class == "AutoModel":
+        unused.append("pooler")
+    missing = sorted(report["missing_keys"])
+    if needed := [key for key in missing if not any(word in key for word in unused)]:
+        raise InputError(
+            f"{name} has no trained weights for {', '.join(needed[:3])}, so it would guess.\n"
+            "Give a model that was trained to classify images, texts or audio, or to transcribe."
+        )
+    # The unused weights were filled at random, which would give each load another fingerprint.
+    for key in missing:
+        model.state_dict()[key].zero_()
+    return model, processor
+
+
+def _loading_error(name: str, error: Exception, for_images: bool) -> InputError:
+    folder = Path(name)
+    if "trust_remote_code" in str(error):
+        return untrusted(name, "comes with code of its own", "Choose another model")
+    if "safetensors" in str(error) and any(folder.glob("pytorch_model*.bin")):
+        return untrusted(name, "has only pickled weights", "Save them as safetensors")
+    if for_images and folder.is_dir() and not any(folder.glob("*processor_config.json")):
+        return InputError(
+            f"{name} has no image processor, so the model's size and normalisation are not "
+            "known.\nSave it there too: processor.save_pretrained(folder)."
+        )
+    return InputError(
+        f"{name} cannot be loaded as a Hugging Face "
+        f"{'image classifier' if for_images else 'model'} ({first_line(error)}).\n"
+        "Check the name, or the path if it is meant to be a file."
+    )
+
+
+@contextmanager
+def quiet_transformers(name: str) -> Iterator[Any]:
+    """Yield the `transformers` package, with its warnings and progress bars turned off."""
+    with extra("huggingface", f"the Hugging Face model {name}"):
+        import transformers
+    logging: Any = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
