@@ -85,9 +85,8 @@ def load_model(
     source.prepare(preprocessing)
     if samples is None:
         generator = torch.Generator().manual_seed(0)
-        samples = torch.rand(
-            (4, *preprocessing.data_shape), generator=generator, dtype=torch.float32
-        )
+        shape = (4, *preprocessing.data_shape)
+        samples = torch.rand(shape, generator=generator, dtype=torch.float32)
         if source.integer_type is not None:
             samples = (samples * 127).round()  # Every integer type holds these.
     elif source.integer_type is not None:

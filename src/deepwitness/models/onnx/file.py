@@ -23,19 +23,12 @@ from deepwitness.models.outputs import scores_note
 from deepwitness.models.source import Source, UnfitError
 from deepwitness.models.taps import Survey, Visitor
 
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _TYPES: dict[int, type] = {
-    onnx.TensorProto.FLOAT: np.float32,
-    onnx.TensorProto.DOUBLE: np.float64,
-    onnx.TensorProto.FLOAT16: np.float16,
-    onnx.TensorProto.UINT8: np.uint8,
-    onnx.TensorProto.INT8: np.int8,
-    onnx.TensorProto.UINT16: np.uint16,
-    onnx.TensorProto.INT16: np.int16,
-    onnx.TensorProto.UINT32: np.uint32,
-    onnx.TensorProto.INT32: np.int32,
-    onnx.TensorProto.UINT64: np.uint64,
-    onnx.TensorProto.INT64: np.int64,
+    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype.type
+    for dtype in map(np.dtype, ["float16", "float32", "float64", *_INTEGERS])
 }
+"""The NumPy type of each ONNX element type that an input may have."""
 _LOOKUPS = {"Gather", "GatherElements", "GatherND", "OneHot", "EmbedLayerNormalization"}
 
 

@@ -114,11 +114,7 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Tensor
     rolled = {}
     if count > 1:
         rolled = {tap.key: tap.values for tap in source.survey(inputs.roll(1, 0)).taps}
-    link, link_key = (
-        (None, None)
-        if source.variable_length
-        else _find_link(survey, source, preprocessing, samples)
-    )
+    link, link_key = _find_link(survey, source, preprocessing, samples)
     probability = link is not None and link_key is None
     hidden = {tap.key: tap for tap in survey.hidden(probability) if tap.key != link_key}
     keys = {tap.key for tap in survey.taps} | survey.passed_over
@@ -126,17 +122,14 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Tensor
         for other in _survey_branches(source, inputs):
             hidden |= {tap.key: tap for tap in other.hidden(probability) if tap.key not in keys}
             keys |= {tap.key for tap in other.taps} | other.passed_over
-    batch_axes = [
-        _find_batch_axis(tap.values, rolled.get(key), count) for key, tap in hidden.items()
-    ]
+    taps = list(hidden.values())
+    batch_axes = [_find_batch_axis(tap.values, rolled.get(tap.key), count) for tap in taps]
     if source.batch is None and (survey.branches or None in batch_axes):
         source.batch = 1
         return find_structure(source, preprocessing, samples)
 
     sites = []
-    for number, (tap, batch_axis) in enumerate(
-        zip(hidden.values(), batch_axes, strict=True), start=1
-    ):
+    for number, (tap, batch_axis) in enumerate(zip(taps, batch_axes, strict=True), start=1):
         if batch_axis is None:
             raise InputError(
                 f"{source.name} mixes the inputs of its fixed batch in {tap.source}.\n"
@@ -177,8 +170,9 @@ def _find_link(
     survey: Survey, source: Source, preprocessing: Preprocessing, samples: Tensor
 ) -> tuple[str | None, Hashable]:
     """Return the link, and the key of its call if one call makes the outputs."""
-    assert survey.outputs is not None
     outputs = survey.outputs
+    if outputs is None or source.variable_length:
+        return None, None
     if not outputs.is_floating_point():
         return (LABELS if outputs.shape[1] == 1 else None), None
     for tap in reversed(survey.taps):
