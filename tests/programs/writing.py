@@ -25,14 +25,14 @@ def run(command):
 
 
 def entries(result, key, state=None):
-    (account,) = (own for own in ProgramSuite(result.suite).record.accounts if own.key == key)
-    return [own for own in account.entries if state in (None, own.state)]
+    (account,) = (each for each in ProgramSuite(result.suite).record.accounts if each.key == key)
+    return [each for each in account.entries if state in (None, each.state)]
 
 
 def texts(result, key, state=None):
-    return [own.text for own in entries(result, key, state)]
+    return [entry.text for entry in entries(result, key, state)]
 
 
 def counts(result, key):
-    own = result.criteria[key]
-    return own.covered, own.unreachable, own.open
+    coverage = result.criteria[key]
+    return coverage.covered, coverage.unreachable, coverage.open

@@ -31,8 +31,8 @@ def replay(options: ReplayOptions) -> ReplayResult:
         from deepwitness.programs.replay import replay as replay_program
         from deepwitness.programs.suite import ProgramSuite
 
-        with ProgramSuite(options.suite) as program:
-            result = replay_program(program, options.model, options.trust, options.case)
+        with ProgramSuite(options.suite) as program_suite:
+            result = replay_program(program_suite, options.model, options.trust, options.case)
         terminal.replay(result, "code")
         return result
     if options.relations is not None:

@@ -1,4 +1,8 @@
-"""Control-flow graphs of a file: one for each function, each class body and the module."""
+"""Control-flow graphs of a file: one for each function, each class body and the module.
+
+Each node, and each outcome of a branch, gets a number that is unique in the program. That number is
+its mark, which instrumented code records when it gets there.
+"""
 
 import ast
 from collections.abc import Iterator, Sequence
@@ -12,35 +16,38 @@ from deepwitness.programs.variables import defs_and_uses
 
 Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef
 Scope: TypeAlias = Function | ast.ClassDef | ast.Module
-End: TypeAlias = tuple[int, int | None]
-"""An edge that still lacks its end: its node, and its mark if it is a branch."""
+OpenEdge: TypeAlias = tuple[int, int | None]
+"""An edge whose target is not yet known: its source node, and its mark if it is a branch."""
 
-THROWN: End = -1, None
-"""An exception is the only way here."""
+THROWN: OpenEdge = -1, None
+"""The open edge of code that only an exception leads to."""
 
 
 @dataclass(frozen=True)
-class Step:
-    """A node: a statement, or the head of a compound one."""
+class FlowNode:
+    """A node of the graph: a simple statement, or the header of a compound one."""
 
     line: int
-    parts: Sequence[ast.AST]
-    """What it evaluates or binds."""
-    helper: bool = False
+    syntax: Sequence[ast.AST]
+    """The syntax that the node evaluates or binds."""
+    is_helper: bool = False
+    """Whether it is no statement of the user's, such as a function's entry."""
 
 
 @dataclass
 class Unit:
+    """A function, class body or module. The fields after `scope` become its `graph`."""
+
     file: File
     name: str
-    """Dotted, from the file's top."""
+    """The dotted name, from the top of the file."""
     scope: Scope
-    steps: dict[int, Step] = field(default_factory=dict)
-    at: dict[tuple[ast.AST, str], int] = field(default_factory=dict)
-    """The mark of each node and branch, by its syntax and its role there."""
+    nodes: dict[int, FlowNode] = field(default_factory=dict)
+    marks: dict[tuple[ast.AST, str], int] = field(default_factory=dict)
+    """The mark of each node and branch, by its syntax and its role, such as "entry" or "true"."""
     successors: dict[int, list[int]] = field(default_factory=dict)
     starts: list[int] = field(default_factory=list)
-    catchers: dict[int, list[int]] = field(default_factory=dict)
+    handlers_of: dict[int, list[int]] = field(default_factory=dict)
     branches: dict[int, tuple[int, bool, int]] = field(default_factory=dict)
 
     @property
@@ -49,49 +56,57 @@ class Unit:
 
     @property
     def entry(self) -> int:
-        return self.at[self.scope, "entry"]
+        return self.marks[self.scope, "entry"]
 
     @property
     def first_line(self) -> int:
-        """As its code object has it."""
+        """Return the first line as the code object has it, which includes decorators."""
         decorators = getattr(self.scope, "decorator_list", [])
-        return min(getattr(own, "lineno", 1) for own in [self.scope, *decorators])
+        return min(getattr(syntax, "lineno", 1) for syntax in [self.scope, *decorators])
 
     @cached_property
     def graph(self) -> Graph:
-        labels = {node: str(step.line) for node, step in self.steps.items()}
-        labels[self.entry], exit_ = "entry", self.at[self.scope, "exit"]
-        labels |= {exit_: "exit"} if exit_ in self.steps else {}
+        labels = {number: str(node.line) for number, node in self.nodes.items()}
+        labels[self.entry] = "entry"
+        if (exit_node := self.marks[self.scope, "exit"]) in self.nodes:
+            labels[exit_node] = "exit"
+        syntax = {number: node.syntax for number, node in self.nodes.items()}
+        defs, uses = defs_and_uses(syntax, self.scope)
         return Graph(
             self.title,
             self.successors,
             self.starts,
-            {node for node, ends in self.successors.items() if not ends},
-            labels,
-            {node for node, step in self.steps.items() if step.helper},
-            *defs_and_uses({node: step.parts for node, step in self.steps.items()}, self.scope),
-            self.catchers,
-            self.branches,
+            finals={node for node, successors in self.successors.items() if not successors},
+            labels=labels,
+            helper_nodes={number for number, node in self.nodes.items() if node.is_helper},
+            defs=defs,
+            uses=uses,
+            handlers_of=self.handlers_of,
+            branches=self.branches,
         )
 
 
-def units_of(file: File, tree: ast.Module, fresh: Iterator[int]) -> list[Unit]:
+def units_of(file: File, tree: ast.Module, new_marks: Iterator[int]) -> list[Unit]:
+    """Return the module's unit, followed by those of its functions and classes in source order."""
     units = [Unit(file, "<module>", tree)]
     for unit in units:
-        units += _Builder(unit, fresh).build()
+        units += _Builder(unit, new_marks).build()
     return sorted(units, key=lambda unit: (unit.scope is not tree, unit.first_line))
 
 
 def constant_truth(test: ast.expr) -> bool | None:
-    """As far as Python's compiler sees it."""
+    """Return a condition's truth value if Python's compiler knows it, and else None."""
     match test:
         case ast.Constant(value):
             return bool(value)
         case ast.UnaryOp(ast.Not(), operand) if (truth := constant_truth(operand)) is not None:
             return not truth
         case ast.BoolOp(operator, operands):
-            decisive, truths = isinstance(operator, ast.Or), list(map(constant_truth, operands))
-            return decisive if decisive in truths else None if None in truths else not decisive
+            decisive = isinstance(operator, ast.Or)
+            truths = list(map(constant_truth, operands))
+            if decisive in truths:
+                return decisive
+            return None if None in truths else not decisive
     return None
 
 
@@ -101,170 +116,196 @@ def has_docstring(scope: Scope) -> bool:
 
 @dataclass
 class _Jumps:
-    breaks: list[End] = field(default_factory=list)
-    continues: list[End] = field(default_factory=list)
-    returns: list[End] = field(default_factory=list)
+    """The open edges of the jumps whose targets have not been built yet."""
+
+    breaks: list[OpenEdge] = field(default_factory=list)
+    continues: list[OpenEdge] = field(default_factory=list)
+    returns: list[OpenEdge] = field(default_factory=list)
 
 
 class _Builder:
-    """Each method takes the edges that lead in, and returns those that fall out at the end."""
+    """Builds one unit's graph. The method for each kind of statement takes the open edges that lead
+    into it, and returns those that lead out of its end."""
 
-    def __init__(self, unit: Unit, fresh: Iterator[int]) -> None:
-        self._unit, self._fresh, self._jumps = unit, fresh, _Jumps()
+    def __init__(self, unit: Unit, new_marks: Iterator[int]) -> None:
+        self._unit, self._new_marks, self._jumps = unit, new_marks, _Jumps()
         self._inner: list[Unit] = []
         self._truths: dict[int, bool] = {}
 
     def build(self) -> list[Unit]:
-        """Returns the scopes that are defined inside, which are yet to be built."""
+        """Fill in the unit, and return the units defined inside it, which are yet to be built."""
         scope = self._unit.scope
         parameters = [scope.args] if isinstance(scope, Function) else []
         entry = self._node(scope, [THROWN], parameters, "entry")
-        ends = self._block(scope.body[has_docstring(scope) :], [(entry, None)])
-        if ends := [end for end in ends + self._jumps.returns if end != THROWN]:
-            self._node(scope, ends, [], "exit")
+        edges = self._block(scope.body[has_docstring(scope) :], [(entry, None)])
+        if edges := [edge for edge in edges + self._jumps.returns if edge != THROWN]:
+            self._node(scope, edges, [], "exit")
         else:
-            self._unit.at[scope, "exit"] = next(self._fresh)
+            self._unit.marks[scope, "exit"] = next(self._new_marks)
         return self._inner
 
     def _node(
-        self, syntax: ast.AST, ends: list[End], parts: Sequence[ast.AST | None], role: str = ""
+        self,
+        syntax: ast.AST,
+        edges: list[OpenEdge],
+        evaluated: Sequence[ast.AST | None],
+        role: str = "",
     ) -> int:
-        node = self._unit.at[syntax, role] = next(self._fresh)
+        """Add a node at the end of the open edges, and return its number."""
+        node = self._unit.marks[syntax, role] = next(self._new_marks)
         line = getattr(getattr(syntax, "pattern", syntax), "lineno", 1)
-        self._unit.steps[node] = Step(line, [part for part in parts if part], bool(role))
+        self._unit.nodes[node] = FlowNode(line, [part for part in evaluated if part], bool(role))
         self._unit.successors[node] = []
-        self._link(ends, node)
+        self._link(edges, node)
         return node
 
-    def _link(self, ends: list[End], node: int) -> None:
+    def _link(self, edges: list[OpenEdge], node: int) -> None:
         unit = self._unit
-        unit.starts += [node] * (set(ends) == {THROWN})
-        for source, mark in set(ends) - {THROWN}:
-            unit.successors[source] += [node] * (node not in unit.successors[source])
+        if set(edges) == {THROWN}:
+            unit.starts.append(node)
+        for source, mark in set(edges) - {THROWN}:
+            if node not in unit.successors[source]:
+                unit.successors[source].append(node)
             if mark is not None:
                 unit.branches.setdefault(mark, (source, self._truths[mark], node))
 
-    def _choice(self, syntax: ast.AST, node: int, truth: bool | None) -> list[list[End]]:
-        """The ways on if it is true, and if it is false."""
+    def _choice(self, syntax: ast.AST, node: int, truth: bool | None) -> list[list[OpenEdge]]:
+        """Return the open edges of the true and the false outcome. A known `truth` has only one."""
         if truth is not None:
-            return [[(node, None)] * truth, [(node, None)] * (not truth)]
+            return [[(node, None)], []] if truth else [[], [(node, None)]]
         for role in ("true", "false"):
-            self._unit.at[syntax, role] = mark = next(self._fresh)
+            self._unit.marks[syntax, role] = mark = next(self._new_marks)
             self._truths[mark] = role == "true"
-        return [[(node, self._unit.at[syntax, role])] for role in ("true", "false")]
+        return [[(node, self._unit.marks[syntax, role])] for role in ("true", "false")]
 
-    def _block(self, statements: list[ast.stmt], ends: list[End]) -> list[End]:
-        """What nothing leads to gets no node, as it gets no bytecode."""
+    def _block(self, statements: list[ast.stmt], edges: list[OpenEdge]) -> list[OpenEdge]:
+        """Add the statements. Dead code gets no node, just as it gets no bytecode."""
         for statement in statements:
-            ends = ends and self._statement(statement, ends)
-        return ends
+            edges = edges and self._statement(statement, edges)
+        return edges
 
-    def _statement(self, own: ast.stmt, ends: list[End]) -> list[End]:
-        match own:
+    def _statement(self, statement: ast.stmt, edges: list[OpenEdge]) -> list[OpenEdge]:
+        match statement:
             case ast.Global() | ast.Nonlocal():
-                return ends
+                return edges
             case ast.AnnAssign(ast.Name(), value=None) if isinstance(self._unit.scope, Function):
-                return ends
+                return edges
             case ast.If():
-                node = self._node(own, ends, [own.test])
-                true, false = self._choice(own, node, constant_truth(own.test))
-                return self._block(own.body, true) + self._block(own.orelse, false)
+                node = self._node(statement, edges, [statement.test])
+                true, false = self._choice(statement, node, constant_truth(statement.test))
+                return self._block(statement.body, true) + self._block(statement.orelse, false)
             case ast.While() | ast.For() | ast.AsyncFor():
-                return self._loop(own, ends)
+                return self._loop(statement, edges)
             case ast.Try() | ast.TryStar():
-                return self._try(own, ends)
+                return self._try(statement, edges)
             case ast.With() | ast.AsyncWith():
-                # The manager may swallow an exception.
-                return self._block(own.body, [(self._node(own, ends, own.items), None)]) or [THROWN]
+                # The context manager may swallow an exception.
+                edges = self._plain_node(statement, edges, *statement.items)
+                return self._block(statement.body, edges) or [THROWN]
             case ast.Match():
-                return self._match(own, ends)
+                return self._match(statement, edges)
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                return self._definition(own, ends)
-        after: list[End] = [(self._node(own, ends, [own]), None)]
-        jumps = {
-            ast.Break: self._jumps.breaks,
-            ast.Continue: self._jumps.continues,
-            ast.Return: self._jumps.returns,
-            ast.Raise: [],
-        }
-        if (collected := jumps.get(type(own))) is None:
+                return self._definition(statement, edges)
+        after = self._plain_node(statement, edges, statement)
+        if isinstance(statement, ast.Break):
+            self._jumps.breaks += after
+        elif isinstance(statement, ast.Continue):
+            self._jumps.continues += after
+        elif isinstance(statement, ast.Return):
+            self._jumps.returns += after
+        elif not isinstance(statement, ast.Raise):
             return after
-        collected += after
         return []
 
-    def _definition(self, own: Function | ast.ClassDef, ends: list[End]) -> list[End]:
-        for decorator in own.decorator_list:
-            ends = [(self._node(decorator, ends, [decorator]), None)]
-        if isinstance(own, ast.ClassDef):
-            parts: list[ast.AST | None] = [*own.bases, *own.keywords]
+    def _definition(self, node: Function | ast.ClassDef, edges: list[OpenEdge]) -> list[OpenEdge]:
+        for decorator in node.decorator_list:
+            edges = self._plain_node(decorator, edges, decorator)
+        if isinstance(node, ast.ClassDef):
+            evaluated: list[ast.AST | None] = [*node.bases, *node.keywords]
         else:
-            parts = [*own.args.defaults, *own.args.kw_defaults]
-        outer = "" if isinstance(self._unit.scope, ast.Module) else f"{self._unit.name}."
-        self._inner.append(Unit(self._unit.file, outer + own.name, own))
-        return [(self._node(own, ends, [*parts, ast.Name(own.name, ast.Store())]), None)]
+            evaluated = [*node.args.defaults, *node.args.kw_defaults]
+        prefix = "" if isinstance(self._unit.scope, ast.Module) else f"{self._unit.name}."
+        self._inner.append(Unit(self._unit.file, prefix + node.name, node))
+        return self._plain_node(node, edges, *evaluated, ast.Name(node.name, ast.Store()))
 
-    def _loop(self, own: ast.While | ast.For | ast.AsyncFor, ends: list[End]) -> list[End]:
-        if isinstance(own, ast.While):
-            head = self._node(own, ends, [own.test])
-            true, false = self._choice(own, head, constant_truth(own.test))
+    def _loop(
+        self, statement: ast.While | ast.For | ast.AsyncFor, edges: list[OpenEdge]
+    ) -> list[OpenEdge]:
+        if isinstance(statement, ast.While):
+            head = self._node(statement, edges, [statement.test])
+            true, false = self._choice(statement, head, constant_truth(statement.test))
         else:
             # The iterable is evaluated once, and the target bound only if there is another item.
-            head = self._node(own, [(self._node(own, ends, [own.iter]), None)], [], "head")
-            ((_, mark),), false = self._choice(own, head, None)
-            true = [(self._node(own, [(head, None)], [own.target], "bind"), mark)]
+            edges = self._plain_node(statement, edges, statement.iter)
+            head = self._node(statement, edges, [], "head")
+            ((_, mark),), false = self._choice(statement, head, None)
+            true = [(self._node(statement, [(head, None)], [statement.target], "bind"), mark)]
         outer = self._jumps
         self._jumps = inner = _Jumps(returns=outer.returns)
-        again = self._block(own.body, true) + inner.continues
-        self._link([end for end in again if end != THROWN], head)
+        back_edges = self._block(statement.body, true) + inner.continues
+        self._link([edge for edge in back_edges if edge != THROWN], head)
         self._jumps = outer
-        return self._block(own.orelse, false) + inner.breaks
+        return self._block(statement.orelse, false) + inner.breaks
 
-    def _match(self, own: ast.Match, ends: list[End]) -> list[End]:
-        ends, after = [(self._node(own, ends, [own.subject]), None)], list[End]()
-        for case in own.cases:
-            node = self._node(case, ends, [case.pattern, case.guard])
+    def _match(self, statement: ast.Match, edges: list[OpenEdge]) -> list[OpenEdge]:
+        edges = self._plain_node(statement, edges, statement.subject)
+        after: list[OpenEdge] = []
+        for case in statement.cases:
+            node = self._node(case, edges, [case.pattern, case.guard])
             certain = case.guard is None and _irrefutable(case.pattern)
-            true, ends = self._choice(case, node, certain or None)
+            true, edges = self._choice(case, node, certain or None)
             after += self._block(case.body, true)
-        return after + ends
+        return after + edges
 
-    def _try(self, own: ast.Try | ast.TryStar, ends: list[End]) -> list[End]:
-        outer, first = self._jumps, self._node(own, ends, [])
-        self._jumps = inner = _Jumps() if own.finalbody else outer
-        ends, tried = self._block(own.body, [(first, None)]), self._since(first)
-        ends, missed = self._block(own.orelse, ends), [THROWN]
-        for handler in own.handlers:
+    def _try(self, statement: ast.Try | ast.TryStar, edges: list[OpenEdge]) -> list[OpenEdge]:
+        outer, first = self._jumps, self._node(statement, edges, [])
+        self._jumps = inner = _Jumps() if statement.finalbody else outer
+        edges = self._block(statement.body, [(first, None)])
+        protected = self._since(first)
+        edges, unmatched = self._block(statement.orelse, edges), [THROWN]
+        for handler in statement.handlers:
             name = ast.Name(handler.name, ast.Store()) if handler.name else None
-            missed = [(self._node(handler, missed, [handler.type, name]), None)]
-            ends = ends + self._block(handler.body, missed)
-        if own.handlers:
-            self._catch(tried, self._unit.at[own.handlers[0], ""])
+            unmatched = self._plain_node(handler, unmatched, handler.type, name)
+            edges = edges + self._block(handler.body, unmatched)
+        if statement.handlers:
+            self._catch(protected, self._unit.marks[statement.handlers[0], ""])
         self._jumps = outer
-        if not own.finalbody:
-            return ends
-        tried, ways_in = self._since(first), ends + inner.breaks + inner.continues + inner.returns
-        last = self._block(own.finalbody, ways_in or [THROWN])
-        for node in self._since(first)[len(tried) :][:1]:
-            self._catch(tried, node)
+        if not statement.finalbody:
+            return edges
+        protected = self._since(first)
+        incoming = edges + inner.breaks + inner.continues + inner.returns
+        after_finally = self._block(statement.finalbody, incoming or [THROWN])
+        for node in self._since(first)[len(protected) :][:1]:
+            self._catch(protected, node)
+        # A jump out of the statement passes through `finally` first.
         for kind in ("breaks", "continues", "returns"):
-            getattr(outer, kind).extend(last if getattr(inner, kind) else ())
-        return ends and last
+            getattr(outer, kind).extend(after_finally if getattr(inner, kind) else ())
+        return edges and after_finally
 
     def _since(self, first: int) -> list[int]:
-        return [node for node in self._unit.steps if node > first]
+        """Return the nodes that were added after `first`."""
+        return [node for node in self._unit.nodes if node > first]
 
-    def _catch(self, nodes: list[int], catcher: int) -> None:
+    def _catch(self, nodes: list[int], handler: int) -> None:
+        """Record that an exception in any of these nodes leads to `handler`."""
         for node in nodes:
-            if any(map(_may_raise, self._unit.steps[node].parts)):
-                self._unit.catchers.setdefault(node, []).append(catcher)
+            if any(map(_may_raise, self._unit.nodes[node].syntax)):
+                self._unit.handlers_of.setdefault(node, []).append(handler)
+
+    def _plain_node(
+        self, syntax: ast.AST, edges: list[OpenEdge], *evaluated: ast.AST | None
+    ) -> list[OpenEdge]:
+        """Add a node that has no branches, and return the open edge that leaves it."""
+        return [(self._node(syntax, edges, evaluated), None)]
 
 
 def _irrefutable(pattern: ast.pattern | None) -> bool:
+    """Return whether a `case` pattern matches every value."""
     if isinstance(pattern, ast.MatchOr):
         return _irrefutable(pattern.patterns[-1])
     return pattern is None or (isinstance(pattern, ast.MatchAs) and _irrefutable(pattern.pattern))
 
 
-def _may_raise(part: ast.AST) -> bool:
+def _may_raise(syntax: ast.AST) -> bool:
     harmless = ast.Assign, ast.Return, ast.Pass, ast.Break, ast.Continue, ast.Name, ast.Constant
-    return not all(isinstance(own, (*harmless, ast.expr_context)) for own in ast.walk(part))
+    return not all(isinstance(node, (*harmless, ast.expr_context)) for node in ast.walk(syntax))

@@ -1,10 +1,10 @@
-"""`code cover`: what a command's run covers."""
+"""Running the user's command, and recording what it covers."""
 
 import shlex
 from collections.abc import Sequence
 
 from deepwitness.programs import evidence
-from deepwitness.programs.measurement import Ending, Log, Stage, require_python
+from deepwitness.programs.measurement import ExitStatus, Log, ProbeFolder, require_python
 from deepwitness.programs.program import Program
 from deepwitness.programs.suite import Record, StoredTest
 
@@ -12,22 +12,27 @@ from deepwitness.programs.suite import Record, StoredTest
 def cover(
     program: Program, command: Sequence[str], seconds: float, output: int | None, folder: str
 ) -> Record:
-    with Stage(program.plan, program.code) as stage:
-        ending, log = stage.run(command, seconds, output, folder), stage.log()
-    if ending.kind is None:
+    """Run the command in `folder`, with its standard output sent to the descriptor `output`."""
+    with ProbeFolder(program.plan, program.code) as probes:
+        status, log = probes.run(command, seconds, output, folder), probes.log()
+    if status.kind is None:
         require_python(log, command)
-    return record(program, command, ending, log)
+    return record(program, command, status, log)
 
 
-def record(program: Program, command: Sequence[str], ending: Ending, log: Log) -> Record:
-    notes = evidence.notes(program, log.marks) + log.notes()
-    stop_reason = {"hang": "budget", "interrupted": "interrupted"}.get(
-        ending.kind or "", "complete"
+def record(program: Program, command: Sequence[str], status: ExitStatus, log: Log) -> Record:
+    """Return what a suite stores about a measured run, whose one test is the command."""
+    stop_reasons = {"hang": "budget", "interrupted": "interrupted"}
+    return Record(
+        evidence.criterion_records(program, [log.marks]),
+        [command_test(command, status)],
+        evidence.notes(program, log.marks) + log.notes(),
+        stop_reason=stop_reasons.get(status.kind or "", "complete"),
+        steps=1,
+        seconds=status.seconds,
     )
-    found = evidence.accounts(program, [log.marks])
-    return Record(found, [command_test(command, ending)], notes, stop_reason, 1, ending.seconds)
 
 
-def command_test(command: Sequence[str], ending: Ending) -> StoredTest:
-    failure = None if ending.kind == "interrupted" else ending.kind
-    return StoredTest(shlex.join(command), "command", "", "", failure, ending.message)
+def command_test(command: Sequence[str], status: ExitStatus) -> StoredTest:
+    failure = None if status.kind == "interrupted" else status.kind
+    return StoredTest(shlex.join(command), "command", "", "", failure, status.message)

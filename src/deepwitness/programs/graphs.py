@@ -1,111 +1,116 @@
-"""A graph with start and final nodes, and the paths in it."""
+"""A directed graph with start and final nodes, and the kinds of path that criteria ask for."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 
 from deepwitness.core.errors import InputError
 
 Path = tuple[int, ...]
 
 MOST_PATHS = 10_000
-"""Requirements of one criterion in one graph."""
-MOST_STEPS = 1_000_000
-"""Paths that may be looked at to find them."""
+"""The limit on the requirements of one criterion in one graph."""
+MOST_PARTIAL_PATHS = 1_000_000
+"""The limit on the paths that are examined to find those requirements."""
 
 
 @dataclass(frozen=True)
 class Graph:
     name: str
     successors: Mapping[int, Sequence[int]]
-    """Of every node."""
+    """The successors of each node. Every node is a key."""
     starts: Sequence[int]
     finals: Collection[int]
     labels: Mapping[int, str]
-    helpers: Collection[int] = ()
-    """Nodes that are no statement, such as a function's entry."""
+    helper_nodes: Collection[int] = ()
+    """The nodes that are no statement, such as a function's entry. Only graphs of code have any."""
     defs: Mapping[int, Collection[str]] = field(default_factory=dict)
     uses: Mapping[int, Collection[str]] = field(default_factory=dict)
-    """A node's uses come before its own definitions."""
-    catchers: Mapping[int, Sequence[int]] = field(default_factory=dict)
-    """Where an exception in a node leads. These are no edges, but values flow along them."""
+    """The variables that each node uses. Its uses come before its own definitions."""
+    handlers_of: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """Where an exception in each node leads. These are not edges, but values flow along them."""
     branches: Mapping[int, tuple[int, bool, int]] = field(default_factory=dict)
-    """In code: for each outcome's mark, its node, its truth, and the node that it leads to."""
+    """The source node, truth value and target node of each branch, by its mark."""
 
     @cached_property
     def predecessors(self) -> dict[int, list[int]]:
-        found: dict[int, list[int]] = {node: [] for node in self.successors}
+        predecessors: dict[int, list[int]] = {node: [] for node in self.successors}
         for node, successors in self.successors.items():
             for successor in successors:
-                found[successor].append(node)
-        return found
+                predecessors[successor].append(node)
+        return predecessors
 
     def text(self, path: Path) -> str:
-        """Nodes in a row that share a line of code are named once."""
+        """Return a path as `3-4-7`. In code, consecutive nodes on one line are named once."""
         labels = [self.labels[node] for node in path]
-        return "-".join([label for label, _ in groupby(labels)] if self.helpers else labels)
+        return "-".join([label for label, _ in groupby(labels)] if self.helper_nodes else labels)
 
-    def grow(
-        self, starts: Iterable[int], onward: Callable[[Path], Iterable[int]]
+    def paths_from(
+        self, starts: Iterable[int], next_nodes: Callable[[Path], Iterable[int]]
     ) -> Iterator[Path]:
-        """Every path that begins at one of `starts`, and goes on as `onward` allows."""
+        """Yield, depth first, every path that begins at one of `starts` and follows
+        `next_nodes`."""
         pending: list[Path] = [(node,) for node in reversed(list(starts))]
-        for _ in range(MOST_STEPS):
+        for _ in range(MOST_PARTIAL_PATHS):
             if not pending:
                 return
             yield (path := pending.pop())
-            pending += [(*path, node) for node in onward(path)][::-1]
-        raise self._explosion(f"{MOST_STEPS:,} paths to look through")
+            pending += [(*path, node) for node in next_nodes(path)][::-1]
+        raise self._too_many(f"{MOST_PARTIAL_PATHS:,} paths to look through")
 
-    def limited(self, paths: Iterable[Path]) -> list[Path]:
-        found = []
-        for path in paths:
-            found.append(path)
-            if len(found) > MOST_PATHS:
-                raise self._explosion(f"{MOST_PATHS:,} paths")
-        return found
+    def within_limit(self, paths: Iterable[Path]) -> list[Path]:
+        """Return the paths as a list, or raise an error if there are too many."""
+        listed = list(islice(paths, MOST_PATHS + 1))
+        if len(listed) > MOST_PATHS:
+            raise self._too_many(f"{MOST_PATHS:,} paths")
+        return listed
 
-    def simply(self, path: Path) -> list[int]:
-        """The nodes that extend a simple path to another."""
-        closed = len(path) > 1 and path[0] == path[-1]
-        onward = () if closed else self.successors[path[-1]]
-        return [node for node in onward if node == path[0] or node not in path]
+    def simple_extensions(self, path: Path) -> list[int]:
+        """Return the nodes that keep a path simple: no node repeats, except as its two ends."""
+        if _is_cycle(path):
+            return []
+        return [node for node in self.successors[path[-1]] if node == path[0] or node not in path]
 
     def simple_paths(self) -> Iterator[Path]:
-        return self.grow(self.successors, self.simply)
+        return self.paths_from(self.successors, self.simple_extensions)
 
     def prime_paths(self) -> list[Path]:
-        def is_prime(path: Path) -> bool:
-            before = (node in path[:-1] for node in self.predecessors[path[0]])
-            return not self.simply(path) and (
-                (path[0] == path[-1] and len(path) > 1) or all(before)
-            )
+        """Return the simple paths that are part of no other simple path."""
 
-        # Outside loops, a path can always be extended backwards to a node with no way in.
+        def is_prime(path: Path) -> bool:
+            if self.simple_extensions(path):
+                return False
+            return _is_cycle(path) or all(node in path[:-1] for node in self.predecessors[path[0]])
+
+        # Outside loops, a path can always be extended backwards to a node without predecessors.
         starts = [
             node
             for node, before in self.predecessors.items()
             if not before or node in self.in_loops
         ]
-        return self.limited(filter(is_prime, self.grow(starts, self.simply)))
+        return self.within_limit(filter(is_prime, self.paths_from(starts, self.simple_extensions)))
 
     def round_trips(self) -> list[Path]:
-        def onward(path: Path) -> list[int]:
-            return [node for node in self.simply(path) if node in self.in_loops]
+        """Return the simple paths that end where they begin."""
 
-        paths = self.grow(sorted(self.in_loops), onward)
-        return self.limited(path for path in paths if len(path) > 1 and path[0] == path[-1])
+        def next_nodes(path: Path) -> list[int]:
+            return [node for node in self.simple_extensions(path) if node in self.in_loops]
+
+        paths = self.paths_from(sorted(self.in_loops), next_nodes)
+        return self.within_limit(filter(_is_cycle, paths))
 
     @cached_property
     def in_loops(self) -> set[int]:
-        return {n for n, onward in self.successors.items() if self.shortest(onward, {n})}
+        """Return the nodes that lie on a cycle."""
+        return {n for n, ends in self.successors.items() if self.shortest_path(ends, {n})}
 
-    def shortest(
+    def shortest_path(
         self, sources: Iterable[int], ends: Collection[int], avoid: Collection[int] = ()
     ) -> Path:
-        """From any source to any end, with nothing to `avoid` before it. Empty if there is none."""
+        """Return a shortest path from any source to any end, or () if there is none. A node in
+        `avoid` can only be its last."""
         paths: dict[int, Path] = {node: (node,) for node in sources}
         pending = deque(paths)
         while pending:
@@ -117,8 +122,12 @@ class Graph:
                     pending.append(successor)
         return ()
 
-    def _explosion(self, what: str) -> InputError:
+    def _too_many(self, what: str) -> InputError:
         return InputError(
             f"{self.name} has more than {what}, which is the limit.\n"
             "Choose a weaker criterion such as edge-pair, or a target without it; or split it."
         )
+
+
+def _is_cycle(path: Path) -> bool:
+    return len(path) > 1 and path[0] == path[-1]

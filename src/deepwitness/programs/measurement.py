@@ -1,4 +1,8 @@
-"""Running a command with other code in the place of some files. The files stay as they are."""
+"""Running a command with instrumented code in place of some files, which stay unchanged.
+
+The code waits in a temporary folder. Every Python that the command starts loads `runtime/hook.py`
+through PYTHONPATH, takes the code from that folder, and logs its marks there.
+"""
 
 import ast
 import marshal
@@ -21,16 +25,19 @@ from deepwitness.programs.runtime import hook
 from deepwitness.programs.runtime.recorder import Mark
 
 BOOT = Path(hook.__file__).with_name("boot")
+STANDARD_ERROR = 2
+"""The descriptor that takes a command's output when standard output must stay clean."""
 
 
 @dataclass
 class Log:
-    """What all the processes of a run have reported."""
+    """The marks and the events that all the processes of a run have reported."""
 
     marks: set[Mark] = field(default_factory=set)
     events: dict[str, set[str]] = field(default_factory=dict)
 
     def notes(self) -> list[str]:
+        """Return a warning for each file or process that could not be measured."""
         return [
             f"Warning: {Path(file).name} was imported before measuring began, or by another loader "
             "such as pytest's. What it did there is not counted."
@@ -42,15 +49,15 @@ class Log:
 
 
 @dataclass(frozen=True)
-class Ending:
+class ExitStatus:
     kind: str | None
-    """`exit`, `crash`, `hang` or `interrupted`; None if all went well."""
+    """One of `exit`, `crash`, `hang` and `interrupted`, or None if the command succeeded."""
     message: str
     seconds: float
 
 
-class Stage:
-    """A folder from which each Python that is started with `environment` takes the code."""
+class ProbeFolder:
+    """The temporary folder that serves code to each Python started with `environment`."""
 
     def __init__(self, plan: Mapping[str, Any], code: Mapping[str, list[CodeType]]) -> None:
         self._temporary = tempfile.TemporaryDirectory(
@@ -73,8 +80,8 @@ class Stage:
 
     def run(
         self, command: Sequence[str], seconds: float, output: int | None, folder: str | None = None
-    ) -> Ending:
-        """It and all that it starts are killed after so many `seconds`."""
+    ) -> ExitStatus:
+        """Run the command in `folder`. After `seconds`, kill it and all that it has started."""
         started, environment = time.perf_counter(), os.environ | self.environment
         errors = output if output == subprocess.DEVNULL else None
         try:
@@ -101,7 +108,7 @@ class Stage:
         finally:
             if process.poll() is None:
                 kill(process)
-        return Ending(kind, message, time.perf_counter() - started)
+        return ExitStatus(kind, message, time.perf_counter() - started)
 
     def log(self) -> Log:
         log = Log()
@@ -116,23 +123,25 @@ class Stage:
 
 
 def require_python(log: Log, command: Sequence[str]) -> None:
+    """Raise an error if the command has started no Python that could be measured."""
     if hook.STARTED not in log.events:
-        other = ", ".join(log.events.get(hook.FOREIGN, ()))
+        foreign = ", ".join(log.events.get(hook.FOREIGN, ()))
         raise InputError(
-            f"{shlex.join(command)} ran {other or 'no Python that reads PYTHONPATH'}, so nothing "
+            f"{shlex.join(command)} ran {foreign or 'no Python that reads PYTHONPATH'}, so nothing "
             f"could be measured.\nIt must run {sys.implementation.cache_tag}, as deepwitness does, "
             "and without -I, -E or -S."
         )
 
 
 def describe_exit(code: int) -> tuple[str, str]:
+    """Return the kind of failure and the message for an exit code other than 0."""
     if code >= 0:
         return "exit", f"it exited with code {code}"
     return "crash", f"it died of signal {-code} ({signal.strsignal(-code)})"
 
 
 def kill(process: "subprocess.Popen[bytes]") -> None:
-    """With the session that it leads."""
+    """Kill a process together with the process group that it leads."""
     with suppress(OSError, AttributeError):
         os.killpg(process.pid, signal.SIGKILL)
     process.kill()

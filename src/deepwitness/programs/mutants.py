@@ -1,4 +1,4 @@
-"""Small changes to a function, of the kinds that programmers make by mistake."""
+"""Mutants: small changes to a function, of the kinds that programmers make by mistake."""
 
 import ast
 from collections import Counter
@@ -10,6 +10,7 @@ from typing import Any
 
 from deepwitness.programs.control_flow import Function
 from deepwitness.programs.exclusions import excluded_lines
+from deepwitness.programs.predicates import short_text
 from deepwitness.programs.program import Program
 from deepwitness.programs.targets import File
 
@@ -23,6 +24,7 @@ _SWAPS: dict[type, tuple[type, ...]] = {
     ast.Pow: (ast.Mult,),
     ast.BitXor: (ast.BitOr,),
 }
+"""The operators that may replace each operator."""
 for _pair in (
     (ast.Eq, ast.NotEq),
     (ast.Is, ast.IsNot),
@@ -36,6 +38,7 @@ for _pair in (
     _SWAPS |= {_pair[0]: _pair[1:], _pair[1]: _pair[:1]}
 _OPPOSITES = {"min": "max", "max": "min", "any": "all", "all": "any"}
 _LEFT_ALONE = "annotation", "returns", "decorator_list", "args", "pattern", "msg", "exc", "cause"
+"""The fields of syntax nodes that are not mutated, such as annotations and messages."""
 
 
 @dataclass(frozen=True)
@@ -46,64 +49,63 @@ class Mutant:
     change: str
     tree: ast.Module
     holder: Any
-    """The node or list that holds what is replaced, under `key`."""
+    """The syntax node or list that holds the replaced node, under `key`."""
     key: str | int
     new: ast.AST
 
     @contextmanager
     def applied(self) -> Iterator[ast.Module]:
-        place = self.holder if isinstance(self.holder, list) else vars(self.holder)
-        old, place[self.key] = place[self.key], self.new  # type: ignore[index]
+        """Put the change into the file's syntax tree for the length of a `with` block."""
+        slots = self.holder if isinstance(self.holder, list) else vars(self.holder)
+        old, slots[self.key] = slots[self.key], self.new  # type: ignore[index]
         try:
             yield self.tree
         finally:
-            place[self.key] = old  # type: ignore[index]
+            slots[self.key] = old  # type: ignore[index]
 
 
 def mutants_of(program: Program) -> Iterator[Mutant]:
-    """In the bodies of its functions. Messages and annotations are left alone."""
+    """Yield every mutant of the bodies of the program's functions, in source order."""
     for file in program.target.files:
         tree = file.parse()
-        units = {
-            (u.scope.lineno, u.scope.name): u
-            for u in program.units
-            if u.file is file and isinstance(u.scope, Function)
+        names = {
+            (unit.scope.lineno, unit.scope.name): unit.name
+            for unit in program.units
+            if unit.file is file and isinstance(unit.scope, Function)
         }
-        excluded, told = excluded_lines(file.text, tree), Counter[tuple[int, str]]()
-        scopes = [
-            own
-            for own in ast.walk(tree)
-            if isinstance(own, Function) and (own.lineno, own.name) in units
-        ]
-        for scope in sorted(scopes, key=lambda own: own.lineno):
-            name = units[scope.lineno, scope.name].name
-            for holder, key, old in _places(scope):
+        excluded = excluded_lines(file.text, tree)
+        repeats = Counter[tuple[int, str]]()
+        functions = [node for node in ast.walk(tree) if isinstance(node, Function)]
+        for function in sorted(functions, key=lambda node: node.lineno):
+            if (name := names.get((function.lineno, function.name))) is None:
+                continue
+            for holder, key, old in _mutable_nodes(function):
                 for new in () if old.lineno in excluded else _changes(old, key == "test"):
                     new = ast.fix_missing_locations(ast.copy_location(new, old))
-                    change = f"`{_text(old)}` becomes `{_text(new)}`"
-                    told[old.lineno, change] += 1
-                    change += f" (at column {old.col_offset + 1})" * (told[old.lineno, change] > 1)
+                    change = f"`{short_text(old)}` becomes `{short_text(new)}`"
+                    repeats[old.lineno, change] += 1
+                    if repeats[old.lineno, change] > 1:
+                        change += f" (at column {old.col_offset + 1})"
                     yield Mutant(file, name, old.lineno, change, tree, holder, key, new)
 
 
-def _places(node: ast.AST) -> Iterator[tuple[Any, str | int, ast.expr | ast.stmt]]:
+def _mutable_nodes(node: ast.AST) -> Iterator[tuple[Any, str | int, ast.expr | ast.stmt]]:
+    """Yield each node below this one that may be mutated, after its holder and its key there."""
     for name, value in ast.iter_fields(node):
         if name in _LEFT_ALONE and not isinstance(node, ast.Call):
             continue
-        places = (
-            [(value, i, own) for i, own in enumerate(value)]
-            if isinstance(value, list)
-            else [(node, name, value)]
-        )
-        for holder, key, child in places:
+        holder = value if isinstance(value, list) else node
+        children: Any = enumerate(value) if isinstance(value, list) else [(name, value)]
+        for key, child in children:
             if not isinstance(child, ast.AST) or _is_left_alone(child):
                 continue
             if isinstance(child, ast.expr | ast.stmt):
                 yield holder, key, child
-            yield from _places(child)
+            yield from _mutable_nodes(child)
 
 
 def _is_left_alone(node: ast.AST) -> bool:
+    """Return whether it is a docstring, assertion, f-string, log call or inner definition."""
     match node:
         case ast.Expr(ast.Constant()) | ast.Assert() | ast.JoinedStr():
             return True
@@ -117,19 +119,20 @@ def _is_left_alone(node: ast.AST) -> bool:
     return isinstance(node, Function | ast.ClassDef)
 
 
-def _with(node: Any, **fields: Any) -> ast.AST:
+def _copy_with(node: Any, **fields: Any) -> ast.AST:
     vars(changed := copy(node)).update(fields)
     return changed  # type: ignore[no-any-return]
 
 
 def _changes(node: ast.expr | ast.stmt, is_condition: bool) -> Iterator[ast.AST]:
+    """Yield the nodes that may replace this one."""
     match node:
-        case ast.Compare(ops=signs):
-            for place, sign in enumerate(signs):
-                for other in _SWAPS[type(sign)]:
-                    yield _with(node, ops=[*signs[:place], other(), *signs[place + 1 :]])
-        case ast.BoolOp(sign) | ast.BinOp(op=sign) | ast.AugAssign(op=sign):
-            yield from (_with(node, op=other()) for other in _SWAPS.get(type(sign), ()))
+        case ast.Compare(ops=operators):
+            for i, operator in enumerate(operators):
+                for other in _SWAPS[type(operator)]:
+                    yield _copy_with(node, ops=[*operators[:i], other(), *operators[i + 1 :]])
+        case ast.BoolOp(operator) | ast.BinOp(op=operator) | ast.AugAssign(op=operator):
+            yield from (_copy_with(node, op=other()) for other in _SWAPS.get(type(operator), ()))
         case ast.UnaryOp(ast.Not() | ast.USub() | ast.Invert(), operand):
             yield copy(operand)
         case ast.Constant(bool() as value):
@@ -139,7 +142,7 @@ def _changes(node: ast.expr | ast.stmt, is_condition: bool) -> Iterator[ast.AST]
         case ast.Constant(str() as value):
             yield ast.Constant(f"{value}!")
         case ast.Call(ast.Name(name)) if name in _OPPOSITES:
-            yield _with(node, func=ast.Name(_OPPOSITES[name], ast.Load()))
+            yield _copy_with(node, func=ast.Name(_OPPOSITES[name], ast.Load()))
         case ast.Break() | ast.Continue():
             yield ast.Continue() if isinstance(node, ast.Break) else ast.Break()
         case ast.Expr(ast.Call()) | ast.Raise():
@@ -148,8 +151,3 @@ def _changes(node: ast.expr | ast.stmt, is_condition: bool) -> Iterator[ast.AST]
             yield ast.Return(ast.Constant(None))
         case ast.expr() if is_condition:
             yield ast.UnaryOp(ast.Not(), node)
-
-
-def _text(node: ast.AST) -> str:
-    text = ast.unparse(node)
-    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,4 +1,8 @@
-"""`code mutate`: which mutants a command's tests kill, and tests for those that survive."""
+"""Mutation testing: which mutants the user's tests kill, and new tests for those that survive.
+
+A test kills a mutant if it passes on the original code and fails on the mutant. A mutant is
+equivalent if a search of all paths shows that it behaves like the original.
+"""
 
 import ast
 import shlex
@@ -11,28 +15,29 @@ from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.programs.coverage import command_test
 from deepwitness.programs.evidence import EXPLORATION
-from deepwitness.programs.generated_tests import Written, job_for, stored
-from deepwitness.programs.generation.messages import Contract, Job, NotCallableError
-from deepwitness.programs.generation.pytest_file import Caller
+from deepwitness.programs.generated_tests import job_for, stored
+from deepwitness.programs.generation.messages import Contract, Failure, Job, NotCallableError
+from deepwitness.programs.generation.pytest_file import CallWriter, GeneratedTests
 from deepwitness.programs.generation.runner import Runner
-from deepwitness.programs.generation.search import Search, Settings, Test
-from deepwitness.programs.measurement import Stage, require_python
+from deepwitness.programs.generation.search import Search, Settings
+from deepwitness.programs.measurement import ProbeFolder, require_python
 from deepwitness.programs.mutants import Mutant, mutants_of
 from deepwitness.programs.program import Program, compile_levels
 from deepwitness.programs.runtime import hook
-from deepwitness.programs.suite import Account, Entry, Record, StoredTest
+from deepwitness.programs.suite import CriterionRecord, Entry, Record, StoredTest
 from deepwitness.programs.targets import compiling
 
 COMMAND_SECONDS = 3600
+"""The time limit of the user's tests on the original code."""
 
 
 @dataclass
 class Mutation:
     program: Program
-    """With the criterion `node`."""
+    """The code under test, with the criterion `node`."""
     contract: Contract
     settings: Settings
-    written: Written = field(default_factory=list)
+    generated: GeneratedTests = field(default_factory=list)
     _notes: dict[str, None] = field(default_factory=dict)
     _programs: dict[tuple[str, str], Program] = field(default_factory=dict)
 
@@ -43,8 +48,11 @@ class Mutation:
         budget: Budget,
         only: Collection[tuple[str, str]] | None = None,
     ) -> Record:
-        """The `budget`'s seconds are shared among the survivors, or `only` those of these
-        functions and texts. Its steps are for each."""
+        """Run the command on each mutant, and then search for tests that kill the survivors.
+
+        The survivors share the budget's seconds, and each has all its steps. `only` limits the
+        search to some mutants, by the `group` and `text` of their entries.
+        """
         with compiling():
             self.mutants = list(mutants_of(self.program))
         if not self.mutants:
@@ -53,56 +61,49 @@ class Mutation:
                 "Mutants are made in the bodies of functions."
             )
         entries = [
-            Entry(own.file.name, own.function, own.line, f"line {own.line}: {own.change}")
-            for own in self.mutants
+            Entry(m.file.name, m.function, m.line, f"line {m.line}: {m.change}")
+            for m in self.mutants
         ]
         tests, stop_reason = list[StoredTest](), "interrupted"
         with suppress(KeyboardInterrupt):
             if command:
-                self._run_tests(command, folder, entries, tests)
+                self._run_user_tests(command, folder, entries, tests)
             budget.restart()
-            wanted = (only is None or (own.group, own.text) in only for own in entries)
             survivors = [
-                place for place, own in enumerate(wanted) if own and not entries[place].cases
+                index
+                for index, entry in enumerate(entries)
+                if not entry.cases and (only is None or (entry.group, entry.text) in only)
             ]
-            self._aim(entries, survivors, len(tests), budget)
+            self._search_survivors(entries, survivors, len(tests), budget)
             stop_reason = "budget" if budget.expired else "complete"
-        tests += [stored(caller, test) for caller, test, _ in self.written]
-        account = Account("mutants", "mutants", {}, entries)
-        return Record(
-            [account],
-            tests,
-            [*self.program.notes, *self._notes],
-            stop_reason,
-            budget.steps,
-            budget.elapsed,
-        )
+        tests += [stored(writer, test) for writer, test, _ in self.generated]
+        criterion = CriterionRecord("mutants", "mutants", {}, entries)
+        notes = [*self.program.notes, *self._notes]
+        return Record([criterion], tests, notes, stop_reason, budget.steps, budget.elapsed)
 
     def job(self, mutant: Mutant) -> tuple[Program, Job]:
-        """From the target's function, or else from the mutant's own."""
-        key = mutant.file.path, self.program.target.function or mutant.function
-        if key not in self._programs:
-            target = replace(self.program.target, files=[mutant.file], function=key[1])
+        """Return what a search needs. It calls the target's function, or else the mutated one."""
+        function = self.program.target.function or mutant.function
+        if (key := (mutant.file.path, function)) not in self._programs:
+            target = replace(self.program.target, files=[mutant.file], function=function)
             self._programs[key] = Program(target, ["node"], for_search=True)
+        program = self._programs[key]
         with compiling(), mutant.applied() as tree:
-            return self._programs[key], replace(
-                job_for(self._programs[key], self.contract), mutant=ast.unparse(tree)
-            )
+            return program, replace(job_for(program, self.contract), mutant=ast.unparse(tree))
 
-    def _run_tests(
+    def _run_user_tests(
         self, command: Sequence[str], folder: str, entries: list[Entry], tests: list[StoredTest]
     ) -> None:
+        """Run the command on the original and on each mutant. It updates `entries` and `tests`."""
         program = self.program
-        with Stage(program.plan, program.code) as stage:
-            ending, log = (
-                stage.run(command, COMMAND_SECONDS, subprocess.DEVNULL, folder),
-                stage.log(),
-            )
-        if ending.kind == "interrupted":
+        with ProbeFolder(program.plan, program.code) as probes:
+            status = probes.run(command, COMMAND_SECONDS, subprocess.DEVNULL, folder)
+            log = probes.log()
+        if status.kind == "interrupted":
             raise KeyboardInterrupt
-        if ending.kind is not None:
+        if status.kind is not None:
             raise InputError(
-                f"{shlex.join(command)} fails with no mutant: {ending.message}.\n"
+                f"{shlex.join(command)} fails with no mutant: {status.message}.\n"
                 "Make the tests pass first."
             )
         require_python(log, command)
@@ -110,62 +111,65 @@ class Mutation:
             raise InputError(
                 f"{log.notes()[0].removeprefix('Warning: ')}\nSo it cannot be mutated."
             )
-        tests.append(command_test(command, ending))
-        ran = {(u.file.path, u.name) for node, u in program.unit_of.items() if node in log.marks}
-        for place, mutant in enumerate(self.mutants):
-            if (mutant.file.path, mutant.function) not in ran:
+        tests.append(command_test(command, status))
+        executed = {
+            (u.file.path, u.name) for node, u in program.unit_of.items() if node in log.marks
+        }
+        for index, mutant in enumerate(self.mutants):
+            if (mutant.file.path, mutant.function) not in executed:
                 continue
             with compiling(), mutant.applied() as tree:
                 code = {mutant.file.path: compile_levels(tree, mutant.file)}
-            with Stage(program.plan | {"files": {mutant.file.path: 0}}, code) as stage:
-                kind = stage.run(command, 3 * ending.seconds + 3, subprocess.DEVNULL, folder).kind
+            with ProbeFolder(program.plan | {"files": {mutant.file.path: 0}}, code) as probes:
+                kind = probes.run(command, 3 * status.seconds + 3, subprocess.DEVNULL, folder).kind
             if kind == "interrupted":
                 raise KeyboardInterrupt
-            entries[place] = replace(entries[place], cases=(1,) if kind else ())
+            entries[index] = replace(entries[index], cases=(1,) if kind else ())
 
-    def _aim(
-        self, entries: list[Entry], survivors: list[int], earlier: int, budget: Budget
+    def _search_survivors(
+        self, entries: list[Entry], survivors: list[int], earlier_tests: int, budget: Budget
     ) -> None:
+        """Give each survivor's entry the case that kills it, or a proof of equivalence."""
         with Runner() as runner:
-            for done, place in enumerate(survivors):
+            for done, index in enumerate(survivors):
                 share = Budget(budget.remaining / (len(survivors) - done), budget.max_steps)
                 try:
-                    found = self._kill(self.mutants[place], runner, share)
+                    killer, is_equivalent = self._search_killer(self.mutants[index], runner, share)
                 except NotCallableError as error:
                     self._notes[f"No tests were generated: {first_line(error)}."] = None
                     continue
                 budget.steps += share.steps
-                if isinstance(found, bool):
-                    entries[place] = replace(entries[place], proof=EXPLORATION if found else None)
-                else:
-                    entries[place] = replace(entries[place], killer=earlier + found + 1)
+                if killer is not None:
+                    entries[index] = replace(entries[index], killer=earlier_tests + killer + 1)
+                elif is_equivalent:
+                    entries[index] = replace(entries[index], proof=EXPLORATION)
 
-    def _kill(self, mutant: Mutant, runner: Runner, budget: Budget) -> int | bool:
-        """The index of a written test that does; or whether it is proved that none can."""
+    def _search_killer(
+        self, mutant: Mutant, runner: Runner, budget: Budget
+    ) -> tuple[int | None, bool]:
+        """Return the index of a generated test that kills it, and whether it is equivalent."""
         program, job = self.job(mutant)
-        caller = Caller(job.file, job.function, runner.open(job), self.contract)
-        for place, (other, test, _) in enumerate(self.written):
-            if other == caller and kills(
-                runner.run([test.arguments], self.settings.timeout)[0].failure
-            ):
-                return place
+        writer = CallWriter(job.file, job.function, runner.open(job), self.contract)
+        for index, (other_writer, test, _) in enumerate(self.generated):
+            if other_writer == writer:
+                (outcome,) = runner.run([test.arguments], self.settings.timeout)
+                if kills(outcome.failure):
+                    return index, False
         budget.restart()
-        search = Search(program, runner, caller.signature, self.settings, budget)
+        search = Search(program, runner, writer.signature, self.settings, budget)
         search.run(lambda: any(map(kills, search.failures)))
-        for failure in filter(kills, search.failures):
+        if failure := next(filter(kills, search.failures), None):
             test = search.shrunk(search.failures[failure])
-            passing = Test(test.arguments, test.generator, replace(test.outcome, failure=None))
-            self.written.append(
-                (caller, passing, f"It fails if, in line {mutant.line}, {mutant.change}.")
-            )
-            return len(self.written) - 1
-        # A helper may have other callers, with other arguments.
-        is_own = job.function == mutant.function or self.program.target.function is not None
-        return search.is_complete and not search.failures and is_own and "print(" not in job.text
+            passing = replace(test, outcome=replace(test.outcome, failure=None))
+            purpose = f"It fails if, in line {mutant.line}, {mutant.change}."
+            self.generated.append((writer, passing, purpose))
+            return len(self.generated) - 1, False
+        # A helper may have other callers, with other arguments. Printed output is not compared.
+        sees_all_calls = job.function == mutant.function or self.program.target.function is not None
+        never_differs = search.is_complete and not search.failures
+        return None, never_differs and sees_all_calls and "print(" not in job.text
 
 
-def kills(failure: object) -> bool:
-    return (
-        getattr(failure, "kind", None) == "reference"
-        or getattr(failure, "subject", None) == "mutant"
-    )
+def kills(failure: Failure | None) -> bool:
+    """Return whether the failure shows that the mutant differs from the original, or hangs."""
+    return failure is not None and (failure.kind == "reference" or failure.subject == "mutant")

@@ -1,4 +1,8 @@
-"""The predicates of running code, whose `and` and `or` skip clauses."""
+"""Finding the predicates in code, and listing the ways in which each can be evaluated.
+
+A predicate is a condition, or any other expression with `and` or `or`. Its clauses are the operands
+of its `and`, `or` and `not`. Short-circuiting makes its evaluation a decision tree.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -8,60 +12,68 @@ from typing import TypeAlias
 
 from deepwitness.programs.truth_tables import MOST_ROWS, Formula, Row, Table
 
-_QUOTED = 60
+LONGEST_QUOTE = 60
 _PURE = ast.Name, ast.Constant, ast.Compare, ast.BinOp, ast.UnaryOp, ast.Tuple
+"""The kinds of expression that are taken to have no side effects."""
 
 
 @dataclass(frozen=True)
-class Ask:
-    """Evaluate a clause, and go on by its truth."""
+class ClauseTest:
+    """An inner node of a decision tree, which evaluates a clause and goes on by its truth."""
 
     clause: int
     then: dict[bool, "Decision"]
-    """A literal has one entry."""
+    """The subtree for each truth value. A clause that is a literal has only one."""
 
 
-Decision: TypeAlias = Ask | bool
+Decision: TypeAlias = ClauseTest | bool
 
 
 @dataclass(frozen=True)
 class Predicate:
     expression: ast.expr
-    tested: bool
-    """Whether only its truth matters. If not, its value is one of its operands."""
+    is_condition: bool
+    """Whether only its truth matters. Otherwise its value, which is one of its operands, is
+    used."""
     clauses: list[ast.expr]
     negated: set[int]
-    """The clauses under a `not`."""
+    """The indices of the clauses under a `not`."""
     decision: Decision
     table: Table
-    """Its rows are in the order of the decision's leaves. Beyond the limit there are none."""
+    """Its rows are in the order of the tree's leaves. It has none if there would be too many."""
     contradictions: set[int]
-    """The marks of rows that give one thing two values."""
+    """The marks of the rows in which one test is both true and false, so that they cannot occur."""
 
 
-def predicates_in(part: ast.AST, tested: bool, fresh: Iterator[int]) -> Iterator[Predicate]:
-    """`tested` says that `part` is the condition of a statement."""
-    for expression, own in _expressions(part, tested, tested):
-        predicate = _predicate(expression, own, fresh)
+def predicates_in(
+    syntax: ast.AST, is_condition: bool, new_marks: Iterator[int]
+) -> Iterator[Predicate]:
+    """Yield the predicates in `syntax`. `is_condition` says that it is a statement's condition."""
+    for expression, only_truth in _expressions(syntax, is_condition, is_condition):
+        predicate = _predicate(expression, only_truth, new_marks)
         if predicate.table.clauses:
             yield predicate
 
 
-def _expressions(node: ast.AST, decides: bool, tested: bool) -> Iterator[tuple[ast.expr, bool]]:
-    if isinstance(node, ast.expr) and (decides or _has_operator(node)):
-        yield node, tested
-        _formula(node, clauses := list[ast.expr](), negated := set[int]())
-        for place, clause in enumerate(clauses):
-            last = place == len(clauses) - 1 and place not in negated
-            yield from _expressions(clause, False, tested or not last)
+def _expressions(
+    node: ast.AST, is_predicate: bool, is_condition: bool
+) -> Iterator[tuple[ast.expr, bool]]:
+    """Yield each predicate in a node, with whether only its truth matters."""
+    if isinstance(node, ast.expr) and (is_predicate or _has_operator(node)):
+        yield node, is_condition
+        _, clauses, negated = _formula(node)
+        for index, clause in enumerate(clauses):
+            is_untested = index == len(clauses) - 1 and index not in negated
+            yield from _expressions(clause, False, is_condition or not is_untested)
         return
     for name, value in ast.iter_fields(node):
-        condition = name in ("test", "ifs")
-        passed_on = tested and isinstance(node, ast.IfExp)
-        # An annotation may be kept as text.
-        for child in () if name == "annotation" else value if isinstance(value, list) else [value]:
+        if name == "annotation":  # It may be kept as text.
+            continue
+        is_test = name in ("test", "ifs")
+        inherits = is_condition and isinstance(node, ast.IfExp)
+        for child in value if isinstance(value, list) else [value]:
             if isinstance(child, ast.AST):
-                yield from _expressions(child, condition, condition or passed_on)
+                yield from _expressions(child, is_test, is_test or inherits)
 
 
 def _has_operator(node: ast.expr) -> bool:
@@ -70,28 +82,40 @@ def _has_operator(node: ast.expr) -> bool:
     return isinstance(node, ast.BoolOp)
 
 
-def _formula(
-    node: ast.expr, clauses: list[ast.expr], negated: set[int], under_not: bool = False
-) -> Formula:
-    match node:
-        case ast.BoolOp(operator, operands):
-            parts = (_formula(own, clauses, negated, under_not) for own in operands)
-            return type(operator).__name__.lower(), tuple(parts)
-        case ast.UnaryOp(ast.Not(), operand):
-            return "not", (_formula(operand, clauses, negated, True),)
-    negated.update([len(clauses)] * under_not)
-    clauses.append(node)
-    return len(clauses) - 1
+def _formula(expression: ast.expr) -> tuple[Formula, list[ast.expr], set[int]]:
+    """Return a predicate's formula, its clauses, and the indices of those under a `not`."""
+    clauses: list[ast.expr] = []
+    negated: set[int] = set()
+
+    def read(node: ast.expr, under_not: bool) -> Formula:
+        match node:
+            case ast.BoolOp(operator, operands):
+                formulas = tuple(read(operand, under_not) for operand in operands)
+                return type(operator).__name__.lower(), formulas
+            case ast.UnaryOp(ast.Not(), operand):
+                return "not", (read(operand, True),)
+        if under_not:
+            negated.add(len(clauses))
+        clauses.append(node)
+        return len(clauses) - 1
+
+    return read(expression, False), clauses, negated
 
 
-def _predicate(expression: ast.expr, tested: bool, fresh: Iterator[int]) -> Predicate:
-    formula = _formula(expression, clauses := list[ast.expr](), negated := set[int]())
-    literals = {i: truth for i, own in enumerate(clauses) if (truth := _literal(own)) is not None}
+def _predicate(expression: ast.expr, is_condition: bool, new_marks: Iterator[int]) -> Predicate:
+    formula, clauses, negated = _formula(expression)
+    literals = {
+        i: truth
+        for i, clause in enumerate(clauses)
+        if (truth := _literal_truth(clause)) is not None
+    }
 
     def decide(part: Formula, true: Decision, false: Decision) -> Decision:
         if isinstance(part, int):
             both = {True: true, False: false}
-            return Ask(part, {literals[part]: both[literals[part]]} if part in literals else both)
+            return ClauseTest(
+                part, {literals[part]: both[literals[part]]} if part in literals else both
+            )
         operator, operands = part
         if operator == "not":
             return decide(operands[0], false, true)
@@ -105,17 +129,20 @@ def _predicate(expression: ast.expr, tested: bool, fresh: Iterator[int]) -> Pred
     decision = decide(formula, True, False)
     leaves = list(islice(_leaves(decision, {}), MOST_ROWS + 1))
     rows = [
-        Row(next(fresh), tuple((literals | values).get(i) for i in range(len(clauses))), outcome)
+        Row(
+            next(new_marks), tuple((literals | values).get(i) for i in range(len(clauses))), outcome
+        )
         for values, outcome in (leaves if len(leaves) <= MOST_ROWS else ())
     ]
-    texts = {i: _text(own) for i, own in enumerate(clauses) if i not in literals}
-    keys = [_key(own) if len(clauses) > 1 else None for own in clauses]
-    contradictions = {row.mark for row in rows if _contradicts(row, keys)}
-    table = Table(_text(expression), formula, texts, rows)
-    return Predicate(expression, tested, clauses, negated, decision, table, contradictions)
+    texts = {i: short_text(clause) for i, clause in enumerate(clauses) if i not in literals}
+    identities = [_identity(clause) if len(clauses) > 1 else None for clause in clauses]
+    contradictions = {row.mark for row in rows if _contradicts(row, identities)}
+    table = Table(short_text(expression), formula, texts, rows)
+    return Predicate(expression, is_condition, clauses, negated, decision, table, contradictions)
 
 
 def _leaves(decision: Decision, values: dict[int, bool]) -> Iterator[tuple[dict[int, bool], bool]]:
+    """Yield the clauses' values and the outcome at each leaf of a decision tree."""
     if isinstance(decision, bool):
         yield values, decision
         return
@@ -123,21 +150,21 @@ def _leaves(decision: Decision, values: dict[int, bool]) -> Iterator[tuple[dict[
         yield from _leaves(then, values | {decision.clause: truth})
 
 
-def _literal(clause: ast.expr) -> bool | None:
-    """The truth of a default such as the one in `names or []`."""
+def _literal_truth(clause: ast.expr) -> bool | None:
+    """Return the truth of a literal, such as the default in `names or []`, and else None."""
     match clause:
         case ast.Constant(value):
             return bool(value)
         case ast.List(items) | ast.Tuple(items) | ast.Set(items):
-            return None if any(isinstance(own, ast.Starred) for own in items) else bool(items)
+            return None if any(isinstance(item, ast.Starred) for item in items) else bool(items)
         case ast.Dict(keys):
             return None if None in keys else bool(keys)
     return None
 
 
-def _key(clause: ast.expr) -> tuple[str, bool] | None:
-    """What it tests, and whether it negates that. None if it may change something."""
-    if not all(isinstance(own, _PURE) for own in ast.walk(clause) if isinstance(own, ast.expr)):
+def _identity(clause: ast.expr) -> tuple[str, bool] | None:
+    """Return what a clause tests and whether it negates that, or None if it may have effects."""
+    if not all(isinstance(node, _PURE) for node in ast.walk(clause) if isinstance(node, ast.expr)):
         return None
     match clause:
         case ast.Compare(left, [ast.IsNot()], right):
@@ -145,22 +172,26 @@ def _key(clause: ast.expr) -> tuple[str, bool] | None:
         case ast.Compare(ops=operators) if any(
             isinstance(o, ast.In | ast.NotIn) for o in operators
         ):
-            return None  # It uses up an iterator.
+            return None  # `in` may use up an iterator.
     return ast.dump(clause), False
 
 
-def _contradicts(row: Row, keys: list[tuple[str, bool] | None]) -> bool:
+def _contradicts(row: Row, identities: list[tuple[str, bool] | None]) -> bool:
+    """Return whether the row gives one test two values, with no side effect in between."""
     known: dict[str, bool] = {}
-    for key, truth in zip(keys, row.values, strict=True):
+    for identity, truth in zip(identities, row.values, strict=True):
         if truth is None:
             continue
-        if key is None:
+        if identity is None:
             known.clear()
-        elif known.setdefault(key[0], truth ^ key[1]) != truth ^ key[1]:
+            continue
+        test, is_negated = identity
+        if known.setdefault(test, truth ^ is_negated) != truth ^ is_negated:
             return True
     return False
 
 
-def _text(expression: ast.expr) -> str:
-    text = ast.unparse(expression)
-    return text if len(text) <= _QUOTED else f"{text[: _QUOTED - 3]}..."
+def short_text(node: ast.AST) -> str:
+    """Return a node's source, cut short enough to quote."""
+    text = ast.unparse(node)
+    return text if len(text) <= LONGEST_QUOTE else f"{text[: LONGEST_QUOTE - 3]}..."

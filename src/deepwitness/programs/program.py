@@ -1,18 +1,23 @@
-"""The code under test: its requirements, and the instrumented code that shows which are met."""
+"""The code under test: its requirements, and the instrumented code that shows which are met.
+
+A unit is a function, class body or module, with its control-flow graph. A mark is a number that
+stands for a node, a branch, a path or one way to evaluate a predicate. The instrumented code
+records the marks that a run reaches.
+"""
 
 import ast
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from types import CodeType
 from typing import Any
 
 from deepwitness.core.errors import InputError, unknown_name
-from deepwitness.programs.call_graph import Calls
+from deepwitness.programs.call_graph import CallGraph
 from deepwitness.programs.control_flow import Function, Unit, units_of
-from deepwitness.programs.criteria import CODE_CRITERIA, ON
+from deepwitness.programs.criteria import CODE_CRITERIA, INPUT_KINDS
 from deepwitness.programs.criteria.structure import wanted_paths
 from deepwitness.programs.exclusions import excluded_lines, is_compiled
 from deepwitness.programs.feature_contexts import Contexts
@@ -34,143 +39,170 @@ class Program:
         features: Sequence[str] = (),
         for_search: bool = False,
     ) -> None:
-        """A search is guided by nodes, branches and clauses, whichever criteria count."""
-        self.target, self._fresh = target, itertools.count()
+        """`for_search` adds the probes on nodes, branches and clauses that guide a search."""
+        self.target = target
+        self.notes: list[str] = []
+        self._new_marks = itertools.count()
         choices = CODE_CRITERIA.choose_all(list(criteria))
-        names = Counter(own.name for own in choices)
-        self.criteria = {own.name if names[own.name] == 1 else own.text: own for own in choices}
+        names = Counter(choice.name for choice in choices)
+        self.criteria = {c.name if names[c.name] == 1 else c.text: c for c in choices}
+        """The criteria by name, or by their whole text if a name is chosen twice."""
+        input_kinds = {INPUT_KINDS[name] for name in names}
+
         trees = {file: file.parse() for file in target.files}
         self._excluded = {file: excluded_lines(file.text, tree) for file, tree in trees.items()}
-        self.notes: list[str] = []
-        self._all = [u for file, tree in trees.items() for u in units_of(file, tree, self._fresh)]
-        self.units = self._counted()
-        self.unit_of = {node: unit for unit in self.units for node in unit.steps}
-        self._walks, self._features = Walks(self._fresh), self._read_features(features)
-        subjects = {ON[own.name] for own in choices}
-        logic = for_search or "logic" in subjects
-        self._predicates = [own for unit in self.units if logic for own in self._find(unit)]
-        self.contradictions = {mark for _, own in self._predicates for mark in own.contradictions}
-        self._static = {key: self._build(key) for key in self.criteria}
-        self._probes = Probes(
-            for_search or bool(self._walks.marks),
-            for_search or "branch" in names,
-            any(ON[name] == "graph" for name in names.keys() - {"node", "branch"}),
-            "features" in subjects,
+        self._all_units = [
+            unit for file, tree in trees.items() for unit in units_of(file, tree, self._new_marks)
+        ]
+        self.units = self._measured_units()
+        self.unit_of = {node: unit for unit in self.units for node in unit.nodes}
+        self._walks = Walks(self._new_marks)
+        self._features = self._read_features(features)
+        self._predicates = (
+            list(self._find_predicates()) if for_search or "logic" in input_kinds else []
         )
-        self.plan = self._plan(trees)
+        self.contradictions = {mark for _, p in self._predicates for mark in p.contradictions}
+        self._static = {key: self._static_requirements(key) for key in self.criteria}
+
+        self._probes = Probes(
+            nodes=for_search or bool(self._walks.marks),
+            branches=for_search or "branch" in names,
+            paths=any(INPUT_KINDS[name] == "graph" for name in names.keys() - {"node", "branch"}),
+            features="features" in input_kinds,
+        )
+        self.plan = self._plan()
         self.constants = self._constants() if for_search else []
         self.code = {file.path: self._compile(file, tree) for file, tree in trees.items()}
-        """For each file, at each level of `python -O`."""
+        """Each file's instrumented code, at each level of `python -O`."""
 
     def requirements(self, seen: Set[Mark]) -> dict[str, list[Requirement]]:
-        """Features may be seen in contexts that nothing foretold, which then count too."""
+        """Return each criterion's requirements. The `seen` marks may add contexts of features."""
         return {
-            key: self._split(key, seen) if ON[own.name] == "features" else self._static[key]
-            for key, own in self.criteria.items()
+            key: self._requirements_by_context(key, seen)
+            if INPUT_KINDS[choice.name] == "features"
+            else self._static[key]
+            for key, choice in self.criteria.items()
         }
 
-    def place(self, requirement: Requirement) -> tuple[Unit, int]:
-        """Its function and its first line."""
-        unit = self.unit_of[node := next(iter(requirement.nodes))]
-        return unit, unit.steps[node].line
+    def location_of(self, requirement: Requirement) -> tuple[Unit, int]:
+        """Return a requirement's unit and its first line."""
+        node = next(iter(requirement.nodes))
+        return self.unit_of[node], self.unit_of[node].nodes[node].line
 
     def is_impossible(self, requirement: Requirement) -> bool:
-        """By the Boolean structure alone."""
+        """Return whether a contradiction in a predicate rules out every way to meet it."""
         return not any(
-            all(not own or own - self.contradictions for own in way) for way in requirement.ways
+            all(not marks or marks - self.contradictions for marks in way)
+            for way in requirement.ways
         )
 
     def open_lines(self, seen: Set[Mark]) -> set[int]:
+        """Return the lines with a requirement that is neither met nor impossible."""
         return {
-            self.unit_of[node].steps[node].line
+            self.unit_of[node].nodes[node].line
             for requirements in self.requirements(seen).values()
-            for own in requirements
-            if not own.met(seen) and not self.is_impossible(own)
-            for node in own.nodes
+            for requirement in requirements
+            if not requirement.is_met(seen) and not self.is_impossible(requirement)
+            for node in requirement.nodes
         }
 
     def _constants(self) -> list[ast.Constant]:
-        """Those of the units, and of the globals that they name."""
-        parts = [part for unit in self.units for step in unit.steps.values() for part in step.parts]
-        names = {own.id for part in parts for own in ast.walk(part) if isinstance(own, ast.Name)}
-        module = self._all[0]
-        named = (node for node, own in module.graph.defs.items() if names.intersection(own))
-        parts += [part for node in named for part in module.steps[node].parts]
-        return [own for part in parts for own in ast.walk(part) if isinstance(own, ast.Constant)]
+        """Return the literals in the units and in the globals that they name, for the fuzzer."""
+        roots = [
+            root for unit in self.units for node in unit.nodes.values() for root in node.syntax
+        ]
+        names = {node.id for root in roots for node in ast.walk(root) if isinstance(node, ast.Name)}
+        module = self._all_units[0]
+        for number, defined in module.graph.defs.items():
+            if names.intersection(defined):
+                roots += module.nodes[number].syntax
+        return [node for root in roots for node in ast.walk(root) if isinstance(node, ast.Constant)]
 
     @cached_property
-    def _calls(self) -> Calls:
-        return Calls(self._all)
+    def _calls(self) -> CallGraph:
+        return CallGraph(self._all_units)
 
-    def _counted(self) -> list[Unit]:
-        units = self._all
+    def _measured_units(self) -> list[Unit]:
+        """Return the units that count, and note what is left out.
+
+        If the target is a function, they are that function and all that it may call.
+        """
+        units = self._all_units
         if (name := self.target.function) is not None:
-            if not (own := [u.entry for u in units if f"{u.name}.".startswith(f"{name}.")]):
+            entries = [unit.entry for unit in units if f"{unit.name}.".startswith(f"{name}.")]
+            if not entries:
                 known = [unit.name for unit in units if isinstance(unit.scope, Function)]
                 raise unknown_name(f"function in {self.target.files[0].name}", name, known)
-            reached = self._calls.reached(own)
+            reached = self._calls.reached(entries)
             units = [unit for unit in units if unit.entry in reached]
         compiled = [unit for unit in units if is_compiled(unit.scope, unit.file.text)]
-        inside = tuple(f"{unit.title}." for unit in compiled)
-        units = [unit for unit in units if not f"{unit.title}.".startswith(inside)]
+        compiled_prefixes = tuple(f"{unit.title}." for unit in compiled)
+        units = [unit for unit in units if not f"{unit.title}.".startswith(compiled_prefixes)]
         self.notes += [f"{unit.title} is compiled by Numba, and not measured." for unit in compiled]
         if left_out := sum(
-            not step.helper and step.line in self._excluded[unit.file]
+            not node.is_helper and node.line in self._excluded[unit.file]
             for unit in units
-            for step in unit.steps.values()
+            for node in unit.nodes.values()
         ):
             self.notes.append(
                 "Statements that do not count, by `# pragma: no cover`, `if TYPE_CHECKING` or as "
-                "a "
-                f"stub: {left_out:,}."
+                f"a stub: {left_out:,}."
             )
-        return [unit for unit in units if not all(step.helper for step in unit.steps.values())]
+        return [unit for unit in units if not all(node.is_helper for node in unit.nodes.values())]
+
+    def _find_predicates(self) -> Iterator[tuple[int, Predicate]]:
+        """Yield each predicate of the measured units, after its node."""
+        for unit in self.units:
+            conditions = {getattr(s, "test", getattr(s, "guard", None)) for s, _ in unit.marks}
+            for number, node in unit.nodes.items():
+                for syntax in node.syntax:
+                    if isinstance(syntax, ast.arguments | ast.pattern):
+                        continue
+                    for predicate in predicates_in(syntax, syntax in conditions, self._new_marks):
+                        yield number, predicate
 
     def _read_features(self, names: Sequence[str]) -> dict[int, str]:
-        if bool(names) != any(ON[own.name] == "features" for own in self.criteria.values()):
+        """Return the name of each feature, by its entry node."""
+        if bool(names) != any(INPUT_KINDS[c.name] == "features" for c in self.criteria.values()):
             raise InputError(
                 "--features and the criteria feature-sensitive or call-path-sensitive need each "
                 "other.\nPass both, such as --criterion feature-sensitive --features add,subtract."
             )
         functions = [u for u in self.units if isinstance(u.scope, Function)]
-        found: dict[int, str] = {}
+        features: dict[int, str] = {}
         for name in names:
-            own = [u for u in functions if name in (u.title, u.name, u.name.rpartition(".")[2])]
-            if not own:
+            matches = [u for u in functions if name in (u.title, u.name, u.name.rpartition(".")[2])]
+            if not matches:
                 raise unknown_name("function", name, (unit.name for unit in functions))
-            found |= {unit.entry: unit.name for unit in own}
-        return found
+            features |= {unit.entry: unit.name for unit in matches}
+        return features
 
-    def _find(self, unit: Unit) -> Iterator[tuple[int, Predicate]]:
-        conditions = {getattr(own, "test", getattr(own, "guard", None)) for own, _ in unit.at}
-        for node, step in unit.steps.items():
-            for part in step.parts:
-                if not isinstance(part, ast.arguments | ast.pattern):
-                    found = predicates_in(part, part in conditions, self._fresh)
-                    yield from ((node, own) for own in found)
-
-    def _build(self, key: str) -> list[Requirement]:
-        choice, found = self.criteria[key], list[Requirement]()
-        if ON[choice.name] == "graph":
+    def _static_requirements(self, key: str) -> list[Requirement]:
+        """Return the requirements of a criterion that follow from the source alone."""
+        choice = self.criteria[key]
+        requirements: list[Requirement] = []
+        if INPUT_KINDS[choice.name] == "graph":
             for unit in self.units:
                 if unit.first_line not in self._excluded[unit.file] or unit.name == "<module>":
-                    found += choice.build(unit.graph, self._walks)
-        elif ON[choice.name] == "logic":
-            for node, own in self._predicates:
-                if self._counts([node]):
-                    self._check_size(node, own)
-                    line, made = f"line {own.expression.lineno}: ", choice.build(own.table)
-                    found += (replace(r, text=line + r.text, nodes=[node]) for r in made)
-        else:
-            self._split(key, set())  # Bad parameters and explosions show now.
+                    requirements += choice.build(unit.graph, self._walks)
+        elif INPUT_KINDS[choice.name] == "logic":
+            for node, predicate in self._predicates:
+                if self._is_measured([node]):
+                    self._check_size(node, predicate)
+                    for requirement in choice.build(predicate.table):
+                        text = f"line {predicate.expression.lineno}: {requirement.text}"
+                        requirements.append(replace(requirement, text=text, nodes=[node]))
+        else:  # Refuse bad parameters and too many contexts now, before anything is run.
+            self._requirements_by_context(key, set())
         if choice.name == "specified-path":
-            self._check_specified(choice.parameters["paths"], found)
-        return [own for own in found if self._counts(own.nodes)]
+            self._check_specified(choice.parameters["paths"], requirements)
+        return [requirement for requirement in requirements if self._is_measured(requirement.nodes)]
 
-    def _counts(self, nodes: Any) -> bool:
+    def _is_measured(self, nodes: Collection[int]) -> bool:
+        """Return whether none of these nodes, all of one unit, is on an excluded line."""
         unit = self.unit_of[next(iter(nodes))]
-        ends = unit.entry, unit.at[unit.scope, "exit"]
-        lines = [unit.steps[node].line for node in nodes if node not in ends]
+        ends = unit.entry, unit.marks[unit.scope, "exit"]
+        lines = [unit.nodes[node].line for node in nodes if node not in ends]
         return self._excluded[unit.file].isdisjoint(lines)
 
     def _check_size(self, node: int, predicate: Predicate) -> None:
@@ -181,57 +213,56 @@ class Program:
                 "which is the limit.\nGive a part of them a name, or mark it `# pragma: no cover`."
             )
 
-    def _check_specified(self, text: str, found: list[Requirement]) -> None:
+    def _check_specified(self, text: str, requirements: list[Requirement]) -> None:
         if len(self.target.files) > 1:
             raise InputError("specified-path names lines.\nGive one file as the target.")
         for path in map("-".join, wanted_paths(text)):
-            if all(own.text != f"path {path}" for own in found):
+            if all(requirement.text != f"path {path}" for requirement in requirements):
                 raise InputError(
                     f"{path} is no path in {self.target.text}.\nGive the first line of each "
                     "statement on it; --criterion edge lists the edges."
                 )
 
-    def _split(self, key: str, seen: Set[Mark]) -> list[Requirement]:
+    def _requirements_by_context(self, key: str, seen: Set[Mark]) -> list[Requirement]:
         def plain(name: str, unit: Unit) -> list[Requirement]:
-            found = CODE_CRITERIA.choose(name).build(unit.graph, self._walks)
-            return [own for own in found if self._counts(own.nodes)]
+            requirements = CODE_CRITERIA.choose(name).build(unit.graph, self._walks)
+            return [each for each in requirements if self._is_measured(each.nodes)]
 
-        sites = {
-            node: self._sites[u.file.path][step.line]
-            for u in self.units
-            for node, step in u.steps.items()
-            if not step.helper
+        site_of = {
+            number: number if node.is_helper else self._sites[unit.file.path][node.line]
+            for unit in self.units
+            for number, node in unit.nodes.items()
         }
-        sites |= {node: node for node in self.unit_of.keys() - sites.keys()}
-        contexts = Contexts(self.units, self._calls, self._features, sites, plain, seen)
+        contexts = Contexts(self.units, self._calls, self._features, site_of, plain, seen)
         return list(self.criteria[key].build(contexts))
 
     @cached_property
     def _sites(self) -> dict[str, dict[int, int]]:
-        """For each line of each file, the statement that it is a part of."""
+        """Return, for each line of each file, the node of the statement that it belongs to."""
         sites: dict[str, dict[int, int]] = {file.path: {} for file in self.target.files}
         for unit in self.units:
             lines = sites[unit.file.path]
-            for node, step in unit.steps.items():
-                last = max(
-                    [step.line, *(getattr(own, "end_lineno", None) or 0 for own in step.parts)]
-                )
-                for line in () if step.helper else range(step.line, last + 1):
-                    lines.setdefault(line, lines.get(step.line, node))
+            for number, node in unit.nodes.items():
+                ends = [getattr(syntax, "end_lineno", None) or 0 for syntax in node.syntax]
+                for line in () if node.is_helper else range(node.line, max([node.line, *ends]) + 1):
+                    lines.setdefault(line, lines.get(node.line, number))
         return sites
 
-    def _plan(self, trees: dict[File, ast.Module]) -> dict[str, Any]:
-        """What a `Recorder` needs, in types that `marshal` takes."""
+    def _plan(self) -> dict[str, Any]:
+        """Return what the measured process needs to record marks, in types that `marshal` takes."""
         depths = [
-            own.parameters["k"] for own in self.criteria.values() if ON[own.name] == "features"
+            choice.parameters["k"]
+            for choice in self.criteria.values()
+            if INPUT_KINDS[choice.name] == "features"
         ]
-        walks = self._walks.by_mark()
+        walks = {}
         if self._probes.paths or self._probes.features:
+            walks = self._walks.by_mark()
             walks |= {node: ((node,), DIRECT, frozenset()) for node in self.unit_of}
         features = (self.unit_of[entry] for entry in self._features)
         return {
-            "files": {file.path: number for number, file in enumerate(trees)},
-            "walks": walks if self._probes.paths or self._probes.features else {},
+            "files": {file.path: number for number, file in enumerate(self.target.files)},
+            "walks": walks,
             "depth": max(depths, default=0),
             "features": {
                 (u.file.path, u.first_line, u.name.split(".")[-1]): u.entry for u in features
@@ -241,7 +272,7 @@ class Program:
 
     def _compile(self, file: File, tree: ast.Module) -> list[CodeType]:
         units = [unit for unit in self.units if unit.file is file]
-        predicates = [own for node, own in self._predicates if self.unit_of[node].file is file]
+        predicates = [p for node, p in self._predicates if self.unit_of[node].file is file]
         tree = instrument(tree, units, predicates, self._probes)
         try:
             return compile_levels(tree, file)
@@ -253,4 +284,7 @@ class Program:
 
 
 def compile_levels(tree: ast.Module, file: File) -> list[CodeType]:
-    return [compile(tree, file.path, "exec", dont_inherit=True, optimize=own) for own in range(3)]
+    """Compile a file at each of the three levels of `python -O`."""
+    return [
+        compile(tree, file.path, "exec", dont_inherit=True, optimize=level) for level in range(3)
+    ]

@@ -1,4 +1,4 @@
-"""A suite about Python code: as a result, in the terminal, and in the formats of reports."""
+"""Presenting a suite about Python code: as a result, in the terminal, and as a report."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,15 +10,16 @@ from typing import Any
 from deepwitness.core.results import Coverage, Tally
 from deepwitness.options.runtime import FailureGate
 from deepwitness.programs.results import CodeResult, Finding, Mutant, MutateResult
-from deepwitness.programs.suite import Entry, ProgramSuite
+from deepwitness.programs.suite import Entry, ProgramSuite, Record
 from deepwitness.reports import documents, wording
 from deepwitness.reports.documents import FAILED, PASSED
 from deepwitness.reports.gates import gate_rows, missed_gates
 from deepwitness.reports.lines import Lines, table_of
 
 MISSING_LISTED = 20
-"""For each function."""
+"""A result names at most so many open requirements of each function."""
 SHOWN = 12
+"""The terminal lists at most so many open requirements, and so many failures."""
 MUTANT_STATES = {"covered": "killed", "open": "survived", "unreachable": "equivalent"}
 STOP_REASONS = wording.STOP_REASONS | {
     "complete": "every path had been run",
@@ -27,20 +28,21 @@ STOP_REASONS = wording.STOP_REASONS | {
 
 
 def summarise(suite: ProgramSuite) -> CodeResult:
+    """Return the result of the run that wrote this suite, with its gates checked."""
     record = suite.record
-    criteria = {own.key: _coverage(own.entries) for own in record.accounts}
+    criteria = {criterion.key: _coverage(criterion.entries) for criterion in record.accounts}
     findings = [
-        Finding(case=id_, call=own.text, kind=own.failure, message=own.message, line=own.line)
-        for id_, own in enumerate(record.tests, 1)
-        if own.failure
+        Finding(case=id_, call=test.text, kind=test.failure, message=test.message, line=test.line)
+        for id_, test in enumerate(record.tests, 1)
+        if test.failure
     ]
     missed = missed_gates(criteria, len(findings), suite.settings)
     if suite.command == "code cover":
-        missed += [f"the command failed: {own.message}" for own in findings]
+        missed += [f"the command failed: {finding.message}" for finding in findings]
     undecided = []
     if (most := FailureGate.of(suite.settings).max_failures) is not None and not record.tests:
         undecided.append(f"no test was run, so --max-failures {most} is not shown")
-    written = suite.settings.get("test_file")
+    test_file = suite.settings.get("test_file")
     result = CodeResult(
         criteria=criteria,
         tests=len(record.tests),
@@ -55,71 +57,75 @@ def summarise(suite: ProgramSuite) -> CodeResult:
         notes=record.notes,
         suite=suite.file.parent,
         report=documents.report_file(suite.file),
-        test_file=written and suite.file.parent / written,
+        test_file=test_file and suite.file.parent / test_file,
     )
-    if suite.command != "code mutate":
-        return result
+    return _with_mutants(result, record) if suite.command == "code mutate" else result
+
+
+def _with_mutants(result: CodeResult, record: Record) -> MutateResult:
     mutants = [
         Mutant(
-            file=own.file,
-            function=own.function,
-            line=own.line,
-            change=own.text.partition(": ")[2],
-            state=MUTANT_STATES[own.state],
-            test=record.tests[own.killer - 1].text if own.killer else None,
+            file=entry.file,
+            function=entry.function,
+            line=entry.line,
+            change=entry.text.partition(": ")[2],
+            state=MUTANT_STATES[entry.state],
+            test=record.tests[entry.killer - 1].text if entry.killer else None,
         )
-        for own in record.accounts[0].entries
+        for entry in record.accounts[0].entries
     ]
-    counts: dict[str, Any] = {
-        state: sum(own.state == state for own in mutants) for state in MUTANT_STATES.values()
-    }
+    states = Counter(mutant.state for mutant in mutants)
+    counts: dict[str, Any] = {state: states[state] for state in MUTANT_STATES.values()}
     return MutateResult(**vars(result), **counts, mutants=mutants)
 
 
 def write_report(suite: ProgramSuite, file: Path | None = None) -> Path:
+    """Write the report in the format that the file's suffix names, and return its path."""
     return documents.write(
         suite, summarise(suite), {".html": _html, ".xml": _junit, ".md": _markdown}, file
     )
 
 
-def lines(suite: ProgramSuite, result: CodeResult) -> list[tuple[str, str]]:
+def _headlines(suite: ProgramSuite, result: CodeResult) -> list[tuple[str, str]]:
+    """Return the main figures as pairs of a label and a sentence."""
     if isinstance(result, MutateResult):
-        aimed = sum(own.test is not None for own in result.mutants)
-        said = f"{result.killed:,} killed, {result.survived:,} survived, "
-        said += f"{result.equivalent:,} proved equivalent."
-        return [("Mutants", said), ("Generated", f"Tests that kill {aimed:,} of the survivors.")]
-    found = [
-        (key, f"{wording.coverage(own)}." if own.total else "No requirements.")
-        for key, own in result.criteria.items()
+        newly_killed = sum(mutant.test is not None for mutant in result.mutants)
+        counts = f"{result.killed:,} killed, {result.survived:,} survived"
+        return [
+            ("Mutants", f"{counts}, {result.equivalent:,} proved equivalent."),
+            ("Generated", f"Tests that kill {newly_killed:,} of the survivors."),
+        ]
+    criteria = [
+        (key, f"{wording.coverage(coverage)}." if coverage.total else "No requirements.")
+        for key, coverage in result.criteria.items()
     ]
     if suite.command == "code cover":
-        return found
+        return criteria
     failures = f"{result.failures:,} different." if result.failures else "None found."
     stop = f"after {result.search_seconds:.1f} s, because {STOP_REASONS[result.stop_reason]}."
-    return [*found, ("Failures", failures), ("Stopped", stop)]
+    return [*criteria, ("Failures", failures), ("Stopped", stop)]
 
 
 def show(suite: ProgramSuite, result: CodeResult, terminal: Lines) -> None:
+    """Print the result in the terminal."""
     if not isinstance(result, MutateResult):
-        heads, *rows = _by_part(suite)
-        table = table_of(heads[:1], heads[1:])
+        header, *rows = _coverage_table(suite)
+        table = table_of(header[:1], header[1:])
         for row in rows:
             table.add_row(*row)
         terminal.table(table)
-    missing = [
-        (own.key, e) for own in suite.record.accounts for e in own.entries if e.state == "open"
-    ]
+    missing = [(c.key, e) for c in suite.record.accounts for e in c.entries if e.state == "open"]
     most = SHOWN * (4 if isinstance(result, MutateResult) else 1)
     for key, entry in missing[:most]:
         if isinstance(result, MutateResult):
-            terminal.line("Survived", f"{entry.file}, {_told(suite, entry)}")
+            terminal.line("Survived", f"{entry.file}, {_entry_text(suite, entry)}")
         else:
             terminal.line("Open", f"{key} in {entry.group}, {entry.text}")
     if (more := len(missing) - most) > 0:
         terminal.line("", f"The report has {more:,} more.")
-    for own in result.findings[:SHOWN]:
-        terminal.line("Fails", _finding(own), "red")
-    for label, text in lines(suite, result):
+    for finding in result.findings[:SHOWN]:
+        terminal.line("Fails", _finding_text(finding), "red")
+    for label, text in _headlines(suite, result):
         terminal.line(f"{label} ", text, None if label == "Stopped" else "bold")
     terminal.notes(result.notes)
     if result.test_file:
@@ -132,7 +138,7 @@ def show(suite: ProgramSuite, result: CodeResult, terminal: Lines) -> None:
 
 
 def _tally(entries: Iterable[Entry]) -> Tally:
-    states = Counter(own.state for own in entries)
+    states = Counter(entry.state for entry in entries)
     return Tally(
         total=states.total(),
         covered=states["covered"],
@@ -142,100 +148,99 @@ def _tally(entries: Iterable[Entry]) -> Tally:
 
 
 def _coverage(entries: Sequence[Entry]) -> Coverage:
-    groups = {group: list(own) for group, own in groupby(entries, lambda entry: entry.group)}
-    missing = (
-        [f"{group}, {e.text}" for e in own if e.state == "open"] for group, own in groups.items()
-    )
-    return Coverage(
-        **vars(_tally(entries)),
-        layers={group: _tally(own) for group, own in groups.items()},
-        missing=[text for own in missing for text in own[:MISSING_LISTED]],
-    )
+    functions = {name: list(group) for name, group in groupby(entries, lambda entry: entry.group)}
+    missing = []
+    for name, group in functions.items():
+        missing += [f"{name}, {e.text}" for e in group if e.state == "open"][:MISSING_LISTED]
+    layers = {name: _tally(group) for name, group in functions.items()}
+    return Coverage(**vars(_tally(entries)), layers=layers, missing=missing)
 
 
-def _by_part(suite: ProgramSuite) -> list[list[str]]:
-    """With its heads. A row for each file; or with one file, for each function."""
-    accounts, part = (
-        suite.record.accounts,
-        "file" if len(suite.program["sources"]) > 1 else "function",
-    )
-    cells: dict[str, dict[str, list[Entry]]] = {}
-    for own in accounts:
-        for entry in own.entries:
-            cells.setdefault(getattr(entry, part), {}).setdefault(own.key, []).append(entry)
-    rows = [*cells.items(), ("all", {own.key: own.entries for own in accounts})]
+def _coverage_table(suite: ProgramSuite) -> list[list[str]]:
+    """Return a header and a row for each file, or for each function if there is one file."""
+    criteria = {criterion.key: criterion.entries for criterion in suite.record.accounts}
+    row_kind = "file" if len(suite.program["sources"]) > 1 else "function"
+    rows: dict[str, dict[str, list[Entry]]] = {}
+    for key, entries in criteria.items():
+        for entry in entries:
+            rows.setdefault(getattr(entry, row_kind), {}).setdefault(key, []).append(entry)
 
     def cell(tally: Tally) -> str:
-        ruled_out = f", {tally.unreachable:,} unreachable" * bool(tally.unreachable)
-        return f"{tally.covered:,} of {tally.total:,}{ruled_out}" if tally.total else ""
+        unreachable = f", {tally.unreachable:,} unreachable" if tally.unreachable else ""
+        return f"{tally.covered:,} of {tally.total:,}{unreachable}" if tally.total else ""
 
-    keys = [own.key for own in accounts]
-    return [
-        [part, *keys],
-        *([name, *(cell(_tally(own.get(key, ()))) for key in keys)] for name, own in rows),
-    ]
-
-
-def _finding(own: Finding) -> str:
-    return f"{own.call}: {own.message}{f' in line {own.line}' * bool(own.line)}"
+    table = [[row_kind, *criteria]]
+    for name, row in [*rows.items(), ("all", criteria)]:
+        table.append([name, *(cell(_tally(row.get(key, ()))) for key in criteria)])
+    return table
 
 
-def _told(suite: ProgramSuite, entry: Entry) -> str:
+def _finding_text(finding: Finding) -> str:
+    where = f" in line {finding.line}" if finding.line else ""
+    return f"{finding.call}: {finding.message}{where}"
+
+
+def _entry_text(suite: ProgramSuite, entry: Entry) -> str:
     killer = entry.killer and suite.record.tests[entry.killer - 1].text
     return f"{entry.text}; {killer} kills it" if killer else entry.text
 
 
 @dataclass
-class _Line:
+class _SourceLine:
+    """A line of the report's listing, with the states of its requirements and remarks on them."""
+
     text: str
     states: set[str] = field(default_factory=set)
     remarks: list[tuple[str, str]] = field(default_factory=list)
 
 
 def _html(suite: ProgramSuite, result: CodeResult) -> str:
-    sources = suite.program["sources"]
     files = {
-        name: [_Line(own) for own in text.rstrip("\n").split("\n")]
-        for name, text in sources.items()
+        name: [_SourceLine(line) for line in text.rstrip("\n").split("\n")]
+        for name, text in suite.program["sources"].items()
     }
-    mutating = isinstance(result, MutateResult)
-    for own in suite.record.accounts:
-        for entry in own.entries:
-            (line := files[entry.file][entry.line - 1]).states.add(entry.state)
-            if entry.state != "covered":
-                label = MUTANT_STATES[entry.state] if mutating else f"{entry.state}, {own.key}"
-                line.remarks.append(
-                    (
-                        entry.state,
-                        f"{label}: {_told(suite, entry).removeprefix(f'line {entry.line}: ')}",
-                    )
-                )
+    for criterion in suite.record.accounts:
+        for entry in criterion.entries:
+            line = files[entry.file][entry.line - 1]
+            line.states.add(entry.state)
+            if entry.state == "covered":
+                continue
+            if isinstance(result, MutateResult):
+                label = MUTANT_STATES[entry.state]
+            else:
+                label = f"{entry.state}, {criterion.key}"
+            text = _entry_text(suite, entry).removeprefix(f"line {entry.line}: ")
+            line.remarks.append((entry.state, f"{label}: {text}"))
     return documents.TEMPLATES.get_template("code.html.j2").render(
         suite=suite,
         name=suite.program["name"],
         result=result,
-        said=lines(suite, result),
-        parts=_by_part(suite),
+        headlines=_headlines(suite, result),
+        coverage_table=_coverage_table(suite),
         files=files,
-        finding=_finding,
+        finding_text=_finding_text,
     )
 
 
 def _junit(suite: ProgramSuite, result: CodeResult) -> str:
-    summary = "\n".join(f"{label}: {text}" for label, text in lines(suite, result))
+    summary = "\n".join(f"{label}: {text}" for label, text in _headlines(suite, result))
     rows = [
         ("run", suite.command, FAILED if result.stop_reason == "interrupted" else PASSED, summary)
     ]
     rows += gate_rows(result.missed_gates, suite.settings, result.undecided_gates)
     rows += [
-        ("tests", own.text, FAILED if own.failure else PASSED, own.message or own.expects)
-        for own in suite.record.tests
+        ("tests", test.text, FAILED if test.failure else PASSED, test.message or test.expects)
+        for test in suite.record.tests
     ]
     return documents.junit(suite.program["name"], rows, result.search_seconds, result.notes)
 
 
 def _markdown(suite: ProgramSuite, result: CodeResult) -> str:
-    said = lines(suite, result) + [("Fails", _finding(own)) for own in result.findings[:SHOWN]]
-    said += [("Gate undecided", f"{gate}.") for gate in result.undecided_gates]
+    headlines = _headlines(suite, result) + [
+        ("Fails", _finding_text(finding)) for finding in result.findings[:SHOWN]
+    ]
+    headlines += [("Gate undecided", f"{gate}.") for gate in result.undecided_gates]
     title = f"{suite.command}: {suite.program['name']}"
-    return documents.markdown(title, result.missed_gates, said, _by_part(suite), result.notes)
+    return documents.markdown(
+        title, result.missed_gates, headlines, _coverage_table(suite), result.notes
+    )

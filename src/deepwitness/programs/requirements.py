@@ -1,4 +1,7 @@
-"""A requirement for code, as the marks that meet it."""
+"""Requirements for code, stated as the marks that meet them.
+
+A mark stands for one thing that a run did, such as reaching a node or touring a path.
+"""
 
 from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -11,19 +14,25 @@ from deepwitness.programs.runtime.tours import DIRECT, Walk
 class Requirement:
     text: str
     ways: Sequence[tuple[frozenset[Mark], ...]]
-    """Any one will do. A way needs a mark from each of its sets: one test, or a pair."""
+    """The alternative ways to meet it. A way needs one mark from each of its sets: it has one set
+    if a single test is enough, and two if a pair is needed."""
     nodes: Collection[int] = ()
-    """Those that it is about."""
+    """The nodes of the control-flow graph that it is about."""
 
-    def met(self, seen: Set[Mark]) -> bool:
-        return any(all(not own.isdisjoint(seen) for own in way) for way in self.ways)
+    @property
+    def marks(self) -> frozenset[Mark]:
+        """Return the marks that occur in any of its ways."""
+        return frozenset().union(*(marks for way in self.ways for marks in way))
+
+    def is_met(self, seen: Set[Mark]) -> bool:
+        return any(all(not marks.isdisjoint(seen) for marks in way) for way in self.ways)
 
 
 class Walks:
-    """Gives each wanted path a mark. That of a single node is the node."""
+    """Gives a mark to each path that a criterion wants toured. A single node is its own mark."""
 
-    def __init__(self, fresh: Iterator[int]) -> None:
-        self._fresh = fresh
+    def __init__(self, new_marks: Iterator[int]) -> None:
+        self._new_marks = new_marks
         self.marks: dict[Walk, int] = {}
 
     def any_of(
@@ -33,6 +42,8 @@ class Walks:
         tour: str = DIRECT,
         avoid: frozenset[int] = frozenset(),
     ) -> Requirement:
+        """Return a requirement that is met by touring any of the paths. No node of `avoid` may lie
+        between a path's ends."""
         marks = frozenset[Mark](self._mark((path, tour, avoid)) for path in paths)
         return Requirement(text, [(marks,)], paths[0])
 
@@ -42,8 +53,6 @@ class Walks:
     def _mark(self, walk: Walk) -> int:
         if len(nodes := walk[0]) == 1:
             return self.marks.setdefault((nodes, DIRECT, frozenset()), nodes[0])
-        return (
-            self.marks[walk]
-            if walk in self.marks
-            else self.marks.setdefault(walk, next(self._fresh))
-        )
+        if walk not in self.marks:
+            self.marks[walk] = next(self._new_marks)
+        return self.marks[walk]

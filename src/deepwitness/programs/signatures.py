@@ -1,4 +1,8 @@
-"""Telling the user's own suites from a stranger's, before code that one names is run."""
+"""Signatures that tell the user's own suites from a stranger's.
+
+Replaying a suite about Python code runs the code that it names. So each suite is signed with a
+secret key, which is made on first use and kept in the user's state folder.
+"""
 
 import hmac
 import json
@@ -9,7 +13,7 @@ from pathlib import Path
 
 
 def signature(content: object) -> str | None:
-    """None if there is nowhere to keep the key."""
+    """Return the HMAC of the content as JSON, or None if there is nowhere to keep the key."""
     with suppress(OSError, RuntimeError):
         folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
         if not (file := folder / "deepwitness" / "key").exists():
@@ -17,14 +21,9 @@ def signature(content: object) -> str | None:
             draft = file.with_name(f"key.{os.getpid()}")
             draft.touch(0o600)
             draft.write_bytes(secrets.token_bytes(32))
-            with suppress(FileExistsError):
+            with suppress(FileExistsError):  # Another process has made the key first.
                 file.hardlink_to(draft)
             draft.unlink()
-        return hmac.new(
-            file.read_bytes(), json.dumps(content, sort_keys=True).encode(), "sha256"
-        ).hexdigest()
+        message = json.dumps(content, sort_keys=True).encode()
+        return hmac.new(file.read_bytes(), message, "sha256").hexdigest()
     return None
-
-
-def is_own(content: object, signed: object) -> bool:
-    return signed is not None and signature(content) == signed

@@ -1,8 +1,13 @@
-"""A suite about Python code. It has the tables of any other, and is written whole."""
+"""Writing and reading a suite about Python code.
+
+It has the same tables as a suite about a model, but is written whole at the end of a run. Functions
+take the place of layers, and a case is a call or a command.
+"""
 
 import json
 import os
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,18 +26,18 @@ from deepwitness.suite.writer import exclusive, writing
 
 @dataclass(frozen=True)
 class Entry:
-    """A requirement, or a mutant."""
+    """A requirement or a mutant, with its evidence."""
 
     file: str
     function: str
     line: int
     text: str
     cases: tuple[int, ...] = ()
-    """The one or two that cover it."""
+    """The ids of the test, or the pair of tests, that covers it."""
     proof: str | None = None
-    """How it is known to be unreachable."""
+    """The method that has proved it unreachable."""
     killer: int | None = None
-    """For a mutant that has survived the user's tests: a generated one that kills it."""
+    """The id of a generated test that kills it, if it is a mutant that the user's tests miss."""
 
     @property
     def state(self) -> str:
@@ -40,11 +45,14 @@ class Entry:
 
     @property
     def group(self) -> str:
+        """Return the full name of its function, by which reports group entries."""
         return f"{self.file}:{self.function}"
 
 
 @dataclass(frozen=True)
-class Account:
+class CriterionRecord:
+    """One criterion's requirements. `key` names it in results, and `text` as it was chosen."""
+
     key: str
     text: str
     parameters: dict[str, Any]
@@ -53,12 +61,12 @@ class Account:
 
 @dataclass(frozen=True)
 class StoredTest:
-    """A call, or a command. Its id is its place, from 1."""
+    """A call or a command. Its id is its position among the tests, counted from 1."""
 
     text: str
     generator: str
     arguments: str
-    """A tuple, as Python source."""
+    """A call's arguments as the source of a tuple. It is empty for a command."""
     expects: str
     failure: str | None = None
     message: str = ""
@@ -67,7 +75,9 @@ class StoredTest:
 
 @dataclass(frozen=True)
 class Record:
-    accounts: list[Account]
+    """Everything that a run has found."""
+
+    accounts: list[CriterionRecord]
     tests: list[StoredTest]
     notes: list[str]
     stop_reason: str
@@ -78,9 +88,9 @@ class Record:
 def store(
     folder: Path, command: str, program: dict[str, Any], settings: dict[str, Any], record: Record
 ) -> None:
-    """`program` has its `name`, `location` and `sources`."""
+    """Write the suite. `program` holds the target's `name`, `location` and `sources`."""
     with exclusive(folder), writing(folder, command, settings, False) as writer, writer.batch():
-        region, lists = writer.add_region({"kind": "arguments"}), {}
+        region = writer.add_region({"kind": "arguments"})
         for test in record.tests:
             writer.add_text_case(
                 test.arguments or test.text,
@@ -92,14 +102,17 @@ def store(
                 oracle=test.failure,
                 details=json.dumps({"text": test.text, "line": test.line}),
             )
-        for id_, own in enumerate(record.accounts):
-            groups = Counter(entry.group for entry in own.entries)
-            order = {group: place for place, group in enumerate(groups)}
-            entries = sorted(own.entries, key=lambda entry: order[entry.group])
-            lists[own.key] = [(e.file, e.function, e.line, e.text, e.killer) for e in entries]
-            name = own.text.partition(":")[0]
+        requirements = {}
+        for id_, criterion in enumerate(record.accounts):
+            groups = Counter(entry.group for entry in criterion.entries)
+            order = {group: index for index, group in enumerate(groups)}
+            entries = sorted(criterion.entries, key=lambda entry: order[entry.group])
+            requirements[criterion.key] = [
+                (e.file, e.function, e.line, e.text, e.killer) for e in entries
+            ]
+            name = criterion.text.partition(":")[0]
             writer.add_criteria(
-                [StoredCriterion(id_, name, own.text, own.parameters, dict(groups))]
+                [StoredCriterion(id_, name, criterion.text, criterion.parameters, dict(groups))]
             )
             for cases in sorted({entry.cases for entry in entries} - {()}):
                 ids = np.flatnonzero([entry.cases == cases for entry in entries])
@@ -107,12 +120,16 @@ def store(
             for method in sorted({entry.proof for entry in entries if entry.proof}):
                 ids = np.flatnonzero([entry.proof == method for entry in entries])
                 writer.add_proof(Proof(id_, method, region, ids[:0], ids))
-        signed = signatures.signature(_runnable(program, settings, record))
-        writer.describe(program=program, requirements=lists, notes=record.notes, signature=signed)
+        signature = signatures.signature(_signed_content(program, settings, record))
+        writer.describe(
+            program=program, requirements=requirements, notes=record.notes, signature=signature
+        )
         writer.update_run(record.steps, record.seconds, record.stop_reason)
 
 
 class ProgramSuite:
+    """A stored suite, read whole into memory and checked for damage."""
+
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.file = locate(location)
         with closing(connect(self.file, writable=False)) as connection, reading(self.file):
@@ -127,11 +144,10 @@ class ProgramSuite:
         self.integrity.explain(error)
 
     @property
-    def is_own(self) -> bool:
-        """Whether this user made it, so that what it names may be run."""
-        return signatures.is_own(
-            _runnable(self.program, self.settings, self.record), self._signature
-        )
+    def is_signed_by_user(self) -> bool:
+        """Return whether this user made the suite, so that the code that it names may be run."""
+        content = _signed_content(self.program, self.settings, self.record)
+        return self._signature is not None and signatures.signature(content) == self._signature
 
     def _read(self, query: Any) -> None:
         meta = {key: json.loads(value) for key, value in query("SELECT key, value FROM meta")}
@@ -140,55 +156,43 @@ class ProgramSuite:
         columns = "command, started, settings, stop_reason, steps, search_seconds"
         self.command, self.started, settings, *run = query(f"SELECT {columns} FROM runs").fetchone()
         self.settings: dict[str, Any] = run_settings(settings)
-        columns = "details, generator, encoding, input, expected, oracle, observed"
-        tests = [_test(*row) for row in query(f"SELECT {columns} FROM cases ORDER BY id")]
-        criteria = query("SELECT text, parameters FROM criteria ORDER BY id")
-        accounts = [
-            Account(
-                key,
-                text,
-                json.loads(parameters),
-                [replace(Entry(*own), killer=killer) for *own, killer in rows],
-            )
-            for (key, rows), (text, parameters) in zip(
-                meta["requirements"].items(), criteria, strict=True
-            )
-        ]
-
-        def note(criterion: int, ids: bytes, **evidence: Any) -> None:
-            entries = accounts[criterion].entries
-            for id_ in decode_ids(ids).tolist():
-                entries[id_] = replace(entries[id_], **evidence)
-
-        for criterion, ids, *cases in query(
-            "SELECT criterion, requirements, partner, witness FROM witnesses"
-        ):
-            note(criterion, ids, cases=tuple(filter(None, cases)))
-        for criterion, ids, method in query("SELECT criterion, requirements, method FROM proofs"):
-            note(criterion, ids, proof=method)
-        self.record = Record(accounts, tests, meta["notes"], *run)
+        tests = list(_read_tests(query))
+        self.record = Record(
+            _read_criteria(query, meta["requirements"]), tests, meta["notes"], *run
+        )
 
 
-def _test(
-    details: str,
-    generator: str,
-    encoding: str,
-    input: bytes,
-    expected: str,
-    oracle: str | None,
-    observed: str,
-) -> StoredTest:
-    own, arguments = json.loads(details), input.decode() if encoding == "python" else ""
-    return StoredTest(
-        own["text"],
-        generator,
-        arguments,
-        json.loads(expected),
-        oracle,
-        json.loads(observed),
-        own["line"],
-    )
+def _signed_content(program: dict[str, Any], settings: dict[str, Any], record: Record) -> object:
+    """Return everything in a suite that decides which code a replay runs."""
+    return program["location"], settings, [test.arguments for test in record.tests]
 
 
-def _runnable(program: dict[str, Any], settings: dict[str, Any], record: Record) -> object:
-    return program["location"], settings, [own.arguments for own in record.tests]
+def _read_tests(query: Any) -> Iterator[StoredTest]:
+    columns = "details, generator, encoding, input, expected, oracle, observed"
+    for row in query(f"SELECT {columns} FROM cases ORDER BY id"):
+        details, generator, encoding, source, expected, failure, observed = row
+        details, expects, message = map(json.loads, (details, expected, observed))
+        arguments = source.decode() if encoding == "python" else ""
+        yield StoredTest(
+            details["text"], generator, arguments, expects, failure, message, details["line"]
+        )
+
+
+def _read_criteria(query: Any, requirements: dict[str, list[Any]]) -> list[CriterionRecord]:
+    criteria = []
+    stored = query("SELECT text, parameters FROM criteria ORDER BY id")
+    for (key, rows), (text, parameters) in zip(requirements.items(), stored, strict=True):
+        entries = [replace(Entry(*row), killer=killer) for *row, killer in rows]
+        criteria.append(CriterionRecord(key, text, json.loads(parameters), entries))
+
+    def add_evidence(criterion: int, ids: bytes, **evidence: Any) -> None:
+        entries = criteria[criterion].entries
+        for id_ in decode_ids(ids).tolist():
+            entries[id_] = replace(entries[id_], **evidence)
+
+    witnesses = query("SELECT criterion, requirements, partner, witness FROM witnesses")
+    for criterion, ids, *cases in witnesses:
+        add_evidence(criterion, ids, cases=tuple(filter(None, cases)))
+    for criterion, ids, method in query("SELECT criterion, requirements, method FROM proofs"):
+        add_evidence(criterion, ids, proof=method)
+    return criteria

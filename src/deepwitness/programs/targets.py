@@ -1,4 +1,4 @@
-"""Finding and reading the files that TARGET names. Nothing is imported."""
+"""Finding and reading the Python files that the argument TARGET names. Nothing is imported."""
 
 import ast
 import os
@@ -15,15 +15,16 @@ from pathlib import Path
 from deepwitness.core.errors import InputError, first_line
 
 _TESTS = re.compile(r"test_.*|.*_test\.py|conftest\.py|tests?")
-DEPTH = 20_000
+"""The names of test files and folders, which are not measured."""
+RECURSION_LIMIT = 20_000
 
 
 @dataclass(frozen=True)
 class File:
     path: str
-    """With all links resolved."""
+    """The absolute path, with all links resolved."""
     name: str
-    """As reports show it."""
+    """The name that reports show."""
     text: str
 
     @classmethod
@@ -34,6 +35,7 @@ class File:
             raise InputError(f"{path} cannot be read as Python: {first_line(error)}.") from None
 
     def parse(self) -> ast.Module:
+        """Return the syntax tree. Compiling first finds errors that parsing alone does not."""
         try:
             with compiling():
                 compile(self.text, self.path, "exec", dont_inherit=True)
@@ -46,18 +48,21 @@ class File:
 
 @dataclass(frozen=True)
 class Target:
+    """The code under test: some files, and optionally one function in them."""
+
     text: str
+    """The target as the user wrote it."""
     location: str
-    """As text that means the same from any folder."""
+    """The target as text that means the same from any working folder."""
     files: list[File]
     function: str | None
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Quiet about the user's style, and with room for a long chain of `elif`."""
+    """Hide warnings about the user's code, and allow the recursion that long `elif` chains need."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(max(limit, DEPTH))
+    sys.setrecursionlimit(max(limit, RECURSION_LIMIT))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -67,14 +72,15 @@ def compiling() -> Iterator[None]:
 
 
 def find(target: str | os.PathLike[str]) -> Target:
-    """A file, a folder or an importable name; with `:function` after a file or module."""
-    place, colon, function = (text := os.fspath(target)).rpartition(":")
+    """Read a file, a folder or an importable name. `:function` may follow a file or module."""
+    text = os.fspath(target)
+    name, colon, function = text.rpartition(":")
     if not colon or Path(text).exists() or not function.replace(".", "_").isidentifier():
-        place, function = text, ""
-    path = Path(place) if place and Path(place).exists() else _importable(place)
+        name, function = text, ""
+    path = Path(name) if name and Path(name).exists() else _importable(name)
     if path is None:
         raise InputError(
-            f"{place!r} is no file, folder or module.\nName the code as file.py, file.py:function "
+            f"{name!r} is no file, folder or module.\nName the code as file.py, file.py:function "
             "or a package's folder."
         )
     path = path.resolve()
@@ -82,24 +88,26 @@ def find(target: str | os.PathLike[str]) -> Target:
         path /= "__init__.py"
     paths = list(_sources(path)) if path.is_dir() else [path]
     if not paths:
-        raise InputError(f"{place} holds no Python files but tests.\nName the code under test.")
-    files = [File.read(own, own.relative_to(path.parent).as_posix()) for own in paths]
+        raise InputError(f"{name} holds no Python files but tests.\nName the code under test.")
+    files = [File.read(source, source.relative_to(path.parent).as_posix()) for source in paths]
     unique = {file.path: file for file in files}
     location = f"{path}:{function}" if function else str(path)
     return Target(text, location, list(unique.values()), function or None)
 
 
 def _importable(name: str) -> Path | None:
-    places, found = [str(Path.cwd()), *sys.path], None
+    """Return the file or folder of a module's dotted name, or None if there is none."""
+    search_path, location = [str(Path.cwd()), *sys.path], None
     for part in name.split("."):
-        if not part.isidentifier() or not (spec := PathFinder.find_spec(part, places)):
+        if not part.isidentifier() or not (spec := PathFinder.find_spec(part, search_path)):
             return None
-        places = list(spec.submodule_search_locations or ())
-        found = places[0] if places else spec.origin
-    return Path(found) if found and (places or found.endswith(".py")) else None
+        search_path = list(spec.submodule_search_locations or ())
+        location = search_path[0] if search_path else spec.origin
+    return Path(location) if location and (search_path or location.endswith(".py")) else None
 
 
 def _sources(folder: Path) -> Iterator[Path]:
+    """Yield the Python files below a folder, without tests and virtual environments."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or _TESTS.fullmatch(path.name):
             continue

@@ -1,4 +1,8 @@
-"""A small dense network as a Python function, with an `if` for each ReLU (after NeuroSPF)."""
+"""Writing a small dense network as a Python function, with an `if` for each ReLU (NeuroSPF).
+
+The function's variables are the inputs and the neurons. Between two ReLU layers the network is
+affine, so its weights can be read off by running it on unit vectors.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,19 +20,27 @@ from deepwitness.graph.ops.shaping import Move
 
 FUNCTION = "network"
 MOST_VARIABLES = 500
-"""Inputs and neurons."""
+"""The limit on a network's inputs and neurons together."""
 
 
 class _Writer:
-    """A value's first row is where every variable is 0, and each further one where one is 1."""
+    """Writes the function's body while the graph is walked.
+
+    Each tensor has a row per variable, after a first row for the bias: row 0 is its value when
+    every variable is 0, and row i when only variable i is 1.
+    """
 
     def __init__(self, inputs: int) -> None:
-        self.names, self.lines, self._layers = [f"x{i}" for i in range(inputs)], list[str](), 0
+        self.names = [f"x{i}" for i in range(inputs)]
+        self.lines: list[str] = []
+        self._layers = 0
 
     def step(self, op: Op, *operands: Tensor) -> Tensor:
+        """Apply an affine operator, or write out a ReLU layer and return its new variables."""
         rows = len(self.names) + 1
         operands = tuple(
-            torch.cat([own, own[:1].expand(rows - len(own), *own.shape[1:])]) for own in operands
+            torch.cat([value, value[:1].expand(rows - len(value), *value.shape[1:])])
+            for value in operands
         )
         if isinstance(op, Dense | Scale | Move | Add | Concatenate):
             return op(*operands)
@@ -40,13 +52,15 @@ class _Writer:
             )
         self._layers += 1
         sums = self.sums(operands[0])
-        for place, text in enumerate(sums):
-            self.names.append(name := f"h{self._layers}_{place}")
+        for index, text in enumerate(sums):
+            name = f"h{self._layers}_{index}"
+            self.names.append(name)
             self.lines += [f"{name} = {text}", f"if {name} <= 0.0:"]
             self.lines.append(f"    {name} *= {op.slope:.9g}" if op.slope else f"    {name} = 0.0")
         return _variables(rows, operands[0].shape[1:])
 
     def sums(self, value: Tensor) -> list[str]:
+        """Return each element of the tensor as the source of a weighted sum of the variables."""
         flat, texts = value.flatten(1), []
         for bias, weights in zip(flat[0].tolist(), (flat[1:] - flat[0]).T.tolist(), strict=True):
             terms = (
@@ -59,12 +73,10 @@ class _Writer:
 
 
 def as_source(graph: Graph, title: str) -> tuple[str, int]:
-    """And the number of neurons."""
+    """Return the source of a module with the function, and the number of neurons."""
     shape = graph.nodes[INPUT].shape
-    inputs, neurons = (
-        math.prod(shape),
-        sum(graph.nodes[own].size for own in graph.hidden_activations),
-    )
+    inputs = math.prod(shape)
+    neurons = sum(graph.nodes[layer].size for layer in graph.hidden_activations)
     if inputs + neurons > MOST_VARIABLES:
         raise InputError(
             f"the model has {inputs + neurons:,} inputs and neurons, and the limit is "
@@ -72,16 +84,16 @@ def as_source(graph: Graph, title: str) -> tuple[str, int]:
             "Use `deepwitness test` on the model itself."
         )
     writer = _Writer(inputs)
-    scores = writer.sums(
-        graph.walk(_variables(1, shape), writer.step, [graph.output])[graph.output]
-    )
+    values = graph.walk(_variables(1, shape), writer.step, [graph.output])
+    scores = writer.sums(values[graph.output])
     parameters = ", ".join(f"{name}: float" for name in writer.names[:inputs])
-    body = [*writer.lines, "return (", *(f"    {own}," for own in scores), ")"]
+    body = [*writer.lines, "return (", *(f"    {score}," for score in scores), ")"]
     head = [f'"""{title}"""', "", "", f"def {FUNCTION}({parameters}) -> tuple[float, ...]:"]
     return "\n".join([*head, *(f"    {line}" for line in body)]) + "\n", len(writer.names) - inputs
 
 
 def _variables(earlier_rows: int, shape: Sequence[int]) -> Tensor:
+    """Return a tensor whose elements are new variables."""
     size = math.prod(shape)
     return torch.cat([torch.zeros(earlier_rows, size), torch.eye(size)]).double().view(-1, *shape)
 

@@ -1,4 +1,8 @@
-"""Boolean formulas, and the tables of the ways in which they can be evaluated."""
+"""Boolean formulas and their truth tables.
+
+A clause is an operand of the formula's operators. The major clause is the one under study. In code,
+`and` and `or` short-circuit, so a row may skip clauses.
+"""
 
 import ast
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,36 +14,43 @@ from typing import TypeAlias
 from deepwitness.core.errors import InputError
 
 MOST_ROWS = 1024
+"""The limit on the ways to evaluate one predicate in code."""
 MOST_CLAUSES = 14
-"""Of a plain expression, whose table has every combination."""
+"""The limit on the clauses of a plain expression, whose table has every combination."""
 
 Formula: TypeAlias = "int | bool | tuple[str, tuple[Formula, ...]]"
-"""A clause by its index, a constant, or `and`, `or`, `not` or `xor` with its operands."""
+"""A clause's index, a constant, or one of `and`, `or`, `not` and `xor` with its operands."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One way to evaluate a predicate. A run that evaluates it so records the `mark`."""
+
     mark: int
     values: tuple[bool | None, ...]
-    """None for a clause that is skipped."""
+    """Each clause's truth value, or None if it is skipped."""
     outcome: bool
 
 
 def value(formula: Formula, values: Sequence[bool | None]) -> bool | None:
-    """None if it depends on a skipped clause."""
+    """Return the formula's truth value, or None if it depends on a skipped clause."""
     if isinstance(formula, int):
         return formula if isinstance(formula, bool) else values[formula]
-    operator, parts = formula[0], [value(part, values) for part in formula[1]]
-    if operator in ("and", "or") and (operator == "or") in parts:
-        return operator == "or"
-    if None in parts:
+    operator, operands = formula[0], [value(operand, values) for operand in formula[1]]
+    decisive = operator == "or"
+    if operator in ("and", "or") and decisive in operands:
+        return decisive
+    if None in operands:
         return None
-    return sum(map(bool, parts)) % 2 == 1 if operator == "xor" else parts[0] ^ (operator == "not")  # type: ignore[operator]
+    if operator == "xor":
+        return operands.count(True) % 2 == 1
+    return not operands[0] if operator == "not" else operands[0]
 
 
 @dataclass(frozen=True)
 class Table:
-    """A predicate's rows. Where some skip clauses, no clause occurs twice in the formula."""
+    """A predicate's truth table. If any row skips a clause, no clause occurs twice in the
+    formula."""
 
     text: str
     formula: Formula
@@ -47,7 +58,7 @@ class Table:
     rows: Sequence[Row]
 
     def flipped(self, row: Row, major: int) -> bool | None:
-        """The predicate's value, if only this clause were different."""
+        """Return the predicate's value if only the major clause were different."""
         values = list(row.values)
         values[major] = not values[major]
         return value(self.formula, values)
@@ -56,20 +67,23 @@ class Table:
         return [row for row in self.rows if row.values[major] is truth]
 
     def active(self, major: int, truth: bool) -> list[Row]:
-        """Those in which it determines the predicate. A skipped clause may have either value."""
+        """Return the rows in which the major clause has this value and determines the predicate. A
+        skipped clause may have either value."""
         return [r for r in self.where(major, truth) if self.flipped(r, major) is not r.outcome]
 
     def inactive(self, major: int, truth: bool) -> list[Row]:
+        """Return the rows in which the major clause has this value and need not determine it."""
         rows = self.where(major, truth)
         return [row for row in rows if self.flipped(row, major) in (row.outcome, None)]
 
-    def neighbours(self, major: int) -> Iterator[tuple[Row, Row]]:
-        """Pairs of rows, with the clause true and false, whose other clauses agree."""
-        others = self.where(major, False)
-        exact = {row.values: row for row in others}
+    def neighbour_rows(self, major: int) -> Iterator[tuple[Row, Row]]:
+        """Yield the pairs of rows, with the major clause true and false, whose other clauses
+        agree."""
+        false_rows = self.where(major, False)
+        exact = {row.values: row for row in false_rows}
         for row in self.where(major, True):
             wanted = (*row.values[:major], False, *row.values[major + 1 :])
-            for other in others if self._skips else [exact[wanted]]:
+            for other in false_rows if self._skips else [exact[wanted]]:
                 if all(a is b or None in (a, b) for a, b in zip(wanted, other.values, strict=True)):
                     yield row, other
 
@@ -78,13 +92,16 @@ class Table:
         return any(None in row.values for row in self.rows)
 
     def pattern(self, row: Row) -> str:
-        """As `T-F`, with a letter for each clause."""
+        """Return a row as `T-F`, with a letter for each clause."""
         letters = {True: "T", False: "F", None: "-"}
         return "".join(letters[row.values[clause]] for clause in self.clauses)
 
 
 def read_expression(text: str) -> Table:
-    """Clauses with the same text are one. `^` is exclusive or, and `>>` implication."""
+    """Return the truth table of a plain expression. Clauses with the same text are one clause.
+
+    `^` is exclusive or, and `>>` is implication.
+    """
     clauses: dict[str, int] = {}
 
     def read(node: ast.expr) -> Formula:
@@ -113,8 +130,8 @@ def read_expression(text: str) -> Table:
             f"the expression has {len(clauses)} clauses, and the limit is {MOST_CLAUSES}.\n"
             "Name a part of it, and cover that on its own."
         )
-    every = enumerate(product((True, False), repeat=len(clauses)))
-    rows = [Row(mark, values, bool(value(formula, values))) for mark, values in every]
+    combinations = enumerate(product((True, False), repeat=len(clauses)))
+    rows = [Row(mark, values, bool(value(formula, values))) for mark, values in combinations]
     return Table(text.strip(), formula, dict(enumerate(clauses)), rows)
 
 

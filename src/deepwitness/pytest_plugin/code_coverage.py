@@ -13,28 +13,30 @@ from deepwitness.options.code import CodeCoverOptions
 from deepwitness.programs import coverage
 from deepwitness.programs.commands.conclusion import conclude
 from deepwitness.programs.commands.cover import prepare_cover
-from deepwitness.programs.measurement import Ending, Stage, describe_exit
+from deepwitness.programs.measurement import ExitStatus, ProbeFolder, describe_exit
 from deepwitness.programs.runtime.hook import Hook
 
 
 class CodeCoverage:
-    def __init__(self, typed: Namespace, arguments: Sequence[str]) -> None:
+    def __init__(self, pytest_options: Namespace, arguments: Sequence[str]) -> None:
         # Under `replay` the same options do nothing, as the process is measured already.
         self._command = [sys.executable, "-m", "pytest", *arguments]
         self._options = CodeCoverOptions(
-            typed.deepwitness_cover,
+            pytest_options.deepwitness_cover,
             self._command,
-            criterion=typed.deepwitness_criterion,
-            features=typed.deepwitness_features,
-            fail_under=typed.deepwitness_fail_under,
-            out=typed.deepwitness_out and os.path.realpath(typed.deepwitness_out),
+            criterion=pytest_options.deepwitness_criterion,
+            features=pytest_options.deepwitness_features,
+            fail_under=pytest_options.deepwitness_fail_under,
+            out=pytest_options.deepwitness_out and os.path.realpath(pytest_options.deepwitness_out),
             verbose=True,
         )
         self._program, self._settings = prepare_cover(self._options)
         self._stack, self._started = ExitStack(), time.perf_counter()
-        self._stage = self._stack.enter_context(Stage(self._program.plan, self._program.code))
-        self._stack.enter_context(patch.dict(os.environ, self._stage.environment))
-        self._hook = Hook(str(self._stage.folder))
+        self._probes = self._stack.enter_context(
+            ProbeFolder(self._program.plan, self._program.code)
+        )
+        self._stack.enter_context(patch.dict(os.environ, self._probes.environment))
+        self._hook = Hook(str(self._probes.folder))
         self._hook.install()
         self._stack.callback(self._hook.uninstall)
 
@@ -42,10 +44,10 @@ class CodeCoverage:
         """Store the suite, and return whether it has passed and what the terminal should show."""
         self._hook.report_unmeasured()
         kind, message = describe_exit(code) if code else (None, "")
-        ending = Ending(kind, message, time.perf_counter() - self._started)
-        record = coverage.record(self._program, self._command, ending, self._stage.log())
+        status = ExitStatus(kind, message, time.perf_counter() - self._started)
+        record = coverage.record(self._program, self._command, status, self._probes.log())
         self.close()
-        with redirect_stdout(text := io.StringIO()):
+        with redirect_stdout(io.StringIO()) as text:
             result = conclude("code cover", self._options, self._program, self._settings, record)
         return result.passed, text.getvalue()
 

@@ -1,4 +1,4 @@
-"""What the commands for code share: storing a run, and reporting what is read back."""
+"""The end of every `code` command: storing the run, and reporting what is read back."""
 
 import os
 import platform
@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from deepwitness.core.results import Interrupted
 from deepwitness.options.code import CodeOptions
 from deepwitness.options.values import PathLike
 from deepwitness.programs import report
+from deepwitness.programs.generation.pytest_file import GeneratedTests, render
 from deepwitness.programs.program import Program
 from deepwitness.programs.results import CodeResult
 from deepwitness.programs.suite import ProgramSuite, Record, store
@@ -20,9 +21,6 @@ from deepwitness.reports import files
 from deepwitness.reports.destinations import out_folder
 from deepwitness.reports.lines import Lines
 
-if TYPE_CHECKING:
-    from deepwitness.programs.generated_tests import Written
-
 
 def conclude(
     command: str,
@@ -30,7 +28,7 @@ def conclude(
     program: Program,
     settings: dict[str, Any],
     record: Record,
-    written: "Written | None" = None,
+    generated: GeneratedTests | None = None,
     test_file: PathLike | None = None,
 ) -> CodeResult:
     """Store the suite and any generated tests, write the report, and return the result."""
@@ -40,17 +38,15 @@ def conclude(
         "deepwitness": version("deepwitness"),
         "python": platform.python_version(),
     }
-    if written:
+    if generated:
         file = Path(test_file or default_test_file(target, folder, command))
         settings["test_file"] = str(file.resolve()) if test_file else file.name
     sources = {source.name: source.text for source in target.files}
     description = {"name": target.text, "location": target.location, "sources": sources}
     store(folder, command, description, settings, record)
-    if written:
-        from deepwitness.programs.generation.pytest_file import render
-
+    if generated:
         with files.replacing(file) as stream:
-            stream.write(render(written, file).encode(errors="backslashreplace"))
+            stream.write(render(generated, file).encode(errors="backslashreplace"))
     suite = ProgramSuite(folder)
     result = report.summarise(suite)
     report.write_report(suite)
@@ -61,12 +57,14 @@ def conclude(
 
 
 def default_test_file(target: Target, folder: PathLike, command: str) -> Path:
+    """Return where the generated tests go without --test-file."""
     name = (target.function or Path(target.location).stem).replace(".", "_").strip("_")
-    ending = "mutants" if command == "code mutate" else "generated"
-    return Path(folder, f"test_{name}_{ending}.py")
+    suffix = "mutants" if command == "code mutate" else "generated"
+    return Path(folder, f"test_{name}_{suffix}.py")
 
 
 def command_words(command: str | Sequence[PathLike]) -> list[str]:
+    """Return the user's command as a list of arguments. A string is split as by a shell."""
     if isinstance(command, str):
         return shlex.split(command)
     return [os.fspath(word) for word in command]

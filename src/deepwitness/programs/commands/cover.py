@@ -9,12 +9,13 @@ from deepwitness.options.declaration import command
 from deepwitness.options.values import parse_names
 from deepwitness.programs import coverage, targets
 from deepwitness.programs.commands.conclusion import command_words, conclude
+from deepwitness.programs.measurement import STANDARD_ERROR
 from deepwitness.programs.program import Program
 from deepwitness.programs.results import CodeResult
 from deepwitness.reports.destinations import refuse_overwriting
 
 DEFAULT_SECONDS = 3600
-STANDARD_ERROR = 2
+"""The time limit of the measured command."""
 
 
 @command(CodeCoverOptions)

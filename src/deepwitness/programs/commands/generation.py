@@ -26,6 +26,7 @@ from deepwitness.reports import files
 from deepwitness.reports.destinations import refuse_overwriting
 
 TEST_SECONDS, MUTATE_SECONDS = 10, 60
+"""The default budgets of the search for arguments."""
 
 
 @command(CodeTestOptions)
@@ -45,8 +46,8 @@ def test(options: CodeTestOptions) -> CodeResult:
     seconds = options.seconds(TEST_SECONDS)
     settings = _settings(options, contract, search, seconds) | {"features": features}
     program = Program(target, parse_names(options.criterion) or [""], features, for_search=True)
-    record, written = generate(program, contract, search, Budget(seconds, options.max_steps))
-    return conclude("code test", options, program, settings, record, written, options.test_file)
+    record, tests = generate(program, contract, search, Budget(seconds, options.max_steps))
+    return conclude("code test", options, program, settings, record, tests, options.test_file)
 
 
 # Without this, pytest would collect the function from any test module that imports it.
@@ -73,13 +74,14 @@ def mutate(options: CodeMutateOptions) -> MutateResult:
     settings = _settings(options, contract, search, seconds) | {"command": words, "folder": folder}
     mutation = Mutation(Program(target, ["node"]), contract, search)
     record = mutation.run(words, folder, Budget(seconds, options.max_steps))
-    program, written = mutation.program, mutation.written
-    result = conclude("code mutate", options, program, settings, record, written, options.test_file)
+    program, tests = mutation.program, mutation.generated
+    result = conclude("code mutate", options, program, settings, record, tests, options.test_file)
     assert isinstance(result, MutateResult)
     return result
 
 
 def _contract(options: GenerationOptions) -> Contract:
+    """Return the types and conditions that the user has stated for the function."""
     results = ResultOptions.of(options)
     reference = None
     if results.reference:
@@ -106,10 +108,12 @@ def _search_settings(options: GenerationOptions, generator: str) -> Settings:
 def _settings(
     options: GenerationOptions, contract: Contract, search: Settings, seconds: float | None
 ) -> dict[str, Any]:
+    """Return the settings that the suite stores."""
     return asdict(contract) | asdict(search) | options.recorded() | {"budget": seconds}
 
 
 def _check_destinations(name: str, options: GenerationOptions, target: targets.Target) -> None:
+    """Refuse to overwrite a suite, or a test file that deepwitness did not write."""
     refuse_overwriting(options.out)
     if options.test_file is not None:
         files.check_destination(Path(options.test_file), files.TEST_FILE)

@@ -1,4 +1,5 @@
-"""The criteria for code, on a plain graph or Boolean expression."""
+"""`code.graph` and `code.expression`, which apply the criteria to a plain graph or Boolean
+expression. No program is run."""
 
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
@@ -7,15 +8,16 @@ from typing import Any
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.registry import Choice
 from deepwitness.programs import minimal_tests, requirements
-from deepwitness.programs.criteria import CODE_CRITERIA, ON
+from deepwitness.programs.criteria import CODE_CRITERIA, INPUT_KINDS
 from deepwitness.programs.criteria.structure import wanted_paths
 from deepwitness.programs.graphs import Graph
 from deepwitness.programs.results import PlanResult, Requirement
 from deepwitness.programs.runtime.recorder import Mark
-from deepwitness.programs.runtime.tours import Tours
+from deepwitness.programs.runtime.tours import TourMatcher
 from deepwitness.programs.truth_tables import read_expression
 
-WAYS = 1000
+MOST_WAYS = 1000
+"""A result lists at most so many ways to meet one requirement."""
 Variables = Mapping[Any, str | Collection[str]]
 
 
@@ -29,97 +31,125 @@ def graph(
     uses: Variables | None = None,
     tests: Iterable[Sequence[Hashable]] | None = None,
 ) -> PlanResult:
-    """A graph's requirements, and few test paths that meet them; or what the given `tests` meet.
+    """Return a graph's requirements, and a small set of test paths that meets them.
 
-    By default the `start` node is the first that is named, and the `final` ones have no way out.
-    `defs` and `uses` give the variables of nodes.
+    With `tests`, it returns which requirements those paths meet. By default the `start` node is
+    the first that is named, and the `final` nodes are those without successors. `defs` and `uses`
+    map nodes to the variables that they define and use.
     """
-    choice, pairs = _choose(criterion, "graph"), [tuple(own) for own in edges]
-    if not pairs or any(len(own) != 2 for own in pairs):
-        raise InputError("a graph's edges are pairs of nodes, such as [(0, 1), (1, 2)].")
-    nodes = list(dict.fromkeys(itertools.chain(*pairs)))
-    index = {node: place for place, node in enumerate(nodes)}
-
-    def numbered(some: Iterable[Hashable]) -> list[int]:
-        if unknown := [own for own in some if own not in index]:
-            raise InputError(f"{unknown[0]!r} is no node of the graph.\nEach must be in an edge.")
-        return [index[own] for own in some]
-
-    def variables(own: Variables | None) -> dict[int, Collection[str]]:
-        names = ([v] if isinstance(v, str) else v for v in (own or {}).values())
-        return dict(zip(numbered(own or ()), names, strict=True))
-
-    successors: dict[int, list[int]] = {place: [] for place in index.values()}
-    for source, end in dict.fromkeys(pairs):
-        successors[index[source]].append(index[end])
-    finals = [n for n, ends in successors.items() if not ends] if final is None else numbered(final)
-    if not finals:
-        raise InputError("the graph has no node without a way out.\nName its final nodes.")
-    starts, labels = (
-        numbered(nodes[:1] if start is None else start),
-        dict(enumerate(map(str, nodes))),
-    )
-    own = Graph(
-        "the graph", successors, starts, finals, labels, (), variables(defs), variables(uses)
-    )
+    choice = _choose(criterion, "graph")
+    index, flow = _read_graph(edges, start, final, defs, uses)
+    nodes = list(index)
     walks = requirements.Walks(itertools.count(len(nodes)))
-    found = list(choice.build(own, walks))
-    if choice.name == "specified-path" and len(found) < len(
-        wanted_paths(choice.parameters["paths"])
-    ):
-        raise InputError(f"one of {choice.parameters['paths']} is no path of the graph.")
-    paths = (
-        minimal_tests.test_paths(own, walks, found)
-        if tests is None
-        else [tuple(numbered(t)) for t in tests]
-    )
+    required = list(choice.build(flow, walks))
+    specified = choice.parameters["paths"] if choice.name == "specified-path" else None
+    if specified and len(required) < len(wanted_paths(specified)):
+        raise InputError(f"one of {specified} is no path of the graph.")
+    if tests is None:
+        paths = minimal_tests.test_paths(flow, walks, required)
+    else:
+        paths = [tuple(_numbered(test, index)) for test in tests]
     for path in paths:
-        joined = all(b in successors[a] for a, b in itertools.pairwise(path))
-        if not (path and joined and path[0] in starts and path[-1] in finals):
-            raise InputError(f"{own.text(path)} is no path from a start node to a final one.")
-    tours, routes = Tours(by_mark := walks.by_mark()), minimal_tests.routes(own, walks)
-    seen = set[Mark]().union(*map(tours.toured, paths))
-    toured: dict[Mark, list[Hashable]] = {m: [nodes[n] for n in w[0]] for m, w in by_mark.items()}
-    told = [_told(r, seen, routes.keys(), map(toured.get, sorted(r.ways[0][0]))) for r in found]
-    return PlanResult(requirements=told, tests=[[nodes[n] for n in path] for path in paths])
+        follows_edges = all(b in flow.successors[a] for a, b in itertools.pairwise(path))
+        if not (path and follows_edges and path[0] in flow.starts and path[-1] in flow.finals):
+            raise InputError(f"{flow.text(path)} is no path from a start node to a final one.")
+    by_mark, reachable = walks.by_mark(), minimal_tests.routes(flow, walks).keys()
+    seen = set[Mark]().union(*map(TourMatcher(by_mark).toured, paths))
+    nodes_of: dict[Mark, list[Hashable]] = {
+        mark: [nodes[number] for number in walk[0]] for mark, walk in by_mark.items()
+    }
+    described = [
+        _describe(requirement, seen, reachable, map(nodes_of.get, sorted(requirement.marks)))
+        for requirement in required
+    ]
+    return PlanResult(requirements=described, tests=[[nodes[n] for n in path] for path in paths])
 
 
 def expression(
     text: str, criterion: str = "mcdc", *, tests: Iterable[Mapping[str, bool]] | None = None
 ) -> PlanResult:
-    """An expression's requirements, and few assignments that meet them; or what the given `tests`
-    meet. It is Python, with `^` for exclusive or and `>>` for implication. No clause is skipped."""
+    """Return a Boolean expression's requirements, and a small set of assignments that meets them.
+
+    With `tests`, it returns which requirements those assignments meet. The expression is Python,
+    with `^` for exclusive or and `>>` for implication. There is no short-circuiting.
+    """
     choice, table = _choose(criterion, "logic"), read_expression(text)
-    found, names = list(choice.build(table)), list(table.clauses.values())
+    required, clauses = list(choice.build(table)), list(table.clauses.values())
     rows: dict[Mark, dict[str, Any]] = {
-        row.mark: dict(zip(names, row.values, strict=True)) for row in table.rows
+        row.mark: dict(zip(clauses, row.values, strict=True)) for row in table.rows
     }
-    marks, chosen = {row.values: row.mark for row in table.rows}, list[Mark]()
+    mark_of = {row.values: row.mark for row in table.rows}
+    chosen = minimal_tests.assignments(required) if tests is None else []
     for test in tests or ():
-        if set(test) != set(names):
+        if set(test) != set(clauses):
             raise InputError(
-                f"a test gives a truth for each of {', '.join(names)}; not {dict(test)}."
+                f"a test gives a truth for each of {', '.join(clauses)}; not {dict(test)}."
             )
-        chosen.append(marks[tuple(bool(test[name]) for name in names)])
-    chosen = minimal_tests.assignments(found) if tests is None else chosen
+        chosen.append(mark_of[tuple(bool(test[clause]) for clause in clauses)])
 
-    def ways(own: requirements.Requirement) -> Iterable[Any]:
-        picks = (pick for way in own.ways for pick in itertools.product(*map(sorted, way)))
-        return ([rows[mark] for mark in pick] for pick in picks)
+    def ways(requirement: requirements.Requirement) -> Iterable[Any]:
+        for way in requirement.ways:
+            for marks in itertools.product(*map(sorted, way)):
+                yield [rows[mark] for mark in marks]
 
-    told = [_told(own, set(chosen), rows.keys(), ways(own)) for own in found]
-    return PlanResult(requirements=told, tests=[rows[mark] for mark in chosen])
-
-
-def _choose(text: str, subject: str) -> Choice[Iterable[requirements.Requirement]]:
-    fitting = [name for name in CODE_CRITERIA.names() if ON[name] == subject]
-    if (name := text.partition(":")[0].strip()) not in fitting:
-        raise unknown_name(f"{subject} criterion", name, fitting)
-    return CODE_CRITERIA.choose(text)
+    described = [_describe(each, set(chosen), rows.keys(), ways(each)) for each in required]
+    return PlanResult(requirements=described, tests=[rows[mark] for mark in chosen])
 
 
-def _told(
-    own: requirements.Requirement, seen: Set[Mark], possible: Set[Mark], ways: Iterable[Any]
+def _read_graph(
+    edges: Iterable[Sequence[Hashable]],
+    start: Collection[Hashable] | None,
+    final: Collection[Hashable] | None,
+    defs: Variables | None,
+    uses: Variables | None,
+) -> tuple[dict[Hashable, int], Graph]:
+    """Return a number for each of the user's nodes, and the graph in those numbers."""
+    pairs = [tuple(edge) for edge in edges]
+    if not pairs or any(len(pair) != 2 for pair in pairs):
+        raise InputError("a graph's edges are pairs of nodes, such as [(0, 1), (1, 2)].")
+    index = {node: number for number, node in enumerate(dict.fromkeys(itertools.chain(*pairs)))}
+
+    def variables(by_node: Variables | None) -> dict[int, Collection[str]]:
+        names = ([v] if isinstance(v, str) else v for v in (by_node or {}).values())
+        return dict(zip(_numbered(by_node or (), index), names, strict=True))
+
+    successors: dict[int, list[int]] = {number: [] for number in index.values()}
+    for source, end in dict.fromkeys(pairs):
+        successors[index[source]].append(index[end])
+    sinks = [number for number, ends in successors.items() if not ends]
+    finals = sinks if final is None else _numbered(final, index)
+    if not finals:
+        raise InputError("the graph has no node without a way out.\nName its final nodes.")
+    starts = [0] if start is None else _numbered(start, index)
+    labels = dict(enumerate(map(str, index)))
+    return index, Graph(
+        "the graph", successors, starts, finals, labels, defs=variables(defs), uses=variables(uses)
+    )
+
+
+def _numbered(nodes: Iterable[Hashable], index: Mapping[Hashable, int]) -> list[int]:
+    if unknown := [node for node in nodes if node not in index]:
+        raise InputError(f"{unknown[0]!r} is no node of the graph.\nEach must be in an edge.")
+    return [index[node] for node in nodes]
+
+
+def _describe(
+    requirement: requirements.Requirement,
+    seen: Set[Mark],
+    reachable: Set[Mark],
+    ways: Iterable[Any],
 ) -> Requirement:
-    state = "covered" if own.met(seen) else "open" if own.met(possible) else "unreachable"
-    return Requirement(text=own.text, state=state, ways=list(itertools.islice(ways, WAYS)))
+    """Return the requirement in its public form, with its state."""
+    if requirement.is_met(seen):
+        state = "covered"
+    else:
+        state = "open" if requirement.is_met(reachable) else "unreachable"
+    listed = list(itertools.islice(ways, MOST_WAYS))
+    return Requirement(text=requirement.text, state=state, ways=listed)
+
+
+def _choose(text: str, kind: str) -> Choice[Iterable[requirements.Requirement]]:
+    fitting = [name for name in CODE_CRITERIA.names() if INPUT_KINDS[name] == kind]
+    if (name := text.partition(":")[0].strip()) not in fitting:
+        raise unknown_name(f"{kind} criterion", name, fitting)
+    return CODE_CRITERIA.choose(text)

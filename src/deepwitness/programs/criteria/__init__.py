@@ -1,4 +1,4 @@
-"""Criteria for code. Each is a function that yields the requirements of what it is `on`."""
+"""The coverage criteria for code. Each is a function that yields requirements."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -7,13 +7,17 @@ from deepwitness.core.registry import Registry
 from deepwitness.programs.requirements import Requirement
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Subject: TypeAlias = Literal["graph", "logic", "features"]
+InputKind: TypeAlias = Literal["graph", "logic", "features"]
+"""What a criterion reads: a control-flow graph, a truth table, or the contexts of features."""
 Tour: TypeAlias = Literal["direct", "sidetrips", "detours"]
+"""How a test may follow a path: exactly, leaving it and returning to the same node, or rejoining it
+at the next node."""
 
 CODE_CRITERIA: Registry[Iterable[Requirement]] = Registry("criterion for code", __name__)
-ON: dict[str, Subject] = {}
+INPUT_KINDS: dict[str, InputKind] = {}
 
 
-def criterion(name: str, on: Subject) -> Callable[[Function], Function]:
-    ON[name] = on
+def criterion(name: str, on: InputKind) -> Callable[[Function], Function]:
+    """Return a decorator that registers a criterion under this name."""
+    INPUT_KINDS[name] = on
     return CODE_CRITERIA.register(name)

@@ -1,4 +1,7 @@
-"""From where a variable is given a value to where that value is used."""
+"""Data-flow criteria, which follow a value from a variable's definition to its uses.
+
+They are from Ammann and Offutt, Introduction to Software Testing.
+"""
 
 from collections.abc import Iterator
 
@@ -8,9 +11,9 @@ from deepwitness.programs.requirements import Requirement, Walks
 from deepwitness.programs.runtime.tours import DETOURS
 
 
-def _reach(graph: Graph) -> Iterator[tuple[str, int, list[int], frozenset[int]]]:
-    """Each variable and definition, the uses that it reaches, and all that variable's
-    definitions."""
+def _definitions(graph: Graph) -> Iterator[tuple[str, int, list[int], frozenset[int]]]:
+    """Yield, for each definition, its variable, its node, the uses that it reaches, and all the
+    nodes that define that variable."""
     for name in sorted({name for names in graph.defs.values() for name in names}):
         defs = frozenset(node for node, names in graph.defs.items() if name in names)
         for start in sorted(defs):
@@ -18,8 +21,9 @@ def _reach(graph: Graph) -> Iterator[tuple[str, int, list[int], frozenset[int]]]
             while pending:
                 if (node := pending.pop()) not in reached:
                     reached.add(node)
-                    pending += graph.catchers.get(node, ())
-                    pending += () if node in defs else graph.successors[node]
+                    pending += graph.handlers_of.get(node, ())
+                    if node not in defs:
+                        pending += graph.successors[node]
             if uses := sorted(node for node in reached if name in graph.uses.get(node, ())):
                 yield name, start, uses, defs
 
@@ -27,7 +31,7 @@ def _reach(graph: Graph) -> Iterator[tuple[str, int, list[int], frozenset[int]]]
 @criterion("all-defs", on="graph")
 def all_defs(graph: Graph, walks: Walks) -> Iterator[Requirement]:
     """The value of every definition reaches some use."""
-    for name, start, uses, defs in _reach(graph):
+    for name, start, uses, defs in _definitions(graph):
         text = f"{name} from {graph.labels[start]} to any use"
         yield walks.any_of(text, [(start, use) for use in uses], DETOURS, defs)
 
@@ -35,7 +39,7 @@ def all_defs(graph: Graph, walks: Walks) -> Iterator[Requirement]:
 @criterion("all-uses", on="graph")
 def all_uses(graph: Graph, walks: Walks) -> Iterator[Requirement]:
     """The value of every definition reaches every use that it can."""
-    for name, start, uses, defs in _reach(graph):
+    for name, start, uses, defs in _definitions(graph):
         for use in uses:
             text = f"{name} from {graph.labels[start]} to {graph.labels[use]}"
             yield walks.any_of(text, [(start, use)], DETOURS, defs)
@@ -43,14 +47,16 @@ def all_uses(graph: Graph, walks: Walks) -> Iterator[Requirement]:
 
 @criterion("all-du-paths", on="graph")
 def all_du_paths(graph: Graph, walks: Walks, *, tour: Tour = "direct") -> Iterator[Requirement]:
-    """It does so along every simple path on which the variable gets no other value."""
-    for name, start, uses, defs in _reach(graph):
+    """Every definition reaches each use along every simple path that does not redefine it."""
+    for name, start, uses, defs in _definitions(graph):
 
-        def onward(path: Path, defs: frozenset[int] = defs) -> list[int]:
-            return [] if len(path) > 1 and path[-1] in defs else graph.simply(path)
+        def next_nodes(path: Path, defs: frozenset[int] = defs) -> list[int]:
+            return [] if len(path) > 1 and path[-1] in defs else graph.simple_extensions(path)
 
-        grown = graph.grow([start], onward)
-        paths = graph.limited(path for path in grown if len(path) > 1 and path[-1] in uses)
+        candidates = graph.paths_from([start], next_nodes)
+        paths = graph.within_limit(
+            path for path in candidates if len(path) > 1 and path[-1] in uses
+        )
         for path in paths:
             yield walks.any_of(f"{name} along {graph.text(path)}", [path], tour, defs)
         for use in sorted(set(uses) - {path[-1] for path in paths}):

@@ -13,7 +13,7 @@ from deepwitness.programs.requirements import Requirement
 def feature_sensitive(
     contexts: Contexts, *, of: Literal["branch", "node"] = "branch", k: int = 1
 ) -> Iterator[Requirement]:
-    """Every branch or node, within each sequence of the `k` innermost `--features` around it."""
+    """Every branch or node is reached within each sequence of the `k` innermost `--features`."""
     require_parameter(k >= 1, "feature-sensitive:k", "at least 1", k)
     return contexts.split(of, k, by_calls=False)
 
@@ -22,6 +22,6 @@ def feature_sensitive(
 def call_path_sensitive(
     contexts: Contexts, *, of: Literal["branch", "node"] = "branch", k: int = 1
 ) -> Iterator[Requirement]:
-    """The same, and by each path of calls from the innermost feature."""
+    """As `feature-sensitive`, and by each path of calls from the innermost feature."""
     require_parameter(k >= 1, "call-path-sensitive:k", "at least 1", k)
     return contexts.split(of, k, by_calls=True)

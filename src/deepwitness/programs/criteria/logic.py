@@ -1,4 +1,9 @@
-"""Predicates and their clauses (Ammann and Offutt, Introduction to Software Testing)."""
+"""Logic criteria (Ammann and Offutt, Introduction to Software Testing).
+
+A predicate is a Boolean expression, and its clauses are the operands of its `and`, `or` and `not`.
+The major clause is the one that a requirement is about. It is active, or determines the predicate,
+if changing it alone would change the predicate's value.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -9,6 +14,7 @@ from deepwitness.programs.truth_tables import Row, Table, marks
 
 BOTH = True, False
 Pair = tuple[Sequence[Row], Sequence[Row]]
+"""The rows with the major clause true, and the rows with it false, that may be paired."""
 
 
 def _word(truth: bool) -> str:
@@ -16,20 +22,21 @@ def _word(truth: bool) -> str:
 
 
 def _single(table: Table, text: str, rows: Sequence[Row]) -> Requirement:
+    """Return a requirement that any one of these rows of the truth table meets."""
     example = f", as in {table.pattern(rows[0])}" if rows and len(table.clauses) > 1 else ""
     return Requirement(text + example, [(marks(rows),)] if rows else [])
 
 
 def _pair(table: Table, major: int, role: str, pairs: Sequence[Pair]) -> Iterator[Requirement]:
-    """The clause true, and false. Neither counts without the other."""
+    """Yield the requirements that the clause is true and false. Only a whole pair meets them."""
     pairs = [pair for pair in pairs if all(pair)]
     ways = [(marks(true), marks(false)) for true, false in pairs]
-    example = "".join(
-        f" such as {table.pattern(a[0])} and {table.pattern(b[0])}" for a, b in pairs[:1]
-    )
+    example = ""
+    if pairs and len(table.clauses) > 1:
+        true, false = pairs[0]
+        example = f" such as {table.pattern(true[0])} and {table.pattern(false[0])}"
     for truth in BOTH:
-        text = f"`{table.clauses[major]}` {_word(truth)}, in {role}"
-        yield Requirement(text + example * (len(table.clauses) > 1), ways)
+        yield Requirement(f"`{table.clauses[major]}` {_word(truth)}, in {role}{example}", ways)
 
 
 @criterion("predicate", on="logic")
@@ -67,8 +74,8 @@ def cacc(table: Table) -> Iterator[Requirement]:
     for major in table.clauses:
         true, false = (table.active(major, truth) for truth in BOTH)
         pairs = [
-            ([r for r in true if r.outcome is own], [r for r in false if r.outcome is not own])
-            for own in BOTH
+            ([r for r in true if r.outcome is value], [r for r in false if r.outcome is not value])
+            for value in BOTH
         ]
         yield from _pair(table, major, "an independence pair", pairs)
 
@@ -83,7 +90,7 @@ def mcdc(table: Table) -> Iterator[Requirement]:
 def racc(table: Table) -> Iterator[Requirement]:
     """Restricted active clauses: the two tests differ in no other clause. Unique-cause MC/DC."""
     for major in table.clauses:
-        pairs = [([a], [b]) for a, b in table.neighbours(major) if a.outcome != b.outcome]
+        pairs = [([a], [b]) for a, b in table.neighbour_rows(major) if a.outcome != b.outcome]
         yield from _pair(table, major, "an independence pair", pairs)
 
 
@@ -101,7 +108,7 @@ def gicc(table: Table) -> Iterator[Requirement]:
 def ricc(table: Table) -> Iterator[Requirement]:
     """Restricted inactive clauses: as `gicc`, and the two tests differ in no other clause."""
     for major in table.clauses:
-        neighbours = list(table.neighbours(major))
+        neighbours = list(table.neighbour_rows(major))
         for outcome in BOTH:
             pairs = [([a], [b]) for a, b in neighbours if a.outcome is b.outcome is outcome]
             yield from _pair(

@@ -1,7 +1,11 @@
-"""Nodes, edges and paths (Ammann and Offutt, Introduction to Software Testing)."""
+"""Graph criteria on nodes, edges and paths (Ammann and Offutt, Introduction to Software Testing).
+
+A test tours a path if it runs through that path's nodes in order.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 from deepwitness.core.errors import InputError
 from deepwitness.core.registry import require_parameter
@@ -11,7 +15,8 @@ from deepwitness.programs.requirements import Requirement, Walks
 
 
 def _each(graph: Graph, walks: Walks, paths: Iterable[Path], tour: str) -> Iterator[Requirement]:
-    for path in graph.limited(paths):
+    """Yield one requirement for each path."""
+    for path in graph.within_limit(paths):
         kind = ("node", "edge", "path")[min(len(path), 3) - 1]
         yield walks.any_of(f"{kind} {graph.text(path)}", [path], tour)
 
@@ -19,29 +24,31 @@ def _each(graph: Graph, walks: Walks, paths: Iterable[Path], tour: str) -> Itera
 @criterion("node", on="graph")
 def node(graph: Graph, walks: Walks) -> Iterator[Requirement]:
     """Every node is visited. In code: every statement."""
-    for own in graph.successors:
-        if own not in graph.helpers:
-            noun = "line" if graph.helpers else "node"
-            yield walks.any_of(f"{noun} {graph.labels[own]}", [(own,)])
+    for number in graph.successors:
+        if number not in graph.helper_nodes:
+            noun = "line" if graph.helper_nodes else "node"
+            yield walks.any_of(f"{noun} {graph.labels[number]}", [(number,)])
 
 
 @criterion("branch", on="graph")
 def branch(graph: Graph, walks: Walks) -> Iterator[Requirement]:
     """Every edge out of a choice is taken. In code: both ways of each `if`, loop and `case`."""
-    for mark, (own, truth, end) in graph.branches.items():
-        text = f"branch {graph.labels[own]}-{graph.labels[end]} ({str(truth).lower()})"
-        yield Requirement(text, [(frozenset([mark]),)], (own, end))
-    if not graph.helpers:
-        choices = {own: ends for own, ends in graph.successors.items() if len(ends) > 1}
+    for mark, (source, truth, end) in graph.branches.items():
+        text = f"branch {graph.labels[source]}-{graph.labels[end]} ({str(truth).lower()})"
+        yield Requirement(text, [(frozenset([mark]),)], (source, end))
+    if not graph.helper_nodes:
+        choices = {source: ends for source, ends in graph.successors.items() if len(ends) > 1}
         yield from _each(graph, walks, ((a, b) for a in choices for b in choices[a]), "direct")
 
 
 @criterion("edge", on="graph")
 def edge(graph: Graph, walks: Walks) -> Iterator[Requirement]:
     """Every edge is taken."""
-    for own, ends in graph.successors.items():
-        lone = not ends and not graph.predecessors[own]
-        yield from _each(graph, walks, [(own,)] if lone else [(own, end) for end in ends], "direct")
+    for source, ends in graph.successors.items():
+        is_isolated = not ends and not graph.predecessors[source]
+        yield from _each(
+            graph, walks, [(source,)] if is_isolated else [(source, end) for end in ends], "direct"
+        )
 
 
 @criterion("edge-pair", on="graph")
@@ -56,8 +63,8 @@ def k_path(
 ) -> Iterator[Requirement]:
     """Every path of up to `k` edges is toured."""
     require_parameter(k >= 0, "k-path:k", "at least 0", k)
-    paths = graph.grow(
-        graph.successors, lambda own: graph.successors[own[-1]] if len(own) <= k else ()
+    paths = graph.paths_from(
+        graph.successors, lambda path: graph.successors[path[-1]] if len(path) <= k else ()
     )
     return _each(graph, walks, paths, tour)
 
@@ -88,9 +95,11 @@ def simple_round_trip(
 ) -> Iterator[Requirement]:
     """For each node in a loop, some round trip through it is toured."""
     trips = graph.round_trips()
-    for own in sorted(graph.in_loops - set(graph.helpers)):
-        through = sorted((trip for trip in trips if own in trip), key=lambda trip: trip[0] != own)
-        yield walks.any_of(f"a round trip through {graph.labels[own]}", through, tour)
+    for number in sorted(graph.in_loops - set(graph.helper_nodes)):
+        through = sorted(
+            (trip for trip in trips if number in trip), key=lambda trip: trip[0] != number
+        )
+        yield walks.any_of(f"a round trip through {graph.labels[number]}", through, tour)
 
 
 @criterion("complete-path", on="graph")
@@ -101,12 +110,13 @@ def complete_path(graph: Graph, walks: Walks, *, tour: Tour = "direct") -> Itera
             f"{graph.name} has a loop at {graph.labels[min(graph.in_loops)]}, so its complete "
             "paths are without number.\nChoose prime-path."
         )
-    paths = graph.grow(graph.starts, lambda path: graph.successors[path[-1]])
+    paths = graph.paths_from(graph.starts, lambda path: graph.successors[path[-1]])
     return _each(graph, walks, (path for path in paths if path[-1] in graph.finals), tour)
 
 
 def wanted_paths(text: str) -> list[list[str]]:
-    paths = [re.split(r"\s*-\s*", own.strip()) for own in text.split("+")]
+    """Return the labels of each path in a text such as `3-4-7+3-5`."""
+    paths = [re.split(r"\s*-\s*", path.strip()) for path in text.split("+")]
     rule = "nodes or lines, as in 3-4-7+3-5"
     require_parameter(all(map(all, paths)), "specified-path:paths", rule, repr(text))
     return paths
@@ -119,17 +129,17 @@ def specified_path(
     """The `paths` that you give are toured: by their nodes or lines, as in `3-4-7+3-5`."""
     for labels in wanted_paths(paths):
         text = "-".join(labels)
+        starts = [number for number, label in graph.labels.items() if label == labels[0]]
+        prefixes = graph.paths_from(starts, partial(_next_towards, graph, text))
+        if matches := [path for path in prefixes if graph.text(path) == text]:
+            yield walks.any_of(f"path {text}", matches, tour)
 
-        def onward(path: Path, text: str = text) -> list[int]:
-            ends = () if graph.text(path) == text else graph.successors[path[-1]]
-            fitting = (end for end in ends if f"{text}-".startswith(f"{graph.text((*path, end))}-"))
-            # A loop on one line would never end.
-            return [
-                end
-                for end in fitting
-                if graph.text((*path, end)) != graph.text(path) or end > path[-1]
-            ]
 
-        starts = [own for own, label in graph.labels.items() if label == labels[0]]
-        if found := [path for path in graph.grow(starts, onward) if graph.text(path) == text]:
-            yield walks.any_of(f"path {text}", found, tour)
+def _next_towards(graph: Graph, text: str, path: Path) -> Iterator[int]:
+    """Yield the successors with which the path still reads as the start of `text`."""
+    so_far = graph.text(path)
+    for end in () if so_far == text else graph.successors[path[-1]]:
+        extended = graph.text((*path, end))
+        # Within one line only forward edges count, or a loop on that line would never end.
+        if f"{text}-".startswith(f"{extended}-") and (extended != so_far or end > path[-1]):
+            yield end

@@ -1,4 +1,8 @@
-"""The child process. It answers pickled requests, so that the user's function can hang or crash."""
+"""The child process that calls the user's function, so that a hang or a crash ends only it.
+
+It reads pickled requests, each the name of a method of `Server` and its arguments. It writes back
+what that method yields, and then None.
+"""
 
 import marshal
 import os
@@ -14,20 +18,22 @@ from pathlib import Path
 from typing import Any
 
 from deepwitness.core.errors import InputError
-from deepwitness.programs.generation.kinds import Source, Variables
+from deepwitness.programs.generation.kinds import Assignment, Variables
 from deepwitness.programs.generation.loader import load
 from deepwitness.programs.generation.messages import Arguments, Job, Outcome, Signature
-from deepwitness.programs.generation.subject import Late, Subject
+from deepwitness.programs.generation.subject import CallTimeout, FunctionUnderTest
 from deepwitness.programs.runtime.recorder import Mark, Recorder
 from deepwitness.programs.symbolic import path
 from deepwitness.programs.symbolic.numbers import Float, Int
 from deepwitness.programs.symbolic.text import Str
 
-MEMORY = 2**31
-"""What calls may take beyond the loaded module, in bytes."""
+MEMORY_LIMIT = 2**31
+"""The bytes that calls may allocate beyond what the loaded module takes."""
 
 
-class _Symbols(Source):
+class _SymbolicAssignment(Assignment):
+    """Gives symbolic values, which record the conditions that the function tests."""
+
     def scalar(self, name: str, sort: str) -> Any:
         value = super().scalar(name, sort)
         if sort == "str":
@@ -37,68 +43,72 @@ class _Symbols(Source):
 
 class Server:
     def open(self, job: Job) -> Iterator[Signature]:
+        """Import the job's module, and yield its function's signature."""
         self._job, self._recorder = job, Recorder(job.plan, lambda mark: None)
         code = self._recorder.bind(marshal.loads(job.code), job.file, job.file)
-        self._plain = Subject(job, load(job.file, code))
-        self._symbolic: Subject | None = None
+        self._plain = FunctionUnderTest(job, load(job.file, code))
+        self._symbolic: FunctionUnderTest | None = None
         _limit_memory()
         yield self._plain.signature
 
     def run(self, batch: list[Arguments], seconds: float) -> Iterator[Outcome]:
-        """It ends at the first that is late."""
+        """Yield the outcome of each call, up to the first that runs out of time."""
         for arguments in batch:
             started = time.perf_counter()
             try:
-                with _within(seconds):
+                with _time_limit(seconds):
                     outcome = self._plain.run(arguments, self._marks)
-            except Late as error:
+            except CallTimeout as error:
                 outcome = Outcome(marks=self._marks(), failure=self._plain.hang(error, seconds))
             yield replace(outcome, seconds=time.perf_counter() - started)
-            if not outcome.ends:
+            if not outcome.terminates:
                 return
 
     def trace(self, variables: Variables, seconds: float) -> Iterator[path.Trace]:
+        """Call the function on symbolic arguments, and yield the conditions of its path."""
         signature, ending = self._plain.signature, None
         try:
-            self._symbolic = self._symbolic or Subject.symbolic(self._job, signature)
+            self._symbolic = self._symbolic or FunctionUnderTest.symbolic(self._job, signature)
         except InputError:
             yield path.Trace(gaps=["the module cannot be imported twice"])
             return
         path.begin()
-        with suppress(Late, path.TooLong), _within(seconds):
-            source = _Symbols(variables)
+        with suppress(CallTimeout, path.PathTooLong), _time_limit(seconds):
+            source = _SymbolicAssignment(variables)
             arguments = tuple(kind.build(name, source) for name, kind in signature.kinds.items())
             ending = self._symbolic.run(arguments, frozenset).ending
         yield path.finish(ending)
 
     def _marks(self) -> frozenset[Mark]:
+        """Return the marks that were recorded since the last call of this method."""
         marks = frozenset(self._recorder.seen)
         self._recorder.reset()
         return marks
 
 
 @contextmanager
-def _within(seconds: float) -> Iterator[None]:
-    """Where there is no timer, the parent ends the process."""
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Raise CallTimeout in a block that takes too long. Without a timer, the parent kills us."""
     if not hasattr(signal, "setitimer"):
         yield
         return
+    is_running, has_expired = True, False
 
-    def ring(*_: object) -> None:
-        if armed:
-            rung.append(True)
-            raise Late
+    def on_alarm(*_: object) -> None:
+        nonlocal has_expired
+        if is_running:
+            has_expired = True
+            raise CallTimeout
 
-    armed, rung = [True], list[bool]()
-    signal.signal(signal.SIGALRM, ring)
+    signal.signal(signal.SIGALRM, on_alarm)
     signal.setitimer(signal.ITIMER_REAL, seconds, 0.05)
     try:
         yield
     finally:
-        armed.clear()
+        is_running = False
         signal.setitimer(signal.ITIMER_REAL, 0)
-    if rung:  # The user's code has caught it.
-        raise Late
+    if has_expired:  # The user's code has caught the exception.
+        raise CallTimeout
 
 
 def _limit_memory() -> None:
@@ -107,11 +117,13 @@ def _limit_memory() -> None:
 
         used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
         resource.setrlimit(
-            resource.RLIMIT_DATA, (used + MEMORY, resource.getrlimit(resource.RLIMIT_DATA)[1])
+            resource.RLIMIT_DATA, (used + MEMORY_LIMIT, resource.getrlimit(resource.RLIMIT_DATA)[1])
         )
 
 
 def main() -> None:
+
+    # The pipes move to new descriptors, so that the user's code cannot read or print into them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     for stream in (0, 1):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)

@@ -1,4 +1,4 @@
-"""Random arguments, changes to those that were of use, and simpler ones."""
+"""The fuzzer's moves: drawing random arguments, mutating them, and shrinking them."""
 
 import ast
 import math
@@ -16,91 +16,77 @@ _LETTERS = string.printable + "\0\x7f\xe9\u20ac\U0001f600"
 
 class Fuzzer:
     def __init__(self, constants: Iterable[ast.Constant], rng: Random, longest: int) -> None:
-        """The code's own `constants` are likely to matter."""
+        """`constants` are the code's own literals, which are likely to matter. `longest` limits
+        the length of strings and lists."""
         self._rng, self._longest = rng, longest
-        values: list[Any] = list(dict.fromkeys(own.value for own in constants))
-        self._numbers = [
-            own for own in values if type(own) in (int, float) and abs(own) < 1e300
-        ] or [0]
-        words = [own for own in values if isinstance(own, str) and 0 < len(own) <= longest]
-        self._words = [
-            *words,
-            *sorted({c for own in words for c in own if not c.isalpha()}),
-            "a",
-            "0",
-            " ",
-        ]
+        values: list[Any] = list(dict.fromkeys(constant.value for constant in constants))
+        self._numbers = [v for v in values if type(v) in (int, float) and abs(v) < 1e300] or [0]
+        words = [v for v in values if isinstance(v, str) and 0 < len(v) <= longest]
+        separators = sorted({c for word in words for c in word if not c.isalpha()})
+        self._words = [*words, *separators, "a", "0", " "]
 
     def draw(self, kind: Kind) -> Any:
+        """Return a random value of this kind."""
         rng = self._rng
         match kind.name:
             case "int":
                 near = rng.choice((1, 1, -1)) * int(rng.choice(self._numbers)) + rng.randint(-1, 1)
-                wide = rng.randint(-(size := 10 ** rng.randint(1, 6)), size)
-                return rng.choices(
-                    [rng.randint(-3, 12), near, wide, rng.choice(_INTEGERS)], (4, 3, 2, 1)
-                )[0]
+                size = 10 ** rng.randint(1, 6)
+                wide = rng.randint(-size, size)
+                integers = [rng.randint(-3, 12), near, wide, rng.choice(_INTEGERS)]
+                return rng.choices(integers, weights=(4, 3, 2, 1))[0]
             case "float":
-                given = rng.choice((1, 1, -1)) * float(rng.choice(self._numbers))
-                spread = round(rng.gauss(0, 10 ** rng.randint(0, 4)), 2)
-                return rng.choices(
-                    [round(rng.random(), 3), given, spread, rng.choice(_FLOATS)], (3, 3, 3, 1)
-                )[0]
+                constant = rng.choice((1, 1, -1)) * float(rng.choice(self._numbers))
+                normal = round(rng.gauss(0, 10 ** rng.randint(0, 4)), 2)
+                floats = [round(rng.random(), 3), constant, normal, rng.choice(_FLOATS)]
+                return rng.choices(floats, weights=(3, 3, 3, 1))[0]
             case "str":
                 return "".join(self._piece() for _ in range(self._length()))[: self._longest]
             case "constant":
                 return kind.value
             case "union":
-                return self.draw(rng.choice(kind.parts))
-        items = [
-            self.draw(own) for own in kind.parts * (1 if kind.name == "record" else self._length())
-        ]
+                return self.draw(rng.choice(kind.members))
+        members = kind.members if kind.name == "record" else kind.members * self._length()
+        items = [self.draw(member) for member in members]
         return items if kind.name == "list" else tuple(items)
 
-    def change(self, kind: Kind, value: Any) -> Any:
+    def mutate(self, kind: Kind, value: Any) -> Any:
+        """Return the value with one random change."""
         rng = self._rng
         if kind.name == "constant" or rng.random() < (0.5 if kind.name == "union" else 0.05):
             return self.draw(kind)
         match kind.name:
             case "union":
-                return self.change(kind.parts[kind.part_for(value)], value)
+                return self.mutate(kind.members[kind.member_index(value)], value)
             case "int":
-                step = rng.choice((-1, 1)) * rng.choice((1, rng.randint(1, 16)))
-                return rng.choice(
-                    [value + step, value + step, -value, value * 2, value // 2, self.draw(kind)]
-                )
+                nudged = value + rng.choice((-1, 1)) * rng.choice((1, rng.randint(1, 16)))
+                return rng.choice([nudged, nudged, -value, value * 2, value // 2, self.draw(kind)])
             case "float":
                 nearest = math.nextafter(value, rng.choice((-math.inf, math.inf)))
-                return rng.choice(
-                    [
-                        value + round(rng.gauss(0, 1), 2),
-                        -value,
-                        value * 2,
-                        value / 2,
-                        nearest,
-                        self.draw(kind),
-                    ]
-                )
+                nudged = value + round(rng.gauss(0, 1), 2)
+                return rng.choice([nudged, -value, value * 2, value / 2, nearest, self.draw(kind)])
             case "record":
-                return self._change_one(kind.parts, value)
+                return self._mutate_item(kind.members, value)
         start = rng.randint(0, len(value))
         end = min(start + rng.choice((0, 1, 1, rng.randint(1, 8))), len(value))
-        new = self._piece() if kind.name == "str" else type(value)([self.draw(kind.parts[0])])
-        options = [
-            value[:start] + own + value[end:] for own in (new, new[:0], value[start:end] * 2)
+        new = self._piece() if kind.name == "str" else type(value)([self.draw(kind.members[0])])
+        # The span is replaced, deleted or doubled.
+        edits = [
+            value[:start] + span + value[end:] for span in (new, new[:0], value[start:end] * 2)
         ]
-        options += [value + new, new + value, value[:start] + value[rng.randint(0, len(value)) :]]
+        edits += [value + new, new + value, value[:start] + value[rng.randint(0, len(value)) :]]
         if kind.name != "str":
-            options += [self._change_one(kind.parts * len(value), value)] * 3
-        return rng.choice(options)[: self._longest]
+            edits += [self._mutate_item(kind.members * len(value), value)] * 3
+        return rng.choice(edits)[: self._longest]
 
-    def _change_one(self, kinds: Sequence[Kind], values: Any) -> Any:
-        """It may become a copy of another, as equal values are rare by chance."""
+    def _mutate_item(self, kinds: Sequence[Kind], values: Any) -> Any:
+        """Mutate one item. It may become a copy of another, since equal items are rare by
+        chance."""
         items = list(values)
         if items:
-            place, other = (self._rng.randrange(len(items)) for _ in range(2))
-            copies = place != other and kinds[place] == kinds[other] and self._rng.random() < 0.25
-            items[place] = items[other] if copies else self.change(kinds[place], items[place])
+            index, other = (self._rng.randrange(len(items)) for _ in range(2))
+            copies = index != other and kinds[index] == kinds[other] and self._rng.random() < 0.25
+            items[index] = items[other] if copies else self.mutate(kinds[index], items[index])
         return type(values)(items)
 
     def _piece(self) -> str:
@@ -111,7 +97,7 @@ class Fuzzer:
 
 
 def simpler(kind: Kind, value: Any) -> Iterator[Any]:
-    """The boldest first."""
+    """Yield candidates for a simpler value, the biggest simplifications first."""
     match kind.name:
         case "int":
             yield from (0, 1, -1, abs(value), value // 1000, value // 10)
@@ -119,11 +105,11 @@ def simpler(kind: Kind, value: Any) -> Iterator[Any]:
             yield from (0.0, 1.0, *(round(value, digits) for digits in (0, 1, 2, 4)))
             yield from (float(f"{value:.{digits}g}") for digits in (1, 3))
         case "union":
-            yield from simpler(kind.parts[kind.part_for(value)], value)
+            yield from simpler(kind.members[kind.member_index(value)], value)
         case "str" | "list" | "tuple":
             yield from (value[:0], value[: len(value) // 2], value[len(value) // 2 :])
-            yield from (value[:place] + value[place + 1 :] for place in range(len(value)))
+            yield from (value[:i] + value[i + 1 :] for i in range(len(value)))
     if kind.name in ("list", "tuple", "record"):
-        for place, (own, item) in enumerate(kind.items(value)):
-            for other in simpler(own, item):
-                yield value[:place] + type(value)([other]) + value[place + 1 :]
+        for i, (member, item) in enumerate(kind.items(value)):
+            for other in simpler(member, item):
+                yield value[:i] + type(value)([other]) + value[i + 1 :]

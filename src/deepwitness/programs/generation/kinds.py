@@ -1,4 +1,8 @@
-"""The kinds of argument that can be generated, and each as a set of named variables."""
+"""The types of argument that can be generated, and how a value maps to the solver's variables.
+
+The variables of an argument `x` are named `x` for a number, `x#` for a length, `x.3` for an item or
+a character, `x?` for the member of a union that is chosen, and `x|1` for that member's value.
+"""
 
 import collections.abc
 import types
@@ -14,15 +18,18 @@ SUPPORTED = "int, float, bool, str, None, Literal, unions, and lists and tuples 
 
 @dataclass(frozen=True)
 class Kind:
+    """The type of an argument."""
+
     name: str
-    """`int`, `float`, `str`, `constant`, `list`, `tuple`; `record` for a tuple of fixed length, or
-    `union`."""
-    parts: tuple["Kind", ...] = ()
+    """One of `int`, `float`, `str`, `constant`, `list`, `tuple`, `union`, and `record`, which is a
+    tuple of fixed length."""
+    members: tuple["Kind", ...] = ()
+    """The members of a union or a record, or the one type of a sequence's items."""
     value: Any = None
 
     @classmethod
     def of(cls, hint: Any) -> "Kind":
-        """Raises TypeError for any other annotation."""
+        """Return the kind of an annotation. It raises TypeError if that is not supported."""
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)
         if hasattr(hint, "__supertype__") or origin is typing.Annotated:
             return cls.of(arguments[0] if arguments else hint.__supertype__)
@@ -30,8 +37,8 @@ class Kind:
             return cls("constant")
         if hint is bool or origin is typing.Literal:
             values = arguments or (False, True)
-            if all(type(own) in (*SCALARS, bool, type(None)) for own in values):
-                return cls("union", tuple(cls("constant", value=own) for own in values))
+            if all(type(value) in (*SCALARS, bool, type(None)) for value in values):
+                return cls("union", tuple(cls("constant", value=value) for value in values))
         elif origin in (typing.Union, types.UnionType):
             return cls("union", tuple(map(cls.of, arguments)))
         elif origin is tuple and arguments[1:] == (...,):
@@ -44,26 +51,28 @@ class Kind:
             return cls(SCALARS[hint])
         raise TypeError(hint)
 
-    def part_for(self, value: Any) -> int:
-        """Of a union."""
-        return next(place for place, own in enumerate(self.parts) if own.admits(value))
+    def member_index(self, value: Any) -> int:
+        """Return the index of the first member of this union that admits the value."""
+        return next(index for index, member in enumerate(self.members) if member.admits(value))
 
     def items(self, value: Any) -> list[tuple["Kind", Any]]:
-        parts = self.parts if self.name == "record" else self.parts * len(value)
-        return list(zip(parts, value, strict=True))
+        """Return each item of a sequence or record, after its kind."""
+        members = self.members if self.name == "record" else self.members * len(value)
+        return list(zip(members, value, strict=True))
 
     def admits(self, value: Any) -> bool:
         if self.name == "constant":
             return type(value) is type(self.value) and bool(value == self.value)
         if self.name == "union":
-            return any(own.admits(value) for own in self.parts)
+            return any(member.admits(value) for member in self.members)
         if type(value).__name__ != self.name.replace("record", "tuple"):
             return False
-        if self.name == "record" and len(value) != len(self.parts):
+        if self.name == "record" and len(value) != len(self.members):
             return False
-        return not self.parts or all(own.admits(item) for own, item in self.items(value))
+        return not self.members or all(member.admits(item) for member, item in self.items(value))
 
     def variables(self, name: str, value: Any) -> Variables:
+        """Return the variables that describe a value. `build` is the inverse."""
         match self.name:
             case "int" | "float":
                 return {name: value}
@@ -72,31 +81,36 @@ class Kind:
                     f"{name}.{i}": ord(c) for i, c in enumerate(value)
                 }
             case "union":
-                place = self.part_for(value)
-                return {f"{name}?": place} | self.parts[place].variables(f"{name}|{place}", value)
+                index = self.member_index(value)
+                return {f"{name}?": index} | self.members[index].variables(f"{name}|{index}", value)
             case "constant":
                 return {}
-        found = {f"{name}#": len(value)}
-        for place, (own, item) in enumerate(self.items(value)):
-            found |= own.variables(f"{name}.{place}", item)
-        return found
+        variables = {f"{name}#": len(value)}
+        for index, (member, item) in enumerate(self.items(value)):
+            variables |= member.variables(f"{name}.{index}", item)
+        return variables
 
-    def build(self, name: str, source: "Source") -> Any:
+    def build(self, name: str, assignment: "Assignment") -> Any:
+        """Return the value that the variables describe."""
         match self.name:
             case "int" | "float" | "str":
-                return source.scalar(name, self.name)
+                return assignment.scalar(name, self.name)
             case "constant":
                 return self.value
             case "union":
-                place = source.count(f"{name}?", "int", len(self.parts) - 1)
-                return self.parts[place].build(f"{name}|{place}", source)
-        parts = self.parts * (1 if self.name == "record" else source.count(f"{name}#", "length"))
-        items = [own.build(f"{name}.{place}", source) for place, own in enumerate(parts)]
+                index = assignment.count(f"{name}?", "int", len(self.members) - 1)
+                return self.members[index].build(f"{name}|{index}", assignment)
+        members = self.members * (
+            1 if self.name == "record" else assignment.count(f"{name}#", "length")
+        )
+        items = [
+            member.build(f"{name}.{index}", assignment) for index, member in enumerate(members)
+        ]
         return items if self.name == "list" else tuple(items)
 
 
-class Source:
-    """The values of variables. Those that it lacks are as plain as can be."""
+class Assignment:
+    """The values of the variables. A missing one is 0, or "a" if it is a character."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._variables = variables
@@ -104,11 +118,11 @@ class Source:
     def scalar(self, name: str, sort: str) -> Any:
         if sort != "str":
             return self._variables.get(name, 0.0 if sort == "float" else 0)
-        places = range(self._variables.get(f"{name}#", 0))
-        return "".join(chr(self._variables.get(f"{name}.{place}", ord("a"))) for place in places)
+        indices = range(self._variables.get(f"{name}#", 0))
+        return "".join(chr(self._variables.get(f"{name}.{i}", ord("a"))) for i in indices)
 
     def count(self, name: str, sort: str, most: float = float("inf")) -> int:
-        """A step at a time, so that on symbolic values each count is a path."""
+        """Return a length or a choice. It counts up, so that each value is a symbolic path."""
         number, count = self.scalar(name, sort), 0
         while count < most and number > count:
             count += 1

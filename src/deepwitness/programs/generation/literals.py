@@ -1,4 +1,4 @@
-"""Values as Python source, and back."""
+"""Writing values as Python literals, and reading them back."""
 
 import ast
 import math
@@ -9,33 +9,38 @@ _NAMES = {"nan": math.nan, "inf": math.inf}
 
 
 def source(value: Any) -> str:
-    """Raises TypeError for what has no literal."""
+    """Return the source of a value. It raises TypeError if the value has no literal."""
     kind = type(value)
     if kind is float and not math.isfinite(value):
         return f"math.{value}".replace("math.-", "-math.")
     if kind in (int, float, bool, str, bytes, type(None)):
         return repr(value) if kind not in (str, bytes) else _quoted(value)
     if kind is dict:
-        return "{" + ", ".join(f"{source(key)}: {source(own)}" for key, own in value.items()) + "}"
+        return (
+            "{" + ", ".join(f"{source(key)}: {source(item)}" for key, item in value.items()) + "}"
+        )
     if kind is set:
         return "{" + ", ".join(sorted(map(source, value))) + "}" if value else "set()"
     if kind not in (list, tuple):
         raise TypeError(kind)
     items = ", ".join(map(source, value))
-    return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
+    if kind is list:
+        return f"[{items}]"
+    return f"({items},)" if len(value) == 1 else f"({items})"
 
 
 def read(text: str) -> Any:
-    """Nothing is run."""
+    """Return the value of a literal that `source` wrote, without running any code."""
 
-    class Named(ast.NodeTransformer):
+    class MathConstants(ast.NodeTransformer):
         def visit_Attribute(self, node: ast.Attribute) -> ast.Constant:
             return ast.Constant(_NAMES[node.attr])
 
-    return ast.literal_eval(Named().visit(ast.parse(text, mode="eval")))
+    return ast.literal_eval(MathConstants().visit(ast.parse(text, mode="eval")))
 
 
 def scalars(value: Any) -> Iterator[Any]:
+    """Yield everything inside nested containers that is no container itself."""
     if isinstance(value, list | tuple | set | dict):
         for item in value.items() if isinstance(value, dict) else value:
             yield from scalars(item)
@@ -44,9 +49,7 @@ def scalars(value: Any) -> Iterator[Any]:
 
 
 def _quoted(value: str | bytes) -> str:
+    """Return the literal, in double quotes if that needs no escapes."""
     text = repr(value)
-    return (
-        text.replace("'", '"')
-        if text.count("'") == 2 and '"' not in text and text[-1] == "'"
-        else text
-    )
+    has_no_quotes_inside = text.count("'") == 2 and '"' not in text
+    return text.replace("'", '"') if has_no_quotes_inside else text

@@ -1,4 +1,4 @@
-"""Running a file as a module, and learning how its function is called."""
+"""Running the user's file as a module, and reading how its function is called."""
 
 import ast
 import inspect
@@ -19,39 +19,42 @@ from deepwitness.programs.generation.messages import Contract, NotCallableError,
 
 
 def importable(file: str) -> tuple[Path, str]:
-    """The folder that must be on the path, and the module's name from there."""
+    """Return the folder that must be on `sys.path`, and the module's dotted name from there."""
     path = Path(file)
-    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
     while (root / "__init__.py").exists() and root.name.isidentifier():
-        root, parts = root.parent, [root.name, *parts]
-    return root, ".".join(parts) or path.stem
+        root, names = root.parent, [root.name, *names]
+    return root, ".".join(names) or path.stem
 
 
-def load(file: str, code: CodeType, names: Mapping[str, Any] = {}) -> ModuleType:
-    """A copy of its own, whatever else goes by that name."""
+def load(file: str, code: CodeType, extra_globals: Mapping[str, Any] = {}) -> ModuleType:
+    """Run `code` as a new copy of the file's module. A module of that name that is already imported
+    stays in `sys.modules`."""
     root, name = importable(file)
-    sys.path[:0] = [own for own in (str(root), str(Path.cwd())) if own not in sys.path[:2]]
+    sys.path[:0] = [folder for folder in (str(root), str(Path.cwd())) if folder not in sys.path[:2]]
     spec = spec_from_loader(name, None, is_package=file.endswith("__init__.py"))
     assert spec is not None
-    vars(module := module_from_spec(spec)).update(names, __file__=file)
+    module = module_from_spec(spec)
+    vars(module).update(extra_globals, __file__=file)
     if hasattr(module, "__path__"):
         module.__path__ = [str(Path(file).parent)]
-    other = sys.modules.get(name)
+    original = sys.modules.get(name)
     try:
         if package := name.rpartition(".")[0]:
             import_module(package)
-        other, sys.modules[name] = sys.modules.get(name), module
+        original, sys.modules[name] = sys.modules.get(name), module
         exec(code, vars(module))
     except (Exception, SystemExit) as error:
         raise InputError(
             f"importing {Path(file).name} raised {type(error).__name__} ({first_line(error)})."
         ) from None
     finally:
-        sys.modules[name] = other or module
+        sys.modules[name] = original or module
     return module
 
 
 def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
+    """Return the function with this dotted name."""
     try:
         function: Any = reduce(getattr, name.split("."), module)
     except AttributeError:
@@ -65,42 +68,49 @@ def function_in(module: ModuleType, name: str) -> Callable[..., Any]:
 
 
 def signature_of(module: ModuleType, name: str, contract: Contract) -> Signature:
+    """Return how to call the function. A type comes from --types, an annotation or a default."""
     function = function_in(module, name)
-    parameters, names = inspect.signature(function).parameters, vars(typing) | vars(module)
-    hints, kinds, positional = _given_types(contract.types), dict[str, Kind](), 0
-    if unknown := hints.keys() - parameters.keys():
+    parameters = inspect.signature(function).parameters
+    namespace = vars(typing) | vars(module)
+    stated_types = _parse_types(contract.types)
+    if unknown := stated_types.keys() - parameters.keys():
         raise unknown_name(f"parameter of {name}", unknown.pop(), parameters)
-    for place, own in enumerate(parameters.values()):
-        if own.kind in (own.VAR_POSITIONAL, own.VAR_KEYWORD):
+    kinds: dict[str, Kind] = {}
+    positional = 0
+    for index, (key, parameter) in enumerate(parameters.items()):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
-        hint = hints.get(own.name, own.annotation)
-        if hint is own.empty and type(own.default) in (int, float, bool, str):
-            hint = type(own.default)
+        hint = stated_types.get(key, parameter.annotation)
+        if hint is parameter.empty and type(parameter.default) in (int, float, bool, str):
+            hint = type(parameter.default)
         try:
-            holder = type("Holder", (), {"__annotations__": {"own": hint}})
-            kinds[own.name] = Kind.of(typing.get_type_hints(holder, names, names)["own"])
+            holder = type("Holder", (), {"__annotations__": {"hint": hint}})
+            kinds[key] = Kind.of(typing.get_type_hints(holder, namespace, namespace)["hint"])
         except Exception:  # An annotation may be any expression.
-            if own.default is own.empty or own.name in hints:
+            if parameter.default is parameter.empty or key in stated_types:
                 text = hint if isinstance(hint, str) else inspect.formatannotation(hint)
-                what = "has no annotation" if hint is own.empty else f"is annotated {text}"
+                cause = "has no annotation" if hint is parameter.empty else f"is annotated {text}"
                 raise NotCallableError(
-                    f"the parameter {own.name!r} of {name} {what}, so it cannot be generated.\n"
-                    f"These can: {SUPPORTED}. Pass one as --types '{own.name}: int'."
+                    f"the parameter {key!r} of {name} {cause}, so it cannot be generated.\n"
+                    f"These can: {SUPPORTED}. Pass one as --types '{key}: int'."
                 ) from None
-        positional += own.name in kinds and positional == place and own.kind != own.KEYWORD_ONLY
-    body = inspect.unwrap(function)
-    wrapper = "list" * inspect.isgeneratorfunction(
-        body
-    ) or "asyncio.run" * inspect.iscoroutinefunction(body)
-    left_out = [own for own in parameters if own not in kinds]
+        if key in kinds and positional == index and parameter.kind != parameter.KEYWORD_ONLY:
+            positional += 1
+    body, wrapper = inspect.unwrap(function), ""
+    if inspect.isgeneratorfunction(body):
+        wrapper = "list"
+    elif inspect.iscoroutinefunction(body):
+        wrapper = "asyncio.run"
+    left_out = [key for key in parameters if key not in kinds]
     return Signature(kinds, positional, left_out, wrapper, _imports(module, contract, list(kinds)))
 
 
-def _given_types(text: str | None) -> dict[str, str]:
+def _parse_types(text: str | None) -> dict[str, str]:
+    """Return the source of each parameter's type in the text of --types."""
     try:
         (function,) = ast.parse(f"def f({text or ''}): pass").body
-        given = function.args.args  # type: ignore[attr-defined]
-        return {own.arg: ast.unparse(own.annotation) for own in given}
+        parameters = function.args.args  # type: ignore[attr-defined]
+        return {parameter.arg: ast.unparse(parameter.annotation) for parameter in parameters}
     except (SyntaxError, ValueError, AttributeError):
         raise InputError(
             f"--types takes text such as 'x: int, s: list[str]', not {text!r}."
@@ -108,22 +118,25 @@ def _given_types(text: str | None) -> dict[str, str]:
 
 
 def _imports(module: ModuleType, contract: Contract, parameters: list[str]) -> list[str]:
-    """A mistyped name is refused here, or it would make every test fail."""
-    found = set()
+    """Return the module's names that the contract's conditions use.
+
+    A mistyped name is refused here, since it would make every test fail.
+    """
+    used = set()
     for flag in ("pre", "post", "relation"):
         for text in getattr(contract, flag):
             try:
                 nodes = list(ast.walk(ast.parse(text, mode="eval")))
             except (SyntaxError, ValueError):
                 raise InputError(f"--{flag} takes a Python expression, not {text!r}.") from None
-            names = [own for own in nodes if isinstance(own, ast.Name)]
-            bound = {own.id for own in names if isinstance(own.ctx, ast.Store)}
-            bound |= {own.arg for own in nodes if isinstance(own, ast.arg)}
-            known = [*parameters, *["result"] * (flag != "pre")]
-            for name in {own.id for own in names} - bound - set(known):
+            names = [node for node in nodes if isinstance(node, ast.Name)]
+            bound = {node.id for node in names if isinstance(node.ctx, ast.Store)}
+            bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+            known = parameters if flag == "pre" else [*parameters, "result"]
+            for name in {node.id for node in names} - bound - set(known):
                 if name in vars(module):
-                    found.add(name)
+                    used.add(name)
                 elif name != math.__name__ and name not in vars(module)["__builtins__"]:
-                    public = (own for own in vars(module) if own[0] != "_")
+                    public = (key for key in vars(module) if key[0] != "_")
                     raise unknown_name(f"value for --{flag}", name, [*known, *public])
-    return sorted(found)
+    return sorted(used)

@@ -1,4 +1,4 @@
-"""What passes between the search and its child process."""
+"""The messages that pass between the search and the child process that calls the function."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ class NotCallableError(InputError):
 
 @dataclass(frozen=True)
 class Contract:
-    """What the user says of a function."""
+    """The types and conditions that the user states for a function. Each field is an option."""
 
     types: str | None = None
     pre: tuple[str, ...] = ()
@@ -24,39 +24,46 @@ class Contract:
     relation: tuple[str, ...] = ()
     raises: tuple[str, ...] = ()
     reference: str | None = None
-    """As `file.py:function`."""
+    """A function that must give the same results, as `file.py:function`."""
 
 
 @dataclass(frozen=True)
 class Job:
+    """The function that the child process is to call."""
+
     file: str
     text: str
     function: str
     contract: Contract
     plan: dict[str, Any]
+    """What the recorder of marks needs, from `Program.plan`."""
     code: bytes
     """The instrumented file, marshalled."""
     mutant: str | None = None
-    """The text of a changed file. Then the only failure is that it behaves otherwise."""
+    """The source of a mutated file. If it is given, a call fails only if the mutant differs."""
 
 
 @dataclass(frozen=True)
 class Signature:
+    """How a function is called. `kinds` holds the type of each parameter that is generated."""
+
     kinds: dict[str, Kind]
     positional: int
-    """So many come first, and are passed by place."""
+    """The number of leading parameters that are passed by position."""
     left_out: list[str]
-    """Parameters that keep their defaults."""
+    """The parameters that keep their defaults."""
     wrapper: str
-    """What gets a generator's or a coroutine's result: `list`, `asyncio.run` or nothing."""
+    """The function that gets a generator's or coroutine's result: `list`, `asyncio.run` or none."""
     imports: list[str]
     """The module's names that the contract uses."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """One way in which a call fails. Failures that differ only in their message are equal."""
+
     kind: str
-    """`exception`, `assertion`, `exit`, `crash`, `hang`, `postcondition`, `relation` or
+    """One of `exception`, `assertion`, `exit`, `crash`, `hang`, `postcondition`, `relation` and
     `reference`."""
     subject: str
     """The exception's class, the condition, or the function that hangs."""
@@ -66,22 +73,24 @@ class Failure:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one call has done. Its `marks` stand for the statements and branches that it reached."""
+
     valid: bool = True
     """Whether the preconditions hold."""
     marks: frozenset[Mark] = frozenset()
     expects: tuple[str, str] = ("", "")
-    """What a test can assert: `==`, `is`, `repr`, `type` or `raises`, and of which source text."""
+    """What a test can assert: a check (`==`, `is`, `repr`, `type` or `raises`) and its operand."""
     changed: tuple[tuple[str, str], ...] = ()
-    """Arguments that the call has changed, each with its new value."""
+    """The arguments that the call has changed, each with the source of its new value."""
     failure: Failure | None = None
     seconds: float = field(default=0.0, compare=False)
 
     @property
     def ending(self) -> str:
-        """On which a symbolic run and a plain one must agree."""
+        """Return a summary on which the symbolic and the plain run of a call must agree."""
         return repr((self.valid, self.expects, self.failure and self.failure.kind))
 
     @property
-    def ends(self) -> bool:
-        """Whether a test can run it and live."""
+    def terminates(self) -> bool:
+        """Return whether the call neither hangs nor crashes."""
         return self.failure is None or self.failure.kind not in ("hang", "crash")

@@ -1,10 +1,10 @@
-"""Tests as a pytest file that needs nothing of ours."""
+"""Writing generated tests as a pytest file, which does not import deepwitness."""
 
 import builtins
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,12 +13,14 @@ from deepwitness.programs.generation.loader import importable
 from deepwitness.programs.generation.messages import Contract, Signature
 from deepwitness.programs.generation.search import Test
 
+REFERENCE_PREFIX = "reference_"
 HEADER = '"""Tests that deepwitness has generated'
+"""A file that starts like this may be overwritten by a later run."""
 
 
 @dataclass(frozen=True)
-class Caller:
-    """How one function is called in source."""
+class CallWriter:
+    """Writes the calls of one function, and tests around them, as source."""
 
     file: str
     function: str
@@ -26,125 +28,142 @@ class Caller:
     contract: Contract
 
     def call(self, test: Test, by_name: Sequence[str] = (), function: str | None = None) -> str:
-        named = zip(self.signature.kinds, test.arguments, strict=True)
-        parts = [
-            f"{name}=" * (place >= self.signature.positional)
-            + (name if name in by_name else literals.source(value))
-            for place, (name, value) in enumerate(named)
-        ]
-        return f"{function or self.function}({', '.join(parts)})"
+        """Return the call. The arguments `by_name` are written as variables, not as literals."""
+        arguments = []
+        named_values = zip(self.signature.kinds, test.arguments, strict=True)
+        for index, (name, value) in enumerate(named_values):
+            text = name if name in by_name else literals.source(value)
+            arguments.append(text if index < self.signature.positional else f"{name}={text}")
+        return f"{function or self.function}({', '.join(arguments)})"
 
     def body(self, test: Test) -> tuple[list[str], list[str]]:
-        """A test's decorators and statements."""
-        failure, changed = test.outcome.failure, dict(test.outcome.changed)
+        """Return a test's decorators and its statements."""
+        outcome, failure = test.outcome, test.outcome.failure
         values = dict(zip(self.signature.kinds, map(literals.source, test.arguments), strict=True))
         if failure is None:
+            changed = dict(outcome.changed)
             lines = [f"{name} = {values[name]}" for name in changed]
-            lines += _assertion(self._result(test, list(changed)), *test.outcome.expects)
+            lines += _assertion(self._result(test, list(changed)), *outcome.expects)
             return [], lines + [f"assert {name} == {text}" for name, text in changed.items()]
-        mark = f"@pytest.mark.{'xfail' if test.outcome.ends else 'skip'}"
-        lines = [self._result(test)]
+        result = self._result(test)
         if failure.kind == "reference":
             reference = (self.contract.reference or "").rpartition(":")[2]
-            own = self._result(test, function=_alias(reference))
-            raised = test.outcome.expects[0] == "raises"
-            lines = _assertion(lines[0], *test.outcome.expects) * raised
-            lines += (
-                _assertion(own, *test.outcome.expects)
-                if raised
-                else [f"assert {self._result(test)} == {own}"]
-            )
+            expected = self._result(test, function=REFERENCE_PREFIX + reference)
+            if outcome.expects[0] == "raises":
+                lines = _assertion(result, *outcome.expects)
+                lines += _assertion(expected, *outcome.expects)
+            else:
+                lines = [f"assert {result} == {expected}"]
         elif failure.kind in ("postcondition", "relation"):
             lines = [f"{name} = {text}" for name, text in values.items()]
-            lines += [f"result = {self._result(test)}", f"assert {failure.subject}"]
-        return [f"{mark}(reason={literals.source(failure.message)})"], lines
+            lines += [f"result = {result}", f"assert {failure.subject}"]
+        else:
+            lines = [result]
+        marker = "xfail" if outcome.terminates else "skip"
+        return [f"@pytest.mark.{marker}(reason={literals.source(failure.message)})"], lines
+
+    def imports(self, test: Test) -> Iterator[tuple[str, str, str]]:
+        """Yield the file, the name and the alias of everything that a test must import."""
+        failure, (check, operand) = test.outcome.failure, test.outcome.expects
+        if check == "raises" and not hasattr(builtins, operand):
+            yield self.file, operand, operand
+        for name in self.signature.imports if failure else ():
+            yield self.file, name, name
+        name = self.function.split(".")[0]
+        yield self.file, name, _alias(name)
+        if failure and failure.kind == "reference":
+            file, _, reference = (self.contract.reference or "").rpartition(":")
+            name = reference.split(".")[0]
+            yield file, name, REFERENCE_PREFIX + name
 
     def _result(self, test: Test, by_name: Sequence[str] = (), function: str | None = None) -> str:
-        call, wrapper = (
-            self.call(test, by_name, function or _alias(self.function, "")),
-            self.signature.wrapper,
-        )
-        return f"{wrapper}({call})" if wrapper else call
+        call = self.call(test, by_name, function or _alias(self.function))
+        return f"{self.signature.wrapper}({call})" if self.signature.wrapper else call
 
 
-def render(tests: Sequence[tuple[Caller, Test, str]], target: Path) -> str:
-    """Each test comes with its docstring. `target` is where the file will be."""
-    blocks, needs = [], dict[str, dict[str, str]]()
-    for number, (caller, test, purpose) in enumerate(tests, 1):
-        decorators, lines = caller.body(test)
-        docstring = ['"""' + purpose.replace("\\", "\\\\").replace('"', "'") + '"""'] * bool(
-            purpose
-        )
-        name = f"test_{caller.function.replace('.', '_').strip('_')}_{number}"
-        blocks.append(
-            "\n".join([*decorators, f"def {name}():", *(f"    {own}" for own in docstring + lines)])
-        )
-        how, text = test.outcome.expects
-        names = [text] * (how == "raises" and not hasattr(builtins, text))
-        names += caller.signature.imports if test.outcome.failure else []
-        first = caller.function.split(".")[0]
-        needs.setdefault(caller.file, {}).update(
-            {own: own for own in names} | {_alias(first, ""): first}
-        )
-        if test.outcome.failure and test.outcome.failure.kind == "reference":
-            file, _, reference = (caller.contract.reference or "").rpartition(":")
-            other = reference.split(".")[0]
-            needs.setdefault(file, {})[_alias(other)] = other
-    body = "\n\n\n".join(blocks)
-    loading = "\n".join(
-        dict.fromkeys(line for file in needs for line in _imports(file, needs[file], target))
-    )
-    used = [
-        own for own in ("asyncio", "math", "sys") if re.search(rf"\b{own}\.", f"{body} {loading}")
+GeneratedTests = list[tuple[CallWriter, Test, str]]
+"""Each test, after the writer of its calls and before its docstring."""
+
+
+def render(tests: GeneratedTests, target: Path) -> str:
+    """Return the text of the pytest file that will be written to `target`."""
+    functions = []
+    names_by_file: dict[str, dict[str, str]] = {}
+    for number, (writer, test, purpose) in enumerate(tests, 1):
+        decorators, lines = writer.body(test)
+        if purpose:
+            lines.insert(0, '"""' + purpose.replace("\\", "\\\\").replace('"', "'") + '"""')
+        header = f"def test_{writer.function.replace('.', '_').strip('_')}_{number}():"
+        functions.append("\n".join([*decorators, header, *(f"    {line}" for line in lines)]))
+        for file, name, alias in writer.imports(test):
+            names_by_file.setdefault(file, {})[alias] = name
+    body = "\n\n\n".join(functions)
+    lines = [
+        line for file, names in names_by_file.items() for line in _imports(file, names, target)
     ]
-    standard = [f"import {own}" for own in used]
-    standard += ["from importlib.util import module_from_spec, spec_from_file_location"] * (
-        "spec_from" in loading
-    )
-    head = [
-        f"{HEADER}.\n\nThey expect what the code did then, so read them. Failures are marked.\n"
-        + '"""',
-        "\n".join([*standard, *["from pathlib import Path"] * ("Path(" in loading)]),
-        "import pytest" * ("pytest." in body),
-        loading,
+    user_imports = "\n".join(dict.fromkeys(lines))
+    standard_imports = [
+        f"import {module}"
+        for module in ("asyncio", "math", "sys")
+        if re.search(rf"\b{module}\.", f"{body} {user_imports}")
     ]
-    return "\n\n".join(filter(None, head)) + f"\n\n\n{body}" * bool(body) + "\n"
+    if "spec_from" in user_imports:
+        standard_imports.append(
+            "from importlib.util import module_from_spec, spec_from_file_location"
+        )
+    if "Path(" in user_imports:
+        standard_imports.append("from pathlib import Path")
+    sections = [
+        f'{HEADER}.\n\nThey expect what the code did then, so read them. Failures are marked.\n"""',
+        "\n".join(standard_imports),
+        "import pytest" if "pytest." in body else "",
+        user_imports,
+    ]
+    head = "\n\n".join(filter(None, sections))
+    return f"{head}\n\n\n{body}\n" if body else f"{head}\n"
 
 
-def _alias(name: str, prefix: str = "reference_") -> str:
-    """pytest would take a function whose name begins with `test` for a test."""
-    return (prefix or "_" * name.lower().startswith("test")) + name
+def _alias(name: str) -> str:
+    """Return the name to import a function under, so that pytest does not take it for a test."""
+    return f"_{name}" if name.lower().startswith("test") else name
 
 
-def _assertion(call: str, how: str, text: str) -> list[str]:
-    if how == "raises":
-        return [f"with pytest.raises({text}):", f"    {call}"]
-    subject = {"repr": f"repr({call})", "type": f"type({call}).__name__"}.get(how, call)
-    return [f"assert {subject} {'is' if how == 'is' else '=='} {text}" if how else call]
+def _assertion(call: str, check: str, operand: str) -> list[str]:
+    """Return the statements that check a call. Without a check, it is only called."""
+    if check == "raises":
+        return [f"with pytest.raises({operand}):", f"    {call}"]
+    subject = {"repr": f"repr({call})", "type": f"type({call}).__name__"}.get(check, call)
+    return [f"assert {subject} {'is' if check == 'is' else '=='} {operand}" if check else call]
 
 
 def _imports(file: str, names: dict[str, str], target: Path) -> list[str]:
-    """Within the project the path is relative, so that the two can be moved together."""
+    """Return the statements that import `names`, a mapping from alias to name, from a file.
+
+    Within the working folder the path is relative, so that the file and its tests can move
+    together.
+    """
     root, module = importable(file)
 
-    def place(path: Path) -> str:
+    def path_source(path: Path) -> str:
         here = target.resolve().parent
-        if not all(own.is_relative_to(Path.cwd().resolve()) for own in (here, path)):
+        if not all(p.is_relative_to(Path.cwd().resolve()) for p in (here, path)):
             return literals.source(str(path))
         relative = Path(os.path.relpath(path, here)).as_posix()
         return f"str(Path(__file__).parent / {literals.source(relative)})"
 
-    first, lines = module.split(".")[0], [f"sys.path.insert(0, {place(root)})"]
-    if first.isidentifier() and (first not in sys.stdlib_module_names or "." in module):
+    package = module.split(".")[0]
+    lines = [f"sys.path.insert(0, {path_source(root)})"]
+    if package.isidentifier() and (package not in sys.stdlib_module_names or "." in module):
         listed = ", ".join(
-            own if own == alias else f"{own} as {alias}" for alias, own in sorted(names.items())
+            name if name == alias else f"{name} as {alias}" for alias, name in sorted(names.items())
         )
         return [*lines, f"from {module} import {listed}  # noqa: E402"]
-    own = re.sub(r"\W", "_", module) + "_module"
+    # The file's name is no identifier, or would clash with the standard library.
+    variable = re.sub(r"\W", "_", module) + "_module"
     return [
         *lines,
-        f'_spec = spec_from_file_location("{own}", {place(Path(file))})',
-        f'sys.modules["{own}"] = _{own} = module_from_spec(_spec)',
-        f"_spec.loader.exec_module(_{own})",
-        *(f"{alias} = _{own}.{name}" for alias, name in sorted(names.items())),
+        f'_spec = spec_from_file_location("{variable}", {path_source(Path(file))})',
+        f'sys.modules["{variable}"] = _{variable} = module_from_spec(_spec)',
+        f"_spec.loader.exec_module(_{variable})",
+        *(f"{alias} = _{variable}.{name}" for alias, name in sorted(names.items())),
     ]

@@ -1,4 +1,4 @@
-"""The parent's side of the child process, which is started again whenever it is lost."""
+"""The parent's side of the child process that calls the user's function."""
 
 import os
 import pickle
@@ -17,16 +17,19 @@ from deepwitness.programs.measurement import describe_exit, kill
 from deepwitness.programs.symbolic.path import Trace
 
 IMPORT_SECONDS = 120
+"""The time limit for importing the user's module."""
 GRACE = 1.0
-"""The child times itself. Code that it cannot interrupt is killed so much later."""
+"""The child times its own calls. If it cannot interrupt one, it is killed so many seconds later."""
 
 
-class _LostError(Exception):
+class _ChildLostError(Exception):
     def __init__(self, kind: str, message: str) -> None:
         self.failure = Failure(kind, "", None, message)
 
 
 class Runner:
+    """Sends requests to the child process, and starts a new one after a hang or a crash."""
+
     def __init__(self, hash_seed: int = 0) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._hash_seed, self._traced = hash_seed, False
@@ -38,33 +41,37 @@ class Runner:
         self.stop()
 
     def open(self, job: Job) -> Signature:
+        """Import the job's module in the child, and return its function's signature."""
         self._job, self._traced = job, False
         if self._process is None:
             self._start()
         try:
-            (signature,) = self._ask(IMPORT_SECONDS, "open", job)
-        except _LostError as lost:
+            (signature,) = self._request(IMPORT_SECONDS, "open", job)
+        except _ChildLostError as lost:
             raise InputError(f"{job.file} cannot be imported: {lost.failure.message}.") from None
         assert isinstance(signature, Signature)
         return signature
 
     def run(self, batch: list[Arguments], seconds: float) -> list[Outcome]:
-        """Of those up to the first that hangs or crashes."""
+        """Return the outcome of each call, up to the first that hangs or crashes."""
         outcomes: list[Outcome] = []
         try:
-            for outcome in self._ask(seconds + GRACE, "run", batch, seconds):
+            for outcome in self._request(seconds + GRACE, "run", batch, seconds):
                 outcomes.append(outcome)
-        except _LostError as lost:
+        except _ChildLostError as lost:
             outcomes.append(Outcome(failure=lost.failure))
         return outcomes
 
     def trace(self, variables: Variables, seconds: float) -> Trace:
+        """Call the function on symbolic arguments, and return the conditions of its path."""
         if self._process is None:
             self.open(self._job)
-        patience, self._traced = seconds + (GRACE if self._traced else IMPORT_SECONDS), True
+        # The first symbolic call imports the module again.
+        seconds_to_wait = seconds + (GRACE if self._traced else IMPORT_SECONDS)
+        self._traced = True
         try:
-            (trace,) = self._ask(patience, "trace", variables, seconds)
-        except _LostError:
+            (trace,) = self._request(seconds_to_wait, "trace", variables, seconds)
+        except _ChildLostError:
             return Trace(gaps=["a call crashes"])
         assert isinstance(trace, Trace)
         return trace
@@ -90,7 +97,8 @@ class Runner:
             target=_listen, args=(self._process.stdout, self._replies), daemon=True
         ).start()
 
-    def _ask(self, patience: float, *request: Any) -> Iterator[Any]:
+    def _request(self, seconds_to_wait: float, *request: Any) -> Iterator[Any]:
+        """Send a request, and yield the replies. The time limit is for each reply."""
         if self._process is None:
             self.open(self._job)
         process = self._process
@@ -99,7 +107,7 @@ class Runner:
             with suppress(BrokenPipeError):
                 process.stdin.write(pickle.dumps(request))
                 process.stdin.flush()
-            while (reply := self._replies.get(timeout=patience)) is not None:
+            while (reply := self._replies.get(timeout=seconds_to_wait)) is not None:
                 if isinstance(reply, Exception):
                     raise reply
                 yield reply
@@ -109,14 +117,17 @@ class Runner:
             code = process.poll()
             self.stop()
             if code is None:
-                raise _LostError("hang", f"it did not end within {patience - GRACE:g} s") from None
-            raise _LostError("crash", describe_exit(code)[1]) from None
+                raise _ChildLostError(
+                    "hang", f"it did not end within {seconds_to_wait - GRACE:g} s"
+                ) from None
+            raise _ChildLostError("crash", describe_exit(code)[1]) from None
         except BaseException:
-            self.stop()  # Its next replies would be to this request.
+            self.stop()  # Otherwise the next request would get this one's remaining replies.
             raise
 
 
 def _listen(stream: IO[bytes], replies: "SimpleQueue[Any]") -> None:
+    """Put the child's replies into a queue, which unlike a pipe can be read with a time limit."""
     with stream, suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:
             replies.put(pickle.load(stream))

@@ -1,7 +1,8 @@
-"""Z3, on the conditions of a path.
+"""Solving the conditions of a path with Z3. No other file imports Z3.
 
-Floats are first taken as real numbers, which is quick and proves nothing. `exactly` takes them as
-IEEE 754 doubles.
+A term is an operator with its operands, and a literal is a condition's term with the truth value
+that it must have. Floats are first taken as real numbers, which is quick but proves nothing. With
+`exactly`, they are IEEE 754 doubles.
 """
 
 import math
@@ -18,7 +19,8 @@ from deepwitness.programs.generation.tree import Literal, Verdict
 from deepwitness.programs.symbolic.path import LEAVES, Term, Trace
 
 EFFORT, EXACT_EFFORT = 1_000_000, 10_000_000
-"""In Z3's own units, which do not depend on the machine."""
+"""The limits on one query with reals and with exact floats. They are in Z3's own units, which do
+not depend on the machine."""
 _OPERATORS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -34,35 +36,38 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 class Solver:
+    """Solves paths, and remembers the answers. `longest` limits strings and lists."""
+
     def __init__(self, longest: int) -> None:
         self._longest, self._context = longest, z3.Context()
         self._ids: dict[Term, int] = {}
         self._terms: list[Term] = []
         self._variables: list[frozenset[int]] = []
-        self._made: dict[bool, dict[int, Any]] = {False: {}, True: {}}
+        self._expressions: dict[bool, dict[int, Any]] = {False: {}, True: {}}
         self._answers: dict[tuple[frozenset[Literal], bool], Variables | Verdict] = {}
-        self._quick = z3.SimpleSolver(ctx=self._context)
+        self._incremental = z3.SimpleSolver(ctx=self._context)
 
     def learn(self, trace: Trace) -> list[int]:
-        """For each of its terms, an id that is the same in every trace."""
+        """Return an id for each term of the trace. Equal terms have the same id in every trace."""
         ids: list[int] = []
         for name, *operands in trace.terms:
-            inner = [] if name in LEAVES else [ids[own] for own in operands]
-            if (term := (name, *(inner or operands))) not in self._ids:
+            children = [] if name in LEAVES else [ids[operand] for operand in operands]
+            if (term := (name, *(children or operands))) not in self._ids:
                 self._ids[term] = len(self._terms)
-                own = [len(self._terms)] * (name == "var")
-                self._variables.append(frozenset(own).union(*(self._variables[i] for i in inner)))
+                variables = frozenset([self._ids[term]] if name == "var" else [])
+                self._variables.append(variables.union(*(self._variables[i] for i in children)))
                 self._terms.append(term)
             ids.append(self._ids[term])
         return ids
 
     def has_floats(self, literals: Sequence[Literal]) -> bool:
-        return any(self._terms[own][2] == "float" for own in self._relevant(literals)[1])
+        return any(self._terms[variable][2] == "float" for variable in self._relevant(literals)[1])
 
     def solve(
         self, literals: Sequence[Literal], exactly: bool, seconds: float
     ) -> Variables | Verdict:
-        """New values for the variables that the last literal hangs together with."""
+        """Return values for the variables that the last literal depends on, or why there are
+        none."""
         chosen, variables = self._relevant(literals)
         if (key := (frozenset(chosen), exactly)) not in self._answers:
             try:
@@ -72,6 +77,8 @@ class Solver:
         return self._answers[key]
 
     def _relevant(self, literals: Sequence[Literal]) -> tuple[list[Literal], set[int]]:
+        """Return the literals that are linked to the last one by shared variables, and those
+        variables."""
         variables, size = set(self._variables[literals[-1][0]]), -1
         while size != len(variables):
             size = len(variables)
@@ -79,40 +86,42 @@ class Solver:
                 if not variables.isdisjoint(self._variables[term]):
                     variables |= self._variables[term]
         earlier = [
-            own for own in literals[:-1] if not variables.isdisjoint(self._variables[own[0]])
+            literal
+            for literal in literals[:-1]
+            if not variables.isdisjoint(self._variables[literal[0]])
         ]
         return [*earlier, literals[-1]], variables
 
     def _solve(
         self, literals: list[Literal], variables: list[int], exactly: bool, seconds: float
     ) -> Variables | Verdict:
-        made = [(self._make(term, exactly), truth) for term, truth in literals]
-        symbols = {own: self._make(own, exactly) for own in variables}
+        conditions = [(self._expression(term, exactly), truth) for term, truth in literals]
+        symbols = {variable: self._expression(variable, exactly) for variable in variables}
         ranges = list(map(self._ranges, variables, symbols.values()))
-        domains, limits, wishes = ([r[i] for r in ranges if r[i] is not None] for i in range(3))
-        # On a border, rounding would decide.
-        apart = [own.arg(0) != own.arg(1) for own, _ in made if _compares_reals(own)]
-        solver = z3.Solver(ctx=self._context) if exactly else self._quick
+        domains, limits, readable = ([r[i] for r in ranges if r[i] is not None] for i in range(3))
+        # A solution on the border of an inequality could fall on either side once it is rounded.
+        off_border = [c.arg(0) != c.arg(1) for c, _ in conditions if _compares_reals(c)]
+        solver = z3.Solver(ctx=self._context) if exactly else self._incremental
         solver.set(
             rlimit=EXACT_EFFORT if exactly else EFFORT, timeout=int(1000 * min(seconds, 60)) + 1
         )
-        demands = [own if truth else z3.Not(own) for own, truth in made] + domains
+        constraints = [c if truth else z3.Not(c) for c, truth in conditions] + domains
         if exactly:
-            solver.add(*demands)
+            solver.add(*constraints)
             answer = solver.check() if not limits else solver.check(*limits)
         else:
             solver.push()
-            solver.add(*demands)
-            answer = solver.check(*limits, *wishes, *apart)
-            if answer == z3.unsat and (wishes or apart) and len(solver.unsat_core()):
-                answer = solver.check(*limits, *apart)
-                answer = solver.check(*limits) if apart and answer == z3.unsat else answer
+            solver.add(*constraints)
+            answer = solver.check(*limits, *readable, *off_border)
+            if answer == z3.unsat and (readable or off_border) and len(solver.unsat_core()):
+                answer = solver.check(*limits, *off_border)
+                answer = solver.check(*limits) if off_border and answer == z3.unsat else answer
         try:
             if answer == z3.sat:
                 model = solver.model()
                 return {
-                    self._terms[own][1]: _value(model.eval(symbol, True))
-                    for own, symbol in symbols.items()
+                    self._terms[variable][1]: _value(model.eval(symbol, True))
+                    for variable, symbol in symbols.items()
                 }
             if answer == z3.unknown:
                 return Verdict.UNKNOWN
@@ -124,30 +133,29 @@ class Solver:
                 solver.pop()
 
     def _ranges(self, variable: int, symbol: Any) -> tuple[Any, Any, Any]:
-        """What it can be, what the search allows, and what reads well."""
+        """Return three constraints on a variable, each of which may be None: the values that it
+        can have, those that the search allows, and those that read well in a test."""
         match self._terms[variable][2]:
             case "length":
                 return symbol >= 0, symbol <= self._longest, None
             case "char":
-                return (
-                    z3.And(symbol >= 0, symbol < 0x110000),
-                    None,
-                    z3.And(symbol >= 32, symbol < 127),
-                )
+                is_code_point = z3.And(symbol >= 0, symbol < 0x110000)
+                return is_code_point, None, z3.And(symbol >= 32, symbol < 127)
         return None, None, None if z3.is_fp(symbol) else z3.And(symbol >= -1000, symbol <= 1000)
 
-    def _make(self, root: int, exactly: bool) -> Any:
-        made, pending = self._made[exactly], [root]
+    def _expression(self, root: int, exactly: bool) -> Any:
+        """Return a term as a Z3 expression. Terms can be too deep for recursion."""
+        built, pending = self._expressions[exactly], [root]
         while pending:
             name, *operands = self._terms[pending[-1]]
-            missing = [] if name in LEAVES else [own for own in operands if own not in made]
-            pending += missing
-            if not missing and (own := pending.pop()) not in made:
+            if missing := [] if name in LEAVES else [i for i in operands if i not in built]:
+                pending += missing
+            elif (term := pending.pop()) not in built:
                 if name in LEAVES:
-                    made[own] = self._leaf(name, operands, exactly)
+                    built[term] = self._leaf(name, operands, exactly)
                 else:
-                    made[own] = _apply(name, [made[inner] for inner in operands], exactly)
-        return made[root]
+                    built[term] = _apply(name, [built[i] for i in operands], exactly)
+        return built[root]
 
     def _leaf(self, name: str, operands: list[Any], exactly: bool) -> Any:
         context, double = self._context, z3.Float64(self._context)
@@ -163,11 +171,12 @@ class Solver:
             return z3.simplify(z3.fpBVToFP(bits, double, context))
         if math.isnan(value):
             raise NotImplementedError
-        whole = Fraction(value) if math.isfinite(value) else int(math.copysign(1, value)) * 10**400
-        return z3.RealVal(str(whole), context)
+        exact = Fraction(value) if math.isfinite(value) else int(math.copysign(1, value)) * 10**400
+        return z3.RealVal(str(exact), context)
 
 
 def _apply(name: str, operands: list[Any], exactly: bool) -> Any:
+    """Return the Z3 expression of an operator, with Python's meaning of `//` and `%`."""
     a, b, context = operands[0], operands[-1], operands[0].ctx
     if exactly and name in ("real", "floor"):
         raise NotImplementedError
@@ -196,19 +205,20 @@ def _apply(name: str, operands: list[Any], exactly: bool) -> Any:
 
 
 def _compares_reals(condition: Any) -> bool:
-    ordered = (
-        z3.is_lt(condition) or z3.is_le(condition) or z3.is_gt(condition) or z3.is_ge(condition)
-    )
-    return bool(ordered and z3.is_real(condition.arg(0)))
+    is_inequality = any(test(condition) for test in (z3.is_lt, z3.is_le, z3.is_gt, z3.is_ge))
+    return is_inequality and bool(z3.is_real(condition.arg(0)))
 
 
-def _value(own: Any) -> float:
-    if z3.is_int_value(own):
-        return int(own.as_long())
-    if z3.is_fp(own):
-        bits = z3.simplify(z3.fpToIEEEBV(own, own.ctx))
-        return (
-            math.nan if own.isNaN() else float(struct.unpack(">d", bits.as_long().to_bytes(8))[0])
-        )
-    fraction = (own.approx(20) if z3.is_algebraic_value(own) else own).as_fraction()
-    return float(fraction) if abs(fraction) < 2**1023 else math.inf if fraction > 0 else -math.inf
+def _value(number: Any) -> float:
+    """Return a number in Z3's model as a Python int or float."""
+    if z3.is_int_value(number):
+        return int(number.as_long())
+    if z3.is_fp(number):
+        bits = z3.simplify(z3.fpToIEEEBV(number, number.ctx))
+        if number.isNaN():
+            return math.nan
+        return float(struct.unpack(">d", bits.as_long().to_bytes(8))[0])
+    fraction = (number.approx(20) if z3.is_algebraic_value(number) else number).as_fraction()
+    if abs(fraction) < 2**1023:
+        return float(fraction)
+    return math.inf if fraction > 0 else -math.inf

@@ -1,11 +1,17 @@
-"""In the child process: one call of the function, and the oracles' word on it."""
+"""Calling the function under test once, and deciding whether the call fails.
+
+This runs in the child process. A call fails by an exception, by a false postcondition or relation,
+or by differing from a reference function or a mutant.
+"""
 
 import ast
 import math
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from inspect import iscoroutinefunction, isgeneratorfunction, unwrap
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -14,32 +20,36 @@ from deepwitness.programs.generation import literals
 from deepwitness.programs.generation.loader import function_in, load, signature_of
 from deepwitness.programs.generation.messages import Arguments, Failure, Job, Outcome, Signature
 from deepwitness.programs.symbolic import rewriter
-from deepwitness.programs.symbolic.path import TooLong, gap
+from deepwitness.programs.symbolic.path import PathTooLong, gap
 from deepwitness.programs.symbolic.values import peek
 
 LONGEST_LITERAL = 400
+"""A test asserts only the type of a result whose source is longer than this."""
 
 
-class Late(BaseException):
+class CallTimeout(BaseException):
     """The call has run out of time."""
 
 
 @dataclass(frozen=True)
 class _Call:
     arguments: Arguments
-    """As it has left them."""
+    """The arguments as the call has left them."""
     result: Any = None
     error: BaseException | None = None
 
 
-class Subject:
+class FunctionUnderTest:
     def __init__(self, job: Job, module: ModuleType, signature: Signature | None = None) -> None:
-        """It is symbolic if it is given the `signature` of one that is not."""
+        """With the `signature` of a plain copy, `module` is one that runs on symbolic values."""
         self._job, self._module, self._symbolic = job, module, signature is not None
         self.signature = signature or signature_of(module, job.function, job.contract)
-        self._function, self._other = function_in(module, job.function), self._load_other()
+        self._function, self._counterpart = (
+            function_in(module, job.function),
+            self._load_counterpart(),
+        )
         self._names = {"math": math} | vars(module)
-        self._allowed = tuple(map(self._exception, job.contract.raises))
+        self._allowed = tuple(map(self._exception_class, job.contract.raises))
         contract = job.contract
         self._pre = list(map(self._compile, contract.pre))
         self._conditions = [
@@ -49,123 +59,132 @@ class Subject:
         ]
 
     @classmethod
-    def symbolic(cls, job: Job, signature: Signature) -> "Subject":
+    def symbolic(cls, job: Job, signature: Signature) -> "FunctionUnderTest":
         return cls(job, _load(job.file, job.text, symbolic=True), signature)
 
-    def run(self, arguments: Arguments, marks: Callable[[], Any]) -> Outcome:
-        """`marks` gives those since it was last asked. An oracle's count if it fails, since the
-        written test then repeats it."""
+    def run(self, arguments: Arguments, take_marks: Callable[[], Any]) -> Outcome:
+        """Call the function, and return the outcome.
+
+        `take_marks` returns the marks that were recorded since its last call. The marks of a check
+        count only if that check fails, since the written test then repeats it.
+        """
         names = dict(zip(self.signature.kinds, arguments, strict=True))
-        if not all(self._holds(own, names) is True for own in self._pre):
+        if not all(self._holds(condition, names) is True for condition in self._pre):
             return Outcome(valid=False)
-        marks()
+        take_marks()
         call = self._call(self._function, arguments)
-        seen, after = marks(), zip(names, peek(arguments), peek(call.arguments), strict=True)
-        changed = [(name, _expects(new)) for name, old, new in after if repr(old) != repr(new)]
+        marks = take_marks()
+        values = zip(names, peek(arguments), peek(call.arguments), strict=True)
+        changed = [(name, _expects(new)) for name, old, new in values if repr(old) != repr(new)]
         outcome = Outcome(
-            marks=seen,
+            marks=marks,
             expects=self._expects(call),
-            changed=tuple((name, text) for name, (how, text) in changed if how == "=="),
+            changed=tuple((name, text) for name, (check, text) in changed if check == "=="),
         )
         if self._job.mutant is not None:
-            return replace(outcome, failure=self._unlike_mutant(call, outcome, arguments))
+            return replace(outcome, failure=self._compare_with_mutant(call, outcome, arguments))
         if call.error is not None and not isinstance(call.error, self._allowed):
-            return replace(outcome, failure=self._raised(call.error))
+            return replace(outcome, failure=self._exception_failure(call.error))
         for kind, text, code in () if call.error else self._conditions:
-            if (said := self._holds(code, names | {"result": call.result})) is not True:
-                failure = Failure(kind, text, None, f"{text} {said or 'does not hold'}")
-                return replace(outcome, failure=failure, marks=seen | marks())
-            marks()
-        if self._other is not None and not _agree(
-            call, other := self._call(self._other, arguments)
-        ):
-            message = f"it {self._words(call)}, but the reference {self._words(other)}"
-            return replace(
-                outcome, failure=Failure("reference", "", None, message), marks=seen | marks()
-            )
+            if (verdict := self._holds(code, names | {"result": call.result})) is not True:
+                failure = Failure(kind, text, None, f"{text} {verdict or 'does not hold'}")
+                return replace(outcome, failure=failure, marks=marks | take_marks())
+            take_marks()
+        if self._counterpart is not None:
+            reference = self._call(self._counterpart, arguments)
+            if not _agree(call, reference):
+                message = (
+                    f"it {self._describe(call)}, but the reference {self._describe(reference)}"
+                )
+                failure = Failure("reference", "", None, message)
+                return replace(outcome, failure=failure, marks=marks | take_marks())
         return outcome
 
-    def hang(self, error: Late, seconds: float) -> Failure:
-        frames = [
-            own
-            for own in traceback.extract_tb(error.__traceback__)
-            if own.filename == self._job.file
-        ]
-        return Failure(
-            "hang", frames[-1].name if frames else "", None, f"it did not end within {seconds:g} s"
-        )
+    def hang(self, error: CallTimeout, seconds: float) -> Failure:
+        """Return the failure of a call that ran out of time, named after the function it was in."""
+        frames = traceback.extract_tb(error.__traceback__)
+        names = [frame.name for frame in frames if frame.filename == self._job.file]
+        message = f"it did not end within {seconds:g} s"
+        return Failure("hang", names[-1] if names else "", None, message)
 
     def _call(self, function: Callable[..., Any], arguments: Arguments) -> _Call:
-        own, count, body = _copy(arguments), self.signature.positional, unwrap(function)
-        named = dict(zip(list(self.signature.kinds)[count:], own[count:], strict=True))
+        copies = _copy(arguments)
+        count, body = self.signature.positional, unwrap(function)
+        named = dict(zip(list(self.signature.kinds)[count:], copies[count:], strict=True))
         try:
-            result = function(*own[:count], **named)
+            result = function(*copies[:count], **named)
             if iscoroutinefunction(body):
                 import asyncio
 
                 result = asyncio.run(result)
-            return _Call(own, list(result) if isgeneratorfunction(body) else result)
-        except (Late, TooLong):
+            return _Call(copies, list(result) if isgeneratorfunction(body) else result)
+        except (CallTimeout, PathTooLong):
             raise
         except BaseException as error:
-            return _Call(own, error=error)
+            return _Call(copies, error=error)
 
     def _holds(self, code: CodeType, names: dict[str, Any]) -> bool | str:
+        """Return a condition's truth, or a text that says which exception it raises."""
         try:
-            return bool(eval(code, self._names | {key: _copy(own) for key, own in names.items()}))
+            return bool(
+                eval(code, self._names | {key: _copy(value) for key, value in names.items()})
+            )
         except (Exception, SystemExit) as error:
             return f"raises {type(error).__name__}"
 
-    def _raised(self, error: BaseException) -> Failure:
+    def _exception_failure(self, error: BaseException) -> Failure:
         lines = [
-            n
-            for f, n in traceback.walk_tb(error.__traceback__)
-            if f.f_code.co_filename == self._job.file
+            number
+            for frame, number in traceback.walk_tb(error.__traceback__)
+            if frame.f_code.co_filename == self._job.file
         ]
         kinds = {AssertionError: "assertion", SystemExit: "exit"}
-        name, text = type(error).__name__, "" if self._symbolic else _said(error)
-        # Where the stack runs out is chance.
+        name, text = type(error).__name__, "" if self._symbolic else _error_detail(error)
+        # The line in which the stack runs out differs from run to run.
         line = None if isinstance(error, RecursionError) or not lines else lines[-1]
         return Failure(kinds.get(type(error), "exception"), name, line, f"it raises {name}{text}")
 
-    def _unlike_mutant(self, call: _Call, outcome: Outcome, arguments: Arguments) -> Failure | None:
-        """By what the written test will assert."""
-        assert self._other is not None
+    def _compare_with_mutant(
+        self, call: _Call, outcome: Outcome, arguments: Arguments
+    ) -> Failure | None:
+        """Return a failure if the test that is written for this call would fail on the mutant."""
+        assert self._counterpart is not None
         try:
-            other = self._call(self._other, arguments)
-        except Late:
+            mutant = self._call(self._counterpart, arguments)
+        except CallTimeout:
             return Failure("hang", "mutant", None, "the mutant does not end")
-        if call.error is not None or other.error is not None:
-            same = self._expects(other) == outcome.expects or outcome.expects in [
-                ("raises", own.__name__) for own in type(other.error).__mro__
-            ]
+        check = outcome.expects[0]
+        if call.error is not None or mutant.error is not None:
+            # `pytest.raises` also accepts a subclass.
+            accepted = [("raises", base.__name__) for base in type(mutant.error).__mro__]
+            same = self._expects(mutant) == outcome.expects or outcome.expects in accepted
         else:
-            same = _agree(call, other) and (
-                outcome.expects[0] != "is" or other.result is call.result
-            )
-            if not same and outcome.expects[0] != "==" and self._expects(other) == outcome.expects:
+            same = _agree(call, mutant) and (check != "is" or mutant.result is call.result)
+            if not same and check != "==" and self._expects(mutant) == outcome.expects:
                 # No written test could tell them apart, but they are not known to be equal.
                 gap("its results can be compared only by their text or type")
                 same = True
-        if same and _equal(call.arguments, other.arguments):
+        if same and _equal(call.arguments, mutant.arguments):
             return None
-        return Failure("reference", "", None, f"the mutant {self._words(other)}")
+        return Failure("reference", "", None, f"the mutant {self._describe(mutant)}")
 
     def _expects(self, call: _Call) -> tuple[str, str]:
+        """Return what a test can assert of a call: a check, and the source of its operand."""
         if call.error is None:
             return _expects(peek(call.result))
-        own = self._names
-        known = (
-            kind
-            for kind in type(call.error).__mro__
-            if kind.__module__ == "builtins"
-            or getattr(own.get(kind.__name__), "__module__", None) == kind.__module__
+        importable = (
+            base
+            for base in type(call.error).__mro__
+            if base.__module__ == "builtins"
+            or getattr(self._names.get(base.__name__), "__module__", None) == base.__module__
         )
-        return "raises", next(known).__name__
+        return "raises", next(importable).__name__
 
-    def _words(self, call: _Call) -> str:
-        how, text = self._expects(call)
-        return f"raises {text}" if how == "raises" else f"returns {'a ' * (how == 'type')}{text}"
+    def _describe(self, call: _Call) -> str:
+        check, text = self._expects(call)
+        if check == "raises":
+            return f"raises {text}"
+        return f"returns a {text}" if check == "type" else f"returns {text}"
 
     def _compile(self, text: str) -> CodeType:
         tree = ast.parse(text, mode="eval")
@@ -173,7 +192,7 @@ class Subject:
             rewriter.rewrite_expression(tree) if self._symbolic else tree, "<condition>", "eval"
         )
 
-    def _exception(self, name: str) -> type[BaseException]:
+    def _exception_class(self, name: str) -> type[BaseException]:
         try:
             kind = eval(name, self._names)
         except Exception:
@@ -184,18 +203,17 @@ class Subject:
             )
         return kind
 
-    def _load_other(self) -> Callable[..., Any] | None:
+    def _load_counterpart(self) -> Callable[..., Any] | None:
+        """Return the function to compare with: the mutant, or else the user's reference."""
         job = self._job
         if job.mutant is not None:
             return function_in(_load(job.file, job.mutant, self._symbolic), job.function)
         if job.contract.reference is None:
             return None
         file, _, name = job.contract.reference.rpartition(":")
-        with open(file, "rb") as stream:  # noqa: PTH123
-            return function_in(
-                self._module if file == job.file else _load(file, stream.read(), self._symbolic),
-                name,
-            )
+        if file == job.file:
+            return function_in(self._module, name)
+        return function_in(_load(file, Path(file).read_bytes(), self._symbolic), name)
 
 
 def _load(file: str, text: str | bytes, symbolic: bool) -> ModuleType:
@@ -209,45 +227,40 @@ def _copy(value: Any) -> Any:
 
 
 def _expects(value: Any) -> tuple[str, str]:
-    try:
+    """Return the strongest check that a test can make of a value, and the source of its operand."""
+    with suppress(Exception):  # It may be too deep, have too many digits, or have a broken repr.
         try:
-            text, how = (
-                literals.source(value),
-                "is" if value is None or type(value) is bool else "==",
-            )
-            if any(own != own for own in literals.scalars(value)):
-                raise TypeError
+            text = literals.source(value)
+            check = "is" if value is None or type(value) is bool else "=="
+            if any(scalar != scalar for scalar in literals.scalars(value)):
+                raise TypeError  # NaN is not equal to itself.
         except TypeError:
-            text, how = literals.source(repr(value)), "repr"
+            check, text = "repr", literals.source(repr(value))
         if len(text) <= LONGEST_LITERAL and " at 0x" not in text:
-            return how, text
-    except Exception:  # It is too deep, has too many digits, or its own repr fails.
-        pass
+            return check, text
     return "type", literals.source(type(value).__name__)
 
 
-def _said(error: BaseException) -> str:
+def _error_detail(error: BaseException) -> str:
     try:
-        return f" ({first_line(error)})" * bool(str(error))
+        return f" ({first_line(error)})" if str(error) else ""
     except Exception:
         return ""
 
 
 def _equal(left: Any, right: Any) -> bool:
-    """NaN is equal to itself here."""
+    """Return whether two results are equal. NaN is equal to itself here."""
     if type(left) in (list, tuple) and type(left) is type(right):
         return len(left) == len(right) and all(map(_equal, left, right))
     try:
         return left is right or bool(left == right) or bool(left != left and right != right)
-    except ValueError:  # Arrays.
-        return (
-            _equal(left.tolist(), right.tolist())
-            if hasattr(right, "tolist") and hasattr(left, "tolist")
-            else False
-        )
+    except ValueError:  # Arrays compare element by element.
+        are_arrays = hasattr(right, "tolist") and hasattr(left, "tolist")
+        return are_arrays and _equal(left.tolist(), right.tolist())
 
 
 def _agree(call: _Call, other: _Call) -> bool:
+    """Return whether two calls give equal results, or raise exceptions of the same name."""
     if call.error is not None or other.error is not None:
         return type(call.error).__name__ == type(other.error).__name__
     return _equal(call.result, other.result)

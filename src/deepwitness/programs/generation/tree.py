@@ -1,4 +1,8 @@
-"""The paths that have been run, and the turns that none has taken yet."""
+"""The tree of the paths that have been run, and the alternatives that no run has taken yet.
+
+A path is the sequence of conditions that a symbolic run has tested. A site is the place in the code
+that tested one.
+"""
 
 from collections import Counter, deque
 from collections.abc import Collection
@@ -10,6 +14,7 @@ from deepwitness.programs.symbolic.path import Site, Trace
 
 ORDERS = "guided", "depth-first", "breadth-first"
 OPEN_BONUS = 4
+"""A guided search tries a site so many times as often if its line has an open requirement."""
 
 Literal = tuple[int, bool]
 """The id of a condition's term, and the truth value that the condition must have."""
@@ -26,13 +31,14 @@ class Verdict(Enum):
 
 
 @dataclass(frozen=True)
-class Turn:
-    """Follow a run's path so far, and then go the other way."""
+class Alternative:
+    """A path that follows an earlier run for `depth` conditions, and then goes the other way."""
 
     node: Node
     path: list[Literal]
     depth: int
     variables: Variables
+    """The earlier run's arguments, of which the solver changes only what it must."""
 
     @property
     def literal(self) -> Literal:
@@ -52,34 +58,39 @@ class Turn:
 class Tree:
     order: str
     root: Node = field(default_factory=dict)
-    forks: bool = False
-    """Whether two runs that agreed so far have asked different things."""
-    _waiting: dict[tuple[Site, bool] | int, deque[Turn]] = field(default_factory=dict)
+    is_inconsistent: bool = False
+    """Whether two runs that had agreed so far went on to test different conditions."""
+    _waiting: dict[tuple[Site, bool] | int, deque[Alternative]] = field(default_factory=dict)
     _tries: Counter[tuple[Site, bool] | int] = field(default_factory=Counter)
 
     def add(self, trace: Trace, ids: list[int], variables: Variables, is_new: bool) -> None:
-        """The turns of a run that covered something new come first."""
-        node, path, asked = self.root, list[Literal](), set[int]()
+        """Add a run's path, and queue its alternatives. `ids` are those of the trace's terms.
+
+        If the run has covered something new, its alternatives come first.
+        """
+        node, path, tested = self.root, list[Literal](), set[int]()
         for index, truth, site in trace.branches:
-            if (term := ids[index]) in asked:
+            if (term := ids[index]) in tested:
                 continue
-            asked.add(term)
+            tested.add(term)
             path.append((term, truth))
             if (term, truth) not in node and (term, not truth) not in node:
-                self.forks |= bool(node)
+                self.is_inconsistent |= bool(node)
                 key = (site, not truth) if self.order == "guided" else len(path)
-                waiting, turn = (
-                    self._waiting.setdefault(key, deque()),
-                    Turn(node, path, len(path) - 1, variables),
-                )
-                (waiting.appendleft if is_new or self.order == "depth-first" else waiting.append)(
-                    turn
-                )
+                queue = self._waiting.setdefault(key, deque())
+                alternative = Alternative(node, path, len(path) - 1, variables)
+                if is_new or self.order == "depth-first":
+                    queue.appendleft(alternative)
+                else:
+                    queue.append(alternative)
             node = node.setdefault((term, truth), {})
         self._tries.update({(site, truth) for _, truth, site in trace.branches})
 
-    def next(self, open_lines: Collection[int]) -> Turn | None:
-        """Guided: the way that was tried least often, and sooner in a line with something open."""
+    def next(self, open_lines: Collection[int]) -> Alternative | None:
+        """Return the next alternative to try, or None if none is left.
+
+        The guided order takes the branch that has been tried least often.
+        """
 
         def rank(key: tuple[Site, bool] | int) -> float:
             if isinstance(key, int):
@@ -87,10 +98,11 @@ class Tree:
             return self._tries[key] / (OPEN_BONUS if key[0][0] in open_lines else 1)
 
         while self._waiting:
-            turn = self._waiting[key := min(self._waiting, key=rank)].popleft()
+            key = min(self._waiting, key=rank)
+            alternative = self._waiting[key].popleft()
             if not self._waiting[key]:
                 del self._waiting[key]
-            if not turn.is_taken:
+            if not alternative.is_taken:
                 self._tries[key] += 1
-                return turn
+                return alternative
         return None

@@ -1,2 +1,5 @@
-"""What runs inside the measured program. It imports the standard library alone, and its own
-modules by relative name, so that the program's Python need not have deepwitness."""
+"""The code that runs inside the measured program.
+
+It imports only the standard library, and its own modules by relative name, so that the program's
+Python need not have deepwitness.
+"""

@@ -1,4 +1,4 @@
-"""Putting instrumented code in the place of a file's own, however Python comes to run it."""
+"""The import hook that runs instrumented code in place of a measured file's own."""
 
 import atexit
 import marshal
@@ -13,13 +13,14 @@ from typing import Any
 from .recorder import Recorder
 
 VARIABLE = "DEEPWITNESS_PROBES"
-"""It names a folder with the `plan`, the compiled files, and the `log`."""
+"""The environment variable that names the folder with the plan, the compiled files and the log."""
 STARTED, FOREIGN, UNMEASURED = "started", "foreign", "unmeasured"
+"""The logged events: measuring began, a process ran another Python, and a file was missed."""
 
 
 class Hook:
     def __init__(self, folder: str) -> None:
-        self._folder, self._bound = folder, set[str]()
+        self._folder, self._instrumented = folder, set[str]()
         self._usable = self._read("python") == str(sys.implementation.cache_tag).encode()
         self._original = SourceFileLoader.get_code
 
@@ -48,35 +49,39 @@ class Hook:
         del sys.modules[self._recorder.probes.__name__]
 
     def report_unmeasured(self) -> None:
-        """Files that were imported too early, or by another loader."""
-        names = {os.path.basename(file) for file in self._files.keys() - self._bound}  # noqa: PTH119
+        """Log the measured files that were imported too early, or by another loader."""
+        names = {os.path.basename(file) for file in self._files.keys() - self._instrumented}  # noqa: PTH119
         for module in list(sys.modules.values()) if names else ():
             file = vars(module).get("__file__") if type(module) is type(sys) else None
-            own = isinstance(file, str) and file.endswith(tuple(names)) and realpath(file)
-            if own in self._files and own not in self._bound:
-                self._log((UNMEASURED, own))
+            if isinstance(file, str) and file.endswith(tuple(names)):
+                file = realpath(file)
+                if file in self._files and file not in self._instrumented:
+                    self._log((UNMEASURED, file))
 
     def _code(self, path: str) -> CodeType | None:
+        """Return a file's instrumented code, or None if the file is not measured."""
         if (file := realpath(path)) not in self._files:
             return None
         try:
             versions = marshal.loads(self._read(str(self._files[file])))
         except OSError:  # This process has outlived the measurement.
             return None
-        self._bound.add(file)
+        self._instrumented.add(file)
         return self._recorder.bind(versions[min(sys.flags.optimize, 2)], file, path)
 
     def _run_script(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """`python file.py` uses no loader. This runs just before it would, and ends the process."""
-        if event != "cpython.run_file" or not (code := self._code(path := arguments[0])):
+        """Run the instrumented script and exit. This is an audit hook, since `python file.py` uses
+        no loader."""
+        if event != "cpython.run_file" or not (code := self._code(arguments[0])):
             return
+        path = arguments[0]
         names = vars(sys.modules["__main__"])
         names.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
         try:
             exec(code, names)
         except Exception as error:
-            below = error.__traceback__ and error.__traceback__.tb_next
-            sys.excepthook(type(error), error.with_traceback(below), below)
+            user_frames = error.__traceback__ and error.__traceback__.tb_next
+            sys.excepthook(type(error), error.with_traceback(user_frames), user_frames)
             sys.exit(1)
         sys.exit(0)
 
@@ -85,7 +90,7 @@ class Hook:
             return stream.readall()
 
     def _log(self, entry: object) -> None:
-        """At once, so that a crash, a kill or a fork loses nothing."""
+        """Append to the log at once, so that a crash, a kill or a fork loses nothing."""
         try:
             with FileIO(f"{self._folder}/log", "a") as stream:
                 stream.write(f"{entry!r}\n".encode())

@@ -1,19 +1,29 @@
-"""Matching a running path against many wanted ones, with an automaton that is built as needed."""
+"""Matching a running path against many wanted paths at once.
+
+A run tours a wanted path *directly* if it contains it, with *sidetrips* if it takes the path's
+edges in order, and with *detours* if it visits its nodes in order (Ammann and Offutt). The matcher
+is a deterministic automaton whose states are built as they are needed.
+"""
 
 from collections.abc import Iterable, Mapping
 
 DIRECT, SIDETRIPS, DETOURS = "direct", "sidetrips", "detours"
 GAP = -1
-"""Stands in a path for a node that an exception has left."""
+"""The node that stands in a running path where an exception has broken it."""
 MOST_STATES = 50_000
+"""The limit on the automaton's cached states. Beyond it, the cache is emptied."""
 
 Walk = tuple[tuple[int, ...], str, frozenset[int]]
-"""The nodes, how they may be toured, and the nodes that must not lie between the ends."""
+"""A wanted path: its nodes, how it may be toured, and the nodes that must not lie between its
+ends."""
 Progress = frozenset[tuple[int, int]]
-"""Walks that have been begun, each with the number of its nodes that are behind."""
+"""The walks that have been begun, each with the number of its nodes that have been matched."""
 
 
 class State:
+    """A state of the automaton. `done` holds the walks that its `node` has completed, and `after`
+    the known transitions."""
+
     __slots__ = ("after", "done", "node", "progress")
 
     def __init__(self, node: int, progress: Progress, done: frozenset[int]) -> None:
@@ -21,7 +31,7 @@ class State:
         self.after: dict[int, State] = {}
 
 
-class Tours:
+class TourMatcher:
     def __init__(self, walks: Mapping[int, Walk]) -> None:
         self._walks = walks
         self._starting: dict[int, list[tuple[int, int]]] = {}
@@ -31,6 +41,7 @@ class Tours:
         self.start = State(GAP, frozenset(), frozenset())
 
     def toured(self, path: Iterable[int]) -> set[int]:
+        """Return the keys of the walks that a whole path tours."""
         state, done = self.start, set[int]()
         for node in path:
             state = state.after.get(node) or self.step(state, node)
@@ -38,23 +49,25 @@ class Tours:
         return done
 
     def step(self, state: State, node: int) -> State:
+        """Return the state that follows `state` at `node`, and cache the transition."""
         progress, furthest, done = set(), dict[int, int](), set()
-        for key, behind in (*state.progress, *self._starting.get(node, ())):
+        for key, matched in (*state.progress, *self._starting.get(node, ())):
             nodes, tour, avoid = self._walks[key]
-            on_edge = not behind or tour == DETOURS or state.node == nodes[behind - 1]
-            advances = on_edge and node == nodes[behind]
-            if advances and behind + 1 == len(nodes):
+            on_edge = not matched or tour == DETOURS or state.node == nodes[matched - 1]
+            advances = on_edge and node == nodes[matched]
+            if advances and matched + 1 == len(nodes):
                 done.add(key)
-            elif behind and node in avoid:
+            elif matched and node in avoid:
                 continue
             elif tour == DIRECT:
-                progress.update([(key, behind + 1)] * advances)
+                if advances:
+                    progress.add((key, matched + 1))
             else:
-                furthest[key] = max(furthest.get(key, 0), behind + advances)
+                furthest[key] = max(furthest.get(key, 0), matched + advances)
         if len(self._states) > MOST_STATES:
             for forgotten in (self.start, *self._states.values()):
                 forgotten.after.clear()
             self._states.clear()
-        parts = node, frozenset([*progress, *furthest.items()]), frozenset(done)
-        after = state.after[node] = self._states.setdefault(parts, State(*parts))
+        identity = node, frozenset([*progress, *furthest.items()]), frozenset(done)
+        after = state.after[node] = self._states.setdefault(identity, State(*identity))
         return after

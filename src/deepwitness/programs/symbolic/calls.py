@@ -1,6 +1,7 @@
-"""What rewritten code does in place of a call, a lookup or the reading of a global.
+"""What rewritten code does in place of a call, a lookup, or the reading of a global.
 
-Whatever is not known to depend on the arguments alone leaves a gap, and so rules out a proof.
+Built-in functions cannot take symbolic values, so the common ones have models here. Whatever is not
+known to depend on the arguments alone records a gap, which rules out a proof.
 """
 
 import enum
@@ -25,34 +26,41 @@ _SCALARS = int, float, bool, str, bytes, complex, type(None)
 _BY_PROTOCOL = [abs, all, any, bool, dict, divmod, enumerate, frozenset, isinstance, iter, list]
 _BY_PROTOCOL += [max, min, next, reversed, round, set, slice, sorted, tuple, zip, math.ceil]
 _BY_PROTOCOL += [math.floor, math.trunc, math.prod]
-"""They only use operators, which symbolic values have."""
+"""These functions use only operators that symbolic values have, so they need no model."""
 _PURE = [ascii, bin, bytearray, bytes, callable, complex, format, hex, issubclass, oct, pow]
-_OWN_FRAME = [dir, eval, exec, globals, locals, super, vars]
+"""These functions need concrete arguments, but depend on nothing else."""
+_USE_CALLERS_FRAME = [dir, eval, exec, globals, locals, super, vars]
+_CONVERSIONS: dict[int, Callable[[Any], Any]] = {ord("a"): ascii, ord("r"): repr, ord("s"): str}
 MOST_KEYS = 256
+"""The limit on the size of a container in which a symbolic key is compared with every item."""
 
 
 class Range(Symbolic):
+    """A `range` with symbolic ends. Each test of its loop is a branch."""
+
     __slots__ = ("_start", "_step", "_stop")
 
     def __init__(self, *ends: Any) -> None:
         if len(ends) == 3:
-            bool(ends[2])
+            bool(ends[2])  # A step of zero raises, so it is a path of its own.
         self._value = range(*peek(ends))
         self._start, self._stop, self._step = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
 
     def __iter__(self) -> Iterator[Any]:
-        own = self._start
-        while own < self._stop if self._step > 0 else own > self._stop:
-            yield own
-            own = own + self._step
+        number = self._start
+        while number < self._stop if self._step > 0 else number > self._stop:
+            yield number
+            number = number + self._step
 
-    def __contains__(self, own: Any) -> bool:
-        if not isinstance(own, int):
-            return concrete(own, "in") in self._concrete("in")
+    def __contains__(self, number: Any) -> bool:
+        if not isinstance(number, int):
+            return concrete(number, "in") in self._concrete("in")
         inside = (
-            self._start <= own < self._stop if self._step > 0 else self._stop < own <= self._start
+            self._start <= number < self._stop
+            if self._step > 0
+            else self._stop < number <= self._start
         )
-        return bool(inside and (own - self._start) % self._step == 0)
+        return bool(inside and (number - self._start) % self._step == 0)
 
     def __reversed__(self) -> Iterator[Any]:
         yield from reversed(list(iter(self)))
@@ -70,14 +78,14 @@ class Range(Symbolic):
 
 
 def callee(function: Any) -> Any:
-    """What to call in its place."""
+    """Return what to call in place of `function`: itself, a model, or a concrete fallback."""
     if isinstance(function, Method) or _is_rewritten(function) or _among(function, _BY_PROTOCOL):
         return function
     if function is OSError:  # Its number chooses the class.
         return partial(_concretely, function, "OSError")
     if isinstance(function, type) and issubclass(function, BaseException):
         return function
-    if model := next((own for key, own in _MODELS if key is function), None):
+    if model := next((model for original, model in _MODELS if original is function), None):
         return model
     name, owner = getattr(function, "__name__", "an object"), getattr(function, "__self__", None)
     built_in = isinstance(function, BuiltinFunctionType)
@@ -86,7 +94,7 @@ def callee(function: Any) -> Any:
     if built_in and type(owner) is str:
         return partial(_on_text, owner, name)
     if built_in and type(owner) is dict and name == "get":
-        return lambda key, default=None: owner.get(_key(owner, key), default)
+        return lambda key, default=None: owner.get(_stored_key(owner, key), default)
     if built_in and type(owner) in (*CONTAINERS, dict):
         return function
     pure = (
@@ -94,31 +102,31 @@ def callee(function: Any) -> Any:
     )
     if not pure:
         gap(f"calls {name}")
-    own_class = isinstance(function, type) and MARK in vars(function)
-    return (
-        function
-        if own_class or _among(function, _OWN_FRAME)
-        else partial(_concretely, function, name)
-    )
+    is_rewritten_class = isinstance(function, type) and MARK in vars(function)
+    if is_rewritten_class or _among(function, _USE_CALLERS_FRAME):
+        return function
+    return partial(_concretely, function, name)
 
 
 def read(value: Any, name: str, is_rebound: bool) -> Any:
-    """A global."""
+    """Return a global's value, and record a gap if it can change between calls."""
     if is_rebound or not _is_constant(value):
         gap(f"reads {name}, which can change")
     return value
 
 
 def item(container: Any, index: Any) -> Any:
+    """Return `container[index]`. Each value of a symbolic index is a path of its own."""
     if type(container) in (list, tuple, str, bytes, range):
         if isinstance(index, slice):
             index = text.concrete_slice(index, len(container))
         elif type(index) is Int and len(container) <= MOST_KEYS:
             index = text.concrete_index(index, len(container))
-    return container[_key(container, index) if type(container) is dict else index]
+    return container[_stored_key(container, index) if type(container) is dict else index]
 
 
 def contains(part: Any, whole: Any) -> bool:
+    """Return `part in whole`."""
     if not is_symbolic(part):
         return part in whole
     if type(whole) is str:
@@ -128,14 +136,15 @@ def contains(part: Any, whole: Any) -> bool:
     if _has_plain_keys(whole) and type(part) in (Int, Str):
         keys = sorted(whole, key=repr)
         if type(part) is Str:
-            parts = [text.equal(part, key) for key in keys if isinstance(key, str)]
+            equalities = [text.equal(part, key) for key in keys if isinstance(key, str)]
         else:
-            parts = [condition("==", part, key) for key in keys if is_number(key)]
-        return branch(joined("or", parts), peek(part) in whole)
+            equalities = [condition("==", part, key) for key in keys if is_number(key)]
+        return branch(joined("or", equalities), peek(part) in whole)
     return concrete(part, "in") in whole  # Python tries identity first, which matters for NaN.
 
 
 def identical(left: Any, right: Any) -> bool:
+    """Return `left is right`."""
     if is_symbolic(left) or is_symbolic(right):
         if left.__class__ is not right.__class__:
             return False
@@ -144,17 +153,16 @@ def identical(left: Any, right: Any) -> bool:
 
 
 def formatted(value: Any, conversion: int, specification: Any) -> Any:
-    """One field of an f-string."""
+    """Return one field of an f-string. `conversion` is the code of its `!r`, or -1."""
     if conversion == -1 and specification == "" and type(value) in (Int, Str):
         return _str(value)
-    convert: Callable[[Any], Any] = {97: ascii, 114: repr, 115: str}.get(
-        conversion, lambda own: own
-    )
+    convert = _CONVERSIONS.get(conversion, _itself)
     check_format(specification, WHOLE, value)
     return text.unread(format(convert(peek(value)), peek(specification)), [value, specification])
 
 
 def modulo(left: Any, right: Any) -> Any:
+    """Return `left % right`, which may format a string."""
     if type(left) is not str:
         return left % right
     check_format(left, PERCENT, right)
@@ -162,7 +170,7 @@ def modulo(left: Any, right: Any) -> Any:
 
 
 def _among(function: object, known: list[Any]) -> bool:
-    return any(function is own for own in known)
+    return any(function is candidate for candidate in known)
 
 
 def _is_rewritten(function: Any) -> bool:
@@ -171,6 +179,7 @@ def _is_rewritten(function: Any) -> bool:
 
 
 def _is_constant(value: Any) -> bool:
+    """Return whether a global's value can never change."""
     if type(value) in (tuple, frozenset):
         return all(map(_is_constant, value))
     if isinstance(value, FunctionType):
@@ -194,30 +203,32 @@ def _has_plain_keys(container: Any) -> bool:
     )
 
 
-def _key(table: dict[Any, Any], key: Any) -> Any:
-    """The stored key that is equal to it; or one that is not there."""
+def _stored_key(table: dict[Any, Any], key: Any) -> Any:
+    """Return the dictionary's key that equals a symbolic one, or else its concrete value."""
     if type(key) not in (Int, Str) or not _has_plain_keys(table):
         return key
-    return next((own for own in table if key == own), peek(key))
+    return next((stored for stored in table if key == stored), peek(key))
 
 
 def _concretely(function: Any, name: str, /, *arguments: Any, **named: Any) -> Any:
-    plain = {key: concrete(own, name) for key, own in named.items()}
-    return function(*(concrete(own, name) for own in arguments), **plain)
+    """Call a function on concrete values, and record a gap if any argument was symbolic."""
+    plain = {key: concrete(value, name) for key, value in named.items()}
+    return function(*(concrete(value, name) for value in arguments), **plain)
 
 
 def _on_text(owner: str, name: str, /, *arguments: Any, **named: Any) -> Any:
+    """Call a method of a concrete string, whose arguments may be symbolic."""
     if name == "join" or peek(arguments) is not arguments or peek(named) is not named:
         return text_methods.call(owner, name, arguments, named)
     return getattr(owner, name)(*arguments, **named)
 
 
-def _for(kinds: dict[type, Callable[[Any], Any]], function: Any) -> Callable[..., Any]:
-    """A model of a function of one argument, for these kinds of it."""
+def _model(by_type: dict[type, Callable[[Any], Any]], function: Any) -> Callable[..., Any]:
+    """Return a model of a function of one argument, from its versions for some types."""
 
     def model(*arguments: Any, **named: Any) -> Any:
-        if len(arguments) == 1 and not named and type(arguments[0]) in kinds:
-            return kinds[type(arguments[0])](arguments[0])
+        if len(arguments) == 1 and not named and type(arguments[0]) in by_type:
+            return by_type[type(arguments[0])](arguments[0])
         return _concretely(function, function.__name__, *arguments, **named)
 
     return model
@@ -234,7 +245,8 @@ def _chr(number: Int) -> Any:
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
-    total = sum(items := list(items), start)
+    items = list(items)
+    total = sum(items, start)
     if type(total) is Float and sys.version_info >= (3, 12):
         gap("sums floats, which Python does with more care")
         return Float(sum(peek(items), peek(start)), total._term)
@@ -255,25 +267,28 @@ def _to_float(number: Int) -> Float:
 
 _ANY = Int, Float, Str, list, tuple, dict
 _MODELS: list[tuple[Any, Any]] = [
-    (len, lambda own: own._length() if type(own) is Str else len(own)),
-    (int, _for({Int: _itself, Float: math.trunc, Str: text_methods.parse_int}, int)),
-    (float, _for({Float: _itself, Int: _to_float}, float)),
-    (str, _for(dict.fromkeys(_ANY, _str), str)),
-    (repr, _for(dict.fromkeys(_ANY, lambda own: formatted(own, 114, "")), repr)),
-    (ord, _for({Str: text.code}, ord)),
-    (chr, _for({Int: _chr}, chr)),
-    (type, _for(dict.fromkeys(_ANY, operator.attrgetter("__class__")), type)),
+    (len, lambda value: value._length() if type(value) is Str else len(value)),
+    (int, _model({Int: _itself, Float: math.trunc, Str: text_methods.parse_int}, int)),
+    (float, _model({Float: _itself, Int: _to_float}, float)),
+    (str, _model(dict.fromkeys(_ANY, _str), str)),
+    (repr, _model(dict.fromkeys(_ANY, lambda value: formatted(value, ord("r"), "")), repr)),
+    (ord, _model({Str: text.code}, ord)),
+    (chr, _model({Int: _chr}, chr)),
+    (type, _model(dict.fromkeys(_ANY, operator.attrgetter("__class__")), type)),
     (range, lambda *ends: Range(*ends) if any(map(is_symbolic, ends)) else range(*ends)),
     (sum, _sum),
     (map, lambda function, *rest: map(callee(function), *rest)),
     (filter, lambda function, items: filter(function and callee(function), items)),
     (print, lambda *_, **__: None),
-    (math.isnan, _for({Float: lambda own: own._is("isnan")}, math.isnan)),
-    (math.isinf, _for({Float: lambda own: own._is("isinf")}, math.isinf)),
+    (math.isnan, _model({Float: lambda value: value._is("isnan")}, math.isnan)),
+    (math.isinf, _model({Float: lambda value: value._is("isinf")}, math.isinf)),
     (
         math.isfinite,
-        _for({Float: lambda own: not (own._is("isnan") or own._is("isinf"))}, math.isfinite),
+        _model(
+            {Float: lambda value: not (value._is("isnan") or value._is("isinf"))}, math.isfinite
+        ),
     ),
-    (math.fabs, _for({Float: abs}, math.fabs)),
-    (math.sqrt, _for({Float: _square_root, Int: _square_root}, math.sqrt)),
+    (math.fabs, _model({Float: abs}, math.fabs)),
+    (math.sqrt, _model({Float: _square_root, Int: _square_root}, math.sqrt)),
 ]
+"""Each built-in function with its model. It is a list, since a callable need not be hashable."""

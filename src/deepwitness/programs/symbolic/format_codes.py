@@ -1,4 +1,5 @@
-"""Whether formatting that works for one value may raise for another, as "%d" does for infinity."""
+"""Detecting formats that work for one value but may raise for another, as "%d" does for
+infinity."""
 
 import re
 from typing import Any
@@ -10,15 +11,19 @@ PERCENT = re.compile(r"%(?:\([^)]*\))?([-+ #\d.*]*.)")
 BRACES = re.compile(r"\{[^:}\[]*([^}]*)")
 WHOLE = re.compile(r"(.*)", re.DOTALL)
 _RISKY = {int: r"[*{\[]|[ceEfFgG%]$", float: r"[*{\[]|[diu]$", str: r"[*{\[]|c$"}
+"""The format codes that can raise for some values of each type."""
 
 
 def check_format(template: Any, codes: re.Pattern[str], values: Any) -> None:
-    """`codes` finds what each field of the template says about the form of its value."""
+    """Record a gap if the template may raise for other symbolic values of the same types.
+
+    `codes` finds the format code of each field in the template.
+    """
     kinds: list[type] = []
 
-    def note(own: Any) -> Any:
-        kinds.append(own.__class__)
-        return own
+    def note(value: Any) -> Any:
+        kinds.append(value.__class__)
+        return value
 
     replaced(values, note)
     if is_symbolic(template) or any(

@@ -1,4 +1,8 @@
-"""Symbolic integers and floats. A comparison is decided at once, so truth values are concrete."""
+"""Symbolic integers and floats.
+
+Arithmetic builds a term, which is an expression over the arguments. A comparison is recorded as a
+branch of the path at once, so truth values are concrete.
+"""
 
 import math
 import operator
@@ -69,7 +73,7 @@ class Int(Number):
         return self._among(0, SMALL) if 0 <= self < SMALL else int(self)
 
     def _among(self, low: int, high: int) -> int:
-        """The value, which is known to lie from `low` to below `high`."""
+        """Return the value, known to be in `range(low, high)`, by a binary search of branches."""
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self < middle else (middle, high)
@@ -88,9 +92,11 @@ class Float(Number):
     __slots__ = ()
 
     def _is(self, kind: str) -> bool:
+        """Return `math.isnan` or `math.isinf` of the value, as a branch."""
         return branch((kind, self._term), getattr(math, kind)(self._value))
 
     def _whole(self, rounding: Callable[[float], int], term: Term) -> Int:
+        """Round to an integer. That is a gap, since the solver cannot round exact floats."""
         if not (self._is("isnan") or self._is("isinf")):
             gap("rounds a float")
         return Int(rounding(self._value), term)
@@ -122,6 +128,7 @@ def is_number(value: object) -> bool:
 
 
 def as_float(number: Any) -> Term:
+    """Return the term of a number as a float."""
     if isinstance(number, float):
         return term_of(number)
     if is_symbolic(number) or abs(number) > 2**53:
@@ -131,7 +138,10 @@ def as_float(number: Any) -> Term:
 
 
 def condition(sign: str, left: Any, right: Any) -> Term | bool:
-    """Of two numbers. Python compares an integer with a float exactly."""
+    """Return the term that compares two numbers, or its truth if that is the same for all values.
+
+    Python compares an integer with a float exactly, so a float bound becomes an integer one.
+    """
     if isinstance(left, int) and isinstance(right, int):
         return sign, term_of(left), term_of(right)
     if (type(left), type(right)) not in ((Int, float), (float, Int)):
@@ -139,15 +149,17 @@ def condition(sign: str, left: Any, right: Any) -> Term | bool:
     bound = left if type(left) is float else right
     if not math.isfinite(bound) or (sign == "==" and not bound.is_integer()):
         return _truth(sign, left, right)
-    whole = math.ceil(bound) if (bound is right) == (sign == "<") else math.floor(bound)
-    return condition(sign, *((left, whole) if bound is right else (whole, right)))
+    integer = math.ceil(bound) if (bound is right) == (sign == "<") else math.floor(bound)
+    return condition(sign, *((left, integer) if bound is right else (integer, right)))
 
 
 def compare(sign: str, left: Any, right: Any) -> bool:
+    """Return `left sign right`, and record it as a branch."""
     if is_number(left) and is_number(right):
         return branch(condition(sign, left, right), _truth(sign, left, right))
     if any(
-        own is None or isinstance(own, str | bytes | list | tuple | dict) for own in (left, right)
+        side is None or isinstance(side, str | bytes | list | tuple | dict)
+        for side in (left, right)
     ):
         return _truth(sign, left, right)
     return _truth(sign, concrete(left, "a comparison"), concrete(right, "a comparison"))
@@ -159,11 +171,14 @@ def _truth(sign: str, left: Any, right: Any) -> bool:
 
 
 def _calculate(sign: str, left: Any, right: Any) -> Any:
+    """Return the result of a binary operator, with its term."""
     function = getattr(operator, f"__{(_ARITHMETIC | _BITS)[sign]}__")
     if not (is_number(left) and is_number(right)):
         repeats = sign == "*" and Int in (type(left), type(right))
-        sides = (own.__index__() if repeats and type(own) is Int else own for own in (left, right))
-        return function(*(own if repeats else concrete(own, sign) for own in sides))
+        operands = (
+            side.__index__() if repeats and type(side) is Int else side for side in (left, right)
+        )
+        return function(*(side if repeats else concrete(side, sign) for side in operands))
     if sign in _BITS:
         return _bitwise(sign, function, left, right)
     if sign in ("/", "//", "%") and is_symbolic(right):
@@ -180,7 +195,7 @@ def _calculate(sign: str, left: Any, right: Any) -> Any:
 
 
 def _bitwise(sign: str, function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
-    """With one side concrete, each is arithmetic."""
+    """Apply a bitwise operator or a power. With one side concrete, each is plain arithmetic."""
     if sign in "&|^" and not is_symbolic(left):
         left, right = right, left
     right = right.__index__() if type(right) is Int else concrete(right, sign)
@@ -196,11 +211,12 @@ def _bitwise(sign: str, function: Callable[[Any, Any], Any], left: Any, right: A
         return function(concrete(left, sign), right)
     if sign in ("<<", ">>"):
         return _calculate("*" if sign == "<<" else "//", left, 1 << right)
-    both = _masked(left, right)
-    return both if sign == "&" else right + (left - both * (1 if sign == "|" else 2))
+    common_bits = _masked(left, right)
+    return common_bits if sign == "&" else right + (left - common_bits * (1 if sign == "|" else 2))
 
 
 def _masked(number: Any, mask: int) -> Any:
+    """Return `number & mask`, as a sum of remainders for each run of ones in the mask."""
     if mask < 0:
         return number - _masked(number, ~mask)
     total = 0

@@ -1,4 +1,7 @@
-"""The conditions that one run has met, as terms over the arguments."""
+"""The record of one symbolic run: the conditions that it has tested, as terms over the arguments.
+
+A gap is a place where the run lost track of a value, so that its path proves nothing.
+"""
 
 import sys
 from dataclasses import dataclass, field
@@ -8,27 +11,28 @@ from typing import Any, TypeAlias
 Term: TypeAlias = tuple[Any, ...]
 """An operator and its operands. Leaves are ("int", 3), ("float", hex) and ("var", name, sort)."""
 Site: TypeAlias = tuple[int, int, int]
-"""The line and instruction in the user's code, and the line of ours that asked."""
+"""Where a condition was tested: the user's line and instruction, and the line of ours."""
 
 LEAVES = "int", "float", "var"
 MARK = "__deepwitness_call__"
-"""A global of each module that runs symbolically."""
+"""The name of a global that only the modules rewritten for symbolic runs have."""
 MOST_BRANCHES, MOST_TERMS = 600, 6000
+"""The limits on one path. A longer one is cut off, and leaves a gap."""
 
 
 @dataclass
 class Trace:
-    """A run's path. In its `terms`, operands are the indices of earlier ones."""
+    """A finished run's path. In its `terms`, operands are the indices of earlier terms."""
 
     terms: list[Term] = field(default_factory=list)
     branches: list[tuple[int, bool, Site]] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
-    """Why other arguments that meet the same conditions might still go another way."""
+    """The reasons why other arguments that meet the same conditions might still go another way."""
     ending: str | None = None
 
 
-class TooLong(BaseException):
-    pass
+class PathTooLong(BaseException):
+    """The run has tested too many conditions. The user's `except Exception` must not catch it."""
 
 
 _branches: list[tuple[Term, bool, Site]] = []
@@ -41,41 +45,49 @@ def begin() -> None:
 
 
 def branch(condition: Term | bool, truth: bool) -> bool:
+    """Record that a condition had this truth value, and return that. A constant is left out."""
     if not isinstance(condition, bool):
         if len(_branches) >= MOST_BRANCHES:
             _gaps["a path is too long to follow"] = None
-            raise TooLong
+            raise PathTooLong
         frame = _users_frame()
-        place = (frame.f_lineno, frame.f_lasti) if frame else (0, 0)
-        _branches.append((condition, truth, (*place, sys._getframe(1).f_lineno)))
+        position = (frame.f_lineno, frame.f_lasti) if frame else (0, 0)
+        _branches.append((condition, truth, (*position, sys._getframe(1).f_lineno)))
     return truth
 
 
 def gap(what: str) -> None:
+    """Record a gap. `what` completes the sentence "line N ..."."""
     frame = _users_frame()
     _gaps[f"line {frame.f_lineno} {what}" if frame else what] = None
 
 
-def joined(operator: str, parts: list[Term | bool]) -> Term | bool:
-    """`and` or `or`, without what is known."""
-    if any(part is (operator == "or") for part in parts):
-        return operator == "or"
-    terms = [part for part in parts if not isinstance(part, bool)]
-    return (operator, *terms) if len(terms) > 1 else terms[0] if terms else operator == "and"
+def joined(operator: str, conditions: list[Term | bool]) -> Term | bool:
+    """Return the `and` or `or` of some conditions, with the constants among them folded away."""
+    decisive = operator == "or"
+    if any(condition is decisive for condition in conditions):
+        return decisive
+    terms = [condition for condition in conditions if not isinstance(condition, bool)]
+    if not terms:
+        return not decisive
+    return (operator, *terms) if len(terms) > 1 else terms[0]
 
 
 def finish(ending: str | None) -> Trace:
-    """Without recursion, since a loop's sum is as deep as the loop was long."""
+    """Return the recorded path with its terms flattened, so that it can be pickled.
+
+    It uses no recursion, since a sum in a loop is as deep as the loop was long.
+    """
     trace, index = Trace(gaps=list(_gaps), ending=ending), dict[int, int]()
     for condition, truth, site in _branches:
         pending = [condition]
         while pending and len(trace.terms) < MOST_TERMS:
             operator, *operands = term = pending[-1]
-            inner = [] if operator in LEAVES else [own for own in operands if id(own) not in index]
-            pending += inner
-            if not inner and id(pending.pop()) not in index:
+            unlisted = [] if operator in LEAVES else [t for t in operands if id(t) not in index]
+            pending += unlisted
+            if not unlisted and id(pending.pop()) not in index:
                 index[id(term)] = len(trace.terms)
-                flat = operands if operator in LEAVES else [index[id(own)] for own in operands]
+                flat = operands if operator in LEAVES else [index[id(t)] for t in operands]
                 trace.terms.append((operator, *flat))
         if pending:
             trace.gaps.append("a path is too long to follow")

@@ -1,4 +1,8 @@
-"""Rewriting a module, so that its functions can be given symbolic values."""
+"""Rewriting a module, so that its functions can run on symbolic values.
+
+Calls, subscripts, `in`, `is`, `%`, f-strings and reads of globals cannot be overloaded by a value,
+so each becomes a call of a helper in `calls.py`.
+"""
 
 import ast
 import builtins
@@ -11,18 +15,22 @@ from deepwitness.programs.symbolic.path import MARK, gap
 _HELPERS = calls.read, calls.item, calls.contains, calls.identical, calls.formatted, calls.modulo
 HELPERS: dict[str, Any] = {
     MARK: calls.callee,
-    **{f"__{own.__name__}__": own for own in (*_HELPERS, text.concatenated, gap, slice)},
+    **{f"__{f.__name__}__": f for f in (*_HELPERS, text.concatenated, gap, slice)},
 }
 """The globals that rewritten code needs."""
 
 
 def rewrite(tree: ast.Module) -> ast.Module:
-    rebound = {name for own in ast.walk(tree) if isinstance(own, ast.Global) for name in own.names}
+    """Rewrite a module in place, and return it."""
+    rebound = {
+        name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names
+    }
     _Rewriter(rebound, _names(tree)).visit(tree)
     return ast.fix_missing_locations(tree)
 
 
 def rewrite_expression(tree: ast.Expression) -> ast.Expression:
+    """Rewrite one of the user's conditions in place. All its names count as local."""
     rewriter = _Rewriter((), ())
     rewriter.local = [_names(tree)]
     rewriter.visit(tree)
@@ -30,28 +38,30 @@ def rewrite_expression(tree: ast.Expression) -> ast.Expression:
 
 
 def _names(tree: ast.AST) -> set[str]:
-    """Every name that it mentions, but for the built-in ones that it does not replace."""
+    """Return every name in the tree, except the built-in names that it does not bind itself."""
     nodes = list(ast.walk(tree))
     bound = {
-        own.id for own in nodes if isinstance(own, ast.Name) and isinstance(own.ctx, ast.Store)
+        node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     }
-    bound |= {getattr(own, "asname", None) or getattr(own, "name", "") for own in nodes}
-    used = {own.id for own in nodes if isinstance(own, ast.Name)}
+    bound |= {getattr(node, "asname", None) or getattr(node, "name", "") for node in nodes}
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
     return bound | (used - vars(builtins).keys())
 
 
 def _locals(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> set[str]:
-    """Those of inner scopes are left out, which errs towards calling a name global."""
-    found = {own.arg for own in ast.iter_child_nodes(function.args) if isinstance(own, ast.arg)}
+    """Return a function's local names. Leaving out those of inner scopes errs towards a gap."""
+    names = {
+        child.arg for child in ast.iter_child_nodes(function.args) if isinstance(child, ast.arg)
+    }
     pending = list(ast.iter_child_nodes(function))
     while pending:
         match node := pending.pop():
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
-                found.add(name)
+                names.add(name)
             case ast.Name(name, ast.Store()) | ast.MatchAs(name=str(name), pattern=None):
-                found.add(name)
+                names.add(name)
             case ast.ExceptHandler(name=str(name)) | ast.MatchStar(str(name)):
-                found.add(name)
+                names.add(name)
                 pending += ast.iter_child_nodes(node)
             case (
                 ast.Lambda() | ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp()
@@ -59,21 +69,23 @@ def _locals(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> se
                 pass
             case _:
                 pending += ast.iter_child_nodes(node)
-    return found
+    return names
 
 
-def _call(helper: str, place: ast.AST, *arguments: Any) -> ast.expr:
-    values = [own if isinstance(own, ast.expr) else ast.Constant(own) for own in arguments]
+def _call(helper: str, original: ast.AST, *arguments: Any) -> ast.expr:
+    """Return a call of a helper, at the source position of `original`."""
+    values = [value if isinstance(value, ast.expr) else ast.Constant(value) for value in arguments]
     name = helper if helper == MARK else f"__{helper}__"
-    return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), values, []), place)
+    return ast.copy_location(ast.Call(ast.Name(name, ast.Load()), values, []), original)
 
 
 class _Rewriter(ast.NodeTransformer):
-    """What runs on import is left as it is."""
+    """Rewrites the bodies of functions. Code that runs on import is left as it is."""
 
     def __init__(self, rebound: Collection[str], watched: Collection[str]) -> None:
         self._rebound, self._watched = rebound, watched
         self.local: list[set[str]] = []
+        """The local names of each enclosing scope."""
 
     def visit(self, node: ast.AST) -> Any:
         match node:
@@ -98,7 +110,9 @@ class _Rewriter(ast.NodeTransformer):
             case ast.pattern():
                 return node
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                self.local.append({name for own in node.generators for name in _names(own.target)})
+                self.local.append(
+                    {name for loop in node.generators for name in _names(loop.target)}
+                )
                 self.generic_visit(node)
                 self.local.pop()
                 return node
@@ -134,4 +148,4 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def _is_global(self, name: str) -> bool:
-        return name in self._watched and not any(name in own for own in self.local)
+        return name in self._watched and not any(name in names for names in self.local)

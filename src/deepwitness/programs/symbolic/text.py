@@ -1,5 +1,8 @@
-"""Symbolic strings: a term for each character. An argument's length is a term too, until an
-operation needs to know it."""
+"""Symbolic strings, which have a term for each character's code point.
+
+The length of an argument is a term too, until an operation needs all its characters. Then each
+length becomes a path of its own.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +17,8 @@ class Str(Symbolic):
     __slots__ = ("_known", "_make", "_name")
 
     def __init__(self, value: str, make: Callable[[], Sequence[Term]], name: str = "") -> None:
-        """`make` gives the characters. A message that nobody reads so adds no condition."""
+        """`make` returns the characters' terms. It is called late, so that a message that nobody
+        reads adds no condition to the path. Only an argument has a `name`."""
         self._value, self._make, self._name = value, make, name
         self._known: Sequence[Term] | None = None
 
@@ -23,18 +27,19 @@ class Str(Symbolic):
     @classmethod
     def argument(cls, value: str, name: str) -> "Str":
         def make() -> list[Term]:
-            return [chars(own)[0] for own in text]
+            return [chars(character)[0] for character in text]
 
-        return (text := cls(value, make, name))
+        text = cls(value, make, name)
+        return text
 
     def _length(self) -> Any:
         return (
             Int(len(self._value), ("var", f"{self._name}#", "length")) if self._name else len(self)
         )
 
-    def _at(self, place: int) -> Any:
-        own = ("var", f"{self._name}.{place}", "char") if self._name else chars(self)[place]
-        return of(self._value[place], [own])
+    def _at(self, index: int) -> Any:
+        term = ("var", f"{self._name}.{index}", "char") if self._name else chars(self)[index]
+        return of(self._value[index], [term])
 
     def __len__(self) -> int:
         return len(chars(self))
@@ -43,10 +48,10 @@ class Str(Symbolic):
         return bool(self._length() > 0)
 
     def __iter__(self) -> Iterator[Any]:
-        place = 0
-        while self._length() > place:
-            yield self._at(place)
-            place += 1
+        index = 0
+        while self._length() > index:
+            yield self._at(index)
+            index += 1
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
@@ -58,9 +63,12 @@ class Str(Symbolic):
         return of(self._value[index], [chars(self)[index]])
 
     def __contains__(self, part: Any) -> bool:
-        truth, own, wanted = peek(part) in self._value, chars(self), chars(part)
-        places = range(len(own) - len(wanted) + 1)
-        return branch(joined("or", [same(own[i : i + len(wanted)], wanted) for i in places]), truth)
+        truth = peek(part) in self._value
+        terms, wanted = chars(self), chars(part)
+        starts = range(len(terms) - len(wanted) + 1)
+        return branch(
+            joined("or", [same(terms[i : i + len(wanted)], wanted) for i in starts]), truth
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, str) and branch(equal(self, other), self._value == peek(other))
@@ -93,13 +101,15 @@ class Str(Symbolic):
         return unread(self._value % peek(values), [self, values])
 
     def __getattr__(self, name: str) -> Any:
-        """A method, which `calls` can tell from others."""
+        """Return a method of `str` as a `Method`, which takes symbolic arguments."""
         if callable(getattr(self._value, name)):
             return Method(self, name)
         return super().__getattr__(name)
 
 
 class Method:
+    """A method of a symbolic string."""
+
     def __init__(self, text: Any, name: str) -> None:
         self._text, self._name = text, name
 
@@ -110,39 +120,43 @@ class Method:
 
 
 def chars(text: Any) -> Sequence[Term]:
+    """Return the term of each character of a symbolic or a plain string."""
     if type(text) is not Str:
-        return [("int", ord(own)) for own in str.__iter__(text)]
+        return [("int", ord(character)) for character in str.__iter__(text)]
     if text._known is None:
         text._known = text._make()
     return text._known
 
 
 def of(value: str, terms: Sequence[Term]) -> Any:
-    return value if all(own[0] == "int" for own in terms) else Str(value, lambda: terms)
+    """Return the string with these terms. It is a plain one if all of them are constants."""
+    return value if all(term[0] == "int" for term in terms) else Str(value, lambda: terms)
 
 
-def concatenated(parts: Sequence[Any]) -> Any:
-    value = "".join(map(peek, parts))
-    if not any(map(is_symbolic, parts)):
+def concatenated(strings: Sequence[Any]) -> Any:
+    value = "".join(map(peek, strings))
+    if not any(map(is_symbolic, strings)):
         return value
-    text = Str(value, lambda: [own for part in parts for own in chars(part)])
-    # What is known already is joined now, so that a loop builds no tower of promises.
-    return (
-        of(value, chars(text)) if all(getattr(p, "_known", ()) is not None for p in parts) else text
-    )
+    text = Str(value, lambda: [term for string in strings for term in chars(string)])
+    # Known terms are joined at once, or a loop would build a deep chain of deferred calls.
+    all_known = all(getattr(string, "_known", ()) is not None for string in strings)
+    return of(value, chars(text)) if all_known else text
 
 
 def unread(value: str, sources: Any) -> Any:
-    """Formatted from `sources`. That falls back to their concrete values only if it is read."""
+    """Return a string that was formatted from `sources`. It leaves a gap only if it is read."""
+    sources = tuple(sources)
 
     def make() -> Sequence[Term]:
-        concrete(tuple(sources), "its text")
+        concrete(sources, "its text")
         return chars(value)
 
-    return value if peek(sources := tuple(sources)) is sources else Str(value, make)
+    return value if peek(sources) is sources else Str(value, make)
 
 
 def decimal(number: Any) -> Str:
+    """Return `str` of a symbolic integer. Each sign and number of digits is a path of its own."""
+
     def make() -> list[Term]:
         sign, rest = ("-", -number) if number < 0 else ("", number)
         count = 1
@@ -154,50 +168,53 @@ def decimal(number: Any) -> Str:
 
 
 def same(left: Sequence[Term], right: Sequence[Term]) -> Term | bool:
+    """Return the condition that two sequences of characters are equal."""
     pairs = zip(left, right, strict=False)
-    parts = [a == b if a[0] == b[0] == "int" else ("==", a, b) for a, b in pairs]
-    return len(left) == len(right) and joined("and", parts)
+    equalities = [a == b if a[0] == b[0] == "int" else ("==", a, b) for a, b in pairs]
+    return len(left) == len(right) and joined("and", equalities)
 
 
 def equal(left: Any, right: Any) -> Term | bool:
+    """Return the condition that two strings are equal, without fixing an argument's length."""
     for text, other in ((left, right), (right, left)):
         if type(text) is Str and text._name:
             wanted = chars(other)
-            own = [("var", f"{text._name}.{place}", "char") for place in range(len(wanted))]
+            terms = [("var", f"{text._name}.{index}", "char") for index in range(len(wanted))]
             return joined(
-                "and", [("==", text._length()._term, ("int", len(own))), same(own, wanted)]
+                "and", [("==", text._length()._term, ("int", len(terms))), same(terms, wanted)]
             )
     return same(chars(left), chars(right))
 
 
 def code(character: Any) -> Any:
-    """What `ord` gives."""
+    """Return `ord` of a character."""
     (term,) = chars(character) if len(character) == 1 else [term_of(ord(peek(character)))]
     return ord(peek(character)) if term[0] == "int" else Int(ord(peek(character)), term)
 
 
 def concrete_index(index: Any, length: int) -> Any:
-    """Each place is a path of its own, and all that lies outside is one."""
+    """Return a plain index. Each position is a path of its own, and all outside are one path."""
     if type(index) is not Int:
         return index
     return index._among(-length, length) if -length <= index < length else length
 
 
 def concrete_slice(index: slice, length: int) -> slice:
-    def end(own: Any) -> Any:
-        if type(own) is not Int:
-            return own
-        return -length - 1 if own < -length else concrete_index(own, length)
+    def end(bound: Any) -> Any:
+        if type(bound) is not Int:
+            return bound
+        return -length - 1 if bound < -length else concrete_index(bound, length)
 
     return slice(end(index.start), end(index.stop), concrete(index.step, "a step"))
 
 
 def _before(left: Any, right: Any) -> bool:
+    """Return `left < right`, and record the branches that decide it."""
     truth = peek(left) < peek(right)
     for a, b in zip(left, right, strict=False):
         if (is_symbolic(a) or is_symbolic(b)) and len(left) == len(right) == 1:
             return bool(compare("<", code(a), code(b)))
         if a != b:
             return bool(code(a) < code(b))
-    len(left), len(right)
+    len(left), len(right)  # The lengths decide, so they become part of the path.
     return bool(truth)

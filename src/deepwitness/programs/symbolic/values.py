@@ -1,4 +1,8 @@
-"""What all symbolic values share: each has a concrete one, to which it can fall back."""
+"""The base of all symbolic values, and the two ways to get their concrete values.
+
+`peek` does so silently. `concrete` also records a gap, which says that the run has lost track of a
+value, and so rules out a proof.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +13,10 @@ CONTAINERS = list, tuple, set, frozenset
 
 
 class Symbolic:
-    """It is no subclass of what it stands for, so no C code can read it behind our back."""
+    """A value that stands in for a concrete one, and passes `isinstance` tests for its type.
+
+    It is no subclass of that type, so that C code cannot read it without our noticing.
+    """
 
     __slots__ = ("_value",)
     _value: Any
@@ -23,7 +30,7 @@ class Symbolic:
         return self._value
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self._value, name)
+        getattr(self._value, name)  # A missing attribute raises here, and leaves no gap.
         return getattr(self._concrete(name), name)
 
     def __hash__(self) -> int:
@@ -44,7 +51,8 @@ def is_symbolic(value: object) -> bool:
 
 
 def replaced(value: Any, read: Callable[[Symbolic], Any], depth: int = 12) -> Any:
-    """A copy with no symbolic value in it; the value itself, if there was none."""
+    """Return a copy with `read` applied to each symbolic value, or the value itself if it has
+    none."""
     if is_symbolic(value):
         return read(value)
     if not depth or type(value) not in (*CONTAINERS, dict):
@@ -55,13 +63,16 @@ def replaced(value: Any, read: Callable[[Symbolic], Any], depth: int = 12) -> An
 
 
 def peek(value: Any) -> Any:
-    """For what has no bearing on the path."""
-    return replaced(value, lambda own: own._value)
+    """Return the concrete value, for a use that has no bearing on the path."""
+    return replaced(value, lambda symbol: symbol._value)
 
 
 def concrete(value: Any, purpose: str) -> Any:
-    """Lists and dictionaries stay the same objects, as the callee may change them."""
-    copy = replaced(value, lambda own: own._concrete(purpose))
+    """Return the concrete value, and record a gap if anything in it was symbolic.
+
+    Lists and dictionaries stay the same objects, since a callee may change them.
+    """
+    copy = replaced(value, lambda symbol: symbol._concrete(purpose))
     if copy is value or type(value) not in (list, dict):
         return copy
     value.clear()

@@ -1,4 +1,4 @@
-"""Every Python that a measured command starts runs this first, since it is on PYTHONPATH."""
+"""The start-up code of every Python that a measured command starts, found through PYTHONPATH."""
 
 import os
 import sys
@@ -14,12 +14,12 @@ def start() -> None:
         package = sys.modules["_deepwitness_runtime"] = ModuleType("_deepwitness_runtime")
         package.__path__ = [os.path.dirname(here)]  # noqa: PTH120
         import_module("_deepwitness_runtime.hook").Hook(folder).install()
-    # The one that this has hidden.
-    own = sys.modules.pop("sitecustomize")
+    # Run the user's own sitecustomize, if this file has hidden one.
+    this_module = sys.modules.pop("sitecustomize")
     try:
         import_module("sitecustomize")
     except ModuleNotFoundError:
-        sys.modules["sitecustomize"] = own
+        sys.modules["sitecustomize"] = this_module
 
 
 if __name__ == "sitecustomize":
