@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from deepwitness.bounds import lowering, one_pass
+from deepwitness.bounds import crown_ibp, lowering
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
@@ -88,14 +88,18 @@ def test_a_flat_network_is_the_same_function_and_its_bounds_hold(name, norm, rad
     region = Ball(torch.rand(1, *networks.IMAGE), radius, np.array(0), np.array(1), norm=norm)
     graph, seeds = load_model(module, networks.IMAGE).graph, np.zeros(100, dtype=int)
     points = torch.cat([region.sample(seeds, rng), region.box(seeds).uniform(rng)])
-    flat, frame = lowering.lower(graph, region.box([0]), lambda _, y: y, Budget(), optimise=True)
-    sources = [columns := (points - frame.origin).flatten(1)[:, frame.free]]
+    flat, free_inputs = lowering.lower(
+        graph, region.box([0]), lambda _, y: y, Budget(), optimise=True
+    )
+    sources = [columns := (points - free_inputs.origin).flatten(1)[:, free_inputs.free]]
     torch.testing.assert_close(flat(columns).float(), module(points), atol=1e-5, rtol=1e-4)
     for layer in flat.layers:
         columns = torch.cat([columns, entering := layer.rows(sources)], 1)
         sources.append(layer.op(entering))
     assert ((flat.lower <= columns) & (columns <= flat.upper)).all()
-    tops = one_pass.tops(graph, region.box([0]), lambda _, y: torch.cat([y, -y], 1), 8, Budget())
+    tops = crown_ibp.upper_bounds(
+        graph, region.box([0]), lambda _, y: torch.cat([y, -y], 1), 8, Budget()
+    )
     reached = torch.cat([module(points), -module(points)], 1).amax(0)
     assert (reached <= tops).all()
     assert radius or torch.allclose(reached.double(), tops, atol=1e-3)

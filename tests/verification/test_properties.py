@@ -155,7 +155,7 @@ def test_ctrl_c_is_unknown(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("deepwitness.verification.tree.Tree.step", interrupt)
+    monkeypatch.setattr("deepwitness.verification.branch_and_bound.BranchAndBound.step", interrupt)
     with pytest.raises(KeyboardInterrupt) as stop:
         verify("(assert (>= Y_0 2))")
     assert (stop.value.result.verdict, stop.value.result.stop_reason) == ("unknown", "interrupted")

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import deepwitness
-from deepwitness.bounds import intervals, lowering, one_pass
-from deepwitness.bounds.backward import tighten
+from deepwitness.bounds import crown_ibp, intervals, lowering
+from deepwitness.bounds.crown import tighten
 from deepwitness.bounds.lipschitz import rounding_error
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
@@ -106,16 +106,16 @@ def upper_bounds(graph, box, part):
     def both_ways(_, outputs):
         return torch.cat([outputs, -outputs], -1)
 
-    flat, frame = lowering.lower(graph, box, both_ways, Budget())
+    flat, free_inputs = lowering.lower(graph, box, both_ways, Budget())
     columns = flat.lower[None].clone(), flat.upper[None].clone()
     for column, side in zip(columns, sides, strict=True):
-        column[:, : flat.inputs] = (side - frame.origin)[:, frame.free]
+        column[:, : flat.inputs] = (side - free_inputs.origin)[:, free_inputs.free]
     relaxation = tighten(flat, *columns)[0]
-    tops = relaxation.top(relaxation.plane(flat.outputs.rows))
+    tops = relaxation.maximum_of(relaxation.linear_bound(flat.outputs.rows))
     return {
         "intervals": torch.cat([upper, -lower], 1)[0],
-        "one pass": one_pass.tops(graph, part, both_ways, 2 * upper.numel(), Budget()),
-        "a part of a flat network": (tops + relaxation.noise(flat.outputs)[:, 0])[0],
+        "one pass": crown_ibp.upper_bounds(graph, part, both_ways, 2 * upper.numel(), Budget()),
+        "a part of a flat network": (tops + relaxation.error_bound(flat.outputs)[:, 0])[0],
     }
 
 

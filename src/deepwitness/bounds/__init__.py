@@ -1,1 +1,6 @@
-"""Bounds on neuron values over a region, and the proofs that follow from them. Internal."""
+"""Sound bounds on a network's values over a region of inputs. This package is internal.
+
+From the cheapest to the tightest, the methods are `intervals`, `crown_ibp`, `crown` and
+`alpha_beta`. The last two work on a `flat_network`, which `lowering` makes from a graph. All bounds
+are computed in float64, and allow for the rounding of the user's own runtime.
+"""

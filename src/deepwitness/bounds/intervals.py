@@ -1,4 +1,8 @@
-"""Proofs by interval arithmetic that no allowed input meets a goal."""
+"""Proves by interval arithmetic that no allowed input meets a goal.
+
+A *goal* states a coverage requirement as a range in which one neuron's value must lie. It is
+unreachable if the neuron's interval misses that range in the region of every seed.
+"""
 
 import numpy as np
 
@@ -10,11 +14,12 @@ from deepwitness.models.graph_model import GraphModel
 
 METHOD = "intervals"
 COST = 10
-"""Of bounding one box, in forward passes."""
+"""The work of bounding one box, in forward passes."""
 
 
 def excluded(model: GraphModel, boxes: Box, goals: Goals) -> Array:
-    """(boxes, goals): whether no input in the box meets the goal."""
+    """Return a mask of the shape (boxes, goals) that is true where no input in the box meets the
+    goal."""
     proved = np.zeros((len(boxes.lower), len(goals)), dtype=bool)
     if model.low_precision:
         return proved
@@ -34,7 +39,8 @@ class IntervalProof:
         self._model, self._region, self._seeds = model, region, seeds
         self._done = 0
         self.goals = goals
-        """Those that are out of reach from every seed so far: once finished, the unreachable."""
+        """The goals that no seed so far can reach. Once the proof has finished, they are
+        unreachable."""
 
     @property
     def finished(self) -> bool:
@@ -52,7 +58,7 @@ class IntervalProof:
         return COST * self._model.cost(deepest).of(len(seeds))
 
     def finish(self) -> Array:
-        """The unreachable requirements."""
+        """Go through the remaining seeds, and return the ids of the unreachable requirements."""
         while not self.finished:
             self.advance()
         return self.goals.requirement

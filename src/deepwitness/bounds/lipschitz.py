@@ -1,4 +1,7 @@
-"""Upper bounds on how far a graph's outputs move with its inputs. No norm is ever estimated."""
+"""Lipschitz bounds: how far a graph's outputs can move when its inputs move.
+
+Every bound is sound. No norm is estimated, as power iteration would do.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,15 +19,18 @@ from deepwitness.graph.ops.products import Multiply
 from deepwitness.graph.ops.rounding import LARGEST, ROUNDING, magnitude
 
 MOST_ENTRIES = 2**22
-"""Of the matrices of one operator, whose singular values are worked out."""
+"""Limits the size of the matrices whose singular values are computed for one convolution."""
 
 
-def reach(graph: Graph, moves: Tensor, domain: Interval) -> Tensor:
-    """How far each output can move, if each input moves by no more than in a row of `moves`."""
+def largest_moves(graph: Graph, moves: Tensor, domain: Interval) -> Tensor:
+    """Return how far each output can move within the domain, in the shape (rows, outputs).
+
+    Each row of `moves` says how far each input may move.
+    """
 
     def step(op: Op, *operands: tuple[Tensor, Interval]) -> tuple[Tensor, Interval]:
-        own, bounds = zip(*operands, strict=True)
-        return _moved(op, own, bounds), op.interval(*bounds)
+        operand_moves, bounds = zip(*operands, strict=True)
+        return _moved(op, operand_moves, bounds), op.interval(*bounds)
 
     last = graph.walk((moves, domain), step, [graph.output])[graph.output]
     return last[0].flatten(1).nan_to_num(math.inf, math.inf)
@@ -55,32 +61,35 @@ def _moved(op: Op, moves: Sequence[Tensor], bounds: Sequence[Interval]) -> Tenso
 
 
 def lipschitz_bound(graph: Graph, norm: str, domain: Interval) -> float:
-    """In the same norm on inputs and outputs. Only a product of two values needs the `domain`."""
+    """Return an upper bound on the Lipschitz constant, with one norm for inputs and outputs.
+
+    The `domain` matters only if the graph multiplies two computed values.
+    """
     if norm == "linf":
-        return float(reach(graph, torch.ones_like(domain[0]), domain).max())
+        return float(largest_moves(graph, torch.ones_like(domain[0]), domain).max())
 
     def step(op: Op, *operands: tuple[float, Interval]) -> tuple[float, Interval]:
-        own, bounds = zip(*operands, strict=True)
+        constants, bounds = zip(*operands, strict=True)
         if isinstance(op, Multiply):
-            result = sum(
-                a * float(magnitude(b).max()) for a, b in zip(own, bounds[::-1], strict=True)
-            )
+            sizes = [float(magnitude(interval).max()) for interval in bounds]
+            result = constants[0] * sizes[1] + constants[1] * sizes[0]
         elif isinstance(op, Add | Concatenate):
-            result = sum(own) if isinstance(op, Add) else math.hypot(*own)
+            result = sum(constants) if isinstance(op, Add) else math.hypot(*constants)
         else:
-            result = own[0] * _operator_norm(op, bounds[0][0]) * (1 + ROUNDING)
+            result = constants[0] * _operator_norm(op, bounds[0][0]) * (1 + ROUNDING)
         return math.inf if math.isnan(result) else result, op.interval(*bounds)
 
     return graph.walk((1.0, domain), step, [graph.output])[graph.output][0]
 
 
 def _absolute(op: Op, *operands: Tensor) -> Tensor:
-    """An affine operator with the sizes of its weights, and no bias."""
-    lower, upper = op.interval(*((-each, each) for each in operands))
+    """Apply an affine operator with the absolute values of its weights, and no bias."""
+    lower, upper = op.interval(*((-operand, operand) for operand in operands))
     return (upper - lower) / 2
 
 
 def _operator_norm(op: Op, like: Tensor) -> float:
+    """Return an upper bound on the L2 Lipschitz constant, for an operand of this shape."""
     if isinstance(op, Activation):
         return op.steepest
     if isinstance(op, Dense):
@@ -90,15 +99,18 @@ def _operator_norm(op: Op, like: Tensor) -> float:
         return math.sqrt(math.prod(-(-kernel.extent(i) // kernel.stride[i]) for i in (0, 1)))
     # Schur's test: the geometric mean of the largest sums of a row and of a column.
     with torch.enable_grad():
-        rows = _absolute(op, ones := torch.ones_like(like).requires_grad_())
+        ones = torch.ones_like(like).requires_grad_()
+        rows = _absolute(op, ones)
         (columns,) = torch.autograd.grad(rows.sum(), ones)
     bound = math.sqrt(rows.detach().max() * columns.max())
     return min(bound, _circular_norm(op, like)) if isinstance(op, Convolution) else bound
 
 
 def _circular_norm(op: Convolution, like: Tensor) -> float:
-    """A convolution is a part of the circular one over its padded map, whose singular values are
-    those of a matrix for each frequency (Sedghi, Gupta and Long, 2019)."""
+    """Return the L2 norm of the circular convolution over the padded map, which bounds this one.
+
+    Its singular values are those of one matrix for each frequency (Sedghi, Gupta and Long, 2019).
+    """
     kernel, size = op.kernel, op.kernel.pad(like[:, :1]).shape[2:]
     if math.prod([*size, *op.weight.shape[:2]]) > MOST_ENTRIES:
         return math.inf

@@ -1,8 +1,11 @@
-"""From a graph and a region to a flat network, with bounds on each unit.
+"""*Lowers* a graph, within one region, to a flat network with bounds on each unit.
+
+A flat network has only affine maps and *units*, the activations that are not linear in the region.
+A *row* is one affine function of the inputs and the units' results.
 
 The graph runs once, on variables that are zero, and PyTorch records it. A value is then its row's
-bias, and its gradient the row's weights. So an affine operator needs no rule of its own.
-The gradient at each operator's result says how much of its rounding error reaches the row.
+bias, and its gradient is the row's weights. So an affine operator needs no rule of its own. The
+gradient at each operator's result says how much of its rounding error reaches the row.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +15,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from deepwitness.bounds.backward import Relaxation
-from deepwitness.bounds.duals import best_tops
-from deepwitness.bounds.flat import Flat, Layer, Rows
-from deepwitness.bounds.terms import BUDGET, MEMORY, Frame, GaveUpError, Term, walk
+from deepwitness.bounds.affine_walk import (
+    BUDGET,
+    MEMORY,
+    AffineValue,
+    FreeInputs,
+    GaveUpError,
+    walk,
+)
+from deepwitness.bounds.alpha_beta import optimised_bounds
+from deepwitness.bounds.crown import Relaxation
+from deepwitness.bounds.flat_network import AffineRows, FlatNetwork, Layer
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import CALL_COST, VALUE_COST, Graph
@@ -24,14 +34,19 @@ from deepwitness.graph.ops.base import Op
 from deepwitness.graph.ops.rounding import magnitude
 
 FEW_INPUTS = 16
-"""With no more, the inputs are split. Active ReLUs then stay units, which keeps the maps sparse."""
+"""With up to this many inputs, branch and bound splits only inputs. Active ReLUs then stay units,
+which keeps the maps sparse."""
 MOST_WEIGHTS = 2**26
+"""Limits the memory of a flat network."""
 HOPELESS = 4
-"""Closer bounds may settle most units of a layer, but seldom all but one in so many."""
+"""A layer that seems this many times too large is given up at once. Tighter bounds may show most of
+its units to be stable, but seldom enough of them."""
 CHUNK_VALUES = 2**19
+"""Limits the memory of the gradients that are computed at one time."""
 SLOPE_STEPS = 16
+"""The number of steps of alpha-CROWN for each unit, if bounds are optimised."""
 ROUNDING = 1e-14
-"""Of float64, as a share of a row's terms, with room for their number."""
+"""The rounding error of float64 as a share of a row's terms, with room for their number."""
 
 
 def lower(
@@ -41,45 +56,59 @@ def lower(
     budget: Budget,
     optimise: bool = False,
     most_weights: int | None = None,
-) -> tuple[Flat, Frame]:
-    """`outputs` is an affine function from the graph's flat inputs and outputs to the rows wanted,
-    with weights of at most 1.
+) -> tuple[FlatNetwork, FreeInputs]:
+    """Return the flat network for a batch of one box, and how its inputs map to the graph's.
 
-    Raises `GaveUpError` if time or memory does not suffice.
+    `outputs` is an affine function from the graph's flat inputs and outputs to the wanted rows,
+    with weights of at most 1. With `optimise`, units are bounded by alpha-CROWN in place of CROWN.
+    Raise `GaveUpError` if time or memory does not suffice.
     """
-    frame = Frame.of(box)
+    free_inputs = FreeInputs.of(box)
     with torch.enable_grad():
-        lowering = _Lowering(frame, budget, optimise, most_weights or MOST_WEIGHTS)
-        points = frame.points(lowering.variables[0])
+        lowering = _Lowering(free_inputs, budget, optimise, most_weights or MOST_WEIGHTS)
+        points = free_inputs.points(lowering.variables[0])
         first, last = walk(
             graph, box, points, lowering.activate, lowering.allow_error, lowering.count
         )
         values = outputs(points.ravel(), last.value.ravel())
     terms = torch.maximum(first.sizes.max(), last.sizes.detach().max()).expand(len(values))
-    parts = [layer for _, layer in lowering.rows(values, terms, torch.arange(len(values)))]
-    return replace(lowering.flat, outputs=_joined(parts, RELU)), frame
+    chunks = [layer for _, layer in lowering.rows(values, terms, torch.arange(len(values)))]
+    return replace(lowering.flat, outputs=_joined(chunks, RELU)), free_inputs
 
 
 class _Lowering:
-    def __init__(self, frame: Frame, budget: Budget, optimise: bool, most_weights: int) -> None:
-        distances = frame.origin.ravel()[frame.free].abs() / frame.units
-        self.flat = Flat(len(frame.free), frame.lower, frame.upper, frame.radius, distances)
-        self.variables = [torch.zeros(1, len(frame.free), dtype=torch.float64, requires_grad=True)]
+    """The state of one walk over the graph. It adds a layer to `flat` at each activation."""
+
+    def __init__(
+        self, free_inputs: FreeInputs, budget: Budget, optimise: bool, most_weights: int
+    ) -> None:
+        distances = free_inputs.origin.ravel()[free_inputs.free].abs() / free_inputs.units
+        self.flat = FlatNetwork(
+            len(free_inputs.free),
+            free_inputs.lower,
+            free_inputs.upper,
+            free_inputs.radius,
+            distances,
+        )
+        self.variables = [
+            torch.zeros(1, len(free_inputs.free), dtype=torch.float64, requires_grad=True)
+        ]
         self._nothing = 0 * self.variables[0].sum()
         self._budget, self._optimise, self._most_weights = budget, optimise, most_weights
-        self._widest, self._cost, self._calls = frame.origin.numel(), 0, 0
+        self._widest, self._cost, self._calls = free_inputs.origin.numel(), 0, 0
         self._rounded: list[Tensor] = []
         self._errors: list[Tensor] = []
         """The result of each operator that rounds, and a bound on its error."""
         self._magnitudes: dict[int, Tensor] = {}
-        """For each source, the magnitudes of its units as variables. Only splitting the inputs
-        shrinks them much, so they are recorded only if there are few inputs."""
+        """The magnitudes of each source's units, as variables. Only splitting the inputs shrinks
+        them much, so they are recorded only if there are few inputs."""
 
     def allow_error(self, value: Tensor, error: Tensor) -> None:
         self._rounded.append(value)
         self._errors.append(error)
 
-    def count(self, op: Op, result: Term) -> None:
+    def count(self, op: Op, result: AffineValue) -> None:
+        """Add an affine operator to the estimate of the work of one backward pass."""
         size = result.value.numel()
         self._cost += size * (op.fan_in + VALUE_COST)
         self._widest, self._calls = max(self._widest, size), self._calls + 1
@@ -87,66 +116,74 @@ class _Lowering:
     def rows(self, values: Tensor, sizes: Tensor, chosen: Tensor) -> Iterator[tuple[Tensor, Layer]]:
         """Yield some of the flat `values` as rows, a few at a time. `sizes` bound their terms."""
         size = max(CHUNK_VALUES // max(self._widest, len(self.flat.lower)), 1)
-        for part in chosen.split(size) if len(chosen) else ():  # type: ignore[no-untyped-call]
+        for chunk in chosen.split(size) if len(chosen) else ():  # type: ignore[no-untyped-call]
             if self._budget.expired:
                 raise GaveUpError(BUDGET)
-            seeds = values.new_zeros(len(part), len(values)).scatter_(1, part[:, None], 1)
-            weights, error, error_weights = torch.vmap(partial(self._row, values))(seeds)
-            self._budget.spend(5 * (len(part) * self._cost + CALL_COST * self._calls))
-            rows = Rows(weights, values.detach()[part])
-            yield part, Layer(rows, error + ROUNDING * sizes[part], error_weights=error_weights)
+            one_hot = values.new_zeros(len(chunk), len(values)).scatter_(1, chunk[:, None], 1)
+            weights, error, error_weights = torch.vmap(partial(self._row, values))(one_hot)
+            self._budget.spend(5 * (len(chunk) * self._cost + CALL_COST * self._calls))
+            rows = AffineRows(weights, values.detach()[chunk])
+            yield chunk, Layer(rows, error + ROUNDING * sizes[chunk], error_weights=error_weights)
 
     def _row(
-        self, values: Tensor, seed: Tensor
+        self, values: Tensor, one_hot: Tensor
     ) -> tuple[dict[int, Tensor], Tensor, dict[int, Tensor]]:
-        """Return the weights of the value that `seed` marks, its error, and its error weights."""
+        """Return the weights of the value that `one_hot` marks, its error, and its error
+        weights."""
         sources = len(self.variables)
-        found = _gradients([values], [*self.variables, *self._rounded], [seed])
-        weights = {source: found[source][0] for source in found if source < sources}
-        reached = [(self._errors[i - sources], found[i].abs()) for i in found if i >= sources]
-        total = 0 * seed.sum()
+        gradients = _gradients([values], [*self.variables, *self._rounded], [one_hot])
+        weights = {source: gradients[source][0] for source in gradients if source < sources}
+        reached = [
+            (self._errors[i - sources], gradients[i].abs()) for i in gradients if i >= sources
+        ]
+        total = 0 * one_hot.sum()
         for error, gain in reached:
             total = total + gain.flatten() @ error.detach().flatten()
         recorded = [(error, gain) for error, gain in reached if error.requires_grad]
         if not recorded:
             return weights, total, {}
         errors, gains = zip(*recorded, strict=True)
-        known = list(self._magnitudes)
+        recorded_sources = list(self._magnitudes)
         slopes = _gradients(errors, list(self._magnitudes.values()), gains)
-        error_weights = {known[place]: slope for place, slope in slopes.items()}
+        error_weights = {recorded_sources[index]: slope for index, slope in slopes.items()}
         constant = total
         for source, slope in error_weights.items():
             constant = constant - slope @ self._magnitudes[source].detach()
         return weights, constant + ROUNDING * total, error_weights
 
-    def activate(self, op: Activation, term: Term) -> Term:
-        flat, values, shape = self.flat, term.value.reshape(-1), term.value.shape
-        lower, upper = (side.flatten().clone() for side in term.bounds)
-        sizes = term.sizes.detach().flatten()
+    def activate(self, op: Activation, operand: AffineValue) -> AffineValue:
+        """Bound the pre-activations, and make a new layer of those that need a unit."""
+        flat = self.flat
+        values, shape = operand.value.reshape(-1), operand.value.shape
+        lower, upper = (side.flatten().clone() for side in operand.bounds)
+        sizes = operand.sizes.detach().flatten()
 
         def is_unit(rows: Tensor | slice) -> Tensor:
             if op is not RELU:
                 return torch.ones_like(upper[rows], dtype=torch.bool)
             return (upper[rows] > 0) & ((lower[rows] < 0) | (flat.inputs <= FEW_INPUTS))
 
-        relaxation, kept, weights = Relaxation(flat, flat.lower[None], flat.upper[None]), [], 0
-        doubtful = is_unit(slice(None)).nonzero()[:, 0]
-        if len(doubtful) * flat.inputs > HOPELESS * self._most_weights:
+        relaxation = Relaxation(flat, flat.lower[None], flat.upper[None])
+        chunks, weight_count = [], 0
+        candidates = is_unit(slice(None)).nonzero()[:, 0]
+        if len(candidates) * flat.inputs > HOPELESS * self._most_weights:
             raise GaveUpError(MEMORY)
-        for part, layer in self.rows(values, sizes, doubtful):
+        for indices, layer in self.rows(values, sizes, candidates):
             for steps in (0, SLOPE_STEPS) if self._optimise and flat.layers else (0,):
-                high, low = self._tops(relaxation, layer, steps)
-                lower[part], upper[part] = lower[part].fmax(-low), upper[part].fmin(high)
-                part, layer = part[still := is_unit(part)], layer[still]
-            kept.append(layer)
-            weights += sum(weight.numel() for weight in layer.rows.weights.values())
-            if flat.weight_count + weights > self._most_weights:
+                high, negated_low = self._upper_bounds(relaxation, layer, steps)
+                lower[indices] = lower[indices].fmax(-negated_low)
+                upper[indices] = upper[indices].fmin(high)
+                remains = is_unit(indices)
+                indices, layer = indices[remains], layer[remains]
+            chunks.append(layer)
+            weight_count += sum(weight.numel() for weight in layer.rows.weights.values())
+            if flat.weight_count + weight_count > self._most_weights:
                 raise GaveUpError(MEMORY)
         units = is_unit(slice(None))
-        through = ~units & (upper > 0)
-        result = values * through if through.any() else self._nothing.expand_as(values)
+        is_active = ~units & (upper > 0)
+        result = values * is_active if is_active.any() else self._nothing.expand_as(values)
         least, most = op.interval((lower.view(shape), upper.view(shape)))
-        terms = (sizes * through).maximum(magnitude((least, most)).flatten())
+        terms = (sizes * is_active).maximum(magnitude((least, most)).flatten())
         if units.any():
             self.variables.append(values.new_zeros(1, int(units.sum())).requires_grad_())
             result = result.index_add(0, units.nonzero()[:, 0], self.variables[-1][0])
@@ -154,39 +191,46 @@ class _Lowering:
                 flat,
                 lower=torch.cat([flat.lower, lower[units]]),
                 upper=torch.cat([flat.upper, upper[units]]),
-                layers=(*flat.layers, _joined(kept, op)),
+                layers=(*flat.layers, _joined(chunks, op)),
             )
             if flat.inputs <= FEW_INPUTS:
-                own = self._magnitudes[len(self.flat.layers)] = terms[units].requires_grad_()
-                terms = terms.index_copy(0, units.nonzero()[:, 0], own)
-        if not through.any():
+                magnitudes = self._magnitudes[len(self.flat.layers)] = terms[units].requires_grad_()
+                terms = terms.index_copy(0, units.nonzero()[:, 0], magnitudes)
+        if not is_active.any():
             self._cost = self._calls = 0
-        return Term(result.reshape(shape), (least, most), terms.view(shape))
+        return AffineValue(result.reshape(shape), (least, most), terms.view(shape))
 
-    def _tops(self, relaxation: Relaxation, layer: Layer, steps: int) -> tuple[Tensor, ...]:
-        rows = layer.rows.both_ways()
+    def _upper_bounds(self, relaxation: Relaxation, layer: Layer, steps: int) -> tuple[Tensor, ...]:
+        """Return upper bounds on the layer's rows, and on their negations."""
+        rows = layer.rows.with_negations()
         if steps and len(layer):
-            tops = best_tops(relaxation, rows, steps)
+            bounds = optimised_bounds(relaxation, rows, steps)
         else:
-            tops = relaxation.top(relaxation.plane(rows))
+            bounds = relaxation.maximum_of(relaxation.linear_bound(rows))
         self._budget.spend((2 + 3 * steps) * self.flat.cost.of(2 * len(layer)))
-        return tuple(tops.view(2, -1) + relaxation.noise(layer)[0])
+        return tuple(bounds.view(2, -1) + relaxation.error_bound(layer)[0])
 
 
 def _gradients(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], seeds: Sequence[Tensor]
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], output_weights: Sequence[Tensor]
 ) -> dict[int, Tensor]:
     """Return the gradient of each input that the outputs depend on, by its index."""
-    found = torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True)
-    return {index: gradient for index, gradient in enumerate(found) if gradient is not None}
+    gradients = torch.autograd.grad(
+        outputs, inputs, output_weights, retain_graph=True, allow_unused=True
+    )
+    return {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
 
 
-def _joined(parts: list[Layer], op: Activation) -> Layer:
+def _joined(chunks: list[Layer], op: Activation) -> Layer:
+    """Stack chunks of rows into one layer, without the sources whose weights are all zero."""
+
     def stacked(weights: list[dict[int, Tensor]]) -> dict[int, Tensor]:
-        whole = {source: torch.cat([own[source] for own in weights]) for source in weights[0]}
+        whole = {
+            source: torch.cat([matrices[source] for matrices in weights]) for source in weights[0]
+        }
         return {source: weight for source, weight in whole.items() if weight.any()}
 
-    weights = stacked([part.rows.weights for part in parts])
-    rows = Rows(weights, torch.cat([part.rows.bias for part in parts]))
-    error = torch.cat([part.error for part in parts])
-    return Layer(rows, error, op, stacked([part.error_weights for part in parts]))
+    weights = stacked([chunk.rows.weights for chunk in chunks])
+    rows = AffineRows(weights, torch.cat([chunk.rows.bias for chunk in chunks]))
+    error = torch.cat([chunk.error for chunk in chunks])
+    return Layer(rows, error, op, stacked([chunk.error_weights for chunk in chunks]))

@@ -1,4 +1,8 @@
-"""Proofs by interval arithmetic that every allowed input keeps its seed's answer."""
+"""Proves by interval arithmetic that every allowed input keeps its seed's answer.
+
+A *lead* is by how much the expected outcome's score exceeds another's. A *link* is the softmax or
+sigmoid that ends a model.
+"""
 
 import numpy as np
 import torch
@@ -19,15 +23,11 @@ def link_margin(model: GraphModel) -> float:
 
 
 def keep_answers(model: GraphModel, box: Box, expected: Array) -> Array:
-    """For each of a batch of boxes, whether that is proved."""
+    """Return which of a batch of boxes are proved to give only the `expected` answer."""
     graph, last, task = model.graph, model.graph.nodes[model.graph.output], model.task
     ends_too_early = model.link and not task.has_classes  # The graph stops before the link.
-    if (
-        model.low_precision
-        or model.keeps_link
-        or ends_too_early
-        or not isinstance(task, LinearTask)
-    ):
+    unsupported = model.low_precision or model.keeps_link or ends_too_early
+    if unsupported or not isinstance(task, LinearTask):
         return np.zeros(len(expected), dtype=bool)
     sides = box.lower.double(), box.upper.double()
     bounds = graph.intervals(sides, graph.ancestors([graph.output]))
@@ -43,21 +43,21 @@ def keep_answers(model: GraphModel, box: Box, expected: Array) -> Array:
         leads = _leads(last.op, bounds[last.operands[0]], answers).scatter(1, answers[:, None], 1)
     else:
         leads = -task.violation_bounds(lower, upper, expected)
-    return np.asarray(
-        (((leads > link_margin(model)) & leads.isfinite()).all(1) & representable).numpy()
-    )
+    always_ahead = ((leads > link_margin(model)) & leads.isfinite()).all(1)
+    return np.asarray((always_ahead & representable).numpy())
 
 
-def _leads(last: Dense, entering: Interval, labels: Tensor) -> Tensor:
-    """Each difference of two scores as one sum, which is far tighter than their own bounds."""
+def _leads(last: Dense, operand: Interval, labels: Tensor) -> Tensor:
+    """Return a lower bound on the label's lead over each class, in the shape (boxes, classes).
+
+    Each difference of two scores is bounded as one sum, which is far tighter than bounding both.
+    """
     weight, bias = last.weight.double(), last.bias.double()
     leads = torch.zeros(len(labels), len(weight), dtype=torch.float64)
     for label in set(labels.tolist()):
-        rows, gaps = (
-            labels == label,
-            Dense(weight[label] - weight, bias[label] - bias, roundoff=FLOAT64),
-        )
-        leads[rows] = gaps.interval((entering[0][rows], entering[1][rows]))[0]
+        rows = labels == label
+        gaps = Dense(weight[label] - weight, bias[label] - bias, roundoff=FLOAT64)
+        leads[rows] = gaps.interval((operand[0][rows], operand[1][rows]))[0]
     # The original rounds each score on its own, so the margin is that of their terms.
-    errors = last.rounding_error(entering)
+    errors = last.rounding_error(operand)
     return leads - errors - errors.gather(1, labels[:, None])

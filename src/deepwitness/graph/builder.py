@@ -3,6 +3,9 @@
 An importer describes what the model does to one input, with the shapes that the framework has for
 it. The builder adds a batch axis of its own. So a batch fixed at 1, a computed reshape and a model
 without any batch axis all need no special care.
+
+An operand is either a `Value`, which depends on the input, or a constant array. A *map* is a
+feature map of the shape (channels, height, width). A *link* is a final softmax or sigmoid.
 """
 
 import math
@@ -29,8 +32,11 @@ from deepwitness.graph.wiring import UnsupportedError, Value, Wiring, pair
 
 
 class Builder(Wiring):
+    """Adds the nodes for one operation per call, and returns the operation's result."""
+
     def finish(self, output: Value) -> tuple[Graph, str | None]:
-        """The graph, ending in flat logits, and the function that the model applies to them."""
+        """Return the graph, which ends in flat logits, and the name of the link that follows
+        them."""
         node, link = output.node, output.link
         if link is None and self._nodes[node].op is SIGMOID:
             node, link = self._nodes[node].operands[0], "sigmoid"
@@ -83,10 +89,10 @@ class Builder(Wiring):
         shape = (-1,) + (1,) * (len(value.shape) - 2)
         shift = bias - mean * weight
         cancelled = np.maximum(np.abs(bias) + np.abs(mean * weight) - np.abs(shift), 0)
-        return self.scale(value, *(part.reshape(shape) for part in (weight, shift, cancelled)))
+        return self.scale(value, *(array.reshape(shape) for array in (weight, shift, cancelled)))
 
     def add(self, first: Any, second: Any, sign: float = 1.0) -> Value:
-        """`first + sign * second`. One of them may be a constant."""
+        """Return `first + sign * second`. One of them may be a constant."""
         if not isinstance(second, Value):
             return self.scale(first, bias=sign * np.asarray(second))
         if not isinstance(first, Value):
@@ -106,7 +112,7 @@ class Builder(Wiring):
             return self.scale(first, 1 / np.asarray(second, dtype=np.float64))
 
     def dense(self, value: Value, weight: Any, bias: Any = None) -> Value:
-        """A product with an (outputs, inputs) matrix, on the last axis."""
+        """Multiply the last axis by a `weight` matrix of the shape (outputs, inputs)."""
         if np.ndim(weight) != 2:
             raise UnsupportedError("with weights that are not one constant matrix")
         *rows, inputs = value.shape
@@ -141,33 +147,34 @@ class Builder(Wiring):
     def average_pool(self, value: Value, kernel: Kernel, ceil: bool, count_padding: bool) -> Value:
         if kernel.dilation != (1, 1):
             raise UnsupportedError("with dilation")
-        whole = kernel.ceiled(value.height_width) if ceil else kernel
-        pooled = self._slide(value, AveragePool(whole))
+        extended = kernel.ceiled(value.height_width) if ceil else kernel
+        pooled = self._slide(value, AveragePool(extended))
         # Windows at the border divide by fewer values: never by those that ceil_mode adds.
         counted = replace(kernel, fill=float(count_padding)).pad(
             torch.ones(1, 1, *value.height_width, dtype=torch.float64)
         )
-        extra = (whole.after[0] - kernel.after[0], whole.after[1] - kernel.after[1])
-        share = AveragePool(replace(whole, before=(0, 0), after=extra))(counted)
+        extra = (extended.after[0] - kernel.after[0], extended.after[1] - kernel.after[1])
+        share = AveragePool(replace(extended, before=(0, 0), after=extra))(counted)
         return self.scale(pooled, 1 / share.reshape(pooled.shape[2:]).numpy())
 
     def reduce(self, value: Value, axes: Sequence[int], keep_axes: bool, how: str) -> Value:
-        """The `mean`, `sum` or `max` over some axes, as a pooling of a map that has them last."""
+        """Return the `mean`, `sum` or `max` over some axes, by pooling a map that has them last."""
         axes = sorted(axis % len(value.shape) for axis in axes or range(len(value.shape)))
-        kept = [axis for axis in range(len(value.shape)) if axis not in axes]
+        other_axes = [axis for axis in range(len(value.shape)) if axis not in axes]
         sizes = [value.shape[axis] for axis in axes]
         positions = sizes if len(sizes) <= 2 else [math.prod(sizes)]
         count = math.prod(sizes)
-        maps = self.transpose(value, kept + axes).reshaped((1, value.size // count, *positions))
-        pooled = self._slide(
-            maps, (MaxPool if how == "max" else AveragePool)(Kernel(pair(positions, 1)))
+        maps = self.transpose(value, other_axes + axes).reshaped(
+            (1, value.size // count, *positions)
         )
+        pooling = MaxPool if how == "max" else AveragePool
+        pooled = self._slide(maps, pooling(Kernel(pair(positions, 1))))
         shape = [1 if axis in axes else size for axis, size in enumerate(value.shape)]
-        pooled = pooled.reshaped(shape if keep_axes else [shape[axis] for axis in kept])
+        pooled = pooled.reshaped(shape if keep_axes else [shape[axis] for axis in other_axes])
         return self.scale(pooled, count) if how == "sum" else pooled
 
     def pad(self, value: Value, before: Sequence[int], after: Sequence[int], fill: float) -> Value:
-        """Constant padding, with a width for every axis."""
+        """Pad with the constant `fill`. `before` and `after` have a width for every axis."""
         widths = np.array([before, after])
         padded, rank = np.asarray(widths.any(0)), len(value.shape)
         if not padded.any():
@@ -190,35 +197,40 @@ class Builder(Wiring):
     def concatenate(self, values: Sequence[Any], axis: int) -> Value:
         if not all(isinstance(value, Value) for value in values):
             raise UnsupportedError("with a constant")
-        first = values[0].shape
-        axis %= len(first)
-        if len(first) > 2 and all(v.turn and v.turn.ends_in_channels(v.shape) for v in values):
-            order = _channels_first(len(first))
+        first_shape = values[0].shape
+        axis %= len(first_shape)
+        if len(first_shape) > 2 and all(
+            v.turn and v.turn.ends_in_channels(v.shape) for v in values
+        ):
+            order = _channels_first(len(first_shape))
             maps = self.concatenate([self.transpose(v, order) for v in values], order.index(axis))
             return self.transpose(maps, np.argsort(order).tolist())
-        skip = int(axis > 0 and first[0] == 1)
+        skip = int(axis > 0 and first_shape[0] == 1)  # Leave out the framework's batch axis.
         limits.check_values("the model", sum(value.size for value in values))
         nodes = [self._view(value, value.shape[skip:]) for value in values]
         node = self._add(Concatenate(axis - skip), *nodes)
-        return Value(node, first[:skip] + self._nodes[node].shape)
+        return Value(node, first_shape[:skip] + self._nodes[node].shape)
 
     def softmax(self, value: Value, classes: int, link: str) -> Value:
-        """A softmax or log-softmax over groups of `classes` values."""
+        """Mark a value as entering a softmax or log-softmax, which must span all of it."""
         if classes != value.size:
             raise UnsupportedError("over a part of its operand")
         return replace(value, node=self._stored(value), link=link)
 
     def log(self, value: Value) -> Value:
+        """Turn a final softmax into a log-softmax."""
         if value.link != "softmax":
             raise UnsupportedError("of anything but a final softmax")
         return replace(value, link="log_softmax")
 
     def _expand(self, value: Value, shape: Sequence[int]) -> Value:
+        """Broadcast a value to a shape."""
         if math.prod(shape) == value.size:
             return value.reshaped(shape)
         return self.select(value, np.broadcast_to(value.numbered, shape))
 
     def _join(self, op: Op, first: Value, second: Value) -> Value:
+        """Add an elementwise operator on two values, which are broadcast to one shape."""
         shape = np.broadcast_shapes(first.shape, second.shape)
         first, second = self._expand(first, shape), self._expand(second, shape)
         turn = first.turn if first.turn == second.turn else None
@@ -229,6 +241,7 @@ class Builder(Wiring):
         return Value(self._add(op, node, other), shape, turn=turn)
 
     def _slide(self, value: Value, op: Sliding | Convolution, filters: int = 1) -> Value:
+        """Add an operator that slides a kernel over a map."""
         sides = zip(op.kernel.before, value.height_width, op.kernel.after, strict=True)
         limits.check_values("the model", max(value.shape[1], filters) * math.prod(map(sum, sides)))
         node = self._add(op, self._view(value, (value.shape[1], *value.height_width)))
@@ -237,7 +250,7 @@ class Builder(Wiring):
 
 
 def clipping(low: Any = None, high: Any = None) -> Activation:
-    """The activation that clips to constant ends, of which one may be missing."""
+    """Return the activation that clips to constant ends, of which one may be missing."""
     ends = [
         np.asarray(default if end is None else end, dtype=np.float64)
         for end, default in ((low, -math.inf), (high, math.inf))

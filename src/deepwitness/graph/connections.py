@@ -1,4 +1,8 @@
-"""Which values of earlier nodes a value is computed from, whatever the weights are."""
+"""Finds the values of earlier nodes from which a value is computed, whatever the weights are.
+
+The coverage criteria that relate a neuron to its inputs use this. A value is named by its node and
+its flat index in that node's result.
+"""
 
 from collections.abc import Collection
 
@@ -13,7 +17,7 @@ from deepwitness.graph.ops.pooling import Sliding
 from deepwitness.graph.ops.shaping import Move
 
 Sources = dict[int, Array]
-"""For some nodes, sorted flat indices into their results."""
+"""Maps some nodes to sorted flat indices into their results."""
 
 
 class Connections:
@@ -23,17 +27,17 @@ class Connections:
         self._known: dict[tuple[int, bytes], Sources] = {}
 
     def sources(self, index: int, values: Array, stops: Collection[int]) -> Sources:
-        """What these values of a node come from, in the nearest of the nodes `stops` on each way.
+        """Trace these values of a node back to the nearest of the nodes `stops` on each path.
 
-        Results are remembered, so `stops` must be the same in every call. The channels of one
-        position get the very same object.
+        Results are cached, so `stops` must be the same in every call. The channels of one position
+        get the very same object.
         """
         if index in stops:
             return {index: values}
         if index == INPUT or not len(values):
             return {}
         node = self._nodes[index]
-        # Units that read the same values are stood for by the first of them.
+        # Neurons that read the same values share the cache entry of the first of them.
         if isinstance(node.op, Dense):
             values = values - values % node.shape[-1]
         elif isinstance(node.op, Convolution):
@@ -45,19 +49,23 @@ class Connections:
         return self._known[key]
 
     def _gather(self, index: int, values: Array, stops: Collection[int]) -> Sources:
-        reads = zip(self._nodes[index].operands, self.reads(index, values), strict=True)
-        parts = [
-            self.sources(operand, np.unique(read[read >= 0]), stops) for operand, read in reads
-        ]
-        if len(parts := [part for part in parts if part]) == 1:
-            return parts[0]
-        nodes = sorted({node for part in parts for node in part})
-        return {n: np.unique(np.concatenate([p[n] for p in parts if n in p])) for n in nodes}
+        branches = []
+        reads = self.reads(index, values)
+        for operand, read in zip(self._nodes[index].operands, reads, strict=True):
+            if branch := self.sources(operand, np.unique(read[read >= 0]), stops):
+                branches.append(branch)
+        if len(branches) == 1:
+            return branches[0]
+        return {
+            node: np.unique(np.concatenate([branch[node] for branch in branches if node in branch]))
+            for node in sorted(set().union(*branches))
+        }
 
     def reads(self, index: int, values: Array) -> list[Array]:
-        """For each operand, the (values, fan-in) flat indices that are read; -1 for padding.
+        """Return the flat indices that these values read from each operand, with -1 for padding.
 
-        For a layer with weights, they are in the order of its weights.
+        Each array has the shape (values, fan-in). For a layer with weights, the indices are in the
+        order of its weights.
         """
         node = self._nodes[index]
         if isinstance(node.op, Dense):
@@ -74,24 +82,26 @@ class Connections:
         return [values[:, None]] * len(node.operands)
 
     def _origins_of(self, index: int, starts: Array) -> Array:
+        """Return the index that each value comes from, with all operands numbered in a row."""
         if index not in self._origins:
             node = self._nodes[index]
             numbered = (
-                torch.arange(starts[place], starts[place + 1]).reshape(
-                    1, *self._nodes[operand].shape
-                )
-                for place, operand in enumerate(node.operands)
+                torch.arange(starts[i], starts[i + 1]).reshape(1, *self._nodes[operand].shape)
+                for i, operand in enumerate(node.operands)
             )
             self._origins[index] = node.op(*numbered).reshape(-1).numpy()
         return self._origins[index]
 
     def _windows(self, node: Node, op: Convolution | Sliding, values: Array) -> Array:
+        """Return the flat indices in the kernel's window of each value, with -1 for padding."""
         channel, *position = np.unravel_index(values, node.shape)
-        channels, *sides = self._nodes[node.operands[0]].shape
-        read = channel[:, None]
+        channels, *map_size = self._nodes[node.operands[0]].shape
+        read_channels = channel[:, None]
         if isinstance(op, Convolution):
-            share = channels // op.groups
-            read = (channel // (node.shape[0] // op.groups) * share)[:, None] + np.arange(share)
+            group_size = channels // op.groups
+            read_channels = (channel // (node.shape[0] // op.groups) * group_size)[
+                :, None
+            ] + np.arange(group_size)
         kernel = op.kernel
         rows, columns = (
             (position[axis] * kernel.stride[axis] - kernel.before[axis])[:, None]
@@ -99,6 +109,6 @@ class Connections:
             for axis in (0, 1)
         )
         rows, columns = rows[:, None, :, None], columns[:, None, None, :]
-        flat = (read[:, :, None, None] * sides[0] + rows) * sides[1] + columns
-        inside = (rows >= 0) & (rows < sides[0]) & (columns >= 0) & (columns < sides[1])
+        flat = (read_channels[:, :, None, None] * map_size[0] + rows) * map_size[1] + columns
+        inside = (rows >= 0) & (rows < map_size[0]) & (columns >= 0) & (columns < map_size[1])
         return np.where(inside, flat, -1).reshape(len(values), -1)

@@ -1,4 +1,9 @@
-"""Receptive fields: computing one position of a map from just the inputs that it reads."""
+"""Computes one position of a feature map from its receptive field, the inputs that it reads.
+
+That is far cheaper than running the whole network, both for a search and for a proof. The *target*
+is the node whose map is wanted. A *window* is the rectangle of the input that one of its positions
+reads. Positions are (row, column) pairs.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +22,7 @@ from deepwitness.graph.ops.pooling import Sliding
 from deepwitness.graph.ops.shaping import Reshape, Select, Transpose, Turn
 
 WINDOW_COST = 50_000
-"""What handling one window takes, however small it is, in multiply-adds."""
+"""The fixed work of handling one window, however small it is, in multiply-adds."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Patch:
     size: Array
 
     def read_by(self, kernel: Kernel) -> "Patch":
-        """What an operator reads to compute this patch."""
+        """Return the patch that an operator with this kernel reads to compute this one."""
         extent = np.array([kernel.extent(0), kernel.extent(1)])
         return Patch(
             self.stride * kernel.stride,
@@ -46,7 +51,7 @@ class Patch:
         return Patch(self.stride, start, end - start)
 
     def coordinates(self, positions: Array) -> tuple[Array, Array]:
-        """Rows (windows, 1, height, 1) and columns (windows, 1, 1, width) in the map."""
+        """Return the rows (windows, 1, height, 1) and columns (windows, 1, 1, width) in the map."""
         starts = positions * self.stride + self.offset
         rows, columns = (starts[:, [axis]] + np.arange(self.size[axis]) for axis in (0, 1))
         return rows[:, None, :, None], columns[:, None, None, :]
@@ -61,8 +66,9 @@ class Field:
     """The node that windows are cut from: the input, after any change of layout."""
     target: int
     patches: dict[int, Patch]
+    """The patch that is needed of each node, from the base to the target."""
     turn: Turn | None = None
-    """From the target's layout to the one in which its neurons are numbered."""
+    """Leads from the target's layout to the one in which its neurons are numbered."""
 
     @property
     def window(self) -> Patch:
@@ -82,15 +88,16 @@ class Field:
         return Cost(per_input, CALL_COST * len(self.patches))
 
     def locate(self, neurons: Array) -> tuple[Array, Array]:
-        """The channel and the (row, column) of each neuron of the target."""
+        """Return the channel and the (row, column) of each of these neurons of the target."""
         neurons = neurons if self.turn is None else self.turn.origins(neurons)
         channels, *position = np.unravel_index(neurons, self.graph.nodes[self.target].shape)
         return channels, np.stack(position, axis=1)
 
     def features(self, positions: Array) -> tuple[Tensor, Tensor]:
-        """Each window's flat indices into an input, and which of them are not padding.
+        """Return each window's flat indices into an input, and which of them are not padding.
 
-        Both are (windows, channels, height, width). Indices in the padding repeat the border's.
+        Both have the shape (windows, channels, height, width). Indices in the padding repeat those
+        of the border.
         """
         channels, height, width = self.canvas
         rows, columns = self.window.coordinates(positions)
@@ -101,62 +108,63 @@ class Field:
         return torch.from_numpy(index), inside.expand(index.shape)
 
     def run(self, windows: Tensor, positions: Array) -> Tensor:
-        """The target's (windows, channels) values, with leaking gradients."""
+        """Return the target's values, shape (windows, channels). Gradients leak through ReLUs."""
         values = {self.base: windows}
         for index, kernel, op, read in self._steps:
             operands = []
             for operand in self.graph.nodes[index].operands:
                 top, left = read.offset - self.patches[operand].offset
-                part = values[operand]
-                if tuple(read.size) != part.shape[2:]:
-                    part = part[..., top : top + read.size[0], left : left + read.size[1]]
+                maps = values[operand]
+                if tuple(read.size) != maps.shape[2:]:
+                    maps = maps[..., top : top + read.size[0], left : left + read.size[1]]
                 if kernel.padded:
-                    part = torch.where(self._outside(operand, read, positions), kernel.fill, part)
-                operands.append(part)
+                    maps = torch.where(self._outside(operand, read, positions), kernel.fill, maps)
+                operands.append(maps)
             values[index] = run_leaky(op, *operands)
         return values[self.target].flatten(1)
 
     def inputs_at(self, position: Array) -> Array:
-        """One window's flat indices into an input, without those in the padding."""
+        """Return one window's flat indices into an input, without those in the padding."""
         (top, left), (bottom, right) = self._extent(self.base, self.window, position)[1]
         return self._layout[:, top:bottom, left:right]
 
     def padding_at(self, position: Array) -> bytes:
-        """Positions with the same padding have the same graph."""
+        """Return a key that is equal for positions with the same padding, and so the same graph."""
         reads = [(self.graph.nodes[i].operands[0], read) for i, _, _, read in self._steps]
         return np.array([np.subtract(*self._extent(*read, position)) for read in reads]).tobytes()
 
     def graph_at(self, position: Array) -> Graph:
-        """From `inputs_at` to the target's channels."""
+        """Return the graph from the inputs of `inputs_at` to the target's channels there."""
         extents = {i: self._extent(i, patch, position)[1] for i, patch in self.patches.items()}
         nodes = [replace(self.graph.nodes[INPUT], shape=self.inputs_at(position).shape)]
-        places = {self.base: INPUT}
+        new_index = {self.base: INPUT}
         for index, kernel, op, _ in self._steps:
             node, (start, end), operands = self.graph.nodes[index], extents[index], []
             read = Patch(np.zeros(2, int), start, end - start).read_by(kernel)
-            whole, inside = self._extent(node.operands[0], read, position)
+            uncut, inside = self._extent(node.operands[0], read, position)
             for operand in node.operands:
                 (top, left), (bottom, right) = inside - extents[operand][0]
-                source = nodes[places[operand]]
+                source = nodes[new_index[operand]]
                 cut = torch.arange(source.size).view(source.shape)[:, top:bottom, left:right]
-                nodes.append(Node(Select(cut), (places[operand],), tuple(cut.shape)))
+                nodes.append(Node(Select(cut), (new_index[operand],), tuple(cut.shape)))
                 operands.append(len(nodes) - 1)
             if isinstance(op, Convolution | Sliding):
-                before, after = (tuple(side) for side in np.abs(inside - whole).tolist())
+                before, after = (tuple(side) for side in np.abs(inside - uncut).tolist())
                 op = replace(op, kernel=replace(kernel, before=before, after=after))
             nodes.append(Node(op, tuple(operands), (node.shape[0], *(end - start).tolist())))
-            places[index] = len(nodes) - 1
-        return Graph(tuple(nodes), places[self.target])
+            new_index[index] = len(nodes) - 1
+        return Graph(tuple(nodes), new_index[self.target])
 
     def _extent(self, node: int, patch: Patch, position: Array) -> tuple[Array, Array]:
-        """A patch's first corner and the one beyond its last: as it is, and cut to the map."""
+        """Return a patch's start and end corners, first as they are and then cut to the map."""
         start = position * patch.stride + patch.offset
         whole = np.stack([start, start + patch.size])
         return whole, whole.clip(0, self.graph.nodes[node].shape[1:])
 
     @cached_property
     def _steps(self) -> list[tuple[int, Kernel, Op, Patch]]:
-        """Each node after the base: its kernel, its unpadded operator, and what it reads."""
+        """Each node after the base, with its kernel, its unpadded operator and the patch it
+        reads."""
         return [
             (index, *local, self.patches[index].read_by(local[0]))
             for index in sorted(self.patches)[1:]
@@ -165,19 +173,20 @@ class Field:
 
     @cached_property
     def _layout(self) -> Array:
-        """For each value of the base, its flat index in the input."""
+        """The flat index in the input of each value of the base."""
         source = self.graph.nodes[INPUT]
         numbered = torch.arange(source.size).reshape(1, *source.shape)
         return self.graph.run(numbered, [self.base])[self.base][0].numpy()
 
     def _outside(self, node: int, patch: Patch, positions: Array) -> Tensor:
+        """Return which values of each position's patch lie in the padding."""
         _, height, width = self.graph.nodes[node].shape
         rows, columns = patch.coordinates(positions)
         return torch.from_numpy((rows < 0) | (rows >= height) | (columns < 0) | (columns >= width))
 
 
 def receptive_field(graph: Graph, target: int, turn: Turn | None = None) -> Field | None:
-    """The field of a node, or None unless it is a map that only local operators lead to."""
+    """Return the field of a node, or None unless only local operators lead to its map."""
     patches = {target: Patch(np.ones(2, int), np.zeros(2, int), np.ones(2, int))}
     for index in reversed(graph.ancestors([target])):
         node = graph.nodes[index]
@@ -197,4 +206,5 @@ def receptive_field(graph: Graph, target: int, turn: Turn | None = None) -> Fiel
 
 
 def _is_input(graph: Graph, index: int) -> bool:
+    """Return whether a node holds the input, with at most its layout changed."""
     return all(isinstance(graph.nodes[i].op, Reshape | Transpose) for i in graph.ancestors([index]))

@@ -1,4 +1,4 @@
-"""A network as a list of nodes in execution order, and the one walk over it."""
+"""A network as a list of nodes in execution order, and the one walk that every analysis uses."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -31,14 +31,16 @@ CALL_COST = 2_000_000
 
 @dataclass(frozen=True)
 class Node:
+    """One operator of a graph. Its `operands` are the indices of earlier nodes."""
+
     op: Op
     operands: tuple[int, ...]
     shape: Shape
-    """Of the result, without the batch axis."""
+    """The shape of the result, without the batch axis."""
     source: str = ""
-    """Its name in the user's model."""
+    """The operator's name in the user's model."""
     turn: Turn | None = None
-    """For an activation: what brings its values into the model's own layout."""
+    """For an activation, the change of axis order that gives its values the model's own layout."""
 
     @property
     def size(self) -> int:
@@ -51,7 +53,7 @@ class Graph:
     output: int
 
     def ancestors(self, targets: Iterable[int]) -> list[int]:
-        """The targets and every node that they depend on, in execution order."""
+        """Return the targets and every node that they depend on, in execution order."""
         needed = set(targets)
         for index in range(max(needed), INPUT, -1):
             if index in needed:
@@ -73,28 +75,35 @@ class Graph:
         return results
 
     def run(self, inputs: Tensor, targets: Iterable[int], leak: bool = False) -> dict[int, Tensor]:
+        """Return the targets' values. With `leak`, gradients also pass through inactive ReLUs."""
         return self.walk(inputs, run_leaky if leak else lambda op, *values: op(*values), targets)
 
     def intervals(self, box: Interval, targets: Iterable[int]) -> dict[int, Interval]:
+        """Return a lower and an upper bound on the targets' values, for inputs in the box."""
         return self.walk(box, lambda op, *bounds: op.interval(*bounds), targets)
 
     def on(self, device: torch.device) -> "Graph":
-        """A copy for running there in float32."""
+        """Return a copy that runs on this device, in float32."""
 
         def moved(op: Any) -> Op:
-            tensors = {name: own for name, own in vars(op).items() if isinstance(own, Tensor)}
-            for name, own in tensors.items():
-                tensors[name] = own.to(device, torch.float32 if own.is_floating_point() else None)
+            tensors = {
+                name: tensor for name, tensor in vars(op).items() if isinstance(tensor, Tensor)
+            }
+            for name, tensor in tensors.items():
+                tensors[name] = tensor.to(
+                    device, torch.float32 if tensor.is_floating_point() else None
+                )
             return replace(op, **tensors) if tensors else op  # type: ignore[no-any-return]
 
         return Graph(tuple(replace(node, op=moved(node.op)) for node in self.nodes), self.output)
 
     def then(self, op: Op, shape: Shape | None = None) -> "Graph":
-        """With one more operator on the output."""
+        """Return a copy with one more operator on the output."""
         node = Node(op, (self.output,), shape or self.nodes[self.output].shape)
         return Graph((*self.nodes, node), len(self.nodes))
 
     def cost(self, targets: Iterable[int]) -> Cost:
+        """Estimate the work of one forward pass up to the targets."""
         nodes = [self.nodes[index] for index in self.ancestors(targets)]
         per_input = sum(node.size * (node.op.fan_in + VALUE_COST) for node in nodes)
         return Cost(per_input, CALL_COST * len(nodes))
@@ -108,15 +117,14 @@ class Graph:
         return [
             index
             for index in computing
-            if isinstance(op := self.nodes[index].op, Activation)
+            if isinstance(self.nodes[index].op, Activation)
             and index in inner
-            and not (
-                isinstance(op, Clip) and all(map(self._only_arranges, self.ancestors([index])[:-1]))
-            )
+            and not self._clips_input(index)
         ]
 
     def channel_axis(self, index: int) -> int:
-        """The axis that holds the filters or the units of the layer that made a node's values."""
+        """Return the axis that holds the filters or units of the layer that made a node's
+        values."""
         node = self.nodes[index]
         if index == INPUT or isinstance(node.op, Convolution | Sliding):
             return 0
@@ -128,16 +136,21 @@ class Graph:
             return node.op.order.index(axis)
         if isinstance(node.op, Reshape):
             # Where a reshape splits or merges that axis, the result is read as channels first.
-            place = math.prod(before[:axis]), before[axis]
-            places = [(math.prod(node.shape[:i]), size) for i, size in enumerate(node.shape)]
-            return places.index(place) if place in places else 0
+            channels = math.prod(before[:axis]), before[axis]
+            axes = [(math.prod(node.shape[:i]), size) for i, size in enumerate(node.shape)]
+            return axes.index(channels) if channels in axes else 0
         if isinstance(node.op, Select) and len(node.shape) != len(before):
             return max(len(node.shape) - 1, 0) if axis == len(before) - 1 > 0 else 0
         return axis
+
+    def _clips_input(self, index: int) -> bool:
+        is_clip = isinstance(self.nodes[index].op, Clip)
+        return is_clip and all(map(self._only_arranges, self.ancestors([index])[:-1]))
 
     def _only_arranges(self, index: int) -> bool:
         return isinstance(self.nodes[index].op, Move | Scale | Concatenate)
 
 
 def run_leaky(op: Op, *operands: Tensor) -> Tensor:
+    """Run an operator, with a gradient that is not zero on the flat pieces of an activation."""
     return op.leaky(*operands) if isinstance(op, Activation) else op(*operands)

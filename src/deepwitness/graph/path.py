@@ -1,4 +1,9 @@
-"""The path of one input: the affine network that its activation pattern selects."""
+"""The affine network that one input's activation pattern selects, which is called its *path*.
+
+A piecewise linear network is affine as long as no neuron changes its sign and no max pool its
+winner. The linear conditions for that are the path's *guards*. Concolic test generation solves
+linear programs (LPs) over them.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,25 +23,25 @@ class Path:
 
     graph: Graph
     point: Tensor
-    """(1, *input shape), in float64."""
+    """The input, of the shape (1, *input shape), in float64."""
     values: dict[int, Tensor]
     """Each node's result at the point."""
     guards: list[tuple[int, Guards]]
     """The conditions on the results of nodes, earliest node first."""
 
     def firm(self) -> "Path":
-        """With guards that keep off their edges, as far as its own point does.
+        """Return a copy whose guards keep a margin from their edges, as far as the point does.
 
         An LP's solution lies on edges, where another runtime may see the other sign.
         """
-        guards = [
-            (at, replace(g, offsets=g.offsets - g.evaluate(self.values[at]).clamp(0, MARGIN)))
-            for at, g in self.guards
-        ]
-        return replace(self, guards=guards)
+        tightened = []
+        for node, guards in self.guards:
+            margins = guards.evaluate(self.values[node]).clamp(0, MARGIN)
+            tightened.append((node, replace(guards, offsets=guards.offsets - margins)))
+        return replace(self, guards=tightened)
 
     def coefficients(self, node: int, indices: Tensor, weights: Tensor) -> Tensor:
-        """For each row, the (features,) gradient of `sum(weights * result[indices])`.
+        """Return the gradient of `sum(weights * result[indices])` for each row: (rows, features).
 
         They are computed in float32, like the model, which is several times faster. The values that
         they are added to stay in float64, so ties between equal neurons stay ties.
@@ -55,9 +60,9 @@ def is_piecewise_linear(graph: Graph, target: int) -> bool:
 def follow(
     graph: Graph, point: Tensor, target: int, flips: Mapping[int, Tensor] | None = None
 ) -> Path:
-    """Freeze every sign and every max-pool winner before `target`, as they are at one input.
+    """Return the path of one input, with every sign and max-pool winner before `target` frozen.
 
-    `flips` are, for some nodes, the flat indices of results that are to have the other sign.
+    `flips` maps some nodes to the flat indices of results that are to have the other sign.
     """
     nodes = list(graph.nodes)
     values = {INPUT: point.double()[None]}
@@ -65,12 +70,12 @@ def follow(
     for index in graph.ancestors([target])[1:]:
         node = nodes[index]
         operands = [values[operand] for operand in node.operands]
-        seen = operands
+        frozen_at = operands
         if flips and isinstance(node.op, Activation) and node.operands[0] in flips:
-            flat, places = operands[0].reshape(-1), flips[node.operands[0]]
-            opposite = torch.where(flat[places] > 0, -1e-30, 1e-30).double()
-            seen = [flat.index_put((places,), opposite).reshape(operands[0].shape)]
-        piece, conditions = node.op.freeze(*seen)
+            flat, flipped = operands[0].reshape(-1), flips[node.operands[0]]
+            opposite = torch.where(flat[flipped] > 0, -1e-30, 1e-30).double()
+            frozen_at = [flat.index_put((flipped,), opposite).reshape(operands[0].shape)]
+        piece, conditions = node.op.freeze(*frozen_at)
         nodes[index] = replace(node, op=piece)
         values[index] = piece(*operands)
         if conditions is not None:

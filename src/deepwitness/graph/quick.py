@@ -1,4 +1,4 @@
-"""A graph with the same output and gradient, which is faster since no neuron need be kept."""
+"""Rewrites a graph to run faster, for callers that need only its output and its gradient."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -15,10 +15,11 @@ from deepwitness.graph.ops.linear import Convolution, Dense
 from deepwitness.graph.ops.pooling import MaxPool
 
 THIN = 2
-"""PyTorch's own gradient of a convolution is slow for up to so many input channels."""
+"""PyTorch's own gradient of a convolution is slow for up to this many input channels."""
 
 
 def quickened(graph: Graph) -> Graph:
+    """Return a graph with the same output and gradient, whose hidden values may differ."""
     graph = pooling_first(graph)
     nodes, uses = list(graph.nodes), _uses(graph)
     for index, node in enumerate(graph.nodes):
@@ -35,11 +36,13 @@ def quickened(graph: Graph) -> Graph:
 
 
 def pooling_first(graph: Graph) -> Graph:
-    """A ReLU and a max pool commute, and the pool leaves fewer values."""
+    """Move each max pool before its ReLU. The two commute, and the pool leaves fewer values."""
     nodes, uses = list(graph.nodes), _uses(graph)
     for index in graph.ancestors([graph.output]):
-        if type((node := graph.nodes[index]).op) is MaxPool:
-            before = graph.nodes[first := node.operands[0]]
+        node = graph.nodes[index]
+        if type(node.op) is MaxPool:
+            first = node.operands[0]
+            before = graph.nodes[first]
             if before.op == Relu() and uses[first] == 1:
                 nodes[first] = replace(node, operands=before.operands)
                 nodes[index] = replace(node, op=Relu())
@@ -63,6 +66,8 @@ class _ThinConvolution(Convolution):
 
 
 class _ByFolding(torch.autograd.Function):
+    """A convolution whose backward pass is one matrix product and a fold (col2im)."""
+
     @staticmethod
     def forward(context: Any, operand: Tensor, op: Convolution) -> Tensor:
         context.op, context.size = op, operand.shape[2:]
@@ -72,5 +77,7 @@ class _ByFolding(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
         kernel, weight = context.op.kernel, context.op.weight.to(gradients[0].dtype)
         columns = weight.flatten(1).T @ gradients[0].flatten(2)
-        geometry = kernel.size, kernel.dilation, kernel.before, kernel.stride
-        return functional.fold(columns, context.size, *geometry), None
+        gradient = functional.fold(
+            columns, context.size, kernel.size, kernel.dilation, kernel.before, kernel.stride
+        )
+        return gradient, None

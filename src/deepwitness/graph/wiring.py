@@ -1,7 +1,8 @@
-"""The bookkeeping under the builder: nodes, and how a framework's tensors map to them.
+"""Keeps the builder's nodes, and tracks how a framework's tensors map to them.
 
-A change of shape or of axis order adds no node until an operator needs it. So the transposes around
-each convolution of a channels-last model cancel, and its receptive fields stay visible.
+A change of shape or of axis order adds no node until an operator needs it. Until then it is held as
+a `Turn`, a pending transpose. So the transposes around each convolution of a channels-last model
+cancel, and its receptive fields stay visible.
 """
 
 import math
@@ -29,12 +30,12 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor that depends on the input. Its node has the same values, in the same order once
-    they have been through `turn`."""
+    """A tensor that depends on the input. Its node holds the same values, and has them in the same
+    order once the pending transpose `turn` is applied."""
 
     node: int
     shape: Shape
-    """As the framework sees it."""
+    """The shape that the framework sees."""
     link: str | None = None
     """A final `softmax` or `log_softmax`, which is left out: the search works on logits."""
     turn: Turn | None = None
@@ -45,7 +46,7 @@ class Value:
 
     @property
     def height_width(self) -> Pair:
-        """Of a (1, channels, [height,] width) map. One-dimensional maps have height 1."""
+        """The size of a (1, channels, [height,] width) map. One-dimensional maps have height 1."""
         if len(self.shape) not in (3, 4) or self.shape[0] != 1:
             raise UnsupportedError(f"on a tensor of shape {shape_text(self.shape)}")
         return pair(self.shape[2:], 1)
@@ -62,7 +63,7 @@ class Value:
 
 
 def pair(values: Sequence[int], neutral: int) -> Pair:
-    """A kernel's setting for both axes, from a setting for one or two."""
+    """Return a kernel's setting for both axes, from a setting for one or two."""
     if len(values) > 2:
         raise UnsupportedError("in more than two dimensions")
     *_, vertical, horizontal = neutral, neutral, *values
@@ -70,6 +71,8 @@ def pair(values: Sequence[int], neutral: int) -> Pair:
 
 
 class Wiring:
+    """The nodes of a graph that is being built, and the operations that only move values."""
+
     def __init__(self, input_shape: Shape) -> None:
         self._nodes = [Node(Reshape(input_shape), (), input_shape)]
         self.input = Value(INPUT, (1, *input_shape))
@@ -94,7 +97,7 @@ class Wiring:
         return replace(value, shape=shape, turn=value.turn.then(turn))
 
     def select(self, value: Value, indices: Array) -> Value:
-        """The values at these flat indices, in their shape."""
+        """Return the values at these flat indices, in the shape of `indices`."""
         limits.check_values("the model", indices.size)
         if np.array_equal(indices.ravel(), value.numbered.ravel()):
             return value.reshaped(indices.shape)
@@ -105,13 +108,14 @@ class Wiring:
         return Value(self._add(Select(chosen), self._view(value)), indices.shape)
 
     def _stored(self, value: Value) -> int:
-        """The node of a value as it is, for an operator to which order does not matter."""
+        """Return a value's node as it is, for an operator to which the order does not matter."""
         if value.link is not None:
             raise UnsupportedError(f"after a {value.link}")
         return value.node
 
     def _view(self, value: Value, shape: Shape | None = None) -> int:
-        """A node with the values in the framework's order, and in `shape` if that matters."""
+        """Return a node with the values in the framework's order, and in `shape` if one is
+        given."""
         # Branches that read the same value must meet at one node, for their fields to be joined.
         key = self._stored(value), value.turn, shape
         if key not in self._views:
@@ -119,17 +123,20 @@ class Wiring:
         return self._views[key]
 
     def _lay_out(self, value: Value, shape: Shape | None) -> int:
+        """Add the nodes that carry out a value's pending transpose and reshape."""
         index = value.node
         node, turn = self._nodes[index], value.turn
         moves: list[Op] = []
         if turn is not None:
-            moves += [Reshape(turn.shape)] * (turn.shape != node.shape) + [Transpose(turn.order)]
+            if turn.shape != node.shape:
+                moves.append(Reshape(turn.shape))
+            moves.append(Transpose(turn.order))
         if shape not in (None, turn.result if turn else node.shape):
             moves.append(Reshape(shape or ()))
         if moves and isinstance(node.op, Scale) and self._is_raw(index):
             # Receptive fields are cut from the input once it has its layout, so that comes first.
-            own = node.op.weight, node.op.bias, node.op.merging_error
-            constants = torch.stack([constant.expand(node.shape) for constant in own])
+            unmoved = node.op.weight, node.op.bias, node.op.merging_error
+            constants = torch.stack([constant.expand(node.shape) for constant in unmoved])
             for move in moves:
                 constants = move(constants)
             laid_out = self._view(
@@ -143,7 +150,7 @@ class Wiring:
         return index
 
     def _aligned(self, value: Value, constant: Any) -> Tensor:
-        """A constant that broadcasts to a value, laid out for the value's node."""
+        """Return a constant that broadcasts to a value, laid out for the value's node."""
         full = torch.tensor(np.broadcast_to(constant, value.shape), dtype=torch.float32)
         if value.turn is not None:
             full = full.reshape(value.turn.result).permute(*np.argsort(value.turn.order).tolist())
@@ -163,6 +170,7 @@ class Wiring:
         return op.fan_in if isinstance(op, Dense | Convolution) else 0
 
     def _is_raw(self, index: int) -> bool:
+        """Return whether a node holds the input, which has only been scaled and laid out."""
         while index != INPUT and isinstance(self._nodes[index].op, Scale | Reshape | Transpose):
             index = self._nodes[index].operands[0]
         return index == INPUT

@@ -1,4 +1,11 @@
-"""Deciding a problem, a step at a time: bound cheaply, attack, branch, and bound harder."""
+"""Decides one verification problem, a step at a time, so that many can share a budget.
+
+A problem has *clauses*, each of which is one way to be a counterexample. An attempt proves or
+falsifies each. It first tries one cheap linear relaxation (CROWN-IBP), then a gradient attack, and
+then branch and bound, which splits the region into sub-domains until their bounds are tight enough.
+If that takes long, it starts again with optimised bounds on every neuron. *Work* is an estimate of
+the multiply-adds spent.
+"""
 
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -8,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.bounds import lowering, one_pass
-from deepwitness.bounds.terms import BUDGET, MEMORY, OVERFLOW, GaveUpError
+from deepwitness.bounds import crown_ibp, lowering
+from deepwitness.bounds.affine_walk import BUDGET, MEMORY, OVERFLOW, GaveUpError
 from deepwitness.core.budget import Budget
+from deepwitness.verification.branch_and_bound import BranchAndBound
 from deepwitness.verification.problem import Problem
-from deepwitness.verification.tree import Tree
 
 METHOD = "branch and bound"
 ROUNDING = "rounding"
@@ -26,47 +33,54 @@ REASONS = {
     LOW_PRECISION: "the model computes in a type that is coarser than float32",
     ROUNDING: "all that is left lies within rounding of a failure, or between the data's values",
 }
+"""Says in words why a verdict is unknown."""
 
 FIRST_WORK, GROWTH = 2e10, 4
-"""Where several attempts take turns: the work of a first turn, and by how much each next grows."""
+"""Where several attempts take turns, the work of a first turn and its growth in each round."""
 MOST_SPLIT_INPUTS = 100
+"""With more inputs than this that can change, only neurons are split."""
 WEIGHT_BYTES = 8 + 4
-"""Each is held in both precisions."""
+"""Each weight of a flat network is held in both float64 and float32."""
 HEAD_START = 5e9
+"""The work that splitting inputs gets before splitting neurons has a turn."""
 PATIENCE = 4
-"""In passes for each bound on a unit."""
+"""Branching starts again once it has taken this many passes for each bound on a neuron."""
 ATTACK_SHARE = 0.1
+"""Limits the attacks during branching to this share of the work."""
 ATTACK_WORK = 3e9
-"""Of the first attack, in multiply-adds."""
+"""The work of one attack from random points."""
 ATTACK_STEPS = 20
 MOST_STARTS = 1024
 SAMPLES = 16
-"""For each start."""
+"""The number of random points that are drawn for each start of an attack."""
 STRIDES = (0.25, 0.05, 0.01)
+"""The lengths of an attack's first step, as shares of the region."""
 
 
 class Attempt:
+    """The state of the work on one problem. Its masks have one entry for each clause."""
+
     method = METHOD
 
     def __init__(
         self, problem: Problem, confirm: Callable[[Tensor, Tensor], Tensor], attack: bool = True
     ) -> None:
-        """`confirm` says which of some points are counterexamples of their clauses."""
+        """`confirm(points, clauses)` returns which points are counterexamples of their clauses."""
         self.problem, self._confirm, self._attack_first = problem, confirm, attack
         count = len(problem.clauses)
         self.open = torch.ones(count, dtype=torch.bool)
-        """A caller may close clauses that no longer matter."""
+        """The clauses that are still undecided. A caller may close those that no longer matter."""
         self.proved, self.falsified = torch.zeros(2, count, dtype=torch.bool)
         self.focus = self.open.clone()
-        """While any of these is open, the others wait."""
-        self.tops = torch.full((count,), torch.inf, dtype=torch.float64)
+        """While any of these clauses is open, the others wait."""
+        self.root_bounds = torch.full((count,), torch.inf, dtype=torch.float64)
         """Each clause's bound before any branching."""
         self.reason = BUDGET
         """Why some clause is neither proved nor falsified."""
         self.work, self.rounds = 0.0, 0
-        """A round bounds one batch of parts."""
+        """The number of batches of sub-domains that have been bounded."""
         self.nbytes = 0
-        """About what its flat network and its waiting parts hold."""
+        """The approximate memory of the flat network and the waiting sub-domains."""
         self._attack_work, self._rng = 0.0, np.random.default_rng(0)
         self._budget = Budget()
         # In a cycle with its steps, a dropped attempt would keep its memory for minutes.
@@ -81,7 +95,7 @@ class Attempt:
         self.work += budget.work - before
 
     def run(self, budget: Budget, work: float = np.inf) -> Self:
-        """Until it is decided as a whole, or has had so much work in all."""
+        """Advance until the problem is decided, or the attempt has had this much work in all."""
         while self.goes_on and self.work < work and not budget.stop_reason:
             self.advance(budget)
             budget.steps += 1
@@ -89,14 +103,15 @@ class Attempt:
 
     @property
     def goes_on(self) -> bool:
+        """Whether some clause is open, and none has been falsified."""
         return bool(self.open.any() and not self.falsified.any())
 
     def _run(self) -> Iterator[None]:
         problem = self.problem
         if int((problem.box.width > 0).sum()) > MOST_SPLIT_INPUTS:
-            own = problem.graph, problem.reals or problem.box, problem.rows
-            tops = one_pass.tops(*own, int(problem.clauses.max()) + 1, self._budget)
-            self.proved |= self.open & (tops[problem.clauses] < 0).any(1)
+            box, count = problem.reals or problem.box, int(problem.clauses.max()) + 1
+            bounds = crown_ibp.upper_bounds(problem.graph, box, problem.rows, count, self._budget)
+            self.proved |= self.open & (bounds[problem.clauses] < 0).any(1)
             self.open &= ~self.proved
             yield
         if self._attack_first:
@@ -107,32 +122,36 @@ class Attempt:
             yield from Attempt._branch(self, optimise=True)
 
     def _branch(self, optimise: bool) -> Generator[None, None, bool]:
-        """The first tree ends when tighter bounds seem worth their cost, and says so."""
+        """Run branch and bound. Return True if starting again with tighter bounds seems better."""
         chosen = self.open.nonzero()[:, 0]
         if not len(chosen):
             return False
-        own = self.problem.only(chosen)
-        flat, frame = lowering.lower(
-            own.graph, own.reals or own.box, own.rows, self._budget, optimise, own.most_weights
+        problem = self.problem.only(chosen)
+        box = problem.reals or problem.box
+        flat, free_inputs = lowering.lower(
+            problem.graph, box, problem.rows, self._budget, optimise, problem.most_weights
         )
-        # Where it is not clear whether to split inputs or units, two trees take turns.
-        kinds = {True: flat.inputs <= MOST_SPLIT_INPUTS, False: flat.inputs > lowering.FEW_INPUTS}
-        trees = [Tree(flat, frame.steps, own.clauses, kind) for kind in kinds if kinds[kind]]
-        deep = not optimise and len(flat.layers) > 1 and kinds[False]
-        patience = PATIENCE * flat.cost.of(2 * flat.units) if deep else np.inf
+        # Where it is not clear whether to split inputs or neurons, two trees take turns.
+        trees = []
+        if flat.inputs <= MOST_SPLIT_INPUTS:
+            trees.append(BranchAndBound(flat, free_inputs.steps, problem.clauses, by_inputs=True))
+        if splits_neurons := flat.inputs > lowering.FEW_INPUTS:
+            trees.append(BranchAndBound(flat, free_inputs.steps, problem.clauses, by_inputs=False))
+        can_tighten = not optimise and len(flat.layers) > 1 and splits_neurons
+        patience = PATIENCE * flat.cost.of(2 * flat.units) if can_tighten else np.inf
         while (among := self.open[chosen]).any():
             if sum(tree.work for tree in trees) > patience:
                 return True
-            tree = min(trees, key=lambda tree: tree.work - HEAD_START * (tree is trees[0]))
-            tree.pool.keep(among)
+            tree = min(trees, key=lambda tree: tree.work - (HEAD_START if tree is trees[0] else 0))
+            tree.queue.keep(among)
             focused = among & self.focus[chosen]
             inputs, clauses = tree.step(focused if focused.any() else among, self._budget)
             self.rounds += 1
-            self.nbytes = WEIGHT_BYTES * flat.weight_count + sum(t.pool.nbytes for t in trees)
-            self.tops[chosen] = self.tops[chosen].minimum(tree.tops)
+            self.nbytes = WEIGHT_BYTES * flat.weight_count + sum(t.queue.nbytes for t in trees)
+            self.root_bounds[chosen] = self.root_bounds[chosen].minimum(tree.root_bounds)
             if len(clauses):
-                hopeful = flat(inputs).gather(1, own.clauses[clauses]).amin(1) >= 0
-                points = frame.points(inputs).float()
+                hopeful = flat(inputs).gather(1, problem.clauses[clauses]).amin(1) >= 0
+                points = free_inputs.points(inputs).float()
                 self._follow(points, chosen[clauses], bool(hopeful.any() or tree.stuck.any()))
             self.proved[chosen] |= self.open[chosen] & ~tree.waiting & ~tree.stuck
             self.open[chosen] &= tree.waiting
@@ -142,7 +161,7 @@ class Attempt:
         return False
 
     def _follow(self, points: Tensor, clauses: Tensor, hopeful: bool) -> None:
-        """Try the tree's suspects as they are; and now and then climb from them, and from afar."""
+        """Try the tree's suspects as they are. Now and then, climb from them or attack afresh."""
         if hopeful:
             self._climb(points, clauses, 0, 0)
         if self._attack_work < ATTACK_SHARE * self.work:
@@ -151,28 +170,28 @@ class Attempt:
                 self._attack(ATTACK_WORK)
 
     def _attack(self, work: float) -> None:
-        """From the most promising of some random points."""
+        """Climb by gradient ascent from the most promising of some random points."""
         problem, clauses = self.problem, self.open.nonzero()[:, 0]
         if not len(clauses):
             return
         cost = problem.graph.cost([problem.graph.output])
-        each = (3 * ATTACK_STEPS + SAMPLES) * cost.per_input
-        count = int(np.clip(work / each, min(len(clauses), 16), MOST_STARTS))
+        work_per_start = (3 * ATTACK_STEPS + SAMPLES) * cost.per_input
+        count = int(np.clip(work / work_per_start, min(len(clauses), 16), MOST_STARTS))
         # A third of the values go to an end, since faces and corners often hold the extremes.
         box = problem.boxes(SAMPLES * count)
-        places = torch.from_numpy(self._rng.random(box.lower.shape, dtype=np.float32))
-        points = box.at(1.5 * places - 0.25)
-        slacks = torch.cat([problem.slacks(part) for part in points.chunk(SAMPLES)])[:, clauses]
+        shares = torch.from_numpy(self._rng.random(box.lower.shape, dtype=np.float32))
+        points = box.at(1.5 * shares - 0.25)
+        slacks = torch.cat([problem.slacks(batch) for batch in points.chunk(SAMPLES)])[:, clauses]
         self._budget.spend(cost.of(len(points)))
         self._attack_work += cost.of(len(points))
         best, starts = slacks.topk(-(-count // len(clauses)), dim=0)
-        kept = best.ravel().topk(count).indices
+        chosen = best.ravel().topk(count).indices
         stride = float(self._rng.choice(STRIDES)) if self.rounds else STRIDES[0]
-        self._climb(
-            points[starts.ravel()[kept]], clauses[kept % len(clauses)], ATTACK_STEPS, stride
-        )
+        points, clauses = points[starts.ravel()[chosen]], clauses[chosen % len(clauses)]
+        self._climb(points, clauses, ATTACK_STEPS, stride)
 
     def _climb(self, starts: Tensor, clauses: Tensor, steps: int, stride: float) -> None:
+        """Climb from the starts, and have the best point of each open clause confirmed."""
         before = self._budget.work
         points, slack = self.problem.climb(starts, clauses, steps, stride, self._budget)
         self._attack_work += self._budget.work - before
@@ -180,5 +199,5 @@ class Attempt:
         order = order[(slack[order] >= 0) & self.open[clauses[order]]]
         if len(order):
             order = order[np.unique(clauses[order], return_index=True)[1]]
-            shown = clauses[order][self._confirm(points[order], clauses[order])]
-            self.falsified[shown], self.open[shown] = True, False
+            falsified = clauses[order][self._confirm(points[order], clauses[order])]
+            self.falsified[falsified], self.open[falsified] = True, False

@@ -1,4 +1,8 @@
-"""The maximum safe radius of each seed, between a proved and a witnessed one."""
+"""Brackets each seed's maximum safe radius, by bisection on the radius.
+
+The *bracket* runs from the largest radius that is proved safe to the distance of the nearest known
+failure. A radius that is too hard to decide is left for a later round, which has more work.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,24 +26,27 @@ from deepwitness.verification.problem import Problem
 from deepwitness.verification.robustness import robustness
 
 PRECISION = 0.005
-"""A bracket is closed when it is this share of its upper end."""
+"""A bracket is closed once its width is this share of its upper end."""
 INTERVAL_STEPS = 14
+"""Limits the radii that interval bounds try for one seed."""
 TRIES = 3
-"""For each seed, in each round."""
+"""Limits the radii that are tried for one seed in one round."""
 RAY_POINTS = 128
+"""The number of points that are checked between a seed and a failure, to find a nearer one."""
 ATTEMPTS = {kind.method: kind for kind in (Attempt, LipschitzAttempt)}
 
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The seeds' regions at any radius."""
+    """Poses the robustness problem of any seed at any radius."""
 
     model: GraphModel
     region: Ball
     expected: Array
     features: Sequence[int] | None = None
-    """The flat indices of the only ones that change."""
+    """The flat indices of the only features that may change, or None for all."""
     target: int | None = None
+    """If it is given, only an input that scores this class above its label fails."""
 
     def box(self, seeds: Array, radius: float) -> Box:
         box = replace(self.region, radius=radius).box(seeds)
@@ -48,9 +55,8 @@ class Surroundings:
         centres = self.region.centres[seeds]
         free = torch.zeros(centres[0].numel(), dtype=torch.bool)
         free[list(self.features)] = True
-        lower, upper = (
-            s.where(free.view(centres.shape[1:]), centres) for s in (box.lower, box.upper)
-        )
+        free = free.view(centres.shape[1:])
+        lower, upper = box.lower.where(free, centres), box.upper.where(free, centres)
         return replace(box, lower=lower, upper=upper)
 
     def problem(self, seed: int, radius: float) -> Problem:
@@ -58,40 +64,54 @@ class Surroundings:
         return robustness(self.model, box, self.expected[seed], self.target)
 
     def proves(self, seed: int, radius: float, method: str, budget: Budget) -> bool:
+        """Return whether the named method proves the seed robust within this radius."""
         if method == intervals.METHOD:
-            own = np.array([seed])
-            return bool(keep_answers(self.model, self.box(own, radius), self.expected[own])[0])
-        attempt = ATTEMPTS[method](self.problem(seed, radius), lambda _, own: own >= 0, False)
+            seeds = np.array([seed])
+            return bool(keep_answers(self.model, self.box(seeds, radius), self.expected[seeds])[0])
+        # A suspected counterexample is reason enough to stop, so each counts as confirmed.
+        problem = self.problem(seed, radius)
+        attempt = ATTEMPTS[method](problem, lambda _, clauses: clauses >= 0, attack=False)
         return bool(attempt.run(budget).proved.all())
 
 
 class Bracketing:
+    """Narrows the bracket from `lower` to `upper` of each seed."""
+
     def __init__(
         self,
-        around: Surroundings,
+        surroundings: Surroundings,
         limits: Array,
         confirm: Callable[[int, Tensor], float],
         record: Callable[[int, float, str, float], None],
         method: str = METHOD,
     ) -> None:
-        """No radius beyond a seed's limit is tried, and none if that is 0. `confirm` gives the
-        distance of a seed's nearest failure, among some points and all before. `record` is told
-        the seed, radius, method and work of each proof."""
-        self._around, self._confirm, self._record, self._method = around, confirm, record, method
+        """No radius beyond a seed's limit is tried, and none at all if that is 0.
+
+        `confirm(seed, points)` returns the distance of the seed's nearest failure, among these
+        points and all before. `record` is told the seed, radius, method and work of each proof.
+        """
+        self._surroundings, self._confirm, self._record, self._method = (
+            surroundings,
+            confirm,
+            record,
+            method,
+        )
         self._limits = np.array([self._on_grid(limit) for limit in limits])
         self.lower, self.upper = np.zeros(len(limits)), np.full(len(limits), math.inf)
         self._caps = np.full(len(limits), math.inf)
-        """The least radius at which more work would not help."""
+        """For each seed, the least radius at which more work would not help."""
         self.reasons: set[str] = set()
 
     def by_intervals(self, budget: Budget) -> None:
+        """Give each seed that has none a first proved radius, by interval bounds alone."""
         for seed in np.flatnonzero((self._limits > 0) & (self.lower == 0)).tolist():
             low, high = 0.0, min(self._limits[seed], self.upper[seed])
             for step in range(INTERVAL_STEPS):
-                radius = self._on_grid((low + high) / 2 if low else high / 8 ** bool(step))
+                guess = high / 8 if step else high  # Descend fast until something is proved.
+                radius = self._on_grid((low + high) / 2 if low else guess)
                 if budget.expired or radius <= low:
                     break
-                proved = self._around.proves(seed, radius, intervals.METHOD, budget)
+                proved = self._surroundings.proves(seed, radius, intervals.METHOD, budget)
                 low, high = (radius, high) if proved else (low, radius)
                 if high < 1.2 * low:
                     break
@@ -100,6 +120,7 @@ class Bracketing:
                 self._record(seed, low, intervals.METHOD, 0)
 
     def run(self, budget: Budget, watch: Callable[[], None] = lambda: None) -> None:
+        """Narrow the brackets in rounds of growing work. `watch` is called after each attempt."""
         work, ceilings = FIRST_WORK / GROWTH, np.full(len(self.lower), math.inf)
         while seeds := [s for s in range(len(self.lower)) if self._next(s, math.inf) is not None]:
             for seed in seeds:
@@ -120,6 +141,7 @@ class Bracketing:
             work *= GROWTH**0.5
 
     def _next(self, seed: int, ceiling: float) -> float | None:
+        """Return the next radius to try below the ceiling, or None if the bracket is closed."""
         low, limit = self.lower[seed], self._limits[seed]
         high = min(self.upper[seed], self._caps[seed], ceiling)
         if high > limit:
@@ -129,7 +151,8 @@ class Bracketing:
         return None if narrow or radius <= low else radius
 
     def _decide(self, seed: int, radius: float, budget: Budget, work: float) -> bool:
-        problem = self._around.problem(seed, radius)
+        """Attempt one radius, and return False if it would need more work."""
+        problem = self._surroundings.problem(seed, radius)
         attempt = ATTEMPTS[self._method](problem, partial(self._fails, seed, radius, problem))
         while attempt.goes_on and not attempt.rounds and not budget.stop_reason:
             attempt.run(budget, attempt.work + 1)
@@ -139,14 +162,15 @@ class Bracketing:
             self._record(seed, radius, attempt.method, attempt.work)
         elif not attempt.goes_on:
             self._caps[seed] = radius
-            self.reasons |= set() if attempt.falsified.any() else {attempt.reason}
+            if not attempt.falsified.any():
+                self.reasons.add(attempt.reason)
         return not attempt.goes_on
 
     def _fails(
         self, seed: int, radius: float, problem: Problem, points: Tensor, _: Tensor
     ) -> Tensor:
-        """The first points on the way from the seed that fail are offered too."""
-        centre, box = self._around.region.centres[[seed]], problem.boxes(RAY_POINTS)
+        """Have the points confirmed, with the first failures on the way to them from the seed."""
+        centre, box = self._surroundings.region.centres[[seed]], problem.boxes(RAY_POINTS)
         shares = torch.arange(1, RAY_POINTS + 1).view(-1, *[1] * (centre.dim() - 1)) / RAY_POINTS
         ray = box.project(centre.lerp(points[:1], shares))
         nearest = ray[problem.slacks(ray).amax(1) > 0][:3]
@@ -154,4 +178,4 @@ class Bracketing:
         return torch.full((len(points),), bool(self.upper[seed] <= radius * (1 + 1e-5)))
 
     def _on_grid(self, radius: float) -> float:
-        return float(replace(self._around.region, radius=radius).effective_radius)
+        return float(replace(self._surroundings.region, radius=radius).effective_radius)

@@ -1,4 +1,8 @@
-"""Robustness proofs for many seeds. Each round gives those that are left more work."""
+"""Proves many seeds robust within one budget, with the cheapest methods first.
+
+Interval bounds go through all seeds, and then one linear relaxation does. The seeds that are left
+get branch and bound in rounds, and each round gives them more work.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,8 +13,8 @@ import torch
 from torch import Tensor
 
 from deepwitness.bounds import intervals
+from deepwitness.bounds.affine_walk import BUDGET
 from deepwitness.bounds.robustness import keep_answers
-from deepwitness.bounds.terms import BUDGET
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
@@ -25,11 +29,13 @@ from deepwitness.verification.attempt import (
 )
 from deepwitness.verification.robustness import robustness
 
-KEPT = 4
-"""So many attempts go on in the next round. The others begin again, which bounds the memory."""
+MOST_PAUSED_ATTEMPTS = 4
+"""This many attempts go on in the next round. The others begin again, which limits the memory."""
 
 
 class Certifier:
+    """Proves or falsifies the `wanted` seeds. Each `next(steps)` does a little of the work."""
+
     def __init__(
         self,
         model: GraphModel,
@@ -40,15 +46,15 @@ class Certifier:
         record: Callable[[Array, str, float], None],
         budget: Budget,
     ) -> None:
-        """`confirm` says whether any of a seed's points fails. `record` is told the seeds, method
-        and work of each proof."""
+        """`confirm(seed, points)` returns whether any of the points fails. `record` is told the
+        seeds, method and work of each proof."""
         self._model, self._region, self._expected = model, region, expected
         self._confirm, self._record, self._budget = confirm, record, budget
         self.open = wanted.copy()
-        """A caller may close seeds."""
+        """Marks the seeds that are still to be decided. A caller may close seeds."""
         self.proved = np.zeros(len(wanted), dtype=bool)
         self.reasons: dict[int, str] = {}
-        """For the seeds that it has given up."""
+        """Says why each seed that was given up has no proof."""
         self.rounds = 0
         self.steps = self._run()
 
@@ -58,24 +64,27 @@ class Certifier:
             self.open[:] = False
             self.reasons = dict.fromkeys(waiting.tolist(), LOW_PRECISION)
             return
-        for start in range(0, len(waiting), size := max(model.batch_size // 4, 1)):
+        size = max(model.batch_size // 4, 1)
+        for start in range(0, len(waiting), size):
             seeds = waiting[start : start + size]
             budget.spend(intervals.COST * model.cost().of(len(seeds)))
             proved = keep_answers(model, self._region.box(seeds), self._expected[seeds])
             self._settle(seeds[proved & self.open[seeds]], intervals.METHOD, 0)
             yield
         # Each attempt begins with one pass, which is far cheaper than what follows.
-        many = self._region.centres[0].numel() > MOST_SPLIT_INPUTS
-        for seed in (seed for seed in waiting.tolist() if many and self.open[seed]):
-            (first := self._attempt(seed)).advance(budget)
-            self._conclude(seed, first)
-            yield
-        tops, kept = np.zeros(len(self.open)), dict[int, Attempt]()
+        has_many_inputs = self._region.centres[0].numel() > MOST_SPLIT_INPUTS
+        for seed in waiting.tolist():
+            if has_many_inputs and self.open[seed]:
+                attempt = self._attempt(seed)
+                attempt.advance(budget)
+                self._conclude(seed, attempt)
+                yield
+        hardness, paused = np.zeros(len(self.open)), dict[int, Attempt]()
         while self.open.any():
             # The first round has just the bounds, which also tell the easy from the hard.
             work = FIRST_WORK * GROWTH ** (self.rounds - 1) if self.rounds else 0
-            for seed in sorted(np.flatnonzero(self.open).tolist(), key=tops.__getitem__):
-                attempt = kept.pop(seed, None) or self._attempt(seed)
+            for seed in sorted(np.flatnonzero(self.open).tolist(), key=hardness.__getitem__):
+                attempt = paused.pop(seed) if seed in paused else self._attempt(seed)
                 limit = attempt.work + work if self.open.sum() > 1 else math.inf
                 while self.open[seed] and attempt.goes_on:
                     attempt.advance(budget)
@@ -83,10 +92,10 @@ class Certifier:
                     yield
                     if attempt.rounds and attempt.work > limit:
                         break
-                tops[seed] = attempt.tops.max()
-                kept = {other: own for other, own in kept.items() if self.open[other]}
-                if self.open[seed] and len(kept) < KEPT:
-                    kept[seed] = attempt
+                hardness[seed] = attempt.root_bounds.max()
+                paused = {other: earlier for other, earlier in paused.items() if self.open[other]}
+                if self.open[seed] and len(paused) < MOST_PAUSED_ATTEMPTS:
+                    paused[seed] = attempt
             self.rounds += 1
 
     def _attempt(self, seed: int) -> Attempt:

@@ -1,4 +1,8 @@
-"""From asserted formulas over a model's inputs and outputs to unsafe boxes with clauses."""
+"""Turns the formulas that a property file asserts into boxes of inputs with unsafe clauses.
+
+The variables are the model's inputs `X_i` and outputs `Y_j`. An *atom* is one linear inequality,
+and a *clause* is a conjunction of atoms.
+"""
 
 import itertools
 import math
@@ -13,46 +17,49 @@ from deepwitness.core.errors import InputError
 from deepwitness.verification.unsafe import Unsafe
 
 MOST_CLAUSES = 100_000
+"""Limits the clauses of a property, once its disjunctions are multiplied out."""
 
 Sum: TypeAlias = dict[str, float]
-"""Weights by variable; under `1` the constant."""
+"""A linear sum, as the weight of each variable. The key "1" holds the constant."""
 
 
 @dataclass(frozen=True, eq=False)
 class Atom:
-    """The sum is at least 0, or if `strict` above it."""
+    """Says that a sum is at least 0, or if it is `strict`, above 0."""
 
     terms: Sum
     strict: bool = False
 
 
 Formula: TypeAlias = list[list[Atom]]
-"""A disjunction of conjunctions."""
+"""A disjunction of clauses."""
 
 
 class TooLargeError(Exception):
-    pass
+    """A formula has more than `MOST_CLAUSES` clauses."""
 
 
-def weighted(*parts: tuple[float, Sum]) -> Sum:
+def weighted(*summands: tuple[float, Sum]) -> Sum:
+    """Return the total of some sums, each multiplied by its factor."""
     total: Sum = {}
-    for factor, terms in parts:
+    for factor, terms in summands:
         for name, weight in terms.items():
             total[name] = total.get(name, 0.0) + factor * weight
     return {name: weight for name, weight in total.items() if weight}
 
 
 def both(formulas: Sequence[Formula]) -> Formula:
+    """Return the conjunction of the formulas, multiplied out."""
     if math.prod(map(len, formulas)) > MOST_CLAUSES:
         raise TooLargeError
-    return [[*itertools.chain(*parts)] for parts in itertools.product(*formulas)]
+    return [[*itertools.chain(*clauses)] for clauses in itertools.product(*formulas)]
 
 
 def unsafe_boxes(file: Path, asserted: Sequence[Formula], inputs: int) -> list[Unsafe]:
-    """Clauses with the same bounds on the inputs share a box. An empty one is left out."""
-    sure = [atom for formula in asserted if len(formula) == 1 for atom in formula[0]]
-    whole = np.array([[-math.inf], [math.inf]]).repeat(inputs, 1)
-    shared = _narrow(whole, sure)
+    """Group the clauses by their bounds on the inputs, and leave out boxes that are empty."""
+    unconditional = [atom for formula in asserted if len(formula) == 1 for atom in formula[0]]
+    common_sides = np.array([[-math.inf], [math.inf]]).repeat(inputs, 1)
+    shared = _narrow(common_sides, unconditional)
     try:
         choices = both([formula for formula in asserted if len(formula) != 1])
     except TooLargeError:
@@ -63,7 +70,8 @@ def unsafe_boxes(file: Path, asserted: Sequence[Formula], inputs: int) -> list[U
     boxes: dict[bytes, list[list[Atom]]] = {}
     fault = "its assertions contradict each other"
     for atoms in choices:
-        rows = shared + _narrow(sides := whole.copy(), atoms)
+        sides = common_sides.copy()
+        rows = shared + _narrow(sides, atoms)
         if len(empty := np.flatnonzero(sides[0] > sides[1])):
             low, high = sides[:, empty[0]]
             fault = f"X_{empty[0]} is to be at least {low:.9g} and at most {high:.9g}"
@@ -83,7 +91,8 @@ def unsafe_boxes(file: Path, asserted: Sequence[Formula], inputs: int) -> list[U
 
 
 def _narrow(sides: np.ndarray, atoms: list[Atom]) -> list[Atom]:
-    """Enter the bounds on single inputs, and return the atoms that say more."""
+    """Narrow the (2, inputs) `sides` by the bounds on single inputs. Return the atoms that say
+    more."""
     others = []
     for atom in atoms:
         names = [name for name in atom.terms if name != "1"]
@@ -97,11 +106,11 @@ def _narrow(sides: np.ndarray, atoms: list[Atom]) -> list[Atom]:
 
 
 def _unsafe(sides: np.ndarray, clauses: list[list[Atom]]) -> Unsafe:
-    places = {atom: place for place, atom in enumerate(dict.fromkeys(itertools.chain(*clauses)))}
+    row_of = {atom: row for row, atom in enumerate(dict.fromkeys(itertools.chain(*clauses)))}
     return Unsafe(
         lower=sides[0].copy(),
         upper=sides[1].copy(),
-        rows=[atom.terms for atom in places],
-        clauses=[[places[atom] for atom in clause] for clause in clauses],
-        strict=[place for atom, place in places.items() if atom.strict],
+        rows=[atom.terms for atom in row_of],
+        clauses=[[row_of[atom] for atom in clause] for clause in clauses],
+        strict=[row for atom, row in row_of.items() if atom.strict],
     )

@@ -1,80 +1,85 @@
 """Lipschitz global optimisation (Ruan, Huang and Kwiatkowska, 2018), over a few features.
 
-A value at a box's centre and a proved Lipschitz constant for each feature bound the whole box.
+The value at a box's centre, with a proved Lipschitz constant for each feature, bounds the whole
+box. The boxes with the highest bounds are halved until the bound meets the best value. A *row* is
+an affine function of the outputs, which a counterexample makes at least 0.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
-from deepwitness.bounds.lipschitz import reach, rounding_error
-from deepwitness.bounds.terms import MEMORY, Frame, GaveUpError
+from deepwitness.bounds.affine_walk import MEMORY, FreeInputs, GaveUpError
+from deepwitness.bounds.lipschitz import largest_moves, rounding_error
 from deepwitness.core.budget import Budget
 from deepwitness.verification import attempt
 from deepwitness.verification.problem import Problem
 
 METHOD = "lipschitz optimisation"
 MOST_FEATURES = 8
-MOST_BOXES = 2**21
-BATCH_VALUES = 2**22
+"""The number of boxes grows exponentially with the features that can change."""
+MOST_BOXES, BATCH_VALUES = 2**21, 2**22
+"""Limit the memory of the waiting boxes, and of one batch."""
 
 
 class Maximiser:
-    """Of the largest row of a problem. `found <= maximum <= bound`, after every step."""
+    """Maximises the largest row of a problem. After each step, `best <= maximum <= bound`."""
 
     def __init__(self, problem: Problem) -> None:
         self._graph, self._rows = problem.graph, problem.rows
-        self._frame = frame = Frame.of(problem.box)
-        origin, sides = frame.origin, (problem.box.lower.double(), problem.box.upper.double())
-        moves = (frame.points(torch.eye(len(frame.free)).double()) - origin).abs()
+        self._free_inputs = free_inputs = FreeInputs.of(problem.box)
+        origin = free_inputs.origin
+        sides = problem.box.lower.double(), problem.box.upper.double()
+        moves = (free_inputs.points(torch.eye(len(free_inputs.free)).double()) - origin).abs()
         outputs = torch.zeros(problem.graph.nodes[problem.graph.output].size).double()
         weights = torch.func.jacrev(lambda y: problem.rows(origin.ravel(), y))(outputs).abs()
-        gains = reach(problem.graph, moves, sides) if len(moves) else outputs[None][:0]
+        gains = largest_moves(problem.graph, moves, sides) if len(moves) else outputs[None][:0]
         self._constants = (gains @ weights.T).amax(1)
         self.error = float((rounding_error(problem.graph, sides) @ weights.T).max())
         """How far rounding can move a row."""
-        self._size = max(min(BATCH_VALUES // sum(n.size for n in self._graph.nodes), 4096), 2) // 2
-        self._centres = ((frame.lower + frame.upper) / 2)[None]
-        self._halves = ((frame.upper - frame.lower) / 2)[None]
-        self._tops = torch.full((1,), torch.inf).double()
-        self.found, self.point, self.bound = -torch.inf, origin, torch.inf
+        values_per_point = sum(node.size for node in self._graph.nodes)
+        self._batch_size = max(min(BATCH_VALUES // values_per_point, 4096), 2) // 2
+        self._centres = ((free_inputs.lower + free_inputs.upper) / 2)[None]
+        self._half_widths = ((free_inputs.upper - free_inputs.lower) / 2)[None]
+        self._bounds = torch.full((1,), torch.inf).double()
+        self.best, self.point, self.bound = -torch.inf, origin, torch.inf
 
     def step(self, budget: Budget, floor: float = -torch.inf) -> None:
-        """Halve the highest boxes. Those below the `floor` are of no interest."""
-        taken = torch.zeros(len(self._tops), dtype=torch.bool)
-        taken[self._tops.topk(min(self._size, len(taken))).indices] = True
-        centres, halves, frame = self._centres[taken], self._halves[taken], self._frame
-        if len(frame.free):
+        """Halve the boxes with the highest bounds, and drop those whose bound is below `floor`."""
+        taken = torch.zeros(len(self._bounds), dtype=torch.bool)
+        taken[self._bounds.topk(min(self._batch_size, len(taken))).indices] = True
+        free_inputs = self._free_inputs
+        centres, halves = self._centres[taken], self._half_widths[taken]
+        if len(free_inputs.free):
             cut = torch.nn.functional.one_hot((halves * self._constants).argmax(1), halves.shape[1])
             shift = halves * cut / 2
-            centres, halves = (
-                torch.cat([centres - shift, centres + shift]),
-                (halves - shift).repeat(2, 1),
-            )
-        points = frame.points(centres)
+            centres = torch.cat([centres - shift, centres + shift])
+            halves = (halves - shift).repeat(2, 1)
+        points = free_inputs.points(centres)
         outputs = self._graph.run(points, [self._graph.output])[self._graph.output].flatten(1)
         budget.spend(3 * self._graph.cost([self._graph.output]).of(len(points)) + 1e3 * len(taken))
         values = self._rows(points.flatten(1), outputs).amax(1)
-        tops = values + halves @ self._constants + self.error
-        tops = tops.nan_to_num(torch.inf, torch.inf, torch.inf)
-        tops[(centres.abs() - halves).clamp(min=0).norm(dim=1) > frame.radius] = -torch.inf
-        values = values.nan_to_num(-torch.inf).masked_fill(
-            centres.norm(dim=1) > frame.radius, -torch.inf
-        )
-        if values.max() > self.found:
-            self.found, self.point = float(values.max()), points[[int(values.argmax())]]
-        tops = torch.cat([self._tops[~taken], tops])
-        kept, self.bound = tops >= max(self.found, floor), float(tops.max())
-        self._centres = torch.cat([self._centres[~taken], centres])[kept]
-        self._halves, self._tops = torch.cat([self._halves[~taken], halves])[kept], tops[kept]
+        bounds = values + halves @ self._constants + self.error
+        bounds = bounds.nan_to_num(torch.inf, torch.inf, torch.inf)
+        bounds[(centres.abs() - halves).clamp(min=0).norm(dim=1) > free_inputs.radius] = -torch.inf
+        outside_ball = centres.norm(dim=1) > free_inputs.radius
+        values = values.nan_to_num(-torch.inf).masked_fill(outside_ball, -torch.inf)
+        if values.max() > self.best:
+            self.best, self.point = float(values.max()), points[[int(values.argmax())]]
+        bounds = torch.cat([self._bounds[~taken], bounds])
+        remaining, self.bound = bounds >= max(self.best, floor), float(bounds.max())
+        self._centres = torch.cat([self._centres[~taken], centres])[remaining]
+        self._half_widths = torch.cat([self._half_widths[~taken], halves])[remaining]
+        self._bounds = bounds[remaining]
 
     @property
     def overflows(self) -> bool:
-        return len(self._tops) > MOST_BOXES
+        return len(self._bounds) > MOST_BOXES
 
 
 class LipschitzAttempt(attempt.Attempt):
-    """For a problem whose clauses each have one row."""
+    """Decides a problem by global optimisation. Each of its clauses must have only one row."""
 
     method = METHOD
 
@@ -85,8 +90,9 @@ class LipschitzAttempt(attempt.Attempt):
             self.rounds += 1
             if search.bound < 0:
                 self.proved[:], self.open[:] = True, False
-            elif search.found + search.error >= 0:
-                clause = self.problem.slacks(point := search.point.float()).argmax(1)
+            elif search.best + search.error >= 0:
+                point = search.point.float()
+                clause = self.problem.slacks(point).argmax(1)
                 self._climb(point, clause, 10, 0.1)
                 self.reason, self.open[:] = attempt.ROUNDING, False
             elif search.overflows:
@@ -95,18 +101,16 @@ class LipschitzAttempt(attempt.Attempt):
 
 
 def output_range(problem: Problem, output: int, budget: Budget, work: float) -> list[float]:
-    """A proved interval around one output, which is narrowed to a hundredth or for so much work."""
-    rows = [lambda _, y, sign=sign: sign * y[..., [output]] for sign in (-1, 1)]
-    sides = [Maximiser(Problem(problem.graph, problem.box, own, problem.clauses)) for own in rows]
+    """Return proved bounds on one output. They are narrowed to a hundredth, or for this work."""
+    negated_and_plain = [lambda _, y, sign=sign: sign * y[..., [output]] for sign in (-1, 1)]
+    sides = [Maximiser(replace(problem, rows=rows)) for rows in negated_and_plain]
     end = budget.work + work
     while True:
-        (widest := max(sides, key=lambda side: side.bound - side.found)).step(budget)
-        gap = max(side.bound - side.found for side in sides)
-        close = gap <= sum(side.found for side in sides) / 100 + 10 * widest.error
-        spent = budget.work > end or budget.expired or widest.overflows
-        if (
-            close
-            or (spent and all(side.found > -torch.inf for side in sides))
-            or budget.work > end + work
-        ):
+        widest = max(sides, key=lambda side: side.bound - side.best)
+        widest.step(budget)
+        gap = max(side.bound - side.best for side in sides)
+        is_close = gap <= sum(side.best for side in sides) / 100 + 10 * widest.error
+        is_spent = budget.work > end or budget.expired or widest.overflows
+        has_values = all(side.best > -torch.inf for side in sides)
+        if is_close or (is_spent and has_values) or budget.work > end + work:
             return [-sides[0].bound, sides[1].bound]

@@ -1,7 +1,12 @@
-"""Settling open goals: a proof around every seed that a neuron cannot get there, or an input.
+"""Proves coverage goals unreachable by branch and bound, or finds inputs that reach them.
 
-A neuron of a map is a problem on its receptive field alone. Fields that see the same bounds, as on
-a blank background, are one problem.
+A *goal* is a range in which one neuron's value must lie. It is unreachable once it is ruled out
+around every seed. Interval bounds do that for most pairs of a goal and a seed. Each other pair
+becomes a *clause*, and clauses on the same part of the network and the same inputs form a *job*.
+Jobs take turns, in the order of their expected work per goal.
+
+A neuron of a feature map needs only its receptive field, whose inputs are a *window*. Windows that
+have the same bounds, as on a blank background, share one job.
 """
 
 import heapq
@@ -17,7 +22,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.bounds import intervals
-from deepwitness.bounds.terms import MEMORY
+from deepwitness.bounds.affine_walk import MEMORY
 from deepwitness.core import heap
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
@@ -34,21 +39,25 @@ from deepwitness.verification.attempt import FIRST_WORK, GROWTH, Attempt
 from deepwitness.verification.problem import Problem
 
 MOST_PAIRS = 2**17
-"""Of a goal and a seed, that are taken on at one time."""
+"""Limits the pairs of a goal and a seed that one prover is given."""
 MOST_CLAUSES = 256
+"""Limits the clauses of a job on the whole network."""
 KEPT_BYTES, LEAST_BYTES = 2**25, 2**20
-"""Of a layer's attempts that wait for their next turn, and of each. The others begin again."""
+"""Limits the memory of a layer's paused attempts, each of which counts for at least the second
+figure. The other attempts begin again."""
 FIRST_WEIGHTS = 2**22
-"""A larger flat network has so many unsettled units that it seldom proves anything, so it waits."""
+"""A larger flat network has so many unstable neurons that it seldom proves anything, so its job
+waits until the others are through."""
 
 _Clause = tuple[int, float, float]
-"""A neuron, and the ends that it is to lie between."""
-_Parts = tuple[Graph, Box, Callable[[Tensor], Tensor]]
-"""The last leads from the graph's flat outputs to neurons."""
+"""A neuron, and the two ends between which its value is to lie."""
+_Subnetwork = tuple[Graph, Box, Callable[[Tensor], Tensor]]
+"""A graph, the box of its inputs, and a function from its flat outputs to neuron values."""
 
 
-class _Place(NamedTuple):
-    """Where a clause stands for a goal."""
+class _Use(NamedTuple):
+    """A goal and a seed that a clause stands for, with the flat indices of its inputs in the
+    seed."""
 
     goal: int
     seed: int
@@ -57,33 +66,36 @@ class _Place(NamedTuple):
 
 @dataclass
 class _Job:
-    parts: Callable[[], _Parts]
-    """Most jobs never get a turn."""
-    clauses: dict[_Clause, list[_Place]] = field(default_factory=dict)
+    subnetwork: Callable[[], _Subnetwork]
+    """It is built only when needed, since most jobs never get a turn."""
+    clauses: dict[_Clause, list[_Use]] = field(default_factory=dict)
     turns: int = 0
     cost: float = 0.0
-    """What its next turn is expected to take."""
+    """The work that the next turn is expected to take."""
     attempt: Attempt | None = None
-    tried: list[_Clause] = field(default_factory=list)
-    """The attempt's clauses."""
+    attempted: list[_Clause] = field(default_factory=list)
+    """The attempt's clauses, in its order."""
 
     @property
     def nbytes(self) -> int:
         return max(self.attempt.nbytes, LEAST_BYTES) if self.attempt else 0
 
     @cached_property
-    def flat(self) -> tuple[list[_Clause], Array, Array]:
-        """Once all are gathered: the clauses, where each one's goals begin, and those goals."""
+    def index(self) -> tuple[list[_Clause], Array, Array]:
+        """The clauses, the start of each one's goals, and those goals. Read it only once
+        complete."""
         starts = [0, *itertools.accumulate(map(len, self.clauses.values()))][:-1]
-        goals = [place.goal for own in self.clauses.values() for place in own]
+        goals = [use.goal for uses in self.clauses.values() for use in uses]
         return [*self.clauses], np.array(starts), np.array(goals)
 
 
-_Found = tuple[object, int, Array | slice, Callable[[], _Parts]]
-"""For a neuron: the key of its problem, its place there, its inputs, and that problem."""
+_Located = tuple[object, int, Array | slice, Callable[[], _Subnetwork]]
+"""A neuron's job key, its index in the job's subnetwork, its inputs, and that subnetwork."""
 
 
 class GoalProver:
+    """Decides goals around all seeds. Each `next(steps)` does a little of the work."""
+
     def __init__(
         self,
         model: GraphModel,
@@ -92,14 +104,14 @@ class GoalProver:
         offer: Callable[[Array, Tensor], None],
         budget: Budget,
     ) -> None:
-        """`offer` is shown seeds and points that seem to meet goals, and may close those."""
+        """`offer` is shown seeds and points that seem to meet goals, and may close those goals."""
         self._model, self._region, self._goals = model, region, goals
         self._offer, self._budget = offer, budget
         self.open = np.ones(len(goals), dtype=bool)
-        """A caller may close goals."""
+        """Marks the goals that are still to be decided. A caller may close goals."""
         self.proved = np.zeros(len(goals), dtype=bool)
-        self._left = np.zeros(len(goals), dtype=np.int64)
-        """For each goal, the seeds around which it is still to be ruled out."""
+        self._seeds_left = np.zeros(len(goals), dtype=np.int64)
+        """For each goal, the number of seeds around which it is still to be ruled out."""
         self._windows: dict[int, _Windows | None] = {}
         self.steps = self._run()
 
@@ -116,80 +128,103 @@ class GoalProver:
         yield from self._work_on(jobs, FIRST_WEIGHTS)
         yield from self._work_on({key: job for key, job in jobs.items() if job.clauses}, None)
 
-    def _work_on(self, jobs: dict[tuple[int, object], _Job], room: int | None) -> Iterator[None]:
-        """Until each is through, or needs a flat network with more weights than there is `room`."""
+    def _work_on(
+        self, jobs: dict[tuple[int, object], _Job], most_weights: int | None
+    ) -> Iterator[None]:
+        """Give the jobs turns until each is through, or needs more than `most_weights`."""
         order, queues = itertools.count(), dict[int, list[tuple[float, int, _Job]]]()
-        shares = (self.open / np.maximum(self._left, 1)).tolist()
+        shares = (self.open / np.maximum(self._seeds_left, 1)).tolist()
         for (layer, _), job in jobs.items():
-            worth = sum(shares[place.goal] for own in job.clauses.values() for place in own)
+            worth = sum(shares[use.goal] for uses in job.clauses.values() for use in uses)
             entry = _first_cost(job) / worth if worth else np.inf, next(order), job
             heapq.heappush(queues.setdefault(layer, []), entry)
-        kept, wasted = dict.fromkeys(queues, 0), dict.fromkeys(queues, 0.0)
-        """For each layer, the work since its last success. Deep ones may be beyond all bounds."""
+        paused_bytes = dict.fromkeys(queues, 0)
+        # The work since a layer's last success counts against it, since no bounds may be tight
+        # enough for a deep one.
+        wasted = dict.fromkeys(queues, 0.0)
         while layers := [layer for layer, queue in queues.items() if queue]:
-            layer = min(layers, key=lambda own: (queues[own][0][0] + wasted[own]) * (1 + own) ** 2)
-            known, _, job = heapq.heappop(queue := queues[layer])
-            kept[layer] -= job.nbytes
-            if self._price(job) <= 1.5 * known:
-                before, left = self._budget.work, self._left.sum()
-                yield from self._take_turn(job, room)
-                wasted[layer] += self._budget.work - before
-                wasted[layer] *= bool(self._left.sum() == left)
+            layer = min(layers, key=lambda i: (queues[i][0][0] + wasted[i]) * (1 + i) ** 2)
+            old_price, _, job = heapq.heappop(queues[layer])
+            paused_bytes[layer] -= job.nbytes
+            if self._price(job) <= 1.5 * old_price:
+                work_before, pairs_before = self._budget.work, self._seeds_left.sum()
+                yield from self._take_turn(job, most_weights)
+                wasted[layer] += self._budget.work - work_before
+                if self._seeds_left.sum() != pairs_before:
+                    wasted[layer] = 0.0
             too_large = job.attempt is not None and job.attempt.reason == MEMORY
             price = np.inf if too_large else self._price(job)
-            if price == np.inf or kept[layer] + job.nbytes > KEPT_BYTES:
+            if price == np.inf or paused_bytes[layer] + job.nbytes > KEPT_BYTES:
                 job.attempt = None
             if too_large:
                 heap.trim()
             if price < np.inf:
-                kept[layer] += job.nbytes
-                heapq.heappush(queue, (price, next(order), job))
+                paused_bytes[layer] += job.nbytes
+                heapq.heappush(queues[layer], (price, next(order), job))
 
     def _gather(self, seeds: Array, jobs: dict[tuple[int, object], _Job]) -> None:
-        """Intervals settle most seeds for most goals. The rest become clauses."""
+        """Add a clause to the jobs for each goal and seed that interval bounds do not rule out."""
         model, goals, boxes = self._model, self._goals, self._region.box(seeds)
         excluded = intervals.excluded(model, boxes, goals)
         self._budget.spend(intervals.COST * model.cost(int(goals.layer.max())).of(len(seeds)))
-        self._left += (~excluded).sum(0)
+        self._seeds_left += (~excluded).sum(0)
         for layer in np.unique(goals.layer).tolist():
             site = model.sites[layer]
             if layer not in self._windows:
-                self._windows[layer] = _Windows(own) if (own := self._field(site)) else None
+                self._windows[layer] = self._windows_of(site)
             windows = self._windows[layer]
             cost = (windows.field.cost if windows else model.cost(layer)).per_input
             for row, seed in enumerate(seeds.tolist()):
-                chosen, box = np.flatnonzero(~excluded[row] & (goals.layer == layer)), boxes[[row]]
-                ids = goals.neuron[chosen]
-                found = windows.find(box, ids) if windows else self._whole(site, seed, box, ids)
-                ends = zip(goals.lower[chosen].tolist(), goals.upper[chosen].tolist(), strict=True)
-                for goal, end, (key, neuron, features, parts) in zip(
-                    chosen.tolist(), ends, found, strict=True
-                ):
+                chosen = np.flatnonzero(~excluded[row] & (goals.layer == layer))
+                box, neurons = boxes[[row]], goals.neuron[chosen]
+                if windows:
+                    located = windows.locate(box, neurons)
+                else:
+                    located = self._locate_in_whole(site, seed, box, neurons)
+                ranges = zip(
+                    goals.lower[chosen].tolist(), goals.upper[chosen].tolist(), strict=True
+                )
+                for goal, ends, location in zip(chosen.tolist(), ranges, located, strict=True):
+                    key, neuron, features, subnetwork = location
                     if (job := jobs.get((layer, key))) is None:
-                        job = jobs[layer, key] = _Job(parts, cost=cost)
-                    job.clauses.setdefault((neuron, *end), []).append(_Place(goal, seed, features))
+                        job = jobs[layer, key] = _Job(subnetwork, cost=cost)
+                    job.clauses.setdefault((neuron, *ends), []).append(_Use(goal, seed, features))
 
-    def _whole(self, site: Site, seed: int, box: Box, neurons: Array) -> Iterator[_Found]:
-        def parts() -> _Parts:
+    def _locate_in_whole(
+        self, site: Site, seed: int, box: Box, neurons: Array
+    ) -> Iterator[_Located]:
+        """Put the neurons into jobs on the whole network up to their layer."""
+
+        def subnetwork() -> _Subnetwork:
             return _up_to(self._model.graph, site), box, partial(_neurons, self._model, site)
 
-        for place, neuron in enumerate(neurons.tolist()):
-            yield (seed, place // MOST_CLAUSES), neuron, slice(None), parts
+        for index, neuron in enumerate(neurons.tolist()):
+            yield (seed, index // MOST_CLAUSES), neuron, slice(None), subnetwork
 
-    def _field(self, site: Site) -> Field | None:
-        plain = (
-            site.channel_axis is None and not self._region.features and not self._region.relative
-        )
-        return receptive_field(self._model.graph, site.node, site.turn) if plain else None
+    def _windows_of(self, site: Site) -> "_Windows | None":
+        """Return a layer's receptive fields, or None if its jobs need the whole network."""
+        if site.channel_axis is not None or self._region.features or self._region.relative:
+            return None
+        layer_field = receptive_field(self._model.graph, site.node, site.turn)
+        return _Windows(layer_field) if layer_field else None
 
     def _worths(self, job: _Job) -> dict[_Clause, float]:
-        """How many open goals each clause that is left would settle, in parts of goals."""
-        clauses, starts, goals = job.flat
-        sums = np.add.reduceat(self.open[goals] / np.maximum(self._left[goals], 1), starts).tolist()
-        return {own: worth for own, worth in zip(clauses, sums, strict=True) if own in job.clauses}
+        """Return how many open goals each remaining clause would settle.
+
+        A goal with N seeds left counts as 1 / N.
+        """
+        clauses, starts, goals = job.index
+        sums = np.add.reduceat(
+            self.open[goals] / np.maximum(self._seeds_left[goals], 1), starts
+        ).tolist()
+        return {
+            clause: worth
+            for clause, worth in zip(clauses, sums, strict=True)
+            if clause in job.clauses
+        }
 
     def _price(self, job: _Job) -> float:
-        """The work for each goal that a turn may settle. It also drops what no longer matters."""
+        """Return the work for each goal that a turn may settle, and drop worthless clauses."""
         worths = self._worths(job)
         job.clauses = {clause: job.clauses[clause] for clause, worth in worths.items() if worth}
         if not job.clauses:
@@ -197,56 +232,59 @@ class GoalProver:
         worth = max(worths.values()) if job.turns else sum(worths.values())
         return (job.cost if job.turns else _first_cost(job)) / worth
 
-    def _take_turn(self, job: _Job, room: int | None) -> Iterator[None]:
+    def _take_turn(self, job: _Job, most_weights: int | None) -> Iterator[None]:
+        """Advance the job's attempt by one turn's work, and record the clauses that it decides."""
         if not job.clauses:
             return
         if job.attempt is None:
-            job.tried = list(job.clauses)
-            job.attempt = Attempt(_problem(job, room), partial(self._confirm, job), attack=False)
+            job.attempted = list(job.clauses)
+            job.attempt = Attempt(
+                _problem(job, most_weights), partial(self._confirm, job), attack=False
+            )
         attempt = job.attempt
         end = attempt.work + (job.cost if job.turns else FIRST_WORK / 4)
         while not attempt.rounds or attempt.work < end:
-            known = self._worths(job)
-            worths = torch.tensor([known.get(own, 0.0) for own in job.tried], dtype=torch.float64)
+            worth_of = self._worths(job)
+            listed = [worth_of.get(clause, 0.0) for clause in job.attempted]
+            worths = torch.tensor(listed, dtype=torch.float64)
             attempt.open &= worths > 0
             if not attempt.open.any():
                 break
-            # The easiest of those that are worth most.
+            # Work on the easiest of the clauses that are worth most.
             attempt.focus = attempt.open & (worths >= worths[attempt.open].max() / 2)
             if job.turns:
-                attempt.focus &= attempt.tops <= attempt.tops[attempt.focus].min()
+                attempt.focus &= attempt.root_bounds <= attempt.root_bounds[attempt.focus].min()
             attempt.advance(self._budget)
-            if room and attempt.reason == MEMORY:
+            if most_weights and attempt.reason == MEMORY:
                 return
-            for place in (~attempt.open).nonzero()[:, 0].tolist():
-                for own in job.clauses.pop(job.tried[place], []):
-                    self._left[own.goal] -= bool(attempt.proved[place])
-                    self.open[own.goal] &= bool(attempt.proved[place])
+            for index in (~attempt.open).nonzero()[:, 0].tolist():
+                for use in job.clauses.pop(job.attempted[index], []):
+                    self._seeds_left[use.goal] -= bool(attempt.proved[index])
+                    self.open[use.goal] &= bool(attempt.proved[index])
             self._conclude()
             yield
         job.cost = GROWTH**0.5 * max(attempt.work, job.cost * bool(job.turns), FIRST_WORK / 4)
         job.turns += 1
 
     def _conclude(self) -> None:
-        self.proved |= self.open & (self._left == 0)
+        self.proved |= self.open & (self._seeds_left == 0)
         self.open &= ~self.proved
 
     def _confirm(self, job: _Job, points: Tensor, clauses: Tensor) -> Tensor:
-        """Each window is pasted into its seeds, at each of its places."""
-        places = [job.clauses.get(job.tried[clause], []) for clause in clauses.tolist()]
-        pasted, seeds = [], []
-        for point, own in zip(points, places, strict=True):
-            for place in (place for place in own if self.open[place.goal]):
-                pasted.append(
-                    whole := self._region.centres[place.seed].clone(
-                        memory_format=torch.contiguous_format
-                    )
-                )
-                whole.view(-1)[place.features] = point.ravel()
-                seeds.append(place.seed)
+        """Offer each window, pasted into its seeds. Return which clauses have no open goal left."""
+        uses_by_point = [job.clauses.get(job.attempted[clause], []) for clause in clauses.tolist()]
+        inputs, seeds = [], []
+        for point, uses in zip(points, uses_by_point, strict=True):
+            for use in (use for use in uses if self.open[use.goal]):
+                pasted = self._region.centres[use.seed].clone(memory_format=torch.contiguous_format)
+                pasted.view(-1)[use.features] = point.ravel()
+                inputs.append(pasted)
+                seeds.append(use.seed)
         if seeds:
-            self._offer(np.array(seeds), torch.stack(pasted))
-        return torch.tensor([not any(self.open[p.goal] for p in own) for own in places])
+            self._offer(np.array(seeds), torch.stack(inputs))
+        return torch.tensor(
+            [not any(self.open[use.goal] for use in uses) for uses in uses_by_point]
+        )
 
 
 class _Windows:
@@ -254,30 +292,38 @@ class _Windows:
 
     def __init__(self, field: Field) -> None:
         self.field = field
-        self._known: dict[tuple[int, ...], tuple[bytes, Array]] = {}
+        self._described: dict[tuple[int, ...], tuple[bytes, Array]] = {}
 
-    def find(self, box: Box, neurons: Array) -> Iterator[_Found]:
+    def locate(self, box: Box, neurons: Array) -> Iterator[_Located]:
+        """Put the neurons into jobs on their windows. Windows with equal bounds get equal keys."""
         sides = [box.lower, box.upper, *([box.centres] if isinstance(box, NormBox) else [])]
         stacked = torch.stack([side.ravel() for side in sides], 1).numpy()
         channels, positions = self.field.locate(neurons)
-        windows: dict[tuple[int, ...], tuple[bytes, Array, Callable[[], _Parts]]] = {}
-        problem = partial(self._problem, box)
-        for channel, at in zip(channels.tolist(), map(tuple, positions.tolist()), strict=True):
-            if at not in windows:
-                padding, features = self._known.get(at) or self._learn(at)
+        windows: dict[tuple[int, ...], tuple[bytes, Array, Callable[[], _Subnetwork]]] = {}
+        build = partial(self._problem, box)
+        for channel, position in zip(
+            channels.tolist(), map(tuple, positions.tolist()), strict=True
+        ):
+            if position not in windows:
+                padding, features = self._described.get(position) or self._describe(position)
                 key = padding + sha256(stacked.take(features, 0).data).digest()
-                windows[at] = key, features, partial(problem, at)
-            key, features, parts = windows[at]
-            yield key, channel, features, parts
+                windows[position] = key, features, partial(build, position)
+            key, features, subnetwork = windows[position]
+            yield key, channel, features, subnetwork
 
-    def _learn(self, at: tuple[int, ...]) -> tuple[bytes, Array]:
+    def _describe(self, at: tuple[int, ...]) -> tuple[bytes, Array]:
+        """Return a key for the window's padding, and its flat indices into an input."""
         position = np.array(at)
-        self._known[at] = self.field.padding_at(position), self.field.inputs_at(position).ravel()
-        return self._known[at]
+        self._described[at] = (
+            self.field.padding_at(position),
+            self.field.inputs_at(position).ravel(),
+        )
+        return self._described[at]
 
-    def _problem(self, box: Box, at: tuple[int, ...]) -> _Parts:
-        own = box.windows(partial(_cut, self.field.inputs_at(position := np.array(at))))
-        return self.field.graph_at(position), own, torch.positive
+    def _problem(self, box: Box, at: tuple[int, ...]) -> _Subnetwork:
+        position = np.array(at)
+        window = box.windows(partial(_cut, self.field.inputs_at(position)))
+        return self.field.graph_at(position), window, torch.positive
 
 
 def _first_cost(job: _Job) -> float:
@@ -289,29 +335,33 @@ def _cut(features: Array, values: Tensor) -> Tensor:
 
 
 def _up_to(graph: Graph, site: Site) -> Graph:
-    whole = Graph(graph.nodes[: site.node + 1], site.node)
-    return whole.then(Reshape(shape := (graph.nodes[site.node].size,)), shape)
+    """Return the graph that ends in a layer's flattened pre-activations."""
+    shape = (graph.nodes[site.node].size,)
+    return Graph(graph.nodes[: site.node + 1], site.node).then(Reshape(shape), shape)
 
 
 def _neurons(model: GraphModel, site: Site, outputs: Tensor) -> Tensor:
+    """Put a layer's flat values into the order in which its neurons are numbered."""
     maps = outputs.reshape(-1, *model.graph.nodes[site.node].shape)
     return site.laid_out(maps).reshape(*outputs.shape[:-1], -1)
 
 
-def _problem(job: _Job, room: int | None) -> Problem:
-    """A row for each finite end of a goal."""
+def _problem(job: _Job, most_weights: int | None) -> Problem:
+    """Pose the job's clauses as a problem, with a row for each finite end of a range."""
     rows, clauses = [], []
-    for neuron, low, high in job.tried:
-        own = [(neuron, sign, end) for sign, end in ((1, low), (-1, high)) if np.isfinite(end)]
-        rows += own or [(neuron, 0, 0)]
-        clauses.append([len(rows) - max(len(own), 1), len(rows) - 1])
+    for neuron, low, high in job.attempted:
+        clause_rows = [
+            (neuron, sign, end) for sign, end in ((1, low), (-1, high)) if np.isfinite(end)
+        ]
+        rows += clause_rows or [(neuron, 0, 0)]
+        clauses.append([len(rows) - max(len(clause_rows), 1), len(rows) - 1])
     neurons, signs, ends = torch.tensor(rows, dtype=torch.float64).T
-    members = torch.tensor(clauses)[:, : 1 + (len(rows) > len(clauses))]
-    graph, box, values = job.parts()
+    members = torch.tensor(clauses)[:, : 2 if len(rows) > len(clauses) else 1]
+    graph, box, values = job.subnetwork()
     return Problem(
         graph,
         box,
         lambda _, y: (values(y)[..., neurons.long()] - ends) * signs,
         members,
-        most_weights=room,
+        most_weights=most_weights,
     )

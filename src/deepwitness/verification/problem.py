@@ -1,4 +1,9 @@
-"""What is to be ruled out: an input in a box at which all rows of some clause are at least 0."""
+"""A verification problem: a graph, a box of inputs, and what would be a counterexample.
+
+A *row* is an affine function of the graph's inputs and outputs, and a *clause* is a set of rows. An
+input is a counterexample if all rows of some clause are at least 0 there. The least row of a clause
+is called its *slack*.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,23 +23,23 @@ from deepwitness.graph.quick import quickened
 class Problem:
     graph: Graph
     box: Box
-    """A batch of one."""
+    """The region of inputs, as a batch of one."""
     rows: Callable[[Tensor, Tensor], Tensor]
-    """Affine in the graph's flat inputs and outputs, along their last axes; in float64."""
+    """Computes the rows in float64, from flat inputs and outputs along their last axes."""
     clauses: Tensor
-    """(clauses, members): indices of rows. A shorter clause repeats one."""
+    """Indices of rows, of the shape (clauses, members). A shorter clause repeats a row."""
     reals: Box | None = None
-    """What a proof must cover, if that is more than the float32 values of the box."""
+    """The box that a proof must cover, if that is more than the float32 values of `box`."""
     most_weights: int | None = None
-    """Of its flat network, if it is to have less room than usual."""
+    """A lower limit than usual on the size of the flat network."""
 
     def only(self, clauses: Tensor) -> Self:
-        """With these clauses, and no rows but theirs."""
+        """Return the problem with only these clauses, and no rows but theirs."""
         used, members = torch.unique(self.clauses[clauses], return_inverse=True)
         return replace(self, rows=lambda x, y: self.rows(x, y)[..., used], clauses=members)
 
     def slacks(self, points: Tensor) -> Tensor:
-        """(points, clauses): the least row of each."""
+        """Return each clause's least row at each point, in the shape (points, clauses)."""
         outputs = self._quick.run(points, [self.graph.output])[self.graph.output]
         rows = self.rows(points.flatten(1).double(), outputs.flatten(1).double())
         return rows[:, self.clauses].min(2).values.nan_to_num(-torch.inf)
@@ -45,9 +50,10 @@ class Problem:
     def climb(
         self, starts: Tensor, clauses: Tensor, steps: int, stride: float, budget: Budget
     ) -> tuple[Tensor, Tensor]:
-        """Projected gradient ascent, with a stride that shrinks a hundredfold.
+        """Raise the slack of each start's clause by projected gradient ascent.
 
-        Returns the best point of each, on the grid, and its slack.
+        The `stride` shrinks a hundredfold over the steps. Return each start's best point, which
+        lies on the grid, and its slack.
         """
         box, cost = self.boxes(len(starts)), self.graph.cost([self.graph.output])
         points = box.clamp(starts)
@@ -57,15 +63,15 @@ class Problem:
                 tried = box.snap(points).clone().requires_grad_()
                 slack = self.slacks(tried).gather(1, clauses[:, None])[:, 0]
                 (slope,) = torch.autograd.grad(slack.sum(), tried)
-            better = (slack := slack.detach()) > highest
+            slack = slack.detach()
+            better = slack > highest
             best = tried.detach().where(better.view(-1, *[1] * (best.dim() - 1)), best)
             highest = highest.maximum(slack)
             budget.spend(3 * cost.of(len(points)))
             if budget.expired:
                 break
-            points = box.step(
-                points, slope.nan_to_num(0, 0, 0), stride * 0.01 ** (step / max(steps, 1))
-            )
+            length = stride * 0.01 ** (step / max(steps, 1))
+            points = box.step(points, slope.nan_to_num(0, 0, 0), length)
         return best, highest
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The property in an `.rlv` file: its `Assert` lines together say what is unsafe."""
+"""Reads the property in an `.rlv` file, whose `Assert` lines together say what is unsafe."""
 
 from pathlib import Path
 
@@ -8,7 +8,8 @@ from deepwitness.verification.formulas import Atom, weighted
 from deepwitness.verification.vnnlib import Stated
 
 SIGNS = {"<=": (1,), ">=": (-1,), "==": (1, -1)}
-"""The constant stands on the left."""
+"""The signs of `sum - constant` that a relation keeps at least 0. The constant stands on its
+left."""
 
 
 def read_rlv_property(path: Path) -> Stated:

@@ -1,4 +1,8 @@
-"""Local robustness: no allowed input has another answer than its seed."""
+"""Local robustness as a verification problem: no allowed input changes its seed's answer.
+
+A *link* is the softmax or sigmoid that ends a model. Proofs work on the logits before it if they
+can.
+"""
 
 import torch
 from torch import Tensor
@@ -16,9 +20,11 @@ from deepwitness.models.loaded import LoadedModel
 from deepwitness.verification.problem import Problem
 
 NORMS = ("linf", "l2")
+"""The norms in which proofs can be made."""
 
 
 def provable(model: LoadedModel, method: str, norm: str = "linf") -> GraphModel:
+    """Return the model as a graph, or refuse it in the name of `method` if it allows no proofs."""
     require(model, Access.GRAPH, method)
     assert isinstance(model, GraphModel)
     if model.low_precision:
@@ -45,6 +51,7 @@ def obstacle_to_proofs(model: LoadedModel, norm: str) -> str | None:
 
 
 def output_graph(model: GraphModel) -> Graph:
+    """Return the graph up to the model's own outputs, and refuse a link that cannot be bounded."""
     if model.graph_to_outputs is None:
         raise InputError(
             f"{model.source.name} ends in a {model.link}, whose values cannot be bounded.\n"
@@ -54,7 +61,7 @@ def output_graph(model: GraphModel) -> Graph:
 
 
 def robustness(model: GraphModel, box: Box, expected: Array, target: int | None = None) -> Problem:
-    """A clause for each wrong outcome, or only for the `target`. `expected` is one answer."""
+    """Pose the problem for one seed, with a clause for each wrong outcome or only for `target`."""
     task = model.task
     assert isinstance(task, LinearTask)
     margin = link_margin(model) if task.has_classes else 0.0

@@ -1,7 +1,7 @@
-"""Restating a property of a softmax's outputs on its logits, with the softmax's own rounding.
+"""Restates a property of a softmax's outputs on its logits, with the softmax's own rounding.
 
-In exact arithmetic a softmax keeps the order of its logits, and a log-softmax their differences.
-In float32, outputs tie if their logits are very close, or if both lie far below the largest.
+In exact arithmetic a softmax keeps the order of its logits, and a log-softmax their differences. In
+float32, outputs tie if their logits are very close, or if both lie far below the largest.
 """
 
 import torch
@@ -23,9 +23,9 @@ def with_softmax_rounding(
     """
     weights = matrix[:, -1 - outputs : -1]
     orders = {
-        row: (int(own.argmax()), int(own.argmin()))
-        for row, own in enumerate(weights)
-        if own.count_nonzero() == 2 == matrix[row].count_nonzero()
+        row: (int(row_weights.argmax()), int(row_weights.argmin()))
+        for row, row_weights in enumerate(weights)
+        if row_weights.count_nonzero() == 2 == matrix[row].count_nonzero()
     }
     ruled_out = {
         orders[clause[0]] for clause in clauses if len(clause) == 1 and clause[0] in orders
@@ -41,12 +41,15 @@ def with_softmax_rounding(
             # "high >= low" holds by a tie only if both are far below the largest output, which
             # therefore is none that the clause puts at or below `high`.
             high, low = orders[row]
-            tops = (top for top in range(outputs) if top != high and (high, top) not in stated)
-            gaps |= {(top, low) for top in tops}
-    added = matrix.new_zeros(len(gaps := gaps - ruled_out), matrix.shape[1])
+            may_be_largest = (
+                top for top in range(outputs) if top != high and (high, top) not in stated
+            )
+            gaps |= {(top, low) for top in may_be_largest}
+    gaps -= ruled_out
+    added = matrix.new_zeros(len(gaps), matrix.shape[1])
     for row, (top, low) in zip(added, sorted(gaps), strict=True):
         row[top - 1 - outputs], row[low - 1 - outputs], row[-1] = 1, -1, -FAR_BELOW
     widened = matrix.clone()
     widened[:, -1] += MARGIN * weights.abs().sum(1)
-    more = [[row] for row in range(len(matrix), len(matrix) + len(added))]
-    return torch.cat([widened, added]), [*clauses, *more]
+    added_clauses = [[row] for row in range(len(matrix), len(matrix) + len(added))]
+    return torch.cat([widened, added]), [*clauses, *added_clauses]

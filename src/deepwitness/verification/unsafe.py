@@ -10,27 +10,32 @@ from deepwitness.core.arrays import Array
 
 @dataclass(frozen=True)
 class Unsafe:
-    """A box of inputs, and clauses. It is met if all rows of some clause are at least 0."""
+    """A box of inputs with clauses, each of which lists some rows.
+
+    An input in the box is unsafe if all rows of some clause are at least 0.
+    """
 
     lower: Array
     upper: Array
     rows: list[dict[str, float]]
-    """Weights by variable, such as `X_0` and `Y_2`; under `1` the constant."""
+    """Each is a linear sum, as weights by variable, such as `X_0` and `Y_2`. "1" has the
+    constant."""
     clauses: list[list[int]]
     strict: list[int]
-    """The rows that must be above 0."""
+    """The indices of the rows that must be above 0."""
 
     def matrix(self, outputs: int) -> Array:
-        """(rows, inputs + outputs + 1)."""
+        """Return the weights in the shape (rows, inputs + outputs + 1), with the constants last."""
         inputs = len(self.lower)
         matrix = np.zeros((len(self.rows), inputs + outputs + 1))
         for weights, row in zip(matrix, self.rows, strict=True):
             for name, weight in row.items():
-                weights[-1 if name == "1" else int(name[2:]) + inputs * (name[0] == "Y")] = weight
+                first = inputs if name[0] == "Y" else 0
+                weights[-1 if name == "1" else first + int(name[2:])] = weight
         return matrix
 
     def is_met(self, inputs: Array, outputs: Array) -> Array:
-        """For flat batches. The inputs may be as far outside as float32 needs to hold the box."""
+        """Return which rows of the flat batches are unsafe. The box is that of `in_float32`."""
         values = np.c_[inputs, outputs, np.ones(len(inputs))] @ self.matrix(outputs.shape[1]).T
         holds = values >= 0
         holds[:, self.strict] = values[:, self.strict] > 0
@@ -39,13 +44,12 @@ class Unsafe:
         return np.asarray(inside & np.any([holds[:, rows].all(1) for rows in self.clauses], 0))
 
     def in_float32(self) -> tuple[Array, Array]:
-        """The sides, rounded inwards. Where no float32 lies between them, the nearest serves."""
+        """Return the box's sides, rounded inwards, or the nearest float32 if none lies between."""
         nearest = self.lower.astype(np.float32), self.upper.astype(np.float32)
         lower = np.where(nearest[0] < self.lower, np.nextafter(nearest[0], np.inf), nearest[0])
         upper = np.where(nearest[1] > self.upper, np.nextafter(nearest[1], -np.inf), nearest[1])
-        return np.where(lower > upper, nearest[0], lower), np.where(
-            lower > upper, nearest[0], upper
-        )
+        is_empty = lower > upper
+        return np.where(is_empty, nearest[0], lower), np.where(is_empty, nearest[0], upper)
 
     def describe(self) -> dict[str, Any]:
         return vars(self) | {"lower": self.lower.tolist(), "upper": self.upper.tolist()}

@@ -15,12 +15,13 @@ _TOKEN = re.compile(r"[()]|[^\s()]+")
 _VARIABLE = re.compile(r"[XY]_(0|[1-9]\d{0,8})", re.ASCII)
 _SIGNS = {"<=": -1, "<": -1, ">=": 1, ">": 1}
 DEEPEST = 100
+"""Limits the nesting of brackets, since formulas are read recursively."""
 REMEDY = "Correct the property."
 
 
 @dataclass
 class _Term:
-    """A word, or a list in brackets."""
+    """One node of the file's syntax tree: a word, or a list in brackets."""
 
     line: Line
     word: str | None = None
@@ -30,11 +31,13 @@ class _Term:
         return self.line.error(cause, REMEDY)
 
     def call(self, known: tuple[str, ...], least: int) -> tuple[str, list["_Term"]]:
+        """Return the name and arguments of `(name ...)`, which must have `least` arguments or
+        more."""
         name = self.items[0].word if self.items else None
         if name is None or name not in known:
-            found = (self.word or name or "()")[:40]
+            actual = (self.word or name or "()")[:40]
             raise self.error(
-                f"expected a bracket that begins with {' or '.join(known)}, not {found!r}"
+                f"expected a bracket that begins with {' or '.join(known)}, not {actual!r}"
             )
         if len(self.items) <= least:
             raise self.error(f"{name} has too few arguments")
@@ -43,10 +46,11 @@ class _Term:
 
 @dataclass
 class Stated:
-    """A property before it meets a model."""
+    """A property as its file states it, before it is checked against a model."""
 
     file: Path
     variables: dict[str, Line] = field(default_factory=dict)
+    """The line on which each variable is declared."""
     asserted: list[Formula] = field(default_factory=list)
 
     @property
@@ -83,13 +87,16 @@ def read_vnnlib(path: Path) -> Stated:
 
 
 def _terms(path: Path, text: str) -> list[_Term]:
+    """Parse the text into its top-level terms."""
     stack = [_Term(Line(path, 1, ""))]
     for number, content in enumerate(re.split(r"\r\n|\r|\n", text), 1):
         line = Line(path, number, "")
         for token in _TOKEN.findall(content.partition(";")[0]):
             if token != ")":
-                stack[-1].items.append(term := _Term(line, None if token == "(" else token))
-                stack += [term] * (token == "(")
+                term = _Term(line, None if token == "(" else token)
+                stack[-1].items.append(term)
+                if token == "(":
+                    stack.append(term)
             elif len(stack) == 1:
                 raise line.error("a bracket closes that was never opened", REMEDY)
             else:
@@ -102,9 +109,8 @@ def _terms(path: Path, text: str) -> list[_Term]:
 
 
 def _declare(stated: Stated, term: _Term, arguments: list[_Term]) -> None:
-    name, *kind = [argument.word for argument in arguments if argument.word or argument.items] or [
-        ""
-    ]
+    words = [argument.word for argument in arguments if argument.word or argument.items]
+    name, *kind = words or [""]
     if not name or not _VARIABLE.fullmatch(name):
         raise term.error(f"the model has no variable {(name or '')[:40]!r}, but X_0, Y_0 and so on")
     if kind != ["Real"]:
@@ -113,13 +119,14 @@ def _declare(stated: Stated, term: _Term, arguments: list[_Term]) -> None:
 
 
 def _formula(stated: Stated, term: _Term, negated: bool) -> Formula:
+    """Return a term, or its negation, as a disjunction of conjunctions."""
     name, arguments = term.call(("and", "or", "not", "=", *_SIGNS), 1)
     if name == "not":
         if len(arguments) > 1:
             raise term.error("not takes one formula")
         return _formula(stated, arguments[0], not negated)
     if name in ("and", "or"):
-        parts = [_formula(stated, argument, negated) for argument in arguments]
+        operands = [_formula(stated, argument, negated) for argument in arguments]
     elif len(arguments) < 2:
         raise term.error(f"{name} has too few arguments")
     else:
@@ -132,11 +139,14 @@ def _formula(stated: Stated, term: _Term, negated: bool) -> Formula:
             raise term.error("a number is too large")
         if negated:
             atoms = [replace(a, terms=weighted((-1, a.terms)), strict=not a.strict) for a in atoms]
-        parts = [[[atom]] for atom in atoms]
-    return both(parts) if (name == "or") == negated else [c for part in parts for c in part]
+        operands = [[[atom]] for atom in atoms]
+    if (name == "or") == negated:  # By De Morgan's laws, a negated "or" is a conjunction.
+        return both(operands)
+    return [clause for operand in operands for clause in operand]
 
 
 def _sum(stated: Stated, term: _Term) -> Sum:
+    """Return a linear term as the weight of each variable."""
     if term.word in stated.variables:
         return {str(term.word): 1.0}
     if term.word is not None:
@@ -149,9 +159,9 @@ def _sum(stated: Stated, term: _Term) -> Sum:
         sign = 1 if name == "+" else -1
         return weighted((1 if others else sign, total), *((sign, other) for other in others))
     for other in others:
-        varying, constant = (
-            (other, total) if name == "*" and other.keys() - {"1"} else (total, other)
-        )
+        varying, constant = total, other
+        if name == "*" and other.keys() - {"1"}:
+            varying, constant = other, total
         if constant.keys() - {"1"}:
             raise term.error("the term is not linear")
         if name == "/" and not constant.get("1"):

@@ -1,4 +1,8 @@
-"""Branch and bound on the requirements that are still open once the search has stalled."""
+"""Runs branch and bound on the requirements that are still open once the search has stalled.
+
+Branch and bound splits each seed's region until its bounds prove a requirement unreachable, or it
+finds an input that meets it. A *goal* states a requirement as a range of one neuron's value.
+"""
 
 import math
 from bisect import bisect_left
@@ -21,9 +25,11 @@ from deepwitness.verification.robustness import NORMS
 STALLED = 0.9
 """The search has stalled if this share of the open goals stays open while its work doubles."""
 FEWEST_STEPS = 8
+"""The search never counts as stalled before this many steps."""
 SHARE = 0.75
 """The share of the work that these proofs get from then on."""
 FEWEST_GOALS = 16
+"""A prover takes on at least this many goals, however many seeds there are."""
 
 
 class BranchingProofs:
@@ -108,6 +114,7 @@ class BranchingProofs:
             self._prover.open[goals] &= ~coverage.closed[self._goals.requirement[goals]]
 
     def _record(self, proved: Array) -> None:
+        """Store a proof for those of the prover's `proved` goals that have none yet."""
         session = self._session
         for index in np.unique(self._goal_criteria[proved]).tolist():
             requirements = np.sort(self._goals.requirement[proved & (self._goal_criteria == index)])

@@ -1,4 +1,4 @@
-"""Interval proofs that requirements are unreachable, made beside the search."""
+"""Proves requirements unreachable by interval bounds, in turns with the search for tests."""
 
 import numpy as np
 
@@ -14,6 +14,8 @@ HEAD_START = 4
 
 
 class IntervalProofs:
+    """Holds one proof for each criterion, which goes through the seeds a few at a time."""
+
     def __init__(self, session: Session) -> None:
         model, seeds = session.search.model, len(session.predictions)
         self._session, self._seed_cases = session, session.case_ids(np.arange(seeds))
@@ -43,12 +45,9 @@ class IntervalProofs:
                 continue
             del self.pending[index]
             if len(unreachable := proof.finish()):
-                record_unreachable(
-                    session,
-                    Proof(
-                        index, intervals.METHOD, session.region_id, self._seed_cases, unreachable
-                    ),
-                )
+                method, region = intervals.METHOD, session.region_id
+                record = Proof(index, method, region, self._seed_cases, unreachable)
+                record_unreachable(session, record)
 
 
 def record_unreachable(session: Session, proof: Proof) -> None:

@@ -1,4 +1,8 @@
-"""Answering a question of `verify` that is not about seeds, and storing the answer."""
+"""Answers a question of `verify` that is not about seeds, such as a property file.
+
+The suite stores the question and its answer as a *claim*, and the inputs that support the answer
+(its *witnesses*) as cases.
+"""
 
 from dataclasses import asdict
 from typing import Any

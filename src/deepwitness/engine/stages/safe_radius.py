@@ -1,4 +1,8 @@
-"""The stage that brackets each seed's distance to its nearest failure."""
+"""The stage that brackets each seed's distance to its nearest failure.
+
+Attacks lower the bracket's upper end, and proofs raise its lower end. CLEVER adds an estimate of
+that distance, which proves nothing.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,9 +23,11 @@ from deepwitness.verification.clever import clever
 from deepwitness.verification.manipulations import ladders
 
 MINIMAL_ATTACKS = {"linf": ["deepfool", "fab:steps=25"], "l2": ["deepfool", "ddn:steps=100"]}
+"""The attacks that look for the nearest failure, in each norm."""
 SIDE_SHARE = 0.25
 """The share of the time for the minimal attacks, and again for the CLEVER estimates."""
 FAILURES_PER_LAYER = 4
+"""Limits the failures that the layer-by-layer search submits for one layer of one seed."""
 
 
 def bracket_seeds(session: Session, method: str, features: Sequence[int] | None) -> str:

@@ -26,7 +26,7 @@ def proof_findings(session: Session) -> dict[str, Any]:
     """Return what a suite of `verify` or `radius` stores about its seeds."""
     states = session.states
     reasons = states.unknown_reasons[np.isinf(session.judge.nearest_failure)]
-    estimates = {str(seed): found for seed, found in enumerate(states.estimates) if found}
+    estimates = {str(seed): figures for seed, figures in enumerate(states.estimates) if figures}
     return {"reasons": dict(Counter(filter(None, reasons))), "radius": estimates}
 
 

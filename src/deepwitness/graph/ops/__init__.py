@@ -1,1 +1,1 @@
-"""Operators: a file per family, with its evaluation, interval rule and frozen linear form."""
+"""The operators of the graph, in one file per family. `base.Op` lists what each can do."""

@@ -1,4 +1,4 @@
-"""Piecewise linear activation functions. What enters a hidden one is a neuron."""
+"""Piecewise linear activation functions. A value that enters a hidden one is a *neuron*."""
 
 import math
 from collections.abc import Callable
@@ -21,25 +21,30 @@ LEAK = 0.1
 
 
 class Activation(Op):
+    """A nonlinear function that acts on each value alone."""
+
     name: str
 
     @property
     def rising(self) -> "Activation | None":
-        """Itself, if it never falls and does the same to every value."""
+        """The activation itself if it never falls and treats all values alike, or else None."""
         return None
 
     @property
     def steepest(self) -> float:
-        """Its Lipschitz constant, or more."""
+        """An upper bound on the function's Lipschitz constant."""
         return 1.0
 
     def relax(self, lower: Tensor, upper: Tensor) -> Lines:
-        """Level lines, which hold for any function."""
+        """Return lines that enclose the function between these bounds on its operand.
+
+        This default returns horizontal lines, which hold for any function.
+        """
         least, most = self.interval((lower, upper))
         return Lines(torch.zeros_like(lower), least, torch.zeros_like(lower), most)
 
     def leaky(self, operand: Tensor) -> Tensor:
-        """The same values, with a gradient of at least `LEAK` on flat pieces."""
+        """Return the same values, with a gradient of at least `LEAK` on flat pieces."""
         return self(operand)
 
     def local(self) -> tuple[Kernel, Op] | None:
@@ -48,7 +53,7 @@ class Activation(Op):
 
 @dataclass(frozen=True)
 class Relu(Activation):
-    """A ReLU, or with a `slope` below zero a leaky one."""
+    """A ReLU. It is leaky if it has a `slope` for negative operands."""
 
     slope: float = 0.0
     name: str = "relu"
@@ -76,9 +81,8 @@ class Relu(Activation):
         if not self._leaks:
             return least, most
         share = sum_error(1)
-        return least - with_underflow(share * least.abs()), most + with_underflow(
-            share * most.abs()
-        )
+        least = least - with_underflow(share * least.abs())
+        return least, most + with_underflow(share * most.abs())
 
     def rounding_error(self, *operands: Interval) -> Tensor | None:
         if not self._leaks:
@@ -95,7 +99,8 @@ class Relu(Activation):
         return max(1.0, float(torch.as_tensor(self._slopes).abs().max()))
 
     def relax(self, lower: Tensor, upper: Tensor) -> Lines:
-        """The chord above. Below, any slope from 0 to 1 holds, and this leaves the least area."""
+        """Return CROWN's relaxation. The upper line is the chord. Any lower slope from 0 to 1 is
+        sound, and the one chosen leaves the least area between the lines."""
         assert self is RELU
         above, below = upper.clamp(min=0), lower.clamp(max=0)
         chord = (above / (above - below)).nan_to_num_(0)
@@ -104,10 +109,13 @@ class Relu(Activation):
     def in_parts(self, step: Callable[..., T], shape: Shape, *operands: T) -> T | None:
         if self is RELU:
             return None
-        slopes, bent = torch.as_tensor(self._slopes, dtype=torch.float64), step(RELU, *operands)
+        slopes, rectified = (
+            torch.as_tensor(self._slopes, dtype=torch.float64),
+            step(RELU, *operands),
+        )
         if not slopes.any():
-            return bent
-        return step(Add(), step(scaling(slopes), *operands), step(scaling(1 - slopes), bent))
+            return rectified
+        return step(Add(), step(scaling(slopes), *operands), step(scaling(1 - slopes), rectified))
 
     @property
     def _slopes(self) -> float | Tensor:
@@ -126,6 +134,7 @@ class Relu(Activation):
 
 
 RELU = Relu()
+"""The plain ReLU that `in_parts` uses. Provers recognise it by identity."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -163,7 +172,7 @@ class _LeakingRelu(torch.autograd.Function):
 
 @dataclass(frozen=True, eq=False)
 class Clip(Activation):
-    """ReLU6, hard tanh and their like. An end may be infinite, or a tensor that broadcasts."""
+    """Clamps to a range, as ReLU6 and hard tanh do. An end may be infinite, or a tensor."""
 
     low: float | Tensor
     high: float | Tensor
@@ -196,12 +205,12 @@ class Clip(Activation):
         return None if varies else (Kernel(), self)
 
     def in_parts(self, step: Callable[..., T], shape: Shape, *operands: T) -> T:
-        """It gains what it lies below one end, and loses what it lies above the other."""
+        """Compute the clip as `x + relu(low - x) - relu(x - high)`."""
         low, high = (torch.as_tensor(end, dtype=torch.float64) for end in (self.low, self.high))
         (result,) = operands
         for sign, end in ((-1, low.minimum(high)), (1, high)):
-            if (there := end.abs() < math.inf).any():
-                beyond = scaling(sign * there, torch.where(there, -sign * end, -1))
+            if (is_finite := end.abs() < math.inf).any():
+                beyond = scaling(sign * is_finite, torch.where(is_finite, -sign * end, -1))
                 excess = step(RELU, step(beyond, *operands))
                 result = step(Add(), result, step(scaling(-sign), excess))
         return result

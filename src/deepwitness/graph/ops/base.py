@@ -1,4 +1,7 @@
-"""What every operator knows."""
+"""The interface of an operator: how to run it, bound it, and make it linear.
+
+A *curve* is an activation that is not piecewise linear, such as a sigmoid.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,6 +14,7 @@ from deepwitness.core.arrays import Shape
 from deepwitness.graph.ops.kernel import Kernel
 
 Interval: TypeAlias = tuple[Tensor, Tensor]
+"""A lower and an upper bound on each value of a tensor."""
 T = TypeVar("T")
 
 
@@ -69,23 +73,30 @@ class Op(ABC):
         return None
 
     def freeze(self, *operands: Tensor) -> tuple["Op", Guards | None]:
-        """The affine piece that one input lies on, and its guards. The default: already affine."""
+        """Return the affine piece on which one input lies, and the guards under which it holds.
+
+        This default is right for operators that are affine already.
+        """
         return self, None
 
     def in_parts(self, step: Callable[..., T], shape: Shape, *operands: T) -> T | None:
-        """The same function as calls of `step(op, *operands)` with affine operators, plain ReLUs
-        and curves, which is all that a relaxation knows. None for those themselves.
+        """Compute the operator from affine operators, plain ReLUs and curves, which are all that a
+        linear relaxation handles. Return None if it is one of those itself.
 
-        `shape` is that of the first operand.
+        Each of them is applied by calling `step(op, *operands)`. `shape` is that of the first
+        operand.
         """
         return None
 
     def local(self) -> tuple[Kernel, "Op"] | None:
-        """For an operator that does the same at each position of a (channels, height, width) map:
-        what one position reads, and the operator without its padding."""
+        """Return the kernel that one position reads, and the operator without its padding.
+
+        Return None unless the operator does the same at each position of a (channels, height,
+        width) feature map.
+        """
         return None
 
     @property
     def fan_in(self) -> int:
-        """Multiply-adds for each value of the result."""
+        """The number of multiply-adds for each value of the result."""
         return 1

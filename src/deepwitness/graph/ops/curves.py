@@ -1,4 +1,7 @@
-"""Activation functions that are not piecewise linear, or that no LP of ours looks past."""
+"""*Curves*: activation functions that provers do not split into linear pieces, such as tanh.
+
+They are bounded by intervals, and by tangents and chords where their curvature is known.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,8 +18,9 @@ from deepwitness.graph.ops.base import Interval, Lines
 from deepwitness.graph.ops.rounding import ROUNDING, magnitude
 
 BISECTIONS = 10
+"""Limits the search for the point at which a tangent touches the curve."""
 ALLOWANCE = 1e-8
-"""Of a line, for the curve's own rounding, and the small jump in a softplus."""
+"""Raises each line, to cover the curve's own rounding and the small jump in a softplus."""
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,9 @@ class Curve(Activation):
     function: Callable[[Tensor], Tensor]
     name: str
     lowest_at: float = -math.inf
-    """NaN for a function of another form, on which intervals then prove nothing."""
+    """It is NaN for a function of another form, on which intervals then prove nothing."""
     bend: float = math.nan
-    """It is convex up to here, and concave from here on. NaN if there is no such point."""
+    """The function is convex up to here, and concave from here on. NaN means no such point."""
     slope: float = math.inf
     """A bound on the size of its derivative."""
     constants: float = 1.0
@@ -78,12 +82,16 @@ class Curve(Activation):
 def _above(
     function: Callable[[Tensor], Tensor], bend: float, lower: Tensor, upper: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The slope and offset of a tangent on the concave side that clears the lower end, as near to
-    the middle as can be; or where there is none, of the chord."""
+    """Return the slope and offset of a line that lies above the function between the bounds.
+
+    It is a tangent on the concave side that clears the lower end, and touches as near to the middle
+    as it can. Where there is no such tangent, it is the chord.
+    """
 
     def tangent(at: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
-            values = function(at := at.detach().requires_grad_())
+            at = at.detach().requires_grad_()
+            values = function(at)
             (slope,) = torch.autograd.grad(values.sum(), at)
         return slope, values.detach() - slope * at.detach()
 
@@ -96,7 +104,8 @@ def _above(
     touches = (upper > bend) & clears(far)
     far = near.where(clears(near), far)
     for _ in range(BISECTIONS if (touches & (far > near)).any() else 0):
-        good = clears(middle := (near + far) / 2)
+        middle = (near + far) / 2
+        good = clears(middle)
         near, far = near.where(good, middle), middle.where(good, far)
     slope, offset = tangent(far)
     chord = ((end - start) / (upper - lower)).nan_to_num(0, 0, 0)
@@ -112,20 +121,20 @@ def curve(
     convex: bool = False,
     slope: float = math.inf,
 ) -> Curve:
+    """Return a curve from what is known of its form. `slope` bounds its derivative."""
     bend = math.inf if rising and convex else math.nan
     return Curve(function, name, -math.inf if rising else math.nan, bend, abs(slope))
 
 
 def elu(alpha: float = 1.0, scale: float = 1.0, name: str = "elu") -> Curve:
-    form = min(alpha, scale) >= 0, alpha <= 1, scale * max(abs(alpha), 1)
-    op = curve(lambda x: scale * functional.elu(x, alpha), name, *form)
+    rising, slope = min(alpha, scale) >= 0, scale * max(abs(alpha), 1)
+    op = curve(lambda x: scale * functional.elu(x, alpha), name, rising, alpha <= 1, slope)
     return replace(op, constants=abs(scale * alpha))
 
 
 def celu(alpha: float = 1.0) -> Curve:
-    op = curve(
-        partial(functional.celu, alpha=alpha), "celu", True, alpha > 0, 1 if alpha > 0 else math.inf
-    )
+    function, slope = partial(functional.celu, alpha=alpha), 1 if alpha > 0 else math.inf
+    op = curve(function, "celu", rising=True, convex=alpha > 0, slope=slope)
     return replace(op, constants=abs(alpha))
 
 
@@ -137,13 +146,8 @@ def hard_sigmoid(slope: float = 1 / 6, offset: float = 0.5) -> Curve:
 def softplus(beta: float = 1.0, threshold: float = 20.0) -> Curve:
     # At the threshold it drops to a straight line, by less than 1e-8 from the default on.
     function = partial(functional.softplus, beta=beta, threshold=threshold)
-    op = curve(
-        function,
-        "softplus",
-        beta > 0 and threshold >= 20,
-        beta >= 1,
-        1 if threshold >= 20 else math.inf,
-    )
+    rising, slope = beta > 0 and threshold >= 20, 1 if threshold >= 20 else math.inf
+    op = curve(function, "softplus", rising, convex=beta >= 1, slope=slope)
     return replace(op, constants=1 / abs(beta))
 
 

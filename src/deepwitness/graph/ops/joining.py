@@ -1,4 +1,4 @@
-"""Operators that join branches."""
+"""Operators that join two or more branches of a network."""
 
 from dataclasses import dataclass
 
@@ -37,7 +37,7 @@ class Add(Op):
 @dataclass(frozen=True)
 class Concatenate(Op):
     axis: int
-    """Not counting the batch axis."""
+    """The axis along which to join. It does not count the batch axis."""
 
     def __call__(self, *operands: Tensor) -> Tensor:
         return torch.cat(operands, self.axis + 1)

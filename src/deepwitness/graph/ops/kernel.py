@@ -17,11 +17,13 @@ class Kernel:
     stride: Pair = (1, 1)
     dilation: Pair = (1, 1)
     before: Pair = (0, 0)
+    """The widths of the padding at the top and the left. `after` has the bottom and the right."""
     after: Pair = (0, 0)
     fill: float = 0.0
     """The value in the padding."""
 
     def extent(self, axis: int) -> int:
+        """Return how many positions the window spans along an axis, with its dilation."""
         return (self.size[axis] - 1) * self.dilation[axis] + 1
 
     @property
@@ -38,7 +40,7 @@ class Kernel:
         return replace(self, before=(0, 0), after=(0, 0))
 
     def same(self, height_width: Pair, *, extra_first: bool = False) -> Self:
-        """Pad so that the result has size / stride positions, rounded up."""
+        """Return a kernel padded so that the result has size / stride positions, rounded up."""
         before, after = [], []
         for axis, size in enumerate(height_width):
             last = (size - 1) // self.stride[axis] * self.stride[axis]
@@ -48,7 +50,8 @@ class Kernel:
         return replace(self, before=(before[0], before[1]), after=(after[0], after[1]))
 
     def ceiled(self, height_width: Pair) -> Self:
-        """Pad for `ceil_mode`, which keeps a partial last window unless it starts in padding."""
+        """Return a kernel padded for `ceil_mode`, which keeps a partial last window unless that
+        starts in the padding."""
         after = list(self.after)
         for axis, size in enumerate(height_width):
             room = self.before[axis] + size + after[axis] - self.extent(axis)

@@ -41,8 +41,11 @@ class Weighted(Op):
         return centre - radius, centre + radius
 
     def rounding_error(self, *operands: Interval) -> Tensor:
-        """Each addition rounds a partial sum. In any order, that is at most the sum of the terms of
-        one sign, which is the mean of the result's magnitude and the sum of all magnitudes."""
+        """Return a bound that holds for any order of summation.
+
+        Each addition rounds a partial sum. That is at most the sum of the terms of one sign, which
+        is the mean of the result's magnitude and the sum of all magnitudes.
+        """
         ((lower, upper),) = operands
         weight, bias = self.weight.to(lower.dtype), self.bias.to(lower.dtype)
         sizes, gains = magnitude((lower, upper)), weight.abs()
@@ -77,7 +80,7 @@ class Dense(Weighted):
         return self.weight.shape[1]
 
     def _terms(self, sizes: Tensor) -> int:
-        """Adding a zero is exact, and after a ReLU most operands are always zero."""
+        """Count only the operands that can differ from zero, since adding a zero is exact."""
         return int(sizes.count_nonzero(-1).max())
 
 
@@ -111,7 +114,7 @@ class Convolution(Weighted):
 
 @dataclass(frozen=True, eq=False)
 class Scale(Weighted):
-    """`operand * weight + bias`, element by element, with constants that broadcast."""
+    """Computes `operand * weight + bias` element by element, with constants that broadcast."""
 
     merging_error: Tensor = field(default_factory=lambda: torch.zeros(()), kw_only=True)
     """Rounding that `bias` does not show: that of constants which cancelled when they were merged

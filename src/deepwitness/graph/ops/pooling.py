@@ -1,4 +1,4 @@
-"""Pooling over the positions of a (channels, height, width) map."""
+"""Pooling and padding over the positions of a (channels, height, width) feature map."""
 
 import math
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Sliding(Op):
 
 
 class Pad(Sliding):
-    """Only the kernel's padding."""
+    """Adds the kernel's padding, and does nothing else."""
 
     def __call__(self, *operands: Tensor) -> Tensor:
         return self.kernel.pad(operands[0])
@@ -59,7 +59,8 @@ class MaxPool(Sliding):
         return functional.max_pool2d(padded, kernel.size, kernel.stride, 0, kernel.dilation)
 
     def freeze(self, *operands: Tensor) -> tuple[Op, Guards]:
-        """Each window keeps its winner (the first, in a tie), which stays ahead of the others."""
+        """Fix each window's winner (the first, in a tie). The guards keep it ahead of the
+        others."""
         point = operands[0]
         members = self._windows(torch.arange(point.numel()).reshape(point.shape), fill=-1)
         values = self._windows(point, fill=self.kernel.fill)
@@ -70,9 +71,11 @@ class MaxPool(Sliding):
         return Select(winners[0, ..., 0]), Guards(pairs, weights, point.new_zeros(len(pairs)))
 
     def in_parts(self, step: Callable[..., T], shape: Shape, *operands: T) -> T:
-        """A tournament, in which the larger of two is `a + relu(b - a)`."""
+        """Compute the maximum as a tournament, in which the larger of two is `a + relu(b - a)`."""
         members = self._windows(torch.arange(math.prod(shape)).reshape(1, *shape), fill=-1)[0]
-        members, (values,) = members.where(members >= 0, members.amax(-1, keepdim=True)), operands
+        # Padding is replaced by a real member of the window, which leaves the maximum as it is.
+        members = members.where(members >= 0, members.amax(-1, keepdim=True))
+        (values,) = operands
         while (count := members.shape[-1]) > 1:
             half = (count + 1) // 2
             a, b = (step(Select(m), values) for m in (members[..., :half], members[..., -half:]))
@@ -81,7 +84,7 @@ class MaxPool(Sliding):
         return step(Select(members[..., 0]), values)
 
     def _windows(self, maps: Tensor, fill: float) -> Tensor:
-        """(1, channels, rows, columns, members)."""
+        """Return each window's values, in the shape (1, channels, rows, columns, members)."""
         kernel = replace(self.kernel, fill=fill)
         maps = kernel.pad(maps)
         for axis in (0, 1):

@@ -1,4 +1,4 @@
-"""The product of two computed values."""
+"""The product of two values that both depend on the input."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Multiply(Op):
         return _error(magnitude(operands[0]) * magnitude(operands[1]))
 
     def in_parts(self, step: Callable[..., T], shape: Shape, *operands: T) -> T:
-        """A quarter of the difference of two squares."""
+        """Compute the product as `((a + b) ** 2 - (a - b) ** 2) / 4`."""
         a, b = operands
         plus, minus = (step(SQUARE, step(Add(), a, c)) for c in (b, step(scaling(-1), b)))
         return step(Add(), step(scaling(0.25), plus), step(scaling(-0.25), minus))

@@ -13,8 +13,9 @@ FLOAT64 = 2.0**-53
 """The unit roundoff of each type: the largest relative error of one rounding."""
 
 SPARE_ROUNDINGS = 8
-"""Allowed beyond one for each term of a sum. They cover a constant that is itself computed, such
-as a batch norm's scale, and a division that is done as a product with the reciprocal."""
+"""The roundings that a sum is allowed beyond one for each term. They cover a constant that is
+itself computed, such as a batch norm's scale, and a division that is done as a product with the
+reciprocal."""
 
 IMPORT_ERROR = 2 * FLOAT32
 """The relative error that comes from storing the graph's constants in float32."""

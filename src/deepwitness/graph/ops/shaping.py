@@ -10,7 +10,7 @@ from deepwitness.graph.ops.base import Op
 
 
 class Move(Op):
-    """Each value of the result is one value of the operand."""
+    """An operator whose every result is one value of its operand."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ class Select(Move):
 
 @dataclass(frozen=True)
 class Turn:
-    """A change of axis order that has not been carried out. It leaves out axes of size 1."""
+    """A pending transpose: a change of axis order that has not been carried out yet.
+
+    `shape` is that of the values before it, without the axes of size 1.
+    """
 
     shape: Shape
     order: tuple[int, ...]
@@ -58,17 +61,20 @@ class Turn:
         return Transpose(self.order)(Reshape(self.shape)(values))
 
     def then(self, other: "Turn") -> "Turn | None":
+        """Return this turn followed by another, or None if the two cancel."""
         order = tuple(self.order[axis] for axis in other.order)
         return None if list(order) == sorted(order) else Turn(self.shape, order)
 
     def origins(self, indices: Array) -> Array:
-        """Where flat indices into the result come from."""
-        place = np.unravel_index(indices, self.result)
-        origins = np.ravel_multi_index([place[axis] for axis in np.argsort(self.order)], self.shape)
+        """Return the flat indices in the operand from which these of the result come."""
+        position = np.unravel_index(indices, self.result)
+        origins = np.ravel_multi_index(
+            [position[axis] for axis in np.argsort(self.order)], self.shape
+        )
         return np.asarray(origins)
 
     def ends_in_channels(self, shape: Shape) -> bool:
-        """Whether it moves the first axis last, to give `shape`."""
+        """Return whether it moves the first axis last, and so gives `shape`."""
         moved = self.order == (*range(1, len(self.order)), 0)
         return (
             moved and shape[0] == 1 < shape[-1] and self.result == tuple(s for s in shape if s > 1)

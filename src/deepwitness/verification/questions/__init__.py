@@ -1,4 +1,7 @@
-"""What `verify` can ask of a model beside the robustness of seeds: a file for each question."""
+"""What `verify` can ask of a model besides the robustness of seeds, in one file per question.
+
+A *witness* is an input that supports an answer, such as a counterexample.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -20,37 +23,39 @@ PROVED, FALSIFIED, UNKNOWN = "proved", "falsified", "unknown"
 
 @dataclass
 class Answer:
-    """It is true at every moment, so that an interrupted question keeps what it has."""
+    """What is known so far. It holds at every moment, so an interrupted question keeps it."""
 
     verdict: str | None = None
     reason: str | None = None
-    """Why it is unknown, as a key of `REASONS`."""
+    """Why the answer is unknown or incomplete, as a key of `attempt.REASONS`."""
     figures: dict[str, Any] = field(default_factory=dict)
-    """By their names in the result."""
+    """The answer's values, by their names in the result."""
     witnesses: list[Tensor] = field(default_factory=list)
-    """Single inputs."""
+    """Single inputs, without a batch axis."""
 
 
 @dataclass(frozen=True)
 class Question(ABC):
-    """Its fields are JSON, and a suite keeps them."""
+    """A question about a model. Its fields are JSON values, which the suite stores."""
 
     mode: ClassVar[str]
 
     @abstractmethod
-    def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None: ...
+    def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
+        """Work on the question within the budget, and keep `answer` up to date."""
 
     def check(self, model: GraphModel) -> None:  # noqa: B027
-        """Refuse a model that it cannot be asked of."""
+        """Refuse a model of which the question cannot be asked."""
 
     def failing(self, model: LoadedModel, witnesses: Tensor) -> Array:
-        """Which witnesses are counterexamples, in any model's own runtime."""
+        """Return which witnesses are counterexamples, in the model's own runtime."""
         return np.zeros(len(witnesses), dtype=bool)
 
     def faults(self, model: GraphModel, stored: Answer, budget: Budget) -> Iterator[str]:
-        """What does not hold of a stored answer."""
+        """Check a stored answer again, and yield a message for each part that does not hold."""
         if stored.verdict == PROVED:
-            self.settle(model, budget, again := Answer())
+            again = Answer()
+            self.settle(model, budget, again)
             if again.verdict != PROVED:
                 yield f"the proof cannot be made again: the verdict is {again.verdict}"
         elif stored.verdict == FALSIFIED and not (
@@ -60,7 +65,7 @@ class Question(ABC):
 
 
 def box_of(model: LoadedModel, lower: Any, upper: Any, dtype: torch.dtype = torch.float32) -> Box:
-    """From flat sides."""
+    """Return a batch of one box in the shape of the model's input, from flat bounds."""
     shape = 1, *model.preprocessing.data_shape
     lower, upper = (torch.tensor(side, dtype=dtype).view(shape) for side in (lower, upper))
     return Box(lower, upper)

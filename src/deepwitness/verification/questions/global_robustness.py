@@ -1,4 +1,8 @@
-"""Global robustness (Katz et al., 2017): near inputs have near outputs, anywhere."""
+"""Global robustness (Katz et al., 2017): anywhere in a domain, near inputs have near outputs.
+
+A Lipschitz bound is tried first. Otherwise two copies of the network, on an input and on a changed
+input, are verified together by branch and bound.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -6,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.bounds.lipschitz import reach, rounding_error
+from deepwitness.bounds.lipschitz import largest_moves, rounding_error
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
@@ -29,8 +33,9 @@ class GlobalRobustness(Question):
     lower: list[float]
     upper: list[float]
     radii: list[float]
-    """For each feature."""
+    """How far the two inputs may differ in each feature."""
     tolerance: float
+    """How far their outputs may differ."""
 
     def failing(self, model: LoadedModel, witnesses: Tensor) -> Array:
         first, second = witnesses.flatten(1).double().numpy()
@@ -43,7 +48,9 @@ class GlobalRobustness(Question):
         graph, domain = output_graph(model), box_of(model, self.lower, self.upper)
         radii = box_of(model, self.radii, self.radii, torch.float64).lower.minimum(domain.width)
         ends = domain.lower.double(), domain.upper.double()
-        if (reach(graph, radii, ends) + 2 * rounding_error(graph, ends)).max() <= self.tolerance:
+        if (
+            largest_moves(graph, radii, ends) + 2 * rounding_error(graph, ends)
+        ).max() <= self.tolerance:
             answer.verdict = PROVED
             return
 
@@ -59,14 +66,14 @@ class GlobalRobustness(Question):
                     answer.figures["pair"] = pair.flatten(1).tolist()
             return failing
 
-        def moves(_: Tensor, outputs: Tensor) -> Tensor:
-            """One direction is enough, since the two may change places."""
+        def excess_change(_: Tensor, outputs: Tensor) -> Tensor:
+            # One direction is enough, since the two inputs may change places.
             return torch.sub(*outputs.chunk(2, -1)) - self.tolerance
 
         answer.verdict = UNKNOWN
         sides = torch.stack([domain.lower, -radii], 1), torch.stack([domain.upper, radii], 1)
         box, clauses = Box(sides[0].float(), sides[1].float()), torch.arange(model.outputs)[:, None]
-        problem = Problem(_twins(graph, domain), box, moves, clauses, Box(*sides))
+        problem = Problem(_twins(graph, domain), box, excess_change, clauses, Box(*sides))
         attempt = Attempt(problem, confirm).run(budget)
         if attempt.falsified.any() or attempt.proved.all():
             answer.verdict = FALSIFIED if attempt.falsified.any() else PROVED
@@ -75,21 +82,24 @@ class GlobalRobustness(Question):
 
 
 def _twins(graph: Graph, domain: Box) -> Graph:
-    """From an input and a change, to the outputs of it and of the changed one."""
+    """Return a graph from an input and a change to the outputs for it and for the changed input."""
     source = graph.nodes[INPUT]
-    shape, places = source.shape, torch.arange(2 * source.size).view(2, *source.shape)
+    shape = source.shape
+    input_and_change = torch.arange(2 * source.size).view(2, *shape)
     nodes = [
         replace(source, shape=(2, *shape)),
-        *(Node(Select(own), (INPUT,), shape) for own in places),
+        *(Node(Select(indices), (INPUT,), shape) for indices in input_and_change),
         Node(Add(), (1, 2), shape),
         Node(Clip(domain.lower[0], domain.upper[0]), (3,), shape),
     ]
-    ends = []
-    for start in (1, 4):
-        moved = {INPUT: start}
+    outputs = []
+    for start in (1, 4):  # These nodes hold the input, and the changed input.
+        new_index = {INPUT: start}
         for index in graph.ancestors([graph.output])[1:]:
-            node, moved[index] = graph.nodes[index], len(nodes)
-            nodes.append(replace(node, operands=tuple(moved[own] for own in node.operands)))
-        ends.append(moved[graph.output])
-    nodes.append(Node(Concatenate(0), tuple(ends), (2 * graph.nodes[graph.output].size,)))
+            node, new_index[index] = graph.nodes[index], len(nodes)
+            nodes.append(
+                replace(node, operands=tuple(new_index[operand] for operand in node.operands))
+            )
+        outputs.append(new_index[graph.output])
+    nodes.append(Node(Concatenate(0), tuple(outputs), (2 * graph.nodes[graph.output].size,)))
     return Graph(tuple(nodes), len(nodes) - 1)

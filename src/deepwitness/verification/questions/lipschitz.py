@@ -1,4 +1,8 @@
-"""The global Lipschitz constant of a model's scores, between a product and a pair of inputs."""
+"""Bounds the global Lipschitz constant of a model's scores from both sides.
+
+The upper bound is a product of the layers' norms. The lower bound is the steepest slope between a
+pair of inputs that gradient ascent finds.
+"""
 
 import math
 from collections.abc import Iterator
@@ -16,10 +20,11 @@ from deepwitness.models.graph_model import GraphModel
 from deepwitness.verification.questions import Answer, Question, box_of
 
 ROUNDS, STEPS = 12, 30
+"""The number of searches for a steep pair, and of the steps in each."""
 SPANS = (0.003, 0.03, 0.3)
-"""Of the pairs, as shares of the domain's diameter. Nearer ones would measure rounding."""
+"""The pairs' distances, as shares of the domain's diameter. Nearer pairs would measure rounding."""
 ROUNDING = 1e-6
-"""Of a score, in the model's own runtime."""
+"""The relative error of a score in the model's own runtime."""
 
 
 @dataclass(frozen=True)
@@ -48,23 +53,25 @@ class Lipschitz(Question):
         ratio = self._witnessed(model, torch.stack(stored.witnesses)) if stored.witnesses else 0
         if ratio < stored.figures.get("lower", 0) * 0.999:
             yield "the stored pair does not show the lower bound"
-        if (self._bound(model) or math.inf) * (1 - 1e-9) > (
-            stored.figures.get("upper") or math.inf
-        ):
+        claimed = stored.figures.get("upper") or math.inf
+        if (self._bound(model) or math.inf) * (1 - 1e-9) > claimed:
             yield "the upper bound cannot be proved again"
 
     def _bound(self, model: GraphModel) -> float | None:
+        """Return the proved upper bound, or None if it is infinite."""
         box = box_of(model, self.lower, self.upper, torch.float64)
         bound = lipschitz_bound(_graph(model), self.norm, (box.lower, box.upper))
         return bound if math.isfinite(bound) else None
 
     def _size(self, vectors: Tensor) -> Tensor:
-        return torch.as_tensor(
-            vectors.flatten(1).norm(p=2 if self.norm == "l2" else math.inf, dim=1)
-        )
+        order = 2 if self.norm == "l2" else math.inf
+        return torch.as_tensor(vectors.flatten(1).norm(p=order, dim=1))
 
     def _witnessed(self, model: GraphModel, pair: Tensor) -> float:
-        """The less of what our graph and the original say, since a softmax hides the scores."""
+        """Return the slope that a pair shows, less an allowance for rounding.
+
+        It is the lesser of our graph's and the original model's, unless a softmax hides the scores.
+        """
         graph = _graph(model)
         scores = graph.run(pair.double(), [graph.output])[graph.output].flatten(1)
         change = self._size(scores.diff(dim=0))
@@ -77,15 +84,15 @@ class Lipschitz(Question):
     def _climb(
         self, graph: Graph, box: Box, span: float, rng: np.random.Generator, budget: Budget
     ) -> Tensor:
-        """Pairs turn to their steepest direction, and move where that is steeper."""
+        """Return the steepest pair found. Pairs turn to their steepest direction, and move
+        uphill."""
         length = span * float(self._size(box.width[:1]))
         centres, heading = box.uniform(rng), box.uniform(rng) - box.uniform(rng)
         best, highest = torch.stack([centres[0]] * 2), 0.0
         for step in range(STEPS):
             heading = heading.sign() if self.norm == "linf" else heading
-            half = (heading * per_row(length / 2 / self._size(heading), heading)).nan_to_num(
-                0, 0, 0
-            )
+            scales = per_row(length / 2 / self._size(heading), heading)
+            half = (heading * scales).nan_to_num(0, 0, 0)
             ends = torch.stack([box.clamp(centres + half), box.clamp(centres - half)])
             with torch.enable_grad():
                 scores = graph.run(ends.requires_grad_().flatten(0, 1), [graph.output])
@@ -104,5 +111,5 @@ class Lipschitz(Question):
 
 
 def _graph(model: GraphModel) -> Graph:
-    """Up to the outputs; or to the scores that enter a softmax."""
+    """Return the graph up to the outputs, or up to the scores that enter a softmax."""
     return model.graph_to_outputs or model.graph

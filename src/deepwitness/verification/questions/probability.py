@@ -1,4 +1,9 @@
-"""Decision probabilities (SpaceScanner: Converse et al., 2020), under a histogram of the inputs."""
+"""Bounds the probability of each decision (SpaceScanner: Converse et al., 2020).
+
+The inputs follow a histogram. The domain is split into boxes, and linear relaxation (CROWN) shows
+which classes can win in each. A class's probability lies between the mass of the boxes where only
+it can win, and that of all boxes where it can.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.bounds.backward import tighten
+from deepwitness.bounds.affine_walk import MEMORY, GaveUpError
+from deepwitness.bounds.crown import tighten
 from deepwitness.bounds.lowering import FEW_INPUTS, lower
 from deepwitness.bounds.robustness import link_margin
-from deepwitness.bounds.terms import MEMORY, GaveUpError
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
@@ -19,10 +24,13 @@ from deepwitness.models.graph_model import GraphModel
 from deepwitness.verification.questions import Answer, Question, box_of
 
 BINS = 10
+"""The number of the histogram's bins along each feature."""
 PRECISION = 1e-3
-"""It ends when so little of the mass is undecided."""
+"""The search ends when only this much of the mass is undecided."""
 BATCH = 256
+"""The number of boxes that are bounded at one time."""
 MOST_BOXES = 2**21
+"""Limits the memory of the undecided boxes."""
 
 
 @dataclass(frozen=True)
@@ -33,19 +41,22 @@ class Probabilities(Question):
     upper: list[float]
     bins: int
     cells: list[list[int]]
-    """Those of the joint histogram that are not empty. Within each, inputs are uniform."""
+    """The cells of the joint histogram that are not empty. Within each, inputs are uniform."""
     counts: list[int]
 
     @classmethod
     def of(cls, lower: Array, upper: Array, inputs: Array | None) -> Self:
+        """Return the question for the histogram of these flat inputs, or else for uniform ones."""
         if (free := int((lower < upper).sum())) > FEW_INPUTS:
             raise InputError(
                 f"--mode probability works with up to {FEW_INPUTS} features that vary, and here "
                 f"{free:,} do.\nFix the others with --limits."
             )
         bins, inputs = (1, lower[None]) if inputs is None else (BINS, inputs)
-        places = (inputs - lower) / np.where(upper > lower, upper - lower, 1) * bins
-        cells, counts = np.unique(places.astype(int).clip(0, bins - 1), axis=0, return_counts=True)
+        positions = (inputs - lower) / np.where(upper > lower, upper - lower, 1) * bins
+        cells, counts = np.unique(
+            positions.astype(int).clip(0, bins - 1), axis=0, return_counts=True
+        )
         return cls(lower.tolist(), upper.tolist(), bins, cells.tolist(), counts.tolist())
 
     def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
@@ -72,7 +83,11 @@ class Probabilities(Question):
             yield "the probabilities cannot be proved again"
 
     def _narrowing(self, model: GraphModel, budget: Budget) -> Iterator[tuple[Tensor, float]]:
-        """Each class's interval, and the undecided mass. The heaviest boxes are halved first."""
+        """Yield ever narrower intervals, shape (classes, 2), and the mass that is undecided.
+
+        The heaviest boxes are halved first. Boxes have the shape (2, free inputs), in shares of the
+        domain.
+        """
         classes = model.classes
 
         def leads(_: Tensor, outputs: Tensor) -> Tensor:
@@ -80,53 +95,52 @@ class Probabilities(Question):
                 outputs = torch.cat([0 * outputs + model.keeps_link / 2, outputs])
             return (outputs[:, None] - outputs).ravel() + link_margin(model)
 
-        flat, frame = lower(
-            model.graph, box_of(model, self.lower, self.upper, torch.float64), leads, budget
-        )
-        width, decided = frame.upper - frame.lower, torch.zeros(classes).double()
-        cells = torch.tensor(self.cells)[:, frame.free].double() / self.bins
+        domain = box_of(model, self.lower, self.upper, torch.float64)
+        flat, free_inputs = lower(model.graph, domain, leads, budget)
+        width, decided = free_inputs.upper - free_inputs.lower, torch.zeros(classes).double()
+        cells = torch.tensor(self.cells)[:, free_inputs.free].double() / self.bins
         boxes, masses = torch.stack([0 * width, 1 + 0 * width])[None], torch.ones(1).double()
         possible = torch.ones(1, classes, dtype=torch.bool)
         while len(boxes):
             taken = torch.zeros(len(boxes), dtype=torch.bool)
             taken[masses.topk(min(BATCH, len(boxes))).indices] = True
-            own = boxes[taken]
-            sides = flat.lower.repeat(len(own), 1), flat.upper.repeat(len(own), 1)
-            for side, shares in zip(sides, own.unbind(1), strict=True):
-                side[:, : flat.inputs] = frame.lower + shares * width
+            batch = boxes[taken]
+            sides = flat.lower.repeat(len(batch), 1), flat.upper.repeat(len(batch), 1)
+            for side, shares in zip(sides, batch.unbind(1), strict=True):
+                side[:, : flat.inputs] = free_inputs.lower + shares * width
             relaxation, _, passes = tighten(flat, *sides)
-            plane = relaxation.plane(flat.outputs.rows)
-            tops = (relaxation.top(plane) + relaxation.noise(flat.outputs)[:, 0]).view(
-                -1, classes, classes
-            )
-            budget.spend(flat.cost.of(2 * int(passes + classes**2) * len(own)) * 2)
-            left = possible[taken] & (tops >= 0).all(2)
-            done = left.sum(1) == 1
-            decided += masses[taken][done] @ left[done].double()
+            linear = relaxation.linear_bound(flat.outputs.rows)
+            errors = relaxation.error_bound(flat.outputs)[:, 0]
+            lead_bounds = (relaxation.maximum_of(linear) + errors).view(-1, classes, classes)
+            budget.spend(flat.cost.of(2 * int(passes + classes**2) * len(batch)) * 2)
+            can_win = possible[taken] & (lead_bounds >= 0).all(2)
+            done = can_win.sum(1) == 1
+            decided += masses[taken][done] @ can_win[done].double()
             if not flat.inputs:
-                yield torch.stack([decided, left[0].double()], 1), 0.0
+                yield torch.stack([decided, can_win[0].double()], 1), 0.0
                 return
-            steepness = plane.slope.abs().mean(1) + 1e-3 * plane.slope.abs().mean((1, 2))[:, None]
-            halves = _halves(own[~done], ((steepness + 1e-30) * width)[~done])
+            steepness = linear.slope.abs().mean(1) + 1e-3 * linear.slope.abs().mean((1, 2))[:, None]
+            halves = _halves(batch[~done], ((steepness + 1e-30) * width)[~done])
             weights = self._mass(halves, cells)
             boxes = torch.cat([boxes[~taken], halves[weights > 0]])
             masses = torch.cat([masses[~taken], weights[weights > 0]])
-            possible = torch.cat([possible[~taken], left[~done].repeat(2, 1)[weights > 0]])
+            possible = torch.cat([possible[~taken], can_win[~done].repeat(2, 1)[weights > 0]])
             ends = torch.stack([decided, decided + masses @ possible.double()], 1)
             yield ends.clamp(0, 1), float(masses.sum())
             if len(boxes) > MOST_BOXES:
                 raise GaveUpError(MEMORY)
 
     def _mass(self, boxes: Tensor, cells: Tensor) -> Tensor:
+        """Return the probability of each box under the histogram."""
         shares = torch.ones(len(boxes), len(cells)).double()
         for (low, high), starts in zip(boxes.permute(2, 1, 0)[..., None], cells.T, strict=True):
-            shares *= (high.minimum(starts + 1 / self.bins) - low.maximum(starts)).clamp(
-                min=0
-            ) * self.bins
+            overlaps = high.minimum(starts + 1 / self.bins) - low.maximum(starts)
+            shares *= overlaps.clamp(min=0) * self.bins
         return shares @ torch.tensor(self.counts).double() / sum(self.counts)
 
 
 def _halves(boxes: Tensor, steepness: Tensor) -> Tensor:
+    """Halve each box along the axis on which the scores change most."""
     rows, axes = torch.arange(len(boxes)), (boxes.diff(dim=1)[:, 0] * steepness).argmax(1)
     below, above = boxes.clone(), boxes.clone()
     below[rows, 1, axes] = above[rows, 0, axes] = boxes[rows, :, axes].mean(1)

@@ -1,4 +1,8 @@
-"""Safe regions (DeepSafe: Gopinath et al., 2018): balls around clusters of one label."""
+"""Safe regions (DeepSafe: Gopinath et al., 2018): balls in which a model gives only one label.
+
+The data is clustered until each cluster has one label. Around each cluster's centre, branch and
+bound then seeks the largest radius within which no input gets another label.
+"""
 
 import math
 from collections.abc import Iterator
@@ -18,8 +22,9 @@ from deepwitness.verification.bracketing import Bracketing, Surroundings
 from deepwitness.verification.questions import Answer, Question
 
 MOST_REGIONS = 100
-"""Those with most members."""
+"""Only this many clusters are verified: those with the most members."""
 LLOYD_STEPS = 20
+"""Limits the iterations of each k-means."""
 
 
 @dataclass(frozen=True)
@@ -27,78 +32,83 @@ class SafeRegions(Question):
     mode = "safe-regions"
 
     region: dict[str, Any]
+    """The description of a ball, which gives the norm, the range and the grid."""
     clusters: list[dict[str, Any]]
     """Each has a flat `centre`, a `label`, its `members` and their mean distance, the `radius`."""
     target: int | None
 
     @classmethod
     def of(cls, ball: Ball, labels: Array, target: int | None) -> Self:
-        found: list[dict[str, Any]] = []
+        """Return the question for the clusters of the ball's centres."""
+        clusters: list[dict[str, Any]] = []
         for rows in pure_clusters(ball.centres.flatten(1), labels):
             mean = ball.centres[rows].mean(0, keepdim=True)
-            # Rounded to the grid, and with a member's frozen features.
-            whole = Ball.from_description(ball.describe() | {"norm": "linf"}, ball.centres)
-            centre = whole.project(mean, rows[:1])
+            # The centre is rounded to the grid, and takes its frozen features from a member.
+            linf_ball = Ball.from_description(ball.describe() | {"norm": "linf"}, ball.centres)
+            centre = linf_ball.project(mean, rows[:1])
             around = Ball.from_description(ball.describe(), centre)
             radius = float(around.distance(ball.centres[rows], 0 * rows).mean())
-            own = {"label": int(labels[rows[0]]), "members": len(rows), "radius": radius}
-            if radius and own["label"] != target:
-                found.append({"centre": centre.ravel().tolist(), **own})
-        found.sort(key=lambda cluster: -cluster["members"])
-        return cls(ball.describe(), found[:MOST_REGIONS], target)
+            summary = {"label": int(labels[rows[0]]), "members": len(rows), "radius": radius}
+            if radius and summary["label"] != target:
+                clusters.append({"centre": centre.ravel().tolist(), **summary})
+        clusters.sort(key=lambda cluster: -cluster["members"])
+        return cls(ball.describe(), clusters[:MOST_REGIONS], target)
 
     def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
-        around, nearest = self._around(model), dict[int, Tensor]()
-        regions = [own | {"proved": 0.0, "falsified": None} for own in self.clusters]
+        surroundings, nearest = self._around(model), dict[int, Tensor]()
+        regions = [region | {"proved": 0.0, "falsified": None} for region in self.clusters]
         proofs: dict[str, str] = {}
         answer.figures = {"safe_regions": regions, "methods": proofs}
 
         def confirm(seed: int, points: Tensor) -> float:
-            own = regions[seed]
+            region = regions[seed]
             for point, distance in zip(points, self._failures(model, seed, points), strict=True):
-                if distance < (math.inf if own["falsified"] is None else own["falsified"]):
-                    own["falsified"], nearest[seed] = float(distance), point
+                if distance < (math.inf if region["falsified"] is None else region["falsified"]):
+                    region["falsified"], nearest[seed] = float(distance), point
             answer.witnesses = [nearest[seed] for seed in sorted(nearest)]
-            return math.inf if own["falsified"] is None else float(own["falsified"])
+            return math.inf if region["falsified"] is None else float(region["falsified"])
 
         def record(seed: int, radius: float, method: str, _: float) -> None:
             regions[seed]["proved"], proofs[str(seed)] = radius, method
 
-        limits = [
-            own["radius"] * (confirm(seed, around.region.centres[[seed]]) > 0)
-            for seed, own in enumerate(self.clusters)
+        limits = [  # A centre that fails itself has no safe region.
+            region["radius"] if confirm(seed, surroundings.region.centres[[seed]]) > 0 else 0.0
+            for seed, region in enumerate(self.clusters)
         ]
-        Bracketing(around, np.array(limits), confirm, record).run(budget)
+        Bracketing(surroundings, np.array(limits), confirm, record).run(budget)
         answer.reason = budget.stop_reason
 
     def failing(self, model: LoadedModel, witnesses: Tensor) -> Array:
         near = [
-            self._failures(model, s, witnesses) <= own["radius"]
-            for s, own in enumerate(self.clusters)
+            self._failures(model, index, witnesses) <= cluster["radius"]
+            for index, cluster in enumerate(self.clusters)
         ]
         return np.asarray(np.any(near, 0))
 
     def faults(self, model: GraphModel, stored: Answer, budget: Budget) -> Iterator[str]:
-        around, witnesses = self._around(model), iter(stored.witnesses)
-        for seed, own in enumerate(stored.figures.get("safe_regions", [])):
+        surroundings, witnesses = self._around(model), iter(stored.witnesses)
+        for seed, region in enumerate(stored.figures.get("safe_regions", [])):
             method = stored.figures["methods"].get(str(seed))
-            if own["proved"] and not around.proves(seed, own["proved"], method, budget):
+            if region["proved"] and not surroundings.proves(seed, region["proved"], method, budget):
                 yield f"region {seed} cannot be proved safe again"
-            if own["falsified"] is not None:
+            if region["falsified"] is not None:
                 point = next(witnesses, None)
-                if point is None or self._failures(model, seed, point[None])[0] > own["falsified"]:
+                if (
+                    point is None
+                    or self._failures(model, seed, point[None])[0] > region["falsified"]
+                ):
                     yield f"the counterexample of region {seed} does not hold"
 
     def _ball(self, model: LoadedModel) -> Ball:
-        centres = torch.tensor([own["centre"] for own in self.clusters])
+        centres = torch.tensor([cluster["centre"] for cluster in self.clusters])
         return Ball.from_description(self.region, centres.view(-1, *model.preprocessing.data_shape))
 
     def _around(self, model: GraphModel) -> Surroundings:
-        labels = np.array([own["label"] for own in self.clusters])
+        labels = np.array([cluster["label"] for cluster in self.clusters])
         return Surroundings(model, self._ball(model), labels, target=self.target)
 
     def _failures(self, model: LoadedModel, seed: int, points: Tensor) -> Array:
-        """The points' distances from a centre; infinite for those that do not fail."""
+        """Return each point's distance from a cluster's centre, or infinity if it does not fail."""
         label, answers = self.clusters[seed]["label"], model.original_answers(points)
         failing = answers != label
         if self.target is not None and model.outputs > 1:
@@ -110,7 +120,10 @@ class SafeRegions(Question):
 
 
 def pure_clusters(points: Tensor, labels: Array) -> Iterator[Array]:
-    """k-means with a cluster for each label, again within each that has several."""
+    """Yield the rows of clusters that have one label each.
+
+    It runs k-means with as many clusters as labels, and again within each cluster that is mixed.
+    """
     waiting = [np.arange(len(points))]
     while waiting:
         rows = waiting.pop()
@@ -118,10 +131,10 @@ def pure_clusters(points: Tensor, labels: Array) -> Iterator[Array]:
         if len(kinds) == 1:
             yield rows
             continue
-        own, nearest = points[rows], groups
+        members, nearest = points[rows], groups
         for _ in range(LLOYD_STEPS):
-            means = torch.stack([own[nearest == kind].mean(0) for kind in np.unique(nearest)])
-            nearest, before = torch.cdist(own, means).argmin(1).numpy(), nearest
+            means = torch.stack([members[nearest == kind].mean(0) for kind in np.unique(nearest)])
+            nearest, before = torch.cdist(members, means).argmin(1).numpy(), nearest
             if (nearest == before).all():
                 break
         # Equal inputs with different labels are parted by their labels.

@@ -1,4 +1,8 @@
-"""Whether a property that a file states holds."""
+"""Decides whether a property from a VNN-LIB or RLV file holds.
+
+The property lists *unsafe boxes*: boxes of inputs, each with conditions on the outputs that must
+not occur. Each box gets its own attempt at branch and bound, and the attempts take turns.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,7 +18,7 @@ from deepwitness.graph.network import Graph
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.loaded import LoadedModel
 from deepwitness.verification.attempt import FIRST_WORK, GROWTH, Attempt
-from deepwitness.verification.certifying import KEPT
+from deepwitness.verification.certifying import MOST_PAUSED_ATTEMPTS
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.questions import FALSIFIED, PROVED, UNKNOWN, Answer, Question, box_of
 from deepwitness.verification.robustness import output_graph
@@ -45,7 +49,8 @@ class Property(Question):
         def confirm(points: Tensor, _: Tensor | None = None) -> Tensor:
             failing = torch.from_numpy(self.failing(model, points))
             if failing.any():
-                answer.witnesses = [point := points[failing][0]]
+                point = points[failing][0]
+                answer.witnesses = [point]
                 answer.figures["counterexample"] = point.ravel().tolist()
                 answer.figures["outputs"] = model.original_outputs(point[None])[0].tolist()
                 answer.verdict, answer.reason = FALSIFIED, None
@@ -56,33 +61,48 @@ class Property(Question):
         # The search runs on our graph, and would miss a failure that only rounding causes.
         if confirm(torch.cat([problem.box.at(torch.tensor(0.5)) for problem in problems])).any():
             return
-        left, work = [Attempt(problem, confirm) for problem in problems], FIRST_WORK
-        while left and not budget.stop_reason:
-            waiting, left = left[::-1], []
+        unfinished, work = [Attempt(problem, confirm) for problem in problems], FIRST_WORK
+        while unfinished and not budget.stop_reason:
+            waiting, unfinished = unfinished[::-1], []
             while waiting:
                 attempt = waiting.pop()
                 if attempt.run(budget, attempt.work + work).falsified.any():
                     return
                 if attempt.goes_on:
-                    left.append(attempt if len(left) < KEPT else Attempt(attempt.problem, confirm))
+                    unfinished.append(
+                        attempt
+                        if len(unfinished) < MOST_PAUSED_ATTEMPTS
+                        else Attempt(attempt.problem, confirm)
+                    )
                 elif not attempt.proved.all():
                     answer.reason = attempt.reason
             work *= GROWTH
-        answer.reason = budget.stop_reason if left else answer.reason
+        answer.reason = budget.stop_reason if unfinished else answer.reason
         answer.verdict = UNKNOWN if answer.reason else PROVED
 
 
 def _graph(model: GraphModel, box: Unsafe) -> Graph:
-    """A softmax keeps the order of its inputs, and its logarithm their differences."""
+    """Return the graph on which the box's conditions can be checked.
+
+    Some can be checked on the logits, since a softmax keeps their order and a log-softmax their
+    differences.
+    """
     on_inputs, on_outputs, constant = np.split(box.matrix(model.outputs), [len(box.lower), -1], 1)
-    same = np.abs(on_outputs.sum(1)) <= 1e-12 * np.abs(on_outputs).sum(1)
+    holds_on_logits = np.abs(on_outputs.sum(1)) <= 1e-12 * np.abs(on_outputs).sum(1)
     if model.link == "softmax":
-        two = (on_outputs != 0).sum(1) == 2
-        same &= (two & ~on_inputs.any(1) & ~constant.any(1)) | ~on_outputs.any(1)
-    return model.graph if model.graph_to_outputs is None and same.all() else output_graph(model)
+        compares_two = (on_outputs != 0).sum(1) == 2
+        holds_on_logits &= (compares_two & ~on_inputs.any(1) & ~constant.any(1)) | ~on_outputs.any(
+            1
+        )
+    return (
+        model.graph
+        if model.graph_to_outputs is None and holds_on_logits.all()
+        else output_graph(model)
+    )
 
 
 def _problem(model: GraphModel, box: Unsafe) -> Problem:
+    """Pose an unsafe box as a problem, with each row scaled to weights of at most 1."""
     matrix = torch.from_numpy(box.matrix(model.outputs))
     matrix /= matrix[:, :-1].abs().amax(1, keepdim=True).clamp(min=1e-100)
     graph, clauses = _graph(model, box), box.clauses

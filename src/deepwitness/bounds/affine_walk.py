@@ -1,4 +1,9 @@
-"""The walk that both kinds of relaxation share: each operator in its parts, with intervals."""
+"""The walk over a graph that CROWN-IBP and the lowering to a flat network share.
+
+It breaks each operator into affine maps, plain ReLUs and smooth activations. PyTorch records the
+affine maps, and the caller decides what becomes of each activation, which is called a *unit*. Every
+value also carries interval bounds, and every operator reports its rounding error.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,28 +21,31 @@ from deepwitness.graph.ops.rounding import LARGEST, magnitude
 from deepwitness.graph.quick import pooling_first
 
 BUDGET, MEMORY, OVERFLOW = "budget", "memory", "overflow"
+"""The reasons for which a prover gives up."""
 
 
 class GaveUpError(Exception):
-    """Its argument is the reason."""
+    """A prover cannot go on. The only argument is the reason, such as `MEMORY`."""
 
 
 @dataclass(frozen=True)
-class Frame:
-    """Where a flat network's inputs lie among a graph's. They are those that can change."""
+class FreeInputs:
+    """The inputs that can change within a box, as offsets from an `origin` in it."""
 
     origin: Tensor
     free: Tensor
+    """Their flat indices among all of the graph's inputs."""
     units: Tensor
+    """The length of one unit of each offset. `lower`, `upper` and the L2 `radius` are in these."""
     lower: Tensor
     upper: Tensor
     radius: float
     steps: Tensor
-    """Of the grid that each lies on; 0 for none."""
+    """The spacing of the grid that each lies on, or 0 for none."""
 
     @classmethod
-    def of(cls, box: Box) -> "Frame":
-        """Of a batch of one. Under L1 and L0 it is the box around the ball."""
+    def of(cls, box: Box) -> "FreeInputs":
+        """Describe a batch of one box. An L1 or L0 ball is replaced by the box around it."""
         lower, upper = box.lower.double().ravel(), box.upper.double().ravel()
         steps = torch.full_like(lower, 1 / box.levels if box.levels else 0)
         steps[box.features.whole] = 1
@@ -52,55 +60,58 @@ class Frame:
         return cls(origin.view(box.lower.shape), free, units[free], lower, upper, radius, steps)
 
     def points(self, inputs: Tensor) -> Tensor:
+        """Return the graph's inputs for a batch of offsets."""
         points = self.origin.view(1, -1).repeat(len(inputs), 1)
         points = points.index_add(1, self.free, inputs * self.units)
         return points.view(-1, *self.origin.shape[1:])
 
 
 @dataclass(frozen=True)
-class Term:
+class AffineValue:
     """An affine function of the inputs and the units, which PyTorch has recorded."""
 
     value: Tensor
-    """Where all of those are zero."""
+    """Its value where all inputs and units are zero."""
     bounds: Interval
     sizes: Tensor
-    """A bound on all that was summed for it, since the last units. PyTorch may have recorded it
-    too, as an affine function of the magnitudes of those units."""
+    """A bound on the magnitudes that were summed for it since the last units. PyTorch may have
+    recorded this too, as an affine function of the magnitudes of those units."""
 
 
 def walk(
     graph: Graph,
     box: Box,
     points: Tensor,
-    activate: Callable[[Activation, Term], Term],
+    activate: Callable[[Activation, AffineValue], AffineValue],
     allow_error: Callable[[Tensor, Tensor], None],
-    watch: Callable[[Op, Term], None] = lambda *_: None,
-) -> tuple[Term, Term]:
-    """The terms of the input and the output. `activate` gets each plain ReLU and curve, and `watch`
-    sees the result of each affine operator.
+    watch: Callable[[Op, AffineValue], None] = lambda *_: None,
+) -> tuple[AffineValue, AffineValue]:
+    """Run the graph on `points`, and return the affine values of its input and its output.
 
-    `allow_error` gets the value of each operator that rounds, and a bound on its rounding error.
-    The caller must let the value be off by that much, before it merges any two operators.
+    `activate` gets each plain ReLU and smooth activation, and `watch` sees the result of each
+    affine operator. `allow_error` gets the value of each operator that rounds, and a bound on its
+    rounding error. The caller must let the value be off by that much, before it merges any two
+    operators.
     """
     graph, sides = pooling_first(graph), (box.lower.double(), box.upper.double())
-    first = Term(points, sides, magnitude(sides))
+    first = AffineValue(points, sides, magnitude(sides))
     step = _Step(activate, allow_error, watch)
     return first, graph.walk(first, step, [graph.output])[graph.output]
 
 
 @dataclass(frozen=True)
 class _Step:
-    """As a closure it would refer to itself, and keep its caller's tensors after the walk."""
+    """One step of the walk. As a closure it would refer to itself, and so keep its caller's tensors
+    alive after the walk."""
 
-    activate: Callable[[Activation, Term], Term]
+    activate: Callable[[Activation, AffineValue], AffineValue]
     allow_error: Callable[[Tensor, Tensor], None]
-    watch: Callable[[Op, Term], None]
+    watch: Callable[[Op, AffineValue], None]
 
-    def __call__(self, op: Op, *operands: Term) -> Term:
+    def __call__(self, op: Op, *operands: AffineValue) -> AffineValue:
         """Apply one of the model's operators, with its rounding."""
         result = self._exact(op, *operands)
-        error = op.rounding_error(*(_rounding_bounds(op, term) for term in operands))
+        error = op.rounding_error(*(_rounding_bounds(op, operand) for operand in operands))
         if error is None:
             return result
         # The view has a gradient of its own, even if the operator returned its operand.
@@ -108,21 +119,21 @@ class _Step:
         self.allow_error(value, error)
         return replace(result, value=value)
 
-    def _exact(self, op: Op, *operands: Term) -> Term:
+    def _exact(self, op: Op, *operands: AffineValue) -> AffineValue:
         """Apply an operator, or one of its parts. The value is exact, and the bounds are not."""
-        bounds = op.interval(*(term.bounds for term in operands))
+        bounds = op.interval(*(operand.bounds for operand in operands))
         result = op.in_parts(self._exact, tuple(operands[0].value.shape[1:]), *operands)
         if result is not None:
-            error = op.rounding_error(*(term.bounds for term in operands))
+            error = op.rounding_error(*(operand.bounds for operand in operands))
             if error is not None:
                 lower, upper = result.bounds
                 result = replace(result, bounds=(lower - error, upper + error))
         elif isinstance(op, Activation):
             result = self.activate(op, *operands)
         else:
-            least, most = op.interval(*((-term.sizes, term.sizes) for term in operands))
-            result = Term(
-                op(*(term.value for term in operands)), bounds, torch.maximum(-least, most)
+            least, most = op.interval(*((-operand.sizes, operand.sizes) for operand in operands))
+            result = AffineValue(
+                op(*(operand.value for operand in operands)), bounds, torch.maximum(-least, most)
             )
             self.watch(op, result)
         bounds = bounds[0].fmax(result.bounds[0]), bounds[1].fmin(result.bounds[1])
@@ -131,8 +142,9 @@ class _Step:
         return replace(result, bounds=bounds)
 
 
-def _rounding_bounds(op: Op, operand: Term) -> Interval:
-    """Prefer recorded sizes, with which the error shrinks when the region is split."""
+def _rounding_bounds(op: Op, operand: AffineValue) -> Interval:
+    """Return the bounds to compute a rounding error from. Recorded sizes are preferred, since with
+    them the error shrinks when the region is split."""
     if op.piecewise_linear and operand.sizes.requires_grad:
         return -operand.sizes, operand.sizes
     return operand.bounds

@@ -1,0 +1,151 @@
+"""The *flat network*: a network as provers see it within one region of inputs.
+
+It has only layers of units, and affine maps between them. A *unit* is a ReLU that may be either
+active or inactive in the region (an *unstable* one), or a smooth activation (a *curve*). Everything
+else is folded into the maps. So the size of a problem is that of its uncertainty, and no prover
+needs to know any other operator.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from deepwitness.core.budget import Cost
+from deepwitness.graph.ops.activations import RELU, Activation
+
+WEIGHT_ERROR = 1e-7
+"""Bounds also hold if each weight and bias of the flat network is off by this share. That covers
+the provers' own float64 arithmetic, and a real input that is rounded to float32."""
+VALUE_COST, LAYER_COST = 100, 6_000_000
+"""The work of a pass for one value and for one layer, in multiply-adds."""
+
+
+@dataclass(frozen=True)
+class AffineRows:
+    """Affine functions of some *sources*. Source 0 is the inputs, and `k` the results of layer
+    `k`."""
+
+    weights: dict[int, Tensor]
+    """A matrix (..., rows, values) for each source. A source that no row reads is left out."""
+    bias: Tensor
+    """The constant of each row, of the shape (..., rows)."""
+
+    def __call__(self, sources: list[Tensor]) -> Tensor:
+        result = self.bias.expand(*sources[0].shape[:-1], -1)
+        for source, weight in self.weights.items():
+            result = result + sources[source] @ weight.mT
+        return result
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "AffineRows":
+        """Apply a linear `function` to the weights, and to the bias as one more column."""
+        weights = {source: function(weight) for source, weight in self.weights.items()}
+        return AffineRows(weights, function(self.bias[..., None])[..., 0])
+
+    def __getitem__(self, rows: Any) -> "AffineRows":
+        return self.map(lambda matrix: matrix[rows])
+
+    def with_negations(self) -> "AffineRows":
+        """Append the negated rows, whose upper bounds give lower bounds on these."""
+        return self.map(lambda matrix: torch.cat([matrix, -matrix], -2))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Units with one activation `op`. Its `rows` give their pre-activations."""
+
+    rows: AffineRows
+    error: Tensor
+    """A bound on the rounding error of each row, from the operators that were merged into it."""
+    op: Activation = RELU
+    error_weights: dict[int, Tensor] = field(default_factory=dict)
+    """The error grows by these weights times the magnitudes of each source's values."""
+
+    def __len__(self) -> int:
+        return len(self.rows.bias)
+
+    def __getitem__(self, rows: Tensor) -> "Layer":
+        error_weights = {source: weight[rows] for source, weight in self.error_weights.items()}
+        return Layer(self.rows[rows], self.error[rows], self.op, error_weights)
+
+    def error_bound(self, sizes: list[Tensor]) -> Tensor:
+        """Return how far each row may be off, if the sources' values are at most of these sizes."""
+        return self._error_rows(sizes)
+
+    @cached_property
+    def _error_rows(self) -> AffineRows:
+        share = self.rows.map(lambda matrix: WEIGHT_ERROR * matrix.abs())
+        weights = dict(share.weights)
+        for source, weight in self.error_weights.items():
+            weights[source] = weights.get(source, 0) + weight
+        return AffineRows(weights, share.bias + self.error)
+
+
+@dataclass(frozen=True)
+class FlatNetwork:
+    """The layers, with bounds on the *columns*: first the inputs, and then each pre-activation."""
+
+    inputs: int
+    """The number of inputs. They are offsets from a point of the region."""
+    lower: Tensor
+    """The lower bound on each column, in float64."""
+    upper: Tensor
+    radius: float = math.inf
+    """The inputs also lie within this L2 distance of zero."""
+    distances: Tensor | float = 0.0
+    """How far the inputs' zero is from the model's. The errors of weights and biases grow with
+    it."""
+    layers: tuple[Layer, ...] = ()
+    outputs: Layer = field(
+        default_factory=lambda: Layer(AffineRows({}, torch.zeros(0)), torch.zeros(0))
+    )
+
+    @property
+    def units(self) -> int:
+        return len(self.lower) - self.inputs
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """The slice that each layer takes up among all units."""
+        ends = torch.tensor([0, *map(len, self.layers)]).cumsum(0).tolist()
+        return list(map(slice, ends, ends[1:]))
+
+    @cached_property
+    def curved(self) -> Tensor:
+        """Marks the units that are not ReLUs."""
+        masks = (torch.full((len(layer),), layer.op is not RELU) for layer in self.layers)
+        return torch.cat([torch.zeros(0, dtype=torch.bool), *masks])
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(
+            matrix.numel() for layer in self.layers for matrix in layer.rows.weights.values()
+        )
+
+    @cached_property
+    def cost(self) -> Cost:
+        """The work of passing one row through the network, forward or backward."""
+        per_row = self.weight_count + VALUE_COST * (self.inputs / 4 + self.units)
+        return Cost(per_row, LAYER_COST * (len(self.layers) + 1))
+
+    @cached_property
+    def in_float32(self) -> Self:
+        """A faster copy, which may guide choices but must never prove anything."""
+        layers = (replace(layer, rows=layer.rows.map(Tensor.float)) for layer in self.layers)
+        outputs = replace(self.outputs, rows=self.outputs.rows.map(Tensor.float))
+        return replace(self, layers=tuple(layers), outputs=outputs)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        sources = [inputs]
+        for layer in self.layers:
+            sources.append(layer.op(layer.rows(sources)))
+        return self.outputs.rows(sources)
+
+    def unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """Return which units are not linear between these bounds on the columns."""
+        lower, upper = lower[..., self.inputs :], upper[..., self.inputs :]
+        return ((lower < 0) & (upper > 0)) | self.curved
