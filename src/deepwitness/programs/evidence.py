@@ -57,6 +57,6 @@ def notes(program: Program, seen: Set[Mark]) -> list[str]:
         return list(program.notes)
     return [
         *program.notes,
-        "Some results of `and` or `or` were objects with a truth of their own, which Python did "
-        "not ask for. Those evaluations do not count.",
+        "Some results of `and` or `or` were objects whose truth only their own code can tell, and "
+        "Python did not test them. Those evaluations do not count.",
     ]

@@ -119,7 +119,7 @@ def _notes(program: Program, search: Search, settings: Settings, is_repeatable: 
     notes = []
     if not is_repeatable:
         notes.append(
-            "Warning: some calls did not do the same twice. Their results are not asserted."
+            "Warning: some calls behaved differently when repeated. Their results are not asserted."
         )
     if not search.tests and not search.failures:
         notes.append("Warning: no arguments were found that meet the preconditions.")

@@ -215,7 +215,9 @@ class Program:
 
     def _check_specified(self, text: str, requirements: list[Requirement]) -> None:
         if len(self.target.files) > 1:
-            raise InputError("specified-path names lines.\nGive one file as the target.")
+            raise InputError(
+                "specified-path names lines, so it needs one file.\nGive one file as the target."
+            )
         for path in map("-".join, wanted_paths(text)):
             if all(requirement.text != f"path {path}" for requirement in requirements):
                 raise InputError(

@@ -83,7 +83,8 @@ def expression(
     for test in tests or ():
         if set(test) != set(clauses):
             raise InputError(
-                f"a test gives a truth for each of {', '.join(clauses)}; not {dict(test)}."
+                f"the test {dict(test)} does not fit the expression.\n"
+                f"Give a truth value for each of these clauses: {', '.join(clauses)}."
             )
         chosen.append(mark_of[tuple(bool(test[clause]) for clause in clauses)])
 
@@ -129,7 +130,7 @@ def _read_graph(
 
 def _numbered(nodes: Iterable[Hashable], index: Mapping[Hashable, int]) -> list[int]:
     if unknown := [node for node in nodes if node not in index]:
-        raise InputError(f"{unknown[0]!r} is no node of the graph.\nEach must be in an edge.")
+        raise InputError(f"{unknown[0]!r} is no node of the graph.\nAdd it to an edge.")
     return [index[node] for node in nodes]
 
 

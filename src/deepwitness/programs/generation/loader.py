@@ -92,7 +92,8 @@ def signature_of(module: ModuleType, name: str, contract: Contract) -> Signature
                 cause = "has no annotation" if hint is parameter.empty else f"is annotated {text}"
                 raise NotCallableError(
                     f"the parameter {key!r} of {name} {cause}, so it cannot be generated.\n"
-                    f"These can: {SUPPORTED}. Pass one as --types '{key}: int'."
+                    f"The supported types are {SUPPORTED}. "
+                    f"Pass one as --types '{key}: int'."
                 ) from None
         if key in kinds and positional == index and parameter.kind != parameter.KEYWORD_ONLY:
             positional += 1

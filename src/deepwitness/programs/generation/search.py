@@ -143,7 +143,7 @@ class Search:
         if alternative is None and not self._undecided_by_reals:
             self.explored = True
             if self._tree.is_inconsistent:
-                self.gaps["the function does not repeat itself"] = None
+                self.gaps["the function is not deterministic"] = None
             return
         exactly = alternative is None
         alternative = alternative or self._undecided_by_reals.popleft()
@@ -183,7 +183,7 @@ class Search:
         if not outcome.terminates:
             self.gaps["a call crashes, or takes too long"] = None
         elif trace.ending != outcome.ending and not trace.gaps:
-            self.gaps["a symbolic run ends otherwise than the plain one"] = None
+            self.gaps["a symbolic run and the plain one end differently"] = None
         self._tree.add(trace, self._solver.learn(trace), variables, is_new)
         self.explored &= not is_new
 

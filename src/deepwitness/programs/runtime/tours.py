@@ -7,7 +7,7 @@ is a deterministic automaton whose states are built as they are needed.
 
 from collections.abc import Iterable, Mapping
 
-DIRECT, SIDETRIPS, DETOURS = "direct", "sidetrips", "detours"
+DIRECT, DETOURS = "direct", "detours"
 GAP = -1
 """The node that stands in a running path where an exception has broken it."""
 MOST_STATES = 50_000
