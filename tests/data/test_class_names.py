@@ -9,6 +9,7 @@ from PIL import Image
 
 import deepwitness
 from deepwitness import InputError
+from deepwitness.data.class_names import read_class_names
 from deepwitness.data.labels import Labels, places
 
 
@@ -49,6 +50,12 @@ def test_a_file_of_classes_also_matches_by_name():
     Path("classes.txt").write_text("n03000001 tench, Tinca tinca\nn02000002 great_white_shark\n")
     data = folders({"Tinca tinca": 0, "great white shark": 1})
     assert deepwitness.inspect(by_shade(2), data, classes="classes.txt").correct == 6
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_a_file_of_classes_is_read_as_windows_saves_it(encoding):
+    Path("classes.txt").write_bytes("café\r\nœuf\r\n".encode(encoding))
+    assert read_class_names(Path("classes.txt")) == ["café", "œuf"]
 
 
 def test_a_missing_file_of_classes_is_named():

@@ -11,7 +11,7 @@ import pytest
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError
 from deepwitness.data import rows
-from deepwitness.data.files import labels_beside, read_inputs, read_labels
+from deepwitness.data.array_files import labels_beside, read_inputs, read_labels
 
 PIXELS = np.arange(60, dtype=np.uint8).reshape(3, 4, 5) * 4
 IDX_CODES = {"uint8": 8, "int8": 9, "int16": 11, "int32": 12, "float32": 13, "float64": 14}

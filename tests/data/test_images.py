@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from deepwitness.core.errors import InputError
-from deepwitness.data.images import Target, is_image, read_images
+from deepwitness.data.pictures.image_files import Target, is_image, read_images
 
 RGB = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
 GREY = RGB[..., 0]

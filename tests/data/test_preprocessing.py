@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import deepwitness
-from deepwitness.data.preprocessing import fit
+from deepwitness.data.preprocessing import fitting
 from tests import networks
 
 
@@ -21,7 +21,7 @@ from tests import networks
     ],
 )
 def test_data_is_fitted_where_one_reading_exists(data, model, order):
-    assert fit(data, model).order == order
+    assert fitting(data, model)[0].order == order
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def test_data_is_fitted_where_one_reading_exists(data, model, order):
     [((3072,), (3, 32, 32)), ((32, 32, 3), (3072,)), ((9, 8), (1, 8, 9)), ((14, 56), (28, 28))],
 )
 def test_other_data_is_not_guessed_at(data, model):
-    assert fit(data, model) is None
+    assert not fitting(data, model)
 
 
 @pytest.mark.parametrize("as_onnx", [False, True])

@@ -13,7 +13,7 @@ from torch import nn
 import deepwitness
 from deepwitness import InputError
 from deepwitness.data.loading import load_data
-from deepwitness.data.reading import Reading
+from deepwitness.data.read_options import Reading
 from deepwitness.models.opening import open_source
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from deepwitness.core.errors import InputError
 from deepwitness.data.columns import Column, feature_names
-from deepwitness.data.tables.reading import read_table, text_columns
+from deepwitness.data.tables.formats import text_columns
+from deepwitness.data.tables.table import read_table
 
 CLEAN = """\
 age,city,net_income,member,label
@@ -215,6 +216,41 @@ def test_evidence_for_the_decimal_mark_counts_wherever_it_is():
     assert read("a,b\n1.250,1\n").rows[:].tolist() == [[1.25, 1]]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "5€x", "½", "°C", "œuf", "it\u2019s", "Ærø", "São Paulo"])
+def test_a_single_accent_is_decoded_rightly(word, encoding):
+    table = read(f"x,label\n1,{word}".encode(encoding), label=["label"], categorical=["label"])
+    assert table.labels.tolist() == [word]
+    assert ("Windows-1252" in " ".join(table.notes)) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_late_and_on_the_edge_of_a_block(encoding):
+    start = "x,label\n" + ("1," + "a" * 60 + "\n") * 1040
+    word = "b" * (2**16 - len(start) - 3) + "é"
+    assert read(f"{start}2,{word}\n".encode(encoding), label=["label"]).labels[-1] == word
+
+
+def test_a_file_that_changes_its_encoding_is_refused():
+    rows = ("1," + "é" * 60 + "\n") * 1200
+    with pytest.raises(InputError, match=r"encoding.*\n.*UTF-8"):
+        read(f"x,label\n{rows}".encode() + "2,é\n".encode("cp1252"), label=["label"])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("c", "line 304 has 1 cell"),
+        ("c,1" + ",2" * 20, "line 304 has 22 cells"),
+        ('"c,1', "line 304: a quotation mark"),
+        ('"c"d,1', "line 304: a quotation mark"),
+    ],
+)
+def test_a_malformed_row_has_its_own_line(row, message):
+    with pytest.raises(InputError, match=message):
+        read('a,b\n"two\nlines",1\n' + "c,1\n" * 300 + row + "\nc,1\n")
+
+
 def test_a_late_fault_has_its_own_line():
     with pytest.raises(InputError, match="line 3004, column 'b' holds 'x'"):
         read('a,b\n"two\nlines",1\n' + "c,1\n" * 3000 + "c,x\n")
@@ -307,6 +343,9 @@ FILES = ["a.jpg", "b c.PNG"]
         ("red fox\ngrey wolf\n", None, ["0"], [["red fox", "grey wolf"]]),
         ("class 1\nclass 2\n", None, ["0"], [["class 1", "class 2"]]),
         ("Label\ncat\ndog\n", None, ["Label"], [["cat", "dog"]]),
+        ("My animals\n\nlabel\ncat\ndog\n", None, ["label"], [["cat", "dog"]]),
+        ("My digits\nlabel\n3\n4\n", None, ["label"], [["3", "4"]]),
+        ("decoy\ntarget\nclutter\n", None, ["0"], [["decoy", "target", "clutter"]]),
         ("animal\ncat\ndog\n", "animal", ["animal"], [["cat", "dog"]]),
     ],
 )

@@ -4,7 +4,6 @@ import gzip
 import io
 import pickle
 import random
-import sys
 import tracemalloc
 import zipfile
 from pathlib import Path
@@ -18,7 +17,8 @@ from deepwitness.core import limits
 from deepwitness.core.errors import InputError
 from deepwitness.data import rows
 from deepwitness.data.columns import feature_names
-from deepwitness.data.tables.reading import is_table, read_table
+from deepwitness.data.tables.formats import is_table
+from deepwitness.data.tables.table import read_table
 
 
 def people(count):
@@ -105,13 +105,6 @@ def test_values_that_are_not_features(values, message):
             read_table(source)
         if len(values):
             assert read_table(source, ignore=["x"]).rows[:].tolist() == [[1], [1]]
-
-
-def test_parquet_without_pyarrow(monkeypatch):
-    people(3).to_parquet("people.parquet")
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(InputError, match=r"deepwitness\[parquet\]"):
-        read_table(Path("people.parquet"))
 
 
 def test_memory_does_not_grow_with_the_rows(monkeypatch):

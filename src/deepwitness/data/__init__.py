@@ -1,1 +1,1 @@
-"""Reading inputs and labels, and fitting them to a model. Internal."""
+"""Reading inputs and labels, and fitting them to a model. `load_data` is the entry point."""

@@ -1,8 +1,9 @@
-"""A table's columns, and the features that the model sees for them."""
+"""A table's columns, the features that the model sees for them, and finding a column by name."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,10 +12,10 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, unknown_name
 
 Value: TypeAlias = str | int | float | bool | None
-"""The content of a cell. None is a missing value."""
+"""This is the content of a cell. None is a missing value."""
 
 MISSING = "?"
-"""The name of a missing value."""
+"""This is the name of a missing value."""
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,17 @@ class Column:
     """A number is one feature. Text is one feature per category, of which exactly one is 1."""
 
     name: str
-    """The header's, or without a header the column's place in the file, from 0."""
+    """This is the name in the header, or the column's index if there is none."""
     place: int
-    """In the file, from 0. The label and ignored columns have places too."""
+    """This is the column's index in the file, from 0. Labels and ignored columns count too."""
     categories: tuple[str, ...] = ()
     values: tuple[Value, ...] = ()
-    """For a scikit-learn estimator: the cell that it is given for each category."""
+    """A scikit-learn estimator is given this cell for each category."""
     dtype: str = ""
-    """For a scikit-learn estimator: the name of the column's type in pandas."""
+    """A scikit-learn estimator is given the column with this pandas type."""
     gaps: bool = False
-    """Whether numbers are missing. A second feature is then 1 in the rows that lack one."""
+    """This says whether numbers are missing. A second feature is then 1 in the rows that lack
+    one."""
 
     @property
     def features(self) -> list[str]:
@@ -63,15 +65,13 @@ def feature_names(columns: Sequence[Column]) -> list[str]:
 
 
 def spans(columns: Sequence[Column]) -> list[range]:
-    """The indices of each column's features."""
-    found, start = [], 0
-    for column in columns:
-        found.append(range(start, start := start + len(column.features)))
-    return found
+    """Return the indices of each column's features."""
+    starts = accumulate((len(column.features) for column in columns), initial=0)
+    return [range(start, stop) for start, stop in pairwise(starts)]
 
 
 def stored_columns(data: dict[str, Any]) -> tuple[Column, ...]:
-    """From a suite's description of its data."""
+    """Return the columns in a suite's description of its data."""
     return tuple(
         Column(
             entry["name"],
@@ -86,30 +86,30 @@ def stored_columns(data: dict[str, Any]) -> tuple[Column, ...]:
 
 
 def plain(name: str) -> str:
-    """A name without the differences that people do not mean: case, padding and separators."""
+    """Return a name without the differences that people do not mean: case, padding, underscores."""
     return " ".join(name.replace("_", " ").split()).casefold()
 
 
-def matching(wanted: str, names: Sequence[str]) -> list[int]:
-    """Return the places of the names that equal `wanted`, or else do so in their `plain` form."""
-    for same in (str.strip, plain):
-        key = same(wanted)
-        if places := [place for place, name in enumerate(names) if same(name) == key]:
-            return places
+def matching(query: str, names: Sequence[str]) -> list[int]:
+    """Return the indices of the names that equal the query, or else do so in their `plain` form."""
+    for normalised in (str.strip, plain):
+        key = normalised(query)
+        if indices := [index for index, name in enumerate(names) if normalised(name) == key]:
+            return indices
     return []
 
 
-def find(wanted: str, names: Sequence[str], flag: str) -> int:
-    """The place of the column that a user means: by its name, or else by its index from 0."""
-    places = matching(wanted, names)
-    if len(places) == 1:
-        return places[0]
-    if places:
+def find_column(query: str, names: Sequence[str], flag: str) -> int:
+    """Return the index of the column that the option `flag` gives by its name or its index."""
+    indices = matching(query, names)
+    if len(indices) == 1:
+        return indices[0]
+    if indices:
         raise InputError(
-            f"{flag} {wanted} could mean columns {' or '.join(map(str, places))}.\n"
+            f"{flag} {query} could mean columns {' or '.join(map(str, indices))}.\n"
             "Give the column's index, counting from 0."
         )
     try:
-        return range(len(names))[int(wanted)]
+        return range(len(names))[int(query)]
     except (ValueError, IndexError):
-        raise unknown_name(f"column for {flag}", wanted, names) from None
+        raise unknown_name(f"column for {flag}", query, names) from None

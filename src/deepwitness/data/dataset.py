@@ -1,4 +1,4 @@
-"""Inputs with their labels, scale and valid range."""
+"""`Dataset`: the inputs of a run, with their labels, their scale and their valid range."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -21,43 +21,42 @@ from deepwitness.data.rows import Rows
 class Dataset:
     name: str
     raw: Rows
-    """As given, and perhaps on disk. `batch` converts a part at a time."""
+    """The inputs are as the user gave them, and perhaps on disk. `batch` converts them."""
     count: int
-    """How many of those rows are used."""
+    """This many of those rows are used, from the first on."""
     labels: Labels | None
     notes: list[str]
     divisor: int = 1
-    """255 where 8-bit data is scaled to 0..1."""
+    """This is 255 where 8-bit data is scaled to 0..1."""
     levels: int | None = None
-    """Grid points per unit, for integer images."""
+    """Integer images and audio lie on a grid with this many points per unit."""
     range: tuple[Array, Array] | None = None
-    """Scalars, or a value per feature. None where the data does not tell."""
+    """The valid range is two scalars or a value per feature, or None if the data does not tell."""
     own_ranges: tuple[Array, Array] | None = None
-    """Each feature's or channel's own range, of which a radius in percent is a share. None where
-    that is `range`."""
+    """A radius in percent is a share of these ranges per feature, or else of `range`."""
     channel_axis: int | None = None
-    """For time series: the axis of one input that counts the channels."""
+    """In a time series, this axis of one input counts the channels."""
     channels_last: bool | None = None
-    """For pictures whose shape does not show it: whether the channels come last."""
+    """This gives the layout of pictures whose shape does not show it."""
     extremes: tuple[float, float] = (0.0, 1.0)
     columns: tuple[Column, ...] = ()
-    """A table's."""
+    """Only a table has columns."""
     features: Features = field(default_factory=Features)
     files: list[str] = field(default_factory=list)
-    """For images, each one's name."""
+    """These are the inputs' file names, if each is a file."""
     source_rows: Array | None = None
-    """Each input's row in the user's data, where --first did not take the first rows."""
+    """These are the inputs' rows in the user's data, if --first did not take the first rows."""
     train: Callable[[], "Dataset"] | None = None
-    """Reads the training data."""
+    """This reads the training data."""
     train_extremes: tuple[Array, Array] | None = None
     train_location: str | None = None
-    """Of a table that has supplied the categories and ranges."""
+    """This is the path of the training table that supplied the categories and ranges."""
     read_ignored: Callable[[str], "Dataset"] | None = None
-    """For a table: reads, by its name, a column that is not among the features."""
+    """This reads a table's column that is not among the features, by its name."""
     medium: str | None = None
-    """`text` or `audio`."""
+    """This is `text` or `audio` for such inputs."""
     rate: int | None = None
-    """Of audio: samples in a second."""
+    """Audio has this many samples in a second."""
 
     def __len__(self) -> int:
         return self.count
@@ -71,7 +70,7 @@ class Dataset:
         return self.medium == TEXT
 
     def batch(self, start: int = 0, stop: int | None = None) -> Tensor:
-        """Inputs as float32, on the scale of the range."""
+        """Return consecutive inputs as float32, on the scale of the range."""
         stop = self.count if stop is None else min(stop, self.count)
         values = np.array(self.raw[start:stop], dtype=np.float32, order="C")
         if self.divisor != 1:
@@ -81,24 +80,25 @@ class Dataset:
         return torch.from_numpy(values)
 
     def rows(self, rows: Array) -> Tensor:
-        """Any inputs, as `batch` gives them."""
+        """Return the inputs with these indices, as `batch` gives them."""
         runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
         return torch.cat([self.batch(int(run[0]), int(run[-1]) + 1) for run in runs])
 
     def taken(self, rows: Array) -> "Dataset":
-        """These rows, in memory."""
+        """Return a data set of these rows, which is held in memory."""
         labels = self.labels and replace(self.labels, values=self.labels.values[rows])
         raw = np.concatenate([self.raw[row : row + 1] for row in rows.tolist()])
         files = [self.files[row] for row in rows] if self.files else []
         source_rows = None if self.source_rows is None else self.source_rows[rows]
-        taken = replace(
+        subset = replace(
             self, raw=raw, count=len(rows), labels=labels, files=files, source_rows=source_rows
         )
         if (read := self.read_ignored) is None:
-            return taken
-        return replace(taken, read_ignored=lambda name: read(name).taken(rows))
+            return subset
+        return replace(subset, read_ignored=lambda name: read(name).taken(rows))
 
     def required_range(self) -> tuple[Array, Array]:
+        """Return the valid range, or raise an error that says how to give one."""
         if self.is_text:
             raise InputError(
                 f"{self.name} holds texts, and this works on numbers.\n"
@@ -113,10 +113,11 @@ class Dataset:
 
 
 class OnDemand:
-    """Stands in for the tensor of all inputs, where that is only indexed by rows."""
+    """Stands in for the tensor of all inputs, and reads the rows with which it is indexed."""
 
     def __init__(self, data: Dataset) -> None:
-        self._data, self.shape = data, (len(data), *data.shape)
+        self._data = data
+        self.shape = (len(data), *data.shape)
 
     def __len__(self) -> int:
         return len(self._data)

@@ -13,15 +13,15 @@ class Encoding:
     """The categories on which the encoder of one column was fitted."""
 
     known: tuple[Value, ...]
-    """None stands for a missing value."""
+    """Among these categories, None stands for a missing value."""
     direct: bool
-    """Whether the encoder gets the column's own values, with at most its gaps filled in."""
+    """This is true if the encoder gets the column's values unchanged, but for filled-in gaps."""
     strict: bool
-    """Whether the encoder refuses a category that it does not know."""
+    """This is true if the encoder refuses a category that it does not know."""
     fill: Value = None
-    """The constant that an imputer writes into gaps, which is no value of the column itself."""
+    """An imputer writes this constant into gaps. It is no value of the column itself."""
     knows_none: bool = False
-    """Whether its missing values were Python's None, and not NaN."""
+    """This is true if its missing values were Python's None, and not NaN."""
 
     def knows(self, value: Value) -> bool:
         return value in self._exact
@@ -50,27 +50,27 @@ class Encoding:
 
     @cached_property
     def _unpadded(self) -> dict[str | float, list[Value]]:
-        found: dict[str | float, list[Value]] = {}
+        by_key: dict[str | float, list[Value]] = {}
         for category in self.known:
             if category is not None:
-                found.setdefault(_unpadded(str(category)), []).append(category)
-        return found
+                by_key.setdefault(_unpadded(str(category)), []).append(category)
+        return by_key
 
 
 @dataclass(frozen=True)
 class EstimatorInputs:
-    """Columns are counted in the order in which the estimator takes them."""
+    """The columns that an estimator takes, counted in its own order."""
 
     width: int
     names: tuple[str, ...] = ()
-    """Empty unless it was fitted on a data frame with named columns."""
+    """There are names only if it was fitted on a data frame with named columns."""
     encodings: Mapping[int, Encoding] = field(default_factory=dict)
     unused: frozenset[int] = frozenset()
-    """The columns that it drops without reading them."""
+    """It drops these columns without reading them."""
     classes: tuple[str, ...] = ()
 
     def positions(self, headers: Sequence[str]) -> list[int | None] | None:
-        """Return each table column's place among the inputs, or None for one that is no input.
+        """Return each table column's position among the inputs, or None for one that is no input.
 
         The whole result is None if the estimator takes an encoding of the table, not its columns.
         """
@@ -78,8 +78,8 @@ class EstimatorInputs:
             return list(range(len(headers))) if self.width == len(headers) else None
         positions: list[int | None] = [None] * len(headers)
         for position, name in enumerate(self.names):
-            if len(places := matching(name, headers)) == 1:
-                positions[places[0]] = position
+            if len(indices := matching(name, headers)) == 1:
+                positions[indices[0]] = position
         return positions
 
 

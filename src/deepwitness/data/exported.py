@@ -1,4 +1,4 @@
-"""What an exported `.npz` file says about its rows, so that they are read as the same table."""
+"""Describing the rows in an exported `.npz` file, so that they are read back as the same table."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,20 +11,20 @@ import numpy as np
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.features import Features
+from deepwitness.data.array_files import read_named
 from deepwitness.data.columns import Column, feature_names, stored_columns
-from deepwitness.data.files import read_named
 
 KEY = "table"
-"""The name of the array that holds the description, as JSON."""
+"""The array of this name holds the description, as JSON."""
 
 
 @dataclass(frozen=True)
 class Exported:
     columns: tuple[Column, ...]
     features: Features | None
-    """The integers and one-hot groups. Which features are frozen is a choice of each run."""
+    """These are the integers and one-hot groups. Each run chooses its own frozen features."""
     extremes: tuple[Array, Array] | None
-    """The range of each feature in the run that made the rows."""
+    """Each feature had this range in the run that made the rows."""
     classes: tuple[str, ...]
 
 
@@ -40,7 +40,7 @@ def describe_table(
     if len(data["shape"]) != 1 or not (data.get("columns") or any(features)):
         return None
     # A combined suite may hold runs that disagree. Its rows then speak for themselves.
-    agreed = bool(balls) and all(own == features[0] for own in features)
+    agreed = bool(balls) and all(constraints == features[0] for constraints in features)
     description = {
         "columns": data.get("columns", []),
         "features": features[0] if agreed else None,
@@ -62,9 +62,9 @@ def read_exported(path: Path, width: int) -> Exported | None:
         fits = len(feature_names(columns)) in (0, width) and {*features.whole} <= {*range(width)}
         if not fits:
             raise ValueError(f"it does not describe {width} features")
-        known = (extremes[0], extremes[1]) if extremes.shape == (2, width) else None
+        ranges = (extremes[0], extremes[1]) if extremes.shape == (2, width) else None
         stated = None if description["features"] is None else features
-        return Exported(columns, stated, known, tuple(description["classes"]))
+        return Exported(columns, stated, ranges, tuple(description["classes"]))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InputError(
             f"the array `{KEY}` in {path} is damaged ({first_line(error)}).\n"

@@ -1,4 +1,8 @@
-"""Which inputs `--first N` takes. From data that is sorted by label, it takes them throughout."""
+"""Choosing the inputs that `--first N` takes.
+
+The first rows of data that is sorted by label would all be of one class. From such data, the rows
+are *spread*: they are taken at equal distances.
+"""
 
 from collections.abc import Sized
 from dataclasses import replace
@@ -14,7 +18,7 @@ from deepwitness.data.pixels import Target
 from deepwitness.data.rows import Rows
 
 PROBED_ROWS = 32
-"""How many rows of a PyTorch dataset are read to see whether it is sorted by label."""
+"""This many rows of a PyTorch dataset are read to see whether it is sorted by label."""
 
 
 def first_inputs(data: Dataset, first: int | None) -> Dataset:
@@ -122,8 +126,8 @@ class _Reordered:
         return len(self._order)
 
     def __getitem__(self, rows: slice, /) -> Array:
-        wanted = self._order[rows]
-        if not len(wanted):
+        indices = self._order[rows]
+        if not len(indices):
             return self._rows[0:0]
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+        runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
         return np.concatenate([self._rows[int(run[0]) : int(run[-1]) + 1] for run in runs])

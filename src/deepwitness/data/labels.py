@@ -1,4 +1,5 @@
-"""Labels, from the forms in which people store them to class indices or a regression's targets."""
+"""Turning labels, in the forms in which people store them, into class indices or regression
+targets."""
 
 import math
 import re
@@ -12,22 +13,26 @@ import numpy as np
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.data.columns import plain
+from deepwitness.data.tables.sheet import counted
 
 
 @dataclass(frozen=True)
 class Labels:
-    """As they were given. What they mean depends on the model."""
+    """Labels as the user gave them. What they mean depends on the model."""
 
     origin: str
+    """Messages call their source this."""
     values: Array
-    """(inputs, columns) of float64, or (inputs, 1) of text."""
+    """Numbers are float64, shape (inputs, columns). Text has shape (inputs, 1)."""
     names: tuple[str, ...] = ()
-    """For text: every label that there is, sorted, also those of rows that are not used."""
+    """These are all text labels, sorted, also those of rows that are not used."""
     numerals: tuple[str, ...] = ()
-    """For class folders that are named by numbers: their names as they are written."""
+    """These are the names of class folders that are numbers, as they are written."""
 
     @classmethod
     def of(cls, labels: Array, inputs: int, origin: str, names: Sequence[str] = ()) -> Self:
+        """Check that there is a label for each input, and read text that is all numbers as
+        numbers."""
         labels = np.atleast_1d(labels)
         if len(labels) != inputs:
             raise InputError(
@@ -39,11 +44,9 @@ class Labels:
             return cls(origin, rows.astype(np.float64))
         if rows.dtype.kind not in "USO" or not rows.size:
             raise InputError(f"the labels of {origin} are neither numbers nor text.")
-        text = np.strings.strip(
-            np.strings.decode(rows, errors="replace")
-            if rows.dtype.kind == "S"
-            else rows.astype(str)
-        )
+        if rows.dtype.kind == "S":
+            rows = np.strings.decode(rows, errors="replace")
+        text = np.strings.strip(rows.astype(str))
         distinct = {*names, *np.unique(text).tolist()}
         if all(map(is_number, distinct)):
             return cls(origin, text.astype(np.float64), numerals=tuple(names))
@@ -55,10 +58,11 @@ class Labels:
         return replace(self, values=self.values[:count])
 
     def targets(self, outputs: int) -> Array:
+        """Return the labels as the targets of a regression, shape (inputs, outputs)."""
         if self.names or self.values.shape[1] != outputs:
             raise InputError(
-                f"the labels of {self.origin} are not {outputs} number{'s' * (outputs > 1)} for "
-                "each input, as the model's outputs are.\nLeave out the labels, or --tolerance."
+                f"the labels of {self.origin} are not {counted(outputs, 'number')} for each "
+                "input, as the model's outputs are.\nLeave out the labels, or --tolerance."
             )
         self._require(np.isfinite(self.values).all(1), "not finite", "Mend or remove it.")
         return self.values
@@ -66,45 +70,50 @@ class Labels:
     def class_indices(
         self, classes: int | None, known: Sequence[str] = (), binding: bool = False
     ) -> tuple[Array, list[str], list[str]]:
-        """The indices, the names of the classes, and notes.
+        """Return each input's class index, the names of the classes, and notes.
 
-        `classes` is the model's number, if it tells. `known` are names in the order of its outputs:
-        its own, or if `binding` the user's.
+        `classes` is the model's number of classes, if it tells. `known` are class names in the
+        order of its outputs. They are the model's own, or if `binding` the user's.
         """
         if self.values.shape[1] > 1:
             valid = np.isin(self.values, (0, 1)).all(1) & (self.values.sum(1) == 1)
-            self._require(valid, "neither a class index nor one-hot", _NUMBER_THEM)
+            self._require(valid, "neither a class index nor one-hot", _ASK_FOR_INDICES)
             return self.values.argmax(1), list(known), []
         distinct, inverse = np.unique(self.values[:, 0], return_inverse=True)
         matches = _matches([str(label) for label in distinct.tolist()], known)
         if all(len(match) == 1 for match in matches):
             return np.array([match[0] for match in matches])[inverse], list(known), []
         numbered = all(map(is_number, known))
-        own_order = not are_generic(known) and (bool(self.names) or numbered)
-        if own_order or (binding and self.names):
+        model_fixes_order = not are_generic(known) and (bool(self.names) or numbered)
+        if model_fixes_order or (binding and self.names):
             valid = np.array([len(match) == 1 for match in matches])[inverse]
-            if rivals := matches[inverse[valid.argmin()]]:
-                meanings = " or ".join(f"class {index} ({known[index]})" for index in rivals)
+            if candidates := matches[inverse[valid.argmin()]]:
+                meanings = " or ".join(f"class {index} ({known[index]})" for index in candidates)
                 fault = f"ambiguous: it could mean {meanings}"
             else:
                 listed = ", ".join(known[:8]) + (", ..." if len(known) > 8 else "")
                 fault = f"not among the model's classes ({listed})"
-            self._require(valid, fault, _LIST_THEM)
+            self._require(valid, fault, _ASK_FOR_CLASSES)
         if not self.names:
             indices = self.values[:, 0]
             valid = (indices >= 0) & (indices < 2**31) & (indices == indices.round())
-            self._require(valid, "neither a class index nor one-hot", _NUMBER_THEM)
+            self._require(valid, "neither a class index nor one-hot", _ASK_FOR_INDICES)
             return indices.astype(np.int64), list(known), []
+        return self._alphabetical_indices(classes)
+
+    def _alphabetical_indices(self, classes: int | None) -> tuple[Array, list[str], list[str]]:
         names = self._sorted_names(classes)
         if classes not in (None, len(names)):
             raise InputError(
                 f"{self.origin} has {len(names)} different labels, which are not numbers, but the "
                 f"model has {classes} classes, so their order among its outputs is not known.\n"
-                f"{_LIST_THEM}"
+                f"{_ASK_FOR_CLASSES}"
             )
         order = ", ".join(f"{name} is {index}" for index, name in enumerate(names[:4]))
-        note = f"Labels are numbered in sorted order: {order}{', ...' * (len(names) > 4)}"
-        return self.indices_in(names), names, [f"{note}; --classes gives another order."]
+        if len(names) > 4:
+            order += ", ..."
+        note = f"Labels are numbered in sorted order: {order}; --classes gives another order."
+        return self.indices_in(names), names, [note]
 
     def usual_orders(self, classes: int | None) -> list[list[str]]:
         """Return the different orders in which a model may have these labels, the default first.
@@ -140,8 +149,8 @@ class Labels:
         if not valid.all():
             row = int(valid.argmin())
             shown = [
-                f"{v:g}" if isinstance(v, float) else repr(v)
-                for v in self.values[row, :12].tolist()
+                f"{value:g}" if isinstance(value, float) else repr(value)
+                for value in self.values[row, :12].tolist()
             ]
             raise InputError(
                 f"the label in row {row} of {self.origin} is {' '.join(shown)}, which is {fault}.\n"
@@ -150,27 +159,27 @@ class Labels:
 
 
 _WORDNET_ID = re.compile(r"(n\d{8})[,:\s]\s*(.+)")
-_LIST_THEM = (
+_ASK_FOR_CLASSES = (
     "List all classes with --classes, in the order of the model's outputs: as a,b,c, or in a file "
     "with one class a line."
 )
-_NUMBER_THEM = (
+_ASK_FOR_INDICES = (
     "Number the classes from 0, list them with --classes, or for a regression pass --tolerance."
 )
 
 
 def is_number(text: str) -> bool:
-    return "_" not in text and _number(text) is not None
+    return "_" not in text and _parse_number(text) is not None
 
 
 def class_key(name: str) -> str:
-    """What two spellings of one label have in common, such as `>50K.` and ` >50k`."""
+    """Return what two spellings of one label have in common, such as `>50K.` and ` >50k`."""
     text = plain(unicodedata.normalize("NFKC", name)).removesuffix(".")
-    number = _number({"true": "1", "false": "0"}.get(text, text))
+    number = _parse_number({"true": "1", "false": "0"}.get(text, text))
     return text if number is None else repr(number)
 
 
-def _number(text: str) -> float | None:
+def _parse_number(text: str) -> float | None:
     try:
         return number if math.isfinite(number := float(text)) else None
     except ValueError:
@@ -191,7 +200,7 @@ def _matches(labels: list[str], names: Sequence[str]) -> list[list[int]]:
     """
     whole, first, later = zip(*map(_aliases, names), strict=True) if names else ((), (), ())
     levels = [
-        (key, _index(key, aliases))
+        (key, _index_by_key(key, aliases))
         for key, aliases in (
             (_composed, whole),
             (_composed, first),
@@ -208,18 +217,18 @@ def _matches(labels: list[str], names: Sequence[str]) -> list[list[int]]:
 
 def _aliases(name: str) -> tuple[list[str], list[str], list[str]]:
     """Return the forms of a whole name, those with its first synonym, and its other synonyms."""
-    parts = _WORDNET_ID.fullmatch(name)
-    whole = [name, *parts.groups()] if parts else [name]
+    pieces = _WORDNET_ID.fullmatch(name)
+    whole = [name, *pieces.groups()] if pieces else [name]
     first, *later = whole[-1].split(", ")
     return whole, [*whole, first], later
 
 
-def _index(key: Callable[[str], str], aliases: Iterable[list[str]]) -> dict[str, set[int]]:
-    found: dict[str, set[int]] = {}
+def _index_by_key(key: Callable[[str], str], aliases: Iterable[list[str]]) -> dict[str, set[int]]:
+    by_key: dict[str, set[int]] = {}
     for index, spellings in enumerate(aliases):
         for spelling in spellings:
-            found.setdefault(key(spelling), set()).add(index)
-    return found
+            by_key.setdefault(key(spelling), set()).add(index)
+    return by_key
 
 
 def _composed(name: str) -> str:
@@ -233,8 +242,8 @@ def _decomposed(name: str) -> str:
 
 def _natural(name: str) -> list[str | int]:
     """Return a key that sorts `class2` before `class10`."""
-    parts = re.split(r"(\d+)", name.casefold())
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+    pieces = re.split(r"(\d+)", name.casefold())
+    return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)]
 
 
 def are_generic(names: Sequence[str]) -> bool:

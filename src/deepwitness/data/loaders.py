@@ -1,6 +1,6 @@
-"""PyTorch's Datasets and DataLoaders, and iterators of batches.
+"""Reading PyTorch's Datasets and DataLoaders, and iterators of batches.
 
-They are read once, into a scratch file, so that every pass sees the same inputs in the same order
+They are read once, into a temporary file, so that every pass sees the same inputs in the same order
 despite shuffling and random augmentation.
 """
 
@@ -20,7 +20,7 @@ from torch.utils import data
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.images import MAX_CHANNELS
-from deepwitness.data.pixels import Survey, Target, decoding, pixels
+from deepwitness.data.pixels import ImageChecker, Target, explaining_errors, to_pixels
 from deepwitness.data.rows import Rows, chunks, spool
 
 ENDLESS_ROWS = 1_000_000
@@ -40,44 +40,54 @@ def is_loader(source: Any) -> bool:
 def read_loader(
     source: Any, target: Target, first: int | None
 ) -> tuple[Rows, Array | None, list[str]]:
-    """The inputs, the labels as given, and notes."""
+    """Return up to `first` inputs, their labels as they are given, and notes."""
     reader = _Reader(source, target)
     on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     with torch.random.fork_rng(range(torch.cuda.device_count() if on_gpu else 0)):
         batches = reader.batches(first)
-        if (head := next(batches, None)) is None:
+        if (first_batch := next(batches, None)) is None:
             raise InputError(f"{reader.name} is empty.\nGive at least one input.")
-        rows = spool(itertools.chain([head], batches), head.shape[1:], head.dtype)
-    if reader.only_images and reader.survey.channels != rows.shape[-1]:
+        rows = spool(
+            itertools.chain([first_batch], batches), first_batch.shape[1:], first_batch.dtype
+        )
+    if reader.only_images and reader.checker.channels != rows.shape[-1]:
         # Only now is it known that all images are grey.
-        rows = spool((part[..., :1] for _, part in chunks(rows)), (*head.shape[1:3], 1), head.dtype)
+        rows = spool(
+            (piece[..., :1] for _, piece in chunks(rows)),
+            (*first_batch.shape[1:3], 1),
+            first_batch.dtype,
+        )
     labels = np.concatenate(reader.labels) if reader.labels else None
-    return rows, labels, [*_order_notes(source), *reader.notes, *reader.survey.notes]
+    return rows, labels, [*_order_notes(source), *reader.notes, *reader.checker.notes]
 
 
 class _Reader:
     def __init__(self, source: Any, target: Target) -> None:
-        self._source, self._target, self._row = source, target, 0
+        self._source, self._target = source, target
+        self._row = 0
+        self._first_form = ""
         self._batched = _yields_batches(source)
         self.name = f"the {type(source).__name__}"
-        self.survey, self.only_images = Survey(target), True
+        self.checker = ImageChecker(target)
+        self.only_images = True
         self.labels: list[Array] = []
         self.notes: list[str] = []
 
     def batches(self, first: int | None) -> Iterator[Array]:
-        """The inputs in batches that are alike. Their labels collect in `labels`."""
-        room, length = shutil.disk_usage(tempfile.gettempdir()).free // 2, _length(self._source)
-        size, form = 0, None
+        """Yield the inputs in batches of one shape and type, and collect their labels in
+        `labels`."""
+        room = shutil.disk_usage(tempfile.gettempdir()).free // 2
+        announced_items = _length(self._source)
+        size = 0
         for count, item in enumerate(self._items(), 1):
             inputs, labels = self._batch(item)
-            if keep := len(inputs) if first is None else min(len(inputs), first - self._row):
-                if (form := form or _form(inputs, labels)) != _form(inputs, labels):
-                    raise self._error(
-                        f"has {_form(inputs, labels)}, but row 0 has {form}", "Make all rows alike."
-                    )
+            keep = len(inputs) if first is None else min(len(inputs), first - self._row)
+            if keep:
+                self._check_alike(inputs, labels)
                 if labels is not None:
                     self.labels.append(labels[:keep].copy())  # The source may reuse its buffer.
-                self._row, size = self._row + keep, size + inputs[:keep].nbytes
+                self._row += keep
+                size += inputs[:keep].nbytes
                 if size > room:
                     raise InputError(
                         f"{self._row:,} rows of {self.name} take half the free space for temporary "
@@ -86,12 +96,20 @@ class _Reader:
                 yield inputs[:keep]
             if self._row == first:
                 return
-            long = first is None and (self._row > ENDLESS_ROWS or size > ENDLESS_BYTES)
-            if count > length and (long or count - self._row > ENDLESS_ROWS):
+            is_long = first is None and (self._row > ENDLESS_ROWS or size > ENDLESS_BYTES)
+            yields_nothing = count - self._row > ENDLESS_ROWS
+            if count > announced_items and (is_long or yields_nothing):
                 raise InputError(
                     f"{self.name} has not ended after {self._row:,} rows, and may be endless.\n"
                     "Pass first= with the number of inputs to read."
                 )
+
+    def _check_alike(self, inputs: Array, labels: Array | None) -> None:
+        form = _describe_rows(inputs, labels)
+        self._first_form = self._first_form or form
+        if form != self._first_form:
+            cause = f"has {form}, but row 0 has {self._first_form}"
+            raise self._error(cause, "Make all rows alike.")
 
     def _items(self) -> Iterator[Any]:
         source = self._source
@@ -112,29 +130,35 @@ class _Reader:
             ) from error
 
     def _batch(self, item: Any) -> tuple[Array, Array | None]:
-        given, label = self._split(item)
+        """Return one item as a batch of inputs and labels, whether it holds one input or
+        several."""
+        raw_inputs, label = self._split(item)
         labels = None if label is None else self._array(label, "label", "fiubUS")
-        if isinstance(given, Image.Image):
+        if isinstance(raw_inputs, Image.Image):
             name = f"row {self._row} of {self.name}"
-            with decoding(name):
-                given.load()
-                self.survey.add(name, given)
-                inputs = pixels(name, given, self._target)
+            with explaining_errors(name):
+                raw_inputs.load()
+                self.checker.add(name, raw_inputs)
+                inputs = to_pixels(name, raw_inputs, self._target)
             return inputs[None], None if labels is None else labels[None]
-        inputs, self.only_images = self._array(given, "input", "fiub"), False
+        inputs = self._array(raw_inputs, "input", "fiub")
+        self.only_images = False
         if self._batched is None:
             self._batched = self._looks_batched(inputs, labels)
         if not self._batched:
             return inputs[None], None if labels is None else labels[None]
         if not inputs.ndim or (labels is not None and labels.shape[:1] != inputs.shape[:1]):
-            also = "" if labels is None else f" and labels of shape {shape_text(labels.shape)}"
+            and_labels = (
+                "" if labels is None else f" and labels of shape {shape_text(labels.shape)}"
+            )
             raise self._error(
-                f"starts a batch with inputs of shape {shape_text(inputs.shape)}{also}",
+                f"starts a batch with inputs of shape {shape_text(inputs.shape)}{and_labels}",
                 "The first axis of each must count the inputs.",
             )
         return inputs, labels
 
     def _looks_batched(self, inputs: Array, labels: Array | None) -> bool:
+        """Guess from the shapes of the first item whether the source yields batches."""
         if isinstance(self._source, Iterator) and not isinstance(self._source, data.Dataset):
             return labels is None or labels.ndim > 0
         if labels is None:
@@ -151,6 +175,7 @@ class _Reader:
         return batched
 
     def _split(self, item: Any) -> tuple[Any, Any]:
+        """Return the input and the label of an item, which is a mapping, a pair or a bare input."""
         if isinstance(item, Mapping):
             key = next((key for key in _INPUT_KEYS if key in item), None)
             if key is None:
@@ -164,9 +189,10 @@ class _Reader:
         return item, None
 
     def _array(self, value: Any, role: str, kinds: str) -> Array:
+        """Convert an item's input or label to an array with one of these NumPy `kinds` of type."""
         remedy = f"Give each {role} as one tensor or array."
         # A DataLoader turns lists into a tensor per element, which would stack transposed.
-        if isinstance(value, tuple | list) and any(isinstance(part, Tensor) for part in value):
+        if isinstance(value, tuple | list) and any(isinstance(piece, Tensor) for piece in value):
             raise self._error(f"has several tensors as its {role}", remedy)
         try:
             if isinstance(value, Tensor):
@@ -178,16 +204,16 @@ class _Reader:
         except (ValueError, TypeError, RuntimeError) as error:
             raise self._error(f"has an unusable {role} ({first_line(error)})", remedy) from None
         if array.dtype.kind not in kinds:
-            what = array.dtype if isinstance(value, np.ndarray) else type(value).__name__
-            raise self._error(f"has an unusable {role}, of type {what}", remedy)
+            kind = array.dtype if isinstance(value, np.ndarray) else type(value).__name__
+            raise self._error(f"has an unusable {role}, of type {kind}", remedy)
         return array
 
     def _error(self, cause: str, remedy: str) -> InputError:
         return InputError(f"row {self._row} of {self.name} (counting from 0) {cause}.\n{remedy}")
 
 
-def _form(inputs: Array, labels: Array | None) -> str:
-    """What all rows must have in common, in words."""
+def _describe_rows(inputs: Array, labels: Array | None) -> str:
+    """Return in words what all rows must have in common."""
     form = f"a {shape_text(inputs.shape[1:])} input of {inputs.dtype.type.__name__}"
     if labels is None:
         return f"{form} and no label"
@@ -200,7 +226,7 @@ def _is_indexed(source: Any) -> bool:
 
 
 def _yields_batches(source: Any) -> bool | None:
-    """None where only the first item can tell."""
+    """Return whether the items are batches, or None if only the first item can tell."""
     if isinstance(source, data.DataLoader):
         batched = source.batch_sampler is not None or isinstance(source.sampler, data.BatchSampler)
         return batched or None
@@ -208,7 +234,7 @@ def _yields_batches(source: Any) -> bool | None:
 
 
 def _length(source: Any) -> int:
-    """How many items it announces, or 0."""
+    """Return the number of items that the source announces, or 0."""
     try:
         return len(source)
     except Exception:
@@ -218,7 +244,8 @@ def _length(source: Any) -> int:
 def _order_notes(source: Any) -> list[str]:
     if not isinstance(source, data.DataLoader):
         return []
-    notes, outer = [], source.sampler if source.batch_sampler is None else source.batch_sampler
+    notes = []
+    outer = source.sampler if source.batch_sampler is None else source.batch_sampler
     sampler = getattr(outer, "sampler", outer)
     if isinstance(sampler, _SHUFFLERS) or getattr(sampler, "shuffle", None) is True:
         notes.append("The DataLoader shuffles, so rows are numbered in the order they were read.")

@@ -1,4 +1,4 @@
-"""From what the user hands over to a `Dataset`."""
+"""Making a `Dataset` from whatever the user gives as data, by choosing the reader for it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -10,287 +10,303 @@ import numpy as np
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text
-from deepwitness.core.errors import InputError, extra, first_line
-from deepwitness.data.columns import Column, find, plain
+from deepwitness.core.errors import InputError, first_line
+from deepwitness.data.array_files import labels_beside, read_inputs, read_labels
+from deepwitness.data.columns import Column, find_column, plain
 from deepwitness.data.constraints import Constraints, constrained
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.exported import Exported, read_exported
-from deepwitness.data.files import labels_beside, read_inputs, read_labels
 from deepwitness.data.first_rows import first_inputs, spread_loader, spread_note
-from deepwitness.data.images import is_image, read_images
 from deepwitness.data.labels import Labels
 from deepwitness.data.loaders import is_loader, read_loader
-from deepwitness.data.ranges import scan, with_range
-from deepwitness.data.reading import Reading as Reading
+from deepwitness.data.pictures.image_files import is_image, read_images
+from deepwitness.data.ranges import Bounds, feature_extremes, with_range
+from deepwitness.data.read_options import Reading as Reading
 from deepwitness.data.rows import Rows, chunks
-from deepwitness.data.sequences import Sequences, as_dataset
-from deepwitness.data.sounds import read_sounds
-from deepwitness.data.tables.reading import (
-    Table,
-    is_table,
-    read_one_column,
-    read_table,
-    text_columns,
-)
-from deepwitness.data.texts import read_texts
+from deepwitness.data.sequences.padding import Sequences, padded_dataset
+from deepwitness.data.sequences.sounds import read_sounds
+from deepwitness.data.sequences.texts import read_texts
+from deepwitness.data.tables.formats import is_table, text_columns
+from deepwitness.data.tables.table import Table, read_one_column, read_table
 
 
-def load_data(source: Any, reading: Reading | None = None) -> Dataset:
+def load_data(source: Any, options: Reading | None = None) -> Dataset:
     """Read a file, a folder, an array, a data frame, a loader, or an (inputs, labels) pair."""
-    source, reading = _unpaired(source, reading or Reading())
-    if found := _sequences(source, reading):
-        train = None
-        if reading.train is not None:
-            own = replace(reading, labels=None, text=found.rate is None, rate=found.rate)
-            if (train := _sequences(*_unpaired(reading.train, own))) is None:
-                raise InputError(f"--train is not of the same kind as {found.name}.")
-        return first_inputs(as_dataset(found, train, replace(reading, first=None)), reading.first)
-    if is_tabular(source, reading):
-        return _table(source, reading)
-    if reading.ignore:
+    source, options = _split_off_labels(source, options or Reading())
+    if sequences := _read_sequences(source, options):
+        return _load_sequences(sequences, options)
+    if _is_tabular(source, options):
+        return _load_table(source, options)
+    if options.ignore:
         raise InputError("--ignore names columns, but the data is not a table.\nLeave it out.")
-    pictures = isinstance(source, Path) and (source.is_dir() or is_image(source))
-    data = _images(source, reading) if pictures else _arrays(source, reading)
-    is_file_of_rows = isinstance(source, Path) and not pictures and len(data.shape) == 1
+    are_images = isinstance(source, Path) and (source.is_dir() or is_image(source))
+    data = _load_images(source, options) if are_images else _load_arrays(source, options)
+    is_file_of_rows = isinstance(source, Path) and not are_images and len(data.shape) == 1
     if is_file_of_rows and (exported := read_exported(source, data.shape[0])):
-        return _exported_table(data, exported, reading)
-    if _is_estimators_table(data, reading):
-        return _array_as_table(data, reading)
+        return _as_exported_table(data, exported, options)
+    if _is_estimators_table(data, options):
+        return _as_estimators_table(data, options)
     if hasattr(source, "columns") and data.raw.dtype != np.uint8:
-        columns = tuple(Column(str(name), place) for place, name in enumerate(source.columns))
+        columns = tuple(Column(str(name), index) for index, name in enumerate(source.columns))
         data = replace(data, columns=columns)
-    return constrained(_with_train(data, reading), reading.constraints)
+    return constrained(_with_range_and_train(data, options), options.constraints)
 
 
-def _sequences(source: Any, reading: Reading) -> Sequences | None:
-    found = read_sounds(source, reading) or read_texts(source, reading)
-    if found and found.labels is None and reading.labels is not None:
-        return replace(found, labels=_labels(reading, len(found.rows), found.name))
-    return found
+def _split_off_labels(source: Any, options: Reading) -> tuple[Any, Reading]:
+    """Move the labels of a pair or a mapping into the options, and turn strings into paths."""
+    labels = options.labels
+    if isinstance(source, tuple) and len(source) == 2 and labels is None:
+        source, labels = source
+    if isinstance(source, Mapping) and "x" in source:
+        if labels is None:
+            labels = source.get("y")
+        source = source["x"]
+    return _as_path(source), replace(options, labels=_as_path(labels))
 
 
-def is_tabular(source: Any, reading: Reading) -> bool:
+def _as_path(source: Any) -> Any:
+    return Path(source) if isinstance(source, str | os.PathLike) else source
+
+
+def _read_sequences(source: Any, options: Reading) -> Sequences | None:
+    """Return the recordings or texts in a source, or None if it holds something else."""
+    sequences = read_sounds(source, options) or read_texts(source, options)
+    if sequences and sequences.labels is None and options.labels is not None:
+        labels = _separate_labels(options, len(sequences.rows), sequences.name)
+        return replace(sequences, labels=labels)
+    return sequences
+
+
+def _load_sequences(sequences: Sequences, options: Reading) -> Dataset:
+    train = None
+    if options.train is not None:
+        same_kind = replace(options, labels=None, text=sequences.rate is None, rate=sequences.rate)
+        train = _read_sequences(*_split_off_labels(options.train, same_kind))
+        if train is None:
+            raise InputError(f"--train is not of the same kind as {sequences.name}.")
+    return first_inputs(padded_dataset(sequences, train, options), options.first)
+
+
+def _can_be_table(source: Any) -> bool:
+    return is_table(source) or (hasattr(source, "columns") and hasattr(source, "dtypes"))
+
+
+def _is_tabular(source: Any, options: Reading) -> bool:
     """Return whether the source is a file or a data frame for the reader of tables.
 
     A data frame of numbers is an array if its training data is one, or if it holds 8-bit pixels.
     """
-    if isinstance(source, Path):
+    if isinstance(source, Path) or not _can_be_table(source):
         return is_table(source)
-    if not hasattr(source, "columns") or not hasattr(source, "dtypes"):
-        return False
-    text = any(getattr(dtype, "kind", "O") not in "fiub" for dtype in source.dtypes)
-    if text or reading.label or reading.ignore:
+    has_text = any(getattr(dtype, "kind", "O") not in "fiub" for dtype in source.dtypes)
+    if has_text or options.label or options.ignore:
         return True
-    train = _unpaired(reading.train, Reading())[0]
-    if train is not None and not is_tabular(train, Reading(label=["any"])):
+    train, _ = _split_off_labels(options.train, Reading())
+    if train is not None and not _can_be_table(train):
         return False
     return not all(dtype == np.uint8 for dtype in source.dtypes) or np.max(source.to_numpy()) <= 1
 
 
-def _unpaired(source: Any, reading: Reading) -> tuple[Any, Reading]:
-    labels = reading.labels
-    if isinstance(source, tuple) and len(source) == 2 and labels is None:
-        source, labels = source
-    if isinstance(source, Mapping) and "x" in source:
-        source, labels = source["x"], source.get("y") if labels is None else labels
-    return _path(source), replace(reading, labels=_path(labels))
-
-
-def _path(source: Any) -> Any:
-    return Path(source) if isinstance(source, str | os.PathLike) else source
-
-
-def _table(source: Any, reading: Reading) -> Dataset:
-    train, train_labels = _unpaired(reading.train, Reading())
-    if train is not None and not is_tabular(train, Reading(label=["any"])):
-        missing = isinstance(train, Path) and not train.exists()
-        fault = f"{train} does not exist" if missing else "is not a table, but the data is"
+def _load_table(source: Any, options: Reading) -> Dataset:
+    train, train_options = _split_off_labels(options.train, Reading())
+    if train is not None and not _can_be_table(train):
+        is_missing = isinstance(train, Path) and not train.exists()
+        fault = f"{train} does not exist" if is_missing else "is not a table, but the data is"
         raise InputError(f"--train {fault}.\nGive the table that the model was trained on.")
     # With a label file, --label names one of that file's columns.
-    own = () if isinstance(reading.labels, Path) and is_table(reading.labels) else reading.label
+    label = () if is_table(options.labels) else options.label
     table = read_table(
         source,
-        label=own,
-        ignore=reading.ignore,
-        categorical=reading.constraints.one_hot or (),
+        label=label,
+        ignore=options.ignore,
+        categorical=options.constraints.one_hot or (),
         train=train,
-        estimator=reading.estimator,
+        estimator=options.estimator,
     )
-    known = reading.train_extremes if train is None else (table.low, table.high)
-    data = with_range(_table_rows(table, reading), reading.range, known)
+    extremes = options.train_extremes if train is None else (table.low, table.high)
+    data = with_range(_table_dataset(table, options), options.range, extremes)
     if train is not None:
-        own_columns = Constraints(one_hot=reading.constraints.one_hot)
-        as_data = replace(
-            reading,
-            labels=train_labels.labels,
-            label=own,
+        train_options = replace(
+            options,
+            labels=train_options.labels,
+            label=label,
             first=None,
             train=None,
-            constraints=own_columns,
+            constraints=Constraints(one_hot=options.constraints.one_hot),
         )
-
-        def read_train() -> Dataset:
-            if table.training is None:
-                return _table(train, as_data)
-            rows = with_range(_table_rows(table.training, as_data), reading.range, known)
-            return constrained(rows, _without_labels(own_columns, own), table.whole)
-
-        location = str(train.resolve()) if isinstance(train, Path) else None
-        data = replace(data, train=read_train, train_location=location)
+        data = replace(
+            data,
+            train=lambda: _load_training_table(train, table, train_options),
+            train_location=str(train.resolve()) if isinstance(train, Path) else None,
+        )
+    count, source_rows = len(data), data.source_rows
 
     def read_ignored(name: str) -> Dataset:
-        column = read_one_column(source, name, [*own, *reading.ignore])
-        whole = _table_rows(column, Reading())
-        return replace(whole, count=count) if chosen is None else whole.taken(chosen)
+        column = _table_dataset(read_one_column(source, name, [*label, *options.ignore]), Reading())
+        return replace(column, count=count) if source_rows is None else column.taken(source_rows)
 
-    count, chosen = len(data), data.source_rows
     data = replace(data, read_ignored=read_ignored)
-    return constrained(data, _without_labels(reading.constraints, own), table.whole)
+    return constrained(data, _without_labels(options.constraints, label), table.whole)
 
 
-def _table_rows(table: Table, reading: Reading) -> Dataset:
+def _load_training_table(source: Any, table: Table, options: Reading) -> Dataset:
+    """Return the training data of `table`. For an estimator, it has been read along with that."""
+    if table.training is None:
+        return _load_table(source, options)
+    extremes = table.low, table.high
+    data = with_range(_table_dataset(table.training, options), options.range, extremes)
+    return constrained(data, _without_labels(options.constraints, options.label), table.whole)
+
+
+def _table_dataset(table: Table, options: Reading) -> Dataset:
     labels = None
-    if reading.labels is not None:
-        labels = _labels(reading, len(table.rows), table.name)
+    if options.labels is not None:
+        labels = _separate_labels(options, len(table.rows), table.name)
     elif table.labels is not None:
         labels = Labels.of(table.labels, len(table.rows), table.name, table.label_names)
-    data = _dataset(table.name, table.rows, labels, reading, table.notes)
+    data = _dataset(table.name, table.rows, labels, options, table.notes)
     return replace(data, columns=table.columns)
 
 
-def _without_labels(wanted: Constraints, label: Sequence[str]) -> Constraints:
-    """`--one-hot` may also name the label's column, to have that read as text."""
-    if not wanted.one_hot:
-        return wanted
-    others = [entry for entry in wanted.one_hot if plain(entry) not in map(plain, label)]
-    return replace(wanted, one_hot=others)
+def _without_labels(constraints: Constraints, label: Sequence[str]) -> Constraints:
+    """Drop the label's column from `--one-hot`, where it only says to read that as text."""
+    if not constraints.one_hot:
+        return constraints
+    features = [entry for entry in constraints.one_hot if plain(entry) not in map(plain, label)]
+    return replace(constraints, one_hot=features)
 
 
-def _exported_table(data: Dataset, exported: Exported, reading: Reading) -> Dataset:
+def _as_exported_table(data: Dataset, exported: Exported, options: Reading) -> Dataset:
     """Give exported rows the columns, ranges and constraints of the run that made them."""
     data = replace(data, columns=exported.columns)
-    is_own_model = reading.estimator and reading.estimator.classes == exported.classes
-    if is_own_model and exported.classes and data.labels and reading.labels is None:
+    is_same_model = options.estimator and options.estimator.classes == exported.classes
+    if is_same_model and exported.classes and data.labels and options.labels is None:
         # The file holds indices, which would be mistaken for classes that are named 1 and 2.
         indices = data.labels.class_indices(len(exported.classes))[0]
         names = np.array(exported.classes).take(indices, mode="clip")
         data = replace(data, labels=Labels.of(names, len(data), data.name))
-    if reading.train is not None or reading.train_extremes is not None:
-        data = _with_train(data, reading)
+    if options.train is not None or options.train_extremes is not None:
+        data = _with_range_and_train(data, options)
     else:
-        data = with_range(data, reading.range, exported.extremes, "the run that it comes from")
+        data = with_range(data, options.range, exported.extremes, "the run that it comes from")
         data = replace(data, train_extremes=None)
-    return constrained(data, reading.constraints, known=exported.features)
+    return constrained(data, options.constraints, exported=exported.features)
 
 
-def _is_estimators_table(data: Dataset, reading: Reading) -> bool:
+def _is_estimators_table(data: Dataset, options: Reading) -> bool:
     """Return whether an array holds an estimator's columns, with categories or gaps among them."""
-    if reading.estimator is None or data.shape != (reading.estimator.width,):
+    if options.estimator is None or data.shape != (options.estimator.width,):
         return False
-    if reading.estimator.encodings or data.raw.dtype.kind not in "fiub":
+    if options.estimator.encodings or data.raw.dtype.kind not in "fiub":
         return True
-    return any(np.isnan(part).any() for _, part in chunks(data.raw))
+    return any(np.isnan(chunk).any() for _, chunk in chunks(data.raw))
 
 
-def _array_as_table(data: Dataset, reading: Reading) -> Dataset:
-    with extra("sklearn", "A table for a scikit-learn estimator"):
-        import pandas
+def _as_estimators_table(data: Dataset, options: Reading) -> Dataset:
+    import pandas
 
-    train = reading.train
+    train = options.train
     if train is not None:
-        rows = _arrays(*_unpaired(train, Reading(estimator=reading.estimator)))
-        labels = rows.labels and rows.labels.values
-        train = pandas.DataFrame(rows.raw[:]).infer_objects(), labels
+        arrays = _load_arrays(*_split_off_labels(train, Reading(estimator=options.estimator)))
+        labels = arrays.labels and arrays.labels.values
+        train = pandas.DataFrame(arrays.raw[:]).infer_objects(), labels
     frame = pandas.DataFrame(data.raw[:]).infer_objects()
-    table = _table(frame, replace(reading, labels=None, label=(), train=train))
+    table = _load_table(frame, replace(options, labels=None, label=(), train=train))
     table = replace(table, name=data.name, labels=data.labels, source_rows=data.source_rows)
     return replace(table, notes=data.notes + table.notes)
 
 
-def _images(path: Path, reading: Reading) -> Dataset:
-    named = isinstance(reading.labels, Path) and (
-        is_table(reading.labels) or not reading.labels.exists()
-    )
-    apart = reading.labels is not None and not named
+def _load_images(path: Path, options: Reading) -> Dataset:
+    is_missing = isinstance(options.labels, Path) and not options.labels.exists()
+    label_file = options.labels if is_missing or is_table(options.labels) else None
+    # An array of labels goes with the images by position, so it needs all of them.
+    by_position = options.labels is not None and label_file is None
     images = read_images(
         path,
-        reading.target,
-        labels=reading.labels if named else None,
-        label=reading.label[0] if reading.label else None,
-        first=None if apart else reading.first,
+        options.target,
+        labels=label_file,
+        label=options.label_column,
+        first=None if by_position else options.first,
     )
     labels = None
-    if apart:
-        labels = _labels(reading, len(images.rows), str(path))
+    if by_position:
+        labels = _separate_labels(options, len(images.rows), str(path))
     elif images.labels is not None:
         labels = Labels.of(images.labels, len(images.rows), str(path), images.label_names)
-    data = _dataset(str(path), images.rows, labels, reading, images.notes)
+    data = _dataset(str(path), images.rows, labels, options, images.notes)
     if data.source_rows is not None:
         return replace(data, files=[images.files[row] for row in data.source_rows])
     return replace(data, files=images.files[: len(data)], source_rows=images.source_rows)
 
 
-def _arrays(source: Any, reading: Reading) -> Dataset:
-    name, notes, own = "the data", [], None
+def _load_arrays(source: Any, options: Reading) -> Dataset:
+    """Read an array file, a loader, or an array or tensor in memory."""
+    name = str(source) if isinstance(source, Path) else "the data"
+    notes: list[str] = []
     rows: Rows
     if isinstance(source, Path):
-        name, (rows, own) = str(source), read_inputs(source)
-        if own is None and reading.labels is None and (beside := labels_beside(source)):
-            reading = replace(reading, labels=beside)
+        rows, raw_labels = read_inputs(source)
+        if raw_labels is None and options.labels is None and (beside := labels_beside(source)):
+            options = replace(options, labels=beside)
             notes.append(f"The labels come from {beside.name}.")
     elif is_loader(source):
-        first = reading.first if reading.labels is None else None
-        rows, own, notes = read_loader(source, reading.target, first)
-        if spread := spread_loader(source, own, reading.target):
-            rows, own, notes = read_loader(spread.source, reading.target, None)
+        first = options.first if options.labels is None else None
+        rows, raw_labels, notes = read_loader(source, options.target, first)
+        if spread := spread_loader(source, raw_labels, options.target):
+            rows, raw_labels, notes = read_loader(spread.source, options.target, None)
             notes.append(spread_note(spread.rows))
-            data = _dataset(name, rows, Labels.of(np.asarray(own), len(rows), name), reading, notes)
+            spread_labels = Labels.of(np.asarray(raw_labels), len(rows), name)
+            data = _dataset(name, rows, spread_labels, options, notes)
             return replace(data, source_rows=spread.rows)
     else:
-        rows = _array(source, name)
-    _check_inputs(rows, name, reading.estimator.width if reading.estimator else None)
-    if reading.label and not isinstance(reading.labels, Path):
+        rows, raw_labels = _as_array(source, name), None
+    _check_inputs(rows, name, options.estimator.width if options.estimator else None)
+    if options.label and not isinstance(options.labels, Path):
         raise InputError(f"--label names a column, but {name} is not a table.\nLeave it out.")
-    labels = None if own is None else Labels.of(own, len(rows), name)
-    if reading.labels is not None:
-        labels = _labels(reading, len(rows), name)
-    return _dataset(name, rows, labels, reading, notes)
+    labels = None if raw_labels is None else Labels.of(raw_labels, len(rows), name)
+    if options.labels is not None:
+        labels = _separate_labels(options, len(rows), name)
+    return _dataset(name, rows, labels, options, notes)
 
 
 def _dataset(
-    name: str, rows: Rows, labels: Labels | None, reading: Reading, notes: list[str]
+    name: str, rows: Rows, labels: Labels | None, options: Reading, notes: list[str]
 ) -> Dataset:
     data = Dataset(name=name, raw=rows, count=len(rows), labels=labels, notes=notes)
-    return first_inputs(data, reading.first)
+    return first_inputs(data, options.first)
 
 
-def _labels(reading: Reading, inputs: int, name: str) -> Labels:
-    """Those that were given apart from the inputs."""
-    if not isinstance(path := reading.labels, Path):
-        return Labels.of(_array(path, "the labels"), inputs, name)
+def _separate_labels(options: Reading, inputs: int, name: str) -> Labels:
+    """Return the labels that were given apart from the inputs, and in the same order."""
+    path = options.labels
+    if not isinstance(path, Path):
+        return Labels.of(_as_array(options.labels, "the labels"), inputs, name)
     if not is_table(path):
         return Labels.of(read_labels(path), inputs, str(path))
-    names, columns = text_columns(path, reading.label[0] if reading.label else None)
-    if len(names) > 1 and not reading.label:
+    names, columns = text_columns(path, options.label_column)
+    if len(names) > 1 and not options.label:
         raise InputError(f"{path} has {len(names)} columns.\nName that of the labels with --label.")
-    chosen = [columns[find(label, names, "--label")] for label in reading.label] or columns
+    chosen = [columns[find_column(label, names, "--label")] for label in options.label] or columns
     return Labels.of(np.array(chosen, dtype=str).T, inputs, str(path))
 
 
-def _with_train(data: Dataset, reading: Reading) -> Dataset:
-    if reading.train is None:
-        return with_range(data, reading.range, reading.train_extremes)
-    train = load_data(reading.train, Reading(range=reading.range, target=reading.target))
+def _with_range_and_train(data: Dataset, options: Reading) -> Dataset:
+    """Give arrays or images their range, and their training data if that is of the same form."""
+    if options.train is None:
+        return with_range(data, options.range, options.train_extremes)
+    train = load_data(options.train, Reading(range=options.range, target=options.target))
     if [size for size in train.shape if size > 1] != [size for size in data.shape if size > 1]:
         raise InputError(
             f"the inputs of --train have shape {shape_text(train.shape)}, and those of {data.name} "
             f"{shape_text(data.shape)}.\nGive both in the same form."
         )
-    rows = len(data.shape) == len(train.shape) == 1 and train.divisor == 1
+    is_rows = len(data.shape) == len(train.shape) == 1 and train.divisor == 1
     is_series = train.channel_axis is not None and train.shape == data.shape
-    known = scan(train.raw, train.name, len(train), len(train)) if rows or is_series else None
-    data = with_range(data, reading.range, known)
-    if _is_scaled(data) != _is_scaled(train) and (known is None or data.divisor != 1):
+    extremes: Bounds | None = None
+    if is_rows or is_series:
+        extremes = feature_extremes(train.raw, train.name, len(train), len(train))
+    data = with_range(data, options.range, extremes)
+    if _has_one_range(data) != _has_one_range(train) and (extremes is None or data.divisor != 1):
         raise InputError(
             f"one of {data.name} and --train lies in 0..1, and the other does not.\n"
             "Give both on the same scale."
@@ -298,12 +314,12 @@ def _with_train(data: Dataset, reading: Reading) -> Dataset:
     return replace(data, train=lambda: train)
 
 
-def _is_scaled(data: Dataset) -> bool:
+def _has_one_range(data: Dataset) -> bool:
     """Return whether all features share one range, as pixels do."""
     return data.range is not None and not data.range[0].ndim
 
 
-def _array(source: Any, name: str) -> Array:
+def _as_array(source: Any, name: str) -> Array:
     if isinstance(source, Tensor):
         source = source.detach().cpu()
         source = (source.float() if source.is_floating_point() else source).numpy()
@@ -313,9 +329,9 @@ def _array(source: Any, name: str) -> Array:
         raise InputError(f"{name} cannot be read as an array ({first_line(error)}).") from None
 
 
-def _check_inputs(rows: Rows, name: str, width: int | None) -> None:
-    """`width` is an estimator's number of columns. Rows of that length may also hold text."""
-    if rows.dtype.kind not in ("fiubOU" if rows.shape[1:] == (width,) else "fiub"):
+def _check_inputs(rows: Rows, name: str, estimator_width: int | None) -> None:
+    """Refuse an array that is no batch of numbers. An estimator's columns may also hold text."""
+    if rows.dtype.kind not in ("fiubOU" if rows.shape[1:] == (estimator_width,) else "fiub"):
         raise InputError(
             f"{name} holds values of type {rows.dtype}, not real numbers.\n"
             "Give a file, an array or a tensor of numeric inputs."

@@ -10,7 +10,7 @@ from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import ImageLayout, image_layout
 from deepwitness.data.dataset import Dataset
-from deepwitness.data.pixels import Target, pixels
+from deepwitness.data.pixels import Target, to_pixels
 from deepwitness.data.rows import Rows
 
 
@@ -53,4 +53,6 @@ class _ResizedRows:
     def _resized(self, batch: Array) -> list[Array]:
         maps = self._layout.to_maps(torch.tensor(batch))
         pictures = maps.permute(0, 2, 3, 1).squeeze(3).numpy()
-        return [pixels("a picture", Image.fromarray(own), self._target) for own in pictures]
+        return [
+            to_pixels("a picture", Image.fromarray(picture), self._target) for picture in pictures
+        ]

@@ -1,4 +1,4 @@
-"""From a decoded image to pixels of the size and channels that a model takes."""
+"""Converting a decoded image to pixels of the size and the channels that a model takes."""
 
 import warnings
 from collections import Counter
@@ -11,11 +11,11 @@ from PIL import Image, UnidentifiedImageError
 
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.data import bit_depth
+from deepwitness.data.pictures import bit_depth
 from deepwitness.data.resizing import DEFAULT_METHOD, METHODS, resized
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-"""Pillow's other decoders are little used, and one runs Ghostscript. JPEG includes MPO."""
+"""Only these are read. Pillow's other decoders are little used, and one runs Ghostscript."""
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _GREY = {"1", "L", "LA"}
 _COLOUR = {"P", "PA", "RGB", "RGBA", "RGBX", "CMYK", "YCbCr"}
@@ -30,46 +30,52 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 SIDEWAYS = (5, 6, 7, 8)
+"""These EXIF orientations swap height and width."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """What the model wants."""
+    """The form in which the model takes pictures."""
 
     size: tuple[int, int] | None = None
-    """Height and width."""
+    """This is the height and the width."""
     channels: int | None = None
-    """1, 3 or 4. None means 1 if all images are grey, and otherwise 3."""
+    """There are 1, 3 or 4 channels. None means 1 if all images are grey, and otherwise 3."""
     resize: Callable[[Image.Image], Array] | None = None
-    """The model's own, from an RGB image to uint8 (height, width, 3). It wins over `size`."""
+    """The model's own resizing turns an RGB image into uint8 (height, width, 3). It overrides
+    `size`."""
     method: str = DEFAULT_METHOD
-    """How a picture of another aspect ratio is brought to `size`."""
+    """This says how a picture of another aspect ratio is brought to `size`."""
     keeps_depth: bool = False
-    """Whether 16-bit values stay as they are, since --range reaches beyond 255."""
+    """16-bit values stay as they are if this is set, since --range reaches beyond 255."""
 
 
-class Survey:
-    """Checks images by their headers, and tells what converting them will change."""
+class ImageChecker:
+    """Checks images by their headers, and notes what converting them will change.
+
+    A *deep* image has more than 8 bits a value.
+    """
 
     def __init__(self, target: Target) -> None:
         self._target = target
         self._first: tuple[str, Shape] | None = None
         self._counts: Counter[str] = Counter()
         self._fills_depth = False
-        """Whether a 16-bit image has used one of its two highest bits."""
+        """This becomes true once a 16-bit image uses one of its two highest bits."""
 
     def add(self, name: str, image: Image.Image, deep_colour: bool = False) -> None:
         deep = bit_depth.is_deep_grey(image)
         if deep or deep_colour:
             self._add_deep(name, image)
         if not deep and image.mode not in _GREY | _COLOUR:
-            what = {"F": "float", "I": "32-bit or signed"}.get(image.mode, image.mode)
+            kind = {"F": "float", "I": "32-bit or signed"}.get(image.mode, image.mode)
             raise InputError(
-                f"{name} has {what} pixels, whose scale is not known.\n"
+                f"{name} has {kind} pixels, whose scale is not known.\n"
                 "Save it with 8 or 16 bits, or give the values as an .npy file."
             )
         size = image.size if orientation(image) in SIDEWAYS else image.size[::-1]
-        other, other_size = self._first = self._first or (name, size)
+        self._first = self._first or (name, size)
+        other, other_size = self._first
         if size != other_size and not (self._target.size or self._target.resize):
             raise InputError(
                 f"the images differ in size: {other} is {shape_text(other_size)}, and {name} is "
@@ -133,20 +139,22 @@ class Survey:
                 f"The aspect ratio of {{}} differs from that, so each is {METHODS[target.method]}; "
                 "--resize chooses stretch, crop or pad."
             )
+        total = counts["all"]
         return [
-            text.format("the image" if counts["all"] == 1 else f"{n:,} of {counts['all']:,} images")
+            text.format("the image" if total == 1 else f"{counts[change]:,} of {total:,} images")
             for change, text in changes.items()
-            if (n := counts[change])
+            if counts[change]
         ]
 
 
-def pixels(name: str, image: Image.Image, target: Target) -> Array:
-    """Return an image that a `Survey` has accepted as (height, width, channels), RGB by default.
+def to_pixels(name: str, image: Image.Image, target: Target) -> Array:
+    """Return an image that an `ImageChecker` has accepted, shape (height, width, channels).
 
     The values are uint8, or uint16 if the image has 16 bits and the target keeps them.
     """
     image.load()
-    turn, mode = _UPRIGHT.get(orientation(image)), _MODES[target.channels or 3]
+    turn = _UPRIGHT.get(orientation(image))
+    mode = _MODES[target.channels or 3]
     deep = bit_depth.is_deep_grey(image)
     if deep and target.keeps_depth:
         image = Image.fromarray(np.asarray(image, np.float32))
@@ -172,8 +180,8 @@ def pixels(name: str, image: Image.Image, target: Target) -> Array:
 
 
 @contextmanager
-def decoding(name: object) -> Iterator[None]:
-    """Around calls of Pillow, which warns of harmless things and raises errors of every type."""
+def explaining_errors(name: object) -> Iterator[None]:
+    """Silence Pillow's harmless warnings, and turn its errors of every type into ours."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -195,9 +203,10 @@ def decoding(name: object) -> Iterator[None]:
 
 
 def orientation(image: Image.Image) -> int:
-    # The base class's method, since PNG's own decodes the whole image.
-    found: int = Image.Image.getexif(image).get(_ORIENTATION_TAG, 1)
-    return found
+    """Return the image's EXIF orientation, which is 1 if it is upright."""
+    # This calls the base class's method, since PNG's own decodes the whole image.
+    code: int = Image.Image.getexif(image).get(_ORIENTATION_TAG, 1)
+    return code
 
 
 def _is_grey(image: Image.Image) -> bool:

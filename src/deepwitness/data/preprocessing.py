@@ -1,4 +1,4 @@
-"""What is done to an input before the user's model sees it: layout and normalisation."""
+"""Giving inputs the layout and the normalisation that the user's model takes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -35,17 +35,17 @@ class Preprocessing:
         return np.ascontiguousarray(normalised)
 
     def of_tensor(self, inputs: Tensor) -> Tensor:
-        """The same, with gradients."""
+        """Apply the same preprocessing to a tensor, so that gradients flow through it."""
         moved = inputs.permute(0, *(axis + 1 for axis in self.order))
         mean, std = (torch.from_numpy(self.broadcast(values)) for values in (self.mean, self.std))
         return ((moved.reshape(len(inputs), *self.model_shape) - mean) / std).contiguous()
 
     def broadcast(self, values: Sequence[float]) -> Array:
-        """One value for all, or one per channel, shaped for the model's input."""
+        """Return one value for all channels, or one for each, shaped for the model's input."""
         shape = [1] * len(self.model_shape)
         if len(values) > 1:
             sized = [axis for axis, size in enumerate(self.model_shape) if size > 1] or [0]
-            axes = [a for a in (sized[0], sized[-1]) if self.model_shape[a] == len(values)]
+            axes = [axis for axis in (sized[0], sized[-1]) if self.model_shape[axis] == len(values)]
             if not axes:
                 raise InputError(
                     f"--mean or --std has {len(values)} values, but the model's input is "
@@ -78,45 +78,44 @@ class Preprocessing:
 
 
 def readings(data: Shape) -> Iterator[Preprocessing]:
-    """The ways to hand inputs of this shape to a model, the plainest first.
+    """Yield the ways to hand inputs of this shape to a model, the plainest first.
 
-    Each leaves no doubt about which value goes where. So a colour image is never flattened, or
-    made from a flat row: its channels could come first or last.
+    Each leaves no doubt about which value goes where. So a colour image is never flattened, or made
+    from a flat row: its channels could come first or last.
     """
-    same = tuple(range(len(data)))
-    core = tuple(size for size in data if size > 1) or (1,)
-    shapes = [data, core, (1, *core), (*core, 1)]
-    if len(core) == 2:
-        shapes.append((math.prod(core),))
-    if len(core) == 1 and (side := math.isqrt(core[0])) ** 2 == core[0]:
+    same_order = tuple(range(len(data)))
+    squeezed = tuple(size for size in data if size > 1) or (1,)
+    shapes = [data, squeezed, (1, *squeezed), (*squeezed, 1)]
+    if len(squeezed) == 2:
+        shapes.append((math.prod(squeezed),))
+    if len(squeezed) == 1 and (side := math.isqrt(squeezed[0])) ** 2 == squeezed[0]:
         shapes += [(1, side, side), (side, side), (side, side, 1)]
     for shape in dict.fromkeys(shapes):
-        yield Preprocessing(data, same, shape)
-    if len(data) == len(core) == 3:
+        yield Preprocessing(data, same_order, shape)
+    if len(data) == len(squeezed) == 3:
         if data[2] <= MAX_CHANNELS:
             yield Preprocessing(data, CHANNELS_TO_FRONT, (data[2], data[0], data[1]))
         if data[0] <= MAX_CHANNELS:
             yield Preprocessing(data, CHANNELS_TO_BACK, (data[1], data[2], data[0]))
 
 
-def fit(data: Shape, wanted: tuple[int | None, ...]) -> Preprocessing | None:
-    """Return the plainest reading for a declared input shape, which has None for a free axis."""
-    return next(iter(fitting(data, wanted)), None)
-
-
 def fitting(data: Shape, wanted: tuple[int | None, ...]) -> list[Preprocessing]:
-    """Return the plainest reading for each order of the axes that the declared shape allows.
+    """Return the plainest preprocessing for each order of the axes that a declared shape allows.
 
-    There are several where the shape does not show which axis holds the channels.
+    `wanted` has None for a free axis. There are several results where it does not show which axis
+    holds the channels.
     """
-    found: dict[tuple[int, ...], Preprocessing] = {}
+    by_order: dict[tuple[int, ...], Preprocessing] = {}
     for reading in readings(data):
         shape = reading.model_shape
-        if len(shape) == len(wanted) and all(
-            w in (None, s) for w, s in zip(wanted, shape, strict=True)
-        ):
-            found.setdefault(reading.order, reading)
-        elif None not in wanted and [s for s in shape if s > 1] == [w for w in wanted if w != 1]:
-            reshaped = replace(reading, model_shape=tuple(w or 1 for w in wanted))
-            found.setdefault(reading.order, reshaped)
-    return list(found.values())
+        sizes = zip(wanted, shape, strict=False)
+        if len(shape) == len(wanted) and all(declared in (None, size) for declared, size in sizes):
+            by_order.setdefault(reading.order, reading)
+        elif None not in wanted and _squeezed(shape) == _squeezed(wanted):
+            reshaped = replace(reading, model_shape=tuple(size or 1 for size in wanted))
+            by_order.setdefault(reading.order, reshaped)
+    return list(by_order.values())
+
+
+def _squeezed(shape: Sequence[int | None]) -> list[int | None]:
+    return [size for size in shape if size != 1]

@@ -7,7 +7,7 @@ METHODS = {
     "crop": "cropped at the centre",
     "pad": "padded with black",
 }
-"""The values of `--resize`, each with the words that a note uses for it."""
+"""These are the values of `--resize`, each with the words that a note uses for it."""
 DEFAULT_METHOD = "crop"
 """Classifiers are usually evaluated on a centre crop, which keeps the shapes that they learned."""
 

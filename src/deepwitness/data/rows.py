@@ -1,4 +1,5 @@
-"""Inputs that are read a slice at a time, so that their number does not decide the memory."""
+"""`Rows`: inputs that are read a slice at a time, so that memory does not grow with their
+number."""
 
 import math
 import tempfile
@@ -11,12 +12,13 @@ import numpy as np
 from deepwitness.core.arrays import Array, Shape
 
 CHUNK_BYTES = 2**24
+"""This limits the size of the slices that `chunks` yields."""
 IN_MEMORY_BYTES = 2**26
 """A scratch file moves to disk beyond this size."""
 
 
 class Rows(Protocol):
-    """The little of an array that a data set needs. A NumPy array is one."""
+    """The part of an array's interface that a data set needs. A NumPy array has it."""
 
     @property
     def shape(self) -> Shape: ...
@@ -52,17 +54,17 @@ class FileRows:
 
 
 def scratch_file() -> IO[bytes]:
-    """A temporary file that stays in memory while it is small, and vanishes when it is closed."""
+    """Return a temporary file that stays in memory while it is small, and vanishes when closed."""
     return tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)
 
 
-def spool(parts: Iterable[Array], row_shape: Shape, dtype: np.dtype[Any]) -> FileRows:
+def spool(batches: Iterable[Array], row_shape: Shape, dtype: np.dtype[Any]) -> FileRows:
     """Collect batches in a scratch file."""
     file, count = scratch_file(), 0
     try:
-        for part in parts:
-            file.write(np.ascontiguousarray(part, dtype).tobytes())
-            count += len(part)
+        for batch in batches:
+            file.write(np.ascontiguousarray(batch, dtype).tobytes())
+            count += len(batch)
     except BaseException:
         file.close()
         raise
@@ -74,7 +76,7 @@ def row_bytes(rows: Rows) -> int:
 
 
 def chunks(rows: Rows) -> Iterator[tuple[int, Array]]:
-    """All rows in order, in parts of bounded size, each with the index of its first row."""
+    """Yield all rows in order, in slices of bounded size, each with the index of its first row."""
     size = max(CHUNK_BYTES // max(row_bytes(rows), 1), 1)
     for start in range(0, len(rows), size):
         yield start, rows[start : start + size]

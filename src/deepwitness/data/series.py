@@ -1,4 +1,7 @@
-"""Which inputs with two axes are time series, and the range of each of their channels."""
+"""Telling time series from grey pictures, and finding the range of each of their channels.
+
+`low` and `high` are the extremes of each value over all inputs, and have the shape of one input.
+"""
 
 import numpy as np
 

@@ -1,1 +1,5 @@
-"""Tables as people save them: read as they were meant, or refused with the cause."""
+"""Reading tables as people save them, or refusing them with the cause.
+
+`formats` opens a file or a data frame as a `Sheet` of cells. A first pass (`profiles`) finds out
+what each column holds, and a second (`encoder`) turns the cells into the model's features.
+"""

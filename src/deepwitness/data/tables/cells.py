@@ -1,4 +1,4 @@
-"""What the text of a cell is: a number in one notation or the other, a gap, or something else."""
+"""Telling what the text of a table's cell is, and converting the cells that are numbers."""
 
 import re
 from collections.abc import Sequence
@@ -10,28 +10,31 @@ import numpy as np
 from deepwitness.core.arrays import Array
 
 
-class Kind(Enum):
+class CellKind(Enum):
     PLAIN = auto()
-    """The same number whichever the decimal mark is: 12, 1e5, 1 234, true."""
+    """This is the same number with either decimal mark: 12, 1e5, 1 234, true."""
     POINT = auto()
-    """A number only if the decimal mark is a point: 1.5, 1,234,567."""
+    """This is a number only if the decimal mark is a point: 1.5, 1,234,567."""
     COMMA = auto()
     EITHER_POINT = auto()
-    """1.234, whose point may separate thousands."""
+    """This is like 1.234, whose point may be the decimal mark or separate thousands."""
     EITHER_COMMA = auto()
     GAP = auto()
-    """Empty, or a question mark."""
-    VOID = auto()
-    """NA, None, inf and the like: no value among numbers, and an ordinary word among words."""
-    FAULT = auto()
-    """What a spreadsheet leaves where a formula fails, or half of a quoted cell."""
+    """The cell is empty, or a question mark."""
+    NO_VALUE = auto()
+    """NA, None, inf and the like are no value among numbers, but ordinary among words."""
+    BROKEN = auto()
+    """A spreadsheet left this where a formula failed, or it is half of a quoted cell."""
     QUANTITY = auto()
+    """This is a number with a unit or a currency: 12 kg, $5.50, 45%."""
     DATE = auto()
     WORD = auto()
 
 
-NUMBERS = frozenset({Kind.PLAIN, Kind.POINT, Kind.COMMA, Kind.EITHER_POINT, Kind.EITHER_COMMA})
-TEXTS = frozenset({Kind.QUANTITY, Kind.DATE, Kind.WORD})
+NUMBERS = frozenset(
+    {CellKind.PLAIN, CellKind.POINT, CellKind.COMMA, CellKind.EITHER_POINT, CellKind.EITHER_COMMA}
+)
+TEXTS = frozenset({CellKind.QUANTITY, CellKind.DATE, CellKind.WORD})
 IMAGE_SUFFIX = r"\.(?i:jpe?g|png|bmp|gif|tiff?|webp|p[bgpn]m|avif)"
 
 _MINUS = "\N{MINUS SIGN}"
@@ -40,14 +43,15 @@ _LONGEST = 64
 """No number or date is longer, and the patterns stay quick."""
 
 
-def _number(mark: str, thousands: str) -> re.Pattern[str]:
+def _number_pattern(decimal_mark: str, thousands: str) -> re.Pattern[str]:
     whole = rf"(\d+|(?!0)\d{{1,3}}([{thousands}{_GROUPING}]\d{{3}})+)"
-    return re.compile(rf"[-+{_MINUS}]?({whole}([{mark}]\d*)?|[{mark}]\d+)(e[-+{_MINUS}]?\d+)?")
+    sign, mark = f"[-+{_MINUS}]?", re.escape(decimal_mark)
+    return re.compile(rf"{sign}({whole}({mark}\d*)?|{mark}\d+)(e{sign}\d+)?")
 
 
-_POINT, _COMMA = _number(".", ","), _number(",", ".")
-_VOID = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|<na>|nat|null|none|-+|\.")
-_FAULT = re.compile(r'#(n/a|nv|[a-z/0]+[!?]|#+)|[^"]+"|"[^"]+')
+_POINT, _COMMA = _number_pattern(".", ","), _number_pattern(",", ".")
+_NO_VALUE = re.compile(r"[-+]?(nan|inf|infinity)|n/?a|<na>|nat|null|none|-+|\.")
+_BROKEN = re.compile(r'#(n/a|nv|[a-z/0]+[!?]|#+)|[^"]+"|"[^"]+')
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}([ t].*)?|(.* )?\d\d?:\d\d\b.*|\d{{4}}[-/]\d\d"
@@ -58,48 +62,51 @@ _QUANTITY = re.compile(
     rf"[-+({_MINUS}]?({_CURRENCY})?[-+]?[.,]?\d[\d.,{_GROUPING}]*"
     r"(?!(st|nd|rd|th)\b)([^\d]{1,12}|[^\d-]{1,4}m\d)?"
 )
-# Digits other than 0 never change a cell's kind, so a column of numbers has few shapes.
-_SHAPE = str.maketrans("23456789", "1" * 8)
+_DIGITS_TO_ONE = str.maketrans("23456789", "1" * 8)
 _TO_PYTHON = {
     ".": str.maketrans(_MINUS, "-", "," + _GROUPING),
     ",": str.maketrans(_MINUS + ",", "-.", "." + _GROUPING),
 }
 
 
-def shapes(cells: Sequence[str]) -> list[str]:
-    """For each cell, one of the same kind that many others share."""
-    return "\n".join(cells).translate(_SHAPE).split("\n")
+def digit_patterns(cells: Sequence[str]) -> list[str]:
+    """Return the cells with every digit but 0 turned into 1.
+
+    That never changes a cell's kind, and leaves a column of numbers with few different cells to
+    classify.
+    """
+    return "\n".join(cells).translate(_DIGITS_TO_ONE).split("\n")
 
 
-def kind(cell: str) -> Kind:
-    return _kind(cell.lower()) if len(cell) <= _LONGEST else Kind.WORD
+def cell_kind(cell: str) -> CellKind:
+    return _lower_case_kind(cell.lower()) if len(cell) <= _LONGEST else CellKind.WORD
 
 
 @lru_cache(maxsize=4096)
-def _kind(cell: str) -> Kind:
+def _lower_case_kind(cell: str) -> CellKind:
     if cell in ("", "?"):
-        return Kind.GAP
+        return CellKind.GAP
     if cell in ("true", "false"):
-        return Kind.PLAIN
+        return CellKind.PLAIN
     point, comma = _POINT.fullmatch(cell), _COMMA.fullmatch(cell)
     if point and comma:
-        return (
-            Kind.EITHER_POINT if "." in cell else Kind.EITHER_COMMA if "," in cell else Kind.PLAIN
-        )
+        if "." in cell:
+            return CellKind.EITHER_POINT
+        return CellKind.EITHER_COMMA if "," in cell else CellKind.PLAIN
     if point or comma:
-        return Kind.POINT if point else Kind.COMMA
+        return CellKind.POINT if point else CellKind.COMMA
     others = (
-        (Kind.VOID, _VOID),
-        (Kind.FAULT, _FAULT),
-        (Kind.DATE, _DATE),
-        (Kind.QUANTITY, _QUANTITY),
+        (CellKind.NO_VALUE, _NO_VALUE),
+        (CellKind.BROKEN, _BROKEN),
+        (CellKind.DATE, _DATE),
+        (CellKind.QUANTITY, _QUANTITY),
     )
-    return next((found for found, pattern in others if pattern.fullmatch(cell)), Kind.WORD)
+    return next((kind for kind, pattern in others if pattern.fullmatch(cell)), CellKind.WORD)
 
 
-def to_numbers(cells: Sequence[str], mark: str) -> Array:
-    """The float64 values of cells that are known to be numbers with this decimal mark."""
-    text = "\n".join(cells).translate(_TO_PYTHON[mark]).lower()
+def to_numbers(cells: Sequence[str], decimal_mark: str) -> Array:
+    """Return cells that are known to be numbers with this decimal mark as float64."""
+    text = "\n".join(cells).translate(_TO_PYTHON[decimal_mark]).lower()
     return np.array(text.replace("true", "1").replace("false", "0").split("\n"), np.float64)
 
 

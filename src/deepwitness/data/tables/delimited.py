@@ -1,54 +1,53 @@
-"""CSV, TSV and other delimited text as a sheet."""
+"""Opening a CSV, TSV or other delimited text file as a `Sheet`."""
 
 import io
+import marshal
 import re
+import weakref
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from deepwitness.core.errors import InputError, extra, first_line
+from deepwitness.core.errors import InputError, first_line
 from deepwitness.data.columns import plain
-from deepwitness.data.tables import text
-from deepwitness.data.tables.header import Layout, find_layout, fits
-from deepwitness.data.tables.records import BLANKS, Record, find_separator, read_records
-from deepwitness.data.tables.sheet import Chunk, Sheet, chunk_rows, quoted
+from deepwitness.data.rows import scratch_file
+from deepwitness.data.tables.header import Layout, find_layout, has_width
+from deepwitness.data.tables.records import BLANKS, Record, Records, count_widths, find_separator
+from deepwitness.data.tables.sheet import Chunk, Sheet, chunk_rows, counted, quoted
+from deepwitness.data.text_files import encoding_notes, find_encoding, read_lines
 
 _SUMMARY = re.compile(
     r"((grand |sub-? ?)?totals?|sum|summe|gesamt|totale|totaal|mean|average)(:| \(.*)?", re.I
 )
 
 
-def delimited_sheet(path: Path, hints: Collection[str], verbatim: bool) -> Sheet:
-    name, encoding = str(path), text.find_encoding(path)
-    first = _first_lines(text.read_lines(path, encoding))
-    separator = find_separator(first)
-
-    def records() -> Iterator[Record]:
-        return read_records(name, text.read_lines(path, encoding), separator, verbatim)
-
-    sample = list(islice(records(), len(first)))
+def delimited_sheet(path: Path, known_names: Collection[str], verbatim: bool) -> Sheet:
+    """Find a file's separator and header. `known_names` are the columns that options name."""
+    name, encoding = str(path), find_encoding(path)
+    lines = _first_lines(read_lines(path, encoding))
+    separator = find_separator(lines) if lines else ","
+    widest = max(count_widths(lines, separator), default=1)
+    records = Records(name, partial(read_lines, path, encoding), separator, widest, verbatim)
+    sample = list(islice(records.read(len(lines) + 8), len(lines))) if lines else []
     if not sample:
         raise InputError(f"{name} is empty.\nSave or export the table again.")
-    layout = find_layout(name, sample, hints)
+    layout = find_layout(name, sample, known_names)
     top = sample[layout.start]
-    header = top.cells[: layout.width] if layout.headed else None
+    first_row = layout.start + 1 if layout.has_header else layout.start
 
-    def chunks(places: Sequence[int]) -> Iterator[Chunk]:
-        rows = _checked(name, islice(records(), layout.start + layout.headed, None), top, layout)
-        while part := list(islice(rows, chunk_rows(layout.width))):
-            columns = list(zip(*(cells for _, cells in part), strict=False))
-            yield [line for line, _ in part], {place: columns[place] for place in places}
+    def parse() -> Iterator[Record]:
+        return _checked_rows(name, islice(records.read(), first_row, None), top, layout)
 
     def frame(**options: Any) -> Any:
-        with extra("sklearn", "A table for a scikit-learn estimator"):
-            import pandas
-        first_row = sample[layout.start + layout.headed].line
-        lines = islice(text.read_lines(path, encoding), first_row - 1, None)
+        import pandas
+
+        body = islice(read_lines(path, encoding), sample[first_row].line - 1, None)
         try:
             return pandas.read_csv(
-                io.StringIO("".join(lines)),
+                io.StringIO("".join(body)),
                 sep=r"\s+" if separator == BLANKS else separator,
                 header=None,
                 usecols=range(layout.width),
@@ -61,65 +60,102 @@ def delimited_sheet(path: Path, hints: Collection[str], verbatim: bool) -> Sheet
                 "Save it again with DataFrame.to_csv, or pass the data frame."
             ) from None
 
-    notes = []
-    if encoding == text.WINDOWS:
-        notes.append(f"{path.name} is not UTF-8, and was read as Windows-1252.")
-    if layout.start:
-        notes.append(f"What stands above line {top.line} of {path.name} is skipped as a title.")
-    if header is None:
-        notes.append(f"{path.name} has no header, so its columns are numbered from 0.")
-        if len(top.cells) > layout.width:
-            notes.append(f"Empty columns at the end of {path.name} are not counted.")
-        return Sheet(name, list(map(str, range(layout.width))), chunks, frame, notes, separator)
-    if any(cell.isdecimal() for cell in header):
-        notes.append(f"Line {top.line} of {path.name} holds numbers, but was read as the header.")
-    header[0] = re.sub(r"^#+\s*(?=\w)", "", header[0])
-    names = [cell or f"Unnamed: {place}" for place, cell in enumerate(header)]
-    return Sheet(name, names, chunks, frame, notes, separator)
+    chunks = _ParsedOnce(parse, chunk_rows(layout.width)).chunks
+    notes = encoding_notes(path, encoding) + _layout_notes(path.name, top, layout)
+    return Sheet(name, _column_names(top, layout), chunks, frame, notes, separator)
+
+
+class _ParsedOnce:
+    """Keeps the rows in a temporary file, since parsing is slow and a table is read twice."""
+
+    def __init__(self, parse: Callable[[], Iterator[Record]], chunk_size: int) -> None:
+        self._parse, self._chunk_size = parse, chunk_size
+        self._file = scratch_file()
+        weakref.finalize(self, self._file.close)
+
+    def chunks(self, indices: Sequence[int]) -> Iterator[Chunk]:
+        for start, stop in pairwise(self._offsets):
+            self._file.seek(start)
+            lines, columns = marshal.loads(self._file.read(stop - start))
+            yield lines, {index: columns[index] for index in indices}
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        rows, offsets = self._parse(), [self._file.tell()]
+        while chunk := list(islice(rows, self._chunk_size)):
+            lines, cells = zip(*chunk, strict=True)
+            self._file.write(marshal.dumps((lines, list(zip(*cells, strict=False)))))
+            offsets.append(self._file.tell())
+        return offsets
 
 
 def _first_lines(lines: Iterable[str]) -> list[str]:
-    """Enough that are not blank to judge the file by; fewer where they are long."""
-    first, size = [], 0
+    """Return the first 200 lines that are not blank, or as few as 20 if they are long."""
+    sample, characters = [], 0
     for line in filter(str.strip, lines):
-        first.append(line)
-        size += len(line)
-        if len(first) == 200 or (len(first) >= 20 and size > 2**17):
+        sample.append(line)
+        characters += len(line)
+        if len(sample) == 200 or (len(sample) >= 20 and characters > 2**17):
             break
-    return first
+    return sample
 
 
-def _checked(name: str, records: Iterable[Record], top: Record, layout: Layout) -> Iterator[Record]:
-    """The records, unless one of them is not a row of data."""
-    width, last_name = layout.width, top.cells[: layout.width][-1].lower()
+def _column_names(top: Record, layout: Layout) -> list[str]:
+    if not layout.has_header:
+        return [str(index) for index in range(layout.width)]
+    header = top.cells[: layout.width]
+    header[0] = re.sub(r"^#+\s*(?=\w)", "", header[0])
+    return [cell or f"Unnamed: {index}" for index, cell in enumerate(header)]
+
+
+def _layout_notes(name: str, top: Record, layout: Layout) -> list[str]:
+    notes = []
+    if layout.start:
+        notes.append(f"What stands above line {top.line} of {name} is skipped as a title.")
+    if not layout.has_header:
+        notes.append(f"{name} has no header, so its columns are numbered from 0.")
+        if len(top.cells) > layout.width:
+            notes.append(f"Empty columns at the end of {name} are not counted.")
+    elif any(cell.isdecimal() for cell in top.cells):
+        notes.append(f"Line {top.line} of {name} holds numbers, but was read as the header.")
+    return notes
+
+
+def _checked_rows(
+    name: str, records: Iterable[Record], top: Record, layout: Layout
+) -> Iterator[Record]:
+    """Yield the records, and refuse a ragged row, a repeated header or a last row of totals."""
+    width = layout.width
+    last_name = top.cells[:width][-1].lower()
     summaries: Counter[str] = Counter()
-    tail: deque[tuple[int, str]] = deque(maxlen=3)
+    last_rows: deque[tuple[int, str]] = deque(maxlen=3)
     for record in records:
         line, cells = record
-        if not fits(cells, width):
+        if not has_width(cells, width):
             raise InputError(
-                f"{name}, line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, starting with "
-                f"{quoted(cells[0])}, but the table has {width} column{'s' * (width > 1)}.\n"
+                f"{name}, line {line} has {counted(len(cells), 'cell')}, starting with "
+                f"{quoted(cells[0])}, but the table has {counted(width, 'column')}.\n"
                 "Complete or delete the line, or put quotes around cells that hold a separator."
             )
-        if layout.headed and cells[width - 1].lower() == last_name and _same(cells, top.cells):
+        if layout.has_header and cells[width - 1].lower() == last_name and _repeats(cells, top):
             raise InputError(f"{name}, line {line} repeats the header.\nDelete that line.")
-        leader = next(filter(None, cells))
-        if width > 1 and _SUMMARY.fullmatch(leader):
-            summaries[leader] += 1
-        tail.append((line, leader))
+        first_cell = next(filter(None, cells))
+        if width > 1 and _SUMMARY.fullmatch(first_cell):
+            summaries[first_cell] += 1
+        last_rows.append((line, first_cell))
         yield record
-    if not tail:
+    if not last_rows:
         raise InputError(f"{name} has a header, but no rows.\nSave or export the table again.")
-    for line, leader in tail:
+    for line, first_cell in last_rows:
         # A category that happens to have such a name comes more than once, or further up.
-        if summaries[leader] == 1 or (summaries[leader] and leader.lower().startswith("sub")):
+        count = summaries[first_cell]
+        if count == 1 or (count and first_cell.lower().startswith("sub")):
             raise InputError(
-                f"{name}, line {line} starts with {quoted(leader)}, and looks like a summary of "
-                "the rows above.\nDelete that line, or move it up if it is data."
+                f"{name}, line {line} starts with {quoted(first_cell)}, and looks like a summary "
+                "of the rows above.\nDelete that line, or move it up if it is data."
             )
 
 
-def _same(cells: Sequence[str], header: Sequence[str]) -> bool:
-    pairs = zip(cells, header, strict=False)
+def _repeats(cells: Sequence[str], header: Record) -> bool:
+    pairs = zip(cells, header.cells, strict=False)
     return all(plain(cell.lstrip("\ufeff")) == plain(name) for cell, name in pairs)

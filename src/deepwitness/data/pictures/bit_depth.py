@@ -1,4 +1,4 @@
-"""Image files with more than 8 bits a value."""
+"""Recognising and scaling *deep* images, which have more than 8 bits a value."""
 
 import numpy as np
 from PIL import Image

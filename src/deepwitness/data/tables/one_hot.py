@@ -11,41 +11,43 @@ from deepwitness.core.arrays import Array
 from deepwitness.data.rows import Rows, chunks
 
 FEWEST_ROWS = 16
-"""In fewer, unnamed columns of 0 and 1 could look like a one-hot group by chance."""
+"""In fewer rows, unnamed columns of 0 and 1 could look like a one-hot group by chance."""
 FEWEST_CLASHES = 8
 """Unnamed columns are taken to exclude each other if independent ones would have had a 1 in the
 same row this often. The chance that they never do is about 1 in 3,000."""
 
 Group = tuple[int, ...]
+"""A group lists features of which at most one is 1 in any row."""
 
 
 @dataclass(frozen=True)
-class Indicators:
+class BinaryFeatures:
     """The features that hold only 0 and 1, over all rows of the data and the training data."""
 
     features: list[int]
     bits: Array
-    """uint8 (those features, bytes): a bit for each row, and spare bits that are 0."""
+    """Each feature has a bit per row, packed as uint8 (features, bytes). Spare bits are 0."""
     rows: int
 
     @classmethod
-    def among(cls, candidates: Sequence[int], tables: Sequence[Rows]) -> "Indicators":
-        features, parts = np.array(candidates, dtype=np.int64), list[Array]()
+    def among(cls, candidates: Sequence[int], tables: Sequence[Rows]) -> "BinaryFeatures":
+        features = np.array(candidates, dtype=np.int64)
+        packed: list[Array] = []
         for rows in tables:
-            for _, part in chunks(rows):
-                own = part[:, features]
-                ones = own == 1
-                if not (binary := (ones | (own == 0)).all(0)).any():
+            for _, chunk in chunks(rows):
+                values = chunk[:, features]
+                ones = values == 1
+                if not (is_binary := (ones | (values == 0)).all(0)).any():
                     return cls([], np.zeros((0, 0), np.uint8), 0)
-                parts.append(np.packbits(ones, axis=0))
-                if not binary.all():
-                    features, parts = features[binary], [bits[:, binary] for bits in parts]
-        bits = np.ascontiguousarray(np.concatenate(parts).T)
+                packed.append(np.packbits(ones, axis=0))
+                if not is_binary.all():
+                    features, packed = features[is_binary], [bits[:, is_binary] for bits in packed]
+        bits = np.ascontiguousarray(np.concatenate(packed).T)
         return cls(features.tolist(), bits, sum(map(len, tables)))
 
     @cached_property
     def counts(self) -> Array:
-        """For each feature, the number of rows in which it is 1."""
+        """Return for each feature the number of rows in which it is 1."""
         return np.asarray(np.bitwise_count(self.bits).sum(1, dtype=np.int64))
 
     def filled_rows(self, group: Sequence[int]) -> int:
@@ -53,66 +55,72 @@ class Indicators:
         bits = self.bits[np.searchsorted(self.features, group)]
         return int(np.bitwise_count(np.bitwise_or.reduce(bits)).sum())
 
+    def has_empty_rows(self, group: Sequence[int]) -> bool:
+        return {*group} <= {*self.features} and self.filled_rows(group) < self.rows
+
     def exclude_each_other(self, group: Sequence[int]) -> bool:
         ones = self.counts[np.searchsorted(self.features, group)].sum()
         return bool(ones == self.filled_rows(group))
 
-    def without(self, groups: Sequence[Group]) -> "Indicators":
+    def without(self, groups: Sequence[Group]) -> "BinaryFeatures":
         keep = ~np.isin(self.features, [feature for group in groups for feature in group])
         features = np.array(self.features, np.int64)[keep].tolist()
-        return Indicators(features, self.bits[keep], self.rows)
+        return BinaryFeatures(features, self.bits[keep], self.rows)
 
     @property
     def always_zero(self) -> list[int]:
-        return [self.features[place] for place in np.flatnonzero(self.counts == 0)]
+        return [self.features[index] for index in np.flatnonzero(self.counts == 0)]
 
 
-def named_groups(indicators: Indicators, names: Sequence[str]) -> list[Group]:
+def named_groups(binary: BinaryFeatures, names: Sequence[str]) -> list[Group]:
     """Return the columns that are named like `race_Black, race_White`, and never have two 1s.
 
     The shortest prefix is tried first, since the name of a category may hold a separator too.
     """
     members: dict[str, list[int]] = {}
-    for feature in indicators.features:
+    for feature in binary.features:
         for separator in re.finditer(r"[_=.:\[ -](?=.)", names[feature]):
             members.setdefault(names[feature][: separator.end()], []).append(feature)
     # The blank pixels among `pixel_0, pixel_1, ...` are no group.
     members = {
-        prefix: own
-        for prefix, own in members.items()
-        if len(own) > 1 and 2 * len(own) > sum(name.startswith(prefix) for name in names)
+        prefix: features
+        for prefix, features in members.items()
+        if len(features) > 1 and 2 * len(features) > sum(name.startswith(prefix) for name in names)
     }
     groups: list[Group] = []
-    taken: set[int] = set()
+    grouped: set[int] = set()
     prefixes = sorted(members, key=len)
     # On the way back, `job_` is tried again without the columns that `job_level_` has taken.
     for prefix in [*prefixes, *reversed(prefixes)]:
-        group = tuple(feature for feature in members[prefix] if feature not in taken)
-        if len(group) > 1 and indicators.exclude_each_other(group):
+        group = tuple(feature for feature in members[prefix] if feature not in grouped)
+        if len(group) > 1 and binary.exclude_each_other(group):
             groups.append(group)
-            taken.update(group)
+            grouped.update(group)
     return groups
 
 
-def unnamed_groups(indicators: Indicators) -> list[Group]:
+def unnamed_groups(binary: BinaryFeatures) -> list[Group]:
     """Return the runs of neighbouring columns with one 1 in every row, or else at most one."""
-    if indicators.rows < FEWEST_ROWS:
+    if binary.rows < FEWEST_ROWS:
         return []
-    full = list(_runs(indicators, may_be_empty=False))
-    return full + list(_runs(indicators.without(full), may_be_empty=True))
+    full = list(_runs(binary, may_be_empty=False))
+    return full + list(_runs(binary.without(full), may_be_empty=True))
 
 
-def _runs(indicators: Indicators, may_be_empty: bool) -> Iterator[Group]:
-    features, bits, rows = indicators.features, indicators.bits, indicators.rows
+def _runs(binary: BinaryFeatures, may_be_empty: bool) -> Iterator[Group]:
+    """Yield the longest runs of neighbouring features that never have two 1s in a row."""
+    features, bits, rows = binary.features, binary.bits, binary.rows
     start = 0
     while start < len(features):
-        stop, filled, ones = start + 1, bits[start].copy(), indicators.counts[start]
+        stop = start + 1
+        filled, ones = bits[start].copy(), binary.counts[start]
         while stop < len(features) and features[stop] == features[stop - 1] + 1:
             if ones == rows or (filled & bits[stop]).any():
                 break
             filled |= bits[stop]
-            stop, ones = stop + 1, ones + indicators.counts[stop]
-        counts = indicators.counts[start:stop]
+            ones += binary.counts[stop]
+            stop += 1
+        counts = binary.counts[start:stop]
         clashes = (ones**2 - (counts**2).sum()) / 2 / rows
         if stop - start > 1 and (clashes >= FEWEST_CLASHES if may_be_empty else ones == rows):
             yield tuple(features[start:stop])

@@ -1,4 +1,4 @@
-"""WAV files, as samples from -1 to 1."""
+"""Reading WAV files as samples from -1 to 1."""
 
 import io
 import re
@@ -9,40 +9,45 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.data.image_labels import FileKind
-from deepwitness.data.reading import Reading
-from deepwitness.data.sequences import Sequences, files_of
+from deepwitness.data.folders.label_file import FileKind
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sequences.padding import Sequences, list_sequence_files
 
-SOUNDS = FileKind("audio file", re.compile(r"\.wav$", re.IGNORECASE), "WAV")
+SOUNDS = FileKind("audio file", "WAV", re.compile(r"\.wav$", re.IGNORECASE))
 LEVELS = 2**15
+"""Samples of 16 bits lie on a grid with this many points per unit."""
 UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes a WAV file to a pipe cannot know its size, and states at least this."""
 
 
-def read_sounds(source: object, reading: Reading) -> Sequences | None:
-    if (listed := files_of(source, reading, SOUNDS)) is None:
+def read_sounds(source: object, options: Reading) -> Sequences | None:
+    """Return the recordings in a WAV file or a folder, or None if it holds something else."""
+    if (files := list_sequence_files(source, options, SOUNDS)) is None:
         return None
-    (found, labels), rows, rate, mixed = listed, [], reading.rate, False
-    whose = "the model takes" if rate else f"{found.files[0]} has"
-    for file in found.files:
-        own, samples = _read(found.folder / file)
-        if own != (rate := rate or own):
+    listing, labels = files
+    rate = options.rate
+    rate_origin = "the model takes" if rate else f"{listing.files[0]} has"
+    rows, has_channels = [], False
+    for file in listing.files:
+        file_rate, samples = _read_wav(listing.folder / file)
+        rate = rate or file_rate
+        if file_rate != rate:
             raise InputError(
-                f"{found.folder / file} has a sample rate of {own:,} Hz, but {whose} {rate:,} Hz.\n"
-                f"Resample it, as with: ffmpeg -i in.wav -ar {rate} out.wav"
+                f"{listing.folder / file} has a sample rate of {file_rate:,} Hz, but {rate_origin} "
+                f"{rate:,} Hz.\nResample it, as with: ffmpeg -i in.wav -ar {rate} out.wav"
             )
         rows.append(samples.mean(1) if samples.ndim > 1 else samples)
-        mixed |= samples.ndim > 1
-    on_grid = all(not (own * LEVELS % 1).any() and own.max() < 1 for own in rows)
-    notes = [*found.notes, f"The audio has {rate:,} samples in a second, from -1 to 1."]
-    if mixed:
+        has_channels |= samples.ndim > 1
+    on_grid = all(not (row * LEVELS % 1).any() and row.max() < 1 for row in rows)
+    notes = [*listing.notes, f"The audio has {rate:,} samples in a second, from -1 to 1."]
+    if has_channels:
         notes.append("Channels are mixed to one.")
-    return Sequences(
-        str(source), rows, labels, notes, found.files, rate, LEVELS if on_grid else None
-    )
+    levels = LEVELS if on_grid else None
+    return Sequences(str(source), rows, labels, notes, listing.files, rate, levels)
 
 
-def _read(file: Path) -> tuple[int, Array]:
+def _read_wav(file: Path) -> tuple[int, Array]:
+    """Return the sample rate, and the samples with shape (samples,) or (samples, channels)."""
     from scipy.io import wavfile
 
     try:

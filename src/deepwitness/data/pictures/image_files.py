@@ -1,4 +1,4 @@
-"""Image files as inputs of one size, decoded when they are asked for."""
+"""Reading image files as inputs of one size. Each is decoded when its row is asked for."""
 
 import re
 from collections.abc import Iterator
@@ -12,10 +12,19 @@ from PIL import Image
 from deepwitness.core import limits
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError
-from deepwitness.data.bit_depth import is_deep_colour
 from deepwitness.data.first_rows import spread_note, spread_rows
-from deepwitness.data.image_folders import find_images
-from deepwitness.data.pixels import FORMATS, SIDEWAYS, Survey, Target, decoding, orientation, pixels
+from deepwitness.data.folders.label_file import IMAGES
+from deepwitness.data.folders.listing import list_files
+from deepwitness.data.pictures.bit_depth import is_deep_colour
+from deepwitness.data.pixels import (
+    FORMATS,
+    SIDEWAYS,
+    ImageChecker,
+    Target,
+    explaining_errors,
+    orientation,
+    to_pixels,
+)
 from deepwitness.data.rows import Rows
 
 _SIGNATURE = re.compile(
@@ -28,20 +37,20 @@ _SIGNATURE = re.compile(
 @dataclass(frozen=True)
 class Images:
     rows: Rows
-    """uint8 or uint16, (inputs, height, width, channels)."""
+    """The pixels are uint8 or uint16, shape (inputs, height, width, channels)."""
     files: list[str]
-    """One per input, relative to the folder."""
+    """Each input has a path, relative to the folder."""
     labels: Array | None
-    """Text, one per input."""
+    """Each input has a label as text."""
     label_names: tuple[str, ...]
-    """All labels or class folders, sorted, whether or not an input has them."""
+    """These are all labels or class folders, sorted, whether or not an input has them."""
     notes: list[str]
     source_rows: Array | None = None
-    """Each input's place among all images of the folder, if they are not the first ones."""
+    """These are the inputs' indices among all images of the folder, if they are not the first."""
 
 
 def is_image(path: Path) -> bool:
-    """Whether a file starts as an image does. It may still be damaged, or of a type we refuse."""
+    """Return whether a file starts as an image does. It may still be damaged or unsupported."""
     try:
         if not path.is_file():
             return False
@@ -50,36 +59,37 @@ def is_image(path: Path) -> bool:
     except (OSError, ValueError):
         return False
     # A table may start with "P1 2", as a PBM image does.
-    table = start.startswith(b"P") and path.suffix.lower() in (".csv", ".tsv", ".txt", ".data")
-    return bool(_SIGNATURE.match(start)) and not table
+    is_table = start.startswith(b"P") and path.suffix.lower() in (".csv", ".tsv", ".txt", ".data")
+    return bool(_SIGNATURE.match(start)) and not is_table
 
 
 def read_images(
     path: Path, target: Target, *, labels: Path | None, label: str | None, first: int | None
 ) -> Images:
-    """Read a folder of images, or one image file."""
-    found = find_images(path, labels, label)
-    texts = None if found.labels is None else np.array(found.labels, dtype=str)
-    spread = None if texts is None else spread_rows(texts, first)
-    chosen = np.arange(len(found.files))[:first] if spread is None else spread
-    files, survey = [found.files[row] for row in chosen], Survey(target)
-    paths = [found.folder / file for file in files]
+    """Read a folder of images or one image. `labels` is a label file, and `label` its column."""
+    listing = list_files(path, labels, label, IMAGES)
+    file_labels = None if listing.labels is None else np.array(listing.labels, dtype=str)
+    spread = None if file_labels is None else spread_rows(file_labels, first)
+    chosen = np.arange(len(listing.files))[:first] if spread is None else spread
+    files = [listing.files[row] for row in chosen]
+    checker = ImageChecker(target)
+    paths = [listing.folder / file for file in files]
     for file in paths:
         with _opened(file) as image:
             deep_colour = is_deep_colour(image)  # Decoding loses this.
             if _hides_rotation(file, image):
                 image.load()
-            survey.add(str(file), image, deep_colour)
+            checker.add(str(file), image, deep_colour)
         if image.format == "PNG":  # Decoding skips the checksums.
             with _opened(file) as image:
                 image.verify()
-    survey.check_depth()
-    notes = [*found.notes, *survey.notes]
+    checker.check_depth()
+    notes = [*listing.notes, *checker.notes]
     if spread is not None:
         notes.append(spread_note(spread))
-    rows = _ImageRows(paths, replace(target, channels=survey.channels))
-    texts = None if texts is None else texts[chosen]
-    return Images(rows, files, texts, found.label_names, notes, spread)
+    rows = _ImageRows(paths, replace(target, channels=checker.channels))
+    file_labels = None if file_labels is None else file_labels[chosen]
+    return Images(rows, files, file_labels, listing.label_names, notes, spread)
 
 
 class _ImageRows:
@@ -107,12 +117,12 @@ class _ImageRows:
 
     def _decode(self, path: Path) -> Array:
         with _opened(path) as image:
-            return pixels(str(path), image, self._target)
+            return to_pixels(str(path), image, self._target)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    with decoding(path):
+    with explaining_errors(path):
         if not path.is_file():  # Opening a pipe would hang.
             raise InputError(
                 f"{path} does not exist, or is not a file.\nCheck the path of the data."
@@ -126,8 +136,10 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _hides_rotation(path: Path, image: Image.Image) -> bool:
-    """Whether only decoding tells the upright size: Pillow turns a TIFF itself, and a PNG may
-    keep its EXIF data behind its pixels."""
+    """Return whether only decoding tells the upright size.
+
+    Pillow turns a TIFF itself, and a PNG may keep its EXIF data behind its pixels.
+    """
     if image.format != "PNG":
         return image.format == "TIFF" and orientation(image) in SIDEWAYS
     with path.open("rb") as file:

@@ -1,4 +1,7 @@
-"""Readers of array files: `.npy`, `.npz` and IDX. The content decides, not the name."""
+"""Reading array files: `.npy`, `.npz` and MNIST's IDX. The content tells the format, not the name.
+
+Inputs stay on disk. A compressed array is first unpacked into a temporary file.
+"""
 
 import errno
 import gzip
@@ -27,9 +30,9 @@ _ANY_DATA = "Give an .npz, .npy, IDX, CSV or Parquet file, an image, or a folder
 _AN_ARRAY = "Give an .npz, .npy or IDX file."
 _NPY = b"\x93NUMPY"
 _NPY_HEADER_BYTES = 2**14
-_STEP_BYTES = 2**20
+_BLOCK_BYTES = 2**20
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     OSError,
     ValueError,
     EOFError,
@@ -44,13 +47,15 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
+"""NumPy, zipfile and gzip raise these for a damaged file."""
 
 
 def read_inputs(path: Path) -> tuple[Rows, Array | None]:
-    """The inputs in a file, which stay on disk, and the labels that come with them."""
-    with _arrays(path, _ANY_DATA) as arrays:
+    """Return the inputs in a file, and its labels if it has any."""
+    with _open_arrays(path, _ANY_DATA) as arrays:
         if "x" in arrays:
-            return arrays["x"](), _whole(arrays["y"]()) if "y" in arrays else None
+            inputs = arrays["x"]()
+            return inputs, _in_memory(arrays["y"]()) if "y" in arrays else None
         if len(arrays) != 1:
             raise InputError(
                 f"{path} holds {', '.join(arrays) or 'no arrays'}, but no array named x.\n"
@@ -60,59 +65,62 @@ def read_inputs(path: Path) -> tuple[Rows, Array | None]:
 
 
 def read_labels(path: Path) -> Array:
-    with _arrays(path, _AN_ARRAY) as arrays:
+    with _open_arrays(path, _AN_ARRAY) as arrays:
         if "y" not in arrays and len(arrays) != 1:
             raise InputError(f"{path} holds no array named y.\nSave the labels under that name.")
-        return _whole(arrays["y" if "y" in arrays else next(iter(arrays))]())
+        return _in_memory(arrays["y" if "y" in arrays else next(iter(arrays))]())
 
 
 def read_named(path: Path, name: str) -> Array | None:
     """Return the array of this name in an `.npz` file, or None if the file has none."""
-    with _arrays(path, _AN_ARRAY) as arrays:
-        return _whole(arrays[name]()) if name in arrays else None
+    with _open_arrays(path, _AN_ARRAY) as arrays:
+        return _in_memory(arrays[name]()) if name in arrays else None
 
 
 def labels_beside(path: Path) -> Path | None:
-    """The label file that goes with an IDX image file, by MNIST's naming."""
-    stem, found = re.subn(r"images([-.])idx\d", r"labels\1idx1", path.name.removesuffix(".gz"))
+    """Return the label file that goes with an IDX image file by MNIST's naming, if it exists."""
+    stem, replaced = re.subn(r"images([-.])idx\d", r"labels\1idx1", path.name.removesuffix(".gz"))
     candidates = (path.with_name(stem + suffix) for suffix in ("", ".gz"))
-    return next((file for file in candidates if found and file.is_file()), None)
+    return next((file for file in candidates if replaced and file.is_file()), None)
 
 
 @contextmanager
-def _arrays(path: Path, remedy: str) -> Iterator[dict[str, Callable[[], Rows]]]:
-    """A reader for each array in a file, so that only those that are wanted get unpacked."""
-    with _reading(path), ExitStack() as stack:
+def _open_arrays(path: Path, remedy: str) -> Iterator[dict[str, Callable[[], Rows]]]:
+    """Yield a function that reads each array, by name, so that only the needed ones get
+    unpacked."""
+    with _explaining_errors(path), ExitStack() as stack:
         file = stack.enter_context(path.open("rb"))
         magic = file.read(len(_NPY))
         file.seek(0)
         stream = gzip.GzipFile(fileobj=file) if magic.startswith(b"\x1f\x8b") else file
         if magic == _NPY:
-            yield {"": lambda: _npy(path, path.open("rb"))}
+            yield {"": lambda: _read_npy(path, path.open("rb"))}
             return
         if magic.startswith(b"PK"):
             archive = stack.enter_context(zipfile.ZipFile(file))
             names = archive.namelist()
             if "x.npy" in names or all(name.endswith(".npy") for name in names):
-                yield {n.removesuffix(".npy"): partial(_member, path, archive, n) for n in names}
+                yield {
+                    n.removesuffix(".npy"): partial(_read_member, path, archive, n) for n in names
+                }
                 return
         elif header := _idx_header(stream):
-            yield {"": partial(_idx, path, stream, *header)}
+            yield {"": partial(_read_idx, path, stream, *header)}
             return
-        what = "is not a data file that deepwitness reads" if magic else "is empty"
-        raise InputError(f"{path} {what}.\n{remedy}")
+        fault = "is not a data file that deepwitness reads" if magic else "is empty"
+        raise InputError(f"{path} {fault}.\n{remedy}")
 
 
-def _member(path: Path, archive: zipfile.ZipFile, name: str) -> Rows:
+def _read_member(path: Path, archive: zipfile.ZipFile, name: str) -> Rows:
     member = archive.getinfo(name)
     # Python unpacks the other methods without a bound on memory.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{name} is not compressed as NumPy does it")
     with archive.open(member) as stream:
-        return _npy(path, _unpack(path, stream, member.file_size))
+        return _read_npy(path, _unpack(path, stream, member.file_size))
 
 
-def _npy(path: Path, file: IO[bytes]) -> Rows:
+def _read_npy(path: Path, file: IO[bytes]) -> Rows:
     with _closing_on_error(file), warnings.catch_warnings(action="ignore"):
         # From a copy, since NumPy would allocate as much as the header says that it is long.
         start = io.BytesIO(file.read(_NPY_HEADER_BYTES))
@@ -127,7 +135,7 @@ def _npy(path: Path, file: IO[bytes]) -> Rows:
             )
         if dtype.shape or not dtype.itemsize:
             raise ValueError(f"its values are of type {dtype}")
-    return _rows(file, start.tell(), shape, dtype, fortran)
+    return _as_rows(file, start.tell(), shape, dtype, fortran)
 
 
 def _idx_header(stream: IO[bytes] | gzip.GzipFile) -> tuple[Shape, np.dtype[Any]] | None:
@@ -137,33 +145,36 @@ def _idx_header(stream: IO[bytes] | gzip.GzipFile) -> tuple[Shape, np.dtype[Any]
     return struct.unpack(f">{start[3]}I", stream.read(4 * start[3])), np.dtype(_IDX_TYPES[start[2]])
 
 
-def _idx(path: Path, body: IO[bytes] | gzip.GzipFile, shape: Shape, dtype: np.dtype[Any]) -> Rows:
+def _read_idx(
+    path: Path, body: IO[bytes] | gzip.GzipFile, shape: Shape, dtype: np.dtype[Any]
+) -> Rows:
     if isinstance(body, gzip.GzipFile):
-        return _rows(_unpack(path, body, math.prod(shape) * dtype.itemsize), 0, shape, dtype)
-    return _rows(path.open("rb"), body.tell(), shape, dtype)
+        return _as_rows(_unpack(path, body, math.prod(shape) * dtype.itemsize), 0, shape, dtype)
+    return _as_rows(path.open("rb"), body.tell(), shape, dtype)
 
 
 def _unpack(path: Path, stream: IO[bytes] | gzip.GzipFile, announced: int) -> IO[bytes]:
     """Copy a stream to a scratch file. Reading to its end is what verifies the checksum."""
     limits.check_unpacked(path, announced, path.stat().st_size)
     with _closing_on_error(scratch_file()) as file:
-        while part := stream.read(_STEP_BYTES):
-            file.write(part)
+        while block := stream.read(_BLOCK_BYTES):
+            file.write(block)
             if file.tell() > announced:
                 raise ValueError(f"its header announces {announced:,} bytes, and more follow")
         file.seek(0)
         return file
 
 
-def _rows(
+def _as_rows(
     file: IO[bytes], offset: int, shape: Shape, dtype: np.dtype[Any], fortran: bool = False
 ) -> Rows:
-    """The array that fills a file from `offset` on. It takes the file over."""
+    """Return the array that fills a file from `offset` on. The result owns the file."""
     with _closing_on_error(file):
-        announced, size = math.prod(shape) * dtype.itemsize, file.seek(0, io.SEEK_END) - offset
+        announced = math.prod(shape) * dtype.itemsize
+        size = file.seek(0, io.SEEK_END) - offset
         if size != announced:
             raise ValueError(f"its header announces {announced:,} bytes, and {size:,} follow")
-        np.broadcast_to(False, shape)  # Refuses negative sizes and too many axes.
+        np.broadcast_to(False, shape)  # This refuses negative sizes and too many axes.
     if size and shape and not fortran:
         return FileRows(file, offset, shape, dtype)
     with file:
@@ -174,7 +185,7 @@ def _rows(
         return np.frombuffer(file.read(), dtype).reshape(shape)
 
 
-def _whole(rows: Rows) -> Array:
+def _in_memory(rows: Rows) -> Array:
     return np.array(rows[:] if rows.shape else rows)
 
 
@@ -188,7 +199,7 @@ def _closing_on_error(file: IO[bytes]) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _explaining_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -199,7 +210,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} is a folder.\n{_AN_ARRAY}") from None
     except PermissionError:
         raise InputError(f"{path} cannot be read: permission denied.") from None
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise InputError(
                 f"there is no room to unpack {path}.\nSet TMPDIR to a folder on a larger disk."

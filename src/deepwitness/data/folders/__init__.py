@@ -1,0 +1,1 @@
+"""Listing the input files in a folder, and finding the label of each."""

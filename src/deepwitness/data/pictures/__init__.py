@@ -1,0 +1,1 @@
+"""Reading pictures, and giving them the size and the channels that a model takes."""

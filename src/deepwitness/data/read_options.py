@@ -1,0 +1,40 @@
+"""What the user's options and the model say about how data is to be read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from deepwitness.data.constraints import Constraints
+from deepwitness.data.estimator_inputs import EstimatorInputs
+from deepwitness.data.pixels import Target
+from deepwitness.data.ranges import Bounds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A field without a description holds the option of the same name."""
+
+    labels: Any = None
+    """These labels are apart from the inputs, as an array or the path of a file."""
+    label: Sequence[str] = ()
+    """These name the columns of a table that hold the labels."""
+    first: int | None = None
+    range: tuple[float, float] | None = None
+    train: Any = None
+    train_extremes: Bounds | None = None
+    """These are each feature's extremes in training data that is no longer at hand."""
+    ignore: Sequence[str] = ()
+    estimator: EstimatorInputs | None = None
+    """This describes the model's columns, if it is a scikit-learn estimator."""
+    constraints: Constraints = field(default_factory=Constraints)
+    target: Target = field(default_factory=Target)
+    """Pictures are converted to this size and these channels."""
+    text: bool | None = False
+    """This says whether the model takes text. It is None if the model does not say."""
+    rate: int | None = None
+    length: int | None = None
+    """These are the sample rate and the number of samples of the audio that the model takes."""
+
+    @property
+    def label_column(self) -> str | None:
+        return self.label[0] if self.label else None

@@ -1,0 +1,1 @@
+"""Reading texts and recordings, which are inputs of different lengths."""
