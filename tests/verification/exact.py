@@ -72,10 +72,8 @@ def verdict(module, box, level, steps=150):
     clauses = torch.arange(graph.nodes[graph.output].size)[None]
     problem = Problem(graph, box, lambda _, outputs: outputs - level, clauses)
 
-    def confirm(points, _):
-        return box[[0] * len(points)].holds(points) & (module(points).amin(1) >= level)
-
-    attempt = Attempt(problem, confirm, attack=False)
+    attempt = Attempt(problem, attack=False)
     attempt._attack_work = np.inf
-    attempt.run(Budget(max_steps=steps))
+    for points, _, confirmed in attempt.run(Budget(max_steps=steps)):
+        confirmed[:] = box[[0] * len(points)].holds(points) & (module(points).amin(1) >= level)
     return "proved" if attempt.proved.all() else "falsified" if attempt.falsified.any() else None

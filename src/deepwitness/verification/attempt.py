@@ -5,11 +5,12 @@ falsifies each. It first tries one cheap linear relaxation (CROWN-IBP), then a g
 then branch and bound, which splits the region into sub-domains until their bounds are tight enough.
 If that takes long, it starts again with optimised bounds on every neuron. *Work* is an estimate of
 the multiply-adds spent.
+
+An attempt does not decide what is a counterexample. It yields candidates to its caller, who does.
 """
 
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from typing import Self
+from collections.abc import Generator, Iterator
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from deepwitness.bounds import crown_ibp, lowering
 from deepwitness.bounds.affine_walk import BUDGET, MEMORY, OVERFLOW, GaveUpError
 from deepwitness.core.budget import Budget
 from deepwitness.verification.branch_and_bound import BranchAndBound
+from deepwitness.verification.candidates import Candidates
 from deepwitness.verification.problem import Problem
 
 METHOD = "branch and bound"
@@ -62,11 +64,8 @@ class Attempt:
 
     method = METHOD
 
-    def __init__(
-        self, problem: Problem, confirm: Callable[[Tensor, Tensor], Tensor], attack: bool = True
-    ) -> None:
-        """`confirm(points, clauses)` returns which points are counterexamples of their clauses."""
-        self.problem, self._confirm, self._attack_first = problem, confirm, attack
+    def __init__(self, problem: Problem, attack: bool = True) -> None:
+        self.problem, self._attack_first = problem, attack
         count = len(problem.clauses)
         self.open = torch.ones(count, dtype=torch.bool)
         """The clauses that are still undecided. A caller may close those that no longer matter."""
@@ -86,42 +85,44 @@ class Attempt:
         # In a cycle with its steps, a dropped attempt would keep its memory for minutes.
         self._steps = type(self)._run(weakref.proxy(self))
 
-    def advance(self, budget: Budget) -> None:
+    def advance(self, budget: Budget) -> Iterator[Candidates]:
+        """Take one step as the result is iterated, and yield the candidates that it finds."""
         self._budget, before = budget, budget.work
         try:
-            next(self._steps, None)
+            while (candidates := next(self._steps, None)) is not None:
+                yield candidates
         except GaveUpError as error:
             self.reason, self.open[:] = error.args[0], False
         self.work += budget.work - before
 
-    def run(self, budget: Budget, work: float = np.inf) -> Self:
+    def run(self, budget: Budget, work: float = np.inf) -> Iterator[Candidates]:
         """Advance until the problem is decided, or the attempt has had this much work in all."""
         while self.goes_on and self.work < work and not budget.stop_reason:
-            self.advance(budget)
+            yield from self.advance(budget)
             budget.steps += 1
-        return self
 
     @property
     def goes_on(self) -> bool:
         """Whether some clause is open, and none has been falsified."""
         return bool(self.open.any() and not self.falsified.any())
 
-    def _run(self) -> Iterator[None]:
+    def _run(self) -> Iterator[Candidates | None]:
+        """Yield candidates as they are found, and None at the end of each step."""
         problem = self.problem
         if int((problem.box.width > 0).sum()) > MOST_SPLIT_INPUTS:
             box, count = problem.reals or problem.box, int(problem.clauses.max()) + 1
             bounds = crown_ibp.upper_bounds(problem.graph, box, problem.rows, count, self._budget)
             self.proved |= self.open & (bounds[problem.clauses] < 0).any(1)
             self.open &= ~self.proved
-            yield
+            yield None
         if self._attack_first:
-            self._attack(ATTACK_WORK)
-            yield
+            yield from self._attack(ATTACK_WORK)
+            yield None
         # A bound method would hold the attempt itself, and not its proxy.
         if (yield from Attempt._branch(self, optimise=False)):
             yield from Attempt._branch(self, optimise=True)
 
-    def _branch(self, optimise: bool) -> Generator[None, None, bool]:
+    def _branch(self, optimise: bool) -> Generator[Candidates | None, None, bool]:
         """Run branch and bound. Return True if starting again with tighter bounds seems better."""
         chosen = self.open.nonzero()[:, 0]
         if not len(chosen):
@@ -152,24 +153,26 @@ class Attempt:
             if len(clauses):
                 hopeful = flat(inputs).gather(1, problem.clauses[clauses]).amin(1) >= 0
                 points = free_inputs.points(inputs).float()
-                self._follow(points, chosen[clauses], bool(hopeful.any() or tree.stuck.any()))
+                yield from self._follow(
+                    points, chosen[clauses], bool(hopeful.any() or tree.stuck.any())
+                )
             self.proved[chosen] |= self.open[chosen] & ~tree.waiting & ~tree.stuck
             self.open[chosen] &= tree.waiting
             if (tree.stuck & ~self.falsified[chosen]).any():
                 self.reason = ROUNDING
-            yield
+            yield None
         return False
 
-    def _follow(self, points: Tensor, clauses: Tensor, hopeful: bool) -> None:
+    def _follow(self, points: Tensor, clauses: Tensor, hopeful: bool) -> Iterator[Candidates]:
         """Try the tree's suspects as they are. Now and then, climb from them or attack afresh."""
         if hopeful:
-            self._climb(points, clauses, 0, 0)
+            yield from self._climb(points, clauses, 0, 0)
         if self._attack_work < ATTACK_SHARE * self.work:
-            self._climb(points, clauses, ATTACK_STEPS, float(self._rng.choice(STRIDES)))
+            yield from self._climb(points, clauses, ATTACK_STEPS, float(self._rng.choice(STRIDES)))
             if self._rng.random() < 0.25:
-                self._attack(ATTACK_WORK)
+                yield from self._attack(ATTACK_WORK)
 
-    def _attack(self, work: float) -> None:
+    def _attack(self, work: float) -> Iterator[Candidates]:
         """Climb by gradient ascent from the most promising of some random points."""
         problem, clauses = self.problem, self.open.nonzero()[:, 0]
         if not len(clauses):
@@ -188,10 +191,12 @@ class Attempt:
         chosen = best.ravel().topk(count).indices
         stride = float(self._rng.choice(STRIDES)) if self.rounds else STRIDES[0]
         points, clauses = points[starts.ravel()[chosen]], clauses[chosen % len(clauses)]
-        self._climb(points, clauses, ATTACK_STEPS, stride)
+        yield from self._climb(points, clauses, ATTACK_STEPS, stride)
 
-    def _climb(self, starts: Tensor, clauses: Tensor, steps: int, stride: float) -> None:
-        """Climb from the starts, and have the best point of each open clause confirmed."""
+    def _climb(
+        self, starts: Tensor, clauses: Tensor, steps: int, stride: float
+    ) -> Iterator[Candidates]:
+        """Climb from the starts, and yield the best point of each open clause that it meets."""
         before = self._budget.work
         points, slack = self.problem.climb(starts, clauses, steps, stride, self._budget)
         self._attack_work += self._budget.work - before
@@ -199,5 +204,7 @@ class Attempt:
         order = order[(slack[order] >= 0) & self.open[clauses[order]]]
         if len(order):
             order = order[np.unique(clauses[order], return_index=True)[1]]
-            falsified = clauses[order][self._confirm(points[order], clauses[order])]
+            confirmed = torch.zeros(len(order), dtype=torch.bool)
+            yield Candidates(points[order], clauses[order], confirmed)
+            falsified = clauses[order][confirmed]
             self.falsified[falsified], self.open[falsified] = True, False

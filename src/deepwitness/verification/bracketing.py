@@ -5,9 +5,8 @@ failure. A radius that is too hard to decide is left for a later round, which ha
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.verification.attempt import FIRST_WORK, GROWTH, METHOD, Attempt
+from deepwitness.verification.candidates import Candidates, SeedCandidates
 from deepwitness.verification.global_search import LipschitzAttempt
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.robustness import robustness
@@ -68,10 +68,10 @@ class Surroundings:
         if method == intervals.METHOD:
             seeds = np.array([seed])
             return bool(keep_answers(self.model, self.box(seeds, radius), self.expected[seeds])[0])
-        # A suspected counterexample is reason enough to stop, so each counts as confirmed.
-        problem = self.problem(seed, radius)
-        attempt = ATTEMPTS[method](problem, lambda _, clauses: clauses >= 0, attack=False)
-        return bool(attempt.run(budget).proved.all())
+        attempt = ATTEMPTS[method](self.problem(seed, radius), attack=False)
+        for candidates in attempt.run(budget):
+            candidates.confirmed[:] = True  # A suspected counterexample is reason enough to stop.
+        return bool(attempt.proved.all())
 
 
 class Bracketing:
@@ -81,21 +81,14 @@ class Bracketing:
         self,
         surroundings: Surroundings,
         limits: Array,
-        confirm: Callable[[int, Tensor], float],
         record: Callable[[int, float, str, float], None],
         method: str = METHOD,
     ) -> None:
         """No radius beyond a seed's limit is tried, and none at all if that is 0.
 
-        `confirm(seed, points)` returns the distance of the seed's nearest failure, among these
-        points and all before. `record` is told the seed, radius, method and work of each proof.
+        `record` is told the seed, radius, method and work of each proof.
         """
-        self._surroundings, self._confirm, self._record, self._method = (
-            surroundings,
-            confirm,
-            record,
-            method,
-        )
+        self._surroundings, self._record, self._method = surroundings, record, method
         self._limits = np.array([self._on_grid(limit) for limit in limits])
         self.lower, self.upper = np.zeros(len(limits)), np.full(len(limits), math.inf)
         self._caps = np.full(len(limits), math.inf)
@@ -119,8 +112,14 @@ class Bracketing:
                 self.lower[seed] = low
                 self._record(seed, low, intervals.METHOD, 0)
 
-    def run(self, budget: Budget, watch: Callable[[], None] = lambda: None) -> None:
-        """Narrow the brackets in rounds of growing work. `watch` is called after each attempt."""
+    def run(
+        self, budget: Budget, watch: Callable[[], None] = lambda: None
+    ) -> Iterator[SeedCandidates]:
+        """Narrow the brackets in rounds of growing work. `watch` is called after each attempt.
+
+        It yields possible failures of one seed at a time. If one of them is real, the caller lowers
+        `upper` to its distance.
+        """
         work, ceilings = FIRST_WORK / GROWTH, np.full(len(self.lower), math.inf)
         while seeds := [s for s in range(len(self.lower)) if self._next(s, math.inf) is not None]:
             for seed in seeds:
@@ -132,7 +131,8 @@ class Bracketing:
                     radius = self._next(seed, ceiling) or self._next(seed, math.inf)
                     if radius is None:
                         break
-                    if not self._decide(seed, radius, budget, work):
+                    is_finished = yield from self._decide(seed, radius, budget, work)
+                    if not is_finished:
                         ceiling = radius
                     watch()
                     if self._next(seed, ceiling) is None:
@@ -150,13 +150,16 @@ class Bracketing:
         narrow = high - low <= PRECISION * high or high < 1e-9 * limit
         return None if narrow or radius <= low else radius
 
-    def _decide(self, seed: int, radius: float, budget: Budget, work: float) -> bool:
+    def _decide(
+        self, seed: int, radius: float, budget: Budget, work: float
+    ) -> Generator[SeedCandidates, None, bool]:
         """Attempt one radius, and return False if it would need more work."""
         problem = self._surroundings.problem(seed, radius)
-        attempt = ATTEMPTS[self._method](problem, partial(self._fails, seed, radius, problem))
-        while attempt.goes_on and not attempt.rounds and not budget.stop_reason:
-            attempt.run(budget, attempt.work + 1)
-        attempt.run(budget, attempt.work + work)
+        attempt = ATTEMPTS[self._method](problem)
+        for candidates in _after_first_bounds(attempt, budget, work):
+            nearer = self._failures_on_ray(seed, problem, candidates.points[:1])
+            yield SeedCandidates.around(seed, torch.cat([nearer, candidates.points]))
+            candidates.confirmed[:] = bool(self.upper[seed] <= radius * (1 + 1e-5))
         if attempt.proved.all():
             self.lower[seed] = radius
             self._record(seed, radius, attempt.method, attempt.work)
@@ -166,16 +169,19 @@ class Bracketing:
                 self.reasons.add(attempt.reason)
         return not attempt.goes_on
 
-    def _fails(
-        self, seed: int, radius: float, problem: Problem, points: Tensor, _: Tensor
-    ) -> Tensor:
-        """Have the points confirmed, with the first failures on the way to them from the seed."""
+    def _failures_on_ray(self, seed: int, problem: Problem, end: Tensor) -> Tensor:
+        """Return the first few points that seem to fail, on the way from the seed to `end`."""
         centre, box = self._surroundings.region.centres[[seed]], problem.boxes(RAY_POINTS)
         shares = torch.arange(1, RAY_POINTS + 1).view(-1, *[1] * (centre.dim() - 1)) / RAY_POINTS
-        ray = box.project(centre.lerp(points[:1], shares))
-        nearest = ray[problem.slacks(ray).amax(1) > 0][:3]
-        self.upper[seed] = min(self.upper[seed], self._confirm(seed, torch.cat([nearest, points])))
-        return torch.full((len(points),), bool(self.upper[seed] <= radius * (1 + 1e-5)))
+        ray = box.project(centre.lerp(end, shares))
+        return ray[problem.slacks(ray).amax(1) > 0][:3]
 
     def _on_grid(self, radius: float) -> float:
         return float(replace(self._surroundings.region, radius=radius).effective_radius)
+
+
+def _after_first_bounds(attempt: Attempt, budget: Budget, work: float) -> Iterator[Candidates]:
+    """Run an attempt until it has bounded the whole region once, and then for this much work."""
+    while attempt.goes_on and not attempt.rounds and not budget.stop_reason:
+        yield from attempt.run(budget, attempt.work + 1)
+    yield from attempt.run(budget, attempt.work + work)

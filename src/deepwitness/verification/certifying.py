@@ -6,11 +6,8 @@ get branch and bound in rounds, and each round gives them more work.
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from deepwitness.bounds import intervals
 from deepwitness.bounds.affine_walk import BUDGET
@@ -27,6 +24,7 @@ from deepwitness.verification.attempt import (
     MOST_SPLIT_INPUTS,
     Attempt,
 )
+from deepwitness.verification.candidates import SeedCandidates
 from deepwitness.verification.robustness import robustness
 
 MOST_PAUSED_ATTEMPTS = 4
@@ -34,7 +32,7 @@ MOST_PAUSED_ATTEMPTS = 4
 
 
 class Certifier:
-    """Proves or falsifies the `wanted` seeds. Each `next(steps)` does a little of the work."""
+    """Proves or falsifies the `wanted` seeds, as its `search` is iterated."""
 
     def __init__(
         self,
@@ -42,23 +40,24 @@ class Certifier:
         region: Ball,
         expected: Array,
         wanted: Array,
-        confirm: Callable[[int, Tensor], bool],
         record: Callable[[Array, str, float], None],
         budget: Budget,
     ) -> None:
-        """`confirm(seed, points)` returns whether any of the points fails. `record` is told the
-        seeds, method and work of each proof."""
+        """`record` is told the seeds, method and work of each proof."""
         self._model, self._region, self._expected = model, region, expected
-        self._confirm, self._record, self._budget = confirm, record, budget
+        self._record, self._budget = record, budget
         self.open = wanted.copy()
         """Marks the seeds that are still to be decided. A caller may close seeds."""
         self.proved = np.zeros(len(wanted), dtype=bool)
         self.reasons: dict[int, str] = {}
         """Says why each seed that was given up has no proof."""
         self.rounds = 0
-        self.steps = self._run()
 
-    def _run(self) -> Iterator[None]:
+    def search(self) -> Iterator[SeedCandidates | None]:
+        """Yield possible failures of one seed at a time, and None at the end of each step.
+
+        If a failure is real, the caller closes its seed in `open`.
+        """
         model, budget, waiting = self._model, self._budget, np.flatnonzero(self.open)
         if model.low_precision:
             self.open[:] = False
@@ -70,15 +69,13 @@ class Certifier:
             budget.spend(intervals.COST * model.cost().of(len(seeds)))
             proved = keep_answers(model, self._region.box(seeds), self._expected[seeds])
             self._settle(seeds[proved & self.open[seeds]], intervals.METHOD, 0)
-            yield
+            yield None
         # Each attempt begins with one pass, which is far cheaper than what follows.
         has_many_inputs = self._region.centres[0].numel() > MOST_SPLIT_INPUTS
         for seed in waiting.tolist():
             if has_many_inputs and self.open[seed]:
-                attempt = self._attempt(seed)
-                attempt.advance(budget)
-                self._conclude(seed, attempt)
-                yield
+                yield from self._advance(seed, self._attempt(seed))
+                yield None
         hardness, paused = np.zeros(len(self.open)), dict[int, Attempt]()
         while self.open.any():
             # The first round has just the bounds, which also tell the easy from the hard.
@@ -87,9 +84,8 @@ class Certifier:
                 attempt = paused.pop(seed) if seed in paused else self._attempt(seed)
                 limit = attempt.work + work if self.open.sum() > 1 else math.inf
                 while self.open[seed] and attempt.goes_on:
-                    attempt.advance(budget)
-                    self._conclude(seed, attempt)
-                    yield
+                    yield from self._advance(seed, attempt)
+                    yield None
                     if attempt.rounds and attempt.work > limit:
                         break
                 hardness[seed] = attempt.root_bounds.max()
@@ -100,12 +96,13 @@ class Certifier:
 
     def _attempt(self, seed: int) -> Attempt:
         problem = robustness(self._model, self._region.box(np.array([seed])), self._expected[seed])
-        return Attempt(problem, partial(self._fails, seed), attack=self.rounds > 0)
+        return Attempt(problem, attack=self.rounds > 0)
 
-    def _fails(self, seed: int, points: Tensor, _: Tensor) -> Tensor:
-        return torch.full((len(points),), self._confirm(seed, points))
-
-    def _conclude(self, seed: int, attempt: Attempt) -> None:
+    def _advance(self, seed: int, attempt: Attempt) -> Iterator[SeedCandidates]:
+        """Take one step of the seed's attempt, and close the seed if that ends it."""
+        for candidates in attempt.advance(self._budget):
+            yield SeedCandidates.around(seed, candidates.points)
+            candidates.confirmed[:] = not self.open[seed]
         if attempt.proved.all():
             self._settle(np.array([seed]), METHOD, attempt.work)
         elif not attempt.goes_on:

@@ -14,6 +14,7 @@ from deepwitness.bounds.affine_walk import MEMORY, FreeInputs, GaveUpError
 from deepwitness.bounds.lipschitz import largest_moves, rounding_error
 from deepwitness.core.budget import Budget
 from deepwitness.verification import attempt
+from deepwitness.verification.candidates import Candidates
 from deepwitness.verification.problem import Problem
 
 METHOD = "lipschitz optimisation"
@@ -83,7 +84,7 @@ class LipschitzAttempt(attempt.Attempt):
 
     method = METHOD
 
-    def _run(self) -> Iterator[None]:
+    def _run(self) -> Iterator[Candidates | None]:
         search = Maximiser(self.problem)
         while self.open.any():
             search.step(self._budget, floor=0)
@@ -93,11 +94,11 @@ class LipschitzAttempt(attempt.Attempt):
             elif search.best + search.error >= 0:
                 point = search.point.float()
                 clause = self.problem.slacks(point).argmax(1)
-                self._climb(point, clause, 10, 0.1)
+                yield from self._climb(point, clause, 10, 0.1)
                 self.reason, self.open[:] = attempt.ROUNDING, False
             elif search.overflows:
                 raise GaveUpError(MEMORY)
-            yield
+            yield None
 
 
 def output_range(problem: Problem, output: int, budget: Budget, work: float) -> list[float]:

@@ -36,6 +36,7 @@ from deepwitness.graph.ops.shaping import Reshape
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.sites import Site
 from deepwitness.verification.attempt import FIRST_WORK, GROWTH, Attempt
+from deepwitness.verification.candidates import Candidates, SeedCandidates
 from deepwitness.verification.problem import Problem
 
 MOST_PAIRS = 2**17
@@ -93,29 +94,23 @@ _Located = tuple[object, int, Array | slice, Callable[[], _Subnetwork]]
 """A neuron's job key, its index in the job's subnetwork, its inputs, and that subnetwork."""
 
 
-class GoalProver:
-    """Decides goals around all seeds. Each `next(steps)` does a little of the work."""
+class ReachabilityProver:
+    """Decides goals around all seeds, as its `search` is iterated."""
 
-    def __init__(
-        self,
-        model: GraphModel,
-        region: Ball,
-        goals: Goals,
-        offer: Callable[[Array, Tensor], None],
-        budget: Budget,
-    ) -> None:
-        """`offer` is shown seeds and points that seem to meet goals, and may close those goals."""
-        self._model, self._region, self._goals = model, region, goals
-        self._offer, self._budget = offer, budget
+    def __init__(self, model: GraphModel, region: Ball, goals: Goals, budget: Budget) -> None:
+        self._model, self._region, self._goals, self._budget = model, region, goals, budget
         self.open = np.ones(len(goals), dtype=bool)
         """Marks the goals that are still to be decided. A caller may close goals."""
         self.proved = np.zeros(len(goals), dtype=bool)
         self._seeds_left = np.zeros(len(goals), dtype=np.int64)
         """For each goal, the number of seeds around which it is still to be ruled out."""
         self._windows: dict[int, _Windows | None] = {}
-        self.steps = self._run()
 
-    def _run(self) -> Iterator[None]:
+    def search(self) -> Iterator[SeedCandidates | None]:
+        """Yield inputs that seem to meet goals, and None at the end of each step.
+
+        The caller closes, in `open`, the goals that they really meet.
+        """
         if self._model.low_precision:
             return
         jobs: dict[tuple[int, object], _Job] = {}
@@ -123,14 +118,14 @@ class GoalProver:
         for start in range(0, seeds, size):
             with heap.uncollected():
                 self._gather(np.arange(start, min(start + size, seeds)), jobs)
-            yield
+            yield None
         self._conclude()
         yield from self._work_on(jobs, FIRST_WEIGHTS)
         yield from self._work_on({key: job for key, job in jobs.items() if job.clauses}, None)
 
     def _work_on(
         self, jobs: dict[tuple[int, object], _Job], most_weights: int | None
-    ) -> Iterator[None]:
+    ) -> Iterator[SeedCandidates | None]:
         """Give the jobs turns until each is through, or needs more than `most_weights`."""
         order, queues = itertools.count(), dict[int, list[tuple[float, int, _Job]]]()
         shares = (self.open / np.maximum(self._seeds_left, 1)).tolist()
@@ -232,15 +227,13 @@ class GoalProver:
         worth = max(worths.values()) if job.turns else sum(worths.values())
         return (job.cost if job.turns else _first_cost(job)) / worth
 
-    def _take_turn(self, job: _Job, most_weights: int | None) -> Iterator[None]:
+    def _take_turn(self, job: _Job, most_weights: int | None) -> Iterator[SeedCandidates | None]:
         """Advance the job's attempt by one turn's work, and record the clauses that it decides."""
         if not job.clauses:
             return
         if job.attempt is None:
             job.attempted = list(job.clauses)
-            job.attempt = Attempt(
-                _problem(job, most_weights), partial(self._confirm, job), attack=False
-            )
+            job.attempt = Attempt(_problem(job, most_weights), attack=False)
         attempt = job.attempt
         end = attempt.work + (job.cost if job.turns else FIRST_WORK / 4)
         while not attempt.rounds or attempt.work < end:
@@ -254,7 +247,8 @@ class GoalProver:
             attempt.focus = attempt.open & (worths >= worths[attempt.open].max() / 2)
             if job.turns:
                 attempt.focus &= attempt.root_bounds <= attempt.root_bounds[attempt.focus].min()
-            attempt.advance(self._budget)
+            for candidates in attempt.advance(self._budget):
+                yield from self._paste_into_seeds(job, candidates)
             if most_weights and attempt.reason == MEMORY:
                 return
             for index in (~attempt.open).nonzero()[:, 0].tolist():
@@ -262,7 +256,7 @@ class GoalProver:
                     self._seeds_left[use.goal] -= bool(attempt.proved[index])
                     self.open[use.goal] &= bool(attempt.proved[index])
             self._conclude()
-            yield
+            yield None
         job.cost = GROWTH**0.5 * max(attempt.work, job.cost * bool(job.turns), FIRST_WORK / 4)
         job.turns += 1
 
@@ -270,21 +264,43 @@ class GoalProver:
         self.proved |= self.open & (self._seeds_left == 0)
         self.open &= ~self.proved
 
-    def _confirm(self, job: _Job, points: Tensor, clauses: Tensor) -> Tensor:
-        """Offer each window, pasted into its seeds. Return which clauses have no open goal left."""
-        uses_by_point = [job.clauses.get(job.attempted[clause], []) for clause in clauses.tolist()]
+    def _paste_into_seeds(self, job: _Job, candidates: Candidates) -> Iterator[SeedCandidates]:
+        """Yield the windows as whole inputs, and confirm those whose goals are then all closed."""
+        clauses = [job.attempted[index] for index in candidates.clauses.tolist()]
+        uses_by_point = [job.clauses.get(clause, []) for clause in clauses]
         inputs, seeds = [], []
-        for point, uses in zip(points, uses_by_point, strict=True):
+        for point, uses in zip(candidates.points, uses_by_point, strict=True):
             for use in (use for use in uses if self.open[use.goal]):
                 pasted = self._region.centres[use.seed].clone(memory_format=torch.contiguous_format)
                 pasted.view(-1)[use.features] = point.ravel()
                 inputs.append(pasted)
                 seeds.append(use.seed)
         if seeds:
-            self._offer(np.array(seeds), torch.stack(inputs))
-        return torch.tensor(
-            [not any(self.open[use.goal] for use in uses) for uses in uses_by_point]
-        )
+            yield SeedCandidates(np.array(seeds), torch.stack(inputs))
+        for index, uses in enumerate(uses_by_point):
+            candidates.confirmed[index] = not any(self.open[use.goal] for use in uses)
+
+
+class GoalProver(ReachabilityProver):
+    """The prover for a caller without a judge, such as a replay. `offer` sees its candidates."""
+
+    def __init__(
+        self,
+        model: GraphModel,
+        region: Ball,
+        goals: Goals,
+        offer: Callable[[Array, Tensor], None],
+        budget: Budget,
+    ) -> None:
+        super().__init__(model, region, goals, budget)
+        self.steps = self._steps(offer)
+
+    def _steps(self, offer: Callable[[Array, Tensor], None]) -> Iterator[None]:
+        for candidates in self.search():
+            if candidates is None:
+                yield None
+            else:
+                offer(candidates.seeds, candidates.points)
 
 
 class _Windows:

@@ -6,9 +6,9 @@ finds an input that meets it. A *goal* states a requirement as a range of one ne
 
 import math
 from bisect import bisect_left
+from collections.abc import Iterator
 
 import numpy as np
-from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal
@@ -19,7 +19,8 @@ from deepwitness.engine.stages.interval_proofs import record_unreachable
 from deepwitness.models.graph_model import GraphModel
 from deepwitness.suite.records import Proof
 from deepwitness.verification.attempt import METHOD
-from deepwitness.verification.goals import MOST_PAIRS, GoalProver
+from deepwitness.verification.candidates import SeedCandidates
+from deepwitness.verification.goals import MOST_PAIRS, ReachabilityProver
 from deepwitness.verification.robustness import NORMS
 
 STALLED = 0.9
@@ -45,7 +46,8 @@ class BranchingProofs:
         """The work so far and the number of open goals, after each step of the search."""
         self._work_at_stall: float | None = None
         self._work = self._recorded_work = 0.0
-        self._prover: GoalProver | None = None
+        self._prover: ReachabilityProver | None = None
+        self._search: Iterator[SeedCandidates | None] = iter(())
         self._goals = Goals.join([])
         self._goal_criteria = np.zeros(0, dtype=np.int64)
         """For each of the prover's goals, the index of its criterion."""
@@ -74,7 +76,14 @@ class BranchingProofs:
         if self._prover is None:
             return False
         self._drop_closed_goals()
-        has_ended = next(self._prover.steps, self) is self
+        has_ended = True
+        for candidates in self._search:
+            if candidates is None:  # The step is over, and the next goes on from here.
+                has_ended = False
+                break
+            parents = self._session.corpus.seed_tests[candidates.seeds]
+            self._session.judge.submit(Proposal("prover", candidates.points, parents))
+            self._drop_closed_goals()
         self._work += budget.work - work_before
         self._record(self._prover.proved)
         if has_ended:
@@ -98,14 +107,9 @@ class BranchingProofs:
             self._tried[index] = np.concatenate([tried, requirements])
         self._finished = not len(chosen)
         if not self._finished:
-            self._prover = GoalProver(
-                search.model, self._session.ball, self._goals, self._submit, search.budget
-            )
-
-    def _submit(self, seeds: Array, points: Tensor) -> None:
-        parents = self._session.corpus.seed_tests[seeds]
-        self._session.judge.submit(Proposal("prover", points, parents))
-        self._drop_closed_goals()
+            ball = self._session.ball
+            self._prover = ReachabilityProver(search.model, ball, self._goals, search.budget)
+            self._search = self._prover.search()
 
     def _drop_closed_goals(self) -> None:
         assert self._prover is not None

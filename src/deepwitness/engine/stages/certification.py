@@ -1,9 +1,10 @@
 """The stage of an audit that proves seeds robust, at each radius of the robustness curve."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
-from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.engine.executor import ShardOutcome, map_seeds
@@ -23,36 +24,45 @@ def certify_seeds(session: Session) -> str:
     return map_seeds(session, _certify_shard, np.flatnonzero(session.corpus.can_fail & unproved))
 
 
-def new_certifier(session: Session, radius: float | None = None) -> Certifier:
-    """Return a prover for the seeds that have no failure within the region, or a smaller radius."""
-    model, corpus, judge = session.search.model, session.corpus, session.judge
-    assert isinstance(model, GraphModel)
-    ball = session.ball if radius is None else replace(session.ball, radius=radius)
-    reach = ball.effective_radius * DISTANCE_ROUNDING
+class JudgedCertifier(Certifier):
+    """Proves the seeds that have no failure within the session's region, or a smaller radius."""
 
-    def confirm(seed: int, points: Tensor) -> bool:
-        judge.submit(judge.as_counterexamples("prover", np.full(len(points), seed), points))
-        return bool(judge.nearest_failure[seed] <= reach)
+    def __init__(self, session: Session, radius: float | None = None) -> None:
+        model, corpus, self._judge = session.search.model, session.corpus, session.judge
+        assert isinstance(model, GraphModel)
+        ball = session.ball if radius is None else replace(session.ball, radius=radius)
+        self._reach = ball.effective_radius * DISTANCE_ROUNDING
 
-    def record(seeds: Array, method: str, work: float) -> None:
-        details = {} if radius is None else {"radius": radius}
-        session.record_robust(seeds, method, work=work, **details)
+        def record(seeds: Array, method: str, work: float) -> None:
+            details = {} if radius is None else {"radius": radius}
+            session.record_robust(seeds, method, work=work, **details)
 
-    unbroken = corpus.can_fail & (judge.nearest_failure > reach)
-    proved = unbroken & (session.states.proved_radius >= ball.radius)
-    certifier = Certifier(
-        model, ball, corpus.expected, unbroken & ~proved, confirm, record, session.budget
-    )
-    certifier.proved |= proved
-    return certifier
+        unbroken = corpus.can_fail & (self._judge.nearest_failure > self._reach)
+        proved = unbroken & (session.states.proved_radius >= ball.radius)
+        super().__init__(model, ball, corpus.expected, unbroken & ~proved, record, session.budget)
+        self.proved |= proved
+        self.steps = self._judged_steps()
+        """Each `next` takes one step, and has the judge decide on the candidates that it finds."""
+
+    def _judged_steps(self) -> Iterator[None]:
+        for candidates in self.search():
+            if candidates is None:
+                yield
+                continue
+            seeds, points = candidates
+            self._judge.submit(self._judge.as_counterexamples("prover", seeds, points))
+            self.open[seeds] &= self._judge.nearest_failure[seeds] > self._reach
+
+
+new_certifier = JudgedCertifier
 
 
 def _certify_shard(session: Session, seeds: Array) -> ShardOutcome:
     """Give each step to the radius that has had the least work. The radii descend."""
     budget, radii = session.budget, session.ball.smaller_radii()[:0:-1] or [0.0]
     if not session.certifiers:
-        session.certifiers = [new_certifier(session, radius) for radius in (None, *radii[1:])]
-    certifiers, work = session.certifiers, np.zeros(len(radii))
+        session.certifiers = [JudgedCertifier(session, radius) for radius in (None, *radii[1:])]
+    certifiers, work = cast(list[JudgedCertifier], session.certifiers), np.zeros(len(radii))
     while active := [index for index, certifier in enumerate(certifiers) if certifier.open.any()]:
         if budget.stop_reason:
             still_open = np.any([certifier.open for certifier in certifiers], axis=0)

@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.engine.executor import ShardOutcome, map_seeds
@@ -45,17 +44,13 @@ def _bracket_shard(
     if method == "layers":
         return ShardOutcome(_search_layer_by_layer(session, surroundings, seeds), seeds[:0])
 
-    def confirm(seed: int, points: Tensor) -> float:
-        judge.submit(judge.as_counterexamples("prover", np.full(len(points), seed), points))
-        return float(judge.nearest_failure[seed])
-
     def record(seed: int, radius: float, prover: str, work: float) -> None:
         details = {} if features is None else {"features": list(features)}
         session.record_robust(np.array([seed]), prover, radius=radius, work=work, **details)
 
     prover = attempt.METHOD if method == "auto" else global_search.METHOD
     largest_radii = ball.radius * session.corpus.can_fail
-    brackets = Bracketing(surroundings, largest_radii, confirm, record, prover)
+    brackets = Bracketing(surroundings, largest_radii, record, prover)
     if features is None and method == "auto":
         unbroken = seeds[np.isinf(judge.nearest_failure[seeds])]
         with budget.share(SIDE_SHARE):
@@ -71,7 +66,9 @@ def _bracket_shard(
             if not session.states.estimates[seed] and not budget.expired:
                 _estimate(session, surroundings, seed, brackets.upper[seed], method == "lipschitz")
     session.save(now=True)
-    brackets.run(budget, session.show_progress)
+    for owners, points in brackets.run(budget, session.show_progress):
+        judge.submit(judge.as_counterexamples("prover", owners, points))
+        brackets.upper[owners] = judge.nearest_failure[owners]
     for reason in sorted(brackets.reasons - {attempt.ROUNDING}):
         session.warn(f"some bracket cannot be narrowed, because {attempt.REASONS[reason]}.")
     return ShardOutcome(budget.stop_reason or "complete", seeds)

@@ -11,7 +11,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.attack import AttackPlan, judge_attacks, new_attack_job
-from deepwitness.engine.stages.certification import new_certifier
+from deepwitness.engine.stages.certification import JudgedCertifier
 
 QUICK_ATTACK = "pgd:steps=12:step=0.3"
 THOROUGH_ATTACK = "apgd"
@@ -40,7 +40,7 @@ def side_attack_job(session: Session, seeds: Array) -> AttackJob:
 def _verify_shard(session: Session, seeds: Array) -> ShardOutcome:
     budget, job = session.budget, side_attack_job(session, seeds)
     judge_attacks(session, job, job.launch(QUICK_ATTACK))
-    certifier, attacked_thoroughly = new_certifier(session), False
+    certifier, attacked_thoroughly = JudgedCertifier(session), False
     try:
         while certifier.open.any() and not budget.stop_reason:
             next(certifier.steps, None)

@@ -54,7 +54,7 @@ class GlobalRobustness(Question):
             answer.verdict = PROVED
             return
 
-        def confirm(points: Tensor, _: Tensor) -> Tensor:
+        def confirm(points: Tensor) -> Tensor:
             failing = torch.zeros(len(points), dtype=torch.bool)
             for row, (first, change) in enumerate(points):
                 second = domain.clamp((first + change)[None])[0]
@@ -74,7 +74,9 @@ class GlobalRobustness(Question):
         sides = torch.stack([domain.lower, -radii], 1), torch.stack([domain.upper, radii], 1)
         box, clauses = Box(sides[0].float(), sides[1].float()), torch.arange(model.outputs)[:, None]
         problem = Problem(_twins(graph, domain), box, excess_change, clauses, Box(*sides))
-        attempt = Attempt(problem, confirm).run(budget)
+        attempt = Attempt(problem)
+        for candidates in attempt.run(budget):
+            candidates.confirmed[:] = confirm(candidates.points)
         if attempt.falsified.any() or attempt.proved.all():
             answer.verdict = FALSIFIED if attempt.falsified.any() else PROVED
         else:

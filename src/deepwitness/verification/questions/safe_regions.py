@@ -75,7 +75,9 @@ class SafeRegions(Question):
             region["radius"] if confirm(seed, surroundings.region.centres[[seed]]) > 0 else 0.0
             for seed, region in enumerate(self.clusters)
         ]
-        Bracketing(surroundings, np.array(limits), confirm, record).run(budget)
+        brackets = Bracketing(surroundings, np.array(limits), record)
+        for seeds, points in brackets.run(budget):
+            brackets.upper[seeds] = confirm(int(seeds[0]), points)
         answer.reason = budget.stop_reason
 
     def failing(self, model: LoadedModel, witnesses: Tensor) -> Array:

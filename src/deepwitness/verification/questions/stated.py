@@ -46,7 +46,7 @@ class Property(Question):
         return np.asarray(np.any([box.is_met(*values) for box in self._boxes], 0))
 
     def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
-        def confirm(points: Tensor, _: Tensor | None = None) -> Tensor:
+        def confirm(points: Tensor) -> Tensor:
             failing = torch.from_numpy(self.failing(model, points))
             if failing.any():
                 point = points[failing][0]
@@ -61,19 +61,18 @@ class Property(Question):
         # The search runs on our graph, and would miss a failure that only rounding causes.
         if confirm(torch.cat([problem.box.at(torch.tensor(0.5)) for problem in problems])).any():
             return
-        unfinished, work = [Attempt(problem, confirm) for problem in problems], FIRST_WORK
+        unfinished, work = [Attempt(problem) for problem in problems], FIRST_WORK
         while unfinished and not budget.stop_reason:
             waiting, unfinished = unfinished[::-1], []
             while waiting:
                 attempt = waiting.pop()
-                if attempt.run(budget, attempt.work + work).falsified.any():
+                for candidates in attempt.run(budget, attempt.work + work):
+                    candidates.confirmed[:] = confirm(candidates.points)
+                if attempt.falsified.any():
                     return
                 if attempt.goes_on:
-                    unfinished.append(
-                        attempt
-                        if len(unfinished) < MOST_PAUSED_ATTEMPTS
-                        else Attempt(attempt.problem, confirm)
-                    )
+                    can_pause = len(unfinished) < MOST_PAUSED_ATTEMPTS
+                    unfinished.append(attempt if can_pause else Attempt(attempt.problem))
                 elif not attempt.proved.all():
                     answer.reason = attempt.reason
             work *= GROWTH
