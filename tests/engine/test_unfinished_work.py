@@ -59,7 +59,7 @@ def test_unattacked_seeds_widen_the_interval_and_show_in_every_format():
     assert outcomes(result, "gates") == ["failure"]
     for name in ("report.html", "summary.md"):
         text = (result.suite / name).read_text("utf-8")
-        assert "Not known: 10 inputs not attacked" in text
+        assert "The result is incomplete: 10 of 10 inputs were not attacked" in text
         assert "Gate undecided" in text
 
 

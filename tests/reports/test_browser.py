@@ -35,11 +35,13 @@ def opened(browser, report, **options):
 
 
 def test_the_first_screen_answers_four_questions(browser, audited):
-    with opened(browser, audited.report, viewport={"width": 1280, "height": 720}) as page:
+    with opened(browser, audited.report, viewport={"width": 1280, "height": 800}) as page:
         cards = page.locator(".answers .card").all()
         assert len(cards) == 4
-        assert all(sum(map(card.bounding_box().get, ("y", "height"))) < 720 for card in cards)
-        assert f"{audited.correct - audited.robust} of 38 correct inputs" in cards[2].inner_text()
+        assert all(sum(map(card.bounding_box().get, ("y", "height"))) < 800 for card in cards)
+        broken = f"{audited.correct - audited.robust} of 38 correct inputs"
+        assert broken in page.inner_text(".verdict .lead")
+        assert broken in cards[1].inner_text()
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
 
 

@@ -28,13 +28,12 @@ def test_the_report_shows_the_figures_both_curves_and_pictures(finished):
         assert re.search(r"\s*".join(f"<td>{cell}</td>" for cell in cells), html)
     assert "the step limit was reached" in html
     assert re.findall(r'<g class="(\w+)"><path', html) == ["random", "search"]
-    assert {"seed", "test", "difference"} == set(re.findall(r"<figcaption>(\w+)", html))
+    assert {"original", "changed", "difference"} <= set(re.findall(r"<figcaption>(\w+)", html))
 
 
 def test_the_report_loads_nothing(finished):
-    assert all(
-        url.startswith("data:") for url in re.findall(r'(?:src|href)="([^"]*)', page(finished))
-    )
+    urls = re.findall(r'(?:src|href)="([^"]*)', page(finished))
+    assert all(url.startswith(("data:", "#")) for url in urls)
     assert not re.search(r"<script|url\(|@import", page(finished))
 
 

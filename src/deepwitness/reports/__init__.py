@@ -1,1 +1,1 @@
-"""Showing and exporting what a stored suite holds. Nothing here runs a model. Internal."""
+"""Results, terminal output, reports and exports, all read from a stored suite without the model."""

@@ -1,4 +1,4 @@
-"""An attack's figures, from its suite, and the sentences about them."""
+"""The result of `attack`, read from its suite, and the sentences about it."""
 
 from collections import Counter
 from statistics import median
@@ -9,45 +9,51 @@ from deepwitness.core.rates import wilson
 from deepwitness.core.results import AttackResult, AuditResult, Break, ClassTally, Universal
 from deepwitness.core.source_rows import source_row
 from deepwitness.reports import wording
-from deepwitness.reports.seeds import Standing, count_standings
+from deepwitness.reports.region_text import RegionText
+from deepwitness.reports.seeds import (
+    DISTANCE_ALLOWANCE,
+    Standing,
+    count_standings,
+    nearest_failures,
+)
 from deepwitness.reports.summary import shared_figures
+from deepwitness.reports.verdict import target_name
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.records import Case, Verdict
+from deepwitness.suite.records import Verdict
 
 CURVE_STEPS = 8
+"""The curve of accuracy against radius divides the radius into this many steps."""
 
 
 def summarise_attack(suite: Suite) -> AttackResult:
-    run, seeds, (region,) = suite.runs[-1], suite.seeds, suite.regions.values()
+    run, seeds = suite.runs[-1], suite.seeds
+    (region,) = suite.regions.values()
     inputs, radius = suite.data["inputs"], region["effective_radius"]
-    wrong = [seed.data_row or 0 for seed in seeds if seed.verdict is Verdict.MISCLASSIFIED]
-    nearest: dict[int, Case] = {}
-    for case in sorted(suite.failures, key=lambda case: case.distance):
-        nearest.setdefault(case.seed, case)
-    queries, rows = (
-        suite.findings.get("queries", [0] * inputs),
-        {s.id: s.data_row or 0 for s in seeds},
-    )
+    wrong_rows = [suite.row(seed) for seed in seeds if seed.verdict is Verdict.MISCLASSIFIED]
+    queries = suite.findings.get("queries", [0] * inputs)
     breaks = [
         Break(
-            row=source_row(suite.data, rows[seed]),
+            row=source_row(suite.data, suite.row(case)),
             attack=case.generator,
             distance=case.distance,
-            queries=queries[rows[seed]],
+            queries=queries[suite.row(case)],
         )
-        for seed, case in sorted(nearest.items())
+        for _, case in sorted(nearest_failures(suite).items())
     ]
-    counts, correct = count_standings(suite), len(seeds) - len(wrong)
+
+    counts = count_standings(suite)
     unattacked, unknown = counts[Standing.UNATTACKED], counts[Standing.UNKNOWN]
+    correct = len(seeds) - len(wrong_rows)
     robust = correct - len(breaks) - unknown
     lowest = wilson((robust - unattacked) / inputs, inputs)[0]
     highest = wilson((robust + unknown) / inputs, inputs)[1]
+
     radii = np.linspace(0, radius, CURVE_STEPS + 1)
-    counted = region.get("norm") == "l0" or ("edits" in region and not region["relative"])
-    radii = np.unique(radii.round()) if counted else radii
-    curve = [[r, correct - broken_within(breaks, r)] for r in radii.tolist()]
+    if region.get("norm") == "l0" or ("edits" in region and not region["relative"]):
+        radii = np.unique(radii.round())  # These radii count pixels or words.
+    curve = [[smaller, correct - broken_within(breaks, smaller)] for smaller in radii[:-1].tolist()]
     shared = shared_figures(suite)
-    shared["correct"] = correct
+    shared["correct"] = correct  # Without labels, every input counts as correct.
     return AttackResult(
         **shared,
         inputs=inputs,
@@ -58,84 +64,59 @@ def summarise_attack(suite: Suite) -> AttackResult:
         proved=counts[Standing.PROVED],
         unattacked=unattacked + counts[Standing.ON_TARGET],
         unknown=unknown,
-        curve=[*curve[:-1], [radius, robust + unknown]],
+        curve=[*curve, [radius, robust + unknown]],
         breaks=breaks,
         queries=sum(queries),
-        universal=[Universal(**own) for own in suite.findings.get("universal", [])],
+        universal=[Universal(**fields) for fields in suite.findings.get("universal", [])],
         failures=len(suite.failures),
-        misclassified_seeds=[source_row(suite.data, row) for row in wrong],
+        misclassified_seeds=[source_row(suite.data, row) for row in wrong_rows],
         search_seconds=run.search_seconds,
     )
 
 
 def broken_within(breaks: list[Break], radius: float) -> int:
-    return sum(own.distance <= radius * (1 + 1e-5) for own in breaks)
+    """Return how many inputs have a stored failure within the radius."""
+    return sum(nearest.distance <= radius * DISTANCE_ALLOWANCE for nearest in breaks)
 
 
-def robustness(result: AttackResult) -> str:
+def robustness(suite: Suite, result: AttackResult | AuditResult) -> str:
     """Say how many inputs stood up to the attack. One that was not attacked is not among them."""
-    low, high = (100 * end for end in result.interval)
-    what = "unbroken" if result.target is None else f"not driven to the target {result.target}"
-    inputs, tested = wording.count(result.inputs, "input"), result.robust - result.unattacked
-    confidence = f"{low:.1f} to {high:.1f} % with 95 % confidence"
-    if not (left := wording.unfinished(result.unattacked, result.unknown)):
-        share = wording.percent(result.robust, result.inputs)
-        return f"{result.robust:,} of {inputs} are correct and {what} ({share}; {confidence})."
+    target = target_name(suite)
+    outcome = "unbroken" if target is None else f"not driven to the target {target}"
+    withstood, inputs = result.robust - result.unattacked, wording.count(result.inputs, "input")
+    text = f"{withstood:,} of {inputs} {wording.are(withstood)} correct and {outcome}"
+    if undecided := wording.unfinished(result.unattacked, result.unknown):
+        text += f" after the attack, and {undecided}. That leaves {unbroken_share(result)}."
+    else:
+        text += f" ({unbroken_share(result)})."
+    low, high = result.interval
     return (
-        f"{tested:,} of {inputs} are correct and {what} after the attack, and {left}. "
-        f"That leaves {unbroken_share(result)} ({confidence})."
+        f"{text} For other inputs like these, expect {100 * low:.1f} to {100 * high:.1f} % against "
+        "the same attack, with 95 % confidence."
     )
 
 
-def unbroken_share(tally: AttackResult | ClassTally) -> str:
+def unbroken_share(tally: AttackResult | AuditResult | ClassTally) -> str:
     """Return the share that is correct and unbroken, as a range if some have no verdict."""
-    counts = tally.robust - tally.unattacked, tally.robust + tally.unknown
-    return " to ".join(dict.fromkeys(wording.percent(count, tally.inputs) for count in counts))
+    lowest = wording.percent(tally.robust - tally.unattacked, tally.inputs)
+    highest = wording.percent(tally.robust + tally.unknown, tally.inputs)
+    return highest if lowest == highest else f"{lowest} to {highest}"
 
 
-def evidence(result: AttackResult) -> str:
-    """Say what lies behind the inputs that are correct and unbroken."""
-    withstood = result.robust - result.proved - result.unattacked
-    parts = {
-        "proved": result.proved,
-        "only withstood this attack, which proves nothing": withstood,
-        "not attacked": result.unattacked,
-    }
-    return "; ".join(f"{number:,} {words}" for words, number in parts.items() if number) + "."
-
-
-def bar_parts(tally: AttackResult | AuditResult | ClassTally) -> dict[str, int]:
-    """Return the inputs by their state, under the names that the report's bars use."""
-    return {
-        "proved": tally.proved,
-        "withstood": tally.robust - tally.proved - tally.unattacked,
-        "unattacked": tally.unattacked,
-        "unknown": tally.unknown,
-        "broken": tally.correct - tally.robust - tally.unknown,
-        "wrong": tally.inputs - tally.correct,
-    }
-
-
-def by_attack(result: AttackResult) -> list[tuple[str, str, str, str]]:
-    """For each attack that broke something: how many, and the median distance and queries."""
-    rows = []
-    for name, number in Counter(own.attack for own in result.breaks).most_common():
-        own = [each for each in result.breaks if each.attack == name]
-        distance, queries = median(b.distance for b in own), median(b.queries for b in own)
-        rows.append((name, f"{number:,}", f"{distance:.4g}", f"{queries:,.0f}"))
+def by_attack(suite: Suite, result: AttackResult) -> list[list[str]]:
+    """Return a row for each attack: the inputs that it broke, and their medians."""
+    region, rows = RegionText.of(suite), []
+    for name, inputs in Counter(nearest.attack for nearest in result.breaks).most_common():
+        breaks = [nearest for nearest in result.breaks if nearest.attack == name]
+        distance = median(nearest.distance for nearest in breaks)
+        queries = median(nearest.queries for nearest in breaks)
+        rows.append([name, f"{inputs:,}", region.distance(distance), f"{queries:,.0f}"])
     return rows
 
 
-def universal(own: Universal) -> str:
+def universal(perturbation: Universal) -> str:
     return (
-        f"The one change of {own.attack} broke {own.broken:,} of {own.unseen:,} correct inputs "
-        f"that it had not seen. Random noise of its size broke {own.broken_by_noise:,}."
-    )
-
-
-def stop(result: AttackResult) -> str:
-    reasons = wording.STOP_REASONS | {"complete": "every attack had run to its end"}
-    return (
-        f"after {result.search_seconds:.1f} s and {result.queries:,} queries, "
-        f"because {reasons[result.stop_reason]}"
+        f"{perturbation.attack} made one change for all inputs. It broke {perturbation.broken:,} "
+        f"of {perturbation.unseen:,} correct inputs that it had not seen, where random noise of "
+        f"its size broke {perturbation.broken_by_noise:,}."
     )

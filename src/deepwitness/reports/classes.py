@@ -1,41 +1,51 @@
-"""How each class fares around its seeds."""
+"""The robustness figures for each class of a classifier."""
 
 from collections import Counter, defaultdict
 
-from deepwitness.core.answers import Answer, answer_text
+from deepwitness.core.answers import Answer
 from deepwitness.core.results import ClassTally
-from deepwitness.reports.seeds import Standing, standings
+from deepwitness.reports import wording
+from deepwitness.reports.seeds import Standing, nearest_failures, standings
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
 
 
 def by_class(suite: Suite) -> list[ClassTally]:
-    """Return a tally for each label, the one with the most wrong and broken inputs first."""
+    """Return a tally for each class, with the largest share of wrong and broken inputs first."""
     if not suite.has_classes or not suite.regions:
         return []
-    names, standing = suite.model.get("classes", []), standings(suite)
-    nearest = {case.seed: case for case in sorted(suite.failures, key=lambda case: -case.distance)}
+    states, nearest = standings(suite), nearest_failures(suite)
     members: dict[Answer, list[Case]] = defaultdict(list)
-    for seed in suite.seeds:
-        members[seed.expected] += [seed] * (seed.region is not None)
+    for seed_id in states:
+        members[suite.cases[seed_id].expected].append(suite.cases[seed_id])
 
-    def tally(label: Answer, seeds: list[Case]) -> ClassTally:
+    tallies = []
+    for label, seeds in members.items():
         wrong = [seed for seed in seeds if seed.verdict is Verdict.MISCLASSIFIED]
         broken = [nearest[seed.id] for seed in seeds if seed.id in nearest]
-        others = Counter(case.observed for case in wrong + broken if case.observed != label)
-        counts = Counter(standing[seed.id] for seed in seeds)
-        return ClassTally(
-            label=answer_text(label, names),
+        confusions = Counter(case.observed for case in wrong + broken if case.observed != label)
+        counts = Counter(states[seed.id] for seed in seeds)
+        tally = ClassTally(
+            label=wording.answer(suite, label),
             inputs=len(seeds),
             correct=len(seeds) - len(wrong),
             robust=len(seeds) - len(wrong) - len(broken) - counts[Standing.UNKNOWN],
             proved=counts[Standing.PROVED],
             unattacked=counts[Standing.UNATTACKED] + counts[Standing.ON_TARGET],
             unknown=counts[Standing.UNKNOWN],
-            becomes=answer_text(others.most_common(1)[0][0], names) if others else None,
+            becomes=wording.answer(suite, confusions.most_common(1)[0][0]) if confusions else None,
         )
+        tallies.append(tally)
+    return sorted(tallies, key=lambda t: ((t.robust + t.unknown) / t.inputs, -t.inputs, t.label))
 
-    tallies = [tally(label, seeds) for label, seeds in members.items() if seeds]
-    return sorted(
-        tallies, key=lambda own: ((own.robust + own.unknown) / own.inputs, -own.inputs, own.label)
-    )
+
+def inputs_by_state(tally: ClassTally) -> dict[str, int]:
+    """Return a class's counts under the names that the report's bars use."""
+    return {
+        "proved": tally.proved,
+        "withstood": tally.robust - tally.proved - tally.unattacked,
+        "unattacked": tally.unattacked,
+        "unknown": tally.unknown,
+        "broken": tally.correct - tally.robust - tally.unknown,
+        "wrong": tally.inputs - tally.correct,
+    }

@@ -1,6 +1,5 @@
-"""Where a run's suite goes."""
+"""Choosing the folder for a run's suite and reports, without overwriting anything."""
 
-import itertools
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -40,21 +39,18 @@ def check_reports(out: PathLike | None, further: Sequence[str] = ()) -> None:
 
 
 def out_folder(out: PathLike | None) -> Path:
-    """The user's folder, or a new one that is named after the time."""
+    """Return the user's folder, or else make a new one that is named after the time."""
     if out is not None:
         return Path(out)
     stamp = datetime.now().astimezone().strftime("%Y-%m-%d-%H%M%S")
-    names = (
-        RUNS / (stamp if number == 1 else f"{stamp}-{number}") for number in itertools.count(1)
-    )
-    return next(folder for folder in names if _claim(folder))
-
-
-def _claim(folder: Path) -> bool:
-    try:
-        folder.mkdir(parents=True)
-    except FileExistsError:
-        return False
-    except OSError as error:
-        raise InputError(f"{folder} cannot be made: {error.strerror}.\nPass --out.") from None
-    return True
+    folder, attempt = RUNS / stamp, 1
+    while True:
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:  # Another run began in the same second.
+            attempt += 1
+            folder = RUNS / f"{stamp}-{attempt}"
+        except OSError as error:
+            raise InputError(f"{folder} cannot be made: {error.strerror}.\nPass --out.") from None
+        else:
+            return folder

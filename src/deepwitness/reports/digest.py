@@ -1,6 +1,5 @@
-"""Any suite's result, and the few lines that say what it found."""
+"""The result and the verdict of any suite about a network, whichever command wrote it."""
 
-from collections.abc import Callable
 from typing import TypeAlias
 
 from deepwitness.core.results import (
@@ -13,48 +12,81 @@ from deepwitness.core.results import (
     VerifyResult,
 )
 from deepwitness.reports import attacks, audit, proofs, summary, wording
+from deepwitness.reports.proof_verdicts import question_verdict, radius_verdict
+from deepwitness.reports.verdict import RunVerdict, coverage_verdict, robustness_verdict
 from deepwitness.suite.reader import Suite
 
 Proofs: TypeAlias = VerifyResult | RadiusResult
 Stored: TypeAlias = CoverResult | TestResult | CombineResult | AttackResult | AuditResult | Proofs
+"""A result that can be read back from a suite."""
 
 
 def summarise(suite: Suite) -> Stored:
-    """What its last command returned."""
-    searched = summary.summarise_test if suite.regions else summary.summarise_cover
-    by_command: dict[str, Callable[[Suite], Stored]] = {
-        "attack": attacks.summarise_attack,
-        "audit": audit.summarise_audit,
-        "combine": summary.summarise_combine,
-        "radius": proofs.summarise_radius,
-        "verify": proofs.summarise_verify,
-    }
-    return by_command.get(suite.runs[-1].command, searched)(suite)
+    """Return what the suite's last command returned."""
+    match suite.runs[-1].command:
+        case "attack":
+            return attacks.summarise_attack(suite)
+        case "audit":
+            return audit.summarise_audit(suite)
+        case "combine":
+            return summary.summarise_combine(suite)
+        case "radius":
+            return proofs.summarise_radius(suite)
+        case "verify":
+            return proofs.summarise_verify(suite)
+    return summary.summarise_test(suite) if suite.regions else summary.summarise_cover(suite)
 
 
-def lines(suite: Suite, result: Stored) -> list[tuple[str, str]]:
-    """Each with a label."""
-    if isinstance(result, VerifyResult | RadiusResult):
-        return proofs.sentences(result)
-    covered = [(key, f"{wording.coverage(own)}.") for key, own in result.criteria.items()]
-    if isinstance(result, AuditResult):
-        answers = audit.answers(suite, result)
-        said = [(own.label, " ".join([f"{own.headline}.", *own.details])) for own in answers]
-        return [*said, *covered, ("Stopped", audit.stop(result))]
-    said = [("Data", f"{wording.accuracy(suite.data['correct'], result.inputs)}.")]
-    said += [("Region", wording.region(region)) for region in suite.regions.values()] + covered
+def verdict_of(suite: Suite, result: Stored) -> RunVerdict:
+    if isinstance(result, RadiusResult):
+        return radius_verdict(suite, result)
+    if isinstance(result, VerifyResult) and suite.claim:
+        return question_verdict(suite, result)
+    if isinstance(result, CoverResult) or (isinstance(result, CombineResult) and not suite.regions):
+        return coverage_verdict(suite, result)
+    return robustness_verdict(suite, result)
+
+
+def further_figures(suite: Suite, result: Stored) -> list[tuple[str, str]]:
+    """Return what a specialist wants to know beyond the verdict, each line with a label."""
+    lines = []
+    if isinstance(result, AttackResult | AuditResult):
+        lines.append(("Attack", attacks.robustness(suite, result)))
     if isinstance(result, AttackResult):
-        said += [("Robust", attacks.robustness(result))]
-        said += [("Unbroken", attacks.evidence(result))] * bool(result.robust)
-        return [*said, ("Stopped", attacks.stop(result))]
+        lines += [("Universal", attacks.universal(change)) for change in result.universal]
+    if isinstance(result, VerifyResult) and result.inputs:
+        share = wording.percent(result.proved or 0, result.inputs)
+        counts = f"{result.proved:,} proved, {result.falsified:,} falsified, {result.unknown:,}"
+        lines.append(("Inputs", f"{counts} unknown. The certified accuracy is {share}."))
     if isinstance(result, TestResult):
-        return [*said, ("Failures", wording.failures(result)), ("Stopped", wording.stop(result))]
-    if isinstance(result, CombineResult):
-        return [*said, ("Failures", f"{wording.count(result.failures, 'failing test')}.")]
-    unfinished = result.stop_reason != "complete"
-    return said + [("Stopped", wording.STOP_REASONS[result.stop_reason])] * unfinished
+        if result.valid:
+            lines.append(("Valid", wording.validity(result)))
+        lines += [("Relation", relation) for relation in result.relations]
+
+    run = suite.runs[-1]
+    if run.command == "combine":
+        lines.append(("Origin", f"It was combined from {run.settings['suites']}."))
+    elif run.command == "select":
+        lines.append(("Origin", f"It was minimised from {run.settings['suite']}."))
+    elif not isinstance(result, CoverResult | CombineResult):
+        lines.append(("Stopped", _stop(suite, result)))
+    return lines
 
 
-def model_name(suite: Suite) -> str:
-    """Without its folders."""
-    return str(suite.model["name"].replace("\\", "/").rstrip("/").split("/")[-1])
+def _stop(suite: Suite, result: TestResult | AttackResult | AuditResult | Proofs) -> str:
+    """Return a sentence on when and why the run stopped."""
+    effort = f"{result.search_seconds:.1f} s"
+    if isinstance(result, AuditResult) and result.stages[1:]:
+        stages = [
+            f"The {stage.name} stage ran for {stage.seconds:.1f} s, until "
+            f"{wording.STOP_REASONS[stage.stop_reason]}."
+            for stage in result.stages[1:]
+        ]
+        return " ".join([f"The audit took {effort}.", *stages])
+    if isinstance(result, AttackResult):
+        effort += f" and {result.queries:,} queries"
+    if isinstance(result, TestResult):
+        effort += f" and {wording.count(result.steps, 'step')}"
+    resumed = len(suite.runs) > 1 and not isinstance(result, AuditResult)
+    run = f"The last of {len(suite.runs)} runs" if resumed else "The run"
+    return f"{run} ended after {effort}, because {wording.STOP_REASONS[result.stop_reason]}."

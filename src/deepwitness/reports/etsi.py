@@ -1,4 +1,8 @@
-"""Each method of ETSI TR 104 066 V1.1.1, clauses 4.2 to 6.3: what an audit found, or why not."""
+"""What an audit did with each method in clauses 4.2 to 6.3 of ETSI TR 104 066 V1.1.1.
+
+That technical report lists methods for testing the security of AI. A method that was run has a
+finding, and any other has the reason why not.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,6 +11,7 @@ from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.images import image_layout
 from deepwitness.core.results import AttackResult, Clause
 from deepwitness.reports import wording
+from deepwitness.reports.seeds import SeedCounts
 from deepwitness.reports.summary import criteria_by_key
 from deepwitness.suite.reader import Suite
 
@@ -33,17 +38,17 @@ ATTACK_CLAUSES = {
     "4.4.3.7": "Universal perturbations",
 }
 CRITERION_CLAUSES = {
-    "5.2.2.2": ("Neuron coverage", "nc", False),
-    "5.2.2.3": ("k-multisection neuron coverage", "kmnc", True),
-    "5.2.2.4": ("Neuron boundary coverage", "nbc", True),
-    "5.2.2.5": ("Strong neuron activation coverage", "snac", True),
-    "5.2.3.1": ("Top-k neuron coverage", "tknc", False),
-    "5.2.3.2": ("Top-k neuron patterns", "tknp", False),
-    "5.2.4.2": ("Likelihood-based surprise adequacy", "lsc", True),
-    "5.2.4.3": ("Distance-based surprise adequacy", "dsc", True),
+    "5.2.2.2": "nc",
+    "5.2.2.3": "kmnc",
+    "5.2.2.4": "nbc",
+    "5.2.2.5": "snac",
+    "5.2.3.1": "tknc",
+    "5.2.3.2": "tknp",
+    "5.2.4.2": "lsc",
+    "5.2.4.3": "dsc",
 }
-"""The title, the criterion, and whether that needs the training data."""
-OTHER_JOBS = {
+NEED_TRAINING_DATA = "kmnc", "nbc", "snac", "lsc", "dsc"
+OTHER_COMMANDS = {
     "4.2.2": ("Metamorphic testing", "labels", "test --relations"),
     "4.3": ("Differential testing", "labels", "test --against"),
     "5.3.2.1.2": ("Global Lipschitz constant", "graph", "verify --mode lipschitz"),
@@ -53,91 +58,101 @@ OTHER_JOBS = {
     "6.3.2": ("Differential oracle", "labels", "test --against"),
     "6.3.3": ("Metamorphic relations as oracle", "labels", "test --relations"),
 }
-"""The title, what the model must offer, and the command."""
-
-_Row = tuple[str, str, bool, str]
+"""The methods that no audit runs: the title, what the model must offer, and the command."""
 
 
 def clauses(suite: Suite, result: AttackResult) -> list[Clause]:
-    rows = [*_attacks(suite, result), *_criteria(suite, result), *_own(suite, result)]
-    for number, (title, need, command) in OTHER_JOBS.items():
-        why = _lack(suite, [need]) or f"It is no part of an audit; `{command}` does it."
-        rows.append((number, title, False, why))
-    rows.sort(key=lambda row: [*map(int, row[0].split("."))])
-    return [Clause(number=n, title=title, run=run, finding=text) for n, title, run, text in rows]
+    """Return what the audit did with each method, in the order of the clauses."""
+    rows = [*_attacks(suite), *_criteria(suite, result), _fuzzing(suite), *_others(suite, result)]
+    for number, (title, need, command) in OTHER_COMMANDS.items():
+        reason = (
+            _lacking(suite, [need]) or f"An audit does not include it, but `{command}` runs it."
+        )
+        rows.append(_clause(number, title, "", reason))
+    return sorted(rows, key=lambda clause: [int(part) for part in clause.number.split(".")])
 
 
-def _lack(suite: Suite, needs: list[str]) -> str | None:
+def _clause(number: str, title: str, finding: str, why_not: str = "") -> Clause:
+    """Return a clause, which counts as run if it has a finding."""
+    return Clause(number=number, title=title, run=bool(finding), finding=finding or why_not)
+
+
+def _lacking(suite: Suite, needs: list[str]) -> str | None:
     missing = [need for need in needs if need not in suite.checks["offers"]]
     return f"The model offers no {' or '.join(missing)}." if missing else None
 
 
-def _attacks(suite: Suite, result: AttackResult) -> Iterator[_Row]:
-    tried, (region,) = suite.findings.get("attacks", {}), suite.regions.values()
+def _attacks(suite: Suite) -> Iterator[Clause]:
+    attacked_seeds = suite.findings.get("attacks", {})
     broken = Counter(name for name, _ in {(case.generator, case.seed) for case in suite.failures})
-    pictures = image_layout(tuple(suite.data["shape"])) and not suite.data["columns"]
     for number, title in ATTACK_CLAUSES.items():
         names = [name for name in ATTACKS.names() if traits_of(name).etsi == number]
-        found = [
-            f"`{name}` broke {broken[name]:,} of {wording.count(len(tried[name]), 'input')}"
+        finding = "; ".join(
+            f"`{name}` broke {broken[name]:,} of "
+            f"{wording.count(len(attacked_seeds[name]), 'input')}"
             for name in names
-            if name in tried
-        ]
-        name = "pgd" if "pgd" in names else names[0]
-        traits = traits_of(name)
-        norm = "" if region["norm"] in traits.norms else f" --norm {traits.norms[0]}"
-        why = f"This audit did not come to it; `attack --attack {name}{norm}` does it."
-        if traits.pictures and not pictures:
-            why = "It works only on pictures."
-        elif not traits.regression and not suite.has_classes:
-            why = "It works only on classifiers."
-        why = _lack(suite, traits.needs.words) or why
-        yield number, title, bool(found), f"{'; '.join(found)}." if found else why
+            if name in attacked_seeds
+        )
+        why_not = _why_not_attacked(suite, "pgd" if "pgd" in names else names[0])
+        yield _clause(number, title, finding and f"{finding}.", why_not)
 
 
-def _criteria(suite: Suite, result: AttackResult) -> Iterator[_Row]:
-    for number, (title, name, trained) in CRITERION_CLAUSES.items():
-        found = [
-            f"`{stored.text}`: {wording.coverage(result.criteria[key])}."
-            for key, stored in criteria_by_key(suite).items()
-            if stored.name == name
-        ]
-        why = f"It was not chosen; add it to `--criterion` as {name}{', with `--train`' * trained}."
-        yield number, title, bool(found), " ".join(found) or _lack(suite, ["activations"]) or why
+def _why_not_attacked(suite: Suite, name: str) -> str:
+    traits = traits_of(name)
+    if lacking := _lacking(suite, traits.needs.words):
+        return lacking
+    has_pictures = image_layout(tuple(suite.data["shape"])) and not suite.data["columns"]
+    if traits.pictures and not has_pictures:
+        return "It works only on pictures."
+    if not traits.regression and not suite.has_classes:
+        return "It works only on classifiers."
+    (region,) = suite.regions.values()
+    norm = "" if region["norm"] in traits.norms else f" --norm {traits.norms[0]}"
+    return f"This audit did not use it, but `attack --attack {name}{norm}` runs it."
 
 
-def _own(suite: Suite, result: AttackResult) -> Iterator[_Row]:
-    proposed, obstacle = suite.findings.get("proposed", {}), suite.checks["no_proofs"]
-    kept = [case for case in suite.cases.values() if case.generator == "fuzz"]
-    fuzzed = (
-        f"Of {wording.count(proposed.get('fuzz', 0), 'mutant')}, {len(kept):,} added coverage or "
-        f"a failure; {sum(case.generator == 'fuzz' for case in suite.failures):,} of those fail."
+def _criteria(suite: Suite, result: AttackResult) -> Iterator[Clause]:
+    for number, name in CRITERION_CLAUSES.items():
+        finding = " ".join(
+            f"`{criterion.text}`: {wording.coverage(result.criteria[key])}."
+            for key, criterion in criteria_by_key(suite).items()
+            if criterion.name == name
+        )
+        train = ", and pass `--train`" if name in NEED_TRAINING_DATA else ""
+        why_not = f"It was not chosen. Add `{name}` to `--criterion`{train}."
+        why_not = _lacking(suite, ["activations"]) or why_not
+        yield _clause(number, wording.CRITERION_TITLES[name], finding, why_not)
+
+
+def _fuzzing(suite: Suite) -> Clause:
+    mutants, finding = suite.findings.get("proposed", {}).get("fuzz"), ""
+    if mutants is not None:
+        stored = sum(case.generator == "fuzz" for case in suite.cases.values())
+        failing = sum(case.generator == "fuzz" for case in suite.failures)
+        finding = (
+            f"Of {wording.count(mutants, 'mutated input')}, {stored:,} added coverage or a "
+            f"failure, and {failing:,} of those fail."
+        )
+    why_not = _lacking(suite, ["activations"]) or "The search ended before the fuzzer had a turn."
+    return _clause("4.2.1", "Coverage-guided fuzzing", finding, why_not)
+
+
+def _others(suite: Suite, result: AttackResult) -> Iterator[Clause]:
+    why_not = "Each stage ran to its end or to its limit. `test --until` stops at a chosen figure."
+    yield _clause("5.3.1", "Stop criteria", "", why_not)
+
+    counts = SeedCounts.of(suite)
+    finding = (
+        f"{counts.proved:,} proved, {counts.broken + counts.misclassified:,} falsified, "
+        f"{counts.undecided:,} unknown."
     )
-    idle = _lack(suite, ["activations"]) or "The search ended before the fuzzer had a turn."
-    yield (
-        "4.2.1",
-        "Coverage-guided fuzzing",
-        "fuzz" in proposed,
-        fuzzed if "fuzz" in proposed else idle,
-    )
+    if obstacle := suite.checks["no_proofs"]:
+        finding += f" No proof was tried: {obstacle}."
+    yield _clause("5.3.2.2", "Local robustness", finding)
 
-    stops = "Each stage ran to its end, or to its limit; `test --until` stops at a figure."
-    yield "5.3.1", "Stop criteria", False, stops
-
-    local = (
-        f"{result.proved:,} proved, {result.inputs - result.robust:,} falsified, "
-        f"{result.robust - result.proved:,} unknown."
+    judged = result.inputs + sum(suite.findings.get("proposed", {}).values())
+    finding = (
+        f"{suite.findings.get('not_finite', 0):,} of the {wording.count(judged, 'input')} that "
+        "were judged gave NaN or infinity. `test --oracle nan` searches for such inputs."
     )
-    yield (
-        "5.3.2.2",
-        "Local robustness",
-        True,
-        local + f" No proof was tried: {obstacle}." * bool(obstacle),
-    )
-
-    judged = wording.count(result.inputs + sum(proposed.values()), "input")
-    nan = (
-        f"{suite.findings.get('not_finite', 0):,} of the {judged} that were judged gave NaN or "
-        "infinity; `test --oracle nan` searches for such."
-    )
-    yield "6.3.1", "Not a number", True, nan
+    yield _clause("6.3.1", "Not a number", finding)

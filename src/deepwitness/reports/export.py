@@ -1,4 +1,4 @@
-"""A suite's cases as an `.npz` file, which is also a data file for any command."""
+"""Exporting a suite's tests as an `.npz` file, which any command can read as data."""
 
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from deepwitness.suite.records import Verdict
 
 
 def export(suite: Suite, file: Path, criterion: str | None) -> None:
+    """Write every test, and with a `criterion` also its covered and unreachable requirements."""
     arrays: dict[str, Any] = {}
     if criterion is not None:
         known = {stored.text: stored for stored in suite.criteria} | criteria_by_key(suite)
@@ -39,11 +40,12 @@ def export(suite: Suite, file: Path, criterion: str | None) -> None:
         verdicts, [Verdict.MISCLASSIFIED.value, Verdict.UNJUDGED.value]
     )
     if suite.data.get("medium") == TEXT:
-        arrays["text"], arrays["seed_text"] = (np.array(decode(arrays[k])) for k in ("x", "seed_x"))
+        arrays["text"] = np.array(decode(arrays["x"]))
+        arrays["seed_text"] = np.array(decode(arrays["seed_x"]))
     if suite.validity:
         arrays["valid"] = np.array([case.details["valid"] for case in cases], dtype=bool)
-    regions = [own for own in suite.regions.values() if own.get("kind") == "ball"]
-    table = exported.describe_table(suite.data, regions, suite.model.get("classes", []))
+    balls = [region for region in suite.regions.values() if region.get("kind") == "ball"]
+    table = exported.describe_table(suite.data, balls, suite.model.get("classes", []))
     if table is not None:
         arrays[exported.KEY] = table
     with replacing(file) as stream:
@@ -51,9 +53,14 @@ def export(suite: Suite, file: Path, criterion: str | None) -> None:
 
 
 def export_pictures(suite: Suite, folder: Path, everything: bool) -> str:
-    """The failures with their seeds, or every generated test, named as DeepConcolic names them."""
+    """Write tests as PNG files under DeepConcolic's names, and return where they are.
+
+    It writes the failures and their seeds, or `everything` that was generated. Inputs that are not
+    pictures go into one `.npz` file.
+    """
     if as_image(suite.inputs([suite.seeds[0].id])[0]) is None or suite.data.get("columns"):
-        export(suite, file := folder / "tests.npz", None)
+        file = folder / "tests.npz"
+        export(suite, file, None)
         return str(file)
     generated = [case for case in suite.cases.values() if case.seed != case.id]
     cases = [case for case in generated if everything or case.verdict is Verdict.FAILED]

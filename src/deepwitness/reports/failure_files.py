@@ -1,15 +1,14 @@
-"""A suite's failures as a CSV file, or as a folder of PNG, WAV or text files."""
+"""Exporting a suite's failures as a CSV file, or as a folder of PNG, WAV or text files."""
 
 import csv
 import io
-from collections.abc import Iterator
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from deepwitness.core.answers import answer_text
 from deepwitness.core.arrays import Array
 from deepwitness.core.audio import recording
 from deepwitness.core.errors import InputError
@@ -24,21 +23,23 @@ from deepwitness.suite.records import Case
 
 HEADS = ["case", "seed", "expected", "observed", "method", "distance"]
 INDEX = "failures.csv"
+FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r", "\n"
 
 
 def export(suite: Suite, target: Path) -> list[str]:
-    """Returns notes."""
-    pictures = as_image(np.zeros(suite.data["shape"])) is not None and not suite.data.get("columns")
+    """Write the failures to a `.csv` file or into a folder, and return notes for the user."""
+    image = as_image(np.zeros(suite.data["shape"]))
+    has_pictures = image is not None and not suite.data.get("columns")
     medium = suite.data.get("medium")
     if target.suffix == ".csv":
-        _write_table(suite, target, with_values=medium == TEXT or not (pictures or medium))
+        _write_table(suite, target, with_values=medium == TEXT or not (has_pictures or medium))
         return []
     if target.suffix and not target.is_dir():
         raise InputError(
             f"{target} is in no format that export writes.\n"
             "Give a file that ends in .npz or .csv, or a folder for PNG files."
         )
-    if not pictures and not medium:
+    if not has_pictures and not medium:
         raise InputError("the suite's inputs are not pictures.\nExport them to a .csv file.")
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise InputError(f"{target} is not an empty folder.\nChoose another name.")
@@ -63,11 +64,13 @@ def export(suite: Suite, target: Path) -> list[str]:
 def _border(suite: Suite) -> list[int] | None:
     """Return the border with which the suite's pictures pass the image processor unchanged."""
     processor, image = suite.model.get("processor"), as_image(np.zeros(suite.data["shape"]))
-    fits = processor and image is not None and list(image.shape) == [*processor["size"], 3]
-    return processor["border"] if processor and fits else None
+    if not processor or image is None or list(image.shape) != [*processor["size"], 3]:
+        return None
+    return list(processor["border"])
 
 
 def _processor_notes(suite: Suite) -> list[str]:
+    """Return how to give the pictures to a Hugging Face model, so that they still fail."""
     if suite.model["kind"] != "huggingface":
         return []
     if (border := _border(suite)) is None:
@@ -80,17 +83,19 @@ def _processor_notes(suite: Suite) -> list[str]:
 
 
 def _save(suite: Suite, values: Array, stem: Path) -> bool:
-    """Whether the file holds it exactly."""
+    """Write an input as a picture, sound or text, and return whether that holds it exactly."""
     if rate := suite.data.get("rate"):
         stem.with_suffix(".wav").write_bytes(wav(values, rate))
         return not (recording(values) * 2**15 % 1).any()
     if suite.data.get("medium") == TEXT:
         stem.with_suffix(".txt").write_bytes(decode(values[None])[0].encode(errors="surrogatepass"))
         return True
-    image, (low, high) = as_image(values), suite.data["range"] or (0, 0)
+    image = as_image(values)
     assert image is not None
-    grids = [own["levels"] or 0 for own in suite.regions.values()]
-    if image.ndim == 2 and set(grids) == {1} and np.min(low) >= 0 and 255 < np.max(high) < 2**16:
+    low, high = suite.data["range"] or (0, 0)
+    grids = [region["levels"] or 0 for region in suite.regions.values()]
+    has_16_bits = set(grids) == {1} and np.min(low) >= 0 and 255 < np.max(high) < 2**16
+    if image.ndim == 2 and has_16_bits:
         Image.fromarray(image.round().astype(np.uint16)).save(stem.with_suffix(".png"))
         return image.size == values.size
     picture = full_size(image, suite.data["range"])
@@ -98,56 +103,57 @@ def _save(suite: Suite, values: Array, stem: Path) -> bool:
         margins = [border[:2], border[2:], [0, 0]]
         picture = Image.fromarray(np.pad(np.asarray(picture), margins, mode="edge"))
     picture.save(stem.with_suffix(".png"))
-    steps = (levels * np.subtract(high, low) for levels in grids)
-    return image.size == values.size and all(np.all(own == 255) for own in steps)
+    has_8_bits = all(np.all(levels * np.subtract(high, low) == 255) for levels in grids)
+    return image.size == values.size and has_8_bits
 
 
 def _write_table(suite: Suite, file: Path, with_values: bool) -> None:
-    ours = ",".join(HEADS).encode("utf-8-sig")
-    if file.is_file() and not (file.read_bytes() or ours).startswith(ours):
+    """Write a row for each failure, `with_values` of all its features or with its whole text."""
+    opening = ",".join(HEADS).encode("utf-8-sig")
+    if file.is_file() and not (file.read_bytes() or opening).startswith(opening):
         raise InputError(f"{file} holds data that is not an earlier export.\nChoose another name.")
-    numbered = (Column(f"x{index}", index) for index in range(int(np.prod(suite.data["shape"]))))
-    columns = (stored_columns(suite.data) or tuple(numbered)) if with_values else ()
-    if with_values and suite.data.get("medium") == TEXT:
-        columns = (Column("text", 0),)
-    heads = [*HEADS, *["changed"] * with_values, *(column.name for column in columns)]
-    rows = [heads, *([*_cells(suite, case, columns)] for case in suite.failures)]
-    csv.writer(text := io.StringIO()).writerows([[*map(_inert, row)] for row in rows])
+    heads = HEADS
+    columns: tuple[Column, ...] = ()
+    if with_values:
+        numbered = (Column(f"x{index}", index) for index in range(math.prod(suite.data["shape"])))
+        is_text = suite.data.get("medium") == TEXT
+        columns = (Column("text", 0),) if is_text else stored_columns(suite.data) or tuple(numbered)
+        heads = [*HEADS, "changed", *(column.name for column in columns)]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_without_formula, heads))
+    writer.writerows(map(_without_formula, _cells(suite, case, columns)) for case in suite.failures)
     with replacing(file) as stream:
-        # Without the mark, Excel would not read it as UTF-8.
+        # Without the byte order mark, Excel would not read it as UTF-8.
         stream.write(text.getvalue().encode("utf-8-sig", errors="replace"))
 
 
-def _cells(suite: Suite, case: Case, columns: tuple[Column, ...]) -> Iterator[Any]:
-    names = suite.model.get("classes", [])
-    yield from (case.id, wording.origin(suite, case).removeprefix("row "))
+def _cells(suite: Suite, case: Case, columns: tuple[Column, ...]) -> list[Any]:
+    cells: list[Any] = [case.id, wording.origin(suite, case).removeprefix("row ")]
     for answer in (case.wanted, case.observed):
-        yield (
-            answer[0]
-            if isinstance(answer, tuple) and len(answer) == 1
-            else answer_text(answer, names)
-        )
-    yield from (case.generator, float(f"{case.distance:.6g}"))
-    if columns and suite.data.get("medium") == TEXT:
-        seed, test = decode(suite.inputs([case.seed, case.id]))
-        yield from (", ".join(own for tag, own in passages(seed, test) if tag == "del"), test)
-    elif columns:
-        before, after = (
-            _values(own.ravel(), columns) for own in suite.inputs([case.seed, case.id])
-        )
-        yield ", ".join(c.name for c, a, b in zip(columns, before, after, strict=True) if a != b)
-        yield from after
+        if isinstance(answer, tuple) and len(answer) == 1:
+            cells.append(answer[0])
+        else:
+            cells.append(wording.answer(suite, answer))
+    cells += [case.generator, float(f"{case.distance:.6g}")]
+    if not columns:
+        return cells
+    inputs = suite.inputs([case.seed, case.id])
+    if suite.data.get("medium") == TEXT:
+        seed, test = decode(inputs)
+        replaced = [text for tag, text in passages(seed, test) if tag == "del"]
+        return [*cells, ", ".join(replaced), test]
+    before, after = _values(inputs[0].ravel(), columns), _values(inputs[1].ravel(), columns)
+    changed = [c.name for c, old, new in zip(columns, before, after, strict=True) if old != new]
+    return [*cells, ", ".join(changed), *after]
 
 
 def _values(features: Array, columns: tuple[Column, ...]) -> list[Any]:
-    """A float32 prints with the digits that bring it back."""
-    parts = zip(columns, (features[span] for span in spans(columns)), strict=True)
-    return [column.cell(own) for column, own in parts]
+    """Return each column's cell as it would stand in the user's table."""
+    return [c.cell(features[span]) for c, span in zip(columns, spans(columns), strict=True)]
 
 
-def _inert(cell: Any) -> str:
-    """A spreadsheet takes text behind an apostrophe for no formula."""
-    risky = isinstance(cell, str) and cell.lstrip(" ").startswith(
-        ("=", "+", "-", "@", "\t", "\r", "\n")
-    )
-    return f"'{cell}" if risky else str(cell)
+def _without_formula(cell: Any) -> str:
+    """Return a cell, behind an apostrophe if a spreadsheet would take its text for a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS)
+    return f"'{cell}" if is_formula else str(cell)

@@ -23,7 +23,7 @@ OPENING_BYTES = 1024
 
 @dataclass(frozen=True)
 class FileKind:
-    """A kind of file that deepwitness writes."""
+    """A kind of file that deepwitness writes, with the test that recognises one."""
 
     name: str
     recognises: Callable[[Path], bool]

@@ -1,4 +1,7 @@
-"""The gates that a run was given. Each is met, missed, or undecided for lack of work."""
+"""Checking a run's gates: the options, such as `--min-robust`, that set a threshold.
+
+A gate is met, missed, or undecided because the run did too little to show that it is met.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +19,7 @@ from deepwitness.suite.reader import Suite
 
 @dataclass(frozen=True)
 class Gates:
-    """Each entry names a gate's option, and says why the gate did not pass."""
+    """The gates that were not met. Each entry names a gate's option, and gives the reason."""
 
     missed: list[str]
     undecided: list[str] = field(default_factory=list)
@@ -27,19 +30,12 @@ def check_gates(suite: Suite, criteria: dict[str, Coverage]) -> Gates:
     settings, counts = suite.runs[-1].settings, count_standings(suite)
     options = GateOptions.of(settings)
     gates = Gates(missed_gates(criteria, len(suite.failures), settings))
-    if (most := options.max_failures) is not None and len(suite.failures) <= most:
-        if len(suite.seeds) < suite.data["inputs"] and suite.runs[-1].command != "combine":
-            gates.undecided.append(
-                f"not every input was run, so --max-failures {most} is not shown"
-            )
-        elif counts[Standing.MISCLASSIFIED] == counts.total():
-            gates.undecided.append(f"--max-failures {most} has no correct seed to judge")
-        elif unfinished := _unfinished(counts):
-            gates.undecided.append(f"{unfinished}, so --max-failures {most} is not shown")
-    if (least := options.min_robust) is not None:
-        _check_robust(gates, counts, suite.data["inputs"], least)
-    if (least := options.min_accuracy) is not None:
-        _check_accuracy(gates, suite.data["correct"], suite.data["inputs"], least)
+    if options.max_failures is not None and len(suite.failures) <= options.max_failures:
+        _check_failures_were_sought(gates, suite, counts, options.max_failures)
+    if options.min_robust is not None:
+        _check_robust(gates, counts, suite.data["inputs"], options.min_robust)
+    if options.min_accuracy is not None:
+        _check_accuracy(gates, suite.data["correct"], suite.data["inputs"], options.min_accuracy)
     return gates
 
 
@@ -48,16 +44,16 @@ def missed_gates(
 ) -> list[str]:
     """Return the missed gates on coverage and failures, which tests of Python code have too."""
     missed, options = [], GateOptions.of(settings)
-    if (least := options.fail_under) is not None:
+    if (minimum := options.fail_under) is not None:
         for key, tally in criteria.items():
             if tally.total is None:
                 continue
             reachable = tally.total - tally.unreachable
-            if 100 * tally.covered < least * reachable:
+            if 100 * tally.covered < minimum * reachable:
                 share = wording.percent(tally.covered, reachable)
-                missed.append(f"{key} is at {share}, below --fail-under {least:g}")
-    if (most := options.max_failures) is not None and failures > most:
-        missed.append(f"{wording.count(failures, 'failure')}, above --max-failures {most}")
+                missed.append(f"{key} is at {share}, below --fail-under {minimum:g}")
+    if (maximum := options.max_failures) is not None and failures > maximum:
+        missed.append(f"{wording.count(failures, 'failure')}, above --max-failures {maximum}")
     return missed
 
 
@@ -69,27 +65,44 @@ def gate_rows(
     for gate_option in declarations(GateOptions):
         if (value := settings.get(gate_option.name)) is not None:
             flag = gate_option.flag
-            own = "; ".join(gate for gate in unmet if flag in gate)
-            yield "gates", flag, FAILED if own else PASSED, own or f"{flag} {value:g} is met."
+            if reasons := [reason for reason in unmet if flag in reason]:
+                yield "gates", flag, FAILED, "; ".join(reasons)
+            else:
+                yield "gates", flag, PASSED, f"{flag} {value:g} is met."
 
 
-def _check_robust(gates: Gates, counts: Counter[Standing], inputs: int, least: float) -> None:
+def _check_failures_were_sought(
+    gates: Gates, suite: Suite, counts: Counter[Standing], maximum: int
+) -> None:
+    """Leave `--max-failures` undecided if there are few failures only for lack of searching."""
+    gate = f"--max-failures {maximum}"
+    if len(suite.seeds) < suite.data["inputs"] and suite.runs[-1].command != "combine":
+        gates.undecided.append(f"not every input was run, so {gate} is not shown")
+    elif counts[Standing.MISCLASSIFIED] == counts.total():
+        gates.undecided.append(f"{gate} has no correct seed to judge")
+    elif unfinished := _unfinished(counts):
+        gates.undecided.append(f"{unfinished}, so {gate} is not shown")
+
+
+def _check_robust(gates: Gates, counts: Counter[Standing], inputs: int, minimum: float) -> None:
     at_most = inputs - counts[Standing.MISCLASSIFIED] - counts[Standing.BROKEN]
-    shown = counts[Standing.PROVED] + counts[Standing.WITHSTOOD] + counts[Standing.ON_TARGET]
-    if 100 * at_most < least * inputs:
+    supported = counts[Standing.PROVED] + counts[Standing.WITHSTOOD] + counts[Standing.ON_TARGET]
+    if 100 * at_most < minimum * inputs:
         share = wording.percent(at_most, inputs)
-        gates.missed.append(f"robust accuracy is at most {share}, below --min-robust {least:g}")
-    elif 100 * shown < least * inputs:
+        gates.missed.append(f"robust accuracy is at most {share}, below --min-robust {minimum:g}")
+    elif 100 * supported < minimum * inputs:
         why = _unfinished(counts) or "not every input was reached"
-        gates.undecided.append(f"{why}, so --min-robust {least:g} is not shown")
+        gates.undecided.append(f"{why}, so --min-robust {minimum:g} is not shown")
 
 
-def _check_accuracy(gates: Gates, correct: int | None, inputs: int, least: float) -> None:
+def _check_accuracy(gates: Gates, correct: int | None, inputs: int, minimum: float) -> None:
     if correct is None:
-        gates.undecided.append(f"not every input was run, so --min-accuracy {least:g} is not shown")
-    elif 100 * correct < least * inputs:
+        gates.undecided.append(
+            f"not every input was run, so --min-accuracy {minimum:g} is not shown"
+        )
+    elif 100 * correct < minimum * inputs:
         share = wording.percent(correct, inputs)
-        gates.missed.append(f"accuracy is {share}, below --min-accuracy {least:g}")
+        gates.missed.append(f"accuracy is {share}, below --min-accuracy {minimum:g}")
 
 
 def _unfinished(counts: Counter[Standing]) -> str:

@@ -1,62 +1,78 @@
-"""The report: one HTML file with no scripts, which loads nothing from elsewhere."""
+"""The HTML report of a network: one file with no scripts, which loads nothing from elsewhere."""
 
-from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from deepwitness.core.answers import answer_text
-from deepwitness.core.results import AuditResult, RadiusResult, VerifyResult
-from deepwitness.reports import attacks, audit, curve, digest, proofs, radius_chart
-from deepwitness.reports.classes import by_class
+from deepwitness.core.results import AttackResult, AuditResult
+from deepwitness.reports import attacks, classes, coverage_chart, digest, radius_chart, wording
 from deepwitness.reports.documents import TEMPLATES
 from deepwitness.reports.gallery import Galleries
 from deepwitness.reports.maps import layer_maps
+from deepwitness.reports.proof_verdicts import bounds_table
+from deepwitness.reports.region_text import RegionText, distance_text, radius_text
 from deepwitness.reports.summary import criteria_by_key, summarise_cover, summarise_test
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.records import Progress
-
-TEMPLATES.globals.update(attacks=attacks, audits=audit, frame=curve, proofs=proofs)
+from deepwitness.suite.records import Run
 
 
-def render(suite: Suite, outcome: digest.Stored) -> str:
-    searched, command = bool(suite.regions), suite.runs[-1].command
-    result = summarise_test(suite) if searched else summarise_cover(suite)
-    attack = attacks.summarise_attack(suite) if command in ("attack", "audit") else None
-    audited = outcome if isinstance(outcome, AuditResult) else None
+def render(suite: Suite, result: digest.Stored) -> str:
+    command, has_regions = suite.runs[-1].command, bool(suite.regions)
+    # The sections on coverage and failures read every suite as if `test` or `cover` had made it.
+    tests = summarise_test(suite) if has_regions else summarise_cover(suite)
+    tallies = [] if command == "radius" else classes.by_class(suite)
     criteria = criteria_by_key(suite)
-    curves = {
-        key: curve.lay_out(_joined(suite, stored.id), result.criteria[key])
-        for key, stored in criteria.items()
-        if searched and command != "attack"
+    coverage_charts = {
+        key: coverage_chart.lay_out(suite, criterion.id, tests.criteria[key])
+        for key, criterion in criteria.items()
+        if has_regions and command != "attack"
     }
-    points = audited.curve if audited else attack.curve if attack else []
     return TEMPLATES.get_template("page.html.j2").render(
         suite=suite,
-        name=digest.model_name(suite),
-        answer=lambda value: answer_text(value, suite.model.get("classes", [])),
-        result=result,
-        searched=searched,
-        attack=attack,
-        audit=audited,
-        proof=outcome if isinstance(outcome, VerifyResult | RadiusResult) else None,
-        points=points,
-        chart=radius_chart.lay_out(
-            points, result.inputs, proves=bool(audited and not suite.checks["no_proofs"])
-        ),
-        curves=curves,
-        maps={key: layer_maps(suite, stored) for key, stored in criteria.items()},
-        classes=[] if command == "radius" else by_class(suite),
+        name=wording.model_name(suite),
+        verdict=digest.verdict_of(suite, result),
+        further_figures=digest.further_figures(suite, result),
+        bounds=bounds_table(suite, result) if isinstance(result, digest.Proofs) else None,
+        result=tests,
+        audit=result if isinstance(result, AuditResult) else None,
+        robustness=_robustness_section(suite, result),
+        classes=tallies,
+        class_bars=[classes.inputs_by_state(tally) for tally in tallies],
+        coverage_charts=coverage_charts,
+        maps={key: layer_maps(suite, criterion) for key, criterion in criteria.items()},
         galleries=Galleries.of(suite),
+        answer=partial(wording.answer, suite),
+        distance=partial(distance_text, suite),
+        settings_text=settings_text,
+        unbroken_share=attacks.unbroken_share,
     )
 
 
-def _joined(suite: Suite, criterion: int) -> list[Progress]:
-    """The search through all runs, end to end, and the last run's baseline."""
-    points: list[Progress] = []
-    offset = 0.0
-    own: list[Progress] = []
-    for run in (run for run in suite.runs if run.settings.get("stage", "search") == "search"):
-        own = [p for run_id, p in suite.progress if (run_id, p.criterion) == (run.id, criterion)]
-        search = [point for point in own if point.series == "search"]
-        search += [replace(point, seconds=run.search_seconds) for point in search[-1:]]
-        points += [replace(point, seconds=offset + point.seconds) for point in search]
-        offset += run.search_seconds
-    return points + [point for point in own if point.series == "random"]
+def settings_text(run: Run) -> str:
+    """Return the options and versions of a run, with its radius as the user wrote it."""
+    settings = {key: value for key, value in run.settings.items() if value is not None}
+    settings.pop("stage", None)
+    if written := settings.pop("radius_text", None):
+        settings["eps"] = written
+    for key in ("eps", "until_radius"):
+        if isinstance(settings.get(key), float):
+            settings[key] = radius_text(settings[key])
+    return ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in settings.items())
+
+
+def _robustness_section(suite: Suite, result: digest.Stored) -> dict[str, Any] | None:
+    """Return the chart and the tables of accuracy against radius, if the run was an attack."""
+    if not isinstance(result, AttackResult | AuditResult):
+        return None
+    attack = result if isinstance(result, AttackResult) else attacks.summarise_attack(suite)
+    has_proofs = isinstance(result, AuditResult) and not suite.checks["no_proofs"]
+    series = ["unbroken", "proved"] if has_proofs else ["unbroken"]
+    region, rows = RegionText.of(suite), []
+    for radius, *counts in result.curve:
+        shares = [wording.percent(int(count), result.inputs) for count in counts[: len(series)]]
+        rows.append([region.distance(radius), *shares])
+    return {
+        "chart": radius_chart.lay_out(result.curve, result.inputs, series, region),
+        "heads": ["radius", *series],
+        "rows": rows,
+        "by_attack": attacks.by_attack(suite, attack),
+    }

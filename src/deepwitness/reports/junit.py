@@ -1,4 +1,4 @@
-"""JUnit XML, for a CI server: a test case for each gate, criterion and seed."""
+"""A suite as JUnit XML for a CI server, with a test case for the run, each gate and each input."""
 
 from collections.abc import Iterator
 
@@ -6,10 +6,11 @@ from deepwitness.core.results import VerifyResult
 from deepwitness.reports import digest, wording
 from deepwitness.reports.documents import FAILED, PASSED, SKIPPED, Row, junit
 from deepwitness.reports.gates import gate_rows
-from deepwitness.reports.seeds import Standing, standings
+from deepwitness.reports.region_text import distance_text
+from deepwitness.reports.seeds import Standing, nearest_failures, standings
 from deepwitness.suite.reader import Suite
 
-UNBROKEN = {
+WITHOUT_FAILURE = {
     Standing.MISCLASSIFIED: (SKIPPED, "It is misclassified as it is."),
     Standing.PROVED: (PASSED, "It is proved robust."),
     Standing.UNKNOWN: (SKIPPED, "It is unknown, for a near tie or outputs that were not finite."),
@@ -17,42 +18,44 @@ UNBROKEN = {
     Standing.UNATTACKED: (SKIPPED, "It was not attacked."),
     Standing.WITHSTOOD: (PASSED, "No failure was found, which proves nothing."),
 }
-"""The outcome and message of a seed without a failure."""
+"""The outcome and the message of an input that has no failing test."""
 
 
 def render(suite: Suite, result: digest.Stored) -> str:
-    rows = [*_figures(suite, result), *_seeds(suite, isinstance(result, VerifyResult))]
+    rows = [*_run_rows(suite, result), *_seed_rows(suite, isinstance(result, VerifyResult))]
     seconds = sum(run.search_seconds for run in suite.runs)
-    return junit(digest.model_name(suite), rows, seconds, result.notes)
+    return junit(wording.model_name(suite), rows, seconds, result.notes)
 
 
-def _figures(suite: Suite, result: digest.Stored) -> Iterator[Row]:
-    summary = "\n".join(f"{label}: {text}" for label, text in digest.lines(suite, result))
-    outcome = PASSED
-    if isinstance(result, VerifyResult) and suite.claim and not result.passed:
+def _run_rows(suite: Suite, result: digest.Stored) -> Iterator[Row]:
+    run, outcome = suite.runs[-1], PASSED
+    if result.stop_reason in wording.CUT_SHORT:
+        outcome = FAILED
+    elif isinstance(result, VerifyResult) and suite.claim and not result.passed:
         outcome = FAILED if result.verdict == "falsified" else SKIPPED
-    cut = result.stop_reason in ("interrupted", "unfinished", "error")
-    yield "run", suite.runs[-1].command, FAILED if cut else outcome, summary
+    verdict = digest.verdict_of(suite, result)
+    lines = [*verdict.lines(), *digest.further_figures(suite, result)]
+    opening = f"{verdict.headline} {verdict.explanation}"
+    summary = "\n".join([opening, *(f"{label}: {text}" for label, text in lines)])
+    yield "run", run.command, outcome, summary
     if not isinstance(result, digest.Proofs):
-        yield from gate_rows(result.missed_gates, suite.runs[-1].settings, result.undecided_gates)
+        yield from gate_rows(result.missed_gates, run.settings, result.undecided_gates)
 
 
-def _seeds(suite: Suite, verifying: bool) -> Iterator[Row]:
-    """`radius` looks for a failure at any distance, so there none is a fault."""
+def _seed_rows(suite: Suite, needs_proof: bool) -> Iterator[Row]:
     if not suite.regions or suite.runs[-1].command == "radius":
-        return
-    names = suite.model.get("classes", [])
-    nearest = {case.seed: case for case in sorted(suite.failures, key=lambda case: -case.distance)}
-    for seed, standing in standings(suite).items():
-        if standing is Standing.BROKEN:
+        return  # `radius` looks for a failure at any distance, so there none is a fault.
+    nearest = nearest_failures(suite)
+    for seed, state in standings(suite).items():
+        if state is Standing.BROKEN:
             case = nearest[seed]
-            where = f"at distance {case.distance:.4g}, by {case.generator}"
-            command = wording.replay_command(suite, case)
-            outcome, message = FAILED, f"{wording.failure(case, names)} {where}.\n{command}"
-        elif verifying and standing is Standing.MISCLASSIFIED:
-            outcome, message = FAILED, UNBROKEN[standing][1]
-        elif verifying and standing is not Standing.PROVED:
+            failure = wording.failure(case, suite.model.get("classes", []))
+            message = f"{failure} at distance {distance_text(suite, case)}, by {case.generator}."
+            outcome, message = FAILED, f"{message}\n{wording.replay_command(suite, case)}"
+        elif needs_proof and state is Standing.MISCLASSIFIED:
+            outcome, message = FAILED, WITHOUT_FAILURE[state][1]
+        elif needs_proof and state is not Standing.PROVED:
             outcome, message = SKIPPED, "It is undecided."
         else:
-            outcome, message = UNBROKEN[standing]
+            outcome, message = WITHOUT_FAILURE[state]
         yield "seeds", wording.origin(suite, suite.cases[seed]), outcome, message

@@ -1,5 +1,6 @@
-"""Labelled lines and tables in the terminal."""
+"""Printing labelled lines and tables in the terminal."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rich import box
@@ -16,7 +17,8 @@ class _Console(Console):
         return super().render_str(printable_lines(text), **options)
 
     def on_broken_pipe(self) -> None:
-        """The reader has left, as `head` does. The job goes on, and keeps its own exit code."""
+        """Stop printing once the reader has left, as `head` does. The job keeps its own exit
+        code."""
         self.quiet = True
 
 
@@ -28,21 +30,22 @@ class _Table(Table):
 
 
 class Lines:
-    """Prints nothing unless `verbose`. Names from users' files are shown, and never obeyed."""
+    """Prints only if it is `verbose`. Markup and control characters in names stay plain text."""
 
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
-        self._shown: set[str] = set()
+        self._printed_notes: set[str] = set()
         self._console = _Console(markup=False, highlight=False, emoji=False, quiet=not verbose)
 
     def line(self, label: str, text: object, style: str | None = None) -> None:
         self._console.print(printable(f"{label:<10}{text}"), style=style, soft_wrap=True)
 
     def notes(self, notes: list[str]) -> None:
+        """Print the notes that have not been printed yet."""
         for note in notes:
-            if note not in self._shown:
+            if note not in self._printed_notes:
                 self.line("Note", note, "yellow" if note.startswith("Warning") else None)
-        self._shown.update(notes)
+        self._printed_notes.update(notes)
 
     def table(self, table: Table) -> None:
         self._console.print()
@@ -50,8 +53,11 @@ class Lines:
         self._console.print()
 
 
-def table_of(left: list[str], right: list[str]) -> Table:
+def table_of(left: list[str], right: list[str], rows: Iterable[Sequence[str]] = ()) -> Table:
+    """Return a table with the heads of its left-aligned columns, and of its right-aligned ones."""
     table = _Table(*left, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in right:
         table.add_column(header, justify="right")
+    for row in rows:
+        table.add_row(*row)
     return table

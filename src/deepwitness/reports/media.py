@@ -1,4 +1,4 @@
-"""Texts as their differences, and audio as WAV files."""
+"""Showing a changed text as its differences, and a recording as a WAV file."""
 
 import base64
 import io
@@ -10,34 +10,37 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.audio import recording
 
 CONTEXT = 300
-"""Characters that are shown on each side of a change."""
+"""This many characters are shown on each side of a change."""
+LONG_TEXT = 2000
+"""A text with more words and spaces than this is compared faster, and less exactly."""
 
 
 def passages(seed: str, test: str) -> list[tuple[str, str]]:
-    """Each with its HTML tag."""
-    before, after = (re.findall(r"\w+|\W", own) for own in (seed, test))
-    found = []
-    for kind, a, b, c, d in SequenceMatcher(
-        None, before, after, autojunk=len(before) > 2000
-    ).get_opcodes():
-        old, new = "".join(before[a:b]), "".join(after[c:d])
-        if kind == "equal":
-            found.append(
-                ("span", old if len(old) < 3 * CONTEXT else f"{old[:CONTEXT]} ... {old[-CONTEXT:]}")
-            )
+    """Return the difference of two texts as passages, each behind `span`, `del` or `ins`."""
+    before, after = re.findall(r"\w+|\W", seed), re.findall(r"\w+|\W", test)
+    matcher = SequenceMatcher(None, before, after, autojunk=len(before) > LONG_TEXT)
+    tagged = []
+    for operation, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
+        old, new = "".join(before[old_start:old_stop]), "".join(after[new_start:new_stop])
+        if operation != "equal":
+            tagged += [(tag, text) for tag, text in (("del", old), ("ins", new)) if text]
+        elif len(old) < 3 * CONTEXT:
+            tagged.append(("span", old))
         else:
-            found += [(tag, own) for tag, own in (("del", old), ("ins", new)) if own]
-    return found
+            tagged.append(("span", f"{old[:CONTEXT]} ... {old[-CONTEXT:]}"))
+    return tagged
 
 
 def wav(samples: Array, rate: int) -> bytes:
     """Return a 16-bit WAV file of the recording, without its padding."""
-    with wave.open(buffer := io.BytesIO(), "wb") as file:
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
-        whole = (recording(samples) * 2**15).round().clip(-(2**15), 2**15 - 1)
-        file.writeframes(whole.astype("<i2").tobytes())
+        levels = (recording(samples) * 2**15).round().clip(-(2**15), 2**15 - 1)
+        file.writeframes(levels.astype("<i2").tobytes())
     return buffer.getvalue()
 
 
 def sound(samples: Array, rate: int) -> str:
+    """Return a recording as a data URL."""
     return "data:audio/wav;base64," + base64.b64encode(wav(samples, rate)).decode()

@@ -1,28 +1,35 @@
-"""A suite of `risk`: as a result, in the terminal, and in the formats of reports."""
+"""The result of `risk`, read from its suite, and shown in the terminal and in reports.
 
+A risk is measured as a rate, beside a control: the same rate where the risk cannot be present.
+"""
+
+from functools import partial
 from pathlib import Path
 
-from deepwitness.core.answers import answer_text
 from deepwitness.core.risk_results import Rate, RiskResult
 from deepwitness.options.commands import RiskGates
-from deepwitness.reports import digest, documents, gallery
+from deepwitness.reports import documents, gallery, html, wording
 from deepwitness.reports.documents import FAILED, PASSED
 from deepwitness.reports.lines import Lines, table_of
 from deepwitness.suite.reader import Suite
 
 HEADS = ["", "rate", "95 % interval", "of"]
-MOST_ROWS, MOST_CARDS = 30, 24
+RATES_SHOWN = 30
+CASES_SHOWN = 24
 
 
 def summarise(suite: Suite) -> RiskResult:
     assert suite.risk is not None
     figures, run = dict(suite.risk), suite.runs[-1]
-    rate, control = (Rate(**figures.pop(key)) for key in ("rate", "control"))
-    series = {name: [Rate(**each) for each in own] for name, own in figures.pop("series").items()}
-    missed = []
-    if (most := RiskGates.of(run.settings).fail_over) is not None and 100 * rate.value > most:
-        missed.append(f"the rate is {_percent(rate.value)} %, above --fail-over {most:g}")
-    if RiskGates.of(run.settings).fail_flagged and figures["flagged"]:
+    rate, control = Rate(**figures.pop("rate")), Rate(**figures.pop("control"))
+    series = {
+        title: [Rate(**fields) for fields in rates]
+        for title, rates in figures.pop("series").items()
+    }
+    gates, missed = RiskGates.of(run.settings), []
+    if gates.fail_over is not None and 100 * rate.value > gates.fail_over:
+        missed.append(f"the rate is {_percent(rate.value)}, above --fail-over {gates.fail_over:g}")
+    if gates.fail_flagged and figures["flagged"]:
         missed.append("the risk is flagged, which --fail-flagged forbids")
     return RiskResult(
         kind=run.settings["kind"],
@@ -48,11 +55,8 @@ def write_report(suite: Suite, file: Path | None = None) -> Path:
 
 def show(result: RiskResult, terminal: Lines) -> None:
     if rows := _rows(result):
-        table = table_of(HEADS[:1], HEADS[1:])
-        for row in rows:
-            table.add_row(*row)
-        terminal.table(table)
-    for label, text in _lines(result):
+        terminal.table(table_of(HEADS[:1], HEADS[1:], rows))
+    for label, text in _summary_lines(result):
         terminal.line(f"{label} ", text, "bold")
     terminal.notes(result.notes)
     terminal.line("Report", result.report)
@@ -61,68 +65,57 @@ def show(result: RiskResult, terminal: Lines) -> None:
 
 
 def _percent(share: float) -> str:
-    """What is neither none nor all is never rounded to that."""
+    """Return a share, with more digits where it would otherwise round to none or to all."""
     text = f"{100 * share:.1f}"
-    return f"{100 * share:.6g}" if text in ("0.0", "100.0") else text
+    return f"{100 * share:.6g} %" if text in ("0.0", "100.0") else f"{text} %"
 
 
 def _cells(rate: Rate) -> list[str]:
-    interval = f"{100 * rate.low:.1f} to {100 * rate.high:.1f} %" * bool(rate.count)
-    return [f"{_percent(rate.value)} %", interval, f"{rate.count:,}"]
+    interval = f"{100 * rate.low:.1f} to {100 * rate.high:.1f} %" if rate.count else ""
+    return [_percent(rate.value), interval, f"{rate.count:,}"]
 
 
-def _lines(result: RiskResult) -> list[tuple[str, str]]:
-    def sentence(rate: Rate) -> str:
+def _summary_lines(result: RiskResult) -> list[tuple[str, str]]:
+    lines = []
+    for label, rate in (("Rate", result.rate), ("Control", result.control)):
         value, interval, _ = _cells(rate)
-        return f"{value}{f' ({interval})' * bool(interval)}: {rate.name}."
-
-    verdict = "Flagged" if result.flagged else "No flag"
-    return [
-        ("Rate", sentence(result.rate)),
-        ("Control", sentence(result.control)),
-        (verdict, result.finding),
-    ]
+        figure = f"{value} ({interval})" if interval else value
+        lines.append((label, f"{figure}: {rate.name}."))
+    return [*lines, ("Flagged" if result.flagged else "No flag", result.finding)]
 
 
 def _rows(result: RiskResult) -> list[list[str]]:
-    def name(title: str, rate: Rate) -> str:
-        return f"{title}: {rate.name}" + (f", {rate.at:.1f}" if result.kind == "backdoor" else "")
-
-    return [
-        [name(title, rate), *_cells(rate)]
-        for title, own in result.series.items()
-        for rate in own[:MOST_ROWS]
-    ]
+    rows = []
+    for title, rates in result.series.items():
+        for rate in rates[:RATES_SHOWN]:
+            trigger_size = f", {rate.at:.1f}" if result.kind == "backdoor" else ""
+            rows.append([f"{title}: {rate.name}{trigger_size}", *_cells(rate)])
+    return rows
 
 
 def _html(suite: Suite, result: RiskResult) -> str:
-    shown = [case for case in suite.cases.values() if "caption" in case.details][:MOST_CARDS]
+    examples = [case for case in suite.cases.values() if "caption" in case.details]
+    series = {title: rates[:RATES_SHOWN] for title, rates in result.series.items()}
     return documents.TEMPLATES.get_template("risk.html.j2").render(
         suite=suite,
-        name=digest.model_name(suite),
+        name=wording.model_name(suite),
         result=result,
-        said=_lines(result),
         cells=_cells,
-        series={"": [result.rate, result.control]}
-        | {k: own[:MOST_ROWS] for k, own in result.series.items()},
-        cards=[gallery.card_of(suite, case, 0) for case in shown],
-        answer=lambda value: answer_text(value, suite.model.get("classes", [])),
+        series={"": [result.rate, result.control]} | series,
+        cards=[gallery.card_of(suite, case) for case in examples[:CASES_SHOWN]],
+        answer=partial(wording.answer, suite),
+        settings=html.settings_text(suite.runs[-1]),
     )
 
 
 def _junit(suite: Suite, result: RiskResult) -> str:
-    summary = "\n".join(f"{label}: {text}" for label, text in _lines(result))
-    rows = [
-        (
-            "risk",
-            result.kind,
-            PASSED if result.passed else FAILED,
-            "\n".join([*result.missed_gates, summary]),
-        )
-    ]
-    return documents.junit(digest.model_name(suite), rows, result.search_seconds, result.notes)
+    lines = [f"{label}: {text}" for label, text in _summary_lines(result)]
+    outcome = PASSED if result.passed else FAILED
+    row = "risk", result.kind, outcome, "\n".join(result.missed_gates + lines)
+    return documents.junit(wording.model_name(suite), [row], result.search_seconds, result.notes)
 
 
 def _markdown(suite: Suite, result: RiskResult) -> str:
-    title, table = f"risk {result.kind}: {digest.model_name(suite)}", [HEADS, *_rows(result)]
-    return documents.markdown(title, result.missed_gates, _lines(result), table, result.notes)
+    title, lines = f"risk {result.kind}: {wording.model_name(suite)}", _summary_lines(result)
+    table = [HEADS, *_rows(result)]
+    return documents.markdown(title, result.missed_gates, lines, table, result.notes)

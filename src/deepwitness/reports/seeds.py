@@ -1,19 +1,28 @@
-"""Where each seed of a suite stands. Every figure and gate about robustness is read from here."""
+"""The state of each seed in a suite, from which every figure and gate about robustness is read.
+
+A seed is one of the user's inputs. Tests are made by changing it within its region.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Self
 
 from deepwitness.core.effort import unattacked_rows
 from deepwitness.suite.reader import Suite
-from deepwitness.suite.records import Verdict
+from deepwitness.suite.records import Case, Verdict
+
+DISTANCE_ALLOWANCE = 1 + 1e-5
+"""A failure counts as within a radius if float32 has put it this factor beyond."""
 
 
 class Standing(Enum):
-    """The first of these that applies to a seed is its standing."""
+    """The state of a seed, which is the first of these that applies to it."""
 
     MISCLASSIFIED = auto()
     BROKEN = auto()
+    """A stored test in its region fails."""
     PROVED = auto()
     UNKNOWN = auto()
     """An input near it failed too narrowly to be stored, or had outputs that were not finite."""
@@ -22,15 +31,65 @@ class Standing(Enum):
     UNATTACKED = auto()
     """It has not had the minimum of attack."""
     WITHSTOOD = auto()
+    """It has had the minimum of attack, and no failure was found."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeedCounts:
+    """How many of the user's inputs are in each state."""
+
+    inputs: int
+    correct: int
+    misclassified: int
+    broken: int
+    proved: int
+    unbroken: int
+    """How many withstood the attack, but have no proof."""
+    unknown: int
+
+    @classmethod
+    def of(cls, suite: Suite) -> Self:
+        counts = count_standings(suite)
+        return cls(
+            inputs=suite.data["inputs"],
+            correct=counts.total() - counts[Standing.MISCLASSIFIED],
+            misclassified=counts[Standing.MISCLASSIFIED],
+            broken=counts[Standing.BROKEN],
+            proved=counts[Standing.PROVED],
+            unbroken=counts[Standing.WITHSTOOD],
+            unknown=counts[Standing.UNKNOWN],
+        )
+
+    @property
+    def undecided(self) -> int:
+        """Return how many have neither a failure nor a proof."""
+        return self.inputs - self.misclassified - self.broken - self.proved
+
+    @property
+    def unattacked(self) -> int:
+        """Return how many were not attacked, with those that an interrupted run never stored."""
+        return self.undecided - self.unbroken - self.unknown
+
+    def by_state(self, merge_undecided: bool = False) -> dict[str, int]:
+        """Return the counts under the names that the report's bars use."""
+        undecided = {
+            "withstood": self.unbroken,
+            "unattacked": self.unattacked,
+            "unknown": self.unknown,
+        }
+        if merge_undecided:
+            undecided = {"undecided": self.undecided}
+        failing = {"broken": self.broken, "wrong": self.misclassified}
+        return {"proved": self.proved} | undecided | failing
 
 
 def standings(suite: Suite) -> dict[int, Standing]:
-    """Return the standing of each seed that has a region, by the id of its case."""
+    """Return the state of each seed that has a region, by the id of its case."""
     seeds, findings = suite.seeds, suite.findings
     widest = max((region["radius"] for region in suite.regions.values()), default=0)
 
     def ids_of(rows: Iterable[int]) -> set[int]:
-        """A run that was interrupted has not stored all of its seeds."""
+        # A run that was interrupted has not stored all of its seeds.
         return {seeds[row].id for row in rows if row < len(seeds)}
 
     ids = {
@@ -42,7 +101,7 @@ def standings(suite: Suite) -> dict[int, Standing]:
         Standing.UNATTACKED: ids_of(unattacked_rows(findings, len(seeds))),
     }
     return {
-        seed.id: next((own for own in ids if seed.id in ids[own]), Standing.WITHSTOOD)
+        seed.id: next((state for state in ids if seed.id in ids[state]), Standing.WITHSTOOD)
         for seed in seeds
         if seed.region is not None
     }
@@ -50,6 +109,14 @@ def standings(suite: Suite) -> dict[int, Standing]:
 
 def count_standings(suite: Suite) -> Counter[Standing]:
     return Counter(standings(suite).values())
+
+
+def nearest_failures(suite: Suite) -> dict[int, Case]:
+    """Return the nearest failing test of each broken seed, by the seed's id."""
+    nearest: dict[int, Case] = {}
+    for case in sorted(suite.failures, key=lambda case: case.distance):
+        nearest.setdefault(case.seed, case)
+    return nearest
 
 
 def robust_seeds(suite: Suite, radius: float | None = None) -> list[int]:
@@ -60,9 +127,11 @@ def robust_seeds(suite: Suite, radius: float | None = None) -> list[int]:
 
 
 def _proved_ids(suite: Suite, radius: float) -> set[int]:
+    """Return the seeds that have a proof for this radius, which no stored failure contradicts."""
     seeds = set[int]()
     for proof in suite.proofs:
-        reach = proof.details.get("radius", suite.regions[proof.region]["radius"])
-        if proof.criterion is None and reach >= radius and "features" not in proof.details:
+        is_about_robustness = proof.criterion is None and "features" not in proof.details
+        if is_about_robustness and suite.proved_radius(proof) >= radius:
             seeds.update(proof.seeds.tolist())
-    return seeds - {case.seed for case in suite.failures if case.distance <= radius * (1 + 1e-5)}
+    broken = {case.seed for case in suite.failures if case.distance <= radius * DISTANCE_ALLOWANCE}
+    return seeds - broken

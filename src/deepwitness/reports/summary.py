@@ -1,6 +1,6 @@
-"""A suite's figures as a result, with the gates that its last run was given."""
+"""The results of `test`, `cover` and `combine`, and the figures that other results share."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import Any
 
@@ -28,11 +28,11 @@ from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import StoredCriterion, Verdict
 
 MISSING_SHOWN = 5
-"""For each layer."""
+"""A result describes this many open requirements of each layer."""
 
 
 def criteria_by_key(suite: Suite) -> dict[str, StoredCriterion]:
-    """Under the bare name, or the whole specification where a criterion was chosen twice."""
+    """Return the criteria by name, or by their whole specification if one was chosen twice."""
     uses = Counter(criterion.name for criterion in suite.criteria)
     return {short_name(c.name) if uses[c.name] == 1 else c.text: c for c in suite.criteria}
 
@@ -42,26 +42,25 @@ def summarise_cover(suite: Suite) -> CoverResult:
 
 
 def summarise_combine(suite: Suite) -> CombineResult:
-    failures = suite.failures
     return CombineResult(
         **shared_figures(suite),
         inputs=suite.data["inputs"],
-        failures=len(failures),
-        distinct_failures=len(set(map(suite.kind, failures))),
+        failures=len(suite.failures),
+        distinct_failures=suite.distinct_failures,
     )
 
 
 def summarise_test(suite: Suite) -> TestResult:
-    run, failures = suite.runs[-1], suite.failures
+    run, counts = suite.runs[-1], count_standings(suite)
     seeds = [seed for seed in suite.seeds if seed.region is not None]
-    failing, counts = {case.seed for case in failures}, count_standings(suite)
+    failing = {case.seed for case in suite.failures}
     rows = {seed.id: source_row(suite.data, suite.row(seed)) for seed in seeds}
     return TestResult(
         **shared_figures(suite),
         inputs=suite.data["inputs"],
         radius=max(region["effective_radius"] for region in suite.regions.values()),
-        failures=len(failures),
-        distinct_failures=len(set(map(suite.kind, failures))),
+        failures=len(suite.failures),
+        distinct_failures=suite.distinct_failures,
         failing_seeds=[rows[seed.id] for seed in seeds if seed.id in failing],
         misclassified_seeds=[rows[s.id] for s in seeds if s.verdict is Verdict.MISCLASSIFIED],
         steps=run.steps,
@@ -74,19 +73,18 @@ def summarise_test(suite: Suite) -> TestResult:
     )
 
 
-def _validity(part: Suite, name: str) -> Validity:
+def _validity(valid: Suite, name: str) -> Validity:
     return Validity(
         filter=name,
-        tests=len(part.cases),
-        covered={
-            key: part.covered(stored).count() for key, stored in criteria_by_key(part).items()
-        },
-        failures=len(part.failures),
-        distinct_failures=len(set(map(part.kind, part.failures))),
+        tests=len(valid.cases),
+        covered={key: valid.covered(c).count() for key, c in criteria_by_key(valid).items()},
+        failures=len(valid.failures),
+        distinct_failures=valid.distinct_failures,
     )
 
 
 def shared_figures(suite: Suite) -> dict[str, Any]:
+    """Return the fields that the results of all commands with coverage and gates have."""
     run = suite.runs[-1]
     criteria = {key: _coverage(suite, stored) for key, stored in criteria_by_key(suite).items()}
     gates = check_gates(suite, criteria)
@@ -98,26 +96,30 @@ def shared_figures(suite: Suite) -> dict[str, Any]:
         "passed": not gates.missed and not gates.undecided,
         "missed_gates": gates.missed,
         "undecided_gates": gates.undecided,
-        "notes": [*suite.notes, *_contradictions(suite), *contradicted_seeds(suite)],
+        "notes": [*suite.notes, *_contradicted_requirements(suite), *contradicted_seeds(suite)],
         "suite": suite.file.parent,
         "report": report_file(suite.file),
     }
 
 
 def contradicted_seeds(suite: Suite) -> list[str]:
-    reach: dict[int, float] = {}
+    """Return a warning if a stored failure lies within a radius that was proved robust."""
+    proved_radii: dict[int, float] = defaultdict(float)
     for proof in suite.proofs:
-        radius = proof.details.get("radius", suite.regions[proof.region]["radius"])
-        for seed in proof.seeds.tolist() if proof.criterion is None else ():
-            reach[seed] = max(reach.get(seed, 0), radius)
-    wrong = {case.seed for case in suite.failures if case.distance < reach.get(case.seed, 0)}
+        if proof.criterion is None:
+            for seed in proof.seeds.tolist():
+                proved_radii[seed] = max(proved_radii[seed], suite.proved_radius(proof))
+    seeds = {case.seed for case in suite.failures if case.distance < proved_radii[case.seed]}
+    if not seeds:
+        return []
     return [
-        f"Warning: stored failures contradict the proof for {wording.count(len(wrong), 'seed')}. "
+        f"Warning: stored failures contradict the proof for {wording.count(len(seeds), 'seed')}. "
         "The failures count. Run `deepwitness replay` to check the other proofs."
-    ] * bool(wrong)
+    ]
 
 
-def _contradictions(suite: Suite) -> list[str]:
+def _contradicted_requirements(suite: Suite) -> list[str]:
+    """Return a warning for each criterion of which a test covers what was proved unreachable."""
     return [
         f"Warning: stored tests contradict the proof for {wording.count(number, 'requirement')} "
         f"of {key}. They count as covered; run `deepwitness replay` to check the other proofs."
@@ -133,27 +135,28 @@ def _coverage(suite: Suite, criterion: StoredCriterion) -> Coverage:
     starts = np.cumsum([0, *criterion.groups.values()]).tolist()
     spans = dict(zip(criterion.groups, pairwise(starts), strict=True))
     layers = {name: _tally(covered, unreachable, *span) for name, span in spans.items()}
+    # The suite has words for some requirements that were open at the time. Some no longer are.
     described = np.array(sorted(criterion.missing), dtype=np.int64)
-    described = described[~covered[described] & ~unreachable[described]]
-    shown = (
-        described[(described >= a) & (described < b)][:MISSING_SHOWN] for a, b in spans.values()
-    )
-    whole = _tally(covered, unreachable, 0, criterion.total)
-    return Coverage(
-        **vars(whole),
-        layers=layers,
-        sample=_estimate(criterion.sample, whole.covered / criterion.total),
-        missing=[criterion.missing[id_] for ids in shown for id_ in ids.tolist()],
-    )
+    still_open = described[~covered[described] & ~unreachable[described]]
+    missing = []
+    for start, stop in spans.values():
+        in_layer = still_open[(still_open >= start) & (still_open < stop)]
+        missing += [criterion.missing[id_] for id_ in in_layer[:MISSING_SHOWN].tolist()]
+    overall = _tally(covered, unreachable, 0, criterion.total)
+    sample = _estimate(criterion.sample, overall.covered / criterion.total)
+    return Coverage(**vars(overall), layers=layers, sample=sample, missing=missing)
 
 
 def _tally(covered: Bits, unreachable: Bits, start: int, stop: int) -> Tally:
-    met, ruled_out, total = covered.count(start, stop), unreachable.count(start, stop), stop - start
+    """Count the requirements from `start` to `stop` in each state."""
+    total = stop - start
+    met, ruled_out = covered.count(start, stop), unreachable.count(start, stop)
     return Tally(total=total, covered=met, unreachable=ruled_out, open=total - met - ruled_out)
 
 
 def _estimate(sample: Sample | None, share: float) -> Estimate | None:
-    """Wilson's interval, with each neuron as one draw. That errs on the wide side."""
+    """Return Wilson's interval for sampled coverage. It takes each neuron as one draw, which errs
+    on the wide side."""
     if sample is None:
         return None
     low, high = wilson(share, sample.effective_size)

@@ -1,5 +1,6 @@
-"""What a person sees in the terminal."""
+"""The progress and the results of the commands about networks, as the terminal shows them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,22 +16,21 @@ from deepwitness.core.criterion import CoverageState
 from deepwitness.core.results import (
     AttackResult,
     AuditResult,
-    CombineResult,
     Coverage,
     CoverResult,
     HardenResult,
     InspectResult,
     ListResult,
-    RadiusResult,
     ReplayResult,
     SelectResult,
     Tally,
     TestResult,
-    VerifyResult,
 )
-from deepwitness.reports import attacks, audit, proofs, wording
-from deepwitness.reports.digest import Stored
+from deepwitness.reports import attacks, digest, wording
 from deepwitness.reports.lines import Lines, table_of
+from deepwitness.reports.proof_verdicts import bounds_table
+from deepwitness.reports.region_text import RegionText
+from deepwitness.reports.verdict import cut_short
 from deepwitness.suite.reader import Suite
 
 PROBLEMS_SHOWN = 20
@@ -41,23 +41,29 @@ CHANGES_SHOWN = 5
 
 
 class Terminal(Lines):
-    """For the results about networks."""
+    """Prints each kind of result about a network, if it is `verbose`."""
 
-    def setup(self, description: dict[str, Any], region: dict[str, Any] | None = None) -> None:
+    def setup(
+        self,
+        description: dict[str, Any],
+        region: dict[str, Any] | None = None,
+        radius_text: str | None = None,
+    ) -> None:
+        """Print what a run is about to test, from the records that its suite will store."""
         data = description["data"]
         self.line("Data", f"{data['name']}: {wording.accuracy(data['correct'], data['inputs'])}")
         self.line("Model", description["model"]["name"])
         if data.get("medium") != "text":
             self.line("Range", wording.valid_range(data["range"]))
         if region is not None:
-            self.line("Region", wording.region(region))
+            self.line("Region", wording.region(region, radius_text))
             if description["oracle"]["name"] != "robustness":
                 self.line("Oracle", f"A test fails if {description['oracle']['statement']}.")
         self.notes(description["notes"])
 
     @contextmanager
     def progress(self) -> Iterator[Callable[[Budget, list[CoverageState], int | None], None]]:
-        """A bar on standard error, if that is a terminal. Yields the function that moves it."""
+        """Show a bar if standard error is a terminal, and yield the function that moves it."""
         console = Console(stderr=True)
         columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
         hidden = not (self._verbose and console.is_terminal)
@@ -66,142 +72,117 @@ class Terminal(Lines):
         ) as bar:
             task = bar.add_task("starting", total=1)
 
-            def watch(budget: Budget, coverages: list[CoverageState], failures: int | None) -> None:
+            def move(budget: Budget, coverages: list[CoverageState], failures: int | None) -> None:
                 if hidden:
                     return
-                parts = [
-                    f"{wording.percent(coverage.covered.count(), total)} covered"
-                    for coverage in coverages[:1]
-                    if (total := coverage.criterion.total)
-                ]
-                parts += [] if failures is None else [wording.count(failures, "failure")]
-                share = budget.share_spent
+                share, figures = budget.share_spent, []
                 if budget.seeds_attacked is not None:
                     done, seeds = budget.seeds_attacked
                     share = done / max(seeds, 1)
-                    parts.insert(0, f"first round: {done:,} of {wording.count(seeds, 'seed')}")
-                bar.update(task, completed=share, description=", ".join(parts))
+                    figures.append(f"first round: {done:,} of {wording.count(seeds, 'seed')}")
+                if coverages and (total := coverages[0].criterion.total):
+                    covered = coverages[0].covered.count()
+                    figures.append(f"{wording.percent(covered, total)} covered")
+                if failures is not None:
+                    figures.append(wording.count(failures, "failure"))
+                bar.update(task, completed=share, description=", ".join(figures))
 
-            yield watch
+            yield move
 
-    def run(self, result: Stored, further: Sequence[str] = ()) -> None:
+    def run(self, result: digest.Stored, further: Sequence[str] = ()) -> None:
+        """Print the result of a finished suite. `further` names the reports beside the HTML one."""
         if not self._verbose:
             return  # A quiet console would still lay out each table.
-        if isinstance(result, VerifyResult | RadiusResult):
-            self._proofs(result)
-            return
-        if isinstance(result, AttackResult):
-            self._attack(result)
-        for key, coverage in () if isinstance(result, AttackResult) else result.criteria.items():
-            self._console.print()
-            if coverage.total is not None:
-                self._console.print(_coverage_table(coverage))
-                self._console.print()
-            self.line(f"{key} ", wording.coverage(coverage), "bold")
-            if coverage.missing and not isinstance(result, TestResult | AuditResult):
-                step = -(-len(coverage.missing) // MISSING_SHOWN)
-                self.line("Missing", f"such as {'; '.join(coverage.missing[::step])}")
-        if isinstance(result, TestResult):
-            self.line("Failures", wording.failures(result), "bold")
-            if result.misclassified_seeds:
-                self.line("Apart", wording.misclassified(result.misclassified_seeds))
-            if result.robust_seeds:
-                self.line("Robust", f"{wording.count(len(result.robust_seeds), 'seed')} proved.")
-            if result.valid:
-                self.line("Valid", wording.validity(result), "bold")
-            for relation in result.relations:
-                self.line("Relation", relation)
-            self.line("Stopped", wording.stop(result))
-        elif isinstance(result, AuditResult):
-            self._audit(result)
-        elif isinstance(result, CombineResult):
-            failing = wording.count(result.failures, "failing test")
-            self.line("Failures", f"{failing} ({result.distinct_failures:,} distinct)", "bold")
-        elif isinstance(result, CoverResult) and result.stop_reason != "complete":
-            self.line("Stopped", f"Interrupted after {wording.count(result.inputs, 'input')}.")
+        if not isinstance(result, digest.Proofs | AttackResult):
+            self._coverage(result.criteria, not isinstance(result, TestResult | AuditResult))
+        if isinstance(result, CoverResult):
+            for sentence in cut_short(result.stop_reason):
+                self.line("Stopped", f"{sentence} It ran {wording.count(result.inputs, 'input')}.")
+        else:
+            with Suite(result.suite) as suite:
+                if isinstance(result, digest.Proofs):
+                    self._bounds(suite, result)
+                if isinstance(result, AttackResult):
+                    self._attack(suite, result)
+                self._verdict(suite, result)
         self.notes(result.notes)
+        if isinstance(result, digest.Proofs):
+            self.line("Suite", result.suite)
+            self.line("Report", result.report)
+            return
         self.line("Suite", f"{result.suite} ({wording.count(result.tests, 'test')})")
-        self.line(
-            "Report", f"{result.report}{f', beside {wording.listed(further, 3)}' * bool(further)}"
-        )
+        others = f", beside {', '.join(further)}" if further else ""
+        self.line("Report", f"{result.report}{others}")
         for gate in result.missed_gates:
             self.line("Missed", gate, "bold red")
         for gate in result.undecided_gates:
             self.line("Undecided", gate, "bold yellow")
 
-    def _proofs(self, result: VerifyResult | RadiusResult) -> None:
-        if found := proofs.table(result):
-            table = table_of([], found[0])
-            for row in found[1][:ROWS_SHOWN]:
-                table.add_row(*row)
-            self._console.print()
-            self._console.print(table)
-            if len(found[1]) > ROWS_SHOWN:
-                self.line("", f"The report and --json have all {len(found[1]):,} rows.")
+    def _verdict(self, suite: Suite, result: digest.Stored) -> None:
+        verdict = digest.verdict_of(suite, result)
         self._console.print()
-        for place, (label, text) in enumerate(proofs.sentences(result)):
-            self.line(label, text, None if place else "bold")
-        self.notes(result.notes)
-        self.line("Suite", result.suite)
-        self.line("Report", result.report)
-
-    def _attack(self, result: AttackResult) -> None:
-        broken = table_of(["broken by"], ["inputs", "median distance", "median queries"])
-        for row in attacks.by_attack(result):
-            broken.add_row(*row)
-        curve = table_of([], ["radius", "unbroken", "share"])
-        for radius, number in result.curve:
-            curve.add_row(
-                f"{radius:.4g}", f"{number:,}", wording.percent(int(number), result.inputs)
-            )
-        for table in (broken, curve) if result.breaks else ():
-            self._console.print()
-            self._console.print(table)
-        self._console.print()
-        self.line("Robust", attacks.robustness(result), "bold")
-        if result.robust:
-            self.line("Unbroken", attacks.evidence(result))
-        for own in result.universal:
-            self.line("Universal", attacks.universal(own))
-        for key, coverage in result.criteria.items():
-            self.line(f"{key} ", wording.coverage(coverage))
-        self.line("Stopped", attacks.stop(result))
-
-    def _audit(self, result: AuditResult) -> None:
-        with Suite(result.suite) as suite:
-            answers = audit.answers(suite, result)
-        for own in answers:
-            self._console.print()
-            self.line(own.label, own.headline, "bold")
-            for detail in own.details:
+        self.line("Verdict", verdict.headline, "bold")
+        if verdict.explanation:
+            self.line("", verdict.explanation)
+        for label, answer in verdict.answers.items():
+            self.line(label, f"{answer.headline}.", "bold")
+            for detail in answer.details:
                 self.line("", detail)
         self._console.print()
-        self.line("Stopped", audit.stop(result))
+        for label, text in digest.further_figures(suite, result):
+            self.line(label, text)
+
+    def _coverage(self, criteria: dict[str, Coverage], show_missing: bool) -> None:
+        for key, coverage in criteria.items():
+            if coverage.total is None:
+                self._console.print()
+            else:
+                self.table(_coverage_table(coverage))
+            self.line(f"{key} ", wording.coverage(coverage), "bold")
+            if coverage.missing and show_missing:
+                stride = math.ceil(len(coverage.missing) / MISSING_SHOWN)
+                self.line("Missing", f"such as {'; '.join(coverage.missing[::stride])}")
+
+    def _bounds(self, suite: Suite, result: digest.Proofs) -> None:
+        if bounds := bounds_table(suite, result):
+            heads, rows = bounds
+            self._console.print()
+            self._console.print(table_of([], heads, rows[:ROWS_SHOWN]))
+            if len(rows) > ROWS_SHOWN:
+                self.line("", f"The report and --json have all {len(rows):,} rows.")
+
+    def _attack(self, suite: Suite, result: AttackResult) -> None:
+        if not result.breaks:
+            return
+        figures = ["inputs", "median distance", "median queries"]
+        self.table(table_of(["broken by"], figures, attacks.by_attack(suite, result)))
+        region, curve = RegionText.of(suite), table_of([], ["radius", "unbroken", "share"])
+        for radius, unbroken in result.curve:
+            share = wording.percent(int(unbroken), result.inputs)
+            curve.add_row(region.distance(radius), f"{unbroken:,}", share)
+        self._console.print(curve)
 
     def hardening(self, result: HardenResult) -> None:
+        before, after = result.before, result.after
         table = table_of(["held-out data"], ["inputs", "before", "after"])
-        for title, key in (
-            ("correct",) * 2,
-            ("unbroken", "robust"),
-            ("proved by intervals", "proved"),
+        for title, inputs, counts in (
+            ("correct", after.inputs, (before.correct, after.correct)),
+            ("unbroken", after.attacked, (before.robust, after.robust)),
+            ("proved by intervals", after.attacked, (before.proved, after.proved)),
         ):
-            whole = result.after.inputs if key == "correct" else result.after.attacked
-            shares = (
-                wording.percent(getattr(own, key), whole) for own in (result.before, result.after)
-            )
-            table.add_row(title, f"{whole:,}", *shares)
+            table.add_row(title, f"{inputs:,}", *(wording.percent(n, inputs) for n in counts))
         self.table(table)
         steps = wording.count(result.steps, "step")
         self.line("Trained", f"by {result.method}, for {steps} in {result.training_seconds:.1f} s")
         self.notes(result.notes)
         self.line("Model", result.model, "bold")
-        self.line("Suites", f"{result.before.suite} and {result.after.suite}")
+        self.line("Suites", f"{before.suite} and {after.suite}")
 
     def inspection(self, result: InspectResult, of_text: bool) -> None:
         if result.inputs is not None:
             self.line("Data", wording.accuracy(result.correct, result.inputs))
-        if result.inputs is not None and not of_text:
-            self.line("Range", wording.valid_range(result.range))
+            if not of_text:
+                self.line("Range", wording.valid_range(result.range))
         self.line("Model", f"{result.kind}, fingerprint {result.fingerprint[:16]}")
         self.line("Input", "text" if of_text else shape_text(tuple(result.input_shape)))
         if result.features:
@@ -215,35 +196,32 @@ class Terminal(Lines):
         self.line("Mode", f"inference, {'deterministic' if result.deterministic else 'random'}")
         self.line("Offers", ", ".join(result.offers))
         if "activations" in result.offers:
-            self.line("Import", f"within {result.import_difference:.1g} of the original")
+            self.line("Import", f"within {result.import_difference:.1g} of the original model")
         self.notes(result.notes)
         if "activations" not in result.offers:
             return
         table = table_of(["layer", "in the model"], ["shape", "neurons"])
         for layer in result.layers:
-            table.add_row(
-                layer.name, layer.source, shape_text(tuple(layer.shape)), f"{layer.neurons:,}"
-            )
+            shape = shape_text(tuple(layer.shape))
+            table.add_row(layer.name, layer.source, shape, f"{layer.neurons:,}")
         table.add_row("all", "", "", f"{result.neurons:,}", style="bold")
         self._console.print()
         self._console.print(table)
 
     def selection(self, result: SelectResult) -> None:
         self.notes(result.notes)
+        chosen = f"{len(result.rows):,} of {wording.count(result.inputs, 'input')}"
         if result.scores:
             table = table_of([], ["rank", "row", "added" if result.by == "coverage" else result.by])
-            for rank, row in enumerate(result.rows[:ROWS_SHOWN]):
-                table.add_row(str(rank + 1), str(row), f"{result.scores[rank]:.6g}")
+            for index, row in enumerate(result.rows[:ROWS_SHOWN]):
+                table.add_row(str(index + 1), str(row), f"{result.scores[index]:.6g}")
             self.table(table)
-        chosen = f"{len(result.rows):,} of {wording.count(result.inputs, 'input')}"
-        self.line(
-            "Selected", chosen if result.scores else f"{chosen}, with the same coverage", "bold"
-        )
+        else:
+            chosen += ", with the same coverage"
+        self.line("Selected", chosen, "bold")
         if result.errors is not None:
-            self.line(
-                "Errors",
-                f"They hold {result.errors_selected:,} of the {result.errors:,} that fail.",
-            )
+            errors = f"{result.errors_selected:,} of the {result.errors:,}"
+            self.line("Errors", f"They include {errors} inputs that the model gets wrong.")
         if result.out is not None:
             self.line("Written", result.out)
         elif len(result.rows) > ROWS_SHOWN or not result.scores:
@@ -268,16 +246,16 @@ class Terminal(Lines):
             self._console.print()
 
     def replay(self, result: ReplayResult, subject: str = "model") -> None:
-        self.line(
-            subject.title(), "the suite's own" if result.same_model else "not the suite's own"
-        )
+        """Print the result of a replay, whose `subject` is "model" or "code"."""
+        relation = "the one" if result.same_model else "not the one"
+        self.line(subject.title(), f"{relation} that the suite was made with")
         self.line(
             "Tests",
             f"{result.tests:,} run again: {result.fixed:,} fixed, "
             f"{result.still_failing:,} still failing, {result.newly_failing:,} newly failing",
         )
         if result.cases and (len(result.cases) == 1 or not result.same_model):
-            self._changes(result)
+            self.table(_changes_table(result))
         for problem in result.problems[:PROBLEMS_SHOWN]:
             self.line("Problem", problem, "red")
         if len(result.problems) > PROBLEMS_SHOWN:
@@ -290,21 +268,17 @@ class Terminal(Lines):
             verdict = "no test fails" if result.passed else f"tests fail on this {subject}"
         self.line("Passed" if result.passed else "Failed", verdict, "bold")
 
-    def _changes(self, result: ReplayResult) -> None:
-        table = table_of(["state", "case", "row", "expected", "now"], [])
-        for state in ("newly failing", "still failing", "fixed", "passing"):
-            cases = [own for own in result.cases if own.state == state]
-            for own in cases[:CHANGES_SHOWN]:
-                table.add_row(
-                    state,
-                    str(own.case),
-                    "" if own.row is None else str(own.row),
-                    own.expected,
-                    own.observed,
-                )
-            if len(cases) > CHANGES_SHOWN:
-                table.add_row(f"  and {len(cases) - CHANGES_SHOWN:,} more", style="dim")
-        self.table(table)
+
+def _changes_table(result: ReplayResult) -> Table:
+    table = table_of(["state", "case", "row", "expected", "now"], [])
+    for state in ("newly failing", "still failing", "fixed", "passing"):
+        cases = [case for case in result.cases if case.state == state]
+        for case in cases[:CHANGES_SHOWN]:
+            row = "" if case.row is None else str(case.row)
+            table.add_row(state, str(case.case), row, case.expected, case.observed)
+        if len(cases) > CHANGES_SHOWN:
+            table.add_row(f"  and {len(cases) - CHANGES_SHOWN:,} more", style="dim")
+    return table
 
 
 def _coverage_table(coverage: Coverage) -> Table:

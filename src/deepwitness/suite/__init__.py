@@ -1,1 +1,4 @@
-"""The stored suite: one SQLite file. docs/reference/suite-format.md describes it. Internal."""
+"""The suite: one SQLite file that stores a run's inputs, tests and proofs.
+
+docs/reference/suite-format.md describes the format.
+"""

@@ -1,4 +1,4 @@
-"""Inputs, arrays and sets of ids as bytes. Nothing here unpickles."""
+"""Encoding inputs, arrays and sets of ids as the bytes that a suite stores. Nothing is pickled."""
 
 import io
 import zlib
@@ -10,9 +10,9 @@ from deepwitness.core.bits import Bits
 
 ARRAY = "npy+zlib"
 PIXELS = "bytes/255"
-"""A byte for each value, which is that byte divided by 255 in float32."""
-LARGE = 2**20
-"""Beyond so many bytes zlib only adds its checksum, since compressing would outlast the job."""
+"""This encoding has one byte for each value, which is that byte divided by 255 in float32."""
+LARGEST_COMPRESSED = 2**20
+"""Beyond this many bytes zlib only adds its checksum, since compressing would outlast the job."""
 
 
 def encode_array(array: Array) -> bytes:
@@ -27,7 +27,7 @@ def decode_array(blob: bytes) -> Array:
 
 
 def encode_inputs(inputs: Array) -> list[tuple[str, bytes]]:
-    """The encoding and the bytes of each input of a batch."""
+    """Return the name of the encoding, and the bytes, for each input of a batch."""
     pixels = (inputs * 255).round().clip(0, 255).astype(np.uint8)
     if np.array_equal(pixels / np.float32(255), inputs):
         return [(PIXELS, row.tobytes()) for row in pixels]
@@ -35,7 +35,7 @@ def encode_inputs(inputs: Array) -> list[tuple[str, bytes]]:
 
 
 def decode_input(encoding: str, blob: bytes) -> Array:
-    """Flat."""
+    """Return an input as a flat array."""
     if encoding not in (ARRAY, PIXELS):
         raise ValueError(f"an input has the unknown encoding {encoding!r}")
     if encoding == PIXELS:
@@ -44,6 +44,7 @@ def decode_input(encoding: str, blob: bytes) -> Array:
 
 
 def encode_ids(ids: Array) -> bytes:
+    """Return ids as their compressed differences, which are small if the ids are sorted."""
     differences = ids.astype("<i8")
     differences[1:] -= ids[:-1]
     return zlib.compress(differences.tobytes(), 1)
@@ -59,10 +60,10 @@ def encode_bits(bits: Bits) -> bytes:
 
 def decode_bits(size: int, blob: bytes) -> Bits:
     packed = np.frombuffer(zlib.decompress(blob), np.uint8).copy()
-    if len(packed) != -(-size // 8):
+    if len(packed) != (size + 7) // 8:
         raise ValueError("a set of requirements has the wrong size")
     return Bits(size, packed)
 
 
 def _compress(content: memoryview) -> bytes:
-    return zlib.compress(content, 1 if content.nbytes < LARGE else 0)
+    return zlib.compress(content, 1 if content.nbytes < LARGEST_COMPRESSED else 0)

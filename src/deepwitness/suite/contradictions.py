@@ -1,6 +1,7 @@
-"""Rows of a network's suite that contradict each other. No model is needed to find them.
+"""Finding rows of a network's suite that contradict each other, without running the model.
 
-These checks stand in for the seal, in a suite of an earlier release or of a run that was killed.
+A finished run seals its suite with checksums. These checks stand in for that seal, in a suite of an
+earlier release or of a run that was killed.
 """
 
 import math
@@ -27,6 +28,7 @@ def contradictions(suite: "Suite") -> list[str]:
 
 
 def _values(suite: "Suite") -> Iterator[str]:
+    """Yield a problem for each value that no run could have written."""
     numbers = [number for run in suite.runs for number in (run.steps, run.search_seconds)]
     for _, point in suite.progress:
         numbers += [point.seconds, point.inputs, point.covered]
@@ -40,6 +42,7 @@ def _values(suite: "Suite") -> Iterator[str]:
 
 
 def _ancestry(suite: "Suite") -> Iterator[str]:
+    """Yield a problem for each test that does not fit the seed and parent that it names."""
     for case in suite.cases.values():
         seed = suite.cases[case.seed]
         if case is seed:
@@ -59,6 +62,7 @@ def _ancestry(suite: "Suite") -> Iterator[str]:
 
 
 def _verdicts(suite: "Suite") -> Iterator[str]:
+    """Yield a problem for each verdict that the stored answers contradict."""
     if suite.risk or suite.claim or suite.oracle["name"] != "robustness":
         return  # More than the stored answers decides whether such a case fails.
 
@@ -79,6 +83,7 @@ def _verdicts(suite: "Suite") -> Iterator[str]:
 
 
 def _seed_counts(suite: "Suite") -> Iterator[str]:
+    """Yield a problem if the seeds do not match the record of the data."""
     run, inputs = suite.runs[-1], suite.data["inputs"]
     if not suite.regions or run.stop_reason in CUT_SHORT:
         return
@@ -96,6 +101,7 @@ def _seed_counts(suite: "Suite") -> Iterator[str]:
 
 
 def _claims(suite: "Suite") -> Iterator[str]:
+    """Yield a problem for each figure or proof whose cases are missing."""
     if (suite.runs[-1].command == "risk") != bool(suite.risk):
         yield "its command does not fit its figures"
     seeds = {seed.id for seed in suite.seeds}

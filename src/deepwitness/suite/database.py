@@ -1,4 +1,4 @@
-"""Finding, creating and opening the file."""
+"""Finding, creating, migrating and opening a suite's SQLite file."""
 
 import os
 import sqlite3
@@ -20,11 +20,11 @@ TABLES = (
 )
 
 
-def is_suite(given: object) -> bool:
-    """Whether it names a run's folder or an SQLite file, which is then read as a suite."""
-    if not isinstance(given, str | os.PathLike):
+def is_suite(location: object) -> bool:
+    """Return whether this names a run's folder or an SQLite file, which is then read as a suite."""
+    if not isinstance(location, str | os.PathLike):
         return False
-    file = Path(given, FILE_NAME) if Path(given).is_dir() else Path(given)
+    file = Path(location, FILE_NAME) if Path(location).is_dir() else Path(location)
     try:
         with file.open("rb") as stream:
             return stream.read(15) == b"SQLite format 3"
@@ -33,7 +33,7 @@ def is_suite(given: object) -> bool:
 
 
 def locate(suite: str | os.PathLike[str]) -> Path:
-    """The file of a suite that is named by its folder or by the file itself."""
+    """Return the file of a suite, which may be named by its folder or by the file itself."""
     path = Path(suite)
     file = path / FILE_NAME if path.is_dir() else path
     if not file.is_file():
@@ -48,7 +48,7 @@ def connect(file: Path, *, writable: bool) -> sqlite3.Connection:
         mode = "rw" if writable or file.with_name(f"{file.name}-journal").exists() else "ro"
         connection = sqlite3.connect(f"{file.resolve().as_uri()}?mode={mode}", uri=True)
         try:
-            _check(connection, file)
+            _check_header(connection, file)
         except BaseException:
             connection.close()
             raise
@@ -56,7 +56,7 @@ def connect(file: Path, *, writable: bool) -> sqlite3.Connection:
 
 
 def in_memory() -> sqlite3.Connection:
-    """A new suite's empty tables."""
+    """Return a database in memory with the empty tables of a new suite."""
     connection = sqlite3.connect(":memory:", check_same_thread=False)
     header = f"PRAGMA page_size = 16384; PRAGMA application_id = {APPLICATION_ID};"
     connection.executescript(f"{header} {_script('schema.sql')} {_migrations(1)}")
@@ -64,7 +64,7 @@ def in_memory() -> sqlite3.Connection:
 
 
 def publish(connection: sqlite3.Connection, file: Path) -> None:
-    """The file appears whole or not at all."""
+    """Write a database from memory to its file, which appears whole or not at all."""
     draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
     # A removed suite's log must not be taken for this one's.
     for ending in ("wal", "journal"):
@@ -79,7 +79,7 @@ def publish(connection: sqlite3.Connection, file: Path) -> None:
 
 
 def migrate(connection: sqlite3.Connection) -> None:
-    """Bring a suite that is to be written to up to today's format, in an open transaction too."""
+    """Bring a suite up to today's format. The caller commits the transaction that this begins."""
     connection.executescript(f"BEGIN; {_migrations(format_of(connection))}")
 
 
@@ -89,8 +89,8 @@ def format_of(connection: sqlite3.Connection) -> int:
 
 def tables_of(connection: sqlite3.Connection) -> list[str]:
     """Return the tables of ours that the suite has. An earlier release wrote fewer."""
-    found = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-    return [table for table in TABLES if table in found]
+    existing = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+    return [table for table in TABLES if table in existing]
 
 
 def _migrations(version: int) -> str:
@@ -103,7 +103,7 @@ def _script(name: str) -> str:
 
 @contextmanager
 def reading(file: Path) -> Iterator[None]:
-    """Turn the ways in which a damaged file fails into one message."""
+    """Turn the many errors that a damaged file can raise into one message for the user."""
     try:
         yield
     except InputError:
@@ -127,11 +127,11 @@ def damaged(file: Path, cause: str) -> InputError:
     return InputError(f"{file} is damaged: {cause}.\nUse another copy of it, or repeat the run.")
 
 
-def _check(connection: sqlite3.Connection, file: Path) -> None:
+def _check_header(connection: sqlite3.Connection, file: Path) -> None:
     (application,) = connection.execute("PRAGMA application_id").fetchone()
     version = format_of(connection)
     if application != APPLICATION_ID or version < 1:
-        raise ValueError("it lacks the mark of one")
+        raise ValueError("it lacks the application id of one")
     if version > FORMAT:
         raise InputError(
             f"{file} has format {version}, and this deepwitness reads formats up to {FORMAT}.\n"

@@ -1,4 +1,4 @@
-"""Whether a folder holds a suite, and whether a run continues it."""
+"""Telling whether a folder holds a suite, and whether a run continues it."""
 
 from pathlib import Path
 

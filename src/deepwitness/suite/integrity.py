@@ -1,4 +1,7 @@
-"""Whether a suite's tables are whole. These checks hold for every kind of suite."""
+"""Checking that a suite's tables are whole, for every kind of suite.
+
+A finished run leaves a seal, which holds each table's number of rows and their checksum.
+"""
 
 import sqlite3
 from dataclasses import dataclass, field
@@ -6,7 +9,7 @@ from pathlib import Path
 
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.suite.database import damaged, format_of, tables_of
-from deepwitness.suite.seal import read_seal, tally
+from deepwitness.suite.seal import read_seal, table_checksum
 
 FIRST_SEALED_FORMAT = 2
 REWRITTEN_TABLES = "meta", "coverage", "valid_coverage"
@@ -15,7 +18,7 @@ REWRITTEN_TABLES = "meta", "coverage", "valid_coverage"
 
 @dataclass(frozen=True)
 class Integrity:
-    """What is known of a suite's state without running its model."""
+    """What the checks have shown about a suite, without running its model."""
 
     file: Path
     sealed: bool
@@ -23,6 +26,7 @@ class Integrity:
     """The rows that have changed since the run ended, or that contradict each other."""
 
     def require_whole(self) -> None:
+        """Refuse a suite that has any problem."""
         if self.problems:
             raise damaged(self.file, self.problems[0])
 
@@ -51,12 +55,12 @@ def check_tables(connection: sqlite3.Connection, file: Path, remeasured: bool) -
         _check_cells(connection, file, table)
         query = f"SELECT count(*), ifnull(max(rowid) + 1, 0) FROM {table}"
         count, end = connection.execute(query).fetchone()
-        first = 0 if table == "criteria" else 1
-        has_gaps = count > 0 and table not in REWRITTEN_TABLES and count != end - first
+        first_id = 0 if table == "criteria" else 1
+        has_gaps = count > 0 and table not in REWRITTEN_TABLES and count != end - first_id
         if has_gaps or (table == "runs" and count == 0):
             raise damaged(file, f"rows are missing from its table {table}")
-    if broken := connection.execute("PRAGMA foreign_key_check").fetchone():
-        table, _, parent, _ = broken
+    if dangling := connection.execute("PRAGMA foreign_key_check").fetchone():
+        table, _, parent, _ = dangling
         raise damaged(file, f"its table {table} names rows that are missing from {parent}")
     if (seal := read_seal(connection)) is None:
         return Integrity(file, sealed=False)
@@ -65,10 +69,11 @@ def check_tables(connection: sqlite3.Connection, file: Path, remeasured: bool) -
     problems = []
     for table in tables:
         sealed_count = seal[table][0]
-        now = tally(connection, table, sealed_count if remeasured and table == "witnesses" else -1)
-        if now[0] < sealed_count:
-            raise damaged(file, f"its table {table} has {now[0]:,} of {sealed_count:,} rows left")
-        if now != seal[table]:
+        limit = sealed_count if remeasured and table == "witnesses" else -1
+        count, checksum = table_checksum(connection, table, limit)
+        if count < sealed_count:
+            raise damaged(file, f"its table {table} has {count:,} of {sealed_count:,} rows left")
+        if [count, checksum] != seal[table]:
             problems.append(f"the table {table} has changed since the run ended")
     return Integrity(file, sealed=True, problems=problems)
 

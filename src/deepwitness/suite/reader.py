@@ -1,4 +1,8 @@
-"""Reading a suite. Every reported figure comes from here, never from a run's memory."""
+"""Reading a suite. Every reported figure comes from here, and never from a run's memory.
+
+A case is a stored input. It is either a seed, which the user gave, or a test made from a seed. A
+witness is the case that first covered a requirement.
+"""
 
 import copy
 import hashlib
@@ -20,24 +24,31 @@ from deepwitness.core.criterion import Learned, Sample
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task, failure_kinds
 from deepwitness.core.urls import without_model_paths
-from deepwitness.suite.account import proved
 from deepwitness.suite.codec import decode_array, decode_bits, decode_ids, decode_input
 from deepwitness.suite.contradictions import contradictions
 from deepwitness.suite.database import connect, format_of, locate, reading
 from deepwitness.suite.integrity import check_tables
 from deepwitness.suite.records import Case, Progress, Proof, Run, StoredCriterion, Verdict, Witness
 from deepwitness.suite.seal import run_settings
+from deepwitness.suite.unreachable import proved_unreachable
 from deepwitness.tasks.choice import stored_task, task_record
 
+_CASE_COLUMNS = (
+    "id, seed, parent, region, data_row, generator, expected, observed, verdict, oracle, "
+    "distance, details"
+)
 _VERDICTS = {verdict.value: verdict for verdict in Verdict}
 
 
 class Suite:
-    """A snapshot of a stored suite, opened read-only. All but the inputs is read at once."""
+    """A read-only snapshot of a stored suite. Everything but the inputs is read at once."""
 
     def __init__(self, location: str | os.PathLike[str], *, for_replay: bool = False) -> None:
-        """Refuse a damaged suite. One that is opened `for_replay` is refused only if it cannot be
-        read, and the caller must report its `integrity.problems`."""
+        """Open a suite, and refuse it if it is damaged.
+
+        One that is opened `for_replay` is refused only if it cannot be read. The caller must then
+        report its `integrity.problems`.
+        """
         self.file = locate(location)
         self._connection = connect(self.file, writable=False)
         try:
@@ -79,22 +90,28 @@ class Suite:
         return [case for case in self.cases.values() if case.verdict is Verdict.FAILED]
 
     @property
+    def distinct_failures(self) -> int:
+        """Return the number of different pairs of a seed and an outcome among the failures."""
+        return len(set(map(self.kind, self.failures)))
+
+    @property
     def expects_labels(self) -> bool:
-        """Whether the expected answers are labels, and not a regression's outputs for its seeds."""
+        """Return whether the expected answers are labels, and not a regression's own outputs."""
         return self.has_classes or bool(self.data.get("held_to_labels"))
 
     def require_tests(self) -> None:
+        """Refuse a suite that holds the answer to a question, and no tests of data."""
         if self.claim or self.risk:
-            what = (
-                "an assessment of `risk`" if self.risk else "the answer to one question of `verify`"
-            )
+            content = "the answer to one question of `verify`"
+            if self.risk:
+                content = "an assessment of `risk`"
             raise InputError(
-                f"{self.file} holds {what}, and no tests of data.\n"
+                f"{self.file} holds {content}, and no tests of data.\n"
                 "It can be replayed, reported and exported."
             )
 
     def kind(self, case: Case) -> tuple[int, int]:
-        """A case's seed and outcome. Failures of one kind count as one distinct failure."""
+        """Return a case's seed and outcome. Failures of one kind count as one distinct failure."""
         if "outcome" in case.details:
             return case.seed, case.details["outcome"]
         if isinstance(case.observed, int):
@@ -104,27 +121,31 @@ class Suite:
         return case.seed, int(failure_kinds(self.task, *answers, keeps_labels)[0])
 
     def inputs(self, ids: Iterable[int]) -> Array:
+        """Return the inputs of these cases as float32, with shape (cases, *input shape)."""
         query = "SELECT encoding, input FROM cases WHERE id = ?"
         with reading(self.file):
             arrays = [decode_input(*self._connection.execute(query, (i,)).fetchone()) for i in ids]
             return np.array(arrays, dtype=np.float32).reshape(len(arrays), *self.data["shape"])
 
     def batches(self, size: int) -> Iterator[tuple[list[Case], Tensor]]:
-        """Every case in order, with its input."""
+        """Yield every case in order, in batches with their inputs."""
         cases = list(self.cases.values())
         for start in range(0, len(cases), size):
             batch = cases[start : start + size]
             yield batch, torch.from_numpy(self.inputs(case.id for case in batch))
 
     def seed_fingerprint(self) -> str:
-        """The SHA-256 of their inputs, in order, as little-endian float32."""
+        """Return the SHA-256 of the seeds' inputs, in order, as little-endian float32."""
         digest = hashlib.sha256()
         for seed in self.seeds:
             digest.update(self.inputs([seed.id]).astype("<f4").tobytes())
         return digest.hexdigest()
 
     def learned(self, keys: Collection[str] | None = None) -> Learned:
-        """All of it; or these keys, and what was worked out from them."""
+        """Return the arrays that criteria have learned from data, such as the neurons' ranges.
+
+        With `keys`, return only those and the arrays under them, such as `KEY/more`.
+        """
         with reading(self.file):
             rows = self._connection.execute("SELECT key FROM learned") if self.format > 1 else ()
             query = "SELECT value FROM learned WHERE key = ?"
@@ -135,9 +156,9 @@ class Suite:
             }
 
     def has_learned(self, other: Learned) -> bool:
-        """Whether all that both have learned is the same, but for rounding."""
-        own = self.learned(other)
-        return all(_alike(key, own[key], other[key]) for key in own.keys() & other.keys())
+        """Return whether the arrays that are also in `other` equal those, but for rounding."""
+        stored = self.learned(other)
+        return all(_alike(key, stored[key], other[key]) for key in stored.keys() & other.keys())
 
     @property
     def had_training_data(self) -> bool:
@@ -148,49 +169,63 @@ class Suite:
         return self._covered[criterion.id]
 
     def valid_part(self) -> Self:
-        """A view of the cases that the validity filter has passed, and of what they cover."""
-        part = copy.copy(self)
-        part.cases = {id_: case for id_, case in self.cases.items() if case.details.get("valid")}
-        part._covered = {c.id: self._valid.get(c.id, Bits(c.total)) for c in self.criteria}
-        return part
+        """Return a view of the cases that the validity filter accepts, and of their coverage."""
+        view = copy.copy(self)
+        view.cases = {id_: case for id_, case in self.cases.items() if case.details.get("valid")}
+        view._covered = {c.id: self._valid_covered.get(c.id, Bits(c.total)) for c in self.criteria}
+        return view
 
     def one_case(self, id_: int) -> Self:
-        """A view of a case and its seed."""
+        """Return a view that holds only one case and its seed."""
         if id_ not in self.cases or self.claim:
-            remedy = "Leave --case out." if self.claim else f"Its last is {len(self.cases)}."
+            remedy = "Leave --case out." if self.claim else f"Its last case is {len(self.cases)}."
             raise InputError(f"{self.file} has no case {id_} to replay on its own.\n{remedy}")
-        part = self.without_claims()
-        part.cases = {own: self.cases[own] for own in (self.cases[id_].seed, id_)}
-        return part
+        view = self.without_claims()
+        view.cases = {key: self.cases[key] for key in (self.cases[id_].seed, id_)}
+        return view
 
     def without_claims(self) -> Self:
-        """A view of the cases alone, with no coverage and no proof."""
-        part = copy.copy(self)
-        part.criteria, part.proofs, part.validity = [], [], None
-        return part
+        """Return a view of the cases alone, with no coverage and no proofs."""
+        view = copy.copy(self)
+        view.criteria, view.proofs, view.validity = [], [], None
+        return view
 
     def row(self, case: Case) -> int:
-        """Of its seed, in the user's data."""
+        """Return the position of a case's seed among the run's inputs."""
         return self.cases[case.seed].data_row or 0
 
+    def proved_radius(self, proof: Proof) -> float:
+        """Return the radius within which a proof holds, which may be less than its region's."""
+        return float(proof.details.get("radius", self.regions[proof.region]["radius"]))
+
     def unreachable(self, criterion: StoredCriterion) -> Bits:
-        """What is proved around every seed, in every region, and what no stored test covers."""
-        return self._proofs[criterion.id] - self._covered[criterion.id]
+        """Return the requirements that are proved unreachable, and that no stored test covers."""
+        return self._proved[criterion.id] - self._covered[criterion.id]
 
     def contradicted(self, criterion: StoredCriterion) -> Bits:
-        """What is both proved unreachable and covered, where all tests lie in the regions."""
+        """Return the requirements that are both proved unreachable and covered.
+
+        An input without a region may cover anything, so a suite that holds one has none.
+        """
         if any(seed.region is None for seed in self.seeds):
             return Bits()
-        return self._proofs[criterion.id] & self._covered[criterion.id]
+        return self._proved[criterion.id] & self._covered[criterion.id]
+
+    def _rows(self, table: str, columns: str) -> Iterable[Any]:
+        return self._connection.execute(f"SELECT {columns} FROM {table} ORDER BY rowid")
 
     def _read(self) -> None:
-        def rows(columns: str, table: str) -> Iterable[Any]:
-            query = f"SELECT {columns} FROM {table} ORDER BY rowid"
-            return self._connection.execute(query)
+        rows = self._rows("meta", "key, value")
+        meta = {key: json.loads(without_model_paths(value)) for key, value in rows}
+        self._read_meta(meta)
+        self._read_tables()
+        all_seeds = [seed.id for seed in self.seeds]
+        scopes = meta.get("scopes", dict.fromkeys(self.regions, all_seeds))
+        self.scopes = {int(region): seeds for region, seeds in scopes.items()}
+        """For each region, the ids of the seeds that were tested in it."""
+        self._read_coverage()
 
-        meta = {
-            key: json.loads(without_model_paths(value)) for key, value in rows("key, value", "meta")
-        }
+    def _read_meta(self, meta: dict[str, Any]) -> None:
         if "program" in meta:
             raise InputError(
                 f"{self.file} is about Python code, not a network.\n"
@@ -202,83 +237,83 @@ class Suite:
         self.has_classes: bool = self.task_record["has_classes"]
         self.notes: list[str] = meta["notes"]
         self.checks: dict[str, Any] = meta.get("checks", {})
-        """What the set-up check found."""
+        """The findings of the set-up check."""
         self.oracle: dict[str, Any] = meta.get("oracle", {"name": "robustness"})
         self.validity: dict[str, Any] | None = meta.get("validity")
         self.findings: dict[str, Any] = meta.get("findings", {})
+        """What the stages have recorded about the seeds, such as which were not attacked."""
         self.claim: dict[str, Any] | None = meta.get("claim")
-        """A question to `verify` that is not about seeds, and its answer."""
+        """The question and the answer, if `verify` was asked one that is not about seeds."""
         self.risk: dict[str, Any] | None = meta.get("risk")
-        """The figures of `risk`. The cases are then its exhibits."""
-        self.regions = {id_: json.loads(text) for id_, text in rows("id, description", "regions")}
+        """The figures of `risk`, if that wrote the suite. The cases are then its examples."""
+
+    def _read_tables(self) -> None:
+        self.format = format_of(self._connection)
+        rows = self._rows("regions", "id, description")
+        self.regions = {id_: json.loads(description) for id_, description in rows}
+
+        columns = "id, command, started, settings, steps, search_seconds, stop_reason"
         self.runs = [
-            Run(row[0], row[1], row[2], run_settings(row[3]), *row[4:])
-            for row in rows(
-                "id, command, started, settings, steps, search_seconds, stop_reason", "runs"
-            )
+            Run(id_, command, started, run_settings(settings), *outcome)
+            for id_, command, started, settings, *outcome in self._rows("runs", columns)
         ]
-        self.criteria = [
-            _criterion(*row)
-            for row in rows("id, name, text, parameters, groups, state", "criteria")
-        ]
-        columns = "id, seed, parent, region, data_row, generator, expected, observed, verdict"
-        columns += ", oracle, distance, details"
-        self.cases = {row[0]: _case(*row) for row in rows(columns, "cases")}
+        rows = self._rows("criteria", "id, name, text, parameters, groups, state")
+        self.criteria = [_criterion(*row) for row in rows]
+        self.cases = {row[0]: _case(row) for row in self._rows("cases", _CASE_COLUMNS)}
+
+        rows = self._rows("witnesses", "criterion, witness, requirements, partner")
         self.witnesses = [
             Witness(criterion, self.cases[case].id, decode_ids(ids), partner)
-            for criterion, case, ids, partner in rows(
-                "criterion, witness, requirements, partner", "witnesses"
-            )
+            for criterion, case, ids, partner in rows
         ]
-        self.format = format_of(self._connection)
-        stored = rows("criterion, size, bits", "coverage") if self.format > 1 else ()
-        together = {criterion: decode_bits(size, blob) for criterion, size, blob in stored}
-        stored = rows("criterion, size, bits", "valid_coverage") if self.validity else ()
-        self._valid = {criterion: decode_bits(size, blob) for criterion, size, blob in stored}
+        rows = self._rows("proofs", "criterion, method, region, seeds, requirements, details")
         self.proofs = [
-            Proof(
-                criterion, method, region, decode_ids(seeds), decode_ids(ids), json.loads(details)
-            )
-            for criterion, method, region, seeds, ids, details in rows(
-                "criterion, method, region, seeds, requirements, details", "proofs"
-            )
+            Proof(criterion, method, region, decode_ids(seeds), decode_ids(ids), json.loads(text))
+            for criterion, method, region, seeds, ids, text in rows
         ]
-        self.progress = [
-            (row[0], Progress(*row[1:]))
-            for row in rows("run, criterion, series, seconds, inputs, covered", "progress")
-        ]
-        """Each with the id of its run."""
-        everywhere = dict.fromkeys(self.regions, [seed.id for seed in self.seeds])  # noqa: RUF024
-        self.scopes = {int(key): seeds for key, seeds in meta.get("scopes", everywhere).items()}
-        """For each region, the seeds that it was around."""
-        self._covered = {
-            c.id: self._witnessed(c, together.get(c.id, Bits())) for c in self.criteria
-        }
-        self._proofs = {
-            c.id: proved(
-                [p for p in self.proofs if p.criterion == c.id], self.regions, self.scopes, c.total
+        rows = self._rows("progress", "run, criterion, series, seconds, inputs, covered")
+        self.progress = [(run, Progress(*point)) for run, *point in rows]
+        """The points of the coverage curves, each behind the id of its run."""
+
+    def _read_coverage(self) -> None:
+        """Work out each criterion's covered requirements, and those that proofs rule out."""
+
+        def bit_sets(table: str) -> dict[int, Bits]:
+            rows = self._rows(table, "criterion, size, bits")
+            return {criterion: decode_bits(size, blob) for criterion, size, blob in rows}
+
+        without_witnesses = bit_sets("coverage") if self.format > 1 else {}
+        self._valid_covered = bit_sets("valid_coverage") if self.validity else {}
+        self._covered: dict[int, Bits] = {}
+        self._proved: dict[int, Bits] = {}
+        for criterion in self.criteria:
+            id_ = criterion.id
+            self._covered[id_] = self._witnessed(criterion, without_witnesses.get(id_, Bits()))
+            proofs = [proof for proof in self.proofs if proof.criterion == id_]
+            self._proved[id_] = proved_unreachable(
+                proofs, self.regions, self.scopes, criterion.total
             )
-            for c in self.criteria
-        }
 
     def _check_inputs(self) -> None:
         """Decode each input once, so that a damaged one is found even where it is not used."""
         for id_ in self.cases:
             self.inputs([id_])
 
-    def _witnessed(self, criterion: StoredCriterion, together: Bits) -> Bits:
-        own = [w.requirements for w in self.witnesses if w.criterion == criterion.id]
-        ids = np.concatenate([np.zeros(0, dtype=np.int64), *own])
-        most = len(self.cases) if criterion.groups is None else criterion.total
-        if max(together.size, ids.max(initial=-1) + 1) > most or ids.min(initial=0) < 0:
+    def _witnessed(self, criterion: StoredCriterion, covered: Bits) -> Bits:
+        """Return the `covered` requirements together with those that have a witness."""
+        witnessed = [w.requirements for w in self.witnesses if w.criterion == criterion.id]
+        ids = np.concatenate([np.zeros(0, dtype=np.int64), *witnessed])
+        limit = len(self.cases) if criterion.groups is None else criterion.total
+        if max(covered.size, ids.max(initial=-1) + 1) > limit or ids.min(initial=0) < 0:
             raise ValueError("it covers requirements that do not exist")
-        return together | Bits.of(ids, criterion.total)
+        return covered | Bits.of(ids, criterion.total)
 
 
 def _alike(key: str, first: Array, second: Array) -> bool:
+    """Return whether two learned arrays are equal but for rounding."""
     if first.shape != second.shape or not np.allclose(first, second, 1e-4, 1e-5, equal_nan=True):
         return False
-    # Behind a saturated sigmoid, whole ranges are smaller than that.
+    # Behind a saturated sigmoid, a neuron's whole range may be smaller than that tolerance.
     ranges = np.nan_to_num(first[1] - first[0]) if key.startswith("extremes/") else np.inf
     return bool(np.nan_to_num(np.abs(first - second)).mean() <= np.mean(ranges) / 100)
 
@@ -298,10 +333,9 @@ def _answer(text: str) -> Answer:
     return as_answer(json.loads(text))
 
 
-def _case(*row: Any) -> Case:
-    id_, seed, parent, region, data_row, generator, expected, observed, verdict = row[:9]
-    oracle, distance, details = row[9:]
-    labels = _answer(expected), _answer(observed)
+def _case(row: tuple[Any, ...]) -> Case:
+    *ids, generator, expected, observed, verdict, oracle, distance, details = row
+    id_, seed, parent, region, data_row = ids
     return Case(
         id_,
         seed,
@@ -309,7 +343,8 @@ def _case(*row: Any) -> Case:
         region,
         data_row,
         sys.intern(generator),
-        *labels,
+        _answer(expected),
+        _answer(observed),
         _VERDICTS[verdict],
         oracle,
         distance,

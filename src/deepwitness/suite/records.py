@@ -1,4 +1,7 @@
-"""The rows of a suite, as Python sees them."""
+"""The rows of a suite's tables, as Python objects.
+
+A seed is one of the user's inputs, and its region holds the changes to it that are allowed.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class Verdict(StrEnum):
+    """What the oracle, which decides whether a test fails, has made of a case."""
+
     PASSED = "passed"
     FAILED = "failed"
     MISCLASSIFIED = "misclassified"
@@ -24,7 +29,11 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """A stored test. Its input is read apart, when it is needed."""
+    """A stored seed or test. `Suite.inputs` reads its input when that is needed.
+
+    `seed` and `parent` are the ids of the cases that it was made from, first and last. A seed names
+    itself as its seed.
+    """
 
     id: int
     seed: int
@@ -38,22 +47,27 @@ class Case:
     oracle: str | None
     distance: float
     details: dict[str, Any] = field(default_factory=dict, compare=False)
-    """What its region, its oracle and a validity filter have recorded."""
+    """Whatever its region, its oracle and a validity filter have recorded about it."""
 
     @property
     def has_own_answer(self) -> bool:
-        """Whether `observed` is what the model says of it: not NaN, nor typical of many draws."""
+        """Return whether `observed` is the model's answer for this input, and so can be replayed.
+
+        It is not if it is NaN, or if it is the typical answer of many random draws.
+        """
         drawn = self.verdict is Verdict.FAILED and "draws" in self.details
         return not drawn and self.observed != NO_LABEL and bool(np.isfinite(self.observed).all())
 
     @property
     def wanted(self) -> Answer:
-        """What its oracle expects: its seed's answer, or that of other models."""
+        """Return the answer that its oracle expects: its seed's, or that of other models."""
         return as_answer(self.details.get("expected", self.expected))
 
 
 @dataclass(frozen=True)
 class Run:
+    """One command, or one stage of an audit, that has written to the suite."""
+
     id: int
     command: str
     started: str
@@ -65,16 +79,18 @@ class Run:
 
 @dataclass(frozen=True)
 class StoredCriterion:
+    """A coverage criterion, whose `text` is its specification as the user wrote it."""
+
     id: int
     name: str
     text: str
     parameters: dict[str, Any]
     groups: dict[str, int] | None
-    """None for a plain count."""
+    """The number of requirements in each layer, or None for a criterion that only counts."""
     sample: "Sample | None" = None
     takes_pairs: bool = False
     missing: dict[int, str] = field(default_factory=dict)
-    """Some requirements that were open, in words."""
+    """Descriptions of some requirements that were open when a run ended, by their ids."""
 
     @property
     def total(self) -> int:
@@ -83,7 +99,7 @@ class StoredCriterion:
 
 @dataclass(frozen=True)
 class Witness:
-    """The requirements that a case was the first to cover."""
+    """A case, with the requirements that it was the first to cover, alone or with a `partner`."""
 
     criterion: int
     case: int
@@ -93,8 +109,10 @@ class Witness:
 
 @dataclass(frozen=True)
 class Proof:
-    """No input in the region around any of the seeds meets these requirements; or, without a
-    criterion, fails."""
+    """A proof that no input in the region around any of the `seeds` meets these requirements.
+
+    Without a criterion, it proves that no such input fails.
+    """
 
     criterion: int | None
     method: str
@@ -102,12 +120,14 @@ class Proof:
     seeds: Array
     requirements: Array
     details: dict[str, Any] = field(default_factory=dict)
-    """The `work` that it took; and a `radius` or `features`, if it holds only in so much of the
+    """The `work` that it took, and a `radius` or `features` if it holds in only part of the
     region."""
 
 
 @dataclass(frozen=True)
 class Progress:
+    """A point on a criterion's coverage curve. Its `series` is `search` or `random`."""
+
     criterion: int
     series: str
     seconds: float

@@ -14,7 +14,7 @@ from deepwitness.suite.database import tables_of
 
 KEY = "seal"
 Seal: TypeAlias = dict[str, list[int]]
-"""For each table, its number of rows and their CRC-32."""
+"""A seal holds each table's number of rows, and their CRC-32."""
 
 
 def write_seal(connection: sqlite3.Connection, run: int) -> None:
@@ -22,7 +22,7 @@ def write_seal(connection: sqlite3.Connection, run: int) -> None:
     row = connection.execute("SELECT settings FROM runs WHERE id = ?", (run,)).fetchone()
     if row is None:
         return
-    seal = {table: tally(connection, table) for table in tables_of(connection)}
+    seal = {table: table_checksum(connection, table) for table in tables_of(connection)}
     settings = json.dumps(run_settings(row[0]) | {KEY: seal})
     with connection:
         connection.execute("UPDATE runs SET settings = ? WHERE id = ?", (settings, run))
@@ -39,14 +39,14 @@ def run_settings(text: str) -> dict[str, Any]:
     return {key: value for key, value in json.loads(text).items() if key != KEY}
 
 
-def tally(connection: sqlite3.Connection, table: str, limit: int = -1) -> list[int]:
+def table_checksum(connection: sqlite3.Connection, table: str, limit: int = -1) -> list[int]:
     """Return the number and the CRC-32 of a table's rows, or of its first `limit` rows."""
     cursor = connection.execute(f"SELECT * FROM {table} ORDER BY rowid LIMIT ?", (limit,))
     count = checksum = 0
     for row in cursor:
         cells = [zlib.crc32(cell) if isinstance(cell, bytes) else cell for cell in row]
         if table == "runs":  # The seal cannot cover itself.
-            place = [column[0] for column in cursor.description].index("settings")
-            cells[place] = run_settings(row[place])
+            position = [column[0] for column in cursor.description].index("settings")
+            cells[position] = run_settings(row[position])
         count, checksum = count + 1, zlib.crc32(json.dumps(cells).encode(), checksum)
     return [count, checksum]

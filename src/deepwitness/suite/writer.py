@@ -1,4 +1,7 @@
-"""Writing a suite as a run goes. Each batch is one transaction, so a kill loses no finished one."""
+"""Writing a suite while a run goes on.
+
+Each batch is one transaction, so a run that is killed loses no finished batch.
+"""
 
 import json
 import sqlite3
@@ -23,43 +26,43 @@ from deepwitness.suite.records import Case, Progress, Proof, StoredCriterion, Wi
 from deepwitness.suite.seal import write_seal
 
 _CASE_COLUMNS = "id seed parent region data_row generator verdict oracle distance".split()  # noqa: SIM905
-_CASE = attrgetter(*_CASE_COLUMNS)
+_plain_columns = attrgetter(*_CASE_COLUMNS)
 
 
 class Writer:
-    """One run's access to a suite."""
+    """Adds one run's cases, proofs and figures to a suite."""
 
     def __init__(
         self,
         connection: sqlite3.Connection,
         command: str,
         settings: dict[str, Any],
-        unborn: Path | None = None,
+        new_file: Path | None = None,
     ) -> None:
-        """An `unborn` file is made from the connection's database, when the first batch ends."""
+        """Begin a run. For a new suite, the `connection` is to a database in memory, which is
+        written to `new_file` when the first batch ends."""
         self._connection, self._command, self._settings = connection, command, settings
-        self._unborn = unborn
+        self._new_file = new_file
         self.begin_run()
-        self.next_case: int = connection.execute(
-            "SELECT 1 + ifnull(max(id), 0) FROM cases"
-        ).fetchone()[0]
+        query = "SELECT 1 + ifnull(max(id), 0) FROM cases"
+        self.next_case: int = connection.execute(query).fetchone()[0]
 
     def begin_run(self, **changed: Any) -> None:
-        """A command with several stages has a run for each."""
+        """Add a row for a run, with `changed` settings. Each stage of a command has its own."""
         started = datetime.now(UTC).isoformat(timespec="seconds")
         settings = json.dumps(self._settings | changed)
         self._run = self._insert("runs", command=self._command, started=started, settings=settings)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        """All that is added inside is stored, or none of it."""
+        """Store all that is added within the block, or none of it."""
         with self._connection:
             yield
-        if self._unborn is not None:
-            file, self._unborn = self._unborn, None
+        if self._new_file is not None:
+            file, self._new_file = self._new_file, None
             publish(self._connection, file)
             self._connection.close()
-            self._connection = _logging(connect(file, writable=True))
+            self._connection = _with_write_ahead_log(connect(file, writable=True))
 
     def close(self) -> None:
         """Seal the suite as its last whole batch left it, and make it one file again."""
@@ -77,16 +80,17 @@ class Writer:
         self._connection.rollback()
 
     def describe(self, **meta: Any) -> None:
+        """Store or replace records such as `model` and `data`, as JSON."""
         rows = [(key, json.dumps(value)) for key, value in meta.items()]
         self._connection.executemany("REPLACE INTO meta VALUES (?, ?)", rows)
 
     def add_notes(self, notes: list[str]) -> None:
-        (earlier,) = self._connection.execute(
-            "SELECT value FROM meta WHERE key = 'notes'"
-        ).fetchone()
+        query = "SELECT value FROM meta WHERE key = 'notes'"
+        (earlier,) = self._connection.execute(query).fetchone()
         self.describe(notes=list(dict.fromkeys(json.loads(earlier) + notes)))
 
     def add_region(self, description: dict[str, Any]) -> int:
+        """Store a region unless the suite has it already, and return its id."""
         text = json.dumps(description, sort_keys=True)
         self._connection.execute("INSERT OR IGNORE INTO regions (description) VALUES (?)", (text,))
         query = "SELECT id FROM regions WHERE description = ?"
@@ -101,6 +105,7 @@ class Writer:
             self._insert("criteria", **row)
 
     def set_missing(self, criterion: int, missing: dict[int, str]) -> None:
+        """Store descriptions of some of a criterion's open requirements, by their ids."""
         query = "SELECT ifnull(state, '{}') FROM criteria WHERE id = ?"
         state = json.loads(self._connection.execute(query, (criterion,)).fetchone()[0])
         update = "UPDATE criteria SET state = ? WHERE id = ?"
@@ -114,7 +119,7 @@ class Writer:
         rows = [
             (
                 self._run,
-                *_CASE(case),
+                *_plain_columns(case),
                 _json(case.expected),
                 _json(case.observed),
                 _json(case.details),
@@ -127,13 +132,21 @@ class Writer:
         self.next_case += len(cases)
 
     def add_text_case(self, text: str, encoding: str, **columns: Any) -> None:
-        """One that stands alone, and whose input is no array."""
-        id_, self.next_case = self.next_case, self.next_case + 1
-        own = {"id": id_, "run": self._run, "seed": id_, "distance": 0, "encoding": encoding}
-        self._insert("cases", **own, input=text.encode(errors="backslashreplace"), **columns)
+        """Store a case that has no seed, and whose input is text, such as a call of a function."""
+        self._insert(
+            "cases",
+            id=self.next_case,
+            run=self._run,
+            seed=self.next_case,
+            distance=0,
+            encoding=encoding,
+            input=text.encode(errors="backslashreplace"),
+            **columns,
+        )
+        self.next_case += 1
 
     def drop_cases(self) -> None:
-        """The witnesses of an answer that is being replaced."""
+        """Delete all cases, because the answer that they were evidence for is being replaced."""
         self._connection.execute("DELETE FROM cases")
         self.next_case = 1
 
@@ -147,15 +160,21 @@ class Writer:
         )
 
     def set_coverage(self, covered: Sequence[Bits], valid: bool = False) -> None:
-        """For each criterion, what the stored cases, or the valid ones, cover together."""
+        """Store what all cases, or only the `valid` ones, cover together for each criterion."""
         rows = ((id_, bits.size, encode_bits(bits)) for id_, bits in enumerate(covered))
         table = "valid_coverage" if valid else "coverage"
         self._connection.executemany(f"REPLACE INTO {table} VALUES (?, ?, ?)", rows)
 
     def add_proof(self, proof: Proof) -> None:
-        lists = {"seeds": encode_ids(proof.seeds), "requirements": encode_ids(proof.requirements)}
         self._insert(
-            "proofs", **vars(proof) | lists | {"details": _json(proof.details)}, run=self._run
+            "proofs",
+            run=self._run,
+            criterion=proof.criterion,
+            method=proof.method,
+            region=proof.region,
+            seeds=encode_ids(proof.seeds),
+            requirements=encode_ids(proof.requirements),
+            details=_json(proof.details),
         )
 
     def add_progress(self, points: Sequence[Progress]) -> None:
@@ -178,18 +197,21 @@ def _insertion(table: str, columns: list[str]) -> str:
 
 
 def _json(value: Answer | dict[str, Any]) -> str:
+    """Return a value as JSON, without the encoder's cost for a label or for empty details."""
     return str(value) if isinstance(value, int) or value == {} else json.dumps(value)
 
 
 @contextmanager
 def writing(folder: Path, command: str, settings: dict[str, Any], resume: bool) -> Iterator[Writer]:
-    """Begin a run, in a new suite or in the one that is there. The first batch completes it."""
+    """Begin a run in a new suite, or in the existing one. A new file appears with the first
+    batch."""
     file = folder / FILE_NAME
     if not resume and file.exists():
         raise InputError(f"{folder} holds a suite already.\nChoose another --out.")
     try:
         if resume:
-            migrate(connection := _logging(connect(file, writable=True)))
+            connection = _with_write_ahead_log(connect(file, writable=True))
+            migrate(connection)
         else:
             connection = in_memory()
         with closing(Writer(connection, command, settings, None if resume else file)) as writer:
@@ -198,8 +220,8 @@ def writing(folder: Path, command: str, settings: dict[str, Any], resume: bool) 
         raise _cannot_write(file, error) from None
 
 
-def _logging(connection: sqlite3.Connection) -> sqlite3.Connection:
-    """With a write-ahead log, a commit survives a kill without waiting for the disk."""
+def _with_write_ahead_log(connection: sqlite3.Connection) -> sqlite3.Connection:
+    """Turn on the log with which a commit survives a kill, without waiting for the disk."""
     connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
     return connection
 
@@ -227,8 +249,8 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 def _cannot_write(file: Path, error: Exception) -> InputError:
     cause = getattr(error, "strerror", None) or first_line(error)
-    full = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR"))
-    remedy = "Make room on the disk, and pass --resume" if full else "Choose another --out"
+    is_full = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_FULL", "SQLITE_IOERR"))
+    remedy = "Make room on the disk, and pass --resume" if is_full else "Choose another --out"
     return InputError(f"{file} cannot be written: {cause}.\n{remedy}.")
 
 

@@ -1,0 +1,36 @@
+"""Combining a suite's proofs into the requirements that no allowed input can meet."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import reduce
+from operator import and_, or_
+from typing import Any
+
+from deepwitness.core.bits import Bits
+from deepwitness.core.region import encloses
+from deepwitness.suite.records import Proof
+
+
+def proved_unreachable(
+    proofs: Sequence[Proof],
+    regions: dict[int, dict[str, Any]],
+    scopes: dict[int, list[int]],
+    total: int,
+) -> Bits:
+    """Return those of `total` requirements that are proved unreachable around every seed.
+
+    `scopes` holds the seeds that were tested in each region. A seed needs a proof in each of its
+    regions, or in a wider one.
+    """
+    # Many seeds have the same proofs, so each distinct choice of proofs is united only once.
+    proof_choices: set[tuple[int, ...]] = set()
+    for region, seeds in scopes.items():
+        proofs_of_seed = defaultdict(list)
+        for index, proof in enumerate(proofs):
+            if encloses(regions[proof.region], regions[region]):
+                for seed in proof.seeds.tolist():
+                    proofs_of_seed[seed].append(index)
+        proof_choices.update(tuple(proofs_of_seed[seed]) for seed in seeds)
+    proved = [Bits.of(proof.requirements, total) for proof in proofs]
+    unions = [reduce(or_, (proved[i] for i in choice), Bits(total)) for choice in proof_choices]
+    return reduce(and_, unions) if unions else Bits(total)
