@@ -1,6 +1,6 @@
-"""Coverage criteria. One file each; its factory takes the model. Internal.
+"""The coverage criteria. Each is registered under its name, and is built from the model.
 
-`parts` holds what several of them share, and `compiled` their inner loops.
+`parts` holds what several criteria share, and `compiled` holds their inner loops.
 """
 
 from deepwitness.core.criterion import Criterion

@@ -1,7 +1,12 @@
-"""Lipschitz coverage (Sun et al., Concolic Testing for Deep Neural Networks, 2018)."""
+"""Lipschitz coverage (Sun et al., Concolic Testing for Deep Neural Networks, 2018).
+
+There is one requirement per seed. It is met by a *steep pair*: two tests in the seed's region whose
+scores differ by more than `c` times their distance.
+"""
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,17 +24,16 @@ from deepwitness.core.tolerances import MARGIN
 from deepwitness.core.trace import Trace
 from deepwitness.criteria import CRITERIA
 
-SCREEN = 32
-"""So many telling features rule regions out one by one, before all are checked for those left."""
-_BALL = ("centres", "units", "pixels")
+SCREENING_FEATURES = 32
+"""So many of the most varied features rule regions out cheaply, before the rest are checked."""
 
 
 @CRITERIA.register("lipschitz")
 class Lipschitz(Criterion):
     """Each seed's region holds two tests whose scores differ by more than `c` times their distance.
 
-    Both are measured in the run's norm, but scores under L0 in L-infinity. They are taken before
-    any final softmax.
+    Both are measured in the run's norm, but under L0 the scores are measured in L-infinity. They
+    are taken before any final softmax.
     """
 
     needs = ("regions",)
@@ -43,34 +47,39 @@ class Lipschitz(Criterion):
         self.c = c
 
     def fit(self, learned: Learned) -> None:
-        self.lower, self.upper = learned["regions"]
-        """(seeds, features) each."""
-        self.groups = {"regions": len(self.lower)}
-        self.bytes_per_test = 4 * self.lower.shape[1] + 200
-        self._telling = np.argsort(-(self.lower + self.upper).var(0))[:SCREEN]
+        self._lower, self._upper = learned["regions"]
+        """The sides of the box around each region, shape (seeds, features)."""
+        self.groups = {"regions": len(self._lower)}
+        self.bytes_per_test = 4 * self._lower.shape[1] + 200
+        self._screening = np.argsort(-(self._lower + self._upper).var(0))[:SCREENING_FEATURES]
         self._balls: NormBox | None = None
-        self.order = math.inf
-        """Of the scores' norm."""
+        self.score_norm = math.inf
         if "regions/norm" in learned:
-            index, radius = learned["regions/norm"].tolist()
-            parts = {key: torch.tensor(learned[f"regions/{key}"]) for key in _BALL}
-            sides, norm = map(torch.tensor, (self.lower, self.upper)), NORMS[int(index)]
-            self._balls = NORM_BOXES[norm](*sides, radius=radius, **parts)  # type: ignore[arg-type]
-            self.order = float(norm[1]) or math.inf
+            norm_index, radius = learned["regions/norm"].tolist()
+            norm = NORMS[int(norm_index)]
+            self._balls = NORM_BOXES[norm](
+                torch.tensor(self._lower),
+                torch.tensor(self._upper),
+                radius=radius,
+                centres=torch.tensor(learned["regions/centres"]),
+                units=torch.tensor(learned["regions/units"]),
+                pixels=torch.tensor(learned["regions/pixels"]),
+            )
+            self.score_norm = math.inf if norm == "l0" else float(norm.removeprefix("l"))
 
     def new_coverage(self) -> CoverageState:
-        return _RegionLedger(self)
+        return _RegionCoverage(self)
 
     def describe(self, requirement: int) -> str:
         return f"the region of seed {requirement}"
 
-    def regions_of(self, point: Array, candidates: Array) -> Array:
-        for feature in self._telling:
-            sides = self.lower[candidates, feature], self.upper[candidates, feature]
-            candidates = candidates[(sides[0] <= point[feature]) & (point[feature] <= sides[1])]
+    def regions_containing(self, point: Array, candidates: Array) -> Array:
+        for feature in self._screening:
+            lower, upper = self._lower[candidates, feature], self._upper[candidates, feature]
+            candidates = candidates[(lower <= point[feature]) & (point[feature] <= upper)]
             if len(candidates) < 8:
                 break
-        inside = (self.lower[candidates] <= point) & (point <= self.upper[candidates])
+        inside = (self._lower[candidates] <= point) & (point <= self._upper[candidates])
         candidates = candidates[inside.all(1)]
         if self._balls is None:
             return np.asarray(candidates)
@@ -78,7 +87,7 @@ class Lipschitz(Criterion):
         return np.asarray(candidates[sizes.numpy() <= self._balls.radius * ON_GRID])
 
     def distances(self, points: Tensor, others: Tensor) -> Tensor:
-        """Between flat inputs."""
+        """Return the distances between flattened inputs, in the run's norm."""
         if self._balls is None:
             return (points.double() - others).abs().amax(1)
         return replace(self._balls, centres=others).size(points)
@@ -87,7 +96,7 @@ class Lipschitz(Criterion):
         return requirements
 
     def goal(self, requirement: int, start: Trace) -> Goal:
-        """To form a steep pair with the start."""
+        """Return the inequality under which an input forms a steep pair with `start`."""
         assert start.inputs is not None
         origin, scores = start.inputs.flatten(1), start.scores
 
@@ -95,35 +104,41 @@ class Lipschitz(Criterion):
             assert trace.inputs is not None
             assert trace.scores is not None
             assert scores is not None
-            change: Tensor = torch.linalg.vector_norm(trace.scores - scores, self.order, dim=1)
+            change: Tensor = torch.linalg.vector_norm(trace.scores - scores, self.score_norm, dim=1)
             return (change - self.c * self.distances(trace.inputs.flatten(1), origin))[:, None]
 
         return (Inequalities(steepness, np.zeros((1, 1), np.int64), np.ones((1, 1)), np.zeros(1)),)
 
 
 def describe_regions(region: Region) -> Learned:
-    """What the criterion needs to know of the seeds' regions."""
+    """Return the seeds' regions as arrays, which a suite stores and `Lipschitz.fit` reads."""
     if not isinstance(region, Ball) or region.of_signal:
         raise InputError("lipschitz measures distances in the norm of --eps.\nPass that.")
     box = region.box(np.arange(len(region.centres))).taken(lambda side: side.flatten(1))
     learned: Learned = {"regions": np.stack([box.lower.numpy(), box.upper.numpy()])}
     if isinstance(box, NormBox):
         learned["regions/norm"] = np.array([NORMS.index(region.norm), box.radius])
-        parts = box.centres, box.units.reshape(-1), box.pixels
-        learned |= {f"regions/{key}": part.numpy() for key, part in zip(_BALL, parts, strict=True)}
+        learned["regions/centres"] = box.centres.numpy()
+        learned["regions/units"] = box.units.reshape(-1).numpy()
+        learned["regions/pixels"] = box.pixels.numpy()
     return learned
 
 
-class _RegionLedger(CoverageState):
-    """It keeps the distinct tests of the regions that are still open."""
+class _Test(NamedTuple):
+    id: int
+    point: Array
+    scores: Array
+
+
+class _RegionCoverage(CoverageState):
+    """Keeps the distinct tests of each region that is still open, to pair later tests with."""
 
     depends_on_order = True
     criterion: Lipschitz
 
     def __init__(self, criterion: Lipschitz) -> None:
         super().__init__(criterion)
-        self._tests: dict[int, list[tuple[int, Array, Array]]] = {}
-        """By region: each one's name, input and scores."""
+        self._tests: dict[int, list[_Test]] = {}
 
     def hits(self, trace: Trace) -> Hits:
         return self._search(trace, np.arange(len(trace)), None).hits
@@ -133,42 +148,38 @@ class _RegionLedger(CoverageState):
     ) -> NewCoverage:
         return self._search(trace, rows, names)
 
-    def _search(self, trace: Trace, rows: Array, names: Array | None) -> NewCoverage:
+    def _search(self, trace: Trace, rows: Array, test_ids: Array | None) -> NewCoverage:
+        """Find the steep pairs of these rows. With `test_ids`, also add the rows as tests."""
         assert trace.inputs is not None
         assert trace.scores is not None
         points, scores = trace.inputs.flatten(1).numpy(), trace.scores.double().numpy()
-        found, kept = [], set()
-        for place, row in enumerate(rows.tolist()):
-            test = (
-                -1 if names is None else int(names[place]),
-                points[row].copy(),
-                scores[row].copy(),
-            )
+        pairs, remembered = [], set()
+        for index, row in enumerate(rows.tolist()):
+            test_id = -1 if test_ids is None else int(test_ids[index])
+            test = _Test(test_id, points[row].copy(), scores[row].copy())
             still_open = np.flatnonzero(~self.covered.mask())
-            for region in self.criterion.regions_of(points[row], still_open).tolist():
-                partner, is_new = self._compare(self._tests.get(region, []), *test[1:])
+            for region in self.criterion.regions_containing(test.point, still_open).tolist():
+                partner, is_new = self._compare(test, self._tests.get(region, []))
                 if partner is not None:
-                    found.append((row, region, partner))
-                if names is None or not is_new:
+                    pairs.append((row, region, partner))
+                if test_ids is None or not is_new:
                     continue
-                kept.add(row)
+                remembered.add(row)
                 self._tests.setdefault(region, []).append(test)
                 if partner is not None:
                     self.covered.add(np.array([region]))
                     del self._tests[region]
-        hits = Hits(*np.array(found, dtype=np.int64).reshape(-1, 3).T)
-        return NewCoverage(hits, np.array(sorted(kept), dtype=np.int64))
+        hits = Hits(*np.array(pairs, dtype=np.int64).reshape(-1, 3).T)
+        return NewCoverage(hits, np.array(sorted(remembered), dtype=np.int64))
 
-    def _compare(
-        self, earlier: list[tuple[int, Array, Array]], point: Array, scores: Array
-    ) -> tuple[int | None, bool]:
-        """A test that forms a steep pair with this one, and whether this one is new."""
+    def _compare(self, test: _Test, earlier: list[_Test]) -> tuple[int | None, bool]:
+        """Return the id of an earlier test that makes a steep pair, and whether `test` is new."""
         if not earlier:
             return None, True
-        names, points, others = zip(*earlier, strict=True)
-        pairs = torch.from_numpy(np.array(points)), torch.from_numpy(point[None])
-        distances = self.criterion.distances(*pairs).numpy()
-        changes = np.linalg.norm(np.array(others) - scores, self.criterion.order, axis=1)
+        ids, points, scores = zip(*earlier, strict=True)
+        others, point = torch.from_numpy(np.array(points)), torch.from_numpy(test.point[None])
+        distances = self.criterion.distances(others, point).numpy()
+        changes = np.linalg.norm(np.array(scores) - test.scores, self.criterion.score_norm, axis=1)
         # Between two inputs that are all but equal, rounding alone would make a steep pair.
         steep = (changes > self.criterion.c * distances) & (changes > MARGIN / 10) & (distances > 0)
-        return names[steep.argmax()] if steep.any() else None, bool(distances.all())
+        return ids[steep.argmax()] if steep.any() else None, bool(distances.all())

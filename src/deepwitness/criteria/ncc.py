@@ -1,4 +1,8 @@
-"""Neuron connection coverage, or contribution coverage (Zhou et al., DeepCon, 2021)."""
+"""Neuron connection coverage, or contribution coverage (Zhou et al., DeepCon, 2021).
+
+A *unit* is one output of a dense layer or convolution, and has a *connection* from each value that
+it reads. A connection's *contribution* is its weight times that value.
+"""
 
 from dataclasses import dataclass
 
@@ -21,29 +25,31 @@ from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.sites import OUTPUT
 
 MOST_CONNECTIONS = 2**20
-"""A model with more is sampled."""
+"""In a model with more connections, only those of a sample of the units count."""
 
 
 @dataclass(frozen=True)
-class _Units:
-    """Some results of a dense layer or convolution. Unit `i`'s connections begin at `starts[i]`."""
+class _WeightMatrix:
+    """The connections into some units of one node of the graph, as compressed sparse rows."""
 
     layer: str
     shape: tuple[int, ...]
     units: Array
     operand: int
+    """The node that the units read."""
     starts: Array
+    """The index of each unit's first connection, followed by the total."""
     sources: Array
-    """Flat indices into the operand."""
+    """Each connection's flat index into the operand."""
     weights: Array
 
 
 @CRITERIA.register("ncc")
 class ConnectionCoverage(Criterion):
-    """For each connection, its weight times its source's value exceeds `threshold` in some test, on
-    a scale of 0 to 1 that is set by the extremes among that neuron's connections.
+    """Each connection's weight times its input exceeds `threshold` in some test, on a scale from
+    the lowest (0) to the highest (1) among the connections into the same neuron.
 
-    Connections from the raw input do not count. Behind a pooling, the source is the pooled value.
+    Connections from the raw input do not count. Behind a pooling, the input is the pooled value.
     """
 
     has_conjunctions = True
@@ -56,80 +62,91 @@ class ConnectionCoverage(Criterion):
         assert isinstance(model, GraphModel)
         require_parameter(0 <= threshold < 1, "ncc:threshold", "from 0 to below 1", threshold)
         require_parameter(neurons is None or neurons > 0, "ncc:neurons", "above 0", neurons)
-        graph, fed = model.graph, _weighted_nodes(model)
-        sizes = [graph.nodes[node].size for node in fed]
-        connections = sum(graph.nodes[node].size * graph.nodes[node].op.fan_in for node in fed)
-        if neurons is None and connections > MOST_CONNECTIONS:
+        layer_names = _weighted_nodes(model)
+        nodes = [model.graph.nodes[index] for index in layer_names]
+        sizes = [node.size for node in nodes]
+        if neurons is None and sum(node.size * node.op.fan_in for node in nodes) > MOST_CONNECTIONS:
             neurons = sampling.DEFAULT_SIZE
-        drawn = zip(fed.items(), sampling.draw(sizes, neurons), strict=True)
-        self._parts = [_units(model, *entry, units) for entry, units in drawn if len(units)]
+        self._matrices = [
+            _weight_matrix(model, index, layer_names[index], units)
+            for index, units in zip(layer_names, sampling.draw(sizes, neurons), strict=True)
+            if len(units)
+        ]
         self._threshold = threshold
-        self._firsts = np.cumsum([0, *(len(part.sources) for part in self._parts)])
-        self.groups = dict.fromkeys((part.layer for part in self._parts), 0)
-        for part in self._parts:
-            self.groups[part.layer] += len(part.sources)
-        self.nodes = tuple(part.operand for part in self._parts)
-        counts = np.concatenate([np.diff(part.starts) for part in self._parts])
-        self.sample = sampling.sample_of(counts, sum(sizes))
+        self._first_ids = np.cumsum([0, *(len(matrix.sources) for matrix in self._matrices)])
+        self.groups = {}
+        for matrix in self._matrices:
+            self.groups[matrix.layer] = self.groups.get(matrix.layer, 0) + len(matrix.sources)
+        self.nodes = tuple(matrix.operand for matrix in self._matrices)
+        counts = np.concatenate([np.diff(matrix.starts) for matrix in self._matrices])
+        self.sample = sampling.describe_sample(counts, sum(sizes))
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
         from deepwitness.criteria.compiled.contributions import contributions
 
-        parts = []
-        for part, first in zip(self._parts, self._firsts, strict=False):
-            values = np.ascontiguousarray(trace.nodes[part.operand].flatten(1).numpy().T)
-            wanted = ~covered.mask(first, first + len(part.sources))
-            found = contributions(
-                values, part.starts, part.sources, part.weights, wanted, self._threshold
-            )
-            parts.append(Hits(found[:, 0], first + found[:, 1]))
-        return Hits.join(parts)
+        hits = []
+        for matrix, first_id in zip(self._matrices, self._first_ids, strict=False):
+            values = np.ascontiguousarray(trace.nodes[matrix.operand].flatten(1).numpy().T)
+            is_open = ~covered.mask(first_id, first_id + len(matrix.sources))
+            rows, connections = contributions(
+                values, matrix.starts, matrix.sources, matrix.weights, is_open, self._threshold
+            ).T
+            hits.append(Hits(rows, first_id + connections))
+        return Hits.join(hits)
 
     def goal(self, requirement: int, start: Trace) -> Goal:
-        part, unit, own = self._connection(requirement)
-        span = slice(*part.starts[unit : unit + 2])
-        sources, weights = part.sources[span], part.weights[span].astype(np.float64)
-        now = start.nodes[part.operand].reshape(-1).numpy()[sources] * weights
-        return (scaled_goal(NodeValues(part.operand), sources, weights, now, own, self._threshold),)
+        matrix, unit, connection = self._connection(requirement)
+        span = slice(*matrix.starts[unit : unit + 2])
+        sources, weights = matrix.sources[span], matrix.weights[span].astype(np.float64)
+        terms = start.nodes[matrix.operand].reshape(-1).numpy()[sources] * weights
+        reader = NodeValues(matrix.operand)
+        return (scaled_goal(reader, sources, weights, terms, connection, self._threshold),)
 
     def describe(self, requirement: int) -> str:
-        part, unit, own = self._connection(requirement)
-        place = ",".join(map(str, np.unravel_index(part.units[unit], part.shape)))
-        return f"connection {own} into unit [{place}] of the weights before {part.layer}"
+        matrix, unit, connection = self._connection(requirement)
+        index = ",".join(map(str, np.unravel_index(matrix.units[unit], matrix.shape)))
+        return f"connection {connection} into unit [{index}] of the weights before {matrix.layer}"
 
-    def _connection(self, requirement: int) -> tuple[_Units, int, int]:
-        index = int(np.searchsorted(self._firsts, requirement, side="right")) - 1
-        part, place = self._parts[index], requirement - self._firsts[index]
-        unit = int(np.searchsorted(part.starts, place, side="right")) - 1
-        return part, unit, int(place - part.starts[unit])
+    def _connection(self, requirement: int) -> tuple[_WeightMatrix, int, int]:
+        """Return a requirement's matrix, its row in that, and its connection within the row."""
+        index = int(np.searchsorted(self._first_ids, requirement, side="right")) - 1
+        matrix, offset = self._matrices[index], requirement - self._first_ids[index]
+        unit = int(np.searchsorted(matrix.starts, offset, side="right")) - 1
+        return matrix, unit, int(offset - matrix.starts[unit])
 
 
 def _weighted_nodes(model: GraphModel) -> dict[int, str]:
-    """The last nodes with weights before each layer that counts, unless they read the raw input."""
-    graph, hidden = model.graph, set(model.graph.hidden_activations)
-    found: dict[int, str] = {}
+    """Map the last nodes with weights before each counted layer to that layer's name.
+
+    Nodes that read the raw input are left out.
+    """
+    graph, activations = model.graph, set(model.graph.hidden_activations)
+    layer_names: dict[int, str] = {}
     for site in model.sites:
-        waiting, own = {site.entering}, []
-        while waiting := waiting - hidden:
-            waiting.remove(index := max(waiting))
+        waiting, weighted = {site.entering}, []
+        while waiting := waiting - activations:
+            index = max(waiting)
+            waiting.remove(index)
             if not isinstance(graph.nodes[index].op, Dense | Convolution):
                 waiting.update(graph.nodes[index].operands)
-            elif hidden.intersection(graph.ancestors([index])):
-                own.append(index)
-        found |= {index: site.layer.name for index in sorted(own) if index not in found}
-    if not found:
+            elif activations.intersection(graph.ancestors([index])):
+                weighted.append(index)
+        for index in sorted(weighted):
+            layer_names.setdefault(index, site.layer.name)
+    if not layer_names:
         raise InputError(
             "ncc needs weights between two layers, but those that count have none before them.\n"
             f"Name a later layer with --layers; `{OUTPUT}` counts the connections into the outputs."
         )
-    return found
+    return layer_names
 
 
-def _units(model: GraphModel, index: int, layer: str, units: Array) -> _Units:
+def _weight_matrix(model: GraphModel, index: int, layer: str, units: Array) -> _WeightMatrix:
     node = model.graph.nodes[index]
     assert isinstance(node.op, Dense | Convolution)
     (sources,) = Connections(model.graph).reads(index, units)
     filters = np.unravel_index(units, node.shape)[-1 if isinstance(node.op, Dense) else 0]
-    weights, real = node.op.weight.flatten(1).numpy()[filters], sources >= 0
-    starts = np.cumsum([0, *real.sum(1)])
-    return _Units(layer, node.shape, units, node.operands[0], starts, sources[real], weights[real])
+    is_real = sources >= 0  # A convolution's padding is no connection.
+    weights = node.op.weight.flatten(1).numpy()[filters][is_real]
+    starts, operand = np.cumsum([0, *is_real.sum(1)]), node.operands[0]
+    return _WeightMatrix(layer, node.shape, units, operand, starts, sources[is_real], weights)

@@ -1,4 +1,4 @@
-"""The nearest trace, given a lower bound on the distance to each block of them."""
+"""The inner loop of distance-based surprise, which is an exact search for nearest neighbours."""
 
 import numba
 import numpy as np
@@ -8,12 +8,17 @@ from deepwitness.core.arrays import Array
 
 @numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 def nearest(points: Array, traces: Array, blocks: Array, bounds: Array) -> tuple[Array, Array]:
-    """`bounds` is (points, blocks), squared, and infinite for a block that is barred."""
+    """Return the index of each point's nearest trace, and the Euclidean distance to it.
+
+    Each row of `blocks` holds indices of traces. `bounds` has a lower bound on the squared
+    distance, shape (points, blocks), which is infinite for an excluded block. The block with the
+    lowest bound is visited first, so that most others can be skipped.
+    """
     indices, squares = np.zeros(len(points), np.int64), np.full(len(points), np.inf)
     for row in range(len(points)):
-        point, likeliest = points[row], bounds[row].argmin()
-        for turn in range(-1, len(blocks)):
-            block = likeliest if turn < 0 else turn
+        point, closest_block = points[row], bounds[row].argmin()
+        for visit in range(-1, len(blocks)):
+            block = closest_block if visit < 0 else visit
             if bounds[row, block] >= squares[row]:
                 continue
             for index in blocks[block]:

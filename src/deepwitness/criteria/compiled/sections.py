@@ -1,4 +1,4 @@
-"""The sweep of k-multisection coverage."""
+"""The inner loop of k-multisection coverage (`kmnc`)."""
 
 import numba
 import numpy as np
@@ -6,7 +6,7 @@ import numpy as np
 from deepwitness.core.arrays import Array
 
 BLOCK = 128
-"""Neurons that are taken through all rows together, so that their bits stay in the cache."""
+"""So many neurons are taken through all rows together, so that their bits stay in the cache."""
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")
@@ -17,37 +17,38 @@ def sweep(
     k: int,
     covered: Array,
     mark: bool,
-    found: Array,
+    hit_rows: Array,
     ids: Array,
     count: int,
 ) -> int:
-    """Append each row and section that is not covered to `found` and `ids`; returns their count.
+    """Append each hit of an open section to `hit_rows` and `ids`, and return their new `count`.
 
-    A value counts from `below` to `above`. With `mark`, a section is covered from its first hit on.
+    `table` describes each column of `values`. A value counts if it lies from `lowest` to `highest`.
+    With `mark`, a section's bit in `covered` is set at its first hit.
     """
-    low, span, below, above, first_ids = table
+    low, width, lowest, highest, first_ids = table
     sections, end = np.empty(BLOCK, np.uint64), np.uint64(count)
     outside = np.empty(BLOCK, np.uint8)
     for start in range(0, values.shape[1], BLOCK):
         block = slice(start, min(start + BLOCK, values.shape[1]))
-        lows, spans, firsts = low[block], span[block], first_ids[block]
-        belows, aboves = below[block], above[block]
+        lows, widths, block_ids = low[block], width[block], first_ids[block]
+        block_lowest, block_highest = lowest[block], highest[block]
         for row in rows:
-            part = values[row, block]
+            row_values = values[row, block]
             # Neither loop has a jump, which could not be predicted. The first is vectorised.
-            for j in range(len(part)):
-                inside = (part[j] >= belows[j]) & (part[j] <= aboves[j])
-                section = min(max((part[j] - lows[j]) * k / spans[j], 0.0), k - 1.0)
-                sections[j] = firsts[j] + np.int32(section if inside else 0.0)
+            for j in range(len(row_values)):
+                inside = (row_values[j] >= block_lowest[j]) & (row_values[j] <= block_highest[j])
+                section = min(max((row_values[j] - lows[j]) * k / widths[j], 0.0), k - 1.0)
+                sections[j] = block_ids[j] + np.int32(section if inside else 0.0)
                 outside[j] = not inside
-            before = end
-            for j in range(len(part)):
+            row_start = end
+            for j in range(len(row_values)):
                 id_ = sections[j]
-                byte, place = id_ >> np.uint64(3), id_ & np.uint64(7)
-                new = ~(np.uint64(covered[byte]) >> place | np.uint64(outside[j])) & np.uint64(1)
+                byte, bit = id_ >> np.uint64(3), id_ & np.uint64(7)
+                new = ~(np.uint64(covered[byte]) >> bit | np.uint64(outside[j])) & np.uint64(1)
                 ids[end] = id_
                 end += new
-            for index in range(before, end):
-                found[index] = row
+            for index in range(row_start, end):
+                hit_rows[index] = row
                 covered[ids[index] >> 3] |= np.uint8(mark) << (ids[index] & 7)
     return int(end)

@@ -1,101 +1,109 @@
-"""Criteria with a fixed number of requirements for each neuron."""
+"""The base of criteria with a fixed number of requirements per neuron, and helpers for layers."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Criterion, Hits
 from deepwitness.core.goals import Goals, Inequalities
 from deepwitness.core.model import Access, Layer, Model, require
-from deepwitness.core.trace import Trace
+from deepwitness.core.trace import Trace, in_memory_order
 
 
-class PerNeuron(Criterion):
-    """Ids follow the layers in execution order, each flattened in the model's own layout, and a
-    neuron's requirements lie side by side."""
+class NeuronCriterion(Criterion):
+    """Gives each neuron `per_neuron` consecutive requirements, which are its *slots*.
 
-    def __init__(self, model: Model, name: str, each: int = 1) -> None:
+    Ids follow the layers in execution order, each flattened in the model's own layout.
+    """
+
+    def __init__(self, model: Model, name: str, per_neuron: int = 1) -> None:
         super().__init__()
         require(model, Access.ACTIVATIONS, name)
-        self.layers, self.each = model.layers, each
-        self.groups = {layer.name: layer.size * each for layer in self.layers}
+        self.layers, self.per_neuron = model.layers, per_neuron
+        self.groups = {layer.name: layer.size * per_neuron for layer in self.layers}
 
     def describe(self, requirement: int) -> str:
-        layer, place = self.locate(requirement)
-        return neuron_name(self.layers[layer], place // self.each)
+        layer, index = self.locate(requirement)
+        return neuron_name(self.layers[layer], index // self.per_neuron)
 
     def open_neurons(self, covered: Bits, layer: int, slot: int = 0) -> Array:
-        return np.flatnonzero(~covered.mask(*self.starts[layer : layer + 2])[slot :: self.each])
+        is_covered = covered.mask(*self.starts[layer : layer + 2])
+        return np.flatnonzero(~is_covered[slot :: self.per_neuron])
 
-    def beyond(
-        self,
-        trace: Trace,
-        covered: Bits,
-        layer: int,
-        slot: int,
-        bounds: Array,
-        *,
-        above: bool,
-        activated: bool,
+    def hits_beyond(
+        self, trace: Trace, covered: Bits, layer: int, bounds: Array, *, above: bool, slot: int = 0
     ) -> Hits:
-        """The hits of the `slot`th requirement of each neuron, which is to pass its bound."""
-        neurons, passes = self.open_neurons(covered, layer, slot), np.greater if above else np.less
+        """Return the hits of a slot that asks each neuron to lie above, or below, its bound."""
+        neurons, activated = self.open_neurons(covered, layer, slot), self.reads_activations
+        passes = np.greater if above else np.less
         if activated and not above and (floor := self.layers[layer].floor) is not None:
             neurons = neurons[bounds[neurons] > floor]  # No ReLU lies below 0.
         if 12 * len(neurons) > len(bounds):
-            # One sweep over the layer is cheaper than gathering this many.
+            # One sweep over the layer is cheaper than gathering this many neurons.
             neurons = neurons[passes(trace.extreme(layer, activated, above), bounds)[neurons]]
         if not len(neurons):
             return Hits.join([])
         met = passes(trace.values(layer, neurons, activated=activated).numpy(), bounds[neurons])
-        return Hits.where(met, self.starts[layer] + neurons * self.each + slot)
+        return Hits.where(met, self.starts[layer] + neurons * self.per_neuron + slot)
 
     def goals_by_layer(
-        self, requirements: Array | None, ends: Callable[[int, Array, Array], tuple[Array, Array]]
+        self, requirements: Array | None, bounds: Callable[[int, Array, Array], tuple[Array, Array]]
     ) -> Goals:
-        """`ends` gives the bounds on `u`, from a layer and its requirements' neurons and slots."""
-        parts = []
-        for layer, ids in self._by_layer(requirements):
-            neurons, slots = np.divmod(ids - self.starts[layer], self.each)
-            parts.append(
-                Goals(ids, np.full(len(ids), layer), neurons, *ends(layer, neurons, slots))
-            )
-        return Goals.join(parts)
-
-    def _by_layer(self, requirements: Array | None) -> Iterator[tuple[int, Array]]:
+        """Build goals from `bounds(layer, neurons, slots)`, which bounds the pre-activations."""
+        goals = []
         for layer in range(len(self.layers)):
             start, stop = self.starts[layer : layer + 2]
             if requirements is None:
-                yield layer, np.arange(start, stop)
+                ids = np.arange(start, stop)
             else:
-                yield layer, requirements[(requirements >= start) & (requirements < stop)]
+                ids = requirements[(requirements >= start) & (requirements < stop)]
+            neurons, slots = np.divmod(ids - start, self.per_neuron)
+            lower, upper = bounds(layer, neurons, slots)
+            goals.append(Goals(ids, np.full(len(ids), layer), neurons, lower, upper))
+        return Goals.join(goals)
 
 
 def neuron_name(layer: Layer, neuron: int) -> str:
     return f"{layer.name}[{','.join(map(str, np.unravel_index(neuron, layer.shape)))}]"
 
 
-def memory_order(layer: Layer, axes: tuple[int, ...]) -> Array:
-    """For each column of `in_memory_order`'s view, the neuron's flat index."""
-    return np.arange(layer.size).reshape(layer.shape).transpose(axes).ravel()
+def memory_order(shape: Shape, axes: tuple[int, ...]) -> Array:
+    """Return the flat index of each neuron of a layer whose axes lie in memory in this order."""
+    return np.arange(math.prod(shape)).reshape(shape).transpose(axes).ravel()
+
+
+_cached_memory_order = lru_cache(maxsize=256)(memory_order)
+
+
+def top_neurons(trace: Trace, index: int, layer: Layer, k: int) -> Array:
+    """Return each input's up to `k` most active neurons, or -1s if the layer did not run."""
+    from deepwitness.criteria.compiled.top_k import top_k
+
+    values, axes = in_memory_order(trace.layer(index, activated=True))
+    neurons: Array = top_k(values, _cached_memory_order(layer.shape, axes), min(k, layer.size))
+    return neurons
 
 
 def scaled_goal(
     values: Callable[[Trace], Tensor],
     indices: Array,
     weights: Array,
-    now: Array,
-    own: int,
+    start_terms: Array,
+    target: int,
     share: float,
 ) -> Inequalities:
-    """Term `own` lies above `share` of the way from the least of the terms to the largest.
+    """Require term `target` to lie more than `share` of the way from the least term to the largest.
 
-    The least may be any, but to have inequalities it stays the one that is least `now`.
+    The terms are `weights * values[indices]`. Any of them could become the least, but to keep the
+    goal linear it stays the least of the `start_terms`.
     """
-    least = int(np.where(np.arange(len(now)) == own, np.inf, now).argmin())
-    terms = np.stack(np.broadcast_arrays(own, least, np.arange(len(now))), axis=1)
+    every = np.arange(len(start_terms))
+    least = int(np.where(every == target, np.inf, start_terms).argmin())
+    terms = np.stack(np.broadcast_arrays(target, least, every), axis=1)
     factors = weights[terms] * [1, share - 1, -share]
-    return Inequalities(values, indices[terms], factors, np.zeros(len(now)))
+    return Inequalities(values, indices[terms], factors, np.zeros(len(every)))

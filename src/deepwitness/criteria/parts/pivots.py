@@ -1,4 +1,9 @@
-"""Some pairs of a condition and a decision, for a generator that makes both of their tests."""
+"""MC/DC requirements in the form for a generator that makes both tests of a pair at once.
+
+The generator looks for a *pivot*: an input at which the condition and the decision are both zero.
+Two tests close to it, on either side, are unlikely to differ in the sign of another condition.
+`core.criterion.Pivots` describes the methods.
+"""
 
 from dataclasses import dataclass
 
@@ -16,12 +21,12 @@ class PairPivots:
     decisions: Decisions
     layer: int
     neurons: Array
-    """(requirements, 2): the condition and the decision."""
-    others: list[Array]
-    """The decision's other conditions."""
+    """Each requirement's condition and decision, shape (requirements, 2)."""
+    other_conditions: list[Array]
     by_value: tuple[bool, bool]
+    """Whether the condition, and whether the decision, changes its value and not its sign."""
     change: Array
-    """The ratio, gap and margin that make a change of value."""
+    """The least ratio, difference and magnitude that make a change of value."""
 
     def values(self, trace: Trace, which: Array) -> Tensor:
         rows = np.arange(len(which)).repeat(2)
@@ -30,6 +35,7 @@ class PairPivots:
     def sides(self, lengths: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         ratio, gap, _ = self.change.tolist()
         signs = torch.from_numpy(rng.choice(np.array([-1, 1], np.float32), tuple(lengths.shape)))
+        # A change of value aims beyond what is needed, since the tests only come near their aims.
         far = torch.where(torch.tensor(self.by_value), 1.3 * ratio * lengths + 1.1 * gap, -lengths)
         return signs * lengths, signs * far
 
@@ -38,19 +44,20 @@ class PairPivots:
         before, after = (self.values(trace, which).numpy() for trace in (first, second))
         small, large = np.sort(np.abs([before, after]), axis=0)
         grown = (large > ratio * small) & (large > small + gap) & (large > margin)
-        same = (before > 0) == (after > 0)
-        changed = np.where(self.by_value, same & grown, ~same) & (small > margin / 2)
-        others = [self.others[index] for index in which]
-        rows = np.arange(len(which)).repeat([len(own) for own in others])
+        same_sign = (before > 0) == (after > 0)
+        changed = np.where(self.by_value, same_sign & grown, ~same_sign) & (small > margin / 2)
+        others = [self.other_conditions[index] for index in which]
+        rows = np.arange(len(which)).repeat([len(conditions) for conditions in others])
         signs = [self._read(trace, rows, np.concatenate(others)) > 0 for trace in (first, second)]
         flips = np.bincount(rows[(signs[0] != signs[1]).numpy()], minlength=len(which))
         return np.asarray(changed.all(1) & (flips == 0))
 
     def _read(self, trace: Trace, rows: Array, neurons: Array) -> Tensor:
-        found, sites = torch.zeros(len(rows)), self.decisions.site_of(neurons)
-        for index in np.unique(sites):
-            own = np.flatnonzero(sites == index)
-            places = neurons[own] - self.decisions.starts[index]
-            values = gather(self.decisions.sites[index](trace), places, rows[own])
-            found = found.index_put((torch.from_numpy(own),), values)
-        return found
+        """Return the pre-activation of `neurons[i]` in `rows[i]`, with its gradient."""
+        result, sites = torch.zeros(len(rows)), self.decisions.site_of(neurons)
+        for site in np.unique(sites):
+            in_site = np.flatnonzero(sites == site)
+            indices = neurons[in_site] - self.decisions.starts[site]
+            values = gather(self.decisions.sites[site](trace), indices, rows[in_site])
+            result = result.index_put((torch.from_numpy(in_site),), values)
+        return result

@@ -1,4 +1,4 @@
-"""Where the requirements of all neurons are too many, those of a fixed sample stand for them."""
+"""A fixed sample of the neurons, for criteria that would otherwise have too many requirements."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ DEFAULT_SIZE = 1000
 
 
 def draw(sizes: Sequence[int], count: int | None) -> list[Array]:
-    """For each layer, its sorted part of `count` neurons that are drawn from all; None for all.
+    """Draw `count` neurons, or all, from layers of these sizes. Return each layer's, sorted.
 
     Stored suites depend on this draw, and NumPy promises never to change the legacy generator's.
     """
@@ -19,13 +19,13 @@ def draw(sizes: Sequence[int], count: int | None) -> list[Array]:
     chosen = np.arange(starts[-1])
     if count is not None and count < len(chosen):
         chosen = np.sort(np.random.RandomState(0).permutation(len(chosen))[:count])
-    parts = np.split(chosen, np.searchsorted(chosen, starts[1:-1]))
-    return [part - start for part, start in zip(parts, starts, strict=False)]
+    by_layer = np.split(chosen, np.searchsorted(chosen, starts[1:-1]))
+    return [neurons - start for neurons, start in zip(by_layer, starts, strict=False)]
 
 
-def sample_of(requirements: Array, population: int) -> Sample | None:
-    """From the number of requirements of each neuron that was drawn."""
-    if len(requirements) == population:
+def describe_sample(requirement_counts: Array, population: int) -> Sample | None:
+    """Return the sample whose neurons have so many requirements each, or None if it has all."""
+    if len(requirement_counts) == population:
         return None
-    weights = requirements.astype(np.float64)
+    weights = requirement_counts.astype(np.float64)
     return Sample(len(weights), population, float(weights.sum() ** 2 / (weights**2).sum()))

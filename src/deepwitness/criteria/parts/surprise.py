@@ -1,4 +1,8 @@
-"""Surprise coverage (Kim, Feldt and Yoo, Guiding Deep Learning System Testing, 2019)."""
+"""The base of the two kinds of surprise coverage (Kim, Feldt and Yoo, 2019).
+
+*Surprise* measures how unlike the training data an input is. It compares the paper's *traces*,
+which are the activations of one layer, by default the last that counts.
+"""
 
 import numpy as np
 import torch
@@ -13,15 +17,14 @@ from deepwitness.core.registry import require_parameter
 from deepwitness.core.task import Task
 from deepwitness.core.trace import Trace
 
-CHUNK = 2**22
-"""Distances that are held at one time."""
+MOST_DISTANCES = 2**22
+"""The most distances between traces that are held at one time."""
 
 
 class Surprise(Criterion):
-    """`n` equal buckets from `lowest` to `bound`; half-open, and the last closed.
-    The first also takes what lies below it.
+    """Sets a requirement for each of `n` equal buckets of surprise from `lowest` to `bound`.
 
-    An input's *trace* is the `v` of one layer, by default the last that counts.
+    Buckets are half-open, and the last is closed. The first also takes what lies below it.
     """
 
     lowest: float
@@ -35,7 +38,7 @@ class Surprise(Criterion):
         if layer not in (None, *names):
             raise unknown_name("layer that counts", str(layer), names)
         self.name, self.layer, self._task = name, layer or names[-1], model.task
-        self._index, self._n = names.index(self.layer), n
+        self._layer_index, self._n = names.index(self.layer), n
         self.groups = {self.layer: n}
         self.needs = f"traces/{self.layer}", "classes"
 
@@ -50,12 +53,13 @@ class Surprise(Criterion):
         raise NotImplementedError
 
     def of_traces(self, traces: Tensor, classes: Array) -> Array:
-        """The surprise of each (inputs, neurons) trace, given the class predicted for it."""
+        """Return the surprise of traces of shape (inputs, neurons), given their predicted
+        classes."""
         raise NotImplementedError
 
     def surprise(self, trace: Trace) -> Array:
         assert trace.scores is not None
-        traces = trace.layer(self._index, activated=True).flatten(1)
+        traces = trace.layer(self._layer_index, activated=True).flatten(1)
         return self.of_traces(traces, predicted_classes(self._task, trace.scores))
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
@@ -77,10 +81,10 @@ class Surprise(Criterion):
 
 
 def predicted_classes(task: Task, scores: Tensor) -> Array:
-    """All inputs of a regression are of one class."""
+    """Return each input's class. All inputs of a regression count as one class."""
     return np.zeros(len(scores), np.int64) if not task.has_classes else scores.argmax(1).numpy()
 
 
-def in_chunks(points: Tensor, others: int) -> tuple[Tensor, ...]:
-    """Parts that can each be compared with so many others."""
-    return torch.split(points, max(CHUNK // others, 1))
+def in_chunks(points: Tensor, other_count: int) -> tuple[Tensor, ...]:
+    """Split points into chunks whose distances to so many others fit in memory."""
+    return torch.split(points, max(MOST_DISTANCES // other_count, 1))
