@@ -140,7 +140,7 @@ def test_a_random_relation_is_noted_and_its_suite_replays(small):
         ({"relations": "fog=0"}, "above 0"),
         ({"relations": "fog=thick"}, "limit of fog"),
         ({"relations": "fog", "eps": 0.1}, "Pass one of them"),
-        ({"relations": "fog", "norm": "l2"}, "--norm is that of --eps"),
+        ({"relations": "fog", "norm": "l2"}, "--norm is the norm of --eps"),
         ({"relations": "fog", "criterion": "lipschitz"}, "--eps"),
         ({"relations": lambda x: x[:, 0]}, "of the shape"),
         ({"relations": lambda x: x + np.inf}, "NaN or infinity"),

@@ -57,7 +57,7 @@ def test_the_outlier_factor_is_scikit_learns():
         1.5 * torch.rand(50, 5),
         FILTERS.choose("lof").build(),
     )
-    validity_filter.take(validity_filter.train(train))
+    validity_filter.load(validity_filter.train(train))
     theirs = -LocalOutlierFactor(20, novelty=True).fit(train).score_samples(tests)
     np.testing.assert_allclose(validity_filter.scores(tests), theirs, rtol=1e-4)
 

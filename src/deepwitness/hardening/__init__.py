@@ -1,4 +1,4 @@
-"""Training a model to be robust: a file for each method, and what they share. Internal."""
+"""The methods by which `harden` trains a model to be robust, each of which builds a loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,36 +11,37 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.region import Ball
 from deepwitness.core.registry import Registry
-from deepwitness.hardening.trainees import Trainee
+from deepwitness.hardening.trainees import TrainableModel
 
 Loss = Callable[[Array, float], Tensor]
-"""Of some rows of the training data, when this share of the training is done."""
+"""Returns the loss on some rows of the training data, given the training's progress from 0 to 1."""
 
 METHODS = Registry[Loss]("method of hardening", __name__)
 
 
 @dataclass(frozen=True)
 class Course:
-    """What a method is handed."""
+    """The model and the data from which a method builds its loss."""
 
-    trainee: Trainee
+    model: TrainableModel
     inputs: Callable[[Array], Tensor]
+    """Returns the training inputs in these rows."""
     targets: Tensor
-    """For each row: a class index, or a regression's outputs."""
+    """Each training input's class index, or its outputs in a regression."""
     region: Ball
-    """Its centres do not matter."""
+    """Gives the norm, the radius and the valid range. Its centres do not matter."""
     rng: np.random.Generator
     failures: Callable[[int], tuple[Tensor, Tensor]]
-    """Up to so many stored ones, with their targets."""
+    """Returns up to so many failing inputs of the original model, and their targets."""
 
     def box(self, centres: Tensor, share: float) -> Box:
-        """With this share of the radius."""
+        """Return the regions around these inputs, with this share of the radius."""
         region = replace(self.region, centres=centres, radius=share * self.region.radius)
         return region.box(np.arange(len(centres)))
 
 
-def misfit(scores: Tensor, targets: Tensor) -> Tensor:
-    """The cross-entropy, or a regression's squared error."""
+def task_loss(scores: Tensor, targets: Tensor) -> Tensor:
+    """Return the mean cross-entropy, or in a regression the mean squared error."""
     if targets.is_floating_point():
         return functional.mse_loss(scores, targets.view_as(scores))
     return functional.cross_entropy(scores, targets)

@@ -1,4 +1,4 @@
-"""The state of a training, in a file from which it goes on."""
+"""The file that holds the weights and the optimiser's state, so that a training can be resumed."""
 
 import hashlib
 import json
@@ -16,26 +16,23 @@ from deepwitness.core.errors import InputError, first_line
 FILE_NAME = "checkpoint.safetensors"
 MODEL_NAMES = "model.onnx", "weights.safetensors", "model"
 """The places beside the checkpoint where the trained model may be written."""
-MOMENTS = "step", "exp_avg", "exp_avg_sq"
+ADAM_STATE = "step", "exp_avg", "exp_avg_sq"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     file: Path
     job: dict[str, str]
-    """What must be the same when it is resumed, by its name in a message."""
+    """The settings that must not change on resuming, by the name that an error shows."""
 
     def write(self, optimiser: torch.optim.Adam, steps: int, seconds: float) -> None:
         tensors: dict[str, Tensor] = {}
-        for index, own in enumerate(_parameters(optimiser)):
-            parts = {"value": own, **optimiser.state.get(own, {})}
-            tensors |= {
-                f"{index}.{key}": part.detach().cpu().contiguous() for key, part in parts.items()
-            }
-        written = self._read()[1].get("written") if self.file.exists() else "{}"
+        for index, parameter in enumerate(_parameters(optimiser)):
+            for key, tensor in {"value": parameter, **optimiser.state.get(parameter, {})}.items():
+                tensors[f"{index}.{key}"] = tensor.detach().cpu().contiguous()
+        written = self._written_files() or json.dumps(self._model_files())
         progress = json.dumps([steps, seconds])
-        metadata = {"progress": progress, "written": written or json.dumps(self._model_files())}
-        self._save(tensors, self.job | metadata)
+        self._save(tensors, self.job | {"progress": progress, "written": written})
 
     def record_model(self) -> None:
         """Note the files of the model that has just been written, which a resumed run replaces."""
@@ -44,16 +41,18 @@ class Checkpoint:
             self._save(tensors, metadata | {"written": json.dumps(self._model_files())})
 
     def check(self) -> None:
+        """Refuse to resume a checkpoint that another job has made."""
         stored = self._read()[1] if self.file.exists() else self.job
-        for what in (what for what in self.job if stored.get(what) != self.job[what]):
-            raise InputError(
-                f"{self.file} was made with another {what}, so it cannot be resumed.\n"
-                "Repeat the first run's arguments, or choose another --out."
-            )
+        for setting, value in self.job.items():
+            if stored.get(setting) != value:
+                raise InputError(
+                    f"{self.file} was made with another {setting}, so it cannot be resumed.\n"
+                    "Repeat the first run's arguments, or choose another --out."
+                )
 
     def foreign_files(self) -> list[Path]:
         """Return the files in the trained model's place that this training did not write."""
-        written = self._read()[1].get("written") if self.file.exists() else "{}"
+        written = self._written_files()
         if written is None:  # An earlier release kept no list, and wrote its model there.
             return []
         digests = json.loads(written)
@@ -64,18 +63,22 @@ class Checkpoint:
         ]
 
     def restore(self, optimiser: torch.optim.Adam) -> tuple[int, float]:
-        """The steps and seconds so far."""
+        """Load the weights and the optimiser's state, and return the steps and seconds so far."""
         if not self.file.exists():
             return 0, 0.0
         tensors, stored = self._read()
         state: dict[int, Any] = {}
-        for index, own in enumerate(_parameters(optimiser)):
-            own.detach().copy_(tensors[f"{index}.value"])
+        for index, parameter in enumerate(_parameters(optimiser)):
+            parameter.detach().copy_(tensors[f"{index}.value"])
             if f"{index}.step" in tensors:
-                state[index] = {key: tensors[f"{index}.{key}"] for key in MOMENTS}
+                state[index] = {key: tensors[f"{index}.{key}"] for key in ADAM_STATE}
         optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
         steps, seconds = json.loads(stored["progress"])
         return steps, seconds
+
+    def _written_files(self) -> str | None:
+        """Return the stored digests of the model files that this training wrote, as JSON."""
+        return self._read()[1].get("written") if self.file.exists() else "{}"
 
     def _model_files(self) -> dict[str, str]:
         """Return the SHA-256 of each file in the trained model's place, by its relative path."""
@@ -95,9 +98,8 @@ class Checkpoint:
     def _read(self) -> tuple[dict[str, Tensor], dict[str, str]]:
         try:
             with safe_open(self.file, "pt") as content:
-                return {
-                    key: content.get_tensor(key) for key in content.offset_keys()
-                }, content.metadata() or {}
+                tensors = {key: content.get_tensor(key) for key in content.offset_keys()}
+                return tensors, content.metadata() or {}
         except SafetensorError as error:
             raise InputError(
                 f"{self.file} is damaged ({first_line(error)}).\nChoose another --out."

@@ -5,24 +5,26 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.registry import require_parameter
-from deepwitness.hardening import METHODS, Course, Loss, misfit
+from deepwitness.hardening import METHODS, Course, Loss, task_loss
 
 RAMP = 0.2
 """The share of the training over which the radius grows, so that the model does not collapse."""
 
 
 @METHODS.register("fresh")
-def fresh(course: Course, *, steps: int = 7) -> Loss:
-    """Each batch is attacked anew, by so many steps of PGD from a random start."""
+def fresh(setup: Course, *, steps: int = 7) -> Loss:
+    """Trains on adversarial examples, which `steps` steps of PGD from a random start make anew for
+    each batch."""
     require_parameter(1 <= steps <= 1000, "fresh:steps", "from 1 to 1,000", steps)
+    stride = min(1.25 / steps, 0.625)  # Together the steps cover 2.5 radii, as in the paper.
 
-    def loss(rows: Array, done: float) -> Tensor:
-        box, targets = course.box(course.inputs(rows), min(done / RAMP, 1)), course.targets[rows]
-        points = box.uniform(course.rng)
+    def loss(rows: Array, progress: float) -> Tensor:
+        box = setup.box(setup.inputs(rows), min(progress / RAMP, 1))
+        targets, points = setup.targets[rows], box.uniform(setup.rng)
         for _ in range(steps):
-            scores = course.trainee.scores(points.requires_grad_(), learning=False)
-            (slope,) = torch.autograd.grad(misfit(scores, targets) * len(rows), points)
-            points = box.step(points.detach(), slope.nan_to_num(0, 0, 0), min(1.25 / steps, 0.625))
-        return misfit(course.trainee.scores(box.project(points)), targets)
+            scores = setup.model.scores(points.requires_grad_(), learning=False)
+            (gradient,) = torch.autograd.grad(task_loss(scores, targets) * len(rows), points)
+            points = box.step(points.detach(), gradient.nan_to_num(0, 0, 0), stride)
+        return task_loss(setup.model.scores(box.project(points)), targets)
 
     return loss

@@ -22,32 +22,32 @@ from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Source
 
 
-class Trainee(Protocol):
+class TrainableModel(Protocol):
     parameters: list[Tensor]
 
     def scores(self, inputs: Tensor, learning: bool = True) -> Tensor:
-        """For inputs like the data's. Unless it is `learning`, only they need get gradients."""
+        """Return the scores of inputs like the data's. Only `learning` needs weight gradients."""
 
     def write(self, folder: Path) -> tuple[Path, Source]:
-        """The new model's place, and the model as it loads from there."""
+        """Save the model in a folder. Return its path, and the model as it loads from there."""
 
 
-def trainee_for(model: LoadedModel, needs_graph: bool) -> Trainee:
-    """A PyTorch module stays one where it can, so that its own code takes the new weights."""
+def trainee_for(model: LoadedModel, needs_graph: bool) -> TrainableModel:
+    """Return a trainable copy. A PyTorch module stays one, so that its code can load the result."""
     source = model.source
     if isinstance(source, TorchModule) and source.is_users_own and not needs_graph:
         require(model, Access.GRADIENTS, "harden")
-        return ModuleTrainee(model, source)
+        return TrainableModule(model, source)
     require(model, Access.GRAPH, "training on intervals" if needs_graph else "harden")
-    return GraphTrainee(model)
+    return TrainableGraph(model)
 
 
-class ModuleTrainee:
+class TrainableModule:
+    """A copy of the user's PyTorch module, which is saved as its weights."""
+
     def __init__(self, model: LoadedModel, source: TorchModule) -> None:
-        self._model, (self._source, self.parameters) = (
-            model,
-            source.trainable_copy(model.device.place),
-        )
+        self._model = model
+        self._source, self.parameters = source.trainable_copy(model.device.place)
         _require_weights(self.parameters, source)
 
     def scores(self, inputs: Tensor, learning: bool = True) -> Tensor:
@@ -59,42 +59,50 @@ class ModuleTrainee:
         return self._source.save(folder)
 
 
-class GraphTrainee:
-    """It trains the dense and convolutional layers. Batch norms and other scales stay."""
+class TrainableGraph:
+    """A copy as deepwitness's graph, which is saved as ONNX.
+
+    Only dense and convolutional layers are trained. Batch norms and other scales stay as they are.
+    """
 
     def __init__(self, model: LoadedModel) -> None:
-        self.steps, shape = model.preprocessing, model.preprocessing.model_shape
-        # Without the data's layout and normalisation, so that it takes what the original takes.
-        plain = Preprocessing(shape, tuple(range(len(shape))), shape)
-        self.model = GraphModel.of(model.source, plain, model.task)
-        self.place = model.device.place
-        graph = self.model.graph if self.place.type == "cpu" else self.model.graph.on(self.place)
-        nodes, self.parameters = list(graph.nodes), []
-        for index in self.model.graph.ancestors([self.model.graph.output]):
+        self._preprocessing, self.device = model.preprocessing, model.device.place
+        # The data's layout and normalisation stay outside, as they do for the original.
+        shape = model.preprocessing.model_shape
+        identity = Preprocessing(shape, tuple(range(len(shape))), shape)
+        self.graph_model = GraphModel.of(model.source, identity, model.task)
+        graph = self.graph_model.graph
+        nodes = list((graph if self.device.type == "cpu" else graph.on(self.device)).nodes)
+        self.parameters = []
+        for index in graph.ancestors([graph.output]):
             if isinstance(op := nodes[index].op, Dense | Convolution):
-                own = [part.clone().requires_grad_() for part in (op.weight, op.bias)]
-                nodes[index] = replace(nodes[index], op=replace(op, weight=own[0], bias=own[1]))
-                self.parameters += own
+                weight, bias = op.weight.clone().requires_grad_(), op.bias.clone().requires_grad_()
+                nodes[index] = replace(nodes[index], op=replace(op, weight=weight, bias=bias))
+                self.parameters += [weight, bias]
         _require_weights(self.parameters, model.source)
-        self._whole = Graph(tuple(nodes), self.model.graph.output)
-        self.graph, self._quick = pooling_first(self._whole), quickened(self._whole)
-        self._serialised()  # What cannot be written is refused before it is trained.
+        # All three graphs share their weights. The first is exported, and the others are faster.
+        self._exported = Graph(tuple(nodes), graph.output)
+        self.graph, self._attacked = pooling_first(self._exported), quickened(self._exported)
+        self._as_onnx()  # What cannot be written is refused before it is trained.
+
+    def preprocess(self, inputs: Tensor) -> Tensor:
+        return self._preprocessing.of_tensor(inputs).to(self.device)
 
     def scores(self, inputs: Tensor, learning: bool = True) -> Tensor:
-        graph = self.graph if learning else self._quick
-        last = graph.run(self.steps.of_tensor(inputs).to(self.place), [graph.output])[
-            graph.output
-        ].cpu()
-        return self.model.scores_of(last)
+        graph = self.graph if learning else self._attacked
+        outputs = graph.run(self.preprocess(inputs), [graph.output])[graph.output]
+        return self.graph_model.scores_of(outputs.cpu())
 
     def write(self, folder: Path) -> tuple[Path, Source]:
-        (file := folder / "model.onnx").write_bytes(self._serialised())
+        file = folder / "model.onnx"
+        file.write_bytes(self._as_onnx())
         return file, open_source(file)
 
-    def _serialised(self) -> bytes:
-        source, link = self.model.source, None if self.model.keeps_link else self.model.link
-        names = source.ends if isinstance(source, OnnxFile) else ("input", "output")
-        return bytes(as_onnx(self._whole.on(torch.device("cpu")), link, *names).SerializeToString())
+    def _as_onnx(self) -> bytes:
+        model, graph = self.graph_model, self._exported.on(torch.device("cpu"))
+        names = model.source.ends if isinstance(model.source, OnnxFile) else ("input", "output")
+        link = None if model.keeps_link else model.link
+        return bytes(as_onnx(graph, link, *names).SerializeToString())
 
 
 def _require_weights(parameters: list[Tensor], source: Source) -> None:

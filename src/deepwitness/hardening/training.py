@@ -1,4 +1,4 @@
-"""The loop that every method shares."""
+"""The training loop, which all methods of hardening share."""
 
 import itertools
 import math
@@ -16,17 +16,17 @@ from deepwitness.hardening.checkpoints import Checkpoint
 
 BATCH = 128
 FEWEST_BATCHES = 8
-"""In an epoch. Little data comes in smaller batches."""
+"""Little data comes in smaller batches, so that an epoch has at least so many."""
 BATCH_VALUES = 2**21
-"""Of its inputs."""
+"""The most values in the inputs of one batch."""
 WARM_UP, COOL_DOWN = 0.05, 0.4
-"""The shares of the training over which the rate rises from 0, and falls back."""
-LONGEST_GRADIENT = 5.0
+"""The shares of the training over which the learning rate rises from 0, and falls back to 0."""
+MOST_GRADIENT_NORM = 5.0
 SAVE_SECONDS = 30.0
 
 
 def train(
-    course: Course,
+    setup: Course,
     loss: Loss,
     epochs: int,
     rate: float,
@@ -34,31 +34,34 @@ def train(
     checkpoint: Checkpoint,
     watch: Callable[[Budget], None],
 ) -> str:
-    """Adam. A limit shortens the whole schedule, so the model is finished either way.
+    """Train with Adam at the learning rate `rate`, and return why the training stopped.
 
-    Returns why it stopped.
+    A limit shortens the whole schedule, so the model is finished either way. `watch` is called
+    after each step.
     """
-    count, parameters = len(course.targets), course.trainee.parameters
-    size = np.clip(
-        min(count // FEWEST_BATCHES, BATCH_VALUES // course.region.centres[0].numel()), 1, BATCH
-    )
-    batches, optimiser = math.ceil(count / size), torch.optim.Adam(parameters, rate)
-    total = epochs * batches
+    count, input_size = len(setup.targets), setup.region.centres[0].numel()
+    batch_size = np.clip(min(count // FEWEST_BATCHES, BATCH_VALUES // input_size), 1, BATCH)
+    batch_count = math.ceil(count / batch_size)
+    total = epochs * batch_count
+    optimiser = torch.optim.Adam(setup.model.parameters, rate)
     budget.max_steps = total if budget.max_steps is None else min(total, budget.max_steps)
-    budget.steps, before = checkpoint.restore(optimiser)
-    budget.restart(spent=before)
-    orders = (np.array_split(course.rng.permutation(count), batches) for _ in itertools.count())
-    saved = -math.inf
+    budget.steps, seconds_spent = checkpoint.restore(optimiser)
+    budget.restart(spent=seconds_spent)
+    batches = itertools.chain.from_iterable(
+        np.array_split(setup.rng.permutation(count), batch_count) for _ in itertools.count()
+    )
+    last_saved = -math.inf
     try:
-        for rows in itertools.islice(itertools.chain.from_iterable(orders), budget.steps, None):
+        for rows in itertools.islice(batches, budget.steps, None):
             if budget.stop_reason:
                 break
-            if budget.elapsed > saved + SAVE_SECONDS:
-                checkpoint.write(optimiser, budget.steps, saved := budget.elapsed)
-            done = budget.share_spent
-            rising = (done + 1 / budget.max_steps) / WARM_UP
-            optimiser.param_groups[0]["lr"] = rate * min(rising, 1, (1 - done) / COOL_DOWN)
-            _step(optimiser, partial(loss, rows, done), budget.steps)
+            if budget.elapsed > last_saved + SAVE_SECONDS:
+                last_saved = budget.elapsed
+                checkpoint.write(optimiser, budget.steps, last_saved)
+            progress = budget.share_spent
+            warm_up = (progress + 1 / budget.max_steps) / WARM_UP
+            optimiser.param_groups[0]["lr"] = rate * min(warm_up, 1, (1 - progress) / COOL_DOWN)
+            _step(optimiser, partial(loss, rows, progress), budget.steps)
             budget.steps += 1
             watch(budget)
     except KeyboardInterrupt:
@@ -73,7 +76,7 @@ def _step(optimiser: torch.optim.Adam, loss: Callable[[], Tensor], number: int) 
     with torch.enable_grad():
         loss().backward()  # type: ignore[no-untyped-call]
     parameters = optimiser.param_groups[0]["params"]
-    if not torch.nn.utils.clip_grad_norm_(parameters, LONGEST_GRADIENT).isfinite():
+    if not torch.nn.utils.clip_grad_norm_(parameters, MOST_GRADIENT_NORM).isfinite():
         raise InputError(
             f"the training diverged at step {number:,}.\nPass a smaller --learning-rate or --eps."
         )

@@ -1,4 +1,4 @@
-"""Oracles: what counts as a failure. One file each. Internal."""
+"""The oracles, which decide what counts as a failure. Each is registered under its name."""
 
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.registry import Registry

@@ -1,4 +1,4 @@
-"""Other models as the oracle (ETSI TR 104 066, 4.3 and 6.3.2; Pei et al., DeepXplore, 2017)."""
+"""Oracles that compare with other models (ETSI TR 104 066, 4.3 and 6.3.2; Pei et al., 2017)."""
 
 from typing import Any
 
@@ -19,9 +19,10 @@ from deepwitness.oracles import ORACLES
 
 @ORACLES.register("differential")
 class Differential(Oracle):
-    """The model gives the same label as each model of `--against`, or outputs within the tolerance.
+    """A test fails if a model of `--against` gives another label, or outputs that differ by more
+    than the tolerance.
 
-    A failure shows that one of them is wrong, and not which.
+    A failure shows that one of the models is wrong, but not which.
     """
 
     def __init__(self, context: OracleContext) -> None:
@@ -30,39 +31,40 @@ class Differential(Oracle):
             raise InputError(
                 "the differential oracle compares with another model.\nPass that as --against."
             )
-        self.against, self._quorum = context.against, 1
-        """How many of them it takes to overrule the model."""
-        seeds = len(context.expected)
-        self._their_ties = [TieMargins(other, context.seeds, seeds) for other in self.against]
+        self.against = context.against
+        self._quorum = 1
+        """The number of other models that it takes to overrule the tested one."""
+        seed_count = len(context.expected)
+        self._other_ties = [TieMargins(other, context.seeds, seed_count) for other in self.against]
         self.has_targets = self.task.has_classes
         if not isinstance(self.task, ComparableTask):
             raise InputError("this task cannot compare models.\nLeave --against out.")
         self._comparable = self.task
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
-        """For the likeliest objection: how clearly enough others hold it, and the model not."""
+        """Return how clearly a quorum prefers some answer that the tested model does not."""
         assert trace.scores is not None
-        ours, theirs = trace.scores, [scores_beside(other, trace) for other in self.against]
+        others = [scores_beside(other, trace) for other in self.against]
         # Each model's lead is measured in its own tie margins, whatever the size of its scores.
-        their_ties = np.stack([ties(seeds) for ties in self._their_ties])
+        other_ties = np.stack([ties(seeds) for ties in self._other_ties])
         tiny = np.finfo(np.float32).tiny
-        weights = (self.tie_margins(seeds) + tiny) / (their_ties + tiny)
-        margin = self._comparable.disagreement(ours, theirs, self._quorum, weights, targets)
-        lost = np.sum([~self.task.usable(scores.detach().numpy()) for scores in theirs], axis=0)
-        beyond_ties = torch.from_numpy(1 + 3 * self.tie_margins(seeds))
-        return torch.where(torch.from_numpy(lost >= self._quorum), beyond_ties, margin)
+        weights = (self.tie_margins(seeds) + tiny) / (other_ties + tiny)
+        margin = self._comparable.disagreement(trace.scores, others, self._quorum, weights, targets)
+        # Another model that gives NaN counts as a clear disagreement.
+        unusable = np.sum([~self.task.usable(scores.detach().numpy()) for scores in others], axis=0)
+        clear_margin = torch.from_numpy(1 + 3 * self.tie_margins(seeds))
+        return torch.where(torch.from_numpy(unusable >= self._quorum), clear_margin, margin)
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
         answers = self.model.original_answers(inputs)
-        theirs = np.stack([other.original_answers(inputs) for other in self.against], axis=1)
-        wanted = np.array(
-            [
-                self._comparable.majority_answer(answer, others, self._quorum)
-                for answer, others in zip(answers, theirs, strict=True)
-            ]
-        )
-        details: list[dict[str, Any]] = [{"expected": as_answer(answer)} for answer in wanted]
-        return Verdicts(self.task.differs(answers, wanted), answers, details)
+        votes = np.stack([other.original_answers(inputs) for other in self.against], axis=1)
+        majority = [
+            self._comparable.majority_answer(answer, other_answers, self._quorum)
+            for answer, other_answers in zip(answers, votes, strict=True)
+        ]
+        expected = np.array(majority)
+        details: list[dict[str, Any]] = [{"expected": as_answer(answer)} for answer in expected]
+        return Verdicts(self.task.differs(answers, expected), answers, details)
 
     def statement(self) -> str:
         other = "the other model" if len(self.against) == 1 else "one of the other models"
@@ -71,7 +73,8 @@ class Differential(Oracle):
 
 @ORACLES.register("ensemble")
 class Ensemble(Differential):
-    """The model is not outvoted by over half of all models: itself and those of `--against`."""
+    """A test fails if over half of all models, which are the tested one and those of `--against`,
+    agree on another answer than the tested one."""
 
     def __init__(self, context: OracleContext) -> None:
         if len(context.against) < 2:
@@ -87,14 +90,17 @@ class Ensemble(Differential):
 
 
 def scores_beside(other: Model, trace: Trace) -> Tensor:
-    """Another model's scores on a trace's inputs. If it has no gradient, it borrows the trace's."""
-    inputs, ours = trace.inputs, trace.scores
+    """Return another model's scores on a trace's inputs.
+
+    If that model has no gradients, its scores borrow those of the trace's own scores.
+    """
+    inputs, tested = trace.inputs, trace.scores
     assert inputs is not None
-    assert ours is not None
-    gradients = ours.requires_grad and Access.GRADIENTS in other.access
+    assert tested is not None
+    gradients = tested.requires_grad and Access.GRADIENTS in other.access
     run = other.run_for_gradients if gradients else other.run
     scores = trace.cached(id(other), lambda: run(inputs if gradients else inputs.detach()).scores)
     assert scores is not None
-    if gradients or scores.shape != ours.shape:
+    if gradients or scores.shape != tested.shape:
         return scores
-    return scores + (ours - ours.detach()).nan_to_num()
+    return scores + (tested - tested.detach()).nan_to_num()

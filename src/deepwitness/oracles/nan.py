@@ -1,4 +1,4 @@
-"""Not a number as the oracle (ETSI TR 104 066, 6.3.1; Odena et al., TensorFuzz, 2019)."""
+"""The oracle for numerical errors (ETSI TR 104 066, 6.3.1; Odena et al., TensorFuzz, 2019)."""
 
 import numpy as np
 import torch
@@ -13,14 +13,17 @@ from deepwitness.oracles import ORACLES
 
 @ORACLES.register("nan")
 class NotANumber(Oracle):
-    """No output is NaN or infinite."""
+    """A test fails if an output is NaN or infinite."""
 
     judges_nan = confirm_overrides = True
     has_targets = has_ties = False
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
-        """It rises as the scores near an overflow. A last function of the original's own, such as
-        the logarithm of a softmax, can overflow alone, so that is asked too."""
+        """Return 1 for a failure, and otherwise a negative value that rises with the largest score.
+
+        The original model is run too, since a last function that the scores lack, such as the
+        logarithm of a softmax, can overflow on its own.
+        """
         assert trace.scores is not None
         assert trace.inputs is not None
         largest = trace.scores.abs().amax(1)

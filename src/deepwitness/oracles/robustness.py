@@ -1,4 +1,4 @@
-"""The robustness oracle."""
+"""The default oracle, under which a test must keep its seed's label."""
 
 import math
 
@@ -13,17 +13,18 @@ from deepwitness.oracles import ORACLES
 
 @ORACLES.register("robustness")
 class Robustness(Oracle):
-    """A test within the radius keeps its seed's label, in a regression to within a tolerance."""
+    """A test fails if it does not keep its seed's label, in a regression to within
+    `--tolerance`."""
 
     keeps_labels = True
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
-        """By how much the best other outcome, or the target, leads."""
+        """Return by how much the best wrong outcome, or the target, leads."""
         assert trace.scores is not None
         scores, passing = self.task.outcome_scores(trace.scores, self.context.expected[seeds])
-        return (
-            -lead(scores, passing) if targets is None else lead(scores, torch.from_numpy(targets))
-        )
+        if targets is None:
+            return -lead(scores, passing)
+        return lead(scores, torch.from_numpy(targets))
 
     def may_fail(self, margins: Array, answers: Array, seeds: Array) -> Array:
         return self.task.differs(answers, self.context.expected[seeds]) & self.has_ties
@@ -37,7 +38,7 @@ class Robustness(Oracle):
 
 
 def lead(scores: Tensor, outcomes: Tensor) -> Tensor:
-    """By how much one outcome of each row scores above all others."""
-    own = outcomes[:, None]
+    """Return by how much each row's given outcome scores above the best other one."""
+    columns = outcomes[:, None]
     # `max` picks one of several equals, where `amax` would let their gradients cancel.
-    return scores.gather(1, own)[:, 0] - scores.scatter(1, own, -math.inf).max(1).values
+    return scores.gather(1, columns)[:, 0] - scores.scatter(1, columns, -math.inf).max(1).values

@@ -1,4 +1,4 @@
-"""A function of the user's as the oracle."""
+"""The oracle that checks a property which the user writes as a Python function."""
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from deepwitness.oracles import ORACLES
 
 @ORACLES.register("property")
 class Property(Oracle):
-    """The function of `--holds` is true of each test, or returns a number that is not negative.
+    """A test fails if the function of `--holds` returns false or a negative number for it.
 
-    It takes batches: `(inputs, outputs)`, or `(inputs, outputs, seed_inputs, seed_outputs)`.
+    The function takes batches: `(inputs, outputs)`, or `(inputs, outputs, seed_inputs,
+    seed_outputs)`. With `spares_seeds`, an input that equals its seed always passes.
     """
 
     confirm_overrides = True
@@ -35,18 +36,18 @@ class Property(Oracle):
                 "seed_inputs, seed_outputs).\nEach is a NumPy batch."
             )
         self._holds, self._spares_seeds = context.holds, spares_seeds
-        first = np.arange(min(len(context.expected), self.model.batch_size))
-        values = np.abs(self._values(context.seeds(first), first))
-        self._near = MARGIN * float(np.median(values).clip(1e-3, 1e3))
+        first_seeds = np.arange(min(len(context.expected), self.model.batch_size))
+        magnitudes = np.abs(self._values(context.seeds(first_seeds), first_seeds))
+        self._near_zero = MARGIN * float(np.median(magnitudes).clip(1e-3, 1e3))
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         assert trace.inputs is not None
         return torch.from_numpy(-self._values(trace.inputs.detach(), seeds))
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
-        """A number near zero could have the other sign in another batch, so it is taken alone."""
         values = self._values(inputs, seeds)
-        for row in np.flatnonzero(np.abs(values) < self._near):
+        # A number near zero could have the other sign in another batch, so it is computed alone.
+        for row in np.flatnonzero(np.abs(values) < self._near_zero):
             (values[row],) = self._values(inputs[row, None], seeds[row, None])
         details = [{"broken": self._holds.name} if value < 0 else {} for value in values]
         return Verdicts(values < 0, self.model.original_answers(inputs), details)
@@ -58,23 +59,24 @@ class Property(Oracle):
         return f"{self._holds.name} does not hold of it"
 
     def _values(self, inputs: Tensor, seeds: Array) -> Array:
-        """Truth is 1, and falsehood -1."""
-        origins = self.context.seeds(seeds)
-        batches = [inputs.numpy(), self.model.original_outputs(inputs)]
+        """Return the function's result for each input as a number, with true 1 and false -1."""
+        seed_inputs, name = self.context.seeds(seeds), self._holds.name
+        points, outputs = inputs.numpy(), self.model.original_outputs(inputs)
+        arguments = [points, outputs]
         if self._holds.arity == 4:
-            batches += [origins.numpy(), self.model.original_outputs(origins)]
-        found = self._holds(*batches)
-        if found.size != len(inputs) or found.dtype.kind not in "bfi":
+            arguments += [seed_inputs.numpy(), self.model.original_outputs(seed_inputs)]
+        result = self._holds(*arguments)
+        if result.size != len(inputs) or result.dtype.kind not in "bfi":
             raise UserCodeError(
-                f"{self._holds.name} must return a truth value or a number for each of "
-                f"{len(inputs)} inputs, but returned {found.dtype} of shape "
-                + shape_text(found.shape),
-                batches[0][0],
+                f"{name} must return a truth value or a number for each of {len(inputs)} inputs, "
+                f"but returned {result.dtype} of shape {shape_text(result.shape)}",
+                points[0],
             )
-        truth = found.dtype.kind == "b"
-        values = (np.where(found, 1, -1) if truth else found).reshape(-1).astype(np.float64)
-        if (unknown := np.isnan(values) & np.isfinite(batches[1]).all(1)).any():
-            raise UserCodeError(f"{self._holds.name} returned NaN", batches[0][unknown.argmax()])
+        if result.dtype.kind == "b":
+            result = np.where(result, 1, -1)
+        values = result.reshape(-1).astype(np.float64)
+        if (undefined := np.isnan(values) & np.isfinite(outputs).all(1)).any():
+            raise UserCodeError(f"{name} returned NaN", points[undefined.argmax()])
         if self._spares_seeds:
-            values[(inputs == origins).flatten(1).all(1).numpy()] = 1
+            values[(inputs == seed_inputs).flatten(1).all(1).numpy()] = 1
         return values

@@ -1,1 +1,1 @@
-"""Regions whose inputs are made from parameters: transformations and latent codes. Internal."""
+"""Regions whose inputs are made from parameters: transformations, latent codes and text edits."""

@@ -1,4 +1,4 @@
-"""A field that moves each pixel on its own (Xiao et al., 2018)."""
+"""Spatial flow, which moves each pixel of a picture on its own (Xiao et al., 2018)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +14,10 @@ KIND = "flow"
 
 @dataclass(frozen=True)
 class Flow:
-    """The amounts are (2, height, width): from how many pixels to the right, and from how many
-    below, each pixel takes its value."""
+    """Resamples pictures by a field of shape (2, height, width), of up to `radius` pixels.
+
+    The field says from how far to the right, and from how far below, each pixel takes its value.
+    """
 
     layout: ImageLayout
     radius: float
@@ -29,8 +31,8 @@ class Flow:
 
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
         height, width = self.layout.height, self.layout.width
-        places = torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy")
-        sources = (torch.stack(places) + amounts.view(-1, 2, height, width)).permute(0, 2, 3, 1)
+        positions = torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy")
+        sources = (torch.stack(positions) + amounts.view(-1, 2, height, width)).permute(0, 2, 3, 1)
         grid = (2 * sources + 1) / torch.tensor([width, height]) - 1
         maps = self.layout.to_maps(seeds)
         moved = functional.grid_sample(maps, grid, padding_mode="border", align_corners=False)

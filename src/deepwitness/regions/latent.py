@@ -1,4 +1,7 @@
-"""A generative model as the source of tests (Zhang et al., DeepRoad, 2018; Dola et al., 2021)."""
+"""Tests made by moving a seed's code in the latent space of a generative model.
+
+The idea is from Zhang et al. (DeepRoad, 2018) and Dola et al. (2021).
+"""
 
 import copy
 import math
@@ -21,17 +24,18 @@ INVERSION_BATCH = 64
 
 @dataclass(frozen=True)
 class Latent:
-    """A test is its seed, plus what the decoder's output gains when the seed's code moves.
+    """Makes a test as `seed + decode(code + amounts) - decode(code)`.
 
-    A decoder's own picture of a seed may show another class. This way the seed itself is the
-    centre of its region, and keeps its label and its detail.
+    The decoder's own picture of a seed may show another class. Adding only the difference keeps the
+    seed itself at the centre of its region, with its label and its detail.
     """
 
     decode: Callable[[Tensor], Tensor]
-    """From (inputs, size) codes to inputs, in the data's layout and scale."""
+    """Turns codes of shape (inputs, size) into inputs, in the data's layout and scale."""
     size: int
     radius: float
     source: dict[str, Any]
+    """What a suite stores about the decoder."""
     switches = ()
     differentiable = may_be_clipped = True
 
@@ -40,11 +44,11 @@ class Latent:
         return torch.full((self.size,), -self.radius), torch.full((self.size,), self.radius)
 
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
-        made = seeds + (self.decode(codes + amounts) - self.decode(codes))
-        if not (finite := made.isfinite().flatten(1).all(1)).all():
-            culprit = (codes + amounts).detach()[finite.int().argmin()].numpy()
-            raise UserCodeError(f"{self.source['name']} returned NaN or infinity", culprit)
-        return made
+        inputs = seeds + (self.decode(codes + amounts) - self.decode(codes))
+        if not (finite := inputs.isfinite().flatten(1).all(1)).all():
+            bad_code = (codes + amounts).detach()[finite.int().argmin()].numpy()
+            raise UserCodeError(f"{self.source['name']} returned NaN or infinity", bad_code)
+        return inputs
 
     def words(self, amounts: Tensor) -> str:
         return f"its code moved by up to {amounts.abs().max():.3g}"
@@ -53,36 +57,37 @@ class Latent:
         return {"kind": KIND, "radius": self.radius, "decoder": self.source}
 
     @classmethod
-    def of_module(cls, given: UserFunction, shape: Shape, radius: float) -> Self:
-        """A copy of it runs, in inference mode."""
-        if not isinstance(given.function, nn.Module):
+    def of_module(cls, decoder: UserFunction, shape: Shape, radius: float) -> Self:
+        """Decode with a copy of the user's module, in inference mode. `shape` is that of an
+        input."""
+        if not isinstance(decoder.function, nn.Module):
             raise InputError(
-                f"the decoder {given.name} is not a PyTorch module.\n"
+                f"the decoder {decoder.name} is not a PyTorch module.\n"
                 "Give one that makes inputs from a batch of codes, or a factory of one."
             )
-        module = copy.deepcopy(given.function).eval().requires_grad_(False)
-        code, layout = _code_shape(module, given.name), image_layout(shape)
+        module = copy.deepcopy(decoder.function).eval().requires_grad_(False)
+        code_shape, layout = _code_shape(module, decoder.name), image_layout(shape)
 
         def decode(codes: Tensor) -> Tensor:
             try:
-                made: Tensor = module(codes.view(-1, *code)).float()
+                inputs: Tensor = module(codes.view(-1, *code_shape)).float()
             except Exception as error:  # The user's code may raise anything.
-                finding = f"{given.name} raised {type(error).__name__} ({first_line(error)})"
+                finding = f"{decoder.name} raised {type(error).__name__} ({first_line(error)})"
                 raise UserCodeError(finding, codes[0].detach().numpy()) from error
-            if layout and made.shape[1:] == (layout.channels, layout.height, layout.width):
-                return layout.from_maps(made)
-            if made.shape[1:] not in (shape, (math.prod(shape),)):
+            if layout and inputs.shape[1:] == (layout.channels, layout.height, layout.width):
+                return layout.from_maps(inputs)
+            if inputs.shape[1:] not in (shape, (math.prod(shape),)):
                 raise InputError(
-                    f"{given.name} makes inputs of shape {shape_text(tuple(made.shape[1:]))}, but "
-                    f"the data's are {shape_text(shape)}.\nGive a decoder for this data."
+                    f"{decoder.name} makes inputs of shape {shape_text(tuple(inputs.shape[1:]))}, "
+                    f"but the data's are {shape_text(shape)}.\nGive a decoder for this data."
                 )
-            return made.reshape(-1, *shape)
+            return inputs.reshape(-1, *shape)
 
-        return cls(decode, code[0], radius, given.describe())
+        return cls(decode, code_shape[0], radius, decoder.describe())
 
     def codes_of(self, seeds: Tensor) -> Tensor:
-        """For each seed, a code that decodes to something near it, by gradient descent."""
-        parts = []
+        """Find by gradient descent a code for each seed that decodes to something near it."""
+        batches_of_codes = []
         for batch in torch.split(seeds, INVERSION_BATCH):
             codes = torch.zeros(len(batch), self.size, requires_grad=True)
             optimiser = torch.optim.Adam([codes], lr=0.1)
@@ -90,13 +95,12 @@ class Latent:
                 for _ in range(INVERSION_STEPS):
                     optimiser.zero_grad()
                     errors = (self.decode(codes) - batch).square().flatten(1).sum(1)
-                    # With the noise's size unknown, this is the likeliest code under a normal
-                    # prior.
+                    # This is the likeliest code under a normal prior and noise of unknown size.
                     fit = batch[0].numel() * (errors + 1e-12).log()
                     (fit.sum() + codes.square().sum()).backward()  # type: ignore[no-untyped-call]
                     optimiser.step()
-            parts.append(codes.detach().nan_to_num())
-        return torch.cat(parts)
+            batches_of_codes.append(codes.detach().nan_to_num())
+        return torch.cat(batches_of_codes)
 
 
 def _code_shape(module: nn.Module, name: str) -> Shape:

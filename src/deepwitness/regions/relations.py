@@ -1,8 +1,8 @@
-"""The input side of metamorphic relations: built-in transformations and the user's, composed."""
+"""The transformations of `--relations`, both built in and the user's, applied one after another."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -19,20 +19,23 @@ KIND = "relations"
 
 @dataclass(frozen=True)
 class Relations:
-    """Each amount is a share of its limit. The user's functions come last, in their order."""
+    """Transforms seeds by *amounts*, each of which is a share of its transformation's limit.
+
+    The built-in transformations come first, and then the user's functions in their order.
+    """
 
     built_in: Mapping[str, float]
-    """The limit of each."""
+    """The limit of each chosen transformation, by name."""
     own: Sequence[UserFunction]
-    """Each takes `(inputs)`, and is applied or not; or `(inputs, amounts)`, from 0 to 1."""
+    """The user's functions. Each takes `(inputs)`, or `(inputs, amounts)` from 0 to 1."""
     layout: ImageLayout | None
     valid_range: tuple[Array, Array]
     random: bool = False
-    """Whether one of the user's was seen to give different results for one input."""
+    """Whether a user's function was seen to give different results for one input."""
 
     @cached_property
     def spans(self) -> dict[str, slice]:
-        """Where each one's amounts lie."""
+        """Return the slice of the amounts that belongs to each transformation."""
         counts = {n: t.parameters for n, t in TRANSFORMATIONS.items() if n in self.built_in}
         counts |= {function.name: 1 for function in self.own}
         ends = np.cumsum([0, *counts.values()]).tolist()
@@ -63,22 +66,23 @@ class Relations:
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
         inputs = self._transformed(seeds, amounts) if self.built_in else seeds
         for function in self.own:
-            inputs = _applied(function, inputs, amounts[:, self.spans[function.name].start])
+            inputs = _apply(function, inputs, amounts[:, self.spans[function.name].start])
         return inputs
 
     def words(self, amounts: Tensor) -> str:
-        """One point's, in their own units."""
-        parts = []
+        """Describe one point's transformations in their own units, such as "rotation 12"."""
+        phrases = []
         for name, span in self.spans.items():
             values = (amounts[span] * self.built_in.get(name, 1)).tolist()
-            numbers = "" if span.start in self.switches else " ".join(f"{v:.3g}" for v in values)
-            parts += [f"{name} {numbers}".strip()] * any(values)
-        return ", ".join(parts)
+            if any(values):
+                numbers = [] if span.start in self.switches else [f"{v:.3g}" for v in values]
+                phrases.append(" ".join([name, *numbers]))
+        return ", ".join(phrases)
 
     def describe(self) -> dict[str, Any]:
-        own = [function.describe() for function in self.own]
-        described = {"kind": KIND, "radius": 1.0, "built_in": dict(self.built_in), "own": own}
-        return described | ({"random": True} if self.random else {})
+        description = {"kind": KIND, "radius": 1.0, "built_in": dict(self.built_in)}
+        description["own"] = [function.describe() for function in self.own]
+        return description | ({"random": True} if self.random else {})
 
     def _transformed(self, seeds: Tensor, amounts: Tensor) -> Tensor:
         assert self.layout is not None
@@ -89,28 +93,27 @@ class Relations:
             for name, span in self.spans.items()
             if name in self.built_in and (amounts.requires_grad or amounts[:, span].any())
         ]
-        # The geometric ones are resampled once, since each time blurs.
-        if matrices := [kind.matrix(own) for kind, own in chosen if kind.matrix]:
-            for matrix in matrices[1:]:
-                matrices[0] = matrix @ matrices[0]
-            pictures = warp(pictures, matrices[0])
-        for kind, own in chosen:
+        # The geometric transformations are combined into one, since each resampling blurs.
+        if matrices := [kind.matrix(values) for kind, values in chosen if kind.matrix]:
+            pictures = warp(pictures, reduce(lambda earlier, later: later @ earlier, matrices))
+        for kind, values in chosen:
             if kind.paint:
-                pictures = kind.paint(pictures, own).clamp(0, 1)
+                pictures = kind.paint(pictures, values).clamp(0, 1)
         return low + self.layout.from_maps(pictures) * (high - low)
 
 
-def _applied(function: UserFunction, inputs: Tensor, amounts: Tensor) -> Tensor:
+def _apply(function: UserFunction, inputs: Tensor, amounts: Tensor) -> Tensor:
+    """Run a user's function on the inputs whose amount is not 0, and check what it returns."""
     if not len(rows := amounts.nonzero()[:, 0]):
         return inputs
-    given = inputs[rows].numpy()
-    made = function(*[given, amounts[rows].numpy()][: function.arity])
-    if made.shape != given.shape or made.dtype.kind not in "fiub":
+    batch = inputs[rows].numpy()
+    result = function(*[batch, amounts[rows].numpy()][: function.arity])
+    if result.shape != batch.shape or result.dtype.kind not in "fiub":
         raise UserCodeError(
-            f"{function.name} must return numbers of the shape {shape_text(given.shape)} that it "
-            f"was given, but returned {made.dtype} of shape {shape_text(made.shape)}",
-            given[0],
+            f"{function.name} must return numbers of the shape {shape_text(batch.shape)} that it "
+            f"was given, but returned {result.dtype} of shape {shape_text(result.shape)}",
+            batch[0],
         )
-    if not (finite := np.isfinite(made).reshape(len(made), -1).all(1)).all():
-        raise UserCodeError(f"{function.name} returned NaN or infinity", given[finite.argmin()])
-    return inputs.index_put((rows,), torch.from_numpy(made.astype(np.float32)))
+    if not (finite := np.isfinite(result).reshape(len(result), -1).all(1)).all():
+        raise UserCodeError(f"{function.name} returned NaN or infinity", batch[finite.argmin()])
+    return inputs.index_put((rows,), torch.from_numpy(result.astype(np.float32)))

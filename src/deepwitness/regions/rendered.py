@@ -1,4 +1,10 @@
-"""A region that is a box of parameters, and the model as a search in that box sees it."""
+"""Regions that are searched through parameters, such as an angle, from which inputs are made.
+
+A *renderer* makes an input from a seed and from *amounts*, which say how far to change it. It may
+also use a *code* per seed, as a latent region does. A *point* of the region holds its seed's index,
+that code and the amounts. So a point alone says what input it stands for, and every generator can
+search among points as it does among inputs.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -21,43 +27,41 @@ from deepwitness.core.trace import Trace
 
 
 class Renderer(Protocol):
-    """Changes seeds by amounts. Amounts of 0 leave a seed as it is."""
+    """Changes a batch of seeds by amounts. Amounts of 0 leave a seed as it is."""
 
     @property
     def limits(self) -> tuple[Tensor, Tensor]:
-        """The lowest and the highest of each amount."""
+        """Return the lowest and the highest value of each amount."""
 
     @property
     def switches(self) -> tuple[int, ...]:
-        """The amounts that are 0 or 1."""
+        """Return the indices of the amounts that can only be 0 or 1."""
 
     @property
     def differentiable(self) -> bool: ...
 
     @property
     def may_be_clipped(self) -> bool:
-        """If not, a result that leaves the range is no test, and its seed stands for it."""
+        """Return whether a result outside the range is clipped. If not, its seed replaces it."""
 
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor: ...
 
-    def words(self, amounts: Tensor) -> str: ...
+    def words(self, amounts: Tensor) -> str:
+        """Describe one point's amounts for the report."""
 
     def describe(self) -> dict[str, Any]:
-        """With its `kind` and `radius`."""
+        """Return what a suite stores about the renderer, which includes `kind` and `radius`."""
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """A point holds its seed's index and code, which never change, and then the amounts.
-
-    So a point alone says what input it stands for, and every generator can search here.
-    """
+    """A box of amounts around each seed."""
 
     valid: Ball
-    """Around the seeds, and as wide as the range: it rounds and clips what is rendered."""
+    """Holds the seeds, with a radius as wide as the range. It rounds and clips what is rendered."""
     renderer: Renderer
     codes: Tensor
-    """(seeds, any number): what the renderer knows of each."""
+    """Each seed's code, shape (seeds, code size). The size may be 0."""
 
     @cached_property
     def centres(self) -> Tensor:
@@ -67,24 +71,24 @@ class Rendered:
 
     @property
     def fixed(self) -> int:
-        """How many of a point's values come before the amounts."""
+        """Return how many of a point's values come before the amounts, and never change."""
         return 1 + self.codes.shape[1]
 
     def render(self, points: Tensor) -> Tensor:
         seeds, amounts = points[:, 0].detach().long().numpy(), points[:, self.fixed :]
-        origins, codes = self.valid.centres[seeds], points[:, 1 : self.fixed].detach()
-        made = self.renderer(origins, codes, amounts)
+        seed_inputs, codes = self.valid.centres[seeds], points[:, 1 : self.fixed].detach()
+        rendered = self.renderer(seed_inputs, codes, amounts)
         box = self.valid.box(seeds)
         changed = amounts.any(1)
         if not self.renderer.may_be_clipped:
-            changed &= ~self.leaves_range(made, seeds)
-        made = box.clamp(made)
-        inputs = torch.where(per_row(changed, made), box.snap(made.detach()), origins)
-        # Rounding has no slope, so the gradient passes through it.
-        return inputs + (made - made.detach()) if made.requires_grad else inputs
+            changed &= ~self.leaves_range(rendered, seeds)
+        rendered = box.clamp(rendered)
+        inputs = torch.where(per_row(changed, rendered), box.snap(rendered.detach()), seed_inputs)
+        # Rounding has no useful gradient, so it is passed straight through.
+        return inputs + (rendered - rendered.detach()) if rendered.requires_grad else inputs
 
     def leaves_range(self, inputs: Tensor, seeds: Array) -> Tensor:
-        """By more than rounding."""
+        """Return whether each input lies outside the valid range by more than rounding."""
         box, allowed = self.valid.box(seeds), MARGIN * (self.valid.high - self.valid.low)
         return ((box.clamp(inputs) - inputs).abs() > torch.tensor(allowed)).flatten(1).any(1)
 
@@ -105,7 +109,7 @@ class Rendered:
         return self.box(seeds).uniform(rng)
 
     def distance(self, points: Tensor, seeds: Array) -> Array:
-        """The largest amount."""
+        """Return each point's largest absolute amount."""
         return points[:, self.fixed :].abs().amax(1).double().numpy()
 
     def details(self, point: Tensor) -> dict[str, Any]:
@@ -115,20 +119,20 @@ class Rendered:
         }
 
     def describe(self) -> dict[str, Any]:
-        own = self.renderer.describe()
+        rendering = self.renderer.describe()
         bounds = {k: v for k, v in self.valid.describe().items() if k != "norm"}
-        return bounds | own | {"effective_radius": own["radius"]}
+        return bounds | rendering | {"effective_radius": rendering["radius"]}
 
 
 class _SparseBox(Box):
-    """A failure is easier to understand if it takes few transformations."""
+    """Makes failures shrink towards few transformations, which are easier to understand."""
 
     sparse = True
 
 
 @dataclass(frozen=True)
 class RenderedModel:
-    """It takes points. Its traces are those of the inputs that they stand for."""
+    """Wraps a model so that it takes points, and runs on the inputs that they stand for."""
 
     model: Model
     region: Rendered
@@ -139,10 +143,8 @@ class RenderedModel:
 
     @property
     def access(self) -> Access:
-        lost = (
-            Access.GRAPH if self.region.renderer.differentiable else Access.GRAPH | Access.GRADIENTS
-        )
-        return self.model.access & ~lost
+        access = self.model.access & ~Access.GRAPH
+        return access if self.region.renderer.differentiable else access & ~Access.GRADIENTS
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -161,12 +163,12 @@ class RenderedModel:
         return self.model.noise
 
     def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
-        return self._through(self.model.run, inputs, upto)
+        return self._run_rendered(self.model.run, inputs, upto)
 
     def run_for_gradients(
         self, inputs: Tensor, upto: int | None = None, leak: bool = True
     ) -> Trace:
-        return self._through(partial(self.model.run_for_gradients, leak=leak), inputs, upto)
+        return self._run_rendered(partial(self.model.run_for_gradients, leak=leak), inputs, upto)
 
     def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
         return self.model.scores(self.region.render(inputs), leak)
@@ -180,7 +182,7 @@ class RenderedModel:
     def original_answers(self, inputs: Tensor) -> Array:
         return self.model.original_answers(self.region.render(inputs))
 
-    def _through(
+    def _run_rendered(
         self, run: Callable[[Tensor, int | None], Trace], points: Tensor, upto: int | None
     ) -> Trace:
         inputs = self.region.render(points)

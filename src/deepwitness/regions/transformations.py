@@ -1,7 +1,8 @@
-"""DeepTest's nine transformations (Tian et al., 2018), and a mirror. All but that have gradients.
+"""DeepTest's nine transformations (Tian et al., 2018), which have gradients, and a mirror.
 
-Pictures are (inputs, channels, height, width), from 0 to 1. Amounts are (inputs, parameters), in
-the transformation's own unit. Stored suites depend on these functions staying as they are.
+Pictures have shape (inputs, channels, height, width), and values from 0 to 1. Amounts have shape
+(inputs, parameters), in the transformation's own unit. Stored suites depend on these functions
+staying as they are.
 """
 
 import math
@@ -17,6 +18,8 @@ from deepwitness.core.box import per_row
 
 @dataclass(frozen=True)
 class Transformation:
+    """A change to pictures, which either recolours pixels (`paint`) or moves them (`matrix`)."""
+
     limit: float
     """The default for the largest amount."""
     most: float
@@ -25,11 +28,11 @@ class Transformation:
     parameters: int = 1
     paint: Callable[[Tensor, Tensor], Tensor] | None = None
     matrix: Callable[[Tensor], Tensor] | None = None
-    """For a geometric one: where it takes a point. The longer side runs from -1 to 1."""
+    """Returns the affine maps, in coordinates in which the longer side runs from -1 to 1."""
 
 
 def warp(pictures: Tensor, matrices: Tensor) -> Tensor:
-    """Bilinear, and the border's pixels fill what comes into view."""
+    """Apply affine maps with bilinear sampling. The border's pixels fill what comes into view."""
     height, width = pictures.shape[2:]
     units = torch.tensor([width, height, max(height, width)]) / max(height, width)
     backwards = torch.linalg.inv(matrices) * units / units[:, None]
@@ -38,7 +41,7 @@ def warp(pictures: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _matrices(**entries: Tensor) -> Tensor:
-    """Identities, but for the entries named by row and column: `xy`, or `x1` for a shift."""
+    """Return 3x3 identities but for the entries named by row and column, such as `xy` or `x1`."""
     like = next(iter(entries.values()))
     cells = [
         entries.get(row + column, torch.full_like(like, float(row == column)))
@@ -54,7 +57,7 @@ def _rotation(degrees: Tensor) -> Tensor:
 
 
 def _blur(pictures: Tensor, shares: Tensor) -> Tensor:
-    """Gaussian. Its standard deviation is a share of the longer side."""
+    """Apply a Gaussian blur, whose standard deviation is a share of the longer side."""
     deviations = (shares * max(pictures.shape[2:])).clamp(min=1e-2)
 
     def weights(size: int) -> Tensor:
@@ -65,7 +68,7 @@ def _blur(pictures: Tensor, shares: Tensor) -> Tensor:
 
 
 def _fog(pictures: Tensor, shares: Tensor) -> Tensor:
-    """An uneven white veil, thickest at the top."""
+    """Add an uneven white veil, which is thickest at the top."""
     rows, columns = (torch.linspace(0, 1, size) for size in pictures.shape[2:])
     billows = (7 * columns + 3 * (5 * rows[:, None]).sin()).sin()
     density = 0.85 - 0.3 * rows[:, None] + 0.15 * billows
@@ -73,7 +76,7 @@ def _fog(pictures: Tensor, shares: Tensor) -> Tensor:
 
 
 def _rain(pictures: Tensor, shares: Tensor) -> Tensor:
-    """Slanted bright streaks, on a twelfth of the picture."""
+    """Add slanted bright streaks to a twelfth of the picture, chosen by a fixed hash."""
     height, width = pictures.shape[2:]
     rows, length = torch.arange(height)[:, None], max(height // 8, 2)
     lanes = torch.arange(width) + rows // 3
@@ -106,5 +109,5 @@ TRANSFORMATIONS = {
     "fog": Transformation(0.25, 1, signed=False, paint=_fog),
     "rain": Transformation(0.4, 1, signed=False, paint=_rain),
 }
-"""In the order in which they are applied."""
+"""The transformations, in the order in which they are applied."""
 DEEPTEST = [name for name in TRANSFORMATIONS if name != MIRROR]

@@ -1,4 +1,4 @@
-"""Filters that tell inputs like the training data from nonsense. One file each. Internal."""
+"""The validity filters, which tell inputs like the training data from nonsense."""
 
 from deepwitness.core.registry import Registry
 from deepwitness.validity.base import Filter

@@ -1,4 +1,8 @@
-"""What the filters share: a score, and a threshold that keeps most held-out training inputs."""
+"""The base of the validity filters, which give each input an outlier score.
+
+An input is *valid* if its score is at most a threshold. That is set so that the share `keep` of
+held-out training inputs is valid.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,17 +19,18 @@ from deepwitness.core.registry import require_parameter
 
 FEWEST_ROWS = 50
 MOST_VALUES = 2**25
-"""Of the training inputs that are held at one time."""
+"""The most values of training inputs that are held at one time."""
 MOST_HELD_OUT = 2000
 
 
 class Filter:
-    """It works on flat rows, each feature scaled to 0..1. A suite keeps what it has learned."""
+    """A subclass implements `train`, `load` and `scores`, on flat rows that are scaled to 0..1."""
 
     name: ClassVar[str]
     most_rows: ClassVar[int]
+    """The most training inputs that it learns from."""
 
-    def __init__(self, keep: float, only: bool) -> None:
+    def __init__(self, *, keep: float = 0.98, only: bool = False) -> None:
         require_parameter(0 < keep < 1, f"{self.name}:keep", "between 0 and 1", keep)
         self._keep = keep
         self.only = only
@@ -34,7 +39,10 @@ class Filter:
     def learn(
         self, count: int, rows: Callable[[Array], Tensor], valid_range: tuple[Array, Array]
     ) -> Learned:
-        """From a fixed sample of `count` training inputs. Every key starts with its name."""
+        """Learn from a fixed sample of `count` training inputs, which `rows` reads by index.
+
+        Returns the arrays for a suite to store. Every key starts with the filter's name.
+        """
         if count < FEWEST_ROWS:
             raise InputError(
                 f"{self.name} cannot learn what is valid from {count} inputs.\n"
@@ -42,31 +50,30 @@ class Filter:
             )
         shape = rows(np.zeros(1, dtype=np.int64)).shape[1:]
         low, high = (np.broadcast_to(side, shape).astype(np.float32) for side in valid_range)
-        own: Learned = {"low": low, "span": np.where(high > low, high - low, 1)}
-        self._low, self._span = (torch.tensor(own[key]) for key in ("low", "span"))
-        most = min(max(MOST_VALUES // math.prod(shape), FEWEST_ROWS), self.most_rows, count)
+        arrays: Learned = {"low": low, "span": np.where(high > low, high - low, 1)}
+        self._low, self._span = torch.tensor(arrays["low"]), torch.tensor(arrays["span"])
+        size = min(max(MOST_VALUES // math.prod(shape), FEWEST_ROWS), self.most_rows, count)
         rng = np.random.default_rng(0)
-        drawn = self.scaled(rows(np.sort(rng.permutation(count)[:most])))[rng.permutation(most)]
-        apart = min(most // 4, MOST_HELD_OUT)
-        own |= self.train(drawn[apart:])
-        self.take(own)
-        own["held out"] = np.sort(self.scores(drawn[:apart]))
-        return {f"{self.name}/{key}": value for key, value in own.items()}
+        sample = self.scaled(rows(np.sort(rng.permutation(count)[:size])))[rng.permutation(size)]
+        held_out = min(size // 4, MOST_HELD_OUT)
+        arrays |= self.train(sample[held_out:])
+        self.load(arrays)
+        arrays["held out"] = np.sort(self.scores(sample[:held_out]))
+        return {f"{self.name}/{key}": array for key, array in arrays.items()}
 
     def fit(self, learned: Learned) -> None:
+        """Set the filter and its threshold up from what `learn` returned."""
         prefix = f"{self.name}/"
-        own = {key.removeprefix(prefix): v for key, v in learned.items() if key.startswith(prefix)}
-        self._low, self._span = (torch.tensor(own[key]) for key in ("low", "span"))
-        self.take(own)
-        # Another input like the held-out ones lies below the k-th of n with probability k / (n +
-        # 1).
-        scores = own["held out"]
-        self.threshold = float(
-            scores[min(math.ceil(self._keep * (len(scores) + 1)), len(scores)) - 1]
-        )
+        arrays = {k.removeprefix(prefix): v for k, v in learned.items() if k.startswith(prefix)}
+        self._low, self._span = torch.tensor(arrays["low"]), torch.tensor(arrays["span"])
+        self.load(arrays)
+        # A new input lies below the k-th of n held-out scores with probability k / (n + 1).
+        scores = arrays["held out"]
+        rank = min(math.ceil(self._keep * (len(scores) + 1)), len(scores))
+        self.threshold = float(scores[rank - 1])
 
     def oddity(self, inputs: Tensor) -> Array:
-        """An input is valid if this is at most the `threshold`."""
+        """Return each input's outlier score. It is valid if that is at most `threshold`."""
         return self.scores(self.scaled(inputs))
 
     def scaled(self, inputs: Tensor) -> Tensor:
@@ -78,8 +85,8 @@ class Filter:
     def train(self, rows: Tensor) -> Learned:
         raise NotImplementedError
 
-    def take(self, learned: Learned) -> None:
-        """Set itself up from what `train` returned."""
+    def load(self, learned: Learned) -> None:
+        """Set the filter up from what `train` returned."""
         raise NotImplementedError
 
     def scores(self, rows: Tensor) -> Array:

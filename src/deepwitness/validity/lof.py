@@ -1,4 +1,4 @@
-"""The local outlier factor (Breunig et al., 2000), which DeepConcolic filters with."""
+"""The local outlier factor as a validity filter (Breunig et al., 2000), as in DeepConcolic."""
 
 import torch
 from torch import Tensor
@@ -10,34 +10,35 @@ from deepwitness.validity.base import Filter
 
 NEIGHBOURS = 20
 CHUNK = 512
+"""So many rows are compared with the training data at one time."""
 
 
 @FILTERS.register("lof")
 class LocalOutlierFactor(Filter):
-    """An input is valid unless the training data is much sparser at it than at its 20 neighbours.
+    """An input is valid unless the training data is much sparser around it than around its 20
+    nearest neighbours."""
 
-    The bound keeps the share `keep` of held-out training inputs. With `only`, no others are stored.
-    """
-
-    name, most_rows = "lof", 6000
-
-    def __init__(self, *, keep: float = 0.98, only: bool = False) -> None:
-        super().__init__(keep, only)
+    name = "lof"
+    most_rows = 6000
 
     def train(self, rows: Tensor) -> Learned:
-        # Copies of one row would have an infinite density.
-        self._set_rows(rows := torch.unique(rows, dim=0))
-        distances, neighbours = (found[:, len(rows) > 1 :] for found in self._nearest(rows, 1))
+        rows = torch.unique(rows, dim=0)  # Copies of one row would have an infinite density.
+        self._set_rows(rows)
+        distances, neighbours = self._nearest(rows, NEIGHBOURS + 1)
+        if len(rows) > 1:  # Each row's nearest neighbour is itself.
+            distances, neighbours = distances[:, 1:], neighbours[:, 1:]
         self._reach = distances[:, -1]
+        """Each training row's distance to its farthest neighbour, the paper's k-distance."""
         density = self._density(distances, neighbours)
         return {"rows": rows.numpy(), "reach": self._reach.numpy(), "density": density.numpy()}
 
-    def take(self, learned: Learned) -> None:
+    def load(self, learned: Learned) -> None:
         self._set_rows(torch.tensor(learned["rows"]))
-        self._reach, self._densities = (torch.tensor(learned[key]) for key in ("reach", "density"))
+        self._reach = torch.tensor(learned["reach"])
+        self._densities = torch.tensor(learned["density"])
 
     def scores(self, rows: Tensor) -> Array:
-        distances, neighbours = self._nearest(rows)
+        distances, neighbours = self._nearest(rows, NEIGHBOURS)
         return (self._densities[neighbours].mean(1) / self._density(distances, neighbours)).numpy()
 
     def _set_rows(self, rows: Tensor) -> None:
@@ -46,13 +47,15 @@ class LocalOutlierFactor(Filter):
         self._squares = self._rows.square().sum(1)
 
     def _density(self, distances: Tensor, neighbours: Tensor) -> Tensor:
+        """Return the local reachability density of rows with these neighbours."""
         return 1 / (torch.maximum(distances, self._reach[neighbours]).mean(1) + 1e-10)
 
-    def _nearest(self, rows: Tensor, more: int = 0) -> tuple[Tensor, Tensor]:
-        count, parts = min(NEIGHBOURS + more, len(self._rows)), []
-        for part in torch.split(rows - self._centre, CHUNK):
-            squares = torch.addmm(self._squares, part, self._rows.T, alpha=-2)
-            least, places = squares.topk(count, largest=False)
-            parts.append(((least + part.square().sum(1, keepdim=True)).relu().sqrt(), places))
-        distances, neighbours = map(torch.cat, zip(*parts, strict=True))
-        return distances, neighbours
+    def _nearest(self, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Return the distances to each row's `count` nearest training rows, and their indices."""
+        distances, neighbours = [], []
+        for chunk in torch.split(rows - self._centre, CHUNK):
+            squares = torch.addmm(self._squares, chunk, self._rows.T, alpha=-2)
+            least, indices = squares.topk(min(count, len(self._rows)), largest=False)
+            distances.append((least + chunk.square().sum(1, keepdim=True)).relu().sqrt())
+            neighbours.append(indices)
+        return torch.cat(distances), torch.cat(neighbours)

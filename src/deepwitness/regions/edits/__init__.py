@@ -1,1 +1,1 @@
-"""Edits to texts: the `region`, and the places that `words` and `python` offer."""
+"""Regions of edited texts. `words` and `python` find what can be edited, and `region` edits it."""

@@ -1,4 +1,4 @@
-"""Edits that keep the meaning of Python source: other names for local variables, and dead code.
+"""Edits that keep the meaning of Python source: renaming local variables, and adding dead code.
 
 A suite stores an edit as its number among the options, so their order must never change.
 """
@@ -7,31 +7,26 @@ import ast
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, count
 
 from deepwitness.regions.edits.places import Place
 
 RENAME, DEAD_CODE = "rename", "dead-code"
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-_SCOPES = (
-    Function
-    | ast.ClassDef
-    | ast.Lambda
-    | ast.ListComp
-    | ast.SetComp
-    | ast.DictComp
-    | ast.GeneratorExp
-)
-_SEES_NAMES = {"locals", "vars", "dir", "eval", "exec", "f_locals", "query"}
-_NAMES = re.findall(
+_COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+_SCOPES = Function | ast.ClassDef | ast.Lambda | _COMPREHENSIONS
+_INTROSPECTION = {"locals", "vars", "dir", "eval", "exec", "f_locals", "query"}
+"""A function that uses one of these may depend on its variables' names, so none is renamed."""
+_NEW_NAMES = re.findall(
     r"\w+",
     "tmp value item data result node key count total index flag buffer text name size path error "
     "user config token line entry state left right first last current other acc cache row col "
     "message number output password request score target",
 )
-_SHARED_BY = 5
-_DEAD = (
+_NAME_POOLS = 5
+"""Variables take turns at so many pools of names, and then add a number, so that no two clash."""
+_DEAD_STATEMENTS = (
     "pass",
     "assert True",
     'if False: print("done")',
@@ -48,71 +43,74 @@ def parse(text: str) -> ast.Module:
 
 
 def python_places(text: str, rename: bool, dead_code: bool) -> Iterator[Place]:
+    """Yield a place for each local variable, and for each line where a statement can be added."""
     lines = io.StringIO(text, newline="").readlines()
-    starts, taken, count = [0, *accumulate(map(len, lines))], set(re.findall(r"\w+", text)), 0
+    line_starts = [0, *accumulate(map(len, lines))]
+    used_words = set(re.findall(r"\w+", text))
+    variable_numbers = count()
 
     def offset(node: ast.expr | ast.stmt) -> int:
-        """Columns count bytes."""
+        # The parser counts columns in bytes, and not in characters.
         before = lines[node.lineno - 1].encode()[: node.col_offset]
-        return starts[node.lineno - 1] + len(before.decode())
+        return line_starts[node.lineno - 1] + len(before.decode())
 
-    for function in _outermost(parse(text)):
-        for name, uses in _variables(function) if rename else ():
-            # No two variables have an option in common.
-            names = (
-                f"{own}{count // _SHARED_BY or ''}"
-                for own in _NAMES[count % _SHARED_BY :: _SHARED_BY]
-            )
-            spans, count = tuple((offset(own), offset(own) + len(name)) for own in uses), count + 1
-            options = tuple(own for own in names if own not in taken)
+    for function in _outermost_functions(parse(text)):
+        for name, uses in _local_variables(function) if rename else ():
+            suffix, pool = divmod(next(variable_numbers), _NAME_POOLS)
+            new_names = (f"{stem}{suffix or ''}" for stem in _NEW_NAMES[pool::_NAME_POOLS])
+            options = tuple(new_name for new_name in new_names if new_name not in used_words)
+            spans = tuple((offset(use), offset(use) + len(name)) for use in uses)
             if options and all(text[start:end] == name for start, end in spans):
                 yield Place(spans, options, options[0])
-        for start, indent in _line_starts(function, text, offset) if dead_code else ():
-            options = tuple(f"{own}\n{indent}" for own in _DEAD)
+        for start, indent in _insertion_points(function, text, offset) if dead_code else ():
+            options = tuple(f"{statement}\n{indent}" for statement in _DEAD_STATEMENTS)
             yield Place(((start, start),), options, options[0])
 
 
-def _outermost(node: ast.AST) -> Iterator[Function]:
+def _outermost_functions(node: ast.AST) -> Iterator[Function]:
     for child in ast.iter_child_nodes(node):
-        yield from [child] if isinstance(child, Function) else _outermost(child)
+        yield from [child] if isinstance(child, Function) else _outermost_functions(child)
 
 
-def _own(node: ast.AST) -> Iterator[ast.AST]:
-    """It, and what lies in the same scope."""
-    yield node
-    for child in () if isinstance(node, _SCOPES) else ast.iter_child_nodes(node):
-        yield from _own(child)
+def _walk_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """Yield these nodes and their descendants, without entering a nested scope."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, _SCOPES):
+            yield from _walk_scope(ast.iter_child_nodes(node))
 
 
-def _variables(function: Function) -> Iterator[tuple[str, list[ast.Name]]]:
-    """Parameters stay, since callers may name them. So does any name that is more than a name."""
-    nodes = [own for statement in function.body for own in ast.walk(statement)]
-    names = [own for own in nodes if isinstance(own, ast.Name)]
-    if any(getattr(own, "id", getattr(own, "attr", "")) in _SEES_NAMES for own in nodes):
+def _local_variables(function: Function) -> Iterator[tuple[str, list[ast.Name]]]:
+    """Yield each local variable that is safe to rename, with its uses.
+
+    Parameters stay, since callers may name them. So does a name that also occurs in an f-string,
+    a class body, an import, a definition, a pattern or a `global` or `nonlocal` statement.
+    """
+    nodes = [node for statement in function.body for node in ast.walk(statement)]
+    if any(getattr(node, "id", getattr(node, "attr", "")) in _INTROSPECTION for node in nodes):
         return
-    fixed = {own.arg for own in ast.walk(function) if isinstance(own, ast.arg)}
+    fixed = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
     for node in nodes:
         if isinstance(node, ast.JoinedStr | ast.ClassDef):
-            fixed |= {own.id for own in ast.walk(node) if isinstance(own, ast.Name)}
-        fixed |= {*node.names} if isinstance(node, ast.Global | ast.Nonlocal) else set()
+            fixed |= {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            fixed.update(node.names)
         fixed |= {str(getattr(node, key, "")).split(".")[0] for key in ("name", "asname", "rest")}
-    local = (own for statement in function.body for own in _own(statement))
-    stored = (
-        own.id for own in local if isinstance(own, ast.Name) and isinstance(own.ctx, ast.Store)
-    )
-    for name in dict.fromkeys(stored):
+    local = (node for node in _walk_scope(function.body) if isinstance(node, ast.Name))
+    for name in dict.fromkeys(node.id for node in local if isinstance(node.ctx, ast.Store)):
         if name not in fixed and not name.startswith("__"):
-            yield name, [own for own in names if own.id == name]
+            yield name, [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
 
 
-def _line_starts(
+def _insertion_points(
     function: Function, text: str, offset: Callable[[ast.stmt], int]
 ) -> Iterator[tuple[int, str]]:
-    """Of the statements before which another can stand, each with its indentation."""
-    body = function.body[ast.get_docstring(function, clean=False) is not None :]
-    for node in (own for statement in body for own in _own(statement)):
+    """Yield the offset and the indentation of each statement that another may precede."""
+    has_docstring = ast.get_docstring(function, clean=False) is not None
+    for node in _walk_scope(function.body[1:] if has_docstring else function.body):
         if isinstance(node, ast.stmt) and not getattr(node, "decorator_list", None):
-            before, _, indent = text[: (start := offset(node))].rpartition("\n")
+            start = offset(node)
+            before, _, indent = text[:start].rpartition("\n")
             continued = before.rstrip("\r").endswith("\\") or re.match(r"elif\b", text[start:])
             if indent.isspace() and not continued:
                 yield start, indent

@@ -1,4 +1,8 @@
-"""A region of edited texts. An amount is a place's option, counted from 1; 0 leaves it as it is."""
+"""The region of the texts that lie a few edits away from a seed.
+
+A text has *places* that can be edited, each with a list of options. A point of the region holds its
+seed's index, and then an *amount* per place: the chosen option counted from 1, or 0 for no edit.
+"""
 
 import math
 from collections.abc import Callable
@@ -20,26 +24,30 @@ from deepwitness.regions.rendered import Rendered
 KIND = "edits"
 OF_WORDS, OF_PYTHON = (TYPOS, SYNONYMS), (RENAME, DEAD_CODE)
 PROBE = -1
-"""The amount that stands for a place's probe. It lies outside the region."""
+"""The amount that puts in a place's probe, to see how much it matters. It is outside the region."""
+_STORED_FIELDS = "edits", "radius", "relative", "synonyms", "width"
 
 
 @dataclass(frozen=True)
 class Editor:
+    """Applies amounts to texts, which makes it the region's renderer."""
+
     edits: list[str]
+    """The allowed kinds of edit."""
     radius: float
     relative: bool
-    """Whether that is a share of the words, or of the places in code. If not, it is a count."""
+    """Whether the radius is a share of the words, or of the places in code, and not a count."""
     synonyms: dict[str, list[str]]
-    """A suite keeps them, so it replays without the embeddings."""
+    """Each word's synonyms. A suite stores them, so that it replays without the embeddings."""
     width: int = 1
     """The most places in any seed."""
-    _known: dict[str, list[Place]] = field(default_factory=dict, compare=False, repr=False)
+    _cache: dict[str, list[Place]] = field(default_factory=dict, compare=False, repr=False)
     switches = ()
     differentiable = may_be_clipped = False
 
     @classmethod
-    def from_description(cls, own: dict[str, Any]) -> Self:
-        return cls(own["edits"], own["radius"], own["relative"], own["synonyms"], own["width"])
+    def from_description(cls, stored: dict[str, Any]) -> Self:
+        return cls(*(stored[name] for name in _STORED_FIELDS))
 
     @property
     def limits(self) -> tuple[Tensor, Tensor]:
@@ -50,50 +58,48 @@ class Editor:
         return self.edits[0] in OF_PYTHON
 
     def places(self, text: str) -> list[Place]:
-        if text not in self._known and self.is_python:
-            self._known[text] = [
-                *python_places(text, RENAME in self.edits, DEAD_CODE in self.edits)
-            ]
-        elif text not in self._known:
-            self._known[text] = [*word_places(text, TYPOS in self.edits, self.synonyms)]
-        return self._known[text]
+        if text not in self._cache:
+            if self.is_python:
+                places = python_places(text, RENAME in self.edits, DEAD_CODE in self.edits)
+            else:
+                places = word_places(text, TYPOS in self.edits, self.synonyms)
+            self._cache[text] = list(places)
+        return self._cache[text]
 
     def unit(self, text: str) -> int:
-        """What a distance of 1 is, in edits."""
+        """Return how many edits to this text make a distance of 1."""
         size = len(self.places(text)) if self.is_python else count_words(text)
         return max(size, 1) if self.relative else 1
 
     def most(self, text: str) -> int:
-        """Any share above 0 allows one edit."""
-        return max(math.floor(self.radius * self.unit(text) + 1e-9), self.radius > 0)
+        """Return how many edits the radius allows. Any radius above 0 allows one."""
+        return max(math.floor(self.radius * self.unit(text) + 1e-9), 1 if self.radius > 0 else 0)
 
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
-        texts, room = decode(seeds.numpy()), seeds.shape[1]
-        made = map(self.edited, texts, amounts.round().long().tolist())
-        return torch.from_numpy(
-            encode([b if len(b) <= room else a for a, b in zip(texts, made, strict=True)], room)
-        )
+        room, texts = seeds.shape[1], []
+        for text, row in zip(decode(seeds.numpy()), amounts.round().long().tolist(), strict=True):
+            edited = self.edited(text, row)
+            texts.append(edited if len(edited) <= room else text)
+        return torch.from_numpy(encode(texts, room))
 
     def edited(self, text: str, amounts: list[int]) -> str:
-        changes = [
-            (
-                *span,
-                place.probe
-                if amount == PROBE
-                else place.options[min(amount, len(place.options)) - 1],
-            )
-            for place, amount in zip(self.places(text), amounts, strict=False)
-            for span in (place.spans if amount else ())
-        ]
+        changes = []
+        for place, amount in zip(self.places(text), amounts, strict=False):
+            if amount:
+                option = min(amount, len(place.options)) - 1
+                new = place.probe if amount == PROBE else place.options[option]
+                changes += [(start, end, new) for start, end in place.spans]
+        # Editing from the end keeps the earlier offsets valid.
         for start, end, new in sorted(changes, reverse=True):
             text = text[:start] + new + text[end:]
         return text
 
     def words(self, amounts: Tensor) -> str:
-        return f"{(count := int(amounts.count_nonzero()))} edit{'s' * (count != 1)}"
+        count = int(amounts.count_nonzero())
+        return "1 edit" if count == 1 else f"{count} edits"
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": KIND, **{key: own for key, own in vars(self).items() if key != "_known"}}
+        return {"kind": KIND} | {name: getattr(self, name) for name in _STORED_FIELDS}
 
 
 @dataclass(frozen=True)
@@ -106,11 +112,12 @@ class Edited(Rendered):
     def render(self, points: Tensor) -> Tensor:
         return self.renderer(self.valid.centres[points[:, 0].long()], self.codes, points[:, 1:])
 
-    def box(self, seeds: Array) -> "Choices":
-        lower, upper, texts = self.centres[seeds], self.centres[seeds].clone(), self.texts(seeds)
+    def box(self, seeds: Array) -> "EditBox":
+        texts = self.texts(seeds)
+        lower, upper = self.centres[seeds], self.centres[seeds].clone()
         for row, places in zip(upper, map(self.renderer.places, texts), strict=True):
-            row[1 : 1 + len(places)] = torch.tensor([len(own.options) for own in places])
-        return Choices(lower, upper, 1, most=torch.tensor([*map(self.renderer.most, texts)]))
+            row[1 : 1 + len(places)] = torch.tensor([len(place.options) for place in places])
+        return EditBox(lower, upper, 1, most=torch.tensor([*map(self.renderer.most, texts)]))
 
     def distance(self, points: Tensor, seeds: Array) -> Array:
         edits = points[:, 1:].count_nonzero(dim=1).numpy()
@@ -118,8 +125,8 @@ class Edited(Rendered):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices(Box):
-    """Of which only so many may lie above their lower side."""
+class EditBox(Box):
+    """A box of amounts in which at most `most` of each row's places may be edited."""
 
     sparse = True
     most: Tensor
@@ -131,16 +138,18 @@ class Choices(Box):
         return super().holds(points) & ((points > self.lower).sum(1) <= self.most)
 
     def snap(self, points: Tensor) -> Tensor:
-        return self._keeping(points := super().snap(points), self.position(points))
+        points = super().snap(points)
+        return self._limit_edits(points, self.position(points))
 
     def uniform(self, rng: np.random.Generator) -> Tensor:
         options, priority = torch.from_numpy(rng.random((2, *self.lower.shape), dtype=np.float32))
-        return self._keeping(self.lower + (options * self.width).ceil(), priority)
+        return self._limit_edits(self.lower + (options * self.width).ceil(), priority)
 
     def corners(self, sides: Tensor, rng: np.random.Generator) -> Tensor:
-        """Options have no order, so the last is no more extreme than any."""
+        """Return random points, since options have no order and so none is extreme."""
         return self.uniform(rng)
 
-    def _keeping(self, points: Tensor, priority: Tensor) -> Tensor:
+    def _limit_edits(self, points: Tensor, priority: Tensor) -> Tensor:
+        """Undo the edits of lowest priority, until no more are left than are allowed."""
         order = priority.where(points > self.lower, -1).argsort(dim=1, descending=True, stable=True)
         return points.where(order.argsort(1) < self.most[:, None], self.lower)

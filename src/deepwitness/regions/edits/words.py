@@ -14,7 +14,7 @@ TYPOS, SYNONYMS = "typos", "synonyms"
 MOST_TYPOS = 64
 _WORD = re.compile(r"(?<![\w'\u2019])[^\W\d_]+(?![\w'\u2019])")
 _KEYS = "qwertyuiop", "asdfghjkl", "zxcvbnm"
-_KEPT = frozenset(
+_PROTECTED = frozenset(
     re.findall(
         r"\w+",
         "not never none nothing nobody neither nor without hardly barely cannot but the and for "
@@ -23,47 +23,59 @@ _KEPT = frozenset(
         "been being does did into about too very more most less least only all any some few",
     )
 )
-"""Negations, and words that hold a sentence together."""
+"""Edits neither change nor make these negations and words that hold a sentence together."""
 
 
 def count_words(text: str) -> int:
-    return sum(any(map(str.isalnum, own)) for own in text.split())
+    return sum(any(map(str.isalnum, token)) for token in text.split())
 
 
 def changeable(text: str) -> Iterator[re.Match[str]]:
-    return (own for own in _WORD.finditer(text) if len(own[0]) > 2 and own[0].lower() not in _KEPT)
+    """Yield the words that an edit may change."""
+    for match in _WORD.finditer(text):
+        if len(match[0]) > 2 and match[0].lower() not in _PROTECTED:
+            yield match
 
 
 def word_places(text: str, typos: bool, synonyms: Mapping[str, Sequence[str]]) -> Iterator[Place]:
-    for found in changeable(text):
-        word = found[0]
-        options = [_cased(own, word) for own in synonyms.get(word.lower(), ())]
-        options += _typos(word) if typos else ()
-        if distinct := tuple(own for own in dict.fromkeys(options) if own != word):
-            yield Place((found.span(),), distinct, "")
+    for match in changeable(text):
+        word = match[0]
+        options = [_match_case(synonym, word) for synonym in synonyms.get(word.lower(), ())]
+        if typos:
+            options += _typos(word)
+        if distinct := tuple(option for option in dict.fromkeys(options) if option != word):
+            yield Place((match.span(),), distinct, probe="")
 
 
-def _cased(word: str, like: str) -> str:
-    return word.upper() if like.isupper() else word.capitalize() if like[0].isupper() else word
+def _match_case(word: str, like: str) -> str:
+    if like.isupper():
+        return word.upper()
+    return word.capitalize() if like[0].isupper() else word
 
 
 def _typos(word: str) -> list[str]:
-    """One slip among the inner letters: two swapped, one lost or doubled, or a key beside it hit
-    instead or as well. They are mixed, so that the first few are of all kinds and places."""
-    found = set[str]()
-    for place in range(1, len(word) - 1):
-        before, letter, after = word[:place], word[place], word[place + 1 :]
-        near = [_cased(own, letter) for own in _beside(letter.lower())]
-        slips = ["", letter * 2, *near, *(letter + own for own in near)]
-        found |= {before + own + after for own in slips}
-        found |= {before + after[0] + letter + after[1:]} if len(after) > 1 else set()
-    allowed = (own for own in found if own != word and own.lower() not in _KEPT)
-    return sorted(allowed, key=lambda own: (zlib.crc32(own.encode()), own))[:MOST_TYPOS]
+    """Return the word with one slip among its inner letters.
+
+    A letter is swapped with the next, lost or doubled, or a key beside it is hit instead or as
+    well. The typos are ordered by hash, so that the first few are of all kinds and positions.
+    """
+    typos = set[str]()
+    for index in range(1, len(word) - 1):
+        before, letter, after = word[:index], word[index], word[index + 1 :]
+        keys = [_match_case(key, letter) for key in _adjacent_keys(letter.lower())]
+        slips = ["", letter * 2, *keys, *(letter + key for key in keys)]
+        typos |= {before + slip + after for slip in slips}
+        if len(after) > 1:
+            typos.add(before + after[0] + letter + after[1:])
+    allowed = (typo for typo in typos if typo != word and typo.lower() not in _PROTECTED)
+    return sorted(allowed, key=lambda typo: (zlib.crc32(typo.encode()), typo))[:MOST_TYPOS]
 
 
 @cache
-def _beside(letter: str) -> list[str]:
-    """Each row of keys lies half a key to the right of the one above."""
-    places = {key: (y, x + y / 2) for y, row in enumerate(_KEYS) for x, key in enumerate(row)}
-    y, x = places.get(letter, (-9, -9))
-    return [key for key, (v, u) in places.items() if 0 < max(abs(v - y), abs(u - x)) <= 1]
+def _adjacent_keys(letter: str) -> list[str]:
+    # Each row of keys lies half a key to the right of the one above.
+    layout = {key: (y, x + y / 2) for y, row in enumerate(_KEYS) for x, key in enumerate(row)}
+    if letter not in layout:
+        return []
+    row, column = layout[letter]
+    return [key for key, (y, x) in layout.items() if 0 < max(abs(y - row), abs(x - column)) <= 1]
