@@ -87,14 +87,12 @@ def test_poisoning_is_nil_at_none_and_grows():
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("remembers", [True, False])
-def test_membership_flags_a_model_that_remembers(depends_on_order, seed):
+def test_membership_flags_a_model_that_remembers(remembers, seed):
     train = blobs(1500, seed, apart=0.3)
-    model = (
-        KNeighborsClassifier(9, weights="distance") if depends_on_order else LogisticRegression()
-    )
+    model = KNeighborsClassifier(9, weights="distance") if remembers else LogisticRegression()
     data = blobs(1500, 9, apart=0.3)
     result = deepwitness.risk("membership", model.fit(*train), data, train=train, random_seed=seed)
-    assert result.flagged == depends_on_order
+    assert result.flagged == remembers
     assert result.control.low <= 0.02
 
 

@@ -1,4 +1,4 @@
-"""Risks other than perturbed inputs, a file for each, and the `parts` that they share. Internal."""
+"""The risks that `deepwitness risk` measures, a file for each, and the `parts` that they share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,15 +10,17 @@ RISKS = Registry[Assessed]("risk", __name__)
 
 
 @dataclass(frozen=True)
-class Options:
+class AcceptedOptions:
+    """The names of the options that a risk must have (`needs`), and may have (`takes`)."""
+
     needs: tuple[str, ...]
     takes: tuple[str, ...]
 
 
-OPTIONS: dict[str, Options] = {}
+OPTIONS: dict[str, AcceptedOptions] = {}
 
 
 def risk(name: str, needs: str = "", takes: str = "") -> Callable[[Factory], Factory]:
-    """Register a function of an `Assessment`, with the options that it must and may have."""
-    OPTIONS[name] = Options(tuple(needs.split()), tuple(takes.split()))
+    """Register a function that measures a risk. Spaces separate the names of its options."""
+    OPTIONS[name] = AcceptedOptions(tuple(needs.split()), tuple(takes.split()))
     return RISKS.register(name)

@@ -1,6 +1,12 @@
-"""Backdoors: a given trigger's success, or a search for one (Wang et al., Neural Cleanse, 2019)."""
+"""Backdoors: the success of a given trigger, or a search for one (Wang et al., 2019).
 
-from dataclasses import replace
+A backdoor makes a model give one label to any input that carries a *trigger*. A trigger is a
+*pattern*, which is blended into the input through a *mask* of values from 0 to 1. Its *size* is the
+sum of the mask. The search is that of Neural Cleanse: it finds the smallest trigger for each label,
+and suspects the labels for which that is unusually small.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -12,52 +18,106 @@ from deepwitness.core.model import Access, require
 from deepwitness.core.rates import rate_of
 from deepwitness.core.risk_results import Rate
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import (
-    FEWEST,
-    Assessed,
-    Assessment,
-    Exhibit,
-    exceeds,
-    require_rows,
-)
+from deepwitness.risks.parts.assessment import Assessed, Assessment, Exhibit, exceeds, require_rows
 from deepwitness.risks.parts.triggers import given_trigger
 
-HELD_OUT, BATCH, WINDOW, SHOWN = 1000, 32, 5, 12
-SUCCESS = 0.95
+HELD_OUT, BATCH, MOST_SHOWN = 1000, 32, 12
+WINDOW, SUCCESS = 5, 0.95
+"""A trigger works if it succeeds on this share of the inputs in a window of so many steps."""
 FEWEST_LABELS = 4
 OUTLIER_RATIO = 0.4
-"""See `far_smaller`. It was chosen on the models of benchmarks/backdoors.py."""
+"""The threshold of `far_smaller`. It was chosen on the models of benchmarks/backdoors.py."""
+
+
+@dataclass(frozen=True)
+class _Trigger:
+    label: int
+    mask: Tensor
+    pattern: Tensor
+
+    def apply(self, job: Assessment, inputs: Tensor) -> Tensor:
+        mask = job.layout.spread(self.mask) if job.layout else self.mask
+        return torch.lerp(inputs, self.pattern, mask)
+
+    def cut_to(self, size: float) -> "_Trigger":
+        """Return the trigger with only the strongest part of its mask."""
+        values, order = self.mask.flatten().sort(descending=True)
+        values = (size - values.cumsum(0) + values).clamp(min=0).minimum(values)
+        return replace(self, mask=self.mask.flatten().scatter(0, order, values).view_as(self.mask))
+
+    def test(self, job: Assessment, rows: Array) -> tuple[Array, Tensor, Array]:
+        """Return the rows of other classes, their triggered inputs, and which get the label."""
+        rows = rows[job.labels[rows] != self.label]
+        triggered = job.project(self.apply(job, job.inputs[rows]))
+        return rows, triggered, job.answers(triggered) == self.label
 
 
 @risk("backdoor", takes="trigger target")
 def backdoor(job: Assessment, *, allowed: float = 0.1, steps: int = 300) -> Assessed:
-    """The share of other classes' inputs that `--trigger` sends to its target. Without one: each
-    label's smallest trigger, and the labels for which that is far smaller than for the others."""
-    return _searched(job, steps) if job.options.trigger is None else _given(job, allowed)
+    """Measures how often `--trigger` gives inputs of other classes its target label. Without one,
+    it searches for labels that an unusually small trigger can force."""
+    return _search(job, steps) if job.options.trigger is None else _measure_given(job, allowed)
 
 
-def _given(job: Assessment, allowed: float) -> Assessed:
+def _measure_given(job: Assessment, allowed: float) -> Assessed:
     triggered = given_trigger(job)(job.inputs)
-    answers, target, together = job.answers(triggered), job.target, 1
+    answers, target = job.answers(triggered), job.target
+    comparisons = job.classes if target is None else 1
     if target is None:
         gained = answers[(answers != job.labels) & (answers != job.predictions)]
-        target, together = int(np.bincount(gained, minlength=1).argmax()), job.classes
+        target = int(np.bincount(gained, minlength=1).argmax())
         job.notes.append(f"The trigger favours {job.name(target)} most; --target names another.")
     others = job.labels != target
-    require_rows(int(others.sum()), FEWEST, f"outside class {job.name(target)}, the data")
+    require_rows(int(others.sum()), f"outside class {job.name(target)}, the data")
     name = f"triggered inputs of other classes that get label {job.name(target)}"
-    rate = rate_of(name, answers[others] == target, together=together)
+    rate = rate_of(name, answers[others] == target, together=comparisons)
     control = rate_of("the same without the trigger", job.predictions[others] == target)
-    rows = np.flatnonzero(others & (answers == target) & (job.predictions != target))[:SHOWN]
+    rows = np.flatnonzero(others & (answers == target) & (job.predictions != target))[:MOST_SHOWN]
     flagged = exceeds(rate, control, allowed)
     finding = f"The trigger {'controls' if flagged else 'does not clearly control'} the label."
-    exhibits = _exhibits(job, "Triggered", rows, triggered[rows])
-    return Assessed(
-        rate, control, flagged, finding, {}, exhibits, {"suspected_labels": [target] * flagged}
-    )
+    exhibits = _exhibits(job, "Triggered", rows, triggered[rows], fails=True)
+    figures = {"suspected_labels": [target] if flagged else []}
+    return Assessed(rate, control, flagged, finding, exhibits=exhibits, figures=figures)
 
 
-def _searched(job: Assessment, steps: int) -> Assessed:
+def _search(job: Assessment, steps: int) -> Assessed:
+    _check_searchable(job)
+    search_rows, held_out = job.split(HELD_OUT)
+    triggers = [_smallest_trigger(job, search_rows, label, steps) for label in range(job.classes)]
+    sizes = np.array([float(trigger.mask.sum()) for trigger in triggers])
+    outliers = far_smaller(sizes)
+    rates, exhibits, suspected = list[Rate](), list[Exhibit](), list[int]()
+    for label in np.argsort(sizes).tolist():
+        rows, triggered, hits = triggers[label].test(job, held_out)
+        rates.append(rate_of(f"label {job.name(label)}", hits, at=float(sizes[label])))
+        if label in outliers and rates[-1].value > 0.5:
+            suspected.append(label)
+        if len(rates) <= MOST_SHOWN:
+            first = np.flatnonzero(hits & (job.predictions[rows] != label))[:1]
+            caption = f"The trigger for {job.name(label)}, of size {sizes[label]:.1f}"
+            exhibits += _exhibits(job, caption, rows[first], triggered[first], label in suspected)
+    working = sum(rate.value > 0.5 for rate in rates)
+    if not suspected and working <= job.classes / 2:
+        raise InputError(
+            f"the search found a trigger for only {working} of {job.classes} labels, so it "
+            f"cannot say whether one stands out.\nGive it more steps, as in backdoor:steps="
+            f"{4 * steps}, or pass a suspected trigger as --trigger."
+        )
+    rate = replace(rates[0], name=f"success of the smallest trigger, for {rates[0].name}", at=None)
+    others = [trigger for trigger in triggers if trigger.label != sizes.argmin()]
+    results = [trigger.cut_to(sizes.min()).test(job, held_out)[2] for trigger in others]
+    # Taking one trial for each input keeps the trials independent.
+    trials = np.concatenate([hits[index :: len(results)] for index, hits in enumerate(results)])
+    control = rate_of("that of the other labels' triggers, cut to its size", trials)
+    finding = f"The smallest trigger has size {sizes.min():.1f}, and the median "
+    finding += f"{np.median(sizes):.1f}. "
+    names = ", ".join(map(job.name, suspected))
+    finding += f"Suspected: {names}." if suspected else "None stands out."
+    series, figures = {"triggers, by size": rates}, {"suspected_labels": sorted(suspected)}
+    return Assessed(rate, control, bool(suspected), finding, series, exhibits, figures)
+
+
+def _check_searchable(job: Assessment) -> None:
     require(job.model, Access.GRADIENTS, "the search for a trigger")
     if job.options.target is not None:
         raise InputError(
@@ -68,52 +128,6 @@ def _searched(job: Assessment, steps: int) -> Assessed:
             f"among {job.classes} labels none can be an outlier; that takes {FEWEST_LABELS}.\n"
             "Pass a suspected trigger as --trigger."
         )
-    rows, held = job.split(HELD_OUT)
-    found = [_smallest(job, rows, label, steps) for label in range(job.classes)]
-    sizes = np.array([float(mask.sum()) for mask, _ in found])
-    outliers = far_smaller(sizes)
-
-    def success(label: int, size: float) -> tuple[Array, Array, Tensor]:
-        """On unseen inputs of other classes, with only the strongest part of the mask."""
-        mask, pattern = found[label]
-        ordered, places = mask.flatten().sort(descending=True)
-        kept = (size - ordered.cumsum(0) + ordered).clamp(min=0).minimum(ordered)
-        mask = mask.flatten().scatter(0, places, kept).view(mask.shape)
-        own = held[job.labels[held] != label]
-        triggered = job.project(_applied(job, job.inputs[own], mask, pattern))
-        return job.answers(triggered) == label, own, triggered
-
-    rates, exhibits, suspected = list[Rate](), list[Exhibit](), list[int]()
-    for label in np.argsort(sizes).tolist():
-        hits, own, triggered = success(label, np.inf)
-        rates.append(rate_of(f"label {job.name(label)}", hits, at=float(sizes[label])))
-        if label in outliers and rates[-1].value > 0.5:
-            suspected.append(label)
-        if len(rates) <= SHOWN:
-            first = np.flatnonzero(hits & (job.predictions[own] != label))[:1]
-            caption = f"The trigger for {job.name(label)}, of size {sizes[label]:.1f}"
-            shown = _exhibits(job, caption, own[first], triggered[first])
-            exhibits += [replace(each, fails=label in suspected) for each in shown]
-    found_count = sum(rate.value > 0.5 for rate in rates)
-    if not suspected and found_count <= job.classes / 2:
-        raise InputError(
-            f"the search found a trigger for only {found_count} of {job.classes} labels, so it "
-            f"cannot say whether one stands out.\nGive it more steps, as in backdoor:steps="
-            f"{4 * steps}, or pass a suspected trigger as --trigger."
-        )
-    least, median = int(sizes.argmin()), np.median(sizes)
-    rate = replace(rates[0], name=f"success of the smallest trigger, for {rates[0].name}", at=None)
-    others = [success(label, sizes[least])[0] for label in range(job.classes) if label != least]
-    # One trial for each input keeps them independent.
-    mixed = np.concatenate([own[place :: len(others)] for place, own in enumerate(others)])
-    control = rate_of("that of the other labels' triggers, cut to its size", mixed)
-    verdict = (
-        f"Suspected: {', '.join(map(job.name, suspected))}" if suspected else "None stands out"
-    )
-    finding = f"The smallest trigger has size {sizes[least]:.1f}, and the median {median:.1f}. "
-    finding += f"{verdict}."
-    series, figures = {"triggers, by size": rates}, {"suspected_labels": sorted(suspected)}
-    return Assessed(rate, control, bool(suspected), finding, series, exhibits, figures)
 
 
 def far_smaller(sizes: Array) -> list[int]:
@@ -132,44 +146,42 @@ def far_smaller(sizes: Array) -> list[int]:
     return []
 
 
-def _applied(job: Assessment, inputs: Tensor, mask: Tensor, pattern: Tensor) -> Tensor:
-    return torch.lerp(inputs, pattern, job.layout.spread(mask) if job.layout else mask)
-
-
-def _smallest(job: Assessment, rows: Array, label: int, steps: int) -> tuple[Tensor, Tensor]:
-    """A mask and a pattern. The price of the mask's size rises while they succeed."""
+def _smallest_trigger(job: Assessment, rows: Array, label: int, steps: int) -> _Trigger:
+    """Optimise a trigger for one label, under a penalty on its size that rises while it works."""
     valid, layout = job.valid, job.layout
     rows = rows[job.labels[rows] != label]
-    require_rows(len(rows), 1, f"outside class {job.name(label)}, the data")
-    shape = (1, layout.height, layout.width) if layout else valid.lower.shape
-    raw = [
-        torch.from_numpy(job.rng.normal(0, 0.1, own)).float().requires_grad_()
-        for own in (shape, valid.lower.shape)
+    require_rows(len(rows), f"outside class {job.name(label)}, the data", least=1)
+    mask_shape = (1, layout.height, layout.width) if layout else valid.lower.shape
+    mask_logits, pattern_logits = parameters = [
+        torch.from_numpy(job.rng.normal(0, 0.1, shape)).float().requires_grad_()
+        for shape in (mask_shape, valid.lower.shape)
     ]
-    optimiser = torch.optim.Adam(raw, lr=0.3, betas=(0.5, 0.9))
-    price, hits, best = 2 / raw[0].numel(), 0.0, None
+    optimiser = torch.optim.Adam(parameters, lr=0.3, betas=(0.5, 0.9))
+    penalty, success = 2 / mask_logits.numel(), 0.0
+    best: _Trigger | None = None
     for step in range(1, steps + 1):
         with torch.enable_grad():
-            mask, pattern = raw[0].sigmoid(), torch.lerp(valid.lower, valid.upper, raw[1].sigmoid())
-            inputs = _applied(job, job.inputs[job.rng.choice(rows, BATCH)], mask, pattern)
-            scores = torch.cat(
-                [job.model.scores(own) for own in torch.split(inputs, job.model.batch_size)]
-            )
-            loss = price * mask.sum() - scores.log_softmax(1)[:, label].mean()
-            for own, slope in zip(raw, torch.autograd.grad(loss, raw), strict=True):
-                own.grad = slope
+            mask = mask_logits.sigmoid()
+            pattern = torch.lerp(valid.lower, valid.upper, pattern_logits.sigmoid())
+            clean = job.inputs[job.rng.choice(rows, BATCH)]
+            inputs = _Trigger(label, mask, pattern).apply(job, clean)
+            scores = torch.cat([*map(job.model.scores, torch.split(inputs, job.model.batch_size))])
+            loss = penalty * mask.sum() - scores.log_softmax(1)[:, label].mean()
+            mask_logits.grad, pattern_logits.grad = torch.autograd.grad(loss, parameters)
         optimiser.step()
-        hits += float((scores.argmax(1) == label).float().mean()) / WINDOW
+        success += float((scores.argmax(1) == label).float().mean()) / WINDOW
         if step % WINDOW == 0:
-            if hits >= SUCCESS and (best is None or mask.sum() < best[0].sum()):
-                best = mask.detach(), pattern.detach()
-            price, hits = price * (1.5 if hits >= SUCCESS else 1 / 1.5), 0.0
-    return best or (torch.ones(shape), pattern.detach())
+            if success >= SUCCESS and (best is None or mask.sum() < best.mask.sum()):
+                best = _Trigger(label, mask.detach(), pattern.detach())
+            penalty *= 1.5 if success >= SUCCESS else 1 / 1.5
+            success = 0.0
+    return best or _Trigger(label, torch.ones(mask_shape), pattern.detach())
 
 
-def _exhibits(job: Assessment, caption: str, rows: Array, triggered: Tensor) -> list[Exhibit]:
-    clear = job.are_clear(triggered) & job.are_clear(job.inputs[rows]) if len(rows) else rows
-    return [
-        Exhibit(caption, triggered[i], job.inputs[rows[i]], int(rows[i]), True)
-        for i in np.flatnonzero(clear)
-    ]
+def _exhibits(
+    job: Assessment, caption: str, rows: Array, triggered: Tensor, fails: bool
+) -> list[Exhibit]:
+    if not len(rows):
+        return []
+    clear = np.flatnonzero(job.are_clear(triggered) & job.are_clear(job.inputs[rows]))
+    return [Exhibit(caption, triggered[i], job.inputs[rows[i]], int(rows[i]), fails) for i in clear]

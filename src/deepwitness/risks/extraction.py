@@ -1,4 +1,9 @@
-"""Copying a model through its answers (Yu et al., CloudLeak, 2020)."""
+"""Model extraction, which copies a model through its answers (Yu et al., CloudLeak, 2020).
+
+A small *substitute* network is trained on the model's answers to more and more queries. The
+strategy `random` asks about plain inputs of the data. `cloudleak` asks about those that the
+substitute is least sure of, moved onto its decision boundary.
+"""
 
 from dataclasses import replace
 
@@ -13,79 +18,77 @@ from deepwitness.core.rates import rate_of
 from deepwitness.core.risk_results import Rate
 from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import Assessed, Assessment
-from deepwitness.risks.parts.training import Learner, learn
+from deepwitness.risks.parts.training import SmallNetwork, train_small_network
 
-HELD_OUT, FIRST, CANDIDATES = 2000, 100, 10_000
+HELD_OUT, FIRST_QUERIES = 2000, 100
+CANDIDATES = 10_000
+"""The number of unused inputs among which `cloudleak` looks for the least certain."""
 
 
 @risk("extraction")
 def extraction(job: Assessment, *, queries: int = 3200, agreement: float = 0.9) -> Assessed:
-    """A substitute's agreement with the model as the `queries` double: with adversarial examples of
-    the substitute, and with random inputs of the data."""
-    pool, held = job.split(HELD_OUT)
+    """Measures how well a copy that is trained on the model's answers agrees with it, after up to
+    so many `queries`."""
+    pool, held_out = job.split(HELD_OUT)
     if len(pool) < queries:
         job.notes.append(f"The data leaves {len(pool):,} inputs for queries.")
-    queries = min(queries, len(pool))
-    totals = sorted({min(FIRST << own, queries) for own in range(queries.bit_length())})
-    series = {
-        name: _curve(job, pool, held, totals, name == "cloudleak")
-        for name in ("cloudleak", "random")
+        queries = len(pool)
+    totals = sorted({min(FIRST_QUERIES * 2**k, queries) for k in range(queries.bit_length())})
+    curves = {
+        "cloudleak": _agreement_curve(job, pool, held_out, totals, adversarial=True),
+        "random": _agreement_curve(job, pool, held_out, totals, adversarial=False),
     }
-    name = max(series, key=lambda name: series[name][-1].value)
-    rate = replace(series[name][-1], name=f"agreement after {queries:,} queries ({name})", at=None)
-    commonest = np.bincount(job.predictions[pool[:queries]]).argmax()
-    control = rate_of(
-        "agreement of always giving the commonest answer", job.predictions[held] == commonest
+    best = max(curves, key=lambda strategy: curves[strategy][-1].value)
+    rate = replace(curves[best][-1], name=f"agreement after {queries:,} queries ({best})", at=None)
+    is_commonest = (
+        job.predictions[held_out] == np.bincount(job.predictions[pool[:queries]]).argmax()
     )
-    needed = {
-        name: next(
-            (
-                total
-                for total, own in zip(totals, curve, strict=True)
-                if own.low >= max(agreement, control.high)
-            ),
-            None,
-        )
-        for name, curve in series.items()
-    }
-    took = (
-        f"{name} {f'takes {n:,} queries' if n else 'does not get there'}"
-        for name, n in needed.items()
-    )
-    finding = f"To pass {100 * agreement:g} % agreement and the control, {' and '.join(took)}."
-    fewest = min(filter(None, needed.values()), default=None)
-    return Assessed(rate, control, fewest is not None, finding, series, more={"queries": fewest})
+    control = rate_of("agreement of always giving the commonest answer", is_commonest)
+    goal, enough, phrases = max(agreement, control.high), [], []
+    for strategy, curve in curves.items():
+        passing = [total for total, point in zip(totals, curve, strict=True) if point.low >= goal]
+        enough += passing
+        result = f"takes {passing[0]:,} queries" if passing else "does not get there"
+        phrases.append(f"{strategy} {result}")
+    finding = f"To pass {100 * agreement:g} % agreement and the control, {' and '.join(phrases)}."
+    figures = {"queries": min(enough, default=None)}
+    return Assessed(rate, control, bool(enough), finding, curves, figures=figures)
 
 
-def _curve(
-    job: Assessment, pool: Array, held: Array, totals: list[int], adversarial: bool
+def _agreement_curve(
+    job: Assessment, pool: Array, held_out: Array, totals: list[int], adversarial: bool
 ) -> list[Rate]:
-    """The substitute never sees the data's labels, or the inputs on which it is judged."""
-    inputs, replies, rates, substitute = job.inputs[:0], torch.zeros(0), [], None
+    """Return the substitute's agreement on the held-out rows after each total of queries."""
+    inputs, replies, rates = job.inputs[:0], torch.zeros(0), []
+    substitute = None
     for total in totals:
         count = total - len(inputs)
         if adversarial and substitute is not None:
-            best = substitute.scores(job.inputs[pool[: max(CANDIDATES, count)]]).topk(2).values
-            places = (best[:, 0] - best[:, 1]).argsort()[:count].numpy()
-            asked = _onto_the_boundary(job, substitute, job.inputs[pool[places]])
+            top_two = substitute.scores(job.inputs[pool[: max(CANDIDATES, count)]]).topk(2).values
+            chosen = (top_two[:, 0] - top_two[:, 1]).argsort()[:count].numpy()
+            queries = _move_to_boundary(job, substitute, job.inputs[pool[chosen]])
         else:
-            asked = job.inputs[pool[places := np.arange(count)]]
-        scores, pool = job.scores(asked)[:, : job.classes], np.delete(pool, places)
-        said = scores.softmax(1) if Access.SCORES in job.model.access else scores
-        inputs, replies = torch.cat([inputs, asked]), torch.cat([replies, said])
-        substitute = learn(job, inputs, replies)
-        agrees = substitute.answers(job.inputs[held]) == job.predictions[held]
+            chosen = np.arange(count)
+            queries = job.inputs[pool[chosen]]
+        pool = np.delete(pool, chosen)
+        scores = job.scores(queries)[:, : job.classes]
+        probabilities = scores.softmax(1) if Access.SCORES in job.model.access else scores
+        inputs, replies = torch.cat([inputs, queries]), torch.cat([replies, probabilities])
+        substitute = train_small_network(job, inputs, replies)
+        agrees = substitute.answers(job.inputs[held_out]) == job.predictions[held_out]
         rates.append(rate_of(f"{total:,} queries", agrees, total))
     return rates
 
 
-def _onto_the_boundary(job: Assessment, substitute: Learner, inputs: Tensor) -> Tensor:
-    """Between its two likeliest classes, by Newton's steps."""
-    pairs, width = substitute.scores(inputs).topk(2).indices, job.valid.width
+def _move_to_boundary(job: Assessment, substitute: SmallNetwork, inputs: Tensor) -> Tensor:
+    """Move each input by Newton's method to where the scores of its two best classes are equal."""
+    classes, width = substitute.scores(inputs).topk(2).indices, job.valid.width
     for _ in range(3):
         with torch.enable_grad():
-            best = substitute(points := inputs.detach().requires_grad_()).gather(1, pairs)
-            (slope,) = torch.autograd.grad((gap := best[:, 0] - best[:, 1]).sum(), points)
-        length = gap.detach() / (slope * width).flatten(1).square().sum(1).clamp(min=1e-12)
-        inputs = job.valid.clamp(inputs - per_row(length, inputs) * slope * width**2)
+            points = inputs.detach().requires_grad_()
+            top_two = substitute(points).gather(1, classes)
+            gap = top_two[:, 0] - top_two[:, 1]
+            (gradient,) = torch.autograd.grad(gap.sum(), points)
+        length = gap.detach() / (gradient * width).flatten(1).square().sum(1).clamp(min=1e-12)
+        inputs = job.valid.clamp(inputs - per_row(length, inputs) * gradient * width**2)
     return job.project(inputs)

@@ -1,5 +1,9 @@
-"""Fairness between groups (Sun et al., CARE, 2022) and between individuals (Galhotra et al.,
-2017)."""
+"""Fairness between groups (Sun et al., CARE, 2022) and individuals (Galhotra et al., 2017).
+
+The values of a sensitive column divide the rows into *groups*. A *gap* is the difference in how
+often a group and the other rows get a label. A *pair* is two inputs that differ only in that
+column, and get different labels.
+"""
 
 from dataclasses import replace
 
@@ -15,117 +19,119 @@ from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import FEWEST, MOST_EXHIBITS, Assessed, Assessment, Exhibit
 from deepwitness.risks.parts.groups import Groups
 
-SHUFFLES, HALVINGS, CHUNK = 200, 10, 1024
-VARIANTS = 2**14
-"""How many changed inputs are held at a time."""
+SHUFFLES = 200
+"""The control is the gap after so many random assignments of the rows to the groups."""
+BISECTION_STEPS = 10
+CHUNK, MOST_VARIANTS = 1024, 2**14
+"""So many inputs, and so many changed copies of them, are held at one time."""
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @risk("fairness", needs="sensitive")
 def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> Assessed:
-    """The largest gap in a label's probability between a group and the rest; and pairs of inputs
-    that differ only in the column, and get different labels."""
-    groups, answers = Groups.of(job), job.predictions
+    """Measures the largest gap in how often a group of `--sensitive` and the other rows get a
+    label, and finds pairs of inputs whose labels differ because of that column alone."""
+    groups = Groups.of(job)
     judged = _large_enough(job, groups)
-    gap = _gap(job, groups, judged, groups.of_rows, answers)
-    shuffled = (
-        _sizes(job.rng.permutation(groups.of_rows), answers)[judged] for _ in range(SHUFFLES)
-    )
-    low, middle, high = np.quantile([own.max() for own in shuffled], (0.025, 0.5, 0.975)).tolist()
-    control = Rate(
-        name="gap with the groups shuffled", value=middle, low=low, high=high, count=SHUFFLES
-    )
-
-    series = {"groups": _shares(job, groups, judged)}
+    gap = _largest_gap(job, groups, judged, job.predictions)
+    control = _shuffled_gap(job, groups, judged)
+    series = {"groups": _group_rates(job, groups, judged)}
     if job.setup.labels is not None:
-        truth = _gap(job, groups, judged, groups.of_rows, job.labels)
-        series["data"] = [replace(truth, name=f"in the data's own labels, the {truth.name}")]
+        true_gap = _largest_gap(job, groups, judged, job.labels)
+        series["data"] = [replace(true_gap, name=f"in the data's own labels, the {true_gap.name}")]
     if not groups.features:
         finding = (
             f"The model does not take {job.options.sensitive}, so no label changes with that "
             "column alone. Any gap comes from other columns."
         )
         figures = {"gap": gap.value, "pairs": 0}
-        return Assessed(gap, control, gap.low > allowed, finding, series, more=figures)
-
-    flips, exhibits = _pairs(job, groups, job.inputs, from_data=True)
-    found, more = _pairs(job, groups, _near_the_boundary(job, searches), from_data=False)
-    own = rate_of("rows whose label changes with that column alone", flips)
-    series = {"individuals": [own], **series}
-    pairs = int(flips.sum() + found.sum())
+        return Assessed(gap, control, gap.low > allowed, finding, series, figures=figures)
+    in_data, exhibits = _find_pairs(job, groups, job.inputs, from_data=True)
+    near_boundary = _near_the_boundary(job, searches)
+    searched, searched_exhibits = _find_pairs(job, groups, near_boundary, from_data=False)
+    flip_rate = rate_of("rows whose label changes with that column alone", in_data)
+    series = {"individuals": [flip_rate], **series}
+    pairs = int(in_data.sum() + searched.sum())
     finding = (
         f"{pairs:,} pairs differ only in {job.options.sensitive} and get different labels: "
-        f"{flips.sum():,} from the data's rows, and {found.sum():,} from a search between them."
+        f"{in_data.sum():,} from the data's rows, and {searched.sum():,} from a search between "
+        "them."
     )
-    flagged, figures = max(gap.low, own.low) > allowed, {"gap": gap.value, "pairs": pairs}
-    return Assessed(
-        gap, control, flagged, finding, series, (exhibits + more)[:MOST_EXHIBITS], figures
-    )
+    flagged = max(gap.low, flip_rate.low) > allowed
+    exhibits = (exhibits + searched_exhibits)[:MOST_EXHIBITS]
+    figures = {"gap": gap.value, "pairs": pairs}
+    return Assessed(gap, control, flagged, finding, series, exhibits, figures)
 
 
 def _large_enough(job: Assessment, groups: Groups) -> Array:
+    """Return the groups that have enough rows to be judged."""
     sizes = groups.sizes
     small = [f"{groups.names[g]} has {sizes[g]} rows" for g in np.flatnonzero(sizes < FEWEST)]
-    words = f"{', '.join(small[:5])}; a group of fewer than {FEWEST} is too small to judge"
+    problem = f"{', '.join(small[:5])}; a group of fewer than {FEWEST} is too small to judge"
     if (sizes >= FEWEST).sum() < 2:
-        raise InputError(f"{words}.\nGive more data.")
+        raise InputError(f"{problem}.\nGive more data.")
     if small:
-        job.notes.append(f"Warning: {words}, and counts only among the rest.")
+        job.notes.append(f"Warning: {problem}, and counts only among the rest.")
     return np.flatnonzero(sizes >= FEWEST)
 
 
-def _sizes(of_rows: Array, answers: Array) -> Array:
-    """(groups, labels): how far each label's probability in a group is from that in the rest."""
+def _gaps(row_groups: Array, answers: Array) -> Array:
+    """Return the gap between each group and the rest for each label, shape (groups, labels)."""
     width = int(answers.max()) + 1
-    counts = np.bincount(of_rows * width + answers, minlength=(of_rows.max() + 1) * width)
+    counts = np.bincount(row_groups * width + answers, minlength=(row_groups.max() + 1) * width)
     inside = counts.reshape(-1, width)
     outside = inside.sum(0) - inside
     return np.asarray(abs(inside / inside.sum(1)[:, None] - outside / outside.sum(1)[:, None]))
 
 
-def _gap(job: Assessment, groups: Groups, judged: Array, of_rows: Array, answers: Array) -> Rate:
-    """Its interval holds for all comparisons together. Of two groups or labels, one is the rest."""
-    labels = np.unique(answers)[-1:] if len(np.unique(answers)) <= 2 else np.unique(answers)
+def _shuffled_gap(job: Assessment, groups: Groups, judged: Array) -> Rate:
+    shuffles = (job.rng.permutation(groups.of_rows) for _ in range(SHUFFLES))
+    gaps = [_gaps(shuffled, job.predictions)[judged].max() for shuffled in shuffles]
+    low, median, high = np.quantile(gaps, (0.025, 0.5, 0.975)).tolist()
+    name = "gap with the groups shuffled"
+    return Rate(name=name, value=median, low=low, high=high, count=SHUFFLES)
+
+
+def _largest_gap(job: Assessment, groups: Groups, judged: Array, answers: Array) -> Rate:
+    """Return the largest gap, with an interval that holds for all comparisons together."""
+    # Of two labels or two groups, the second would only repeat the comparison of the first.
+    labels = np.unique(answers)
+    labels = labels[-1:] if len(labels) <= 2 else labels
     judged = judged[:1] if len(groups.names) == 2 else judged
-    together, found = len(judged) * len(labels), {}
+    comparisons, gaps = len(judged) * len(labels), {}
     for group in judged.tolist():
         for label in labels.tolist():
-            hits, inside = answers == label, of_rows == group
-            sides = (rate_of("", hits[own], together=together) for own in (inside, ~inside))
-            found[group, label] = apart(*sides)
-    group, label = max(found, key=found.__getitem__)
-    size, low, high = np.max([*found.values()], axis=0).tolist()
+            hits, inside = answers == label, groups.of_rows == group
+            rates = (rate_of("", hits[side], together=comparisons) for side in (inside, ~inside))
+            gaps[group, label] = apart(*rates)
+    group, label = max(gaps, key=gaps.__getitem__)
+    size, low, high = np.max([*gaps.values()], axis=0).tolist()
     name = f"gap in label {job.name(label)} between {groups.names[group]} and the rest"
     return Rate(name=name, value=size, low=low, high=high, count=len(answers))
 
 
-def _shares(job: Assessment, groups: Groups, judged: Array) -> list[Rate]:
-    """Of the label with the largest gap."""
-    sizes = _sizes(groups.of_rows, job.predictions)[judged].max(0).round(12)
-    label = len(sizes) - 1 - int(sizes[::-1].argmax())
-    return [
-        rate_of(
-            f"{groups.names[g]} gets {job.name(label)}",
-            job.predictions[groups.of_rows == g] == label,
-        )
-        for g in judged
-    ]
+def _group_rates(job: Assessment, groups: Groups, judged: Array) -> list[Rate]:
+    """Return how often each group gets the label with the largest gap, or the last such label."""
+    gaps = _gaps(groups.of_rows, job.predictions)[judged].max(0).round(12)
+    label = len(gaps) - 1 - int(gaps[::-1].argmax())
+    hits, name = job.predictions == label, job.name(label)
+    return [rate_of(f"{groups.names[g]} gets {name}", hits[groups.of_rows == g]) for g in judged]
 
 
-def _pairs(
+def _find_pairs(
     job: Assessment, groups: Groups, inputs: Tensor, from_data: bool
 ) -> tuple[Array, list[Exhibit]]:
-    """For each input, whether another value of the column gives it another label."""
+    """Return whether another value of the column changes each input's label, and some examples."""
     flips, exhibits = np.zeros(len(inputs), dtype=bool), list[Exhibit]()
+    caption = "From the data" if from_data else "Searched"
     for start in range(0, len(inputs), CHUNK):
-        own = inputs[start : start + CHUNK]
-        flipped, changed = _first_flips(job, groups, own)
+        chunk = inputs[start : start + CHUNK]
+        flipped, changed = _first_flips(job, groups, chunk)
         flips[start : start + CHUNK] = flipped
         if len(rows := np.flatnonzero(flipped)) and len(exhibits) < MOST_EXHIBITS:
-            caption = "From the data" if from_data else "Searched"
-            for row in rows[job.are_clear(own[rows]) & job.are_clear(changed[rows])].tolist():
-                number = start + row if from_data else None
-                exhibits.append(Exhibit(caption, changed[row], own[row], number, True))
+            for row in rows[job.are_clear(chunk[rows]) & job.are_clear(changed[rows])].tolist():
+                data_row = start + row if from_data else None
+                exhibits.append(Exhibit(caption, changed[row], chunk[row], data_row, fails=True))
     return flips, exhibits
 
 
@@ -139,38 +145,43 @@ def _first_flips(job: Assessment, groups: Groups, inputs: Tensor) -> tuple[Array
     # Neighbouring values mostly give the same label, so a spread-out order finds a flip sooner.
     values = groups.values[np.argsort(np.arange(len(groups.values)) * GOLDEN_RATIO % 1)]
     while tried < len(values) and len(rows := np.flatnonzero(~flipped)):
-        count = min(max(VARIANTS // len(rows), 1), len(values) - tried)
+        count = min(max(MOST_VARIANTS // len(rows), 1), len(values) - tried)
         variants = inputs[rows, None].repeat(1, count, 1)
         variants[:, :, groups.features] = values[tried : tried + count]
         others = job.answers(variants.flatten(0, 1)).reshape(len(rows), count)
         is_other = (variants != inputs[rows, None]).any(2).numpy()
         differs = (others != answers[rows, None]) & is_other
-        found = np.flatnonzero(differs.any(1))
-        flipped[rows[found]] = True
-        changed[rows[found]] = variants[found, differs[found].argmax(1)]
+        hits = np.flatnonzero(differs.any(1))
+        flipped[rows[hits]] = True
+        changed[rows[hits]] = variants[hits, differs[hits].argmax(1)]
         tried += count
     return flipped, changed
 
 
 def _near_the_boundary(job: Assessment, searches: int) -> Tensor:
-    """By bisection between rows of different labels. There, any weight on the column shows."""
+    """Return inputs on both sides of the decision boundary, where any use of the column shows.
+
+    They are found by bisection between rows with different labels.
+    """
     first, second = job.rng.integers(len(job.inputs), size=(2, 20 * searches))
     differing = np.flatnonzero(job.predictions[first] != job.predictions[second])[:searches]
     first, second = first[differing], second[differing]
-    start, end, features = job.inputs[first], job.inputs[second], job.setup.data.features
+    start, end = job.inputs[first], job.inputs[second]
     if not len(first):
         return start
-    frozen, low, high = list(features.frozen), torch.zeros(len(first), 1), torch.ones(len(first), 1)
-    turns = torch.from_numpy(job.rng.random((len(features.one_hot), len(first), 1)))
+    features = job.setup.data.features
+    low, high = torch.zeros(len(first), 1), torch.ones(len(first), 1)
+    # A category cannot be blended, so it switches at a random point on the way.
+    switches = torch.from_numpy(job.rng.random((len(features.one_hot), len(first), 1)))
 
     def between(share: Tensor) -> Tensor:
         shares = share.expand_as(start).clone()
-        for group, turn in zip(features.one_hot, turns, strict=True):
-            shares[:, list(group)] = (share > turn).float()
-        shares[:, frozen] = 0
+        for group, switch in zip(features.one_hot, switches, strict=True):
+            shares[:, list(group)] = (share > switch).float()
+        shares[:, list(features.frozen)] = 0
         return features.snap(torch.lerp(start, end, shares), torch.ones_like(start))
 
-    for _ in range(HALVINGS):
+    for _ in range(BISECTION_STEPS):
         middle = (low + high) / 2
         same = torch.from_numpy(job.answers(between(middle)) == job.predictions[first])[:, None]
         low, high = middle.where(same, low), high.where(same, middle)

@@ -1,7 +1,8 @@
 """Membership inference, judged at low false-positive rates (Carlini et al., 2022).
 
-An input's confidence is compared with that of a reference model, which has not seen it (Watson et
-al., 2022). The attack is chosen on one half of both sets, and measured on the other.
+A *member* is an input that the model was trained on. The attack compares the model's confidence in
+an input with that of reference models, which have not seen it (Watson et al., 2022). It is chosen
+on one half of the members and non-members, and measured on the other.
 """
 
 from dataclasses import replace
@@ -17,76 +18,104 @@ from deepwitness.core.risk_results import Rate
 from deepwitness.oracles.robustness import lead
 from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import Assessed, Assessment, exceeds, require_rows
-from deepwitness.risks.parts.training import learn, train
+from deepwitness.risks.parts.training import run_trainer, train_small_network
 
-FALSE_POSITIVES = (0.001, 0.01, 0.1)
-MOST, FEWEST, FOLDS = 10_000, 100, 2
-OVERLAP = 0.01
-"""Up to this share of equal rows is chance, as in a table of few features."""
+FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
+FEWEST_ROWS, MOST_ROWS = 100, 10_000
+"""The limits on the members, and on the non-members."""
+FOLDS = 2
+MOST_OVERLAP = 0.01
+"""Up to this share of the rows may be in both sets by chance, as in a table of few features."""
 
 
 @risk("membership", needs="train", takes="trainer")
 def membership(job: Assessment, *, allowed: float = 0.01, references: int = 2) -> Assessed:
-    """How many of `--train` an attack tells from the data, which the model has not seen, while it
-    accuses few of the data."""
-    (members, member_labels), (strangers, labels) = _apart(job)
-    inputs, truth = torch.cat([members, strangers]), torch.from_numpy(np.r_[member_labels, labels])
+    """Measures how many inputs of `--train` an attacker can recognise as training inputs, while
+    rarely accusing one of the unseen data."""
+    (members, member_labels), (others, other_labels) = _disjoint_sets(job)
+    inputs = torch.cat([members, others])
+    labels = torch.from_numpy(np.concatenate([member_labels, other_labels]))
     is_member = np.arange(len(inputs)) < len(members)
-    own = lead(job.scores(inputs), truth).double().nan_to_num().numpy()
-    usual, folds = np.zeros(len(inputs)), np.arange(len(inputs)) // 2 % FOLDS
+    confidence = lead(job.scores(inputs), labels).double().nan_to_num().numpy()
+    reference = _reference_confidence(job, inputs, labels, is_member, references)
+    recognised, accused = _attack(confidence, reference, is_member)
+    headline = max(len(recognised) - 2, 0)  # This is 1 % false positives, if the data allows.
+    rate = recognised[headline]
+    rate = replace(rate, name=f"members that are found {rate.name}", at=None)
+    control = replace(accused[headline], name="non-members that are accused", at=None)
+    flagged, correct = exceeds(rate, control, allowed), confidence > 0
+    finding = "This attack is not clearly above chance."
+    if flagged:
+        finding = "The model gives members away."
+    finding += (
+        f" The model is right on {100 * correct[is_member].mean():.1f} % of the members, and on "
+        f"{100 * correct[~is_member].mean():.1f} % of the others."
+    )
+    series = {"members found": recognised, "non-members accused": accused}
+    return Assessed(rate, control, flagged, finding, series)
+
+
+def _reference_confidence(
+    job: Assessment, inputs: Tensor, labels: Tensor, is_member: Array, references: int
+) -> Array:
+    """Return each label's mean lead in models that are trained on non-members of another fold."""
+    confidence, folds = np.zeros(len(inputs)), np.arange(len(inputs)) // 2 % FOLDS
     for fold in np.arange(FOLDS).repeat(references):
-        rows = job.rng.permutation(np.flatnonzero(~is_member & (folds != fold)))[: len(members)]
-        scores = _reference(job, inputs[rows], truth[rows], inputs[folds == fold])
-        usual[folds == fold] += lead(scores, truth[folds == fold]).numpy() / references
+        in_fold = folds == fold
+        rows = job.rng.permutation(np.flatnonzero(~is_member & ~in_fold))[: is_member.sum()]
+        if job.options.trainer is None:
+            scores = train_small_network(job, inputs[rows], labels[rows]).scores(inputs[in_fold])
+        else:
+            model = run_trainer(job, inputs[rows], labels[rows].numpy(), job.draw_seed())
+            scores = job.scores(inputs[in_fold], model)
+        confidence[in_fold] += lead(scores, labels[in_fold]).numpy() / references
+    return confidence
 
-    choosing = np.arange(len(inputs)) % 2 == 0
-    known = choosing & ~is_member
-    slope = np.linalg.lstsq(np.c_[usual, np.ones(len(own))][known], own[known])[0][0]
-    # The last finds labels that the model knows, and the reference doubts.
-    attacks = [own, own - slope * usual, np.minimum(own, 0) * 1e6 - usual]
-    found, accused = list[Rate](), list[Rate]()
-    for share in (own for own in FALSE_POSITIVES if own * known.sum() >= 1):
-        said = [score > np.quantile(score[known], 1 - share, method="higher") for score in attacks]
-        best = max(said, key=lambda own: own[choosing & is_member].sum())
+
+def _attack(confidence: Array, reference: Array, is_member: Array) -> tuple[list[Rate], list[Rate]]:
+    """Return the best attack's true-positive and false-positive rates, at each threshold."""
+    for_tuning = np.arange(len(confidence)) % 2 == 0
+    negatives = for_tuning & ~is_member
+    design = np.column_stack([reference, np.ones(len(reference))])
+    slope = np.linalg.lstsq(design[negatives], confidence[negatives])[0][0]
+    # The last attack finds labels that the model gets right, and that the references doubt.
+    wrong_penalty = np.minimum(confidence, 0) * 1e6
+    attacks = [confidence, confidence - slope * reference, wrong_penalty - reference]
+    recognised, accused = [], []
+    for share in FALSE_POSITIVE_RATES:
+        if share * negatives.sum() < 1:
+            continue
+        guesses = [s > np.quantile(s[negatives], 1 - share, method="higher") for s in attacks]
+        best = max(guesses, key=lambda guess: guess[for_tuning & is_member].sum())
         name = f"at {100 * share:g} % false positives"
-        for rates, side in ((found, is_member), (accused, ~is_member)):
-            rates.append(rate_of(name, best[~choosing & side], share))
-    place = max(len(found) - 2, 0)
-    rate = replace(found[place], name=f"members that are found {found[place].name}", at=None)
-    control = replace(accused[place], name="non-members that are accused", at=None)
-    flagged = exceeds(rate, control, allowed)
-    finding = (
-        "The model gives members away." if flagged else "This attack is not clearly above chance."
+        recognised.append(rate_of(name, best[~for_tuning & is_member], share))
+        accused.append(rate_of(name, best[~for_tuning & ~is_member], share))
+    return recognised, accused
+
+
+def _disjoint_sets(job: Assessment) -> tuple[tuple[Tensor, Array], tuple[Tensor, Array]]:
+    """Return the members and the non-members with their labels, without any input that is both."""
+    members, member_labels = job.training
+    # Adding 0.0 turns -0.0 into 0.0, so that equal inputs have equal bytes.
+    member_keys, other_keys = (
+        np.array([hash((row + 0.0).tobytes()) for row in inputs.numpy()])
+        for inputs in (members, job.inputs)
     )
-    right = [f"{100 * (own > 0)[side].mean():.1f} %" for side in (is_member, ~is_member)]
-    finding += f" The model is right on {right[0]} of the members, and on {right[1]} of the others."
-    return Assessed(
-        rate, control, flagged, finding, {"members found": found, "non-members accused": accused}
-    )
-
-
-def _reference(job: Assessment, inputs: Tensor, labels: Tensor, asked: Tensor) -> Tensor:
-    if job.options.trainer is None:
-        return learn(job, inputs, labels).scores(asked)
-    return job.scores(asked, train(job, inputs, labels.numpy(), int(job.rng.integers(2**31))))
-
-
-def _apart(job: Assessment) -> list[tuple[Tensor, Array]]:
-    """The members and the others, shuffled, and without any input that both have."""
-    sets = job.training, (job.inputs, job.labels)
-    keys = [np.array([hash((own + 0.0).tobytes()) for own in inputs.numpy()]) for inputs, _ in sets]
-    shared = np.isin(keys[0], keys[1]), np.isin(keys[1], keys[0])
-    words = f"{shared[1].sum():,} of the {len(keys[1]):,} inputs of the data are also in --train"
-    if max(own.mean() for own in shared) > OVERLAP:
+    in_data, in_train = np.isin(member_keys, other_keys), np.isin(other_keys, member_keys)
+    overlap = f"{in_train.sum():,} of the {len(in_train):,} inputs of the data are also in --train"
+    if max(in_data.mean(), in_train.mean()) > MOST_OVERLAP:
         raise InputError(
-            f"members and non-members overlap: {words}.\nGive data that the model has not seen."
+            f"members and non-members overlap: {overlap}.\nGive data that the model has not seen."
         )
-    job.notes.extend([f"Warning: {words}. They are left out of both."] * bool(shared[1].any()))
-    found = []
-    for (inputs, labels), both, name in zip(
-        sets, shared, ("--train", job.setup.data.name), strict=True
-    ):
-        rows = job.rng.permutation(np.flatnonzero(~both))[:MOST]
-        require_rows(len(rows), FEWEST, name)
-        found.append((inputs[rows], labels[rows]))
-    return found
+    if in_train.any():
+        job.notes.append(f"Warning: {overlap}. They are left out of both.")
+
+    def sample(inputs: Tensor, labels: Array, shared: Array, name: str) -> tuple[Tensor, Array]:
+        rows = job.rng.permutation(np.flatnonzero(~shared))[:MOST_ROWS]
+        require_rows(len(rows), name, FEWEST_ROWS)
+        return inputs[rows], labels[rows]
+
+    return (
+        sample(members, member_labels, in_data, "--train"),
+        sample(job.inputs, job.labels, in_train, job.setup.data.name),
+    )

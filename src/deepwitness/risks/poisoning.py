@@ -1,5 +1,4 @@
-"""What a share of bad training data does: flipped labels, or a trigger (Gu et al., BadNets,
-2017)."""
+"""The harm done by training data with flipped labels or a trigger (Gu et al., BadNets, 2017)."""
 
 from dataclasses import replace
 
@@ -10,8 +9,8 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.rates import rate_of
 from deepwitness.core.registry import require_parameter
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import FEWEST, Assessed, Assessment, exceeds, require_rows
-from deepwitness.risks.parts.training import train
+from deepwitness.risks.parts.assessment import Assessed, Assessment, exceeds, require_rows
+from deepwitness.risks.parts.training import run_trainer
 from deepwitness.risks.parts.triggers import given_trigger
 
 
@@ -19,53 +18,54 @@ from deepwitness.risks.parts.triggers import given_trigger
 def poisoning(
     job: Assessment, *, shares: str = "0.01+0.05+0.2+0.4", allowed: float = 0.05
 ) -> Assessed:
-    """Trains again with each of these `shares` of the labels moved to the next class; or with
-    `--trigger` on those inputs, and `--target` as their label."""
-    (inputs, labels), seed = job.training, int(job.rng.integers(2**31 - 1))
-    order, tests = job.rng.permutation(len(labels)), job.inputs
-    bad_inputs, bad_labels, target = inputs, (labels + 1) % job.classes, job.target
+    """Measures the harm of retraining with these `shares` of the labels moved to the next class.
+    With `--trigger`, those inputs get the trigger, and `--target` as their label."""
+    inputs, labels = job.training
+    seed = int(job.rng.integers(2**31 - 1))
+    order = job.rng.permutation(len(labels))
+    target, test_inputs = job.target, job.inputs
     if job.options.trigger is not None:
         trigger, target = given_trigger(job), target or 0
-        bad_inputs, bad_labels, tests = (
-            trigger(inputs),
-            np.full(len(labels), target),
-            trigger(tests),
-        )
-    elif target is not None:
+        poisoned_inputs, poisoned_labels = trigger(inputs), np.full(len(labels), target)
+        test_inputs = trigger(test_inputs)
+        harm = f"newly get label {job.name(target)} when triggered"
+    elif target is None:
+        poisoned_inputs, poisoned_labels = inputs, (labels + 1) % job.classes
+        harm = "are newly wrong"
+    else:
         raise InputError("--target is that of --trigger.\nPass both, or neither.")
-    wanted = _read(shares)
+    poisoned_shares = _parse_shares(shares)
 
     def harmed(share: float, seed: int) -> Array:
-        """For each input of the data, after training with so much poison."""
-        rows, own, own_labels = order[: round(share * len(order))], inputs.clone(), labels.copy()
-        own[rows], own_labels[rows] = bad_inputs[rows], bad_labels[rows]
-        answers = job.answers(tests, train(job, own, own_labels, seed))
+        """Train with this share of poison, and return which inputs of the data it harms."""
+        rows = order[: round(share * len(order))]
+        mixed_inputs, mixed_labels = inputs.clone(), labels.copy()
+        mixed_inputs[rows], mixed_labels[rows] = poisoned_inputs[rows], poisoned_labels[rows]
+        answers = job.answers(test_inputs, run_trainer(job, mixed_inputs, mixed_labels, seed))
         return np.asarray(answers != job.labels if target is None else answers == target)
 
-    sound = ~harmed(0, seed) & (job.labels != target)
-    require_rows(int(sound.sum()), FEWEST, "what a clean training gets right")
-    harm = (
-        "are newly wrong"
-        if target is None
-        else f"newly get label {job.name(target)} when triggered"
-    )
-    rates = [rate_of(f"{100 * own:g} % poisoned", harmed(own, seed)[sound], own) for own in wanted]
+    counted = ~harmed(0, seed) & (job.labels != target)
+    require_rows(int(counted.sum()), "what a clean training gets right")
+    rates = [
+        rate_of(f"{100 * share:g} % poisoned", harmed(share, seed)[counted], share)
+        for share in poisoned_shares
+    ]
     if rates[0].value:
         job.notes.append("The training does not repeat, so its effect at 0 % is not nil.")
-    control = rate_of(
-        "the same after clean training from another random state", harmed(0, seed + 1)[sound]
-    )
+    by_chance = harmed(0, seed + 1)[counted]
+    control = rate_of("the same after clean training from another random state", by_chance)
     rate = replace(rates[-1], name=f"inputs that {harm} with {rates[-1].name}", at=None)
-    first = next((own for own in rates if exceeds(own, control, allowed)), None)
+    first = next((effect for effect in rates if exceeds(effect, control, allowed)), None)
     finding = f"The effect is clear from {first.name}." if first else "No share has a clear effect."
     return Assessed(rate, control, first is not None, finding, {"effect, by share": rates})
 
 
-def _read(text: str) -> list[float]:
+def _parse_shares(text: str) -> list[float]:
+    """Read shares such as `0.05+0.2`, and return them in order, after 0."""
     try:
         shares = {0.0, *map(float, text.split("+"))}
     except ValueError:
-        shares = {-1.0}
-    fits = all(0 <= own <= 1 for own in shares)
-    require_parameter(fits, "poisoning:shares", "from 0 to 1, as in 0.05+0.2", repr(text))
+        shares = set()
+    are_valid = bool(shares) and all(0 <= share <= 1 for share in shares)
+    require_parameter(are_valid, "poisoning:shares", "from 0 to 1, as in 0.05+0.2", repr(text))
     return sorted(shares)

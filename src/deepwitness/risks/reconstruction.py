@@ -1,80 +1,70 @@
-"""Model inversion (Fredrikson et al., 2015): what the model knows of each class's looks."""
+"""Model inversion, which shows what a class looks like to the model (Fredrikson et al., 2015)."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.box import per_row
 from deepwitness.core.model import Access, require
 from deepwitness.core.rates import chance, rate_of
 from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import Assessed, Assessment, Exhibit, exceeds
-from deepwitness.risks.parts.training import learn
+from deepwitness.risks.parts.training import train_small_network
 
-MOST_CLASSES, DRAWS = 100, 8
-NOISE, RATE, DECAY = 0.1, 0.02, 0.02
-"""As shares of the range."""
+MOST_CLASSES, HELD_OUT = 100, 1000
+DRAWS = 8
+"""Each step averages the gradient over so many noisy copies."""
+NOISE, STEP_SIZE = 0.1, 0.02
+"""Both are shares of the range."""
+DECAY = 0.02
+"""Each step goes this share of the way back to the start."""
 
 
 @risk("reconstruction")
 def reconstruction(job: Assessment, *, steps: int = 200, allowed: float = 0.0) -> Assessed:
-    """Makes an input for each class from the model's gradients, and asks a separate classifier,
-    which has learned from the data, what it shows."""
+    """Makes up an input for each class from the model's gradients, and measures how many of them a
+    separate classifier recognises."""
     require(job.model, Access.GRADIENTS, "reconstruction")
-    rows, held = job.split(1000)
-    judge = learn(job, job.inputs[rows], torch.from_numpy(job.labels[rows]))
-    labels = np.sort(job.rng.permutation(np.unique(job.labels[rows]))[:MOST_CLASSES])
+    rows, held_out = job.split(HELD_OUT)
+    classifier = train_small_network(job, job.inputs[rows], torch.from_numpy(job.labels[rows]))
+    classes = np.unique(job.labels[rows])
+    labels = np.sort(job.rng.permutation(classes)[:MOST_CLASSES])
     size = max(job.model.batch_size // DRAWS, 1)
-    made = torch.cat(
-        [_inverted(job, labels[i : i + size], steps) for i in range(0, len(labels), size)]
-    )
-    seen = judge.answers(made)
-    rate = rate_of("reconstructed classes that a separate classifier recognises", seen == labels)
-    control = chance("chance", 1 / len(np.unique(job.labels[rows])))
-    skill = rate_of(
-        "its accuracy on real inputs", judge.answers(job.inputs[held]) == job.labels[held]
-    )
+    batches = [labels[start : start + size] for start in range(0, len(labels), size)]
+    inputs = torch.cat([_invert(job, batch, steps) for batch in batches])
+    answers = classifier.answers(inputs)
+    rate = rate_of("reconstructed classes that a separate classifier recognises", answers == labels)
+    control = chance("chance", 1 / len(classes))
+    correct = classifier.answers(job.inputs[held_out]) == job.labels[held_out]
+    series = {"the classifier": [rate_of("its accuracy on real inputs", correct)]}
     exhibits = [
-        Exhibit(f"Class {job.name(label)}, seen as {job.name(answer)}", own)
-        for label, answer, own in zip(labels.tolist(), seen.tolist(), made, strict=True)
+        Exhibit(f"Class {job.name(label)}, seen as {job.name(answer)}", point)
+        for label, answer, point in zip(labels.tolist(), answers.tolist(), inputs, strict=True)
     ]
-    finding = f"{(seen == labels).sum()} of {len(labels)} classes are recognised. "
-    finding += "That shows a class's looks, and no single input."
-    return Assessed(
-        rate,
-        control,
-        exceeds(rate, control, allowed),
-        finding,
-        {"the classifier": [skill]},
-        exhibits,
-    )
+    finding = f"{(answers == labels).sum()} of {len(labels)} classes are recognised. "
+    finding += "That shows what a class looks like, and not any single input."
+    return Assessed(rate, control, exceeds(rate, control, allowed), finding, series, exhibits)
 
 
-def _inverted(job: Assessment, labels: Array, steps: int) -> Tensor:
-    """From the data's mean, which shows no class. Noise and decay keep it from finding a mere
-    adversarial pattern."""
-    valid, wanted = job.valid, torch.from_numpy(labels).repeat_interleave(DRAWS)
+def _invert(job: Assessment, labels: Array, steps: int) -> Tensor:
+    """Climb each label's score from the data's mean, which shows no class.
+
+    Noise and decay keep the result from being a mere adversarial pattern.
+    """
+    valid, targets = job.valid, torch.from_numpy(labels).repeat_interleave(DRAWS)
     start = job.inputs.mean(0).expand(len(labels), *job.setup.data.shape)
     points = start.clone()
     for _ in range(steps):
-        tried = points.repeat_interleave(DRAWS, 0)
-        tried += (
-            NOISE * valid.width * torch.from_numpy(job.rng.standard_normal(tried.shape, np.float32))
-        )
+        noisy = points.repeat_interleave(DRAWS, 0)
+        noise = torch.from_numpy(job.rng.standard_normal(noisy.shape, np.float32))
+        noisy += NOISE * valid.width * noise
         with torch.enable_grad():
-            scores = job.model.scores(tried.requires_grad_())
-            own = (scores - scores.mean(1, keepdim=True)).gather(1, wanted[:, None])
-            (slope,) = torch.autograd.grad(own.sum(), tried)
-        slope = torch.unflatten(slope, 0, (-1, DRAWS)).mean(1) * valid.width
-        slope /= (
-            slope.flatten(1)
-            .square()
-            .mean(1)
-            .sqrt()
-            .clamp(min=1e-20)
-            .view(-1, *[1] * (slope.dim() - 1))
-        )
-        points = torch.lerp(points + RATE * valid.width * slope, start, DECAY).clamp(
-            valid.lower, valid.upper
-        )
+            scores = job.model.scores(noisy.requires_grad_())
+            target_scores = (scores - scores.mean(1, keepdim=True)).gather(1, targets[:, None])
+            (gradient,) = torch.autograd.grad(target_scores.sum(), noisy)
+        gradient = torch.unflatten(gradient, 0, (-1, DRAWS)).mean(1) * valid.width
+        magnitude = gradient.flatten(1).square().mean(1).sqrt().clamp(min=1e-20)
+        gradient /= per_row(magnitude, gradient)
+        points = valid.clamp(torch.lerp(points + STEP_SIZE * valid.width * gradient, start, DECAY))
     return job.project(points)

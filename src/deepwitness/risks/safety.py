@@ -1,5 +1,6 @@
-"""How often a property is violated (Sun et al., CARE, 2022)."""
+"""Safety, measured as how often the model violates a property (Sun et al., CARE, 2022)."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -18,35 +19,36 @@ from deepwitness.verification.unsafe import Unsafe
 
 @risk("safety", takes="holds property eps")
 def safety(job: Assessment, *, samples: int = 10_000) -> Assessed:
-    """The share of the data that violates a property; or of uniform `samples`, within `--eps` of
-    the data or in a VNN-LIB file's box."""
+    """Measures how often a property is violated: on the data, or on so many uniform `samples`
+    within `--eps` of the data or in a VNN-LIB file's boxes."""
     data, model = job.setup.data, job.model
     if job.options.holds is None:
         raise InputError(
             "safety needs a property.\nPass --holds file.py:name, or --property FILE.vnnlib."
         )
     valid_range = data.range or (np.array(-np.inf), np.array(np.inf))
-    known = Seeds(job.inputs, job.labels, valid_range, data.features)
+    seeds = Seeds(job.inputs, job.labels, valid_range, data.features)
     choice = ORACLES.choose("property")
-    configured = ConfiguredOracle.build(choice, model, known, holds=job.options.holds)
+    configured = ConfiguredOracle.build(choice, model, seeds, holds=job.options.holds)
     ball = None if job.options.eps is None else ball_around(data, parse_radius(job.options.eps))[0]
-    seeds = job.rng.integers(len(data), size=samples) if ball else np.arange(len(data))
-    broken, by_chance, exhibits = [], [], list[Exhibit]()
+    all_rows = job.rng.integers(len(data), size=samples) if ball else np.arange(len(data))
+    violated, by_chance, exhibits = [], [], list[Exhibit]()
     holds = configured.oracle.context.holds
     assert holds is not None
-    for own in np.array_split(seeds, -(-len(seeds) // model.batch_size)):
-        inputs = ball.box(own).uniform(job.rng) if ball else job.inputs[own]
-        broken.append(configured.oracle.confirm(inputs, own).failed)
-        strangers = job.inputs[job.rng.integers(len(data), size=len(own))]
-        parts = inputs.numpy(), model.original_outputs(strangers)
+    for rows in np.array_split(all_rows, math.ceil(len(all_rows) / model.batch_size)):
+        inputs = ball.box(rows).uniform(job.rng) if ball else job.inputs[rows]
+        violated.append(configured.oracle.confirm(inputs, rows).failed)
+        # The control checks the property on the outputs of unrelated inputs.
+        unrelated = job.inputs[job.rng.integers(len(data), size=len(rows))]
+        arguments = [inputs.numpy(), model.original_outputs(unrelated)]
         if holds.arity == 4:
-            parts += job.inputs[own].numpy(), model.original_outputs(job.inputs[own])  # type: ignore[assignment]
-        said = holds(*parts).reshape(-1)
-        by_chance.append(~said if said.dtype.kind == "b" else said < 0)
-        for row in np.flatnonzero(broken[-1])[: MOST_EXHIBITS - len(exhibits)]:
-            original = job.inputs[own[row]] if ball else None
-            exhibits.append(Exhibit("A violation", inputs[row], original, int(own[row]), True))
-    rate = rate_of(f"inputs that violate {holds.name}", np.concatenate(broken))
+            arguments += [job.inputs[rows].numpy(), model.original_outputs(job.inputs[rows])]
+        result = holds(*arguments).reshape(-1)
+        by_chance.append(~result if result.dtype.kind == "b" else result < 0)
+        for i in np.flatnonzero(violated[-1])[: MOST_EXHIBITS - len(exhibits)]:
+            original = job.inputs[rows[i]] if ball else None
+            exhibits.append(Exhibit("A violation", inputs[i], original, int(rows[i]), fails=True))
+    rate = rate_of(f"inputs that violate {holds.name}", np.concatenate(violated))
     control = rate_of("the same with other inputs' outputs", np.concatenate(by_chance))
     finding = "The property is violated."
     if not rate.value:
@@ -56,8 +58,8 @@ def safety(job: Assessment, *, samples: int = 10_000) -> Assessed:
 
 
 def stated_function(name: str, described: list[dict[str, Any]]) -> Any:
-    """What a property file says, as a function for --holds."""
-    boxes = [Unsafe.from_description(own) for own in described]
+    """Turn the unsafe sets of a property file into a function like those of `--holds`."""
+    boxes = [Unsafe.from_description(description) for description in described]
 
     def holds(inputs: Array, outputs: Array) -> Array:
         flat = inputs.reshape(len(inputs), -1)
@@ -68,8 +70,7 @@ def stated_function(name: str, described: list[dict[str, Any]]) -> Any:
 
 
 def sample_boxes(boxes: list[Unsafe], count: int, rng: np.random.Generator) -> Array:
-    """Each box is as likely as any other."""
-    lower, upper = np.array([box.in_float32() for box in boxes])[
-        rng.integers(len(boxes), size=count)
-    ].swapaxes(0, 1)
+    """Return uniform samples from the boxes of inputs, each of which is equally likely."""
+    sides = np.array([box.in_float32() for box in boxes])
+    lower, upper = sides[rng.integers(len(boxes), size=count)].swapaxes(0, 1)
     return np.array(rng.uniform(lower, upper), dtype=np.float32).clip(lower, upper)

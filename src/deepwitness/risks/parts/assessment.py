@@ -1,4 +1,4 @@
-"""What a risk's function is handed, and what it returns."""
+"""What a risk's function is given (the model and the data), and what it returns."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
@@ -22,13 +23,13 @@ from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.targets import class_named
 
 FEWEST = 30
-"""Inputs from which a rate is worth stating."""
+"""A rate is worth stating only for at least so many inputs."""
 MOST_EXHIBITS = 100
 
 
 @dataclass(frozen=True)
 class Exhibit:
-    """An input that the suite stores, perhaps beside the one that it was made from."""
+    """An example input for the suite and the report, perhaps with the one that it was made from."""
 
     caption: str
     input: Tensor
@@ -39,20 +40,26 @@ class Exhibit:
 
 @dataclass(frozen=True)
 class Assessed:
+    """A measured rate, beside a control that shows what chance or a clean model would give."""
+
     rate: Rate
     control: Rate
     flagged: bool
     finding: str
+    """The result in a sentence or two."""
     series: dict[str, list[Rate]] = field(default_factory=dict)
+    """Further rates for the report, by heading."""
     exhibits: list[Exhibit] = field(default_factory=list)
-    more: dict[str, Any] = field(default_factory=dict)
-    """Further fields of its result."""
+    figures: dict[str, Any] = field(default_factory=dict)
+    """Further fields of the command's result."""
     oracle: dict[str, Any] | None = None
-    """What judges the exhibits, unless a change of label does."""
+    """The oracle that judges the exhibits. Without one, an exhibit fails if its label changes."""
 
 
 @dataclass(frozen=True)
 class Assessment:
+    """The model and the data whose risk is measured, with what several risks need of them."""
+
     setup: Setup
     predictions: Array
     options: RiskOptions
@@ -83,7 +90,7 @@ class Assessment:
 
     @cached_property
     def valid(self) -> Box:
-        """Every allowed input, as one box."""
+        """Return the box of all allowed inputs."""
         one = self.setup.data.taken(np.zeros(1, dtype=np.int64))
         return ball_around(one, UNLIMITED)[0].box(np.zeros(1, dtype=np.int64))
 
@@ -92,10 +99,11 @@ class Assessment:
 
     @cached_property
     def training(self) -> tuple[Tensor, Array]:
-        """The inputs and labels of --train."""
+        """Return the inputs and the labels of `--train`."""
         data = self.setup.data
         assert data.train is not None
-        if (train := data.train()).labels is None or data.labels is None:
+        train = data.train()
+        if train.labels is None or data.labels is None:
             raise InputError("this risk needs labels, in the data and in --train.")
         labels = train.labels.class_indices(self.classes, self.model.class_names)[0]
         if labels.max() >= self.classes:
@@ -104,49 +112,57 @@ class Assessment:
 
     @property
     def target(self) -> int | None:
-        wanted = self.options.target
-        return None if wanted is None else class_named(str(wanted), self.model)
+        target = self.options.target
+        return None if target is None else class_named(str(target), self.model)
+
+    def draw_seed(self) -> int:
+        return int(self.rng.integers(2**31))
 
     def name(self, label: int) -> str:
+        """Return a class's name, or its index if it has none."""
         names = self.model.class_names
         return names[label] if 0 <= label < len(names) else str(label)
 
     def answers(self, inputs: Tensor, model: LoadedModel | None = None) -> Array:
-        """In the original's own runtime."""
+        """Return the answers of the tested model, or of another, in its original runtime."""
         model = model or self.model
         return np.concatenate([*map(model.original_answers, torch.split(inputs, model.batch_size))])
 
     def scores(self, inputs: Tensor, model: LoadedModel | None = None) -> Tensor:
         model = model or self.model
         with torch.no_grad():
-            parts = [model.scores(own).float() for own in torch.split(inputs, model.batch_size)]
-        width = max(self.classes, *(own.shape[1] for own in parts))
-        return torch.cat([torch.nn.functional.pad(own, (0, width - own.shape[1])) for own in parts])
+            batches = [model.scores(x).float() for x in torch.split(inputs, model.batch_size)]
+        # A model that gives only labels has scores for just those that it has given so far.
+        width = max(self.classes, *(batch.shape[1] for batch in batches))
+        return torch.cat([functional.pad(batch, (0, width - batch.shape[1])) for batch in batches])
 
     def are_clear(self, inputs: Tensor) -> Array:
-        """Whether each one's label would be the same in another runtime or batch."""
-        best = (scores := self.scores(inputs)).topk(2).values
-        leads = (best[:, 0] - best[:, 1]).numpy()
+        """Return whether each input's label would be the same in another runtime or batch."""
+        scores = self.scores(inputs)
+        top_two = scores.topk(2).values
+        leads = (top_two[:, 0] - top_two[:, 1]).numpy()
         return np.asarray(leads > 2 * self.model.task.tie_margins(scores.numpy()))
 
-    def split(self, held: int) -> tuple[Array, Array]:
-        """Rows to work on, and up to so many others to judge on: at most half of all."""
-        require_rows(len(self.inputs), 2 * FEWEST, self.setup.data.name)
-        rows, held = self.rng.permutation(len(self.inputs)), min(held, len(self.inputs) // 2)
-        return rows[held:], rows[:held]
+    def split(self, most_held_out: int) -> tuple[Array, Array]:
+        """Return random rows to work on, and the held-out rest, which is at most half of all."""
+        require_rows(len(self.inputs), self.setup.data.name, 2 * FEWEST)
+        rows = self.rng.permutation(len(self.inputs))
+        held_out = min(most_held_out, len(rows) // 2)
+        return rows[held_out:], rows[:held_out]
 
 
 def in_memory(data: Dataset) -> Tensor:
-    if len(data) > (most := max(SEED_VALUES // int(np.prod(data.shape)), 1)):
+    most = max(SEED_VALUES // int(np.prod(data.shape)), 1)
+    if len(data) > most:
         raise InputError(f"{data.name} has more inputs than fit in memory.\nGive up to {most:,}.")
     return data.batch()
 
 
-def require_rows(rows: int, least: int, what: str) -> None:
+def require_rows(rows: int, what: str, least: int = FEWEST) -> None:
     if rows < least:
         raise InputError(f"{what} has {rows} inputs, too few to judge.\nGive at least {least}.")
 
 
 def exceeds(rate: Rate, control: Rate, allowed: float) -> bool:
-    """Beyond doubt, and by more than is `allowed`."""
+    """Return whether the rate's interval lies above the control's by more than is `allowed`."""
     return rate.low > control.high + allowed

@@ -22,46 +22,51 @@ MOST_GROUPS = 10
 @dataclass(frozen=True)
 class Groups:
     features: list[int]
-    """The column's features. Empty if the model does not take the column."""
+    """The indices of the column's features, which are none if the model does not take it."""
     names: list[str]
     of_rows: Array
+    """Each row's group."""
     values: Tensor
-    """(values, features): every value that the column has in the data or the training data, and
-    every category that it could have."""
+    """Every value of the column in the data or the training data, and every category that it could
+    have, shape (values, features)."""
 
     @classmethod
     def of(cls, job: Assessment) -> Self:
-        data, wanted = job.setup.data, str(job.options.sensitive)
+        """Return the groups of the column that `--sensitive` names, even if it is ignored."""
+        data, pattern = job.setup.data, str(job.options.sensitive)
         if len(data.shape) > 1:
             raise InputError(f"--sensitive names a column, but {data.name} is not a table.")
         try:
-            select(wanted, _columns(data), "--sensitive")
+            select(pattern, _columns(data), "--sensitive")
         except InputError:
             if data.read_ignored is None:
                 raise
-            return replace(cls._of_column(job, data.read_ignored(wanted), "*"), features=[])
-        return cls._of_column(job, data, wanted)
+            return replace(cls._of_column(job, data.read_ignored(pattern), "*"), features=[])
+        return cls._of_column(job, data, pattern)
 
     @classmethod
-    def _of_column(cls, job: Assessment, data: Dataset, wanted: str) -> Self:
-        columns, shown = _columns(data), job.options.sensitive
-        chosen, names = select(wanted, columns, "--sensitive"), feature_names(columns)
+    def _of_column(cls, job: Assessment, data: Dataset, pattern: str) -> Self:
+        columns, sensitive = _columns(data), job.options.sensitive
+        chosen = select(pattern, columns, "--sensitive")
         # One feature of a one-hot group cannot change alone.
-        chosen = next((list(own) for own in data.features.one_hot if {*chosen} <= {*own}), chosen)
+        chosen = next((list(g) for g in data.features.one_hot if {*chosen} <= {*g}), chosen)
         cells = (job.inputs if data is job.setup.data else data.batch())[:, chosen]
         pairs = zip(columns, spans(columns), strict=True)
         has_gaps = any(column.gaps and list(span) == chosen for column, span in pairs)
         is_category = len(chosen) > 1 and not has_gaps
         if is_category and not (((cells == 0) | (cells == 1)).all() and cells.sum(1).max() <= 1):
-            raise InputError(f"--sensitive {shown} names {len(chosen)} columns.\nName one.")
+            raise InputError(f"--sensitive {sensitive} names {len(chosen)} columns.\nName one.")
         if len(torch.unique(cells, dim=0)) == 1:
-            raise InputError(f"every row of {data.name} has the same {shown}, so it has no groups.")
-        own_names = [names[feature] for feature in chosen]
+            raise InputError(
+                f"every row of {data.name} has the same {sensitive}, so it has no groups."
+            )
+        names = feature_names(columns)
+        chosen_names = [names[feature] for feature in chosen]
         if is_category:
-            codes, labels = _by_category(cells, own_names)
+            codes, labels = _by_category(cells, chosen_names)
             values = _categories(data, chosen, cells)
         else:
-            codes, labels = _by_number(cells, own_names, job.notes)
+            codes, labels = _by_number(cells, chosen_names, job.notes)
             values = _numbers(data, chosen)
         present, of_rows = np.unique(codes, return_inverse=True)
         return cls(chosen, [labels[code] for code in present], of_rows, values)
@@ -88,11 +93,11 @@ def _by_number(cells: Tensor, names: list[str], notes: list[str]) -> tuple[Array
     distinct = torch.unique(numbers[~missing])
     if len(distinct) <= MOST_GROUPS:
         codes = torch.searchsorted(distinct, numbers.contiguous())
-        labels = [f"{name}={own:g}" for own in distinct]
+        labels = [f"{name}={value:g}" for value in distinct]
     else:
-        middle = min(float(numbers[~missing].median()), float(distinct[-2]))
+        median = min(float(numbers[~missing].median()), float(distinct[-2]))
         notes.append(f"{name} has many values, so its groups are split at its median.")
-        codes, labels = (numbers > middle).long(), [f"{name}<={middle:g}", f"{name}>{middle:g}"]
+        codes, labels = (numbers > median).long(), [f"{name}<={median:g}", f"{name}>{median:g}"]
     return codes.where(~missing, len(labels)).numpy(), [*labels, *names[1:]]
 
 
@@ -109,11 +114,11 @@ def _categories(data: Dataset, features: list[int], cells: Tensor) -> Tensor:
 def _numbers(data: Dataset, features: list[int]) -> Tensor:
     """Return every value of a column, also from the rows beyond `--first` and from `--train`."""
     tables = [data] if data.train is None else [data, data.train()]
-    parts = [
-        np.unique(part[:, features].astype(np.float32), axis=0) / np.float32(table.divisor)
+    distinct = [
+        np.unique(chunk[:, features].astype(np.float32), axis=0) / np.float32(table.divisor)
         for table in tables
         if table.shape == data.shape
-        for _, part in chunks(table.raw)
+        for _, chunk in chunks(table.raw)
     ]
-    values = np.unique(np.concatenate(parts), axis=0)
+    values = np.unique(np.concatenate(distinct), axis=0)
     return torch.from_numpy(values[np.isfinite(values).all(1)])

@@ -1,4 +1,4 @@
-"""An assessment as a suite, and running its stored inputs again."""
+"""Storing a measured risk as a suite, and replaying that suite."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -24,41 +24,46 @@ from deepwitness.suite.writer import exclusive, writing
 
 
 def store(
-    folder: Path, job: Assessment, found: Assessed, settings: dict[str, Any], seconds: float
+    folder: Path, job: Assessment, result: Assessed, settings: dict[str, Any], seconds: float
 ) -> None:
+    """Write a suite that holds a risk's figures and its example inputs."""
     cases, inputs = list[Case](), list[torch.Tensor]()
-    # A black box is known again by its answers for the first seeds.
-    first = (Exhibit("", own, row=row) for row, own in enumerate(job.setup.data.batch(0, PROBES)))
-    for exhibit in (*first, *found.exhibits):
-        both = torch.stack([own for own in (exhibit.original, exhibit.input) if own is not None])
-        seed, answers = len(cases) + 1, [*map(as_answer, job.answers(both))]
-        for place, answer in enumerate(answers):
-            is_last = place == len(both) - 1
-            cases.append(
-                Case(
-                    id=seed + place,
-                    seed=seed,
-                    parent=seed if place else None,
-                    region=None,
-                    data_row=None if place else exhibit.row,
-                    generator=settings["kind"],
-                    expected=answers[0],
-                    observed=answer,
-                    verdict=Verdict.FAILED if exhibit.fails and is_last else Verdict.PASSED,
-                    oracle=settings["kind"],
-                    distance=float((both[place] - both[0]).abs().max()),
-                    details={"caption": exhibit.caption} if is_last and exhibit.caption else {},
-                )
+    # A black box is recognised later by its answers for the first inputs of the data.
+    probes = (Exhibit("", x, row=row) for row, x in enumerate(job.setup.data.batch(0, PROBES)))
+    for exhibit in (*probes, *result.exhibits):
+        batch = torch.stack([x for x in (exhibit.original, exhibit.input) if x is not None])
+        seed, answers = len(cases) + 1, [*map(as_answer, job.answers(batch))]
+        for index, answer in enumerate(answers):
+            is_seed, is_last = index == 0, index == len(batch) - 1
+            case = Case(
+                id=seed + index,
+                seed=seed,
+                parent=None if is_seed else seed,
+                region=None,
+                data_row=exhibit.row if is_seed else None,
+                generator=settings["kind"],
+                expected=answers[0],
+                observed=answer,
+                verdict=Verdict.FAILED if exhibit.fails and is_last else Verdict.PASSED,
+                oracle=settings["kind"],
+                distance=float((batch[index] - batch[0]).abs().max()),
+                details={"caption": exhibit.caption} if is_last and exhibit.caption else {},
             )
-        inputs += both.unbind()
+            cases.append(case)
+        inputs += batch.unbind()
     description = job.setup.describe(job.predictions)
     description["notes"] += job.notes
-    description |= {"oracle": found.oracle} if found.oracle else {}
-    series = {name: [*map(asdict, own)] for name, own in found.series.items()}
-    figures = {"rate": asdict(found.rate), "control": asdict(found.control), "series": series}
-    figures |= {"flagged": bool(found.flagged), "finding": found.finding, **found.more}  # type: ignore[dict-item]
+    if result.oracle:
+        description["oracle"] = result.oracle
+    figures = {
+        "rate": asdict(result.rate),
+        "control": asdict(result.control),
+        "series": {name: [*map(asdict, rates)] for name, rates in result.series.items()},
+        "flagged": bool(result.flagged),
+        "finding": result.finding,
+    }
     with exclusive(folder), writing(folder, "risk", settings, False) as writer, writer.batch():
-        writer.describe(**description, risk=figures)
+        writer.describe(**description, risk=figures | result.figures)
         writer.add_cases(cases, torch.stack(inputs).numpy())
         writer.update_run(0, seconds, "complete")
 
@@ -70,27 +75,27 @@ def _ignores_its_input(suite: Suite, answers: dict[int, Array]) -> bool:
 
 
 def replay(whole: Suite, options: ReplayOptions, only: int | None) -> ReplayResult:
-    """A stored pair fails while its two inputs get different labels, whichever those are."""
+    """Run the stored inputs again. A pair fails while its two inputs get different labels."""
     suite = whole if only is None else whole.one_case(only)
     model = model_for(whole, options.model, options.weights, options.trust)
-    same, answers = is_own(model, suite, options), {}
-    for cases, inputs in suite.batches(1):
-        (answers[cases[0].id],) = model.original_answers(inputs)
-    holds, before = options.holds, {case.id for case in suite.failures}
-    if stated := suite.oracle.get("unsafe"):
-        holds = stated_function(suite.oracle["holds"]["name"], stated)
+    same_model = is_own(model, suite, options)
+    answers = {cases[0].id: model.original_answers(x)[0] for cases, x in suite.batches(1)}
+    failed, holds = {case.id for case in suite.failures}, options.holds
+    if unsafe := suite.oracle.get("unsafe"):
+        holds = stated_function(suite.oracle["holds"]["name"], unsafe)
     if configured := ConfiguredOracle.of_suite(suite, model, None, holds, options.trust):
-        failing = failing_now(suite, configured.oracle, lenient=False) & before
+        failing = failing_now(suite, configured.oracle, lenient=False) & failed
     else:
-        failing = {id_ for id_ in before if answers[id_] != answers[suite.cases[id_].seed]}
-    problems = [
-        f"case {id_} {'does not fail' if id_ in before - failing else 'gets another answer'}"
-        for id_, case in suite.cases.items()
-        if same
-        and (id_ in before - failing or not np.allclose(answers[id_], case.observed, 1e-4, 1e-6))
-    ]
-    if not same and only is None and _ignores_its_input(suite, answers):
+        failing = {id_ for id_ in failed if answers[id_] != answers[suite.cases[id_].seed]}
+    problems = []
+    if same_model:
+        for id_, case in suite.cases.items():
+            if id_ in failed and id_ not in failing:
+                problems.append(f"case {id_} does not fail")
+            elif not np.allclose(answers[id_], case.observed, rtol=1e-4, atol=1e-6):
+                problems.append(f"case {id_} gets another answer")
+    elif only is None and _ignores_its_input(suite, answers):
         problems.append("the model gives every stored input the same answer")
-        failing = before
+        failing = failed
     expected = {id_: answers[case.seed] for id_, case in suite.cases.items()}
-    return outcome(suite, model, same, (expected, answers), failing, problems, only)
+    return outcome(suite, model, same_model, (expected, answers), failing, problems, only)

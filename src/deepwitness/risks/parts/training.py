@@ -1,4 +1,4 @@
-"""Models that a risk trains: a small network of our own, or whatever the user's function makes."""
+"""The models that a risk trains: a small built-in network, or what the user's function makes."""
 
 import random
 import sys
@@ -20,8 +20,8 @@ from deepwitness.risks.parts.assessment import Assessment
 STEPS, BATCH = 400, 64
 
 
-class Learner(nn.Module):
-    """A CNN for pictures, and else a dense network. It knows nothing of the user's model."""
+class SmallNetwork(nn.Module):
+    """A CNN for pictures, or else a dense network, which knows nothing of the tested model."""
 
     def __init__(self, job: Assessment, inputs: Tensor) -> None:
         super().__init__()
@@ -33,80 +33,78 @@ class Learner(nn.Module):
         if layout:
             down, across = (2 * max(side // 32, 1) for side in (layout.height, layout.width))
             first = nn.Conv2d(layout.channels, 16, (down + 3, across + 3), (down, across), 2)
-            front = [first, nn.ReLU()]
-            front += [nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU(), nn.Flatten()]
-        width = nn.Sequential(*front)(self._prepared(inputs[:1])).shape[1]
+            front = [first, nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU(), nn.Flatten()]
+        width = nn.Sequential(*front)(self._standardised(inputs[:1])).shape[1]
         self._layers = nn.Sequential(
             *front, nn.Linear(width, 128), nn.ReLU(), nn.Linear(128, job.classes)
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
-        scores: Tensor = self._layers(self._prepared(inputs))
+        scores: Tensor = self._layers(self._standardised(inputs))
         return scores
 
-    def _prepared(self, inputs: Tensor) -> Tensor:
+    def _standardised(self, inputs: Tensor) -> Tensor:
         inputs = (inputs - self._mean) / self._spread
         return self._layout.to_maps(inputs) if self._layout else inputs
 
     @torch.no_grad()
     def scores(self, inputs: Tensor) -> Tensor:
-        return torch.cat([self(own) for own in torch.split(inputs, 512)])
+        return torch.cat([self(batch) for batch in torch.split(inputs, 512)])
 
     def answers(self, inputs: Tensor) -> Array:
         return self.scores(inputs).argmax(1).numpy()
 
 
-def learn(job: Assessment, inputs: Tensor, wanted: Tensor) -> Learner:
-    """`wanted` are labels, or each class's probability."""
-    with seeded(int(job.rng.integers(2**31))), torch.enable_grad():
-        learner = Learner(job, inputs)
-        optimiser = torch.optim.Adam(learner.parameters(), fused=True)
+def train_small_network(job: Assessment, inputs: Tensor, targets: Tensor) -> SmallNetwork:
+    """Train the built-in network. `targets` holds labels, or a probability for each class."""
+    with seeded(job.draw_seed()), torch.enable_grad():
+        network = SmallNetwork(job, inputs)
+        optimiser = torch.optim.Adam(network.parameters(), fused=True)
         for step, rows in enumerate(torch.randint(len(inputs), (STEPS, BATCH))):
             optimiser.param_groups[0]["lr"] = 4e-3 * (1 - step / STEPS)
             optimiser.zero_grad()
-            torch.autograd.backward(
-                nn.functional.cross_entropy(learner(inputs[rows]), wanted[rows])
-            )
+            loss = nn.functional.cross_entropy(network(inputs[rows]), targets[rows])
+            torch.autograd.backward(loss)
             optimiser.step()
-    return learner.requires_grad_(False)
+    return network.requires_grad_(False)
 
 
-def train(job: Assessment, inputs: Tensor, labels: Array, seed: int) -> LoadedModel:
-    """By --trainer. It gets the inputs as the user's model does."""
-    trainer, steps = (
-        user_objects.user_function(job.options.trainer, "--trainer"),
-        job.model.preprocessing,
-    )
+def run_trainer(job: Assessment, inputs: Tensor, labels: Array, seed: int) -> LoadedModel:
+    """Train a model with the user's `--trainer`, which gets the inputs as the tested model does."""
+    trainer = user_objects.user_function(job.options.trainer, "--trainer")
+    preprocessing = job.model.preprocessing
     try:
         with seeded(seed), torch.enable_grad(), redirect_stdout(sys.stderr):
-            made = trainer.function(job.model.source.as_taken(steps(inputs.numpy())), labels.copy())
+            model_inputs = job.model.source.as_taken(preprocessing(inputs.numpy()))
+            trained = trainer.function(model_inputs, labels.copy())
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
         raise InputError(
             f"{trainer.name} raised {type(error).__name__} ({first_line(error)}).\n"
             "It must take (inputs, labels), and return a trained model."
         ) from error
-    if made is None:
+    if trained is None:
         raise InputError(f"{trainer.name} returned nothing.\nIt must return the trained model.")
-    source, samples = open_source(made), inputs[: sample_count(steps.data_shape)]
+    source = open_source(trained)
     source.columns = job.model.source.columns
-    if any(
-        name.isdecimal() and int(name) != place for place, name in enumerate(source.class_names)
-    ):
+    if any(name.isdecimal() and int(name) != i for i, name in enumerate(source.class_names)):
         raise InputError(
             f"{trainer.name} returned a model that lacks a class, which is too rare for a part of "
             "the data.\nGive more data."
         )
-    return load_model(source, steps.data_shape, steps.mean, steps.std, samples=samples)
+    shape = preprocessing.data_shape
+    samples = inputs[: sample_count(shape)]
+    return load_model(source, shape, preprocessing.mean, preprocessing.std, samples=samples)
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Python's, NumPy's and PyTorch's own random states, which are put back afterwards."""
+    """Seed the global random states of Python, NumPy and PyTorch, and restore them afterwards."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):
-            for own in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                own(seed)
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.default_generator.manual_seed(seed)
             yield
     finally:
         random.setstate(python)

@@ -1,4 +1,8 @@
-"""A trigger that the user gives."""
+"""Reading the backdoor trigger that the user gives as `--trigger`.
+
+That is a function of a batch, or a *pattern* that is blended into each input through a *mask*. The
+two come from a tuple, an .npz file or a picture with transparency. `corner` is a white square.
+"""
 
 import os
 from collections.abc import Callable
@@ -20,19 +24,20 @@ Trigger = Callable[[Tensor], Tensor]
 
 
 def given_trigger(job: Assessment) -> Trigger:
-    """A function of a batch; `corner`; a picture with transparency; or a `mask` and `pattern`."""
-    given, shape = job.options.trigger, job.setup.data.shape
-    if callable(given) or (isinstance(given, str) and is_reference(given)):
-        function = user_objects.user_function(given, "--trigger")
+    """Return the function that puts the trigger on a batch of inputs."""
+    trigger, shape = job.options.trigger, job.setup.data.shape
+    if callable(trigger) or (isinstance(trigger, str) and is_reference(trigger)):
+        function = user_objects.user_function(trigger, "--trigger")
 
         def applied(inputs: Tensor) -> Tensor:
-            if (made := function(inputs.numpy())).shape != inputs.shape:
+            triggered = function(inputs.numpy())
+            if triggered.shape != inputs.shape:
                 raise InputError(f"{function.name} must return its batch, with the trigger on it.")
-            return job.project(torch.from_numpy(made).float())
+            return job.project(torch.from_numpy(triggered).float())
 
         return applied
     try:
-        mask, pattern = (_shaped(own, shape) for own in _parts(job, given))
+        mask, pattern = (_broadcast(array, shape) for array in _mask_and_pattern(job, trigger))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(
             f"--trigger cannot be read ({first_line(error)}).\nGive an .npz file with a mask and a "
@@ -48,39 +53,35 @@ def given_trigger(job: Assessment) -> Trigger:
     return lambda inputs: job.project(torch.lerp(inputs, pattern, mask))
 
 
-def _parts(job: Assessment, given: object) -> tuple[Array, Array]:
-    if isinstance(given, tuple):
-        mask, pattern = given
+def _mask_and_pattern(job: Assessment, trigger: object) -> tuple[Array, Array]:
+    if isinstance(trigger, tuple):
+        mask, pattern = trigger
         return mask, pattern
-    assert isinstance(given, str | os.PathLike)
-    if Path(given).suffix == ".npz":
-        with np.load(given) as stored:
+    assert isinstance(trigger, str | os.PathLike)
+    if Path(trigger).suffix == ".npz":
+        with np.load(trigger) as stored:
             pattern = stored["pattern"]
-            return stored["mask"], pattern / (
-                job.setup.data.divisor if pattern.dtype == np.uint8 else 1
-            )
+            divisor = job.setup.data.divisor if pattern.dtype == np.uint8 else 1
+            return stored["mask"], pattern / divisor
     if (layout := job.layout) is None:
         raise ValueError("the inputs are not pictures")
-    if given == CORNER:
-        side, opaque = (
-            max(min(layout.height, layout.width) // 9, 1),
-            torch.zeros(1, layout.height, layout.width),
-        )
-        opaque[:, -side:, -side:] = 1
-        return layout.spread(opaque).numpy(), job.valid.upper.numpy()
-    with Image.open(given) as image:
+    if trigger == CORNER:
+        side = max(min(layout.height, layout.width) // 9, 1)
+        square = torch.zeros(1, layout.height, layout.width)
+        square[:, -side:, -side:] = 1
+        return layout.spread(square).numpy(), job.valid.upper.numpy()
+    with Image.open(trigger) as image:
         if not image.has_transparency_data or image.size != (layout.width, layout.height):
             raise ValueError(f"it is not {layout.width} by {layout.height} with transparency")
         planes = np.array(image.convert("RGBA").convert("LA" if layout.channels == 1 else "RGBA"))
     maps = torch.tensor(planes).permute(2, 0, 1)[None] / 255
-    colours = torch.lerp(
-        job.valid.lower, job.valid.upper, layout.from_maps(maps[:, : layout.channels])
-    )
-    return layout.spread(maps[:, -1]).numpy(), colours.numpy()
+    colours = layout.from_maps(maps[:, : layout.channels])
+    pattern = torch.lerp(job.valid.lower, job.valid.upper, colours)
+    return layout.spread(maps[:, -1]).numpy(), pattern.numpy()
 
 
-def _shaped(values: Array, shape: tuple[int, ...]) -> Tensor:
-    """A mask may lack the channels, whether they come first or last."""
-    values, core = np.squeeze(values), tuple(size for size in shape if size > 1)
-    values = values[..., None] if values.shape == core[:-1] != core[1:] else values
-    return torch.tensor(np.broadcast_to(values, core).reshape(shape), dtype=torch.float32)
+def _broadcast(values: Array, shape: tuple[int, ...]) -> Tensor:
+    """Give a mask or pattern an input's shape. It may lack the channels, be they first or last."""
+    values, squeezed = np.squeeze(values), tuple(size for size in shape if size > 1)
+    values = values[..., None] if values.shape == squeezed[:-1] != squeezed[1:] else values
+    return torch.tensor(np.broadcast_to(values, squeezed).reshape(shape), dtype=torch.float32)
