@@ -86,8 +86,7 @@ def labels_beside(path: Path) -> Path | None:
 
 @contextmanager
 def _open_arrays(path: Path, remedy: str) -> Iterator[dict[str, Callable[[], Rows]]]:
-    """Yield a function that reads each array, by name, so that only the needed ones get
-    unpacked."""
+    """Yield a reader for each array by its name, so that only needed ones get unpacked."""
     with _explaining_errors(path), ExitStack() as stack:
         file = stack.enter_context(path.open("rb"))
         magic = file.read(len(_NPY))

@@ -32,8 +32,7 @@ class Column:
     dtype: str = ""
     """A scikit-learn estimator is given the column with this pandas type."""
     gaps: bool = False
-    """This says whether numbers are missing. A second feature is then 1 in the rows that lack
-    one."""
+    """If numbers are missing, a second feature is 1 in the rows that lack one."""
 
     @property
     def features(self) -> list[str]:

@@ -6,16 +6,17 @@ are *spread*: they are taken at equal distances.
 
 from collections.abc import Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils import data as torch_data
 
-from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.arrays import Array
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.loaders import read_loader
 from deepwitness.data.pixels import Target
-from deepwitness.data.rows import Rows
+from deepwitness.data.rows import ComputedRows, Rows
 
 PROBED_ROWS = 32
 """This many rows of a PyTorch dataset are read to see whether it is sorted by label."""
@@ -33,7 +34,7 @@ def first_inputs(data: Dataset, first: int | None) -> Dataset:
     order = np.concatenate([chosen, np.setdiff1d(np.arange(len(data)), chosen)])
     return replace(
         data,
-        raw=_Reordered(data.raw, order),
+        raw=ComputedRows(data.raw.shape, data.raw.dtype, partial(_read_reordered, data.raw, order)),
         count=first,
         labels=replace(labels, values=labels.values[chosen]),
         files=[data.files[row] for row in chosen] if data.files else [],
@@ -114,20 +115,10 @@ def _subset(source: Any, count: int) -> Subset | None:
     return Subset(subset, rows)
 
 
-class _Reordered:
-    """Rows in another order. Neighbours are still read together."""
-
-    def __init__(self, rows: Rows, order: Array) -> None:
-        self._rows, self._order = rows, order
-        self.shape: Shape = rows.shape
-        self.dtype = rows.dtype
-
-    def __len__(self) -> int:
-        return len(self._order)
-
-    def __getitem__(self, rows: slice, /) -> Array:
-        indices = self._order[rows]
-        if not len(indices):
-            return self._rows[0:0]
-        runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-        return np.concatenate([self._rows[int(run[0]) : int(run[-1]) + 1] for run in runs])
+def _read_reordered(raw: Rows, order: Array, rows: slice) -> Array:
+    """Return a slice of `raw[order]`. Neighbouring rows are still read together."""
+    indices = order[rows]
+    if not len(indices):
+        return raw[0:0]
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
+    return np.concatenate([raw[int(run[0]) : int(run[-1]) + 1] for run in runs])

@@ -1,5 +1,4 @@
-"""Turning labels, in the forms in which people store them, into class indices or regression
-targets."""
+"""Turning labels, however they are stored, into class indices or regression targets."""
 
 import math
 import re
@@ -31,8 +30,7 @@ class Labels:
 
     @classmethod
     def of(cls, labels: Array, inputs: int, origin: str, names: Sequence[str] = ()) -> Self:
-        """Check that there is a label for each input, and read text that is all numbers as
-        numbers."""
+        """Check that each input has a label, and convert text that holds only numbers."""
         labels = np.atleast_1d(labels)
         if len(labels) != inputs:
             raise InputError(
@@ -217,8 +215,8 @@ def _matches(labels: list[str], names: Sequence[str]) -> list[list[int]]:
 
 def _aliases(name: str) -> tuple[list[str], list[str], list[str]]:
     """Return the forms of a whole name, those with its first synonym, and its other synonyms."""
-    pieces = _WORDNET_ID.fullmatch(name)
-    whole = [name, *pieces.groups()] if pieces else [name]
+    with_id = _WORDNET_ID.fullmatch(name)
+    whole = [name, *with_id.groups()] if with_id else [name]
     first, *later = whole[-1].split(", ")
     return whole, [*whole, first], later
 

@@ -45,18 +45,13 @@ def read_loader(
     on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     with torch.random.fork_rng(range(torch.cuda.device_count() if on_gpu else 0)):
         batches = reader.batches(first)
-        if (first_batch := next(batches, None)) is None:
+        if (head := next(batches, None)) is None:
             raise InputError(f"{reader.name} is empty.\nGive at least one input.")
-        rows = spool(
-            itertools.chain([first_batch], batches), first_batch.shape[1:], first_batch.dtype
-        )
+        rows = spool(itertools.chain([head], batches), head.shape[1:], head.dtype)
     if reader.only_images and reader.checker.channels != rows.shape[-1]:
         # Only now is it known that all images are grey.
-        rows = spool(
-            (piece[..., :1] for _, piece in chunks(rows)),
-            (*first_batch.shape[1:3], 1),
-            first_batch.dtype,
-        )
+        grey = (chunk[..., :1] for _, chunk in chunks(rows))
+        rows = spool(grey, (*head.shape[1:3], 1), head.dtype)
     labels = np.concatenate(reader.labels) if reader.labels else None
     return rows, labels, [*_order_notes(source), *reader.notes, *reader.checker.notes]
 
@@ -74,8 +69,7 @@ class _Reader:
         self.notes: list[str] = []
 
     def batches(self, first: int | None) -> Iterator[Array]:
-        """Yield the inputs in batches of one shape and type, and collect their labels in
-        `labels`."""
+        """Yield the inputs in batches that are alike, and collect their labels in `labels`."""
         room = shutil.disk_usage(tempfile.gettempdir()).free // 2
         announced_items = _length(self._source)
         size = 0
@@ -130,8 +124,7 @@ class _Reader:
             ) from error
 
     def _batch(self, item: Any) -> tuple[Array, Array | None]:
-        """Return one item as a batch of inputs and labels, whether it holds one input or
-        several."""
+        """Return an item as a batch of inputs and labels, even if it holds only one."""
         raw_inputs, label = self._split(item)
         labels = None if label is None else self._array(label, "label", "fiubUS")
         if isinstance(raw_inputs, Image.Image):
@@ -192,7 +185,7 @@ class _Reader:
         """Convert an item's input or label to an array with one of these NumPy `kinds` of type."""
         remedy = f"Give each {role} as one tensor or array."
         # A DataLoader turns lists into a tensor per element, which would stack transposed.
-        if isinstance(value, tuple | list) and any(isinstance(piece, Tensor) for piece in value):
+        if isinstance(value, tuple | list) and any(isinstance(entry, Tensor) for entry in value):
             raise self._error(f"has several tensors as its {role}", remedy)
         try:
             if isinstance(value, Tensor):

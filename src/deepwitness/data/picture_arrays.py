@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from deepwitness.core.arrays import Array, Shape, shape_text
+from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import ImageLayout, image_layout
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.pixels import Target, to_pixels
-from deepwitness.data.rows import Rows
+from deepwitness.data.rows import ComputedRows, Rows
 
 
 def resized_array(data: Dataset, target: Target, size: tuple[int, int]) -> Dataset:
@@ -29,7 +29,7 @@ def resized_array(data: Dataset, target: Target, size: tuple[int, int]) -> Datas
             f"or at the model's size, or pass --size {before[0]} {before[1]} to keep their own."
         )
     channels = 3 if target.resize else target.channels or layout.channels
-    rows = _ResizedRows(data.raw, layout, replace(target, channels=channels))
+    rows = _resized_rows(data.raw, layout, replace(target, channels=channels))
     how = "by the model's image processor" if target.resize else f"with --resize {target.method}"
     note = f"The pictures are resized from {shape_text(before)} to {shape_text(size)}, {how}."
     read_train = data.train
@@ -37,22 +37,13 @@ def resized_array(data: Dataset, target: Target, size: tuple[int, int]) -> Datas
     return replace(data, raw=rows, notes=[*data.notes, note], train=train)
 
 
-class _ResizedRows:
-    dtype = np.dtype(np.uint8)
+def _resized_rows(raw: Rows, layout: ImageLayout, target: Target) -> Rows:
+    def resize(rows: slice) -> list[Array]:
+        pictures = layout.to_maps(torch.tensor(raw[rows])).permute(0, 2, 3, 1).squeeze(3).numpy()
+        return [to_pixels("a picture", Image.fromarray(picture), target) for picture in pictures]
 
-    def __init__(self, rows: Rows, layout: ImageLayout, target: Target) -> None:
-        self._rows, self._layout, self._target = rows, layout, target
-        self.shape: Shape = (len(rows), *self._resized(rows[0:1])[0].shape)
+    def read(rows: slice) -> Array:
+        return np.array(resize(rows), np.uint8).reshape(-1, *shape)
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, rows: slice, /) -> Array:
-        return np.array(self._resized(self._rows[rows]), self.dtype).reshape(-1, *self.shape[1:])
-
-    def _resized(self, batch: Array) -> list[Array]:
-        maps = self._layout.to_maps(torch.tensor(batch))
-        pictures = maps.permute(0, 2, 3, 1).squeeze(3).numpy()
-        return [
-            to_pixels("a picture", Image.fromarray(picture), self._target) for picture in pictures
-        ]
+    shape = resize(slice(1))[0].shape
+    return ComputedRows((len(raw), *shape), np.dtype(np.uint8), read)

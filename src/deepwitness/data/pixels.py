@@ -42,8 +42,7 @@ class Target:
     channels: int | None = None
     """There are 1, 3 or 4 channels. None means 1 if all images are grey, and otherwise 3."""
     resize: Callable[[Image.Image], Array] | None = None
-    """The model's own resizing turns an RGB image into uint8 (height, width, 3). It overrides
-    `size`."""
+    """The model's own resizing, from RGB to uint8 (height, width, 3), overrides `size`."""
     method: str = DEFAULT_METHOD
     """This says how a picture of another aspect ratio is brought to `size`."""
     keeps_depth: bool = False

@@ -99,20 +99,21 @@ def readings(data: Shape) -> Iterator[Preprocessing]:
             yield Preprocessing(data, CHANNELS_TO_BACK, (data[1], data[2], data[0]))
 
 
-def fitting(data: Shape, wanted: tuple[int | None, ...]) -> list[Preprocessing]:
+def fitting(data: Shape, declared_shape: tuple[int | None, ...]) -> list[Preprocessing]:
     """Return the plainest preprocessing for each order of the axes that a declared shape allows.
 
-    `wanted` has None for a free axis. There are several results where it does not show which axis
-    holds the channels.
+    A free axis is None. There are several results if the shape does not show the channels' axis.
     """
     by_order: dict[tuple[int, ...], Preprocessing] = {}
     for reading in readings(data):
         shape = reading.model_shape
-        sizes = zip(wanted, shape, strict=False)
-        if len(shape) == len(wanted) and all(declared in (None, size) for declared, size in sizes):
+        sizes = zip(declared_shape, shape, strict=False)
+        if len(shape) == len(declared_shape) and all(
+            declared in (None, size) for declared, size in sizes
+        ):
             by_order.setdefault(reading.order, reading)
-        elif None not in wanted and _squeezed(shape) == _squeezed(wanted):
-            reshaped = replace(reading, model_shape=tuple(size or 1 for size in wanted))
+        elif None not in declared_shape and _squeezed(shape) == _squeezed(declared_shape):
+            reshaped = replace(reading, model_shape=tuple(size or 1 for size in declared_shape))
             by_order.setdefault(reading.order, reshaped)
     return list(by_order.values())
 

@@ -4,7 +4,8 @@ number."""
 import math
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import IO, Any, Protocol
 
 import numpy as np
@@ -29,6 +30,21 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+@dataclass(frozen=True)
+class ComputedRows:
+    """Rows that a function computes each time that they are asked for."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    compute: Callable[[slice], Array]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice, /) -> Array:
+        return self.compute(rows)
 
 
 class FileRows:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from deepwitness.core import limits
-from deepwitness.core.arrays import Array, Shape, shape_text
+from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.data.first_rows import spread_note, spread_rows
 from deepwitness.data.folders.label_file import IMAGES
@@ -25,7 +25,7 @@ from deepwitness.data.pixels import (
     orientation,
     to_pixels,
 )
-from deepwitness.data.rows import Rows
+from deepwitness.data.rows import ComputedRows, Rows
 
 _SIGNATURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF.{4}WEBP|BM.{13}\0\0\0"
@@ -87,37 +87,29 @@ def read_images(
     notes = [*listing.notes, *checker.notes]
     if spread is not None:
         notes.append(spread_note(spread))
-    rows = _ImageRows(paths, replace(target, channels=checker.channels))
+    rows = _decoded_rows(paths, replace(target, channels=checker.channels))
     file_labels = None if file_labels is None else file_labels[chosen]
     return Images(rows, files, file_labels, listing.label_names, notes, spread)
 
 
-class _ImageRows:
-    def __init__(self, paths: list[Path], target: Target) -> None:
-        self._paths, self._target = paths, target
-        # Only a trial tells what size the model's own resizing gives.
-        example = self._decode(paths[0])
-        self.shape: Shape = (len(paths), *example.shape)
-        self.dtype = example.dtype
+def _decoded_rows(paths: list[Path], target: Target) -> Rows:
+    def decode(path: Path) -> Array:
+        with _opened(path) as image:
+            return to_pixels(str(path), image, target)
 
-    def __len__(self) -> int:
-        return len(self._paths)
-
-    def __getitem__(self, rows: slice, /) -> Array:
-        paths = self._paths[rows]
-        batch = np.empty((len(paths), *self.shape[1:]), self.dtype)
-        for row, path in zip(batch, paths, strict=True):
-            if (values := self._decode(path)).shape != row.shape:
+    def read(rows: slice) -> Array:
+        batch = np.empty((len(paths[rows]), *example.shape), example.dtype)
+        for row, path in zip(batch, paths[rows], strict=True):
+            if (pixels := decode(path)).shape != row.shape:
                 raise InputError(
-                    f"{path} comes out as {shape_text(values.shape)}, but {self._paths[0]} as "
+                    f"{path} comes out as {shape_text(pixels.shape)}, but {paths[0]} as "
                     f"{shape_text(row.shape)}.\nGive images of one size."
                 )
-            row[...] = values
+            row[...] = pixels
         return batch
 
-    def _decode(self, path: Path) -> Array:
-        with _opened(path) as image:
-            return to_pixels(str(path), image, self._target)
+    example = decode(paths[0])  # Only a trial tells what size the model's own resizing gives.
+    return ComputedRows((len(paths), *example.shape), example.dtype, read)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ A text is a row of code points, and a recording is a row of samples from -1 to 1
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from deepwitness.data.folders.label_file import IMAGES, FileKind
 from deepwitness.data.folders.listing import Listing, list_files
 from deepwitness.data.labels import Labels
 from deepwitness.data.read_options import Reading
+from deepwitness.data.rows import ComputedRows
 from deepwitness.data.tables.formats import is_table
 
 SPARE_CHARACTERS = 256
@@ -80,10 +82,11 @@ def padded_dataset(data: Sequences, train: Sequences | None, options: Reading) -
 
 
 def _as_dataset(sequences: Sequences, width: int) -> Dataset:
+    shape = len(sequences.rows), width
     highest_sample = 1 - 1 / sequences.levels if sequences.levels else 1.0
     return Dataset(
         name=sequences.name,
-        raw=_PaddedRows(sequences.rows, width),
+        raw=ComputedRows(shape, np.dtype(np.float32), partial(_pad, sequences.rows, width)),
         count=len(sequences.rows),
         labels=sequences.labels,
         notes=sequences.notes,
@@ -95,22 +98,12 @@ def _as_dataset(sequences: Sequences, width: int) -> Dataset:
     )
 
 
-class _PaddedRows:
-    dtype = np.dtype(np.float32)
-
-    def __init__(self, sequences: Sequence[Array], width: int) -> None:
-        self._sequences = sequences
-        self.shape = (len(sequences), width)
-
-    def __len__(self) -> int:
-        return len(self._sequences)
-
-    def __getitem__(self, rows: slice, /) -> Array:
-        sequences = self._sequences[rows]
-        padded = np.zeros((len(sequences), self.shape[1]), dtype=np.float32)
-        for row, sequence in zip(padded, sequences, strict=True):
-            row[: len(sequence)] = sequence
-        return padded
+def _pad(sequences: Sequence[Array], width: int, rows: slice) -> Array:
+    batch = sequences[rows]
+    padded = np.zeros((len(batch), width), dtype=np.float32)
+    for row, sequence in zip(padded, batch, strict=True):
+        row[: len(sequence)] = sequence
+    return padded
 
 
 def _longest(data: Sequences, train: Sequences | None) -> int:
