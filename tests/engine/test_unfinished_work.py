@@ -144,7 +144,7 @@ def test_the_pytest_helpers_fail_on_unsearched_seeds(small, tmp_path):
     witness = Witness(tmp_path / "kept", tmp_path / "scratch", pytest.fail)
     with pytest.raises(pytest.fail.Exception, match="4 undecided"):
         witness.assert_robust(black_box, SAFE, 0.1, queries=5)
-    with pytest.raises(pytest.fail.Exception, match="6 seeds were not attacked"):
+    with pytest.raises(pytest.fail.Exception, match="6 inputs were not attacked"):
         witness.assert_relations(*small, "rotation", max_steps=0)
 
 

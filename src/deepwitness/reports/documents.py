@@ -39,6 +39,11 @@ def _with_code(text: str) -> Markup:
     return html
 
 
+def _with_units(text: str) -> str:
+    """Return a sentence in which no line can break between a number and its unit."""
+    return re.sub(r"(?<=\d) (?=%|s\b)", "\N{NO-BREAK SPACE}", text)
+
+
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "templates"),
     autoescape=True,
@@ -46,7 +51,7 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters.update(number="{:,}".format, with_code=_with_code)
+TEMPLATES.filters.update(number="{:,}".format, with_code=_with_code, with_units=_with_units)
 TEMPLATES.globals.update(wording=wording)
 
 

@@ -136,15 +136,15 @@ def open_questions(suite: Suite, criteria: dict[str, Coverage]) -> list[str]:
     else:
         if counts.unattacked:
             gaps.append(_unattacked(counts))
-        if counts.unknown:
-            gaps.append(
-                f"Near {count(counts.unknown, 'input')}, a test ended in a near tie, or gave "
-                "outputs that were not finite."
-            )
         if counts.unbroken:
             gaps.append(
                 f"No failure was found near {count(counts.unbroken, 'input')}, but that is no "
                 "proof: a stronger attack may find one."
+            )
+        if counts.unknown:
+            gaps.append(
+                f"Near {count(counts.unknown, 'input')}, a test ended in a near tie, or gave "
+                "outputs that were not finite."
             )
     gaps += _open_requirements(criteria)
     if counts.inputs < FEW_INPUTS:

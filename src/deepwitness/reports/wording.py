@@ -145,13 +145,13 @@ def failures(result: TestResult) -> str:
 
 
 def unfinished(unattacked: int, unknown: int) -> str:
-    """Return a clause about the seeds that have no verdict, or nothing if there are none."""
+    """Return a clause about the inputs that have no verdict, or nothing if there are none."""
     clauses = []
     if unattacked:
-        clauses.append(f"{count(unattacked, 'seed')} {were(unattacked)} not attacked")
+        clauses.append(f"{count(unattacked, 'input')} {were(unattacked)} not attacked")
     if unknown:
         cause = "for near ties or outputs that were not finite"
-        clauses.append(f"{count(unknown, 'seed')} {are(unknown)} unknown, {cause}")
+        clauses.append(f"{count(unknown, 'input')} {are(unknown)} unknown, {cause}")
     return " and ".join(clauses)
 
 
