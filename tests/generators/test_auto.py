@@ -7,7 +7,7 @@ from torch import nn
 
 import deepwitness
 from deepwitness.engine.judge import Judge
-from deepwitness.generators.parts.packing import pack
+from deepwitness.generators.parts.bin_packing import pack
 from deepwitness.graph.fields import receptive_field
 from deepwitness.models.loading import load_model
 from deepwitness.suite.reader import Suite

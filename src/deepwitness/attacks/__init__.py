@@ -1,4 +1,4 @@
-"""Adversarial attacks, a file for each paper, and the `parts` that they are handed. Internal."""
+"""Adversarial attacks, with one file per paper, and the `parts` that they share. Internal."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,23 +19,24 @@ class Traits:
     norms: tuple[str, ...]
     needs: Access = Access.GRADIENTS
     etsi: str | None = None
-    """Its clause in ETSI TR 104 066."""
+    """The attack's clause in ETSI TR 104 066."""
     minimal: bool = False
-    """It looks for the nearest failure, anywhere in the range. Otherwise it stays within the
-    radius, and leaves an input at the first failure."""
+    """A minimum-norm attack looks for the nearest failure anywhere in the valid range. Any other
+    stays within the radius, and leaves an input at its first failure."""
     targeted: bool = True
+    """Whether the attack can aim at a given label."""
     regression: bool = True
     pictures: bool = False
-    """Whether it works on nothing else."""
+    """Whether the attack works only on pictures."""
     whole: bool = False
-    """It takes the `AttackJob` and yields `Counterexamples`. Other attacks take a `Trial`."""
+    """Whether it takes the `AttackJob` and yields `Counterexamples`. Others take a `Trial`."""
     joint: bool = False
-    """It learns from some inputs for the others, so they cannot be attacked in parts."""
+    """Whether it learns from some inputs for the others, so that they cannot be split up."""
     width: int = 8
-    """About how many vectors it holds for each input."""
+    """About how many input-sized vectors it holds per input, which limits its batch size."""
     renderer: Callable[..., Renderer] | None = None
-    """For one that moves a transformation's amounts: from the layout, the range and the
-    attack's parameters."""
+    """An attack that changes a transformation's parameters, and not the input, builds that
+    transformation with this, from the image layout, the valid range and its own parameters."""
 
 
 def attack(name: str | None = None, **traits: Any) -> Callable[[Factory], Factory]:

@@ -6,13 +6,14 @@ from typing import Literal
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import Contest, Loss
-from deepwitness.attacks.parts.moves import ascend, scatter
+from deepwitness.attacks.parts.contest import Loss, OutcomeScores
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import ascend, random_start
 
-NEW_SHARE = 0.75
-"""Of a move. The rest repeats the last one."""
-RISING_SHARE = 0.75
+ALPHA = 0.75
+"""A move is this share of the gradient step. The rest repeats the last move, as momentum."""
+RHO = 0.75
+"""The step size is halved unless more than this share of the recent steps raised the loss."""
 
 
 @attack("apgd", norms=("linf", "l2"), etsi="4.4.2.1.4")
@@ -24,47 +25,50 @@ def apgd(
     restarts: int = 1,
 ) -> None:
     """Auto-PGD, on the cross-entropy, the difference of logits ratio, or the plain margin."""
-    chosen = {"ce": trial.loss, "dlr": Contest.ratio, "margin": Contest.duel}[loss]
+    losses = {"ce": trial.loss, "dlr": OutcomeScores.dlr, "margin": OutcomeScores.target_lead}
+    objective = losses[loss]
     if loss != "ce" and trial.target.aims is not None:
-        chosen = Contest.margin  # To overtake the label is not enough.
+        objective = OutcomeScores.margin  # To overtake the label is not enough.
     for _ in range(restarts):
-        _run(trial.fork(), chosen, steps)
+        _run(trial.fork(), objective, steps)
 
 
 def checkpoints(steps: int) -> list[int]:
-    places, gap = [0.0], 0.22
-    while places[-1] < 1:
-        places.append(places[-1] + gap)
+    """Return the steps at which the step size may be halved: the paper's w_j."""
+    shares, gap = [0.0], 0.22
+    while shares[-1] < 1:
+        shares.append(shares[-1] + gap)
         gap = max(gap - 0.03, 0.06)
-    return sorted({math.ceil(place * steps - 1e-9) for place in places})
+    return sorted({math.ceil(share * steps - 1e-9) for share in shares})
 
 
 def _run(trial: Trial, loss: Loss, steps: int) -> None:
-    start, marks = scatter(trial), checkpoints(steps)
-    own = trial.state(change=start, before=start, best=start, slope=trial.zeros())
-    own.highest = own.last = own.at_mark = trial.full(-math.inf)
-    own.size, own.rises, own.halved = trial.full(2.0), trial.full(0.0), trial.full(True)
+    start, checks = random_start(trial), checkpoints(steps)
+    state = trial.state(change=start, previous=start, best=start, best_gradient=trial.zeros())
+    state.best_loss = state.last_loss = state.loss_at_check = trial.full(-math.inf)
+    state.step_size = trial.full(2.0)  # The paper's eta, in radii.
+    state.rises, state.halved = trial.full(0.0), trial.full(True)
     for step in trial.steps(steps + 1):
-        look = trial.evaluate(own.change, loss, gradient=step < steps)
+        value, _, gradient = trial.evaluate(state.change, loss, gradient=step < steps)
         if step == steps:
             break
-        better, gradient = look.value > own.highest, look.gradient
-        own.best = torch.where(better[:, None], own.change, own.best)
-        own.slope = torch.where(better[:, None], gradient, own.slope)
-        own.highest, own.rises = own.highest.fmax(look.value), own.rises + (look.value > own.last)
-        own.last = look.value
-        if step and step in marks:
-            span = step - marks[marks.index(step) - 1]
-            stalled = ~own.halved & (own.highest <= own.at_mark)
-            own.halved = (own.rises <= RISING_SHARE * span) | stalled
-            own.size = torch.where(own.halved, own.size / 2, own.size)
-            own.change = torch.where(own.halved[:, None], own.best, own.change)
-            gradient = torch.where(own.halved[:, None], own.slope, gradient)
-        if step in marks:
-            own.at_mark, own.rises = own.highest, trial.full(0.0)
-        share, onward = (
-            NEW_SHARE if step else 1,
-            ascend(trial, own.change, gradient, own.size[:, None]),
-        )
-        move = share * (onward - own.change) + (1 - share) * (own.change - own.before)
-        own.before, own.change = own.change, trial.box.clamp(own.change + move)
+        better = (value > state.best_loss)[:, None]
+        state.best = torch.where(better, state.change, state.best)
+        state.best_gradient = torch.where(better, gradient, state.best_gradient)
+        state.best_loss = state.best_loss.fmax(value)
+        state.rises = state.rises + (value > state.last_loss)
+        state.last_loss = value
+        if step and step in checks:
+            # A row that oscillates or has stalled halves its step, and returns to its best point.
+            span = step - checks[checks.index(step) - 1]
+            stalled = ~state.halved & (state.best_loss <= state.loss_at_check)
+            state.halved = (state.rises <= RHO * span) | stalled
+            state.step_size = torch.where(state.halved, state.step_size / 2, state.step_size)
+            state.change = torch.where(state.halved[:, None], state.best, state.change)
+            gradient = torch.where(state.halved[:, None], state.best_gradient, gradient)
+        if step in checks:
+            state.loss_at_check, state.rises = state.best_loss, trial.full(0.0)
+        alpha = ALPHA if step else 1
+        stepped = ascend(trial, state.change, gradient, state.step_size[:, None])
+        move = alpha * (stepped - state.change) + (1 - alpha) * (state.change - state.previous)
+        state.previous, state.change = state.change, trial.box.clamp(state.change + move)

@@ -1,14 +1,20 @@
-"""The default attack: cheap ones first, and then more effort where a failure seems nearest."""
+"""The default attack: an ensemble that runs cheap attacks first, and costly ones where needed.
+
+A *rival* is a wrong class. A seed's *progress* towards a rival is the largest share of the gap
+between their scores that any attack has closed: 0 at the seed, and 1 on the decision boundary.
+"""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import Contest
-from deepwitness.attacks.parts.editing import edit_all
+from deepwitness.attacks.parts.contest import OutcomeScores
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
+from deepwitness.attacks.parts.text_edits import edit_all
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
@@ -16,62 +22,84 @@ from deepwitness.core.norms import NORMS
 from deepwitness.core.region import Ball
 from deepwitness.regions.edits.region import Edited
 
+
+class Round(NamedTuple):
+    """One round of targeted attacks."""
+
+    steps: int
+    restarts: int
+    best_rivals: int
+    """Each seed is driven towards so many of its rivals: those with the most progress."""
+    least_progress: float
+    """It is also driven towards any other rival with this much progress."""
+
+
 RIVALS = 9
-ROUNDS = ((8, 1, RIVALS, 0.0), (30, 1, 2, 0.6), (100, 1, 1, 0.8), (100, 4, 0, 0.92))
-"""Steps, and starts; for so many of each input's best rivals, and for any with such progress."""
-CHECK_QUERIES = 100
-"""Of the attack without gradients that each input gets, to show whether they mislead."""
-DRAWS = 8
-MINIMAL = {"l2": "ddn:steps=100", "l1": "pdpgd", "l0": "sigma-zero"}
+"""Progress is tracked for so many rivals of each seed."""
+ROUNDS = (
+    Round(8, 1, RIVALS, np.inf),
+    Round(30, 1, 2, 0.6),
+    Round(100, 1, 1, 0.8),
+    Round(100, 4, 0, 0.92),
+)
+MASKING_QUERIES = 100
+"""Each seed gets so many queries without gradients, to show whether the gradients mislead."""
+GRADIENT_SAMPLES = 8
+"""For a model with random outputs, a gradient is the mean of so many runs."""
+MINIMUM_NORM_ATTACKS = {"l2": "ddn:steps=100", "l1": "pdpgd", "l0": "sigma-zero"}
 
 
 class _Progress:
-    """For each seed's likeliest rivals: what share of its gap to the label has been closed."""
+    """Tracks the progress of each seed towards each of its likeliest rivals."""
 
     def __init__(self, job: AttackJob) -> None:
         self._job, count = job, len(job.open)
-        self.rivals = np.zeros((count, 0), dtype=np.int64)
-        self._gaps, self.shares = np.ones((2, count, 0))
+        self._rivals = np.zeros((count, 0), dtype=np.int64)
+        self._first_gaps, self._progress = np.ones((2, count, 0))
         waiting, size = np.flatnonzero(job.open), job.target.model.batch_size
         for start in range(0, len(waiting), size):
             trial = job.trial(waiting[start : start + size])
-            if job.target.out_of_time() or not trial.afford():
+            if job.target.out_of_time() or not trial.can_continue():
                 continue
             rivals, gaps = trial.probe(trial.zeros(), _rivals_and_gaps).value.unbind(2)
-            if not self.rivals.size:
-                self.rivals = np.zeros((count, rivals.shape[1]), dtype=np.int64)
-                self._gaps, self.shares = np.ones(self.rivals.shape), np.zeros(self.rivals.shape)
-            self.rivals[trial.seeds], self._gaps[trial.seeds] = rivals, (-gaps).clamp(min=1e-9)
+            if not self._rivals.size:  # The first batch shows how many rivals there are.
+                shape = count, rivals.shape[1]
+                self._rivals = np.zeros(shape, dtype=np.int64)
+                self._first_gaps, self._progress = np.ones(shape), np.zeros(shape)
+            self._rivals[trial.seeds] = rivals
+            self._first_gaps[trial.seeds] = (-gaps).clamp(min=1e-9)
 
-    def watch(self, seeds: Array, contest: Contest) -> None:
-        scores, rows = contest.scores.detach().numpy(), np.arange(len(seeds))[:, None]
-        rivals = self.rivals[seeds]
+    def update(self, seeds: Array, outcomes: OutcomeScores) -> None:
+        scores, rows = outcomes.scores.detach().numpy(), np.arange(len(seeds))[:, None]
+        rivals = self._rivals[seeds]
         with np.errstate(invalid="ignore", over="ignore"):
-            gaps = scores[rows, rivals] - scores[rows, contest.labels.numpy()[:, None]]
-        # It is far quicker along one axis.
-        places = seeds[:, None] * rivals.shape[1] + np.arange(rivals.shape[1])
-        np.fmax.at(self.shares.reshape(-1), places.ravel(), (1 + gaps / self._gaps[seeds]).ravel())
+            gaps = scores[rows, rivals] - scores[rows, outcomes.labels.numpy()[:, None]]
+        progress = 1 + gaps / self._first_gaps[seeds]
+        # `fmax.at` is far quicker on flat indices.
+        indices = seeds[:, None] * rivals.shape[1] + np.arange(rivals.shape[1])
+        np.fmax.at(self._progress.reshape(-1), indices.ravel(), progress.ravel())
 
     @property
     def best(self) -> Array:
-        return np.asarray(self.shares.max(1, initial=0))
+        return np.asarray(self._progress.max(1, initial=0))
 
     def seeds(self, least: float = -np.inf) -> Array:
-        """The open ones that have come so far, the nearest first."""
+        """Return the open seeds with at least this progress, those with the most first."""
         order = np.argsort(-self.best, kind="stable")
         return order[(self._job.open & (self.best >= least))[order]]
 
-    def pairs(self, count: int, least: float) -> tuple[Array, Array]:
-        """Seeds and rivals: every seed's best before any second."""
-        places = np.argsort(np.argsort(-self.shares, axis=1, kind="stable"), axis=1)
-        chosen = ((places < count) | (self.shares >= least)) & self._job.open[:, None]
-        order = np.lexsort((-self.shares[chosen], places[chosen]))
-        return np.nonzero(chosen)[0][order], self.rivals[chosen][order]
+    def pairs(self, round_: Round) -> tuple[Array, Array]:
+        """Return a round's seeds and target labels. Every seed's best comes before any second."""
+        ranks = np.argsort(np.argsort(-self._progress, axis=1, kind="stable"), axis=1)
+        chosen = (ranks < round_.best_rivals) | (self._progress >= round_.least_progress)
+        chosen &= self._job.open[:, None]
+        order = np.lexsort((-self._progress[chosen], ranks[chosen]))
+        return np.nonzero(chosen)[0][order], self._rivals[chosen][order]
 
 
-def _rivals_and_gaps(contest: Contest) -> torch.Tensor:
-    rivals = contest.rivals(RIVALS)
-    return torch.stack([rivals.to(contest.scores), contest.gaps(rivals)], dim=2)
+def _rivals_and_gaps(outcomes: OutcomeScores) -> torch.Tensor:
+    rivals = outcomes.rivals(RIVALS)
+    return torch.stack([rivals.to(outcomes.scores), outcomes.gaps(rivals)], dim=2)
 
 
 def first_round(job: AttackJob) -> Iterator[Counterexamples]:
@@ -83,13 +111,14 @@ def first_round(job: AttackJob) -> Iterator[Counterexamples]:
     assert isinstance(region, Ball)
     dense = region.norm in ("linf", "l2")
     if Access.GRADIENTS in target.model.access:
-        # Without a random start, the first failure lies near its seed, which the curve needs.
+        # Without a random start, the first failure lies near its seed, which the curve of
+        # robust accuracy needs.
         method, step = ("bim", 0.25) if dense else ("pgd", 0.4)
-        text = f"{method}:steps={effort.GRADIENT_STEPS}:step={step}"
-        yield from job.launch(text, job.unattacked(), thrifty=True)
+        spec = f"{method}:steps={effort.GRADIENT_STEPS}:step={step}"
+        yield from job.launch(spec, job.unattacked(), in_ensemble=True)
     by_squares = dense and target.pictures and Access.SCORES in target.model.access
     method = "square" if by_squares else "random-search"
-    yield from job.launch(f"{method}:steps={effort.MINIMUM}", job.unattacked(), thrifty=True)
+    yield from job.launch(f"{method}:steps={effort.MINIMUM}", job.unattacked(), in_ensemble=True)
 
 
 @attack("auto", norms=NORMS, needs=Access.LABELS, whole=True)
@@ -105,65 +134,61 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
     if Access.SCORES not in target.model.access:
         yield from _by_labels(job, region.norm, None)
         return
-    progress = _Progress(job)
-    target.watch = progress.watch
-    blind = "square" if region.norm in ("linf", "l2") else "random-search"
-    masked = Access.GRADIENTS not in target.model.access
-    if not masked:
+    progress, launch = _Progress(job), partial(job.launch, in_ensemble=True)
+    target.on_candidate = progress.update
+    black_box = "square" if region.norm in ("linf", "l2") else "random-search"
+    gradients_help = Access.GRADIENTS in target.model.access
+    if gradients_help:
         yield from _by_gradients(job, progress, region.norm)
-        before, standing = progress.best, job.open.copy()
-        yield from job.launch(f"{blind}:steps={CHECK_QUERIES}", progress.seeds(), thrifty=True)
-        better = ~job.open | (progress.best > before + 0.05) | ~target.sloped
-        masked = bool((standing & better & target.searched).any())
-        if masked:
+        progress_before, was_open = progress.best, job.open.copy()
+        yield from launch(f"{black_box}:steps={MASKING_QUERIES}", progress.seeds())
+        did_better = ~job.open | (progress.best > progress_before + 0.05) | ~target.sloped
+        if (was_open & did_better & target.searched).any():
             job.warnings.append(
                 "the gradients seem masked: for some of the inputs they were zero, or "
                 "led less far than a short random search. Attacks without gradients took over, "
                 "and those are weaker."
             )
-            target.leak = True
-            yield from job.launch("apgd:loss=margin", progress.seeds(), thrifty=True)
-    yield from job.launch(
-        f"{blind}:steps={5000 if masked else 1000}",
-        progress.seeds(0 if masked else 0.92),
-        thrifty=True,
-    )
-    if masked and (not target.pictures or region.features):
-        yield from job.launch("random-search", progress.seeds(), thrifty=True)
-    if masked:
+            gradients_help, target.leak = False, True
+            yield from launch("apgd:loss=margin", progress.seeds())
+    if gradients_help:
+        yield from launch(f"{black_box}:steps=1000", progress.seeds(0.92))
+    else:
+        yield from launch(f"{black_box}:steps=5000", progress.seeds(0))
+        if not target.pictures or region.features:
+            yield from launch("random-search", progress.seeds())
         yield from _by_labels(job, region.norm, np.flatnonzero(progress.best <= 0))
-    target.watch, target.leak = None, False
+    target.on_candidate, target.leak = None, False
 
 
 def _by_gradients(job: AttackJob, progress: _Progress, norm: str) -> Iterator[Counterexamples]:
-    target = job.target
+    target, launch = job.target, partial(job.launch, in_ensemble=True)
+    dense = norm in ("linf", "l2")
     if target.model.noise:
-        target.draws = DRAWS
-        job.warnings.append(f"the outputs are random, so each gradient is a mean of {DRAWS} runs.")
-    if norm in ("linf", "l2") and target.aims is None:
-        yield from job.launch(
-            "deepfool:steps=6:classes=3"
-        )  # Its failures lie near, which the curve needs.
-    yield from job.launch("pgd:steps=8:step=0.4", thrifty=True)
+        target.gradient_samples = GRADIENT_SAMPLES
+        job.warnings.append(
+            f"the outputs are random, so each gradient is a mean of {GRADIENT_SAMPLES} runs."
+        )
+    if dense and target.aims is None:
+        # DeepFool's failures lie near their seeds, which the curve of robust accuracy needs.
+        yield from job.launch("deepfool:steps=6:classes=3")
+    yield from launch("pgd:steps=8:step=0.4")
+    # The seeds with the least progress are the likeliest to be proved robust.
     farthest = progress.seeds()[::-1].copy()
     job.open[farthest[job.prove(farthest)]] = False
-    for steps, starts, count, least in ROUNDS:
-        text = f"apgd:loss=margin:steps={steps}"
-        if norm in ("l1", "l0"):
-            text = f"pgd:steps={steps}:step={min(8 / steps, 1)}"
-        seeds, aims = progress.pairs(count, least or np.inf)
-        yield from job.launch(text, np.tile(seeds, starts), np.tile(aims, starts), thrifty=True)
-    if norm in ("linf", "l2"):
-        yield from job.launch("apgd", progress.seeds(0.8), thrifty=True)
-    if norm in MINIMAL:
-        yield from job.launch(
-            MINIMAL[norm], progress.seeds(0.8 if norm == "l2" else 0), thrifty=True
-        )
-    target.draws = 1
+    for round_ in ROUNDS:
+        method = "apgd:loss=margin" if dense else f"pgd:step={min(8 / round_.steps, 1)}"
+        seeds, labels = (np.tile(column, round_.restarts) for column in progress.pairs(round_))
+        yield from launch(f"{method}:steps={round_.steps}", seeds, labels)
+    if dense:
+        yield from launch("apgd", progress.seeds(0.8))
+    if norm in MINIMUM_NORM_ATTACKS:
+        yield from launch(MINIMUM_NORM_ATTACKS[norm], progress.seeds(0.8 if norm == "l2" else 0))
+    target.gradient_samples = 1
 
 
 def _by_labels(job: AttackJob, norm: str, seeds: Array | None) -> Iterator[Counterexamples]:
-    yield from job.launch("random-search:steps=50", seeds, thrifty=True)
+    yield from job.launch("random-search:steps=50", seeds, in_ensemble=True)
     if norm in ("linf", "l2"):
-        yield from job.launch("rays" if norm == "linf" else "boundary", seeds, thrifty=True)
-    yield from job.launch("random-search", seeds, thrifty=True)
+        yield from job.launch("rays" if norm == "linf" else "boundary", seeds, in_ensemble=True)
+    yield from job.launch("random-search", seeds, in_ensemble=True)

@@ -1,63 +1,73 @@
-"""The boundary attack (Brendel, Rauber and Bethge, 2018), which sees only labels."""
+"""The boundary attack (Brendel, Rauber and Bethge, 2018), which sees only labels.
+
+A step goes `delta` along the sphere around the seed, and then `epsilon` towards the seed. Both are
+shares of the current distance.
+"""
 
 import torch
 from torch import Tensor
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import unit
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import unit
 from deepwitness.core.model import Access
 
-STARTS = 200
-HALVINGS = 10
-CHECK = 5
-"""After so many steps, one goes only sideways, to see how often that stays across."""
-SIDEWAYS_RATE, INWARD_RATE = 0.4, 0.25
-"""The shares of successes that the two step sizes are steered to."""
+START_TRIES, START_BISECTIONS = 200, 10
+"""These limit the search for a first failure, and for the boundary between it and the seed."""
+SPHERICAL_EVERY = 5
+"""One step in so many only moves on the sphere, to see how often such a step still fails."""
+SPHERICAL_RATE, INWARD_RATE = 0.4, 0.25
+"""The two step sizes adapt until these shares of their steps still fail."""
 ADAPTATION = 0.15
+"""Each step changes the logarithm of its step size by less than this."""
 
 
 @attack("boundary", norms=("l2",), needs=Access.LABELS, minimal=True, etsi="4.4.3.2")
 def boundary(trial: Trial, *, steps: int = 5000) -> None:
     """Starts at any failure, and walks along the boundary towards the seed."""
-    own = trial.state(change=_start(trial), sideways=trial.full(0.05), inward=trial.full(0.01))
-    own.done = ~own.change.any(1)
+    state = trial.state(change=_start(trial), delta=trial.full(0.05), epsilon=trial.full(0.01))
+    state.done = ~state.change.any(1)
     for step in trial.steps(steps):
-        checks, length = step % CHECK == 0, own.change.norm(dim=1, keepdim=True)
-        radial, noise = unit(own.change), trial.normal() * (trial.domain.width > 0)
-        across = unit(noise - (noise * radial).sum(1, keepdim=True) * radial)
-        tried = unit(radial + own.sideways[:, None] * across) * length
-        tried = trial.domain.clamp(tried if checks else tried * (1 - own.inward[:, None]))
-        failed = trial.evaluate(tried).failed
-        own.change = torch.where(failed[:, None], tried, own.change)
-        if checks:
-            own.sideways = _steered(own.sideways, failed, SIDEWAYS_RATE).clamp(max=1)
+        only_spherical = step % SPHERICAL_EVERY == 0
+        radial, noise = unit(state.change), trial.normal() * (trial.domain.width > 0)
+        orthogonal = unit(noise - (noise * radial).sum(1, keepdim=True) * radial)
+        distance = state.change.norm(dim=1, keepdim=True)
+        candidate = unit(radial + state.delta[:, None] * orthogonal) * distance
+        if not only_spherical:
+            candidate = candidate * (1 - state.epsilon[:, None])
+        candidate = trial.domain.clamp(candidate)
+        failed = trial.evaluate(candidate).failed
+        state.change = torch.where(failed[:, None], candidate, state.change)
+        if only_spherical:
+            state.delta = _adapt(state.delta, failed, SPHERICAL_RATE).clamp(max=1)
         else:
-            own.inward = _steered(own.inward, failed, INWARD_RATE).clamp(max=0.5)
-            own.inward = own.inward.maximum(own.sideways.square() / 8)
+            state.epsilon = _adapt(state.epsilon, failed, INWARD_RATE).clamp(max=0.5)
+            state.epsilon = state.epsilon.maximum(state.delta.square() / 8)
 
 
-def _steered(sizes: Tensor, succeeded: Tensor, rate: float) -> Tensor:
+def _adapt(sizes: Tensor, succeeded: Tensor, rate: float) -> Tensor:
     return (sizes * (ADAPTATION * (succeeded.float() - rate)).exp()).clamp(min=1e-7)
 
 
 def _start(trial: Trial) -> Tensor:
-    """Another seed, or noise, that fails; and then the nearest failure on the way there."""
-    found, inner, centres = trial.zeros(), trial.fork(), trial.target.region.centres
-    own = inner.state()
-    for step in inner.steps(STARTS):
+    """Find another seed or noise that fails, and bisect towards it. Rows without any stay zero."""
+    starts, inner, centres = trial.zeros(), trial.fork(), trial.target.region.centres
+    state = inner.state()
+    for step in inner.steps(START_TRIES):
         others = centres[inner.rng.integers(len(centres), size=len(inner))]
-        tried = [
+        sources = [
             inner.domain.clamp((others - inner.space.centres).flatten(1) / inner.space.unit),
             inner.domain.uniform(inner.rng),
             inner.domain.random_corners(inner.rng),
-        ][step % 3]
-        own.done = inner.evaluate(tried).failed
-        found[inner.rows[own.done]] = tried[own.done]
+        ]
+        candidate = sources[step % len(sources)]
+        state.done = inner.evaluate(candidate).failed
+        starts[inner.rows[state.done]] = candidate[state.done]
     inner = trial.fork()
-    own = inner.state(far=found.clone(), near=trial.zeros(), done=~found.any(1))
-    for _ in inner.steps(HALVINGS):
-        failed = inner.evaluate(middle := (own.near + own.far) / 2).failed[:, None]
-        own.near, own.far = own.near.where(failed, middle), middle.where(failed, own.far)
-        found[inner.rows] = own.far
-    return found
+    state = inner.state(far=starts.clone(), near=trial.zeros(), done=~starts.any(1))
+    for _ in inner.steps(START_BISECTIONS):
+        middle = (state.near + state.far) / 2
+        failed = inner.evaluate(middle).failed[:, None]
+        state.near, state.far = state.near.where(failed, middle), middle.where(failed, state.far)
+        starts[inner.rows] = state.far
+    return starts

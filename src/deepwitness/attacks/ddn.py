@@ -1,21 +1,22 @@
-"""Decoupled direction and norm (Rony et al., 2019)."""
+"""Decoupled direction and norm (Rony et al., 2019). `epsilon` is the change's current norm."""
 
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import cosine, unit
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import cosine, unit
 
 
 @attack("ddn", norms=("l2",), minimal=True)
 def ddn(trial: Trial, *, steps: int = 200, gamma: float = 0.05) -> None:
-    """Gradient steps on a sphere, which shrinks by `gamma` while the point fails, and else
-    grows."""
-    longest = torch.maximum(-trial.domain.lower, trial.domain.upper).norm(dim=1)
-    own = trial.state(change=trial.zeros(), length=trial.full(1.0), longest=longest)
+    """Gradient steps on a sphere that shrinks by `gamma` while the point fails, and else grows."""
+    largest = torch.maximum(-trial.domain.lower, trial.domain.upper).norm(dim=1)
+    state = trial.state(change=trial.zeros(), epsilon=trial.full(1.0), largest=largest)
     for step in trial.steps(steps):
-        look = trial.evaluate(own.change, trial.loss, gradient=True)
-        direction = unit(torch.where(look.gradient.any(1, True), look.gradient, trial.normal()))
-        own.length = (own.length * torch.where(look.failed, 1 - gamma, 1 + gamma)).fmin(own.longest)
-        moved = unit(own.change + cosine(step, steps, 1, 0.01) * direction)
-        own.change = trial.domain.clamp(own.length[:, None] * moved)
+        _, failed, gradient = trial.evaluate(state.change, trial.loss, gradient=True)
+        direction = unit(torch.where(gradient.any(1, keepdim=True), gradient, trial.normal()))
+        state.epsilon = (state.epsilon * torch.where(failed, 1 - gamma, 1 + gamma)).fmin(
+            state.largest
+        )
+        moved = unit(state.change + cosine(step, steps, 1, 0.01) * direction)
+        state.change = trial.domain.clamp(state.epsilon[:, None] * moved)

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import nearest_face, shortest
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import linearise, shortest_move
 
-BIAS = 0.1
-"""The most weight that the projection of the seed itself gets."""
-EXTRAPOLATION = 1.05
-BACK = 0.9
+ALPHA_MAX = 0.1
+"""The projection of the seed gets at most this weight beside that of the current point."""
+ETA = 1.05
+"""A step overshoots the boundary by this factor."""
+BETA = 0.9
+"""A change that fails is scaled back by this factor."""
 
 
 @attack("fab", norms=("linf", "l2", "l1"), minimal=True, etsi="4.4.2.1.9", width=40)
@@ -21,26 +23,24 @@ def fab(trial: Trial, *, steps: int = 100, classes: int = 9, restarts: int = 1) 
     for restart in range(restarts):
         start = trial.zeros()
         if restart:
-            nearest = trial.finds.changes.distances[trial.finds.slots(trial.seeds)]
-            reach = torch.from_numpy(nearest.clip(max=trial.radius) / 2).float()
+            nearest = trial.best.changes.distances[trial.best.slots(trial.seeds)]
+            distance = torch.from_numpy(nearest.clip(max=trial.radius) / 2).float()
             start = trial.normal()
-            start = trial.domain.clamp(start * (reach / trial.space.size(start))[:, None])
+            start = trial.domain.clamp(start * (distance / trial.space.size(start))[:, None])
         _run(trial.fork(), start, steps, classes)
 
 
 def _run(trial: Trial, start: Tensor, steps: int, classes: int) -> None:
-    own, norm = trial.state(change=start), trial.space.norm
+    state = trial.state(change=start)
     for _ in trial.steps(steps, cost=2):
-        look = trial.probe(own.change, lambda contest: contest.boundaries(classes), gradient=True)
-        face = nearest_face(trial, look.value, look.gradient, own.change, norm)
-        gap, slope = (each[torch.arange(len(trial)), face] for each in (look.value, look.gradient))
-        # From the point, and from the seed.
-        origins = torch.stack([own.change, trial.zeros()])
-        needed = trial.clear_lead - gap + (slope * (own.change - origins)).sum(2)
-        room = trial.domain.lower - origins, trial.domain.upper - origins
-        moves = shortest(slope.expand_as(origins), needed, *room, norm)
+        gap, gradient = linearise(trial, state.change, classes)
+        # Both the current point and the seed are projected onto the boundary.
+        origins = torch.stack([state.change, trial.zeros()])
+        needed = trial.confidence - gap + (gradient * (state.change - origins)).sum(2)
+        lower, upper = trial.domain.lower - origins, trial.domain.upper - origins
+        moves = shortest_move(gradient.expand_as(origins), needed, lower, upper, trial.space.norm)
         lengths = trial.space.size(moves)
-        bias = (lengths[0] / lengths.sum(0)).nan_to_num(math.inf).clamp(max=BIAS)
-        ends = origins + EXTRAPOLATION * moves
-        change = trial.domain.clamp(torch.lerp(ends[0], ends[1], bias[:, None]))
-        own.change = torch.where(trial.evaluate(change).failed[:, None], BACK * change, change)
+        alpha = (lengths[0] / lengths.sum(0)).nan_to_num(math.inf).clamp(max=ALPHA_MAX)
+        from_point, from_seed = origins + ETA * moves
+        change = trial.domain.clamp(torch.lerp(from_point, from_seed, alpha[:, None]))
+        state.change = torch.where(trial.evaluate(change).failed[:, None], BETA * change, change)

@@ -7,13 +7,13 @@ import torch
 
 from deepwitness.attacks import attack
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
-from deepwitness.attacks.parts.moves import adam
 from deepwitness.attacks.parts.trial import State
-from deepwitness.attacks.parts.universal import apply
+from deepwitness.attacks.parts.universal import apply_to_all
+from deepwitness.attacks.parts.updates import adam
 from deepwitness.core.model import Access
 
 NAME = "fast-feature-fool"
-RESCALING = 300
+HALVE_EVERY = 300
 """After so many steps the change is halved, since values at the radius no longer learn."""
 
 
@@ -33,26 +33,27 @@ def fast_feature_fool(
 
     The `rate` is a share of the radius.
     """
-    model, trial, centres = job.target.model, job.trial(np.arange(1)), job.target.region.centres
+    model, layout = job.target.model, job.target.pictures
+    trial = job.trial(np.arange(1))  # It gives only the radius, the units and random numbers.
     layers = [i for i, layer in enumerate(model.layers) if len(layer.shape) > 2]
+    layers = layers or list(range(len(model.layers)))
     # The paper's models subtract the mean colour, so that is what the change is added to.
-    blank, layout = centres.mean(0, keepdim=True), job.target.pictures
+    blank = job.target.region.centres.mean(0, keepdim=True)
     if layout:
-        blank = layout.from_maps(
-            layout.to_maps(blank).mean((2, 3), True).expand_as(layout.to_maps(blank))
-        )
-    change, own = trial.radius * (2 * trial.uniform() - 1), State()
+        maps = layout.to_maps(blank)
+        blank = layout.from_maps(maps.mean((2, 3), keepdim=True).expand_as(maps))
+    change, state = trial.radius * (2 * trial.uniform() - 1), State()
     for step in range(steps):
         if job.target.out_of_time():
             break
-        change = (change / 2 if step % RESCALING == 0 else change).requires_grad_()
+        change = (change / 2 if step % HALVE_EVERY == 0 else change).requires_grad_()
         with torch.enable_grad():
             inputs = blank + (change * trial.space.unit).view(blank.shape)
             trace = model.run_for_gradients(inputs, leak=False)
-            means = [trace.layer(i, True).abs().mean() for i in layers or range(len(model.layers))]
+            means = [trace.layer(i, activated=True).abs().mean() for i in layers]
             loss = (torch.stack(means) + 1e-12).log().sum()
             (gradient,) = torch.autograd.grad(loss, change, materialize_grads=True)
-        mean, root = adam(own, gradient.nan_to_num(), step)
-        moved = change.detach() + rate * trial.radius * mean / root
+        mean, rms = adam(state, gradient.nan_to_num(), step)
+        moved = change.detach() + rate * trial.radius * mean / rms
         change = moved.clamp(-trial.radius, trial.radius)
-    yield from apply(job, NAME, change[0].detach(), np.ones(len(job.open), dtype=bool))
+    yield from apply_to_all(job, NAME, change[0].detach(), np.ones(len(job.open), dtype=bool))

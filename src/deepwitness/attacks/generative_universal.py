@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from deepwitness.attacks import attack
 from deepwitness.attacks.parts.contest import USUAL_LEAD
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
-from deepwitness.attacks.parts.moves import unit
-from deepwitness.attacks.parts.universal import apply, examples
+from deepwitness.attacks.parts.universal import apply_to_all, training_job
+from deepwitness.attacks.parts.updates import unit
 
 NAME = "generative-universal"
-CODE, HIDDEN = 100, 64
+LATENT, HIDDEN = 100, 64
+"""The generator has so many inputs and hidden units."""
 BATCH = 32
 CONFIDENCE = USUAL_LEAD / 5
+"""An input adds no more to the loss once a wrong class leads by this."""
 
 
 @attack(NAME, norms=("linf", "l2"), whole=True, joint=True, etsi="4.4.2.2.3")
@@ -23,26 +25,27 @@ def generative_universal(
     job: AttackJob, *, steps: int = 300, rate: float = 0.003
 ) -> Iterator[Counterexamples]:
     """Trains a network that turns noise into a change for all inputs, and takes one of those."""
-    rehearsal, unseen = examples(job)
-    first, rng = rehearsal.trial(np.arange(1)), job.target.rng
+    training, unseen = training_job(job)
+    first = training.trial(np.arange(1))  # It gives only the radius, the norm and random numbers.
+    rng = job.target.rng
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(rng.integers(2**31))
-        layers = nn.Linear(CODE, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, first.box.lower.shape[1])
+        layers = nn.Linear(LATENT, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, first.box.lower.shape[1])
     network = nn.Sequential(*layers)
     optimiser = torch.optim.Adam(network.parameters(), lr=rate, fused=True)
 
-    def changes(count: int) -> Tensor:
-        made: Tensor = network(first.normal(count, CODE))
-        return first.radius * (made.tanh() if first.space.norm == "linf" else unit(made))
+    def generate(count: int) -> Tensor:
+        raw: Tensor = network(first.normal(count, LATENT))
+        return first.radius * (raw.tanh() if first.space.norm == "linf" else unit(raw))
 
     for _ in range(steps):
         if job.target.out_of_time():
             break
-        trial = rehearsal.trial(rng.integers(len(rehearsal.open), size=BATCH))
+        trial = training.trial(rng.integers(len(training.open), size=BATCH))
         with torch.enable_grad():
-            made = trial.domain.clamp(changes(BATCH))
-        look = trial.probe(made.detach(), gradient=True)
+            changes = trial.domain.clamp(generate(BATCH))
+        result = trial.probe(changes.detach(), gradient=True)
         optimiser.zero_grad()
-        made.backward(-look.gradient * (look.value < CONFIDENCE)[:, None])  # type: ignore[no-untyped-call]
+        changes.backward(-result.gradient * (result.value < CONFIDENCE)[:, None])  # type: ignore[no-untyped-call]
         optimiser.step()
-    yield from apply(job, NAME, changes(1)[0].detach(), unseen)
+    yield from apply_to_all(job, NAME, generate(1)[0].detach(), unseen)

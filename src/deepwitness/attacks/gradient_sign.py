@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import ascend, scatter
-from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.trial import Transform, Trial
+from deepwitness.attacks.parts.updates import ascend, random_start
 
 NORMS = ("linf", "l2")
-ITERATED = "4.4.2.1.4"
+ITERATIVE_CLAUSE = "4.4.2.1.4"
 
 
 @attack("fgsm", norms=NORMS, etsi="4.4.2.1.3")
@@ -20,26 +20,26 @@ def fgsm(trial: Trial) -> None:
     _iterate(trial, trial.zeros(), 1, 1.0)
 
 
-@attack("bim", norms=NORMS, etsi=ITERATED)
+@attack("bim", norms=NORMS, etsi=ITERATIVE_CLAUSE)
 def bim(trial: Trial, *, steps: int = 40, step: float = 0.1) -> None:
     """The basic iterative method (Kurakin et al., 2017). A `step` is a share of the radius."""
     _iterate(trial, trial.zeros(), steps, step)
 
 
-@attack("pgd", norms=(*NORMS, "l1", "l0"), etsi=ITERATED)
+@attack("pgd", norms=(*NORMS, "l1", "l0"), etsi=ITERATIVE_CLAUSE)
 def pgd(trial: Trial, *, steps: int = 40, step: float = 0.1, restarts: int = 1) -> None:
     """Projected gradient descent from a random start (Madry et al., 2018)."""
     for _ in range(restarts):
-        _iterate(trial.fork(), scatter(trial), steps, step)
+        _iterate(trial.fork(), random_start(trial), steps, step)
 
 
-@attack("momentum", norms=NORMS, etsi=ITERATED)
+@attack("momentum", norms=NORMS, etsi=ITERATIVE_CLAUSE)
 def momentum(trial: Trial, *, steps: int = 20, step: float = 0.1, decay: float = 1.0) -> None:
     """The momentum iterative method (Dong et al., 2018)."""
     _iterate(trial, trial.zeros(), steps, step, decay)
 
 
-@attack("diverse-inputs", norms=NORMS, etsi=ITERATED, pictures=True)
+@attack("diverse-inputs", norms=NORMS, etsi=ITERATIVE_CLAUSE, pictures=True)
 def diverse_inputs(
     trial: Trial,
     *,
@@ -52,22 +52,22 @@ def diverse_inputs(
     layout, rng = trial.target.pictures, trial.rng
     assert layout is not None
 
-    def shrinking() -> Callable[[Tensor], Tensor] | None:
+    def draw_transform() -> Transform | None:
         if rng.random() >= probability:
             return None
         share = rng.uniform(0.9, 1)
         sizes = [max(int(share * side), 1) for side in (layout.height, layout.width)]
-        spare = layout.height - sizes[0], layout.width - sizes[1]
-        top, left = (int(rng.integers(room + 1)) for room in spare)
+        padding = layout.height - sizes[0], layout.width - sizes[1]
+        top, left = (int(rng.integers(room + 1)) for room in padding)
 
-        def shrunk(points: Tensor) -> Tensor:
+        def shrink_and_pad(points: Tensor) -> Tensor:
             small = functional.interpolate(layout.to_maps(points), sizes, mode="bilinear")
-            sides = left, spare[1] - left, top, spare[0] - top
+            sides = left, padding[1] - left, top, padding[0] - top
             return layout.from_maps(functional.pad(small, sides, mode="replicate"))
 
-        return shrunk
+        return shrink_and_pad
 
-    _iterate(trial, trial.zeros(), steps, step, decay, shrinking)
+    _iterate(trial, trial.zeros(), steps, step, decay, draw_transform)
 
 
 def _iterate(
@@ -76,17 +76,20 @@ def _iterate(
     steps: int,
     share: float,
     decay: float = 0.0,
-    variation: Callable[[], Callable[[Tensor], Tensor] | None] = lambda: None,
+    draw_transform: Callable[[], Transform | None] = lambda: None,
 ) -> None:
-    own = trial.state(change=start, velocity=torch.zeros_like(start))
+    """Take steps of a `share` of the radius, with momentum if there is a `decay`."""
+    state = trial.state(change=start, velocity=torch.zeros_like(start))
     for _ in trial.steps(steps):
-        if through := variation():
-            direction = trial.probe(own.change, trial.loss, True, through).gradient
+        if through := draw_transform():
+            direction = trial.probe(
+                state.change, trial.loss, gradient=True, through=through
+            ).gradient
         else:
-            direction = trial.evaluate(own.change, trial.loss, gradient=True).gradient
+            direction = trial.evaluate(state.change, trial.loss, gradient=True).gradient
         if decay:
             direction /= direction.abs().sum(1, keepdim=True).clamp(min=1e-37)
-            direction = own.velocity = decay * own.velocity + direction
-        own.change = ascend(trial, own.change, direction, share)
-    if trial.afford():
-        trial.evaluate(own.change)
+            direction = state.velocity = decay * state.velocity + direction
+        state.change = ascend(trial, state.change, direction, share)
+    if trial.can_continue():
+        trial.evaluate(state.change)

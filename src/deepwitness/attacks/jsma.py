@@ -1,15 +1,20 @@
-"""The Jacobian saliency map attack (Papernot et al., 2016) and its two heirs (Loison et al.,
-2020)."""
+"""The Jacobian saliency map attack (Papernot et al., 2016) and variants (Loison et al., 2020).
+
+For each feature, alpha is the derivative of the target's score, and beta is that of the sum of the
+other scores. A feature is salient if alpha is positive and beta is negative.
+"""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import Contest
-from deepwitness.attacks.parts.moves import choose_aims
+from deepwitness.attacks.parts.contest import OutcomeScores
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import choose_targets
 
 TRAITS = {"norms": ("l0",), "regression": False, "etsi": "4.4.2.1.5", "width": 16}
 
@@ -35,56 +40,61 @@ def tjsma(trial: Trial, *, decrease: bool = False) -> None:
     _run(trial, decrease, weighted=True, taylor=True)
 
 
+def _saliency_terms(outcomes: OutcomeScores, weighted: bool, logits: bool) -> Tensor:
+    """Return the two losses whose gradients are alpha and -beta, or one that stands for both."""
+    assert outcomes.target_labels is not None
+    if not logits:  # What the target's probability gains, the others lose.
+        return outcomes.log_odds()[:, None]
+    scores, targets = outcomes.scores, outcomes.target_labels[:, None]
+    if scores.shape[1] < 3:  # A single logit's rival is a constant, which has no gradient.
+        scores = scores - scores.mean(1, keepdim=True)
+    if weighted:
+        weights = scores.detach().scatter(1, targets, -math.inf).softmax(1)
+    else:
+        weights = torch.ones_like(scores).scatter(1, targets, 0)
+    return torch.stack([scores.gather(1, targets)[:, 0], -(weights * scores).sum(1)], dim=1)
+
+
 def _run(trial: Trial, decrease: bool, weighted: bool, taylor: bool, logits: bool = True) -> None:
-    def sides(contest: Contest) -> Tensor:
-        assert contest.aims is not None
-        if not logits:  # What the target's probability gains, the others lose.
-            return contest.odds()[:, None]
-        # Only differences of scores have a meaning, and one logit's rival is a constant.
-        scores = contest.scores - contest.scores.mean(1, keepdim=True) * (
-            contest.scores.shape[1] < 3
-        )
-        aims = contest.aims[:, None]
-        weights = scores.detach().scatter(1, aims, -math.inf).softmax(1)
-        weights = weights if weighted else torch.ones_like(scores).scatter(1, aims, 0)
-        return torch.stack([scores.gather(1, aims)[:, 0], -(weights * scores).sum(1)], dim=1)
-
-    choose_aims(trial)
-    own = trial.state(change=trial.zeros())
-    for _ in trial.steps(own.change.shape[1] // 2 + 2):
-        look = trial.evaluate(own.change, sides, gradient=True)
+    choose_targets(trial)
+    state = trial.state(change=trial.zeros())
+    loss = partial(_saliency_terms, weighted=weighted, logits=logits)
+    for _ in trial.steps(state.change.shape[1] // 2 + 2):
+        gradients = trial.evaluate(state.change, loss, gradient=True).gradient
         ends = trial.domain.lower if decrease else trial.domain.upper
-        room = ends - own.change
-        gains = look.gradient * (room if taylor else room.sign())[:, None]
+        room = ends - state.change
+        gains = gradients * (room if taylor else room.sign())[:, None]
         pairs = best_pairs(gains[:, 0], gains[:, -1], room != 0)
-        changed = own.change.scatter(1, pairs, ends.gather(1, pairs))
+        both = state.change.scatter(1, pairs, ends.gather(1, pairs))
         # An odd radius leaves room for one of the last pair.
-        single = own.change.scatter(1, pairs[:, :1], ends.gather(1, pairs[:, :1]))
-        changed = torch.where(trial.space.size(changed)[:, None] > trial.radius, single, changed)
-        own.done = (trial.space.size(changed) > trial.radius) | (changed == own.change).all(1)
-        own.change = changed
+        single = state.change.scatter(1, pairs[:, :1], ends.gather(1, pairs[:, :1]))
+        changed = torch.where(trial.space.size(both)[:, None] > trial.radius, single, both)
+        state.done = (trial.space.size(changed) > trial.radius) | (changed == state.change).all(1)
+        state.change = changed
 
 
-def best_pairs(helps: Tensor, hinders: Tensor, free: Tensor) -> Tensor:
-    """For each row, the two free features whose sums are positive and have the largest product.
+def best_pairs(target_gain: Tensor, others_loss: Tensor, free: Tensor) -> Tensor:
+    """Return each row's most salient pair of `free` features, shape (N, 2), the stronger first.
 
-    A feature that two others outdo in both is in no such pair, which leaves few to compare. Where
-    there is no pair, the two with the largest total serve.
+    The arguments have shape (N, features). A pair's saliency is the product of its two sums, if
+    both are positive. Where no pair has any, the two features with the largest total serve.
     """
-    helps, hinders = (side.masked_fill(~free, -1e30) for side in (helps, hinders))
-    totals, order = helps + hinders, helps.argsort(dim=1, descending=True, stable=True)
-    ranked = hinders.gather(1, order)
-    before = torch.nn.functional.pad(ranked.cummax(1).values[:, :-1], (1, 0), value=-math.inf)
-    second = torch.minimum(ranked, before).cummax(1).values
-    wanted = ranked > torch.nn.functional.pad(second[:, :-1], (1, 0), value=-math.inf)
-    chosen = order.gather(1, wanted.float().topk(int(wanted.sum(1).max())).indices)
-    first, other = (
-        (side[:, :, None] + side[:, None]).clamp(min=0)
-        for side in (helps.gather(1, chosen), hinders.gather(1, chosen))
+    gain, loss = target_gain.masked_fill(~free, -1e30), others_loss.masked_fill(~free, -1e30)
+    # A feature that two others outdo in both terms is in no best pair, which leaves few to compare.
+    order = gain.argsort(dim=1, descending=True, stable=True)
+    ranked = loss.gather(1, order)
+    best_before = functional.pad(ranked.cummax(1).values[:, :-1], (1, 0), value=-math.inf)
+    second_best = torch.minimum(ranked, best_before).cummax(1).values
+    is_candidate = ranked > functional.pad(second_best[:, :-1], (1, 0), value=-math.inf)
+    count = int(is_candidate.sum(1).max())
+    candidates = order.gather(1, is_candidate.float().topk(count).indices)
+    pair_gain, pair_loss = (
+        (term[:, :, None] + term[:, None]).clamp(min=0)
+        for term in (gain.gather(1, candidates), loss.gather(1, candidates))
     )
-    saliency, place = (first * other).triu(1).flatten(1).max(1)
-    count = chosen.shape[1]
-    pairs = chosen.gather(1, torch.stack([place // count, place % count], dim=1))
-    plain = totals.topk(min(2, totals.shape[1])).indices.expand(-1, 2)
-    pairs = torch.where(saliency[:, None] > 0, pairs, plain)
+    saliency, index = (pair_gain * pair_loss).triu(1).flatten(1).max(1)
+    pairs = candidates.gather(1, torch.stack([index // count, index % count], dim=1))
+    totals = gain + loss
+    fallback = totals.topk(min(2, totals.shape[1])).indices.expand(-1, 2)
+    pairs = torch.where(saliency[:, None] > 0, pairs, fallback)
     return pairs.gather(1, totals.gather(1, pairs).argsort(dim=1, descending=True, stable=True))

@@ -3,9 +3,9 @@
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import Contest
-from deepwitness.attacks.parts.moves import unit
+from deepwitness.attacks.parts.contest import OutcomeScores
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import unit
 
 
 @attack(
@@ -13,14 +13,17 @@ from deepwitness.attacks.parts.trial import Trial
 )
 def newtonfool(trial: Trial, *, steps: int = 100, eta: float = 0.01) -> None:
     """Newton steps that lower the label's probability, each at most `eta` of the seed's length."""
-    # With two classes, a probability of just a half would never be passed.
-    lowest = 0.98 / trial.target.model.classes
-    lengths = trial.domain.lower.norm(dim=1).maximum(trial.domain.width.norm(dim=1) / 10)
-    own = trial.state(change=trial.zeros(), longest=eta * lengths)
+    # The paper's goal is 1 / classes, which the probability would never pass with two classes.
+    goal = 0.98 / trial.target.model.classes
+    seed_norms = trial.domain.lower.norm(dim=1).maximum(trial.domain.width.norm(dim=1) / 10)
+    state = trial.state(change=trial.zeros(), longest=eta * seed_norms)
     for _ in trial.steps(steps + 1):
-        look = trial.evaluate(own.change, Contest.odds, gradient=True)
-        probability, rest = (-look.value.double()).sigmoid(), look.value.double().sigmoid()
-        slope = probability * rest * look.gradient.norm(dim=1)
-        length = torch.fmin((probability - lowest) / slope, own.longest).float()
-        own.change = trial.domain.clamp(own.change + length[:, None] * unit(look.gradient))
-        own.done = look.failed | ~look.gradient.any(1)
+        result = trial.evaluate(state.change, OutcomeScores.log_odds, gradient=True)
+        probability, complement = (
+            (-result.value.double()).sigmoid(),
+            result.value.double().sigmoid(),
+        )
+        gradient_norm = probability * complement * result.gradient.norm(dim=1)
+        length = torch.fmin((probability - goal) / gradient_norm, state.longest).float()
+        state.change = trial.domain.clamp(state.change + length[:, None] * unit(result.gradient))
+        state.done = result.failed | ~result.gradient.any(1)

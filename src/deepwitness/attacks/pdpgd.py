@@ -6,28 +6,31 @@ import torch
 from torch.nn import functional
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import adam
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import adam
 
 FIRST_RATIO = 0.01
-"""Of the norm's weight to the loss's."""
+"""At first, the norm weighs this much against the loss. `dual` is the ratio's logarithm."""
 DUAL_RATE = 0.1
+"""The first step moves `dual` by this, and later ones by less."""
 SMOOTHING = 0.9
+"""The norm's `weight` is a moving average with this decay."""
 
 
 @attack("pdpgd", norms=("l1",), minimal=True)
 def pdpgd(trial: Trial, *, steps: int = 500, rate: float = 0.1) -> None:
     """Proximal steps on a loss and the L1 norm, whose weight rises while the point fails."""
-    own = trial.state(change=trial.zeros(), dual=trial.full(math.log(FIRST_RATIO)))
-    own.smooth = own.dual.sigmoid()
+    state = trial.state(change=trial.zeros(), dual=trial.full(math.log(FIRST_RATIO)))
+    state.weight = state.dual.sigmoid()
     for step in trial.steps(steps):
-        look, done = trial.evaluate(own.change, gradient=True), step / steps
+        result, progress = trial.evaluate(state.change, gradient=True), step / steps
         # The loss is the softplus of minus the margin.
-        mean, root = adam(own, -look.gradient * (-look.value).sigmoid()[:, None], step)
-        size = rate * 0.01**done
-        moved = own.change - size * mean / root
-        pull = size * (own.smooth / (1 - own.smooth))[:, None] / root
-        own.change = trial.domain.clamp(moved.sign() * functional.relu(moved.abs() - pull))
-        own.dual = own.dual + DUAL_RATE * (1 - 0.9 * done) * (2 * look.failed - 1)
-        own.dual = own.dual.clamp(-14, 14)
-        own.smooth = torch.lerp(own.dual.sigmoid(), own.smooth, SMOOTHING)
+        mean, rms = adam(state, -result.gradient * (-result.value).sigmoid()[:, None], step)
+        size = rate * 0.01**progress
+        moved = state.change - size * mean / rms
+        # The proximal step of the L1 norm is a soft threshold.
+        threshold = size * (state.weight / (1 - state.weight))[:, None] / rms
+        state.change = trial.domain.clamp(moved.sign() * functional.relu(moved.abs() - threshold))
+        state.dual = state.dual + DUAL_RATE * (1 - 0.9 * progress) * (2 * result.failed - 1)
+        state.dual = state.dual.clamp(-14, 14)
+        state.weight = torch.lerp(state.dual.sigmoid(), state.weight, SMOOTHING)

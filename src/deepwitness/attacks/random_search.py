@@ -10,32 +10,34 @@ from deepwitness.core.model import Access
 from deepwitness.core.norms import NORMS, L0Box
 
 INTERIOR = 0.2
-"""The share of changes that go anywhere in the interval: a tree's leaf need not hold a corner."""
+"""This share of the steps draws values between the bounds, since a tree's leaf may lie there."""
 
 
 @attack("random-search", norms=NORMS, needs=Access.LABELS)
 def random_search(trial: Trial, *, steps: int = 2000) -> None:
     """Gives ever fewer features new random values, and keeps each change that does no harm."""
     steps = int(min(steps, trial.target.most_queries + 1))
-    own = trial.state(change=trial.zeros(), best=trial.full(-math.inf))
+    state = trial.state(change=trial.zeros(), best=trial.full(-math.inf))
     for step in trial.steps(steps):
-        box, rng, share = trial.box, trial.rng, 0.02 ** ((step / steps) ** 0.5)
+        box, rng = trial.box, trial.rng
+        share = 0.02 ** ((step / steps) ** 0.5)  # It falls from all of the features to 2 %.
         fresh = box.uniform(rng) if rng.random() < INTERIOR else box.random_corners(rng)
         if box.sparse:
             # Some of the changed pixels return, and as many others change.
-            least = 1 / (own.change != 0).sum(1, keepdim=True).clamp(min=1)
-            leaving, coming = (_some(trial, least.clamp(min=share)) for _ in range(2))
-            kept = own.change * ~leaving
-            tried = box.clamp(torch.where(coming & (kept == 0), fresh, kept))
+            least = 1 / (state.change != 0).sum(1, keepdim=True).clamp(min=1)
+            leaving, coming = (_random_mask(trial, least.clamp(min=share)) for _ in range(2))
+            remaining = state.change * ~leaving
+            candidate = box.clamp(torch.where(coming & (remaining == 0), fresh, remaining))
         else:
-            chosen = _some(trial, torch.tensor(max(share, 1.5 / fresh.shape[1])))
-            tried = box.clamp(torch.where(chosen, fresh, own.change))
-        value = trial.evaluate(tried).value
-        own.change = torch.where((value >= own.best)[:, None], tried, own.change)
-        own.best = own.best.fmax(value)
+            chosen = _random_mask(trial, torch.tensor(max(share, 1.5 / fresh.shape[1])))
+            candidate = box.clamp(torch.where(chosen, fresh, state.change))
+        value = trial.evaluate(candidate).value
+        state.change = torch.where((value >= state.best)[:, None], candidate, state.change)
+        state.best = state.best.fmax(value)
 
 
-def _some(trial: Trial, shares: torch.Tensor) -> torch.Tensor:
+def _random_mask(trial: Trial, shares: torch.Tensor) -> torch.Tensor:
+    """Return a mask of about these shares of the features, or under L0 of the whole pixels."""
     if isinstance(box := trial.box, L0Box):
         return box.spread(trial.uniform(len(trial), int(box.pixels.max()) + 1) < shares, box.lower)
     return trial.uniform() < shares

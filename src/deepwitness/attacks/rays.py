@@ -1,4 +1,7 @@
-"""RayS (Chen and Gu, 2020): a search for the corner whose ray meets a boundary soonest."""
+"""RayS (Chen and Gu, 2020): a search for the corner whose ray meets a boundary soonest.
+
+A ray is a vector of `signs` times a length. Its boundary lies between the lengths `low` and `high`.
+"""
 
 import torch
 
@@ -7,6 +10,9 @@ from deepwitness.attacks.parts.trial import Trial
 from deepwitness.core.model import Access
 
 PRECISION = 0.01
+"""A ray's length is known well enough once it is known to within this share."""
+TRY_SMALL_GAIN, TRY_HALF = 0, -1
+"""While no length is known to pass, `low` holds one of these marks, which says what to try next."""
 
 
 @attack("rays", norms=("linf",), needs=Access.LABELS, minimal=True)
@@ -14,22 +20,28 @@ def rays(trial: Trial, *, steps: int = 5000) -> None:
     """Flips the signs of ever smaller blocks, and keeps a flip if the ray then fails sooner."""
     features = trial.box.lower.shape[1]
     longest = trial.domain.width.amax(1)
-    own = trial.state(signs=trial.zeros() + 1, high=longest, low=longest, known=trial.full(False))
-    own.turn = torch.zeros(len(trial), dtype=torch.int64)
+    state = trial.state(signs=trial.zeros() + 1, high=longest, low=longest)
+    state.has_failed = trial.full(False)
+    # Blocks are numbered as in a binary heap: 1 is the whole input, and 2 and 3 are its halves.
+    state.block = torch.zeros(len(trial), dtype=torch.int64)
     for _ in trial.steps(steps):
-        # Each row either tries its next block, or narrows down the radius of its last flip.
-        flipping = own.high - own.low <= PRECISION * own.high
-        own.turn = (own.turn + flipping) % (2 << max(features - 1, 0).bit_length())
-        blocks = 2 ** own.turn.clamp(min=1).log2().floor().long()[:, None]
-        inside = torch.arange(features) * blocks // features == own.turn[:, None] - blocks
+        # Each row either flips its next block, or narrows down the length of its current ray.
+        flipping = state.high - state.low <= PRECISION * state.high
+        state.block = (state.block + flipping) % (2 << max(features - 1, 0).bit_length())
+        level_size = 2 ** state.block.clamp(min=1).log2().floor().long()[:, None]
+        block_of_feature = level_size + torch.arange(features) * level_size // features
+        flips = block_of_feature == state.block[:, None]
         # Until a ray fails at all, whole random corners are tried too.
-        wild = (~own.known & (own.turn % 2 == 0))[:, None] & (trial.signs() > 0)
-        signs = torch.where((inside | wild) & flipping[:, None], -own.signs, own.signs)
-        gallop = (own.high * (1 - 4 * PRECISION)).where(own.low == 0, (own.low + own.high) / 2)
-        length = torch.where(flipping, own.high, gallop.where(own.low >= 0, own.high / 2))
+        flips |= (~state.has_failed & (state.block % 2 == 0))[:, None] & (trial.signs() > 0)
+        signs = torch.where(flips & flipping[:, None], -state.signs, state.signs)
+        just_flipped = state.low == TRY_SMALL_GAIN
+        length = (state.high * (1 - 4 * PRECISION)).where(
+            just_flipped, (state.low + state.high) / 2
+        )
+        length = torch.where(flipping, state.high, length.where(state.low >= 0, state.high / 2))
         failed = trial.evaluate(trial.domain.clamp(length[:, None] * signs)).failed
-        own.signs, own.known = signs.where(failed[:, None], own.signs), own.known | failed
-        # A `low` of 0 means that a small gain is tried first, and -1 that it was there.
-        after_failure = torch.where(flipping, 0, torch.where(own.low == 0, -1, own.low))
-        own.low = torch.where(failed, after_failure, own.low.where(flipping, length))
-        own.high = length.where(failed, own.high)
+        state.signs = signs.where(failed[:, None], state.signs)
+        state.has_failed = state.has_failed | failed
+        mark = torch.where(flipping, TRY_SMALL_GAIN, torch.where(just_flipped, TRY_HALF, state.low))
+        state.low = torch.where(failed, mark, state.low.where(flipping, length))
+        state.high = length.where(failed, state.high)

@@ -5,15 +5,17 @@ from typing import Any, Literal
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import ascend, scatter
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import ascend, random_start
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.model import Access
 from deepwitness.core.norms import NORMS
 from deepwitness.regions.relations import Relations
 
 ANGLES, SHIFTS = 31, 5
+"""The paper's grid has so many angles, and so many shifts along each axis."""
 STEP = 0.05
+"""A gradient step is this share of the limits on the angle and the shift."""
 
 
 def _relations(layout: ImageLayout, valid_range: Any, parameters: dict[str, Any]) -> Relations:
@@ -41,13 +43,13 @@ def rotate_translate(
     """Turns by up to so many `degrees`, and moves by a `shift` of the side: on a grid of 775, at
     `k` random places, or by so many `steps` of gradient ascent."""
     if method == "gradient":
-        own = trial.state(amounts=scatter(trial))
+        state = trial.state(amounts=random_start(trial))
         for _ in trial.steps(steps):
-            gradient = trial.evaluate(own.amounts, trial.loss, gradient=True).gradient
-            own.amounts = ascend(trial, own.amounts, gradient, STEP)
+            gradient = trial.evaluate(state.amounts, trial.loss, gradient=True).gradient
+            state.amounts = ascend(trial, state.amounts, gradient, STEP)
     elif method == "worst-of-k":
         for _ in trial.steps(k):
-            trial.evaluate(scatter(trial))
+            trial.evaluate(random_start(trial))
     else:
         grid = torch.cartesian_prod(*(torch.linspace(-1, 1, n) for n in (ANGLES, SHIFTS, SHIFTS)))
         # In a random order, a few tries see all of the range.

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import unit
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import unit
 
 
 @attack("shadow", norms=("linf", "l2"), pictures=True, etsi="4.4.2.1.8")
@@ -20,21 +20,21 @@ def shadow(
 ) -> None:
     """Gradient ascent with penalties that keep the change `smooth`, small in the mean of each
     `colour`, and `alike` in all channels."""
-    layout, own = trial.target.pictures, trial.state(change=trial.zeros())
+    layout, state = trial.target.pictures, trial.state(change=trial.zeros())
     assert layout is not None
-    length = rate * own.change.shape[1] ** 0.5
+    length = rate * state.change.shape[1] ** 0.5
 
     def penalty(changes: Tensor) -> Tensor:
         maps = layout.to_maps(changes)
-        variation = sum(maps.diff(dim=axis).abs().sum((1, 2, 3)) for axis in (2, 3))
-        means, unlike = maps.abs().mean((2, 3)), (maps - maps.roll(1, 1)).square()
+        total_variation = sum(maps.diff(dim=axis).abs().sum((1, 2, 3)) for axis in (2, 3))
+        means, dissimilarity = maps.abs().mean((2, 3)), (maps - maps.roll(1, 1)).square()
         return (
-            smooth * torch.as_tensor(variation).square().sum() / changes.shape[1]
+            smooth * torch.as_tensor(total_variation).square().sum() / changes.shape[1]
             + colour * means.square().sum()
-            + alike * unlike.sum()
+            + alike * dissimilarity.sum()
         )
 
     for _ in trial.steps(steps):
-        gradient = trial.evaluate(own.change, trial.loss, gradient=True).gradient
-        gradient -= torch.func.grad(penalty)(own.change)
-        own.change = trial.box.clamp(own.change + length * unit(gradient))
+        gradient = trial.evaluate(state.change, trial.loss, gradient=True).gradient
+        gradient -= torch.func.grad(penalty)(state.change)
+        state.change = trial.box.clamp(state.change + length * unit(gradient))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import adam
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import adam
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.norms import NORMS
 from deepwitness.regions.flow import Flow
@@ -23,16 +23,16 @@ def spatial_flow(
 ) -> None:
     """Moves each pixel by up to `limit` pixels along each axis. `tau` weighs the flow's
     roughness."""
-    layout, own = trial.target.pictures, trial.state(flow=trial.zeros())
+    layout, state = trial.target.pictures, trial.state(flow=trial.zeros())
     assert layout is not None
 
-    def roughness(flat: Tensor) -> Tensor:
-        """In halves of the picture's side."""
-        flow = flat.view(-1, 2, layout.height, layout.width)
+    def roughness(changes: Tensor) -> Tensor:
+        """Return the paper's flow loss, with the flow measured in halves of the picture's side."""
+        flow = changes.view(-1, 2, layout.height, layout.width)
         sums = [(flow.diff(dim=axis).square().sum(1) + 1e-8).sqrt().sum() for axis in (2, 3)]
         return (sums[0] + sums[1]) * 4 / max(layout.height, layout.width)
 
     for step in trial.steps(steps):
-        gradient = trial.evaluate(own.flow, gradient=True).gradient
-        mean, root = adam(own, gradient - tau * torch.func.grad(roughness)(own.flow), step)
-        own.flow = trial.box.clamp(own.flow + rate * mean / root)
+        gradient = trial.evaluate(state.flow, gradient=True).gradient
+        mean, rms = adam(state, gradient - tau * torch.func.grad(roughness)(state.flow), step)
+        state.flow = trial.box.clamp(state.flow + rate * mean / rms)

@@ -3,8 +3,8 @@
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import adam
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import adam
 from deepwitness.core.model import Access
 
 FEWEST_STEPS = 20
@@ -19,13 +19,15 @@ def spsa(
 
     The `rate` is a share of the radius.
     """
-    own, features = trial.state(change=trial.zeros()), trial.box.lower.shape[1]
-    count = int(min(samples, max(min(trial.target.most_queries, 2**31) // (2 * FEWEST_STEPS), 1)))
+    state, features = trial.state(change=trial.zeros()), trial.box.lower.shape[1]
+    affordable = max(min(trial.target.most_queries, 2**31) // (2 * FEWEST_STEPS), 1)
+    count = int(min(samples, affordable))
     size = rate * trial.radius / (features**0.5 if trial.space.norm == "l2" else 1)
     for step in trial.steps(steps, cost=2 * count + 1):
         signs = trial.signs(len(trial), count, features)
-        sides = own.change[:, None] + delta * torch.cat([signs, -signs], dim=1)
+        sides = state.change[:, None] + delta * torch.cat([signs, -signs], dim=1)
         up, down = trial.probe(trial.domain[:, None].clamp(sides)).value.chunk(2, dim=1)
-        mean, root = adam(own, ((up - down).nan_to_num(0, 0, 0)[:, None] @ signs)[:, 0], step)
-        own.change = trial.box.clamp(own.change + size * mean / root)
-        trial.evaluate(own.change)
+        gradient = ((up - down).nan_to_num(0, 0, 0)[:, None] @ signs)[:, 0]
+        mean, rms = adam(state, gradient, step)
+        state.change = trial.box.clamp(state.change + size * mean / rms)
+        trial.evaluate(state.change)

@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_left
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.moves import unit
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import unit
 from deepwitness.core.model import Access
 
 HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
@@ -23,23 +24,21 @@ def square(trial: Trial, *, steps: int = 5000, area: float = 0.8) -> None:
     """
     steps, windows = int(min(steps, trial.target.most_queries + 1)), _Windows(trial)
     linf = trial.space.norm == "linf"
-    own = trial.state(change=windows.stripes() if linf else windows.tiles())
-    own.best = trial.full(-math.inf)
+    state = trial.state(change=windows.stripes() if linf else windows.tiles())
+    state.best = trial.full(-math.inf)
+    propose = _propose_linf if linf else _propose_l2
     for step in trial.steps(steps):
         share = min(area, 1) / 2 ** bisect_left(HALVINGS, step / steps)
-        tried = (
-            (_corner if linf else _shifted)(trial, windows, own.change, share)
-            if step
-            else own.change
-        )
-        value = trial.evaluate(tried).value
-        # A tie is taken, so that the search roams where the scores are flat.
-        better = value >= own.best
-        own.change, own.best = torch.where(better[:, None], tried, own.change), own.best.fmax(value)
+        candidate = propose(trial, windows, state.change, share) if step else state.change
+        value = trial.evaluate(candidate).value
+        # A tie is taken, so that the search moves on where the scores are flat.
+        better = value >= state.best
+        state.change = torch.where(better[:, None], candidate, state.change)
+        state.best = state.best.fmax(value)
 
 
 class _Windows:
-    """Each is (channels, values) flat indices, the same for all rows."""
+    """Draws windows and patterns. A window holds flat indices, shape (channels, values)."""
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._layout = trial, trial.target.pictures
@@ -47,70 +46,74 @@ class _Windows:
         self._indices = self._layout.to_maps(indices)[0] if self._layout else indices[None, None]
 
     def draw(self, share: float, least: int = 1) -> Tensor:
+        """Return a random window with this share of the area, and a side of at least `least`."""
         _, height, width = self._indices.shape
         rng = self._trial.rng
         if self._layout is None:
             return torch.from_numpy(rng.permutation(width)[None, : max(round(share * width), 1)])
-        side = min(max(round((share * height * width) ** 0.5), least) | (least > 1), height, width)
+        side = max(round((share * height * width) ** 0.5), least)
+        if least > 1:
+            side |= 1  # A bump needs an odd side.
+        side = min(side, height, width)
         top, left = rng.integers(height - side + 1), rng.integers(width - side + 1)
         return self._indices[:, top : top + side, left : left + side].flatten(1)
 
     def bump(self, values: int) -> Tensor:
-        """Two peaks of opposite signs, side by side or one above the other."""
+        """Return the paper's eta: two peaks of opposite signs, side by side or stacked."""
         if self._layout is None:
             return unit(self._trial.normal(values))
         side = math.isqrt(values)
-        halves = [
-            sign * _peak(rows, side)
-            for sign, rows in ((1, side // 2), (-1, side - side // 2))
-            if rows
-        ]
-        whole = torch.cat(halves)
+        halves = (1, side // 2), (-1, side - side // 2)
+        whole = torch.cat([sign * _peak(rows, side) for sign, rows in halves if rows])
         return unit((whole.T if self._trial.rng.random() < 0.5 else whole).ravel())
 
     def stripes(self) -> Tensor:
+        """Return the start under L-infinity: vertical stripes of random signs."""
         trial, (channels, height, width) = self._trial, self._indices.shape
         signs = trial.signs(len(trial), channels, 1, width).expand(-1, -1, height, -1)
         changes = trial.zeros().index_copy_(1, self._indices.ravel(), signs.flatten(1))
         return trial.box.clamp(trial.radius * changes)
 
     def tiles(self) -> Tensor:
+        """Return the start under L2: a tiling of bumps, or noise for a table."""
         trial, (channels, height, width) = self._trial, self._indices.shape
-        changes, side = trial.normal() * (self._layout is None), max(min(height, width) // 5, 1)
-        for top in range(0, height - side + 1 if self._layout else 0, side):
-            for left in range(0, width - side + 1, side):
+        changes, side = trial.normal(), max(min(height, width) // 5, 1)
+        if self._layout:
+            changes.zero_()
+            tops, lefts = range(0, height - side + 1, side), range(0, width - side + 1, side)
+            for top, left in product(tops, lefts):
                 window = self._indices[:, top : top + side, left : left + side].flatten(1)
                 changes[:, window] = self.bump(side**2) * trial.signs(len(trial), channels, 1)
         return trial.domain.clamp(trial.radius * unit(changes))
 
 
 def _peak(height: int, width: int) -> Tensor:
+    """Return concentric rectangles that rise towards the centre, with an L2 norm of 1."""
     rows, columns = ((torch.arange(size) - size // 2).abs() for size in (height, width))
     rings = torch.maximum(rows[:, None], columns)
     steps = 1 / torch.arange(1, int(rings.max()) + 2).square()
     return unit(steps.flip(0).cumsum(0).flip(0)[rings].ravel()).view(height, width)
 
 
-def _corner(trial: Trial, windows: _Windows, changes: Tensor, share: float) -> Tensor:
-    """Each channel of the window goes to one side; if that changes nothing, to the other."""
+def _propose_linf(trial: Trial, windows: _Windows, changes: Tensor, share: float) -> Tensor:
+    """Set each channel of a window to one bound, or if that changes nothing to the other."""
     window = windows.draw(share)
     lower, upper = trial.box.lower[:, window], trial.box.upper[:, window]
-    each = 1 if trial.target.pictures else window.shape[1]
-    up = trial.signs(len(trial), len(window), each) > 0
-    up = up ^ (torch.where(up, upper, lower) == changes[:, window]).flatten(1).all(1)[:, None, None]
+    draws = 1 if trial.target.pictures else window.shape[1]
+    up = trial.signs(len(trial), len(window), draws) > 0
+    unchanged = (torch.where(up, upper, lower) == changes[:, window]).flatten(1).all(1)
+    up = up ^ unchanged[:, None, None]
     return changes.index_copy(1, window.ravel(), torch.where(up, upper, lower).flatten(1))
 
 
-def _shifted(trial: Trial, windows: _Windows, changes: Tensor, share: float) -> Tensor:
-    """What a second window holds, and what the range has cut off, goes into the first."""
+def _propose_l2(trial: Trial, windows: _Windows, changes: Tensor, share: float) -> Tensor:
+    """Move a second window's squared norm, and what the range has cut off, into the first."""
     window, other = windows.draw(share, least=3), windows.draw(share, least=3)
     rest = changes.index_fill(1, other.ravel(), 0).index_fill(1, window.ravel(), 0)
-    both = (
-        changes[:, torch.unique(torch.cat([window, other], 1), dim=1)].square().sum(2, keepdim=True)
-    )
+    both = torch.unique(torch.cat([window, other], 1), dim=1)
+    freed = changes[:, both].square().sum(2, keepdim=True)
     unused = (trial.radius**2 - changes.square().sum(1)).clamp(min=0) / len(window)
     bumps = windows.bump(window.shape[1]) * trial.signs(len(trial), len(window), 1)
-    new = unit(bumps + unit(changes[:, window])) * (both + unused[:, None, None]).sqrt()
-    return trial.domain.clamp(
-        trial.radius * unit(rest.index_copy(1, window.ravel(), new.flatten(1)))
-    )
+    new = unit(bumps + unit(changes[:, window])) * (freed + unused[:, None, None]).sqrt()
+    changes = rest.index_copy(1, window.ravel(), new.flatten(1))
+    return trial.domain.clamp(trial.radius * unit(changes))

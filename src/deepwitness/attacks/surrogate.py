@@ -1,5 +1,6 @@
 """Transfer from a substitute that is trained on the model's labels (Papernot et al., 2017)."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,15 +8,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import Contest
-from deepwitness.attacks.parts.moves import ascend
+from deepwitness.attacks.parts.contest import OutcomeScores
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.attacks.parts.updates import ascend
 from deepwitness.core.model import Access
 
 MOST_EXAMPLES = 8192
+"""The substitute's training set grows up to this size."""
 TRAINING_STEPS = 150
 BATCH = 64
 STEP = 0.1
+"""A step of the attack is this share of the radius."""
+Substitute = Callable[[Tensor], Tensor]
 
 
 @attack(
@@ -30,72 +34,71 @@ STEP = 0.1
 def surrogate(trial: Trial, *, rounds: int = 5, steps: int = 40, reach: float = 0.1) -> None:
     """Trains a substitute on the seeds, and in so many `rounds` on points that lie a `reach` along
     its own gradients. Then it attacks that with momentum, and tries each step on the model."""
-    own = trial.state(change=trial.zeros(), velocity=trial.zeros(), asked=trial.zeros()[:, None])
-    own.labels = torch.from_numpy(trial.target.expected[trial.seeds])[:, None]
-    substitute = _trained(trial, own.asked, own.labels)
+    state = trial.state(change=trial.zeros(), velocity=trial.zeros())
+    state.examples = trial.zeros()[:, None]
+    state.labels = torch.from_numpy(trial.target.expected[trial.seeds])[:, None]
+    substitute = _train(trial, state.examples, state.labels)
     # It keeps some queries for the attack itself.
-    trial.spare = min(steps, trial.target.most_queries // 2)
+    trial.reserved_queries = min(steps, trial.target.most_queries // 2)
     for round_ in range(rounds):
-        learner, count = trial.fork(), own.asked.shape[1]
-        if 2 * own.labels.numel() > MOST_EXAMPLES or not any(True for _ in learner.steps(1, count)):
+        if 2 * state.labels.numel() > MOST_EXAMPLES:
             break
-        if len(learner) < len(trial):
+        # A round doubles the examples. It counts as a step, and every row must have the queries.
+        learner = trial.fork()
+        if not list(learner.steps(1, cost=state.examples.shape[1])) or len(learner) < len(trial):
             break
         # The paper's periodical step: away from each label, and towards it.
-        signs = _slopes(trial, substitute, own.asked, own.labels, None).sign()
-        more = trial.domain[:, None].clamp(own.asked + reach * (-1) ** (round_ // 3) * signs)
-        labels = trial.probe(more, lambda contest: contest.scores.argmax(1)).value.long()
-        own.asked, own.labels = torch.cat([own.asked, more], 1), torch.cat([own.labels, labels], 1)
-        substitute = _trained(trial, own.asked, own.labels)
-    trial.spare = 0
+        signs = _gradients(trial, substitute, state.examples, state.labels, None).sign()
+        more = trial.domain[:, None].clamp(state.examples + reach * (-1) ** (round_ // 3) * signs)
+        labels = trial.probe(more, lambda outcomes: outcomes.scores.argmax(1)).value.long()
+        state.examples = torch.cat([state.examples, more], 1)
+        state.labels = torch.cat([state.labels, labels], 1)
+        substitute = _train(trial, state.examples, state.labels)
+    trial.reserved_queries = 0
     for _ in trial.steps(steps):
-        slope = _slopes(trial, substitute, own.change[:, None], own.labels[:, :1], trial.aims)[:, 0]
-        own.velocity = own.velocity + slope / slope.abs().sum(1, keepdim=True).clamp(min=1e-37)
-        own.change = ascend(trial, own.change, own.velocity, STEP)
-        trial.evaluate(own.change)
+        changes, labels = state.change[:, None], state.labels[:, :1]
+        gradient = _gradients(trial, substitute, changes, labels, trial.target_labels)[:, 0]
+        l1_norm = gradient.abs().sum(1, keepdim=True).clamp(min=1e-37)
+        state.velocity = state.velocity + gradient / l1_norm
+        state.change = ascend(trial, state.change, state.velocity, STEP)
+        trial.evaluate(state.change)
 
 
-def _positions(trial: Trial, changes: Tensor) -> Tensor:
-    """Flat, from -1 to 1. A frozen feature is 0."""
+def _normalise(trial: Trial, changes: Tensor) -> Tensor:
+    """Return the inputs for (N, examples, features) changes, as rows scaled to -1..1."""
     lower, width = trial.domain.lower[:, None], trial.domain.width[:, None]
     return ((2 * (changes - lower) - width) / width.clamp(min=1e-12)).flatten(0, 1)
 
 
-def _slopes(
-    trial: Trial,
-    substitute: Callable[[Tensor], Tensor],
-    changes: Tensor,
-    labels: Tensor,
-    aims: Tensor | None,
+def _gradients(
+    trial: Trial, substitute: Substitute, changes: Tensor, labels: Tensor, targets: Tensor | None
 ) -> Tensor:
+    changes = changes.clone().requires_grad_()
     with torch.enable_grad():
-        scores = substitute(_positions(trial, changes := changes.clone().requires_grad_()))
-        return torch.autograd.grad(Contest(scores, labels.ravel(), aims).odds().sum(), changes)[0]
+        outcomes = OutcomeScores(substitute(_normalise(trial, changes)), labels.ravel(), targets)
+        return torch.autograd.grad(outcomes.log_odds().sum(), changes)[0]
 
 
-def _trained(trial: Trial, changes: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
-    inputs, labels, layout = _positions(trial, changes), labels.ravel(), trial.target.pictures
-    aims = [] if trial.aims is None else [int(trial.aims.max())]
-    classes = 1 + max(1, int(labels.max()), *aims)
+def _train(trial: Trial, changes: Tensor, labels: Tensor) -> Substitute:
+    inputs, labels, layout = _normalise(trial, changes), labels.ravel(), trial.target.pictures
+    targets = [] if trial.target_labels is None else [int(trial.target_labels.max())]
+    classes = 1 + max(1, int(labels.max()), *targets)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(trial.rng.integers(2**31))
         body: list[nn.Module] = []
         if layout:
-            sides = (layout.height, layout.width)
+            pooled = tuple(min(math.ceil(side / 4), 8) for side in (layout.height, layout.width))
             body += [nn.Conv2d(layout.channels, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1)]
-            body += [
-                nn.ReLU(),
-                nn.AdaptiveAvgPool2d(tuple(min(-(-side // 4), 8) for side in sides)),
-            ]
+            body += [nn.ReLU(), nn.AdaptiveAvgPool2d(pooled)]
         network = nn.Sequential(
             *body, nn.Flatten(), nn.LazyLinear(64), nn.ReLU(), nn.Linear(64, classes)
         )
 
-        def substitute(flat: Tensor) -> Tensor:
-            scores: Tensor = network(layout.to_maps(flat) if layout else flat)
+        def substitute(inputs: Tensor) -> Tensor:
+            scores: Tensor = network(layout.to_maps(inputs) if layout else inputs)
             return scores
 
-        substitute(inputs[:1])
+        substitute(inputs[:1])  # This gives the lazy layer its weights.
     optimiser = torch.optim.Adam(network.parameters(), lr=3e-3, fused=True)
     with torch.enable_grad():
         for _ in range(TRAINING_STEPS):

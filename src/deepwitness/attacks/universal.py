@@ -1,15 +1,17 @@
 """Universal adversarial perturbations (Moosavi-Dezfooli et al., 2017)."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from deepwitness.attacks import attack
 from deepwitness.attacks.deepfool import deepfool
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
-from deepwitness.attacks.parts.universal import apply, examples, within
+from deepwitness.attacks.parts.universal import apply_to_all, training_job
 
 DEEPFOOL_STEPS = 6
 
@@ -22,28 +24,38 @@ def universal(
 
     It learns from up to `most` inputs, a `batch` at a time, until it breaks the share `rate`.
     """
-    rehearsal, unseen = examples(job)
-    everyone = rehearsal.trial(np.arange(min(len(rehearsal.open), most)))
-    space, rng = everyone.space, job.target.rng
+    training, unseen = training_job(job)
+    everyone = training.trial(np.arange(min(len(training.open), most)))
+    space, count = everyone.space, len(everyone)
     best = change = torch.zeros(space.box.lower.shape[1])
-    highest = -1.0
+    best_rate = -1.0
     for _ in range(epochs):
-        for rows in np.array_split(rng.permutation(len(everyone)), -(-len(everyone) // batch)):
-            trial = rehearsal.trial(rows)
-            standing = ~trial.probe(trial.domain.clamp(change.expand(len(rows), -1))).failed.numpy()
-            if job.target.out_of_time() or not standing.any():
+        for rows in np.array_split(job.target.rng.permutation(count), math.ceil(count / batch)):
+            trial = training.trial(rows)
+            changes = trial.domain.clamp(change.expand(len(rows), -1))
+            unbroken = ~trial.probe(changes).failed.numpy()
+            if job.target.out_of_time() or not unbroken.any():
                 continue
-            moved = trial.space.points(trial.domain.clamp(change.expand(len(rows), -1)))[standing]
-            again = job.rehearsal(moved, rehearsal.target.expected[rows[standing]])
-            trial = again.trial(np.arange(len(moved)))
-            trial.space = replace(trial.space, norm="l2")  # As in the paper, whatever the ball.
-            trial.roam(spare=0, thrifty=False)
-            deepfool(trial, steps=DEEPFOOL_STEPS)
-            steps = torch.from_numpy(trial.finds.changes.values).sum(0)
-            change = within(change + steps, space.norm, space.radius)
-        broken = everyone.probe(space.domain.clamp(change.expand(len(everyone), -1))).failed
-        if (share := float(broken.float().mean())) > highest:
-            best, highest = change, share
-        if highest >= rate or job.target.out_of_time():
+            points = trial.space.points(changes)[unbroken]
+            step = _deepfool_sum(job.on_inputs(points, training.target.expected[rows[unbroken]]))
+            change = _project(change + step, space.norm, space.radius)
+        broken = everyone.probe(space.domain.clamp(change.expand(count, -1))).failed
+        if (fooling_rate := float(broken.float().mean())) > best_rate:
+            best, best_rate = change, fooling_rate
+        if best_rate >= rate or job.target.out_of_time():
             break
-    yield from apply(job, "universal", best, unseen)
+    yield from apply_to_all(job, "universal", best, unseen)
+
+
+def _deepfool_sum(job: AttackJob) -> Tensor:
+    trial = job.trial(np.arange(len(job.open)))
+    trial.space = replace(trial.space, norm="l2")  # The paper does so under any norm.
+    trial.search_unconstrained(reserved_queries=0, stop_within_radius=False)
+    deepfool(trial, steps=DEEPFOOL_STEPS)
+    return torch.from_numpy(trial.best.changes.values).sum(0)
+
+
+def _project(change: Tensor, norm: str, radius: float) -> Tensor:
+    if norm == "linf":
+        return change.clamp(-radius, radius)
+    return change * min(radius / max(float(change.norm()), 1e-30), 1)

@@ -1,8 +1,8 @@
-"""Test generators, one file each, and the `parts` that several share. Internal."""
+"""Test generators, with one file per method, and the `parts` that they share. Internal."""
 
 from deepwitness.core.errors import InputError
 from deepwitness.core.generator import Generator, Setting, UnsupportedError
-from deepwitness.core.registry import Choice, Registry
+from deepwitness.core.registry import Choice, Registry, require_parameter
 
 GENERATORS = Registry[Generator]("generator", __name__)
 
@@ -16,6 +16,11 @@ def check_supported(choice: Choice[Generator], setting: Setting) -> None:
         raise InputError(
             f"{choice.name} needs {error}.\nThese generators work here: {', '.join(others)}."
         ) from None
+
+
+def require_positive(generator: str, **parameters: float) -> None:
+    for name, value in parameters.items():
+        require_parameter(value > 0, f"{generator}:{name}", "above 0", value)
 
 
 def _works(name: str, setting: Setting) -> bool:

@@ -1,4 +1,8 @@
-"""Walking the tree of activation patterns, and the other decisions under each pattern."""
+"""Walks the tree of activation patterns, and looks for other answers under each pattern.
+
+A *path* is the network with one input's pattern frozen, which makes it affine. Its *guards* are the
+inequalities under which the pattern holds. A linear program (LP) finds an input that meets them.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -14,20 +18,22 @@ from deepwitness.core.registry import require_parameter
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.generators import GENERATORS
 from deepwitness.generators.parts.lazy_lp import nearest_on
-from deepwitness.generators.parts.on_path import (
+from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.parts.path_lps import (
     MOST_ROWS,
-    has_paths,
-    in_a_box,
-    lp_sides,
+    is_linf_ball,
+    is_piecewise_linear_model,
+    lp_bounds,
     other_decisions,
 )
-from deepwitness.generators.parts.steps import Steps
 from deepwitness.graph.ops.base import Guards
 from deepwitness.graph.path import Path, follow
 from deepwitness.models.graph_model import GraphModel
 
 TREE, SAME_PATH = "activation-tree", "same-path"
 ATTEMPTS_PER_STEP = 8
+Attempts = Iterator[tuple[int, Tensor | None]]
+"""Each attempt gives its seed, and the point that it found or None."""
 
 
 @GENERATORS.register(TREE)
@@ -38,20 +44,21 @@ def activation_tree(setting: Setting, *, order: str = "depth", decisions: bool =
     With `decisions`, each pattern is also searched for the model's other decisions.
     """
     require_parameter(order in ("depth", "breadth"), f"{TREE}:order", "depth or breadth", order)
-    model = _linear(setting)
+    model = _require_linear(setting)
 
-    def walk(search: Search) -> Iterator[tuple[int, Tensor | None]]:
-        def visit(seed: int, point: Tensor, first: int) -> Iterator[tuple[int, Tensor | None]]:
-            path, sides = _path(search, model, seed, point)
+    def walk(search: Search) -> Attempts:
+        def visit(seed: int, point: Tensor, first: int) -> Attempts:
+            path, bounds = _path(search, model, seed, point)
             if decisions and search.corpus.can_fail[seed]:
-                yield from ((seed, found) for found in other_decisions(search, path, seed, sides))
+                yield from ((seed, other) for other in other_decisions(search, path, seed, bounds))
             branches = _branches(model, path)
-            places = range(first, len(branches))
-            for place in reversed(places) if order == "depth" else places:
-                found = nearest_on(_turned(path, *branches[place]), sides, search.budget, MOST_ROWS)
-                child = None if found is None else found.point.float()
+            indices = range(first, len(branches))
+            for index in reversed(indices) if order == "depth" else indices:
+                flipped = _flipped(path, *branches[index])
+                solution = nearest_on(flipped, bounds, search.budget, MOST_ROWS)
+                child = None if solution is None else solution.point.float()
                 if child is not None:
-                    waiting.append(visit(seed, child, place + 1))
+                    waiting.append(visit(seed, child, index + 1))
                 yield seed, child
 
         roots = [visit(seed, centre, 0) for seed, centre in enumerate(search.region.centres)]
@@ -63,28 +70,29 @@ def activation_tree(setting: Setting, *, order: str = "depth", decisions: bool =
             else:
                 yield attempt
 
-    return Steps(lambda search: _batched(search, TREE, walk(search), decisions))
+    return LoopGenerator(lambda search: _batched(search, TREE, walk(search), int(decisions)))
 
 
 @GENERATORS.register(SAME_PATH)
 def same_path(setting: Setting) -> Generator:
     """For each seed, an LP for each other decision under the seed's own activation pattern."""
-    model = _linear(setting)
+    model = _require_linear(setting)
 
-    def attempts(search: Search) -> Iterator[tuple[int, Tensor | None]]:
+    def attempts(search: Search) -> Attempts:
         for seed in np.flatnonzero(search.corpus.can_fail).tolist():
-            path, sides = _path(search, model, seed, search.region.centres[seed])
-            yield from ((seed, found) for found in other_decisions(search, path, seed, sides))
+            path, bounds = _path(search, model, seed, search.region.centres[seed])
+            yield from ((seed, other) for other in other_decisions(search, path, seed, bounds))
             yield seed, search.region.centres[seed]
 
-    return Steps(lambda search: _batched(search, SAME_PATH, attempts(search), True))
+    return LoopGenerator(lambda search: _batched(search, SAME_PATH, attempts(search), effort=1))
 
 
-def _linear(setting: Setting) -> GraphModel:
+def _require_linear(setting: Setting) -> GraphModel:
     setting.require(
-        has_paths(setting.model), "a model that fits the graph, and is piecewise linear"
+        is_piecewise_linear_model(setting.model),
+        "a model that fits the graph, and is piecewise linear",
     )
-    setting.require(in_a_box(setting), "--eps under --norm linf")
+    setting.require(is_linf_ball(setting), "--eps under --norm linf")
     assert isinstance(setting.model, GraphModel)
     return setting.model
 
@@ -93,12 +101,12 @@ def _path(
     search: Search, model: GraphModel, seed: int, point: Tensor
 ) -> tuple[Path, tuple[Tensor, Tensor]]:
     search.budget.spend(10 * model.cost().of(1))
-    sides = lp_sides(search.region.box(np.array([seed])), point)
-    return follow(model.graph, point, model.graph.output), sides
+    bounds = lp_bounds(search.region.box(np.array([seed])), point)
+    return follow(model.graph, point, model.graph.output), bounds
 
 
 def _branches(model: GraphModel, path: Path) -> np.ndarray:
-    """The signs of the layers that count, in order: each one's block of guards, and its row."""
+    """Return the block and the row of each guard that is the sign of a counted neuron, in order."""
     counted = {site.entering for site in model.sites}
     blocks = [
         np.column_stack(np.broadcast_arrays(block, np.arange(len(guards.offsets))))
@@ -108,25 +116,22 @@ def _branches(model: GraphModel, path: Path) -> np.ndarray:
     return np.concatenate([np.zeros((0, 2), dtype=np.int64), *blocks])
 
 
-def _turned(path: Path, block: int, row: int) -> Path:
-    """The path with one guard reversed, and none after it. Those before it keep off their edges."""
+def _flipped(path: Path, block: int, row: int) -> Path:
+    """Return the path with one guard reversed, the earlier ones with a margin, and no later one."""
     node, last = path.guards[block]
-    kept = [*path.guards[:block], (node, last[:row])] if row else path.guards[:block]
-    firm = replace(path, guards=kept).firm().guards
+    earlier = [*path.guards[:block], (node, last[:row])] if row else path.guards[:block]
+    firm = replace(path, guards=earlier).firm().guards
     one = last[row : row + 1]
-    return replace(
-        path, guards=[(node, Guards(one.indices, -one.weights, -one.offsets - 2 * MARGIN)), *firm]
-    )
+    opposite = Guards(one.indices, -one.weights, -one.offsets - 2 * MARGIN)
+    return replace(path, guards=[(node, opposite), *firm])
 
 
-def _batched(
-    search: Search, name: str, attempts: Iterator[tuple[int, Tensor | None]], seeks: bool
-) -> Iterator[Proposal]:
+def _batched(search: Search, name: str, attempts: Attempts, effort: float) -> Iterator[Proposal]:
     while step := list(islice(attempts, ATTEMPTS_PER_STEP)):
-        if not (found := [(seed, point) for seed, point in step if point is not None]):
+        seeds = np.array([seed for seed, point in step if point is not None])
+        if not len(seeds):
             yield Proposal.empty(name)
             continue
-        seeds, points = np.array([seed for seed, _ in found]), torch.stack([p for _, p in found])
-        yield Proposal(
-            name, search.region.project(points, seeds), search.corpus.seed_tests[seeds], seeks
-        )
+        points = torch.stack([point for _, point in step if point is not None])
+        parents = search.corpus.seed_tests[seeds]
+        yield Proposal(name, search.region.project(points, seeds), parents, effort)

@@ -1,4 +1,8 @@
-"""The default generator: each step goes to the method that has lately found most for its work."""
+"""The default generator: each step goes to the method that has lately found most for its work.
+
+The choice is a multi-armed bandit. One bandit holds the methods that raise coverage, and another
+those that look for failures.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,19 +12,19 @@ from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.region import Ball
 from deepwitness.generators import GENERATORS
 from deepwitness.generators.concolic_lp import ConcolicLp
-from deepwitness.generators.deepxplore import Explorer
+from deepwitness.generators.deepxplore import DeepXplore
 from deepwitness.generators.fuzz import Fuzzer
 from deepwitness.generators.parts.blind_search import BlindSearch
 from deepwitness.generators.parts.conjunctions import Conjunctions
-from deepwitness.generators.parts.editing import edit_each
 from deepwitness.generators.parts.failure_search import FailureSearch
 from deepwitness.generators.parts.guidance import is_guided
-from deepwitness.generators.parts.on_path import MOST_ROWS, in_a_box, solvable_layers
-from deepwitness.generators.parts.packed import PackedPaths
-from deepwitness.generators.parts.persistence import persist_while_open
+from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.parts.packed_paths import PackedPaths
+from deepwitness.generators.parts.path_lps import MOST_ROWS, is_linf_ball, solvable_layers
+from deepwitness.generators.parts.persistence import attack_while_open
 from deepwitness.generators.parts.pivots import PivotPairs
-from deepwitness.generators.parts.steps import Steps
 from deepwitness.generators.parts.sweep import relations_of, sweep_unbroken
+from deepwitness.generators.parts.text_edits import edit_each
 from deepwitness.generators.parts.windows import Windows
 from deepwitness.generators.sampling import BlockCorners, RandomCorners
 from deepwitness.graph.fields import receptive_field
@@ -28,63 +32,70 @@ from deepwitness.models.graph_model import GraphModel
 from deepwitness.regions.edits.region import Edited
 
 LEAST_SHARE, MOST_SHARE = 0.25, 0.85
-"""Of the work, for the failure search, for as long as it has something to try."""
+"""The search for failures gets between these shares of the work, while it has anything to try."""
 COVERAGE_WEIGHT = 5
 """One percent more coverage is taken to be worth so many percent more distinct failures."""
 
 
 @dataclass
-class Rung:
-    """One method, with what its last step found and the work that took, in passes.
+class Arm:
+    """One method that the bandit can choose.
 
-    While a method finds nothing its work piles up. So when none pays, they share the budget in
-    proportion to their `hope`.
+    While a method finds nothing its work piles up. So when none finds anything, they share the
+    budget in proportion to their priors.
     """
 
     generator: Generator
-    hope: float
+    prior: float
+    """The reward that the method is credited with, on top of what it has earned."""
     work: float
-    gain: int = 0
+    """The forward passes that it has spent since before its last reward. At first, an estimate."""
+    reward: int = 0
+    """What its last step found."""
 
     @property
-    def promise(self) -> float:
-        return (self.gain + self.hope) / self.work
+    def priority(self) -> float:
+        return (self.reward + self.prior) / self.work
 
 
 class Ladder:
-    """Methods that are after the same thing, of which `found` counts how much there is."""
+    """A greedy bandit over methods with one aim. A reward is a rise in `count_results`."""
 
-    def __init__(self, rungs: Iterator[Rung], found: Callable[[Search], int]) -> None:
-        self._rungs, self._found = list(rungs), found
-        self._last: tuple[Rung, int, float] | None = None
-        """Whose turn it was, and what was found and spent before."""
+    def __init__(self, arms: Iterator[Arm], count_results: Callable[[Search], int]) -> None:
+        self._arms, self._count_results = list(arms), count_results
+        self._last: tuple[Arm, int, float] | None = None
+        """The arm of the last step, with the count of results and the work before that step."""
         self.work = 0.0
-        self._recent = 0.0, 0.0
-        """The gain and work of its steps, of which the older count less."""
+        self._recent_reward = self._recent_work = 0.0
 
     def propose(self, search: Search) -> Proposal | None:
-        self.settle(search)
-        before = self._found(search), search.budget.work
-        for rung in sorted(self._rungs, key=lambda rung: -rung.promise):
-            if (proposal := rung.generator.propose(search)) is not None:
-                self._last = (rung, *before)
+        self.credit_last_step(search)
+        results, work = self._count_results(search), search.budget.work
+        for arm in sorted(self._arms, key=lambda arm: -arm.priority):
+            if (proposal := arm.generator.propose(search)) is not None:
+                self._last = arm, results, work
                 return proposal
         return None
 
-    def settle(self, search: Search) -> None:
-        """Credit the last step with what the campaign has since made of its proposal."""
-        if self._last is not None:
-            (rung, found, spent), self._last = self._last, None
-            rung.gain, work = self._found(search) - found, search.budget.work - spent
-            passes = max(work / search.model.cost().per_input, 1e-3)
-            rung.work = passes if rung.gain else rung.work + passes
-            self.work += work
-            self._recent = 0.8 * self._recent[0] + rung.gain, 0.8 * self._recent[1] + work
+    def credit_last_step(self, search: Search) -> None:
+        """Reward the last arm, now that its proposal has been judged."""
+        if self._last is None:
+            return
+        arm, results_before, work_before = self._last
+        self._last = None
+        arm.reward = self._count_results(search) - results_before
+        work = search.budget.work - work_before
+        passes = max(work / search.model.cost().per_input, 1e-3)
+        arm.work = passes if arm.reward else arm.work + passes
+        self.work += work
+        self._recent_reward = 0.8 * self._recent_reward + arm.reward
+        self._recent_work = 0.8 * self._recent_work + work
 
     def growth(self, search: Search) -> float:
-        """By what share its finds have lately grown, for each unit of work."""
-        gain, work = self._recent
-        return gain / max(self._found(search), 1) / work if work else math.inf
+        """Return the share by which the results have lately grown, per unit of work."""
+        if not self._recent_work:
+            return math.inf
+        return self._recent_reward / max(self._count_results(search), 1) / self._recent_work
 
 
 @GENERATORS.register("auto")
@@ -92,19 +103,19 @@ class Auto:
     """Sampling, fuzzing and concolic search, beside the failure search, each as it pays."""
 
     def __init__(self, setting: Setting) -> None:
-        self._covering = Ladder(_covering(setting), lambda search: search.frontier.closed)
-        self._failing = Ladder(_failing(setting), lambda search: len(search.corpus.failures))
+        self._covering = Ladder(_coverage_arms(setting), lambda search: search.frontier.closed)
+        self._failing = Ladder(_failure_arms(setting), lambda search: len(search.corpus.failures))
 
     def propose(self, search: Search) -> Proposal | None:
-        ladders = [self._failing, self._covering]
-        for ladder in ladders:
-            ladder.settle(search)
-        pays = self._failing.growth(search) > COVERAGE_WEIGHT * self._covering.growth(search)
+        failing, covering = self._failing, self._covering
+        failing.credit_last_step(search)
+        covering.credit_last_step(search)
         if not search.frontier.has_open:
-            ladders.pop()
-        elif self._failing.work > (MOST_SHARE if pays else LEAST_SHARE) * search.budget.work:
-            ladders.reverse()
-        return next(filter(None, (ladder.propose(search) for ladder in ladders)), None)
+            return failing.propose(search)
+        failures_pay = failing.growth(search) > COVERAGE_WEIGHT * covering.growth(search)
+        if failing.work > (MOST_SHARE if failures_pay else LEAST_SHARE) * search.budget.work:
+            return covering.propose(search) or failing.propose(search)
+        return failing.propose(search) or covering.propose(search)
 
 
 @GENERATORS.register("concolic")
@@ -112,23 +123,23 @@ def concolic(setting: Setting) -> Generator:
     """Concolic search alone: follow a stored test's path to an open goal, in any norm."""
     setting.require_gradients()
     setting.require_goals()
-    return Ladder(_concolic(setting), lambda search: search.frontier.closed)
+    return Ladder(_concolic_arms(setting), lambda search: search.frontier.closed)
 
 
-def _covering(setting: Setting) -> Iterator[Rung]:
-    """Cheapest first. A rung gets its turn when no other yields `hope / work` finds per pass."""
-    yield Rung(BlockCorners(), hope=0.1, work=0.001)
-    yield Rung(RandomCorners(setting), hope=0.1, work=0.01)
+def _coverage_arms(setting: Setting) -> Iterator[Arm]:
+    """Yield the cheapest first. An arm gets a turn when no other earns `prior / work` per pass."""
+    yield Arm(BlockCorners(), prior=0.1, work=0.001)
+    yield Arm(RandomCorners(setting), prior=0.1, work=0.01)
     if setting.criteria:
         # With few parameters, or no goals, there is little for a path to follow.
         guided = setting.gradients and isinstance(setting.region, Ball)
         guided &= all(criterion.has_goals for criterion in setting.criteria)
-        yield Rung(Fuzzer(setting), hope=0.02 if guided else 1, work=5 if guided else 0.1)
+        yield Arm(Fuzzer(setting), prior=0.02 if guided else 1, work=5 if guided else 0.1)
     if setting.gradients:
-        yield from _concolic(setting)
+        yield from _concolic_arms(setting)
 
 
-def _concolic(setting: Setting) -> Iterator[Rung]:
+def _concolic_arms(setting: Setting) -> Iterator[Arm]:
     model = setting.model
     for layer in range(len(model.layers)):
         field = None
@@ -136,30 +147,34 @@ def _concolic(setting: Setting) -> Iterator[Rung]:
             field = receptive_field(model.graph, model.sites[layer].node, model.sites[layer].turn)
         if field and field.window.size.prod() < math.prod(field.canvas[1:]) / 2:
             # Packed goals make fewer tests, but windows are far cheaper for the hard ones.
-            yield Rung(PackedPaths(layer, field), hope=0.1, work=0.05)
-            yield Rung(Windows(layer, field), hope=1, work=0.6)
+            yield Arm(PackedPaths(layer, field), prior=0.1, work=0.05)
+            yield Arm(Windows(layer, field), prior=1, work=0.6)
         else:
-            yield Rung(PackedPaths(layer, field), hope=1, work=0.5)
+            yield Arm(PackedPaths(layer, field), prior=1, work=0.5)
     for index, criterion in enumerate(setting.criteria):
         for group in range(len(criterion.groups or {}) if criterion.has_pivots else 0):
-            yield Rung(PivotPairs(index, group), hope=1, work=0.1 * (1 + group))
+            yield Arm(PivotPairs(index, group), prior=1, work=0.1 * (1 + group))
         if criterion.has_conjunctions:
-            yield Rung(Conjunctions(index), hope=1, work=0.5)
-    if isinstance(model, GraphModel) and in_a_box(setting) and (layers := solvable_layers(model)):
-        yield Rung(ConcolicLp(model, layers, MOST_ROWS), hope=0.1, work=50)
+            yield Arm(Conjunctions(index), prior=1, work=0.5)
+    if (
+        isinstance(model, GraphModel)
+        and is_linf_ball(setting)
+        and (layers := solvable_layers(model))
+    ):
+        yield Arm(ConcolicLp(model, layers, MOST_ROWS), prior=0.1, work=50)
 
 
-def _failing(setting: Setting) -> Iterator[Rung]:
+def _failure_arms(setting: Setting) -> Iterator[Arm]:
     if isinstance(setting.region, Edited):
-        yield Rung(Steps(edit_each), hope=1000, work=0.1)
+        yield Arm(LoopGenerator(edit_each), prior=1000, work=0.1)
     if relations_of(setting) is not None:
-        yield Rung(Steps(sweep_unbroken), hope=10, work=0.1)
+        yield Arm(LoopGenerator(sweep_unbroken), prior=10, work=0.1)
     guided = is_guided(setting)
     if guided and setting.oracle.against:
-        yield Rung(Steps(Explorer(rounds=4).loop), hope=10, work=0.1)
+        yield Arm(LoopGenerator(DeepXplore(rounds=4).loop), prior=10, work=0.1)
     if guided:
-        yield Rung(FailureSearch(), hope=1, work=1)
+        yield Arm(FailureSearch(), prior=1, work=1)
     if not guided or setting.oracle.judges_nan:
-        yield Rung(BlindSearch(), hope=1, work=1)
+        yield Arm(BlindSearch(), prior=1, work=1)
     if not guided and setting.criteria:
-        yield Rung(Steps(persist_while_open), hope=1, work=2)
+        yield Arm(LoopGenerator(attack_while_open), prior=1, work=2)

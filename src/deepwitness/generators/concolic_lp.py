@@ -1,4 +1,8 @@
-"""DeepConcolic's loop (Sun et al., 2018): rank, solve for the nearest input, run again."""
+"""DeepConcolic's loop (Sun et al., 2018): rank, solve for the nearest input, run again.
+
+A goal is a range for one neuron, and its *slack* is negative while the neuron is outside it. With a
+test's activation pattern fixed, the nearest input that meets it solves a linear program (LP).
+"""
 
 from collections.abc import Iterator
 
@@ -11,8 +15,13 @@ from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.goals import Goals
 from deepwitness.generators import GENERATORS
 from deepwitness.generators.parts.lazy_lp import Solution, nearest
-from deepwitness.generators.parts.on_path import ConjunctionLp, in_a_box, lp_sides, solvable_layers
-from deepwitness.generators.parts.steps import Steps
+from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.parts.path_lps import (
+    ConjunctionLp,
+    is_linf_ball,
+    lp_bounds,
+    solvable_layers,
+)
 from deepwitness.graph.path import follow
 from deepwitness.models.graph_model import GraphModel
 
@@ -26,11 +35,12 @@ def concolic_lp(setting: Setting) -> Generator:
     """DeepConcolic's loop alone: an LP for the nearest input that meets each goal."""
     model, solvable = setting.model, solvable_layers(setting.model)
     names = ",".join(model.layers[layer].name for layer in solvable)
-    setting.require(in_a_box(setting), "--eps under --norm linf")
+    example = f", as with --layers {names}" if names else ""
+    setting.require(is_linf_ball(setting), "--eps under --norm linf")
     setting.require(
         solvable and len(solvable) == len(model.layers),
         "a model that fits the graph, --neurons position, and only piecewise linear operators "
-        "before them" + f", as with --layers {names}" * bool(names),
+        f"before them{example}",
     )
     linear = any(criterion.has_linear_goals for criterion in setting.criteria)
     setting.require(linear, "a criterion whose goals are linear in the neurons, such as nc")
@@ -38,16 +48,15 @@ def concolic_lp(setting: Setting) -> Generator:
     solvers = ConcolicLp(model, solvable, seconds=FIRST_SECONDS), ConjunctionLp(model, NAME)
 
     def loop(search: Search) -> Iterator[Proposal]:
-        while True:
-            steps = 0
+        has_work = True
+        while has_work:
+            has_work = False
             for solver in solvers:
                 if proposal := solver.propose(search):
-                    steps += 1
+                    has_work = True
                     yield proposal
-            if not steps:
-                return
 
-    return Steps(loop)
+    return LoopGenerator(loop)
 
 
 class ConcolicLp:
@@ -67,15 +76,15 @@ class ConcolicLp:
         self._model, self._layers = model, layers
         self._max_rows, self._seconds = max_rows, seconds
         self._tried: dict[int, list[int]] = {}
-        self._put_off: set[int] = set()
+        self._postponed: set[int] = set()
         self._epoch = 0
 
     def propose(self, search: Search) -> Proposal | None:
         if self._epoch != search.frontier.epoch:
-            self._epoch, self._tried, self._put_off = search.frontier.epoch, {}, set()
+            self._epoch, self._tried, self._postponed = search.frontier.epoch, {}, set()
         pair = self._best_pair(search)
-        if pair is None and self._put_off:
-            self._put_off.clear()
+        if pair is None and self._postponed:
+            self._postponed.clear()
             self._seconds *= 8
             pair = self._best_pair(search)
         if pair is None:
@@ -85,31 +94,28 @@ class ConcolicLp:
         goals, parents = search.frontier.goals[np.array([goal])], np.array([test])
         box = search.region.box(search.corpus.seed_of[parents])
         layer = int(goals.layer[0])
-        path = follow(
-            self._model.graph, search.corpus.points(parents)[0], self._model.sites[layer].node
-        )
+        site = self._model.sites[layer]
+        path = follow(self._model.graph, search.corpus.points(parents)[0], site.node)
         search.budget.spend(10 * self._model.cost(layer).of(1))
         margin = search.margin(layer)
         bounds = goals.lower[0] + margin, goals.upper[0] - margin
-        sides = lp_sides(box, path.point)
+        sides = lp_bounds(box, path.point)
         # A step limit promises a run that repeats, so only without one does the clock decide.
         seconds = self._seconds if search.budget.max_steps is None else np.inf
-        neuron, started = (
-            int(self._model.sites[layer].in_node(goals.neuron)[0]),
-            search.budget.elapsed,
-        )
+        neuron = int(site.in_node(goals.neuron)[0])
+        started = search.budget.elapsed
         solution = nearest(path, neuron, bounds, sides, search.budget, self._max_rows, seconds)
         if solution is None:
             if search.budget.elapsed - started >= seconds:
                 self._tried[goal].pop()
-                self._put_off.add(goal)
+                self._postponed.add(goal)
             return Proposal.empty(NAME)
         return Proposal(NAME, self._rounded(solution, box, goals, margin), parents)
 
     def _best_pair(self, search: Search) -> tuple[int, int] | None:
         frontier = search.frontier
         goals = np.concatenate([frontier.open_in(layer) for layer in self._layers])
-        goals = goals[~np.isin(goals, list(self._put_off))]
+        goals = goals[~np.isin(goals, list(self._postponed))]
         if not len(goals):
             return None
         rank = frontier.slack[goals] / search.magnitudes[frontier.goals.layer[goals], None]
@@ -123,15 +129,15 @@ class ConcolicLp:
         return int(goals[row]), int(frontier.closest[goals[row], column])
 
     def _rounded(self, solution: Solution, box: Box, goals: Goals, margin: float) -> Tensor:
-        """The nearest grid point if that meets the goal, and else the next one towards it."""
+        """Return the nearest grid point if that meets the goal, and else the next towards it."""
         point = solution.point.float()[None]
-        plain = box.project(point)
+        rounded = box.project(point)
         if box.levels is None and not box.features.integer:
-            return plain
+            return rounded
         layer = int(goals.layer[0])
-        value = self._model.run(plain, layer).values(layer, goals.neuron)
+        value = self._model.run(rounded, layer).values(layer, goals.neuron)
         if goals.slack(value).item() >= margin / 2:
-            return plain
+            return rounded
         sign = 1 if value.item() < goals.lower[0] + margin else -1
         assert solution.direction is not None
         push = torch.sign(sign * solution.direction).float() * 0.499 / (box.levels or 1)

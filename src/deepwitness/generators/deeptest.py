@@ -10,17 +10,16 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
-from deepwitness.core.registry import require_parameter
-from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.steps import Steps
-from deepwitness.generators.parts.transforming import Transformer
+from deepwitness.generators import GENERATORS, require_positive
+from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.parts.transformations import TransformationSampler
 
 NAME = "deeptest"
 
 
 @dataclass
-class _Lane:
-    """One row of each batch runs the paper's loop on one stored test."""
+class _Chain:
+    """The state of the paper's loop on one stored test. It takes one row of each batch."""
 
     test: int
     amounts: Tensor
@@ -35,36 +34,35 @@ def deeptest(setting: Setting, *, tries: int = 10) -> Generator:
 
     It leaves a test after so many `tries` that added nothing.
     """
-    require_parameter(tries > 0, f"{NAME}:tries", "above 0", tries)
-    transformer = Transformer(setting)
+    require_positive(NAME, tries=tries)
+    sampler = TransformationSampler(setting)
 
     def loop(search: Search) -> Iterator[Proposal]:
-        corpus, none = search.corpus, torch.zeros(len(transformer.relations.limits[0]))
-        fresh, stack, lanes = cycle(corpus.seed_tests.tolist()), list[_Lane](), list[_Lane]()
+        seed_tests = cycle(search.corpus.seed_tests.tolist())
+        unchanged = torch.zeros(len(sampler.relations.limits[0]))
+        chains: list[_Chain] = []
+        stack: list[_Chain] = []  # The new tests that are still to be built on.
         while True:
-            lanes = [lane for lane in lanes if lane.failed_tries < tries]
-            while len(lanes) < search.model.batch_size:
-                # Every other free lane takes a seed, so that each of many gets its turn.
-                lanes.append(
-                    stack.pop() if stack and len(lanes) % 2 == 0 else _Lane(next(fresh), none)
-                )
-            kinds = search.rng.integers(transformer.count, size=(len(lanes), 2))
-            for row, lane in enumerate(lanes):
-                kinds[row, 0] = lane.helpful.popleft() if lane.helpful else kinds[row, 0]
-            before, parents = (
-                torch.stack([lane.amounts for lane in lanes]),
-                np.array([lane.test for lane in lanes]),
-            )
-            amounts = transformer.compose(before, transformer.draw(search, kinds))
-            points = transformer.points(search, corpus.seed_of[parents], amounts)
-            yield (proposal := Proposal(NAME, points, parents, effort=1))
-            for lane, test, pair, own in zip(
-                lanes, proposal.kept, kinds.tolist(), amounts, strict=True
-            ):
+            chains = [chain for chain in chains if chain.failed_tries < tries]
+            while len(chains) < search.model.batch_size:
+                # Every other free row takes a seed, so that each of many gets its turn.
+                from_stack = stack and len(chains) % 2 == 0
+                chains.append(stack.pop() if from_stack else _Chain(next(seed_tests), unchanged))
+            kinds = search.rng.integers(sampler.count, size=(len(chains), 2))
+            for row, chain in enumerate(chains):
+                if chain.helpful:
+                    kinds[row, 0] = chain.helpful.popleft()
+            parents = np.array([chain.test for chain in chains])
+            amounts = torch.stack([chain.amounts for chain in chains])
+            amounts = sampler.compose(amounts, sampler.draw(search, kinds))
+            points = sampler.points(search, search.corpus.seed_of[parents], amounts)
+            proposal = Proposal(NAME, points, parents, effort=1)
+            yield proposal
+            for row, (chain, test) in enumerate(zip(chains, proposal.kept, strict=True)):
                 if test < 0:
-                    lane.failed_tries += 1
+                    chain.failed_tries += 1
                 else:
-                    lane.helpful += pair
-                    stack.append(_Lane(test, own))
+                    chain.helpful += kinds[row].tolist()
+                    stack.append(_Chain(test, amounts[row]))
 
-    return Steps(loop)
+    return LoopGenerator(loop)

@@ -1,6 +1,7 @@
 """DeepXplore (Pei et al., 2017): gradient ascent on disagreement and coverage together."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,11 +12,16 @@ from deepwitness.core.box import per_row
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.trace import Trace
-from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.ascent import BACKWARD, gradient_of, nudge, still_running
+from deepwitness.generators import GENERATORS, require_positive
+from deepwitness.generators.parts.ascent import (
+    GRADIENT_COST,
+    gradient_of,
+    gradient_step,
+    still_running,
+)
+from deepwitness.generators.parts.goal_batch import GoalBatch, open_coverages
 from deepwitness.generators.parts.guidance import count_gradient_step, run_guided
-from deepwitness.generators.parts.steps import Steps, seed_turns
-from deepwitness.generators.parts.targets import Targets, open_ledgers
+from deepwitness.generators.parts.loops import LoopGenerator, seed_turns
 from deepwitness.oracles.differential import scores_beside
 from deepwitness.oracles.robustness import lead
 
@@ -42,53 +48,55 @@ def deepxplore(
     require_parameter(
         constraint in CONSTRAINTS, f"{NAME}:constraint", " or ".join(CONSTRAINTS), constraint
     )
-    require_parameter(step > 0, f"{NAME}:step", "above 0", step)
-    require_parameter(steps > 0, f"{NAME}:steps", "above 0", steps)
+    require_positive(NAME, step=step, steps=steps)
     setting.require(setting.oracle.against, "other models, as --against")
     setting.require_gradients()
     setting.require(
         constraint == "none" or setting.pictures, f"pictures and --eps for {constraint}"
     )
-    return Steps(Explorer(constraint, (lambda1, lambda2), step, steps).loop)
+    return LoopGenerator(DeepXplore(constraint, lambda1, lambda2, step, steps).loop)
 
 
-class Explorer:
-    def __init__(
-        self,
-        constraint: str = "none",
-        weights: tuple[float, float] = (2.0, 0.0),
-        step: float = 0.1,
-        steps: int = 30,
-        rounds: float = np.inf,
-    ) -> None:
-        self._constraint, self._weights, self._step, self._steps = constraint, weights, step, steps
-        self._rounds = rounds
+@dataclass(frozen=True)
+class DeepXplore:
+    """DeepXplore's search. The defaults leave coverage out, and look only for disagreement."""
+
+    constraint: str = "none"
+    lambda1: float = 2.0
+    lambda2: float = 0.0
+    step: float = 0.1
+    steps: int = 30
+    rounds: float = np.inf
 
     def loop(self, search: Search) -> Iterator[Proposal]:
-        for seeds, _ in seed_turns(search, min(search.model.batch_size, MOST_ROWS), self._rounds):
+        for seeds, _ in seed_turns(search, min(search.model.batch_size, MOST_ROWS), self.rounds):
             yield self.attempt(search, seeds)
 
     def attempt(self, search: Search, seeds: Array, starts: Tensor | None = None) -> Proposal:
-        """Try once to part the models near each seed, from the seed or from another start."""
-        coverages = open_ledgers(search) if self._weights[1] else []
-        targets = Targets.draw(search, coverages, search.corpus.seed_tests[seeds])
-        points = search.corpus.points(targets.parents) if starts is None else starts.clone()
-        effort = np.zeros(len(targets.parents))
-        points = self._ascend(search, targets, points, effort)
-        return Proposal(NAME, points, targets.parents, effort)
+        """Try once to make the models disagree near each seed, from the seed or another start."""
+        coverages = open_coverages(search) if self.lambda2 else []
+        batch = GoalBatch.draw(search, coverages, search.corpus.seed_tests[seeds])
+        points = search.corpus.points(batch.parents) if starts is None else starts.clone()
+        effort = np.zeros(len(batch.parents))
+        points = self._ascend(search, batch, points, effort)
+        return Proposal(NAME, points, batch.parents, effort)
 
-    def _ascend(self, search: Search, targets: Targets, points: Tensor, effort: Array) -> Tensor:
-        """Models that are alike leave the label in the same step. Such a step is then halved."""
-        seeds, oracle = search.corpus.seed_of[targets.parents], search.oracle
-        boxes = search.region.box(seeds)
+    def _ascend(self, search: Search, batch: GoalBatch, points: Tensor, effort: Array) -> Tensor:
+        """Follow the objective's gradient until the models disagree, and add to `effort`.
+
+        Models that are alike leave the label in the same step. A row that has `overshot` in this
+        way bisects between its last points `before` and `beyond`.
+        """
+        seeds, oracle = search.corpus.seed_of[batch.parents], search.oracle
+        boxes, rows = search.region.box(seeds), np.arange(len(seeds))
         before, beyond, result = points.clone(), points.clone(), points.clone()
-        crossed, rows = torch.zeros(len(seeds), dtype=torch.bool), np.arange(len(seeds))
-        chosen = torch.from_numpy(search.rng.integers(len(oracle.against) + 1, size=len(seeds)))
-        constrain, labels = _constrainer(search, self._constraint, points), None
+        overshot = torch.zeros(len(seeds), dtype=torch.bool)
+        deviant = torch.from_numpy(search.rng.integers(len(oracle.against) + 1, size=len(seeds)))
+        constrain, labels = _constrainer(search, self.constraint, len(points)), None
         # On a grid, rounding would otherwise move all features of a row together.
         dither = (search.random(*points.shape) - 0.5) / (boxes.levels or np.inf)
-        dither *= 0.99 * (self._constraint != "lighting")
-        for _ in range(self._steps):
+        dither *= 0 if self.constraint == "lighting" else 0.99
+        for _ in range(self.steps):
             box, gradient = boxes[rows], torch.zeros_like(points)
             result[rows] = current = box.project(points[rows] + dither[rows])
             with torch.enable_grad():
@@ -97,30 +105,33 @@ class Explorer:
                 labels = trace.scores.argmax(1) if labels is None else labels
                 margins = search.margins_of(trace, seeds[rows])
                 done = oracle.fails_clearly(margins, seeds[rows]).numpy()
-                gain, left = self._parting(search, trace, labels[rows], chosen[rows], seeds[rows])
-                if self._weights[1]:
-                    gain = gain - self._weights[1] * targets.shortfall(trace, rows)
+                gain, left = self._obj1(search, trace, labels[rows], deviant[rows], seeds[rows])
+                if self.lambda2:
+                    gain = gain - self.lambda2 * batch.shortfall(trace, rows)
                 gradient[rows] = gradient_of(gain, current)
             count_gradient_step(effort, rows, gradient[rows])
-            passes = BACKWARD * (1 + len(oracle.against))
+            passes = GRADIENT_COST * (1 + len(oracle.against))
             search.budget.spend(passes * search.model.cost().of(len(rows)))
             if done.all() or search.budget.expired:
                 break
             over, short = rows[left.numpy() & ~done], rows[~left.numpy() & ~done]
-            crossed[over], beyond[over], before[short] = True, points[over], points[short]
-            onward = nudge(box, points[rows], constrain(gradient)[rows], self._step)
+            overshot[over] = True
+            beyond[over], before[short] = points[over], points[short]
+            stepped = gradient_step(box, points[rows], constrain(gradient)[rows], self.step)
             halfway = (before[rows] + beyond[rows]) / 2
-            moved = torch.where(per_row(crossed[rows], onward), halfway, onward)
+            moved = torch.where(per_row(overshot[rows], stepped), halfway, stepped)
             points[rows[~done]] = moved[torch.from_numpy(~done)]
             rows = rows[still_running(done)]
         return result
 
-    def _parting(
-        self, search: Search, trace: Trace, labels: Tensor, chosen: Tensor, seeds: Array
+    def _obj1(
+        self, search: Search, trace: Trace, labels: Tensor, deviant: Tensor, seeds: Array
     ) -> tuple[Tensor, Tensor]:
-        """Return the objective's first term, and whether the models have on balance left the label.
+        """Return the paper's first objective, and whether the models have on balance left the
+        label.
 
-        Where their leads add up to zero, some have left it and some have not.
+        `deviant` is the model that is to leave it in each row. Where the leads of the label add up
+        to zero, some models have left it and some have not.
         """
         assert trace.scores is not None
         if not search.model.task.has_classes:
@@ -129,12 +140,14 @@ class Explorer:
         others = (scores_beside(other, trace) for other in search.oracle.against)
         alike = [s if s.shape == trace.scores.shape else trace.scores for s in others]
         leads = torch.stack([lead(scores, labels) for scores in (trace.scores, *alike)], dim=1)
-        own = leads.gather(1, chosen[:, None])[:, 0]
-        return (leads.sum(1) - own) / len(alike) - self._weights[0] * own, leads.sum(1) < 0
+        deviant_lead = leads.gather(1, deviant[:, None])[:, 0]
+        others_lead = (leads.sum(1) - deviant_lead) / len(alike)
+        return others_lead - self.lambda1 * deviant_lead, leads.sum(1) < 0
 
 
-def _constrainer(search: Search, constraint: str, like: Tensor) -> Callable[[Tensor], Tensor]:
-    layout, count = search.pictures, len(like)
+def _constrainer(search: Search, constraint: str, count: int) -> Callable[[Tensor], Tensor]:
+    """Return the function that restricts a batch of gradients to the paper's realistic changes."""
+    layout = search.pictures
 
     def square(share: float) -> Tensor:
         assert layout is not None
@@ -150,7 +163,8 @@ def _constrainer(search: Search, constraint: str, like: Tensor) -> Callable[[Ten
         return -1.0 * (mask & per_row((gradient * mask).flatten(1).sum(1) < 0, mask))
 
     if constraint == "occlusion":
-        return square(0.35).__mul__
+        occluded = square(0.35)
+        return lambda gradient: occluded * gradient
     if constraint == "lighting":
         return lambda gradient: per_row(gradient.flatten(1).mean(1), gradient).expand_as(gradient)
-    return blackout if constraint == "blackout" else torch.positive
+    return blackout if constraint == "blackout" else lambda gradient: gradient

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.core.arrays import Array
 from deepwitness.core.effort import PER_GRADIENT_STEP
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.registry import require_parameter
-from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.ascent import BACKWARD, gradient_of, nudge
-from deepwitness.generators.parts.steps import Steps
+from deepwitness.core.trace import Trace
+from deepwitness.generators import GENERATORS, require_positive
+from deepwitness.generators.parts.ascent import trajectories
+from deepwitness.generators.parts.loops import LoopGenerator
 
 NAME = "dlfuzz"
 STRATEGIES = ("often", "rarely", "near")
@@ -34,59 +36,53 @@ def dlfuzz(
     """Raises the `k` likeliest other labels, and `neurons` that were active `often` or `rarely` or
     are `near` their threshold. Mutants that add coverage are mutated further."""
     require_parameter(strategy in STRATEGIES, f"{NAME}:strategy", " or ".join(STRATEGIES), strategy)
-    for name, value in {"k": k, "neurons": neurons, "step": step, "steps": steps}.items():
-        require_parameter(value > 0, f"{NAME}:{name}", "above 0", value)
+    require_positive(NAME, k=k, neurons=neurons, step=step, steps=steps)
     setting.require_gradients()
     setting.require(setting.model.layers, "a model with neurons")
 
+    def mutate(search: Search, parents: Array, active_counts: Tensor) -> Proposal:
+        task, expected = search.model.task, search.corpus.expected[search.corpus.seed_of[parents]]
+        chosen = None
+
+        def gain(trace: Trace) -> Tensor:
+            nonlocal chosen
+            assert trace.scores is not None
+            values = torch.cat([layer.flatten(1) for layer in trace.pre_activations], dim=1)
+            active_counts.add_((values > 0).sum(0))
+            if chosen is None:
+                chosen = _choose_neurons(search, strategy, active_counts, values.detach(), neurons)
+            scores, labels = task.outcome_scores(trace.scores, expected)
+            others = scores.scatter(1, labels[:, None], -torch.inf)
+            rivals = others.topk(min(k, scores.shape[1] - 1) if task.has_classes else 1).values
+            margin = rivals.mean(1) - scores.gather(1, labels[:, None])[:, 0]
+            return margin + weight * values.gather(1, chosen).sum(1)
+
+        points, parents = trajectories(search, parents, gain, step, steps)
+        return Proposal(NAME, points, parents, effort=PER_GRADIENT_STEP)
+
     def loop(search: Search) -> Iterator[Proposal]:
-        corpus, model = search.corpus, search.model
-        counts = torch.zeros(sum(layer.size for layer in model.layers))
-        size, fresh, waiting = (
-            min(model.batch_size, MOST_ROWS),
-            cycle(corpus.seed_tests),
-            deque[int](),
-        )
+        active_counts = torch.zeros(sum(layer.size for layer in search.model.layers))
+        seed_tests, size = cycle(search.corpus.seed_tests), min(search.model.batch_size, MOST_ROWS)
+        waiting: deque[int] = deque()
         while True:
             # Half of each batch is seeds, or a few seeds' mutants would crowd the others out.
             mutants = [waiting.popleft() for _ in range(min(len(waiting), size // 2))]
-            parents = np.array([*mutants, *islice(fresh, size - len(mutants))])
-            seeds, points, made, chosen = corpus.seed_of[parents], corpus.points(parents), [], None
-            box = search.region.box(seeds)
-            for _ in range(steps):
-                with torch.enable_grad():
-                    trace = model.run_for_gradients(current := points.clone().requires_grad_())
-                    assert trace.scores is not None
-                    values = torch.cat([u.flatten(1) for u in trace.pre_activations], dim=1)
-                    counts += (values > 0).sum(0)
-                    if chosen is None:
-                        chosen = _choose(search, strategy, counts, values.detach(), neurons)
-                    scores, passing = model.task.outcome_scores(
-                        trace.scores, corpus.expected[seeds]
-                    )
-                    others = scores.scatter(1, passing[:, None], -torch.inf)
-                    rivals = others.topk(
-                        1 if not model.task.has_classes else min(k, scores.shape[1] - 1)
-                    )
-                    lost = rivals.values.mean(1) - scores.gather(1, passing[:, None])[:, 0]
-                    gradient = gradient_of(lost + weight * values.gather(1, chosen).sum(1), current)
-                search.budget.spend(BACKWARD * model.cost().of(size))
-                made.append(box.snap(points := nudge(box, points, gradient, step)))
-                if search.budget.expired:
-                    break
-            proposal = Proposal(
-                NAME, torch.cat(made), np.tile(parents, len(made)), effort=PER_GRADIENT_STEP
-            )
+            parents = np.array([*mutants, *islice(seed_tests, size - len(mutants))])
+            proposal = mutate(search, parents, active_counts)
             yield proposal
             waiting.extend(proposal.kept[proposal.kept >= 0].tolist())
 
-    return Steps(loop)
+    return LoopGenerator(loop)
 
 
-def _choose(search: Search, strategy: str, counts: Tensor, values: Tensor, number: int) -> Tensor:
-    """(rows, number) neurons. Each row draws its own from the best hundred times as many."""
-    ranks = {"often": counts, "rarely": -counts}.get(strategy, -values.abs().nan_to_num(torch.inf))
-    best = ranks.topk(min(100 * number, max(len(counts) // 4, 1))).indices.expand(len(values), -1)
-    return best.gather(
-        1, torch.from_numpy(search.rng.integers(best.shape[1], size=(len(values), number)))
-    )
+def _choose_neurons(
+    search: Search, strategy: str, active_counts: Tensor, values: Tensor, number: int
+) -> Tensor:
+    """Return neurons, shape (N, number). Each row draws from the best hundred times as many."""
+    if strategy == "near":
+        merit = -values.abs().nan_to_num(torch.inf)
+    else:
+        merit = active_counts if strategy == "often" else -active_counts
+    pool = min(100 * number, max(len(active_counts) // 4, 1))
+    draws = torch.from_numpy(search.rng.integers(pool, size=(len(values), number)))
+    return merit.topk(pool).indices.expand(len(values), -1).gather(1, draws)

@@ -8,7 +8,7 @@ import torch
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.registry import require_parameter
 from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.steps import Steps, seed_turns
+from deepwitness.generators.parts.loops import LoopGenerator, seed_turns
 
 NAME = "evolution"
 
@@ -30,9 +30,8 @@ def evolution(
     require_parameter(0 <= crossover <= 1, f"{NAME}:crossover", "from 0 to 1", crossover)
 
     def loop(search: Search) -> Iterator[Proposal]:
-        groups = max(
-            min(search.model.batch_size // population, int(search.corpus.can_fail.sum())), 1
-        )
+        room = search.model.batch_size // population
+        groups = max(min(room, int(search.corpus.can_fail.sum())), 1)
         for chosen, turn in seed_turns(search, groups):
             seeds = chosen.repeat(population)
             box, rows = search.region.box(seeds), np.arange(len(seeds))
@@ -44,17 +43,16 @@ def evolution(
                 if broken.all() or search.budget.expired:
                     break
                 # Three others of the same population, all different.
-                steps = 1 + search.rng.random((len(rows), population - 1)).argpartition(2)[:, :3].T
-                base, plus, minus = members[rows - rows % population + (rows + steps) % population]
+                shifts = 1 + search.rng.random((len(rows), population - 1)).argpartition(2)[:, :3].T
+                base, plus, minus = members[rows - rows % population + (rows + shifts) % population]
                 crossed = search.random(*members.shape) < crossover
-                crossed.view(len(rows), -1)[
-                    rows, search.rng.integers(base[0].numel(), size=len(rows))
-                ] = True
+                always_crossed = search.rng.integers(base[0].numel(), size=len(rows))
+                crossed.view(len(rows), -1)[rows, always_crossed] = True
                 trials = box.project(torch.where(crossed, base + scale * (plus - minus), members))
-                found = search.failure_margins(trials, seeds)
+                trial_margins = search.failure_margins(trials, seeds)
                 tries += 1
-                better = np.flatnonzero(found >= margins)
-                members[better], margins[better] = trials[better], found[better]
+                better = np.flatnonzero(trial_margins >= margins)
+                members[better], margins[better] = trials[better], trial_margins[better]
             yield Proposal(NAME, members, search.corpus.seed_tests[seeds], effort=tries)
 
-    return Steps(loop)
+    return LoopGenerator(loop)

@@ -12,6 +12,7 @@ from deepwitness.generators.parts.masks import blocks
 
 NAME = "fuzz"
 LEAST_ENERGY, MOST_ENERGY = 4, 64
+"""A chosen test gets between so many mutants, which AFL calls its energy."""
 
 
 @GENERATORS.register(NAME)
@@ -20,21 +21,23 @@ class Fuzzer:
 
     def __init__(self, setting: Setting) -> None:
         setting.require(setting.criteria, "coverage to guide it")
-        self._turns, self._finds = np.zeros(0), np.zeros(0)
+        self._turns, self._kept = np.zeros(0), np.zeros(0)
+        """For each stored test, how often it was mutated and how many of its mutants were kept."""
         self._last: Proposal | None = None
 
     def propose(self, search: Search) -> Proposal | None:
         corpus, size = search.corpus, search.model.batch_size
-        self._turns, self._finds = (
-            np.pad(a, (0, len(corpus) - len(a))) for a in (self._turns, self._finds)
-        )
+        padding = 0, len(corpus) - len(self._turns)
+        self._turns, self._kept = np.pad(self._turns, padding), np.pad(self._kept, padding)
         if self._last is not None:
-            np.add.at(self._finds, self._last.parents[self._last.kept >= 0], 1)
-        fruit = (1 + self._finds) / (1 + self._turns)
+            np.add.at(self._kept, self._last.parents[self._last.kept >= 0], 1)
+        yields = (1 + self._kept) / (1 + self._turns)
         # Later tests took more to reach, so more is likely to lie behind them.
-        weights = fruit * (1 + 9 * np.linspace(0, 1, len(corpus)) ** 4)
+        weights = yields * (1 + 9 * np.linspace(0, 1, len(corpus)) ** 4)
         chosen = search.rng.choice(len(corpus), size // LEAST_ENERGY + 1, p=weights / weights.sum())
-        energy = (LEAST_ENERGY * 2 * fruit[chosen]).clip(LEAST_ENERGY, MOST_ENERGY).astype(np.int64)
+        energy = (
+            (LEAST_ENERGY * 2 * yields[chosen]).clip(LEAST_ENERGY, MOST_ENERGY).astype(np.int64)
+        )
         parents = chosen.repeat(energy)[:size]
         self._turns[np.unique(parents)] += 1
         self._last = Proposal(NAME, _mutants(search, parents), parents, effort=1)
@@ -42,7 +45,7 @@ class Fuzzer:
 
 
 def _mutants(search: Search, parents: Array) -> Tensor:
-    """A part of each, from one feature to all, gets values from one of six sources."""
+    """Give a part of each parent, from one feature to all, values from one of six sources."""
     corpus, rng, count = search.corpus, search.rng, len(parents)
     points, seeds = corpus.points(parents), corpus.seed_of[parents]
     box = search.region.box(seeds)

@@ -1,4 +1,8 @@
-"""HOMRS (Tambon, Antoniol and Khomh, 2021): a small set of composed relations, by NSGA-II."""
+"""HOMRS (Tambon, Antoniol and Khomh, 2021): a small set of composed relations, by NSGA-II.
+
+A relation is a row of amounts, one for each parameter of each transformation. A population of sets
+has shape (population, size, amounts).
+"""
 
 from collections.abc import Iterator
 
@@ -10,9 +14,9 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.trace import Trace
-from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.steps import Steps
-from deepwitness.generators.parts.transforming import Transformer
+from deepwitness.generators import GENERATORS, require_positive
+from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.parts.transformations import TransformationSampler
 
 NAME = "homrs"
 SAMPLE = 24
@@ -25,102 +29,103 @@ def homrs(
 ) -> Generator:
     """Evolves `size` relations of up to `depth` transformations each, for failures, coverage and
     unlike activations on some seeds. The best set is reported, and applied to every seed."""
-    for name, value in {"size": size, "depth": depth, "generations": generations}.items():
-        require_parameter(value > 0, f"{NAME}:{name}", "above 0", value)
+    require_positive(NAME, size=size, depth=depth, generations=generations)
     require_parameter(population > 1, f"{NAME}:population", "at least 2", population)
-    transformer = Transformer(setting)
+    sampler = TransformationSampler(setting)
+
+    def applied(search: Search, relations: Tensor, seeds: Array) -> Proposal:
+        amounts = relations.repeat_interleave(len(seeds), dim=0)
+        seeds = np.tile(seeds, len(relations))
+        points = sampler.points(search, seeds, amounts)
+        return Proposal(NAME, points, search.corpus.seed_tests[seeds], effort=1)
+
+    def report_best(search: Search, sets: Tensor, scores: Array) -> Tensor:
+        best: Tensor = sets[np.lexsort(scores.T[::-1])[-1]]
+        search.findings["relations"] = [*dict.fromkeys(map(sampler.relations.words, best))]
+        return best
 
     def loop(search: Search) -> Iterator[Proposal]:
-        corpus, rng = search.corpus, search.rng
-        sample = rng.permutation(len(corpus.expected))[: min(SAMPLE, search.model.batch_size)]
-        original = _signs(search.run(search.region.centres[sample]))
-
-        def relations(count: int) -> Tensor:
-            kinds = rng.integers(transformer.count, size=(count, depth))
-            used = np.arange(depth) <= rng.integers(depth, size=(count, 1))
-            return transformer.draw(search, np.where(used, kinds, -1))
-
-        def applied(own: Tensor, seeds: Array) -> Proposal:
-            amounts, seeds = own.repeat_interleave(len(seeds), dim=0), np.tile(seeds, len(own))
-            points = transformer.points(search, seeds, amounts)
-            return Proposal(NAME, points, corpus.seed_tests[seeds], effort=1)
+        seeds, batch_size = np.arange(len(search.corpus.expected)), search.model.batch_size
+        sample = search.rng.permutation(len(seeds))[: min(SAMPLE, batch_size)]
+        seed_signs = _signs(search.run(search.region.centres[sample]))
 
         def fitness(candidates: Tensor) -> Array:
-            return np.array(
-                [_fitness(search, applied(own, sample), sample, original) for own in candidates]
-            )
+            tests = (applied(search, relations, sample) for relations in candidates)
+            return np.array([_fitness(search, each, sample, seed_signs) for each in tests])
 
-        sets = relations(population * size).view(population, size, -1)
+        sets = _random_sets(search, sampler, population, size, depth)
         scores = fitness(sets)
         for _ in range(generations):
-            best = sets[np.lexsort(scores.T[::-1])[-1]]
-            search.findings["relations"] = [*dict.fromkeys(map(transformer.relations.words, best))]
-            yield applied(best, sample)
-            # The order is by rank and crowding, so the lower of two random places wins a
-            # tournament.
-            order = _nsga_order(scores)
-            mothers, fathers = order[rng.integers(population, size=(2, 2, population)).min(0)]
-            children = torch.where(
-                search.random(population, size, 1) < 0.5, sets[mothers], sets[fathers]
-            )
-            stretched = children * 2 ** (search.normal(*children.shape) / 2)
-            stretched[..., list(transformer.relations.switches)] = children[
-                ..., list(transformer.relations.switches)
-            ]
-            draws, anew = (
-                search.random(population, size, 1),
-                relations(population * size).view_as(sets),
-            )
-            children = torch.where(draws < 0.2, anew, torch.where(draws < 0.5, stretched, children))
-            children = children.clamp(*transformer.relations.limits)
+            yield applied(search, report_best(search, sets, scores), sample)
+            children = _breed(search, sampler, sets, scores, depth)
             sets, scores = torch.cat([sets, children]), np.concatenate([scores, fitness(children)])
             survivors = _nsga_order(scores)[:population]
             sets, scores = sets[survivors], scores[survivors]
-        best = sets[np.lexsort(scores.T[::-1])[-1]]
-        search.findings["relations"] = [*dict.fromkeys(map(transformer.relations.words, best))]
-        for start in range(0, len(corpus.expected), search.model.batch_size):
-            yield applied(
-                best, np.arange(len(corpus.expected))[start : start + search.model.batch_size]
-            )
+        best = report_best(search, sets, scores)
+        for start in range(0, len(seeds), batch_size):
+            yield applied(search, best, seeds[start : start + batch_size])
 
-    return Steps(loop)
+    return LoopGenerator(loop)
 
 
-def _fitness(search: Search, tests: Proposal, sample: Array, original: Tensor) -> list[float]:
-    """The share of seeds that some relation breaks, the coverage, and how many signs change."""
-    killed, changed, rows = np.zeros(len(sample), dtype=bool), 0.0, np.arange(len(sample))
+def _random_sets(
+    search: Search, sampler: TransformationSampler, population: int, size: int, depth: int
+) -> Tensor:
+    kinds = search.rng.integers(sampler.count, size=(population * size, depth))
+    used = np.arange(depth) <= search.rng.integers(depth, size=(population * size, 1))
+    return sampler.draw(search, np.where(used, kinds, -1)).view(population, size, -1)
+
+
+def _breed(
+    search: Search, sampler: TransformationSampler, sets: Tensor, scores: Array, depth: int
+) -> Tensor:
+    """Return as many children, by binary tournaments, uniform crossover and mutation."""
+    population, size, _ = sets.shape
+    winning_ranks = search.rng.integers(population, size=(2, 2, population)).min(0)
+    mothers, fathers = _nsga_order(scores)[winning_ranks]
+    children = torch.where(search.random(population, size, 1) < 0.5, sets[mothers], sets[fathers])
+    rescaled = children * 2 ** (search.normal(*children.shape) / 2)
+    switches = list(sampler.relations.switches)
+    rescaled[..., switches] = children[..., switches]
+    draws = search.random(population, size, 1)
+    fresh = _random_sets(search, sampler, population, size, depth)
+    children = torch.where(draws < 0.2, fresh, torch.where(draws < 0.5, rescaled, children))
+    return children.clamp(*sampler.relations.limits)
+
+
+def _fitness(search: Search, tests: Proposal, sample: Array, seed_signs: Tensor) -> list[float]:
+    """Return the share of the seeds that break, the coverage, and how many neurons change sign."""
+    broken, changed, rows = np.zeros(len(sample), dtype=bool), 0.0, np.arange(len(sample))
     coverages = [criterion.new_coverage() for criterion in search.criteria[:1]]
     for points in torch.split(tests.points, len(sample)):
         if search.budget.expired:
             break
         trace = search.run(points)
-        killed |= search.oracle.margin(trace, sample).numpy() > search.oracle.tie_margins(sample)
-        changed += float((_signs(trace) != original).sum())
+        broken |= search.oracle.margin(trace, sample).numpy() > search.oracle.tie_margins(sample)
+        changed += float((_signs(trace) != seed_signs).sum())
         for coverage in coverages:
             coverage.add_tests(trace, rows, rows)
     covered = sum(coverage.covered.count() for coverage in coverages)
-    return [float((killed & search.corpus.can_fail[sample]).mean()), covered, changed]
+    return [float((broken & search.corpus.can_fail[sample]).mean()), covered, changed]
 
 
 def _signs(trace: Trace) -> Tensor:
-    return (
-        torch.cat([torch.zeros(len(trace), 0), *(u.flatten(1) for u in trace.pre_activations)], 1)
-        > 0
-    )
+    layers = [layer.flatten(1) for layer in trace.pre_activations]
+    return torch.cat([torch.zeros(len(trace), 0), *layers], dim=1) > 0
 
 
 def _nsga_order(scores: Array) -> Array:
-    """Front after front, and in each the least crowded first. Higher scores are better."""
+    """Order rows by Pareto front, and in each the least crowded first. Higher scores are better."""
     gaps = scores[:, None] - scores
-    beats: Array = (gaps.min(2) >= 0) & (gaps.max(2) > 0)
+    dominates: Array = (gaps.min(2) >= 0) & (gaps.max(2) > 0)
     left, order = np.arange(len(scores)), []
     while len(left):
-        beaten = beats[np.ix_(left, left)].any(0)
-        front, left = left[~beaten], left[beaten]
-        room = np.zeros(len(front))
+        dominated = dominates[np.ix_(left, left)].any(0)
+        front, left = left[~dominated], left[dominated]
+        crowding_distance = np.zeros(len(front))
         for column in scores[front].T:
-            places = np.argsort(column, kind="stable")
-            ranked = np.r_[-np.inf, column[places], np.inf]
-            room[places] += (ranked[2:] - ranked[:-2]) / (np.ptp(column) or 1)
-        order += front[np.argsort(-room, kind="stable")].tolist()
+            by_score = np.argsort(column, kind="stable")
+            ranked = np.r_[-np.inf, column[by_score], np.inf]
+            crowding_distance[by_score] += (ranked[2:] - ranked[:-2]) / (np.ptp(column) or 1)
+        order += front[np.argsort(-crowding_distance, kind="stable")].tolist()
     return np.array(order)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
-from deepwitness.core.registry import require_parameter
-from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.steps import Steps, seed_turns
+from deepwitness.generators import GENERATORS, require_positive
+from deepwitness.generators.parts.loops import LoopGenerator, seed_turns
 
 NAME = "mcts"
 EXPLORATION = 0.3
+"""The weight of the exploration term in the upper confidence bound."""
 
 
 @dataclass
@@ -32,22 +32,20 @@ class _Node:
 def mcts(setting: Setting, *, features: int = 36, iterations: int = 12) -> Generator:
     """A move takes one of so many `features`, which are blocks of a picture, up or down. Playouts
     are scored by the oracle's margin. A seed's later games take more `iterations`."""
-    require_parameter(features > 0, f"{NAME}:features", "above 0", features)
-    require_parameter(iterations > 0, f"{NAME}:iterations", "above 0", iterations)
+    require_positive(NAME, features=features, iterations=iterations)
 
     def loop(search: Search) -> Iterator[Proposal]:
         for seeds, turn in seed_turns(search, 1):
-            points, playouts = _play(
-                search, seeds, _partition(search, seeds, features), iterations * (1 + turn)
-            )
+            partition = _partition(search, seeds, features)
+            points, playouts = _play(search, seeds, partition, iterations * (1 + turn))
             parents = search.corpus.seed_tests[seeds].repeat(len(points))
             yield Proposal(NAME, points, parents, effort=playouts / len(points))
 
-    return Steps(loop)
+    return LoopGenerator(loop)
 
 
 def _partition(search: Search, seeds: Array, count: int) -> Tensor:
-    """For each value of a point, the number of its feature."""
+    """Return the number of the feature that each value of a point belongs to."""
     if layout := search.pictures:
         side = max(math.isqrt(count), 1)
         rows, columns = (
@@ -55,15 +53,15 @@ def _partition(search: Search, seeds: Array, count: int) -> Tensor:
         )
         return layout.spread((rows[:, None] * min(side, layout.width) + columns)[None])[0]
     free = search.region.box(seeds).width[0] > 0
-    places = (free.ravel().cumsum(0) - 1).clamp(min=0).view(free.shape)
-    return places * min(count, int(free.sum())) // max(int(free.sum()), 1)
+    free_index = (free.ravel().cumsum(0) - 1).clamp(min=0).view(free.shape)
+    return free_index * min(count, int(free.sum())) // max(int(free.sum()), 1)
 
 
 def _play(search: Search, seeds: Array, partition: Tensor, iterations: int) -> tuple[Tensor, int]:
     """Return the best playout of each iteration, and how many playouts there were."""
     count, rng, centre = int(partition.max()) + 1, search.rng, search.region.centres[seeds]
-    root, found = _Node(np.zeros(count, dtype=np.int64)), []
-    leader, low, high = root.moves, math.inf, -math.inf
+    root, best_points = _Node(np.zeros(count, dtype=np.int64)), []
+    best_moves, low, high = root.moves, math.inf, -math.inf
     playouts = 0
     for _ in range(iterations):
         path = [root]
@@ -71,22 +69,18 @@ def _play(search: Search, seeds: Array, partition: Tensor, iterations: int) -> t
             path.append(_select(path[-1], low, high))
         leaf = path[-1]
         for feature in np.flatnonzero(leaf.moves == 0):
-            leaf.children += [
-                _Node(leaf.moves + s * (np.arange(count) == feature)) for s in (-1, 1)
-            ]
+            move = np.arange(count) == feature
+            leaf.children += [_Node(leaf.moves - move), _Node(leaf.moves + move)]
         # All children share one playout, so that their moves make the difference. It varies the
         # best so far.
-        varied = rng.random(count) < (0.1 if leader.any() else 1)
-        playout = np.where(varied, rng.integers(-1, 2, size=count), leader)
+        varied = rng.random(count) < (0.1 if best_moves.any() else 1)
+        playout = np.where(varied, rng.integers(-1, 2, size=count), best_moves)
         nodes = leaf.children or [leaf]
         moves = np.array([np.where(node.moves == 0, playout, node.moves) for node in nodes])
-        box, sides = (
-            search.region.box(seeds.repeat(len(nodes))),
-            torch.from_numpy(moves)[:, partition],
-        )
-        points = box.project(
-            torch.where(sides == 0, centre, torch.where(sides > 0, box.upper, box.lower))
-        )
+        box = search.region.box(seeds.repeat(len(nodes)))
+        sides = torch.from_numpy(moves)[:, partition]
+        corners = torch.where(sides > 0, box.upper, box.lower)
+        points = box.project(torch.where(sides == 0, centre, corners))
         margins = search.failure_margins(points, seeds.repeat(len(nodes)))
         playouts += len(points)
         for node, margin in zip(leaf.children, margins.tolist(), strict=False):
@@ -94,16 +88,16 @@ def _play(search: Search, seeds: Array, partition: Tensor, iterations: int) -> t
         for node in path:
             node.best, node.visits = max(node.best, margins.max()), node.visits + 1
         if margins.max() >= high:
-            leader, high = moves[margins.argmax()], margins.max()
+            best_moves, high = moves[margins.argmax()], margins.max()
         low = min(low, margins.min())
-        found.append(points[margins.argmax()])
+        best_points.append(points[margins.argmax()])
         if search.oracle.fails_clearly(np.array([high]), seeds) or search.budget.expired:
             break
-    return torch.stack(found), playouts
+    return torch.stack(best_points), playouts
 
 
 def _select(node: _Node, low: float, high: float) -> _Node:
-    """By the upper confidence bound."""
+    """Return the child with the best upper confidence bound, with margins scaled to 0..1."""
     best, visits = np.array([(child.best, child.visits) for child in node.children]).T
     rewards = (best - low) / (high - low) if 0 < high - low < math.inf else 0
     return node.children[np.argmax(rewards + EXPLORATION * np.sqrt(math.log(node.visits) / visits))]

@@ -1,9 +1,10 @@
-"""Random tests: the baseline, and the cheapest step of the ladder."""
+"""Random tests: the baseline, and the cheapest method of the default generator."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.generator import Proposal, Search, Setting
@@ -14,9 +15,14 @@ PATTERNS_PER_DRAW = 4
 
 
 def sampled_seeds(search: Search) -> Iterator[Array]:
-    """Batches of them, while anything is open; or for ever, if there is nothing to cover."""
+    """Yield batches of random seeds while a requirement is open, or without criteria for ever."""
     while not search.criteria or search.frontier.has_open:
         yield search.random_seeds(search.model.batch_size)
+
+
+def random_proposal(search: Search, name: str, points: Tensor, seeds: Array) -> Proposal:
+    """Propose random points. They count as an attack only in a search without criteria."""
+    return Proposal(name, points, search.corpus.seed_tests[seeds], 0 if search.criteria else 1)
 
 
 @GENERATORS.register("random")
@@ -31,9 +37,7 @@ class RandomCorners:
             return None
         region, rng = search.region, search.rng
         points = region.box(seeds).uniform(rng) if self._uniform else region.sample(seeds, rng)
-        # Where there is coverage to close, these points are no search for failures.
-        effort = 0 if search.criteria else 1
-        return Proposal("random", points, search.corpus.seed_tests[seeds], effort)
+        return random_proposal(search, "random", points, seeds)
 
 
 class BlockCorners:

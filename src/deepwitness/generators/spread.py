@@ -8,20 +8,20 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
-from deepwitness.core.registry import require_parameter
-from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.steps import Steps
-from deepwitness.generators.sampling import sampled_seeds
+from deepwitness.generators import GENERATORS, require_positive
+from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.sampling import random_proposal, sampled_seeds
 
 ADAPTIVE, QUASI = "adaptive-random", "quasi-random"
 REMEMBERED = 256
+"""Adaptive random testing remembers so many tests per seed, and so many values in all."""
 MOST_VALUES = 2**25
 
 
 @GENERATORS.register(ADAPTIVE)
 def adaptive_random(setting: Setting, *, candidates: int = 10) -> Generator:
     """Of so many uniform `candidates`, takes the one farthest from its seed's latest tests."""
-    require_parameter(candidates > 0, f"{ADAPTIVE}:candidates", "above 0", candidates)
+    require_positive(ADAPTIVE, candidates=candidates)
 
     def loop(search: Search) -> Iterator[Proposal]:
         centres, earlier = search.region.centres, dict[int, Tensor]()
@@ -30,19 +30,16 @@ def adaptive_random(setting: Setting, *, candidates: int = 10) -> Generator:
             box = search.region.box(seeds)
             drawn = torch.stack([box.uniform(search.rng) for _ in range(candidates)], dim=1)
             points = []
-            for seed, own, width in zip(
-                seeds.tolist(), drawn, box.width.clamp(min=1e-30), strict=True
-            ):
+            widths = box.width.clamp(min=1e-30)
+            for seed, options, width in zip(seeds.tolist(), drawn, widths, strict=True):
                 known = earlier.get(seed, torch.zeros(1, width.numel()))
-                scaled = ((own - centres[seed]) / width).flatten(1)
+                scaled = ((options - centres[seed]) / width).flatten(1)
                 farthest = torch.cdist(scaled, known).amin(1).argmax()
                 earlier[seed] = torch.cat([known, scaled[farthest, None]])[-most:]
-                points.append(own[farthest])
-            yield Proposal(
-                ADAPTIVE, torch.stack(points), search.corpus.seed_tests[seeds], not search.criteria
-            )
+                points.append(options[farthest])
+            yield random_proposal(search, ADAPTIVE, torch.stack(points), seeds)
 
-    return Steps(loop)
+    return LoopGenerator(loop)
 
 
 @GENERATORS.register(QUASI)
@@ -56,16 +53,15 @@ def quasi_random(setting: Setting) -> Generator:
         # Features beyond the sequence's dimensions use them again, under another shift.
         columns, shift = torch.arange(features) % engine.dimension, search.random(features)
         # Each seed gets the whole sequence, in order.
-        each = max(size // len(centres), 1)
+        per_seed = max(size // len(centres), 1)
         while True:
-            positions = (engine.draw(each)[:, columns] + shift) % 1
-            for start in range(0, len(centres) * each, size):
+            positions = (engine.draw(per_seed)[:, columns] + shift) % 1
+            for start in range(0, len(centres) * per_seed, size):
                 if search.criteria and not search.frontier.has_open:
                     return
-                seeds, places = np.divmod(
-                    np.arange(start, min(start + size, len(centres) * each)), each
-                )
-                points = search.region.box(seeds).at(positions[places].view(-1, *centres.shape[1:]))
-                yield Proposal(QUASI, points, search.corpus.seed_tests[seeds], not search.criteria)
+                rows = np.arange(start, min(start + size, len(centres) * per_seed))
+                seeds, draws = np.divmod(rows, per_seed)
+                points = search.region.box(seeds).at(positions[draws].view(-1, *centres.shape[1:]))
+                yield random_proposal(search, QUASI, points, seeds)
 
-    return Steps(loop)
+    return LoopGenerator(loop)

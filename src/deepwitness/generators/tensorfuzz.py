@@ -12,11 +12,13 @@ from deepwitness.core.model import Access
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.trace import Trace
 from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.steps import Steps
+from deepwitness.generators.parts.loops import LoopGenerator
 
 NAME = "tensorfuzz"
 RECENT = 5
+"""Half of the mutants come from so many of the newest inputs."""
 MOST_KEPT = 4096
+"""The pool holds at most so many inputs beside the seeds, and about `MOST_VALUES` numbers."""
 MOST_VALUES = 2**25
 
 
@@ -43,42 +45,40 @@ def tensorfuzz(
         return values.flatten(1).double().nan_to_num(0, 1e30, -1e30)
 
     def loop(search: Search) -> Iterator[Proposal]:
-        rng, size, bound = search.rng, search.model.batch_size, threshold
-        seeds, points = np.arange(len(search.corpus.expected)), search.region.centres
-        known = torch.cat([vectors(search.run(part)) for part in torch.split(points, size)])
-        first = len(seeds)
-        room = first + min(
-            MOST_KEPT, max(MOST_VALUES // (points[0].numel() + known.shape[1]), size)
-        )
+        rng, size, radius = search.rng, search.model.batch_size, threshold
+        # The pool to mutate starts with the seeds, which stay. Later entries leave oldest first.
+        seed_count, pool = len(search.corpus.expected), search.region.centres
+        pool_seeds = np.arange(seed_count)
+        pool_vectors = torch.cat([vectors(search.run(batch)) for batch in torch.split(pool, size)])
+        room = min(MOST_KEPT, max(MOST_VALUES // (pool[0].numel() + pool_vectors.shape[1]), size))
         while True:
             # The paper's choice: the few newest, and a few of all.
-            newest = len(seeds) - 1 - rng.integers(min(RECENT, len(seeds)), size=size)
-            chosen = np.where(rng.random(size) < 0.5, newest, rng.integers(len(seeds), size=size))
-            own, box = seeds[chosen], search.region.box(seeds[chosen])
-            mutants = box.project(
-                points[chosen] + noise * box.width * search.normal(*box.lower.shape)
-            )
-            found = vectors(trace := search.run(mutants))
-            distances = torch.cdist(found, known).amin(1)
-            bound = bound or float(distances.median())
-            new = _apart(found, (distances > bound).numpy(), bound)
-            failing = search.oracle.margin(trace, own).numpy() > search.oracle.tie_margins(own)
+            newest = len(pool) - 1 - rng.integers(min(RECENT, len(pool)), size=size)
+            chosen = np.where(rng.random(size) < 0.5, newest, rng.integers(len(pool), size=size))
+            seeds = pool_seeds[chosen]
+            box = search.region.box(seeds)
+            change = noise * box.width * search.normal(*box.lower.shape)
+            mutants = box.project(pool[chosen] + change)
+            trace = search.run(mutants)
+            mutant_vectors = vectors(trace)
+            distances = torch.cdist(mutant_vectors, pool_vectors).amin(1)
+            radius = radius or float(distances.median())
+            new = _apart(mutant_vectors, (distances > radius).numpy(), radius)
+            failing = search.oracle.margin(trace, seeds).numpy() > search.oracle.tie_margins(seeds)
             shown = new | failing if (new | failing).any() else np.arange(size) == 0
-            yield Proposal(NAME, mutants[shown], search.corpus.seed_tests[own[shown]], effort=1)
+            yield Proposal(NAME, mutants[shown], search.corpus.seed_tests[seeds[shown]], effort=1)
             new &= ~failing
-            kept = np.r_[:first, max(first, len(seeds) + new.sum() - room + first) : len(seeds)]
-            seeds = np.concatenate([seeds[kept], own[new]])
-            points, known = (
-                torch.cat([points[kept], mutants[new]]),
-                torch.cat([known[kept], found[new]]),
-            )
+            staying = np.r_[:seed_count, max(seed_count, len(pool) + new.sum() - room) : len(pool)]
+            pool_seeds = np.concatenate([pool_seeds[staying], seeds[new]])
+            pool = torch.cat([pool[staying], mutants[new]])
+            pool_vectors = torch.cat([pool_vectors[staying], mutant_vectors[new]])
 
-    return Steps(loop)
+    return LoopGenerator(loop)
 
 
-def _apart(vectors: Tensor, new: np.ndarray, bound: float) -> np.ndarray:
-    """Those that are also far from the new ones before them in the batch."""
-    near = (torch.cdist(vectors, vectors) <= bound).numpy()
+def _apart(vectors: Tensor, new: np.ndarray, radius: float) -> np.ndarray:
+    """Return which `new` rows also lie far from the new ones before them in the batch."""
+    near = (torch.cdist(vectors, vectors) <= radius).numpy()
     for row in np.flatnonzero(new):
         new[row] = not (near[row, :row] & new[:row]).any()
     return new

@@ -1,1 +1,1 @@
-"""What the attacks are handed, and what several share."""
+"""The objects that an attack is handed, and the steps that several attacks share."""

@@ -1,4 +1,4 @@
-"""Whether an attack can work with a model, a norm and data, before any work starts."""
+"""Checks, made before any work starts, that an attack suits the model, the norm and the data."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,42 +11,45 @@ from deepwitness.core.registry import Choice, require_parameter
 
 @dataclass(frozen=True)
 class Situation:
+    """The facts about a run that decide which attacks can be used in it."""
+
     model: Model
     norm: str
     pictures: bool
     targeted: bool
 
     def check(self, choice: Choice[Any]) -> None:
-        if need := self._lack(choice):
-            others = [name for name in ATTACKS.names() if not self._lack(ATTACKS.choose(name))]
+        """Refuse an attack that cannot work here, and name those that can."""
+        if obstacle := self._obstacle(choice):
+            usable = [name for name in ATTACKS.names() if not self._obstacle(ATTACKS.choose(name))]
             raise InputError(
-                f"{choice.short_name} {need}.\nThese attacks work here: {', '.join(others)}."
+                f"{choice.short_name} {obstacle}.\nThese attacks work here: {', '.join(usable)}."
             )
 
-    def _lack(self, choice: Choice[Any]) -> str | None:
+    def _obstacle(self, choice: Choice[Any]) -> str | None:
+        """Return why the attack cannot work, as the words that follow its name, or None."""
         traits, model = traits_of(choice), self.model
         needs = Access.GRADIENTS if choice.parameters.get("method") == "gradient" else traits.needs
         if missing := needs & ~model.access:
             offers = ", ".join(model.access.words)
             return f"needs {' and '.join(missing.words)}, but the model offers only {offers}"
-        faults = {
-            f"works with --norm {' or '.join(traits.norms)}": self.norm not in traits.norms,
-            "needs a model with neurons": Access.ACTIVATIONS in needs and not model.layers,
-            "works only on pictures": traits.pictures and not self.pictures,
-            "has no targeted mode": self.targeted and not traits.targeted,
-            "needs class probabilities, which a regression lacks": not traits.regression
-            and not model.task.has_classes,
-        }
-        return next((words for words, holds in faults.items() if holds), None)
+        if self.norm not in traits.norms:
+            return f"works with --norm {' or '.join(traits.norms)}"
+        if Access.ACTIVATIONS in needs and not model.layers:
+            return "needs a model with neurons"
+        if traits.pictures and not self.pictures:
+            return "works only on pictures"
+        if self.targeted and not traits.targeted:
+            return "has no targeted mode"
+        if not traits.regression and not model.task.has_classes:
+            return "needs class probabilities, which a regression lacks"
+        return None
 
 
 def check_parameters(choice: Choice[Any]) -> None:
+    """Refuse an integer parameter below 1, a negative float, and any number above a million."""
     for key, value in choice.parameters.items():
         if type(value) in (int, float):
-            least = int(isinstance(value, int))
-            require_parameter(
-                least <= value <= 10**6,
-                f"{choice.short_name}:{key}",
-                f"from {least} to a million",
-                value,
-            )
+            least = 1 if isinstance(value, int) else 0
+            name = f"{choice.short_name}:{key}"
+            require_parameter(least <= value <= 10**6, name, f"from {least} to a million", value)

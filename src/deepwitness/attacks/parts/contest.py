@@ -1,4 +1,8 @@
-"""Scores, and the losses on them. Each loss rises towards a failure."""
+"""The losses that attacks maximise. Each one rises towards a failure.
+
+An outcome is a class, or in a regression one output moving too far up or too far down. The outcome
+with the highest score is the model's answer.
+"""
 
 import math
 from collections.abc import Callable
@@ -13,65 +17,73 @@ depends on the size of a model's logits, and constants mean the same for every m
 
 
 @dataclass(frozen=True)
-class Contest:
+class OutcomeScores:
+    """The scores of a batch. Each loss has shape (N,) unless its docstring says otherwise."""
+
     scores: Tensor
-    """(rows, outcomes). A regression's outcomes are each output's moves up and down."""
+    """The scaled scores, shape (N, outcomes)."""
     labels: Tensor
-    """The outcome that passes."""
-    aims: Tensor | None = None
-    """The outcome to bring about, if it is not just any other."""
+    """The index of each row's correct outcome."""
+    target_labels: Tensor | None = None
+    """In a targeted attack, the outcome that each row is to be driven to."""
 
     def margin(self) -> Tensor:
-        """Carlini and Wagner's: by how much another outcome leads, or the aim."""
-        sign, own, others = self._split()
+        """Return Carlini and Wagner's margin: the lead of the best wrong outcome, or the target."""
+        sign, chosen, others = self._split()
         # `max` picks one of several equals, where `amax` would let their gradients cancel.
-        return sign * (own - others.max(1).values)
+        return sign * (chosen - others.max(1).values)
 
-    def odds(self) -> Tensor:
-        """The log-odds against the label, or for the aim.
+    def log_odds(self) -> Tensor:
+        """Return the log-odds against the label, or for the target.
 
         Its gradient has the direction of the cross-entropy's, and never underflows.
         """
-        sign, own, others = self._split()
-        return sign * (own - others.logsumexp(1))
+        sign, chosen, others = self._split()
+        return sign * (chosen - others.logsumexp(1))
 
-    def duel(self) -> Tensor:
-        """By how much the aim leads the label, whatever the others do."""
-        return self.margin() if self.aims is None else self.gaps(self.aims[:, None])[:, 0]
+    def target_lead(self) -> Tensor:
+        """Return the target's lead over the label alone. Without a target, return the margin."""
+        if self.target_labels is None:
+            return self.margin()
+        return self.gaps(self.target_labels[:, None])[:, 0]
 
-    def ratio(self) -> Tensor:
-        """Croce and Hein's difference of logits ratio; with too few classes, its numerator."""
-        places = 3 if self.aims is None else 4
-        if self.scores.shape[1] < places:
-            return self.duel()
-        best = self.scores.topk(places).values
-        return self.duel() / (best[:, 0] - best[:, 2:].mean(1) + 1e-12)
+    def dlr(self) -> Tensor:
+        """Return Croce and Hein's difference of logits ratio, or with few classes its numerator."""
+        ranks = 3 if self.target_labels is None else 4
+        if self.scores.shape[1] < ranks:
+            return self.target_lead()
+        best = self.scores.topk(ranks).values
+        return self.target_lead() / (best[:, 0] - best[:, 2:].mean(1) + 1e-12)
 
     def rivals(self, most: int) -> Tensor:
-        """(rows, up to `most`): the aim, or else the other outcomes, the highest first."""
-        if self.aims is not None:
-            return self.aims[:, None]
+        """Return the target, or else the wrong outcomes, best first. Shape (N, up to `most`)."""
+        if self.target_labels is not None:
+            return self.target_labels[:, None]
         return self._split()[2].topk(min(most, self.scores.shape[1] - 1)).indices
 
-    def gaps(self, outcomes: Tensor) -> Tensor:
-        return self.scores.gather(1, outcomes) - self.scores.gather(1, self.labels[:, None])
+    def gaps(self, rivals: Tensor) -> Tensor:
+        """Return by how much each of these outcomes leads the label, shape (N, rivals)."""
+        return self.scores.gather(1, rivals) - self.scores.gather(1, self.labels[:, None])
 
     def boundaries(self, most: int) -> Tensor:
-        """(rows, up to `most`): functions that are zero on the faces that may lie nearest."""
-        return self.gaps(self.rivals(most)) if self.aims is None else self.margin()[:, None]
+        """Return values that are zero on the likeliest decision boundaries, (N, up to `most`)."""
+        if self.target_labels is None:
+            return self.gaps(self.rivals(most))
+        return self.margin()[:, None]
 
     def _split(self) -> tuple[int, Tensor, Tensor]:
-        sign, chosen = (-1, self.labels) if self.aims is None else (1, self.aims)
-        own = self.scores.gather(1, chosen[:, None])[:, 0]
-        return sign, own, self.scores.scatter(1, chosen[:, None], -math.inf)
+        """Return 1 and the target's score, or -1 and the label's, and then all other scores."""
+        sign, index = (-1, self.labels) if self.target_labels is None else (1, self.target_labels)
+        chosen = self.scores.gather(1, index[:, None])[:, 0]
+        return sign, chosen, self.scores.scatter(1, index[:, None], -math.inf)
 
 
-Loss: TypeAlias = Callable[[Contest], Tensor]
-"""A value for each row, or several."""
+Loss: TypeAlias = Callable[[OutcomeScores], Tensor]
+"""A loss returns one value per row, or several."""
 
 
 def scale_of(scores: Tensor) -> float:
-    """Return the factor that gives these scores of some seeds the usual lead.
+    """Return the factor that scales these scores of the seeds to a lead of `USUAL_LEAD`.
 
     It rests on medians, so that a few rows with huge scores do not change it.
     """

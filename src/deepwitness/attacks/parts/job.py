@@ -1,4 +1,4 @@
-"""All inputs under attack: who is broken, what each has cost, and who is attacked next."""
+"""Runs attacks on a set of seeds in batches, and tracks which seeds are still unbroken."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from deepwitness.attacks import ATTACKS, traits_of
-from deepwitness.attacks.parts.landing import land
-from deepwitness.attacks.parts.space import Amounts, Space
+from deepwitness.attacks.parts.line_search import line_search
+from deepwitness.attacks.parts.space import ParameterSpace, Space
 from deepwitness.attacks.parts.target import Target
 from deepwitness.attacks.parts.trial import Trial
 from deepwitness.core import effort
@@ -20,16 +20,21 @@ from deepwitness.core.registry import Choice
 from deepwitness.regions.rendered import Rendered
 
 MOST_ROWS = 512
+"""A trial holds at most so many inputs."""
 MOST_VALUES = 2**23
-"""Of an attack's own state, for one trial."""
-LANDING = 12
-"""Queries that a minimal attack leaves over, to bring its result onto the grid."""
+"""An attack's state holds about so many numbers at most, which limits trials of large inputs."""
+LINE_SEARCH_QUERIES = 12
+"""A minimum-norm attack leaves so many queries over, to bring its result onto the grid."""
+
+
+def trial_size(values_per_input: int) -> int:
+    return int(np.clip(MOST_VALUES // values_per_input, 1, MOST_ROWS))
 
 
 class Counterexamples(NamedTuple):
-    """What one batch of an attack has found, which may be nothing.
+    """The failures that one batch of an attack has found, which may be none.
 
-    An attack yields these. Before it goes on, the judge has closed the seeds that are broken.
+    An attack yields these. By the time that it goes on, the broken seeds are no longer `open`.
     """
 
     attack: str
@@ -41,15 +46,15 @@ class Counterexamples(NamedTuple):
 class AttackJob:
     target: Target
     open: Array
-    """For each seed, whether it is still to be broken."""
+    """A mask of the seeds that have neither a failure nor a proof yet."""
     prove: Callable[[Array], Array]
-    """Which of these seeds are proved robust."""
+    """It tries to prove some seeds robust, and returns a mask of the proved ones."""
     train: Callable[[int], Tensor] | None = None
-    """Up to so many training inputs."""
+    """It returns up to so many training inputs."""
     findings: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     tried: dict[str, set[int]] = field(default_factory=dict)
-    """For each attack, the seeds that it has had."""
+    """The seeds that each attack has run on."""
 
     def unattacked(self) -> Array:
         """Return the open seeds that have not yet had the minimum of attack."""
@@ -59,13 +64,13 @@ class AttackJob:
         self,
         attack: str | Choice[Any],
         seeds: Array | None = None,
-        aims: Array | None = None,
-        thrifty: bool = False,
+        target_labels: Array | None = None,
+        in_ensemble: bool = False,
     ) -> Iterator[Counterexamples]:
-        """Run an attack on those of the `seeds` that are open, which may repeat with other `aims`.
+        """Run an attack on the open ones of `seeds`, which may repeat with other `target_labels`.
 
-        If `thrifty`, a minimal attack leaves an input once it is within the radius, and the failure
-        of any other is brought nearer.
+        `in_ensemble` evens out the two kinds of attack: a minimum-norm attack stops once it is
+        within the radius, and a line search brings any other's failure nearer to its seed.
         """
         choice = ATTACKS.choose(attack) if isinstance(attack, str) else attack
         traits, target = traits_of(choice), self.target
@@ -75,52 +80,52 @@ class AttackJob:
             yield from choice.build(self)
             return
         seeds = np.arange(len(self.open)) if seeds is None else seeds
-        values = traits.width * target.region.centres[0].numel()
-        size = int(np.clip(MOST_VALUES // values, 1, MOST_ROWS))
+        size = trial_size(traits.width * target.region.centres[0].numel())
         waiting = np.arange(len(seeds))
         while len(waiting := waiting[self.open[seeds[waiting]]]) and not target.out_of_time():
             rows, waiting = waiting[:size], waiting[size:]
-            space = self._space(traits.renderer, choice.parameters, seeds[rows])
-            trial = Trial(target, space, seeds[rows], None if aims is None else aims[rows])
+            batch, labels = seeds[rows], None if target_labels is None else target_labels[rows]
+            space = self._space(traits.renderer, choice.parameters, batch)
+            trial = Trial(target, space, batch, labels)
             if traits.minimal:
-                trial.roam(spare=min(LANDING, np.ceil(target.most_queries / 4)), thrifty=thrifty)
-            start = trial.fork()
-            self.tried.setdefault(choice.short_name, set()).update(trial.seeds.tolist())
-            batch, queries = trial.seeds, target.queries[trial.seeds]
+                reserve = min(LINE_SEARCH_QUERIES, np.ceil(target.most_queries / 4))
+                trial.search_unconstrained(reserve, stop_within_radius=in_ensemble)
+            all_rows = trial.fork()  # The attack drops rows from `trial`.
+            self.tried.setdefault(choice.short_name, set()).update(batch.tolist())
+            queries_before = target.queries[batch]
             try:
                 choice.build(trial)
                 if Access.GRADIENTS not in traits.needs:
-                    tries = target.queries[batch] - queries
-                    target.searched[batch] |= tries > 0
-                    target.effort[batch] += tries
-                if traits.minimal or thrifty:
-                    land(start)
-            finally:  # Also on Ctrl-C.
-                yield Counterexamples(choice.short_name, *start.finds.failures())
+                    queries = target.queries[batch] - queries_before
+                    target.searched[batch] |= queries > 0
+                    target.effort[batch] += queries
+                if traits.minimal or in_ensemble:
+                    line_search(all_rows)
+            finally:  # Ctrl-C must not lose what was found.
+                yield Counterexamples(choice.short_name, *all_rows.best.failures())
 
-    def _space(self, renderer: Any, parameters: dict[str, Any], seeds: Array) -> Space:
+    def _space(self, new_renderer: Any, parameters: dict[str, Any], seeds: Array) -> Space:
         region = self.target.region
         if isinstance(region, Rendered):
-            return Amounts.through(region.renderer, region, seeds)
+            return ParameterSpace.through(region.renderer, region, seeds)
         assert isinstance(region, Ball)
-        if renderer is None:
+        if new_renderer is None:
             return Space.of(region, seeds)
-        own = renderer(self.target.pictures, (region.low, region.high), parameters)
-        return Amounts.through(own, region, seeds)
+        renderer = new_renderer(self.target.pictures, (region.low, region.high), parameters)
+        return ParameterSpace.through(renderer, region, seeds)
 
     def trial(self, seeds: Array) -> Trial:
         return Trial(self.target, self._space(None, {}, seeds), seeds)
 
-    def rehearsal(self, inputs: Tensor, expected: Array) -> Self:
-        """The same job on other inputs. It has no limit on queries, and reaches no suite."""
+    def on_inputs(self, inputs: Tensor, expected: Array) -> Self:
+        """Return the same job on other inputs, without limits. Its failures reach no suite."""
         target, region = self.target, self.target.region
         assert isinstance(region, Ball)
-        aims = None if target.aims is None else np.resize(target.aims, len(inputs))
         other = replace(
             target,
             region=replace(region, centres=inputs),
             expected=expected,
-            aims=aims,
+            aims=None if target.aims is None else np.resize(target.aims, len(inputs)),
             tie_margins=np.full(len(inputs), np.median(target.tie_margins)),
             most_queries=np.inf,
             most_steps=np.inf,

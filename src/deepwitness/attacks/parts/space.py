@@ -1,4 +1,8 @@
-"""What an attack moves: a flat change of each seed, in units in which the range is about 1 wide."""
+"""The space in which an attack searches.
+
+An attack works on a *change*: a flat perturbation of its seed, shape (N, features), in units in
+which the valid range of the data is about 1 wide. So its constants suit data of any scale.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,12 +25,13 @@ class Space:
     centres: Tensor
     """The seeds, as points of the region."""
     allowed: Box
-    """The region's own geometry, with its grid."""
+    """The region around the seeds in the data's own units, with its grid."""
     unit: Tensor
+    """The size, in the data's units, of a change of 1."""
     box: Box
-    """The changes within the radius and the range. It has no grid."""
+    """The changes that keep within both the radius and the valid range. It has no grid."""
     domain: Box
-    """Those within the range."""
+    """The changes that keep within the valid range."""
     norm: str
     radius: float
 
@@ -34,22 +39,26 @@ class Space:
     def of(cls, region: Ball, seeds: Array) -> "Space":
         centres, allowed = region.centres[seeds], region.box(seeds)
         spans = np.broadcast_to(region.high - region.low, centres.shape[1:]).ravel()
-        usual = float(np.median(spans[spans > 0])) if spans.any() else 1.0
-        unit = torch.tensor(np.where(spans > 0, spans, 1) if region.relative else usual).float()
-        radius = region.effective_radius / (1 if region.relative or region.norm == "l0" else usual)
+        median_span = float(np.median(spans[spans > 0])) if spans.any() else 1.0
+        unit = torch.tensor(
+            np.where(spans > 0, spans, 1) if region.relative else median_span
+        ).float()
+        radius = region.effective_radius
         if region.of_signal:
             unit, radius = region.signals(seeds).float(), region.radius
+        elif not region.relative and region.norm != "l0":
+            radius /= median_span
 
-        def changes(box: Box) -> Box:
+        def as_changes(box: Box) -> Box:
             lower, upper = ((side - centres).flatten(1) / unit for side in (box.lower, box.upper))
             return Box(lower, upper)
 
-        box = changes(allowed)
+        box = as_changes(allowed)
         if isinstance(allowed, NormBox):
-            own: dict[str, Any] = {"centres": 0 * box.lower, "units": torch.ones(()).double()}
-            box = replace(allowed, **vars(box), **own, radius=radius)
-        whole = replace(region, radius=math.inf, norm="linf", relative=False).box(seeds)
-        return cls(centres, allowed, unit, box, changes(whole), region.norm, radius)
+            origin, units = 0 * box.lower, torch.ones(()).double()
+            box = replace(allowed, **vars(box), centres=origin, units=units, radius=radius)
+        valid_range = replace(region, radius=math.inf, norm="linf", relative=False).box(seeds)
+        return cls(centres, allowed, unit, box, as_changes(valid_range), region.norm, radius)
 
     def __getitem__(self, rows: Any) -> Self:
         boxes = {key: getattr(self, key)[rows] for key in ("centres", "allowed", "box", "domain")}
@@ -63,7 +72,7 @@ class Space:
         return self.centres + (changes * self.unit).view(self.centres.shape)
 
     def size(self, changes: Tensor) -> Tensor:
-        """In the norm."""
+        """Return the norm of each change."""
         if self.norm == "l0":
             assert isinstance(self.box, NormBox)
             return self.box.size(changes).float()
@@ -74,19 +83,28 @@ class Space:
 
 
 @dataclass(frozen=True)
-class Amounts(Space):
-    """A change is the amounts of a transformation. In a ball, the result is cut to the ball."""
+class ParameterSpace(Space):
+    """A space in which a change holds the parameters of a transformation, such as an angle.
+
+    If the region is a ball, the transformed input is cut to it.
+    """
 
     renderer: Renderer | None
-    """None if the region itself renders."""
+    """The transformation, or None if the region applies it itself."""
 
     @classmethod
     def through(cls, renderer: Renderer, region: Region, seeds: Array) -> Self:
         lower, upper = (side.repeat(len(seeds), 1) for side in renderer.limits)
-        box = Box(lower, upper)
-        own = None if isinstance(region, Rendered) else renderer
-        parts = region.centres[seeds], region.box(seeds), torch.ones(()), box, box
-        return cls(*parts, "linf", float(renderer.limits[1].max()), own)
+        return cls(
+            centres=region.centres[seeds],
+            allowed=region.box(seeds),
+            unit=torch.ones(()),
+            box=Box(lower, upper),
+            domain=Box(lower, upper),
+            norm="linf",
+            radius=float(renderer.limits[1].max()),
+            renderer=None if isinstance(region, Rendered) else renderer,
+        )
 
     @property
     def features(self) -> Features:
@@ -95,5 +113,4 @@ class Amounts(Space):
     def points(self, changes: Tensor) -> Tensor:
         if self.renderer is None:
             return torch.cat([self.centres[:, : -changes.shape[1]], changes], dim=1)
-        made = self.renderer(self.centres, torch.zeros(0), changes)
-        return Box.clamp(self.allowed, made)
+        return Box.clamp(self.allowed, self.renderer(self.centres, torch.zeros(0), changes))

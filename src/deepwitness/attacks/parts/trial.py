@@ -1,21 +1,21 @@
-"""What an attack is handed: a batch of inputs, from which the finished ones drop out.
+"""What an attack is handed: a batch of seeds, from which the finished ones drop out.
 
-An attack keeps its tensors in a `state`, loops over `steps`, and calls `look`. The trial batches,
-counts queries, rounds to the grid, and keeps each input's nearest failure.
+An attack keeps its tensors in `trial.state`, loops over `trial.steps`, and calls `trial.evaluate`
+on *changes*: flat perturbations, in units in which the data's range is about 1 wide. The trial runs
+them in batches, counts queries, rounds to the grid, and keeps each seed's nearest failure.
 """
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.attacks.parts.contest import Contest, Loss
-from deepwitness.attacks.parts.finds import Finds
-from deepwitness.attacks.parts.space import Amounts, Space
+from deepwitness.attacks.parts.contest import Loss, OutcomeScores
+from deepwitness.attacks.parts.failures import BestFailures
+from deepwitness.attacks.parts.space import ParameterSpace, Space
 from deepwitness.attacks.parts.target import Target
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
@@ -23,7 +23,7 @@ from deepwitness.core.box import Box
 
 
 class State:
-    """Tensors with a row for each input of a trial. A row of `done` that is true drops out."""
+    """Named tensors with a row per row of a trial. Setting a mask `done` drops those rows."""
 
     def __init__(self, **tensors: Tensor) -> None:
         vars(self).update(tensors)
@@ -35,28 +35,36 @@ class State:
         vars(self)[name] = value
 
 
-@dataclass(frozen=True)
-class Evaluation:
+class Evaluation(NamedTuple):
     value: Tensor
-    """Of the loss."""
+    """The loss of each row."""
     failed: Tensor
+    """Whether the model fails on each row, which means that the attack has succeeded."""
     gradient: Tensor
-    """(rows, features), or for several losses (rows, losses, features). Empty if not asked for."""
+    """The loss's gradient if it was asked for: (N, features), or (N, losses, features)."""
+
+
+Transform = Callable[[Tensor], Tensor]
 
 
 class Trial:
+    """A batch of seeds under one attack. Its tensors have a row for each seed that is left."""
+
     def __init__(
-        self, target: Target, space: Space, seeds: Array, aims: Array | None = None
+        self, target: Target, space: Space, seeds: Array, target_labels: Array | None = None
     ) -> None:
         self.target, self.space, self.seeds, self.rng = target, space, seeds, target.rng
-        aims = aims if target.aims is None else target.aims[seeds]
-        self.aims = None if aims is None else torch.from_numpy(aims)
-        self.finds = Finds(seeds, space)
+        if target.aims is not None:
+            target_labels = target.aims[seeds]
+        self.target_labels = None if target_labels is None else torch.from_numpy(target_labels)
+        self.best = BestFailures(seeds, space)
         self.rows = torch.arange(len(seeds))
-        """Where each row lies in the trial that this one was forked from."""
-        self.exact, self.spare = True, 0.0
-        self.enough = np.inf
-        """An input leaves at a failure that is nearer than this."""
+        """The index of each row in the trial that this one was forked from."""
+        self.projects = True
+        """Whether `evaluate` first moves each point into the region and onto the grid."""
+        self.reserved_queries = 0.0
+        self.stop_distance = np.inf
+        """A row drops out once its seed has a failure that is nearer than this."""
         self._states: list[State] = []
 
     def __len__(self) -> int:
@@ -64,10 +72,12 @@ class Trial:
 
     @property
     def box(self) -> Box:
+        """Return the changes that keep within both the radius and the valid range."""
         return self.space.box
 
     @property
     def domain(self) -> Box:
+        """Return the changes that keep within the valid range."""
         return self.space.domain
 
     @property
@@ -76,20 +86,22 @@ class Trial:
 
     @property
     def loss(self) -> Loss:
-        """The cross-entropy's stand-in. A regression's two ways out would cancel in it."""
-        return Contest.odds if self.target.model.task.has_classes else Contest.margin
+        """Return the usual loss. In a regression, moves up and down would cancel in log-odds."""
+        return (
+            OutcomeScores.log_odds if self.target.model.task.has_classes else OutcomeScores.margin
+        )
 
     @property
-    def clear_lead(self) -> Tensor:
-        """For each row, the lead of a wrong outcome to aim at, so that it is no near tie."""
+    def confidence(self) -> Tensor:
+        """Return the lead that a wrong outcome should reach in each row, so that it is no tie."""
         return 3 * torch.from_numpy(self.target.tie_margins[self.seeds]).float()
 
-    def roam(self, spare: float, thrifty: bool) -> None:
-        """From now on, changes are tried as they are: off the grid, and beyond the radius."""
-        self.exact, self.spare = False, spare
-        self.enough = thrifty * (
-            self.radius + 0.5 if self.space.norm == "l0" else 0.97 * self.radius
-        )
+    def search_unconstrained(self, reserved_queries: float, stop_within_radius: bool) -> None:
+        """Try changes as they are, off the grid and beyond the radius, to minimise their norm."""
+        self.projects, self.reserved_queries = False, reserved_queries
+        # Rounding needs some room, except for a count of pixels.
+        within = self.radius + 0.5 if self.space.norm == "l0" else 0.97 * self.radius
+        self.stop_distance = within if stop_within_radius else 0
 
     def zeros(self) -> Tensor:
         return torch.zeros_like(self.box.lower)
@@ -109,131 +121,164 @@ class Trial:
         return torch.from_numpy(drawn).float().mul_(2).sub_(1)
 
     def state(self, **tensors: Tensor) -> State:
-        self._states.append(own := State(**tensors))
-        return own
+        """Return a holder of per-row tensors, which lose their rows when the trial does."""
+        self._states.append(State(**tensors))
+        return self._states[-1]
 
     def fork(self) -> Self:
-        """For an inner loop, whose finished rows stay in this trial."""
+        """Return a copy for an inner loop. Rows that drop out of it stay in this trial."""
         inner = copy.copy(self)
         inner.rows, inner._states = torch.arange(len(self)), []
         return inner
 
     def steps(self, count: int, cost: int = 1) -> Iterator[int]:
-        """Up to `count` steps of `cost` queries each, for as long as any input is left."""
+        """Yield up to `count` step numbers, while any row is left. A step takes `cost` queries."""
         target = self.target
         for step in range(count):
-            if len(self) and (tired := target.steps[self.seeds] >= target.most_steps).any():
+            out_of_steps = target.steps[self.seeds] >= target.most_steps
+            if out_of_steps.any():
                 target.limits_met.add("max-steps")
-                target.cut_short[self.seeds[tired]] = True
-                self.keep(~tired)
-            if not self.afford(cost) or target.out_of_time():
+                target.cut_short[self.seeds[out_of_steps]] = True
+                self._keep(~out_of_steps)
+            if not self.can_continue(cost) or target.out_of_time():
                 return
             target.steps[self.seeds] += 1
             yield step
 
-    def afford(self, cost: int = 1) -> bool:
-        """Drop the rows that are finished or lack so many queries. True if any are left."""
-        staying = self.finds.changes.distances[self.finds.slots(self.seeds)] >= self.enough
-        for own in self._states:
-            if hasattr(own, "done"):
-                staying &= ~own.done.numpy()
-        staying[staying] = self.target.can_pay(self.seeds[staying], cost, self.spare)
+    def can_continue(self, cost: int = 1) -> bool:
+        """Drop the rows that are finished or lack `cost` queries, and return whether any remain."""
+        staying = self.best.changes.distances[self.best.slots(self.seeds)] >= self.stop_distance
+        for state in self._states:
+            if hasattr(state, "done"):
+                staying &= ~state.done.numpy()
+        staying[staying] = self.target.has_queries(self.seeds[staying], cost, self.reserved_queries)
         if not staying.all():
-            self.keep(staying)
+            self._keep(staying)
         return bool(len(self))
 
-    def keep(self, staying: Array) -> None:
+    def _keep(self, staying: Array) -> None:
         rows = torch.from_numpy(np.flatnonzero(staying))
         self.space, self.seeds, self.rows = self.space[rows], self.seeds[staying], self.rows[rows]
-        self.aims = None if self.aims is None else self.aims[rows]
-        for own in self._states:
-            vars(own).update({name: tensor[rows] for name, tensor in vars(own).items()})
+        self.target_labels = None if self.target_labels is None else self.target_labels[rows]
+        for state in self._states:
+            vars(state).update({name: tensor[rows] for name, tensor in vars(state).items()})
 
     def evaluate(
-        self, changes: Tensor, loss: Loss = Contest.margin, gradient: bool = False
+        self, changes: Tensor, loss: Loss = OutcomeScores.margin, gradient: bool = False
     ) -> Evaluation:
-        """Try (rows, features) changes; or without a gradient, (rows, any number, features)."""
-        return self._ask(changes, loss, gradient, True, None)
+        """Run the model on the changed seeds, and record any failure.
+
+        `changes` has shape (N, features). Without a gradient, (N, any number, features) works too.
+        """
+        return self._run(changes, loss, gradient, is_candidate=True, through=None)
 
     def probe(
         self,
         changes: Tensor,
-        loss: Loss = Contest.margin,
+        loss: Loss = OutcomeScores.margin,
         gradient: bool = False,
-        through: Callable[[Tensor], Tensor] | None = None,
+        through: Transform | None = None,
     ) -> Evaluation:
-        """The same, only to learn from. They are not rounded, and may go `through` a function."""
-        return self._ask(changes, loss, gradient, False, through)
+        """Run the model as `evaluate` does, but neither round the points nor record failures.
 
-    def _ask(
-        self, changes: Tensor, loss: Loss, gradient: bool, counts: bool, through: Any
-    ) -> Evaluation:
-        shape, flat, size = changes.shape[:-1], changes.flatten(0, -2), self.target.model.batch_size
-        owners, parts = np.arange(len(self)).repeat(len(flat) // len(self)), []
-        draws = self.target.draws if gradient else 1
-        for start in range(0, len(flat), size):
-            part = slice(start, start + size)
-            rows = owners[part] if len(shape) > 1 else part if len(flat) > size else None
-            runs = [
-                self._run(flat[part], rows, loss, gradient, counts, through) for _ in range(draws)
-            ]
-            value, failed, slope = runs[0]
-            if draws > 1:
-                value, slope = (torch.stack([run[i] for run in runs]).mean(0) for i in (0, 2))
-            parts.append((value, failed, slope))
-        value, failed, slope = map(torch.cat, zip(*parts, strict=True)) if parts[1:] else parts[0]
-        return Evaluation(value.view(*shape, *value.shape[1:]), failed.view(shape), slope)
+        The points may pass `through` a function on their way to the model.
+        """
+        return self._run(changes, loss, gradient, is_candidate=False, through=through)
 
     def _run(
-        self, changes: Tensor, rows: Any, loss: Loss, gradient: bool, counts: bool, through: Any
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        target, space, seeds, aims = self.target, self.space, self.seeds, self.aims
-        if rows is not None:
-            space, seeds, aims = space[rows], seeds[rows], None if aims is None else aims[rows]
-        exact, slope = counts and self.exact, torch.zeros(0)
-        with torch.set_grad_enabled(gradient):
-            points = space.points(changes := changes.detach().requires_grad_(gradient))
-            if exact:
-                # Rounding has no slope, so the gradient passes through it.
-                points = points.clone() if isinstance(space, Amounts) else points
-                points.data = space.allowed.project(points.detach())
-            contest = target.contest(through(points) if through else points, seeds, aims, exact)
-            value = loss(contest)
-            if gradient:
-                slope = self._slope(value, changes, seeds, exact)
-        failed = target.fails(contest, seeds)
-        if exact and target.watch:
-            target.watch(seeds, contest)
-        if counts and failed.numpy().any():
-            self._note(space, seeds, changes.detach(), points.detach(), failed)
-        return value.detach().float(), failed, slope
+        self,
+        changes: Tensor,
+        loss: Loss,
+        gradient: bool,
+        is_candidate: bool,
+        through: Transform | None,
+    ) -> Evaluation:
+        shape, changes = changes.shape[:-1], changes.flatten(0, -2)
+        size = self.target.model.batch_size
+        row_of_change = np.arange(len(self)).repeat(len(changes) // len(self))
+        samples = self.target.gradient_samples if gradient else 1
+        results = []
+        for start in range(0, len(changes), size):
+            batch = slice(start, start + size)
+            rows: Any = None  # It stands for all rows, which saves indexing the space.
+            if len(shape) > 1:
+                rows = row_of_change[batch]
+            elif len(changes) > size:
+                rows = batch
+            runs = [
+                self._run_batch(changes[batch], rows, loss, gradient, is_candidate, through)
+                for _ in range(samples)
+            ]
+            if samples > 1:
+                values, failures, gradients = map(torch.stack, zip(*runs, strict=True))
+                runs = [Evaluation(values.mean(0), failures[0], gradients.mean(0))]
+            results.append(runs[0])
+        if len(results) > 1:
+            results = [Evaluation(*map(torch.cat, zip(*results, strict=True)))]
+        value, failed, gradients = results[0]
+        return Evaluation(value.view(*shape, *value.shape[1:]), failed.view(shape), gradients)
 
-    def _slope(self, value: Tensor, changes: Tensor, seeds: Array, exact: bool) -> Tensor:
-        slopes = [
+    def _run_batch(
+        self,
+        changes: Tensor,
+        rows: Any,
+        loss: Loss,
+        gradient: bool,
+        is_candidate: bool,
+        through: Transform | None,
+    ) -> Evaluation:
+        target, space, seeds, labels = self.target, self.space, self.seeds, self.target_labels
+        if rows is not None:
+            space, seeds = space[rows], seeds[rows]
+            labels = None if labels is None else labels[rows]
+        projected, gradients = is_candidate and self.projects, torch.zeros(0)
+        changes = changes.detach().requires_grad_(gradient)
+        with torch.set_grad_enabled(gradient):
+            points = space.points(changes)
+            if projected:
+                # Rounding has no slope, so the gradient passes straight through it.
+                points = points.clone() if isinstance(space, ParameterSpace) else points
+                points.data = space.allowed.project(points.detach())
+            inputs = through(points) if through else points
+            outcomes = target.query(inputs, seeds, labels, in_region=projected)
+            value = loss(outcomes)
+            if gradient:
+                gradients = self._gradient(value, changes, seeds, projected)
+        failed = target.fails(outcomes, seeds)
+        if projected and target.on_candidate:
+            target.on_candidate(seeds, outcomes)
+        if is_candidate and failed.numpy().any():
+            self._record_failures(space, seeds, changes.detach(), points.detach(), failed)
+        return Evaluation(value.detach().float(), failed, gradients)
+
+    def _gradient(self, value: Tensor, changes: Tensor, seeds: Array, projected: bool) -> Tensor:
+        """Return the gradient of each loss. Where it is not zero, it counts as effort on a seed."""
+        each = [
             torch.autograd.grad(column.sum(), changes, retain_graph=True, materialize_grads=True)[0]
             if value.requires_grad
             else torch.zeros_like(changes)
             for column in value.reshape(len(value), -1).T
         ]
-        slope = (torch.stack(slopes, 1) if value.dim() > 1 else slopes[0]).nan_to_num_(0, 0, 0)
-        sloped = slope.flatten(1).numpy().any(1)
-        self.target.sloped[seeds[sloped]] = self.target.flat[seeds[~sloped]] = True
-        self.target.effort[seeds[sloped]] += effort.PER_GRADIENT_STEP / self.target.draws
-        for group in self.space.features.one_hot if exact else ():
-            # Only one category can rise. A category without a column has a slope of 0.
-            rivals = slope[..., list(group)]
+        gradient = (torch.stack(each, 1) if value.dim() > 1 else each[0]).nan_to_num_(0, 0, 0)
+        target, nonzero = self.target, gradient.flatten(1).numpy().any(1)
+        target.sloped[seeds[nonzero]] = target.flat[seeds[~nonzero]] = True
+        target.effort[seeds[nonzero]] += effort.PER_GRADIENT_STEP / target.gradient_samples
+        for group in self.space.features.one_hot if projected else ():
+            # Only one category can rise. A category without a column has a gradient of 0.
+            rivals = gradient[..., list(group)]
             if group in self.space.features.may_be_empty:
                 rivals = torch.nn.functional.pad(rivals, (0, 1))
-            slope[..., list(group)] -= rivals.topk(min(2, rivals.shape[-1])).values.mean(-1, True)
-        return slope
+            best_two = rivals.topk(min(2, rivals.shape[-1])).values
+            gradient[..., list(group)] -= best_two.mean(-1, keepdim=True)
+        return gradient
 
-    def _note(
+    def _record_failures(
         self, space: Space, seeds: Array, changes: Tensor, points: Tensor, failed: Tensor
     ) -> None:
-        slots = self.finds.slots(seeds)
-        if self.exact and not isinstance(space, Amounts):
+        slots = self.best.slots(seeds)
+        if self.projects and not isinstance(space, ParameterSpace):
             changes = (points - space.centres).flatten(1) / space.unit
         distances = space.size(changes).where(failed, torch.inf).numpy()
-        self.finds.changes.offer(slots, changes, distances)
-        if self.exact:
-            self.finds.points.offer(slots, points, distances)
+        self.best.changes.offer(slots, changes, distances)
+        if self.projects:
+            self.best.points.offer(slots, points, distances)

@@ -1,1 +1,1 @@
-"""What several generators are made of."""
+"""The searches and building blocks that several generators share."""

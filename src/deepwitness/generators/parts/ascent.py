@@ -1,4 +1,4 @@
-"""Path-following: the one gradient loop behind packed goals, windows and the failure search.
+"""Gradient ascent within a box, for coverage goals and for failures.
 
 With its activation pattern fixed, a ReLU network is affine, and a backward pass gives a goal's
 coefficients. Their signs point at the box's best corner. Each step goes part of the way there, and
@@ -14,21 +14,23 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget, Cost, round_size
+from deepwitness.core.generator import Search
+from deepwitness.core.trace import Trace
 
 Objective = Callable[[Tensor, Array], tuple[Tensor, Tensor]]
-"""From some points and their rows in the batch: a score for each, and whether it is done."""
+"""It takes points and their rows in the batch, and returns their scores and which are done."""
 
 FIRST_STEP = 0.5
-"""As a share of the box's width. Steps then shrink evenly towards zero."""
+"""The first step is this share of the box's width. Steps then shrink evenly towards zero."""
 MOMENTUM = 0.5
-BACKWARD = 2.5
+GRADIENT_COST = 2.5
 """The cost of a forward and a backward pass, in forward passes."""
 
 
 def ascend(
     objective: Objective, start: Tensor, box: Box, steps: int, cost: Cost, budget: Budget
 ) -> tuple[Tensor, Tensor]:
-    """The best point, on the grid, that each row reached, and its score."""
+    """Return the best point on the grid that each row reached, and its score."""
     points = box.clamp(start)
     best, best_score = box.snap(points).clone(), start.new_full((len(start),), -torch.inf)
     rows = np.arange(len(start))
@@ -44,7 +46,7 @@ def ascend(
         if step == steps or done.all() or budget.expired:
             budget.spend(cost.of(len(rows)))
             break
-        budget.spend(BACKWARD * cost.of(len(rows)))
+        budget.spend(GRADIENT_COST * cost.of(len(rows)))
         if not total.requires_grad:  # The model has cut these neurons off from its input.
             break
         (gradient,) = torch.autograd.grad(total, current, materialize_grads=True)
@@ -58,20 +60,38 @@ def ascend(
 
 
 def gradient_of(gain: Tensor, points: Tensor) -> Tensor:
-    """Zero where the model has cut the gain off from its input."""
+    """Return the gain's gradient, which is zero if the model has cut it off from its input."""
     if not gain.requires_grad:
         return torch.zeros_like(points)
     return torch.autograd.grad(gain.sum(), points, materialize_grads=True)[0].nan_to_num()
 
 
-def nudge(box: Box, points: Tensor, gradient: Tensor, step: float) -> Tensor:
-    """Along the gradient itself. The features that move go about this share of their width."""
-    slope = (gradient * box.width).double().flatten(1)
-    size = (slope.square().sum(1) / (slope != 0).sum(1)).sqrt()
-    move = (slope / size[:, None]).nan_to_num().float().view(points.shape)
+def gradient_step(box: Box, points: Tensor, gradient: Tensor, step: float) -> Tensor:
+    """Move along the gradient itself, so that a feature moves by about a `step` of its width."""
+    scaled = (gradient * box.width).double().flatten(1)
+    rms = (scaled.square().sum(1) / (scaled != 0).sum(1)).sqrt()
+    move = (scaled / rms[:, None]).nan_to_num().float().view(points.shape)
     return box.clamp(points + step * box.width * move)
 
 
+def trajectories(
+    search: Search, parents: Array, gain: Callable[[Trace], Tensor], step: float, steps: int
+) -> tuple[Tensor, Array]:
+    """Take gradient steps from stored tests, and return every point visited with its parent."""
+    box, points = search.region.box(search.corpus.seed_of[parents]), search.corpus.points(parents)
+    visited = []
+    for _ in range(steps):
+        current = points.clone().requires_grad_()
+        with torch.enable_grad():
+            gradient = gradient_of(gain(search.model.run_for_gradients(current)), current)
+        search.budget.spend(GRADIENT_COST * search.model.cost().of(len(parents)))
+        points = gradient_step(box, points, gradient, step)
+        visited.append(box.snap(points))
+        if search.budget.expired:
+            break
+    return torch.cat(visited), np.tile(parents, len(visited))
+
+
 def still_running(done: Array) -> Array:
-    """The rows that are not done, and as many others as make a round size."""
+    """Return the rows that are not done, padded with others to a batch size that runs fast."""
     return np.argsort(done, kind="stable")[: round_size(int((~done).sum()))]

@@ -1,4 +1,4 @@
-"""Looking for failures without gradients: a random search that keeps each change that helps."""
+"""A search for failures without gradients, which keeps each random change that helps."""
 
 from collections.abc import Iterator
 
@@ -15,18 +15,18 @@ NAME = "blind-search"
 ROUNDS = 6
 """Each seed gets this many attempts. After its first failure, one more is enough."""
 STEPS = 40
-"""In the first attempt. Each further one takes twice as many."""
+"""The first attempt takes so many steps, and each further one twice as many."""
 MOST_STEPS = 640
-CLIMBERS = 64
+MOST_ROWS = 64
 INTERIOR = 0.2
-"""The share of changes that go anywhere in the interval: a tree's leaf need not hold a corner."""
+"""This share of the steps draws values between the bounds, since a tree's leaf may lie there."""
 ONE_SIDED = 0.6
-"""In a picture or a series, the share of changes that take a whole block to the same side. Deep
-layers average independent noise away."""
+"""In a picture or a series, this share of the steps takes a whole block to the same bound, since
+deep layers average independent noise away."""
 
 
 class BlindSearch:
-    """Hill climbing on the oracle's margin. With labels alone the margin is flat, and it roams."""
+    """Climbs the oracle's margin. With labels alone that is flat, and this is a random walk."""
 
     def __init__(self) -> None:
         self._attempts = np.zeros(0, dtype=np.int64)
@@ -39,7 +39,7 @@ class BlindSearch:
         waiting = np.flatnonzero(corpus.can_fail & (self._attempts < np.where(broken, 2, ROUNDS)))
         if not len(waiting):
             return None
-        capacity = min(search.model.batch_size, CLIMBERS)
+        capacity = min(search.model.batch_size, MOST_ROWS)
         order = np.argsort(self._attempts[waiting] + ROUNDS * broken[waiting], kind="stable")
         chosen = waiting[order[:capacity]]
         steps = min(STEPS << int(np.median(self._attempts[chosen])), MOST_STEPS)
@@ -48,8 +48,8 @@ class BlindSearch:
         return next(climb(search, seeds, steps, steps), Proposal.empty(NAME))
 
 
-def climb(search: Search, seeds: Array, steps: int, stretch: int) -> Iterator[Proposal]:
-    """Climb from each seed for so many steps, and propose the best points after each `stretch`."""
+def climb(search: Search, seeds: Array, steps: int, propose_every: int) -> Iterator[Proposal]:
+    """Climb from each seed for so many `steps`, and propose the best points at intervals."""
     box, rng, parents = search.region.box(seeds), search.rng, search.corpus.seed_tests[seeds]
     best, margin = search.corpus.points(parents), np.full(len(seeds), -np.inf)
     tries = np.zeros(len(seeds))
@@ -57,16 +57,16 @@ def climb(search: Search, seeds: Array, steps: int, stretch: int) -> Iterator[Pr
         rows = np.flatnonzero(~search.oracle.fails_clearly(margin, seeds).numpy())
         if not len(rows) or search.budget.expired:
             break
-        part = box[rows]
-        values = _new_values(part, rng)
-        # From all of an input at first to a small part of it.
+        unbroken = box[rows]
+        values = _new_values(unbroken, rng)
+        # The changed part shrinks from the whole input to 1 % of it.
         changed = blocks(tuple(values.shape), 0.01 ** (step / steps), rng)
-        points = part.project(torch.where(changed, values, best[rows]))
-        found = search.failure_margins(points, seeds[rows])
-        better = np.flatnonzero(found >= margin[rows])
-        best[rows[better]], margin[rows[better]] = points[better], found[better]
+        points = unbroken.project(torch.where(changed, values, best[rows]))
+        new_margins = search.failure_margins(points, seeds[rows])
+        better = np.flatnonzero(new_margins >= margin[rows])
+        best[rows[better]], margin[rows[better]] = points[better], new_margins[better]
         tries[rows] += 1
-        if (step + 1) % stretch == 0:
+        if (step + 1) % propose_every == 0:
             yield Proposal(NAME, best.clone(), parents, tries)
             tries = np.zeros(len(seeds))
     if tries.any():

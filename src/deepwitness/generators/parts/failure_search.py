@@ -1,4 +1,7 @@
-"""Pushing tests across the decision boundary."""
+"""A search for failures that follows the gradient of the oracle's margin from each seed.
+
+An outcome is a class, or in a regression one output moving too far up or too far down.
+"""
 
 from functools import partial
 
@@ -19,16 +22,16 @@ ROUNDS = 4
 STEPS = 12
 
 
-def push_over(
+def ascend_margin(
     search: Search, seeds: Array, starts: Tensor, steps: int, targets: Array | None = None
 ) -> Proposal:
     """Follow the gradient of the oracle's margin from each start, towards its target if any."""
     effort = np.zeros(len(seeds))
 
     def objective(points: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
-        aims = targets[rows] if targets is not None and search.oracle.has_targets else None
+        labels = targets[rows] if targets is not None and search.oracle.has_targets else None
         points.register_hook(partial(count_gradient_step, effort, rows))  # type: ignore[no-untyped-call]
-        margin = search.margins_of(run_guided(search, points), seeds[rows], aims)
+        margin = search.margins_of(run_guided(search, points), seeds[rows], labels)
         return margin, search.oracle.fails_clearly(margin, seeds[rows])
 
     box, cost = search.region.box(seeds), search.model.cost()
@@ -40,8 +43,8 @@ def likeliest_outcomes(search: Search, seeds: Array) -> Array:
     """Return each seed's wrong outcomes, shape (seeds, up to `TARGETS`), the highest first."""
     scores = search.run(search.region.centres[seeds]).scores
     assert scores is not None
-    scores, passing = search.model.task.outcome_scores(scores, search.corpus.expected[seeds])
-    others = scores.scatter(1, passing[:, None], -torch.inf)
+    scores, correct = search.model.task.outcome_scores(scores, search.corpus.expected[seeds])
+    others = scores.scatter(1, correct[:, None], -torch.inf)
     return others.topk(_target_count(search)).indices.numpy()
 
 
@@ -50,7 +53,7 @@ def _target_count(search: Search) -> int:
 
 
 class FailureSearch:
-    """Targeted path-following on the oracle's margin. Seeds without a failure come first."""
+    """Drives each seed towards each likely wrong outcome. Unbroken seeds come first."""
 
     def __init__(self) -> None:
         self._attempts = np.zeros(0, dtype=np.int64)
@@ -66,15 +69,16 @@ class FailureSearch:
             retries = np.arange(len(seeds))
         if len(retries):
             starts[retries] = search.region.sample(seeds[retries], search.rng)
-        return push_over(search, seeds, starts, STEPS * (1 + int(np.median(rounds))), targets)
+        return ascend_margin(search, seeds, starts, STEPS * (1 + int(np.median(rounds))), targets)
 
     def _finished(self, search: Search) -> Array:
-        """Once nothing is left to cover, one round is enough."""
+        """Return the seeds that need no more. Once nothing is left to cover, one round is
+        enough."""
         rounds = ROUNDS if search.frontier.has_open else 1
         return ~search.corpus.can_fail | (self._attempts >= rounds * _target_count(search))
 
     def _choose(self, search: Search) -> tuple[Array, Array, Array]:
-        """The next attempts: each one's seed, target label and round."""
+        """Return the seed, the target label and the round of each of the next attempts."""
         corpus, per_round = search.corpus, _target_count(search)
         if not len(self._attempts):
             self._attempts = np.zeros(len(corpus.expected), dtype=np.int64)

@@ -7,12 +7,12 @@ import numpy as np
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search
-from deepwitness.generators.deepxplore import Explorer
+from deepwitness.generators.deepxplore import DeepXplore
 from deepwitness.generators.parts.blind_search import climb
-from deepwitness.generators.parts.editing import edit
-from deepwitness.generators.parts.failure_search import push_over
+from deepwitness.generators.parts.failure_search import ascend_margin
 from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.sweep import COARSE, FINE, relations_of, sweep
+from deepwitness.generators.parts.text_edits import edit
 from deepwitness.regions.edits.region import Edited
 
 
@@ -34,10 +34,10 @@ def _attack(search: Search, seeds: Array) -> Iterator[Proposal]:
         return
     if is_guided(search) and not search.oracle.judges_nan:
         if search.oracle.against:
-            proposal = Explorer().attempt(search, seeds)
+            proposal = DeepXplore().attempt(search, seeds)
         else:
             starts = search.region.centres[seeds]
-            proposal = push_over(search, seeds, starts, effort.GRADIENT_STEPS)
+            proposal = ascend_margin(search, seeds, starts, effort.GRADIENT_STEPS)
         yield proposal
         # What is left had no gradient to follow.
         seeds = seeds[(proposal.effort < effort.MINIMUM) & ~search.corpus.broken()[seeds]]

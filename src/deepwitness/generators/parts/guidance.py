@@ -1,4 +1,4 @@
-"""The gradient that guides a search for failures: the model's own, or else a twin's."""
+"""The gradient that guides a search for failures: the model's own, or else a surrogate's."""
 
 from dataclasses import replace
 
@@ -15,32 +15,34 @@ from deepwitness.regions.rendered import Rendered
 
 def is_guided(setting: Setting) -> bool:
     """Return whether the oracle's margin has a gradient to follow."""
-    return setting.oracle.differentiable and (setting.gradients or _twin(setting) is not None)
+    return setting.oracle.differentiable and (setting.gradients or _surrogate(setting) is not None)
 
 
 def run_guided(search: Search, points: Tensor) -> Trace:
-    """Run points for their gradients.
+    """Run points so that their gradients can be taken.
 
     A model without any, such as a quantised one, borrows those of a model of `--against`.
     """
-    if search.gradients or (twin := _twin(search)) is None:
+    if search.gradients or (surrogate := _surrogate(search)) is None:
         return search.model.run_for_gradients(points)
     inputs = search.region.render(points)
-    trace, theirs = search.oracle.model.run(inputs.detach()), twin.run_for_gradients(inputs).scores
+    trace = search.oracle.model.run(inputs.detach())
+    borrowed = surrogate.run_for_gradients(inputs).scores
     assert trace.scores is not None
-    assert theirs is not None
-    trace.cached(id(twin), lambda: theirs)  # The oracle need not run the twin again.
-    slope = (theirs - theirs.detach()).nan_to_num()[:, : trace.scores.shape[1]]
-    return replace(trace, scores=trace.scores + slope, inputs=inputs)
+    assert borrowed is not None
+    trace.cached(id(surrogate), lambda: borrowed)  # The oracle need not run the surrogate again.
+    # This is zero, but has the surrogate's gradient.
+    zero = (borrowed - borrowed.detach()).nan_to_num()[:, : trace.scores.shape[1]]
+    return replace(trace, scores=trace.scores + zero, inputs=inputs)
 
 
 def count_gradient_step(effort: Array, rows: Array, gradient: Tensor) -> None:
     """Add a step to the effort of each row whose gradient is not zero."""
-    sloped = np.asarray(gradient.nan_to_num().flatten(1).any(1))
-    effort[rows[sloped]] += PER_GRADIENT_STEP
+    nonzero = np.asarray(gradient.nan_to_num().flatten(1).any(1))
+    effort[rows[nonzero]] += PER_GRADIENT_STEP
 
 
-def _twin(setting: Setting) -> Model | None:
+def _surrogate(setting: Setting) -> Model | None:
     if isinstance(setting.region, Rendered) and not setting.region.renderer.differentiable:
         return None
     for other in setting.oracle.against:

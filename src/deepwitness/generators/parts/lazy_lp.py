@@ -1,4 +1,7 @@
-"""The nearest input that meets a goal on a frozen path, by an LP over the inputs alone.
+"""Finds the nearest input that meets a goal, by a linear program (LP) over the inputs alone.
+
+A *path* is the network with one input's activation pattern frozen, which makes it affine. Its
+*guards* are the linear inequalities under which that pattern holds.
 
 The textbook LP (Sun et al., 2018) has a variable and a row for every neuron, though few of those
 rows bind. This one starts from the goal's row, and adds only the sign, max-pool and range rows that
@@ -20,16 +23,17 @@ from deepwitness.core.budget import Budget
 from deepwitness.graph.path import Path
 
 TOLERANCE = 1e-7
-"""A guard or a side of the box is violated by more than this."""
+"""A guard or a side of the box counts as violated only if it is missed by more than this."""
 ROWS_PER_ROUND = 64
+"""Each round adds at most so many violated guards of each node."""
 SIMPLEX_COST = 200
-"""Work per iteration and non-zero, in the budget's multiply-adds."""
+"""The budget is charged so many multiply-adds per simplex iteration and non-zero."""
 
 
 @dataclass(frozen=True)
 class Solution:
     point: Tensor
-    """In float64, and not yet on any grid."""
+    """The point in float64, not yet on any grid."""
     distance: float
     rows: int
     direction: Tensor | None = None
@@ -45,10 +49,10 @@ def nearest(
     max_rows: float = np.inf,
     seconds: float = np.inf,
 ) -> Solution | None:
-    """The point of the box nearest to the path's own, on the path, with the neuron within `bounds`.
+    """Return the nearest point of the box that keeps the path, with the neuron within `bounds`.
 
-    None if there is no such point, or if time or `max_rows` runs out. Neither proves anything about
-    the goal: another path may reach it.
+    Return None if there is no such point, or if time or `max_rows` runs out. Neither proves
+    anything about the goal: another path may reach it.
     """
     target = path.graph.output
     value = float(path.values[target].reshape(-1)[neuron])
@@ -56,8 +60,8 @@ def nearest(
     direction = torch.from_numpy(goal).reshape(path.point.shape[1:])
     if bounds[0] <= value <= bounds[1]:
         return Solution(path.point[0], 0.0, 0, direction)
-    rooms = np.array([value - bounds[0], bounds[1] - value])
-    rows = np.concatenate([goal, -goal])[np.isfinite(rooms)], rooms[np.isfinite(rooms)]
+    slack = np.array([value - bounds[0], bounds[1] - value])
+    rows = np.concatenate([goal, -goal])[np.isfinite(slack)], slack[np.isfinite(slack)]
     solution = _solve(path, _Guards(path, budget), rows, box, budget, max_rows, seconds)
     return solution and replace(solution, direction=direction)
 
@@ -65,8 +69,9 @@ def nearest(
 def nearest_on(
     path: Path, box: tuple[Tensor, Tensor], budget: Budget, max_rows: float = np.inf
 ) -> Solution | None:
-    """The same for a path with guards that its own point violates: the nearest that holds all."""
-    rows = (guards := _Guards(path, budget)).violated(path.point)
+    """Return the nearest point of the box that meets all guards, some of which the start fails."""
+    guards = _Guards(path, budget)
+    rows = guards.violated(path.point)
     if not len(rows[1]):
         return Solution(path.point[0], 0.0, 0)
     return _solve(path, guards, rows, box, budget, max_rows, np.inf)
@@ -90,10 +95,9 @@ def _solve(
     deadline = min(budget.elapsed + seconds, budget.seconds)
     program = _Program(below, above, budget)
     program.add(coefficients, slack)
-    while (
-        program.rows <= max_rows
-        and (change := program.solve(deadline - budget.elapsed)) is not None
-    ):
+    while program.rows <= max_rows:
+        if (change := program.solve(deadline - budget.elapsed)) is None:
+            break
         point = torch.from_numpy(start + change).reshape(path.point.shape)
         inside = program.confine(change)
         coefficients, slack = guards.violated(point)
@@ -111,7 +115,7 @@ class _Guards:
         self._used = [np.zeros(len(guards.offsets), dtype=bool) for _, guards in path.guards]
 
     def violated(self, point: Tensor) -> tuple[Array, Array]:
-        """The worst few of each node: their coefficients, and their values at the path's point."""
+        """Return each node's most violated guards, as coefficients and slack at the start."""
         path = self._path
         coefficients, slack = [np.zeros((0, point.numel()))], [np.zeros(0)]
         if not path.guards:
@@ -125,9 +129,9 @@ class _Guards:
             if len(rows):
                 rows = rows[np.argsort(margins[rows], kind="stable")[:ROWS_PER_ROUND]]
                 used[rows] = True
-                found = path.coefficients(node, guards.indices[rows], guards.weights[rows])
+                new_rows = path.coefficients(node, guards.indices[rows], guards.weights[rows])
                 self._budget.spend(3 * path.graph.cost([node]).of(len(rows)))
-                coefficients.append(found.numpy())
+                coefficients.append(new_rows.numpy())
                 slack.append(guards.evaluate(path.values[node]).numpy()[rows])
         return np.concatenate(coefficients), np.concatenate(slack)
 
@@ -153,7 +157,7 @@ class _Program:
         self._solver.changeColCost(0, -1.0)
 
     def add(self, coefficients: Array, slack: Array) -> None:
-        """Rows `coefficients @ change + slack >= 0`, which read `coefficients @ z + slack * s`."""
+        """Add rows `coefficients @ change + slack >= 0`, as `coefficients @ z + slack * s`."""
         if not len(slack):
             return
         new = np.setdiff1d(np.flatnonzero(coefficients.any(0)), self._features)
@@ -167,7 +171,8 @@ class _Program:
         self._add_rows(np.searchsorted(rows, np.arange(len(slack))), columns, matrix[rows, columns])
 
     def confine(self, change: Array) -> bool:
-        """Add a row for each side of the box that a change crosses. True if there is none."""
+        """Add a row for each side of the box that a change crosses. Return True if there is
+        none."""
         room = np.stack([-self._below, self._above])
         crossed = (np.stack([-change, change]) > room + TOLERANCE) & ~self._confined
         self._confined |= crossed
@@ -178,7 +183,7 @@ class _Program:
         return not len(moved)
 
     def solve(self, seconds: float) -> Array | None:
-        """The change of each feature."""
+        """Return the optimal change of each feature, or None if no optimum was found in time."""
         solver = self._solver
         if seconds <= 0:
             return None

@@ -8,7 +8,7 @@ from deepwitness.core.arrays import Array, Shape
 
 
 def blocks(shape: Shape, shares: Array | float, rng: np.random.Generator) -> Tensor:
-    """For each input, a mask of about its share: a block of a map, or any features of a row."""
+    """Return a mask of about each input's share: a block of a map, or any features of a row."""
     count, *sizes = shape
     column = np.reshape(shares, (-1, 1))
     if len(sizes) == 1:

@@ -1,4 +1,4 @@
-"""Sweeping each transformation through its amounts, which finds what a gradient steps over."""
+"""Sweeps each transformation through its amounts, which finds what a gradient steps over."""
 
 import math
 from collections.abc import Iterator
@@ -38,19 +38,20 @@ def sweep(search: Search, seeds: Array, count: int) -> Proposal:
     """Propose each seed's mildest amount that fails, or else the one that comes nearest to it."""
     relations, centres = relations_of(search), search.region.centres[seeds]
     assert relations is not None
-    best, margin, parents = centres.clone(), np.full(len(seeds), -np.inf), search.corpus.seed_tests
+    parents = search.corpus.seed_tests[seeds]
+    best, margin = centres.clone(), np.full(len(seeds), -np.inf)
     for amounts in _single_changes(relations, count):
         rows = np.flatnonzero(~search.oracle.fails_clearly(margin, seeds).numpy())
         if not len(rows):
             break
         if search.budget.expired:
-            return Proposal(NAME, best, parents[seeds])
+            return Proposal(NAME, best, parents)
         points = centres[rows]
         points[:, -len(amounts) :] = amounts
-        found = search.failure_margins(points, seeds[rows])
-        better = np.flatnonzero(found > margin[rows])
-        best[rows[better]], margin[rows[better]] = points[better], found[better]
-    return Proposal(NAME, best, parents[seeds], effort.MINIMUM)
+        new_margins = search.failure_margins(points, seeds[rows])
+        better = np.flatnonzero(new_margins > margin[rows])
+        best[rows[better]], margin[rows[better]] = points[better], new_margins[better]
+    return Proposal(NAME, best, parents, effort.MINIMUM)
 
 
 def _single_changes(relations: Relations, count: int) -> Tensor:

@@ -1,4 +1,8 @@
-"""Path-following on receptive fields alone, which are then pasted into few inputs."""
+"""Gradient ascent on windows, which are then pasted into few inputs.
+
+A *window* is a neuron's receptive field, and costs far less to run than a whole input. A goal is a
+range for one neuron, and its *slack* is positive once the neuron is within it.
+"""
 
 import math
 
@@ -12,65 +16,62 @@ from deepwitness.core.budget import round_size
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.core.region import Ball
 from deepwitness.generators.parts.ascent import ascend
-from deepwitness.generators.parts.packing import pack
-from deepwitness.generators.parts.pursuit import Pursuit
+from deepwitness.generators.parts.bin_packing import pack
+from deepwitness.generators.parts.goal_scheduler import GoalScheduler
 from deepwitness.graph.fields import Field
 
 NAME = "windows"
 MOST_WINDOWS = 2048
 INPUT_VALUES = 2**22
+"""The whole inputs that a step cuts windows from, or pastes them into, hold at most so many
+values."""
 DONORS = 8
-"""How many good windows each channel remembers."""
+"""Each channel remembers so many good windows, as starts for its other neurons."""
 
 
 class Windows:
     """Pursues goals of one convolutional layer, each on the inputs that its neuron can see."""
 
     def __init__(self, layer: int, field: Field) -> None:
-        self._pursuit = Pursuit(layer)
+        self._scheduler = GoalScheduler(layer)
         self._field = field
         self._donors: dict[int, list[Tensor]] = {}
+        self._most_inputs = max(INPUT_VALUES // math.prod(field.canvas), 1)
 
     def propose(self, search: Search) -> Proposal | None:
-        pursuit, field = self._pursuit, self._field
-        region = search.region
+        scheduler, field, region = self._scheduler, self._field, search.region
         assert isinstance(region, Ball)
         if region.features or (region.relative and region.norm != "linf"):
             return None  # A window could cut through a one-hot group, or has other units.
         affordable = search.model.cost().per_input * search.model.batch_size / 4
         capacity = int(np.clip(affordable / field.cost.per_input, 1, MOST_WINDOWS))
-        chosen = pursuit.choose(search, round_size(capacity))
+        chosen = scheduler.choose(search, round_size(capacity))
         if not len(chosen):
             return None
-        # Windows are small, but those that they are cut from and pasted into are whole inputs.
-        most_inputs = max(INPUT_VALUES // math.prod(field.canvas), 1)
-        parents = pursuit.parents(search, chosen)
-        kept = np.flatnonzero(np.isin(parents, list(dict.fromkeys(parents.tolist()))[:most_inputs]))
-        kept = np.resize(kept, round_size(len(kept)))
-        chosen, parents = chosen[kept], parents[kept]
-        goals = search.frontier.goals[chosen]
-        seeds = search.corpus.seed_of[parents]
+        parents = scheduler.parents(search, chosen)
+        fitting = np.flatnonzero(np.isin(parents, [*dict.fromkeys(parents)][: self._most_inputs]))
+        fitting = np.resize(fitting, round_size(len(fitting)))
+        chosen, parents = chosen[fitting], parents[fitting]
+        goals, seeds = search.frontier.goals[chosen], search.corpus.seed_of[parents]
         channels, positions = field.locate(goals.neuron)
         features, inside = field.features(positions)
 
         def objective(windows: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
             values = field.run(windows, positions[rows])
-            slack = goals[rows].slack(
-                values.gather(1, torch.from_numpy(channels[rows, None]))[:, 0]
-            )
-            return slack, slack >= search.margin(pursuit.layer)
+            neurons = values.gather(1, torch.from_numpy(channels[rows, None]))[:, 0]
+            slack = goals[rows].slack(neurons)
+            return slack, slack >= search.margin(scheduler.layer)
 
         distinct, seed_rows = np.unique(seeds, return_inverse=True)
         box = region.box(distinct).windows(lambda side: _cut(side, seed_rows, features))
         distinct, parent_rows = np.unique(parents, return_inverse=True)
         starts = _cut(search.corpus.points(distinct), parent_rows, features)
-        starts = self._borrow(search, channels, pursuit.shake(search, chosen, starts, box), box)
-
-        windows, score = ascend(
-            objective, starts, box, pursuit.steps(chosen), field.cost, search.budget
-        )
+        starts = scheduler.perturb_starts(search, chosen, starts, box)
+        starts = self._borrow(search, channels, starts, box)
+        steps = scheduler.steps(chosen)
+        windows, score = ascend(objective, starts, box, steps, field.cost, search.budget)
         slack = score.numpy()
-        pursuit.record(chosen, slack)
+        scheduler.record(chosen, slack)
         self._remember(channels, box.position(windows), slack)
 
         met = np.flatnonzero(slack > 0)
@@ -79,12 +80,12 @@ class Windows:
             return Proposal.empty(NAME)
         # What lies in the padding is no change to the input.
         windows = torch.where(inside, windows, _cut(region.centres, seeds, features))
-        row_of = pack(field, positions[met], seeds[met], costs=box.spent(windows).numpy()[met])
-        met, row_of = met[row_of < most_inputs], row_of[row_of < most_inputs]
-        bases = search.corpus.seed_tests[seeds[met][np.unique(row_of, return_index=True)[1]]]
+        input_of = pack(field, positions[met], seeds[met], costs=box.spent(windows).numpy()[met])
+        met, input_of = met[input_of < self._most_inputs], input_of[input_of < self._most_inputs]
+        bases = search.corpus.seed_tests[seeds[met][np.unique(input_of, return_index=True)[1]]]
         inputs = search.corpus.points(bases)
-        targets = features[met] + torch.from_numpy(row_of * inputs[0].numel()).reshape(-1, 1, 1, 1)
-        inputs.view(-1)[targets[inside[met]]] = windows[met][inside[met]]
+        indices = _flat_indices(inputs, input_of, features[met])
+        inputs.view(-1)[indices[inside[met]]] = windows[met][inside[met]]
         return Proposal(NAME, region.project(inputs, search.corpus.seed_of[bases]), bases)
 
     def _borrow(self, search: Search, channels: Array, starts: Tensor, box: Box) -> Tensor:
@@ -92,10 +93,8 @@ class Windows:
         draws = search.rng.random(len(channels))
         rows = np.flatnonzero((draws < 0.5) & np.isin(channels, list(self._donors)))
         if len(rows):
-            pools = (self._donors[channels[row]] for row in rows)
-            picks = [
-                pool[int(2 * draws[row] * len(pool))] for row, pool in zip(rows, pools, strict=True)
-            ]
+            pools = {row: self._donors[channels[row]] for row in rows}
+            picks = [pool[int(2 * draws[row] * len(pool))] for row, pool in pools.items()]
             starts[rows] = box[rows].at(torch.stack(picks))
         return starts
 
@@ -108,5 +107,9 @@ class Windows:
 
 
 def _cut(inputs: Tensor, rows: Array, features: Tensor) -> Tensor:
-    """Window `i` of input `rows[i]`."""
-    return inputs.take(features + torch.from_numpy(rows * inputs[0].numel()).reshape(-1, 1, 1, 1))
+    """Return the windows with these `features`, where window `i` is cut from input `rows[i]`."""
+    return inputs.take(_flat_indices(inputs, rows, features))
+
+
+def _flat_indices(inputs: Tensor, rows: Array, features: Tensor) -> Tensor:
+    return features + torch.from_numpy(rows * inputs[0].numel()).reshape(-1, 1, 1, 1)

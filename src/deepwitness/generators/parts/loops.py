@@ -1,4 +1,4 @@
-"""Writing a generator as one loop, which reads like its paper."""
+"""Lets a generator be written as one loop, which reads like its paper."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,8 +8,8 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search
 
 
-class Steps:
-    """Each proposal that the loop yields is one step. When the loop goes on, it has been judged."""
+class LoopGenerator:
+    """Takes a step by running the loop to its next proposal, which is judged before it resumes."""
 
     def __init__(self, loop: Callable[[Search], Iterator[Proposal]]) -> None:
         self._loop = loop
@@ -21,9 +21,10 @@ class Steps:
 
 
 def seed_turns(search: Search, count: int, rounds: float = np.inf) -> Iterator[tuple[Array, int]]:
-    """Again and again `count` seeds that can fail, and how often they have had a turn.
+    """Yield batches of `count` seeds that can fail, with the median number of their turns so far.
 
-    Those with the fewest turns come first, and a failure counts as one. Few seeds are repeated.
+    Those with the fewest turns come first, and a failure counts as a turn. If there are too few
+    seeds, they are repeated.
     """
     corpus = search.corpus
     turns = np.zeros(len(corpus.expected), dtype=np.int64)

@@ -1,4 +1,4 @@
-"""Seeds under composed transformations, as points of whichever region."""
+"""Draws and composes image transformations, and applies them to seeds in any kind of region."""
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from deepwitness.regions.rendered import Rendered
 from deepwitness.regions.transformations import DEEPTEST, TRANSFORMATIONS
 
 
-class Transformer:
-    """With `--relations`, those. In a ball, DeepTest's nine, and the result is cut to the ball."""
+class TransformationSampler:
+    """Uses those of `--relations`. In a ball it uses DeepTest's nine, and cuts to the ball."""
 
     def __init__(self, setting: Setting) -> None:
         region = setting.region
@@ -25,14 +25,15 @@ class Transformer:
             limits = {name: TRANSFORMATIONS[name].limit for name in DEEPTEST}
             self.relations = Relations(limits, (), setting.pictures, (region.low, region.high))
         sizes = [span.stop - span.start for span in self.relations.spans.values()]
-        self.count, self._owners = len(sizes), np.arange(len(sizes)).repeat(sizes)
+        self.count = len(sizes)
+        self._kind_of_amount = np.arange(len(sizes)).repeat(sizes)
 
     def draw(self, search: Search, kinds: Array) -> Tensor:
-        """Random amounts of the (rows, any number) `kinds` of transformation, and 0 of others."""
+        """Return random amounts for each row's `kinds` of transformation, and 0 for the others."""
         lower, upper = self.relations.limits
         amounts = torch.lerp(lower, upper, search.random(len(kinds), len(lower)))
         amounts[:, list(self.relations.switches)] = 1
-        return amounts * torch.from_numpy((kinds[:, :, None] == self._owners).any(1))
+        return amounts * torch.from_numpy((kinds[:, :, None] == self._kind_of_amount).any(1))
 
     def compose(self, first: Tensor, second: Tensor) -> Tensor:
         return (first + second).clamp(*self.relations.limits)

@@ -1,4 +1,4 @@
-"""Sharing inputs among goals whose receptive fields do not overlap."""
+"""Packs windows, the receptive fields of neurons, into few inputs so that they do not overlap."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from deepwitness.graph.fields import Field
 def pack(
     field: Field, positions: Array, groups: Array, trim: float = 0.0, costs: Array | None = None
 ) -> Array:
-    """First fit: the index of an input for each window, numbered in the order of first use.
+    """Return an input's index for each window, by first fit. Inputs are numbered as first used.
 
     Only windows of one group share an input. A share `trim` of each side of a window may overlap.
     The `costs` of an input's windows add up to at most 1.
@@ -18,14 +18,14 @@ def pack(
     window = field.window
     border = (window.size * trim).astype(int)
     starts = positions * window.stride + window.offset
-    corners = np.hstack([starts + border, starts + window.size - border]).clip(
-        0, [height, width] * 2
-    )
+    corners = np.hstack([starts + border, starts + window.size - border])
+    corners = corners.clip(0, [height, width, height, width])
 
     footprints: dict[tuple[int, ...], int] = {}
     inputs_of: dict[int, list[int]] = {}
     occupied: list[int] = []  # For each input, a bit per pixel.
-    placed, spent = [], list[float]()
+    spent: list[float] = []
+    input_of = []
     shares = np.zeros(len(groups)) if costs is None else costs
     for group, corner, cost in zip(
         groups.tolist(), map(tuple, corners.tolist()), shares.tolist(), strict=True
@@ -44,5 +44,5 @@ def pack(
             spent.append(0.0)
         spent[index] += cost
         occupied[index] |= footprint
-        placed.append(index)
-    return np.array(placed, dtype=np.int64)
+        input_of.append(index)
+    return np.array(input_of, dtype=np.int64)

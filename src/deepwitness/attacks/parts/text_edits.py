@@ -1,0 +1,117 @@
+"""Greedy edits to a text, at its most important positions first (Jin et al., TextFooler, 2020).
+
+A point holds the number of the option chosen at each position, where 0 leaves it unchanged.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.attacks.parts.job import AttackJob, Counterexamples
+from deepwitness.core import effort
+from deepwitness.core.arrays import Array
+from deepwitness.regions.edits.region import PROBE, Edited
+
+NAME = "edits"
+OPTIONS_PER_PASS = 12, 1000, 1000
+"""Each pass over a text tries so many options at each position."""
+RANDOM_BATCHES, RANDOM_BATCH_SIZE = 8, 16
+"""These limit the random edits that are tried where the margin gives no guidance."""
+Query = Callable[[Tensor, bool], tuple[Array, Array]]
+"""It takes points and whether they lie in the region, and returns their margins and which fail.
+Once the budget is spent, it returns fewer rows than it was given."""
+
+
+def failing_edit(
+    region: Edited,
+    seed: int,
+    query: Query,
+    rng: np.random.Generator,
+    passes: int,
+    after_pass: Callable[[], None],
+) -> Tensor | None:
+    """Return an edited text that fails, if so many greedy `passes` over its positions find one.
+
+    When the allowed number of edits is used up, the least useful edit makes room for the next.
+    """
+    box = region.box(np.array([seed]))
+    point, option_counts, most_edits = box.lower[0], box.width[0].long(), int(box.most[0])
+    positions = option_counts.nonzero()[:, 0]
+    if not len(positions) or not most_edits:
+        after_pass()  # The text has nothing to edit.
+        return None
+    # Row 0 is the seed, and each other row shows how important one position is.
+    probes = point.repeat(1 + len(positions), 1)
+    probes[1 + torch.arange(len(positions)), positions] = PROBE
+    margins, _ = query(probes, False)
+    if len(margins) < len(probes):
+        return None
+    best_margin, positions = margins[0], positions[np.argsort(-margins[1:], kind="stable")]
+    gains: dict[int, float] = {}  # What each edited position has added to the margin.
+    seen: set[bytes] = set()
+    for options in OPTIONS_PER_PASS[:passes]:
+        for position in positions.tolist():
+            candidates = point.repeat(min(int(option_counts[position]), options), 1)
+            candidates[:, position] = torch.arange(1, len(candidates) + 1)
+            dropped = None
+            if len(gains) >= most_edits and position not in gains:
+                dropped = min(gains, key=gains.__getitem__)
+                candidates[:, dropped] = 0
+            keys = [row.tobytes() for row in candidates.numpy()]
+            candidates = candidates[torch.tensor([key not in seen for key in keys])]
+            if not len(candidates):
+                continue
+            seen.update(keys)
+            margins, fails = query(candidates, True)
+            if fails.any():
+                return candidates[int(fails.argmax())]
+            if len(margins) < len(candidates):
+                return None
+            if margins.max() > best_margin:
+                lost = 0 if dropped is None else gains.pop(dropped)
+                gains[position] = gains.get(position, 0) + lost + margins.max() - best_margin
+                point, best_margin = candidates[int(margins.argmax())], margins.max()
+        after_pass()
+    if not gains:  # With labels alone nothing guides the search.
+        for _ in range(RANDOM_BATCHES):
+            candidates = box[np.zeros(RANDOM_BATCH_SIZE, dtype=np.int64)].uniform(rng)
+            _, fails = query(candidates, True)
+            if fails.any():
+                return candidates[int(fails.argmax())]
+    return None
+
+
+def edit_all(
+    job: AttackJob, region: Edited, seeds: Array, passes: int = len(OPTIONS_PER_PASS)
+) -> Iterator[Counterexamples]:
+    """Attack these seeds in turn. One whole pass over a text is the minimum of attack."""
+    target = job.target
+
+    def query(points: Tensor, in_region: bool) -> tuple[Array, Array]:
+        count = int(min(len(points), target.most_queries - target.queries[seed]))
+        out_of_steps = target.steps[seed] >= target.most_steps
+        if count < len(points):
+            target.limits_met.add("queries")
+        if out_of_steps:
+            target.limits_met.add("max-steps")
+        target.cut_short[seed] |= count < len(points) or out_of_steps
+        if not count or out_of_steps or target.out_of_time():
+            return np.zeros(0), np.zeros(0, dtype=bool)
+        target.steps[seed] += 1
+        rows = np.full(count, seed)
+        labels = None if target.aims is None else torch.from_numpy(target.aims[rows])
+        outcomes = target.query(points[:count], rows, labels, in_region)
+        return outcomes.margin().double().numpy(), target.fails(outcomes, rows).numpy()
+
+    def after_pass() -> None:
+        if not target.cut_short[seed] and not target.out_of_time():
+            target.effort[seed] += effort.MINIMUM
+
+    for seed in seeds.tolist():
+        point = failing_edit(region, seed, query, target.rng, passes, after_pass)
+        if point is None:
+            yield Counterexamples(NAME, seeds[:0], torch.zeros(0))
+        else:
+            yield Counterexamples(NAME, np.array([seed]), point[None])
