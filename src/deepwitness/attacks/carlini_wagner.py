@@ -80,9 +80,8 @@ def _linf(trial: Trial, state: State, steps: int, doublings: int, rate: float) -
         gradient = -(state.constant * ~result.failed)[:, None] * result.gradient
         tau = state.best * state.decay
         gradient += change.sign() * (change.abs() > tau[:, None])
-        _adam_step(
-            trial, state, gradient, step, (3 * state.best * (1 - state.decay)).clamp(max=rate)
-        )
+        step_size = (3 * state.best * (1 - state.decay)).clamp(max=rate)
+        _adam_step(trial, state, gradient, step, step_size)
 
 
 def _l0(trial: Trial, state: State, steps: int, doublings: int, rate: float) -> None:

@@ -15,8 +15,7 @@ def ddn(trial: Trial, *, steps: int = 200, gamma: float = 0.05) -> None:
     for step in trial.steps(steps):
         _, failed, gradient = trial.evaluate(state.change, trial.loss, gradient=True)
         direction = unit(torch.where(gradient.any(1, keepdim=True), gradient, trial.normal()))
-        state.epsilon = (state.epsilon * torch.where(failed, 1 - gamma, 1 + gamma)).fmin(
-            state.largest
-        )
+        factor = torch.where(failed, 1 - gamma, 1 + gamma)
+        state.epsilon = (state.epsilon * factor).fmin(state.largest)
         moved = unit(state.change + cosine(step, steps, 1, 0.01) * direction)
         state.change = trial.domain.clamp(state.epsilon[:, None] * moved)

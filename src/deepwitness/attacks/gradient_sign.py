@@ -82,11 +82,10 @@ def _iterate(
     state = trial.state(change=start, velocity=torch.zeros_like(start))
     for _ in trial.steps(steps):
         if through := draw_transform():
-            direction = trial.probe(
-                state.change, trial.loss, gradient=True, through=through
-            ).gradient
+            result = trial.probe(state.change, trial.loss, gradient=True, through=through)
         else:
-            direction = trial.evaluate(state.change, trial.loss, gradient=True).gradient
+            result = trial.evaluate(state.change, trial.loss, gradient=True)
+        direction = result.gradient
         if decay:
             direction /= direction.abs().sum(1, keepdim=True).clamp(min=1e-37)
             direction = state.velocity = decay * state.velocity + direction

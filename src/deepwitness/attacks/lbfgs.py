@@ -39,15 +39,10 @@ def lbfgs(trial: Trial, *, steps: int = 25, searches: int = 10) -> None:
 def _minimise(trial: Trial, search: State, steps: int) -> Tensor:
     """Run L-BFGS with a line search per row, and return whether each row's minimum fails."""
     fails = trial.full(False)
-    state = trial.state(
-        change=search.start.clone(), gradient=trial.zeros(), direction=trial.zeros()
-    )
+    state = trial.state(change=search.start.clone(), constant=search.constant)
+    state.gradient, state.direction = trial.zeros(), trial.zeros()
     state.s, state.y = torch.zeros(2, len(trial), MEMORY, search.start.shape[1])
-    state.constant, state.loss, state.length = (
-        search.constant,
-        trial.full(math.inf),
-        trial.full(1.0),
-    )
+    state.loss, state.length = trial.full(math.inf), trial.full(1.0)
     for _ in trial.steps(steps):
         change = trial.domain.clamp(state.change + state.length[:, None] * state.direction)
         result = trial.evaluate(change, OutcomeScores.log_odds, gradient=True)

@@ -19,10 +19,8 @@ def newtonfool(trial: Trial, *, steps: int = 100, eta: float = 0.01) -> None:
     state = trial.state(change=trial.zeros(), longest=eta * seed_norms)
     for _ in trial.steps(steps + 1):
         result = trial.evaluate(state.change, OutcomeScores.log_odds, gradient=True)
-        probability, complement = (
-            (-result.value.double()).sigmoid(),
-            result.value.double().sigmoid(),
-        )
+        log_odds = result.value.double()
+        probability, complement = (-log_odds).sigmoid(), log_odds.sigmoid()
         gradient_norm = probability * complement * result.gradient.norm(dim=1)
         length = torch.fmin((probability - goal) / gradient_norm, state.longest).float()
         state.change = trial.domain.clamp(state.change + length[:, None] * unit(result.gradient))

@@ -35,9 +35,8 @@ def rays(trial: Trial, *, steps: int = 5000) -> None:
         flips |= (~state.has_failed & (state.block % 2 == 0))[:, None] & (trial.signs() > 0)
         signs = torch.where(flips & flipping[:, None], -state.signs, state.signs)
         just_flipped = state.low == TRY_SMALL_GAIN
-        length = (state.high * (1 - 4 * PRECISION)).where(
-            just_flipped, (state.low + state.high) / 2
-        )
+        middle = (state.low + state.high) / 2
+        length = torch.where(just_flipped, state.high * (1 - 4 * PRECISION), middle)
         length = torch.where(flipping, state.high, length.where(state.low >= 0, state.high / 2))
         failed = trial.evaluate(trial.domain.clamp(length[:, None] * signs)).failed
         state.signs = signs.where(failed[:, None], state.signs)

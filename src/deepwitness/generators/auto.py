@@ -156,11 +156,8 @@ def _concolic_arms(setting: Setting) -> Iterator[Arm]:
             yield Arm(PivotPairs(index, group), prior=1, work=0.1 * (1 + group))
         if criterion.has_conjunctions:
             yield Arm(Conjunctions(index), prior=1, work=0.5)
-    if (
-        isinstance(model, GraphModel)
-        and is_linf_ball(setting)
-        and (layers := solvable_layers(model))
-    ):
+    layers = solvable_layers(model) if is_linf_ball(setting) else []
+    if isinstance(model, GraphModel) and layers:
         yield Arm(ConcolicLp(model, layers, MOST_ROWS), prior=0.1, work=50)
 
 

@@ -35,10 +35,8 @@ class Fuzzer:
         # Later tests took more to reach, so more is likely to lie behind them.
         weights = yields * (1 + 9 * np.linspace(0, 1, len(corpus)) ** 4)
         chosen = search.rng.choice(len(corpus), size // LEAST_ENERGY + 1, p=weights / weights.sum())
-        energy = (
-            (LEAST_ENERGY * 2 * yields[chosen]).clip(LEAST_ENERGY, MOST_ENERGY).astype(np.int64)
-        )
-        parents = chosen.repeat(energy)[:size]
+        energy = (LEAST_ENERGY * 2 * yields[chosen]).clip(LEAST_ENERGY, MOST_ENERGY)
+        parents = chosen.repeat(energy.astype(np.int64))[:size]
         self._turns[np.unique(parents)] += 1
         self._last = Proposal(NAME, _mutants(search, parents), parents, effort=1)
         return self._last

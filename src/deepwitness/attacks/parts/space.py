@@ -40,10 +40,8 @@ class Space:
         centres, allowed = region.centres[seeds], region.box(seeds)
         spans = np.broadcast_to(region.high - region.low, centres.shape[1:]).ravel()
         median_span = float(np.median(spans[spans > 0])) if spans.any() else 1.0
-        unit = torch.tensor(
-            np.where(spans > 0, spans, 1) if region.relative else median_span
-        ).float()
-        radius = region.effective_radius
+        span = np.where(spans > 0, spans, 1) if region.relative else median_span
+        unit, radius = torch.tensor(span).float(), region.effective_radius
         if region.of_signal:
             unit, radius = region.signals(seeds).float(), region.radius
         elif not region.relative and region.norm != "l0":
@@ -76,9 +74,7 @@ class Space:
         if self.norm == "l0":
             assert isinstance(self.box, NormBox)
             return self.box.size(changes).float()
-        size: Tensor = changes.norm(
-            p=math.inf if self.norm == "linf" else int(self.norm[1]), dim=-1
-        )
+        size: Tensor = changes.norm(p=float(self.norm.removeprefix("l")), dim=-1)
         return size
 
 

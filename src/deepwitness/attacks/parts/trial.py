@@ -87,9 +87,8 @@ class Trial:
     @property
     def loss(self) -> Loss:
         """Return the usual loss. In a regression, moves up and down would cancel in log-odds."""
-        return (
-            OutcomeScores.log_odds if self.target.model.task.has_classes else OutcomeScores.margin
-        )
+        has_classes = self.target.model.task.has_classes
+        return OutcomeScores.log_odds if has_classes else OutcomeScores.margin
 
     @property
     def confidence(self) -> Tensor:

@@ -145,6 +145,5 @@ class ConjunctionLp:
             assert isinstance(site, Site)
             node = site.activation if isinstance(read, Neurons) and read.activated else site.node
             indices = site.in_node(indices.ravel()).reshape(indices.shape)
-        return node, Guards(
-            *map(torch.tensor, (indices, inequalities.weights, -inequalities.bounds))
-        )
+        weights, offsets = torch.tensor(inequalities.weights), torch.tensor(-inequalities.bounds)
+        return node, Guards(torch.tensor(indices), weights, offsets)

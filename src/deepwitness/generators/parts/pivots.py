@@ -49,11 +49,11 @@ class PivotPairs:
         for _ in range(TRIES):
             if not len(rows) or search.budget.expired:
                 break
-            tried = np.resize(rows, round_size(len(rows)))
-            pair = _straddle(search, pivots, box[tried], points[tried], gradients[tried], tried)
-            search.budget.spend(2 * search.model.cost(pivots.layer).of(len(tried)))
+            padded = np.resize(rows, round_size(len(rows)))
+            pair = _straddle(search, pivots, box[padded], points[padded], gradients[padded], padded)
+            search.budget.spend(2 * search.model.cost(pivots.layer).of(len(padded)))
             traces = (search.model.run(side, pivots.layer) for side in pair)
-            met = pivots.met(next(traces), next(traces), tried)[: len(rows)]
+            met = pivots.met(next(traces), next(traces), padded)[: len(rows)]
             pairs += [(row, pair[0][i], pair[1][i]) for i, row in enumerate(rows) if met[i]]
             rows = rows[~met]
         if not pairs:
@@ -89,9 +89,8 @@ def _straddle(
     search: Search, pivots: Pivots, box: Box, points: Tensor, gradients: Tensor, rows: Array
 ) -> list[Tensor]:
     """Return two batches of points, one on each side of the pivots."""
-    lengths = _resolution(search, pivots, box, gradients) * 2 ** (
-        3 * search.random(len(rows), 2) - 1.5
-    )
+    factors = 2 ** (3 * search.random(len(rows), 2) - 1.5)
+    lengths = _resolution(search, pivots, box, gradients) * factors
     dither = (search.random(*points.shape) - 0.5) / box.levels if box.levels else 0
     moves = (_move(box, points, gradients, side) for side in pivots.sides(lengths, search.rng))
     return [box.project(points + dither + move) for move in moves]
