@@ -18,7 +18,7 @@ import deepwitness
 from benchmarks.measuring import IMAGES
 from benchmarks.running import paragraph, row, sized
 from deepwitness.core.rates import wilson
-from deepwitness.data.loading import load_data
+from deepwitness.data.sources import load_data
 
 FIRST_FRESH = 1000
 """The rule was chosen on models with lower numbers. Published rates use none of those."""

@@ -13,8 +13,8 @@ from benchmarks.measuring import IMAGES, MODEL, TRAIN, timed
 from benchmarks.running import paragraph, row, sized
 from deepwitness.core.trace import Trace
 from deepwitness.criteria import CRITERIA
-from deepwitness.data.loading import Reading, load_data
-from deepwitness.models.loading import load_model
+from deepwitness.data.sources import Reading, load_data
+from deepwitness.models.loader import load_model
 from deepwitness.preparation.training_statistics import learn
 
 INPUTS = sized(1000, 10)

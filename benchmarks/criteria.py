@@ -11,7 +11,7 @@ import torch
 import deepwitness
 from benchmarks.measuring import DATA, IMAGES, MODEL, TRAIN, bare_network, command, timed
 from benchmarks.running import row
-from deepwitness.data.loading import load_data
+from deepwitness.data.sources import load_data
 from deepwitness.suite.reader import Suite
 
 FIVE = "nc,kmnc:k=1000,nbc,snac,tknc"

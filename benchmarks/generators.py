@@ -9,7 +9,7 @@ import torch
 import deepwitness
 from benchmarks.measuring import IMAGES, MODEL, TRAIN, bare_network, time_of_a_pass
 from benchmarks.running import paragraph, percent, row, sized
-from deepwitness.data.loading import Reading, load_data
+from deepwitness.data.sources import Reading, load_data
 from deepwitness.generators import GENERATORS
 from deepwitness.suite.reader import Suite
 from deepwitness.validity import FILTERS
@@ -44,7 +44,7 @@ def fitted_filters() -> dict:
 
 
 def kept(validity_filter, inputs: torch.Tensor) -> float:
-    return (validity_filter.oddity(inputs) <= validity_filter.threshold).mean()
+    return (validity_filter.outlier_scores(inputs) <= validity_filter.threshold).mean()
 
 
 def measure(generator: str, filters: dict, options: dict) -> tuple:

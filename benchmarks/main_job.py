@@ -21,10 +21,10 @@ from benchmarks.textbook import Textbook, concolic_loop, solve
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
 from deepwitness.core.tolerances import MARGIN
-from deepwitness.data.loading import Reading, load_data
+from deepwitness.data.sources import Reading, load_data
 from deepwitness.generators.parts.lazy_lp import nearest
 from deepwitness.graph.path import follow
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from deepwitness.suite.reader import Suite
 
 JOBS = {"1": (10_000, 100.0), "0.3": (40_000, 93.5)}

@@ -40,7 +40,7 @@ def show(name: str, version: str) -> list[str]:
     with chdir(unpacked(name, version)):
         plain, flow = quietly(sys.executable, *TESTS), covering(name, "edge-pair,all-uses")
         logic = covering(name, "node,mcdc")
-        entries = ProgramSuite(json.loads(logic.stdout)["suite"]).record.accounts[0].entries
+        entries = ProgramSuite(json.loads(logic.stdout)["suite"]).record.criteria[0].entries
         theirs = judged(f"{name}/*", *TESTS)["files"]
     statements = {(entry.file, entry.line) for entry in entries}
     missed = statements - {(entry.file, entry.line) for entry in entries if entry.cases}

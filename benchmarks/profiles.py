@@ -34,10 +34,10 @@ MODELS = {
 }
 LOADING, PASSES, SOLVERS, REST = "loading", "passes", "solvers", "the rest"
 KINDS = {
-    LOADING: ("<frozen importlib", "deepwitness/models/loading", "deepwitness/models/opening"),
+    LOADING: ("<frozen importlib", "deepwitness/models/loader", "deepwitness/models/source_choice"),
     SOLVERS: (
         "deepwitness/bounds/",
-        "verification/tree",
+        "verification/branch_and_bound",
         "verification/attempt",
         "lazy_lp",
         "scipy/optimize/",

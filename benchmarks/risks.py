@@ -13,7 +13,7 @@ import deepwitness
 from benchmarks.measuring import DATA
 from benchmarks.running import exit_if_wrong, row
 from benchmarks.verification import ACAS
-from deepwitness.data.loading import load_data
+from deepwitness.data.sources import load_data
 
 ADULT = DATA / "tabular" / "adult-test.csv.gz"
 ADULT_TRAIN = ADULT.with_name("adult-train.csv.gz")

@@ -17,7 +17,7 @@ import deepwitness
 from benchmarks.measuring import IMAGES, MODEL, TRAIN, timed
 from benchmarks.running import row
 from deepwitness.cluster.pool import LOG
-from deepwitness.data.loading import load_data
+from deepwitness.data.sources import load_data
 
 LINK = 125e6
 """Bytes per second, at 1 Gbit/s."""

@@ -16,7 +16,7 @@ from torch import nn
 
 from deepwitness.commands.demo import DEMO_DATA, DEMO_MODEL
 from deepwitness.data.dataset import Dataset
-from deepwitness.data.loading import load_data
+from deepwitness.data.sources import load_data
 
 EPOCHS = 6
 BATCH = 128

@@ -14,7 +14,7 @@ import deepwitness
 from deepwitness import InputError
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.model import Access
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from tests import networks
 from tests.independent import exported
 

@@ -5,7 +5,7 @@ import pytest
 
 import deepwitness
 from deepwitness.attacks import ATTACKS, traits_of
-from deepwitness.data.loading import load_data
+from deepwitness.data.sources import load_data
 
 USUAL = {"linf": 0.3, "l2": 4, "l1": 30, "l0": 60}
 UNIVERSAL = ("universal", "generative-universal", "fast-feature-fool")

@@ -5,7 +5,7 @@ import torch
 from deepwitness.bounds.intervals import IntervalProof
 from deepwitness.core.region import Ball
 from deepwitness.criteria import CRITERIA
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 
 UNIT = np.array(0.0), np.array(1.0)

@@ -8,7 +8,7 @@ import torch
 import deepwitness
 from deepwitness import InputError
 from deepwitness.engine import selection
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from tests import networks
 from tests.criteria import definitions
 from tests.criteria.test_contract import case

@@ -8,8 +8,8 @@ from torch import nn
 import deepwitness
 from deepwitness import InputError
 from deepwitness.core.radius import Radius
-from deepwitness.data.constraints import Constraints
-from deepwitness.data.loading import Reading, load_data
+from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.tables.constraints import Constraints
 from deepwitness.preparation.balls import ball_around
 from tests import networks
 

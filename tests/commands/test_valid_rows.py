@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import deepwitness
-from deepwitness.data.loading import Reading, load_data
+from deepwitness.data.sources import Reading, load_data
 from tests import networks
 
 RACES = ["Asian", "Black", "Other_or_mixed", "White"]

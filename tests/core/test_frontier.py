@@ -4,7 +4,7 @@ import torch
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.frontier import CLOSEST, Frontier
 from deepwitness.criteria import CRITERIA
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 
 

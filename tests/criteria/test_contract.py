@@ -12,9 +12,9 @@ import deepwitness
 from deepwitness.core.bits import Bits
 from deepwitness.core.region import Ball
 from deepwitness.criteria import CRITERIA
-from deepwitness.data.loading import load_data
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loading import load_model
+from deepwitness.data.sources import load_data
+from deepwitness.models.loader import load_model
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.preparation.training_statistics import learn
 from tests import networks

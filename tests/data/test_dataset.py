@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from deepwitness import InputError
-from deepwitness.data import loading
+from deepwitness.data import sources
 
 PIXELS = np.arange(60, dtype=np.uint8).reshape(3, 4, 5) * 4
 LABELS = np.array([2, 0, 1], dtype=np.uint8)
 
 
 def load_data(source, labels=None, first=None, valid_range=None):
-    return loading.load_data(source, loading.Reading(labels=labels, first=first, range=valid_range))
+    return sources.load_data(source, sources.Reading(labels=labels, first=first, range=valid_range))
 
 
 def indices(data, classes=3, known=(), binding=False):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from deepwitness.core.errors import InputError
 from deepwitness.data import loaders, rows
 from deepwitness.data.loaders import is_loader, read_loader
-from deepwitness.data.pixels import Target
+from deepwitness.data.pictures.pixels import Target
 
 X = torch.rand(7, 3, 4, 5, generator=torch.Generator().manual_seed(0))
 Y = torch.tensor([2, 0, 1, 1, 0, 2, 1])

@@ -12,9 +12,9 @@ from torch import nn
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.data.loading import load_data
 from deepwitness.data.read_options import Reading
-from deepwitness.models.opening import open_source
+from deepwitness.data.sources import load_data
+from deepwitness.models.source_choice import open_source
 
 
 def record(rate=16000):

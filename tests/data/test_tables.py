@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import Column, feature_names
+from deepwitness.data.tables.columns import Column, feature_names
 from deepwitness.data.tables.formats import text_columns
 from deepwitness.data.tables.table import read_table
 

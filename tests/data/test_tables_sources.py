@@ -16,7 +16,7 @@ from PIL import Image
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError
 from deepwitness.data import rows
-from deepwitness.data.columns import feature_names
+from deepwitness.data.tables.columns import feature_names
 from deepwitness.data.tables.formats import is_table
 from deepwitness.data.tables.table import read_table
 

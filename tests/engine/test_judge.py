@@ -8,7 +8,7 @@ from torch import nn
 import deepwitness
 from deepwitness.core.generator import Proposal
 from deepwitness.generators.sampling import RandomCorners
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from tests import networks
 
 # Class 1 wins above 0.6. The second neuron fires above 0.55, and the third above 0.75.

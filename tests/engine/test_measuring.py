@@ -4,7 +4,7 @@ import torch
 import deepwitness
 from deepwitness.core.results import Interrupted
 from deepwitness.engine.stages import measurement
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from tests.criteria.test_contract import case
 
 

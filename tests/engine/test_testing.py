@@ -7,7 +7,7 @@ import torch
 import deepwitness
 from deepwitness.bounds.intervals import IntervalProof
 from deepwitness.engine.stages.interval_proofs import IntervalProofs
-from deepwitness.generators.auto import Ladder
+from deepwitness.generators.auto import Bandit
 from tests import networks
 
 # Class 1 wins above 0.6, and the second neuron is dead.
@@ -17,7 +17,7 @@ SEEDS = torch.linspace(0.51, 0.59, 3000)[:, None]
 
 def test_proofs_over_many_seeds_do_not_hold_up_the_search(monkeypatch):
     events = []
-    for owner, name in ((IntervalProof, "advance"), (Ladder, "propose")):
+    for owner, name in ((IntervalProof, "advance"), (Bandit, "propose")):
         method = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, m=method: events.append(m.__name__) or m(*a))
     result = deepwitness.test(MODEL, SEEDS, 0.1, max_steps=2)

@@ -9,7 +9,7 @@ import deepwitness
 from deepwitness.engine.judge import Judge
 from deepwitness.generators.parts.bin_packing import pack
 from deepwitness.graph.fields import receptive_field
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from deepwitness.suite.reader import Suite
 from tests import networks
 from tests.independent import check_export

@@ -9,7 +9,7 @@ from deepwitness.core.budget import Budget
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.generators.parts.lazy_lp import nearest
 from deepwitness.graph.path import follow
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import deepwitness
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.tapped_model import TappedModel
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.tapped_model import TappedModel
 from deepwitness.suite.reader import Suite
 from tests import networks
 from tests.independent import exported

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from deepwitness.graph.fields import receptive_field
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 
 

@@ -10,9 +10,9 @@ import deepwitness
 from deepwitness import InputError
 from deepwitness.core.precision import plain_torch
 from deepwitness.graph.network import Graph
-from deepwitness.graph.quick import quickened
+from deepwitness.graph.speedups import quickened
 from deepwitness.models.devices import Device
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 
 ACCELERATORS = [

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from deepwitness.core.errors import InputError
 from deepwitness.models.keras import hdf5, hdf5_process, shapes, translators
-from deepwitness.models.keras.reading import NeedsKerasError, read_keras
+from deepwitness.models.keras.reader import NeedsKerasError, read_keras
 from deepwitness.models.pytorch.activations import activate
 from deepwitness.models.pytorch.recurrent import unroll
 
@@ -559,7 +559,7 @@ def test_weights_only(tmp_path):
 def test_the_content_decides_and_keras_is_not_imported(tmp_path):
     saved(block(), "keras", tmp_path).rename("model.h5")
     script = (
-        "import json, pathlib, sys; from deepwitness.models.keras.reading import read_keras;"
+        "import json, pathlib, sys; from deepwitness.models.keras.reader import read_keras;"
         "shape = read_keras(pathlib.Path('model.h5')).shape;"
         "print(json.dumps([shape, [name for name in ('keras', 'h5py') if name in sys.modules]]))"
     )

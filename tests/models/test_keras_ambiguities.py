@@ -8,10 +8,10 @@ import torch
 from keras import layers
 
 from deepwitness.core.errors import InputError
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.keras.reading import NeedsKerasError, read_keras
-from deepwitness.models.keras_object import keras_file_source
-from deepwitness.models.loading import load_model
+from deepwitness.models.keras.loaded_model import keras_file_source
+from deepwitness.models.keras.reader import NeedsKerasError, read_keras
+from deepwitness.models.loader import load_model
+from deepwitness.models.views.graph_model import GraphModel
 
 
 def chain(shape, *steps):

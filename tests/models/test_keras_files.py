@@ -13,7 +13,7 @@ import torch
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError
 from deepwitness.models.keras import hdf5, hdf5_process
-from deepwitness.models.keras.reading import NeedsKerasError, read_keras
+from deepwitness.models.keras.reader import NeedsKerasError, read_keras
 
 X = np.array([[1.0, -2.0], [0.5, 3.0]], np.float32)
 A, B = np.array([[1.0, 2.0], [3.0, -4.0]]), np.array([[0.0, 1.0], [-2.0, 0.5]])

@@ -11,7 +11,7 @@ from torch import nn
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 from tests.independent import run_onnx
 

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import deepwitness
 from deepwitness.core.errors import InputError
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 
 node = helper.make_node
 PIXELS = np.uint8([100, 104, 108]).reshape(3, 1, 1).repeat(2, 1).repeat(2, 2), np.zeros(3, int)

@@ -16,7 +16,7 @@ from onnx import helper
 import deepwitness
 from deepwitness import InputError
 from deepwitness.core import limits
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from deepwitness.models.onnx import session
 from tests import networks
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from keras import layers
 
 from deepwitness.graph.fields import receptive_field
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 from tests.independent import run_onnx
 

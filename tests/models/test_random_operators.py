@@ -9,8 +9,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch.nn import functional
 
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
+from deepwitness.models.views.graph_model import GraphModel
 from tests import networks
 
 SAMPLES = torch.ones(3, 1)

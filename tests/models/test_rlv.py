@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from deepwitness.core.errors import InputError
-from deepwitness.models.rlv import read_rlv
+from deepwitness.models.formats.rlv import read_rlv
 from tests.models import damage
 
 TEXT = """\

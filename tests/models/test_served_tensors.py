@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from deepwitness.core.text import encode
-from deepwitness.models.opening import open_source
+from deepwitness.models.source_choice import open_source
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 HALVES = ("FP16", "BF16")

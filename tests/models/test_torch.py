@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 from tests.networks import Function
 

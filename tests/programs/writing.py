@@ -25,7 +25,7 @@ def run(command):
 
 
 def entries(result, key, state=None):
-    (account,) = (each for each in ProgramSuite(result.suite).record.accounts if each.key == key)
+    (account,) = (each for each in ProgramSuite(result.suite).record.criteria if each.key == key)
     return [each for each in account.entries if state in (None, each.state)]
 
 

@@ -9,7 +9,7 @@ from sklearn.neighbors import LocalOutlierFactor
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.data.loading import load_data
+from deepwitness.data.sources import load_data
 from deepwitness.validity import FILTERS
 from tests import networks
 from tests.criteria import definitions
@@ -23,7 +23,7 @@ def fitted(text, train):
     validity_filter.fit(
         validity_filter.learn(len(train), lambda rows: train[rows], (np.array(0), np.array(1)))
     )
-    return lambda inputs: validity_filter.oddity(inputs) <= validity_filter.threshold
+    return lambda inputs: validity_filter.outlier_scores(inputs) <= validity_filter.threshold
 
 
 def on_a_line(count):

@@ -8,7 +8,7 @@ from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 from torch import nn
 
 from deepwitness.core.budget import Budget
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from deepwitness.verification.attempt import Attempt
 from deepwitness.verification.problem import Problem
 

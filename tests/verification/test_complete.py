@@ -10,7 +10,7 @@ from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
 from deepwitness.graph.fields import receptive_field
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from tests import networks
 from tests.verification import exact
 

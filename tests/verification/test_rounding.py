@@ -17,11 +17,11 @@ from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
 from deepwitness.core.region import Ball
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loading import load_model
-from deepwitness.models.opening import open_source
+from deepwitness.models.loader import load_model
+from deepwitness.models.source_choice import open_source
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.tasks.choice import choose_task
-from deepwitness.verification.bracketing import ATTEMPTS, Surroundings
+from deepwitness.verification.radius_brackets import ATTEMPTS, Surroundings
 from tests import networks
 
 WIDTH = 4

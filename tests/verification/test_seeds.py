@@ -15,7 +15,7 @@ from deepwitness import InputError
 from deepwitness.bounds import lowering
 from deepwitness.bounds.lipschitz import lipschitz_bound
 from deepwitness.core.box import Box
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from deepwitness.verification import goals
 from deepwitness.verification.clever import right_end
 from tests import networks

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import Loss, OutcomeScores
+from deepwitness.attacks.parts.losses import Loss, OutcomeScores
 from deepwitness.attacks.parts.trial import Trial
 from deepwitness.attacks.parts.updates import ascend, random_start
 
@@ -27,7 +27,7 @@ def apgd(
     """Auto-PGD, on the cross-entropy, the difference of logits ratio, or the plain margin."""
     losses = {"ce": trial.loss, "dlr": OutcomeScores.dlr, "margin": OutcomeScores.target_lead}
     objective = losses[loss]
-    if loss != "ce" and trial.target.aims is not None:
+    if loss != "ce" and trial.target.target_labels is not None:
         objective = OutcomeScores.margin  # To overtake the label is not enough.
     for _ in range(restarts):
         _run(trial.fork(), objective, steps)

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import OutcomeScores
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
+from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.attacks.parts.text_edits import edit_all
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
 from deepwitness.core.norms import NORMS
 from deepwitness.core.region import Ball
-from deepwitness.regions.edits.region import Edited
+from deepwitness.regions.edits.region import EditRegion
 
 
 class Round(NamedTuple):
@@ -105,7 +105,7 @@ def _rivals_and_gaps(outcomes: OutcomeScores) -> torch.Tensor:
 def first_round(job: AttackJob) -> Iterator[Counterexamples]:
     """Give each seed the minimum of attack, as cheaply as a strong attack can."""
     target, region = job.target, job.target.region
-    if isinstance(region, Edited):
+    if isinstance(region, EditRegion):
         yield from edit_all(job, region, job.unattacked(), passes=1)
         return
     assert isinstance(region, Ball)
@@ -125,7 +125,7 @@ def first_round(job: AttackJob) -> Iterator[Counterexamples]:
 def auto(job: AttackJob) -> Iterator[Counterexamples]:
     """Short attacks, proofs, Auto-PGD towards each likely class, then attacks without gradients."""
     target, region = job.target, job.target.region
-    if isinstance(region, Edited):
+    if isinstance(region, EditRegion):
         yield from edit_all(job, region, np.flatnonzero(job.open))
         return
     assert isinstance(region, Ball)
@@ -142,8 +142,8 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
         yield from _by_gradients(job, progress, region.norm)
         progress_before, was_open = progress.best, job.open.copy()
         yield from launch(f"{black_box}:steps={MASKING_QUERIES}", progress.seeds())
-        did_better = ~job.open | (progress.best > progress_before + 0.05) | ~target.sloped
-        if (was_open & did_better & target.searched).any():
+        did_better = ~job.open | (progress.best > progress_before + 0.05) | ~target.had_gradient
+        if (was_open & did_better & target.had_black_box_attack).any():
             job.warnings.append(
                 "the gradients seem masked: for some of the inputs they were zero, or "
                 "led less far than a short random search. Attacks without gradients took over, "
@@ -169,7 +169,7 @@ def _by_gradients(job: AttackJob, progress: _Progress, norm: str) -> Iterator[Co
         job.warnings.append(
             f"the outputs are random, so each gradient is a mean of {GRADIENT_SAMPLES} runs."
         )
-    if dense and target.aims is None:
+    if dense and target.target_labels is None:
         # DeepFool's failures lie near their seeds, which the curve of robust accuracy needs.
         yield from job.launch("deepfool:steps=6:classes=3")
     yield from launch("pgd:steps=8:step=0.4")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import USUAL_LEAD
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
+from deepwitness.attacks.parts.losses import USUAL_LEAD
 from deepwitness.attacks.parts.universal import apply_to_all, training_job
 from deepwitness.attacks.parts.updates import unit
 

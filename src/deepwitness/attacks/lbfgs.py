@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import OutcomeScores
+from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.attacks.parts.trial import State, Trial
 from deepwitness.attacks.parts.updates import (
     choose_targets,

@@ -3,7 +3,7 @@
 import torch
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import OutcomeScores
+from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.attacks.parts.trial import Trial
 from deepwitness.attacks.parts.updates import unit
 

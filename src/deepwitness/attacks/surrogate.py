@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from deepwitness.attacks import attack
-from deepwitness.attacks.parts.contest import OutcomeScores
+from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.attacks.parts.trial import Trial
 from deepwitness.attacks.parts.updates import ascend
 from deepwitness.core.model import Access

@@ -18,7 +18,7 @@ from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.base import Interval, Op
 from deepwitness.graph.ops.rounding import LARGEST, magnitude
-from deepwitness.graph.quick import pooling_first
+from deepwitness.graph.speedups import pooling_first
 
 BUDGET, MEMORY, OVERFLOW = "budget", "memory", "overflow"
 """The reasons for which a prover gives up."""

@@ -10,7 +10,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.goals import Goals
 from deepwitness.core.region import Region
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 
 METHOD = "intervals"
 COST = 10

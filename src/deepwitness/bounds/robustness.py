@@ -14,7 +14,7 @@ from deepwitness.core.task import LinearTask
 from deepwitness.graph.ops.base import Interval
 from deepwitness.graph.ops.linear import Dense
 from deepwitness.graph.ops.rounding import FLOAT64, LARGEST, ROUNDING
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 
 
 def link_margin(model: GraphModel) -> float:
@@ -22,7 +22,7 @@ def link_margin(model: GraphModel) -> float:
     return ROUNDING if model.link else 0.0
 
 
-def keep_answers(model: GraphModel, box: Box, expected: Array) -> Array:
+def prove_by_intervals(model: GraphModel, box: Box, expected: Array) -> Array:
     """Return which of a batch of boxes are proved to give only the `expected` answer."""
     graph, last, task = model.graph, model.graph.nodes[model.graph.output], model.task
     ends_too_early = model.link and not task.has_classes  # The graph stops before the link.

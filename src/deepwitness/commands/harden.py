@@ -11,9 +11,9 @@ from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import HardenResult, Standing
-from deepwitness.hardening import METHODS, Course, intervals
+from deepwitness.hardening import METHODS, TrainingSetup, intervals
 from deepwitness.hardening.checkpoints import FILE_NAME, Checkpoint
-from deepwitness.hardening.trainees import trainee_for
+from deepwitness.hardening.trainable import make_trainable
 from deepwitness.hardening.training import train
 from deepwitness.options.commands import HardenOptions
 from deepwitness.options.declaration import command
@@ -47,18 +47,20 @@ def harden(options: HardenOptions) -> HardenResult:
     _check_out(options)
     budget, job = Budget(options.budget, options.max_steps), Retraining(options)
     ball, notes = ball_around(job.held.data.taken(np.arange(1)), radius, options.norm)
-    trainee = trainee_for(job.whole.model, needs_graph=method.name == intervals.NAME)
+    trainee = make_trainable(job.whole.model, needs_graph=method.name == intervals.NAME)
     for location in suites:
         with Suite(location) as suite:
             stored_failures.check_alike(suite, job.whole)
     checkpoint = job.checkpoint()
     _check_checkpoint(checkpoint)
 
-    course = Course(trainee, job.inputs, job.targets, ball, job.rng, partial(job.failures, suites))
+    course = TrainingSetup(
+        trainee, job.inputs, job.targets, ball, job.rng, partial(job.failures, suites)
+    )
     loss, terminal = method.build(course), Terminal(options.verbose)
     with exclusive(job.folder):
         terminal.line("Data", f"{job.whole.data.name}: {len(job.rows):,} inputs to train on")
-        terminal.line("Region", wording.region(ball.describe()))
+        terminal.line("Region", wording.region(ball.describe(), options.required_radius().text))
         try:
             with terminal.progress() as progress_bar:
                 stop_reason = train(

@@ -5,7 +5,7 @@ from typing import Any
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.registry import short_name
 from deepwitness.core.results import InspectResult, LayerInfo
-from deepwitness.data.columns import feature_names
+from deepwitness.data.tables.columns import feature_names
 from deepwitness.options.commands import InspectOptions
 from deepwitness.options.declaration import command
 from deepwitness.preparation.inputs import prepare_for_any_task, prepare_model

@@ -12,8 +12,8 @@ from deepwitness.core.precision import plain_torch
 from deepwitness.core.radius import Radius
 from deepwitness.core.region import Ball
 from deepwitness.core.results import RadiusResult
-from deepwitness.data.columns import feature_names
 from deepwitness.data.dataset import Dataset
+from deepwitness.data.tables.columns import feature_names
 from deepwitness.engine.executor import open_pool
 from deepwitness.engine.lifecycle import open_session
 from deepwitness.engine.stages.safe_radius import bracket_seeds

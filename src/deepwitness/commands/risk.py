@@ -18,7 +18,7 @@ from deepwitness.reports import risks as risk_reports
 from deepwitness.reports.destinations import out_folder, refuse_overwriting
 from deepwitness.reports.terminal import Terminal
 from deepwitness.risks import OPTIONS, RISKS
-from deepwitness.risks.parts.assessment import Assessed, Assessment
+from deepwitness.risks.parts.assessment import Assessment, RiskOutcome
 from deepwitness.risks.parts.record import store
 from deepwitness.risks.safety import sample_boxes, stated_function
 from deepwitness.suite.database import is_suite
@@ -80,7 +80,7 @@ def _subjects(options: RiskOptions) -> dict[str, Any]:
 
 
 def _check_options(
-    choice: Choice[Assessed], options: RiskOptions, subjects: dict[str, Any]
+    choice: Choice[RiskOutcome], options: RiskOptions, subjects: dict[str, Any]
 ) -> None:
     name, accepted, passed = choice.name, OPTIONS[choice.name], list(subjects)
     has_training_data = options.train is not None and not is_suite(options.train)

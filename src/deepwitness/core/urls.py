@@ -3,6 +3,8 @@
 import re
 from urllib.parse import urlsplit
 
+from deepwitness.core.errors import InputError
+
 _MODEL_URL = re.compile(r'https?://[^\s"]*?/v2/models/[\w.%~-]+(?:/versions/[\w.-]+)?', re.I)
 
 
@@ -20,3 +22,15 @@ def public_url(url: str) -> str:
 def without_model_paths(text: str) -> str:
     """Cut each served model's URL in a text to its public part. Older suites hold whole URLs."""
     return _MODEL_URL.sub(lambda match: public_url(match[0]), text)
+
+
+def url_needed_error(suite: object, url: str, flag: str) -> InputError:
+    """Return the error that asks the user for the URL of a suite's served model.
+
+    The suite does not hold the whole URL, and a stranger's suite must not choose where the user's
+    token is sent.
+    """
+    return InputError(
+        f"{suite} was made with a served model at {public_url(url)}, which is contacted only if "
+        f"you name it.\nPass its whole URL as {flag}."
+    )

@@ -25,7 +25,7 @@ from deepwitness.criteria.parts.decisions import find_decisions
 from deepwitness.criteria.parts.neurons import neuron_name
 from deepwitness.criteria.parts.pivots import PairPivots
 from deepwitness.criteria.parts.sampling import describe_sample
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 
 
 class PairCriterion(Criterion):

@@ -21,8 +21,8 @@ from deepwitness.criteria.parts import sampling
 from deepwitness.criteria.parts.neurons import scaled_goal
 from deepwitness.graph.connections import Connections
 from deepwitness.graph.ops.linear import Convolution, Dense
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.sites import OUTPUT
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.sites import OUTPUT
 
 MOST_CONNECTIONS = 2**20
 """In a model with more connections, only those of a sample of the units count."""

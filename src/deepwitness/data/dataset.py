@@ -12,9 +12,9 @@ from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
 from deepwitness.core.features import Features
 from deepwitness.core.text import TEXT
-from deepwitness.data.columns import Column
 from deepwitness.data.labels import Labels
 from deepwitness.data.rows import Rows
+from deepwitness.data.tables.columns import Column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +112,7 @@ class Dataset:
         return self.range
 
 
-class OnDemand:
+class LazyInputs:
     """Stands in for the tensor of all inputs, and reads the rows with which it is indexed."""
 
     def __init__(self, data: Dataset) -> None:

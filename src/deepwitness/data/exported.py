@@ -12,7 +12,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.features import Features
 from deepwitness.data.array_files import read_named
-from deepwitness.data.columns import Column, feature_names, stored_columns
+from deepwitness.data.tables.columns import Column, feature_names, stored_columns
 
 KEY = "table"
 """The array of this name holds the description, as JSON."""

@@ -15,7 +15,7 @@ from torch.utils import data as torch_data
 from deepwitness.core.arrays import Array
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.loaders import read_loader
-from deepwitness.data.pixels import Target
+from deepwitness.data.pictures.pixels import Target
 from deepwitness.data.rows import ComputedRows, Rows
 
 PROBED_ROWS = 32

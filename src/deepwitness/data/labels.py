@@ -11,7 +11,7 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import plain
+from deepwitness.data.tables.columns import plain
 from deepwitness.data.tables.sheet import counted
 
 
@@ -82,7 +82,7 @@ class Labels:
         if all(len(match) == 1 for match in matches):
             return np.array([match[0] for match in matches])[inverse], list(known), []
         numbered = all(map(is_number, known))
-        model_fixes_order = not are_generic(known) and (bool(self.names) or numbered)
+        model_fixes_order = not are_numbered_names(known) and (bool(self.names) or numbered)
         if model_fixes_order or (binding and self.names):
             valid = np.array([len(match) == 1 for match in matches])[inverse]
             if candidates := matches[inverse[valid.argmin()]]:
@@ -244,7 +244,7 @@ def _natural(name: str) -> list[str | int]:
     return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)]
 
 
-def are_generic(names: Sequence[str]) -> bool:
+def are_numbered_names(names: Sequence[str]) -> bool:
     """Return whether the names only number the outputs, as `0` or `LABEL_0` do."""
     return all(
         class_key(re.sub(r"^LABEL_", "", name)) == class_key(str(index))

@@ -20,7 +20,7 @@ from torch.utils import data
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.images import MAX_CHANNELS
-from deepwitness.data.pixels import ImageChecker, Target, explaining_errors, to_pixels
+from deepwitness.data.pictures.pixels import ImageChecker, Target, explaining_errors, to_pixels
 from deepwitness.data.rows import Rows, chunks, spool
 
 ENDLESS_ROWS = 1_000_000

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from deepwitness.data.constraints import Constraints
-from deepwitness.data.estimator_inputs import EstimatorInputs
-from deepwitness.data.pixels import Target
+from deepwitness.data.pictures.pixels import Target
 from deepwitness.data.ranges import Bounds
+from deepwitness.data.tables.constraints import Constraints
+from deepwitness.data.tables.estimator_inputs import EstimatorInputs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from deepwitness.engine.recorder import Recorder, greedy_cover, pairs_among, pro
 from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.shrinking import shrink
 from deepwitness.engine.valid_tests import ValidTests
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.suite.records import Case, Verdict
 
 JUDGING_COST = 1.5

@@ -14,7 +14,7 @@ from deepwitness.core.user_function import UserCodeError
 from deepwitness.engine.job import Job
 from deepwitness.engine.session import Session
 from deepwitness.engine.shards import WorkerSetup
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.replays import resume_check
 from deepwitness.reports.files import unused_name
 from deepwitness.reports.formats import write_report
@@ -39,7 +39,7 @@ def open_session(job: Job, pool: "WorkerPool | None" = None) -> Iterator[Session
         pool.send(WorkerSetup.of(job))
     with exclusive(job.folder), _reporting_user_errors(job.folder):
         earlier_runs = _count_earlier_runs(job) if resumed_folder(options) else 0
-        terminal.setup(job.description, job.region.describe())
+        terminal.setup(job.description, job.region.describe(), job.settings["radius_text"])
         with writing(job.folder, job.command, job.settings, resume=earlier_runs > 0) as writer:
             budget = Budget(job.seconds, options.max_steps)
             budget.is_default = options.budget is None
@@ -131,7 +131,7 @@ def _restore(session: Session, suite: Suite) -> None:
             coverage.unreachable |= suite.unreachable(criterion)
     for cases, inputs in suite.batches(session.model.batch_size):
         rows, points = np.array([suite.row(case) for case in cases]), inputs
-        if isinstance(region, Rendered):
+        if isinstance(region, RenderedRegion):
             points = region.centres[rows]
             for point, case in zip(points, cases, strict=True):
                 if "parameters" in case.details:

@@ -10,7 +10,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.criterion import CoverageState, Criterion
 from deepwitness.core.trace import Trace
 from deepwitness.engine.recorder import greedy_picks
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 
 EXACT_UP_TO = 2000
 SLACK = 0.8

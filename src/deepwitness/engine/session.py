@@ -20,14 +20,14 @@ from deepwitness.engine.judge import Judge
 from deepwitness.engine.recorder import Recorder, record_missing
 from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.valid_tests import ValidTests
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.suite.records import Proof
 from deepwitness.suite.writer import Writer
 from deepwitness.validity.base import Filter
-from deepwitness.verification.certifying import Certifier
 
 if TYPE_CHECKING:
     from deepwitness.cluster.pool import WorkerPool
+    from deepwitness.engine.stages.certification import JudgedCertifier
 
 ProgressBar = Callable[[Budget, list[CoverageState], int | None], None]
 """Shows the budget, the coverage and the number of failures. It is called after each step."""
@@ -100,7 +100,7 @@ class Session:
         )
         self.warnings: list[str] = []
         self.stop_reason = "complete"
-        self.certifiers: list[Certifier] = []
+        self.certifiers: list[JudgedCertifier] = []
         """The unfinished robustness proofs, which a later stage may continue."""
         self.pool: WorkerPool | None = None
         self.progress_bar: ProgressBar = lambda *_: None

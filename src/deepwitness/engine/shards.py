@@ -20,9 +20,9 @@ from deepwitness.engine.job import Job
 from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.session import Session
 from deepwitness.engine.worker_log import WorkerLog, WorkerResults
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.regions import setting_for
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.validity.base import Filter
 
 
@@ -79,7 +79,7 @@ class WorkerSetup:
     def open_session(self, shard: Shard, budget: Budget) -> Session:
         """Return a session like the coordinator's, for the seeds of one shard."""
         region = shard.region
-        inputs = (region.valid if isinstance(region, Rendered) else region).centres
+        inputs = (region.valid if isinstance(region, RenderedRegion) else region).centres
         context = replace(self.oracle_context, expected=shard.expected, seeds=inputs.__getitem__)
         oracle = self.oracle_choice.build(context)
         oracle.ties.first_scores = self.first_scores
@@ -123,7 +123,7 @@ def merge_results(
     proposed = judge.proposed + results.proposed  # Judging the tests again must not count twice.
     for generator, shard_seeds, values in results.tests:
         owners = seeds[shard_seeds]
-        if isinstance(session.search.region, Rendered):
+        if isinstance(session.search.region, RenderedRegion):
             values[:, 0] = owners
         points = torch.from_numpy(values)
         if only_failures:
@@ -150,7 +150,7 @@ def merge_results(
 
 def _restricted(region: Region, seeds: Array) -> Region:
     """Return the same region around only these seeds."""
-    if isinstance(region, Rendered):
+    if isinstance(region, RenderedRegion):
         valid = replace(region.valid, centres=region.valid.centres[seeds])
         return replace(region, valid=valid, codes=region.codes[seeds])
     assert isinstance(region, Ball)

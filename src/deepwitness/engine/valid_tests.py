@@ -22,7 +22,7 @@ class ValidTests:
         """The (seed, outcome) pairs that a valid stored failure shows."""
 
     def are_valid(self, inputs: Tensor) -> Array:
-        return self._filter.oddity(inputs) <= self._filter.threshold
+        return self._filter.outlier_scores(inputs) <= self._filter.threshold
 
     def new_coverage(self, trace: Trace, valid: Array) -> list[Hits]:
         """Return for each criterion what the `valid` rows of a batch would newly cover."""

@@ -20,7 +20,7 @@ import deepwitness
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.arrays import Array
 from deepwitness.core.region import Ball
-from deepwitness.models.loading import load_model
+from deepwitness.models.loader import load_model
 from deepwitness.oracles import ORACLES
 from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
 from deepwitness.suite.reader import Suite

@@ -28,7 +28,7 @@ from deepwitness.generators.parts.path_lps import (
 )
 from deepwitness.graph.ops.base import Guards
 from deepwitness.graph.path import Path, follow
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 
 TREE, SAME_PATH = "activation-tree", "same-path"
 ATTEMPTS_PER_STEP = 8

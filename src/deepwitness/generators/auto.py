@@ -21,15 +21,15 @@ from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.loops import LoopGenerator
 from deepwitness.generators.parts.packed_paths import PackedPaths
 from deepwitness.generators.parts.path_lps import MOST_ROWS, is_linf_ball, solvable_layers
-from deepwitness.generators.parts.persistence import attack_while_open
 from deepwitness.generators.parts.pivots import PivotPairs
+from deepwitness.generators.parts.restarts import attack_while_open
 from deepwitness.generators.parts.sweep import relations_of, sweep_unbroken
 from deepwitness.generators.parts.text_edits import edit_each
 from deepwitness.generators.parts.windows import Windows
 from deepwitness.generators.sampling import BlockCorners, RandomCorners
 from deepwitness.graph.fields import receptive_field
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.regions.edits.region import Edited
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.regions.edits.region import EditRegion
 
 LEAST_SHARE, MOST_SHARE = 0.25, 0.85
 """The search for failures gets between these shares of the work, while it has anything to try."""
@@ -58,7 +58,7 @@ class Arm:
         return (self.reward + self.prior) / self.work
 
 
-class Ladder:
+class Bandit:
     """A greedy bandit over methods with one aim. A reward is a rise in `count_results`."""
 
     def __init__(self, arms: Iterator[Arm], count_results: Callable[[Search], int]) -> None:
@@ -103,8 +103,8 @@ class Auto:
     """Sampling, fuzzing and concolic search, beside the failure search, each as it pays."""
 
     def __init__(self, setting: Setting) -> None:
-        self._covering = Ladder(_coverage_arms(setting), lambda search: search.frontier.closed)
-        self._failing = Ladder(_failure_arms(setting), lambda search: len(search.corpus.failures))
+        self._covering = Bandit(_coverage_arms(setting), lambda search: search.frontier.closed)
+        self._failing = Bandit(_failure_arms(setting), lambda search: len(search.corpus.failures))
 
     def propose(self, search: Search) -> Proposal | None:
         failing, covering = self._failing, self._covering
@@ -123,7 +123,7 @@ def concolic(setting: Setting) -> Generator:
     """Concolic search alone: follow a stored test's path to an open goal, in any norm."""
     setting.require_gradients()
     setting.require_goals()
-    return Ladder(_concolic_arms(setting), lambda search: search.frontier.closed)
+    return Bandit(_concolic_arms(setting), lambda search: search.frontier.closed)
 
 
 def _coverage_arms(setting: Setting) -> Iterator[Arm]:
@@ -162,10 +162,11 @@ def _concolic_arms(setting: Setting) -> Iterator[Arm]:
 
 
 def _failure_arms(setting: Setting) -> Iterator[Arm]:
-    if isinstance(setting.region, Edited):
+    if isinstance(setting.region, EditRegion):
         yield Arm(LoopGenerator(edit_each), prior=1000, work=0.1)
     if relations_of(setting) is not None:
-        yield Arm(LoopGenerator(sweep_unbroken), prior=10, work=0.1)
+        # A fine sweep takes hundreds of passes for each seed, so it waits until the others stall.
+        yield Arm(LoopGenerator(sweep_unbroken), prior=1, work=1000)
     guided = is_guided(setting)
     if guided and setting.oracle.against:
         yield Arm(LoopGenerator(DeepXplore(rounds=4).loop), prior=10, work=0.1)

@@ -23,7 +23,7 @@ from deepwitness.generators.parts.path_lps import (
     solvable_layers,
 )
 from deepwitness.graph.path import follow
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 
 NAME = "concolic-lp"
 FIRST_SECONDS = 0.25
@@ -102,7 +102,7 @@ class ConcolicLp:
         sides = lp_bounds(box, path.point)
         # A step limit promises a run that repeats, so only without one does the clock decide.
         seconds = self._seconds if search.budget.max_steps is None else np.inf
-        neuron = int(site.in_node(goals.neuron)[0])
+        neuron = int(site.node_indices(goals.neuron)[0])
         started = search.budget.elapsed
         solution = nearest(path, neuron, bounds, sides, search.budget, self._max_rows, seconds)
         if solution is None:

@@ -22,7 +22,7 @@ from deepwitness.generators.parts.path_lps import (
     other_decisions,
 )
 from deepwitness.graph.path import follow
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 
 NAME = "deepcheck"
 RANKS = ("abs", "co", "coi")

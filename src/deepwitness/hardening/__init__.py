@@ -11,7 +11,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.region import Ball
 from deepwitness.core.registry import Registry
-from deepwitness.hardening.trainees import TrainableModel
+from deepwitness.hardening.trainable import TrainableModel
 
 Loss = Callable[[Array, float], Tensor]
 """Returns the loss on some rows of the training data, given the training's progress from 0 to 1."""
@@ -20,7 +20,7 @@ METHODS = Registry[Loss]("method of hardening", __name__)
 
 
 @dataclass(frozen=True)
-class Course:
+class TrainingSetup:
     """The model and the data from which a method builds its loss."""
 
     model: TrainableModel

@@ -5,11 +5,11 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.registry import require_parameter
-from deepwitness.hardening import METHODS, Course, Loss, task_loss
+from deepwitness.hardening import METHODS, Loss, TrainingSetup, task_loss
 
 
 @METHODS.register("fixed")
-def fixed(setup: Course, *, share: float = 0.25) -> Loss:
+def fixed(setup: TrainingSetup, *, share: float = 0.25) -> Loss:
     """Retrains on stored failures of the original model, which replace up to `share` of the
     training inputs."""
     require_parameter(0 <= share <= 1, "fixed:share", "from 0 to 1", share)

@@ -5,14 +5,14 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.registry import require_parameter
-from deepwitness.hardening import METHODS, Course, Loss, task_loss
+from deepwitness.hardening import METHODS, Loss, TrainingSetup, task_loss
 
 RAMP = 0.2
 """The share of the training over which the radius grows, so that the model does not collapse."""
 
 
 @METHODS.register("fresh")
-def fresh(setup: Course, *, steps: int = 7) -> Loss:
+def fresh(setup: TrainingSetup, *, steps: int = 7) -> Loss:
     """Trains on adversarial examples, which `steps` steps of PGD from a random start make anew for
     each batch."""
     require_parameter(1 <= steps <= 1000, "fresh:steps", "from 1 to 1,000", steps)

@@ -13,8 +13,8 @@ from deepwitness.core.box import Box
 from deepwitness.core.errors import InputError
 from deepwitness.core.registry import require_parameter
 from deepwitness.graph.ops.linear import Dense
-from deepwitness.hardening import METHODS, Course, Loss, task_loss
-from deepwitness.hardening.trainees import TrainableGraph
+from deepwitness.hardening import METHODS, Loss, TrainingSetup, task_loss
+from deepwitness.hardening.trainable import TrainableGraph
 
 NAME = "intervals"
 RAMP = 0.5
@@ -24,7 +24,7 @@ MOST_LAST_WEIGHTS = 2**16
 
 
 @METHODS.register(NAME)
-def intervals(setup: Course, *, weight: float = 0.7) -> Loss:
+def intervals(setup: TrainingSetup, *, weight: float = 0.7) -> Loss:
     """Trains on the worst scores that interval bounds allow, which makes robustness easier to
     prove. Their loss has the share `weight`, and the clean loss the rest."""
     require_parameter(0 < weight <= 1, "intervals:weight", "above 0, and at most 1", weight)
@@ -48,7 +48,7 @@ def _worst_scores(model: TrainableGraph, box: Box, targets: Tensor) -> Tensor:
     graph, last = model.graph, model.graph.nodes[model.graph.output]
     input_bounds = model.preprocess(box.lower), model.preprocess(box.upper)
     bounds = graph.intervals(input_bounds, [graph.output, *last.operands])
-    lower, upper = map(model.graph_model.scores_of, bounds[graph.output])
+    lower, upper = map(model.graph_model.scores_from_graph_output, bounds[graph.output])
     if targets.is_floating_point():
         return lower.where(lower + upper < 2 * targets.view_as(lower), upper)
     op, (low, high) = last.op, bounds[last.operands[0]]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
-from deepwitness.hardening import Course, Loss
+from deepwitness.hardening import Loss, TrainingSetup
 from deepwitness.hardening.checkpoints import Checkpoint
 
 BATCH = 128
@@ -26,7 +26,7 @@ SAVE_SECONDS = 30.0
 
 
 def train(
-    setup: Course,
+    setup: TrainingSetup,
     loss: Loss,
     epochs: int,
     rate: float,

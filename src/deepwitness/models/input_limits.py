@@ -9,8 +9,8 @@ from torch import Tensor
 
 from deepwitness.core.errors import InputError
 from deepwitness.graph.ops.activations import Activation
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 
 SLACK = 1e-6
 """A value counts as inside if it exceeds a limit by less than this share of its size, because

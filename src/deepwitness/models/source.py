@@ -18,21 +18,21 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import AUDIO, TEXT, decode
-from deepwitness.data.columns import Column
-from deepwitness.data.estimator_inputs import EstimatorInputs
-from deepwitness.data.image_processor import ImageProcessor
+from deepwitness.data.pictures.image_processor import ImageProcessor
 from deepwitness.data.preprocessing import Preprocessing, fitting, readings
+from deepwitness.data.tables.columns import Column
+from deepwitness.data.tables.estimator_inputs import EstimatorInputs
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
 from deepwitness.models.model_errors import ModelError, ShapeError
-from deepwitness.models.taps import Survey, Visitor
+from deepwitness.models.views.taps import Survey, Visitor
 
 PROBE_BATCH = 7
 """The size of a trial batch. It is an unlikely number of channels, so that a layer cannot take the
 batch for one unbatched input."""
 
 
-class UnfitError(Exception):
+class ViewError(Exception):
     """A view does not fit the model. The message completes the sentence "The model ..."."""
 
 
@@ -148,7 +148,7 @@ class Source(ABC):
         """Use a label that the model returns, even where it also returns that label's scores."""
         self.keeps_label_output = True
 
-    def as_taken(self, inputs: Array) -> Any:
+    def in_training_form(self, inputs: Array) -> Any:
         """Return a batch in the form on which a model like this one is trained."""
         return inputs
 
@@ -157,18 +157,18 @@ class Source(ABC):
 
     def build(self, builder: Builder, value: Value) -> Value:
         """Add what the model does to one input, `value`, to a graph, and return the output."""
-        raise UnfitError("is a black box")
+        raise ViewError("is a black box")
 
     def survey(self, inputs: Tensor) -> Survey:
         """Run one batch in the model's own runtime, and list its activation calls."""
-        raise UnfitError("is a black box")
+        raise ViewError("is a black box")
 
     def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
         """Run one batch, show what enters each activation to `visit`, and return the outputs.
 
         With `leak`, a little gradient passes inactive neurons.
         """
-        raise UnfitError("is a black box")
+        raise ViewError("is a black box")
 
     def on(self, place: torch.device) -> "Source":
         """Return a copy whose `tap` runs on this device, if its runtime is PyTorch."""
@@ -238,6 +238,6 @@ class Source(ABC):
             return False
 
 
-def lacking(operators: dict[str, Any]) -> UnfitError:
+def lacking(operators: dict[str, Any]) -> ViewError:
     """Return the error for operators that the graph does not support."""
-    return UnfitError(f"uses operators that deepwitness's graph lacks: {', '.join(operators)}")
+    return ViewError(f"uses operators that deepwitness's graph lacks: {', '.join(operators)}")

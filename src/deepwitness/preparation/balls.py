@@ -11,7 +11,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.images import image_layout
 from deepwitness.core.radius import Radius
 from deepwitness.core.region import Ball
-from deepwitness.data.dataset import Dataset, OnDemand
+from deepwitness.data.dataset import Dataset, LazyInputs
 
 SEED_VALUES = 2**29
 """A search keeps its seeds in memory. This many values take 2 GiB, and a run holds two copies."""
@@ -52,7 +52,7 @@ def ball_around(
         _refuse_radius_for_unit_range(data, radius, float(np.max(high - low)))
     if relative and not low.ndim:
         radius, relative = radius * float(high - low), False
-    centres = cast(Tensor, OnDemand(data)) if streamed else data.batch()
+    centres = cast(Tensor, LazyInputs(data)) if streamed else data.batch()
     ball = Ball(centres, radius, low, high, data.levels, data.features, relative, norm)
     ball = replace(ball, channels_last=data.channels_last)
     if relative and data.levels is not None:

@@ -13,7 +13,7 @@ from deepwitness.core.model import Access
 from deepwitness.core.tolerances import MARGIN, score_sizes
 from deepwitness.core.trace import Trace
 from deepwitness.data.dataset import Dataset
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 
 WORKERS = 2
 FEWEST_BATCHES = 8

@@ -13,7 +13,7 @@ from deepwitness.core.region import Region
 from deepwitness.core.registry import Choice
 from deepwitness.criteria import CRITERIA
 from deepwitness.criteria.lipschitz import describe_regions
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.training_statistics import learn

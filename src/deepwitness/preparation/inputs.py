@@ -14,20 +14,20 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
 from deepwitness.data.class_names import read_class_names
-from deepwitness.data.columns import feature_names, stored_columns
-from deepwitness.data.constraints import Constraints
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
-from deepwitness.data.loading import Reading, load_data
-from deepwitness.data.picture_arrays import resized_array
+from deepwitness.data.pictures.arrays import resized_array
 from deepwitness.data.ranges import Bounds
+from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.tables.columns import feature_names, stored_columns
+from deepwitness.data.tables.constraints import Constraints
 from deepwitness.models.devices import Device
 from deepwitness.models.integer_inputs import on_integer_grid
-from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.loading import PROBES, load_model, sample_count
+from deepwitness.models.loader import PROBES, load_model, sample_count
 from deepwitness.models.model_errors import ModelError, ShapeError
-from deepwitness.models.opening import open_source
 from deepwitness.models.source import Source
+from deepwitness.models.source_choice import open_source
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import SetupOptions
 from deepwitness.options.inputs import InputOptions, ModelOptions
 from deepwitness.options.values import parse_columns, parse_limits, parse_names

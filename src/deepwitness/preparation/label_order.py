@@ -5,9 +5,9 @@ import numpy as np
 from deepwitness.core.errors import InputError
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
-from deepwitness.data.labels import are_generic
-from deepwitness.models.links import LABELS
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.data.labels import are_numbered_names
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.pictures import answers_for
 from deepwitness.preparation.sign_test import clearly_better
 
@@ -23,7 +23,7 @@ def trained_order(model: LoadedModel, data: Dataset) -> list[str]:
     if the model's answers clearly follow it. If they merely lean towards it, the user is asked.
     """
     labels = data.labels
-    if labels is None or not model.task.has_classes or not are_generic(model.class_names):
+    if labels is None or not model.task.has_classes or not are_numbered_names(model.class_names):
         return []
     orders = labels.usual_orders(None if model.link == LABELS else model.classes)
     if len(orders) < 2:

@@ -15,11 +15,11 @@ from deepwitness.core.oracle import Oracle, OracleContext
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.registry import Choice
 from deepwitness.data.first_rows import evenly_spaced
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.oracles import ORACLES
 from deepwitness.preparation import second_models, user_objects
 from deepwitness.preparation.pictures import MOST_COMPARED, answers_for
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.suite.reader import Suite
 
 DEFAULT = "robustness"
@@ -59,7 +59,7 @@ class Seeds:
 
     @classmethod
     def of(cls, region: Region, expected: Array) -> Self:
-        ball = region.valid if isinstance(region, Rendered) else region
+        ball = region.valid if isinstance(region, RenderedRegion) else region
         assert isinstance(ball, Ball)
         return cls(ball.centres, expected, (ball.low, ball.high), ball.features)
 

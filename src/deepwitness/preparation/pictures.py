@@ -10,16 +10,16 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import MAX_CHANNELS
-from deepwitness.data.pixels import Target
+from deepwitness.data.pictures.pixels import Target
+from deepwitness.data.pictures.resize_methods import DEFAULT_METHOD
 from deepwitness.data.preprocessing import CHANNELS_TO_BACK, CHANNELS_TO_FRONT, fitting
-from deepwitness.data.resizing import DEFAULT_METHOD
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.linear import Convolution
 from deepwitness.graph.ops.shaping import Transpose
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Source
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.preparation.sign_test import clearly_better
 
 MOST_COMPARED = 32

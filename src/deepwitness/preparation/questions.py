@@ -11,9 +11,9 @@ import torch
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.radius import Radius
-from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.input_limits import require_box_within_limits
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.options.commands import LOCAL_ROBUSTNESS as LOCAL
 from deepwitness.options.commands import RiskOptions, VerifyOptions
 from deepwitness.options.values import parse_limits, require_one_of

@@ -9,7 +9,7 @@ from deepwitness.core.generator import Setting
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import Region
 from deepwitness.core.user_code import is_reference
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import AttackOptions, TestOptions
 from deepwitness.options.values import parse_columns, parse_names, parse_number
 from deepwitness.preparation.balls import ball_around
@@ -18,8 +18,8 @@ from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.text_regions import edited_region
 from deepwitness.preparation.user_objects import several
 from deepwitness.preparation.validity_filters import Filters
-from deepwitness.regions.edits.region import Edited
-from deepwitness.regions.rendered import Rendered, RenderedModel
+from deepwitness.regions.edits.region import EditRegion
+from deepwitness.regions.rendered import RenderedModel, RenderedRegion
 from deepwitness.regions.transformations import DEEPTEST, TRANSFORMATIONS
 
 ALL_RELATIONS = "all"
@@ -69,7 +69,7 @@ def region_for_test(
 
 def edits_around(
     options: TestOptions | AttackOptions, setup: Setup
-) -> tuple[Edited, list[str]] | None:
+) -> tuple[EditRegion, list[str]] | None:
     """Return the region of edits and notes on it, if the seeds are texts and `--eps` is given."""
     edits = parse_names(options.edits)
     if not setup.data.is_text and (edits or options.embeddings):
@@ -108,5 +108,5 @@ def setting_for(
     model: LoadedModel, region: Region, oracle: Oracle, criteria: Sequence[Criterion]
 ) -> Setting:
     """Return what generators work on. Its model takes the region's points, not always inputs."""
-    model_of_points = RenderedModel(model, region) if isinstance(region, Rendered) else model
+    model_of_points = RenderedModel(model, region) if isinstance(region, RenderedRegion) else model
     return Setting(model_of_points, region, oracle, criteria)

@@ -23,7 +23,7 @@ from deepwitness.regions import flow, latent
 from deepwitness.regions.edits import region as edits
 from deepwitness.regions.latent import Latent
 from deepwitness.regions.relations import Relations
-from deepwitness.regions.rendered import Rendered, Renderer
+from deepwitness.regions.rendered import RenderedRegion, Renderer
 from deepwitness.regions.transformations import MIRROR, TRANSFORMATIONS
 from deepwitness.suite.reader import Suite
 from deepwitness.validity.vae import Autoencoder
@@ -37,7 +37,7 @@ SHARES = (1.0, 0.1)
 
 def related_region(
     data: Dataset, limits: dict[str, float | None], functions: Sequence[Any]
-) -> tuple[Rendered, list[str]]:
+) -> tuple[RenderedRegion, list[str]]:
     """Return the region of these relations, and notes on it.
 
     `limits` holds the limit of each built-in transformation, or None for its default.
@@ -58,7 +58,7 @@ def related_region(
             rule = "1" if name == MIRROR else f"above 0 and at most {TRANSFORMATIONS[name].most:g}"
             raise InputError(f"the limit of {name} must be {rule}, but it is {limit:g}.")
     relations = Relations(built_in, _load_relations(functions), layout, (valid.low, valid.high))
-    region = Rendered(valid, relations, torch.zeros(len(data), 0))
+    region = RenderedRegion(valid, relations, torch.zeros(len(data), 0))
     # This also shows a fault in the user's function before any work starts.
     farthest = region.box(np.arange(min(PROBES, len(data)))).upper
     notes = _check_user_relations(region) if relations.own else []
@@ -73,12 +73,12 @@ def related_region(
     return replace(region, renderer=replace(relations, random=True)), [*notes, note]
 
 
-def _renderer_arguments(region: Rendered, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _renderer_arguments(region: RenderedRegion, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Split points into the arguments of the region's renderer."""
     return region.valid.centres[points[:, 0].long()], torch.zeros(0), points[:, region.fixed :]
 
 
-def _check_user_relations(region: Rendered) -> list[str]:
+def _check_user_relations(region: RenderedRegion) -> list[str]:
     """Return a warning if the user's relations leave the valid range, when applied in full or in
     part."""
     seeds = np.arange(min(PROBES, len(region.codes))).repeat(len(SHARES))
@@ -97,17 +97,17 @@ def _check_user_relations(region: Rendered) -> list[str]:
     ]
 
 
-def latent_region(data: Dataset, radius: float, decoder: Any, filters: Filters) -> Rendered:
+def latent_region(data: Dataset, radius: float, decoder: Any, filters: Filters) -> RenderedRegion:
     """Return the region around each seed's latent code, in the user's decoder or a learned
     autoencoder."""
     valid = _whole_range(data)
     if decoder is not None:
         function = user_objects.user_function(decoder, "--decoder", factory=True)
         space = Latent.of_module(function, data.shape, radius)
-        return Rendered(valid, space, space.codes_of(valid.centres))
+        return RenderedRegion(valid, space, space.codes_of(valid.centres))
     autoencoder = Autoencoder()
     filters.fit(autoencoder, "--latent without --decoder")
-    return Rendered(
+    return RenderedRegion(
         valid,
         Latent(autoencoder.decode, autoencoder.size, radius, LEARNED_DECODER),
         autoencoder.encode(valid.centres),
@@ -162,12 +162,12 @@ def _stored_relations(
 
 def stored_points(
     description: dict[str, Any], renderer: Renderer, seeds: Tensor, parameters: Tensor
-) -> tuple[Rendered, Tensor]:
+) -> tuple[RenderedRegion, Tensor]:
     """Return a region that has a seed for each stored case, and the cases' points in it."""
     valid = Ball.from_description(description | {"norm": "linf", "radius": math.inf}, seeds)
-    region = Rendered(valid, renderer, parameters[:, : -len(renderer.limits[0])])
+    region = RenderedRegion(valid, renderer, parameters[:, : -len(renderer.limits[0])])
     if isinstance(renderer, edits.Editor):
-        region = edits.Edited(valid, renderer, region.codes)
+        region = edits.EditRegion(valid, renderer, region.codes)
     return region, torch.cat([region.centres[:, :1], parameters], dim=1)
 
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task
-from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.loading import load_model, sample_count
+from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.source import Source
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.pictures import better_axis_order, correct_answers, usual_axis_order
 from deepwitness.preparation.sign_test import clearly_better
 from deepwitness.tasks.classification import is_near_chance

@@ -16,9 +16,9 @@ from deepwitness.core.model import Access
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.labels import places
 from deepwitness.models.input_limits import require_data_within_limits
-from deepwitness.models.links import LABELS
-from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.loading import PROBES, has_gradients, sample_count
+from deepwitness.models.loader import PROBES, has_gradients, sample_count
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.task_check import require_classifier
 
 

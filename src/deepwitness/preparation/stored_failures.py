@@ -11,8 +11,8 @@ from torch import Tensor
 from deepwitness.core.answers import Answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import feature_names, stored_columns
 from deepwitness.data.dataset import Dataset
+from deepwitness.data.tables.columns import feature_names, stored_columns
 from deepwitness.preparation.setup import Setup
 from deepwitness.suite.reader import Suite
 from deepwitness.tasks.choice import describe_task

@@ -8,7 +8,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.model import Access, require
 from deepwitness.data.labels import places
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 
 RANDOM, LEAST_LIKELY = "random", "least-likely"
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.data.dataset import Dataset
-from deepwitness.models.links import LABELS
-from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.loading import PROBES, sample_count
+from deepwitness.models.loader import PROBES, sample_count
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.links import LABELS
 from deepwitness.tasks.choice import AS_REGRESSION, unsupported_task
 
 LARGEST_USUAL_LOGIT = 50

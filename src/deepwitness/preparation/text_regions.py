@@ -17,13 +17,13 @@ from deepwitness.models import embeddings as vectors
 from deepwitness.preparation.balls import require_audio_for_decibels
 from deepwitness.preparation.setup import Setup
 from deepwitness.regions.edits.python import Function, parse
-from deepwitness.regions.edits.region import OF_PYTHON, OF_WORDS, Edited, Editor
+from deepwitness.regions.edits.region import OF_PYTHON, OF_WORDS, Editor, EditRegion
 from deepwitness.regions.edits.words import SYNONYMS, TYPOS, changeable
 
 
 def edited_region(
     setup: Setup, radius: Radius, edits: list[str], embeddings: Any, trust: bool
-) -> tuple[Edited, list[str]]:
+) -> tuple[EditRegion, list[str]]:
     """Return the region, and notes on it. Without `edits`, they are chosen to suit the texts."""
     data, source, notes = setup.data, setup.model.source, []
     texts = decode((seeds := data.batch()).numpy())
@@ -55,7 +55,7 @@ def edited_region(
     if stuck := int((counts == 0).sum()):
         notes.append(f"Warning: {stuck:,} of the texts have nothing that these edits could change.")
     valid = Ball(seeds, math.inf, np.array(0), np.array(LAST_CHARACTER))
-    return Edited(
+    return EditRegion(
         valid, replace(editor, width=int(counts.max())), torch.zeros(len(texts), 0)
     ), notes
 

@@ -9,7 +9,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.trace import Trace
 from deepwitness.criteria.parts.surprise import predicted_classes
 from deepwitness.data.dataset import Dataset
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.batches import streaming
 
 MOST_TRACE_VALUES = 2**27

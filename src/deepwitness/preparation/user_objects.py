@@ -12,13 +12,13 @@ from torch import Tensor
 from deepwitness.core import user_code
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.core.text import AUDIO, TEXT
+from deepwitness.core.urls import is_url, url_needed_error
 from deepwitness.core.user_function import UserFunction
 from deepwitness.data.labels import places
-from deepwitness.models.endpoint import is_url, only_if_given
-from deepwitness.models.links import LABELS
-from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.opening import open_source
 from deepwitness.models.source import Source
+from deepwitness.models.source_choice import open_source
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.pictures import answers_for
 from deepwitness.preparation.second_models import FirstModel, load_second, load_with
 
@@ -119,7 +119,7 @@ def stored_location(described: dict[str, Any], flag: str, suite: Path, trust: bo
             f"Pass it in Python, as in deepwitness.replay(suite, {flag.lstrip('-')}=...)."
         )
     if is_url(location):
-        raise only_if_given(suite, location, flag)
+        raise url_needed_error(suite, location, flag)
     if user_code.is_reference(location) and not trust:
         raise untrusted(suite, f"names {location}", f"Pass {flag} {location}")
     return str(location)

@@ -62,7 +62,7 @@ def replay(suite: ProgramSuite, location: Any, trust: bool, case: int | None) ->
                 f"case {id_}, {before.text}: the suite has {expected}, but now {observed}"
             )
     if check_claims:
-        problems += _lost_claims(record.accounts, criteria)
+        problems += _lost_claims(record.criteria, criteria)
     states = Counter(replayed.state for replayed in cases)
     failures = sum(bool(test.failure) for test in tests)
     return ReplayResult(
@@ -80,7 +80,7 @@ def replay(suite: ProgramSuite, location: Any, trust: bool, case: int | None) ->
 
 def _has_explored(suite: ProgramSuite) -> bool:
     """Return whether a proof in the suite rests on a search of all paths."""
-    entries = (entry for criterion in suite.record.accounts for entry in criterion.entries)
+    entries = (entry for criterion in suite.record.criteria for entry in criterion.entries)
     return any(entry.proof == evidence.EXPLORATION for entry in entries)
 
 
@@ -89,7 +89,7 @@ def _program(suite: ProgramSuite, target: targets.Target, check_claims: bool) ->
     for_search = suite.command == "code test"
     if not check_claims:
         return Program(target, ["node"], for_search=for_search)
-    criteria = [criterion.text for criterion in suite.record.accounts]
+    criteria = [criterion.text for criterion in suite.record.criteria]
     return Program(target, criteria, suite.settings["features"], for_search)
 
 
@@ -116,7 +116,7 @@ def _replay_command(
     record = coverage.cover(
         program, settings["command"], settings["budget"], STANDARD_ERROR, settings["folder"]
     )
-    return record.tests, record.accounts
+    return record.tests, record.criteria
 
 
 def _replay_calls(
@@ -146,12 +146,12 @@ def _replay_mutants(suite: ProgramSuite, program: Program) -> list[CriterionReco
     """Run the mutants again, repeat the proofs, and check that each generated test still kills."""
     settings = replace(_stored_settings(suite, Settings), generator="guided")
     mutation = Mutation(program, _stored_settings(suite, Contract), settings)
-    (before,) = suite.record.accounts
+    (before,) = suite.record.criteria
     proved = {(entry.group, entry.text) for entry in before.entries if entry.proof}
     killers = {(entry.group, entry.text): entry.killer for entry in before.entries}
     command, folder = suite.settings["command"], suite.settings["folder"]
     record = mutation.run(command, folder, _proof_budget(suite), only=proved)
-    entries = record.accounts[0].entries
+    entries = record.criteria[0].entries
     with Runner() as runner:
         for index, (mutant, entry) in enumerate(zip(mutation.mutants, entries, strict=True)):
             if killer := killers.get((entry.group, entry.text)):
@@ -159,7 +159,7 @@ def _replay_mutants(suite: ProgramSuite, program: Program) -> list[CriterionReco
                 (test,) = _parsed_tests(suite, [suite.record.tests[killer - 1]])
                 (outcome,) = runner.run([test.arguments], settings.timeout)
                 entries[index] = replace(entry, killer=killer if kills(outcome.failure) else None)
-    return record.accounts
+    return record.criteria
 
 
 def _lost_claims(before: list[CriterionRecord], now: list[CriterionRecord]) -> Iterator[str]:

@@ -30,7 +30,7 @@ STOP_REASONS = wording.STOP_REASONS | {
 def summarise(suite: ProgramSuite) -> CodeResult:
     """Return the result of the run that wrote this suite, with its gates checked."""
     record = suite.record
-    criteria = {criterion.key: _coverage(criterion.entries) for criterion in record.accounts}
+    criteria = {criterion.key: _coverage(criterion.entries) for criterion in record.criteria}
     findings = [
         Finding(case=id_, call=test.text, kind=test.failure, message=test.message, line=test.line)
         for id_, test in enumerate(record.tests, 1)
@@ -72,7 +72,7 @@ def _with_mutants(result: CodeResult, record: Record) -> MutateResult:
             state=MUTANT_STATES[entry.state],
             test=record.tests[entry.killer - 1].text if entry.killer else None,
         )
-        for entry in record.accounts[0].entries
+        for entry in record.criteria[0].entries
     ]
     states = Counter(mutant.state for mutant in mutants)
     counts: dict[str, Any] = {state: states[state] for state in MUTANT_STATES.values()}
@@ -114,7 +114,7 @@ def show(suite: ProgramSuite, result: CodeResult, terminal: Lines) -> None:
         for row in rows:
             table.add_row(*row)
         terminal.table(table)
-    missing = [(c.key, e) for c in suite.record.accounts for e in c.entries if e.state == "open"]
+    missing = [(c.key, e) for c in suite.record.criteria for e in c.entries if e.state == "open"]
     most = SHOWN * (4 if isinstance(result, MutateResult) else 1)
     for key, entry in missing[:most]:
         if isinstance(result, MutateResult):
@@ -158,7 +158,7 @@ def _coverage(entries: Sequence[Entry]) -> Coverage:
 
 def _coverage_table(suite: ProgramSuite) -> list[list[str]]:
     """Return a header and a row for each file, or for each function if there is one file."""
-    criteria = {criterion.key: criterion.entries for criterion in suite.record.accounts}
+    criteria = {criterion.key: criterion.entries for criterion in suite.record.criteria}
     row_kind = "file" if len(suite.program["sources"]) > 1 else "function"
     rows: dict[str, dict[str, list[Entry]]] = {}
     for key, entries in criteria.items():
@@ -199,7 +199,7 @@ def _html(suite: ProgramSuite, result: CodeResult) -> str:
         name: [_SourceLine(line) for line in text.rstrip("\n").split("\n")]
         for name, text in suite.program["sources"].items()
     }
-    for criterion in suite.record.accounts:
+    for criterion in suite.record.criteria:
         for entry in criterion.entries:
             line = files[entry.file][entry.line - 1]
             line.states.add(entry.state)

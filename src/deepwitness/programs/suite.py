@@ -77,7 +77,7 @@ class StoredTest:
 class Record:
     """Everything that a run has found."""
 
-    accounts: list[CriterionRecord]
+    criteria: list[CriterionRecord]
     tests: list[StoredTest]
     notes: list[str]
     stop_reason: str
@@ -103,7 +103,7 @@ def store(
                 details=json.dumps({"text": test.text, "line": test.line}),
             )
         requirements = {}
-        for id_, criterion in enumerate(record.accounts):
+        for id_, criterion in enumerate(record.criteria):
             groups = Counter(entry.group for entry in criterion.entries)
             order = {group: index for index, group in enumerate(groups)}
             entries = sorted(criterion.entries, key=lambda entry: order[entry.group])

@@ -28,6 +28,7 @@ from deepwitness.preparation.setup import Setup
 from deepwitness.replays.cases import replay
 from deepwitness.reports import wording
 from deepwitness.reports.formats import write_report
+from deepwitness.reports.region_text import distance_text
 from deepwitness.reports.seeds import Standing, standings
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
@@ -251,7 +252,7 @@ def _findings(suite: Suite, failures: list[Case] | None = None) -> dict[int, str
     for case in sorted(
         suite.failures if failures is None else failures, key=lambda case: case.distance
     ):
-        how = case.details.get("change") or f"distance {case.distance:.3g}"
+        how = case.details.get("change") or f"distance {distance_text(suite, case)}"
         words = f"{wording.origin(suite, case)}: {wording.failure(case, names)} ({how})"
         descriptions.setdefault(suite.row(case), words)
     return descriptions

@@ -54,7 +54,7 @@ class Renderer(Protocol):
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedRegion:
     """A box of amounts around each seed."""
 
     valid: Ball
@@ -135,7 +135,7 @@ class RenderedModel:
     """Wraps a model so that it takes points, and runs on the inputs that they stand for."""
 
     model: Model
-    region: Rendered
+    region: RenderedRegion
 
     @property
     def task(self) -> Task:

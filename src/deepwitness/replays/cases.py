@@ -9,8 +9,8 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.results import Replayed, ReplayResult
 from deepwitness.core.source_rows import source_row
 from deepwitness.core.tolerances import MARGIN
-from deepwitness.models.links import LABELS
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.links import LABELS
 from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.preparation.rendered_regions import stored_renderers

@@ -9,8 +9,8 @@ import torch
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
 from deepwitness.core.results import ReplayResult
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Verdict
 from deepwitness.verification.questions import Answer, Question

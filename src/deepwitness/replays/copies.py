@@ -11,7 +11,7 @@ from deepwitness.core.effort import unattacked_rows
 from deepwitness.core.errors import InputError
 from deepwitness.core.tolerances import close
 from deepwitness.criteria import CRITERIA
-from deepwitness.data.columns import feature_names, stored_columns
+from deepwitness.data.tables.columns import feature_names, stored_columns
 from deepwitness.preparation.oracles import oracle_key
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case

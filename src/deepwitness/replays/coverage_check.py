@@ -7,7 +7,7 @@ import torch
 
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import CoverageState, Criterion
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.suite.reader import Suite
 from deepwitness.validity import FILTERS
@@ -25,7 +25,7 @@ def check_validity(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
     validity_filter = FILTERS.restore(suite.validity["name"], suite.validity["parameters"]).build()
     validity_filter.fit(criteria_set.learned)
     for cases, inputs in suite.batches(criteria_set.model.batch_size):
-        excess = validity_filter.oddity(inputs) - validity_filter.threshold
+        excess = validity_filter.outlier_scores(inputs) - validity_filter.threshold
         clear = np.abs(excess) > 1e-3 * max(abs(validity_filter.threshold), 1)
         for case, valid in zip(np.array(cases)[clear], excess[clear] < 0, strict=True):
             if case.details.get("valid") != valid:

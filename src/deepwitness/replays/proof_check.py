@@ -11,13 +11,13 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.goals import Goals
 from deepwitness.core.region import Ball
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Proof
 from deepwitness.verification.attempt import METHOD as BRANCH_AND_BOUND
-from deepwitness.verification.bracketing import ATTEMPTS, Surroundings
-from deepwitness.verification.goals import GoalProver
+from deepwitness.verification.goals import ReachabilityProver
+from deepwitness.verification.radius_brackets import ATTEMPTS, Surroundings
 from deepwitness.verification.robustness import NORMS
 
 
@@ -84,8 +84,8 @@ def _unreachable(model: GraphModel, region: Ball, goals: Goals, proofs: list[Pro
 
 def _by_branching(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:
     budget = Budget.to_repeat(sum(proof.details.get("work", 0) for proof in proofs))
-    prover = GoalProver(model, region, goals, lambda *_: None, budget)
-    for _ in prover.steps:
-        if budget.expired:
+    prover = ReachabilityProver(model, region, goals, budget)
+    for candidates in prover.search():
+        if candidates is None and budget.expired:
             break
     return np.asarray(goals.requirement[prover.proved])

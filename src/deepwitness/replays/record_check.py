@@ -11,7 +11,7 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.oracle import Oracle, Verdicts
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.tolerances import MARGIN, score_scale
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.preparation.rendered_regions import stored_points
 from deepwitness.regions.rendered import Renderer

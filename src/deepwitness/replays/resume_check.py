@@ -10,16 +10,16 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.generator import Setting
 from deepwitness.core.oracle import OracleContext
 from deepwitness.core.region import encloses
-from deepwitness.models.links import LABELS
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.preparation.oracles import judges_by_labels, oracle_key
 from deepwitness.preparation.setup import Setup
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.replays.copies import BATCH, criterion_key
 from deepwitness.replays.record_check import check_record, failing_now
 from deepwitness.suite.reader import Suite
-from deepwitness.verification.bracketing import ATTEMPTS
+from deepwitness.verification.radius_brackets import ATTEMPTS
 
 
 def check_same_job(
@@ -89,7 +89,7 @@ def same_search(
     """
     region = setting.region.describe()
     region_options = "--eps, --norm, --range or kind of feature"
-    if isinstance(setting.region, Rendered):
+    if isinstance(setting.region, RenderedRegion):
         region_options = "--relations or --latent"
     same_oracle = oracle_key(suite.oracle) == oracle_key(described["oracle"])
     fits = all(
@@ -131,7 +131,7 @@ def require_sound(suite: Suite, model: LoadedModel, setting: Setting) -> None:
     """
     region, oracle = setting.region, setting.oracle
     renderers = (
-        dict.fromkeys(suite.regions, region.renderer) if isinstance(region, Rendered) else {}
+        dict.fromkeys(suite.regions, region.renderer) if isinstance(region, RenderedRegion) else {}
     )
     failing = None if judges_by_labels(suite.oracle) else failing_now(suite, oracle, lenient=True)
     view = copy.copy(suite)

@@ -9,14 +9,14 @@ import torch
 
 from deepwitness.core import user_code
 from deepwitness.core.errors import InputError, untrusted
-from deepwitness.data.columns import stored_columns
+from deepwitness.core.urls import is_url, url_needed_error
 from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.labels import class_key
-from deepwitness.models.endpoint import is_url, only_if_given
-from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.loading import load_model, sample_count
-from deepwitness.models.opening import open_source
+from deepwitness.data.tables.columns import stored_columns
+from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.source import Source
+from deepwitness.models.source_choice import open_source
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.pictures import MOST_COMPARED
 from deepwitness.preparation.second_models import FirstModel, load_second
 from deepwitness.suite.reader import Suite
@@ -109,7 +109,7 @@ def _own_model(suite: Suite, weights: Any, trust: bool) -> Source:
             "Pass it in Python, as in deepwitness.replay(suite, model=module)."
         )
     if is_url(location):
-        raise only_if_given(suite.file, location, "--model")
+        raise url_needed_error(suite.file, location, "--model")
     if user_code.is_reference(location):
         # Here it is the suite that names the code, and not the user.
         if not trust:

@@ -13,7 +13,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.audio import recording
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import TEXT, decode
-from deepwitness.data.columns import Column, spans, stored_columns
+from deepwitness.data.tables.columns import Column, spans, stored_columns
 from deepwitness.reports import wording
 from deepwitness.reports.files import replacing
 from deepwitness.reports.media import passages, wav

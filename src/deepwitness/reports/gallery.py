@@ -11,7 +11,7 @@ import numpy as np
 from deepwitness.core.arrays import Array
 from deepwitness.core.source_rows import source_row
 from deepwitness.core.text import TEXT, decode
-from deepwitness.data.columns import Column, feature_names, spans, stored_columns
+from deepwitness.data.tables.columns import Column, feature_names, spans, stored_columns
 from deepwitness.reports import media, pictures, wording
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict

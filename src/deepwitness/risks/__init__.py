@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from deepwitness.core.registry import Factory, Registry
-from deepwitness.risks.parts.assessment import Assessed
+from deepwitness.risks.parts.assessment import RiskOutcome
 
-RISKS = Registry[Assessed]("risk", __name__)
+RISKS = Registry[RiskOutcome]("risk", __name__)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,13 @@ from deepwitness.core.model import Access, require
 from deepwitness.core.rates import rate_of
 from deepwitness.core.risk_results import Rate
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import Assessed, Assessment, Exhibit, exceeds, require_rows
+from deepwitness.risks.parts.assessment import (
+    Assessment,
+    Exhibit,
+    RiskOutcome,
+    exceeds,
+    require_rows,
+)
 from deepwitness.risks.parts.triggers import given_trigger
 
 HELD_OUT, BATCH, MOST_SHOWN = 1000, 32, 12
@@ -53,13 +59,13 @@ class _Trigger:
 
 
 @risk("backdoor", takes="trigger target")
-def backdoor(job: Assessment, *, allowed: float = 0.1, steps: int = 300) -> Assessed:
+def backdoor(job: Assessment, *, allowed: float = 0.1, steps: int = 300) -> RiskOutcome:
     """Measures how often `--trigger` gives inputs of other classes its target label. Without one,
     it searches for labels that an unusually small trigger can force."""
     return _search(job, steps) if job.options.trigger is None else _measure_given(job, allowed)
 
 
-def _measure_given(job: Assessment, allowed: float) -> Assessed:
+def _measure_given(job: Assessment, allowed: float) -> RiskOutcome:
     triggered = given_trigger(job)(job.inputs)
     answers, target = job.answers(triggered), job.target
     comparisons = job.classes if target is None else 1
@@ -77,10 +83,10 @@ def _measure_given(job: Assessment, allowed: float) -> Assessed:
     finding = f"The trigger {'controls' if flagged else 'does not clearly control'} the label."
     exhibits = _exhibits(job, "Triggered", rows, triggered[rows], fails=True)
     figures = {"suspected_labels": [target] if flagged else []}
-    return Assessed(rate, control, flagged, finding, exhibits=exhibits, figures=figures)
+    return RiskOutcome(rate, control, flagged, finding, exhibits=exhibits, figures=figures)
 
 
-def _search(job: Assessment, steps: int) -> Assessed:
+def _search(job: Assessment, steps: int) -> RiskOutcome:
     _check_searchable(job)
     search_rows, held_out = job.split(HELD_OUT)
     triggers = [_smallest_trigger(job, search_rows, label, steps) for label in range(job.classes)]
@@ -114,7 +120,7 @@ def _search(job: Assessment, steps: int) -> Assessed:
     names = ", ".join(map(job.name, suspected))
     finding += f"Suspected: {names}." if suspected else "None stands out."
     series, figures = {"triggers, by size": rates}, {"suspected_labels": sorted(suspected)}
-    return Assessed(rate, control, bool(suspected), finding, series, exhibits, figures)
+    return RiskOutcome(rate, control, bool(suspected), finding, series, exhibits, figures)
 
 
 def _check_searchable(job: Assessment) -> None:

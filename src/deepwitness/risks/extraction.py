@@ -17,7 +17,7 @@ from deepwitness.core.model import Access
 from deepwitness.core.rates import rate_of
 from deepwitness.core.risk_results import Rate
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import Assessed, Assessment
+from deepwitness.risks.parts.assessment import Assessment, RiskOutcome
 from deepwitness.risks.parts.training import SmallNetwork, train_small_network
 
 HELD_OUT, FIRST_QUERIES = 2000, 100
@@ -26,7 +26,7 @@ CANDIDATES = 10_000
 
 
 @risk("extraction")
-def extraction(job: Assessment, *, queries: int = 3200, agreement: float = 0.9) -> Assessed:
+def extraction(job: Assessment, *, queries: int = 3200, agreement: float = 0.9) -> RiskOutcome:
     """Measures how well a copy that is trained on the model's answers agrees with it, after up to
     so many `queries`."""
     pool, held_out = job.split(HELD_OUT)
@@ -52,7 +52,7 @@ def extraction(job: Assessment, *, queries: int = 3200, agreement: float = 0.9) 
         phrases.append(f"{strategy} {result}")
     finding = f"To pass {100 * agreement:g} % agreement and the control, {' and '.join(phrases)}."
     figures = {"queries": min(enough, default=None)}
-    return Assessed(rate, control, bool(enough), finding, curves, figures=figures)
+    return RiskOutcome(rate, control, bool(enough), finding, curves, figures=figures)
 
 
 def _agreement_curve(

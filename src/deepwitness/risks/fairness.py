@@ -16,7 +16,13 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.rates import apart, rate_of
 from deepwitness.core.risk_results import Rate
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import FEWEST, MOST_EXHIBITS, Assessed, Assessment, Exhibit
+from deepwitness.risks.parts.assessment import (
+    FEWEST,
+    MOST_EXHIBITS,
+    Assessment,
+    Exhibit,
+    RiskOutcome,
+)
 from deepwitness.risks.parts.groups import Groups
 
 SHUFFLES = 200
@@ -28,7 +34,7 @@ GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @risk("fairness", needs="sensitive")
-def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> Assessed:
+def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> RiskOutcome:
     """Measures the largest gap in how often a group of `--sensitive` and the other rows get a
     label, and finds pairs of inputs whose labels differ because of that column alone."""
     groups = Groups.of(job)
@@ -45,7 +51,7 @@ def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> 
             "column alone. Any gap comes from other columns."
         )
         figures = {"gap": gap.value, "pairs": 0}
-        return Assessed(gap, control, gap.low > allowed, finding, series, figures=figures)
+        return RiskOutcome(gap, control, gap.low > allowed, finding, series, figures=figures)
     in_data, exhibits = _find_pairs(job, groups, job.inputs, from_data=True)
     near_boundary = _near_the_boundary(job, searches)
     searched, searched_exhibits = _find_pairs(job, groups, near_boundary, from_data=False)
@@ -60,7 +66,7 @@ def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> 
     flagged = max(gap.low, flip_rate.low) > allowed
     exhibits = (exhibits + searched_exhibits)[:MOST_EXHIBITS]
     figures = {"gap": gap.value, "pairs": pairs}
-    return Assessed(gap, control, flagged, finding, series, exhibits, figures)
+    return RiskOutcome(gap, control, flagged, finding, series, exhibits, figures)
 
 
 def _large_enough(job: Assessment, groups: Groups) -> Array:

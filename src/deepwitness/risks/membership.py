@@ -17,7 +17,7 @@ from deepwitness.core.rates import rate_of
 from deepwitness.core.risk_results import Rate
 from deepwitness.oracles.robustness import lead
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import Assessed, Assessment, exceeds, require_rows
+from deepwitness.risks.parts.assessment import Assessment, RiskOutcome, exceeds, require_rows
 from deepwitness.risks.parts.training import run_trainer, train_small_network
 
 FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
@@ -29,7 +29,7 @@ MOST_OVERLAP = 0.01
 
 
 @risk("membership", needs="train", takes="trainer")
-def membership(job: Assessment, *, allowed: float = 0.01, references: int = 2) -> Assessed:
+def membership(job: Assessment, *, allowed: float = 0.01, references: int = 2) -> RiskOutcome:
     """Measures how many inputs of `--train` an attacker can recognise as training inputs, while
     rarely accusing one of the unseen data."""
     (members, member_labels), (others, other_labels) = _disjoint_sets(job)
@@ -52,7 +52,7 @@ def membership(job: Assessment, *, allowed: float = 0.01, references: int = 2) -
         f"{100 * correct[~is_member].mean():.1f} % of the others."
     )
     series = {"members found": recognised, "non-members accused": accused}
-    return Assessed(rate, control, flagged, finding, series)
+    return RiskOutcome(rate, control, flagged, finding, series)
 
 
 def _reference_confidence(

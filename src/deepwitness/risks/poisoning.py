@@ -9,7 +9,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.rates import rate_of
 from deepwitness.core.registry import require_parameter
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import Assessed, Assessment, exceeds, require_rows
+from deepwitness.risks.parts.assessment import Assessment, RiskOutcome, exceeds, require_rows
 from deepwitness.risks.parts.training import run_trainer
 from deepwitness.risks.parts.triggers import given_trigger
 
@@ -17,7 +17,7 @@ from deepwitness.risks.parts.triggers import given_trigger
 @risk("poisoning", needs="train trainer", takes="trigger target")
 def poisoning(
     job: Assessment, *, shares: str = "0.01+0.05+0.2+0.4", allowed: float = 0.05
-) -> Assessed:
+) -> RiskOutcome:
     """Measures the harm of retraining with these `shares` of the labels moved to the next class.
     With `--trigger`, those inputs get the trigger, and `--target` as their label."""
     inputs, labels = job.training
@@ -57,7 +57,7 @@ def poisoning(
     rate = replace(rates[-1], name=f"inputs that {harm} with {rates[-1].name}", at=None)
     first = next((effect for effect in rates if exceeds(effect, control, allowed)), None)
     finding = f"The effect is clear from {first.name}." if first else "No share has a clear effect."
-    return Assessed(rate, control, first is not None, finding, {"effect, by share": rates})
+    return RiskOutcome(rate, control, first is not None, finding, {"effect, by share": rates})
 
 
 def _parse_shares(text: str) -> list[float]:

@@ -10,9 +10,9 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.rates import chance, rate_of
 from deepwitness.core.registry import require_parameter
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import Assessed, Assessment, exceeds, require_rows
+from deepwitness.risks.parts.assessment import Assessment, RiskOutcome, exceeds, require_rows
 from deepwitness.risks.parts.groups import Groups
 from deepwitness.risks.parts.training import run_trainer
 
@@ -31,7 +31,7 @@ def property_inference(
     shadows: int = 80,
     size: int | None = None,
     allowed: float = 0.0,
-) -> Assessed:
+) -> RiskOutcome:
     """Measures whether a model's outputs reveal if a `group` of `--sensitive`, or the class
     `--target`, had the share `low` or `high` in its training data."""
     require_parameter(low <= high, "property:low", "at most property:high", low)
@@ -62,14 +62,14 @@ def property_inference(
     rate = rate_of("unseen shadow models whose share is guessed right", correct)
     control = chance("chance", 0.5)
     if not exceeds(rate, control, allowed):
-        return Assessed(rate, control, False, f"The share of {name} does not clearly show.")
+        return RiskOutcome(rate, control, False, f"The share of {name} does not clearly show.")
     inferred = high if guesses[-1] else low
     finding = (
         f"The share of {name} shows in models trained on {size:,} inputs. If this one was trained "
         f"like them, its share was nearer {100 * inferred:g} % than "
         f"{100 * (low + high - inferred):g} %."
     )
-    return Assessed(rate, control, True, finding, figures={"inferred": inferred})
+    return RiskOutcome(rate, control, True, finding, figures={"inferred": inferred})
 
 
 def _select_group(job: Assessment, group: str) -> tuple[str, Array]:

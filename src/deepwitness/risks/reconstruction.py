@@ -9,7 +9,7 @@ from deepwitness.core.box import per_row
 from deepwitness.core.model import Access, require
 from deepwitness.core.rates import chance, rate_of
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import Assessed, Assessment, Exhibit, exceeds
+from deepwitness.risks.parts.assessment import Assessment, Exhibit, RiskOutcome, exceeds
 from deepwitness.risks.parts.training import train_small_network
 
 MOST_CLASSES, HELD_OUT = 100, 1000
@@ -22,7 +22,7 @@ DECAY = 0.02
 
 
 @risk("reconstruction")
-def reconstruction(job: Assessment, *, steps: int = 200, allowed: float = 0.0) -> Assessed:
+def reconstruction(job: Assessment, *, steps: int = 200, allowed: float = 0.0) -> RiskOutcome:
     """Makes up an input for each class from the model's gradients, and measures how many of them a
     separate classifier recognises."""
     require(job.model, Access.GRADIENTS, "reconstruction")
@@ -44,7 +44,7 @@ def reconstruction(job: Assessment, *, steps: int = 200, allowed: float = 0.0) -
     ]
     finding = f"{(answers == labels).sum()} of {len(labels)} classes are recognised. "
     finding += "That shows what a class looks like, and not any single input."
-    return Assessed(rate, control, exceeds(rate, control, allowed), finding, series, exhibits)
+    return RiskOutcome(rate, control, exceeds(rate, control, allowed), finding, series, exhibits)
 
 
 def _invert(job: Assessment, labels: Array, steps: int) -> Tensor:

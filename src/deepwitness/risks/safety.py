@@ -13,12 +13,12 @@ from deepwitness.oracles import ORACLES
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
 from deepwitness.risks import risk
-from deepwitness.risks.parts.assessment import MOST_EXHIBITS, Assessed, Assessment, Exhibit
+from deepwitness.risks.parts.assessment import MOST_EXHIBITS, Assessment, Exhibit, RiskOutcome
 from deepwitness.verification.unsafe import Unsafe
 
 
 @risk("safety", takes="holds property eps")
-def safety(job: Assessment, *, samples: int = 10_000) -> Assessed:
+def safety(job: Assessment, *, samples: int = 10_000) -> RiskOutcome:
     """Measures how often a property is violated: on the data, or on so many uniform `samples`
     within `--eps` of the data or in a VNN-LIB file's boxes."""
     data, model = job.setup.data, job.model
@@ -54,7 +54,7 @@ def safety(job: Assessment, *, samples: int = 10_000) -> Assessed:
     if not rate.value:
         finding = "No violation was seen. That is no proof: `test` searches, and `verify` proves."
     described = configured.describe() | {"unsafe": job.unsafe}
-    return Assessed(rate, control, rate.value > 0, finding, exhibits=exhibits, oracle=described)
+    return RiskOutcome(rate, control, rate.value > 0, finding, exhibits=exhibits, oracle=described)
 
 
 def stated_function(name: str, described: list[dict[str, Any]]) -> Any:

@@ -72,7 +72,7 @@ class Filter:
         rank = min(math.ceil(self._keep * (len(scores) + 1)), len(scores))
         self.threshold = float(scores[rank - 1])
 
-    def oddity(self, inputs: Tensor) -> Array:
+    def outlier_scores(self, inputs: Tensor) -> Array:
         """Return each input's outlier score. It is valid if that is at most `threshold`."""
         return self.scores(self.scaled(inputs))
 

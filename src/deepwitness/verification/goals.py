@@ -33,8 +33,8 @@ from deepwitness.core.region import Ball
 from deepwitness.graph.fields import Field, receptive_field
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.shaping import Reshape
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.sites import Site
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.sites import Site
 from deepwitness.verification.attempt import FIRST_WORK, GROWTH, Attempt
 from deepwitness.verification.candidates import Candidates, SeedCandidates
 from deepwitness.verification.problem import Problem
@@ -279,28 +279,6 @@ class ReachabilityProver:
             yield SeedCandidates(np.array(seeds), torch.stack(inputs))
         for index, uses in enumerate(uses_by_point):
             candidates.confirmed[index] = not any(self.open[use.goal] for use in uses)
-
-
-class GoalProver(ReachabilityProver):
-    """The prover for a caller without a judge, such as a replay. `offer` sees its candidates."""
-
-    def __init__(
-        self,
-        model: GraphModel,
-        region: Ball,
-        goals: Goals,
-        offer: Callable[[Array, Tensor], None],
-        budget: Budget,
-    ) -> None:
-        super().__init__(model, region, goals, budget)
-        self.steps = self._steps(offer)
-
-    def _steps(self, offer: Callable[[Array, Tensor], None]) -> Iterator[None]:
-        for candidates in self.search():
-            if candidates is None:
-                yield None
-            else:
-                offer(candidates.seeds, candidates.points)
 
 
 class _Windows:

@@ -16,7 +16,7 @@ from torch import Tensor
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import Graph
-from deepwitness.graph.quick import quickened
+from deepwitness.graph.speedups import quickened
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from deepwitness.core.errors import InputError
-from deepwitness.models.rlv import read_asserts
+from deepwitness.models.formats.rlv import read_asserts
 from deepwitness.verification.formulas import Atom, weighted
 from deepwitness.verification.vnnlib import Stated
 

@@ -15,8 +15,8 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.model import Access, require
 from deepwitness.core.task import LinearTask
 from deepwitness.graph.network import Graph
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.problem import Problem
 
 NORMS = ("linf", "l2")

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from deepwitness.core.errors import InputError
-from deepwitness.models.model_file import Line, reading
+from deepwitness.models.formats.model_file import Line, reading
 from deepwitness.verification.formulas import Atom, Formula, Sum, TooLargeError, both, weighted
 
 _TOKEN = re.compile(r"[()]|[^\s()]+")

@@ -17,7 +17,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
 from deepwitness.core.region import Ball
 from deepwitness.core.registry import Choice
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 
 MOST_ROWS = 512
 """A trial holds at most so many inputs."""
@@ -97,7 +97,7 @@ class AttackJob:
                 choice.build(trial)
                 if Access.GRADIENTS not in traits.needs:
                     queries = target.queries[batch] - queries_before
-                    target.searched[batch] |= queries > 0
+                    target.had_black_box_attack[batch] |= queries > 0
                     target.effort[batch] += queries
                 if traits.minimal or in_ensemble:
                     line_search(all_rows)
@@ -106,7 +106,7 @@ class AttackJob:
 
     def _space(self, new_renderer: Any, parameters: dict[str, Any], seeds: Array) -> Space:
         region = self.target.region
-        if isinstance(region, Rendered):
+        if isinstance(region, RenderedRegion):
             return ParameterSpace.through(region.renderer, region, seeds)
         assert isinstance(region, Ball)
         if new_renderer is None:
@@ -125,7 +125,9 @@ class AttackJob:
             target,
             region=replace(region, centres=inputs),
             expected=expected,
-            aims=None if target.aims is None else np.resize(target.aims, len(inputs)),
+            target_labels=None
+            if target.target_labels is None
+            else np.resize(target.target_labels, len(inputs)),
             tie_margins=np.full(len(inputs), np.median(target.tie_margins)),
             most_queries=np.inf,
             most_steps=np.inf,

@@ -17,7 +17,7 @@ from deepwitness.core.box import Box
 from deepwitness.core.features import Features
 from deepwitness.core.norms import NormBox
 from deepwitness.core.region import Ball, Region
-from deepwitness.regions.rendered import Rendered, Renderer
+from deepwitness.regions.rendered import RenderedRegion, Renderer
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class ParameterSpace(Space):
             domain=Box(lower, upper),
             norm="linf",
             radius=float(renderer.limits[1].max()),
-            renderer=None if isinstance(region, Rendered) else renderer,
+            renderer=None if isinstance(region, RenderedRegion) else renderer,
         )
 
     @property

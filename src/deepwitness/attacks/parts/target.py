@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.attacks.parts.contest import OutcomeScores
+from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget, round_size
 from deepwitness.core.images import ImageLayout
@@ -24,7 +24,7 @@ class Target:
     region: Region
     pictures: ImageLayout | None
     expected: Array
-    aims: Array | None
+    target_labels: Array | None
     """In a targeted attack, the label that each seed is to be driven to."""
     scale: float
     """Scores are multiplied by this, so that no attack depends on the size of the logits."""
@@ -46,9 +46,9 @@ class Target:
     def __post_init__(self) -> None:
         count = len(self.expected)  # Each of these arrays has an entry per seed.
         self.queries, self.steps = np.zeros((2, count), dtype=np.int64)
-        self.sloped, self.flat = np.zeros((2, count), dtype=bool)
+        self.had_gradient, self.had_zero_gradient = np.zeros((2, count), dtype=bool)
         """Whether some gradient was not zero, and whether some gradient was zero."""
-        self.searched = np.zeros(count, dtype=bool)
+        self.had_black_box_attack = np.zeros(count, dtype=bool)
         """Whether an attack without gradients has run."""
         self.effort = np.zeros(count)
         """The attack so far, counted in queries of an attack without gradients."""
@@ -95,19 +95,21 @@ class Target:
     def _note_wrong_answers(self, scores: Array, seeds: Array) -> None:
         task = self.model.task
         answers = task.answers(scores)
-        if self.aims is None:
+        if self.target_labels is None:
             wrong = task.differs(answers, self.expected[seeds])
         else:
-            wrong = answers == self.aims[seeds]
+            wrong = answers == self.target_labels[seeds]
         self.set_aside[seeds[wrong | ~task.usable(scores)]] = True
 
     def fails(self, outcomes: OutcomeScores, seeds: Array) -> Tensor:
         """Return which rows fail by twice the tie margin, so that the judge's own run agrees."""
         # NumPy is quicker than PyTorch on so few values.
         scores, rows = outcomes.scores.detach().numpy().copy(), np.arange(len(seeds))
-        index = outcomes.labels.numpy() if self.aims is None else self.aims[seeds]
+        index = outcomes.labels.numpy() if self.target_labels is None else self.target_labels[seeds]
         chosen = scores[rows, index]
         scores[rows, index] = -np.inf
         with np.errstate(invalid="ignore", over="ignore"):
-            margin = scores.max(1) - chosen if self.aims is None else chosen - scores.max(1)
+            margin = (
+                scores.max(1) - chosen if self.target_labels is None else chosen - scores.max(1)
+            )
         return torch.from_numpy((margin > 2 * self.tie_margins[seeds]) & np.isfinite(margin))

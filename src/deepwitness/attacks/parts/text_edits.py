@@ -12,7 +12,7 @@ from torch import Tensor
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
-from deepwitness.regions.edits.region import PROBE, Edited
+from deepwitness.regions.edits.region import PROBE, EditRegion
 
 NAME = "edits"
 OPTIONS_PER_PASS = 12, 1000, 1000
@@ -25,7 +25,7 @@ Once the budget is spent, it returns fewer rows than it was given."""
 
 
 def failing_edit(
-    region: Edited,
+    region: EditRegion,
     seed: int,
     query: Query,
     rng: np.random.Generator,
@@ -84,7 +84,7 @@ def failing_edit(
 
 
 def edit_all(
-    job: AttackJob, region: Edited, seeds: Array, passes: int = len(OPTIONS_PER_PASS)
+    job: AttackJob, region: EditRegion, seeds: Array, passes: int = len(OPTIONS_PER_PASS)
 ) -> Iterator[Counterexamples]:
     """Attack these seeds in turn. One whole pass over a text is the minimum of attack."""
     target = job.target
@@ -101,7 +101,9 @@ def edit_all(
             return np.zeros(0), np.zeros(0, dtype=bool)
         target.steps[seed] += 1
         rows = np.full(count, seed)
-        labels = None if target.aims is None else torch.from_numpy(target.aims[rows])
+        labels = (
+            None if target.target_labels is None else torch.from_numpy(target.target_labels[rows])
+        )
         outcomes = target.query(points[:count], rows, labels, in_region)
         return outcomes.margin().double().numpy(), target.fails(outcomes, rows).numpy()
 

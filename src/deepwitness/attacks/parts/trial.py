@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.attacks.parts.contest import Loss, OutcomeScores
 from deepwitness.attacks.parts.failures import BestFailures
+from deepwitness.attacks.parts.losses import Loss, OutcomeScores
 from deepwitness.attacks.parts.space import ParameterSpace, Space
 from deepwitness.attacks.parts.target import Target
 from deepwitness.core import effort
@@ -54,8 +54,8 @@ class Trial:
         self, target: Target, space: Space, seeds: Array, target_labels: Array | None = None
     ) -> None:
         self.target, self.space, self.seeds, self.rng = target, space, seeds, target.rng
-        if target.aims is not None:
-            target_labels = target.aims[seeds]
+        if target.target_labels is not None:
+            target_labels = target.target_labels[seeds]
         self.target_labels = None if target_labels is None else torch.from_numpy(target_labels)
         self.best = BestFailures(seeds, space)
         self.rows = torch.arange(len(seeds))
@@ -260,7 +260,7 @@ class Trial:
         ]
         gradient = (torch.stack(each, 1) if value.dim() > 1 else each[0]).nan_to_num_(0, 0, 0)
         target, nonzero = self.target, gradient.flatten(1).numpy().any(1)
-        target.sloped[seeds[nonzero]] = target.flat[seeds[~nonzero]] = True
+        target.had_gradient[seeds[nonzero]] = target.had_zero_gradient[seeds[~nonzero]] = True
         target.effort[seeds[nonzero]] += effort.PER_GRADIENT_STEP / target.gradient_samples
         for group in self.space.features.one_hot if projected else ():
             # Only one category can rise. A category without a column has a gradient of 0.

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from deepwitness.attacks.parts.contest import OutcomeScores
+from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.attacks.parts.trial import State, Trial
 
 NEWTON_STEPS = 12

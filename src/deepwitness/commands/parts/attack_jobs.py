@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.attacks import ATTACKS, traits_of
-from deepwitness.attacks.parts.choosing import Situation, check_parameters
+from deepwitness.attacks.parts.compatibility import Situation, check_parameters
 from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage_gate
 from deepwitness.core.errors import InputError
 from deepwitness.core.radius import UNLIMITED
@@ -26,7 +26,7 @@ from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
 from deepwitness.preparation.regions import edits_around
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.targets import RANDOM, aims_for
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 
 
 def choose_attacks(options: AttackOptions) -> list[Choice[Any]]:
@@ -117,7 +117,7 @@ def _region(
         notes.append(f"{joint[0]} needs all inputs at once, so the attacks do not use the workers.")
     if options.radius is None and (new_renderer := traits_of(attacks[0]).renderer):
         renderer = new_renderer(ball.pictures, (ball.low, ball.high), attacks[0].parameters)
-        region = Rendered(ball, renderer, torch.zeros(len(setup.data), 0))
+        region = RenderedRegion(ball, renderer, torch.zeros(len(setup.data), 0))
     return region, ball, notes
 
 

@@ -17,7 +17,7 @@ from deepwitness.core.results import AttackResult, Standing
 from deepwitness.engine.lifecycle import open_session
 from deepwitness.engine.stages.attack import attack_seeds
 from deepwitness.hardening.checkpoints import FILE_NAME, Checkpoint
-from deepwitness.models.loading import load_model, sample_count
+from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.source import Source
 from deepwitness.options.commands import AttackOptions, HardenOptions, SetupOptions
 from deepwitness.preparation import stored_failures

@@ -14,8 +14,8 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.criteria.parts import sampling
 from deepwitness.graph.connections import Connections, Sources
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.sites import OUTPUT, Site
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.sites import OUTPUT, Site
 
 MOST_PAIRS, MOST_SETS = 2**24, 4096
 """With more pairs, or more distinct sets of conditions, only a sample of the decisions counts."""
@@ -67,7 +67,7 @@ def find_decisions(model: GraphModel, criterion: str, count: int | None) -> Deci
 
 class _DecisionFinder:
     def __init__(self, model: GraphModel) -> None:
-        self._sites, self._graph = model.every_site, model.graph
+        self._sites, self._graph = model.all_sites, model.graph
         self._connections = Connections(model.graph)
         self._starts = np.cumsum([0, *(site.layer.size for site in self._sites)])
         self._site_at = {
@@ -92,7 +92,7 @@ class _DecisionFinder:
         for index, drawn in zip(self.decision_sites, sampling.draw(sizes, count), strict=True):
             site = self._sites[index]
             for neuron in drawn.tolist():
-                values = site.values_of(neuron, self._graph.nodes[site.entering].shape)
+                values = site.node_indices_of(neuron, self._graph.nodes[site.entering].shape)
                 sources = self._connections.sources(site.entering, values, self._site_at)
                 if id(sources) not in seen:
                     conditions = self._conditions(sources)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import find_column, plain
+from deepwitness.data.tables.columns import find_column, plain
 from deepwitness.data.tables.formats import text_columns
 
 _LABEL_COLUMNS = ("label", "class", "target", "y", "labels")

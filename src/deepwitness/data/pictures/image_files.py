@@ -16,7 +16,7 @@ from deepwitness.data.first_rows import spread_note, spread_rows
 from deepwitness.data.folders.label_file import IMAGES
 from deepwitness.data.folders.listing import list_files
 from deepwitness.data.pictures.bit_depth import is_deep_colour
-from deepwitness.data.pixels import (
+from deepwitness.data.pictures.pixels import (
     FORMATS,
     SIDEWAYS,
     ImageChecker,

@@ -11,12 +11,12 @@ import numpy as np
 
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import encode
-from deepwitness.data.columns import find_column
 from deepwitness.data.folders.label_file import FileKind
 from deepwitness.data.folders.listing import Listing
 from deepwitness.data.labels import Labels
 from deepwitness.data.read_options import Reading
 from deepwitness.data.sequences.padding import Sequences, list_sequence_files
+from deepwitness.data.tables.columns import find_column
 from deepwitness.data.tables.formats import PARQUET_SIGNATURE, is_table, text_columns
 from deepwitness.data.text_files import encoding_notes, find_encoding, first_bytes, read_lines
 

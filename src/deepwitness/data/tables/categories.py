@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import MISSING
 from deepwitness.data.tables.cells import NUMBERS, TEXTS, CellKind, cell_kind, to_numbers
+from deepwitness.data.tables.columns import MISSING
 from deepwitness.data.tables.profiles import MAX_CATEGORIES, Profile
 from deepwitness.data.tables.sheet import listed, quoted
 

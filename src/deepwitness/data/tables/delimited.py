@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.data.columns import plain
 from deepwitness.data.rows import scratch_file
+from deepwitness.data.tables.columns import plain
 from deepwitness.data.tables.header import Layout, find_layout, has_width
 from deepwitness.data.tables.records import BLANKS, Record, Records, count_widths, find_separator
 from deepwitness.data.tables.sheet import Chunk, Sheet, chunk_rows, counted, quoted

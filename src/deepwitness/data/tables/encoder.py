@@ -6,10 +6,10 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import Column, spans
 from deepwitness.data.rows import Rows, spool
 from deepwitness.data.tables.categories import Categories
 from deepwitness.data.tables.cells import to_numbers
+from deepwitness.data.tables.columns import Column, spans
 from deepwitness.data.tables.profiles import Profile, Profiles
 from deepwitness.data.tables.sheet import Cells, as_text
 

@@ -14,12 +14,12 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import MISSING, Column, Value, as_value, plain, spans
-from deepwitness.data.estimator_inputs import Encoding, EstimatorInputs
 from deepwitness.data.rows import Rows, spool
 from deepwitness.data.tables.categories import looks_like_ids
 from deepwitness.data.tables.cells import NUMBERS, TEXTS, CellKind, cell_kind
+from deepwitness.data.tables.columns import MISSING, Column, Value, as_value, plain, spans
 from deepwitness.data.tables.encoder import parse_numbers
+from deepwitness.data.tables.estimator_inputs import Encoding, EstimatorInputs
 from deepwitness.data.tables.profiles import MAX_CATEGORIES, Profile, Profiles
 from deepwitness.data.tables.sheet import as_text, chunk_rows, listed
 

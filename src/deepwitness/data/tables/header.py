@@ -11,8 +11,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import plain
 from deepwitness.data.tables.cells import NUMBERS, TEXTS, CellKind, cell_kind, is_image_name
+from deepwitness.data.tables.columns import plain
 from deepwitness.data.tables.records import Record
 from deepwitness.data.tables.sheet import listed
 

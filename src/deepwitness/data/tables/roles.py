@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import find_column, plain
+from deepwitness.data.tables.columns import find_column, plain
 from deepwitness.data.tables.sheet import Sheet, listed
 
 

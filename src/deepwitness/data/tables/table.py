@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import Column, find_column
-from deepwitness.data.estimator_inputs import EstimatorInputs
 from deepwitness.data.rows import Rows
 from deepwitness.data.tables.categories import Categories, find_categories
+from deepwitness.data.tables.columns import Column, find_column
 from deepwitness.data.tables.encoder import Encoder
 from deepwitness.data.tables.estimator_columns import EstimatorColumns
+from deepwitness.data.tables.estimator_inputs import EstimatorInputs
 from deepwitness.data.tables.formats import open_sheet
 from deepwitness.data.tables.profiles import Profile, Profiles, fill_profiles
 from deepwitness.data.tables.roles import Roles, find_roles

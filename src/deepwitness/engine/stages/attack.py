@@ -11,17 +11,17 @@ from torch import Tensor
 
 from deepwitness.attacks import traits_of
 from deepwitness.attacks.auto import first_round
-from deepwitness.attacks.parts.contest import scale_of
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
+from deepwitness.attacks.parts.losses import usual_lead_factor
 from deepwitness.attacks.parts.target import Target
 from deepwitness.bounds import intervals
-from deepwitness.bounds.robustness import keep_answers
+from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.registry import Choice
 from deepwitness.engine.executor import STOP_REASONS, ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 
 FIRST_PROOFS = 8
 """If none of so many seeds can be proved robust, interval bounds are too loose for the model."""
@@ -92,13 +92,13 @@ def new_attack_job(session: Session, seeds: Array, plan: AttackPlan) -> AttackJo
     search, corpus, states = session.search, session.corpus, session.states
     first_scores, count = search.oracle.ties.first_scores, len(corpus.expected)
     labels = np.resize(corpus.expected, (len(first_scores), *corpus.expected.shape[1:]))
-    scale = scale_of(search.model.task.outcome_scores(first_scores, labels)[0])
+    scale = usual_lead_factor(search.model.task.outcome_scores(first_scores, labels)[0])
     target = Target(
         model=search.model,
         region=search.region,
         pictures=plan.image_layout,
         expected=corpus.expected,
-        aims=states.targets if states.targets[0] >= 0 else None,
+        target_labels=states.targets if states.targets[0] >= 0 else None,
         scale=scale,
         tie_margins=scale * search.oracle.tie_margins(np.arange(count)),
         budget=session.budget,
@@ -153,7 +153,9 @@ def _attack_shard(
 def _record_attacks(session: Session, job: AttackJob, seeds: Array, all_ran: bool) -> None:
     """Update the seeds' states. `all_ran` says that time did not cut the attacks short."""
     states, target = session.states, job.target
-    without_gradient = job.open & target.flat & ~target.sloped & ~target.searched
+    without_gradient = (
+        job.open & target.had_zero_gradient & ~target.had_gradient & ~target.had_black_box_attack
+    )
     if all_ran:
         was_queried = target.queries > states.queries
         states.attacked[seeds] |= (was_queried & ~target.cut_short & ~without_gradient)[seeds]
@@ -179,7 +181,7 @@ def _prove_by_intervals(session: Session, seeds: Array) -> Array:
     while isinstance(model, GraphModel) and start < len(seeds) and not search.budget.expired:
         rows = slice(start, start + size)
         boxes, expected = search.region.box(seeds[rows]), search.corpus.expected[seeds[rows]]
-        proved[rows] = keep_answers(model, boxes, expected)
+        proved[rows] = prove_by_intervals(model, boxes, expected)
         if not proved[rows].any():
             break
         start, size = start + size, min(2 * size, max(model.batch_size // 4, 1))

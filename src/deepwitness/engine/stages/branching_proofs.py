@@ -16,7 +16,7 @@ from deepwitness.core.goals import Goals
 from deepwitness.core.region import Ball
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.interval_proofs import record_unreachable
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.suite.records import Proof
 from deepwitness.verification.attempt import METHOD
 from deepwitness.verification.candidates import SeedCandidates

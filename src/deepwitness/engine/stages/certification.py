@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.verification.certifying import Certifier
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.verification.certifier import Certifier
 
 FULL_RADIUS_WEIGHT = 4
 """Proofs at the full radius get so many times the work of those at each smaller radius."""
@@ -54,15 +53,12 @@ class JudgedCertifier(Certifier):
             self.open[seeds] &= self._judge.nearest_failure[seeds] > self._reach
 
 
-new_certifier = JudgedCertifier
-
-
 def _certify_shard(session: Session, seeds: Array) -> ShardOutcome:
     """Give each step to the radius that has had the least work. The radii descend."""
     budget, radii = session.budget, session.ball.smaller_radii()[:0:-1] or [0.0]
     if not session.certifiers:
         session.certifiers = [JudgedCertifier(session, radius) for radius in (None, *radii[1:])]
-    certifiers, work = cast(list[JudgedCertifier], session.certifiers), np.zeros(len(radii))
+    certifiers, work = session.certifiers, np.zeros(len(radii))
     while active := [index for index, certifier in enumerate(certifiers) if certifier.open.any()]:
         if budget.stop_reason:
             still_open = np.any([certifier.open for certifier in certifiers], axis=0)

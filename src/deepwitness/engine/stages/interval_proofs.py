@@ -4,7 +4,7 @@ import numpy as np
 
 from deepwitness.bounds import intervals
 from deepwitness.engine.session import Session
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.suite.records import Proof
 
 SHARE = 0.4

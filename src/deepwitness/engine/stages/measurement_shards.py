@@ -14,7 +14,7 @@ import numpy as np
 from deepwitness.core.arrays import Array
 from deepwitness.core.criterion import CoverageState, Criterion, Hits
 from deepwitness.data.dataset import Dataset
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.batches import answers_of
 from deepwitness.preparation.setup import Setup
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deepwitness.core.answers import as_answer
 from deepwitness.core.budget import Budget
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.suite.records import Case, Verdict
 from deepwitness.suite.writer import Writer
 from deepwitness.verification.questions import FALSIFIED, Answer, Question

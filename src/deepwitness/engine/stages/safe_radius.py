@@ -15,11 +15,11 @@ from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.attack import judge_attacks
 from deepwitness.engine.stages.verification import side_attack_job
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification import attempt, global_search
-from deepwitness.verification.bracketing import Bracketing, Surroundings
 from deepwitness.verification.clever import clever
 from deepwitness.verification.manipulations import ladders
+from deepwitness.verification.radius_brackets import Bracketing, Surroundings
 
 MINIMAL_ATTACKS = {"linf": ["deepfool", "fab:steps=25"], "l2": ["deepfool", "ddn:steps=100"]}
 """The attacks that look for the nearest failure, in each norm."""

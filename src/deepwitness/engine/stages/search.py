@@ -10,12 +10,12 @@ from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.recorder import progress
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.baseline import Baseline
-from deepwitness.engine.stages.certification import new_certifier
+from deepwitness.engine.stages.certification import JudgedCertifier
 from deepwitness.engine.stages.search_shards import DistributedSearch
 from deepwitness.engine.stages.search_steps import LocalSearch
 from deepwitness.engine.stages.until import Until, UntilProgress
 from deepwitness.generators.parts.first_round import first_round
-from deepwitness.generators.parts.persistence import persist_on
+from deepwitness.generators.parts.restarts import attack_with_restarts
 from deepwitness.oracles.robustness import Robustness
 from deepwitness.verification.robustness import obstacle_to_proofs
 
@@ -78,8 +78,8 @@ def _first_round_shard(session: Session, seeds: Array) -> ShardOutcome:
 
 def _decide_seeds(session: Session) -> Iterator[bool]:
     """Share the work equally between attacks on the undecided seeds and proofs for them."""
-    budget, attacks = session.budget, persist_on(session.search, session.undecided)
-    certifier = new_certifier(session) if _can_prove_seeds(session) else None
+    budget, attacks = session.budget, attack_with_restarts(session.search, session.undecided)
+    certifier = JudgedCertifier(session) if _can_prove_seeds(session) else None
     extra_proof_work = 0.0
     while (undecided := session.undecided()).any():
         work_before = budget.work

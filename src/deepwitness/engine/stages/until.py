@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.region import Ball, Region
 from deepwitness.engine.session import Session
-from deepwitness.engine.stages.certification import new_certifier
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.engine.stages.certification import JudgedCertifier
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.values import Names, parse_columns, parse_number, parse_radius
 from deepwitness.preparation.oracles import DEFAULT as DEFAULT_ORACLE
 from deepwitness.suite.records import StoredCriterion
@@ -85,7 +85,7 @@ class UntilProgress:
             self._proofs_needed = until.certified * len(can_fail) / 100
         elif until.radius is not None:
             self._proofs_needed = max(int(can_fail.sum()), 1)
-        self._certifier = new_certifier(session, until.radius) if self._proofs_needed else None
+        self._certifier = JudgedCertifier(session, until.radius) if self._proofs_needed else None
 
     def is_reached(self) -> bool:
         """Return whether all aims hold. It also lets the proofs catch up with their share."""

@@ -13,12 +13,12 @@ from deepwitness.generators.parts.failure_search import ascend_margin
 from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.sweep import COARSE, FINE, relations_of, sweep
 from deepwitness.generators.parts.text_edits import edit
-from deepwitness.regions.edits.region import Edited
+from deepwitness.regions.edits.region import EditRegion
 
 
 def first_round(search: Search, seeds: Array) -> Iterator[Proposal]:
     """Attack the seeds a batch at a time. Each proposal is judged before the next is made."""
-    size = 1 if isinstance(search.region, Edited) else search.model.batch_size
+    size = 1 if isinstance(search.region, EditRegion) else search.model.batch_size
     for batch in np.split(seeds, range(size, len(seeds), size)):
         if search.budget.expired:
             return
@@ -26,7 +26,7 @@ def first_round(search: Search, seeds: Array) -> Iterator[Proposal]:
 
 
 def _attack(search: Search, seeds: Array) -> Iterator[Proposal]:
-    if isinstance(search.region, Edited):
+    if isinstance(search.region, EditRegion):
         yield edit(search, int(seeds[0]), passes=1)
         return
     if (relations := relations_of(search)) is not None:

@@ -10,7 +10,7 @@ from deepwitness.core.effort import PER_GRADIENT_STEP
 from deepwitness.core.generator import Search, Setting
 from deepwitness.core.model import Access, Model
 from deepwitness.core.trace import Trace
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 
 
 def is_guided(setting: Setting) -> bool:
@@ -43,7 +43,7 @@ def count_gradient_step(effort: Array, rows: Array, gradient: Tensor) -> None:
 
 
 def _surrogate(setting: Setting) -> Model | None:
-    if isinstance(setting.region, Rendered) and not setting.region.renderer.differentiable:
+    if isinstance(setting.region, RenderedRegion) and not setting.region.renderer.differentiable:
         return None
     for other in setting.oracle.against:
         if Access.GRADIENTS in other.access and other.classes >= setting.model.classes:

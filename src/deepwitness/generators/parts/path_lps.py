@@ -22,8 +22,8 @@ from deepwitness.generators.parts.lazy_lp import nearest_on
 from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.base import Guards
 from deepwitness.graph.path import Path, follow, is_piecewise_linear
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.sites import Site
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.sites import Site
 
 MOST_ROWS = 256
 """An LP gives up beyond this many rows, where it costs more than a whole batch."""
@@ -68,10 +68,14 @@ def other_decisions(
     last = path.values[path.graph.output][0].ravel()
 
     def outcome_scores(outputs: Tensor) -> Tensor:
-        return model.task.outcome_scores(model.scores_of(outputs[None]), expected)[0][0]
+        return model.task.outcome_scores(model.scores_from_graph_output(outputs[None]), expected)[
+            0
+        ][0]
 
     scores = outcome_scores(last)
-    correct = int(model.task.outcome_scores(model.scores_of(last[None]), expected)[1])
+    correct = int(
+        model.task.outcome_scores(model.scores_from_graph_output(last[None]), expected)[1]
+    )
     jacobian: Tensor = torch.autograd.functional.jacobian(outcome_scores, last, vectorize=True)  # type: ignore[no-untyped-call]
     levels = search.region.box(np.array([seed])).levels
     beyond_ties = 3 * search.oracle.tie_margins(np.array([seed])).item()
@@ -144,6 +148,6 @@ class ConjunctionLp:
             site = self._model.sites[read.layer] if isinstance(read, Neurons) else read
             assert isinstance(site, Site)
             node = site.activation if isinstance(read, Neurons) and read.activated else site.node
-            indices = site.in_node(indices.ravel()).reshape(indices.shape)
+            indices = site.node_indices(indices.ravel()).reshape(indices.shape)
         weights, offsets = torch.tensor(inequalities.weights), torch.tensor(-inequalities.bounds)
         return node, Guards(torch.tensor(indices), weights, offsets)

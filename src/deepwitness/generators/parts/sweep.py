@@ -11,23 +11,25 @@ from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search, Setting
 from deepwitness.regions.relations import Relations
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 
 NAME = "sweep"
 FINE, COARSE = 15, 2
 """How many amounts are tried on each side of zero. A fine sweep also has each whole degree."""
+SEEDS_PER_STEP = 16
+"""This keeps one step of a fine sweep short enough for other methods to get their turn."""
 
 
 def relations_of(setting: Setting) -> Relations | None:
     region = setting.region
-    if isinstance(region, Rendered) and isinstance(region.renderer, Relations):
+    if isinstance(region, RenderedRegion) and isinstance(region.renderer, Relations):
         return region.renderer
     return None
 
 
 def sweep_unbroken(search: Search) -> Iterator[Proposal]:
-    """Sweep finely around each seed that has no failure yet, a batch of seeds at a time."""
-    corpus, size = search.corpus, search.model.batch_size
+    """Sweep finely around each seed that has no failure yet, a few seeds at a time."""
+    corpus, size = search.corpus, min(search.model.batch_size, SEEDS_PER_STEP)
     seeds = np.flatnonzero(corpus.can_fail)
     for batch in np.split(seeds, range(size, len(seeds), size)):
         if len(batch := batch[~corpus.broken()[batch]]):

@@ -9,7 +9,7 @@ from deepwitness.attacks.parts.text_edits import NAME, OPTIONS_PER_PASS, failing
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search
-from deepwitness.regions.edits.region import Edited
+from deepwitness.regions.edits.region import EditRegion
 
 
 def edit_each(search: Search) -> Iterator[Proposal]:
@@ -21,7 +21,7 @@ def edit_each(search: Search) -> Iterator[Proposal]:
 def edit(search: Search, seed: int, passes: int) -> Proposal:
     """Edit one text greedily, in so many passes over its positions."""
     region, finished_passes = search.region, 0
-    assert isinstance(region, Edited)
+    assert isinstance(region, EditRegion)
 
     def query(points: Tensor, _: bool) -> tuple[Array, Array]:
         if search.budget.expired:

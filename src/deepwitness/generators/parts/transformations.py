@@ -8,7 +8,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Search, Setting
 from deepwitness.core.region import Ball
 from deepwitness.regions.relations import Relations
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.regions.transformations import DEEPTEST, TRANSFORMATIONS
 
 
@@ -17,7 +17,7 @@ class TransformationSampler:
 
     def __init__(self, setting: Setting) -> None:
         region = setting.region
-        if isinstance(region, Rendered) and isinstance(region.renderer, Relations):
+        if isinstance(region, RenderedRegion) and isinstance(region.renderer, Relations):
             self.relations = region.renderer
         else:
             setting.require(setting.pictures, "--relations, or pictures and --eps")
@@ -40,6 +40,6 @@ class TransformationSampler:
 
     def points(self, search: Search, seeds: Array, amounts: Tensor) -> Tensor:
         region, centres = search.region, search.region.centres[seeds]
-        if isinstance(region, Rendered):
+        if isinstance(region, RenderedRegion):
             return torch.cat([centres[:, : region.fixed], amounts], dim=1)
         return region.project(self.relations(centres, torch.zeros(0), amounts), seeds)

@@ -65,7 +65,7 @@ class Estimator(FunctionSource):
             return Preprocessing(data_shape, tuple(range(len(data_shape))), (self._width,))
         return super().fit(data_shape or None, example)
 
-    def as_taken(self, inputs: Array) -> Any:
+    def in_training_form(self, inputs: Array) -> Any:
         return self._table(_widened(inputs))
 
     def _predict(self, inputs: Array) -> Any:

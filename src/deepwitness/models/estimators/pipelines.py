@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from deepwitness.core import limits
-from deepwitness.data.columns import Value, as_value
-from deepwitness.data.estimator_inputs import Encoding, EstimatorInputs
+from deepwitness.data.tables.columns import Value, as_value
+from deepwitness.data.tables.estimator_inputs import Encoding, EstimatorInputs
 
 
 @dataclass(frozen=True)

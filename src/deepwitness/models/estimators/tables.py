@@ -13,9 +13,17 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, extra
-from deepwitness.data.columns import MISSING, Column, Value, feature_names, matching, plain, spans
-from deepwitness.data.estimator_inputs import Encoding, EstimatorInputs
 from deepwitness.data.labels import places
+from deepwitness.data.tables.columns import (
+    MISSING,
+    Column,
+    Value,
+    feature_names,
+    matching,
+    plain,
+    spans,
+)
+from deepwitness.data.tables.estimator_inputs import Encoding, EstimatorInputs
 
 _Decoder = Callable[[Array], Any]
 """Returns one column of the estimator's table from a batch of features."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError
-from deepwitness.data.image_processor import ImageProcessor
+from deepwitness.data.pictures.image_processor import ImageProcessor
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.hugging_face.hub import download, quiet_transformers
 from deepwitness.models.pytorch.module import TorchModule

@@ -20,8 +20,8 @@ from deepwitness.core.audio import END_MARK, SHORTEST_UNMARKED, recording
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
 from deepwitness.models.pytorch.module import TorchModule
-from deepwitness.models.source import UnfitError
-from deepwitness.models.taps import Survey, Visitor
+from deepwitness.models.source import ViewError
+from deepwitness.models.views.taps import Survey, Visitor
 
 TEXTS_AT_ONCE = 32
 """The most texts in one call of a model."""
@@ -69,7 +69,7 @@ class _SequenceSource(TorchModule):
         self.class_names = tuple(label for _, label in sorted(labels.items()))
 
     def build(self, *_: Any) -> NoReturn:
-        raise UnfitError("takes inputs of any length")
+        raise ViewError("takes inputs of any length")
 
     def trainable_copy(self, place: torch.device) -> NoReturn:
         raise InputError(f"{self.name} takes inputs of any length, and cannot be trained here.")

@@ -20,8 +20,8 @@ from deepwitness.models.onnx.reader import read_onnx
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.tapper import Tapper
 from deepwitness.models.outputs import scores_note
-from deepwitness.models.source import Source, UnfitError
-from deepwitness.models.taps import Survey, Visitor
+from deepwitness.models.source import Source, ViewError
+from deepwitness.models.views.taps import Survey, Visitor
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _TYPES: dict[int, type] = {
@@ -88,7 +88,7 @@ class OnnxFile(Source):
 
     def build(self, builder: Builder, value: Value) -> Value:
         if self._dtype is np.float16:
-            raise UnfitError(f"takes {np.dtype(self._dtype)} inputs")
+            raise ViewError(f"takes {np.dtype(self._dtype)} inputs")
         if self._dtype is np.float64:
             builder.roundoff = FLOAT64
         if not self._has_batch_axis:
@@ -155,7 +155,7 @@ class OnnxFile(Source):
     def _tensor(self, outputs: Array, inputs: int) -> Tensor:
         rows = self._rows(outputs, inputs)
         if rows.dtype.kind not in "fiub":
-            raise UnfitError("gives names as its output")
+            raise ViewError("gives names as its output")
         return torch.from_numpy(rows.astype(np.float32 if rows.dtype.kind == "f" else np.int64))
 
     def _choose_output(self, wanted: str | None) -> onnx.ValueInfoProto:

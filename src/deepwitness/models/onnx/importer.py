@@ -13,7 +13,7 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.onnx.operators import ACTIVATIONS, MOVES, OPERATORS, Call
-from deepwitness.models.source import UnfitError, lacking
+from deepwitness.models.source import ViewError, lacking
 
 _STANDARD = ("", "ai.onnx")
 _KNOWN = {*OPERATORS, *ACTIVATIONS, *MOVES}
@@ -58,7 +58,7 @@ def import_onnx(
         raise
     except Exception as error:  # An odd node can fail in any way, in any of three libraries.
         if not unsupported:
-            raise UnfitError(f"cannot be imported at {location} ({first_line(error)})") from None
+            raise ViewError(f"cannot be imported at {location} ({first_line(error)})") from None
     if unsupported:
         raise lacking(unsupported)
     result = values.get(output)

@@ -21,8 +21,8 @@ from deepwitness.models.onnx.importer import (
 )
 from deepwitness.models.onnx.operators import ACTIVATIONS, MOVES
 from deepwitness.models.onnx.session import Session
-from deepwitness.models.source import UnfitError
-from deepwitness.models.taps import Flow, Survey, Visitor
+from deepwitness.models.source import ViewError
+from deepwitness.models.views.taps import Flow, Survey, Visitor
 
 _SOFTMAXES = {"Softmax", "LogSoftmax"}
 _ARRANGING = {
@@ -51,7 +51,7 @@ class Tapper:
         # A dot marks an operator from outside the standard domain.
         if opaque := [kind for kind in map(operator_name, nodes) if "." in kind or kind in _OPAQUE]:
             names = ", ".join(dict.fromkeys(opaque))
-            raise UnfitError(f"hides its neurons in {names} (its PyTorch or Keras form need not)")
+            raise ViewError(f"hides its neurons in {names} (its PyTorch or Keras form need not)")
         computed = {input}
         for node in nodes:
             if node.op_type == "Shape" or not computed.intersection(node.input):
@@ -70,7 +70,7 @@ class Tapper:
         try:
             self._session = Session(name, model.SerializeToString())
         except Exception:  # Protobuf's error for this differs between its versions.
-            raise UnfitError("is too large for its neurons to be tapped") from None
+            raise ViewError("is too large for its neurons to be tapped") from None
         finally:
             del model.graph.output[declared:]
 

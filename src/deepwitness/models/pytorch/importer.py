@@ -23,7 +23,7 @@ from deepwitness.models.pytorch.activations import ACTIVATIONS
 from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES, bare_name
 from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.operators import OPERATORS
-from deepwitness.models.source import UnfitError, lacking
+from deepwitness.models.source import ViewError, lacking
 
 _SUPPORTED = {*OPERATORS, *ACTIVATIONS, *RESHAPES, *MOVES, "interpolate"}
 _DESCRIPTIONS = {"unroll": "a recurrent layer", "setitem": "assignment to a part of a tensor"}
@@ -63,7 +63,7 @@ class Importer(TorchFunctionMode):
         if self._unsupported:
             raise lacking(self._unsupported)
         if entry is None or entry.value is None:
-            raise UnfitError("does not compute its output by PyTorch calls that can be followed")
+            raise ViewError("does not compute its output by PyTorch calls that can be followed")
         return entry.value
 
     def __torch_function__(

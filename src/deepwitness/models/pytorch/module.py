@@ -21,6 +21,7 @@ from deepwitness.core.precision import default_dtype
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
+from deepwitness.models.formats.stored_network import StoredNetwork
 from deepwitness.models.model_errors import ModelError, model_error
 from deepwitness.models.outputs import OutputChoice, named_outputs
 from deepwitness.models.pytorch.calls import submodule_stack
@@ -28,9 +29,8 @@ from deepwitness.models.pytorch.importer import Importer, python_random_state
 from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.surveyor import Surveyor
 from deepwitness.models.pytorch.watcher import Watcher
-from deepwitness.models.source import Source, UnfitError
-from deepwitness.models.stored_network import StoredNetwork
-from deepwitness.models.taps import Survey, Visitor
+from deepwitness.models.source import Source, ViewError
+from deepwitness.models.views.taps import Survey, Visitor
 
 _PROBLEM_TYPES = {
     "single_label_classification": "classification",
@@ -45,7 +45,7 @@ class TorchModule(Source):
 
     kind = "pytorch"
     runtime = "PyTorch"
-    is_users_own = True
+    has_user_code = True
     """Whether the user has the module's code, as opposed to a file that it was translated from."""
     _low_precision: str | None = None
     """The type that a file's own runtime computes in, if that is coarser than float32."""
@@ -78,7 +78,7 @@ class TorchModule(Source):
     def of(cls, network: StoredNetwork, kind: str, name: str, output: str | None) -> Self:
         """Wrap the network that a file reader has returned."""
         source = cls(network.module.eval(), output)
-        source.kind, source.name, source.is_users_own = kind, name, False
+        source.kind, source.name, source.has_user_code = kind, name, False
         source.shape, source.batch = network.shape, network.batch
         source.notes += network.notes
         source._original, source._low_precision = network.original, network.low_precision
@@ -112,11 +112,11 @@ class TorchModule(Source):
                 if state_after != state_before:
                     self._forward(self._like.new_zeros(value.shape), nullcontext())
                     if python_random_state() != state_after:
-                        raise UnfitError("draws random numbers in Python or NumPy")
+                        raise ViewError("draws random numbers in Python or NumPy")
                 return importer.value_of(outputs)
             except ModelError as error:
                 cause = first_line(error.__cause__ or error)
-                raise UnfitError(f"cannot be followed on a single input ({cause})") from None
+                raise ViewError(f"cannot be followed on a single input ({cause})") from None
 
     def survey(self, inputs: Tensor) -> Survey:
         self._require_visible()
@@ -261,7 +261,7 @@ class TorchModule(Source):
 
     def _require_visible(self) -> None:
         if isinstance(self._module, torch.jit.ScriptModule):
-            raise UnfitError("is TorchScript whose operations cannot be followed")
+            raise ViewError("is TorchScript whose operations cannot be followed")
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -14,7 +14,8 @@ from torch.export import ExportedProgram
 
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError, first_line, untrusted
-from deepwitness.models.model_file import reading
+from deepwitness.models.formats.model_file import reading
+from deepwitness.models.formats.stored_network import StoredNetwork
 from deepwitness.models.pytorch.archive import check_archive
 from deepwitness.models.pytorch.interpreter import Step
 from deepwitness.models.pytorch.nested import map_leaves, tensors_in
@@ -23,7 +24,6 @@ from deepwitness.models.pytorch.program_file import parse_program
 from deepwitness.models.pytorch.program_graph import ExportedModule, Program
 from deepwitness.models.pytorch.program_object import translate_program
 from deepwitness.models.pytorch.program_values import NeedsTrustError
-from deepwitness.models.stored_network import StoredNetwork
 
 _BATCH_VALUES = 8 * limits.VALUES
 """The most values in one tensor for a whole batch, since the file also chooses the batch size."""

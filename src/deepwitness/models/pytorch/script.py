@@ -11,13 +11,13 @@ from torch.jit import ScriptModule
 
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError, first_line, untrusted
-from deepwitness.models.model_file import reading
+from deepwitness.models.formats.model_file import reading
+from deepwitness.models.formats.stored_network import StoredNetwork
 from deepwitness.models.pytorch import script_operators as builtins
 from deepwitness.models.pytorch.archive import check_archive
 from deepwitness.models.pytorch.aten_calls import AtenTranslator, arguments_by_name
 from deepwitness.models.pytorch.interpreter import Block, InterpretedModule, Step, Variable
 from deepwitness.models.pytorch.nested import leaves, map_leaves
-from deepwitness.models.stored_network import StoredNetwork
 
 _UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack")
 _OBJECTS = (torch._C.ScriptModule, torch._C.ScriptObject)

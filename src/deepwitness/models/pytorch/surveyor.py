@@ -19,7 +19,7 @@ from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES
 from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.recurrent import Cell
 from deepwitness.models.pytorch.watcher import SOFTMAXES, Watcher
-from deepwitness.models.taps import Flow, Survey
+from deepwitness.models.views.taps import Flow, Survey
 
 _PERMUTES = {"permute", "transpose", "movedim", "swapaxes", "mT"}
 _ARRANGING = {

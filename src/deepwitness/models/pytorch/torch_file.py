@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from deepwitness.core.errors import InputError, first_line, untrusted
-from deepwitness.models.model_file import reading
+from deepwitness.models.formats.model_file import reading
 from deepwitness.models.pytorch.archive import check_archive
 
 _SAVE_WEIGHTS = "Save only the weights, with torch.save(model.state_dict(), FILE)"

@@ -14,7 +14,7 @@ from deepwitness.graph.ops.curves import SIGMOID
 from deepwitness.models.pytorch import native_recurrent, recurrent
 from deepwitness.models.pytorch.activations import ACTIVATIONS
 from deepwitness.models.pytorch.calls import bare_name
-from deepwitness.models.taps import Visitor
+from deepwitness.models.views.taps import Visitor
 
 SOFTMAXES = {"softmax", "log_softmax"}
 _EXTREMA = {"maximum", "minimum", "max", "min"}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.links import LINKS
-from deepwitness.models.source import Source, UnfitError
+from deepwitness.models.source import Source, ViewError
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.links import LINKS
 
 SMALLEST_SOFTMAX = 1e-30
 """A probability above this has not underflowed, so its logarithm gives the logit back."""
@@ -21,7 +21,7 @@ and from 1 at which it gives the logit back."""
 
 
 def check_logits(model: GraphModel, inputs: Tensor, outputs: Array, tolerance: float) -> None:
-    """Raise `UnfitError` if the graph's logits differ from those of the original.
+    """Raise `ViewError` if the graph's logits differ from those of the original.
 
     `outputs` are the original's for `inputs`. `tolerance` is a share of the logits' size.
     """
@@ -69,19 +69,19 @@ def _watched_logits(source: Source, inputs: Array, link: str) -> Array:
             if torch.allclose(LINKS[link](logits), outputs.double(), atol=1e-2, equal_nan=True)
         ]
         if not matching:
-            raise UnfitError(f"does not show what enters its last {link}")
+            raise ViewError(f"does not show what enters its last {link}")
         batches.append(matching[-1][:count])
     return torch.cat(batches).numpy()
 
 
 def _compare(model: GraphModel, logits: Array, original: Array, tolerance: float) -> None:
-    """Raise `UnfitError` if the graph's logits differ from those of the original that are known."""
+    """Raise `ViewError` if the graph's logits differ from those of the original that are known."""
     # The two leading logits set the scale, because a masked class has a huge negative one.
     scale = np.abs(np.sort(logits, axis=1)[:, -2:]).max(1).mean()
     known = np.isfinite(original)
     logits, original = logits[known], original[known]
     if not np.allclose(logits, original, rtol=tolerance, atol=tolerance * scale + 1e-5):
-        raise UnfitError(
+        raise ViewError(
             f"differs from {model.source.runtime} by up to {np.abs(logits - original).max():.3g} "
             f"before its last {model.link}, as deepwitness's graph"
         )

@@ -18,10 +18,10 @@ from deepwitness.core.task import Task
 from deepwitness.core.trace import Trace
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.hugging_face.sequences import TEXTS_AT_ONCE, SpeechRecogniser
-from deepwitness.models.links import LABELS
 from deepwitness.models.source import Source
-from deepwitness.models.tapped_model import TappedModel
+from deepwitness.models.views.links import LABELS
 from deepwitness.models.views.structure import BRANCHES
+from deepwitness.models.views.tapped_model import TappedModel
 
 FEWEST_TRANSCRIPTS = 16
 """The least width of the scores, so that it seldom changes within an attack."""

@@ -23,11 +23,11 @@ from deepwitness.core.tolerances import close
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.curves import SIGMOID
-from deepwitness.models.links import LABELS, LINKS, guess_link
-from deepwitness.models.loaded import by_channel
 from deepwitness.models.pytorch.recurrent import Cell
 from deepwitness.models.source import Source
-from deepwitness.models.taps import Survey, Tap
+from deepwitness.models.views.black_box import by_channel
+from deepwitness.models.views.links import LABELS, LINKS, guess_link
+from deepwitness.models.views.taps import Survey, Tap
 
 BATCH = 3
 """The number of fixed inputs, unless the model's batch size is fixed."""

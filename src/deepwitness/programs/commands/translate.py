@@ -17,7 +17,7 @@ TITLE = "A network that deepwitness has written out."
 def translate(options: CodeTranslateOptions) -> TranslateResult:
     """Write a small dense ReLU network as the function `network`, with a float for each input."""
     # These import PyTorch, which the other commands for code do not need.
-    from deepwitness.models.graph_model import GraphModel
+    from deepwitness.models.views.graph_model import GraphModel
     from deepwitness.preparation.inputs import prepare_model
     from deepwitness.programs import translation
 

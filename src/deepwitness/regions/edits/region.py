@@ -19,7 +19,7 @@ from deepwitness.core.text import decode, encode
 from deepwitness.regions.edits.places import Place
 from deepwitness.regions.edits.python import DEAD_CODE, RENAME, python_places
 from deepwitness.regions.edits.words import SYNONYMS, TYPOS, count_words, word_places
-from deepwitness.regions.rendered import Rendered
+from deepwitness.regions.rendered import RenderedRegion
 
 KIND = "edits"
 OF_WORDS, OF_PYTHON = (TYPOS, SYNONYMS), (RENAME, DEAD_CODE)
@@ -103,7 +103,7 @@ class Editor:
 
 
 @dataclass(frozen=True)
-class Edited(Rendered):
+class EditRegion(RenderedRegion):
     renderer: Editor
 
     def texts(self, seeds: Array) -> list[str]:

@@ -16,7 +16,7 @@ from deepwitness.core.images import ImageLayout, image_layout
 from deepwitness.core.radius import UNLIMITED
 from deepwitness.core.risk_results import Rate
 from deepwitness.data.dataset import Dataset
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import RiskOptions
 from deepwitness.preparation.balls import SEED_VALUES, ball_around
 from deepwitness.preparation.setup import Setup
@@ -39,7 +39,7 @@ class Exhibit:
 
 
 @dataclass(frozen=True)
-class Assessed:
+class RiskOutcome:
     """A measured rate, beside a control that shows what chance or a clean model would give."""
 
     rate: Rate

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
-from deepwitness.data.columns import Column, feature_names, spans
-from deepwitness.data.constraints import select
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.rows import chunks
+from deepwitness.data.tables.columns import Column, feature_names, spans
+from deepwitness.data.tables.constraints import select
 from deepwitness.risks.parts.assessment import Assessment
 
 MOST_GROUPS = 10

@@ -10,13 +10,13 @@ import torch
 from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.results import ReplayResult
-from deepwitness.models.loading import PROBES
+from deepwitness.models.loader import PROBES
 from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.replays.cases import is_own, outcome
 from deepwitness.replays.record_check import failing_now
 from deepwitness.replays.stored_model import model_for
-from deepwitness.risks.parts.assessment import Assessed, Assessment, Exhibit
+from deepwitness.risks.parts.assessment import Assessment, Exhibit, RiskOutcome
 from deepwitness.risks.safety import stated_function
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
@@ -24,7 +24,7 @@ from deepwitness.suite.writer import exclusive, writing
 
 
 def store(
-    folder: Path, job: Assessment, result: Assessed, settings: dict[str, Any], seconds: float
+    folder: Path, job: Assessment, result: RiskOutcome, settings: dict[str, Any], seconds: float
 ) -> None:
     """Write a suite that holds a risk's figures and its example inputs."""
     cases, inputs = list[Case](), list[torch.Tensor]()

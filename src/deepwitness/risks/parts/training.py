@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.models.loaded import LoadedModel
-from deepwitness.models.loading import load_model, sample_count
-from deepwitness.models.opening import open_source
+from deepwitness.models.loader import load_model, sample_count
+from deepwitness.models.source_choice import open_source
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation import user_objects
 from deepwitness.risks.parts.assessment import Assessment
 
@@ -75,7 +75,7 @@ def run_trainer(job: Assessment, inputs: Tensor, labels: Array, seed: int) -> Lo
     preprocessing = job.model.preprocessing
     try:
         with seeded(seed), torch.enable_grad(), redirect_stdout(sys.stderr):
-            model_inputs = job.model.source.as_taken(preprocessing(inputs.numpy()))
+            model_inputs = job.model.source.in_training_form(preprocessing(inputs.numpy()))
             trained = trainer.function(model_inputs, labels.copy())
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
         raise InputError(

@@ -15,8 +15,8 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 
 PROVED, FALSIFIED, UNKNOWN = "proved", "falsified", "unknown"
 

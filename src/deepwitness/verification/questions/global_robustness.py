@@ -18,8 +18,8 @@ from deepwitness.graph.network import INPUT, Graph, Node
 from deepwitness.graph.ops.activations import Clip
 from deepwitness.graph.ops.joining import Add, Concatenate
 from deepwitness.graph.ops.shaping import Select
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.attempt import Attempt
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.questions import FALSIFIED, PROVED, UNKNOWN, Answer, Question, box_of

@@ -16,7 +16,7 @@ from deepwitness.bounds.lipschitz import lipschitz_bound
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import Graph
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.questions import Answer, Question, box_of
 
 ROUNDS, STEPS = 12, 30

@@ -20,7 +20,7 @@ from deepwitness.bounds.robustness import link_margin
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.questions import Answer, Question, box_of
 
 BINS = 10

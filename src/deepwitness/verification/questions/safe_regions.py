@@ -16,10 +16,10 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
-from deepwitness.verification.bracketing import Bracketing, Surroundings
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.questions import Answer, Question
+from deepwitness.verification.radius_brackets import Bracketing, Surroundings
 
 MOST_REGIONS = 100
 """Only this many clusters are verified: those with the most members."""

@@ -15,10 +15,10 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import Graph
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.attempt import FIRST_WORK, GROWTH, Attempt
-from deepwitness.verification.certifying import MOST_PAUSED_ATTEMPTS
+from deepwitness.verification.certifier import MOST_PAUSED_ATTEMPTS
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.questions import FALSIFIED, PROVED, UNKNOWN, Answer, Question, box_of
 from deepwitness.verification.robustness import output_graph

@@ -25,8 +25,8 @@ from deepwitness.data.labels import class_key, is_number, places
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.network import CALL_COST, VALUE_COST
 from deepwitness.models.devices import CPU_VALUES, Device
-from deepwitness.models.links import LABELS, LINKS, undo_link
 from deepwitness.models.source import Source
+from deepwitness.models.views.links import LABELS, LINKS, undo_link
 from deepwitness.tasks.choice import describe_task
 
 MAX_POSITIONS = 1_000_000

@@ -28,13 +28,13 @@ def attack_while_open(search: Search) -> Iterator[Proposal]:
     Without gradients failures take long to find, so that search must not wait for full coverage.
     """
     corpus = search.corpus
-    for proposal in persist_on(search, lambda: corpus.can_fail & ~corpus.broken()):
+    for proposal in attack_with_restarts(search, lambda: corpus.can_fail & ~corpus.broken()):
         yield proposal
         if not search.frontier.has_open:
             return
 
 
-def persist_on(search: Search, undecided: Callable[[], Array]) -> Iterator[Proposal]:
+def attack_with_restarts(search: Search, undecided: Callable[[], Array]) -> Iterator[Proposal]:
     """Attack the `undecided` seeds from new starts, in ever longer rounds, while there are any."""
     relations = relations_of(search)
     if relations and len(relations.switches) == len(relations.limits[0]) <= FEW_SWITCHES:

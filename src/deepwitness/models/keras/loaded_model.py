@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from deepwitness.core.errors import InputError, extra, first_line
 from deepwitness.models.callables import FunctionSource
+from deepwitness.models.formats.stored_network import StoredNetwork
 from deepwitness.models.keras.formats import read_saved
-from deepwitness.models.keras.reading import read_keras
+from deepwitness.models.keras.reader import read_keras
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Source
-from deepwitness.models.stored_network import StoredNetwork
 
 
 def is_keras(model: Any) -> bool:

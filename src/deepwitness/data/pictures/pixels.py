@@ -12,7 +12,7 @@ from PIL import Image, UnidentifiedImageError
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.data.pictures import bit_depth
-from deepwitness.data.resizing import DEFAULT_METHOD, METHODS, resized
+from deepwitness.data.pictures.resize_methods import DEFAULT_METHOD, METHODS, resized
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Only these are read. Pillow's other decoders are little used, and one runs Ghostscript."""

@@ -12,14 +12,14 @@ from deepwitness.core.model import Access, require
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.linear import Convolution, Dense
-from deepwitness.graph.quick import pooling_first, quickened
-from deepwitness.models.graph_model import GraphModel
-from deepwitness.models.loaded import LoadedModel
+from deepwitness.graph.speedups import pooling_first, quickened
 from deepwitness.models.onnx.file import OnnxFile
-from deepwitness.models.onnx.writing import as_onnx
-from deepwitness.models.opening import open_source
+from deepwitness.models.onnx.writer import as_onnx
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Source
+from deepwitness.models.source_choice import open_source
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
 
 
 class TrainableModel(Protocol):
@@ -32,10 +32,10 @@ class TrainableModel(Protocol):
         """Save the model in a folder. Return its path, and the model as it loads from there."""
 
 
-def trainee_for(model: LoadedModel, needs_graph: bool) -> TrainableModel:
+def make_trainable(model: LoadedModel, needs_graph: bool) -> TrainableModel:
     """Return a trainable copy. A PyTorch module stays one, so that its code can load the result."""
     source = model.source
-    if isinstance(source, TorchModule) and source.is_users_own and not needs_graph:
+    if isinstance(source, TorchModule) and source.has_user_code and not needs_graph:
         require(model, Access.GRADIENTS, "harden")
         return TrainableModule(model, source)
     require(model, Access.GRAPH, "training on intervals" if needs_graph else "harden")
@@ -91,7 +91,7 @@ class TrainableGraph:
     def scores(self, inputs: Tensor, learning: bool = True) -> Tensor:
         graph = self.graph if learning else self._attacked
         outputs = graph.run(self.preprocess(inputs), [graph.output])[graph.output]
-        return self.graph_model.scores_of(outputs.cpu())
+        return self.graph_model.scores_from_graph_output(outputs.cpu())
 
     def write(self, folder: Path) -> tuple[Path, Source]:
         file = folder / "model.onnx"

@@ -82,7 +82,7 @@ Loss: TypeAlias = Callable[[OutcomeScores], Tensor]
 """A loss returns one value per row, or several."""
 
 
-def scale_of(scores: Tensor) -> float:
+def usual_lead_factor(scores: Tensor) -> float:
     """Return the factor that scales these scores of the seeds to a lead of `USUAL_LEAD`.
 
     It rests on medians, so that a few rows with huge scores do not change it.

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from deepwitness.bounds import intervals
-from deepwitness.bounds.robustness import keep_answers
+from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.attempt import FIRST_WORK, GROWTH, METHOD, Attempt
 from deepwitness.verification.candidates import Candidates, SeedCandidates
 from deepwitness.verification.global_search import LipschitzAttempt
@@ -67,7 +67,9 @@ class Surroundings:
         """Return whether the named method proves the seed robust within this radius."""
         if method == intervals.METHOD:
             seeds = np.array([seed])
-            return bool(keep_answers(self.model, self.box(seeds, radius), self.expected[seeds])[0])
+            return bool(
+                prove_by_intervals(self.model, self.box(seeds, radius), self.expected[seeds])[0]
+            )
         attempt = ATTEMPTS[method](self.problem(seed, radius), attack=False)
         for candidates in attempt.run(budget):
             candidates.confirmed[:] = True  # A suspected counterexample is reason enough to stop.

@@ -8,13 +8,13 @@ import torch
 
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError, first_line
+from deepwitness.models.formats.stored_network import StoredNetwork
 from deepwitness.models.keras.errors import NeedsKerasError, UnsupportedError, damaged, needs_keras
 from deepwitness.models.keras.formats import SavedModel, read_saved
 from deepwitness.models.keras.layer import Layer
 from deepwitness.models.keras.spec import LayerSpec, Translation
 from deepwitness.models.keras.translators import translate
 from deepwitness.models.keras.weights import load_weights
-from deepwitness.models.stored_network import StoredNetwork
 
 __all__ = ["NeedsKerasError", "read_keras"]
 

@@ -23,15 +23,15 @@ from deepwitness.core.task import Task
 from deepwitness.core.tolerances import neuron_margin
 from deepwitness.core.trace import Trace
 from deepwitness.data.preprocessing import Preprocessing
-from deepwitness.models.links import LABELS, LINKS
-from deepwitness.models.loaded import (
+from deepwitness.models.source import Source
+from deepwitness.models.views.black_box import (
     LoadedModel,
     batch_size_for,
     channel_means,
     choose_sites,
     default_neurons,
 )
-from deepwitness.models.source import Source
+from deepwitness.models.views.links import LABELS, LINKS
 from deepwitness.models.views.structure import Structure, TapSite, find_structure
 
 UNSEEN = (
@@ -107,7 +107,7 @@ class TappedModel(LoadedModel):
         with torch.no_grad():
             return self._trace(inputs, None, nudge=sign)
 
-    def own_outputs(self, inputs: Tensor) -> Tensor:
+    def view_outputs(self, inputs: Tensor) -> Tensor:
         """Return the outputs as rebuilt from the tapped values, to compare with the original's."""
         with torch.no_grad():
             _, outputs, logits = self._run(inputs, (), stop=False)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from deepwitness.data.columns import Value, matching
+from deepwitness.data.tables.columns import Value, matching
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.features import Features
 from deepwitness.core.images import image_layout
-from deepwitness.data.columns import Column, feature_names, plain, spans
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.ranges import Bounds, as_series
 from deepwitness.data.rows import chunks
+from deepwitness.data.tables.columns import Column, feature_names, plain, spans
 from deepwitness.data.tables.one_hot import BinaryFeatures, Group, named_groups, unnamed_groups
 from deepwitness.data.tables.sheet import listed
 

@@ -12,8 +12,6 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.data.array_files import labels_beside, read_inputs, read_labels
-from deepwitness.data.columns import Column, find_column, plain
-from deepwitness.data.constraints import Constraints, constrained
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.exported import Exported, read_exported
 from deepwitness.data.first_rows import first_inputs, spread_loader, spread_note
@@ -26,6 +24,8 @@ from deepwitness.data.rows import Rows, chunks
 from deepwitness.data.sequences.padding import Sequences, padded_dataset
 from deepwitness.data.sequences.sounds import read_sounds
 from deepwitness.data.sequences.texts import read_texts
+from deepwitness.data.tables.columns import Column, find_column, plain
+from deepwitness.data.tables.constraints import Constraints, constrained
 from deepwitness.data.tables.formats import is_table, text_columns
 from deepwitness.data.tables.table import Table, read_one_column, read_table
 

@@ -22,15 +22,15 @@ from deepwitness.core.urls import is_url
 from deepwitness.models.callables import FunctionSource
 from deepwitness.models.estimators.estimator import Estimator
 from deepwitness.models.formats.nnet import read_nnet
+from deepwitness.models.formats.rlv import read_rlv
 from deepwitness.models.hugging_face.choice import open_hugging_face
 from deepwitness.models.hugging_face.hub import is_hub_name
-from deepwitness.models.keras.reading import NeedsKerasError, read_keras
-from deepwitness.models.keras_object import is_keras, keras_file_source, keras_source
+from deepwitness.models.keras.loaded_model import is_keras, keras_file_source, keras_source
+from deepwitness.models.keras.reader import NeedsKerasError, read_keras
 from deepwitness.models.onnx.file import OnnxFile
 from deepwitness.models.pytorch import program, script
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.pytorch.weights import archive_kind, load_weights, read_torch_file
-from deepwitness.models.rlv import read_rlv
 from deepwitness.models.source import Origin, Source
 
 _SUFFIXES = {

@@ -30,16 +30,16 @@ from deepwitness.graph.ops.curves import SIGMOID, Curve
 from deepwitness.graph.ops.linear import Convolution, Dense, Scale
 from deepwitness.graph.ops.rounding import LARGEST, magnitude
 from deepwitness.graph.ops.shaping import Move
-from deepwitness.graph.quick import quickened
-from deepwitness.models.links import LINKS
-from deepwitness.models.loaded import (
+from deepwitness.graph.speedups import quickened
+from deepwitness.models.source import Source
+from deepwitness.models.views.black_box import (
     LoadedModel,
     batch_size_for,
     choose_sites,
     default_neurons,
 )
-from deepwitness.models.sites import Site, find_sites
-from deepwitness.models.source import Source
+from deepwitness.models.views.links import LINKS
+from deepwitness.models.views.sites import Site, find_sites
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ class GraphModel(LoadedModel):
     """A type such as float16 that the original computes in. Nothing is proved about it then."""
     sites: tuple[Site, ...] = ()
     """The sites of the layers that count for coverage."""
-    every_site: tuple[Site, ...] = ()
+    all_sites: tuple[Site, ...] = ()
     """The sites of all hidden layers, followed by that of the outputs."""
     watched: tuple[int, ...] = ()
     """Further nodes whose values each trace holds."""
@@ -102,7 +102,7 @@ class GraphModel(LoadedModel):
         neurons = neurons or default_neurons(nodes[index].size for index in hidden)
         all_sites = find_sites(self.graph, hidden, neurons)
         sites = choose_sites(all_sites, layers) if layers else tuple(all_sites[:-1])
-        return replace(self, sites=sites, every_site=tuple(all_sites), neurons=neurons)
+        return replace(self, sites=sites, all_sites=tuple(all_sites), neurons=neurons)
 
     def watching(self, nodes: Iterable[int], activations: bool = False) -> Self:
         outputs = [site.activation for site in self.sites] if activations else []
@@ -126,7 +126,7 @@ class GraphModel(LoadedModel):
 
     def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
         graph = self._device_graph if leak else self._scoring_graph
-        return self.scores_of(
+        return self.scores_from_graph_output(
             self._run_on_device(graph, inputs, [graph.output], leak)[graph.output]
         )
 
@@ -160,11 +160,11 @@ class GraphModel(LoadedModel):
             return self.graph
         return self.graph.then(SIGMOID) if self.link == "sigmoid" else None
 
-    def own_outputs(self, inputs: Tensor) -> Tensor:
+    def view_outputs(self, inputs: Tensor) -> Tensor:
         """Return the graph's outputs with the link applied, to compare with the original's."""
         return LINKS[None if self.keeps_link else self.link](self._graph_output(inputs))
 
-    def scores_of(self, last: Tensor) -> Tensor:
+    def scores_from_graph_output(self, last: Tensor) -> Tensor:
         """Return the task's scores, given the values of the graph's output node."""
         return self.scores_from_outputs(last) if self.keeps_link else self._scores(last)
 
@@ -209,7 +209,7 @@ class GraphModel(LoadedModel):
         results = self._run_on_device(self._device_graph, inputs, self._targets(upto), leak)
         if upto is not None:
             return Trace([site.read(results) for site in self.sites[: upto + 1]], nodes=results)
-        scores = self.scores_of(results[self.graph.output])
+        scores = self.scores_from_graph_output(results[self.graph.output])
 
         def activate(layer: int) -> Tensor:
             site = self.sites[layer]

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError
-from deepwitness.models.model_file import Line, read_lines, reading
-from deepwitness.models.stored_network import StoredNetwork
+from deepwitness.models.formats.model_file import Line, read_lines, reading
+from deepwitness.models.formats.stored_network import StoredNetwork
 
 
 @dataclass(eq=False)

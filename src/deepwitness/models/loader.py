@@ -21,16 +21,16 @@ from deepwitness.core.tolerances import close
 from deepwitness.data.labels import class_key
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.wiring import UnsupportedError
-from deepwitness.models.graph_model import GraphModel
 from deepwitness.models.integer_inputs import check_inputs
-from deepwitness.models.links import LABELS, guess_link
-from deepwitness.models.loaded import LoadedModel
 from deepwitness.models.model_errors import ModelError
-from deepwitness.models.opening import open_source
-from deepwitness.models.source import Source, UnfitError
-from deepwitness.models.tapped_model import TappedModel
+from deepwitness.models.source import Source, ViewError
+from deepwitness.models.source_choice import open_source
+from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.links import LABELS, guess_link
 from deepwitness.models.views.logit_check import SMALLEST_SOFTMAX, check_logits
 from deepwitness.models.views.sequence_model import sequence_model
+from deepwitness.models.views.tapped_model import TappedModel
 from deepwitness.tasks.choice import choose_task
 
 AGREEMENT = 1e-3
@@ -126,12 +126,12 @@ def _best_view(
     if view == GraphModel.view:
         try:
             return _graph_view(source, preprocessing, task, probes)
-        except (UnfitError, UnsupportedError) as error:
+        except (ViewError, UnsupportedError) as error:
             reasons.append(str(error))
     if view != LoadedModel.view:
         try:
             return _tapped_view(source, preprocessing, task, probes, noise, reasons)
-        except UnfitError as error:
+        except ViewError as error:
             reasons.append(str(error))
     link = source.link
     if not link:
@@ -206,9 +206,9 @@ def _limitation_notes(reasons: list[str], ruled_out: str) -> list[str]:
 
 
 def _difference(model: GraphModel | TappedModel, inputs: Tensor) -> float:
-    """Return how far a view's outputs lie from the original's, or raise `UnfitError` if too far."""
+    """Return how far a view's outputs lie from the original's, or raise `ViewError` if too far."""
     batches = torch.split(inputs, model.batch_size)
-    viewed = torch.cat([model.own_outputs(batch) for batch in batches]).double().numpy()
+    viewed = torch.cat([model.view_outputs(batch) for batch in batches]).double().numpy()
     original = model.source.run(model.preprocessing(inputs.numpy())).astype(np.float64)
     difference = np.inf
     if viewed.shape == original.shape:
@@ -218,7 +218,7 @@ def _difference(model: GraphModel | TappedModel, inputs: Tensor) -> float:
         difference = np.abs(viewed - original).max()
     if not close(viewed, original, AGREEMENT):
         how = "as deepwitness's graph" if isinstance(model, GraphModel) else "while it is watched"
-        raise UnfitError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
+        raise ViewError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
     if isinstance(model, GraphModel):
         check_logits(model, inputs, original, AGREEMENT)
     return float(difference)

@@ -17,7 +17,7 @@ from deepwitness.core.trace import Trace
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.shaping import Turn
-from deepwitness.models.loaded import by_channel, channel_means
+from deepwitness.models.views.black_box import by_channel, channel_means
 
 OUTPUT = "output"
 """The name of the layer of the graph's outputs, which counts only if the user names it."""
@@ -52,18 +52,18 @@ class Site:
             return channel_means(values, [self.channel_axis])
         return values if self.turn is None else self.turn(values)
 
-    def in_node(self, neurons: Array) -> Array:
+    def node_indices(self, neurons: Array) -> Array:
         """Return the flat indices into the node of neurons that are positions."""
         return neurons if self.turn is None else self.turn.origins(neurons)
 
-    def values_of(self, neuron: int, shape: Shape) -> Array:
+    def node_indices_of(self, neuron: int, shape: Shape) -> Array:
         """Return the flat indices of a neuron in a node of this shape.
 
         A channel's first, middle and last position stand for all, since each reads the same
         channels unless it lies wholly in padding.
         """
         if self.channel_axis is None:
-            return self.in_node(np.array([neuron]))
+            return self.node_indices(np.array([neuron]))
         coordinates = [np.array([0, size // 2, size - 1]) for size in shape]
         coordinates[self.channel_axis] = np.full(3, neuron)
         return np.unique(np.ravel_multi_index(coordinates, shape))

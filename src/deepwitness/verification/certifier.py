@@ -11,11 +11,11 @@ import numpy as np
 
 from deepwitness.bounds import intervals
 from deepwitness.bounds.affine_walk import BUDGET
-from deepwitness.bounds.robustness import keep_answers
+from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
-from deepwitness.models.graph_model import GraphModel
+from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.attempt import (
     FIRST_WORK,
     GROWTH,
@@ -67,7 +67,7 @@ class Certifier:
         for start in range(0, len(waiting), size):
             seeds = waiting[start : start + size]
             budget.spend(intervals.COST * model.cost().of(len(seeds)))
-            proved = keep_answers(model, self._region.box(seeds), self._expected[seeds])
+            proved = prove_by_intervals(model, self._region.box(seeds), self._expected[seeds])
             self._settle(seeds[proved & self.open[seeds]], intervals.METHOD, 0)
             yield None
         # Each attempt begins with one pass, which is far cheaper than what follows.

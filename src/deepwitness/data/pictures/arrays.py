@@ -10,7 +10,7 @@ from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import ImageLayout, image_layout
 from deepwitness.data.dataset import Dataset
-from deepwitness.data.pixels import Target, to_pixels
+from deepwitness.data.pictures.pixels import Target, to_pixels
 from deepwitness.data.rows import ComputedRows, Rows
 
 
