@@ -58,3 +58,11 @@ def test_one_change_breaks_far_more_unseen_digits_than_noise(job, name):
     (own,) = result.universal
     assert (own.unseen, own.broken) == (result.correct, len(result.breaks))
     assert own.broken > 3 * own.broken_by_noise
+
+
+def test_fab_ends_as_near_as_its_other_implementations_where_scores_saturate(job, published):
+    model = published / "vnncomp2021" / "mnistfc" / "mnist-net_256x2.onnx"
+    result = deepwitness.attack(model, load_data(job[1]).batch(0, 31), 1, attack="fab")
+    distances = sorted(entry.distance for entry in result.breaks)
+    # adversarial-library and torchattacks both have a median of 0.033 on these digits.
+    assert distances[15] < 0.037

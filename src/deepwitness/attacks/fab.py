@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deepwitness.attacks import attack
 from deepwitness.attacks.parts.trial import Trial
-from deepwitness.attacks.parts.updates import linearise, shortest_move
+from deepwitness.attacks.parts.updates import DUAL_NORMS, shortest_move
 
 ALPHA_MAX = 0.1
 """The projection of the seed gets at most this weight beside that of the current point."""
@@ -33,7 +33,7 @@ def fab(trial: Trial, *, steps: int = 100, classes: int = 9, restarts: int = 1) 
 def _run(trial: Trial, start: Tensor, steps: int, classes: int) -> None:
     state = trial.state(change=start)
     for _ in trial.steps(steps, cost=2):
-        gap, gradient = linearise(trial, state.change, classes)
+        gap, gradient = _nearest_hyperplane(trial, state.change, classes)
         # Both the current point and the seed are projected onto the boundary.
         origins = torch.stack([state.change, trial.zeros()])
         needed = trial.confidence - gap + (gradient * (state.change - origins)).sum(2)
@@ -44,3 +44,14 @@ def _run(trial: Trial, start: Tensor, steps: int, classes: int) -> None:
         from_point, from_seed = origins + ETA * moves
         change = trial.domain.clamp(torch.lerp(from_point, from_seed, alpha[:, None]))
         state.change = torch.where(trial.evaluate(change).failed[:, None], BETA * change, change)
+
+
+def _nearest_hyperplane(trial: Trial, changes: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Return the score gap and its gradient for the class whose linearised boundary is nearest.
+
+    As in the paper, the distance ignores the valid range, and the side on which the point lies.
+    """
+    gaps, _, gradients = trial.probe(changes, lambda each: each.boundaries(classes), gradient=True)
+    distances = gaps.abs() / gradients.norm(p=DUAL_NORMS[trial.space.norm], dim=2)
+    nearest = torch.arange(len(trial)), distances.nan_to_num(math.inf, math.inf).argmin(1)
+    return gaps[nearest], gradients[nearest]

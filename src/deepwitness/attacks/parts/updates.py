@@ -100,13 +100,6 @@ def nearest_boundary(trial: Trial, gaps: Tensor, gradients: Tensor, changes: Ten
     return distances.nan_to_num(math.inf, math.inf).argmin(1)
 
 
-def linearise(trial: Trial, changes: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Return the score gap and its gradient for the nearest of so many rival `classes`."""
-    gaps, _, gradients = trial.probe(changes, lambda each: each.boundaries(classes), gradient=True)
-    nearest = torch.arange(len(trial)), nearest_boundary(trial, gaps, gradients, changes)
-    return gaps[nearest], gradients[nearest]
-
-
 def choose_targets(trial: Trial, classes: int = 9) -> None:
     """Give a trial without target labels each row's nearest class, judged to first order."""
     if trial.target_labels is not None or not trial.can_continue():
