@@ -82,3 +82,12 @@ def test_an_old_pytorch_does_not_load_an_untrusted_pickle(monkeypatch, tmp_path)
     with pytest.raises(InputError, match=r"Install PyTorch 2\.10"):
         load_content(path, trust=False)
     assert list(load_content(path, trust=True)) == ["weight"]
+
+
+def exits(x, body):
+    raise SystemExit(0)
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, lambda module: lambda x: module(x)])
+def test_a_model_that_exits_does_not_end_the_command_with_its_own_code(wrap):
+    assert "SystemExit: 0" in refusal(wrap(Function(exits, nn.Linear(1, 2))), X)

@@ -116,7 +116,7 @@ class _Reader:
                 # Not `yield from`, which would close the caller's generator when we stop early.
                 for item in source:  # noqa: UP028
                     yield item
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             where = "it" if _is_indexed(source) else "it or the batch that starts there"
             raise self._error(
                 f"cannot be read: {where} raises {type(error).__name__} ({first_line(error)})",

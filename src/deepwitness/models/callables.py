@@ -60,14 +60,14 @@ class FunctionSource(Source):
         return array.reshape(len(inputs), -1)
 
     def _call_function(self, inputs: Array) -> Any:
-        errors = []
+        errors: list[BaseException] = []
         for convert in [list] if self.takes_text else self._converters:
             try:
                 with torch.no_grad():
                     result = self._function(convert(inputs))
             except InputError:
                 raise
-            except Exception as error:  # The user's code may raise anything.
+            except (Exception, SystemExit) as error:  # The user's code may raise anything.
                 errors.append(error)
             else:
                 self._converters = [convert]
@@ -78,7 +78,7 @@ class FunctionSource(Source):
         raise model_error(failure, cause) from cause
 
 
-def _wants_tensors(error: Exception) -> bool:
+def _wants_tensors(error: BaseException) -> bool:
     return isinstance(error, TypeError | AttributeError) and "ndarray" in str(error)
 
 

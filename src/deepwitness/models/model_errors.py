@@ -64,7 +64,7 @@ class ShapeError(ModelError):
         super().__init__(finding, remedy or usual)
 
 
-def model_error(failure: str, error: Exception) -> ModelError:
+def model_error(failure: str, error: BaseException) -> ModelError:
     """Return our error for an exception from a model. `failure` says what could not be done."""
     if _ABOUT_INTEGERS.search(str(error)):
         return ModelError(
@@ -81,7 +81,7 @@ def model_error(failure: str, error: Exception) -> ModelError:
     return ModelError(f"{failure} ({cause}).", _locate_in_users_code(error))
 
 
-def _locate_in_users_code(error: Exception) -> str | None:
+def _locate_in_users_code(error: BaseException) -> str | None:
     """Name the last line of the traceback that belongs neither to us nor to a library."""
     package = Path(__file__).parents[1]
     for frame in reversed(traceback.extract_tb(error.__traceback__)):

@@ -71,7 +71,7 @@ class Latent:
         def decode(codes: Tensor) -> Tensor:
             try:
                 inputs: Tensor = module(codes.view(-1, *code_shape)).float()
-            except Exception as error:  # The user's code may raise anything.
+            except (Exception, SystemExit) as error:  # The user's code may raise anything.
                 finding = f"{decoder.name} raised {type(error).__name__} ({first_line(error)})"
                 raise UserCodeError(finding, codes[0].detach().numpy()) from error
             if layout and inputs.shape[1:] == (layout.channels, layout.height, layout.width):

@@ -211,7 +211,7 @@ class TorchModule(Source):
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 outputs = named_outputs(original(inputs))
-        except Exception as error:  # Each runtime has errors of its own.
+        except (Exception, SystemExit) as error:  # Each runtime has errors of its own.
             raise model_error(f"{self.runtime} cannot run {self.name}", error) from error
         # The original may name its outputs differently, and then their order decides.
         by_position = dict(zip(self._output_names, outputs.values(), strict=False))
@@ -227,7 +227,7 @@ class TorchModule(Source):
                 result = self._module(inputs)
         except InputError:
             raise
-        except Exception as error:  # The user's code may raise anything.
+        except (Exception, SystemExit) as error:  # The user's code may raise anything.
             raise self._explain(error, shape) from error
         outputs = named_outputs(result)
         if self._choice.name is None and self._choice.wanted is None and len(outputs) > 1:
@@ -249,7 +249,7 @@ class TorchModule(Source):
         self._output_names = list(outputs)
         return chosen
 
-    def _explain(self, error: Exception, shape: str) -> InputError:
+    def _explain(self, error: BaseException, shape: str) -> InputError:
         """Return the error to show when the module's own code has raised one."""
         if not self._on_accelerator:
             return model_error(f"{self.name} cannot run on inputs of shape {shape}", error)
