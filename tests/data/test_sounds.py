@@ -100,13 +100,13 @@ def test_bad_audio_is_named(listener):
         deepwitness.attack(nn.Linear(2, 2), np.zeros((1, 2)), "30dB")
 
 
-@pytest.mark.parametrize("size", [0xFFFFFFFF, 0x7FFFF000])
+@pytest.mark.parametrize("sizes", [(0xFFFFFFFF,) * 2, (0x7FFFF000,) * 2, (0, 0), (36, 0)])
 @pytest.mark.parametrize("channels", [1, 2])
-def test_a_file_that_was_written_to_a_pipe_is_read_to_its_end(size, channels):
+def test_a_file_that_was_written_to_a_pipe_is_read_to_its_end(sizes, channels):
     samples = np.arange(1, 301, dtype=np.int16)
     wavfile.write("piped.wav", 8000, np.stack([samples] * channels, axis=1))
     content = bytearray(Path("piped.wav").read_bytes())
-    content[4:8] = content[40:44] = size.to_bytes(4, "little")
+    content[4:8], content[40:44] = (size.to_bytes(4, "little") for size in sizes)
     Path("piped.wav").write_bytes(content)
     np.testing.assert_array_equal(load_data(Path("piped.wav")).batch()[0], samples / 2**15)
 

@@ -51,7 +51,7 @@ def _read_wav(file: Path) -> tuple[int, Array]:
     from scipy.io import wavfile
 
     try:
-        content = file.read_bytes()
+        content = _with_sizes(file.read_bytes())
         with warnings.catch_warnings(action="ignore"):
             if int.from_bytes(content[4:8], "little") < UNKNOWN_SIZE:
                 warnings.filterwarnings("error", "Reached EOF")  # The file was cut short.
@@ -71,3 +71,13 @@ def _read_wav(file: Path) -> tuple[int, Array]:
     if not (abs(samples) <= 1).all():
         raise InputError(f"{file} has samples beyond -1 to 1.\nScale it.")
     return rate, samples.astype(np.float32)
+
+
+def _with_sizes(content: bytes) -> bytes:
+    """Fill in the sizes of a header that was written before its samples, and never updated."""
+    header, empty_chunk, samples = content.partition(b"data\0\0\0\0")
+    stated_size = int.from_bytes(content[4:8], "little")
+    if not empty_chunk or not header.startswith(b"RIFF") or stated_size not in (0, len(header)):
+        return content
+    file_size, data_size = (size.to_bytes(4, "little") for size in (len(content) - 8, len(samples)))
+    return b"RIFF" + file_size + header[8:] + b"data" + data_size + samples
