@@ -135,6 +135,9 @@ def test_a_pipeline_gets_the_text_columns_that_it_was_fitted_on():
     assert result.correct == (pipeline.predict(x) == y).sum() > 55
     assert result.failures
     assert deepwitness.replay(result.suite, model=pipeline).passed
+    failures = pandas.read_csv(deepwitness.export(result.suite, "failures.csv").file)
+    assert set(failures.job) <= set(x.job)
+    assert (pipeline.predict(failures[x.columns]) == failures.observed).all()
 
 
 def test_an_estimator_of_dummy_columns_gets_them_in_its_own_order():

@@ -44,7 +44,11 @@ class Column:
         """Return the category or number that one row's features stand for, or "" for a gap."""
         if self.categories:
             code = features.argmax()
-            return "" if self.values and self.values[code] is None else self.categories[code]
+            value = self.values[code] if self.values else self.categories[code]
+            # An estimator tells " Private" from "Private", so its text keeps its padding.
+            if isinstance(value, str):
+                return value
+            return "" if value is None else self.categories[code]
         return "" if self.gaps and features[1] else features[0]
 
 
