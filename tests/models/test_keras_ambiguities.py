@@ -47,7 +47,22 @@ def namesake(name, base=layers.Layer):
 
 
 @pytest.mark.parametrize("suffix", ["h5", "keras"])
-@pytest.mark.parametrize("name", ["ReLU", "Dropout", "Activation", "Rescaling", "Normalization"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ReLU",
+        "Dropout",
+        "Activation",
+        "Rescaling",
+        "Normalization",
+        "LeakyReLU",
+        "PReLU",
+        "Flatten",
+        "GlobalMaxPooling1D",
+        "SpatialDropout1D",
+        "UpSampling1D",
+    ],
+)
 def test_a_custom_class_with_a_built_in_name_is_refused(name, suffix, tmp_path):
     chain((2,), namesake(name)()).save(path := tmp_path / f"model.{suffix}")
     with pytest.raises(NeedsKerasError, match=f"custom class {name}"):

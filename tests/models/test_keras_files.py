@@ -235,7 +235,9 @@ def test_weights_that_do_not_fit():
     refused(simple(bias=np.ones(2)), "'d' takes 1 arrays, and has 2")
     refused(h5(sequential(start(2)), {"gone": {"kernel": A}}), "no layer uses")
     refused(archive(sequential(start(2), dense("d")), {}), "kernel of 'd' is missing")
-    broadcasting = h5(sequential(start(2), layer("PReLU", "p")), {"p": {"alpha": np.ones(1)}})
+    broadcasting = h5(
+        sequential(start(2), layer("PReLU", "p", shared_axes=None)), {"p": {"alpha": np.ones(1)}}
+    )
     refused(broadcasting, "alpha has the shape")
 
 

@@ -76,7 +76,7 @@ def pointwise(spec: LayerSpec, key: str, default: str) -> Activation:
         return by_name[value]
     if not isinstance(value, dict):
         spec.refuse(f"the {key} {value!r:.40}")
-    elif value["class_name"] in _POINTWISE and is_built_in(value):
+    elif value["class_name"] in _POINTWISE and is_built_in(value, spec.translation.version):
         nested = spec.nested(value)
         op = _POINTWISE[nested.kind](nested)
         nested.ignore("dtype")

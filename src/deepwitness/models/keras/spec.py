@@ -29,15 +29,42 @@ _ALWAYS_STORED = {
     "LayerNormalization": ("axis", "epsilon", "center", "scale"),
     "MultiHeadAttention": ("num_heads", "key_dim", "use_bias"),
     "Normalization": ("axis",),
+    "Permute": ("dims",),
+    "PReLU": ("shared_axes",),
     "ReLU": ("max_value",),
     "Rescaling": ("scale", "offset"),
     "Softmax": ("axis",),
     **dict.fromkeys(("AlphaDropout", "Dropout", "GaussianDropout"), ("rate",)),
     **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), ("filters", "kernel_size")),
     **dict.fromkeys(("GRU", "LSTM", "SimpleRNN"), ("units",)),
+    **{
+        f"{family}{rank}D": (option,)
+        for family, option in (
+            ("AveragePooling", "pool_size"),
+            ("Cropping", "cropping"),
+            ("MaxPooling", "pool_size"),
+            ("SpatialDropout", "rate"),
+            ("UpSampling", "size"),
+            ("ZeroPadding", "padding"),
+        )
+        for rank in (1, 2, 3)
+    },
 }
 """Options that every version of Keras 2 and 3 stores for these layers. `Reshape` is left out,
 because an operation of Keras 3 has the same name and other options."""
+_STORED_BY_VERSION: dict[int, dict[str, tuple[str, ...]]] = {
+    2: {"LeakyReLU": ("alpha",)},
+    3: {
+        "Flatten": ("data_format",),
+        "LeakyReLU": ("negative_slope",),
+        **{
+            f"Global{kind}Pooling{rank}D": ("data_format",)
+            for kind in ("Average", "Max")
+            for rank in (1, 2, 3)
+        },
+    },
+}
+"""Further options that every release of one major version of Keras stores."""
 
 
 @dataclass
@@ -135,7 +162,7 @@ class LayerSpec:
 Translator = Callable[[LayerSpec], Forward]
 
 
-def is_built_in(entry: dict[str, Any]) -> bool:
+def is_built_in(entry: dict[str, Any], version: int) -> bool:
     """Return whether a class is Keras's own.
 
     A `.keras` file records each class's module. An `.h5` file records only its name, so there a
@@ -143,4 +170,5 @@ def is_built_in(entry: dict[str, Any]) -> bool:
     """
     if "module" in entry:
         return bool(_KERAS_MODULE.fullmatch(str(entry["module"])))
-    return all(option in entry["config"] for option in _ALWAYS_STORED.get(entry["class_name"], ()))
+    stored = _ALWAYS_STORED | _STORED_BY_VERSION.get(version, {})
+    return all(option in entry["config"] for option in stored.get(entry["class_name"], ()))

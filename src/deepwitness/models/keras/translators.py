@@ -55,7 +55,7 @@ def translate(spec: LayerSpec) -> Layer:
 
 
 def _forward_function(spec: LayerSpec) -> Forward | None:
-    if not is_built_in(spec.entry):
+    if not is_built_in(spec.entry, spec.translation.version):
         spec.refuse(f"the custom class {spec.kind}")
     elif spec.kind in ("TFOpLambda", "SlicingOpLambda"):
         return _operation(spec, spec["function"], "tf.")
