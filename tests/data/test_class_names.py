@@ -108,3 +108,22 @@ def test_an_order_that_the_answers_do_not_settle_is_asked_for():
     with pytest.raises(InputError, match=r"(?s)\(no, Yes\) or as \(Yes, no\).*--classes"):
         deepwitness.inspect(by_shade(2), data)
     assert deepwitness.inspect(by_shade(2), data, classes="Yes,no").correct == 4
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("labels", ["beside the pictures", "named", "for an array"])
+def test_files_of_classes_and_labels_in_windows_1252_get_one_note_each(labels, encoding):
+    data, file = folders({"a": 0, "b": 1}), Path("labels.csv")
+    names = ["café"] * 3 + ["œuf"] * 3
+    rows = [f"{'ab'[row // 3]}/{row % 3}.png,{name}" for row, name in enumerate(names)]
+    if labels == "for an array":
+        data, rows = np.repeat(np.uint8([0, 20]), 48).reshape(6, 4, 4), names
+    elif labels == "beside the pictures":
+        file = data / file
+    file.write_text("\n".join(rows), encoding)
+    Path("classes.txt").write_text("café\nœuf\n", encoding)
+    given = None if labels == "beside the pictures" else file
+    result = deepwitness.inspect(by_shade(2), data, labels=given, classes="classes.txt")
+    assert result.correct == 6
+    noted = [note.split()[0] for note in result.notes if "Windows-1252" in note]
+    assert noted == (["labels.csv", "classes.txt"] if encoding == "cp1252" else [])

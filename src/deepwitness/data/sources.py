@@ -28,11 +28,20 @@ from deepwitness.data.tables.columns import Column, find_column, plain
 from deepwitness.data.tables.constraints import Constraints, constrained
 from deepwitness.data.tables.formats import is_table, text_columns
 from deepwitness.data.tables.table import Table, read_one_column, read_table
+from deepwitness.data.text_files import encoding_notes
 
 
 def load_data(source: Any, options: Reading | None = None) -> Dataset:
     """Read a file, a folder, an array, a data frame, a loader, or an (inputs, labels) pair."""
     source, options = _split_off_labels(source, options or Reading())
+    data = _load(source, options)
+    if is_table(options.labels):
+        notes = [*data.notes, *encoding_notes(options.labels)]
+        return replace(data, notes=list(dict.fromkeys(notes)))
+    return data
+
+
+def _load(source: Any, options: Reading) -> Dataset:
     if sequences := _read_sequences(source, options):
         return _load_sequences(sequences, options)
     if _is_tabular(source, options):

@@ -18,7 +18,7 @@ LINE_CHARACTERS = 2**24
 _BLOCK_BYTES = 2**16
 _GZIP = b"\x1f\x8b"
 _BINARY_FORMATS = re.compile(
-    rb"\x93NUMPY|\x80[\2-\5]|\0\0|PK\x03\x04|%PDF|GIF8|\xff\xd8|P[1-7]\r?\n[#\d]"
+    rb"\x93NUMPY|\x80[\2-\5]|\0\0|PK\x03\x04|PAR1|%PDF|GIF8|\xff\xd8|P[1-7]\r?\n[#\d]"
 )
 _CONTROL_CHARACTERS = re.compile(r"[\0-\x08\x0e-\x19\x1c-\x1f]")
 
@@ -48,7 +48,7 @@ def find_encoding(path: Path) -> str:
 
 def encoding_notes(path: Path, encoding: str | None = None) -> list[str]:
     """Return a note if a file is read as Windows-1252, which other code pages look like too."""
-    if (encoding or find_encoding(path)) != "cp1252":
+    if (encoding or find_encoding(path)) != "cp1252" or not is_text(first_bytes(path)):
         return []
     return [f"{path.name} is not UTF-8, and was read as Windows-1252."]
 

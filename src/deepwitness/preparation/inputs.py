@@ -21,6 +21,7 @@ from deepwitness.data.ranges import Bounds
 from deepwitness.data.sources import Reading, load_data
 from deepwitness.data.tables.columns import feature_names, stored_columns
 from deepwitness.data.tables.constraints import Constraints
+from deepwitness.data.text_files import encoding_notes
 from deepwitness.models.devices import Device
 from deepwitness.models.integer_inputs import on_integer_grid
 from deepwitness.models.loader import PROBES, load_model, sample_count
@@ -200,6 +201,8 @@ def _checked(options: SetupOptions, source: Source, data: Dataset) -> Setup:
     samples = data.batch(0, sample_count(data.shape))
     model = _load(options, source, data.shape, samples)
     classes = _class_names(options.classes)
+    if file := _classes_file(options.classes):
+        data = replace(data, notes=[*data.notes, *encoding_notes(file)])
     if classes or not (order := label_order.trained_order(model, data)):
         return check(model, data, classes, options.task is not None)
     setup = check(replace(model, class_names=order), data, order, options.task is not None)
@@ -211,10 +214,15 @@ def _checked(options: SetupOptions, source: Source, data: Dataset) -> Setup:
 
 
 def _class_names(classes: Any) -> list[str]:
-    """Read `--classes`. A model has at least two classes, so a single entry names a file."""
+    file = _classes_file(classes)
+    return read_class_names(file) if file else parse_columns(classes)
+
+
+def _classes_file(classes: Any) -> Path | None:
+    """Return the file of `--classes`. A model has two classes or more, so one entry is a file."""
     whole = isinstance(classes, str | os.PathLike) and os.path.isfile(classes)  # noqa: PTH113
     entries = [os.fspath(classes)] if whole else parse_columns(classes)
-    return read_class_names(Path(entries[0])) if len(entries) == 1 else entries
+    return Path(entries[0]) if len(entries) == 1 else None
 
 
 def _load(

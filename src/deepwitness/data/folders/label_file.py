@@ -11,6 +11,7 @@ from pathlib import Path
 from deepwitness.core.errors import InputError
 from deepwitness.data.tables.columns import find_column, plain
 from deepwitness.data.tables.formats import text_columns
+from deepwitness.data.text_files import encoding_notes
 
 _LABEL_COLUMNS = ("label", "class", "target", "y", "labels")
 _FILE_COLUMNS = ("file", "filename", "file name", "path", "image", "image id", "id", "name")
@@ -104,6 +105,7 @@ def _files_and_labels(
 ) -> tuple[Sequence[str], Sequence[str]]:
     """Return the column of file names and the column of labels."""
     names, columns = text_columns(path, label)
+    notes += encoding_notes(path)
     plain_names = [plain(name) for name in names]
     if label is not None:
         by_name = [find_column(label, names, "--label")]
