@@ -1,17 +1,19 @@
 """Defaults for options, from `[tool.deepwitness]` in the nearest `pyproject.toml`."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from deepwitness.core.errors import InputError, first_line, unknown_name
+from deepwitness.core.registry import is_in_file
 from deepwitness.options.catalogue import COMMANDS
-from deepwitness.options.declaration import Options, declarations
+from deepwitness.options.declaration import Option, Options, declarations
 from deepwitness.options.inputs import InputOptions
 from deepwitness.options.kinds import Kind
 
 SETTINGS = {
-    declared.name: declared.option.kind
+    declared.name: declared.option
     for options in COMMANDS.values()
     for declared in declarations(options)
     if declared.option.project
@@ -59,8 +61,21 @@ def _read_settings(file: Path) -> dict[str, Any]:
         if name not in SETTINGS:
             known = sorted(setting.replace("_", "-") for setting in SETTINGS)
             raise unknown_name(f"setting for {file}", key, known)
-        settings[name] = _as_if_typed(value, SETTINGS[name], f"{key} in {file}")
+        typed = _as_if_typed(value, SETTINGS[name].kind, f"{key} in {file}")
+        settings[name] = _with_paths_from(file.parent, typed, SETTINGS[name])
     return settings
+
+
+def _with_paths_from(folder: Path, value: Any, option: Option) -> Any:
+    """Rewrite the paths in a setting, which start at the project's `folder`, to start here."""
+    if not isinstance(value, str) or folder == Path.cwd():
+        return value
+    way_up = Path(os.path.relpath(folder))
+    # Unlike `Path.is_file`, this does not raise on a list of names that is too long for a path.
+    if option.metavar.endswith("FILE") and os.path.isfile(folder / value):  # noqa: PTH113
+        return str(way_up / value)
+    entries = value.split(",")
+    return ",".join(str(way_up / e.strip()) if is_in_file(e.strip()) else e for e in entries)
 
 
 def _as_if_typed(value: Any, kind: Kind, where: str) -> Any:
