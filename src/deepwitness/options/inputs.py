@@ -52,7 +52,11 @@ class ModelOptions(LoadingOptions):
     ] = None
     task: Annotated[
         str | None,
-        Option("NAME", "What the outputs mean: classification or regression.", project=True),
+        Option(
+            "NAME",
+            "What the outputs mean: classification, regression, or your own FILE.py:NAME.",
+            project=True,
+        ),
     ] = None
     tolerance: Annotated[
         float | None,

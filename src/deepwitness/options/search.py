@@ -143,7 +143,8 @@ class LimitOptions(RandomOptions):
         float | None,
         Option(
             "SECONDS",
-            "The time limit. Loading the model and writing the report do not count.",
+            "The time limit, apart from loading and reporting. With no limit given, most "
+            "searches get a minute.",
             kinds.number(),
             common=True,
             project=True,
