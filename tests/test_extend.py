@@ -119,6 +119,20 @@ class Signs(OutputTask):
 class Lenient(Signs):
     def differs(self, answers, expected):
         return np.zeros(len(answers), dtype=bool)
+
+
+class WrongGoals(Off):
+    has_neuron_goals = True
+
+    def goals(self, requirements=None):
+        ids = np.arange(self.total) if requirements is None else requirements
+        layers = np.searchsorted(self.starts, ids, side="right") - 1
+        return Goals(ids, layers, ids - self.starts[layers], ids * 0.0, ids + np.inf)
+
+
+class Loose(Off):
+    def __init__(self, model, *, below: float = 0, shift=None, reduce=np.mean):
+        super().__init__(model, below=below + (shift or 0))
 '''
 
 
@@ -136,6 +150,7 @@ def forget_loaded_files(monkeypatch):
     ("check", "sound", "faulty", "rule"),
     [
         (contracts.check_criterion, "Off", "FirstRowOnly", "order does not matter"),
+        (contracts.check_criterion, "Loose", "WrongGoals", "lies within the goal"),
         (contracts.check_attack, "corners", "unseeded", "repeats exactly"),
         (contracts.check_generator, "Uniform", "Outside", "is in the region"),
         (contracts.check_oracle, "FirstScore", "Backwards", "margin is positive"),
@@ -165,6 +180,8 @@ def test_a_criterion_measures_what_it_defines():
     for below, covered in ((-1, 0), (0, 1), (0.75, 2), (2, 3)):
         result = deepwitness.cover(module, inputs, criterion=f"mine.py:Off:below={below}")
         assert result.criteria["mine.py:Off"].covered == covered
+    result = deepwitness.cover(module, inputs, criterion="mine.py:Loose:below=0.25:shift=0.5")
+    assert result.criteria["mine.py:Loose"].covered == 2
 
 
 def test_a_task_finds_the_inputs_whose_signs_can_flip():
@@ -205,6 +222,8 @@ def test_a_suite_runs_its_file_only_with_trust_and_reports_without_it(
         ("cover --criterion=mine.py:Uniform", "is no criterion"),
         ("cover --criterion=mine.py:Of", "Did you mean 'Off'"),
         ("cover --criterion=mine.py:Off:below=x", "must be a finite float"),
+        ("cover --criterion=mine.py", "mine.py:NAME"),
+        ("cover --criterion=mine.py:Off:model=1", "keyword-only"),
         ("cover --criterion=yours.py:Off", "yours.py does not exist"),
         ("cover --criterion=mine.py:Raising", "your own code"),
         ("attack --eps=0.1 --attack=mine.py:Uniform", "@attack"),
@@ -214,6 +233,66 @@ def test_a_mistake_in_a_method_is_not_called_our_bug(arguments, message, small, 
     command, *options = arguments.split()
     code, _, errors = cli(command, *small, *options)
     assert (code, message in errors) == (2, True)
+
+
+MET = "Hits.among_open(self.values(trace) < self.below, covered)"
+MARGIN = "trace.scores[:, 0] - self.most"
+PROPOSAL = 'Proposal("uniform", points, search.corpus.seed_tests[seeds])'
+
+
+@pytest.mark.parametrize(
+    ("method", "right", "wrong", "message"),
+    [
+        ("criterion=Off", "super().__init__()", "pass", "must call super"),
+        ("criterion=Off", "self.groups =", "self.group =", "must set self.groups"),
+        ("criterion=Off", "below: float = 0.0", "below", "has no default"),
+        ("criterion=Off", "def hits", "def hit", "hits is not implemented"),
+        ("criterion=Off", MET, "self.values(trace) < 0", "must return Hits"),
+        ("criterion=Off", " < self.below", "", "takes booleans"),
+        ("criterion=Off", " < self.below", ".repeat(1, 2) < 0", "takes booleans of shape"),
+        ("criterion=Off", MET, "Hits(np.array([0]), np.array([self.total]))", "requirements from"),
+        ("criterion=Off", "import torch", "torch", "at line 5 of mine.py"),
+        ("generator=Uniform", "(self, setting)", "(self)", "does not take the arguments"),
+        ("generator=Uniform", PROPOSAL, "points", "must return a Proposal"),
+        ("generator=Uniform", '"uniform", points', '"u", points.flatten(1)', "tensor of shape"),
+        ("generator=Uniform", '"uniform", points', '"u", points.double()', "torch.float32"),
+        ("oracle=FirstScore", "super().__init__(context)", "pass", "must call super"),
+        ("oracle=FirstScore", MARGIN, "trace.scores[:, :1]", "margins as a tensor of shape"),
+        ("oracle=FirstScore", "Verdicts(failed", "(failed", "must return Verdicts"),
+        ("task=Signs", "Signs(OutputTask)", "Signs", "subclass of OutputTask"),
+        ("task=Signs", ", dtype=torch.int64", "", "as torch.int64"),
+    ],
+)
+def test_a_broken_rule_is_named(method, right, wrong, message, small):
+    Path("mine.py").write_text(METHODS.replace(right, wrong, 1))
+    kind, name = method.split("=")
+    with pytest.raises(deepwitness.InputError, match=message):
+        deepwitness.test(
+            small[0], np.load(small[1])["x"], 0.1, max_steps=2, **{kind: f"mine.py:{name}"}
+        )
+
+
+def test_coverage_is_not_resumed_under_an_edited_criterion(small, cli):
+    arguments = "cover", *small, "--criterion=mine.py:Off", "--out=run"
+    assert cli(*arguments)[0] == cli(*arguments, "--resume")[0] == 0
+    Path("mine.py").write_text(METHODS.replace("< self.below", "< -1e9"))
+    assert "its record does not hold" in cli(*arguments, "--resume")[2]
+
+
+def test_a_projects_paths_start_at_its_own_folder(small, cli, monkeypatch):
+    Path("names.txt").write_text("a\nb\nc\nd\n")
+    Path("pyproject.toml").write_text(
+        '[tool.deepwitness]\ncriterion = ["nc", "mine.py:Off:below=0.1"]\nclasses = "names.txt"'
+    )
+    files = [Path(file).resolve() for file in small]
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    assert list(json.loads(cli("cover", *files, "--json")[1])["criteria"]) == ["nc", "mine.py:Off"]
+
+
+def test_a_suite_asks_for_the_package_that_it_was_made_with():
+    with pytest.raises(deepwitness.InputError, match="'off', which is not installed"):
+        CRITERIA.restore("off", {})
 
 
 def test_a_built_in_name_cannot_be_taken_over():

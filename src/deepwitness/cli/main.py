@@ -41,7 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Exception as error:
         print(printable_lines(traceback.format_exc()), end="", file=sys.stderr)
         if _came_through_user_code(error):
-            print("\nerror: your own code raised the exception above.", file=sys.stderr)
+            print(
+                "\nerror: your own code raised the exception above, or made the call that did.",
+                file=sys.stderr,
+            )
             sys.exit(BAD_INPUT)
         print(
             "\nerror: this is a bug in deepwitness. Please report it with the text above.",
@@ -58,10 +61,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _came_through_user_code(error: Exception) -> bool:
-    from deepwitness.core.user_function import MODULE_PREFIX  # It imports NumPy.
+    # These import NumPy and PyTorch.
+    from deepwitness.core import method_checks
+    from deepwitness.core.user_function import MODULE_PREFIX
 
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(frame.f_globals.get("__name__", "").startswith(MODULE_PREFIX) for frame in frames)
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    return any(module.startswith((MODULE_PREFIX, method_checks.__name__)) for module in modules)
 
 
 def _join_lists(words: Sequence[str]) -> list[str]:

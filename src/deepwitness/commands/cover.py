@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 from deepwitness.commands.parts.conclusion import conclude
 from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage_gate
+from deepwitness.core.errors import InputError
 from deepwitness.core.precision import plain_torch
+from deepwitness.core.registry import is_in_file
 from deepwitness.core.results import CoverResult
 from deepwitness.criteria import CRITERIA
 from deepwitness.engine.executor import open_pool
@@ -18,6 +20,7 @@ from deepwitness.preparation.criteria import CriteriaSet, criteria_without_searc
 from deepwitness.preparation.inputs import prepare_for_any_task, with_earlier_training
 from deepwitness.preparation.setup import Setup
 from deepwitness.replays import resume_check
+from deepwitness.replays.coverage_check import check_coverage
 from deepwitness.reports.destinations import check_out, out_folder
 from deepwitness.reports.summary import summarise_cover
 from deepwitness.reports.terminal import Terminal
@@ -68,6 +71,7 @@ def _measure(
                 same = resume_check.same_measures(suite, criteria_set)
                 same["data"] = resume_check.same_data(suite, setup)
                 resume_check.check_same_job(suite, "cover", fixed_settings, setup.model, same)
+                _refuse_edited_criteria(suite, criteria_set)
         settings = options.recorded() | fixed_settings | package_versions()
         with writing(folder, "cover", settings, resumed) as writer:
             measurement = Measurement(setup, coverages, writer)
@@ -82,3 +86,14 @@ def _measure(
             with suppress(KeyboardInterrupt), Terminal(options.verbose).progress() as progress_bar:
                 measurement.run(pool, progress_bar)
     return folder
+
+
+def _refuse_edited_criteria(suite: Suite, criteria_set: CriteriaSet) -> None:
+    """Refuse to add to coverage that a user's own criterion, as it is now, does not confirm."""
+    if not any(is_in_file(stored.name) for stored in suite.criteria):
+        return
+    if problem := next(check_coverage(suite, criteria_set), None):
+        raise InputError(
+            f"{suite.file} cannot be resumed, because its record does not hold: {problem}.\n"
+            "Choose another --out."
+        )

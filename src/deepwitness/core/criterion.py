@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.bits import Bits
+from deepwitness.core.errors import InputError
 from deepwitness.core.goals import Goal, Goals
 from deepwitness.core.trace import Trace
 
@@ -52,10 +53,16 @@ class Hits:
         return cls(rows, requirements[columns])
 
     @classmethod
-    def among_open(cls, met: Tensor, covered: Bits) -> Self:
+    def among_open(cls, met: Tensor | Array, covered: Bits) -> Self:
         """Build the pairs that are new, from booleans of shape (inputs, all requirements)."""
-        still_open = np.flatnonzero(~covered.mask())
-        return cls.where(met[:, still_open].numpy(), still_open)
+        is_open, met = ~covered.mask(), np.asarray(met.detach() if isinstance(met, Tensor) else met)
+        if met.dtype != bool or met.shape[1:] != is_open.shape:
+            raise InputError(
+                f"Hits.among_open takes booleans of shape (inputs, {len(is_open)}), but it got "
+                f"{met.dtype} of shape {met.shape}.\n"
+                "Give a column for each requirement that the criterion's `groups` count."
+            )
+        return cls.where(met[:, is_open], np.flatnonzero(is_open))
 
     def by_row(self) -> dict[int, Array]:
         """Return the indices of each row's hits, for the rows that have any."""

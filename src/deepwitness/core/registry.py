@@ -5,6 +5,7 @@ import math
 import pkgutil
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module, metadata
@@ -31,13 +32,20 @@ class Choice(Generic[T]):
     """The choice as the user wrote it."""
     parameters: dict[str, Any]
     factory: Callable[..., T]
+    kind: str
+    """The kind of method, such as `criterion`."""
 
     @property
     def short_name(self) -> str:
         return short_name(self.name)
 
     def build(self, *context: Any) -> T:
-        return self.factory(*context, **self.parameters)
+        if _is_built_in(self.factory):
+            return self.factory(*context, **self.parameters)
+        from deepwitness.core.method_checks import build_checked  # It imports PyTorch.
+
+        built: T = build_checked(self.kind, self.short_name, self.factory, context, self.parameters)
+        return built
 
 
 class Registry(Generic[T]):
@@ -83,10 +91,21 @@ class Registry(Generic[T]):
         else:
             name, colon, rest = text.partition(":")
             name, settings = name.strip(), colon + rest
+            if name.endswith(".py"):
+                raise InputError(
+                    f"{text} names a file, but no {self.kind} in it.\nWrite it as {name}:NAME."
+                )
+            if not self._knows(name):
+                raise unknown_name(self.kind, name, self.names())
         choice = self.restore(name, {})
         declared = _parameters(choice.factory)
         for setting in settings.split(":")[1:]:
             key, _, value = (part.strip() for part in setting.partition("="))
+            if key not in declared and key in inspect.signature(choice.factory).parameters:
+                raise InputError(
+                    f"the argument {key} of {choice.short_name} cannot be set.\nA parameter must "
+                    "be keyword-only (after `*`), with a number, text, bool or None as its default."
+                )
             if key not in declared:
                 raise unknown_name(f"parameter of {choice.short_name}", key, declared)
             choice.parameters[key] = _parse(value, declared[key], f"{choice.short_name}:{key}")
@@ -105,17 +124,19 @@ class Registry(Generic[T]):
 
         This never runs a file: a method in one must have been loaded with the user's consent.
         """
-        _import_modules(self._package)
         if is_in_file(name) and name not in self._from_files:
             raise InputError(
                 f"the suite was made with the {self.kind} {name}, and loading that runs its code.\n"
                 "Pass --trust if you know where the suite comes from."
             )
-        if not is_in_file(name) and name not in self._factories and name not in self.names():
-            raise unknown_name(self.kind, name, self.names())
+        if not is_in_file(name) and not self._knows(name):
+            raise InputError(
+                f"the suite was made with the {self.kind} {name!r}, which is not installed.\n"
+                "Install the package that provides it, or a newer deepwitness."
+            )
         factory = self._from_files.get(name) or self._factories[name]
         defaults = {key: parameter.default for key, parameter in _parameters(factory).items()}
-        return Choice(name, name, defaults | parameters, factory)
+        return Choice(name, name, defaults | parameters, factory, self.kind)
 
     def load(self, reference: str, stands_for: str | None = None) -> str:
         """Run the file of `file.py:NAME`, and return the name under which its method is now known.
@@ -135,6 +156,11 @@ class Registry(Generic[T]):
         name = stands_for or user_code.absolute(reference)
         self._from_files[name] = factory
         return name
+
+    def _knows(self, name: str) -> bool:
+        """Return whether a name is registered. A built-in one loads no installed extension."""
+        _import_modules(self._package)
+        return name in self._factories or name in self.names()
 
 
 def is_in_file(name: str) -> bool:
@@ -174,10 +200,27 @@ def _import_extensions() -> None:
 
 @cache
 def _parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    parameters = inspect.signature(factory).parameters.items()
-    return {
-        key: parameter for key, parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY
-    }
+    """Return the keyword-only arguments that a command line can set and a suite can store."""
+    try:
+        signature = inspect.signature(factory, eval_str=True)
+    except Exception:  # A user's annotation may name something that only a type checker imports.
+        signature = inspect.signature(factory)
+    parameters = {}
+    for key, parameter in signature.parameters.items():
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            continue
+        if parameter.default is parameter.empty:
+            raise InputError(
+                f"the parameter {key} of {getattr(factory, '__name__', factory)} has no default.\n"
+                f"Give it one, as in `{key}=0.5`."
+            )
+        if isinstance(parameter.default, int | float | str | None):
+            parameters[key] = parameter
+    return parameters
+
+
+def _is_built_in(factory: Callable[..., Any]) -> bool:
+    return factory.__module__.startswith("deepwitness.")
 
 
 def _parse(text: str, parameter: inspect.Parameter, what: str) -> Any:
@@ -188,7 +231,7 @@ def _parse(text: str, parameter: inspect.Parameter, what: str) -> Any:
         require_parameter(text in allowed, what, " or ".join(allowed), text)
         return text
     if annotation is parameter.empty or isinstance(annotation, str):
-        annotation = type(parameter.default)
+        annotation = _type_of_text(text) if parameter.default is None else type(parameter.default)
     kind = (get_args(annotation) or [annotation])[0]
     if kind is bool:
         if text.lower() not in _TRUTH:
@@ -202,3 +245,11 @@ def _parse(text: str, parameter: inspect.Parameter, what: str) -> Any:
     except (ValueError, OverflowError):
         pass
     raise InputError(f"{what} must be a finite {kind.__name__}, but it is {text!r}.")
+
+
+def _type_of_text(text: str) -> type:
+    for kind in (int, float):
+        with suppress(ValueError):
+            kind(text)
+            return kind
+    return str

@@ -114,7 +114,7 @@ def _running(what: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:  # The user's code may raise anything.
-        finding = f"{what} failed ({type(error).__name__}: {first_line(error)})."
+        finding = f"{what} failed ({type(error).__name__}: {first_line(error)}){_place(error)}."
         # Only a call that was refused for its arguments ends in this very module.
         if isinstance(error, TypeError) and _last_file(error) == __file__:
             finding += "\nName a function or class that makes the model without arguments."
@@ -123,3 +123,13 @@ def _running(what: str) -> Iterator[None]:
 
 def _last_file(error: BaseException) -> str:
     return traceback.extract_tb(error.__traceback__)[-1].filename
+
+
+def _place(error: BaseException) -> str:
+    """Return the last line of a user's `file.py` that an error passed through, in words."""
+    places = [
+        f" at line {line} of {Path(frame.f_code.co_filename).name}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(MODULE_PREFIX)
+    ]
+    return places[-1] if places else ""

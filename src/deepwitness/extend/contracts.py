@@ -22,6 +22,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.region import Ball
 from deepwitness.models.loader import load_model
 from deepwitness.oracles import ORACLES
+from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.tasks.choice import choose_task
@@ -29,10 +30,14 @@ from deepwitness.tasks.choice import choose_task
 SHAPE = 1, 8, 8
 RADII = {"linf": 0.3, "l2": 2.0, "l1": 10, "l0": 16}
 QUERIES = 20
+ROUNDING = 1e-5
 
 
 def check_criterion(criterion: str, **options: Any) -> None:
-    """Check that coverage is not empty, ignores the tests' order, adds up, and replays."""
+    """Check that coverage is not empty, ignores the tests' order, adds up, and replays.
+
+    The network's neurons lie within about 1 of zero, so choose any threshold to suit that.
+    """
     network, inputs = _example()
     options = {"criterion": criterion, "train": inputs[::2] * 0.9, "eps": 0.1, **options}
     with _folders() as folders:
@@ -43,6 +48,7 @@ def check_criterion(criterion: str, **options: Any) -> None:
         whole = cover(inputs)
         _require(_covered(whole) > 0, "some requirement is covered by random inputs")
         _require(_covered(cover(inputs.flip(0))) == _covered(whole), "order does not matter")
+        _require_sound_goals(whole.suite, network, inputs)
         halves = [cover(half).suite for half in torch.chunk(inputs, 2)]
         merged = deepwitness.combine(halves, model=network, out=next(folders))
         _require(_covered(merged) == _covered(whole), "two halves cover what the whole does")
@@ -149,6 +155,26 @@ def _covered(result: deepwitness.CoverResult | deepwitness.CombineResult) -> int
 def _stored_inputs(folder: Path) -> Array:
     with Suite(folder) as suite:
         return suite.inputs(suite.cases)
+
+
+def _require_sound_goals(folder: Path, network: nn.Module, inputs: Tensor) -> None:
+    """Require that an input meets a requirement only within its goal, as proofs assume."""
+    with Suite(folder) as suite:
+        criteria = CriteriaSet.of_suite(suite, load_model(network, SHAPE))
+    trace = criteria.model.run(inputs)
+    for criterion in criteria.criteria:
+        if not criterion.has_neuron_goals:
+            continue
+        hits, goals = criterion.new_coverage().hits(trace), criterion.goals()
+        _require(len(goals), "a criterion with `has_neuron_goals` implements `goals`")
+        for index, requirement in enumerate(goals.requirement):
+            goal = goals[np.array([index])]
+            slack = goal.slack(trace.values(int(goal.layer[0]), goal.neuron))
+            meeting = hits.rows[hits.requirements == requirement]
+            _require(
+                (slack[meeting] >= -ROUNDING).all(),
+                "an input meets a requirement only where its neuron lies within the goal",
+            )
 
 
 def _require_repeat(first: Path, second: Path) -> None:
