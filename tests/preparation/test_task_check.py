@@ -56,6 +56,12 @@ def test_an_unlabelled_classifier_needs_no_task(view, ending):
     assert deepwitness.inspect(VIEWS[view](ending_in(ending)), X).task in ("binary", "multi-class")
 
 
+def test_unlabelled_inputs_of_one_class_need_no_task():
+    module = ending_in(lambda z: z + torch.tensor([4.0, 0, 0, 0]))
+    assert (module(torch.from_numpy(X)).argmax(1) == 0).all()
+    assert deepwitness.inspect(module, X).task == "multi-class"
+
+
 def test_inputs_that_are_sorted_by_class_show_both_signs_of_a_logit():
     inputs = np.linspace(0, 1, 400, dtype=np.float32)[:, None]
     module = networks.dense(([[1.0]], [0]), ([[10.0]], [-8]))
@@ -76,6 +82,8 @@ def test_inputs_that_are_sorted_by_class_show_both_signs_of_a_logit():
         (lambda z: (z[:, 0] * 5e4 + 3e5).long(), "could be a quantity"),
         (lambda z: z[:, :2] + torch.tensor([40.0, 22.0]), "quantities"),
         (lambda z: z[:, :2] + torch.tensor([3e5, 0.0]), "quantities"),
+        (lambda z: z[:, :2] / 5 + torch.tensor([2.0, 5.0]), "quantities"),
+        (lambda z: z[:, :3] / 5 + torch.tensor([-1.0, 0.0, 9.0]), "quantities"),
     ],
 )
 def test_without_labels_other_outputs_raise_the_question_of_the_task(view, ending, cause):

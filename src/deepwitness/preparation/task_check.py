@@ -20,8 +20,8 @@ from deepwitness.tasks.choice import AS_REGRESSION, unsupported_task
 
 LARGEST_USUAL_LOGIT = 50
 """A logit, or a lead between two logits, of this size means odds of about 10^21 to 1."""
-CLEAR_LEAD = 5
-"""Between logits, this lead means a probability of over 99 %."""
+CLEAR_LEAD = 2
+"""Between two logits, this lead means a probability of 88 %."""
 LARGEST_USUAL_LABEL = 25_000
 """ImageNet-21k has fewer classes than this."""
 SOFTMAXES = ("softmax", "log_softmax")
@@ -201,5 +201,8 @@ def _are_quantities(outputs: Array) -> bool:
     lead = np.median(first - second)
     far_apart = lead > LARGEST_USUAL_LOGIT
     same_winner = len(outputs) >= PROBES and len(np.unique(outputs.argmax(1))) == 1
+    # A classifier is surer of some inputs than of others, even within one class.
+    steady_lead = same_winner and np.ptp(first - second) < lead / 2
     all_positive = np.median(outputs.min(1)) > 1
-    return bool(lead > CLEAR_LEAD and sum([far_apart, same_winner, all_positive]) >= 2)
+    signs = far_apart, same_winner, steady_lead, all_positive
+    return bool(lead > CLEAR_LEAD and sum(map(bool, signs)) >= 2)
