@@ -183,3 +183,35 @@ def test_two_models_part_in_either_order_if_only_one_has_gradients():
     for first, second in ((smooth, shifted), (shifted, smooth)):
         result = deepwitness.test(first, (seeds, [0] * 5), 0.1, against=second, max_steps=1)
         assert result.failing_seeds == [0, 1, 2, 3, 4]
+
+
+def test_an_attack_on_a_smaller_radius_does_not_count_when_a_run_is_resumed():
+    def run(eps, **options):
+        return deepwitness.test(MODEL, DATA, eps, out="run", max_failures=0, **options)
+
+    assert run(0.01, max_steps=30).passed
+    assert run(0.01, budget=1e-9, resume=True).passed
+    wider = run(0.1, budget=1e-9, resume=True)
+    assert (wider.passed, wider.unattacked) == (False, 10)
+    assert run(0.1, max_steps=30, resume=True).failing_seeds == [4, 5, 6, 7, 8, 9]
+
+
+def test_a_targeted_attack_does_not_count_in_a_combined_suite():
+    # The seeds break towards class 1, but the attack aims at class 2, which never wins.
+    model = networks.dense(([[1]], [0]), ([[0], [1], [-1]], [0.6, 0, 0]))
+    result = deepwitness.attack(model, DATA, 0.1, attack="pgd", target=2, max_failures=0)
+    assert result.passed
+    assert deepwitness.combine([result.suite], max_failures=0).undecided_gates
+
+
+def test_min_robust_counts_wrong_inputs_under_an_oracle_that_ignores_labels():
+    data = SEEDS[:4], [0, 0, 0, 1]
+    result = deepwitness.test(MODEL, data, 0.1, oracle="nan", max_steps=3, min_robust=80)
+    assert result.missed_gates == ["robust accuracy is at most 75.00 %, below --min-robust 80"]
+
+
+def test_models_that_agree_at_an_exact_tie_leave_no_seed_unknown():
+    model = networks.dense(([[1]], [0]), ([[0], [1]], [0.5, 0]))
+    data = np.float32([[0.25], [0.75]]), [0, 1]
+    result = deepwitness.test(model, data, 0.25, against=model, range=(0, 1), max_steps=5)
+    assert (result.failures, result.unknown) == (0, 0)

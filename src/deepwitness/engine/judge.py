@@ -179,6 +179,9 @@ class Judge:
         in_region = search.region.contains(points, seeds)
         failing = (margins > oracle.tie_margins(seeds)) & search.corpus.can_fail[seeds]
         near_tie = oracle.may_fail(margins, answers, seeds) & ~failing
+        if oracle.against and len(level := np.flatnonzero(near_tie & (margins == 0))):
+            # Models that break an exact tie in the same way do not disagree.
+            near_tie[level] = oracle.confirm(inputs[level], seeds[level]).failed
         search.corpus.set_aside[seeds[in_region & (near_tie | ~judgeable)]] = True
         eligible, valid = in_region & judgeable, np.ones(len(seeds), dtype=bool)
         if self._valid_tests:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from deepwitness.core.budget import Budget
+from deepwitness.core.effort import unattacked_rows
 from deepwitness.core.errors import InputError, ServerError, first_line
 from deepwitness.core.user_function import UserCodeError
 from deepwitness.engine.job import Job
@@ -38,13 +39,15 @@ def open_session(job: Job, pool: "WorkerPool | None" = None) -> Iterator[Session
     if pool is not None:
         pool.send(WorkerSetup.of(job))
     with exclusive(job.folder), _reporting_user_errors(job.folder):
-        earlier_runs = _count_earlier_runs(job) if resumed_folder(options) else 0
+        earlier_runs, findings = _earlier_work(job) if resumed_folder(options) else (0, {})
         terminal.setup(job.description, job.region.describe(), job.settings["radius_text"])
         with writing(job.folder, job.command, job.settings, resume=earlier_runs > 0) as writer:
             budget = Budget(job.seconds, options.max_steps)
             budget.is_default = options.budget is None
             with writer.batch():
                 writer.describe(**job.description)
+                if findings:
+                    writer.describe(findings=findings)
                 writer.add_criteria([] if earlier_runs else job.criteria_set.stored)
                 writer.add_learned(job.criteria_set.learned)
                 session = Session(
@@ -100,8 +103,11 @@ def _reporting_user_errors(folder: Path) -> Iterator[None]:
         raise InputError(f"{error}\n{remedy}") from error
 
 
-def _count_earlier_runs(job: Job) -> int:
-    """Return the number of runs in the suite, after checking that this job can continue it."""
+def _earlier_work(job: Job) -> tuple[int, dict[str, Any]]:
+    """Return the number of runs in the suite, and its findings as they apply to this job.
+
+    Refuse a suite that this job cannot continue.
+    """
     model = job.criteria_set.model
     with Suite(job.folder) as suite:
         suite.require_tests()
@@ -109,7 +115,21 @@ def _count_earlier_runs(job: Job) -> int:
         same |= resume_check.same_search(suite, job.setting, job.description, job.may_grow)
         resume_check.check_same_job(suite, job.command, job.fixed_settings, model, same)
         resume_check.require_sound(suite, model, job.setting)
-        return len(suite.runs)
+        return len(suite.runs), _findings_for(job, suite)
+
+
+def _findings_for(job: Job, suite: Suite) -> dict[str, Any]:
+    """Return the findings, with the seeds that have had no attack in this job's region.
+
+    A resumed job may have further seeds. It may also have a larger region, and an attack on a
+    smaller one says nothing about the rest of that.
+    """
+    if not job.may_grow or "unattacked" not in suite.findings:
+        return suite.findings
+    searched = len(suite.seeds) if job.region.describe() in suite.regions.values() else 0
+    unattacked = unattacked_rows(suite.findings, searched)
+    unattacked.update(range(searched, len(job.predictions)))
+    return suite.findings | {"unattacked": sorted(unattacked)}
 
 
 def _restore(session: Session, suite: Suite) -> None:

@@ -42,7 +42,8 @@ class Copier:
         If `only` some cases are copied, they must include every seed of a search.
         """
         writer = self._writer
-        writer.describe(oracle=suite.oracle)
+        if suite.regions or not self.scopes:  # A measured test set has no oracle of its own.
+            writer.describe(oracle=suite.oracle)
         regions = {old: writer.add_region(region) for old, region in suite.regions.items()}
         new_ids = self._copy_cases(suite, regions, only)
         for region, seeds in suite.scopes.items():
@@ -87,6 +88,8 @@ class Copier:
         seeds, findings = suite.seeds, suite.findings
         spared = {*unattacked_rows(findings, len(seeds)), *findings.get("on_target", ())}
         attacked = {seed.id for index, seed in enumerate(seeds) if index not in spared}
+        if suite.runs[-1].settings.get("target") is not None:
+            attacked.clear()  # The new suite has no target, and no other class was aimed at.
         for region, scope in suite.scopes.items():
             self._attacked.update((regions[region], ids[seed]) for seed in attacked & set(scope))
         set_aside = set(findings.get("set_aside", ()))

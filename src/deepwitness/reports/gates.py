@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from deepwitness.core.results import Coverage
 from deepwitness.options.declaration import declarations
 from deepwitness.options.runtime import GateOptions
 from deepwitness.reports import wording
 from deepwitness.reports.documents import FAILED, PASSED, Row
-from deepwitness.reports.seeds import Standing, count_standings
+from deepwitness.reports.seeds import Standing, count_standings, standings
 from deepwitness.suite.reader import Suite
 
 
@@ -33,7 +35,7 @@ def check_gates(suite: Suite, criteria: dict[str, Coverage]) -> Gates:
     if options.max_failures is not None and len(suite.failures) <= options.max_failures:
         _check_failures_were_sought(gates, suite, counts, options.max_failures)
     if options.min_robust is not None:
-        _check_robust(gates, counts, suite.data["inputs"], options.min_robust)
+        _check_robust(gates, _among_correct(suite), suite.data["inputs"], options.min_robust)
     if options.min_accuracy is not None:
         _check_accuracy(gates, suite.data["correct"], suite.data["inputs"], options.min_accuracy)
     return gates
@@ -82,6 +84,20 @@ def _check_failures_were_sought(
         gates.undecided.append(f"{gate} has no correct seed to judge")
     elif unfinished := _unfinished(counts):
         gates.undecided.append(f"{unfinished}, so {gate} is not shown")
+
+
+def _among_correct(suite: Suite) -> Counter[Standing]:
+    """Count the seeds' states, with each wrong seed as misclassified.
+
+    An oracle that ignores the labels, such as that of `--against`, searches near wrong seeds too.
+    """
+    states = standings(suite)
+    ignores_labels = not suite.oracle.get("keeps_labels", True)
+    if ignores_labels and suite.data["correct"] not in (None, suite.data["inputs"]):
+        for seed in (suite.cases[id_] for id_ in states):
+            if suite.task.differs(np.array([seed.observed]), np.array([seed.expected]))[0]:
+                states[seed.id] = Standing.MISCLASSIFIED
+    return Counter(states.values())
 
 
 def _check_robust(gates: Gates, counts: Counter[Standing], inputs: int, minimum: float) -> None:
