@@ -166,3 +166,74 @@ def test_a_target_shows_by_name():
     result = deepwitness.attack(MODEL, data, 0.1, target=1, classes=["low", "high"], range=(0, 1))
     for text in opening(result):
         assert "The attack aimed only at the target high." in text
+
+
+def test_inputs_whose_label_is_the_target_leave_nothing_incomplete():
+    data = labelled([0, 0.2, 0.9, 1], [0, 0, 1, 1])
+    result = deepwitness.attack(MODEL, data, 0.1, target=1, attack="pgd", min_robust=100)
+    verdict, summary = opening(result)
+    assert result.passed
+    assert verdict.startswith("No failure was found")
+    assert "The target is already the label of 2 inputs" in verdict
+    assert "4 of 4 inputs are correct and not driven to the target 1 (100.00 %)" in summary
+
+
+def test_a_rule_for_targets_is_not_shown_as_a_class():
+    result = deepwitness.attack(MODEL, labelled([0, 1], [0, 1]), 0.1, target="least-likely")
+    assert "The attack aimed only at the least likely class." in opening(result)[0]
+
+
+def test_without_labels_no_input_is_called_correct_or_wrong():
+    inputs = np.float32([[0], [0.5], [1]])
+    _, summary = opening(deepwitness.attack(MODEL, inputs, 0.1))
+    assert "2 of 3 inputs are unbroken" in summary
+    assert "1 of its 2 inputs can be made to fail" in summary
+    assert not re.search("correct|wrong", summary)
+
+
+def test_a_disagreement_blames_neither_model():
+    other = networks.dense(([[1]], [0]), ([[0], [1]], [0.65, 0]))
+    result = deepwitness.test(MODEL, labelled([0, 0.5], [0, 0]), 0.1, against=other, max_steps=5)
+    assert opening(result)[0].startswith("The models can be made to disagree on 1 of 2 ")
+
+
+def test_the_first_sentence_never_hides_wrong_undecided_or_unknown_inputs():
+    def headline(command, model, data, **options):
+        return opening(command(model, data, 0.1, **options))[0]
+
+    def nan_nearby(inputs):
+        return np.where(np.isin(inputs, (0, 1)), black_box(inputs), np.nan)
+
+    right, wrong = labelled([0, 1], [0, 1]), labelled([0.2, 1], [0, 0])
+    assert headline(deepwitness.attack, MODEL, wrong, attack="fgsm").startswith(
+        "The model is wrong on 1 of 2 inputs even without a change"
+    )
+    assert headline(deepwitness.verify, MODEL, right, budget=1e-9).startswith(
+        "The result is incomplete: 2 of 2 inputs are undecided."
+    )
+    assert headline(deepwitness.attack, nan_nearby, right, queries=300).startswith(
+        "The result is inconclusive: near 2 of 2 inputs"
+    )
+
+
+def test_the_audits_clause_does_not_count_a_near_tie_as_falsified():
+    # Around 0.25, class 1 leads by at most 1e-7. The input 0.45 breaks clearly, and 0 is safe.
+    model = networks.dense(([[1]], [0]), ([[0], [1]], [0.5 - 1e-7, 0]))
+    data = labelled([0, 0.25, 0.45], [0, 0, 0])
+    result = deepwitness.audit(model, data, 0.25, range=(0, 1), max_steps=30)
+    (clause,) = [clause for clause in result.clauses if clause.number == "5.3.2.2"]
+    assert result.unknown == 1
+    assert clause.finding == "1 proved, 1 falsified, 1 unknown."
+
+
+def test_the_distance_to_a_failure_says_if_only_some_features_may_change():
+    model = networks.dense((np.eye(2), [0, 0]), ([[0, 0], [1, 0]], [0.55, 0]))
+    data = np.float32([[0.5, 0], [0.6, 1]]), [0, 1]
+    verdict, _ = opening(deepwitness.radius(model, data, eps=0.3, features="1", max_steps=5))
+    assert verdict.startswith("If only 1 feature may change, the median distance")
+
+
+def test_a_measured_test_set_leaves_a_combined_suite_its_rule_for_failures():
+    data = labelled([0, 1], [0, 1])
+    suites = [deepwitness.test(MODEL, data, 0.1).suite, deepwitness.cover(MODEL, data).suite]
+    assert "A changed input fails if" in opening(deepwitness.combine(suites))[0]

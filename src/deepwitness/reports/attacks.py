@@ -1,6 +1,7 @@
 """The result of `attack`, read from its suite, and the sentences about it."""
 
 from collections import Counter
+from dataclasses import replace
 from statistics import median
 
 import numpy as np
@@ -82,9 +83,14 @@ def broken_within(breaks: list[Break], radius: float) -> int:
 def robustness(suite: Suite, result: AttackResult | AuditResult) -> str:
     """Say how many inputs stood up to the attack. One that was not attacked is not among them."""
     target = target_name(suite)
-    outcome = "unbroken" if target is None else f"not driven to the target {target}"
+    outcome = "unbroken" if target is None else f"not driven to {target}"
+    if suite.data["correct"] is not None:
+        outcome = f"correct and {outcome}"
+    # An input whose label is the target cannot be driven there, so it leaves nothing open.
+    on_target = count_standings(suite)[Standing.ON_TARGET]
+    result = replace(result, unattacked=result.unattacked - on_target)
     withstood, inputs = result.robust - result.unattacked, wording.count(result.inputs, "input")
-    text = f"{withstood:,} of {inputs} {wording.are(withstood)} correct and {outcome}"
+    text = f"{withstood:,} of {inputs} {wording.are(withstood)} {outcome}"
     if undecided := wording.unfinished(result.unattacked, result.unknown):
         text += f" after the attack, and {undecided}. That leaves {unbroken_share(result)}."
     else:

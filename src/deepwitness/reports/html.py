@@ -72,7 +72,7 @@ def _robustness_section(suite: Suite, result: digest.Stored) -> dict[str, Any] |
         rows.append([region.distance(radius), *shares])
     return {
         "chart": radius_chart.lay_out(result.curve, result.inputs, series, region),
-        "heads": ["radius", *series],
+        "heads": ["radius", "robust at most", *series[1:]],
         "rows": rows,
         "by_attack": attacks.by_attack(suite, attack),
     }

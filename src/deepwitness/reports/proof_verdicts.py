@@ -37,8 +37,10 @@ def radius_verdict(suite: Suite, result: RadiusResult) -> RunVerdict:
     )
 
     tested = [accuracy_sentence(suite), f"The search allowed {region}."]
+    subject = "The median distance"
     if features := suite.runs[-1].settings.get("features"):
         tested.append(f"Only {count(len(features), 'feature')} could change.")
+        subject = f"If only {count(len(features), 'feature')} may change, the median distance"
     distances = [bracket.upper for bracket in brackets if bracket.upper]
     found = []
     if distances:
@@ -51,7 +53,7 @@ def radius_verdict(suite: Suite, result: RadiusResult) -> RunVerdict:
         meaning = "No allowed change within an input's safe radius can make it fail."
         proved = Answer(f"A safe radius for {safe:,} of {inputs}", [meaning])
     return RunVerdict(
-        headline=f"The median distance from an input to its nearest failure is {bounds}.",
+        headline=f"{subject} from an input to its nearest failure is {bounds}.",
         explanation=" ".join([explanation, *cut_short(result.stop_reason)]),
         tested=Answer(inputs, tested),
         found=Answer(f"Failures near {len(distances):,} of {inputs}", found),

@@ -46,6 +46,8 @@ class SeedCounts:
     unbroken: int
     """How many withstood the attack, but have no proof."""
     unknown: int
+    on_target: int = 0
+    """How many of the unattacked ones have the target of the attack as their label."""
 
     @classmethod
     def of(cls, suite: Suite) -> Self:
@@ -58,6 +60,7 @@ class SeedCounts:
             proved=counts[Standing.PROVED],
             unbroken=counts[Standing.WITHSTOOD],
             unknown=counts[Standing.UNKNOWN],
+            on_target=counts[Standing.ON_TARGET],
         )
 
     @property
@@ -69,6 +72,11 @@ class SeedCounts:
     def unattacked(self) -> int:
         """Return how many were not attacked, with those that an interrupted run never stored."""
         return self.undecided - self.unbroken - self.unknown
+
+    @property
+    def left_out(self) -> int:
+        """Return how many of the unattacked ones the run was meant to attack."""
+        return self.unattacked - self.on_target
 
     def by_state(self, merge_undecided: bool = False) -> dict[str, int]:
         """Return the counts under the names that the report's bars use."""

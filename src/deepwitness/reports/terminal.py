@@ -156,10 +156,10 @@ class Terminal(Lines):
             return
         figures = ["inputs", "median distance", "median queries"]
         self.table(table_of(["broken by"], figures, attacks.by_attack(suite, result)))
-        region, curve = RegionText.of(suite), table_of([], ["radius", "unbroken", "share"])
-        for radius, unbroken in result.curve:
-            share = wording.percent(int(unbroken), result.inputs)
-            curve.add_row(region.distance(radius), f"{unbroken:,}", share)
+        region, curve = RegionText.of(suite), table_of([], ["radius", "robust at most", "share"])
+        for radius, at_most in result.curve:
+            share = wording.percent(int(at_most), result.inputs)
+            curve.add_row(region.distance(radius), f"{at_most:,}", share)
         self._console.print(curve)
 
     def hardening(self, result: HardenResult) -> None:

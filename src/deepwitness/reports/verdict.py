@@ -27,6 +27,11 @@ from deepwitness.suite.reader import Suite
 FEW_INPUTS = 30
 """With fewer inputs than this, the verdict warns that they say little about others."""
 
+COMPARING_ORACLES = "differential", "ensemble"
+"""A failure under these shows that one of the models is wrong, but not which."""
+TARGET_RULES = {"random": "a random wrong class", "least-likely": "the least likely class"}
+"""The values of `--target` that give each input a target of its own."""
+
 AroundSeeds: TypeAlias = AttackResult | AuditResult | CombineResult | TestResult | VerifyResult
 
 
@@ -80,7 +85,7 @@ def robustness_verdict(suite: Suite, result: AroundSeeds) -> RunVerdict:
         gaps.insert(0, f"The proofs ended without an answer: {result.reason}.")
     undecided = f"{count(counts.undecided, 'input')} undecided"
     explanation = [*_robust_accuracy(suite, counts), *cut_short(result.stop_reason)]
-    if counts.broken and counts.unattacked and not _only_proves(suite):
+    if counts.broken and counts.left_out and not _only_proves(suite):
         explanation.append(_unattacked(counts))
     return RunVerdict(
         headline=_headline(suite, counts),
@@ -91,7 +96,7 @@ def robustness_verdict(suite: Suite, result: AroundSeeds) -> RunVerdict:
         unknown=Answer(
             undecided if counts.undecided else "No tested input is undecided",
             gaps,
-            alarming=bool(counts.unattacked) and not _only_proves(suite),
+            alarming=bool(counts.left_out) and not _only_proves(suite),
         ),
         inputs_by_state=counts.by_state(merge_undecided=_only_proves(suite)),
     )
@@ -134,8 +139,13 @@ def open_questions(suite: Suite, criteria: dict[str, Coverage]) -> list[str]:
                 "An undecided input has neither a proof nor a failure, so it may still fail."
             )
     else:
-        if counts.unattacked:
+        if counts.left_out:
             gaps.append(_unattacked(counts))
+        if counts.on_target:
+            gaps.append(
+                f"The target is already the label of {count(counts.on_target, 'input')}, which "
+                f"{were(counts.on_target)} therefore not attacked."
+            )
         if counts.unbroken:
             gaps.append(
                 f"No failure was found near {count(counts.unbroken, 'input')}, but that is no "
@@ -163,24 +173,31 @@ def accuracy_sentence(suite: Suite) -> str:
     correct, inputs = suite.data["correct"], suite.data["inputs"]
     if correct is not None:
         return f"Unchanged, the model gets {correct:,} of them right ({percent(correct, inputs)})."
-    if suite.data.get("held_to_labels"):
+    if suite.data.get("held_to_labels") or not suite.oracle.get("keeps_labels", True):
         return "The model's accuracy on them was not measured."
     return "Accuracy was not measured, and the model's own answers served as labels."
 
 
 def target_name(suite: Suite) -> str | None:
-    """Return the class that a targeted attack aimed at, or None if any wrong answer counted."""
+    """Return a phrase for what an attack aimed at, or None if any wrong answer counted."""
     target = suite.runs[-1].settings.get("target")
     if target is None:
         return None
-    is_index = str(target).isdecimal() and str(target) not in suite.model.get("classes", [])
-    return wording.answer(suite, int(target)) if is_index else str(target)
+    name = str(target)
+    if name not in suite.model.get("classes", []):
+        if name in TARGET_RULES:
+            return TARGET_RULES[name]
+        if name.isdecimal():
+            name = wording.answer(suite, int(name))
+    return f"the target {name}"
 
 
 def _headline(suite: Suite, counts: SeedCounts) -> str:
     inputs, correct = count(counts.inputs, "input"), _correct_inputs(suite, counts)
     if counts.misclassified == counts.inputs:
         return "The model is wrong on every input as it is, so its robustness could not be tested."
+    if counts.broken and suite.oracle["name"] in COMPARING_ORACLES:
+        return f"The models can be made to disagree on {counts.broken:,} of {correct}."
     if counts.broken:
         return f"The model can be made to fail on {counts.broken:,} of {correct}."
     if not counts.undecided and _has_one_region(suite):
@@ -190,9 +207,24 @@ def _headline(suite: Suite, counts: SeedCounts) -> str:
             f"The model is proved robust on {counts.proved:,} of {inputs}, and is wrong on the "
             "rest even without a change."
         )
-    if counts.unattacked and not _only_proves(suite):
-        left_out = f"{counts.unattacked:,} of {inputs} {were(counts.unattacked)} not attacked"
+    if counts.left_out and _only_proves(suite):
+        undecided = f"{counts.undecided:,} of {inputs} {are(counts.undecided)} undecided"
+        return f"The result is incomplete: {undecided}."
+    if counts.left_out:
+        left_out = f"{counts.left_out:,} of {inputs} {were(counts.left_out)} not attacked"
         return f"The result is incomplete: {left_out}."
+    if counts.unknown:
+        return (
+            f"The result is inconclusive: near {counts.unknown:,} of {inputs}, a test ended in a "
+            "near tie, or gave outputs that were not finite."
+        )
+    if counts.misclassified:
+        return (
+            f"The model is wrong on {counts.misclassified:,} of {inputs} even without a change, "
+            "and is not proved robust on all the others."
+        )
+    if not suite.oracle.get("keeps_labels", True):  # Such an oracle is not about robustness.
+        return "No failure was found, which does not prove that there is none."
     return "No failure was found, but the model is not proved robust."
 
 
@@ -230,7 +262,7 @@ def _tested(suite: Suite, criteria: dict[str, Coverage]) -> Answer:
         statement = statement.replace("its seed's", "the original input's")
         details.append(f"A changed input fails if {statement}.")
     if (target := target_name(suite)) is not None:
-        details.append(f"The attack aimed only at the target {target}.")
+        details.append(f"The attack aimed only at {target}. It sought no other failure.")
     details += _coverage_sentences(criteria)
     if suite.runs[-1].command == "audit":
         warnings = len(suite.checks["warnings"])
@@ -259,9 +291,10 @@ def _found(suite: Suite, counts: SeedCounts) -> Answer:
     if len(classes) > 1:
         weakest = classes[0]
         failing = weakest.inputs - weakest.robust - weakest.unknown
+        wrong_or = f"{are(failing)} wrong or " if weakest.correct < weakest.inputs else ""
         details.append(
             f"The weakest class is {weakest.label}: {failing:,} of its "
-            f"{count(weakest.inputs, 'input')} {are(failing)} wrong or can be made to fail."
+            f"{count(weakest.inputs, 'input')} {wrong_or}can be made to fail."
         )
     return Answer(headline, details, alarming=bool(counts.broken) or not counts.correct)
 
@@ -305,7 +338,7 @@ def _source(suite: Suite) -> str:
 
 
 def _unattacked(counts: SeedCounts) -> str:
-    inputs = f"{count(counts.unattacked, 'input')} {were(counts.unattacked)}"
+    inputs = f"{count(counts.left_out, 'input')} {were(counts.left_out)}"
     return f"{inputs} not attacked, or too briefly to count."
 
 
