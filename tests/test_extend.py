@@ -313,3 +313,27 @@ def test_an_installed_package_registers_its_methods(small):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(["site", *sys.path])}
     command = [sys.executable, "-c", script, *small]
     assert subprocess.check_output(command, env=environment, text=True) == "off True\n"
+
+
+def test_replay_does_not_take_a_criterions_goals_for_its_hits(small):
+    sound = METHODS.replace("ids * 0.0, ids + np.inf", "ids - np.inf, ids * 0.0")
+    Path("mine.py").write_text(sound)
+    suite = deepwitness.cover(*small, criterion="mine.py:WrongGoals").suite
+    assert deepwitness.replay(suite, trust=True).passed
+    Path("mine.py").write_text(sound.replace("< self.below", "< -1e9"))
+    (problem,) = deepwitness.replay(suite, trust=True).problems
+    assert "of what it is said to cover" in problem
+
+
+@pytest.mark.parametrize(
+    ("decorator", "changes", "message"),
+    [
+        ("@attack", "trial.zeros()", "@attack needs its norms"),
+        ("@attack(norms=('linf',))", "trial.zeros()[1:]", "Keep tensors in trial.state"),
+    ],
+)
+def test_a_mistake_in_an_attack_is_named(decorator, changes, message, small):
+    source = f"{decorator}\ndef faulty(trial):\n    trial.evaluate({changes})\n"
+    Path("mine.py").write_text(f"{METHODS}\n{source}")
+    with pytest.raises(deepwitness.InputError, match=message):
+        deepwitness.attack(*small, 0.1, attack="mine.py:faulty")

@@ -45,6 +45,8 @@ def attack(name: str | None = None, **traits: Any) -> Callable[[Factory], Factor
     With a `name`, the attack is also registered. Its integer parameters must be positive, and its
     other numbers must not be negative.
     """
+    if callable(name):
+        raise InputError('@attack needs its norms.\nWrite it as @attack(norms=("linf",)).')
 
     def decorate(function: Factory) -> Factory:
         vars(function)["traits"] = Traits(**traits)

@@ -232,7 +232,8 @@ class Session:
 
     def finish(self, stop_reason: str) -> None:
         """Store the warnings, the open requirements and the reason for which the run ended."""
-        if unattacked := len(self.unattacked_seeds()):
+        # A seed that is set aside counts as unknown, however little it was attacked.
+        if unattacked := int((~self.corpus.set_aside[self.unattacked_seeds()]).sum()):
             self.warn(
                 f"this run did not search enough for failures near {unattacked:,} of "
                 f"{self.corpus.can_fail.sum():,} seeds, which count as not attacked."

@@ -70,8 +70,10 @@ def recount(
 def _near_their_goals(
     suite: Suite, model: LoadedModel, criterion: Criterion, missing: Bits
 ) -> Bits:
-    """Return the `missing` requirements whose neuron some case brings within rounding of its
-    goal."""
+    """Return the `missing` requirements whose neuron some case brings to the edge of its goal.
+
+    Rounding explains a miss only there, and not where the neuron lies well inside the goal.
+    """
     goals, near = criterion.goals(np.flatnonzero(missing.mask())), Bits(missing.size)
     goals = goals[np.isfinite(goals.lower) | np.isfinite(goals.upper)]
     for _, inputs in suite.batches(model.batch_size):
@@ -81,7 +83,9 @@ def _near_their_goals(
         for layer in np.unique(goals.layer).tolist():
             in_layer = goals[goals.layer == layer]
             ends = [side.values(layer, in_layer.neuron).numpy() for side in sides]
-            overlaps = (np.maximum(*ends) > in_layer.lower) & (np.minimum(*ends) < in_layer.upper)
-            near.add(in_layer.requirement[overlaps.any(0)])
+            low, high = np.minimum(*ends), np.maximum(*ends)
+            overlaps = (high > in_layer.lower) & (low < in_layer.upper)
+            well_inside = (low > in_layer.lower) & (high < in_layer.upper)
+            near.add(in_layer.requirement[(overlaps & ~well_inside).any(0)])
         goals = goals[~near[goals.requirement]]
     return near

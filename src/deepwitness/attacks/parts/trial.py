@@ -20,6 +20,7 @@ from deepwitness.attacks.parts.target import Target
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
+from deepwitness.core.errors import InputError
 
 
 class State:
@@ -192,6 +193,13 @@ class Trial:
         is_candidate: bool,
         through: Transform | None,
     ) -> Evaluation:
+        rows_and_features = len(self), self.box.lower.shape[1]
+        if changes.dim() < 2 or (len(changes), changes.shape[-1]) != rows_and_features:
+            raise InputError(
+                f"the attack tried changes of shape {tuple(changes.shape)}, but the trial has "
+                f"{rows_and_features} rows and features.\nKeep tensors in trial.state, which drops "
+                "the rows of the inputs that are finished."
+            )
         shape, changes = changes.shape[:-1], changes.flatten(0, -2)
         size = self.target.model.batch_size
         row_of_change = np.arange(len(self)).repeat(len(changes) // len(self))
