@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 import deepwitness
+from deepwitness.core.batch import Batch
 from deepwitness.core.generator import Proposal
+from deepwitness.core.model import Prediction
 from deepwitness.generators.sampling import RandomCorners
 from deepwitness.models.views.graph_model import GraphModel
 from tests import networks
@@ -50,9 +52,10 @@ def test_a_failure_without_a_margin_is_dropped(stored):
 
 
 def test_a_failure_that_the_original_model_denies_is_dropped(stored, monkeypatch):
-    monkeypatch.setattr(
-        GraphModel, "original_answers", lambda _, x: (x[:, 0] > 0.68).long().numpy()
-    )
+    def predict(_, batch):
+        return Prediction((Batch.of(batch).inputs[:, 0] > 0.68).long().numpy(), {})
+
+    monkeypatch.setattr(GraphModel, "predict", predict)
     result, tests = stored(0.65, 0.69)
     assert (tests, result.failures) == ([pytest.approx(0.69)], 1)
 

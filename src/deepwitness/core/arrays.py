@@ -1,11 +1,25 @@
-"""Names for the array types. Inputs and neuron values are tensors, and indices are NumPy arrays."""
+"""Names for the array types.
 
-from typing import Any, TypeAlias
+Inputs, neuron values and bounds are tensors, which lie on the model's device. Indices, labels and
+other values of which there are a few per input are NumPy arrays.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Array: TypeAlias = NDArray[Any]
+NamedArrays: TypeAlias = Mapping[str, Array]
 Shape: TypeAlias = tuple[int, ...]
+
+
+def to_numpy(tensor: "Tensor") -> Array:
+    """Return a tensor's values on the host. On the CPU, the two share their memory."""
+    return tensor.detach().cpu().numpy()
 
 
 def shape_text(shape: tuple[int | None, ...]) -> str:

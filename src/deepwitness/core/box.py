@@ -45,6 +45,14 @@ class Box:
         return self.taken(cut)
 
     @property
+    def device(self) -> torch.device:
+        return self.lower.device
+
+    def random(self, rng: np.random.Generator, *shape: int) -> Tensor:
+        """Return numbers that are uniform from 0 to 1. They are the same on every device."""
+        return torch.as_tensor(rng.random(shape, np.float32), device=self.device)
+
+    @property
     def width(self) -> Tensor:
         return self.upper - self.lower
 
@@ -73,7 +81,7 @@ class Box:
     def spent(self, points: Tensor) -> Tensor:
         """Return the share of the radius that each point uses. The shares of disjoint changes add
         up."""
-        return torch.zeros(len(points))
+        return points.new_zeros(len(points))
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:
         """Take the steepest step up a gradient. A `stride` of 1 crosses the whole box."""
@@ -95,11 +103,12 @@ class Box:
         from those on their upper side."""
         points = torch.where(sides, self.upper, self.lower)
         if chosen := self.features.categorical:
-            points[:, chosen] += torch.from_numpy(rng.random(points[:, chosen].shape, np.float32))
+            points[:, chosen] += self.random(rng, len(points), len(chosen))
             points = self.features.snap(points, self.upper)
         for group in map(list, self.features.may_be_empty):
             # The category without a column is as likely as any other.
-            emptied = torch.from_numpy(rng.integers(len(group) + 1, size=(len(points), 1)) == 0)
+            drawn = rng.integers(len(group) + 1, size=(len(points), 1))
+            emptied = torch.as_tensor(drawn == 0, device=self.device)
             points[:, group] = torch.where(emptied, self.lower[:, group], points[:, group])
         return points
 
@@ -114,10 +123,10 @@ class Box:
 
     def random_corners(self, rng: np.random.Generator) -> Tensor:
         sides = rng.integers(2, size=tuple(self.lower.shape), dtype=bool)
-        return self.corners(torch.from_numpy(sides), rng)
+        return self.corners(torch.as_tensor(sides, device=self.device), rng)
 
     def uniform(self, rng: np.random.Generator) -> Tensor:
-        return self.at(torch.from_numpy(rng.random(tuple(self.lower.shape), dtype=np.float32)))
+        return self.at(self.random(rng, *self.lower.shape))
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Budget
 from deepwitness.core.corpus import Corpus
 from deepwitness.core.criterion import Criterion
@@ -43,6 +44,15 @@ class Setting:
     @property
     def gradients(self) -> bool:
         return Access.GRADIENTS in self.model.access
+
+    @property
+    def device(self) -> torch.device:
+        """Return the device on which the region's points lie."""
+        return self.region.centres.device
+
+    def batch(self, points: Tensor, seeds: Array) -> Batch:
+        """Return points together with the context of their seeds, ready for the model."""
+        return self.oracle.batch(points, seeds)
 
     @property
     def pictures(self) -> ImageLayout | None:
@@ -85,16 +95,19 @@ class Search(Setting):
         """Return the indices of so many seeds, drawn at random."""
         return self.rng.integers(len(self.corpus.expected), size=count)
 
-    def run(self, points: Tensor) -> Trace:
-        """Run the model on points, and charge the work to the budget."""
+    def run(self, points: Tensor, seeds: Array | None = None) -> Trace:
+        """Run the model on points, and charge the work to the budget.
+
+        A model of several inputs needs the index of each point's seed, to find its context.
+        """
         self.budget.spend(self.model.cost().of(len(points)))
-        return self.model.run(points)
+        return self.model.run(Batch(points) if seeds is None else self.batch(points, seeds))
 
     def margins_of(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         """Return the oracle's margins, and set aside the seeds whose outputs were not finite."""
         assert trace.scores is not None
         if not self.oracle.judges_nan:
-            usable = self.model.task.usable(trace.scores.detach().numpy())
+            usable = self.model.task.usable(to_numpy(trace.scores))
             self.corpus.set_aside[seeds[~usable]] = True
         return self.oracle.margin(trace, seeds, targets)
 
@@ -104,15 +117,15 @@ class Search(Setting):
         margins = []
         for start in range(0, len(seeds), self.model.batch_size):
             batch = slice(start, start + self.model.batch_size)
-            margins.append(self.margins_of(self.run(points[batch]), seeds[batch]))
-        return torch.cat(margins).double().nan_to_num(-1e300, 1e300, -1e300).numpy()
+            margins.append(self.margins_of(self.run(points[batch], seeds[batch]), seeds[batch]))
+        return to_numpy(torch.cat(margins).double().nan_to_num(-1e300, 1e300, -1e300))
 
     def random(self, *shape: int) -> Tensor:
         """Return numbers that are uniform from 0 to 1."""
-        return torch.from_numpy(self.rng.random(shape, dtype=np.float32))
+        return torch.as_tensor(self.rng.random(shape, np.float32), device=self.device)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.from_numpy(self.rng.standard_normal(shape, dtype=np.float32))
+        return torch.as_tensor(self.rng.standard_normal(shape, np.float32), device=self.device)
 
 
 @dataclass(frozen=True)

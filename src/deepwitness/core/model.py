@@ -10,7 +10,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.arrays import Array, NamedArrays, Shape
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Cost
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task
@@ -54,8 +55,20 @@ class Layer:
         return math.prod(self.shape)
 
 
+@dataclass(frozen=True)
+class Prediction:
+    """What the user's own model, in its own runtime, makes of a batch."""
+
+    answers: Array
+    outputs: NamedArrays
+    """Each of its outputs by name, with one row per input."""
+
+
 class Model(Protocol):
-    """A model that takes batches of inputs in the data's own layout and scale."""
+    """A model that takes batches of inputs in the data's own layout and scale.
+
+    The tensors that it returns lie on the same device as the batch.
+    """
 
     @property
     def task(self) -> Task: ...
@@ -78,26 +91,27 @@ class Model(Protocol):
     def noise(self) -> float:
         """Return the largest difference that was seen between two runs on one input."""
 
-    def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
+    def run(self, batch: Batch, upto: int | None = None) -> Trace:
         """Run a batch, to the end or only as far as the layer `upto`."""
 
-    def run_for_gradients(
-        self, inputs: Tensor, upto: int | None = None, leak: bool = True
-    ) -> Trace:
+    def run_for_gradients(self, batch: Batch, upto: int | None = None, leak: bool = True) -> Trace:
         """Run a batch so that gradients can be taken. With `leak`, a little gradient passes
         inactive neurons."""
 
-    def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
+    def scores(self, batch: Batch, leak: bool = False) -> Tensor:
         """Return only the scores, which is faster than `run`. They have a gradient if the inputs
         require one."""
 
     def cost(self, upto: int | None = None) -> Cost:
         """Return the estimated work of `run`."""
 
-    def original_outputs(self, inputs: Tensor) -> Array:
-        """Return the outputs of the user's own model, in its own runtime."""
+    def original_outputs(self, batch: Batch) -> Array:
+        """Return the output that the task reads, shape (N, outputs), from the user's own model."""
 
-    def original_answers(self, inputs: Tensor) -> Array:
+    def predict(self, batch: Batch) -> Prediction:
+        """Run the user's own model, in its own runtime."""
+
+    def original_answers(self, batch: Batch) -> Array:
         """Return the answers of the user's own model, in its own runtime."""
 
 

@@ -46,7 +46,7 @@ class NormBox(Box):
         parts = self.taken(cut)
         channels, height, width = parts.lower.shape[1:]
         apart = len(self.pixels) == int(self.pixels.max()) + 1
-        pixels = torch.arange(channels * height * width)
+        pixels = torch.arange(channels * height * width, device=self.device)
         return replace(parts, pixels=pixels if apart else pixels % (height * width))
 
     def holds(self, points: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class L2Box(NormBox):
         wanted, room = (
             ((p.double() - self.centres) / self.units).square().flatten(1) for p in (points, boxed)
         )
-        squares = torch.zeros(len(points), 1, dtype=torch.float64)
+        squares = wanted.new_zeros(len(points), 1)
         for _ in range(NEWTON_STEPS):
             cut = squares * wanted >= room
             left = (INSIDE * self.radius) ** 2 - (room * cut).sum(1, keepdim=True)
@@ -112,7 +112,8 @@ class L2Box(NormBox):
         """Move towards a corner in a random share of the features, so that some changes are
         large."""
         shares = rng.random((len(sides), 1)) ** 3 + 1 / len(self.pixels)
-        moved = torch.from_numpy(rng.random((len(sides), len(self.pixels))) < shares)
+        drawn = rng.random((len(sides), len(self.pixels)))
+        moved = torch.as_tensor(drawn < shares, device=self.device)
         corners = torch.where(moved.view(sides.shape), super().corners(sides, rng), self.centres)
         return self.project(corners)
 
@@ -129,7 +130,7 @@ class L1Box(NormBox):
             return boxed
         units = self.units.float()
         wanted, room = (((p - self.centres) / units).abs().flatten(1) for p in (points, boxed))
-        low, high = torch.zeros(len(points), 1), wanted.amax(1, keepdim=True)
+        low, high = wanted.new_zeros(len(points), 1), wanted.amax(1, keepdim=True)
         for _ in range(24):
             middle = (low + high) / 2
             total = (wanted - middle).clamp_(min=0).minimum(room).sum(1, keepdim=True)
@@ -145,7 +146,7 @@ class L1Box(NormBox):
         return super().clamp(torch.lerp(points, vertex, min(1.5 * stride, 1)))
 
     def corners(self, sides: Tensor, rng: np.random.Generator) -> Tensor:
-        priority = torch.from_numpy(rng.random(tuple(sides.shape), dtype=np.float32))
+        priority = self.random(rng, *sides.shape)
         return self.project(self._filled(super().corners(sides, rng), priority))
 
     def _filled(self, ends: Tensor, priority: Tensor) -> Tensor:
@@ -190,7 +191,7 @@ class L0Box(NormBox):
     def corners(self, sides: Tensor, rng: np.random.Generator) -> Tensor:
         points = super().corners(sides, rng)
         changed = self.by_pixel((points != self.centres).float()) > 0
-        priority = torch.from_numpy(rng.random(tuple(changed.shape), dtype=np.float32))
+        priority = self.random(rng, *changed.shape)
         return self._keeping(points, priority + changed)
 
     def _keeping(self, points: Tensor, priority: Tensor) -> Tensor:

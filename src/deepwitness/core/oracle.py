@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays, to_numpy
+from deepwitness.core.batch import Batch, Context, context_on, context_rows
 from deepwitness.core.features import Features
 from deepwitness.core.model import Model
 from deepwitness.core.task import failure_kinds
@@ -32,6 +33,8 @@ class OracleContext:
     holds: UserFunction | None = None
     """The user's property, from `--holds`."""
     features: Features = field(default_factory=Features)
+    seed_context: Context = field(default_factory=dict)
+    """The model's other inputs, with a row for each seed."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Verdicts:
     """The answers of the user's original model."""
     details: list[dict[str, Any]] | None = None
     """For each input, what a suite stores beside the verdict."""
+    outputs: NamedArrays = field(default_factory=dict)
+    """The original model's outputs by name, which a suite stores too."""
 
 
 class Oracle:
@@ -72,7 +77,21 @@ class Oracle:
 
     def __init__(self, context: OracleContext) -> None:
         self.context, self.model, self.task = context, context.model, context.model.task
-        self.ties = TieMargins(self.model, context.seeds, len(context.expected))
+        self._context_by_device: dict[torch.device, Context] = {}
+        self.ties = TieMargins(self.model, self.seed_batch, len(context.expected))
+
+    def batch(self, inputs: Tensor, seeds: Array) -> Batch:
+        """Return inputs together with the context of their seeds, ready for a model."""
+        if not self.context.seed_context:
+            return Batch(inputs)
+        device = inputs.device
+        if device not in self._context_by_device:
+            self._context_by_device[device] = context_on(self.context.seed_context, device)
+        return Batch(inputs, context_rows(self._context_by_device[device], seeds))
+
+    def seed_batch(self, seeds: Array) -> Batch:
+        """Return the seeds themselves, ready for a model."""
+        return self.batch(self.context.seeds(seeds), seeds)
 
     def tie_margins(self, seeds: Array) -> Array:
         """Return for each seed the margin within which a verdict near it could flip."""
@@ -80,7 +99,8 @@ class Oracle:
 
     def fails_clearly(self, margins: Tensor | Array, seeds: Array) -> Tensor:
         """Return where a search may stop: at twice the tie margin, so that the judge agrees."""
-        return torch.as_tensor(margins) > 2 * torch.from_numpy(self.tie_margins(seeds))
+        margins = torch.as_tensor(margins)
+        return margins > torch.as_tensor(2 * self.tie_margins(seeds), device=margins.device)
 
     def may_fail(self, margins: Array, answers: Array, seeds: Array) -> Array:
         """Return which inputs fail in the run that was just made, however narrowly."""
@@ -101,8 +121,8 @@ class Oracle:
         failed = self.confirm(inputs, seeds).failed
         if (unsure := failed & ~stored.failed).any():
             rows = np.flatnonzero(unsure)
-            margin = self.margin(self.model.run(inputs[rows]), seeds[rows])
-            failed[rows] = margin.abs().numpy() > self.tie_margins(seeds[rows])
+            margin = self.margin(self.model.run(self.batch(inputs, seeds)[rows]), seeds[rows])
+            failed[rows] = to_numpy(margin.abs()) > self.tie_margins(seeds[rows])
         return failed
 
     def outcomes(self, answers: Array, seeds: Array) -> Array:

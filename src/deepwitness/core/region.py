@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.audio import END_MARK
 from deepwitness.core.box import Box
 from deepwitness.core.features import Features
@@ -28,6 +28,9 @@ class Region(Protocol):
     @property
     def centres(self) -> Tensor:
         """Return the point of each seed itself."""
+
+    def to(self, device: torch.device) -> Self:
+        """Return the region with its tensors on this device."""
 
     def render(self, points: Tensor) -> Tensor:
         """Return the inputs that these points stand for."""
@@ -92,6 +95,13 @@ class Ball:
         plain = not self.of_signal and not self.features and not self.low.ndim
         return image_layout(tuple(self.centres.shape[1:]), self.channels_last) if plain else None
 
+    @property
+    def device(self) -> torch.device:
+        return self.centres.device
+
+    def to(self, device: torch.device) -> Self:
+        return self if device == self.device else replace(self, centres=self.centres.to(device))
+
     def render(self, points: Tensor) -> Tensor:
         return points
 
@@ -126,7 +136,7 @@ class Ball:
     @cached_property
     def _units(self) -> Tensor:
         span = np.where(self.high > self.low, self.high - self.low, 1)
-        return torch.tensor(span if self.relative else 1, dtype=torch.float64)
+        return torch.tensor(span if self.relative else 1, dtype=torch.float64, device=self.device)
 
     @cached_property
     def _pixels(self) -> Tensor:
@@ -135,11 +145,16 @@ class Ball:
         ids = pixel_ids(tuple(self.centres.shape[1:]), self.channels_last).ravel()
         for group in self.features.one_hot:
             ids[list(group)] = group[0]
-        return torch.from_numpy(np.unique(ids, return_inverse=True)[1])
+        return torch.as_tensor(np.unique(ids, return_inverse=True)[1], device=self.device)
+
+    @cached_property
+    def _range(self) -> tuple[Tensor, ...]:
+        sides = self.low, self.high
+        return tuple(torch.tensor(side, dtype=torch.float64, device=self.device) for side in sides)
 
     def _sides(self, seeds: Array) -> Box:
         centres = self.centres[seeds].double()
-        low, high = (torch.tensor(side, dtype=torch.float64) for side in (self.low, self.high))
+        low, high = self._range
         reach = self.effective_radius * (high - low) if self.relative else self.effective_radius
         if self.norm == "l0":
             reach = math.inf if self.effective_radius else 0.0
@@ -159,24 +174,25 @@ class Ball:
         return Box(*sides, None, self.features)
 
     def contains(self, points: Tensor, seeds: Array) -> Array:
-        return self.box(seeds).holds(points).numpy()
+        return to_numpy(self.box(seeds).holds(points.to(self.device)))
 
     def project(self, points: Tensor, seeds: Array) -> Tensor:
-        return self.box(seeds).project(points)
+        return self.box(seeds).project(points.to(self.device))
 
     def sample(self, seeds: Array, rng: np.random.Generator) -> Tensor:
         """Return random corners, where a piecewise linear function tends to have its extremes."""
         return self.box(seeds).random_corners(rng)
 
     def distance(self, points: Tensor, seeds: Array) -> Array:
+        points = points.to(self.device)
         if self.norm != "linf":
             box = self.box(seeds)
             assert isinstance(box, NormBox)
-            return box.size(points).numpy()
+            return to_numpy(box.size(points))
         change = (points.double() - self.centres[seeds]).abs()
         if self.relative:
-            change = (change / torch.tensor(self.high - self.low)).nan_to_num()
-        return change.flatten(1).amax(1).numpy()
+            change = (change / change.new_tensor(self.high - self.low)).nan_to_num()
+        return to_numpy(change.flatten(1).amax(1))
 
     def details(self, point: Tensor) -> dict[str, Any]:
         return {}

@@ -5,6 +5,7 @@ numbers the ways in which an answer can relate to the expected one, so that two 
 can be told apart. Arrays of scores, answers and expected answers have one row per input.
 """
 
+from collections.abc import Mapping
 from typing import Protocol, runtime_checkable
 
 from torch import Tensor
@@ -69,6 +70,14 @@ class Task(Protocol):
         No change of input moves a model that always gives one answer, so its lack of failures
         shows nothing. `original` holds the answers of the suite's own model.
         """
+
+
+@runtime_checkable
+class MultiOutputTask(Task, Protocol):
+    """A task that reads several of a model's outputs. Any other task reads one, `--output`."""
+
+    def read_outputs(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        """Return the scores, shape (N, scores), for the model's outputs by name."""
 
 
 @runtime_checkable

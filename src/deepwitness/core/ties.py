@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.model import Model
 
 NOISE_FACTOR = 2
@@ -19,20 +20,20 @@ class TieMargins:
     A seed is run when its margin is first asked for, unless `record` has been told its scores.
     """
 
-    def __init__(self, model: Model, inputs_of: Callable[[Array], Tensor], seeds: int) -> None:
-        self._model, self._inputs_of = model, inputs_of
+    def __init__(self, model: Model, batch_of: Callable[[Array], Batch], seeds: int) -> None:
+        self._model, self._batch_of = model, batch_of
         self._margins = np.full(seeds, np.nan)
-        self.first_scores = model.scores(inputs_of(np.arange(min(seeds, model.batch_size))))
+        self.first_scores = model.scores(batch_of(np.arange(min(seeds, model.batch_size))))
         """The scores of the first seeds, which show what is usual for this model."""
 
     def __call__(self, seeds: Array) -> Array:
         missing = np.unique(seeds[np.isnan(self._margins[seeds])])
         for start in range(0, len(missing), self._model.batch_size):
             batch = missing[start : start + self._model.batch_size]
-            self.record(batch, self._model.scores(self._inputs_of(batch)))
+            self.record(batch, self._model.scores(self._batch_of(batch)))
         return np.asarray(self._margins[seeds])
 
     def record(self, seeds: Array, scores: Tensor) -> None:
         """Compute the margins of these seeds from their scores."""
-        margins = self._model.task.tie_margins(scores.numpy(), self.first_scores.numpy())
+        margins = self._model.task.tie_margins(to_numpy(scores), to_numpy(self.first_scores))
         self._margins[seeds] = np.maximum(margins, NOISE_FACTOR * self._model.noise)

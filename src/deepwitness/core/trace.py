@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch, Context, context_rows
 
 T = TypeVar("T")
 
@@ -29,11 +30,18 @@ class Trace:
     nodes: Mapping[int, Tensor] = field(default_factory=dict)
     """The values of the graph's nodes that the model was asked to watch."""
     inputs: Tensor | None = None
+    context: Context = field(default_factory=dict)
     _known: dict[Any, Any] = field(default_factory=dict)
     """A cache for what several criteria would otherwise each compute."""
 
     def __len__(self) -> int:
         return len(self.pre_activations[0] if self.scores is None else self.scores)
+
+    @property
+    def batch(self) -> Batch:
+        """Return the batch that was run, if the run went to the end."""
+        assert self.inputs is not None
+        return Batch(self.inputs, self.context)
 
     def row(self, row: int) -> "Trace":
         """Return the trace of one input."""
@@ -44,6 +52,7 @@ class Trace:
             lambda layer: self.layer(layer, activated=True)[one],
             {node: values[one] for node, values in self.nodes.items()},
             None if self.inputs is None else self.inputs[one],
+            context_rows(self.context, one),
         )
 
     def layer(self, layer: int, activated: bool) -> Tensor:
@@ -88,7 +97,7 @@ class Trace:
         """
 
         def jitter(values: Tensor) -> Tensor:
-            noise = torch.rand(values.shape, generator=generator).mul_(2).sub_(1)
+            noise = torch.rand(values.shape, generator=generator).mul_(2).sub_(1).to(values.device)
             return values + noise * (values != 0) * (share * values.nan_to_num().abs().mean())
 
         return Trace(
@@ -97,6 +106,7 @@ class Trace:
             lambda layer: jitter(self.layer(layer, activated=True)),
             {node: jitter(values) for node, values in self.nodes.items()},
             self.inputs,
+            self.context,
         )
 
 

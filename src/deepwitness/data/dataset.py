@@ -115,9 +115,13 @@ class Dataset:
 class LazyInputs:
     """Stands in for the tensor of all inputs, and reads the rows with which it is indexed."""
 
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, data: Dataset, device: torch.device | None = None) -> None:
         self._data = data
         self.shape = (len(data), *data.shape)
+        self.device = device or torch.device("cpu")
+
+    def to(self, device: torch.device) -> "LazyInputs":
+        return LazyInputs(self._data, device)
 
     def __len__(self) -> int:
         return len(self._data)
@@ -125,4 +129,4 @@ class LazyInputs:
     def __getitem__(self, index: Any) -> Tensor:
         rows = np.asarray(range(len(self))[index] if isinstance(index, slice) else index)
         inputs = self._data.rows(rows.ravel()) if rows.size else torch.zeros(0)
-        return inputs.view(*rows.shape, *self._data.shape)
+        return inputs.view(*rows.shape, *self._data.shape).to(self.device)

@@ -5,15 +5,14 @@ model confirm it, and stores it if it covers something new or shows a new failur
 """
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deepwitness.core.answers import as_answer
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.core.trace import Trace
@@ -43,6 +42,8 @@ class _Candidates:
     valid: Array
     """Whether the validity filter, if there is one, accepts the row."""
     details: list[dict[str, Any]]
+    outputs: dict[int, NamedArrays] = field(default_factory=dict)
+    """The original model's named outputs, for each row that it has confirmed."""
     are_nearest: bool = False
     """Whether each row is nearer than its seed's stored failures, and so new if it fails."""
 
@@ -122,7 +123,7 @@ class Judge:
     def judge(self, proposal: Proposal) -> Array:
         """Judge one batch. Return each point's index in the corpus, or -1 if it was not kept."""
         search, generator, parents = self._search, proposal.generator, proposal.parents
-        batch = self._run(proposal.points, search.corpus.seed_of[parents])
+        batch = self._run(proposal.points.to(search.device), search.corpus.seed_of[parents])
         batch = replace(batch, are_nearest=proposal.are_nearest)
         search.budget.spend(JUDGING_COST * search.model.cost().of(len(parents)))
         rows = np.array([] if proposal.final else self._new_failures(batch), dtype=int)
@@ -130,7 +131,7 @@ class Judge:
             # A new failure is stored as near to its seed as it can be brought.
             points, seeds = batch.points[rows], batch.seeds[rows]
             shrunk = shrink(search, points, seeds, self._outcomes(batch)[rows])
-            moved = (shrunk != points).flatten(1).any(1).numpy()
+            moved = to_numpy((shrunk != points).flatten(1).any(1))
             if moved.any():
                 nearer = self._run(shrunk[moved], seeds[moved])
                 self._keep(nearer, generator, parents[rows[moved]], paired=False)
@@ -148,11 +149,12 @@ class Judge:
 
     def admit_stored(self, points: Tensor, inputs: Tensor, seeds: Array, cases: list[Case]) -> None:
         """Add cases to the corpus that the suite holds from an earlier run."""
+        points, inputs = points.to(self._search.device), inputs.to(self._search.device)
         batch = _Candidates(
             points=points,
             inputs=inputs,
             seeds=seeds,
-            trace=self._model.run(inputs),
+            trace=self._model.run(self._search.batch(inputs, seeds)),
             answers=np.array([case.observed for case in cases]),
             failing=np.array([case.verdict is Verdict.FAILED for case in cases]),
             eligible=np.ones(len(cases), dtype=bool),
@@ -168,14 +170,15 @@ class Judge:
     def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> _Candidates:
         search, oracle, task = self._search, self._search.oracle, self._model.task
         inputs = search.region.render(points)
-        trace = self._model.run(inputs)
+        trace = self._model.run(search.batch(inputs, seeds))
         assert trace.scores is not None
         if are_seeds:
             oracle.ties.record(seeds, trace.scores)
-        answers = task.answers(trace.scores.numpy())
-        judgeable = task.usable(trace.scores.numpy()) | oracle.judges_nan
+        scores = to_numpy(trace.scores)
+        answers = task.answers(scores)
+        judgeable = task.usable(scores) | oracle.judges_nan
         self.not_finite += int((~judgeable).sum())
-        margins = oracle.margin(trace, seeds).numpy()
+        margins = to_numpy(oracle.margin(trace, seeds))
         in_region = search.region.contains(points, seeds)
         failing = (margins > oracle.tie_margins(seeds)) & search.corpus.can_fail[seeds]
         near_tie = oracle.may_fail(margins, answers, seeds) & ~failing
@@ -261,6 +264,8 @@ class Judge:
         agrees = (self._outcomes(batch) == our_outcomes)[rows] & (failed == batch.failing[rows])
         for row, details in zip(rows.tolist(), verdicts.details or (), strict=False):
             batch.details[row] = details
+        for index, row in enumerate(rows.tolist()):
+            batch.outputs[row] = {name: output[index] for name, output in verdicts.outputs.items()}
         if override:
             batch.failing[rows] = failed
         else:
@@ -329,7 +334,7 @@ class Judge:
             valid = batch.valid[rows]
             self._valid_tests.add(batch.trace, rows[valid], np.array(case_ids)[valid])
         self.case_ids += case_ids
-        tests = search.corpus.add(batch.points[torch.from_numpy(rows)], batch.seeds[rows])
+        tests = search.corpus.add(batch.points[rows], batch.seeds[rows])
         search.frontier.refresh()
         search.frontier.rank(batch.trace, rows, tests)
         return tests

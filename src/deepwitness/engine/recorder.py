@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import CoverageState, Hits
 from deepwitness.core.trace import Trace
 from deepwitness.suite.records import Case, Progress, Witness
@@ -30,7 +30,7 @@ class Recorder:
         """Store the cases for these rows of a batch, each with what it is the first to cover."""
         case_ids = np.array([case.id for case in cases])
         case_of_row = dict(zip(rows.tolist(), case_ids.tolist(), strict=True))
-        self.writer.add_cases(cases, inputs.numpy()[rows])
+        self.writer.add_cases(cases, to_numpy(inputs[rows]))
         for criterion, (coverage, criterion_hits) in enumerate(
             zip(self.coverages, hits, strict=True)
         ):

@@ -73,8 +73,9 @@ class Session:
         self.coverages = [criterion.new_coverage() for criterion in setting.criteria]
         expected = setting.oracle.context.expected
         misclassified = model.task.differs(predictions, expected) & setting.oracle.keeps_labels
-        first_seeds = setting.region.centres[: model.batch_size]
-        layers = setting.model.run(first_seeds).pre_activations if model.layers else []
+        first_seeds = np.arange(min(len(expected), model.batch_size))
+        first_batch = setting.batch(setting.region.centres[first_seeds], first_seeds)
+        layers = setting.model.run(first_batch).pre_activations if model.layers else []
         self.corpus = Corpus(expected, ~misclassified, keeps_points=generates_tests)
         self.search = Search(
             **vars(setting),

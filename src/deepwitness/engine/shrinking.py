@@ -1,10 +1,9 @@
 """Moving a failure nearer to its seed, so that it shows which change matters."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import per_row
 from deepwitness.core.generator import Search
 
@@ -20,18 +19,17 @@ def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Ten
     best = points.clone()
 
     def attempt(candidates: Tensor) -> Tensor:
-        trace = search.run(candidates := box.project(candidates))
+        candidates = box.project(candidates)
+        trace = search.run(candidates, seeds)
         assert trace.scores is not None
-        answers = search.model.task.answers(trace.scores.numpy())
-        same = oracle.outcomes(answers, seeds) == outcomes
-        still_fails = oracle.fails_clearly(oracle.margin(trace, seeds), seeds) & torch.from_numpy(
-            same
-        )
+        answers = search.model.task.answers(to_numpy(trace.scores))
+        same = torch.as_tensor(oracle.outcomes(answers, seeds) == outcomes, device=points.device)
+        still_fails = oracle.fails_clearly(oracle.margin(trace, seeds), seeds) & same
         best[still_fails] = candidates[still_fails]
         return still_fails
 
     # Undo a part of the changed features: a larger part after a success, and else a smaller one.
-    order = torch.from_numpy(search.rng.random(tuple(points.shape), dtype=np.float32)).flatten(1)
+    order = search.random(*points.shape).flatten(1)
     counts = (best != centres).flatten(1).sum(1) // 2
     for _ in range(UNDOINGS if box.sparse else 0):
         ranks = order.masked_fill((best == centres).flatten(1), torch.inf).argsort(1).argsort(1)
@@ -40,7 +38,7 @@ def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Ten
         order += undone  # They go to the back of the queue.
         counts = torch.where(still_fails, (best != centres).flatten(1).sum(1) // 3, counts // 2)
 
-    far, low, high = best.clone(), torch.zeros(len(best)), torch.ones(len(best))
+    far, low, high = best.clone(), best.new_zeros(len(best)), best.new_ones(len(best))
     for _ in range(HALVINGS):
         middle = (low + high) / 2
         still_fails = attempt(torch.lerp(centres, far, per_row(middle, far)))

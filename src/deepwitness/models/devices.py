@@ -55,6 +55,14 @@ class Device:
             )
         return torch.device(self.name)
 
+    @property
+    def home(self) -> torch.device:
+        """Return where a run keeps its inputs, neuron values and bounds.
+
+        Regions and proofs need float64. MPS has none, so only the model's passes run there.
+        """
+        return torch.device("cpu") if self.place.type == "mps" else self.place
+
     @cached_property
     def batch_values(self) -> int:
         """Return how many values the layers may compute for one batch."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.answers import as_answer
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, Model
 from deepwitness.core.oracle import Oracle, OracleContext, Verdicts
@@ -35,7 +35,9 @@ class Differential(Oracle):
         self._quorum = 1
         """The number of other models that it takes to overrule the tested one."""
         seed_count = len(context.expected)
-        self._other_ties = [TieMargins(other, context.seeds, seed_count) for other in self.against]
+        self._other_ties = [
+            TieMargins(other, self.seed_batch, seed_count) for other in self.against
+        ]
         self.has_targets = self.task.has_classes
         if not isinstance(self.task, ComparableTask):
             raise InputError("this task cannot compare models.\nLeave --against out.")
@@ -51,20 +53,23 @@ class Differential(Oracle):
         weights = (self.tie_margins(seeds) + tiny) / (other_ties + tiny)
         margin = self._comparable.disagreement(trace.scores, others, self._quorum, weights, targets)
         # Another model that gives NaN counts as a clear disagreement.
-        unusable = np.sum([~self.task.usable(scores.detach().numpy()) for scores in others], axis=0)
-        clear_margin = torch.from_numpy(1 + 3 * self.tie_margins(seeds))
-        return torch.where(torch.from_numpy(unusable >= self._quorum), clear_margin, margin)
+        unusable = np.sum([~self.task.usable(to_numpy(scores)) for scores in others], axis=0)
+        clear_margin = torch.as_tensor(1 + 3 * self.tie_margins(seeds), device=margin.device)
+        overruled = torch.as_tensor(unusable >= self._quorum, device=margin.device)
+        return torch.where(overruled, clear_margin, margin)
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
-        answers = self.model.original_answers(inputs)
-        votes = np.stack([other.original_answers(inputs) for other in self.against], axis=1)
+        batch = self.batch(inputs, seeds)
+        prediction = self.model.predict(batch)
+        answers = prediction.answers
+        votes = np.stack([other.original_answers(batch) for other in self.against], axis=1)
         majority = [
             self._comparable.majority_answer(answer, other_answers, self._quorum)
             for answer, other_answers in zip(answers, votes, strict=True)
         ]
         expected = np.array(majority)
         details: list[dict[str, Any]] = [{"expected": as_answer(answer)} for answer in expected]
-        return Verdicts(self.task.differs(answers, expected), answers, details)
+        return Verdicts(self.task.differs(answers, expected), answers, details, prediction.outputs)
 
     def statement(self) -> str:
         other = "the other model" if len(self.against) == 1 else "one of the other models"
@@ -94,12 +99,13 @@ def scores_beside(other: Model, trace: Trace) -> Tensor:
 
     If that model has no gradients, its scores borrow those of the trace's own scores.
     """
-    inputs, tested = trace.inputs, trace.scores
-    assert inputs is not None
+    batch, tested = trace.batch, trace.scores
     assert tested is not None
     gradients = tested.requires_grad and Access.GRADIENTS in other.access
     run = other.run_for_gradients if gradients else other.run
-    scores = trace.cached(id(other), lambda: run(inputs if gradients else inputs.detach()).scores)
+    if not gradients:
+        batch = batch.with_inputs(batch.inputs.detach())
+    scores = trace.cached(id(other), lambda: run(batch).scores)
     assert scores is not None
     if gradients or scores.shape != tested.shape:
         return scores

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from deepwitness.core.answers import NO_LABEL
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.oracle import Oracle, Verdicts
 from deepwitness.core.trace import Trace
 from deepwitness.oracles import ORACLES
@@ -25,19 +26,22 @@ class NotANumber(Oracle):
         logarithm of a softmax, can overflow on its own.
         """
         assert trace.scores is not None
-        assert trace.inputs is not None
         largest = trace.scores.abs().amax(1)
-        failed = torch.from_numpy(self._fails(trace.inputs.detach())) | ~largest.isfinite()
+        failed = (
+            torch.as_tensor(self._fails(trace.batch), device=largest.device) | ~largest.isfinite()
+        )
         return torch.where(failed, 1, largest.nan_to_num().log1p() - 1000)
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
-        answers, failed = self.model.original_answers(inputs), self._fails(inputs)
+        batch = self.batch(inputs, seeds)
+        prediction, failed = self.model.predict(batch), self._fails(batch)
+        answers = prediction.answers
         if answers.ndim == 1:
             answers = np.where(failed, NO_LABEL, answers)
-        return Verdicts(failed, answers)
+        return Verdicts(failed, answers, outputs=prediction.outputs)
 
     def statement(self) -> str:
         return "an output is NaN or infinite"
 
-    def _fails(self, inputs: Tensor) -> Array:
-        return np.asarray(~np.isfinite(self.model.original_outputs(inputs)).all(1))
+    def _fails(self, batch: Batch) -> Array:
+        return np.asarray(~np.isfinite(self.model.original_outputs(batch)).all(1))

@@ -24,14 +24,15 @@ class Robustness(Oracle):
         scores, passing = self.task.outcome_scores(trace.scores, self.context.expected[seeds])
         if targets is None:
             return -lead(scores, passing)
-        return lead(scores, torch.from_numpy(targets))
+        return lead(scores, torch.as_tensor(targets, device=scores.device))
 
     def may_fail(self, margins: Array, answers: Array, seeds: Array) -> Array:
         return self.task.differs(answers, self.context.expected[seeds]) & self.has_ties
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
-        answers = self.model.original_answers(inputs)
-        return Verdicts(self.task.differs(answers, self.context.expected[seeds]), answers)
+        prediction = self.model.predict(self.batch(inputs, seeds))
+        failed = self.task.differs(prediction.answers, self.context.expected[seeds])
+        return Verdicts(failed, prediction.answers, outputs=prediction.outputs)
 
     def statement(self) -> str:
         return self.task.describe_difference("its seed's label")

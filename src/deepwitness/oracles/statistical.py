@@ -69,7 +69,7 @@ class Statistical(Robustness):
         levels = self._error / (verdict_numbers * (verdict_numbers + 1))
         successes, wrong_answers = self._draw(inputs, seeds)
         failed = self._p_values[successes] <= levels
-        answers = self.model.original_answers(inputs)
+        answers = self.model.original_answers(self.batch(inputs, seeds))
         answers[failed] = wrong_answers[failed]
         details: list[dict[str, Any]] = [
             {"kept": int(k), "draws": self._draws, "p_value": self._p_values[k], "level": level}
@@ -95,9 +95,12 @@ class Statistical(Robustness):
     def _draw(self, inputs: Tensor, seeds: Array) -> tuple[Array, Array]:
         """Return for each input how many draws keep the answer, and the commonest wrong answer."""
         successes, wrong_answers = [], []
-        for point, label in zip(inputs, self.context.expected[seeds], strict=True):
-            answers = np.concatenate([*map(self.model.original_answers, self._noisy_copies(point))])
-            expected = np.repeat(label[None], self._draws, axis=0)
+        for point, seed in zip(inputs.cpu(), seeds, strict=True):
+            batches = (
+                self.batch(copies, seed.repeat(len(copies))) for copies in self._noisy_copies(point)
+            )
+            answers = np.concatenate([*map(self.model.original_answers, batches)])
+            expected = self.context.expected[seed.repeat(self._draws)]
             changed = self.task.differs(answers, expected)
             outcomes = self.task.outcomes(answers, expected)
             kinds, counts = np.unique(outcomes[changed], return_counts=True)

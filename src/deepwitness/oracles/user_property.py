@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.errors import InputError
 from deepwitness.core.oracle import Oracle, OracleContext, Verdicts
 from deepwitness.core.tolerances import MARGIN
@@ -42,7 +42,7 @@ class Property(Oracle):
 
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         assert trace.inputs is not None
-        return torch.from_numpy(-self._values(trace.inputs.detach(), seeds))
+        return torch.as_tensor(-self._values(trace.inputs, seeds), device=trace.inputs.device)
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:
         values = self._values(inputs, seeds)
@@ -50,7 +50,8 @@ class Property(Oracle):
         for row in np.flatnonzero(np.abs(values) < self._near_zero):
             (values[row],) = self._values(inputs[row, None], seeds[row, None])
         details = [{"broken": self._holds.name} if value < 0 else {} for value in values]
-        return Verdicts(values < 0, self.model.original_answers(inputs), details)
+        prediction = self.model.predict(self.batch(inputs, seeds))
+        return Verdicts(values < 0, prediction.answers, details, prediction.outputs)
 
     def recheck(self, inputs: Tensor, seeds: Array, stored: Verdicts) -> Array:
         return self.confirm(inputs, seeds).failed
@@ -60,11 +61,12 @@ class Property(Oracle):
 
     def _values(self, inputs: Tensor, seeds: Array) -> Array:
         """Return the function's result for each input as a number, with true 1 and false -1."""
-        seed_inputs, name = self.context.seeds(seeds), self._holds.name
-        points, outputs = inputs.numpy(), self.model.original_outputs(inputs)
+        seed_batch, name = self.seed_batch(seeds), self._holds.name
+        points, seed_points = to_numpy(inputs), to_numpy(seed_batch.inputs)
+        outputs = self.model.original_outputs(self.batch(inputs, seeds))
         arguments = [points, outputs]
         if self._holds.arity == 4:
-            arguments += [seed_inputs.numpy(), self.model.original_outputs(seed_inputs)]
+            arguments += [seed_points, self.model.original_outputs(seed_batch)]
         result = self._holds(*arguments)
         if result.size != len(inputs) or result.dtype.kind not in "bfi":
             raise UserCodeError(
@@ -78,5 +80,5 @@ class Property(Oracle):
         if (undefined := np.isnan(values) & np.isfinite(outputs).all(1)).any():
             raise UserCodeError(f"{name} returned NaN", points[undefined.argmax()])
         if self._spares_seeds:
-            values[(inputs == seed_inputs).flatten(1).all(1).numpy()] = 1
+            values[(points == seed_points).reshape(len(points), -1).all(1)] = 1
         return values

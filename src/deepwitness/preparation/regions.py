@@ -108,5 +108,6 @@ def setting_for(
     model: LoadedModel, region: Region, oracle: Oracle, criteria: Sequence[Criterion]
 ) -> Setting:
     """Return what generators work on. Its model takes the region's points, not always inputs."""
+    region = region.to(model.device.home)
     model_of_points = RenderedModel(model, region) if isinstance(region, RenderedRegion) else model
     return Setting(model_of_points, region, oracle, criteria)

@@ -9,17 +9,18 @@ search among points as it does among inputs.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Cost
 from deepwitness.core.features import Features
-from deepwitness.core.model import Access, Layer, Model
+from deepwitness.core.model import Access, Layer, Model, Prediction
 from deepwitness.core.region import Ball
 from deepwitness.core.task import Task
 from deepwitness.core.tolerances import MARGIN
@@ -73,6 +74,9 @@ class RenderedRegion:
     def fixed(self) -> int:
         """Return how many of a point's values come before the amounts, and never change."""
         return 1 + self.codes.shape[1]
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, valid=self.valid.to(device), codes=self.codes.to(device))
 
     def render(self, points: Tensor) -> Tensor:
         seeds, amounts = points[:, 0].detach().long().numpy(), points[:, self.fixed :]
@@ -162,28 +166,33 @@ class RenderedModel:
     def noise(self) -> float:
         return self.model.noise
 
-    def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
-        return self._run_rendered(self.model.run, inputs, upto)
+    def run(self, batch: Batch, upto: int | None = None) -> Trace:
+        return self._run_rendered(self.model.run, batch, upto)
 
-    def run_for_gradients(
-        self, inputs: Tensor, upto: int | None = None, leak: bool = True
-    ) -> Trace:
-        return self._run_rendered(partial(self.model.run_for_gradients, leak=leak), inputs, upto)
+    def run_for_gradients(self, batch: Batch, upto: int | None = None, leak: bool = True) -> Trace:
+        return self._run_rendered(partial(self.model.run_for_gradients, leak=leak), batch, upto)
 
-    def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
-        return self.model.scores(self.region.render(inputs), leak)
+    def scores(self, batch: Batch, leak: bool = False) -> Tensor:
+        return self.model.scores(self._rendered(batch), leak)
 
     def cost(self, upto: int | None = None) -> Cost:
         return self.model.cost(upto)
 
-    def original_outputs(self, inputs: Tensor) -> Array:
-        return self.model.original_outputs(self.region.render(inputs))
+    def original_outputs(self, batch: Batch) -> Array:
+        return self.model.original_outputs(self._rendered(batch))
 
-    def original_answers(self, inputs: Tensor) -> Array:
-        return self.model.original_answers(self.region.render(inputs))
+    def predict(self, batch: Batch) -> Prediction:
+        return self.model.predict(self._rendered(batch))
+
+    def original_answers(self, batch: Batch) -> Array:
+        return self.model.original_answers(self._rendered(batch))
+
+    def _rendered(self, points: Batch) -> Batch:
+        points = Batch.of(points)
+        return points.with_inputs(self.region.render(points.inputs))
 
     def _run_rendered(
-        self, run: Callable[[Tensor, int | None], Trace], points: Tensor, upto: int | None
+        self, run: Callable[[Batch, int | None], Trace], points: Batch, upto: int | None
     ) -> Trace:
-        inputs = self.region.render(points)
-        return replace(run(inputs, upto), inputs=inputs)
+        batch = self._rendered(points)
+        return replace(run(batch, upto), inputs=batch.inputs, context=batch.context)

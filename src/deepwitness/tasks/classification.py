@@ -44,7 +44,7 @@ class Classification:
         # A model that gives only labels has scores for just those that it has given so far.
         missing = max(int(expected.max(initial=0)) + 1 - scores.shape[1], 0)
         scores = functional.pad(scores, (0, missing)) if missing else scores
-        return scores.clamp(min=LOWEST_SCORE), torch.from_numpy(expected)
+        return scores.clamp(min=LOWEST_SCORE), torch.as_tensor(expected, device=scores.device)
 
     def tie_margins(self, scores: Array, usual_scores: Array | None = None) -> Array:
         """Add the rounding of the leading score to that of the terms which were summed to make it.
@@ -97,7 +97,7 @@ class Classification:
         return scores[..., rivals] - scores[..., [label]]
 
     def violation_bounds(self, lower: Tensor, upper: Tensor, expected: Array) -> Tensor:
-        labels = torch.from_numpy(expected)[:, None]
+        labels = torch.as_tensor(expected, device=lower.device)[:, None]
         return (upper - lower.gather(1, labels)).scatter(1, labels, -1)
 
     def disagreement(
@@ -112,11 +112,13 @@ class Classification:
         classes = max(model_scores.shape[1] for model_scores in (scores, *others))
         leads = _leads(scores, classes)
         support = torch.stack([_leads(other, classes) for other in others])
-        support = (support * torch.from_numpy(weights)[:, :, None]).nan_to_num(-torch.inf)
+        scales = torch.as_tensor(weights, device=scores.device)[:, :, None]
+        support = (support * scales).nan_to_num(-torch.inf)
         margin = torch.minimum(support.topk(quorum, dim=0).values[-1], -leads).amax(1)
         if targets is None:
             return margin
-        return margin.minimum(leads.gather(1, torch.from_numpy(targets)[:, None])[:, 0])
+        columns = torch.as_tensor(targets, device=scores.device)[:, None]
+        return margin.minimum(leads.gather(1, columns)[:, 0])
 
     def majority_answer(self, answer: Array, others: Array, quorum: int) -> Array:
         labels, votes = np.unique(others[others != answer], return_counts=True)

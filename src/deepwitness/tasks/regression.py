@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.core.answers import NO_LABEL
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.errors import InputError
 from deepwitness.core.tolerances import MARGIN, rounding_error
 from deepwitness.tasks import TASKS
@@ -49,9 +49,9 @@ class Regression(OutputTask):
 
     def outcome_scores(self, scores: Tensor, expected: Array) -> tuple[Tensor, Tensor]:
         # Each output has its own rounding, since one large output says nothing about another.
-        rounding = torch.from_numpy(rounding_error(expected).repeat(2, axis=1))
+        rounding = torch.as_tensor(rounding_error(expected).repeat(2, axis=1), device=scores.device)
         excess = self._excess(scores, expected) - functional.pad(rounding, (1, 0))
-        return excess, torch.zeros(len(scores), dtype=torch.int64)
+        return excess, scores.new_zeros(len(scores), dtype=torch.int64)
 
     def tie_margins(self, scores: Array, usual_scores: Array | None = None) -> Array:
         """The rounding of the outputs themselves is already part of `outcome_scores`."""
@@ -113,7 +113,7 @@ class Regression(OutputTask):
         return self.violation_bounds(scores, scores, np.array(expected))
 
     def violation_bounds(self, lower: Tensor, upper: Tensor, expected: Array) -> Tensor:
-        values = torch.from_numpy(expected)
+        values = torch.as_tensor(expected, device=lower.device)
         return torch.cat([upper - values, values - lower], -1) - self.tolerance
 
     def disagreement(
@@ -126,7 +126,8 @@ class Regression(OutputTask):
     ) -> Tensor:
         gaps = torch.stack(others) - scores
         both_ways = torch.cat([gaps, -gaps], 2).nan_to_num(-torch.inf)
-        allowed = self.tolerance + torch.from_numpy(rounding_error(scores.detach().numpy()))
+        rounding = rounding_error(to_numpy(scores))
+        allowed = self.tolerance + torch.as_tensor(rounding, device=scores.device)
         return (both_ways.topk(quorum, dim=0).values[-1] - allowed.repeat(1, 2)).amax(1)
 
     def majority_answer(self, answer: Array, others: Array, quorum: int) -> Array:
@@ -139,6 +140,6 @@ class Regression(OutputTask):
 
     def _excess(self, scores: Tensor, expected: Array) -> Tensor:
         """Return, in the order of the outcomes, by how much each move exceeds the tolerance."""
-        change = scores.double() - torch.from_numpy(expected)
+        change = scores.double() - torch.as_tensor(expected, device=scores.device)
         both_ways = torch.stack([change, -change], dim=2).flatten(1)
         return functional.pad(both_ways - self.tolerance, (1, 0))

@@ -14,10 +14,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.core.answers import NO_LABEL
-from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.arrays import Array, Shape, to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Cost
 from deepwitness.core.errors import InputError, unknown_name
-from deepwitness.core.model import Access, Layer
+from deepwitness.core.model import Access, Layer, Prediction
 from deepwitness.core.task import Task
 from deepwitness.core.tolerances import close
 from deepwitness.core.trace import Trace
@@ -61,7 +62,7 @@ class LoadedModel:
     probe_inputs: Tensor | None = None
     """Inputs whose outputs tell this black box from another one."""
     device: Device = field(default_factory=Device)
-    """Where the view runs. Proofs and the original model always run on the CPU."""
+    """Where the view runs. The original model always runs on the CPU."""
 
     @property
     def access(self) -> Access:
@@ -98,24 +99,26 @@ class LoadedModel:
         """Return a copy whose traces also hold these nodes, and optionally each activation."""
         return self
 
-    def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
-        outputs = torch.from_numpy(self.original_outputs(inputs))
-        return Trace([], self.scores_from_outputs(outputs), inputs=inputs)
+    def run(self, batch: Batch | Tensor, upto: int | None = None) -> Trace:
+        batch = Batch.of(batch)
+        outputs = torch.as_tensor(self.original_outputs(batch), device=batch.inputs.device)
+        scores = self.scores_from_outputs(outputs)
+        return Trace([], scores, inputs=batch.inputs, context=batch.context)
 
     def run_for_gradients(
-        self, inputs: Tensor, upto: int | None = None, leak: bool = True
+        self, batch: Batch | Tensor, upto: int | None = None, leak: bool = True
     ) -> Trace:
-        return self.run(inputs, upto)
+        return self.run(batch, upto)
 
-    def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
-        if inputs.requires_grad:
-            trace = self.run_for_gradients(inputs, leak=leak)
+    def scores(self, batch: Batch | Tensor, leak: bool = False) -> Tensor:
+        if Batch.of(batch).inputs.requires_grad:
+            trace = self.run_for_gradients(batch, leak=leak)
         else:
-            trace = self.run(inputs)
+            trace = self.run(batch)
         assert trace.scores is not None
         return trace.scores
 
-    def nudged(self, inputs: Tensor, sign: int) -> Trace:
+    def nudged(self, batch: Batch | Tensor, sign: int) -> Trace:
         """Return the trace with each pre-activation moved by `sign` times its rounding margin.
 
         Another runtime could compute values that far off.
@@ -125,8 +128,8 @@ class LoadedModel:
     def cost(self, upto: int | None = None) -> Cost:
         return Cost(VALUE_COST * float(np.prod(self.preprocessing.data_shape)), CALL_COST)
 
-    def original_outputs(self, inputs: Tensor) -> Array:
-        prepared = self.preprocessing(inputs.numpy())
+    def original_outputs(self, batch: Batch | Tensor) -> Array:
+        prepared = self.preprocessing(to_numpy(Batch.of(batch).inputs))
         outputs = np.concatenate(self.device.in_pieces(self.source.run, prepared))
         if self.link == LABELS:
             return self._indices(outputs[:, 0])[:, None]
@@ -138,8 +141,14 @@ class LoadedModel:
             )
         return outputs
 
-    def original_answers(self, inputs: Tensor) -> Array:
-        outputs = self.original_outputs(inputs)
+    def predict(self, batch: Batch | Tensor) -> Prediction:
+        outputs = self.original_outputs(batch)
+        return Prediction(self._answers(outputs), {"output": outputs})
+
+    def original_answers(self, batch: Batch | Tensor) -> Array:
+        return self.predict(batch).answers
+
+    def _answers(self, outputs: Array) -> Array:
         if self.link == LABELS:
             return outputs[:, 0]
         if self.outputs == 1 and self.task.has_classes:

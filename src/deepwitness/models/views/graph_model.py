@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Cost
 from deepwitness.core.model import Access, Layer
 from deepwitness.core.task import Task
@@ -116,15 +117,16 @@ class GraphModel(LoadedModel):
     def batch_size(self) -> int:
         return batch_size_for(sum(node.size for node in self.graph.nodes), self.device.batch_values)
 
-    def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
-        return self._trace(inputs, upto, leak=False)
+    def run(self, batch: Batch | Tensor, upto: int | None = None) -> Trace:
+        return self._trace(Batch.of(batch).inputs, upto, leak=False)
 
     def run_for_gradients(
-        self, inputs: Tensor, upto: int | None = None, leak: bool = True
+        self, batch: Batch | Tensor, upto: int | None = None, leak: bool = True
     ) -> Trace:
-        return self._trace(inputs, upto, leak)
+        return self._trace(Batch.of(batch).inputs, upto, leak)
 
-    def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
+    def scores(self, batch: Batch | Tensor, leak: bool = False) -> Tensor:
+        inputs = Batch.of(batch).inputs
         graph = self._device_graph if leak else self._scoring_graph
         return self.scores_from_graph_output(
             self._run_on_device(graph, inputs, [graph.output], leak)[graph.output]
@@ -142,11 +144,11 @@ class GraphModel(LoadedModel):
     def _run_on_device(
         self, graph: Graph, inputs: Tensor, targets: list[int], leak: bool
     ) -> dict[int, Tensor]:
-        """Run a graph on the device, and return the values of the target nodes on the CPU."""
+        """Run a graph on the device, and return the target nodes' values beside the inputs."""
 
         def run(piece: Tensor) -> dict[int, Tensor]:
             results = graph.run(piece.to(self.device.place), targets, leak)
-            return {node: values.cpu() for node, values in results.items()}
+            return {node: values.to(inputs.device) for node, values in results.items()}
 
         pieces = self.device.in_pieces(run, inputs)
         if len(pieces) == 1:
@@ -171,7 +173,8 @@ class GraphModel(LoadedModel):
     def _graph_output(self, inputs: Tensor) -> Tensor:
         return self.graph.run(inputs, [self.graph.output])[self.graph.output]
 
-    def nudged(self, inputs: Tensor, sign: int) -> Trace:
+    def nudged(self, batch: Batch | Tensor, sign: int) -> Trace:
+        inputs = Batch.of(batch).inputs
         results = self.graph.run(
             inputs, [self.graph.output, *(site.entering for site in self.sites)]
         )

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access
 from deepwitness.core.task import Task
@@ -61,10 +62,10 @@ class SequenceModel(TappedModel):
             )
         return super().counting(layers, "channel")
 
-    def scores(self, inputs: Tensor, leak: bool = False) -> Tensor:
+    def scores(self, batch: Batch | Tensor, leak: bool = False) -> Tensor:
         if self.source.takes_text and self.device.place.type == "cpu":
-            return self.scores_from_outputs(torch.from_numpy(self.original_outputs(inputs))).float()
-        return super().scores(inputs, leak)
+            return self.scores_from_outputs(torch.from_numpy(self.original_outputs(batch))).float()
+        return super().scores(batch, leak)
 
     def _probe(self) -> Array:
         with torch.no_grad():

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Cost
 from deepwitness.core.model import Access, Layer
 from deepwitness.core.task import Task
@@ -94,18 +95,18 @@ class TappedModel(LoadedModel):
     def _device_source(self) -> Source:
         return self.source if self.device.place.type == "cpu" else self.source.on(self.device.place)
 
-    def run(self, inputs: Tensor, upto: int | None = None) -> Trace:
+    def run(self, batch: Batch | Tensor, upto: int | None = None) -> Trace:
         with torch.no_grad():
-            return self._trace(inputs, upto)
+            return self._trace(Batch.of(batch).inputs, upto)
 
     def run_for_gradients(
-        self, inputs: Tensor, upto: int | None = None, leak: bool = True
+        self, batch: Batch | Tensor, upto: int | None = None, leak: bool = True
     ) -> Trace:
-        return self._trace(inputs, upto, leak)
+        return self._trace(Batch.of(batch).inputs, upto, leak)
 
-    def nudged(self, inputs: Tensor, sign: int) -> Trace:
+    def nudged(self, batch: Batch | Tensor, sign: int) -> Trace:
         with torch.no_grad():
-            return self._trace(inputs, None, nudge=sign)
+            return self._trace(Batch.of(batch).inputs, None, nudge=sign)
 
     def view_outputs(self, inputs: Tensor) -> Tensor:
         """Return the outputs as rebuilt from the tapped values, to compare with the original's."""
@@ -152,7 +153,12 @@ class TappedModel(LoadedModel):
             calls = []
             for rows, count in self.source.calls(len(piece)):
                 results = self._call(piece[rows], sites, stop, leak, nudge)
-                calls.append([None if values is None else values[:count] for values in results])
+                calls.append(
+                    [
+                        None if values is None else values[:count].to(inputs.device)
+                        for values in results
+                    ]
+                )
             return calls
 
         calls = [call for piece in self.device.in_pieces(run, prepared) for call in piece]
@@ -168,7 +174,7 @@ class TappedModel(LoadedModel):
 
         def visit(key: Hashable, values: Tensor) -> None:
             if key == self.structure.link_key:
-                seen[key] = values.reshape(len(batch), -1).float().cpu()
+                seen[key] = values.reshape(len(batch), -1).float()
             elif key in wanted and wanted[key].fits(values, len(batch)):
                 seen[key] = _read(wanted[key], values, len(batch), nudge)
                 if stop and len(seen) == len(wanted):
@@ -188,7 +194,7 @@ class TappedModel(LoadedModel):
 
 
 def _read(site: TapSite, values: Tensor, inputs: int, nudge: int) -> Tensor:
-    values = site.by_input(values, inputs).float().cpu()
+    values = site.by_input(values, inputs).float()
     if nudge:
         values = values + nudge * neuron_margin(float(values.abs().mean()))
     return channel_means(site.op(values), site.channel_axes) if site.pooled else values
