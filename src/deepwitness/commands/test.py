@@ -102,7 +102,7 @@ def _prepare_job(
     check_accuracy_gate(options, setup)
 
     predictions = setup.predictions()
-    seeds = Seeds.of(region, setup.expected(predictions))
+    seeds = Seeds.of(region, setup.expected(predictions), setup.data.context_of())
     oracle = ConfiguredOracle.build(
         oracle_choice,
         criteria_set.model,

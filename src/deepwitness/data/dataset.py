@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.arrays import Array, NamedArrays, Shape
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.features import Features
 from deepwitness.core.text import TEXT
@@ -26,6 +27,8 @@ class Dataset:
     """This many of those rows are used, from the first on."""
     labels: Labels | None
     notes: list[str]
+    context: NamedArrays = field(default_factory=dict)
+    """These are the model's other inputs by name. Each has `count` rows, and its own type."""
     divisor: int = 1
     """This is 255 where 8-bit data is scaled to 0..1."""
     levels: int | None = None
@@ -84,6 +87,18 @@ class Dataset:
         runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
         return torch.cat([self.batch(int(run[0]), int(run[-1]) + 1) for run in runs])
 
+    def context_of(self, rows: Array | slice = slice(None)) -> Context:
+        """Return the model's other inputs for these rows, or for all."""
+        return {name: torch.tensor(values[rows]) for name, values in self.context.items()}
+
+    def model_batch(self, start: int = 0, stop: int | None = None) -> Batch:
+        """Return consecutive inputs together with their context, ready for a model."""
+        return Batch(self.batch(start, stop), self.context_of(slice(start, stop)))
+
+    def model_rows(self, rows: Array) -> Batch:
+        """Return the inputs with these indices together with their context."""
+        return Batch(self.rows(rows), self.context_of(rows))
+
     def taken(self, rows: Array) -> "Dataset":
         """Return a data set of these rows, which is held in memory."""
         labels = self.labels and replace(self.labels, values=self.labels.values[rows])
@@ -91,7 +106,13 @@ class Dataset:
         files = [self.files[row] for row in rows] if self.files else []
         source_rows = None if self.source_rows is None else self.source_rows[rows]
         subset = replace(
-            self, raw=raw, count=len(rows), labels=labels, files=files, source_rows=source_rows
+            self,
+            raw=raw,
+            count=len(rows),
+            labels=labels,
+            context={name: values[rows] for name, values in self.context.items()},
+            files=files,
+            source_rows=source_rows,
         )
         if (read := self.read_ignored) is None:
             return subset

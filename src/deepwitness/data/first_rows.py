@@ -30,13 +30,15 @@ def first_inputs(data: Dataset, first: int | None) -> Dataset:
     chosen = None if labels is None else spread_rows(labels.values, first)
     if labels is None or chosen is None:
         labels = labels and labels.first(first)
-        return replace(data, count=first, labels=labels, files=data.files[:first])
+        context = {name: values[:first] for name, values in data.context.items()}
+        return replace(data, count=first, labels=labels, context=context, files=data.files[:first])
     order = np.concatenate([chosen, np.setdiff1d(np.arange(len(data)), chosen)])
     return replace(
         data,
         raw=ComputedRows(data.raw.shape, data.raw.dtype, partial(_read_reordered, data.raw, order)),
         count=first,
         labels=replace(labels, values=labels.values[chosen]),
+        context={name: values[chosen] for name, values in data.context.items()},
         files=[data.files[row] for row in chosen] if data.files else [],
         source_rows=chosen,
         notes=[*data.notes, spread_note(chosen)],

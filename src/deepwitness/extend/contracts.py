@@ -94,7 +94,7 @@ def check_oracle(oracle: str) -> None:
     network, inputs = _example()
     model, seeds = load_model(network, SHAPE), np.arange(len(inputs))
     ball = Ball(inputs, RADII["linf"], np.array(0.0), np.array(1.0))
-    known = Seeds.of(ball, model.original_answers(inputs))
+    known = Seeds.of(ball, model.original_answers(inputs), context={})
     built = ConfiguredOracle.build(ORACLES.choose(oracle), model, known).oracle
     points = ball.sample(seeds, np.random.default_rng(0))
     margins = built.margin(model.run(points), seeds).numpy()

@@ -1,7 +1,7 @@
 """Building the oracle of a run from the options, and building it again from a suite."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.features import Features
 from deepwitness.core.oracle import Oracle, OracleContext
@@ -56,12 +57,14 @@ class Seeds:
     expected: Array
     valid_range: tuple[Array, Array]
     features: Features
+    context: Context = field(default_factory=dict)
+    """The model's other inputs, with a row for each seed."""
 
     @classmethod
-    def of(cls, region: Region, expected: Array) -> Self:
+    def of(cls, region: Region, expected: Array, context: Context) -> Self:
         ball = region.valid if isinstance(region, RenderedRegion) else region
         assert isinstance(ball, Ball)
-        return cls(ball.centres, expected, (ball.low, ball.high), ball.features)
+        return cls(ball.centres, expected, (ball.low, ball.high), ball.features, context)
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class ConfiguredOracle:
             against=others,
             holds=None if holds is None else user_objects.user_function(holds, "--holds"),
             features=seeds.features,
+            seed_context=seeds.context,
         )
         return cls(choice, choice.build(context), others)
 

@@ -27,7 +27,7 @@ def safety(job: Assessment, *, samples: int = 10_000) -> RiskOutcome:
             "safety needs a property.\nPass --holds file.py:name, or --property FILE.vnnlib."
         )
     valid_range = data.range or (np.array(-np.inf), np.array(np.inf))
-    seeds = Seeds(job.inputs, job.labels, valid_range, data.features)
+    seeds = Seeds(job.inputs, job.labels, valid_range, data.features, data.context_of())
     choice = ORACLES.choose("property")
     configured = ConfiguredOracle.build(choice, model, seeds, holds=job.options.holds)
     ball = None if job.options.eps is None else ball_around(data, parse_radius(job.options.eps))[0]

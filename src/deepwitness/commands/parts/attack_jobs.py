@@ -73,13 +73,14 @@ def plan_attacks(
     settings = {"attack": names, "target": target, "queries": options.queries}
     if target == RANDOM:
         settings["random_seed"] = options.random_seed
+    seeds = Seeds.of(ball, expected, setup.data.context_of())
     job = Job(
         command="audit" if for_audit else "attack",
         options=options,
         setup=setup,
         predictions=predictions,
         region=region,
-        oracle=ConfiguredOracle.robustness(criteria_set.model, Seeds.of(ball, expected)),
+        oracle=ConfiguredOracle.robustness(criteria_set.model, seeds),
         criteria_set=criteria_set,
         notes=notes,
         has_default_limit=for_audit,

@@ -21,7 +21,7 @@ def proof_job(
 ) -> Job:
     """Return a job about robustness within a ball, which measures no coverage."""
     predictions = setup.predictions()
-    seeds = Seeds.of(ball, setup.expected(predictions))
+    seeds = Seeds.of(ball, setup.expected(predictions), setup.data.context_of())
     return Job(
         command=command,
         options=options,
