@@ -1,19 +1,29 @@
 """A set of requirement ids that takes one bit for each."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from deepwitness.core.arrays import Array
 
 
 class Bits:
     """A bit set in which id `i` is bit `i % 8` of byte `i // 8`. It grows when a larger id is
-    added."""
+    added.
+
+    Once it is asked about ids on an accelerator, it keeps a copy of its bytes there, so that a
+    criterion can leave out what is covered without bringing anything back to the host.
+    """
 
     def __init__(self, size: int = 0, packed: Array | None = None) -> None:
         self.size = size
         self.packed = np.zeros(-(-size // 8), dtype=np.uint8) if packed is None else packed
+        self._on_device: Tensor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.size, self.packed)
 
     @classmethod
     def of(cls, ids: Array, size: int = 0) -> Self:
@@ -25,6 +35,16 @@ class Bits:
     def __getitem__(self, ids: Array) -> Array:
         """Return for each id whether it is in the set."""
         return np.asarray(self.packed[ids >> 3] >> (ids & 7).astype(np.uint8) & 1).view(bool)
+
+    def contains(self, ids: Tensor) -> Tensor:
+        """Return for each id whether it is in the set, on the device of the ids."""
+        if self._on_device is None or self._on_device.device != ids.device:
+            self._on_device = torch.tensor(self.packed, device=ids.device)
+        return (self._on_device[ids >> 3] >> (ids & 7) & 1).bool()
+
+    def changed(self) -> None:
+        """Drop the copy on the device, after `packed` has been written to directly."""
+        self._on_device = None
 
     def __or__(self, other: "Bits") -> "Bits":
         size = max(self.size, other.size)
@@ -39,7 +59,11 @@ class Bits:
     def add(self, ids: Array) -> None:
         if len(ids) and (size := int(ids.max()) + 1) > self.size:
             self.size, self.packed = size, self._padded(size)
+            self.changed()
         np.bitwise_or.at(self.packed, ids >> 3, np.uint8(1) << (ids & 7).astype(np.uint8))
+        if (copy := self._on_device) is not None:
+            touched = np.unique(ids >> 3)
+            copy[touched] = torch.as_tensor(self.packed[touched], device=copy.device)
 
     def mask(self, start: int = 0, stop: int | None = None) -> Array:
         """Return for each id from `start` to `stop` whether it is in the set."""

@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Protocol, Self, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.errors import InputError
 from deepwitness.core.goals import Goal, Goals
@@ -53,16 +54,26 @@ class Hits:
         return cls(rows, requirements[columns])
 
     @classmethod
+    def of_open(cls, met: Tensor, requirements: Tensor, covered: Bits) -> Self:
+        """Build the pairs that are new, on the device, so that only those reach the host.
+
+        `met` holds booleans of shape (inputs, columns). `requirements` has the id of each column,
+        or of each entry.
+        """
+        rows, columns = (met & ~covered.contains(requirements)).nonzero().unbind(1)
+        return cls(to_numpy(rows), to_numpy(requirements.expand_as(met)[rows, columns]))
+
+    @classmethod
     def among_open(cls, met: Tensor | Array, covered: Bits) -> Self:
         """Build the pairs that are new, from booleans of shape (inputs, all requirements)."""
-        is_open, met = ~covered.mask(), np.asarray(met.detach() if isinstance(met, Tensor) else met)
-        if met.dtype != bool or met.shape[1:] != is_open.shape:
+        met = torch.as_tensor(met)
+        if met.dtype != torch.bool or met.shape[1:] != (covered.size,):
             raise InputError(
-                f"Hits.among_open takes booleans of shape (inputs, {len(is_open)}), but it got "
-                f"{met.dtype} of shape {met.shape}.\n"
+                f"Hits.among_open takes booleans of shape (inputs, {covered.size}), but it got "
+                f"{str(met.dtype).removeprefix('torch.')} of shape {tuple(met.shape)}.\n"
                 "Give a column for each requirement that the criterion's `groups` count."
             )
-        return cls.where(met[:, is_open], np.flatnonzero(is_open))
+        return cls.of_open(met, torch.arange(covered.size, device=met.device), covered)
 
     def by_row(self) -> dict[int, Array]:
         """Return the indices of each row's hits, for the rows that have any."""

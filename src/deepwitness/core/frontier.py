@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.goals import Goals
 from deepwitness.core.trace import Trace
@@ -77,10 +77,12 @@ class Frontier:
             else:
                 values = trace.values(layer, goals.neuron, rows[:, None])
             slack = goals.slack(values)
-            nearer = slack.amax(0).numpy() > self.slack[chosen, -1]
+            nearer = to_numpy(slack.amax(0)) > self.slack[chosen, -1]
             chosen = chosen[nearer]
-            both = torch.cat([torch.from_numpy(self.slack[chosen]), slack.T[nearer]], dim=1)
-            best, order = (result.numpy() for result in both.topk(CLOSEST))
+            both = torch.cat(
+                [torch.as_tensor(self.slack[chosen], device=slack.device), slack.T[nearer]], dim=1
+            )
+            best, order = map(to_numpy, both.topk(CLOSEST))
             earlier = np.take_along_axis(self.closest[chosen], order.clip(max=CLOSEST - 1), 1)
             self.closest[chosen] = np.where(
                 order < CLOSEST, earlier, tests[(order - CLOSEST).clip(min=0)]

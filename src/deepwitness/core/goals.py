@@ -40,7 +40,7 @@ class Goals:
     def slack(self, values: Tensor) -> Tensor:
         """Return how far inside its goal each value lies, or a negative number if outside. The last
         axis is that of the goals."""
-        lower, upper = (torch.from_numpy(b).to(values.dtype) for b in (self.lower, self.upper))
+        lower, upper = (torch.from_numpy(side).to(values) for side in (self.lower, self.upper))
         # A neuron on a branch that was not taken is NaN, and as far from its goal as can be.
         return torch.minimum(values - lower, upper - values).nan_to_num(
             -math.inf, math.inf, -math.inf
@@ -91,7 +91,8 @@ class Inequalities:
     def slack(self, trace: Trace, row: int) -> Tensor:
         """Return by how much one row of a trace exceeds each bound."""
         terms = gather(self.values(trace), self.indices, np.array(row))
-        return (terms * torch.from_numpy(self.weights)).sum(1) - torch.from_numpy(self.bounds)
+        weights = torch.as_tensor(self.weights, device=terms.device)
+        return (terms * weights).sum(1) - torch.as_tensor(self.bounds, device=terms.device)
 
 
 Goal: TypeAlias = tuple[Inequalities, ...]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch, Context, context_rows
 
 T = TypeVar("T")
@@ -78,16 +78,8 @@ class Trace:
     def extreme(self, layer: int, activated: bool, highest: bool) -> Array:
         """Return each neuron's highest or lowest value in the batch, as a flat array. NaN is
         ignored."""
-        key = layer, activated, highest
-        if key not in self._known:
-            # NumPy follows the memory order, and is many times faster here than `amax`.
-            values = self.layer(layer, activated).numpy()
-            extreme_values = (values.max if highest else values.min)(0)
-            if np.isnan(extreme_values).any():
-                extreme_values = (np.fmax if highest else np.fmin).reduce(values)
-            self._known[key] = extreme_values.ravel()
-        extremes: Array = self._known[key]
-        return extremes
+        values = self.layer(layer, activated)
+        return self.cached((layer, activated, highest), lambda: _extreme(values, highest).ravel())
 
     def jittered(self, share: float, generator: torch.Generator) -> "Trace":
         """Return the trace as another runtime might give it, with each value off by up to `share`
@@ -110,9 +102,23 @@ class Trace:
         )
 
 
+def _extreme(values: Tensor, highest: bool) -> Array:
+    if not values.is_cpu:
+        missing = values.isnan()
+        known = values.masked_fill(missing, -torch.inf if highest else torch.inf)
+        on_device = known.amax(0) if highest else known.amin(0)
+        return to_numpy(on_device.masked_fill(missing.all(0), torch.nan))
+    # NumPy follows the memory order, and is many times faster here than `amax`.
+    array = values.numpy()
+    extremes: Array = (array.max if highest else array.min)(0)
+    if np.isnan(extremes).any():
+        extremes = (np.fmax if highest else np.fmin).reduce(array)
+    return extremes
+
+
 def in_memory_order(values: Tensor) -> tuple[Array, tuple[int, ...]]:
-    """Return a view of shape (inputs, neurons) that copies nothing, and the order of one input's
-    axes in it."""
+    """Return a host tensor as a view of shape (inputs, neurons), and the order of one input's axes
+    in it."""
     axes = sorted(range(1, values.dim()), key=lambda axis: -values.stride()[axis])
     flat = values.numpy().transpose(0, *axes).reshape(len(values), -1)
     return np.ascontiguousarray(flat), tuple(axis - 1 for axis in axes)
@@ -124,7 +130,7 @@ def gather(values: Tensor, indices: Array, rows: Array | None = None) -> Tensor:
     Flattening first would copy the whole tensor, which is stored channels last for speed.
     """
     index = np.unravel_index(indices, tuple(values.shape[1:]))
-    if rows is None and not values.requires_grad:
+    if rows is None and values.is_cpu and not values.requires_grad:
         # NumPy's `take` along the memory is several times faster than indexing.
         flat, axes = in_memory_order(values)
         sizes = [values.shape[axis + 1] for axis in axes]

@@ -44,7 +44,18 @@ class Multisection(RangeCriterion):
         return _SectionCoverage(self)
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
-        return self.sweep(trace, covered, np.arange(len(trace)), mark=False)
+        if trace.pre_activations[0].is_cpu:
+            return self.sweep(trace, covered, np.arange(len(trace)), mark=False)
+        return Hits.join([self._device_hits(trace, covered, i) for i in range(len(self.layers))])
+
+    def _device_hits(self, trace: Trace, covered: Bits, layer: int) -> Hits:
+        """Return one layer's hits by the arithmetic of the compiled sweep, in PyTorch."""
+        values = trace.layer(layer, activated=True).flatten(1)
+        table = self._table(layer, tuple(range(len(self.layers[layer].shape))))
+        low, width, lowest, highest, first_ids = self.uploaded(layer, table, values.device)
+        inside = (values >= lowest) & (values <= highest)
+        sections = ((values - low) * self._k / width).clamp(0, self._k - 1).where(inside, 0)
+        return Hits.of_open(inside, first_ids + sections.long(), covered)
 
     def sweep(self, trace: Trace, covered: Bits, rows: Array, mark: bool) -> Hits:
         """Return the open sections that these rows hit. With `mark`, also set them `covered`."""
@@ -57,6 +68,7 @@ class Multisection(RangeCriterion):
             values, axes = in_memory_order(trace.layer(layer, activated=True))
             table = self._table(layer, axes)
             count = sweep(values, rows, table, self._k, covered.packed, mark, hit_rows, ids, count)
+        covered.changed()
         return Hits(hit_rows[:count], ids[:count])
 
     def goals(self, requirements: Array | None = None) -> Goals:
@@ -103,6 +115,8 @@ class _SectionCoverage(CoverageState):
     def add_tests(
         self, trace: Trace, rows: Array, names: Array, hits: Hits | None = None
     ) -> NewCoverage:
+        if not trace.pre_activations[0].is_cpu:
+            return super().add_tests(trace, rows, names, hits)
         first_hits = self.criterion.sweep(trace, self.covered, rows, mark=True)
         adds_coverage = np.zeros(len(trace), dtype=bool)
         adds_coverage[first_hits.rows] = True

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import CoverageState, Criterion, Hits, Learned, NewCoverage
 from deepwitness.core.errors import InputError
 from deepwitness.core.goals import Goal, Inequalities
@@ -90,7 +90,8 @@ class Lipschitz(Criterion):
         """Return the distances between flattened inputs, in the run's norm."""
         if self._balls is None:
             return (points.double() - others).abs().amax(1)
-        return replace(self._balls, centres=others).size(points)
+        units, pixels = self._balls.units.to(points.device), self._balls.pixels.to(points.device)
+        return replace(self._balls, centres=others, units=units, pixels=pixels).size(points)
 
     def home(self, requirements: Array) -> Array:
         return requirements
@@ -115,12 +116,12 @@ def describe_regions(region: Region) -> Learned:
     if not isinstance(region, Ball) or region.of_signal:
         raise InputError("lipschitz measures distances in the norm of --eps.\nPass that.")
     box = region.box(np.arange(len(region.centres))).taken(lambda side: side.flatten(1))
-    learned: Learned = {"regions": np.stack([box.lower.numpy(), box.upper.numpy()])}
+    learned: Learned = {"regions": np.stack([to_numpy(box.lower), to_numpy(box.upper)])}
     if isinstance(box, NormBox):
         learned["regions/norm"] = np.array([NORMS.index(region.norm), box.radius])
-        learned["regions/centres"] = box.centres.numpy()
-        learned["regions/units"] = box.units.reshape(-1).numpy()
-        learned["regions/pixels"] = box.pixels.numpy()
+        learned["regions/centres"] = to_numpy(box.centres)
+        learned["regions/units"] = to_numpy(box.units.reshape(-1))
+        learned["regions/pixels"] = to_numpy(box.pixels)
     return learned
 
 
@@ -152,7 +153,7 @@ class _RegionCoverage(CoverageState):
         """Find the steep pairs of these rows. With `test_ids`, also add the rows as tests."""
         assert trace.inputs is not None
         assert trace.scores is not None
-        points, scores = trace.inputs.flatten(1).numpy(), trace.scores.double().numpy()
+        points, scores = to_numpy(trace.inputs.flatten(1)), to_numpy(trace.scores.double())
         pairs, remembered = [], set()
         for index, row in enumerate(rows.tolist()):
             test_id = -1 if test_ids is None else int(test_ids[index])

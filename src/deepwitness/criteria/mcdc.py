@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import CoverageState, Criterion
 from deepwitness.core.goals import Goal, Inequalities
 from deepwitness.core.model import Access, Model, require
@@ -75,7 +75,7 @@ class PairCriterion(Criterion):
             values = self.decisions.sites[index](trace)
             is_whole_layer = len(neurons) == values[0].numel()
             columns.append(values.flatten(1) if is_whole_layer else gather(values, neurons))
-        return np.concatenate([values.numpy() for values in columns], axis=1)
+        return np.concatenate([to_numpy(values) for values in columns], axis=1)
 
     def goal(self, requirement: int, start: Trace) -> Goal:
         """Return the inequalities under which an input forms this pair with `start`."""

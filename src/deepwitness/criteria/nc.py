@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Hits
 from deepwitness.core.goals import Goal, Goals, Neurons
@@ -41,7 +41,7 @@ class NeuronCoverage(NeuronCriterion):
 
     def goal(self, requirement: int, start: Trace) -> Goal:
         layer, neuron = self.locate(requirement)
-        values = start.layer(layer, activated=True)[0].reshape(-1).numpy()
+        values = to_numpy(start.layer(layer, activated=True)[0].reshape(-1))
         indices, weights = np.arange(len(values)), np.ones(len(values))
         reader = Neurons(layer, activated=True)
         return (scaled_goal(reader, indices, weights, values, neuron, self.threshold),)
@@ -53,11 +53,12 @@ class NeuronCoverage(NeuronCriterion):
     def _scaled_hits(self, trace: Trace, covered: Bits, layer: int) -> Hits:
         values, neurons = trace.layer(layer, activated=True), self.open_neurons(covered, layer)
         axes = tuple(range(1, values.dim()))
-        low, high = (end(axes)[:, None].double().numpy() for end in (values.amin, values.amax))
+        low, high = (end(axes)[:, None].double() for end in (values.amin, values.amax))
         if (low == high).any():
             self.note(
                 f"{self.layers[layer].name} is constant for some inputs. It cannot be scaled then, "
                 "and they cover nothing in it."
             )
-        heights = trace.values(layer, neurons, activated=True).numpy() - low
-        return Hits.where(heights > self.threshold * (high - low), self.starts[layer] + neurons)
+        heights = trace.values(layer, neurons, activated=True) - low
+        ids = self.ids(layer, values.device)[neurons]
+        return Hits.of_open(heights > self.threshold * (high - low), ids, covered)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Criterion, Hits
 from deepwitness.core.errors import InputError
@@ -86,7 +86,7 @@ class ConnectionCoverage(Criterion):
 
         hits = []
         for matrix, first_id in zip(self._matrices, self._first_ids, strict=False):
-            values = np.ascontiguousarray(trace.nodes[matrix.operand].flatten(1).numpy().T)
+            values = np.ascontiguousarray(to_numpy(trace.nodes[matrix.operand].flatten(1)).T)
             is_open = ~covered.mask(first_id, first_id + len(matrix.sources))
             rows, connections = contributions(
                 values, matrix.starts, matrix.sources, matrix.weights, is_open, self._threshold
@@ -98,7 +98,7 @@ class ConnectionCoverage(Criterion):
         matrix, unit, connection = self._connection(requirement)
         span = slice(*matrix.starts[unit : unit + 2])
         sources, weights = matrix.sources[span], matrix.weights[span].astype(np.float64)
-        terms = start.nodes[matrix.operand].reshape(-1).numpy()[sources] * weights
+        terms = to_numpy(start.nodes[matrix.operand].reshape(-1)[sources]) * weights
         reader = NodeValues(matrix.operand)
         return (scaled_goal(reader, sources, weights, terms, connection, self._threshold),)
 

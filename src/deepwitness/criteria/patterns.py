@@ -4,8 +4,11 @@ An input's pattern says which neurons are active, that is, have a pre-activation
 """
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Criterion, Hits
 from deepwitness.core.goals import Goal, Inequalities, Neurons
@@ -27,8 +30,16 @@ def patterns(model: Model) -> Criterion:
     return _EveryPattern(sizes) if sum(sizes) <= MOST_LISTED_NEURONS else _SeenPatterns(len(sizes))
 
 
-def _signs(trace: Trace) -> list[Array]:
-    return [(values > 0).flatten(1).numpy() for values in trace.pre_activations]
+def _signs(trace: Trace) -> list[Tensor]:
+    return [(values > 0).flatten(1) for values in trace.pre_activations]
+
+
+def _packed(signs: Tensor) -> Array:
+    """Return each row of booleans as bytes. An accelerator packs them before they are copied."""
+    if signs.is_cpu:
+        return np.packbits(signs.numpy(), axis=1, bitorder="little")
+    bits = functional.pad(signs.byte(), (0, -signs.shape[1] % 8)).view(len(signs), -1, 8)
+    return to_numpy((bits << torch.arange(8, device=bits.device).byte()).sum(2, dtype=torch.uint8))
 
 
 class _SeenPatterns(CountingCriterion):
@@ -37,7 +48,7 @@ class _SeenPatterns(CountingCriterion):
         self.bytes_per_test = 250 * layers
 
     def layer_patterns(self, trace: Trace) -> list[Array]:
-        return [np.packbits(signs, axis=1) for signs in _signs(trace)]
+        return [_packed(signs) for signs in _signs(trace)]
 
 
 class _EveryPattern(Criterion):
@@ -54,7 +65,9 @@ class _EveryPattern(Criterion):
         self.groups = {"all": 2 ** sum(sizes)}
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
-        hits = Hits(np.arange(len(trace)), np.concatenate(_signs(trace), axis=1) @ self._bit_values)
+        hits = Hits(
+            np.arange(len(trace)), to_numpy(torch.cat(_signs(trace), dim=1)) @ self._bit_values
+        )
         return hits[~covered[hits.requirements]]
 
     def goal(self, requirement: int, start: Trace) -> Goal:

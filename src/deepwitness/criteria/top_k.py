@@ -5,7 +5,7 @@ Both look at the `k` neurons of each layer with the largest activations. Ties go
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Hits
 from deepwitness.core.goals import Goal, Inequalities, Neurons
@@ -40,7 +40,7 @@ class TopNeurons(NeuronCriterion):
     def goal(self, requirement: int, start: Trace) -> Goal:
         """Require the neuron to exceed all others, except the `k - 1` that lead in `start`."""
         layer, neuron = self.locate(requirement)
-        values = start.layer(layer, activated=True)[0].reshape(-1).numpy()
+        values = to_numpy(start.layer(layer, activated=True)[0].reshape(-1))
         order = np.argsort(-values, kind="stable") if self._k > 1 else np.arange(len(values))
         rivals = order[order != neuron][self._k - 1 :]
         pairs = np.column_stack([np.full_like(rivals, neuron), rivals])

@@ -1,13 +1,15 @@
 """The base of criteria with a fixed number of requirements per neuron, and helpers for layers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.arrays import Array, Shape, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Criterion, Hits
 from deepwitness.core.goals import Goals, Inequalities
@@ -26,6 +28,23 @@ class NeuronCriterion(Criterion):
         require(model, Access.ACTIVATIONS, name)
         self.layers, self.per_neuron = model.layers, per_neuron
         self.groups = {layer.name: layer.size * per_neuron for layer in self.layers}
+        self._on_device: dict[Hashable, list[Tensor]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_device": {}}
+
+    def uploaded(
+        self, key: Hashable, arrays: Iterable[Array], device: torch.device
+    ) -> list[Tensor]:
+        """Return fixed arrays as tensors on a device. They are copied there once for each `key`."""
+        if (key, device) not in self._on_device:
+            self._on_device[key, device] = [torch.tensor(array, device=device) for array in arrays]
+        return self._on_device[key, device]
+
+    def ids(self, layer: int, device: torch.device, slot: int = 0) -> Tensor:
+        """Return the requirement of each of a layer's neurons in one slot."""
+        start, stop = self.starts[layer : layer + 2].tolist()
+        return torch.arange(start + slot, stop, self.per_neuron, device=device)
 
     def describe(self, requirement: int) -> str:
         layer, index = self.locate(requirement)
@@ -39,7 +58,14 @@ class NeuronCriterion(Criterion):
         self, trace: Trace, covered: Bits, layer: int, bounds: Array, *, above: bool, slot: int = 0
     ) -> Hits:
         """Return the hits of a slot that asks each neuron to lie above, or below, its bound."""
-        neurons, activated = self.open_neurons(covered, layer, slot), self.reads_activations
+        activated = self.reads_activations
+        if not trace.pre_activations[layer].is_cpu:
+            values = trace.layer(layer, activated).flatten(1)
+            (limits,) = self.uploaded((layer, slot), [bounds], values.device)
+            beyond = values > limits if above else values < limits
+            return Hits.of_open(beyond, self.ids(layer, values.device, slot), covered)
+        # On the CPU it pays to read only the neurons that are still open.
+        neurons = self.open_neurons(covered, layer, slot)
         passes = np.greater if above else np.less
         if activated and not above and (floor := self.layers[layer].floor) is not None:
             neurons = neurons[bounds[neurons] > floor]  # No ReLU lies below 0.
@@ -82,9 +108,14 @@ _cached_memory_order = lru_cache(maxsize=256)(memory_order)
 
 def top_neurons(trace: Trace, index: int, layer: Layer, k: int) -> Array:
     """Return each input's up to `k` most active neurons, or -1s if the layer did not run."""
+    activations = trace.layer(index, activated=True)
+    if not activations.is_cpu:
+        known = activations.flatten(1).nan_to_num(-math.inf, math.inf, -math.inf)
+        ranked, order = known.sort(dim=1, descending=True, stable=True)
+        return to_numpy(order[:, :k].where(ranked[:, :k] > -math.inf, -1))
     from deepwitness.criteria.compiled.top_k import top_k
 
-    values, axes = in_memory_order(trace.layer(index, activated=True))
+    values, axes = in_memory_order(activations)
     neurons: Array = top_k(values, _cached_memory_order(layer.shape, axes), min(k, layer.size))
     return neurons
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.trace import Trace, gather
 from deepwitness.criteria.parts.decisions import Decisions
 
@@ -34,14 +34,15 @@ class PairPivots:
 
     def sides(self, lengths: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         ratio, gap, _ = self.change.tolist()
-        signs = torch.from_numpy(rng.choice(np.array([-1, 1], np.float32), tuple(lengths.shape)))
+        signs = lengths.new_tensor(rng.choice([-1, 1], tuple(lengths.shape)))
         # A change of value aims beyond what is needed, since the tests only come near their aims.
-        far = torch.where(torch.tensor(self.by_value), 1.3 * ratio * lengths + 1.1 * gap, -lengths)
+        by_value = torch.tensor(self.by_value, device=lengths.device)
+        far = torch.where(by_value, 1.3 * ratio * lengths + 1.1 * gap, -lengths)
         return signs * lengths, signs * far
 
     def met(self, first: Trace, second: Trace, which: Array) -> Array:
         ratio, gap, margin = self.change
-        before, after = (self.values(trace, which).numpy() for trace in (first, second))
+        before, after = (to_numpy(self.values(trace, which)) for trace in (first, second))
         small, large = np.sort(np.abs([before, after]), axis=0)
         grown = (large > ratio * small) & (large > small + gap) & (large > margin)
         same_sign = (before > 0) == (after > 0)
@@ -49,15 +50,16 @@ class PairPivots:
         others = [self.other_conditions[index] for index in which]
         rows = np.arange(len(which)).repeat([len(conditions) for conditions in others])
         signs = [self._read(trace, rows, np.concatenate(others)) > 0 for trace in (first, second)]
-        flips = np.bincount(rows[(signs[0] != signs[1]).numpy()], minlength=len(which))
+        flips = np.bincount(rows[to_numpy(signs[0] != signs[1])], minlength=len(which))
         return np.asarray(changed.all(1) & (flips == 0))
 
     def _read(self, trace: Trace, rows: Array, neurons: Array) -> Tensor:
         """Return the pre-activation of `neurons[i]` in `rows[i]`, with its gradient."""
-        result, sites = torch.zeros(len(rows)), self.decisions.site_of(neurons)
+        result = trace.pre_activations[0].new_zeros(len(rows))
+        sites = self.decisions.site_of(neurons)
         for site in np.unique(sites):
             in_site = np.flatnonzero(sites == site)
             indices = neurons[in_site] - self.decisions.starts[site]
             values = gather(self.decisions.sites[site](trace), indices, rows[in_site])
-            result = result.index_put((torch.from_numpy(in_site),), values)
+            result = result.index_put((torch.as_tensor(in_site, device=result.device),), values)
         return result

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Criterion, Hits, Learned
 from deepwitness.core.errors import unknown_name
@@ -59,7 +59,7 @@ class Surprise(Criterion):
 
     def surprise(self, trace: Trace) -> Array:
         assert trace.scores is not None
-        traces = trace.layer(self._layer_index, activated=True).flatten(1)
+        traces = trace.layer(self._layer_index, activated=True).flatten(1).cpu()
         return self.of_traces(traces, predicted_classes(self._task, trace.scores))
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
@@ -82,7 +82,7 @@ class Surprise(Criterion):
 
 def predicted_classes(task: Task, scores: Tensor) -> Array:
     """Return each input's class. All inputs of a regression count as one class."""
-    return np.zeros(len(scores), np.int64) if not task.has_classes else scores.argmax(1).numpy()
+    return np.zeros(len(scores), np.int64) if not task.has_classes else to_numpy(scores.argmax(1))
 
 
 def in_chunks(points: Tensor, other_count: int) -> tuple[Tensor, ...]:
