@@ -7,6 +7,7 @@ package can instead register it under a name, in a module that it lists in the e
 
 from deepwitness.attacks import attack
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.core.batch import Batch
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Criterion, Hits
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
@@ -28,6 +29,7 @@ register_task = TASKS.register
 
 __all__ = [
     "Access",
+    "Batch",
     "Bits",
     "Criterion",
     "Generator",

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 import deepwitness
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.region import Ball
 from deepwitness.models.loader import load_model
 from deepwitness.oracles import ORACLES
@@ -97,7 +98,7 @@ def check_oracle(oracle: str) -> None:
     known = Seeds.of(ball, model.original_answers(inputs), context={})
     built = ConfiguredOracle.build(ORACLES.choose(oracle), model, known).oracle
     points = ball.sample(seeds, np.random.default_rng(0))
-    margins = built.margin(model.run(points), seeds).numpy()
+    margins = built.margin(model.run(built.batch(points, seeds)), seeds).numpy()
     is_clear = np.abs(margins) > built.tie_margins(seeds)
     agrees = (margins > 0) == built.confirm(points, seeds).failed
     _require(agrees[is_clear].all(), "the margin is positive exactly where `confirm` says failed")
@@ -161,7 +162,7 @@ def _require_sound_goals(folder: Path, network: nn.Module, inputs: Tensor) -> No
     """Require that an input meets a requirement only within its goal, as proofs assume."""
     with Suite(folder) as suite:
         criteria = CriteriaSet.of_suite(suite, load_model(network, SHAPE))
-    trace = criteria.model.run(inputs)
+    trace = criteria.model.run(Batch(inputs))
     for criterion in criteria.criteria:
         if not criterion.has_neuron_goals:
             continue
