@@ -12,6 +12,7 @@ from torch import nn
 
 import deepwitness
 from deepwitness import InputError
+from deepwitness.core.batch import Batch
 from deepwitness.data.read_options import Reading
 from deepwitness.data.sources import load_data
 from deepwitness.models.source_choice import open_source
@@ -130,7 +131,7 @@ def test_a_model_of_any_length_hears_final_silence_and_no_padding(listener):
     for samples, row in zip(recordings, rows, strict=True):
         with torch.no_grad():
             expected = model(**processor(samples, sampling_rate=16000, return_tensors="pt")).logits
-        heard = source.survey(row[None]).outputs
+        heard = source.survey(Batch(row[None])).outputs
         np.testing.assert_allclose(heard[0], expected.ravel(), atol=1e-4)
 
 

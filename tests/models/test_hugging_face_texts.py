@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import deepwitness
+from deepwitness.core.batch import Batch
 from deepwitness.core.text import encode
 from deepwitness.models.hugging_face.choice import open_hugging_face
 from deepwitness.models.hugging_face.sequences import CUT_SHORT
@@ -81,7 +82,7 @@ def test_texts_get_the_logits_that_transformers_gives_each_alone(family):
     source, inputs = open_hugging_face("model", trust=False), encode(TEXTS, len(LONG))
     np.testing.assert_allclose(source.run(inputs), expected, atol=1e-4)
     assert (CUT_SHORT in source.notes) == (limit is not None)
-    watched = source.survey(torch.from_numpy(inputs[-1:])).outputs
+    watched = source.survey(Batch(torch.from_numpy(inputs[-1:]))).outputs
     np.testing.assert_allclose(watched, expected[-1:], atol=1e-4)
 
 

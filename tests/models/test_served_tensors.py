@@ -116,7 +116,7 @@ def test_each_input_is_sent_in_the_declared_shape(serve, taken, returned, data_s
         return [x.reshape(-1, inputs[0].size)[:, :scores].reshape(returned)]
 
     source = serve(first_values, ("FP32", taken), y=("FP32", returned))
-    steps = source.fit(data_shape, inputs[0])
+    steps = source.fit(data_shape)
     np.testing.assert_array_equal(source.run(steps(inputs)), inputs.reshape(5, -1)[:, :scores])
 
 

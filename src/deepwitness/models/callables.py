@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.arrays import Array, NamedArrays, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.models.model_errors import ModelError, model_error
-from deepwitness.models.outputs import OutputChoice, named_outputs
+from deepwitness.models.outputs import OutputChoice, as_array, named_outputs, with_rows
 from deepwitness.models.source import Source
 
 
@@ -32,7 +32,7 @@ class FunctionSource(Source):
         self._converters: list[Callable[[Array], Any]] = [np.array, torch.tensor]
         """The ways to pass a batch, which are tried in turn. Only the first that works is kept."""
 
-    def _call(self, inputs: Array) -> Array:
+    def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         result = self._call_function(inputs)
         if isinstance(result, list) and result and isinstance(result[0], dict):
             # A Hugging Face pipeline returns a dictionary for each input.
@@ -43,10 +43,10 @@ class FunctionSource(Source):
             self._choice.check(self.name, outputs)
             if self._choice.stands_for_label:
                 self.declared_task = "classification"
-            result = outputs[name]
+            result, self.output_name = outputs[name], name
             self.notes += notes
         try:
-            array = np.asarray(result.detach().cpu() if torch.is_tensor(result) else result)
+            array = as_array(result)
             usable = array.dtype.kind in "fiubUS" or isinstance(array.flat[0], str)
         except (ValueError, TypeError, IndexError):
             usable = False
@@ -55,9 +55,8 @@ class FunctionSource(Source):
                 f"{self.name} does not return scores or a label for each input.",
                 "Make it take a batch, and return an array with a row for each input.",
             )
-        if array.shape[:1] == (len(inputs),):
-            self.output_shape = array.shape[1:]
-        return array.reshape(len(inputs), -1)
+        arrays = {name: as_array(values) for name, values in outputs.items()}
+        return with_rows(arrays | {self.output_name: array}, len(inputs))
 
     def _call_function(self, inputs: Array) -> Any:
         errors: list[BaseException] = []

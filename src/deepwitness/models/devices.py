@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, unknown_name
 
 T = TypeVar("T")
@@ -101,7 +102,8 @@ class Device:
 def _checkpointed(run: Callable[[Any], T], inputs: Any) -> T:
     """Run one piece, and run it again for its gradient, since keeping its values would use up the
     memory that splitting the batch saves."""
-    if not (isinstance(inputs, Tensor) and inputs.requires_grad and torch.is_grad_enabled()):
+    varied = inputs.inputs if isinstance(inputs, Batch) else inputs
+    if not (isinstance(varied, Tensor) and varied.requires_grad and torch.is_grad_enabled()):
         return run(inputs)
     with set_checkpoint_early_stop(False):
         result: T = checkpoint(run, inputs, use_reentrant=False)

@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.arrays import Array, Shape, to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
-from deepwitness.core.task import Task
+from deepwitness.core.task import MultiOutputTask, Task
 from deepwitness.core.tolerances import close
 from deepwitness.data.labels import class_key
 from deepwitness.data.preprocessing import Preprocessing
@@ -54,19 +55,26 @@ def load_model(
     mean: Sequence[float] = (0.0,),
     std: Sequence[float] = (1.0,),
     *,
-    samples: Tensor | None = None,
+    samples: Batch | Tensor | None = None,
+    input_name: str | None = None,
     task: Task | None = None,
     classes: Sequence[str] = (),
     stored: dict[str, Any] | None = None,
 ) -> LoadedModel:
     """Load a model for inputs of `data_shape`, in the best view that agrees with the original.
 
-    `samples` are some of the user's inputs. `stored` is a suite's description of its model: if this
-    is that model, it is set up in the same way again.
+    `samples` are some of the user's inputs, in their context. `input_name` names the input that a
+    search varies. `stored` is a suite's description of its model: if this is that model, it is set
+    up in the same way again.
     """
     _keep_freed_memory()
     source = open_source(model)
     task = task or choose_task()
+    source.reader = task if isinstance(task, MultiOutputTask) else None
+    samples = None if samples is None else Batch.of(samples).to(torch.device("cpu"))
+    if input_name is None and stored is not None and stored.get("input") in source.input_names:
+        input_name = stored["input"]
+    _choose_input(source, input_name, samples)
     if source.only_regresses and task.has_classes:
         raise InputError(
             f"{source.name} is a regression model.\n"
@@ -78,30 +86,52 @@ def load_model(
         stored = None
     if stored is not None:
         source.axis_order = tuple(stored["preprocessing"]["order"])
-    example = None if samples is None else samples[0].numpy()
-    preprocessing = source.fit(data_shape, example).normalised(mean, std)
+    preprocessing = source.fit(data_shape, samples).normalised(mean, std)
     if preprocessing.normalises and source.takes_text:
         raise InputError("texts have no mean.\nLeave out --mean and --std.")
     source.prepare(preprocessing)
     if samples is None:
-        generator = torch.Generator().manual_seed(0)
-        shape = (4, *preprocessing.data_shape)
-        samples = torch.rand(shape, generator=generator, dtype=torch.float32)
-        if source.integer_type is not None:
-            samples = (samples * 127).round()  # Every integer type holds these.
+        samples = _made_up_samples(source, preprocessing)
     elif source.integer_type is not None:
-        check_inputs(source, preprocessing(samples.numpy()))
+        check_inputs(source, preprocessing(samples.inputs.numpy()))
     loaded = _best_view(source, preprocessing, task, samples, stored)
     if type(loaded) is LoadedModel and _outputs_are_classes(loaded, samples, classes):
         loaded = replace(loaded, link=LABELS, outputs=len(classes))
     return replace(loaded, class_names=list(classes or source.class_names)).counting()
 
 
-def _outputs_are_classes(model: LoadedModel, samples: Tensor, classes: Sequence[str]) -> bool:
+def _choose_input(source: Source, wanted: str | None, samples: Batch | None) -> None:
+    """Settle which input is varied, and check that the samples hold each of the others."""
+    context = {} if samples is None else samples.context
+    wanted = wanted or source.input_name
+    if wanted is None and context:
+        others = [entry for entry in source.inputs if entry.name not in context]
+        required = [entry for entry in others if entry.required] or others[:1]
+        wanted = required[0].name if len(required) == 1 else None
+    source.choose_input(wanted, {name: to_numpy(values).dtype for name, values in context.items()})
+    if samples is not None:
+        source.checked_context(context)
+    if unused := [name for name in context if name not in source.context_names]:
+        source.notes.append(f"Warning: {source.name} has no input {' or '.join(unused)}.")
+
+
+def _made_up_samples(source: Source, preprocessing: Preprocessing) -> Batch:
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.rand((4, *preprocessing.data_shape), generator=generator, dtype=torch.float32)
+    if source.integer_type is not None:
+        inputs = (inputs * 127).round()  # Every integer type holds these.
+    return Batch(inputs, source.made_up_context(preprocessing(inputs.numpy())))
+
+
+def _run(source: Source, preprocessing: Preprocessing, batch: Batch) -> Array:
+    return source.run(preprocessing(batch.inputs.numpy()), batch.context)
+
+
+def _outputs_are_classes(model: LoadedModel, samples: Batch, classes: Sequence[str]) -> bool:
     """Return whether a black box's one output is always one of the user's classes, like -1 or 1."""
     if model.outputs > 1 or not classes or not model.task.has_classes:
         return False
-    outputs = np.unique(model.source.run(model.preprocessing(samples.numpy())))
+    outputs = np.unique(_run(model.source, model.preprocessing, samples))
     return {class_key(str(output)) for output in outputs} <= set(map(class_key, classes))
 
 
@@ -109,7 +139,7 @@ def _best_view(
     source: Source,
     preprocessing: Preprocessing,
     task: Task,
-    samples: Tensor,
+    samples: Batch,
     stored: dict[str, Any] | None,
 ) -> LoadedModel:
     """Return the first view that fits, starting at the one that a suite has stored."""
@@ -118,8 +148,8 @@ def _best_view(
     view = GraphModel.view if stored is None else stored.get("view", GraphModel.view)
     probes = samples[:PROBES]
     reasons = []
-    _check_batch_of_one(source, preprocessing(probes[:1].numpy()))
-    outputs = _require_finite(source, source.run(preprocessing(probes.numpy())))
+    _check_batch_of_one(source, preprocessing, probes[:1])
+    outputs = _require_finite(source, _run(source, preprocessing, probes))
     noise = _noise(source, preprocessing, probes, outputs)
     if not noise:
         _separate_inputs(source, preprocessing, probes, outputs)
@@ -135,7 +165,7 @@ def _best_view(
             reasons.append(str(error))
     link = source.link
     if not link:
-        link = stored["link"] if stored else guess_link(source.run(preprocessing(samples.numpy())))
+        link = stored["link"] if stored else guess_link(_run(source, preprocessing, samples))
     if not task.has_classes and outputs.dtype.kind not in "fiub":
         raise InputError(f"{source.name} answers with names, not numbers.\nLeave --tolerance out.")
     if link == "logits" or not task.has_classes:
@@ -148,17 +178,18 @@ def _best_view(
         outputs=2 if link == LABELS else outputs.shape[1],
         noise=noise,
         notes=_limitation_notes(reasons, "coverage, gradient search, the LP step and proofs"),
-        probe_inputs=probes,
+        probes=probes,
     )
 
 
 def _graph_view(
-    source: Source, preprocessing: Preprocessing, task: Task, probes: Tensor
+    source: Source, preprocessing: Preprocessing, task: Task, probes: Batch
 ) -> GraphModel:
     model = GraphModel.of(source, preprocessing, task)
     # Blank or equal inputs would hide a misread weight.
-    mixed = np.random.default_rng(0).permuted(probes.numpy().ravel()).reshape(probes.shape)
-    difference = max(_difference(model, probes), _difference(model, torch.from_numpy(mixed)))
+    values = np.random.default_rng(0).permuted(probes.inputs.numpy().ravel())
+    mixed = probes.with_inputs(torch.from_numpy(values).view_as(probes.inputs))
+    difference = max(_difference(model, probes), _difference(model, mixed))
     return replace(model, difference=difference)
 
 
@@ -166,7 +197,7 @@ def _tapped_view(
     source: Source,
     preprocessing: Preprocessing,
     task: Task,
-    probes: Tensor,
+    probes: Batch,
     noise: float,
     reasons: list[str],
 ) -> TappedModel:
@@ -184,14 +215,14 @@ def _tapped_view(
     )
 
 
-def has_gradients(model: LoadedModel, inputs: Tensor) -> bool:
+def has_gradients(model: LoadedModel, inputs: Batch | Tensor) -> bool:
     """Return whether the scores of any of the inputs have a usable gradient."""
-    for batch in torch.split(inputs, model.batch_size):
+    for batch in Batch.of(inputs).split(model.batch_size):
         with suppress(RuntimeError, InputError), torch.enable_grad():
-            points = batch.clone().requires_grad_()
-            scores = model.run_for_gradients(points).scores
+            points = batch.inputs.clone().requires_grad_()
+            scores = model.run_for_gradients(batch.with_inputs(points)).scores
             assert scores is not None
-            weights = torch.linspace(1, 2, scores.shape[1], dtype=scores.dtype)
+            weights = torch.linspace(1, 2, scores.shape[1]).to(scores)
             (gradient,) = torch.autograd.grad((scores * weights).sum(), points)
             if gradient.nan_to_num(0, 0, 0).any():
                 return True
@@ -205,11 +236,11 @@ def _limitation_notes(reasons: list[str], ruled_out: str) -> list[str]:
     return [f"The model {', and '.join(dict.fromkeys(reasons))}.", f"That rules out {ruled_out}."]
 
 
-def _difference(model: GraphModel | TappedModel, inputs: Tensor) -> float:
+def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
     """Return how far a view's outputs lie from the original's, or raise `ViewError` if too far."""
-    batches = torch.split(inputs, model.batch_size)
+    batches = probes.split(model.batch_size)
     viewed = torch.cat([model.view_outputs(batch) for batch in batches]).double().numpy()
-    original = model.source.run(model.preprocessing(inputs.numpy())).astype(np.float64)
+    original = _run(model.source, model.preprocessing, probes).astype(np.float64)
     difference = np.inf
     if viewed.shape == original.shape:
         # The logarithm of a softmax that underflowed says no more than "very small".
@@ -220,7 +251,7 @@ def _difference(model: GraphModel | TappedModel, inputs: Tensor) -> float:
         how = "as deepwitness's graph" if isinstance(model, GraphModel) else "while it is watched"
         raise ViewError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
     if isinstance(model, GraphModel):
-        check_logits(model, inputs, original, AGREEMENT)
+        check_logits(model, probes.inputs, original, AGREEMENT)
     return float(difference)
 
 
@@ -233,9 +264,9 @@ def _require_finite(source: Source, outputs: Array) -> Array:
     return outputs
 
 
-def _noise(source: Source, preprocessing: Preprocessing, probes: Tensor, outputs: Array) -> float:
+def _noise(source: Source, preprocessing: Preprocessing, probes: Batch, outputs: Array) -> float:
     """Return how far a second run lies from the first, or 0 if that is rounding at most."""
-    again = source.run(preprocessing(probes.numpy()))
+    again = _run(source, preprocessing, probes)
     if _same(again, outputs, 1e-5):
         if guess_link(outputs) not in ("softmax", "sigmoid"):
             return 0.0
@@ -246,25 +277,26 @@ def _noise(source: Source, preprocessing: Preprocessing, probes: Tensor, outputs
     return float(np.nan_to_num(np.abs(again - outputs)).max()) if again.dtype.kind == "f" else 0.1
 
 
-def _check_batch_of_one(source: Source, one_input: Array) -> None:
+def _check_batch_of_one(source: Source, preprocessing: Preprocessing, one_input: Batch) -> None:
     """Run a lone input as a pair from now on, if the model fails on a batch of one."""
     if source.batch is not None or source.kind == "served":
         return
     try:
-        source.run(one_input)
+        _run(source, preprocessing, one_input)
     except ModelError:
         source.needs_pairs = True
 
 
 def _separate_inputs(
-    source: Source, preprocessing: Preprocessing, probes: Tensor, outputs: Array
+    source: Source, preprocessing: Preprocessing, probes: Batch, outputs: Array
 ) -> None:
     """Run a model input by input from now on, if an input's outputs depend on its batch."""
     if source.batch is not None:
         return
-    inputs = preprocessing(probes.numpy())
-    other_batch = inputs[:1] if len(inputs) > 1 else np.concatenate([inputs, inputs * 0])
-    if not _same(source.run(other_batch)[:1], outputs[:1], AGREEMENT):
+    other_batch = probes[:1]
+    if len(probes) == 1:
+        other_batch = Batch.join([probes, probes.with_inputs(probes.inputs * 0)])
+    if not _same(_run(source, preprocessing, other_batch)[:1], outputs[:1], AGREEMENT):
         if source.needs_pairs:
             raise InputError(
                 f"the outputs of {source.name} depend on the other inputs of a batch, and it "

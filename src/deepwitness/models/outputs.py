@@ -6,18 +6,21 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, unknown_name
 
 USUAL_NAMES = ("logits", "scores", "predictions", "probabilities", "probs", "output", "out")
+ONLY_OUTPUT = "output"
+"""The name of an output that a model returns by itself, and so without a name."""
 
 
 def named_outputs(result: Any, path: str = "") -> dict[str, Any]:
     """Return the arrays and tensors in nested containers, each by its path, such as `0.logits`."""
     if hasattr(result, "shape"):
-        return {path: result}
+        return {path or ONLY_OUTPUT: result}
     if hasattr(result, "_asdict"):
         result = result._asdict()
     elif is_dataclass(result) and not isinstance(result, Mapping):
@@ -32,6 +35,18 @@ def named_outputs(result: Any, path: str = "") -> dict[str, Any]:
     }
 
 
+def with_rows(outputs: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """Return the outputs that have a row for each of `count` inputs.
+
+    The answer to a single input needs no batch axis, and gets one here.
+    """
+    return {
+        name: values if values.shape[:1] == (count,) else values[None]
+        for name, values in outputs.items()
+        if count == 1 or values.shape[:1] == (count,)
+    }
+
+
 def choose_output(model: str, outputs: dict[str, Any], wanted: str | None) -> tuple[str, list[str]]:
     """Return the name of the wanted or the likeliest output, and a note if there was a choice."""
     names = list(outputs)
@@ -41,7 +56,7 @@ def choose_output(model: str, outputs: dict[str, Any], wanted: str | None) -> tu
         if wanted not in names and wanted.isdecimal() and int(wanted) < len(names):
             wanted = names[int(wanted)]
         if wanted not in names:
-            raise unknown_name(f"output of {model}", wanted, [name or "0" for name in names])
+            raise unknown_name(f"output of {model}", wanted, names)
         return wanted, []
     flat = [name for name in names if len(outputs[name].shape) in (1, 2)] or names
     # Features that a further layer turns into another output are not the scores.
@@ -104,7 +119,7 @@ def _is_argmax(label: Any, scores: Any) -> bool:
     """Return whether `label` holds the index of a highest score for each row of `scores`."""
     if len(scores.shape) != 2 or scores.shape[1] < 2 or math.prod(label.shape) != len(scores):
         return False
-    indices, values = _as_array(label).ravel(), _as_array(scores)
+    indices, values = as_array(label).ravel(), as_array(scores)
     if indices.dtype.kind not in "iu" or values.dtype.kind != "f":
         return False
     if indices.min() < 0 or indices.max() >= values.shape[1]:
@@ -112,11 +127,12 @@ def _is_argmax(label: Any, scores: Any) -> bool:
     return not (values[np.arange(len(values)), indices] < values.max(1)).any()
 
 
-def _as_array(output: Any) -> Array:
+def as_array(output: Any) -> Array:
+    """Return an output of any framework on the host, in a type that NumPy has."""
     if not isinstance(output, Tensor):
         return np.asarray(output)
     host = output.detach().cpu()
-    return (host.double() if host.is_floating_point() else host).numpy()
+    return (host.float() if host.dtype == torch.bfloat16 else host).numpy()
 
 
 def _feeds(first: Any, second: Any) -> bool:

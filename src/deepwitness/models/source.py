@@ -5,9 +5,12 @@ A reading is one way to arrange the data's axes for the model, such as channels 
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -15,8 +18,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, Shape, shape_text
+from deepwitness.core.arrays import Array, NamedArrays, Shape, shape_text, to_numpy
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
+from deepwitness.core.task import MultiOutputTask
 from deepwitness.core.text import AUDIO, TEXT, decode
 from deepwitness.data.pictures.image_processor import ImageProcessor
 from deepwitness.data.preprocessing import Preprocessing, fitting, readings
@@ -24,12 +29,15 @@ from deepwitness.data.tables.columns import Column
 from deepwitness.data.tables.estimator_inputs import EstimatorInputs
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
+from deepwitness.models.inputs import ModelInput, missing_inputs, split_inputs
 from deepwitness.models.model_errors import ModelError, ShapeError
+from deepwitness.models.outputs import ONLY_OUTPUT
 from deepwitness.models.views.taps import Survey, Visitor
 
 PROBE_BATCH = 7
 """The size of a trial batch. It is an unlikely number of channels, so that a layer cannot take the
 batch for one unbatched input."""
+NO_ARRAYS: Mapping[str, Any] = MappingProxyType({})
 
 
 class ViewError(Exception):
@@ -57,6 +65,16 @@ class Source(ABC):
     runtime: str
     """The name of the runtime that `run` uses, for messages."""
     origin = Origin()
+    inputs: tuple[ModelInput, ...] = ()
+    """The inputs that the model names. It is empty if the model just takes one tensor."""
+    input_name: str | None = None
+    """The input that a search varies, once `choose_input` has run, if the model names it."""
+    context_names: tuple[str, ...] = ()
+    """The other inputs that each call needs, once `choose_input` has run."""
+    output_name: str = ONLY_OUTPUT
+    """The output that the task reads. Some models show their outputs only once they have run."""
+    reader: MultiOutputTask | None = None
+    """The task, if it reads several outputs."""
     shape: tuple[int | None, ...] | None = None
     """The shape of one input, with None for a free axis; None if the model does not say."""
     batch: int | None = None
@@ -105,17 +123,101 @@ class Source(ABC):
         """Return a hash that identifies the model. By default it covers only the name."""
         return hashlib.sha256(self.name.encode()).hexdigest()
 
-    @abstractmethod
-    def _call(self, inputs: Array) -> Array:
-        """Return the outputs for one batch of a size that the model accepts."""
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """Return the names of all inputs that the model takes, with a default or without."""
+        return tuple(entry.name for entry in self.inputs)
 
-    def run(self, inputs: Array) -> Array:
-        """Return the outputs, shape (N, outputs), for a batch of any size in the model's layout."""
+    def choose_input(
+        self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
+    ) -> None:
+        """Set `input_name` and `context_names`, and `shape` if the model declares it.
+
+        `wanted` comes from `--input`. `arrays` has the type of each named array in the data, but
+        not of the labels.
+        """
+        if not self.inputs:
+            if wanted is not None:
+                raise InputError(f"{self.name} does not name its inputs.\nLeave --input out.")
+            return
+        self.input_name, self.context_names = split_inputs(self.name, self.inputs, wanted, arrays)
+        declared = self.inputs[self.input_names.index(self.input_name)].shape
+        if declared is not None:
+            self.shape = declared
+
+    def checked_context(self, context: NamedArrays | Context) -> dict[str, Array]:
+        """Return the inputs in `context_names` on the host, each in its declared shape and type."""
+        if self.input_name is None and len(self.inputs) > 1:
+            self.choose_input()
+        if missing := [name for name in self.context_names if name not in context]:
+            raise missing_inputs(self.name, [str(self.input_name), *self.context_names], missing)
+        return {
+            entry.name: entry.conform(self.name, _on_host(context[entry.name]))
+            for entry in self.inputs
+            if entry.name in self.context_names
+        }
+
+    @abstractmethod
+    def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
+        """Run one batch of a size that the model accepts, in a context that has been checked.
+
+        Return every output that has a row per input, in the shape (N, ...). One of them is called
+        `output_name`.
+        """
+
+    def run(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> Array:
+        """Return what the task reads, shape (N, outputs), for a batch in the model's layout."""
+        return self.task_rows(self.run_named(inputs, context))
+
+    def run_named(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> NamedArrays:
+        """Return the outputs by name, each of shape (N, ...), for a batch of any size."""
+        checked = self.checked_context(context)
         if self.takes_text:
             inputs = np.array(decode(inputs), dtype=object)
-        calls = self.calls(len(inputs))
-        outputs = np.concatenate([self._call(inputs[rows])[:count] for rows, count in calls])
-        return outputs.astype(np.float64) if outputs.dtype.kind == "f" else outputs
+        pieces = []
+        for rows, count in self.calls(len(inputs)):
+            outputs = self._call(inputs[rows], {name: checked[name][rows] for name in checked})
+            pieces.append({name: values[:count] for name, values in outputs.items()})
+        return self.join_outputs(pieces)
+
+    def join_outputs(self, pieces: list[Any]) -> NamedArrays:
+        """Return the outputs of several calls as one, without those whose size has changed."""
+        joined = {}
+        for name, first in pieces[0].items():
+            parts = [piece[name] for piece in pieces if name in piece]
+            if len(parts) == len(pieces) and all(part[0].size == first[0].size for part in parts):
+                shape = first.shape[1:]
+                joined[name] = np.concatenate([part.reshape(len(part), *shape) for part in parts])
+        if self.output_name not in joined:
+            raise ModelError(
+                f"the size of the output {self.output_name} of {self.name} depends on the input.",
+                "Name an output of a fixed size with --output.",
+            )
+        return joined
+
+    def task_rows(self, outputs: NamedArrays) -> Array:
+        """Return what the task reads of the named outputs, shape (N, outputs)."""
+        values = outputs[self.output_name]
+        if self.reader is not None:
+            numbers = {name: array for name, array in outputs.items() if array.dtype.kind in "fiub"}
+            tensors = {name: torch.from_numpy(array) for name, array in numbers.items()}
+            values = to_numpy(self.read_outputs(tensors))
+        if len(values) > 1 or not self.output_shape:  # A model may squeeze a batch of one.
+            self.output_shape = values.shape[1:]
+        rows = values.reshape(len(values), -1)
+        return rows.astype(np.float64) if rows.dtype.kind == "f" else rows
+
+    def read_outputs(self, outputs: Mapping[str, Tensor]) -> Tensor:
+        """Return what the task reads of the named outputs, so that gradients flow through it."""
+        if self.reader is None:
+            return outputs[self.output_name]
+        try:
+            return self.reader.read_outputs(outputs)
+        except KeyError as error:
+            raise InputError(
+                f"the task reads the output {error.args[0]}, and {self.name} has only "
+                f"{', '.join(outputs)}.\nUse those names in the task's read_outputs."
+            ) from None
 
     def calls(self, inputs: int) -> list[tuple[Any, int]]:
         """Split a batch into calls of a size that the model accepts.
@@ -159,14 +261,15 @@ class Source(ABC):
         """Add what the model does to one input, `value`, to a graph, and return the output."""
         raise ViewError("is a black box")
 
-    def survey(self, inputs: Tensor) -> Survey:
+    def survey(self, batch: Batch) -> Survey:
         """Run one batch in the model's own runtime, and list its activation calls."""
         raise ViewError("is a black box")
 
-    def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
+    def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
         """Run one batch, show what enters each activation to `visit`, and return the outputs.
 
-        With `leak`, a little gradient passes inactive neurons.
+        The outputs are what the task reads, in the shape (N, outputs). With `leak`, a little
+        gradient passes inactive neurons. The batch may lie on any device.
         """
         raise ViewError("is a black box")
 
@@ -174,58 +277,88 @@ class Source(ABC):
         """Return a copy whose `tap` runs on this device, if its runtime is PyTorch."""
         return self
 
-    def fit(self, data_shape: Shape | None, example: Array | None = None) -> Preprocessing:
+    def fit(self, data_shape: Shape | None, samples: Batch | None = None) -> Preprocessing:
         """Return the preprocessing that brings inputs of this shape into the model's layout.
 
         Without a shape, the inputs have the one that the model declares.
         """
+        if self.input_name is None:
+            self.choose_input()
         if data_shape and (self.takes_text or self.variable_length):
             return Preprocessing(data_shape, tuple(range(len(data_shape))), data_shape)
         if self.shape is None:
             if data_shape is None:
                 raise InputError(f"{self.name} does not declare its input.\nGive data as well.")
-            return self._try_readings(list(readings(data_shape)), example)
+            return self._try_readings(list(readings(data_shape)), samples)
         wanted = shape_text(self.shape)
         if data_shape is None:
             if None in self.shape:
                 raise InputError(f"{self.name} takes inputs of shape {wanted}.\nGive data as well.")
             data_shape = tuple(size or 1 for size in self.shape)
         if candidates := fitting(data_shape, self.shape):
-            return self._try_readings(candidates, example) if candidates[1:] else candidates[0]
+            return self._try_readings(candidates, samples) if candidates[1:] else candidates[0]
         raise ShapeError(
             f"{self.name} takes inputs of shape {wanted}, "
             f"but each input in the data has shape {shape_text(data_shape)}."
         )
 
+    def made_up_context(self, inputs: Array) -> Context:
+        """Return a context on which the model runs, for a look at it without any data.
+
+        Whether a mask hides a position with 1 or with 0 differs between models, so both are tried.
+        """
+        entries = [entry for entry in self.inputs if entry.name in self.context_names]
+        for entry in entries:
+            if entry.dtype is None or entry.shape is None or None in entry.shape:
+                raise InputError(
+                    f"{self.name} does not declare the type and size of its input {entry.name}.\n"
+                    "Give data as well."
+                )
+        if not entries:
+            return {}
+        for fills in product((1, 0), repeat=min(len(entries), 4)):
+            context = {
+                entry.name: np.full((len(inputs), *entry.shape), fills[index % 4], entry.dtype)  # type: ignore[misc]
+                for index, entry in enumerate(entries)
+            }
+            with suppress(InputError):
+                outputs = self.run(inputs, context)
+                if outputs.dtype.kind != "f" or not np.isnan(outputs).any():
+                    return {name: torch.from_numpy(values) for name, values in context.items()}
+        raise ModelError(
+            f"{self.name} does not run on made-up values of {', '.join(self.context_names)}.",
+            "Give data as well.",
+        )
+
     def _try_readings(
-        self, candidates: list[Preprocessing], example: Array | None
+        self, candidates: list[Preprocessing], samples: Batch | None
     ) -> Preprocessing:
         """Return the first reading on which the model runs, in batches or else input by input."""
-        if example is None:
-            example = np.zeros(candidates[0].data_shape, np.float32)
+        zeros = Batch(torch.zeros((1, *candidates[0].data_shape), dtype=torch.float32))
+        example = (samples or zeros)[[0] * PROBE_BATCH]
         errors: list[InputError] = []
         declared = self.batch
         for batch in dict.fromkeys([declared, declared or 1]):
             for reading in sorted(candidates, key=lambda reading: reading.order != self.axis_order):
                 self.batch = batch
-                inputs = reading(np.repeat(example[None], PROBE_BATCH, axis=0))
+                inputs = reading(example.inputs.numpy())
                 try:
-                    outputs = self.run(inputs)
+                    context = example.context if samples else self.made_up_context(inputs)
+                    outputs = self.run(inputs, context)
                 except InputError as error:
                     # A runtime that was promised free axes has no separate error for a wrong shape.
                     if self.shape is None and not isinstance(error, ModelError):
                         raise
                     errors.append(error)
                     continue
-                if inputs.ndim == example.ndim + 1 or not self._outputs_grow_with_input(
-                    inputs, outputs
-                ):
+                same_axes = inputs.ndim == example.inputs.dim()
+                if same_axes or not self._outputs_grow_with_input(inputs, context, outputs):
                     return reading
         self.batch = declared
         # A reading that got past every check of shapes shows what is really wrong.
         raise next((error for error in errors if not isinstance(error, ShapeError)), errors[0])
 
-    def _outputs_grow_with_input(self, inputs: Array, outputs: Array) -> bool:
+    def _outputs_grow_with_input(self, inputs: Array, context: Context, outputs: Array) -> bool:
         """Return whether a longer input has more outputs.
 
         An axis of size 1 has then been broadcast, as in `x - mean`, and the model has taken each
@@ -233,9 +366,13 @@ class Source(ABC):
         """
         axis = int(np.argmax(inputs.shape[1:])) + 1
         try:
-            return self.run(inputs.repeat(2, axis)).shape != outputs.shape
+            return self.run(inputs.repeat(2, axis), context).shape != outputs.shape
         except ModelError:
             return False
+
+
+def _on_host(values: Array | Tensor) -> Array:
+    return to_numpy(values) if isinstance(values, Tensor) else values
 
 
 def lacking(operators: dict[str, Any]) -> ViewError:

@@ -11,6 +11,7 @@ import numpy as np
 
 from deepwitness.core import limits
 from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.callables import FunctionSource
@@ -57,13 +58,13 @@ class Estimator(FunctionSource):
             digest.update(array.tobytes())
         return digest.hexdigest()
 
-    def fit(self, data_shape: Shape | None, example: Array | None = None) -> Preprocessing:
+    def fit(self, data_shape: Shape | None, samples: Batch | None = None) -> Preprocessing:
         if not data_shape and self._width:
             data_shape = (self._width,)
         if data_shape and len(data_shape) > 1 and math.prod(data_shape) == self._width:
             # Images reach an estimator as `x.reshape(len(x), -1)`.
             return Preprocessing(data_shape, tuple(range(len(data_shape))), (self._width,))
-        return super().fit(data_shape or None, example)
+        return super().fit(data_shape or None, samples)
 
     def in_training_form(self, inputs: Array) -> Any:
         return self._table(_widened(inputs))

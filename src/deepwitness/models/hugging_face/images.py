@@ -14,6 +14,7 @@ from PIL.Image import Image, fromarray, new
 from torch import Tensor, nn
 
 from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.data.pictures.image_processor import ImageProcessor
 from deepwitness.data.preprocessing import Preprocessing
@@ -75,8 +76,8 @@ class ImageClassifier(TorchModule):
         else:
             self.notes.append("Inputs are normalised as the model's own image processor does it.")
 
-    def fit(self, data_shape: Shape | None, example: Array | None = None) -> Preprocessing:
-        return super().fit(data_shape or self._resize(_test_picture()).shape, example)
+    def fit(self, data_shape: Shape | None, samples: Batch | None = None) -> Preprocessing:
+        return super().fit(data_shape or self._resize(_test_picture()).shape, samples)
 
     def save(self, folder: Path) -> tuple[Path, Source]:
         path = folder / "model"

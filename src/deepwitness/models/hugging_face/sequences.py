@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.audio import END_MARK, SHORTEST_UNMARKED, recording
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
 from deepwitness.models.pytorch.module import TorchModule
-from deepwitness.models.source import ViewError
+from deepwitness.models.source import NO_ARRAYS, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
 TEXTS_AT_ONCE = 32
@@ -74,11 +75,11 @@ class _SequenceSource(TorchModule):
     def trainable_copy(self, place: torch.device) -> NoReturn:
         raise InputError(f"{self.name} takes inputs of any length, and cannot be trained here.")
 
-    def survey(self, inputs: Tensor) -> Survey:
-        return super().survey(self._unpadded(inputs))
+    def survey(self, batch: Batch) -> Survey:
+        return super().survey(Batch(self._unpadded(batch.inputs)))
 
-    def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
-        return super().tap(self._unpadded(inputs), visit, leak)
+    def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
+        return super().tap(Batch(self._unpadded(batch.inputs)), visit, leak)
 
     def _unpadded(self, padded: Tensor) -> Tensor:
         """Return what the model takes for a batch that holds one padded input."""
@@ -101,7 +102,7 @@ class TextClassifier(_SequenceSource):
         self._tokenizer, self._config = tokenizer, model.config.get_text_config()
         self.only_regresses = model.config.problem_type == "regression"
 
-    def run(self, inputs: Array) -> Array:
+    def run_named(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> NamedArrays:
         """Return the logits that each text gets alone. Only texts that need no padding share a
         batch, so the side and the token that a model pads with never matter."""
         tokens = self._tokens(decode(inputs))
@@ -116,8 +117,9 @@ class TextClassifier(_SequenceSource):
         for rows in groups.values():
             for start in range(0, len(rows), size):
                 batch = rows[start : start + size]
-                outputs[batch] = self._call(np.stack([tokens[row] for row in batch]))
-        return outputs
+                fields = np.stack([tokens[row] for row in batch])
+                outputs[batch] = self._call(fields, {})[self.output_name]
+        return {self.output_name: outputs}
 
     def _unpadded(self, padded: Tensor) -> Tensor:
         return torch.from_numpy(np.stack(self._tokens(decode(padded.detach().cpu().numpy()))))
@@ -184,8 +186,8 @@ class AudioClassifier(_SequenceSource):
         super().__init__(name, _AudioLogits(model, extractor.do_normalize))
         self.rate: int = extractor.sampling_rate
 
-    def _call(self, inputs: Array) -> Array:
-        return super()._call(self._unpadded(torch.from_numpy(inputs)).numpy())
+    def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
+        return super()._call(self._unpadded(torch.from_numpy(inputs)).numpy(), context)
 
     def _unpadded(self, padded: Tensor) -> Tensor:
         """Return the recording alone. One too short to fill a frame is lengthened with zeros."""
@@ -226,5 +228,6 @@ class SpeechRecogniser(AudioClassifier):
         )
         return " ".join(self._tokenizer.decode(best.tolist()).split()), loss
 
-    def _call(self, inputs: Array) -> Array:
-        return np.array([[self.transcribe(torch.from_numpy(super()._call(inputs)))[0]]])
+    def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
+        logits = torch.from_numpy(super()._call(inputs, context)[self.output_name])
+        return {self.output_name: np.array([[self.transcribe(logits)[0]]])}

@@ -9,7 +9,8 @@ import onnx
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays, to_numpy
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT64
@@ -20,7 +21,7 @@ from deepwitness.models.onnx.reader import read_onnx
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.tapper import Tapper
 from deepwitness.models.outputs import scores_note
-from deepwitness.models.source import Source, ViewError
+from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -97,29 +98,31 @@ class OnnxFile(Source):
             self._model, self._output, builder, {self._input: value}, self.batch or 1
         )
 
-    def survey(self, inputs: Tensor) -> Survey:
+    def survey(self, batch: Batch) -> Survey:
+        inputs = batch.inputs
         if self.integer_type is not None and inputs.abs().max() <= 1:
             # The fixed inputs in 0..1 would round to little more than zeros.
             inputs = inputs * 255
         feed = self._feed(inputs.numpy())
         return self._tapper.survey(feed, lambda outputs: self._tensor(outputs, len(inputs)))
 
-    def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
-        outputs = self._tapper.tap(self._feed(inputs.detach().numpy()), visit)
-        return self._tensor(outputs, len(inputs))
+    def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
+        outputs = self._tapper.tap(self._feed(to_numpy(batch.inputs)), visit)
+        return self._tensor(outputs, len(batch))
 
-    def run(self, inputs: Array) -> Array:
+    def run_named(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> NamedArrays:
         if self.batch is None and len(inputs) > 1:
             try:
-                return super().run(inputs)
+                return super().run_named(inputs, context)
             except InputError:
                 # The batch axis is declared free, but a reshape inside fixes it.
                 self.batch = 1
-        return super().run(inputs)
+        return super().run_named(inputs, context)
 
-    def _call(self, inputs: Array) -> Array:
+    def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         (outputs,) = self._session.run([self._output], self._feed(inputs))
-        return self._rows(outputs, len(inputs))
+        self.output_name = self._output
+        return {self._output: self._rows(outputs, len(inputs))}
 
     def _feed(self, inputs: Array) -> dict[str, Array]:
         if self.integer_type is not None:
@@ -141,7 +144,7 @@ class OnnxFile(Source):
             )
 
     def _rows(self, outputs: Any, inputs: int) -> Array:
-        """Return an output of ONNX Runtime as an array of shape (inputs, values)."""
+        """Return an output of ONNX Runtime as an array of shape (inputs, ...)."""
         if isinstance(outputs, list) and outputs and isinstance(outputs[0], dict):
             outputs = np.array([list(scores.values()) for scores in outputs])
         if not isinstance(outputs, np.ndarray) or not outputs.size or outputs.size % inputs:
@@ -149,11 +152,12 @@ class OnnxFile(Source):
                 f"the output {self._output} of {self.name} has no row for each input.\n"
                 "Export it again, or name another with --output."
             )
-        self.output_shape = outputs.shape[1:] if outputs.shape[:1] == (inputs,) else outputs.shape
-        return outputs.reshape(inputs, -1)
+        if outputs.shape[:1] == (inputs,):
+            return outputs
+        return outputs[None] if inputs == 1 else outputs.reshape(inputs, -1)
 
     def _tensor(self, outputs: Array, inputs: int) -> Tensor:
-        rows = self._rows(outputs, inputs)
+        rows = self._rows(outputs, inputs).reshape(inputs, -1)
         if rows.dtype.kind not in "fiub":
             raise ViewError("gives names as its output")
         return torch.from_numpy(rows.astype(np.float32 if rows.dtype.kind == "f" else np.int64))

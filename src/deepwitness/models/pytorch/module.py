@@ -15,7 +15,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
-from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.arrays import Array, NamedArrays, shape_text
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.precision import default_dtype
 from deepwitness.data.preprocessing import Preprocessing
@@ -23,7 +24,7 @@ from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
 from deepwitness.models.formats.stored_network import StoredNetwork
 from deepwitness.models.model_errors import ModelError, model_error
-from deepwitness.models.outputs import OutputChoice, named_outputs
+from deepwitness.models.outputs import OutputChoice, as_array, named_outputs, with_rows
 from deepwitness.models.pytorch.calls import submodule_stack
 from deepwitness.models.pytorch.importer import Importer, python_random_state
 from deepwitness.models.pytorch.nested import tensors_in
@@ -118,9 +119,9 @@ class TorchModule(Source):
                 cause = first_line(error.__cause__ or error)
                 raise ViewError(f"cannot be followed on a single input ({cause})") from None
 
-    def survey(self, inputs: Tensor) -> Survey:
+    def survey(self, batch: Batch) -> Survey:
         self._require_visible()
-        inputs = inputs.to(self._like, copy=True)
+        inputs = batch.inputs.to(self._like, copy=True)
         with torch.no_grad(), submodule_stack(self._module) as paths:
             surveyor = Surveyor(paths, inputs)
             survey = surveyor.survey
@@ -140,8 +141,8 @@ class TorchModule(Source):
             self.output_is_sorted = survey.flow.ranked
         return survey
 
-    def tap(self, inputs: Tensor, visit: Visitor, leak: bool) -> Tensor:
-        inputs = inputs.to(self._like, copy=True)
+    def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
+        inputs = batch.inputs.to(self._like, copy=True)
         with submodule_stack(self._module) as paths:
             return _rows(self._forward(inputs, Watcher(paths, visit, leak)), len(inputs))
 
@@ -196,7 +197,7 @@ class TorchModule(Source):
         self.origin = replace(self.origin, weights=str(file.resolve()))
         return file, self
 
-    def _call(self, inputs: Array) -> Array:
+    def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         batch = torch.tensor(inputs).to(self._like)
         # Even with an original, the module must run once, so that an output is chosen.
         if self._original is None or self._choice.name is None:
@@ -204,8 +205,7 @@ class TorchModule(Source):
                 outputs = self._forward(batch.clone(), nullcontext())
         if self._original is not None:
             outputs = self._run_original(self._original, batch)
-        rows = outputs.detach().reshape(len(inputs), -1).cpu()  # MPS has no float64.
-        return (rows.double() if rows.is_floating_point() else rows).numpy()
+        return with_rows({self.output_name: as_array(outputs)}, len(inputs))
 
     def _run_original(self, original: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
         try:
@@ -244,8 +244,7 @@ class TorchModule(Source):
             raise ModelError(
                 f"{self.name} does not return a row of scores for each input of shape {shape}."
             )
-        if chosen.shape[:1] == (count,):
-            self.output_shape = tuple(chosen.shape[1:])
+        self.output_name = name
         self._output_names = list(outputs)
         return chosen
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from deepwitness.core.arrays import Array, Shape, shape_text
+from deepwitness.core.arrays import Array, NamedArrays, Shape, shape_text
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, ServerError
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.model_errors import ModelError
@@ -58,16 +59,16 @@ class ServedModel(Source):
         if self.takes_text and False in self._readings and self.batch is None:
             self.batch = 1  # The outputs have a fixed shape, which holds one text's answer.
 
-    def fit(self, data_shape: Shape | None, example: Array | None = None) -> Preprocessing:
+    def fit(self, data_shape: Shape | None, samples: Batch | None = None) -> Preprocessing:
         """Return the preprocessing for the first reading of the declared shape that fits the
         data."""
         if self.takes_text:
-            return super().fit(data_shape, example)
+            return super().fit(data_shape, samples)
         errors = []
         for has_batch_axis in self._readings:
             self._read_shape(has_batch_axis)
             try:
-                return super().fit(data_shape, example)
+                return super().fit(data_shape, samples)
             except ModelError as error:
                 errors.append(error)
         self._read_shape(self._readings[0])
@@ -80,14 +81,14 @@ class ServedModel(Source):
         elif self._declared:
             self.batch, self.shape = self._declared[0] or None, self._declared[1:] or None
 
-    def _call(self, inputs: Array) -> Array:
+    def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         size = self.batch or self._endpoint.limits.batch
-        return np.concatenate(
+        return self.join_outputs(
             [self._infer(inputs[i : i + size]) for i in range(0, len(inputs), size)]
         )
 
-    def _infer(self, inputs: Array) -> Array:
-        """Send one request, and return the chosen output with a row for each input."""
+    def _infer(self, inputs: Array) -> NamedArrays:
+        """Send one request, and return the outputs that have a row for each input."""
         try:
             reply = self._send(inputs)
         except RefusedError as error:
@@ -104,12 +105,12 @@ class ServedModel(Source):
             raise self._malformed(f"it has no output with a row for each of {len(inputs)} inputs")
         self._output_name, notes = choose_output(self.name, outputs, self._output_name)
         self.notes += [note for note in notes if note not in self.notes]
-        self.output_shape = outputs[self._output_name].shape[1:]
+        self.output_name = self._output_name
         rows = outputs[self._output_name].reshape(len(inputs), -1)
         output_format = rows.shape[1], rows.dtype.kind == "U"
         if self._output_formats.setdefault(inputs.shape[1:], output_format) != output_format:
             raise self._malformed("its output has changed its size or type")
-        return rows
+        return outputs
 
     def _batched_outputs(self, reply: Message, count: int) -> dict[str, Array]:
         """Return the outputs of a reply that have a row for each of `count` inputs."""

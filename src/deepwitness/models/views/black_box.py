@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.core.answers import NO_LABEL
-from deepwitness.core.arrays import Array, Shape, to_numpy
+from deepwitness.core.arrays import Array, NamedArrays, Shape, to_numpy
 from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Cost
 from deepwitness.core.errors import InputError, unknown_name
@@ -59,8 +59,8 @@ class LoadedModel:
     """The largest difference that was seen between this view's outputs and the original's."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the report, to which a run may add warnings."""
-    probe_inputs: Tensor | None = None
-    """Inputs whose outputs tell this black box from another one."""
+    probes: Batch | None = None
+    """A few of the user's inputs. Their outputs tell a black box from another one."""
     device: Device = field(default_factory=Device)
     """Where the view runs. The original model always runs on the CPU."""
 
@@ -129,8 +129,20 @@ class LoadedModel:
         return Cost(VALUE_COST * float(np.prod(self.preprocessing.data_shape)), CALL_COST)
 
     def original_outputs(self, batch: Batch | Tensor) -> Array:
-        prepared = self.preprocessing(to_numpy(Batch.of(batch).inputs))
-        outputs = np.concatenate(self.device.in_pieces(self.source.run, prepared))
+        return self._task_outputs(self._named_outputs(Batch.of(batch)))
+
+    def _named_outputs(self, batch: Batch) -> NamedArrays:
+        """Run the original model, which is the one step that always happens on the host."""
+
+        def run(piece: Batch) -> NamedArrays:
+            return self.source.run_named(self.preprocessing(to_numpy(piece.inputs)), piece.context)
+
+        pieces = self.device.in_pieces(run, batch)
+        return pieces[0] if len(pieces) == 1 else self.source.join_outputs(pieces)
+
+    def _task_outputs(self, named: NamedArrays) -> Array:
+        """Return what the task reads of the original's outputs. Labels become class indices."""
+        outputs = self.source.task_rows(named)
         if self.link == LABELS:
             return self._indices(outputs[:, 0])[:, None]
         outputs = outputs.astype(np.float64, copy=False)
@@ -142,8 +154,12 @@ class LoadedModel:
         return outputs
 
     def predict(self, batch: Batch | Tensor) -> Prediction:
-        outputs = self.original_outputs(batch)
-        return Prediction(self._answers(outputs), {"output": outputs})
+        named = self._named_outputs(Batch.of(batch))
+        outputs = self._task_outputs(named)
+        if named[self.source.output_name].dtype.kind not in "fiub":
+            named = {**named, self.source.output_name: outputs}  # Names become class indices.
+        numbers = {name: values for name, values in named.items() if values.dtype.kind in "fiub"}
+        return Prediction(self._answers(outputs), numbers)
 
     def original_answers(self, batch: Batch | Tensor) -> Array:
         return self.predict(batch).answers
@@ -162,6 +178,8 @@ class LoadedModel:
             "kind": self.source.kind,
             "name": self.source.name,
             **vars(self.source.origin),
+            "input": self.source.input_name,
+            "context": list(self.source.context_names),
             "fingerprint": self.source.fingerprint,
             "probe": self._probe().tolist(),
             "runtime": self.source.runtime,
@@ -190,13 +208,17 @@ class LoadedModel:
 
     def _probe(self) -> Array:
         """Return the outputs by which a suite recognises the model."""
-        assert self.probe_inputs is not None
-        return np.nan_to_num(self.original_outputs(self.probe_inputs).astype(np.float64))
+        assert self.probes is not None
+        return np.nan_to_num(self.original_outputs(self.probes).astype(np.float64))
 
-    def _fixed_inputs(self) -> Tensor:
-        """Return two made-up inputs. Stored suites depend on these staying the same."""
+    def _fixed_batch(self) -> Batch:
+        """Return two made-up inputs, both in the context of the first probe.
+
+        Stored suites depend on these staying the same.
+        """
         shape = (2, *self.preprocessing.data_shape)
-        return torch.from_numpy(np.arange(np.prod(shape)).reshape(shape) * 157 % 256 / 255).float()
+        values = torch.from_numpy(np.arange(np.prod(shape)).reshape(shape) * 157 % 256 / 255)
+        return Batch(values.float(), self.probes[[0, 0]].context if self.probes else {})
 
     def _scores(self, logits: Tensor) -> Tensor:
         """Return the task's scores for logits. A single logit becomes the scores (0, logit)."""

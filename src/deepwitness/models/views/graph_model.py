@@ -32,7 +32,7 @@ from deepwitness.graph.ops.linear import Convolution, Dense, Scale
 from deepwitness.graph.ops.rounding import LARGEST, magnitude
 from deepwitness.graph.ops.shaping import Move
 from deepwitness.graph.speedups import quickened
-from deepwitness.models.source import Source
+from deepwitness.models.source import Source, ViewError
 from deepwitness.models.views.black_box import (
     LoadedModel,
     batch_size_for,
@@ -63,6 +63,10 @@ class GraphModel(LoadedModel):
     @classmethod
     def of(cls, source: Source, preprocessing: Preprocessing, task: Task) -> Self:
         """Import a model. The data's layout and normalisation become the graph's first nodes."""
+        if source.context_names:
+            raise ViewError(f"takes further inputs ({', '.join(source.context_names)})")
+        if source.reader is not None:
+            raise ViewError("has a task that reads several outputs")
         builder = Builder(preprocessing.data_shape)
         value = builder.transpose(builder.input, [0, *(axis + 1 for axis in preprocessing.order)])
         weight = 1 / preprocessing.broadcast(preprocessing.std).astype(np.float64)
@@ -162,9 +166,9 @@ class GraphModel(LoadedModel):
             return self.graph
         return self.graph.then(SIGMOID) if self.link == "sigmoid" else None
 
-    def view_outputs(self, inputs: Tensor) -> Tensor:
+    def view_outputs(self, batch: Batch) -> Tensor:
         """Return the graph's outputs with the link applied, to compare with the original's."""
-        return LINKS[None if self.keeps_link else self.link](self._graph_output(inputs))
+        return LINKS[None if self.keeps_link else self.link](self._graph_output(batch.inputs))
 
     def scores_from_graph_output(self, last: Tensor) -> Tensor:
         """Return the task's scores, given the values of the graph's output node."""
@@ -199,7 +203,7 @@ class GraphModel(LoadedModel):
         return self.graph.cost(self._targets(upto))
 
     def _probe(self) -> Array:
-        return self._graph_output(self._fixed_inputs()).nan_to_num().double().numpy()
+        return self._graph_output(self._fixed_batch().inputs).nan_to_num().double().numpy()
 
     def _targets(self, upto: int | None) -> list[int]:
         """Return the nodes to compute for a run to the end, or as far as the layer `upto`."""

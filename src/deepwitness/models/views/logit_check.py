@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.models.source import Source, ViewError
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.models.views.links import LINKS
@@ -56,7 +57,7 @@ def _watched_logits(source: Source, inputs: Array, link: str) -> Array:
     for rows, count in source.calls(len(inputs)):
         seen: list[Tensor] = []
         with torch.no_grad():
-            batch = torch.from_numpy(inputs[rows])
+            batch = Batch(torch.from_numpy(inputs[rows]))
             outputs = source.tap(batch, lambda _, values, seen=seen: seen.append(values), False)  # type: ignore[misc]
         candidates = [
             values.reshape(outputs.shape).cpu().double()

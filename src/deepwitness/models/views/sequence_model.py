@@ -29,7 +29,7 @@ FEWEST_TRANSCRIPTS = 16
 
 
 def sequence_model(
-    source: Source, preprocessing: Preprocessing, task: Task, samples: Tensor
+    source: Source, preprocessing: Preprocessing, task: Task, samples: Batch
 ) -> TappedModel:
     """Return the tapped view of a Hugging Face model of texts or audio."""
     if preprocessing.normalises:
@@ -69,7 +69,7 @@ class SequenceModel(TappedModel):
 
     def _probe(self) -> Array:
         with torch.no_grad():
-            outputs = self.source.tap(self._fixed_inputs()[:1], lambda *_: None, False)
+            outputs = self.source.tap(self._fixed_batch()[:1], lambda *_: None, False)
         return outputs[:, :64].double().numpy()
 
 
@@ -85,11 +85,11 @@ class TranscriptModel(SequenceModel):
     def access(self) -> Access:
         return super().access | Access.SCORES
 
-    def _trace(self, inputs: Tensor, upto: int | None, leak: bool = False, nudge: int = 0) -> Trace:
+    def _trace(self, batch: Batch, upto: int | None, leak: bool = False, nudge: int = 0) -> Trace:
         assert isinstance(self.source, SpeechRecogniser)
         sites = self.sites if upto is None else self.sites[: upto + 1]
         stop = upto is not None
-        runs = [self._run(row, sites, stop, leak, nudge) for row in torch.split(inputs, 1)]
+        runs = [self._run(row, sites, stop, leak, nudge) for row in batch.split(1)]
         layer_rows, outputs, _ = zip(*runs, strict=True)
         layers = [torch.cat(rows) for rows in zip(*layer_rows, strict=True)]
         if upto is not None:
@@ -97,4 +97,5 @@ class TranscriptModel(SequenceModel):
         texts, losses = zip(*map(self.source.transcribe, outputs), strict=True)
         labels = torch.from_numpy(self._indices(np.array(texts)))
         chosen = torch.nn.functional.one_hot(labels, max(len(self.class_names), FEWEST_TRANSCRIPTS))
-        return Trace(layers, chosen * (1 + 1 / (1 + torch.stack(losses)))[:, None], inputs=inputs)
+        likelihoods = 1 + 1 / (1 + torch.stack(losses))
+        return Trace(layers, chosen.to(likelihoods) * likelihoods[:, None], inputs=batch.inputs)

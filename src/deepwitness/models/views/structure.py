@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Shape
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Cost
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Layer
@@ -104,16 +105,18 @@ class Structure:
     warnings: list[str]
 
 
-def find_structure(source: Source, preprocessing: Preprocessing, samples: Tensor) -> Structure:
+def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch) -> Structure:
     """Find a model's layers. If its batches cannot be split by input, set `source.batch` to 1."""
     count = source.batch or BATCH
     generator = torch.Generator().manual_seed(0)
     noise = torch.rand((count, *preprocessing.data_shape), generator=generator, dtype=torch.float32)
-    inputs = preprocessing.of_tensor(noise)
+    inputs = samples[torch.arange(count) % len(samples)].with_inputs(preprocessing.of_tensor(noise))
     survey = source.survey(inputs)
     rolled = {}
     if count > 1:
-        rolled = {tap.key: tap.values for tap in source.survey(inputs.roll(1, 0)).taps}
+        rolled = {
+            tap.key: tap.values for tap in source.survey(inputs[torch.arange(count).roll(1)]).taps
+        }
     link, link_key = _find_link(survey, source, preprocessing, samples)
     probability = link is not None and link_key is None
     hidden = {tap.key: tap for tap in survey.hidden(probability) if tap.key != link_key}
@@ -160,14 +163,14 @@ def _site(number: int, tap: Tap, batch_axis: BatchAxis, survey: Survey, inputs: 
     return TapSite(layer, tap.key, tap.op, batch_axis, shape, _channel_axes(tap, shape), cost)
 
 
-def _survey_branches(source: Source, inputs: Tensor) -> Iterator[Survey]:
+def _survey_branches(source: Source, batch: Batch) -> Iterator[Survey]:
     for scale in BRANCH_SCALES:
         with suppress(InputError):
-            yield source.survey(inputs * scale)
+            yield source.survey(batch.with_inputs(batch.inputs * scale))
 
 
 def _find_link(
-    survey: Survey, source: Source, preprocessing: Preprocessing, samples: Tensor
+    survey: Survey, source: Source, preprocessing: Preprocessing, samples: Batch
 ) -> tuple[str | None, Hashable]:
     """Return the link, and the key of its call if one call makes the outputs."""
     outputs = survey.outputs
@@ -185,10 +188,12 @@ def _find_link(
     # The outputs may be probabilities that no single call makes, as in `softmax(x)[:, 1]`.
     last = (tap for i, tap in enumerate(survey.taps) if not survey.flow.weighted >> i & 1)
     if any(tap.op is None or tap.op.name in _BOUNDED for tap in last):
-        prepared = preprocessing(samples.numpy())
-        outputs_seen = [source.run(prepared), outputs.double().numpy()]
+        prepared = preprocessing(samples.inputs.numpy())
+        outputs_seen = [source.run(prepared, samples.context), outputs.double().numpy()]
         with suppress(InputError):
-            outputs_seen += [np.nan_to_num(source.run(prepared * scale)) for scale in (10, -10)]
+            outputs_seen += [
+                np.nan_to_num(source.run(prepared * scale, samples.context)) for scale in (10, -10)
+            ]
         guess = guess_link(np.concatenate(outputs_seen))
         return (None if guess == LABELS else guess), None
     return None, None

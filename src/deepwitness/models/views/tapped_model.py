@@ -54,7 +54,7 @@ class TappedModel(LoadedModel):
     differentiable: bool = True
 
     @classmethod
-    def of(cls, source: Source, preprocessing: Preprocessing, task: Task, samples: Tensor) -> Self:
+    def of(cls, source: Source, preprocessing: Preprocessing, task: Task, samples: Batch) -> Self:
         structure = find_structure(source, preprocessing, samples)
         return cls(
             source=source,
@@ -64,6 +64,7 @@ class TappedModel(LoadedModel):
             outputs=2 if structure.link == LABELS and task.has_classes else structure.outputs,
             structure=structure,
             notes=list(structure.warnings),
+            probes=samples[:1],
         )
 
     @property
@@ -97,33 +98,34 @@ class TappedModel(LoadedModel):
 
     def run(self, batch: Batch | Tensor, upto: int | None = None) -> Trace:
         with torch.no_grad():
-            return self._trace(Batch.of(batch).inputs, upto)
+            return self._trace(Batch.of(batch), upto)
 
     def run_for_gradients(
         self, batch: Batch | Tensor, upto: int | None = None, leak: bool = True
     ) -> Trace:
-        return self._trace(Batch.of(batch).inputs, upto, leak)
+        return self._trace(Batch.of(batch), upto, leak)
 
     def nudged(self, batch: Batch | Tensor, sign: int) -> Trace:
         with torch.no_grad():
-            return self._trace(Batch.of(batch).inputs, None, nudge=sign)
+            return self._trace(Batch.of(batch), None, nudge=sign)
 
-    def view_outputs(self, inputs: Tensor) -> Tensor:
+    def view_outputs(self, batch: Batch) -> Tensor:
         """Return the outputs as rebuilt from the tapped values, to compare with the original's."""
         with torch.no_grad():
-            _, outputs, logits = self._run(inputs, (), stop=False)
+            _, outputs, logits = self._run(batch, (), stop=False)
         return outputs if logits is None else LINKS[self.link](logits)
 
     def cost(self, upto: int | None = None) -> Cost:
         return self.structure.cost if upto is None else self.sites[upto].cost
 
     def _probe(self) -> Array:
-        outputs = self.source.run(self.preprocessing(self._fixed_inputs().numpy()))
+        batch = self._fixed_batch()
+        outputs = self.source.run(self.preprocessing(batch.inputs.numpy()), batch.context)
         return np.nan_to_num(outputs.astype(np.float32)).astype(np.float64)
 
-    def _trace(self, inputs: Tensor, upto: int | None, leak: bool = False, nudge: int = 0) -> Trace:
+    def _trace(self, batch: Batch, upto: int | None, leak: bool = False, nudge: int = 0) -> Trace:
         sites = self.sites if upto is None else self.sites[: upto + 1]
-        layers, outputs, logits = self._run(inputs, sites, upto is not None, leak, nudge)
+        layers, outputs, logits = self._run(batch, sites, upto is not None, leak, nudge)
         if upto is not None:
             return Trace(layers)
         scores = self.scores_from_outputs(outputs) if logits is None else self._scores(logits)
@@ -133,11 +135,17 @@ class TappedModel(LoadedModel):
             return op.leaky(layers[layer]) if leak else op(layers[layer])
 
         by_position = self.neurons == "position"
-        return Trace(layers, scores, activate if by_position else None, inputs=inputs)
+        return Trace(
+            layers,
+            scores,
+            activate if by_position else None,
+            inputs=batch.inputs,
+            context=batch.context,
+        )
 
     def _run(
         self,
-        inputs: Tensor,
+        batch: Batch,
         sites: Sequence[TapSite],
         stop: bool,
         leak: bool = False,
@@ -147,17 +155,15 @@ class TappedModel(LoadedModel):
 
         With `stop`, the run ends once every site has been read.
         """
-        prepared = self.preprocessing.of_tensor(inputs)
+        prepared = batch.with_inputs(self.preprocessing.of_tensor(batch.inputs))
+        home = batch.inputs.device
 
-        def run(piece: Tensor) -> list[list[Tensor | None]]:
+        def run(piece: Batch) -> list[list[Tensor | None]]:
             calls = []
             for rows, count in self.source.calls(len(piece)):
                 results = self._call(piece[rows], sites, stop, leak, nudge)
                 calls.append(
-                    [
-                        None if values is None else values[:count].to(inputs.device)
-                        for values in results
-                    ]
+                    [None if values is None else values[:count].to(home) for values in results]
                 )
             return calls
 
@@ -166,7 +172,7 @@ class TappedModel(LoadedModel):
         return layers, outputs, logits  # type: ignore[return-value]
 
     def _call(
-        self, batch: Tensor, sites: Sequence[TapSite], stop: bool, leak: bool, nudge: int
+        self, batch: Batch, sites: Sequence[TapSite], stop: bool, leak: bool, nudge: int
     ) -> list[Tensor | None]:
         """Make one call of the model, and return the results of `_run` as a flat list."""
         wanted = {site.key: site for site in sites}
