@@ -16,7 +16,7 @@ from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.attacks.parts.text_edits import edit_all
 from deepwitness.core import effort
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.model import Access
 from deepwitness.core.norms import NORMS
 from deepwitness.core.region import Ball
@@ -61,19 +61,18 @@ class _Progress:
             trial = job.trial(waiting[start : start + size])
             if job.target.out_of_time() or not trial.can_continue():
                 continue
-            rivals, gaps = trial.probe(trial.zeros(), _rivals_and_gaps).value.unbind(2)
+            rivals_and_gaps = to_numpy(trial.probe(trial.zeros(), _rivals_and_gaps).value)
+            rivals, gaps = rivals_and_gaps[..., 0], rivals_and_gaps[..., 1]
             if not self._rivals.size:  # The first batch shows how many rivals there are.
                 shape = count, rivals.shape[1]
                 self._rivals = np.zeros(shape, dtype=np.int64)
                 self._first_gaps, self._progress = np.ones(shape), np.zeros(shape)
             self._rivals[trial.seeds] = rivals
-            self._first_gaps[trial.seeds] = (-gaps).clamp(min=1e-9)
+            self._first_gaps[trial.seeds] = (-gaps).clip(min=1e-9)
 
     def update(self, seeds: Array, outcomes: OutcomeScores) -> None:
-        scores, rows = outcomes.scores.detach().numpy(), np.arange(len(seeds))[:, None]
         rivals = self._rivals[seeds]
-        with np.errstate(invalid="ignore", over="ignore"):
-            gaps = scores[rows, rivals] - scores[rows, outcomes.labels.numpy()[:, None]]
+        gaps = to_numpy(outcomes.gaps(torch.as_tensor(rivals, device=outcomes.scores.device)))
         progress = 1 + gaps / self._first_gaps[seeds]
         # `fmax.at` is far quicker on flat indices.
         indices = seeds[:, None] * rivals.shape[1] + np.arange(rivals.shape[1])

@@ -56,7 +56,7 @@ def _start(trial: Trial) -> Tensor:
     for step in inner.steps(START_TRIES):
         others = centres[inner.rng.integers(len(centres), size=len(inner))]
         sources = [
-            inner.domain.clamp((others - inner.space.centres).flatten(1) / inner.space.unit),
+            inner.domain.clamp(inner.space.changes(others)),
             inner.domain.uniform(inner.rng),
             inner.domain.random_corners(inner.rng),
         ]

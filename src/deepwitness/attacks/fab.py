@@ -24,7 +24,7 @@ def fab(trial: Trial, *, steps: int = 100, classes: int = 9, restarts: int = 1) 
         start = trial.zeros()
         if restart:
             nearest = trial.best.changes.distances[trial.best.slots(trial.seeds)]
-            distance = torch.from_numpy(nearest.clip(max=trial.radius) / 2).float()
+            distance = trial.tensor(nearest.clip(max=trial.radius) / 2).float()
             start = trial.normal()
             start = trial.domain.clamp(start * (distance / trial.space.size(start))[:, None])
         _run(trial.fork(), start, steps, classes)

@@ -34,7 +34,7 @@ def fast_feature_fool(
     The `rate` is a share of the radius.
     """
     model, layout = job.target.model, job.target.pictures
-    trial = job.trial(np.arange(1))  # It gives only the radius, the units and random numbers.
+    trial = job.trial(np.arange(1))  # It gives the radius, the units and a context.
     layers = [i for i, layer in enumerate(model.layers) if len(layer.shape) > 2]
     layers = layers or list(range(len(model.layers)))
     # The paper's models subtract the mean colour, so that is what the change is added to.
@@ -49,7 +49,7 @@ def fast_feature_fool(
         change = (change / 2 if step % HALVE_EVERY == 0 else change).requires_grad_()
         with torch.enable_grad():
             inputs = blank + (change * trial.space.unit).view(blank.shape)
-            trace = model.run_for_gradients(inputs, leak=False)
+            trace = model.run_for_gradients(job.target.batch(inputs, trial.seeds), leak=False)
             means = [trace.layer(i, activated=True).abs().mean() for i in layers]
             loss = (torch.stack(means) + 1e-12).log().sum()
             (gradient,) = torch.autograd.grad(loss, change, materialize_grads=True)

@@ -31,7 +31,7 @@ def generative_universal(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(rng.integers(2**31))
         layers = nn.Linear(LATENT, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, first.box.lower.shape[1])
-    network = nn.Sequential(*layers)
+    network = nn.Sequential(*layers).to(first.device)
     optimiser = torch.optim.Adam(network.parameters(), lr=rate, fused=True)
 
     def generate(count: int) -> Tensor:

@@ -41,7 +41,7 @@ def _minimise(trial: Trial, search: State, steps: int) -> Tensor:
     fails = trial.full(False)
     state = trial.state(change=search.start.clone(), constant=search.constant)
     state.gradient, state.direction = trial.zeros(), trial.zeros()
-    state.s, state.y = torch.zeros(2, len(trial), MEMORY, search.start.shape[1])
+    state.s, state.y = search.start.new_zeros(2, len(trial), MEMORY, search.start.shape[1])
     state.loss, state.length = trial.full(math.inf), trial.full(1.0)
     for _ in trial.steps(steps):
         change = trial.domain.clamp(state.change + state.length[:, None] * state.direction)

@@ -29,14 +29,14 @@ def random_search(trial: Trial, *, steps: int = 2000) -> None:
             remaining = state.change * ~leaving
             candidate = box.clamp(torch.where(coming & (remaining == 0), fresh, remaining))
         else:
-            chosen = _random_mask(trial, torch.tensor(max(share, 1.5 / fresh.shape[1])))
+            chosen = _random_mask(trial, max(share, 1.5 / fresh.shape[1]))
             candidate = box.clamp(torch.where(chosen, fresh, state.change))
         value = trial.evaluate(candidate).value
         state.change = torch.where((value >= state.best)[:, None], candidate, state.change)
         state.best = state.best.fmax(value)
 
 
-def _random_mask(trial: Trial, shares: torch.Tensor) -> torch.Tensor:
+def _random_mask(trial: Trial, shares: torch.Tensor | float) -> torch.Tensor:
     """Return a mask of about these shares of the features, or under L0 of the whole pixels."""
     if isinstance(box := trial.box, L0Box):
         return box.spread(trial.uniform(len(trial), int(box.pixels.max()) + 1) < shares, box.lower)

@@ -23,13 +23,14 @@ def rays(trial: Trial, *, steps: int = 5000) -> None:
     state = trial.state(signs=trial.zeros() + 1, high=longest, low=longest)
     state.has_failed = trial.full(False)
     # Blocks are numbered as in a binary heap: 1 is the whole input, and 2 and 3 are its halves.
-    state.block = torch.zeros(len(trial), dtype=torch.int64)
+    state.block = trial.full(0)
+    positions = torch.arange(features, device=trial.device)
     for _ in trial.steps(steps):
         # Each row either flips its next block, or narrows down the length of its current ray.
         flipping = state.high - state.low <= PRECISION * state.high
         state.block = (state.block + flipping) % (2 << max(features - 1, 0).bit_length())
         level_size = 2 ** state.block.clamp(min=1).log2().floor().long()[:, None]
-        block_of_feature = level_size + torch.arange(features) * level_size // features
+        block_of_feature = level_size + positions * level_size // features
         flips = block_of_feature == state.block[:, None]
         # Until a ray fails at all, whole random corners are tried too.
         flips |= (~state.has_failed & (state.block % 2 == 0))[:, None] & (trial.signs() > 0)

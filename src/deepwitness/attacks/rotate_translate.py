@@ -53,6 +53,6 @@ def rotate_translate(
     else:
         grid = torch.cartesian_prod(*(torch.linspace(-1, 1, n) for n in (ANGLES, SHIFTS, SHIFTS)))
         # In a random order, a few tries see all of the range.
-        grid = grid[trial.rng.permutation(len(grid))]
+        grid = grid[trial.rng.permutation(len(grid))].to(trial.device)
         for step in trial.steps(len(grid)):
             trial.evaluate(grid[step].expand(len(trial), -1))

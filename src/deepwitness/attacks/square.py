@@ -42,7 +42,7 @@ class _Windows:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._layout = trial, trial.target.pictures
-        indices = torch.arange(trial.box.lower.shape[1])
+        indices = torch.arange(trial.box.lower.shape[1], device=trial.device)
         self._indices = self._layout.to_maps(indices)[0] if self._layout else indices[None, None]
 
     def draw(self, share: float, least: int = 1) -> Tensor:
@@ -50,7 +50,7 @@ class _Windows:
         _, height, width = self._indices.shape
         rng = self._trial.rng
         if self._layout is None:
-            return torch.from_numpy(rng.permutation(width)[None, : max(round(share * width), 1)])
+            return self._trial.tensor(rng.permutation(width)[None, : max(round(share * width), 1)])
         side = max(round((share * height * width) ** 0.5), least)
         if least > 1:
             side |= 1  # A bump needs an odd side.
@@ -65,6 +65,7 @@ class _Windows:
         side = math.isqrt(values)
         halves = (1, side // 2), (-1, side - side // 2)
         whole = torch.cat([sign * _peak(rows, side) for sign, rows in halves if rows])
+        whole = whole.to(self._trial.device)
         return unit((whole.T if self._trial.rng.random() < 0.5 else whole).ravel())
 
     def stripes(self) -> Tensor:

@@ -36,7 +36,7 @@ def surrogate(trial: Trial, *, rounds: int = 5, steps: int = 40, reach: float = 
     its own gradients. Then it attacks that with momentum, and tries each step on the model."""
     state = trial.state(change=trial.zeros(), velocity=trial.zeros())
     state.examples = trial.zeros()[:, None]
-    state.labels = torch.from_numpy(trial.target.expected[trial.seeds])[:, None]
+    state.labels = trial.tensor(trial.target.expected[trial.seeds])[:, None]
     substitute = _train(trial, state.examples, state.labels)
     # It keeps some queries for the attack itself.
     trial.reserved_queries = min(steps, trial.target.most_queries // 2)
@@ -98,7 +98,8 @@ def _train(trial: Trial, changes: Tensor, labels: Tensor) -> Substitute:
             scores: Tensor = network(layout.to_maps(inputs) if layout else inputs)
             return scores
 
-        substitute(inputs[:1])  # This gives the lazy layer its weights.
+        substitute(torch.zeros(1, inputs.shape[1]))  # This gives the lazy layer its weights.
+    network.to(trial.device)
     optimiser = torch.optim.Adam(network.parameters(), lr=3e-3, fused=True)
     with torch.enable_grad():
         for _ in range(TRAINING_STEPS):

@@ -12,6 +12,7 @@ from deepwitness.attacks import attack
 from deepwitness.attacks.deepfool import deepfool
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.attacks.parts.universal import apply_to_all, training_job
+from deepwitness.core.arrays import to_numpy
 
 DEEPFOOL_STEPS = 6
 
@@ -27,17 +28,17 @@ def universal(
     training, unseen = training_job(job)
     everyone = training.trial(np.arange(min(len(training.open), most)))
     space, count = everyone.space, len(everyone)
-    best = change = torch.zeros(space.box.lower.shape[1])
+    best = change = torch.zeros_like(space.box.lower[0])
     best_rate = -1.0
     for _ in range(epochs):
         for rows in np.array_split(job.target.rng.permutation(count), math.ceil(count / batch)):
             trial = training.trial(rows)
             changes = trial.domain.clamp(change.expand(len(rows), -1))
-            unbroken = ~trial.probe(changes).failed.numpy()
+            unbroken = ~to_numpy(trial.probe(changes).failed)
             if job.target.out_of_time() or not unbroken.any():
                 continue
-            points = trial.space.points(changes)[unbroken]
-            step = _deepfool_sum(job.on_inputs(points, training.target.expected[rows[unbroken]]))
+            changed = training.target.batch(trial.space.points(changes), rows)[unbroken]
+            step = _deepfool_sum(job.on_inputs(changed, training.target.expected[rows[unbroken]]))
             change = _project(change + step, space.norm, space.radius)
         broken = everyone.probe(space.domain.clamp(change.expand(count, -1))).failed
         if (fooling_rate := float(broken.float().mean())) > best_rate:
@@ -52,7 +53,7 @@ def _deepfool_sum(job: AttackJob) -> Tensor:
     trial.space = replace(trial.space, norm="l2")  # The paper does so under any norm.
     trial.search_unconstrained(reserved_queries=0, stop_within_radius=False)
     deepfool(trial, steps=DEEPFOOL_STEPS)
-    return torch.from_numpy(trial.best.changes.values).sum(0)
+    return trial.best.changes.values.sum(0)
 
 
 def _project(change: Tensor, norm: str, radius: float) -> Tensor:

@@ -9,26 +9,29 @@ from deepwitness.core.arrays import Array
 
 
 class NearestPerSeed:
-    """Holds one array for each seed: the one that was offered with the smallest distance."""
+    """Holds one tensor for each seed: the one that was offered with the smallest distance."""
 
-    def __init__(self, count: int, shape: tuple[int, ...]) -> None:
-        self.values = np.zeros((count, *shape), dtype=np.float32)
+    def __init__(self, count: int, like: Tensor) -> None:
+        self.values = like.new_zeros((count, *like.shape[1:]), dtype=torch.float32)
         self.distances = np.full(count, np.inf)
 
     def offer(self, slots: Array, values: Tensor, distances: Array) -> None:
         rows = np.flatnonzero(distances < self.distances[slots])
-        # Where a slot comes twice the last assignment stands, so the nearest goes last.
-        rows = rows[np.argsort(-distances[rows], kind="stable")]
-        self.values[slots[rows]] = values.detach().numpy()[rows]
+        if not len(rows):
+            return
+        # A slot may come twice, and on a GPU either assignment could stand, so only one is made.
+        rows = rows[np.argsort(-distances[rows], kind="stable")][::-1]
+        rows = rows[np.unique(slots[rows], return_index=True)[1]]
+        self.values[slots[rows]] = values[rows].float()
         self.distances[slots[rows]] = distances[rows]
 
 
 class BestFailures:
     def __init__(self, seeds: Array, space: Space) -> None:
         self.seeds = np.unique(seeds)
-        self.changes = NearestPerSeed(len(self.seeds), tuple(space.box.lower.shape[1:]))
+        self.changes = NearestPerSeed(len(self.seeds), space.box.lower)
         """The smallest failing perturbations. They may lie off the grid and beyond the radius."""
-        self.points = NearestPerSeed(len(self.seeds), tuple(space.centres.shape[1:]))
+        self.points = NearestPerSeed(len(self.seeds), space.centres)
         """The nearest failing points that lie in the region and on the grid."""
 
     def slots(self, seeds: Array) -> Array:
@@ -38,4 +41,4 @@ class BestFailures:
     def failures(self) -> tuple[Array, Tensor]:
         """Return the seeds that have a failure within the region, and those failures."""
         broken = np.isfinite(self.points.distances)
-        return self.seeds[broken], torch.from_numpy(self.points.values[broken])
+        return self.seeds[broken], self.points.values[np.flatnonzero(broken)]

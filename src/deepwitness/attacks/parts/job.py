@@ -14,6 +14,7 @@ from deepwitness.attacks.parts.target import Target
 from deepwitness.attacks.parts.trial import Trial
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch, context_rows
 from deepwitness.core.model import Access
 from deepwitness.core.region import Ball
 from deepwitness.core.registry import Choice
@@ -49,7 +50,7 @@ class AttackJob:
     """A mask of the seeds that have neither a failure nor a proof yet."""
     prove: Callable[[Array], Array]
     """It tries to prove some seeds robust, and returns a mask of the proved ones."""
-    train: Callable[[int], Tensor] | None = None
+    train: Callable[[int], Batch | Tensor] | None = None
     """It returns up to so many training inputs."""
     findings: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -102,7 +103,19 @@ class AttackJob:
                 if traits.minimal or in_ensemble:
                     line_search(all_rows)
             finally:  # Ctrl-C must not lose what was found.
-                yield Counterexamples(choice.short_name, *all_rows.best.failures())
+                found = Counterexamples(choice.short_name, *all_rows.best.failures())
+                yield found
+            if len(refuted := self.to_repeat(found.seeds)):
+                waiting = np.concatenate([rows[np.isin(batch, refuted)], waiting])
+
+    def to_repeat(self, seeds: Array) -> Array:
+        """Return which of the seeds whose failures were just yielded must be attacked again.
+
+        A seed that is still open has a failure that the judge refused. The attack left it too soon,
+        and will not do so again once it asks the user's own runtime about every failure.
+        """
+        refused = seeds[self.open[seeds]]
+        return refused if len(refused) and self.target.start_asking_original() else seeds[:0]
 
     def _space(self, new_renderer: Any, parameters: dict[str, Any], seeds: Array) -> Space:
         region = self.target.region
@@ -117,13 +130,15 @@ class AttackJob:
     def trial(self, seeds: Array) -> Trial:
         return Trial(self.target, self._space(None, {}, seeds), seeds)
 
-    def on_inputs(self, inputs: Tensor, expected: Array) -> Self:
+    def on_inputs(self, inputs: Batch, expected: Array) -> Self:
         """Return the same job on other inputs, without limits. Its failures reach no suite."""
         target, region = self.target, self.target.region
         assert isinstance(region, Ball)
+        inputs = inputs.to(region.centres.device)
         other = replace(
             target,
-            region=replace(region, centres=inputs),
+            region=replace(region, centres=inputs.inputs),
+            batch=lambda points, seeds: Batch(points, context_rows(inputs.context, seeds)),
             expected=expected,
             target_labels=None
             if target.target_labels is None

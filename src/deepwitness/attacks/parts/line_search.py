@@ -26,14 +26,14 @@ def line_search(trial: Trial) -> None:
     slots, is_l0 = trial.best.slots(trial.seeds), trial.space.norm == "l0"
     known_to_fail = trial.projects  # The attack has already tried the factor 1 on the grid.
     state = trial.state(
-        change=torch.from_numpy(trial.best.changes.values[slots]),
+        change=trial.best.changes.values[slots],
         low=trial.full(0.0),
         high=trial.full(1.0 if known_to_fail else torch.inf),
         stride=trial.full(0.125 if known_to_fail else PRECISION),
     )
     is_first = np.isin(np.arange(len(slots)), np.unique(slots, return_index=True)[1])
     too_far = trial.best.changes.distances[slots] > MOST_RADII * trial.radius
-    state.done = torch.from_numpy(~is_first | too_far | (known_to_fail and is_l0))
+    state.done = trial.tensor(~is_first | too_far | (known_to_fail and is_l0))
     trial.projects = True
     trial.stop_distance = trial.reserved_queries = 0
     precision = 4 * PRECISION if known_to_fail else PRECISION

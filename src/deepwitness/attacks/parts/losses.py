@@ -7,6 +7,7 @@ with the highest score is the model's answer.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from torch import Tensor
@@ -27,19 +28,21 @@ class OutcomeScores:
     target_labels: Tensor | None = None
     """In a targeted attack, the outcome that each row is to be driven to."""
 
+    @property
+    def untargeted(self) -> "OutcomeScores":
+        """Return the same scores without target labels."""
+        return self if self.target_labels is None else self._without_targets
+
     def margin(self) -> Tensor:
         """Return Carlini and Wagner's margin: the lead of the best wrong outcome, or the target."""
-        sign, chosen, others = self._split()
-        # `max` picks one of several equals, where `amax` would let their gradients cancel.
-        return sign * (chosen - others.max(1).values)
+        return self._margin
 
     def log_odds(self) -> Tensor:
         """Return the log-odds against the label, or for the target.
 
         Its gradient has the direction of the cross-entropy's, and never underflows.
         """
-        sign, chosen, others = self._split()
-        return sign * (chosen - others.logsumexp(1))
+        return self._lead(self._others.logsumexp(1))
 
     def target_lead(self) -> Tensor:
         """Return the target's lead over the label alone. Without a target, return the margin."""
@@ -59,7 +62,7 @@ class OutcomeScores:
         """Return the target, or else the wrong outcomes, best first. Shape (N, up to `most`)."""
         if self.target_labels is not None:
             return self.target_labels[:, None]
-        return self._split()[2].topk(min(most, self.scores.shape[1] - 1)).indices
+        return self._others.topk(min(most, self.scores.shape[1] - 1)).indices
 
     def gaps(self, rivals: Tensor) -> Tensor:
         """Return by how much each of these outcomes leads the label, shape (N, rivals)."""
@@ -71,11 +74,28 @@ class OutcomeScores:
             return self.gaps(self.rivals(most))
         return self.margin()[:, None]
 
-    def _split(self) -> tuple[int, Tensor, Tensor]:
-        """Return 1 and the target's score, or -1 and the label's, and then all other scores."""
-        sign, index = (-1, self.labels) if self.target_labels is None else (1, self.target_labels)
-        chosen = self.scores.gather(1, index[:, None])[:, 0]
-        return sign, chosen, self.scores.scatter(1, index[:, None], -math.inf)
+    @property
+    def _chosen(self) -> Tensor:
+        """Return the target's column, or without a target the label's. Shape (N, 1)."""
+        return (self.labels if self.target_labels is None else self.target_labels)[:, None]
+
+    @cached_property
+    def _without_targets(self) -> "OutcomeScores":
+        return OutcomeScores(self.scores.detach(), self.labels)
+
+    @cached_property
+    def _others(self) -> Tensor:
+        return self.scores.scatter(1, self._chosen, -math.inf)
+
+    @cached_property
+    def _margin(self) -> Tensor:
+        # `max` picks one of several equals, where `amax` would let their gradients cancel.
+        return self._lead(self._others.max(1).values)
+
+    def _lead(self, others: Tensor) -> Tensor:
+        """Return by how much `others` leads the label's score, or the target's leads it."""
+        chosen = self.scores.gather(1, self._chosen)[:, 0]
+        return others - chosen if self.target_labels is None else chosen - others
 
 
 Loss: TypeAlias = Callable[[OutcomeScores], Tensor]

@@ -41,7 +41,7 @@ class Space:
         spans = np.broadcast_to(region.high - region.low, centres.shape[1:]).ravel()
         median_span = float(np.median(spans[spans > 0])) if spans.any() else 1.0
         span = np.where(spans > 0, spans, 1) if region.relative else median_span
-        unit, radius = torch.tensor(span).float(), region.effective_radius
+        unit, radius = centres.new_tensor(span), region.effective_radius
         if region.of_signal:
             unit, radius = region.signals(seeds).float(), region.radius
         elif not region.relative and region.norm != "l0":
@@ -53,7 +53,7 @@ class Space:
 
         box = as_changes(allowed)
         if isinstance(allowed, NormBox):
-            origin, units = 0 * box.lower, torch.ones(()).double()
+            origin, units = 0 * box.lower, centres.new_ones((), dtype=torch.float64)
             box = replace(allowed, **vars(box), centres=origin, units=units, radius=radius)
         valid_range = replace(region, radius=math.inf, norm="linf", relative=False).box(seeds)
         return cls(centres, allowed, unit, box, as_changes(valid_range), region.norm, radius)
@@ -68,6 +68,10 @@ class Space:
 
     def points(self, changes: Tensor) -> Tensor:
         return self.centres + (changes * self.unit).view(self.centres.shape)
+
+    def changes(self, points: Tensor) -> Tensor:
+        """Return the changes that lead from the seeds to these points."""
+        return (points - self.centres).flatten(1) / self.unit
 
     def size(self, changes: Tensor) -> Tensor:
         """Return the norm of each change."""
@@ -90,11 +94,12 @@ class ParameterSpace(Space):
 
     @classmethod
     def through(cls, renderer: Renderer, region: Region, seeds: Array) -> Self:
-        lower, upper = (side.repeat(len(seeds), 1) for side in renderer.limits)
+        centres = region.centres[seeds]
+        lower, upper = (side.to(centres.device).repeat(len(seeds), 1) for side in renderer.limits)
         return cls(
-            centres=region.centres[seeds],
+            centres=centres,
             allowed=region.box(seeds),
-            unit=torch.ones(()),
+            unit=centres.new_ones(()),
             box=Box(lower, upper),
             domain=Box(lower, upper),
             norm="linf",
@@ -109,4 +114,4 @@ class ParameterSpace(Space):
     def points(self, changes: Tensor) -> Tensor:
         if self.renderer is None:
             return torch.cat([self.centres[:, : -changes.shape[1]], changes], dim=1)
-        return Box.clamp(self.allowed, self.renderer(self.centres, torch.zeros(0), changes))
+        return Box.clamp(self.allowed, self.renderer(self.centres, changes.new_zeros(0), changes))

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from deepwitness.attacks.parts.losses import OutcomeScores
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Budget, round_size
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.model import Access, Model
@@ -32,6 +33,8 @@ class Target:
     """For each seed, the lead in scaled scores below which an answer counts as a tie."""
     budget: Budget
     rng: np.random.Generator
+    batch: Callable[[Tensor, Array], Batch] = lambda points, seeds: Batch(points)
+    """It joins points with the context of their seeds, which is the model's other inputs."""
     most_queries: float = math.inf
     most_steps: float = math.inf
     """Both limits hold for each seed."""
@@ -41,6 +44,8 @@ class Target:
     """Whether inactive ReLUs pass on a little of the gradient."""
     on_candidate: Callable[[Array, OutcomeScores], None] | None = None
     """It is called with the seeds and scores of each batch that is tried within the region."""
+    asks_original: bool = False
+    """Whether a point fails only if it also does so in the user's own runtime."""
     limits_met: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -57,6 +62,8 @@ class Target:
         self.set_aside = np.zeros(count, dtype=bool)
         """Whether a point of the region gave a wrong or non-finite answer. Unless the judge
         confirms a failure, such a seed counts as unknown."""
+        self.refuted_margins = np.zeros(count)
+        """The largest margin of a failure that did not stand in the user's own runtime."""
 
     def out_of_time(self) -> bool:
         if expired := self.budget.expired:
@@ -67,8 +74,7 @@ class Target:
         """Return which rows can spend `cost` queries and keep a `reserve`. A seed's rows add up."""
         if self.most_queries == math.inf:
             return np.ones(len(seeds), dtype=bool)
-        _, slots, row_counts = np.unique(seeds, return_inverse=True, return_counts=True)
-        needed = row_counts[slots] * cost * self.gradient_samples
+        needed = np.bincount(seeds)[seeds] * (cost * self.gradient_samples)
         has_enough = self.queries[seeds] + needed <= self.most_queries - reserve
         if not has_enough.all():
             self.limits_met.add("queries")
@@ -77,39 +83,78 @@ class Target:
 
     def query(
         self, points: Tensor, seeds: Array, targets: Tensor | None, in_region: bool
-    ) -> OutcomeScores:
-        """Run the points, and count a query for each one's seed. `targets` are target labels."""
+    ) -> tuple[OutcomeScores, Array]:
+        """Run the points, and return their scores and which of them fail.
+
+        Each counts as a query for its seed. `targets` are the labels that the losses aim at. A
+        failure leads by twice the tie margin, so that the judge's own run agrees.
+        """
         np.add.at(self.queries, seeds, 1)
         assert self.most_queries == math.inf or self.queries[seeds].max() <= self.most_queries
-        # PyTorch compiles a convolution for each batch size, so batches are padded to a few sizes.
-        if Access.GRAPH in self.model.access and (padding := round_size(len(seeds)) - len(seeds)):
-            points = torch.cat([points, points[:padding].detach()])
-        raw = self.model.scores(points, self.leak)[: len(seeds)]
-        if in_region:
-            self._note_wrong_answers(raw.detach().numpy(), seeds)
+        outcomes = self.outcome_scores(points, seeds, targets, in_region)
+        margins = self._failure_margins(outcomes)
+        failed = (margins > 2 * self.tie_margins[seeds]) & np.isfinite(margins)
+        if self.asks_original and len(rows := np.flatnonzero(failed)):
+            winners = to_numpy(outcomes.scores[rows].argmax(1))
+            failed[rows] = self.original_outcomes(points[rows].detach(), seeds[rows]) == winners
+            refuted = rows[~failed[rows]]
+            np.maximum.at(self.refuted_margins, seeds[refuted], margins[refuted])
+        return outcomes, failed
+
+    def outcome_scores(
+        self, points: Tensor, seeds: Array, targets: Tensor | None, in_region: bool
+    ) -> OutcomeScores:
+        """Run the model, and return the scaled score of each outcome."""
+        raw = self._model_scores(points, seeds)
         scores, labels = self.model.task.outcome_scores(raw, self.expected[seeds])
         if targets is not None and (missing := int(targets.max()) + 1 - scores.shape[1]) > 0:
             scores = torch.nn.functional.pad(scores, (0, missing))
-        return OutcomeScores((scores * self.scale).clamp(min=LOWEST_SCORE), labels, targets)
+        outcomes = OutcomeScores((scores * self.scale).clamp(min=LOWEST_SCORE), labels, targets)
+        if in_region:
+            self._note_wrong_answers(raw, self._failure_margins(outcomes), seeds)
+        return outcomes
 
-    def _note_wrong_answers(self, scores: Array, seeds: Array) -> None:
-        task = self.model.task
+    def original_outcomes(self, points: Tensor, seeds: Array) -> Array:
+        """Return the outcome of each point in the user's own runtime."""
+        answers = self.model.original_answers(self.batch(points, seeds))
+        return self.model.task.outcomes(answers, self.expected[seeds])
+
+    def start_asking_original(self) -> bool:
+        """Check each failure in the user's own runtime from now on, and return whether that is new.
+
+        Attacks run a PyTorch copy of the model, whose scores may be off by a quantisation step. A
+        black box has no such copy.
+        """
+        if self.asks_original or not self.model.access & (Access.GRADIENTS | Access.ACTIVATIONS):
+            return False
+        self.asks_original = True
+        return True
+
+    def _model_scores(self, points: Tensor, seeds: Array) -> Tensor:
+        # PyTorch compiles a convolution for each batch size, so batches are padded to a few sizes.
+        padding = round_size(len(seeds)) - len(seeds) if Access.GRAPH in self.model.access else 0
+        if not padding:
+            return self.model.scores(self.batch(points, seeds), self.leak)
+        points = torch.cat([points, points[:padding].detach()])
+        padded = self.batch(points, np.concatenate([seeds, seeds[:padding]]))
+        return self.model.scores(padded, self.leak)[:-padding]
+
+    def _failure_margins(self, outcomes: OutcomeScores) -> Array:
+        # An untargeted attack may aim at a label too, but any wrong answer is then a failure.
+        judged = outcomes.untargeted if self.target_labels is None else outcomes
+        return to_numpy(judged.margin())
+
+    def _note_wrong_answers(self, raw: Tensor, margins: Array, seeds: Array) -> None:
+        task, is_unclear = self.model.task, np.ones(len(seeds), dtype=bool)
+        if task.has_classes:  # The margin then tells, so the scores can stay on the device.
+            self.set_aside[seeds[margins > 0]] = True
+            is_unclear = (margins == 0) | ~np.isfinite(margins)
+        if not len(rows := np.flatnonzero(is_unclear)):
+            return
+        scores, seeds = to_numpy(raw[rows]), seeds[rows]
         answers = task.answers(scores)
         if self.target_labels is None:
             wrong = task.differs(answers, self.expected[seeds])
         else:
             wrong = answers == self.target_labels[seeds]
         self.set_aside[seeds[wrong | ~task.usable(scores)]] = True
-
-    def fails(self, outcomes: OutcomeScores, seeds: Array) -> Tensor:
-        """Return which rows fail by twice the tie margin, so that the judge's own run agrees."""
-        # NumPy is quicker than PyTorch on so few values.
-        scores, rows = outcomes.scores.detach().numpy().copy(), np.arange(len(seeds))
-        index = outcomes.labels.numpy() if self.target_labels is None else self.target_labels[seeds]
-        chosen = scores[rows, index]
-        scores[rows, index] = -np.inf
-        with np.errstate(invalid="ignore", over="ignore"):
-            margin = (
-                scores.max(1) - chosen if self.target_labels is None else chosen - scores.max(1)
-            )
-        return torch.from_numpy((margin > 2 * self.tie_margins[seeds]) & np.isfinite(margin))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.core import effort
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.regions.edits.region import PROBE, EditRegion
 
 NAME = "edits"
@@ -36,7 +36,8 @@ def failing_edit(
 
     When the allowed number of edits is used up, the least useful edit makes room for the next.
     """
-    box = region.box(np.array([seed]))
+    # The option numbers are few, and texts are made from them on the host, so they are kept there.
+    box, device = region.box(np.array([seed])).taken(Tensor.cpu), region.centres.device
     point, option_counts, most_edits = box.lower[0], box.width[0].long(), int(box.most[0])
     positions = option_counts.nonzero()[:, 0]
     if not len(positions) or not most_edits:
@@ -45,7 +46,7 @@ def failing_edit(
     # Row 0 is the seed, and each other row shows how important one position is.
     probes = point.repeat(1 + len(positions), 1)
     probes[1 + torch.arange(len(positions)), positions] = PROBE
-    margins, _ = query(probes, False)
+    margins, _ = query(probes.to(device), False)
     if len(margins) < len(probes):
         return None
     best_margin, positions = margins[0], positions[np.argsort(-margins[1:], kind="stable")]
@@ -64,9 +65,9 @@ def failing_edit(
             if not len(candidates):
                 continue
             seen.update(keys)
-            margins, fails = query(candidates, True)
+            margins, fails = query(candidates.to(device), True)
             if fails.any():
-                return candidates[int(fails.argmax())]
+                return candidates[int(fails.argmax())].to(device)
             if len(margins) < len(candidates):
                 return None
             if margins.max() > best_margin:
@@ -76,7 +77,7 @@ def failing_edit(
         after_pass()
     if not gains:  # With labels alone nothing guides the search.
         for _ in range(RANDOM_BATCHES):
-            candidates = box[np.zeros(RANDOM_BATCH_SIZE, dtype=np.int64)].uniform(rng)
+            candidates = box[np.zeros(RANDOM_BATCH_SIZE, dtype=np.int64)].uniform(rng).to(device)
             _, fails = query(candidates, True)
             if fails.any():
                 return candidates[int(fails.argmax())]
@@ -101,19 +102,22 @@ def edit_all(
             return np.zeros(0), np.zeros(0, dtype=bool)
         target.steps[seed] += 1
         rows = np.full(count, seed)
-        labels = (
-            None if target.target_labels is None else torch.from_numpy(target.target_labels[rows])
-        )
-        outcomes = target.query(points[:count], rows, labels, in_region)
-        return outcomes.margin().double().numpy(), target.fails(outcomes, rows).numpy()
+        labels = None
+        if target.target_labels is not None:
+            labels = torch.as_tensor(target.target_labels[rows], device=points.device)
+        outcomes, failed = target.query(points[:count], rows, labels, in_region)
+        return to_numpy(outcomes.margin().double()), failed
 
     def after_pass() -> None:
         if not target.cut_short[seed] and not target.out_of_time():
             target.effort[seed] += effort.MINIMUM
 
-    for seed in seeds.tolist():
+    waiting = seeds.tolist()[::-1]
+    while waiting:
+        seed = waiting.pop()
         point = failing_edit(region, seed, query, target.rng, passes, after_pass)
         if point is None:
             yield Counterexamples(NAME, seeds[:0], torch.zeros(0))
         else:
             yield Counterexamples(NAME, np.array([seed]), point[None])
+            waiting += job.to_repeat(np.array([seed])).tolist()

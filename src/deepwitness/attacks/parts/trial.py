@@ -3,6 +3,7 @@
 An attack keeps its tensors in `trial.state`, loops over `trial.steps`, and calls `trial.evaluate`
 on *changes*: flat perturbations, in units in which the data's range is about 1 wide. The trial runs
 them in batches, counts queries, rounds to the grid, and keeps each seed's nearest failure.
+It adds each seed's context where the model has other inputs. Its tensors lie on `trial.device`.
 """
 
 import copy
@@ -18,7 +19,7 @@ from deepwitness.attacks.parts.losses import Loss, OutcomeScores
 from deepwitness.attacks.parts.space import ParameterSpace, Space
 from deepwitness.attacks.parts.target import Target
 from deepwitness.core import effort
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box
 from deepwitness.core.errors import InputError
 
@@ -55,11 +56,12 @@ class Trial:
         self, target: Target, space: Space, seeds: Array, target_labels: Array | None = None
     ) -> None:
         self.target, self.space, self.seeds, self.rng = target, space, seeds, target.rng
+        self.device = space.centres.device
         if target.target_labels is not None:
             target_labels = target.target_labels[seeds]
-        self.target_labels = None if target_labels is None else torch.from_numpy(target_labels)
+        self.target_labels = None if target_labels is None else self.tensor(target_labels)
         self.best = BestFailures(seeds, space)
-        self.rows = torch.arange(len(seeds))
+        self.rows = self.tensor(np.arange(len(seeds)))
         """The index of each row in the trial that this one was forked from."""
         self.projects = True
         """Whether `evaluate` first moves each point into the region and onto the grid."""
@@ -93,8 +95,9 @@ class Trial:
 
     @property
     def confidence(self) -> Tensor:
-        """Return the lead that a wrong outcome should reach in each row, so that it is no tie."""
-        return 3 * torch.from_numpy(self.target.tie_margins[self.seeds]).float()
+        """Return the lead that a wrong outcome should reach in each row, so that it stands."""
+        ties, refuted = self.target.tie_margins[self.seeds], self.target.refuted_margins[self.seeds]
+        return 3 * self.tensor(np.maximum(ties, refuted)).float()
 
     def search_unconstrained(self, reserved_queries: float, stop_within_radius: bool) -> None:
         """Try changes as they are, off the grid and beyond the radius, to minimise their norm."""
@@ -103,22 +106,26 @@ class Trial:
         within = self.radius + 0.5 if self.space.norm == "l0" else 0.97 * self.radius
         self.stop_distance = within if stop_within_radius else 0
 
+    def tensor(self, values: Array) -> Tensor:
+        """Return an array as a tensor on the trial's device."""
+        return torch.from_numpy(values).to(self.device)
+
     def zeros(self) -> Tensor:
         return torch.zeros_like(self.box.lower)
 
     def full(self, value: float) -> Tensor:
-        return torch.full((len(self),), value)
+        return torch.full((len(self),), value, device=self.device)
 
     def uniform(self, *shape: int) -> Tensor:
-        return torch.from_numpy(self.rng.random(shape or self.box.lower.shape, dtype=np.float32))
+        return self.box.random(self.rng, *(shape or self.box.lower.shape))
 
     def normal(self, *shape: int) -> Tensor:
         size = shape or self.box.lower.shape
-        return torch.from_numpy(self.rng.standard_normal(size, dtype=np.float32))
+        return self.tensor(self.rng.standard_normal(size, dtype=np.float32))
 
     def signs(self, *shape: int) -> Tensor:
         drawn = self.rng.integers(2, size=shape or self.box.lower.shape, dtype=bool)
-        return torch.from_numpy(drawn).float().mul_(2).sub_(1)
+        return self.tensor(drawn).float().mul_(2).sub_(1)
 
     def state(self, **tensors: Tensor) -> State:
         """Return a holder of per-row tensors, which lose their rows when the trial does."""
@@ -128,7 +135,7 @@ class Trial:
     def fork(self) -> Self:
         """Return a copy for an inner loop. Rows that drop out of it stay in this trial."""
         inner = copy.copy(self)
-        inner.rows, inner._states = torch.arange(len(self)), []
+        inner.rows, inner._states = self.tensor(np.arange(len(self))), []
         return inner
 
     def steps(self, count: int, cost: int = 1) -> Iterator[int]:
@@ -149,15 +156,15 @@ class Trial:
         """Drop the rows that are finished or lack `cost` queries, and return whether any remain."""
         staying = self.best.changes.distances[self.best.slots(self.seeds)] >= self.stop_distance
         for state in self._states:
-            if hasattr(state, "done"):
-                staying &= ~state.done.numpy()
+            if "done" in vars(state):
+                staying &= ~to_numpy(state.done)
         staying[staying] = self.target.has_queries(self.seeds[staying], cost, self.reserved_queries)
         if not staying.all():
             self._keep(staying)
         return bool(len(self))
 
     def _keep(self, staying: Array) -> None:
-        rows = torch.from_numpy(np.flatnonzero(staying))
+        rows = self.tensor(np.flatnonzero(staying))
         self.space, self.seeds, self.rows = self.space[rows], self.seeds[staying], self.rows[rows]
         self.target_labels = None if self.target_labels is None else self.target_labels[rows]
         for state in self._states:
@@ -238,7 +245,7 @@ class Trial:
         if rows is not None:
             space, seeds = space[rows], seeds[rows]
             labels = None if labels is None else labels[rows]
-        projected, gradients = is_candidate and self.projects, torch.zeros(0)
+        projected, gradients = is_candidate and self.projects, changes.new_zeros(0)
         changes = changes.detach().requires_grad_(gradient)
         with torch.set_grad_enabled(gradient):
             points = space.points(changes)
@@ -247,16 +254,15 @@ class Trial:
                 points = points.clone() if isinstance(space, ParameterSpace) else points
                 points.data = space.allowed.project(points.detach())
             inputs = through(points) if through else points
-            outcomes = target.query(inputs, seeds, labels, in_region=projected)
+            outcomes, failed = target.query(inputs, seeds, labels, in_region=projected)
             value = loss(outcomes)
             if gradient:
                 gradients = self._gradient(value, changes, seeds, projected)
-        failed = target.fails(outcomes, seeds)
         if projected and target.on_candidate:
             target.on_candidate(seeds, outcomes)
-        if is_candidate and failed.numpy().any():
+        if is_candidate and failed.any():
             self._record_failures(space, seeds, changes.detach(), points.detach(), failed)
-        return Evaluation(value.detach().float(), failed, gradients)
+        return Evaluation(value.detach().float(), self.tensor(failed), gradients)
 
     def _gradient(self, value: Tensor, changes: Tensor, seeds: Array, projected: bool) -> Tensor:
         """Return the gradient of each loss. Where it is not zero, it counts as effort on a seed."""
@@ -267,7 +273,7 @@ class Trial:
             for column in value.reshape(len(value), -1).T
         ]
         gradient = (torch.stack(each, 1) if value.dim() > 1 else each[0]).nan_to_num_(0, 0, 0)
-        target, nonzero = self.target, gradient.flatten(1).numpy().any(1)
+        target, nonzero = self.target, _nonzero_rows(gradient)
         target.had_gradient[seeds[nonzero]] = target.had_zero_gradient[seeds[~nonzero]] = True
         target.effort[seeds[nonzero]] += effort.PER_GRADIENT_STEP / target.gradient_samples
         for group in self.space.features.one_hot if projected else ():
@@ -280,12 +286,18 @@ class Trial:
         return gradient
 
     def _record_failures(
-        self, space: Space, seeds: Array, changes: Tensor, points: Tensor, failed: Tensor
+        self, space: Space, seeds: Array, changes: Tensor, points: Tensor, failed: Array
     ) -> None:
         slots = self.best.slots(seeds)
         if self.projects and not isinstance(space, ParameterSpace):
-            changes = (points - space.centres).flatten(1) / space.unit
-        distances = space.size(changes).where(failed, torch.inf).numpy()
+            changes = space.changes(points)
+        distances = np.where(failed, to_numpy(space.size(changes)), np.inf)
         self.best.changes.offer(slots, changes, distances)
         if self.projects:
             self.best.points.offer(slots, points, distances)
+
+
+def _nonzero_rows(gradient: Tensor) -> Array:
+    flat = gradient.flatten(1)
+    # NumPy stops at a row's first value that is not zero, and is many times faster for it.
+    return np.asarray(flat.numpy().any(1)) if flat.is_cpu else to_numpy(flat.any(1))

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deepwitness.attacks.parts.job import MOST_VALUES, AttackJob, Counterexamples, trial_size
 from deepwitness.attacks.parts.updates import unit
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.batch import Batch
 
 MOST_EXAMPLES = 2000
 """A universal attack learns from at most so many inputs."""
@@ -20,9 +20,9 @@ def training_job(job: AttackJob) -> tuple[AttackJob, Array]:
     seeds = np.arange(len(job.open))
     most = int(np.clip(8 * MOST_VALUES // centres[0].numel(), 1, MOST_EXAMPLES))
     seen = seeds[:0] if job.train else seeds[::2][:most]
-    inputs = job.train(most) if job.train else centres[seen]
-    scores = torch.cat([model.scores(batch) for batch in torch.split(inputs, model.batch_size)])
-    return job.on_inputs(inputs, model.task.answers(scores.numpy())), ~np.isin(seeds, seen)
+    inputs = Batch.of(job.train(most)) if job.train else job.target.batch(centres[seen], seen)
+    scores = [to_numpy(model.scores(batch)) for batch in inputs.split(model.batch_size)]
+    return job.on_inputs(inputs, model.task.answers(np.concatenate(scores))), ~np.isin(seeds, seen)
 
 
 def apply_to_all(
@@ -47,5 +47,5 @@ def apply_to_all(
             is_unseen = unseen[trial.seeds]
             counts["unseen"] += int(is_unseen.sum())
             counts["broken"] += int((~job.open[trial.seeds])[is_unseen].sum())
-            counts["broken_by_noise"] += int(control.failed.numpy()[is_unseen].sum())
+            counts["broken_by_noise"] += int(to_numpy(control.failed)[is_unseen].sum())
     job.findings.setdefault("universal", []).append({"attack": name, **counts})
