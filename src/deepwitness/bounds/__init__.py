@@ -2,5 +2,6 @@
 
 From the cheapest to the tightest, the methods are `intervals`, `crown_ibp`, `crown` and
 `alpha_beta`. The last two work on a `flat_network`, which `lowering` makes from a graph. All bounds
-are computed in float64, and allow for the rounding of the user's own runtime.
+are computed in float64 on the device of their box, and allow for the rounding of the user's own
+runtime.
 """

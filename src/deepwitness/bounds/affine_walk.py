@@ -93,7 +93,7 @@ def walk(
     rounding error. The caller must let the value be off by that much, before it merges any two
     operators.
     """
-    graph, sides = pooling_first(graph), (box.lower.double(), box.upper.double())
+    graph, sides = pooling_first(graph.on(box.device)), (box.lower.double(), box.upper.double())
     first = AffineValue(points, sides, magnitude(sides))
     step = _Step(activate, allow_error, watch)
     return first, graph.walk(first, step, [graph.output])[graph.output]
@@ -137,7 +137,7 @@ class _Step:
             )
             self.watch(op, result)
         bounds = bounds[0].fmax(result.bounds[0]), bounds[1].fmin(result.bounds[1])
-        if not all((side.abs() < LARGEST).all() for side in bounds):
+        if not torch.maximum(bounds[0].abs(), bounds[1].abs()).max() < LARGEST:
             raise GaveUpError(OVERFLOW)
         return replace(result, bounds=bounds)
 

@@ -75,8 +75,8 @@ class DualOptimiser:
             cast(upper[..., flat.inputs :] + errors),
         )
 
-    def linear_bound(self, duals: Duals, unit_weights: Tensor | None = None) -> LinearBound:
-        return self._linear_bound(self._chosen(duals), duals, unit_weights)
+    def linear_bound(self, duals: Duals) -> LinearBound:
+        return self._linear_bound(self._chosen(duals), duals)
 
     def _linear_bound(
         self, lines: list[Lines], duals: Duals, unit_weights: Tensor | None = None, copies: int = 1
@@ -98,8 +98,9 @@ class DualOptimiser:
         `units` has the shape (sub-domains, K). The result has 1 + 2K columns: the bound as it is,
         then with each unit active, and then with each unit inactive.
         """
-        tried, rows = units.shape[1], torch.arange(len(units))[:, None]
-        columns, lines = 1 + torch.arange(2 * tried), self._chosen(duals)
+        tried, lines = units.shape[1], self._chosen(duals)
+        rows = torch.arange(len(units), device=units.device)[:, None]
+        columns = 1 + torch.arange(2 * tried, device=units.device)
         joined = Lines(
             *(torch.cat(p, -1).repeat(1, 1 + 2 * tried, 1) for p in zip(*lines, strict=True))
         )
@@ -117,18 +118,19 @@ class DualOptimiser:
         limits = (duals.alphas, 1.0), (duals.betas, None), (duals.mixture, 1.0)
         variables = [_Variable(tensor, most) for tensor, most in limits if tensor is not None]
         weights = torch.zeros_like(duals.alphas)
-        best = torch.full(weights.shape[:2], torch.inf)
+        best = weights.new_full(weights.shape[:2], torch.inf)
         mean_inputs = 0 * self._box[0]
         mean_values, mean_weights = torch.zeros_like(weights), torch.zeros_like(weights)
         for step in range(steps):
-            linear = self.linear_bound(duals, weights)
+            lines = self._chosen(duals)
+            linear = self._linear_bound(lines, duals, weights)
             highest, point = maximise_linear(linear.slope, *self._box, self._flat.radius)
             bound = highest + linear.offset
             better = bound < best
             best = bound.where(better, best)
             for variable in variables:
                 variable.best.lerp_(variable.value, better[..., None].float())
-            sources, values = self._run(point, weights, duals)
+            sources, values = self._run(point, weights, lines)
             share = 2 / (step + 2)
             mean_inputs = mean_inputs.lerp(point, share)
             mean_values.lerp_(values, share)
@@ -177,12 +179,12 @@ class DualOptimiser:
             chosen.append(lines._replace(lower_slope=slopes))
         return chosen
 
-    def _run(self, point: Tensor, weights: Tensor, duals: Duals) -> tuple[list[Tensor], Tensor]:
+    def _run(
+        self, point: Tensor, weights: Tensor, chosen: list[Lines]
+    ) -> tuple[list[Tensor], Tensor]:
         """Run the relaxed network, and return each layer's results and all pre-activations."""
         sources, pre_activations = [point], torch.empty_like(weights)
-        for layer, span, lines in zip(
-            self._flat.layers, self._flat.spans, self._chosen(duals), strict=True
-        ):
+        for layer, span, lines in zip(self._flat.layers, self._flat.spans, chosen, strict=True):
             pre_activations[..., span] = values = layer.rows(sources)
             above = torch.addcmul(lines.upper_offset, values, lines.upper_slope)
             below = torch.addcmul(lines.lower_offset, values, lines.lower_slope)

@@ -169,7 +169,7 @@ def tighten(flat: FlatNetwork, lower: Tensor, upper: Tensor) -> tuple[Relaxation
     """
     relaxation, passes = Relaxation(flat, lower, upper, layers=0), 0.0
     unstable = flat.unstable(lower, upper)
-    sensitivities = torch.zeros(len(lower), flat.units, flat.inputs)
+    sensitivities = torch.zeros(len(lower), flat.units, flat.inputs, device=lower.device)
     for index, (layer, span) in enumerate(zip(flat.layers, flat.spans, strict=True)):
         if count := int(unstable[:, span].sum(1).max()):
             chosen = unstable[:, span].byte().topk(count, sorted=False).indices

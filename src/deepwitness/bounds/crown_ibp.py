@@ -36,24 +36,21 @@ def upper_bounds(
     A row that the budget leaves no time for gets infinity.
     """
     free_inputs = FreeInputs.of(box)
-    bounds = torch.full((count,), math.inf, dtype=torch.float64)
+    bounds = free_inputs.lower.new_full((count,), math.inf)
     size = max(BATCH_VALUES // sum(node.size for node in graph.nodes), 1)
     for start in range(0, count, size):
         if budget.expired:
             break
-        chosen = torch.arange(start, min(start + size, count))
-        inputs = torch.zeros(
-            len(chosen), len(free_inputs.free), dtype=torch.float64, requires_grad=True
-        )
-        offsets = torch.zeros(len(chosen), dtype=torch.float64)
+        chosen = torch.arange(start, min(start + size, count), device=box.device)
+        inputs = bounds.new_zeros(len(chosen), len(free_inputs.free)).requires_grad_()
+        offsets = bounds.new_zeros(len(chosen))
         with torch.enable_grad():
             points, allow_error = free_inputs.points(inputs), partial(_allow_error, offsets)
             first, last = walk(graph, box, points, partial(_relax, offsets), allow_error)
             values = rows(first.value.flatten(1), last.value.flatten(1)).gather(1, chosen[:, None])
             slope, weights = torch.autograd.grad(values.sum(), [inputs, last.value])
-        offsets += values.detach()[:, 0] + WEIGHT_ERROR * (weights.abs() * last.sizes).flatten(
-            1
-        ).sum(1)
+        terms = (weights.abs() * last.sizes).flatten(1).sum(1)
+        offsets += values.detach()[:, 0] + WEIGHT_ERROR * terms
         lower, upper = free_inputs.lower, free_inputs.upper
         bounds[chosen] = maximise_linear(slope, lower, upper, free_inputs.radius)[0] + offsets
         budget.spend(COST * graph.cost([graph.output]).of(len(chosen)))

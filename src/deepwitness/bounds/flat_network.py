@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -66,7 +67,7 @@ class Layer:
     """The error grows by these weights times the magnitudes of each source's values."""
 
     def __len__(self) -> int:
-        return len(self.rows.bias)
+        return self.rows.bias.shape[0]
 
     def __getitem__(self, rows: Tensor) -> "Layer":
         error_weights = {source: weight[rows] for source, weight in self.error_weights.items()}
@@ -111,14 +112,16 @@ class FlatNetwork:
     @cached_property
     def spans(self) -> list[slice]:
         """The slice that each layer takes up among all units."""
-        ends = torch.tensor([0, *map(len, self.layers)]).cumsum(0).tolist()
+        ends = [0, *accumulate(map(len, self.layers))]
         return list(map(slice, ends, ends[1:]))
 
     @cached_property
     def curved(self) -> Tensor:
         """Marks the units that are not ReLUs."""
-        masks = (torch.full((len(layer),), layer.op is not RELU) for layer in self.layers)
-        return torch.cat([torch.zeros(0, dtype=torch.bool), *masks])
+        curved = self.lower.new_zeros(self.units, dtype=torch.bool)
+        for layer, span in zip(self.layers, self.spans, strict=True):
+            curved[span] = layer.op is not RELU
+        return curved
 
     @cached_property
     def weight_count(self) -> int:

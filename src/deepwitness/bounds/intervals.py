@@ -5,8 +5,9 @@ unreachable if the neuron's interval misses that range in the region of every se
 """
 
 import numpy as np
+import torch
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box
 from deepwitness.core.goals import Goals
 from deepwitness.core.region import Region
@@ -26,9 +27,13 @@ def excluded(model: GraphModel, boxes: Box, goals: Goals) -> Array:
     bounds = model.intervals((boxes.lower, boxes.upper), int(goals.layer.max()))
     for layer, pair in enumerate(bounds):
         chosen = goals.layer == layer
-        lower, upper = (side.numpy()[:, goals.neuron[chosen]] for side in pair)
-        outside = (upper <= goals.lower[chosen]) | (lower >= goals.upper[chosen])
-        proved[:, chosen] = outside & np.isfinite(lower) & np.isfinite(upper)
+        neurons, least, most = (
+            torch.as_tensor(values[chosen], device=boxes.device)
+            for values in (goals.neuron, goals.lower, goals.upper)
+        )
+        lower, upper = (side.index_select(1, neurons) for side in pair)
+        outside = (upper <= least) | (lower >= most)
+        proved[:, chosen] = to_numpy(outside & lower.isfinite() & upper.isfinite())
     return proved
 
 

@@ -32,7 +32,7 @@ def largest_moves(graph: Graph, moves: Tensor, domain: Interval) -> Tensor:
         operand_moves, bounds = zip(*operands, strict=True)
         return _moved(op, operand_moves, bounds), op.interval(*bounds)
 
-    last = graph.walk((moves, domain), step, [graph.output])[graph.output]
+    last = graph.on(moves.device).walk((moves, domain), step, [graph.output])[graph.output]
     return last[0].flatten(1).nan_to_num(math.inf, math.inf)
 
 
@@ -47,7 +47,8 @@ def rounding_error(graph: Graph, domain: Interval) -> Tensor:
         error = (error if added is None else error + added).fmin(upper - lower)
         return error.where(magnitude((lower, upper)) < LARGEST, math.inf), (lower, upper)
 
-    last = graph.walk((torch.zeros_like(domain[0]), domain), step, [graph.output])[graph.output]
+    start = torch.zeros_like(domain[0]), domain
+    last = graph.on(domain[0].device).walk(start, step, [graph.output])[graph.output]
     return last[0].flatten(1).nan_to_num(math.inf, math.inf)
 
 
@@ -79,7 +80,7 @@ def lipschitz_bound(graph: Graph, norm: str, domain: Interval) -> float:
             result = constants[0] * _operator_norm(op, bounds[0][0]) * (1 + ROUNDING)
         return math.inf if math.isnan(result) else result, op.interval(*bounds)
 
-    return graph.walk((1.0, domain), step, [graph.output])[graph.output][0]
+    return graph.on(domain[0].device).walk((1.0, domain), step, [graph.output])[graph.output][0]
 
 
 def _absolute(op: Op, *operands: Tensor) -> Tensor:
@@ -114,7 +115,7 @@ def _circular_norm(op: Convolution, like: Tensor) -> float:
     kernel, size = op.kernel, op.kernel.pad(like[:, :1]).shape[2:]
     if math.prod([*size, *op.weight.shape[:2]]) > MOST_ENTRIES:
         return math.inf
-    spread = torch.zeros(*op.weight.shape[:2], kernel.extent(0), kernel.extent(1)).double()
+    spread = like.new_zeros(*op.weight.shape[:2], kernel.extent(0), kernel.extent(1))
     spread[..., :: kernel.dilation[0], :: kernel.dilation[1]] = op.weight
     spectra = torch.fft.rfft2(spread, size).unflatten(0, (op.groups, -1))
     return float(torch.linalg.matrix_norm(spectra.permute(0, 3, 4, 1, 2), 2).max())

@@ -72,7 +72,8 @@ def lower(
         )
         values = outputs(points.ravel(), last.value.ravel())
     terms = torch.maximum(first.sizes.max(), last.sizes.detach().max()).expand(len(values))
-    chunks = [layer for _, layer in lowering.rows(values, terms, torch.arange(len(values)))]
+    every_row = torch.arange(len(values), device=box.device)
+    chunks = [layer for _, layer in lowering.rows(values, terms, every_row)]
     return replace(lowering.flat, outputs=_joined(chunks, RELU)), free_inputs
 
 
@@ -90,9 +91,7 @@ class _Lowering:
             free_inputs.radius,
             distances,
         )
-        self.variables = [
-            torch.zeros(1, len(free_inputs.free), dtype=torch.float64, requires_grad=True)
-        ]
+        self.variables = [torch.zeros_like(free_inputs.lower)[None].requires_grad_()]
         self._nothing = 0 * self.variables[0].sum()
         self._budget, self._optimise, self._most_weights = budget, optimise, most_weights
         self._widest, self._cost, self._calls = free_inputs.origin.numel(), 0, 0

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box
 from deepwitness.core.task import LinearTask
 from deepwitness.graph.ops.base import Interval
@@ -24,7 +24,8 @@ def link_margin(model: GraphModel) -> float:
 
 def prove_by_intervals(model: GraphModel, box: Box, expected: Array) -> Array:
     """Return which of a batch of boxes are proved to give only the `expected` answer."""
-    graph, last, task = model.graph, model.graph.nodes[model.graph.output], model.task
+    graph, task = model.graph.on(box.device), model.task
+    last = graph.nodes[graph.output]
     ends_too_early = model.link and not task.has_classes  # The graph stops before the link.
     unsupported = model.low_precision or model.keeps_link or ends_too_early
     if unsupported or not isinstance(task, LinearTask):
@@ -34,7 +35,7 @@ def prove_by_intervals(model: GraphModel, box: Box, expected: Array) -> Array:
     sizes = [torch.maximum(-low, high).flatten(1).amax(1) for low, high in bounds.values()]
     representable = torch.stack(sizes).amax(0) < LARGEST
     lower, upper = (side.flatten(1) for side in bounds[graph.output])
-    answers = torch.from_numpy(expected)
+    answers = torch.as_tensor(expected, device=box.device)
     if task.has_classes and model.outputs == 1:
         leads = torch.where(answers[:, None] == 1, lower, -upper)
     elif model.link == "sigmoid":
@@ -44,7 +45,7 @@ def prove_by_intervals(model: GraphModel, box: Box, expected: Array) -> Array:
     else:
         leads = -task.violation_bounds(lower, upper, expected)
     always_ahead = ((leads > link_margin(model)) & leads.isfinite()).all(1)
-    return np.asarray((always_ahead & representable).numpy())
+    return to_numpy(always_ahead & representable)
 
 
 def _leads(last: Dense, operand: Interval, labels: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ def _leads(last: Dense, operand: Interval, labels: Tensor) -> Tensor:
     Each difference of two scores is bounded as one sum, which is far tighter than bounding both.
     """
     weight, bias = last.weight.double(), last.bias.double()
-    leads = torch.zeros(len(labels), len(weight), dtype=torch.float64)
+    leads = weight.new_zeros(len(labels), len(weight))
     for label in set(labels.tolist()):
         rows = labels == label
         gaps = Dense(weight[label] - weight, bias[label] - bias, roundoff=FLOAT64)

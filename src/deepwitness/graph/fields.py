@@ -93,7 +93,9 @@ class Field:
         channels, *position = np.unravel_index(neurons, self.graph.nodes[self.target].shape)
         return channels, np.stack(position, axis=1)
 
-    def features(self, positions: Array) -> tuple[Tensor, Tensor]:
+    def features(
+        self, positions: Array, device: torch.device | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return each window's flat indices into an input, and which of them are not padding.
 
         Both have the shape (windows, channels, height, width). Indices in the padding repeat those
@@ -104,13 +106,13 @@ class Field:
         index = self._layout[
             np.arange(channels)[:, None, None], rows.clip(0, height - 1), columns.clip(0, width - 1)
         ]
-        inside = ~self._outside(self.base, self.window, positions)
-        return torch.from_numpy(index), inside.expand(index.shape)
+        inside = torch.as_tensor(~self._outside(self.base, self.window, positions), device=device)
+        return torch.as_tensor(index, device=device), inside.expand(index.shape)
 
     def run(self, windows: Tensor, positions: Array) -> Tensor:
         """Return the target's values, shape (windows, channels). Gradients leak through ReLUs."""
         values = {self.base: windows}
-        for index, kernel, op, read in self._steps:
+        for index, kernel, op, read in self._on(windows.device)._steps:
             operands = []
             for operand in self.graph.nodes[index].operands:
                 top, left = read.offset - self.patches[operand].offset
@@ -118,7 +120,8 @@ class Field:
                 if tuple(read.size) != maps.shape[2:]:
                     maps = maps[..., top : top + read.size[0], left : left + read.size[1]]
                 if kernel.padded:
-                    maps = torch.where(self._outside(operand, read, positions), kernel.fill, maps)
+                    outside = torch.from_numpy(self._outside(operand, read, positions))
+                    maps = torch.where(outside.to(maps.device), kernel.fill, maps)
                 operands.append(maps)
             values[index] = run_leaky(op, *operands)
         return values[self.target].flatten(1)
@@ -155,6 +158,16 @@ class Field:
             new_index[index] = len(nodes) - 1
         return Graph(tuple(nodes), new_index[self.target])
 
+    def _on(self, device: torch.device) -> "Field":
+        """Return the field of the graph's copy on this device."""
+        if device not in self._copies:
+            self._copies[device] = replace(self, graph=self.graph.on(device))
+        return self._copies[device]
+
+    @cached_property
+    def _copies(self) -> dict[torch.device, "Field"]:
+        return {}
+
     def _extent(self, node: int, patch: Patch, position: Array) -> tuple[Array, Array]:
         """Return a patch's start and end corners, first as they are and then cut to the map."""
         start = position * patch.stride + patch.offset
@@ -178,11 +191,11 @@ class Field:
         numbered = torch.arange(source.size).reshape(1, *source.shape)
         return self.graph.run(numbered, [self.base])[self.base][0].numpy()
 
-    def _outside(self, node: int, patch: Patch, positions: Array) -> Tensor:
+    def _outside(self, node: int, patch: Patch, positions: Array) -> Array:
         """Return which values of each position's patch lie in the padding."""
         _, height, width = self.graph.nodes[node].shape
         rows, columns = patch.coordinates(positions)
-        return torch.from_numpy((rows < 0) | (rows >= height) | (columns < 0) | (columns >= width))
+        return (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
 
 
 def receptive_field(graph: Graph, target: int, turn: Turn | None = None) -> Field | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -49,8 +49,14 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
+    """A network. It runs on the device of its inputs."""
+
     nodes: tuple[Node, ...]
     output: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leave out the copies on this process's devices."""
+        return Graph, (self.nodes, self.output)
 
     def ancestors(self, targets: Iterable[int]) -> list[int]:
         """Return the targets and every node that they depend on, in execution order."""
@@ -76,26 +82,36 @@ class Graph:
 
     def run(self, inputs: Tensor, targets: Iterable[int], leak: bool = False) -> dict[int, Tensor]:
         """Return the targets' values. With `leak`, gradients also pass through inactive ReLUs."""
-        return self.walk(inputs, run_leaky if leak else lambda op, *values: op(*values), targets)
+        step = run_leaky if leak else lambda op, *values: op(*values)
+        return self.on(inputs.device).walk(inputs, step, targets)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Return the output's values."""
+        return self.run(inputs, [self.output])[self.output]
 
     def intervals(self, box: Interval, targets: Iterable[int]) -> dict[int, Interval]:
         """Return a lower and an upper bound on the targets' values, for inputs in the box."""
-        return self.walk(box, lambda op, *bounds: op.interval(*bounds), targets)
+        return self.on(box[0].device).walk(box, lambda op, *bounds: op.interval(*bounds), targets)
 
     def on(self, device: torch.device) -> "Graph":
-        """Return a copy that runs on this device, in float32."""
+        """Return the graph with its constants on this device.
 
-        def moved(op: Any) -> Op:
-            tensors = {
-                name: tensor for name, tensor in vars(op).items() if isinstance(tensor, Tensor)
-            }
-            for name, tensor in tensors.items():
-                tensors[name] = tensor.to(
-                    device, torch.float32 if tensor.is_floating_point() else None
-                )
-            return replace(op, **tensors) if tensors else op  # type: ignore[no-any-return]
+        The copy is kept for the next call, unless the weights are being trained.
+        """
+        if all(tensor.device == device for tensor in self._tensors):
+            return self
+        if device not in self._copies or any(tensor.requires_grad for tensor in self._tensors):
+            nodes = tuple(replace(node, op=_moved(node.op, device)) for node in self.nodes)
+            self._copies[device] = Graph(nodes, self.output)
+        return self._copies[device]
 
-        return Graph(tuple(replace(node, op=moved(node.op)) for node in self.nodes), self.output)
+    @cached_property
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for node in self.nodes for tensor in _constants(node.op).values()]
+
+    @cached_property
+    def _copies(self) -> dict[torch.device, "Graph"]:
+        return {}
 
     def then(self, op: Op, shape: Shape | None = None) -> "Graph":
         """Return a copy with one more operator on the output."""
@@ -149,6 +165,16 @@ class Graph:
 
     def _only_arranges(self, index: int) -> bool:
         return isinstance(self.nodes[index].op, Move | Scale | Concatenate)
+
+
+def _constants(op: Any) -> dict[str, Tensor]:
+    values = {member.name: getattr(op, member.name) for member in fields(op)}
+    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+
+def _moved(op: Any, device: torch.device) -> Any:
+    constants = {name: tensor.to(device) for name, tensor in _constants(op).items()}
+    return replace(op, **constants) if constants else op
 
 
 def run_leaky(op: Op, *operands: Tensor) -> Tensor:

@@ -46,6 +46,7 @@ class Path:
         They are computed in float32, like the model, which is several times faster. The values that
         they are added to stay in float64, so ties between equal neurons stay ties.
         """
+        indices, weights = indices.to(self.point.device), weights.to(self.point.device)
         with torch.enable_grad():
             copies = self.point.float().expand(len(indices), *self.point.shape[1:]).requires_grad_()
             result = self.graph.run(copies, [node])[node].flatten(1)
@@ -64,7 +65,7 @@ def follow(
 
     `flips` maps some nodes to the flat indices of results that are to have the other sign.
     """
-    nodes = list(graph.nodes)
+    nodes = list(graph.on(point.device).nodes)
     values = {INPUT: point.double()[None]}
     guards = []
     for index in graph.ancestors([target])[1:]:

@@ -27,7 +27,8 @@ def quickened(graph: Graph) -> Graph:
         before = graph.nodes[first]
         if type(op) is Convolution and op.groups == 1 and op.weight.shape[1] <= THIN:
             if op.kernel.before == op.kernel.after:
-                nodes[index] = replace(node, op=_ThinConvolution(**vars(op)))
+                thin = _ThinConvolution(op.weight, op.bias, op.kernel, roundoff=op.roundoff)
+                nodes[index] = replace(node, op=thin)
         elif not first or uses[first] > 1:
             continue
         elif op == Relu() and isinstance(before.op, Convolution | Dense | Add):

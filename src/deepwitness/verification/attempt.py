@@ -60,7 +60,7 @@ STRIDES = (0.25, 0.05, 0.01)
 
 
 class Attempt:
-    """The state of the work on one problem. Its masks have one entry for each clause."""
+    """The state of the work on one problem. Its masks, on the host, have an entry per clause."""
 
     method = METHOD
 
@@ -112,7 +112,7 @@ class Attempt:
         if int((problem.box.width > 0).sum()) > MOST_SPLIT_INPUTS:
             box, count = problem.reals or problem.box, int(problem.clauses.max()) + 1
             bounds = crown_ibp.upper_bounds(problem.graph, box, problem.rows, count, self._budget)
-            self.proved |= self.open & (bounds[problem.clauses] < 0).any(1)
+            self.proved |= self.open & (bounds.cpu()[problem.clauses] < 0).any(1)
             self.open &= ~self.proved
             yield None
         if self._attack_first:
@@ -133,32 +133,33 @@ class Attempt:
             problem.graph, box, problem.rows, self._budget, optimise, problem.most_weights
         )
         # Where it is not clear whether to split inputs or neurons, two trees take turns.
-        trees = []
+        trees, members = [], problem.clauses.to(box.device)
         if flat.inputs <= MOST_SPLIT_INPUTS:
-            trees.append(BranchAndBound(flat, free_inputs.steps, problem.clauses, by_inputs=True))
+            trees.append(BranchAndBound(flat, free_inputs.steps, members, by_inputs=True))
         if splits_neurons := flat.inputs > lowering.FEW_INPUTS:
-            trees.append(BranchAndBound(flat, free_inputs.steps, problem.clauses, by_inputs=False))
+            trees.append(BranchAndBound(flat, free_inputs.steps, members, by_inputs=False))
         can_tighten = not optimise and len(flat.layers) > 1 and splits_neurons
         patience = PATIENCE * flat.cost.of(2 * flat.units) if can_tighten else np.inf
         while (among := self.open[chosen]).any():
             if sum(tree.work for tree in trees) > patience:
                 return True
             tree = min(trees, key=lambda tree: tree.work - (HEAD_START if tree is trees[0] else 0))
-            tree.queue.keep(among)
-            focused = among & self.focus[chosen]
-            inputs, clauses = tree.step(focused if focused.any() else among, self._budget)
+            tree.queue.keep(among.to(box.device))
+            if (focused := among & self.focus[chosen]).any():
+                among = focused
+            inputs, clauses = tree.step(among.to(box.device), self._budget)
             self.rounds += 1
             self.nbytes = WEIGHT_BYTES * flat.weight_count + sum(t.queue.nbytes for t in trees)
-            self.root_bounds[chosen] = self.root_bounds[chosen].minimum(tree.root_bounds)
+            self.root_bounds[chosen] = self.root_bounds[chosen].minimum(tree.root_bounds.cpu())
+            waiting, stuck = tree.waiting.cpu(), tree.stuck.cpu()
             if len(clauses):
-                hopeful = flat(inputs).gather(1, problem.clauses[clauses]).amin(1) >= 0
+                slack = flat(inputs).gather(1, members[clauses]).amin(1)
+                hopeful = bool((slack >= 0).any() or stuck.any())
                 points = free_inputs.points(inputs).float()
-                yield from self._follow(
-                    points, chosen[clauses], bool(hopeful.any() or tree.stuck.any())
-                )
-            self.proved[chosen] |= self.open[chosen] & ~tree.waiting & ~tree.stuck
-            self.open[chosen] &= tree.waiting
-            if (tree.stuck & ~self.falsified[chosen]).any():
+                yield from self._follow(points, chosen[clauses.cpu()], hopeful)
+            self.proved[chosen] |= self.open[chosen] & ~waiting & ~stuck
+            self.open[chosen] &= waiting
+            if (stuck & ~self.falsified[chosen]).any():
                 self.reason = ROUNDING
             yield None
         return False
@@ -182,15 +183,14 @@ class Attempt:
         count = int(np.clip(work / work_per_start, min(len(clauses), 16), MOST_STARTS))
         # A third of the values go to an end, since faces and corners often hold the extremes.
         box = problem.boxes(SAMPLES * count)
-        shares = torch.from_numpy(self._rng.random(box.lower.shape, dtype=np.float32))
-        points = box.at(1.5 * shares - 0.25)
+        points = box.at(box.random(self._rng, *box.lower.shape).mul_(1.5).sub_(0.25))
         slacks = torch.cat([problem.slacks(batch) for batch in points.chunk(SAMPLES)])[:, clauses]
         self._budget.spend(cost.of(len(points)))
         self._attack_work += cost.of(len(points))
         best, starts = slacks.topk(-(-count // len(clauses)), dim=0)
         chosen = best.ravel().topk(count).indices
         stride = float(self._rng.choice(STRIDES)) if self.rounds else STRIDES[0]
-        points, clauses = points[starts.ravel()[chosen]], clauses[chosen % len(clauses)]
+        points, clauses = points[starts.ravel()[chosen]], clauses[chosen.cpu() % len(clauses)]
         yield from self._climb(points, clauses, ATTACK_STEPS, stride)
 
     def _climb(
@@ -200,6 +200,7 @@ class Attempt:
         before = self._budget.work
         points, slack = self.problem.climb(starts, clauses, steps, stride, self._budget)
         self._attack_work += self._budget.work - before
+        slack = slack.cpu()
         order = slack.argsort(descending=True, stable=True)
         order = order[(slack[order] >= 0) & self.open[clauses[order]]]
         if len(order):

@@ -40,24 +40,24 @@ class BranchAndBound:
         self.flat, self._grid_steps, self._clauses = flat, grid_steps, clauses
         self._by_inputs = by_inputs
         count, members = clauses.shape
-        lower, upper = flat.lower[None], flat.upper[None]
+        lower, upper, device = flat.lower[None], flat.upper[None], flat.lower.device
         alphas = Duals.first(Relaxation(flat, lower, upper), 1).alphas[0].repeat(count, 1)
         roots = SubDomains(
-            clause=torch.arange(count),
+            clause=torch.arange(count, device=device),
             lower=lower.repeat(count, 1),
             upper=upper.repeat(count, 1),
             alphas=alphas,
             betas=0 * alphas,
             split_signs=0 * alphas,
-            mixture=torch.full((count, members), 1 / members),
-            depth=torch.zeros(count),
-            bound=torch.full((count,), torch.inf),
-            priority=torch.full((count,), torch.inf),
+            mixture=alphas.new_full((count, members), 1 / members),
+            depth=alphas.new_zeros(count),
+            bound=alphas.new_full((count,), torch.inf),
+            priority=alphas.new_full((count,), torch.inf),
         )
         self.queue = DomainQueue(roots)
-        self.stuck = torch.zeros(count, dtype=torch.bool)
+        self.stuck = torch.zeros(count, dtype=torch.bool, device=device)
         """Marks the clauses with a sub-domain that can be neither ruled out nor split."""
-        self.root_bounds = torch.full((count,), torch.inf, dtype=torch.float64)
+        self.root_bounds = lower.new_full((count,), torch.inf)
         """Each clause's bound before any split."""
         self.work, self._effort = 0.0, 1.0
         widest = max(map(len, flat.layers), default=1)

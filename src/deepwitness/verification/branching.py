@@ -97,7 +97,7 @@ def halves(flat: FlatNetwork, domains: SubDomains, columns: Tensor) -> SubDomain
 
     A ReLU is cut at 0, and everything else in the middle.
     """
-    count, rows = len(domains), torch.arange(len(domains))
+    count, rows = len(domains), torch.arange(len(domains), device=columns.device)
     units, cuts = columns - flat.inputs, (domains.lower + domains.upper)[rows, columns] / 2
     is_unit = units >= 0
     cuts[is_unit] *= flat.curved[units[is_unit]]

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from scipy.optimize import minimize_scalar
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.box import per_row
 from deepwitness.core.budget import Budget
 from deepwitness.core.norms import NormBox
 from deepwitness.verification.problem import Problem
@@ -32,7 +33,7 @@ def clever(
     """
     box = problem.boxes(SAMPLES)
     dual_order = 2 if isinstance(box, NormBox) else 1
-    cost = problem.graph.cost([problem.graph.output])
+    cost, units = problem.graph.cost([problem.graph.output]), units.to(box.device)
 
     def gradient_norms(points: torch.Tensor, clauses: list[int]) -> torch.Tensor:
         with torch.enable_grad():
@@ -57,15 +58,15 @@ def clever(
         points = box.uniform(rng)
         if isinstance(box, NormBox):  # Sample the L2 ball uniformly instead.
             noise = torch.from_numpy(rng.standard_normal(points.shape, dtype=np.float32))
-            noise *= box.width > 0
+            noise = noise.to(box.device) * (box.width > 0)
             dimensions = max(int((box.width[0] > 0).sum()), 1)
-            lengths = torch.from_numpy(rng.random(SAMPLES) ** (1 / dimensions))
+            lengths = torch.from_numpy(rng.random(SAMPLES) ** (1 / dimensions)).to(box.device)
             scales = box.radius * lengths / noise.flatten(1).norm(dim=1).clamp(min=1e-30)
-            changes = (noise.movedim(0, -1) * scales).movedim(-1, 0).float()
+            changes = (noise * per_row(scales, noise)).float()
             points = box.clamp(seed + changes * units)
-        maxima.append(gradient_norms(points, rivals.tolist()).amax(1).numpy())
+        maxima.append(to_numpy(gradient_norms(points, rivals.tolist()).amax(1)))
     with np.errstate(divide="ignore", invalid="ignore"):
-        estimates = leads[rivals].numpy() / [right_end(sample) for sample in np.transpose(maxima)]
+        estimates = to_numpy(leads[rivals]) / [right_end(sample) for sample in np.transpose(maxima)]
     return max(float(estimates.min()), 0.0) if np.isfinite(estimates.min()) else None
 
 

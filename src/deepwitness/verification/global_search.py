@@ -32,8 +32,8 @@ class Maximiser:
         self._free_inputs = free_inputs = FreeInputs.of(problem.box)
         origin = free_inputs.origin
         sides = problem.box.lower.double(), problem.box.upper.double()
-        moves = (free_inputs.points(torch.eye(len(free_inputs.free)).double()) - origin).abs()
-        outputs = torch.zeros(problem.graph.nodes[problem.graph.output].size).double()
+        moves = (free_inputs.points(torch.eye(len(free_inputs.free)).to(origin)) - origin).abs()
+        outputs = origin.new_zeros(problem.graph.nodes[problem.graph.output].size)
         weights = torch.func.jacrev(lambda y: problem.rows(origin.ravel(), y))(outputs).abs()
         gains = largest_moves(problem.graph, moves, sides) if len(moves) else outputs[None][:0]
         self._constants = (gains @ weights.T).amax(1)
@@ -43,12 +43,12 @@ class Maximiser:
         self._batch_size = max(min(BATCH_VALUES // values_per_point, 4096), 2) // 2
         self._centres = ((free_inputs.lower + free_inputs.upper) / 2)[None]
         self._half_widths = ((free_inputs.upper - free_inputs.lower) / 2)[None]
-        self._bounds = torch.full((1,), torch.inf).double()
+        self._bounds = origin.new_full((1,), torch.inf)
         self.best, self.point, self.bound = -torch.inf, origin, torch.inf
 
     def step(self, budget: Budget, floor: float = -torch.inf) -> None:
         """Halve the boxes with the highest bounds, and drop those whose bound is below `floor`."""
-        taken = torch.zeros(len(self._bounds), dtype=torch.bool)
+        taken = torch.zeros_like(self._bounds, dtype=torch.bool)
         taken[self._bounds.topk(min(self._batch_size, len(taken))).indices] = True
         free_inputs = self._free_inputs
         centres, halves = self._centres[taken], self._half_widths[taken]
@@ -58,7 +58,7 @@ class Maximiser:
             centres = torch.cat([centres - shift, centres + shift])
             halves = (halves - shift).repeat(2, 1)
         points = free_inputs.points(centres)
-        outputs = self._graph.run(points, [self._graph.output])[self._graph.output].flatten(1)
+        outputs = self._graph(points).flatten(1)
         budget.spend(3 * self._graph.cost([self._graph.output]).of(len(points)) + 1e3 * len(taken))
         values = self._rows(points.flatten(1), outputs).amax(1)
         bounds = values + halves @ self._constants + self.error
@@ -93,7 +93,7 @@ class LipschitzAttempt(attempt.Attempt):
                 self.proved[:], self.open[:] = True, False
             elif search.best + search.error >= 0:
                 point = search.point.float()
-                clause = self.problem.slacks(point).argmax(1)
+                clause = self.problem.slacks(point).argmax(1).cpu()
                 yield from self._climb(point, clause, 10, 0.1)
                 self.reason, self.open[:] = attempt.ROUNDING, False
             elif search.overflows:

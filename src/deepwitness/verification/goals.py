@@ -24,7 +24,7 @@ from torch import Tensor
 from deepwitness.bounds import intervals
 from deepwitness.bounds.affine_walk import MEMORY
 from deepwitness.core import heap
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.goals import Goals
@@ -291,7 +291,7 @@ class _Windows:
     def locate(self, box: Box, neurons: Array) -> Iterator[_Located]:
         """Put the neurons into jobs on their windows. Windows with equal bounds get equal keys."""
         sides = [box.lower, box.upper, *([box.centres] if isinstance(box, NormBox) else [])]
-        stacked = torch.stack([side.ravel() for side in sides], 1).numpy()
+        stacked = to_numpy(torch.stack([side.ravel() for side in sides], 1))
         channels, positions = self.field.locate(neurons)
         windows: dict[tuple[int, ...], tuple[bytes, Array, Callable[[], _Subnetwork]]] = {}
         build = partial(self._problem, box)
@@ -349,9 +349,9 @@ def _problem(job: _Job, most_weights: int | None) -> Problem:
         ]
         rows += clause_rows or [(neuron, 0, 0)]
         clauses.append([len(rows) - max(len(clause_rows), 1), len(rows) - 1])
-    neurons, signs, ends = torch.tensor(rows, dtype=torch.float64).T
     members = torch.tensor(clauses)[:, : 2 if len(rows) > len(clauses) else 1]
     graph, box, values = job.subnetwork()
+    neurons, signs, ends = torch.tensor(rows, dtype=torch.float64, device=box.device).T
     return Problem(
         graph,
         box,

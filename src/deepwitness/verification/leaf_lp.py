@@ -39,11 +39,13 @@ def solve(flat: FlatNetwork, rows: AffineRows, leaf: SubDomains) -> Tensor | Non
         constraints.append(relaxation.linear_bound(within_split))
     joined = LinearBound.join(constraints)
     lower, upper = leaf.lower[: flat.inputs], leaf.upper[: flat.inputs]
-    return _deepest(joined.slope[0], joined.offset[0], lower, upper, flat.radius)
+    on_host = (tensor.cpu() for tensor in (joined.slope[0], joined.offset[0], lower, upper))
+    point = _deepest(flat.radius, *on_host)
+    return None if point is None else point.to(lower.device)
 
 
 def _deepest(
-    slope: Tensor, offset: Tensor, lower: Tensor, upper: Tensor, radius: float
+    radius: float, slope: Tensor, offset: Tensor, lower: Tensor, upper: Tensor
 ) -> Tensor | None:
     """Maximise the least row of `slope @ x + offset`. Return None if that is proved below 0.
 

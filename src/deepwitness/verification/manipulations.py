@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box
 from deepwitness.core.model import Model
 
@@ -30,17 +31,21 @@ class Ladder:
     """The number of inputs whose neurons come within half a step of their combination."""
 
 
-def ladders(model: Model, seed: Tensor, box: Box) -> Iterator[Ladder]:
-    """Yield a ladder for the input and for each layer, on the neurons farthest from its mean."""
+def ladders(model: Model, seed: Batch, box: Box) -> Iterator[Ladder]:
+    """Yield a ladder for the input and for each layer, on the neurons farthest from its mean.
+
+    `seed` and `box` are batches of one.
+    """
     for layer in range(-1, len(model.layers)):
 
         def values(points: Tensor, layer: int = layer) -> Tensor:
             if layer < 0:
                 return points.flatten(1)
-            return model.run_for_gradients(points, layer, leak=False).layer(layer, False).flatten(1)
+            batch = seed[np.zeros(len(points), dtype=int)].with_inputs(points)
+            return model.run_for_gradients(batch, layer, leak=False).layer(layer, False).flatten(1)
 
         with torch.enable_grad():
-            point = seed.clone().requires_grad_()
+            point = seed.inputs.clone().requires_grad_()
             start = values(point)[0]
             deviations = (start - start.mean()).abs().detach()
             deviations = deviations.where(box.width.ravel() > 0, -1) if layer < 0 else deviations
@@ -54,11 +59,11 @@ def ladders(model: Model, seed: Tensor, box: Box) -> Iterator[Ladder]:
         spans = slopes.abs().sum(1) / STEPS
         inverse = torch.linalg.pinv(slopes).T * half_widths
         steps = torch.cartesian_prod(*[torch.arange(-STEPS, STEPS + 1.0)] * len(chosen))
-        wanted = start.detach()[chosen] + steps.view(-1, len(chosen)) * spans
+        wanted = start.detach()[chosen] + steps.view(-1, len(chosen)).to(spans) * spans
         batches, reached = [], 0
         for targets in wanted.split(model.batch_size):  # type: ignore[no-untyped-call]
             boxes = box[np.zeros(len(targets), dtype=int)]
-            points, missing = seed.expand_as(boxes.lower), targets - start.detach()[chosen]
+            points, missing = seed.inputs.expand_as(boxes.lower), targets - start.detach()[chosen]
             for _ in range(1 if layer < 0 else 1 + CORRECTIONS):
                 points = boxes.project(points + (missing @ inverse).view(points.shape))
                 missing = targets - values(points)[:, chosen]

@@ -13,7 +13,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from deepwitness.core.box import Box
+from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import Graph
 from deepwitness.graph.speedups import quickened
@@ -23,11 +23,12 @@ from deepwitness.graph.speedups import quickened
 class Problem:
     graph: Graph
     box: Box
-    """The region of inputs, as a batch of one."""
+    """The region of inputs, as a batch of one. All work is done on its device."""
     rows: Callable[[Tensor, Tensor], Tensor]
     """Computes the rows in float64, from flat inputs and outputs along their last axes."""
     clauses: Tensor
-    """Indices of rows, of the shape (clauses, members). A shorter clause repeats a row."""
+    """Indices of rows on the host, of the shape (clauses, members). A shorter clause repeats a
+    row."""
     reals: Box | None = None
     """The box that a proof must cover, if that is more than the float32 values of `box`."""
     most_weights: int | None = None
@@ -40,7 +41,7 @@ class Problem:
 
     def slacks(self, points: Tensor) -> Tensor:
         """Return each clause's least row at each point, in the shape (points, clauses)."""
-        outputs = self._quick.run(points, [self.graph.output])[self.graph.output]
+        outputs = self._quick(points)
         rows = self.rows(points.flatten(1).double(), outputs.flatten(1).double())
         return rows[:, self.clauses].min(2).values.nan_to_num(-torch.inf)
 
@@ -56,8 +57,8 @@ class Problem:
         lies on the grid, and its slack.
         """
         box, cost = self.boxes(len(starts)), self.graph.cost([self.graph.output])
-        points = box.clamp(starts)
-        best, highest = points, torch.full((len(points),), -torch.inf).double()
+        points, clauses = box.clamp(starts), clauses.to(box.device)
+        best, highest = points, points.new_full((len(points),), -torch.inf, dtype=torch.float64)
         for step in range(steps + 1):
             with torch.enable_grad():
                 tried = box.snap(points).clone().requires_grad_()
@@ -65,7 +66,7 @@ class Problem:
                 (slope,) = torch.autograd.grad(slack.sum(), tried)
             slack = slack.detach()
             better = slack > highest
-            best = tried.detach().where(better.view(-1, *[1] * (best.dim() - 1)), best)
+            best = tried.detach().where(per_row(better, best), best)
             highest = highest.maximum(slack)
             budget.spend(3 * cost.of(len(points)))
             if budget.expired:
@@ -76,4 +77,4 @@ class Problem:
 
     @cached_property
     def _quick(self) -> Graph:
-        return quickened(self.graph)
+        return quickened(self.graph.on(self.box.device))

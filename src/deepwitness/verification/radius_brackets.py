@@ -15,7 +15,7 @@ from torch import Tensor
 from deepwitness.bounds import intervals
 from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
-from deepwitness.core.box import Box
+from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
 from deepwitness.models.views.graph_model import GraphModel
@@ -53,7 +53,7 @@ class Surroundings:
         if self.features is None:
             return box
         centres = self.region.centres[seeds]
-        free = torch.zeros(centres[0].numel(), dtype=torch.bool)
+        free = centres.new_zeros(centres[0].numel(), dtype=torch.bool)
         free[list(self.features)] = True
         free = free.view(centres.shape[1:])
         lower, upper = box.lower.where(free, centres), box.upper.where(free, centres)
@@ -174,8 +174,8 @@ class Bracketing:
     def _failures_on_ray(self, seed: int, problem: Problem, end: Tensor) -> Tensor:
         """Return the first few points that seem to fail, on the way from the seed to `end`."""
         centre, box = self._surroundings.region.centres[[seed]], problem.boxes(RAY_POINTS)
-        shares = torch.arange(1, RAY_POINTS + 1).view(-1, *[1] * (centre.dim() - 1)) / RAY_POINTS
-        ray = box.project(centre.lerp(end, shares))
+        shares = torch.arange(1, RAY_POINTS + 1, device=box.device) / RAY_POINTS
+        ray = box.project(centre.lerp(end, per_row(shares, centre)))
         return ray[problem.slacks(ray).amax(1) > 0][:3]
 
     def _on_grid(self, radius: float) -> float:

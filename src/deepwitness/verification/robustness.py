@@ -4,6 +4,8 @@ A *link* is the softmax or sigmoid that ends a model. Proofs work on the logits 
 can.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -62,8 +64,7 @@ def output_graph(model: GraphModel) -> Graph:
 
 def robustness(model: GraphModel, box: Box, expected: Array, target: int | None = None) -> Problem:
     """Pose the problem for one seed, with a clause for each wrong outcome or only for `target`."""
-    task = model.task
-    assert isinstance(task, LinearTask)
+    task = cast(LinearTask, model.task)  # `provable` has checked that, which is slow.
     margin = link_margin(model) if task.has_classes else 0.0
 
     def violations(_: Tensor, outputs: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ class DomainQueue:
     """Holds sub-domains in the slots of one batch, which doubles when it is full."""
 
     def __init__(self, domains: SubDomains) -> None:
-        self._slots, self._in_use = domains, torch.ones(len(domains), dtype=torch.bool)
+        self._slots, self._in_use = domains, torch.ones_like(domains.clause, dtype=torch.bool)
         self._slot_bytes = sum(tensor[:1].nbytes for tensor in vars(domains).values())
 
     @property

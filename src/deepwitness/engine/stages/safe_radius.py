@@ -98,7 +98,7 @@ def _search_layer_by_layer(session: Session, surroundings: Surroundings, seeds: 
         box = surroundings.box(np.array([seed]), ball.radius)
         exhausted: list[dict[str, object]] = []
         session.states.estimates[seed] = {"exhausted": exhausted}
-        for ladder in ladders(search.model, ball.centres[[seed]], box):
+        for ladder in ladders(search.model, search.oracle.seed_batch(np.array([seed])), box):
             if budget.stop_reason:
                 return budget.stop_reason
             owners = np.full(len(ladder.points), seed)

@@ -75,11 +75,11 @@ class Relu(Activation):
     def interval(self, *operands: Interval) -> Interval:
         ((lower, upper),) = operands
         ends = self(lower), self(upper)
+        if not self._leaks:
+            return ends
         # With a negative slope the least value is at the kink.
         kink = self(torch.zeros_like(lower).clamp(lower, upper))
         least, most = torch.minimum(*ends).minimum(kink), torch.maximum(*ends)
-        if not self._leaks:
-            return least, most
         share = sum_error(1)
         least = least - with_underflow(share * least.abs())
         return least, most + with_underflow(share * most.abs())
@@ -109,10 +109,8 @@ class Relu(Activation):
     def in_parts(self, step: Callable[..., T], shape: Shape, *operands: T) -> T | None:
         if self is RELU:
             return None
-        slopes, rectified = (
-            torch.as_tensor(self._slopes, dtype=torch.float64),
-            step(RELU, *operands),
-        )
+        slopes = torch.as_tensor(self._slopes, dtype=torch.float64)
+        rectified = step(RELU, *operands)
         if not slopes.any():
             return rectified
         return step(Add(), step(scaling(slopes), *operands), step(scaling(1 - slopes), rectified))
@@ -126,7 +124,7 @@ class Relu(Activation):
         active = point > 0
         one = torch.ones_like(point)
         guards = Guards(
-            torch.arange(point.numel())[:, None],
+            torch.arange(point.numel(), device=point.device)[:, None],
             torch.where(active, one, -one).reshape(-1, 1),
             point.new_zeros(point.numel()),
         )
@@ -224,7 +222,7 @@ class Clip(Activation):
         point = operands[0][0]
         inside = (point > self.low) & (point < self.high)
         flat = point.reshape(-1)
-        index = torch.arange(len(flat))
+        index = torch.arange(len(flat), device=flat.device)
         one = torch.ones_like(flat)
         low, high = ((torch.ones_like(point) * end).reshape(-1) for end in (self.low, self.high))
         # Each neuron stays on its side of both ends.

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch.nn import functional
 from deepwitness.graph.ops.base import Interval, Op
 from deepwitness.graph.ops.kernel import Kernel
 from deepwitness.graph.ops.rounding import FLOAT32, magnitude, sum_error, with_underflow
+
+MOST_KEPT_WEIGHTS = 2**18
+"""A layer with up to this many weights keeps them in float64 too, since proofs run it often."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +30,18 @@ class Weighted(Op):
 
     def __call__(self, *operands: Tensor) -> Tensor:
         (operand,) = operands
-        return self.apply(operand, self.weight.to(operand.dtype), self.bias.to(operand.dtype))
+        weight = self._in_float64[0] if self._keeps_copy(operand) else self.weight.to(operand)
+        return self.apply(operand, weight, self.bias.to(operand))
 
     def interval(self, *operands: Interval) -> Interval:
         ((lower, upper),) = operands
-        weight, bias = self.weight.to(lower.dtype), self.bias.to(lower.dtype)
-        centre = self.apply((lower + upper) / 2, weight, bias)
+        weight, gains = self._weight_and_gains(lower)
+        centre = self.apply((lower + upper) / 2, weight, self.bias.to(lower))
         # This allows a little more than `rounding_error`, and saves two passes.
         sizes = magnitude((lower, upper))
         share = sum_error(self._terms(sizes), self.roundoff)
         spread = (upper - lower) / 2 + share * sizes
-        bias_error = self._bias_error(share, lower.dtype)
-        radius = with_underflow(self.apply(spread, weight.abs(), bias_error))
+        radius = with_underflow(self.apply(spread, gains, self._bias_error(share, lower)))
         return centre - radius, centre + radius
 
     def rounding_error(self, *operands: Interval) -> Tensor:
@@ -47,8 +51,8 @@ class Weighted(Op):
         is the mean of the result's magnitude and the sum of all magnitudes.
         """
         ((lower, upper),) = operands
-        weight, bias = self.weight.to(lower.dtype), self.bias.to(lower.dtype)
-        sizes, gains = magnitude((lower, upper)), weight.abs()
+        weight, gains = self._weight_and_gains(lower)
+        sizes, bias = magnitude((lower, upper)), self.bias.to(lower)
         all_terms = self.apply(sizes, gains, bias.abs())
         centre = self.apply((lower + upper) / 2, weight, bias).detach()
         result = centre.abs() + self.apply((upper - lower) / 2, gains, torch.zeros_like(bias))
@@ -64,8 +68,26 @@ class Weighted(Op):
         """Return how many products one value of the result adds up."""
         return self.fan_in
 
-    def _bias_error(self, share: float, dtype: torch.dtype) -> Tensor:
-        return share * self.bias.to(dtype).abs()
+    def _bias_error(self, share: float, like: Tensor) -> Tensor:
+        return share * self.bias.to(like).abs()
+
+    def _weight_and_gains(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weight and its absolute values, in the type and on the device of `like`."""
+        if self._keeps_copy(like):
+            return self._in_float64
+        weight = self.weight.to(like)
+        return weight, weight.abs()
+
+    def _keeps_copy(self, like: Tensor) -> bool:
+        weight = self.weight
+        if like.dtype != torch.float64 or like.device != weight.device:
+            return False
+        return weight.numel() <= MOST_KEPT_WEIGHTS and not weight.requires_grad
+
+    @cached_property
+    def _in_float64(self) -> tuple[Tensor, Tensor]:
+        weight = self.weight.double()
+        return weight, weight.abs()
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,10 +151,10 @@ class Scale(Weighted):
         return None if per_position else (Kernel(), self)
 
     def rounding_error(self, *operands: Interval) -> Tensor:
-        return super().rounding_error(*operands) + self.merging_error
+        return super().rounding_error(*operands) + self.merging_error.to(operands[0][0])
 
-    def _bias_error(self, share: float, dtype: torch.dtype) -> Tensor:
-        return super()._bias_error(share, dtype) + self.merging_error.to(dtype)
+    def _bias_error(self, share: float, like: Tensor) -> Tensor:
+        return super()._bias_error(share, like) + self.merging_error.to(like)
 
 
 def scaling(weight: float | Tensor, bias: float | Tensor = 0.0) -> Scale:

@@ -62,7 +62,8 @@ class MaxPool(Sliding):
         """Fix each window's winner (the first, in a tie). The guards keep it ahead of the
         others."""
         point = operands[0]
-        members = self._windows(torch.arange(point.numel()).reshape(point.shape), fill=-1)
+        numbered = torch.arange(point.numel(), device=point.device).reshape(point.shape)
+        members = self._windows(numbered, fill=-1)
         values = self._windows(point, fill=self.kernel.fill)
         winners = members.gather(-1, values.argmax(-1, keepdim=True))
         rivals = (members >= 0) & (members != winners)

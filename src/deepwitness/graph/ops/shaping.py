@@ -35,7 +35,8 @@ class Select(Move):
     """Flat indices into the operand, in the shape of the result."""
 
     def __call__(self, *operands: Tensor) -> Tensor:
-        chosen = operands[0].flatten(1).index_select(1, self.indices.reshape(-1))
+        (operand,) = operands
+        chosen = operand.flatten(1).index_select(1, self.indices.reshape(-1).to(operand.device))
         return chosen.reshape(len(chosen), *self.indices.shape)
 
 

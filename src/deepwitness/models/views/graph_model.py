@@ -194,7 +194,8 @@ class GraphModel(LoadedModel):
     def intervals(self, box: Interval, upto: int) -> list[Interval]:
         """Bound the layers up to `upto` on a batch of boxes, in float64, each (boxes, neurons)."""
         sides = box[0].double(), box[1].double()
-        results = self.graph.walk(sides, _interval_without_overflow, self._targets(upto))
+        graph = self.graph.on(sides[0].device)
+        results = graph.walk(sides, _interval_without_overflow, self._targets(upto))
         lower, upper = ({node: pair[side] for node, pair in results.items()} for side in (0, 1))
         sites = self.sites[: upto + 1]
         return [(site.read(lower).flatten(1), site.read(upper).flatten(1)) for site in sites]

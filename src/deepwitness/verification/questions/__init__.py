@@ -31,7 +31,7 @@ class Answer:
     figures: dict[str, Any] = field(default_factory=dict)
     """The answer's values, by their names in the result."""
     witnesses: list[Tensor] = field(default_factory=list)
-    """Single inputs, without a batch axis."""
+    """Single inputs on the host, without a batch axis."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Question(ABC):
 
 
 def box_of(model: LoadedModel, lower: Any, upper: Any, dtype: torch.dtype = torch.float32) -> Box:
-    """Return a batch of one box in the shape of the model's input, from flat bounds."""
-    shape = 1, *model.preprocessing.data_shape
-    lower, upper = (torch.tensor(side, dtype=dtype).view(shape) for side in (lower, upper))
-    return Box(lower, upper)
+    """Return a batch of one box for the model, on its device, from flat bounds."""
+    shape, device = (1, *model.preprocessing.data_shape), model.device.home
+    lower, upper = (torch.tensor(side, dtype=dtype, device=device) for side in (lower, upper))
+    return Box(lower.view(shape), upper.view(shape))

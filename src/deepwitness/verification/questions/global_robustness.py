@@ -12,6 +12,7 @@ from torch import Tensor
 
 from deepwitness.bounds.lipschitz import largest_moves, rounding_error
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import INPUT, Graph, Node
@@ -39,8 +40,9 @@ class GlobalRobustness(Question):
 
     def failing(self, model: LoadedModel, witnesses: Tensor) -> Array:
         first, second = witnesses.flatten(1).double().numpy()
-        inside = box_of(model, self.lower, self.upper)[[0, 0]].holds(witnesses).all()
-        change = np.abs(np.subtract(*model.original_outputs(witnesses))).max()
+        domain = box_of(model, self.lower, self.upper)[[0, 0]]
+        inside = domain.holds(witnesses.to(domain.device)).all()
+        change = np.abs(np.subtract(*model.original_outputs(Batch(witnesses)))).max()
         near = (np.abs(first - second) <= self.radii).all()
         return np.full(2, bool(inside and near and change > self.tolerance))
 
@@ -48,9 +50,8 @@ class GlobalRobustness(Question):
         graph, domain = output_graph(model), box_of(model, self.lower, self.upper)
         radii = box_of(model, self.radii, self.radii, torch.float64).lower.minimum(domain.width)
         ends = domain.lower.double(), domain.upper.double()
-        if (
-            largest_moves(graph, radii, ends) + 2 * rounding_error(graph, ends)
-        ).max() <= self.tolerance:
+        changes = largest_moves(graph, radii, ends) + 2 * rounding_error(graph, ends)
+        if changes.max() <= self.tolerance:
             answer.verdict = PROVED
             return
 
@@ -60,7 +61,7 @@ class GlobalRobustness(Question):
                 second = domain.clamp((first + change)[None])[0]
                 # Rounding the sum may have taken it just beyond the radius.
                 over = (second.double() - first).abs() > radii[0]
-                pair = torch.stack([first, second.nextafter(first).where(over, second)])
+                pair = torch.stack([first, second.nextafter(first).where(over, second)]).cpu()
                 if self.failing(model, pair).all():
                     answer.witnesses, failing[row] = list(pair), True
                     answer.figures["pair"] = pair.flatten(1).tolist()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.bounds.lipschitz import lipschitz_bound
+from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import Graph
@@ -73,10 +74,10 @@ class Lipschitz(Question):
         It is the lesser of our graph's and the original model's, unless a softmax hides the scores.
         """
         graph = _graph(model)
-        scores = graph.run(pair.double(), [graph.output])[graph.output].flatten(1)
+        scores = graph(pair.double()).flatten(1)
         change = self._size(scores.diff(dim=0))
         if graph is model.graph_to_outputs:
-            outputs = torch.from_numpy(model.original_outputs(pair))
+            outputs = torch.from_numpy(model.original_outputs(Batch(pair)))
             change = change.minimum(self._size(outputs.diff(dim=0)))
         change = change - ROUNDING * self._size(scores).max()
         return float((change / self._size(pair.double().diff(dim=0))).nan_to_num(0, 0, 0))
@@ -95,8 +96,8 @@ class Lipschitz(Question):
             half = (heading * scales).nan_to_num(0, 0, 0)
             ends = torch.stack([box.clamp(centres + half), box.clamp(centres - half)])
             with torch.enable_grad():
-                scores = graph.run(ends.requires_grad_().flatten(0, 1), [graph.output])
-                changes = self._size(torch.sub(*scores[graph.output].chunk(2)))
+                scores = graph(ends.requires_grad_().flatten(0, 1))
+                changes = self._size(torch.sub(*scores.chunk(2)))
                 (slopes,) = torch.autograd.grad(changes.sum(), ends)
             ends = ends.detach()
             ratios = (changes.detach() / self._size(ends[0] - ends[1])).nan_to_num(0, 0, 0)
@@ -107,7 +108,7 @@ class Lipschitz(Question):
             budget.spend(3 * graph.cost([graph.output]).of(2 * len(centres)))
             if budget.expired:
                 break
-        return best
+        return best.cpu()
 
 
 def _graph(model: GraphModel) -> Graph:

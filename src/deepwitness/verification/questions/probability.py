@@ -76,7 +76,7 @@ class Probabilities(Question):
         claimed = torch.tensor(stored.figures.get("probabilities", [[0, 1]]), dtype=torch.float64)
         if (claimed != torch.tensor([0, 1])).any():
             for intervals, _ in self._narrowing(model, budget):
-                if ((intervals - claimed) * torch.tensor([1, -1]) > -1e-9).all():
+                if ((intervals.cpu() - claimed) * torch.tensor([1, -1]) > -1e-9).all():
                     return
                 if budget.expired:
                     break
@@ -97,12 +97,12 @@ class Probabilities(Question):
 
         domain = box_of(model, self.lower, self.upper, torch.float64)
         flat, free_inputs = lower(model.graph, domain, leads, budget)
-        width, decided = free_inputs.upper - free_inputs.lower, torch.zeros(classes).double()
-        cells = torch.tensor(self.cells)[:, free_inputs.free].double() / self.bins
-        boxes, masses = torch.stack([0 * width, 1 + 0 * width])[None], torch.ones(1).double()
-        possible = torch.ones(1, classes, dtype=torch.bool)
+        width = free_inputs.upper - free_inputs.lower
+        cells = width.new_tensor(self.cells)[:, free_inputs.free] / self.bins
+        boxes, masses = torch.stack([0 * width, 1 + 0 * width])[None], width.new_ones(1)
+        decided, possible = width.new_zeros(classes), width.new_ones(1, classes, dtype=torch.bool)
         while len(boxes):
-            taken = torch.zeros(len(boxes), dtype=torch.bool)
+            taken = torch.zeros_like(masses, dtype=torch.bool)
             taken[masses.topk(min(BATCH, len(boxes))).indices] = True
             batch = boxes[taken]
             sides = flat.lower.repeat(len(batch), 1), flat.upper.repeat(len(batch), 1)
@@ -132,16 +132,17 @@ class Probabilities(Question):
 
     def _mass(self, boxes: Tensor, cells: Tensor) -> Tensor:
         """Return the probability of each box under the histogram."""
-        shares = torch.ones(len(boxes), len(cells)).double()
+        shares = boxes.new_ones(len(boxes), len(cells))
         for (low, high), starts in zip(boxes.permute(2, 1, 0)[..., None], cells.T, strict=True):
             overlaps = high.minimum(starts + 1 / self.bins) - low.maximum(starts)
             shares *= overlaps.clamp(min=0) * self.bins
-        return shares @ torch.tensor(self.counts).double() / sum(self.counts)
+        return shares @ shares.new_tensor(self.counts) / sum(self.counts)
 
 
 def _halves(boxes: Tensor, steepness: Tensor) -> Tensor:
     """Halve each box along the axis on which the scores change most."""
-    rows, axes = torch.arange(len(boxes)), (boxes.diff(dim=1)[:, 0] * steepness).argmax(1)
+    rows = torch.arange(len(boxes), device=boxes.device)
+    axes = (boxes.diff(dim=1)[:, 0] * steepness).argmax(1)
     below, above = boxes.clone(), boxes.clone()
     below[rows, 1, axes] = above[rows, 0, axes] = boxes[rows, :, axes].mean(1)
     return torch.cat([below, above])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
 from deepwitness.models.views.black_box import LoadedModel
@@ -41,6 +42,7 @@ class SafeRegions(Question):
     def of(cls, ball: Ball, labels: Array, target: int | None) -> Self:
         """Return the question for the clusters of the ball's centres."""
         clusters: list[dict[str, Any]] = []
+        ball = ball.to(torch.device("cpu"))
         for rows in pure_clusters(ball.centres.flatten(1), labels):
             mean = ball.centres[rows].mean(0, keepdim=True)
             # The centre is rounded to the grid, and takes its frozen features from a member.
@@ -61,7 +63,7 @@ class SafeRegions(Question):
         answer.figures = {"safe_regions": regions, "methods": proofs}
 
         def confirm(seed: int, points: Tensor) -> float:
-            region = regions[seed]
+            region, points = regions[seed], points.cpu()
             for point, distance in zip(points, self._failures(model, seed, points), strict=True):
                 if distance < (math.inf if region["falsified"] is None else region["falsified"]):
                     region["falsified"], nearest[seed] = float(distance), point
@@ -103,7 +105,8 @@ class SafeRegions(Question):
 
     def _ball(self, model: LoadedModel) -> Ball:
         centres = torch.tensor([cluster["centre"] for cluster in self.clusters])
-        return Ball.from_description(self.region, centres.view(-1, *model.preprocessing.data_shape))
+        centres = centres.view(-1, *model.preprocessing.data_shape).to(model.device.home)
+        return Ball.from_description(self.region, centres)
 
     def _around(self, model: GraphModel) -> Surroundings:
         labels = np.array([cluster["label"] for cluster in self.clusters])
@@ -111,10 +114,10 @@ class SafeRegions(Question):
 
     def _failures(self, model: LoadedModel, seed: int, points: Tensor) -> Array:
         """Return each point's distance from a cluster's centre, or infinity if it does not fail."""
-        label, answers = self.clusters[seed]["label"], model.original_answers(points)
+        label, answers = self.clusters[seed]["label"], model.original_answers(Batch(points))
         failing = answers != label
         if self.target is not None and model.outputs > 1:
-            outputs = model.original_outputs(points)
+            outputs = model.original_outputs(Batch(points))
             failing = outputs[:, self.target] > outputs[:, label]
         centre = torch.tensor(self.clusters[seed]["centre"]).view(points[:1].shape)
         distances = Ball.from_description(self.region, centre).distance(points, 0 * answers)

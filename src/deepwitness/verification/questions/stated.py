@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import Graph
 from deepwitness.models.views.black_box import LoadedModel
@@ -42,24 +43,26 @@ class Property(Question):
             _graph(model, box)
 
     def failing(self, model: LoadedModel, witnesses: Tensor) -> Array:
-        values = witnesses.flatten(1).numpy(), model.original_outputs(witnesses)
+        values = witnesses.flatten(1).numpy(), model.original_outputs(Batch(witnesses))
         return np.asarray(np.any([box.is_met(*values) for box in self._boxes], 0))
 
     def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
         def confirm(points: Tensor) -> Tensor:
+            points = points.cpu()
             failing = torch.from_numpy(self.failing(model, points))
             if failing.any():
                 point = points[failing][0]
                 answer.witnesses = [point]
                 answer.figures["counterexample"] = point.ravel().tolist()
-                answer.figures["outputs"] = model.original_outputs(point[None])[0].tolist()
+                answer.figures["outputs"] = model.original_outputs(Batch(point[None]))[0].tolist()
                 answer.verdict, answer.reason = FALSIFIED, None
             return failing
 
         answer.verdict = UNKNOWN
         problems = list(map(partial(_problem, model), self._boxes))
         # The search runs on our graph, and would miss a failure that only rounding causes.
-        if confirm(torch.cat([problem.box.at(torch.tensor(0.5)) for problem in problems])).any():
+        middle = torch.tensor(0.5, device=model.device.home)
+        if confirm(torch.cat([problem.box.at(middle) for problem in problems])).any():
             return
         unfinished, work = [Attempt(problem) for problem in problems], FIRST_WORK
         while unfinished and not budget.stop_reason:
@@ -90,14 +93,11 @@ def _graph(model: GraphModel, box: Unsafe) -> Graph:
     holds_on_logits = np.abs(on_outputs.sum(1)) <= 1e-12 * np.abs(on_outputs).sum(1)
     if model.link == "softmax":
         compares_two = (on_outputs != 0).sum(1) == 2
-        holds_on_logits &= (compares_two & ~on_inputs.any(1) & ~constant.any(1)) | ~on_outputs.any(
-            1
-        )
-    return (
-        model.graph
-        if model.graph_to_outputs is None and holds_on_logits.all()
-        else output_graph(model)
-    )
+        only_compares = compares_two & ~on_inputs.any(1) & ~constant.any(1)
+        holds_on_logits &= only_compares | ~on_outputs.any(1)
+    if model.graph_to_outputs is None and holds_on_logits.all():
+        return model.graph
+    return output_graph(model)
 
 
 def _problem(model: GraphModel, box: Unsafe) -> Problem:
@@ -107,6 +107,7 @@ def _problem(model: GraphModel, box: Unsafe) -> Problem:
     graph, clauses = _graph(model, box), box.clauses
     if model.graph_to_outputs is None:
         matrix, clauses = with_softmax_rounding(matrix, clauses, model.outputs)
+    matrix = matrix.to(model.device.home)
     weights, members = matrix[:, :-1].T, max(map(len, clauses))
     return Problem(
         graph,

@@ -1,0 +1,68 @@
+"""Bounds are made and kept on the device of their box, and equal those made on the host."""
+
+import numpy as np
+import pytest
+import torch
+
+from deepwitness.bounds import crown_ibp, intervals
+from deepwitness.bounds.robustness import prove_by_intervals
+from deepwitness.core.budget import Budget
+from deepwitness.core.goals import Goals
+from deepwitness.core.region import Ball
+from deepwitness.models.loader import load_model
+from deepwitness.verification.attempt import Attempt
+from deepwitness.verification.robustness import robustness
+from tests import networks
+from tests.simulated_device import HOST, PLACE
+from tests.verification import exact
+
+
+def ball(centres, radius, device, norm="linf"):
+    return Ball(centres, radius, np.array(0.0), np.array(1.0), norm=norm).to(device)
+
+
+def test_intervals_send_back_only_their_verdicts(copied):
+    model = load_model(module := networks.build("pooled"), networks.IMAGE)
+    seeds = torch.rand(4, *networks.IMAGE, generator=torch.Generator().manual_seed(0))
+    labels, neurons = module(seeds).argmax(1).numpy(), np.arange(0, 200, 10)
+    goals = Goals(neurons, 0 * neurons, neurons, np.zeros(20), np.full(20, np.inf))
+    boxes = [ball(seeds, 1e-5, device).box(np.arange(4)) for device in (HOST, PLACE)]
+
+    on_host, on_device = (intervals.excluded(model, box, goals) for box in boxes)
+    assert 0 < on_host.sum() < on_host.size
+    assert (on_device == on_host).all()
+    assert prove_by_intervals(model, boxes[1], labels).all()
+    assert not prove_by_intervals(model, boxes[1], (labels + 1) % model.classes).any()
+    assert copied.total() == on_host.size + 2 * 2 * len(seeds)
+
+
+@pytest.mark.parametrize("name", ["pooled", "smooth"])
+def test_one_relaxation_stays_on_the_device(name, copied):
+    model = load_model(networks.build(name), networks.IMAGE)
+    seed = torch.full((1, *networks.IMAGE), 0.5)
+    bounds = []
+    for device in (HOST, PLACE):
+        problem = robustness(model, ball(seed, 0.01, device).box(np.arange(1)), np.array(0))
+        bounds.append(crown_ibp.upper_bounds(model.graph, problem.box, problem.rows, 2, Budget()))
+    assert (bounds[1].device, copied.total()) == (PLACE, 0)
+    assert bounds[0].isfinite().all()
+    torch.testing.assert_close(bounds[1].cpu(), bounds[0])
+
+
+@pytest.mark.parametrize(("inputs", "norm", "radius"), [(2, "linf", 0.5), (120, "l2", 3.0)])
+def test_branch_and_bound_keeps_its_sub_domains_on_the_device(inputs, norm, radius, copied):
+    model = load_model(module := exact.network(inputs, 6, 6, 2, seed=1), (inputs,))
+    seed = torch.full((1, inputs), 0.5)
+    attempts = []
+    for device in (HOST, PLACE):
+        box = ball(seed, radius, device, norm).box(np.arange(1))
+        attempt = Attempt(robustness(model, box, module(seed).argmax().numpy()), attack=False)
+        attempt._attack_work = np.inf
+        for candidates in attempt.run(Budget(max_steps=3)):
+            assert candidates.points.device == device
+        attempts.append(attempt)
+    on_host, on_device = attempts
+    assert on_device.rounds == on_host.rounds > 1
+    assert on_device.proved.tolist() == on_host.proved.tolist()
+    torch.testing.assert_close(on_device.root_bounds, on_host.root_bounds)
+    assert copied.total() < 10 * on_device.rounds
