@@ -32,8 +32,8 @@ def square(trial: Trial, *, steps: int = 5000, area: float = 0.8) -> None:
         candidate = propose(trial, windows, state.change, share) if step else state.change
         value = trial.evaluate(candidate).value
         # A tie is taken, so that the search moves on where the scores are flat.
-        better = value >= state.best
-        state.change = torch.where(better[:, None], candidate, state.change)
+        better = (value >= state.best).nonzero()[:, 0]
+        state.change.index_copy_(0, better, candidate.index_select(0, better))
         state.best = state.best.fmax(value)
 
 
@@ -99,10 +99,13 @@ def _peak(height: int, width: int) -> Tensor:
 def _propose_linf(trial: Trial, windows: _Windows, changes: Tensor, share: float) -> Tensor:
     """Set each channel of a window to one bound, or if that changes nothing to the other."""
     window = windows.draw(share)
-    lower, upper = trial.box.lower[:, window], trial.box.upper[:, window]
+    lower, upper, current = (
+        values.index_select(1, window.ravel()).view(-1, *window.shape)
+        for values in (trial.box.lower, trial.box.upper, changes)
+    )
     draws = 1 if trial.target.pictures else window.shape[1]
     up = trial.signs(len(trial), len(window), draws) > 0
-    unchanged = (torch.where(up, upper, lower) == changes[:, window]).flatten(1).all(1)
+    unchanged = (torch.where(up, upper, lower) == current).flatten(1).all(1)
     up = up ^ unchanged[:, None, None]
     return changes.index_copy(1, window.ravel(), torch.where(up, upper, lower).flatten(1))
 

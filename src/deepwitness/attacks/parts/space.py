@@ -67,7 +67,7 @@ class Space:
         return self.allowed.features
 
     def points(self, changes: Tensor) -> Tensor:
-        return self.centres + (changes * self.unit).view(self.centres.shape)
+        return torch.addcmul(self.centres.flatten(1), changes, self.unit).view(self.centres.shape)
 
     def changes(self, points: Tensor) -> Tensor:
         """Return the changes that lead from the seeds to these points."""

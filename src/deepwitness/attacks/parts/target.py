@@ -16,6 +16,8 @@ from deepwitness.core.images import ImageLayout
 from deepwitness.core.model import Access, Model
 from deepwitness.core.region import Region
 from deepwitness.core.task import LOWEST_SCORE
+from deepwitness.graph.ops.linear import Convolution
+from deepwitness.models.views.graph_model import GraphModel
 
 
 @dataclass
@@ -49,6 +51,9 @@ class Target:
     limits_met: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        nodes = self.model.graph.nodes if isinstance(self.model, GraphModel) else ()
+        self._pads_batches = any(isinstance(node.op, Convolution) for node in nodes)
+        """PyTorch compiles a convolution for each batch size, so batches come in a few sizes."""
         count = len(self.expected)  # Each of these arrays has an entry per seed.
         self.queries, self.steps = np.zeros((2, count), dtype=np.int64)
         self.had_gradient, self.had_zero_gradient = np.zeros((2, count), dtype=bool)
@@ -131,8 +136,7 @@ class Target:
         return True
 
     def _model_scores(self, points: Tensor, seeds: Array) -> Tensor:
-        # PyTorch compiles a convolution for each batch size, so batches are padded to a few sizes.
-        padding = round_size(len(seeds)) - len(seeds) if Access.GRAPH in self.model.access else 0
+        padding = round_size(len(seeds)) - len(seeds) if self._pads_batches else 0
         if not padding:
             return self.model.scores(self.batch(points, seeds), self.leak)
         points = torch.cat([points, points[:padding].detach()])

@@ -8,7 +8,7 @@ It adds each seed's context where the model has other inputs. Its tensors lie on
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -47,6 +47,14 @@ class Evaluation(NamedTuple):
 
 
 Transform = Callable[[Tensor], Tensor]
+
+
+class _Request(NamedTuple):
+    loss: Loss
+    gradient: bool
+    is_candidate: bool
+    """Whether failures are recorded."""
+    through: Transform | None = None
 
 
 class Trial:
@@ -164,11 +172,20 @@ class Trial:
         return bool(len(self))
 
     def _keep(self, staying: Array) -> None:
-        rows = self.tensor(np.flatnonzero(staying))
-        self.space, self.seeds, self.rows = self.space[rows], self.seeds[staying], self.rows[rows]
-        self.target_labels = None if self.target_labels is None else self.target_labels[rows]
+        rows = np.flatnonzero(staying)
+        self._select(rows)
         for state in self._states:
             vars(state).update({name: tensor[rows] for name, tensor in vars(state).items()})
+
+    def _part(self, rows: Array | slice) -> Self:
+        """Return a trial of these rows, which records its failures in this one."""
+        part = copy.copy(self)
+        part._select(rows)
+        return part
+
+    def _select(self, rows: Array | slice) -> None:
+        self.space, self.seeds, self.rows = self.space[rows], self.seeds[rows], self.rows[rows]
+        self.target_labels = None if self.target_labels is None else self.target_labels[rows]
 
     def evaluate(
         self, changes: Tensor, loss: Loss = OutcomeScores.margin, gradient: bool = False
@@ -177,7 +194,7 @@ class Trial:
 
         `changes` has shape (N, features). Without a gradient, (N, any number, features) works too.
         """
-        return self._run(changes, loss, gradient, is_candidate=True, through=None)
+        return self._run(changes, _Request(loss, gradient, is_candidate=True))
 
     def probe(
         self,
@@ -190,81 +207,60 @@ class Trial:
 
         The points may pass `through` a function on their way to the model.
         """
-        return self._run(changes, loss, gradient, is_candidate=False, through=through)
+        return self._run(changes, _Request(loss, gradient, is_candidate=False, through=through))
 
-    def _run(
-        self,
-        changes: Tensor,
-        loss: Loss,
-        gradient: bool,
-        is_candidate: bool,
-        through: Transform | None,
-    ) -> Evaluation:
-        rows_and_features = len(self), self.box.lower.shape[1]
-        if changes.dim() < 2 or (len(changes), changes.shape[-1]) != rows_and_features:
+    def _run(self, changes: Tensor, request: _Request) -> Evaluation:
+        count, features = self.box.lower.shape
+        if changes.dim() < 2 or (changes.shape[0], changes.shape[-1]) != (count, features):
             raise InputError(
                 f"the attack tried changes of shape {tuple(changes.shape)}, but the trial has "
-                f"{rows_and_features} rows and features.\nKeep tensors in trial.state, which drops "
+                f"{(count, features)} rows and features.\nKeep tensors in trial.state, which drops "
                 "the rows of the inputs that are finished."
             )
-        shape, changes = changes.shape[:-1], changes.flatten(0, -2)
         size = self.target.model.batch_size
-        row_of_change = np.arange(len(self)).repeat(len(changes) // len(self))
-        samples = self.target.gradient_samples if gradient else 1
-        results = []
+        if changes.dim() == 2 and count <= size:
+            return self._run_samples(changes, request)
+        shape, changes = changes.shape[:-1], changes.flatten(0, -2)
+        rows, results = np.arange(count).repeat(len(changes) // count), []
         for start in range(0, len(changes), size):
             batch = slice(start, start + size)
-            rows: Any = None  # It stands for all rows, which saves indexing the space.
-            if len(shape) > 1:
-                rows = row_of_change[batch]
-            elif len(changes) > size:
-                rows = batch
-            runs = [
-                self._run_batch(changes[batch], rows, loss, gradient, is_candidate, through)
-                for _ in range(samples)
-            ]
-            if samples > 1:
-                values, failures, gradients = map(torch.stack, zip(*runs, strict=True))
-                runs = [Evaluation(values.mean(0), failures[0], gradients.mean(0))]
-            results.append(runs[0])
-        if len(results) > 1:
-            results = [Evaluation(*map(torch.cat, zip(*results, strict=True)))]
-        value, failed, gradients = results[0]
-        return Evaluation(value.view(*shape, *value.shape[1:]), failed.view(shape), gradients)
+            # A slice of the space is a view, whereas indices copy it.
+            part = self._part(batch if len(shape) == 1 else rows[batch])
+            results.append(part._run_samples(changes[batch], request))
+        value, failed, gradient = map(torch.cat, zip(*results, strict=True))
+        return Evaluation(value.view(*shape, *value.shape[1:]), failed.view(shape), gradient)
 
-    def _run_batch(
-        self,
-        changes: Tensor,
-        rows: Any,
-        loss: Loss,
-        gradient: bool,
-        is_candidate: bool,
-        through: Transform | None,
-    ) -> Evaluation:
-        target, space, seeds, labels = self.target, self.space, self.seeds, self.target_labels
-        if rows is not None:
-            space, seeds = space[rows], seeds[rows]
-            labels = None if labels is None else labels[rows]
-        projected, gradients = is_candidate and self.projects, changes.new_zeros(0)
-        changes = changes.detach().requires_grad_(gradient)
-        with torch.set_grad_enabled(gradient):
+    def _run_samples(self, changes: Tensor, request: _Request) -> Evaluation:
+        """Run one batch. For a model with random outputs, a gradient is the mean of several."""
+        samples = self.target.gradient_samples if request.gradient else 1
+        runs = [self._run_once(changes, request) for _ in range(samples)]
+        if samples == 1:
+            return runs[0]
+        values, failed, gradients = map(torch.stack, zip(*runs, strict=True))
+        return Evaluation(values.mean(0), failed[0], gradients.mean(0))
+
+    def _run_once(self, changes: Tensor, request: _Request) -> Evaluation:
+        target, space, seeds = self.target, self.space, self.seeds
+        projected = request.is_candidate and self.projects
+        changes = changes.detach().requires_grad_(request.gradient)
+        with torch.set_grad_enabled(request.gradient):
             points = space.points(changes)
             if projected:
                 # Rounding has no slope, so the gradient passes straight through it.
                 points = points.clone() if isinstance(space, ParameterSpace) else points
                 points.data = space.allowed.project(points.detach())
-            inputs = through(points) if through else points
-            outcomes, failed = target.query(inputs, seeds, labels, in_region=projected)
-            value = loss(outcomes)
-            if gradient:
-                gradients = self._gradient(value, changes, seeds, projected)
+            inputs = request.through(points) if request.through else points
+            outcomes, failed = target.query(inputs, seeds, self.target_labels, in_region=projected)
+            value, gradient = request.loss(outcomes), changes.new_zeros(0)
+            if request.gradient:
+                gradient = self._gradient(value, changes, projected)
         if projected and target.on_candidate:
             target.on_candidate(seeds, outcomes)
-        if is_candidate and failed.any():
-            self._record_failures(space, seeds, changes.detach(), points.detach(), failed)
-        return Evaluation(value.detach().float(), self.tensor(failed), gradients)
+        if request.is_candidate and failed.any():
+            self._record_failures(changes.detach(), points.detach(), failed)
+        return Evaluation(value.detach().float(), self.tensor(failed), gradient)
 
-    def _gradient(self, value: Tensor, changes: Tensor, seeds: Array, projected: bool) -> Tensor:
+    def _gradient(self, value: Tensor, changes: Tensor, projected: bool) -> Tensor:
         """Return the gradient of each loss. Where it is not zero, it counts as effort on a seed."""
         each = [
             torch.autograd.grad(column.sum(), changes, retain_graph=True, materialize_grads=True)[0]
@@ -273,7 +269,7 @@ class Trial:
             for column in value.reshape(len(value), -1).T
         ]
         gradient = (torch.stack(each, 1) if value.dim() > 1 else each[0]).nan_to_num_(0, 0, 0)
-        target, nonzero = self.target, _nonzero_rows(gradient)
+        target, seeds, nonzero = self.target, self.seeds, _nonzero_rows(gradient)
         target.had_gradient[seeds[nonzero]] = target.had_zero_gradient[seeds[~nonzero]] = True
         target.effort[seeds[nonzero]] += effort.PER_GRADIENT_STEP / target.gradient_samples
         for group in self.space.features.one_hot if projected else ():
@@ -285,10 +281,8 @@ class Trial:
             gradient[..., list(group)] -= best_two.mean(-1, keepdim=True)
         return gradient
 
-    def _record_failures(
-        self, space: Space, seeds: Array, changes: Tensor, points: Tensor, failed: Array
-    ) -> None:
-        slots = self.best.slots(seeds)
+    def _record_failures(self, changes: Tensor, points: Tensor, failed: Array) -> None:
+        space, slots = self.space, self.best.slots(self.seeds)
         if self.projects and not isinstance(space, ParameterSpace):
             changes = space.changes(points)
         distances = np.where(failed, to_numpy(space.size(changes)), np.inf)
