@@ -246,9 +246,9 @@ class Trial:
         with torch.set_grad_enabled(request.gradient):
             points = space.points(changes)
             if projected:
+                allowed = space.allowed.project(points.detach())
                 # Rounding has no slope, so the gradient passes straight through it.
-                points = points.clone() if isinstance(space, ParameterSpace) else points
-                points.data = space.allowed.project(points.detach())
+                points = allowed + (points - points.detach()) if request.gradient else allowed
             inputs = request.through(points) if request.through else points
             outcomes, failed = target.query(inputs, seeds, self.target_labels, in_region=projected)
             value, gradient = request.loss(outcomes), changes.new_zeros(0)
