@@ -15,6 +15,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.data import loaders, rows
 from deepwitness.data.loaders import is_loader, read_loader
 from deepwitness.data.pictures.pixels import Target
+from deepwitness.data.read_options import Reading
 
 X = torch.rand(7, 3, 4, 5, generator=torch.Generator().manual_seed(0))
 Y = torch.tensor([2, 0, 1, 1, 0, 2, 1])
@@ -41,7 +42,7 @@ class Stream(data.IterableDataset):
 
 
 def read(source, first=None, **target):
-    inputs, labels, notes = read_loader(source, Target(**target), first)
+    inputs, labels, _, notes = read_loader(source, Reading(target=Target(**target)), first)
     return inputs[:], labels, notes
 
 
@@ -195,7 +196,7 @@ def test_memory_does_not_grow_with_the_source(monkeypatch):
     monkeypatch.setattr(rows, "IN_MEMORY_BYTES", 2**20)
     tracemalloc.start()
     try:
-        inputs, _, _ = read_loader(Items(lambda row: np.full(2**15, row), 200), Target(), None)
+        inputs = read_loader(Items(lambda row: np.full(2**15, row), 200), Reading()).rows
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -14,7 +14,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -50,12 +50,29 @@ _DAMAGE_ERRORS = (
 """NumPy, zipfile and gzip raise these for a damaged file."""
 
 
-def read_inputs(path: Path) -> tuple[Rows, Array | None]:
-    """Return the inputs in a file, and its labels if it has any."""
+def array_types(path: Path) -> dict[str, np.dtype[Any]]:
+    """Return the type of each array in an `.npz` file by its name, without unpacking any.
+
+    A file of another format has no names. What is damaged is left for `read_inputs` to explain.
+    """
+    types = {}
+    with suppress(*_DAMAGE_ERRORS), zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.filename.endswith(".npy"):
+                types[name := member.filename.removesuffix(".npy")] = np.dtype(object)
+                with suppress(*_DAMAGE_ERRORS), _open_member(archive, member) as stream:
+                    types[name] = _npy_header(stream)[2]
+    return types
+
+
+def read_inputs(
+    path: Path, name: str | None = "x", labels: str | None = "y"
+) -> tuple[Rows, Array | None]:
+    """Return the array of this name or a file's only one, and the labels if the file has them."""
     with _open_arrays(path, _ANY_DATA) as arrays:
-        if "x" in arrays:
-            inputs = arrays["x"]()
-            return inputs, _in_memory(arrays["y"]()) if "y" in arrays else None
+        if name in arrays:
+            inputs = arrays[name]()
+            return inputs, _in_memory(arrays[labels]()) if labels in arrays else None
         if len(arrays) != 1:
             raise InputError(
                 f"{path} holds {', '.join(arrays) or 'no arrays'}, but no array named x.\n"
@@ -112,21 +129,30 @@ def _open_arrays(path: Path, remedy: str) -> Iterator[dict[str, Callable[[], Row
 
 def _read_member(path: Path, archive: zipfile.ZipFile, name: str) -> Rows:
     member = archive.getinfo(name)
-    # Python unpacks the other methods without a bound on memory.
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError(f"{name} is not compressed as NumPy does it")
-    with archive.open(member) as stream:
+    with _open_member(archive, member) as stream:
         return _read_npy(path, _unpack(path, stream, member.file_size))
 
 
-def _read_npy(path: Path, file: IO[bytes]) -> Rows:
-    with _closing_on_error(file), warnings.catch_warnings(action="ignore"):
-        # From a copy, since NumPy would allocate as much as the header says that it is long.
-        start = io.BytesIO(file.read(_NPY_HEADER_BYTES))
+def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    # Python unpacks the other methods without a bound on memory.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{member.filename} is not compressed as NumPy does it")
+    return archive.open(member)
+
+
+def _npy_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any], int]:
+    """Return an array's shape, whether it is in Fortran's order, its type, and its offset."""
+    # From a copy, since NumPy would allocate as much as the header says that it is long.
+    start = io.BytesIO(file.read(_NPY_HEADER_BYTES))
+    with warnings.catch_warnings(action="ignore"):
         if np.lib.format.read_magic(start) == (1, 0):
-            shape, fortran, dtype = np.lib.format.read_array_header_1_0(start)
-        else:
-            shape, fortran, dtype = np.lib.format.read_array_header_2_0(start)
+            return *np.lib.format.read_array_header_1_0(start), start.tell()
+        return *np.lib.format.read_array_header_2_0(start), start.tell()
+
+
+def _read_npy(path: Path, file: IO[bytes]) -> Rows:
+    with _closing_on_error(file):
+        shape, fortran, dtype, offset = _npy_header(file)
         if dtype.hasobject:
             raise InputError(
                 f"{path} holds Python objects, and loading those could run code.\n"
@@ -134,7 +160,7 @@ def _read_npy(path: Path, file: IO[bytes]) -> Rows:
             )
         if dtype.shape or not dtype.itemsize:
             raise ValueError(f"its values are of type {dtype}")
-    return _as_rows(file, start.tell(), shape, dtype, fortran)
+    return _as_rows(file, offset, shape, dtype, fortran)
 
 
 def _idx_header(stream: IO[bytes] | gzip.GzipFile) -> tuple[Shape, np.dtype[Any]] | None:

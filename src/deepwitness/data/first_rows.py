@@ -15,7 +15,7 @@ from torch.utils import data as torch_data
 from deepwitness.core.arrays import Array
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.loaders import read_loader
-from deepwitness.data.pictures.pixels import Target
+from deepwitness.data.read_options import Reading
 from deepwitness.data.rows import ComputedRows, Rows
 
 PROBED_ROWS = 32
@@ -83,7 +83,7 @@ class Subset(NamedTuple):
     rows: Array
 
 
-def spread_loader(source: Any, first_labels: Array | None, target: Target) -> Subset | None:
+def spread_loader(source: Any, first_labels: Array | None, options: Reading) -> Subset | None:
     """Return as many rows from all of a PyTorch dataset as were read, if it is sorted by label.
 
     Reading every label would load every input, so a few evenly spaced rows stand for the rest.
@@ -93,7 +93,7 @@ def spread_loader(source: Any, first_labels: Array | None, target: Target) -> Su
     if (subset := _subset(source, len(first_labels))) is None:
         return None
     probe = _subset(source, PROBED_ROWS)
-    labels = read_loader(probe.source if probe else source, target, None)[1]
+    labels = read_loader(probe.source if probe else source, options).labels
     return subset if labels is not None and _rises(labels) and labels[0] != labels[-1] else None
 
 

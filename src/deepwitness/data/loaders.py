@@ -9,7 +9,7 @@ import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,18 @@ from PIL import Image
 from torch import Tensor
 from torch.utils import data
 
-from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.arrays import Array, NamedArrays, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.images import MAX_CHANNELS
-from deepwitness.data.pictures.pixels import ImageChecker, Target, explaining_errors, to_pixels
+from deepwitness.data.named_inputs import (
+    Keys,
+    choose_keys,
+    context_array,
+    require_row_for_each,
+    types_in,
+)
+from deepwitness.data.pictures.pixels import ImageChecker, explaining_errors, to_pixels
+from deepwitness.data.read_options import Reading
 from deepwitness.data.rows import Rows, chunks, spool
 
 ENDLESS_ROWS = 1_000_000
@@ -37,11 +45,18 @@ def is_loader(source: Any) -> bool:
     return loads and not isinstance(source, io.IOBase)
 
 
-def read_loader(
-    source: Any, target: Target, first: int | None
-) -> tuple[Rows, Array | None, list[str]]:
-    """Return up to `first` inputs, their labels as they are given, and notes."""
-    reader = _Reader(source, target)
+class Loaded(NamedTuple):
+    """What has been read from a source of arrays. The labels are as they were given."""
+
+    rows: Rows
+    labels: Array | None
+    context: NamedArrays
+    notes: list[str]
+
+
+def read_loader(source: Any, options: Reading, first: int | None = None) -> Loaded:
+    """Read up to `first` inputs."""
+    reader = _Reader(source, options)
     on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     with torch.random.fork_rng(range(torch.cuda.device_count() if on_gpu else 0)):
         batches = reader.batches(first)
@@ -53,31 +68,38 @@ def read_loader(
         grey = (chunk[..., :1] for _, chunk in chunks(rows))
         rows = spool(grey, (*head.shape[1:3], 1), head.dtype)
     labels = np.concatenate(reader.labels) if reader.labels else None
-    return rows, labels, [*_order_notes(source), *reader.notes, *reader.checker.notes]
+    context = {name: np.concatenate(batches) for name, batches in reader.context.items()}
+    notes = [*_order_notes(source), *reader.notes, *reader.checker.notes]
+    return Loaded(rows, labels, context, notes)
 
 
 class _Reader:
-    def __init__(self, source: Any, target: Target) -> None:
-        self._source, self._target = source, target
+    def __init__(self, source: Any, options: Reading) -> None:
+        self._source, self._target, self._name_inputs = source, options.target, options.name_inputs
+        self._keys: dict[tuple[Any, ...], Keys] = {}
+        """What serves for what, in an item that is a mapping with these keys."""
         self._row = 0
         self._first_form = ""
         self._batched = _yields_batches(source)
         self.name = f"the {type(source).__name__}"
-        self.checker = ImageChecker(target)
+        self.checker = ImageChecker(options.target)
         self.only_images = True
         self.labels: list[Array] = []
+        self.context: dict[str, list[Array]] = {}
         self.notes: list[str] = []
 
     def batches(self, first: int | None) -> Iterator[Array]:
-        """Yield the inputs in batches that are alike, and collect their labels in `labels`."""
+        """Yield the inputs in batches that are alike, and collect their labels and context."""
         room = shutil.disk_usage(tempfile.gettempdir()).free // 2
         announced_items = _length(self._source)
         size = 0
         for count, item in enumerate(self._items(), 1):
-            inputs, labels = self._batch(item)
+            inputs, labels, context = self._batch(item)
             keep = len(inputs) if first is None else min(len(inputs), first - self._row)
             if keep:
-                self._check_alike(inputs, labels)
+                self._check_alike(inputs, labels, context)
+                for name, values in context.items():
+                    self.context.setdefault(name, []).append(values[:keep])
                 if labels is not None:
                     self.labels.append(labels[:keep].copy())  # The source may reuse its buffer.
                 self._row += keep
@@ -98,8 +120,8 @@ class _Reader:
                     "Pass first= with the number of inputs to read."
                 )
 
-    def _check_alike(self, inputs: Array, labels: Array | None) -> None:
-        form = _describe_rows(inputs, labels)
+    def _check_alike(self, inputs: Array, labels: Array | None, context: NamedArrays) -> None:
+        form = _describe_rows(inputs, labels, context)
         self._first_form = self._first_form or form
         if form != self._first_form:
             cause = f"has {form}, but row 0 has {self._first_form}"
@@ -123,23 +145,23 @@ class _Reader:
                 "Check that a plain loop over the data works.",
             ) from error
 
-    def _batch(self, item: Any) -> tuple[Array, Array | None]:
-        """Return an item as a batch of inputs and labels, even if it holds only one."""
-        raw_inputs, label = self._split(item)
+    def _batch(self, item: Any) -> tuple[Array, Array | None, NamedArrays]:
+        """Return an item as a batch of inputs, labels and context, even if it holds only one."""
+        raw_inputs, label, context = self._split(item)
         labels = None if label is None else self._array(label, "label", "fiubUS")
-        if isinstance(raw_inputs, Image.Image):
+        if is_picture := isinstance(raw_inputs, Image.Image):
             name = f"row {self._row} of {self.name}"
             with explaining_errors(name):
                 raw_inputs.load()
                 self.checker.add(name, raw_inputs)
                 inputs = to_pixels(name, raw_inputs, self._target)
-            return inputs[None], None if labels is None else labels[None]
-        inputs = self._array(raw_inputs, "input", "fiub")
-        self.only_images = False
-        if self._batched is None:
-            self._batched = self._looks_batched(inputs, labels)
-        if not self._batched:
-            return inputs[None], None if labels is None else labels[None]
+        else:
+            inputs, self.only_images = self._array(raw_inputs, "input", "fiub"), False
+            if self._batched is None:
+                self._batched = self._looks_batched(inputs, labels)
+        if is_picture or not self._batched:
+            context = {name: values[None] for name, values in context.items()}
+            return inputs[None], None if labels is None else labels[None], context
         if not inputs.ndim or (labels is not None and labels.shape[:1] != inputs.shape[:1]):
             and_labels = (
                 "" if labels is None else f" and labels of shape {shape_text(labels.shape)}"
@@ -148,7 +170,8 @@ class _Reader:
                 f"starts a batch with inputs of shape {shape_text(inputs.shape)}{and_labels}",
                 "The first axis of each must count the inputs.",
             )
-        return inputs, labels
+        require_row_for_each(context, len(inputs), f"the batch at row {self._row} of {self.name}")
+        return inputs, labels, context
 
     def _looks_batched(self, inputs: Array, labels: Array | None) -> bool:
         """Guess from the shapes of the first item whether the source yields batches."""
@@ -167,19 +190,29 @@ class _Reader:
             )
         return batched
 
-    def _split(self, item: Any) -> tuple[Any, Any]:
-        """Return the input and the label of an item, which is a mapping, a pair or a bare input."""
-        if isinstance(item, Mapping):
-            key = next((key for key in _INPUT_KEYS if key in item), None)
-            if key is None:
-                raise self._error(
-                    f"has the keys {', '.join(map(str, item))}, and none names an input",
-                    f"Name it one of {', '.join(_INPUT_KEYS)}, or give (input, label) pairs.",
-                )
-            return item[key], next((item[key] for key in _LABEL_KEYS if key in item), None)
+    def _split(self, item: Any) -> tuple[Any, Any, NamedArrays]:
+        """Return an item's input, label and context.
+
+        An item is an input or a mapping, either alone or in a pair with its label.
+        """
+        label = None
         if isinstance(item, tuple | list) and item and not np.isscalar(item[0]):
-            return item[0], item[1] if len(item) > 1 else None
-        return item, None
+            item, label = item[0], item[1] if len(item) > 1 else None
+        if not isinstance(item, Mapping):
+            return item, label, {}
+        where = f"row {self._row} of {self.name}"
+        if (keys := self._keys.get(names := tuple(item))) is None:
+            keys = choose_keys(types_in(item), self._name_inputs, where, _INPUT_KEYS, _LABEL_KEYS)
+            self._keys[names] = keys
+        if keys.varied is None:
+            raise self._error(
+                f"has the keys {', '.join(map(str, item))}, and none names an input",
+                f"Name it one of {', '.join(_INPUT_KEYS)}, or give (input, label) pairs.",
+            )
+        if label is None and keys.labels is not None:
+            label = item[keys.labels]
+        context = {name: context_array(item[name], name, where) for name in keys.context}
+        return item[keys.varied], label, context
 
     def _array(self, value: Any, role: str, kinds: str) -> Array:
         """Convert an item's input or label to an array with one of these NumPy `kinds` of type."""
@@ -205,9 +238,11 @@ class _Reader:
         return InputError(f"row {self._row} of {self.name} (counting from 0) {cause}.\n{remedy}")
 
 
-def _describe_rows(inputs: Array, labels: Array | None) -> str:
+def _describe_rows(inputs: Array, labels: Array | None, context: NamedArrays) -> str:
     """Return in words what all rows must have in common."""
     form = f"a {shape_text(inputs.shape[1:])} input of {inputs.dtype.type.__name__}"
+    for name, values in context.items():
+        form += f", a {shape_text(values.shape[1:])} {name} of {values.dtype.type.__name__}"
     if labels is None:
         return f"{form} and no label"
     kind = "text" if labels.dtype.kind in "US" else "numeric"

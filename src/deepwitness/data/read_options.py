@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from deepwitness.data.named_inputs import NameInputs, single_input
 from deepwitness.data.pictures.pixels import Target
 from deepwitness.data.ranges import Bounds
 from deepwitness.data.tables.constraints import Constraints
@@ -26,6 +27,8 @@ class Reading:
     ignore: Sequence[str] = ()
     estimator: EstimatorInputs | None = None
     """This describes the model's columns, if it is a scikit-learn estimator."""
+    name_inputs: NameInputs = single_input
+    """This says which of the data's named arrays the model takes."""
     constraints: Constraints = field(default_factory=Constraints)
     target: Target = field(default_factory=Target)
     """Pictures are converted to this size and these channels."""

@@ -11,12 +11,19 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.data.array_files import labels_beside, read_inputs, read_labels
+from deepwitness.data.array_files import (
+    array_types,
+    labels_beside,
+    read_inputs,
+    read_labels,
+    read_named,
+)
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.exported import Exported, read_exported
 from deepwitness.data.first_rows import first_inputs, spread_loader, spread_note
 from deepwitness.data.labels import Labels
-from deepwitness.data.loaders import is_loader, read_loader
+from deepwitness.data.loaders import Loaded, is_loader, read_loader
+from deepwitness.data.named_inputs import choose_keys, context_array, require_row_for_each, types_in
 from deepwitness.data.pictures.image_files import is_image, read_images
 from deepwitness.data.ranges import Bounds, feature_extremes, with_range
 from deepwitness.data.read_options import Reading as Reading
@@ -32,7 +39,7 @@ from deepwitness.data.text_files import encoding_notes
 
 
 def load_data(source: Any, options: Reading | None = None) -> Dataset:
-    """Read a file, a folder, an array, a data frame, a loader, or an (inputs, labels) pair."""
+    """Read a file, folder, array, mapping, data frame, loader, or (inputs, labels) pair."""
     source, options = _split_off_labels(source, options or Reading())
     data = _load(source, options)
     if is_table(options.labels):
@@ -42,7 +49,7 @@ def load_data(source: Any, options: Reading | None = None) -> Dataset:
 
 
 def _load(source: Any, options: Reading) -> Dataset:
-    if sequences := _read_sequences(source, options):
+    if not isinstance(source, Loaded) and (sequences := _read_sequences(source, options)):
         return _load_sequences(sequences, options)
     if _is_tabular(source, options):
         return _load_table(source, options)
@@ -66,10 +73,19 @@ def _split_off_labels(source: Any, options: Reading) -> tuple[Any, Reading]:
     labels = options.labels
     if isinstance(source, tuple) and len(source) == 2 and labels is None:
         source, labels = source
-    if isinstance(source, Mapping) and "x" in source:
-        if labels is None:
-            labels = source.get("y")
-        source = source["x"]
+    if isinstance(source, Mapping):
+        keys = choose_keys(types_in(source), options.name_inputs, "the data")
+        if keys.varied is None:
+            raise InputError(
+                f"the data has the keys {', '.join(map(str, source))}, and none names an input.\n"
+                "Give the inputs as x and the labels as y."
+            )
+        if labels is None and keys.labels is not None:
+            labels = source[keys.labels]
+        context = {name: context_array(source[name], name, "the data") for name in keys.context}
+        source = source[keys.varied]
+        if context:
+            source = Loaded(_as_array(source, f"{keys.varied} in the data"), None, context, [])
     return _as_path(source), replace(options, labels=_as_path(labels))
 
 
@@ -251,31 +267,44 @@ def _load_images(path: Path, options: Reading) -> Dataset:
 def _load_arrays(source: Any, options: Reading) -> Dataset:
     """Read an array file, a loader, or an array or tensor in memory."""
     name = str(source) if isinstance(source, Path) else "the data"
-    notes: list[str] = []
-    rows: Rows
+    spread = None
     if isinstance(source, Path):
-        rows, raw_labels = read_inputs(source)
-        if raw_labels is None and options.labels is None and (beside := labels_beside(source)):
+        loaded = _read_array_file(source, options)
+        if loaded.labels is None and options.labels is None and (beside := labels_beside(source)):
             options = replace(options, labels=beside)
-            notes.append(f"The labels come from {beside.name}.")
+            loaded.notes.append(f"The labels come from {beside.name}.")
     elif is_loader(source):
-        first = options.first if options.labels is None else None
-        rows, raw_labels, notes = read_loader(source, options.target, first)
-        if spread := spread_loader(source, raw_labels, options.target):
-            rows, raw_labels, notes = read_loader(spread.source, options.target, None)
-            notes.append(spread_note(spread.rows))
-            spread_labels = Labels.of(np.asarray(raw_labels), len(rows), name)
-            data = _dataset(name, rows, spread_labels, options, notes)
-            return replace(data, source_rows=spread.rows)
+        loaded = read_loader(source, options, options.first if options.labels is None else None)
+        if spread := spread_loader(source, loaded.labels, options):
+            loaded = read_loader(spread.source, options)
+            loaded.notes.append(spread_note(spread.rows))
+    elif isinstance(source, Loaded):
+        loaded = source
     else:
-        rows, raw_labels = _as_array(source, name), None
+        loaded = Loaded(_as_array(source, name), None, {}, [])
+    rows, raw_labels, context, notes = loaded
     _check_inputs(rows, name, options.estimator.width if options.estimator else None)
+    require_row_for_each(context, len(rows), name)
     if options.label and not isinstance(options.labels, Path):
         raise InputError(f"--label names a column, but {name} is not a table.\nLeave it out.")
     labels = None if raw_labels is None else Labels.of(raw_labels, len(rows), name)
     if options.labels is not None:
         labels = _separate_labels(options, len(rows), name)
-    return _dataset(name, rows, labels, options, notes)
+    data = Dataset(
+        name=name, raw=rows, count=len(rows), labels=labels, notes=notes, context=context
+    )
+    return replace(data, source_rows=spread.rows) if spread else first_inputs(data, options.first)
+
+
+def _read_array_file(path: Path, options: Reading) -> Loaded:
+    if not (types := array_types(path)):
+        return Loaded(*read_inputs(path), {}, [])
+    keys = choose_keys(types, options.name_inputs, str(path))
+    rows, labels = read_inputs(path, keys.varied, keys.labels)
+    context = {
+        name: context_array(read_named(path, name), name, str(path)) for name in keys.context
+    }
+    return Loaded(rows, labels, context, [])
 
 
 def _dataset(
@@ -303,7 +332,13 @@ def _with_range_and_train(data: Dataset, options: Reading) -> Dataset:
     """Give arrays or images their range, and their training data if that is of the same form."""
     if options.train is None:
         return with_range(data, options.range, options.train_extremes)
-    train = load_data(options.train, Reading(range=options.range, target=options.target))
+    reading = Reading(range=options.range, target=options.target, name_inputs=options.name_inputs)
+    train = load_data(options.train, reading)
+    if train.context.keys() != data.context.keys():
+        raise InputError(
+            f"--train has {_inputs_text(train)}, and {data.name} has {_inputs_text(data)}.\n"
+            "Give both with one array under the name of each of the model's inputs."
+        )
     if [size for size in train.shape if size > 1] != [size for size in data.shape if size > 1]:
         raise InputError(
             f"the inputs of --train have shape {shape_text(train.shape)}, and those of {data.name} "
@@ -321,6 +356,10 @@ def _with_range_and_train(data: Dataset, options: Reading) -> Dataset:
             "Give both on the same scale."
         )
     return replace(data, train=lambda: train)
+
+
+def _inputs_text(data: Dataset) -> str:
+    return f"the further inputs {', '.join(data.context)}" if data.context else "no further inputs"
 
 
 def _has_one_range(data: Dataset) -> bool:

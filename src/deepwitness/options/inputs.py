@@ -46,6 +46,14 @@ class ModelOptions(LoadingOptions):
     section = Section.MODEL
     model: Annotated[Any, Argument("MODEL", MODEL_HELP)]
     _: KW_ONLY
+    input: Annotated[
+        str | None,
+        Option(
+            "NAME",
+            "The model's input that the search varies. By default, its only one of floats.",
+            project=True,
+        ),
+    ] = None
     output: Annotated[
         str | int | None,
         Option("NAME", "The output that holds the scores.", kinds.NAME_OR_INDEX, project=True),
@@ -161,6 +169,15 @@ class InputOptions(ColumnOptions, ModelOptions):
             "HOW",
             "How an image of another shape is fitted: crop (the default), stretch or pad.",
             kinds.one_of("value of --resize", "stretch", "crop", "pad"),
+            project=True,
+        ),
+    ] = None
+    channels: Annotated[
+        str | None,
+        Option(
+            "ORDER",
+            "The order in which the model takes the colours of image files: rgb or bgr.",
+            kinds.one_of("value of --channels", "rgb", "bgr"),
             project=True,
         ),
     ] = None
