@@ -12,7 +12,7 @@ from deepwitness.core.registry import Choice, require_parameter
 from deepwitness.core.risk_results import RiskResult
 from deepwitness.options.commands import RiskOptions, RiskSubjects
 from deepwitness.options.declaration import command, declarations
-from deepwitness.preparation.inputs import prepare, with_any_task
+from deepwitness.preparation.inputs import prepare, require_one_input, with_any_task
 from deepwitness.preparation.questions import with_property
 from deepwitness.reports import risks as risk_reports
 from deepwitness.reports.destinations import out_folder, refuse_overwriting
@@ -57,6 +57,7 @@ def risk(options: RiskOptions) -> RiskResult:
             holds=stated_function(str(options.property), unsafe),
         )
     setup = prepare(with_any_task(options) if options.holds else options)
+    require_one_input(setup.model.source, "`risk`")
     if setup.data.is_text:
         raise InputError("risks are measured on numbers, and not on text.\nUse `attack` or `test`.")
 

@@ -1,21 +1,23 @@
 """The command `select`, which ranks inputs, or minimises a test set or a suite."""
 
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, require
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import SelectResult
 from deepwitness.criteria.parts.surprise import Surprise
+from deepwitness.data.exported import with_model_inputs, write_arrays
 from deepwitness.engine.recorder import record_missing
 from deepwitness.engine.selection import Pool, by_added_coverage, margins, minimal
+from deepwitness.models.devices import Device
 from deepwitness.options.commands import SelectOptions
 from deepwitness.options.declaration import command
 from deepwitness.preparation.criteria import CriteriaSet, criteria_without_search
@@ -75,7 +77,7 @@ def _select_inputs(options: SelectOptions) -> SelectResult:
     names = _criteria_for(by, options.criterion_names)
     criteria_set = criteria_without_search(names, setup, None) if names else None
     model = criteria_set.model if criteria_set else setup.model
-    pool = Pool(model, len(setup.data), setup.data.rows)
+    pool = Pool(model, len(setup.data), setup.data.model_rows)
     predictions, is_wrong = None, np.zeros(pool.count, dtype=bool)
     if setup.labels is not None:
         predictions = setup.predictions()
@@ -144,7 +146,7 @@ def _rank_by_score(
     batches = []
     for rows, trace in pool.traces():
         assert trace.scores is not None
-        setup.require_finite(trace.scores.isfinite().all(1).numpy(), int(rows[0]))
+        setup.require_finite(to_numpy(trace.scores.isfinite().all(1)), int(rows[0]))
         batches.append(margins(trace) if surprise is None else surprise.surprise(trace))
     scores = np.concatenate(batches)
     if surprise is not None and (missing := int(np.isnan(scores).sum())):
@@ -168,8 +170,10 @@ def _write(file: Path, setup: Setup, rows: Array) -> None:
     arrays: dict[str, Any] = {"rows": _in_users_data(setup, rows), "x": np.concatenate(inputs)}
     if setup.labels is not None:
         arrays["y"] = setup.labels[rows]
+    if context := {name: values[rows] for name, values in setup.data.context.items()}:
+        arrays = with_model_inputs(arrays, str(setup.model.source.input_name), context)
     with replacing(file) as stream:
-        np.savez_compressed(stream, **arrays)
+        write_arrays(stream, arrays)
 
 
 def _minimise_suite(options: SelectOptions) -> SelectResult:
@@ -179,13 +183,10 @@ def _minimise_suite(options: SelectOptions) -> SelectResult:
         suite.require_tests()
         load_extensions(suite, options.trust)
         model = own_model_for(suite, options.model, options.weights, options.trust)
+        model = replace(model, device=Device(options.device))
         criteria_set, cases = CriteriaSet.of_suite(suite, model), list(suite.cases.values())
         ids = np.array([case.id for case in cases])
-
-        def read(rows: Array) -> torch.Tensor:
-            return torch.from_numpy(suite.inputs(ids[rows].tolist()))
-
-        pool = Pool(criteria_set.model, len(cases), read)
+        pool = Pool(criteria_set.model, len(cases), lambda rows: suite.batch(ids[rows].tolist()))
         wrong = Verdict.FAILED, Verdict.MISCLASSIFIED
         is_wrong = np.array([case.verdict in wrong for case in cases], dtype=bool)
         # Regions and proofs refer to the seeds of a search, so those stay.

@@ -5,6 +5,7 @@ from functools import partial
 
 from deepwitness.commands.parts.conclusion import conclude
 from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage_gate
+from deepwitness.core.batch import Batch
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access
@@ -101,8 +102,8 @@ def _prepare_job(
     check_coverage_gate(options, criteria_set.stored)
     check_accuracy_gate(options, setup)
 
-    predictions = setup.predictions()
-    seeds = Seeds.of(region, setup.expected(predictions), setup.data.context_of())
+    prediction = setup.predict()
+    seeds = Seeds.of(region, setup.expected(prediction.answers), setup.data.context_of())
     oracle = ConfiguredOracle.build(
         oracle_choice,
         criteria_set.model,
@@ -119,11 +120,11 @@ def _prepare_job(
         command="test",
         options=options,
         setup=setup,
-        predictions=predictions,
+        prediction=prediction,
         region=region,
         oracle=oracle,
         criteria_set=replace(criteria_set, learned=criteria_set.learned | filters.learned),
-        notes=[*oracle.accuracy_notes(seeds.inputs, seeds.expected), *notes],
+        notes=[*oracle.accuracy_notes(Batch(seeds.inputs, seeds.context), seeds.expected), *notes],
         validity_filter=validity_filter,
         generates_tests=True,
         may_grow=True,

@@ -1,14 +1,15 @@
-"""Describing the rows in an exported `.npz` file, so that they are read back as the same table."""
+"""Writing an `.npz` file so that it is read back as the same inputs, or as the same table."""
 
 import json
+import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.features import Features
 from deepwitness.data.array_files import read_named
@@ -26,6 +27,28 @@ class Exported:
     extremes: tuple[Array, Array] | None
     """Each feature had this range in the run that made the rows."""
     classes: tuple[str, ...]
+
+
+def with_model_inputs(arrays: NamedArrays, varied: str, context: NamedArrays) -> dict[str, Array]:
+    """Return a file's arrays, and each input of a model of several under the model's name for it.
+
+    `x` holds the varied input. An array whose own name the model uses gets the prefix `case_`.
+    """
+    inputs = {varied: arrays["x"], **context}
+    others = {
+        f"case_{name}" if name in inputs else name: values
+        for name, values in arrays.items()
+        if (name, varied) != ("x", "x")
+    }
+    return others | inputs
+
+
+def write_arrays(stream: BinaryIO, arrays: NamedArrays) -> None:
+    """Write a compressed `.npz` file. Unlike NumPy's function, it takes a name such as `file`."""
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, values, allow_pickle=False)
 
 
 def describe_table(

@@ -21,6 +21,7 @@ from deepwitness.core.arrays import Array, NamedArrays, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.images import MAX_CHANNELS
 from deepwitness.data.named_inputs import (
+    LABEL_KEYS,
     Keys,
     choose_keys,
     context_array,
@@ -36,7 +37,6 @@ ENDLESS_BYTES = 2**32
 """A source that tells no length counts as endless beyond either of these, unless `first` is set."""
 
 _INPUT_KEYS = ("x", "input", "inputs", "pixel_values", "image", "images", "img", "features", "data")
-_LABEL_KEYS = ("y", "label", "labels", "target", "targets")
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
@@ -202,7 +202,7 @@ class _Reader:
             return item, label, {}
         where = f"row {self._row} of {self.name}"
         if (keys := self._keys.get(names := tuple(item))) is None:
-            keys = choose_keys(types_in(item), self._name_inputs, where, _INPUT_KEYS, _LABEL_KEYS)
+            keys = choose_keys(types_in(item), self._name_inputs, where, _INPUT_KEYS, LABEL_KEYS)
             self._keys[names] = keys
         if keys.varied is None:
             raise self._error(

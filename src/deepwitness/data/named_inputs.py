@@ -14,6 +14,8 @@ from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.errors import InputError, first_line
 
 ArrayTypes: TypeAlias = Mapping[str, np.dtype[Any]]
+LABEL_KEYS = ("y", "label", "labels", "target", "targets")
+"""The usual names of the labels in a loader's items."""
 
 
 class InputNames(NamedTuple):

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Setting
+from deepwitness.core.model import Prediction
 from deepwitness.core.region import Region
 from deepwitness.engine.session import Session
 from deepwitness.options.commands import SessionOptions
@@ -28,9 +28,10 @@ class Job:
     command: str
     options: SessionOptions
     setup: Setup
-    predictions: Array
-    """The original model's answer for each seed."""
+    prediction: Prediction
+    """The original model's answer and outputs for each seed."""
     region: Region
+    """It lies on the model's device."""
     oracle: ConfiguredOracle
     criteria_set: CriteriaSet
     notes: list[str]
@@ -67,7 +68,7 @@ class Job:
     @cached_property
     def description(self) -> dict[str, Any]:
         """Return the suite's record of the set-up."""
-        description = self.setup.describe(self.predictions)
+        description = self.setup.describe(self.prediction.answers)
         description["notes"] += self.notes
         description["checks"] |= self.other_checks
         return description | {"oracle": self.oracle.describe()} | self.other_records

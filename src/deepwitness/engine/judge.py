@@ -15,12 +15,14 @@ from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal, Search
+from deepwitness.core.model import Prediction
 from deepwitness.core.trace import Trace
 from deepwitness.engine.recorder import Recorder, greedy_cover, pairs_among, progress
 from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.shrinking import shrink
 from deepwitness.engine.valid_tests import ValidTests
 from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.suite.outputs import output_rows
 from deepwitness.suite.records import Case, Verdict
 
 JUDGING_COST = 1.5
@@ -137,11 +139,13 @@ class Judge:
                 self._keep(nearer, generator, parents[rows[moved]], paired=False)
         return self._keep(batch, generator, parents, proposal.paired)
 
-    def admit_seeds(self, seeds: Array, answers: Array) -> None:
+    def admit_seeds(self, seeds: Array, prediction: Prediction) -> None:
         """Store seeds whatever they cover, since regions and proofs refer to them."""
         corpus, oracle = self._search.corpus, self._search.oracle
         batch = self._run(self._search.region.centres[seeds], seeds, are_seeds=True)
-        batch = replace(batch, answers=answers.copy(), failing=np.zeros(len(seeds), dtype=bool))
+        batch = replace(batch, answers=prediction.answers.copy())
+        batch.failing[:] = False
+        batch.outputs.update(enumerate(output_rows(prediction.outputs)))
         can_fail = np.flatnonzero(corpus.can_fail[seeds])
         if len(can_fail) and (oracle.confirm_overrides or not oracle.keeps_labels):
             self._confirm(batch, can_fail, override=True)
@@ -264,8 +268,7 @@ class Judge:
         agrees = (self._outcomes(batch) == our_outcomes)[rows] & (failed == batch.failing[rows])
         for row, details in zip(rows.tolist(), verdicts.details or (), strict=False):
             batch.details[row] = details
-        for index, row in enumerate(rows.tolist()):
-            batch.outputs[row] = {name: output[index] for name, output in verdicts.outputs.items()}
+        batch.outputs.update(zip(rows.tolist(), output_rows(verdicts.outputs), strict=False))
         if override:
             batch.failing[rows] = failed
         else:
@@ -315,7 +318,14 @@ class Judge:
                 )
             )
         among_all_tests = hits[: len(self._recorder.coverages)]
-        self._recorder.store(cases, batch.inputs, batch.trace, rows, among_all_tests)
+        context = self._search.oracle.context.seed_context if parents is None else {}
+        self._recorder.writer.add_cases(
+            cases,
+            to_numpy(batch.inputs[rows]),
+            {name: to_numpy(values[batch.seeds[rows]]) for name, values in context.items()},
+            [batch.outputs.get(row, {}) for row in rows.tolist()],
+        )
+        self._recorder.add_witnesses(cases, batch.trace, rows, among_all_tests)
         return self._add_to_corpus(batch, rows, [case.id for case in cases])
 
     def _add_to_corpus(self, batch: _Candidates, rows: Array, case_ids: list[int]) -> Array:

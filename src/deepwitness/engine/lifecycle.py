@@ -53,7 +53,7 @@ def open_session(job: Job, pool: "WorkerPool | None" = None) -> Iterator[Session
                 session = Session(
                     model=job.criteria_set.model,
                     setting=job.setting,
-                    predictions=job.predictions,
+                    prediction=job.prediction,
                     writer=writer,
                     budget=budget,
                     # A resumed run must not repeat the random numbers of the earlier ones.
@@ -128,7 +128,7 @@ def _findings_for(job: Job, suite: Suite) -> dict[str, Any]:
         return suite.findings
     searched = len(suite.seeds) if job.region.describe() in suite.regions.values() else 0
     unattacked = unattacked_rows(suite.findings, searched)
-    unattacked.update(range(searched, len(job.predictions)))
+    unattacked.update(range(searched, len(job.prediction.answers)))
     return suite.findings | {"unattacked": sorted(unattacked)}
 
 
@@ -149,12 +149,12 @@ def _restore(session: Session, suite: Suite) -> None:
         coverage.covered |= suite.covered(criterion)
         if len(seeds) == len(session.predictions):  # The proofs say nothing of new seeds.
             coverage.unreachable |= suite.unreachable(criterion)
-    for cases, inputs in suite.batches(session.model.batch_size):
-        rows, points = np.array([suite.row(case) for case in cases]), inputs
+    for cases, batch in suite.batches(session.model.batch_size):
+        rows, points = np.array([suite.row(case) for case in cases]), batch.inputs
         if isinstance(region, RenderedRegion):
-            points = region.centres[rows]
+            points = region.centres[rows].cpu()
             for point, case in zip(points, cases, strict=True):
                 if "parameters" in case.details:
                     point[1:] = torch.tensor(case.details["parameters"])
         with session.writer.batch():
-            judge.admit_stored(points, inputs, rows, cases)
+            judge.admit_stored(points, batch.inputs, rows, cases)

@@ -1,12 +1,11 @@
-"""Storing a search's cases in the suite together with the requirements that they cover."""
+"""Choosing the cases that add coverage, and storing which requirements each of them covers."""
 
 import heapq
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from torch import Tensor
 
-from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.arrays import Array
 from deepwitness.core.criterion import CoverageState, Hits
 from deepwitness.core.trace import Trace
 from deepwitness.suite.records import Case, Progress, Witness
@@ -24,13 +23,10 @@ class Recorder:
         self.coverages = coverages
         self.writer = writer
 
-    def store(
-        self, cases: list[Case], inputs: Tensor, trace: Trace, rows: Array, hits: list[Hits]
-    ) -> None:
-        """Store the cases for these rows of a batch, each with what it is the first to cover."""
+    def add_witnesses(self, cases: list[Case], trace: Trace, rows: Array, hits: list[Hits]) -> None:
+        """Store what each of the cases for these rows of a batch is the first to cover."""
         case_ids = np.array([case.id for case in cases])
         case_of_row = dict(zip(rows.tolist(), case_ids.tolist(), strict=True))
-        self.writer.add_cases(cases, to_numpy(inputs[rows]))
         for criterion, (coverage, criterion_hits) in enumerate(
             zip(self.coverages, hits, strict=True)
         ):

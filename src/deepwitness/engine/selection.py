@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.criterion import CoverageState, Criterion
 from deepwitness.core.trace import Trace
 from deepwitness.engine.recorder import greedy_picks
@@ -24,14 +24,17 @@ class Pool:
 
     model: LoadedModel
     count: int
-    read: Callable[[Array], Tensor]
+    read: Callable[[Array], Batch]
+
+    def run(self, rows: Array) -> Trace:
+        return self.model.run(self.read(rows).to(self.model.device.home))
 
     def traces(self, rows: Array | None = None) -> Iterator[tuple[Array, Trace]]:
         """Yield batches of these rows, or of all, each with its trace."""
         rows = np.arange(self.count) if rows is None else rows
         for start in range(0, len(rows), self.model.batch_size):
             batch = rows[start : start + self.model.batch_size]
-            yield batch, self.model.run(self.read(batch))
+            yield batch, self.run(batch)
 
     def enter(self, rows: Array, coverages: Sequence[CoverageState]) -> None:
         """Count these rows as tests."""
@@ -43,7 +46,7 @@ class Pool:
 def margins(trace: Trace) -> Array:
     """Return by how much each input's best class leads the second."""
     assert trace.scores is not None
-    second, first = np.partition(trace.scores.double().numpy(), -2)[:, -2:].T
+    first, second = to_numpy(trace.scores.topk(2).values).astype(np.float64).T
     return np.asarray(first - second)
 
 
@@ -59,7 +62,7 @@ def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterato
         order = np.argsort(-bounds, kind="stable")[: size + 1]
         rows, rival = order[:size], bounds[order[size:]].sum()
         rows = np.sort(rows[bounds[rows] > 0])
-        trace = pool.model.run(pool.read(rows))
+        trace = pool.run(rows)
         hits = [coverage.hits(trace) for coverage in coverages]
         bounds[rows] = sum(
             np.bincount(criterion_hits.rows, minlength=len(rows)) for criterion_hits in hits

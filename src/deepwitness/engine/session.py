@@ -15,6 +15,7 @@ from deepwitness.core.corpus import Corpus
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.frontier import Frontier
 from deepwitness.core.generator import Search, Setting
+from deepwitness.core.model import Prediction
 from deepwitness.core.region import Ball
 from deepwitness.engine.judge import Judge
 from deepwitness.engine.recorder import Recorder, record_missing
@@ -57,7 +58,7 @@ class Session:
         *,
         model: LoadedModel,
         setting: Setting,
-        predictions: Array,
+        prediction: Prediction,
         writer: Writer,
         budget: Budget,
         rng: np.random.Generator,
@@ -65,14 +66,15 @@ class Session:
         validity_filter: Filter | None,
         generates_tests: bool,
     ) -> None:
-        """`predictions` holds the original model's answer for each seed.
+        """`prediction` holds the original model's answer and outputs for each seed.
 
         A session that `generates_tests` keeps them in memory, to derive further tests from them.
         """
-        self.model, self.predictions, self.writer, self.budget = model, predictions, writer, budget
+        self.model, self.writer, self.budget = model, writer, budget
+        self.predictions, self._seed_outputs = prediction.answers, prediction.outputs
         self.coverages = [criterion.new_coverage() for criterion in setting.criteria]
         expected = setting.oracle.context.expected
-        misclassified = model.task.differs(predictions, expected) & setting.oracle.keeps_labels
+        misclassified = model.task.differs(self.predictions, expected) & setting.oracle.keeps_labels
         first_seeds = np.arange(min(len(expected), model.batch_size))
         first_batch = setting.batch(setting.region.centres[first_seeds], first_seeds)
         layers = setting.model.run(first_batch).pre_activations if model.layers else []
@@ -174,8 +176,9 @@ class Session:
         missing = np.flatnonzero(self.corpus.seed_tests < 0)
         for start in range(0, len(missing), self.model.batch_size):
             seeds = missing[start : start + self.model.batch_size]
+            outputs = {name: values[seeds] for name, values in self._seed_outputs.items()}
             with self.writer.batch():
-                self.judge.admit_seeds(seeds, self.predictions[seeds])
+                self.judge.admit_seeds(seeds, Prediction(self.predictions[seeds], outputs))
 
     def on_target(self) -> Array:
         """Return for each seed whether it is correct, and its label is the attack's target."""

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Context, context_rows
 from deepwitness.core.budget import Budget
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.generator import Proposal
+from deepwitness.core.model import Prediction
 from deepwitness.core.oracle import Oracle, OracleContext
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.registry import Choice
@@ -28,9 +30,10 @@ from deepwitness.validity.base import Filter
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """Some seeds of a session, with what is known about each."""
+    """Some seeds of a session, with what is known about each. Its tensors lie on the host."""
 
     region: Region
+    context: Context
     predictions: Array
     expected: Array
     nearest_failure: Array
@@ -40,7 +43,8 @@ class Shard:
     @classmethod
     def of(cls, session: Session, seeds: Array) -> Self:
         return cls(
-            region=_restricted(session.search.region, seeds),
+            region=_restricted(session.search.region, seeds).to(torch.device("cpu")),
+            context=context_rows(session.search.oracle.context.seed_context, seeds),
             predictions=session.predictions[seeds],
             expected=session.corpus.expected[seeds],
             nearest_failure=session.judge.nearest_failure[seeds],
@@ -65,28 +69,33 @@ class WorkerSetup:
     @classmethod
     def of(cls, job: Job) -> Self:
         oracle = job.oracle.oracle
-        without_seeds: dict[str, Any] = {"expected": None, "seeds": None}
+        without_seeds: dict[str, Any] = {"expected": None, "seeds": None, "seed_context": {}}
         return cls(
             model=job.criteria_set.model,
             criteria=job.criteria_set.criteria,
             oracle_choice=job.oracle.choice,
             oracle_context=replace(oracle.context, **without_seeds),
-            first_scores=oracle.ties.first_scores,
+            first_scores=oracle.ties.first_scores.cpu(),
             validity_filter=job.validity_filter,
             generates_tests=job.generates_tests,
         )
 
     def open_session(self, shard: Shard, budget: Budget) -> Session:
         """Return a session like the coordinator's, for the seeds of one shard."""
-        region = shard.region
+        region = shard.region.to(self.model.device.home)
         inputs = (region.valid if isinstance(region, RenderedRegion) else region).centres
-        context = replace(self.oracle_context, expected=shard.expected, seeds=inputs.__getitem__)
+        context = replace(
+            self.oracle_context,
+            expected=shard.expected,
+            seeds=inputs.__getitem__,
+            seed_context=shard.context,
+        )
         oracle = self.oracle_choice.build(context)
-        oracle.ties.first_scores = self.first_scores
+        oracle.ties.first_scores = self.first_scores.to(inputs.device)
         session = Session(
             model=self.model,
             setting=setting_for(self.model, region, oracle, self.criteria),
-            predictions=shard.predictions,
+            prediction=Prediction(shard.predictions, {}),
             writer=WorkerLog(),
             budget=budget,
             rng=shard.rng,
@@ -125,7 +134,7 @@ def merge_results(
         owners = seeds[shard_seeds]
         if isinstance(session.search.region, RenderedRegion):
             values[:, 0] = owners
-        points = torch.from_numpy(values)
+        points = torch.as_tensor(values, device=session.search.device)
         if only_failures:
             judge.submit(judge.as_counterexamples(generator, owners, points))
             judge.confirmed(owners)

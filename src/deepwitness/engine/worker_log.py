@@ -45,7 +45,8 @@ class WorkerLog(Writer):
         results, self._results = self._results, WorkerResults()
         return results
 
-    def add_cases(self, cases: Sequence[Case], inputs: Array) -> None:
+    def add_cases(self, cases: Sequence[Case], inputs: Array, *_: Any, **__: Any) -> None:
+        """Keep the tests' points. The coordinator has their context, and works out the outputs."""
         self.next_case += len(cases)
         if cases[0].parent is None:
             return  # The coordinator has the seeds already.

@@ -258,7 +258,7 @@ class InspectOptions(NeuronOptions, ConstraintOptions, TrainingDataOptions, Inpu
 
 
 @dataclass(frozen=True)
-class SelectOptions(CoverageOptions, TrainingDataOptions, InputOptions):
+class SelectOptions(DeviceOptions, CoverageOptions, TrainingDataOptions, InputOptions):
     """Rank inputs by how likely they are to fail, or minimise a test set or a suite."""
 
     data: Annotated[Any, Argument("DATA", "The inputs. With --minimise, it may also be a suite.")]

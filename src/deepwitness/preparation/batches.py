@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.model import Access
 from deepwitness.core.tolerances import MARGIN, score_sizes
 from deepwitness.core.trace import Trace
@@ -17,6 +18,16 @@ from deepwitness.models.views.black_box import LoadedModel
 
 WORKERS = 2
 FEWEST_BATCHES = 8
+
+
+def batch_for(model: LoadedModel, data: Dataset, start: int) -> Batch:
+    """Return the batch that begins at a row, on the model's device.
+
+    Training data may have axes of size 1 that the model's own data lacks, so it is reshaped.
+    """
+    batch = data.model_batch(start, start + model.batch_size)
+    inputs = batch.inputs.view(-1, *model.preprocessing.data_shape)
+    return batch.with_inputs(inputs).to(model.device.home)
 
 
 @contextmanager
@@ -30,8 +41,8 @@ def streaming(
     model meanwhile. Only our own graph is known to be safe to run in several threads.
     """
     size, threads = model.batch_size, torch.get_num_threads()
-    starts, shape = range(first, len(data), size), (-1, *model.preprocessing.data_shape)
-    batches = ((start, data.batch(start, start + size).reshape(shape)) for start in starts)
+    starts = range(first, len(data), size)
+    batches = ((start, batch_for(model, data, start)) for start in starts)
     if Access.GRAPH not in model.access or threads < WORKERS or len(starts) < FEWEST_BATCHES:
         yield ((start, model.run(inputs)) for start, inputs in batches)
         return
@@ -56,12 +67,11 @@ def streaming(
 def answers_of(model: LoadedModel, trace: Trace) -> Array:
     """Return the answers for a trace. Where two classes are nearly tied, the original model
     decides."""
-    assert trace.inputs is not None
     assert trace.scores is not None
-    answers = model.task.answers(trace.scores.numpy())
+    scores = to_numpy(trace.scores)
+    answers = model.task.answers(scores)
     if not model.task.has_classes:
         return answers
-    scores = trace.scores.numpy()
     second, first = np.partition(scores, -2)[:, -2:].T
     # Too wide a margin only costs a run of the original, so the batch's mean size counts too.
     sizes = score_sizes(scores)
@@ -70,5 +80,5 @@ def answers_of(model: LoadedModel, trace: Trace) -> Array:
     if model.link == "sigmoid" and model.outputs > 1:  # Several may round to 0, or to 1.
         close |= (second > 5) | (first < -5)
     if len(rows := np.flatnonzero(close)):
-        answers[rows] = model.original_answers(trace.inputs[rows])
+        answers[rows] = model.original_answers(trace.batch[rows])
     return answers

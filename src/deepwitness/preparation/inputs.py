@@ -3,19 +3,21 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.data.class_names import read_class_names
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
+from deepwitness.data.named_inputs import LABEL_KEYS, ArrayTypes, InputNames
 from deepwitness.data.pictures.arrays import resized_array
 from deepwitness.data.ranges import Bounds
 from deepwitness.data.sources import Reading, load_data
@@ -101,6 +103,7 @@ def _check_learned_alike(suite: Suite, setup: Setup) -> None:
         "layout, --mean, --std or --neurons": all(
             suite.model[key] == described[key] for key in ("preprocessing", "neurons")
         ),
+        "--input": suite.varies(setup.model.source.input_name, data.context),
         "model": setup.model.matches(suite.model),
         "task, by --tolerance": suite.task_record["name"]
         == describe_task(setup.model.task)["name"],
@@ -117,8 +120,14 @@ def _check_learned_alike(suite: Suite, setup: Setup) -> None:
 
 def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Setup:
     source = _open(options)
+    declares_types = all(entry.dtype is not None for entry in source.inputs)
+    if options.input is not None or len(source.inputs) == 1 or declares_types:
+        # The data cannot change the choice, and pictures are read at that input's size.
+        source.choose_input(options.input)
     reading = replace(_reading(options, source), train_extremes=train_extremes)
     data = load_data(options.data, reading)
+    if not data.context:
+        source.choose_input(options.input or source.input_name)
     if source.processor is not None or options.resize is not None:
         processor_size = source.processor and (source.processor.size[0], source.processor.size[1])
         if size := reading.target.size or processor_size:
@@ -158,12 +167,36 @@ def prepare_in_box(
     """
     options = SetupOptions.of(command_options)
     source = _open(options)
+    source.choose_input(options.input)
+    require_one_input(source, "a question without data")
     shape = None if source.shape is None or None in source.shape else source.fit(None).data_shape
     lower, upper = sides(None if shape is None else prod(shape))
     shares = np.random.default_rng(0).random((PROBES, len(lower)))
     samples = torch.from_numpy(lower + shares * (upper - lower)).float()
     samples = samples.view(PROBES, *(shape or lower.shape))
-    return _load(options, source, tuple(samples.shape[1:]), samples)
+    return _load(options, source, tuple(samples.shape[1:]), Batch(samples))
+
+
+def require_one_input(source: Source, purpose: str) -> None:
+    """Refuse a model of several inputs, for a `purpose` that has no seeds to keep the others."""
+    if source.context_names:
+        raise InputError(
+            f"{purpose} needs a model of one input, and {source.name} also takes "
+            f"{', '.join(source.context_names)}.\n"
+            "Wrap it in a model that fixes those, or that takes all inputs as one tensor."
+        )
+
+
+def _name_inputs(source: Source, wanted: str | None, offered: ArrayTypes) -> InputNames:
+    """Choose the input to vary, given the named arrays that the data offers."""
+    required = [entry.name for entry in source.inputs if entry.required]
+    # A model that takes labels if it is given any would then return its loss.
+    types = {name: offered[name] for name in offered if name in required or name not in LABEL_KEYS}
+    lacking = [name for name in required if name not in types]
+    if len(lacking) == 1 and "x" in types and "x" not in source.input_names:
+        types[lacking[0]] = types["x"]
+    source.choose_input(wanted, types)
+    return InputNames(source.input_name, source.context_names)
 
 
 def _open(options: SetupOptions) -> Source:
@@ -180,7 +213,7 @@ def _fit(options: SetupOptions, source: Source, data: Dataset) -> Setup:
     setup = _checked(options, source, data)
     if setup.labels is not None and len(data.shape) == 3:
         rows = evenly_spaced(len(data), pictures.MOST_COMPARED)
-        inputs, labels = data.rows(rows), setup.labels[rows]
+        inputs, labels = data.model_rows(rows), setup.labels[rows]
         if order := pictures.better_axis_order(setup.model, inputs, labels):
             source.axis_order = order
             setup = _checked(options, source, data)
@@ -198,7 +231,7 @@ def _checked(options: SetupOptions, source: Source, data: Dataset) -> Setup:
     if source.integer_type is not None and options.std is None:
         # Radii stay on the scale of the data, and the model gets its whole numbers back.
         options = replace(options, std=1 / data.divisor)
-    samples = data.batch(0, sample_count(data.shape))
+    samples = data.model_batch(0, sample_count(data.shape))
     model = _load(options, source, data.shape, samples)
     classes = _class_names(options.classes)
     if file := _classes_file(options.classes):
@@ -226,7 +259,7 @@ def _classes_file(classes: Any) -> Path | None:
 
 
 def _load(
-    options: SetupOptions, source: Source, shape: Shape | None, samples: Tensor | None
+    options: SetupOptions, source: Source, shape: Shape | None, samples: Batch | None
 ) -> LoadedModel:
     neurons = options.neurons
     model = load_model(
@@ -234,6 +267,7 @@ def _load(
         shape,
         *options.normalisation,
         samples=samples,
+        input_name=options.input,
         task=choose_task(options.task, options.tolerance),
         classes=_class_names(options.classes),
     )
@@ -265,6 +299,7 @@ def _reading(options: SetupOptions, source: Source) -> Reading:
         ),
         target=replace(target, keeps_depth=valid_range is not None and valid_range[1] > 255),
         estimator=source.estimator_inputs,
+        name_inputs=partial(_name_inputs, source, options.input),
         # A function does not say whether it takes texts, but --edits does.
         text=True if source.takes_text is None and options.edits else source.takes_text,
         rate=source.rate,

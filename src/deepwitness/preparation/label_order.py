@@ -33,7 +33,7 @@ def trained_order(model: LoadedModel, data: Dataset) -> list[str]:
     if not len(disputed):
         return []
     rows = disputed[evenly_spaced(len(disputed), MOST_INPUTS)]
-    answers = answers_for(model, data.rows(rows))
+    answers = answers_for(model, data.model_rows(rows))
     if model.link == LABELS and model.class_names:
         return []  # The model has answered with names, which need no order.
     correct = indices[:, rows] == answers

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.batch import Context
+from deepwitness.core.batch import Batch, Context, context_rows
 from deepwitness.core.errors import InputError
 from deepwitness.core.features import Features
 from deepwitness.core.oracle import Oracle, OracleContext
@@ -90,7 +89,8 @@ class ConfiguredOracle:
         """Build an oracle. `stored` describes the models of `--against` that a suite had."""
         others = []
         if entries := user_objects.several(against):
-            samples = seeds.inputs[evenly_spaced(len(seeds.inputs), MOST_COMPARED)]
+            rows = evenly_spaced(len(seeds.inputs), MOST_COMPARED)
+            samples = Batch(seeds.inputs[rows].cpu(), context_rows(seeds.context, rows))
             unit_range = np.max(seeds.valid_range[1]) == 1
             others = user_objects.other_models(entries, model, samples, unit_range, trust, stored)
         context = OracleContext(
@@ -126,12 +126,14 @@ class ConfiguredOracle:
             user_objects.stored_location(other, "--against", suite.file, trust)
             for other in stored["against"]
         ]
-        inputs = torch.from_numpy(suite.inputs(seed.id for seed in suite.seeds))
+        batch = suite.batch([seed.id for seed in suite.seeds])
         expected = np.array([seed.expected for seed in suite.seeds])
         low, high = suite.data["range"] or (-np.inf, np.inf)
         choice = ORACLES.restore(stored["name"], stored["parameters"])
         features = Features.from_description(next(iter(suite.regions.values()), {}))
-        seeds = Seeds(inputs, expected, (np.array(low), np.array(high)), features)
+        seeds = Seeds(
+            batch.inputs, expected, (np.array(low), np.array(high)), features, batch.context
+        )
         configured = cls.build(
             choice, model, seeds, against=others, holds=holds, trust=trust, stored=stored["against"]
         )
@@ -142,7 +144,7 @@ class ConfiguredOracle:
             )
         return configured
 
-    def accuracy_notes(self, inputs: Tensor, expected: Array) -> list[str]:
+    def accuracy_notes(self, inputs: Batch, expected: Array) -> list[str]:
         """Return notes on how the models of --against do on the clean `inputs`."""
         notes = []
         for other in self.against:

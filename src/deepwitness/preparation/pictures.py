@@ -4,10 +4,10 @@ from dataclasses import replace
 from math import isqrt
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, Shape
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import MAX_CHANNELS
 from deepwitness.data.pictures.pixels import Target
@@ -61,7 +61,9 @@ def usual_axis_order(source: Source, shape: Shape) -> tuple[int, ...] | None:
     return CHANNELS_TO_FRONT if colour and (in_pytorch or source.kind == "onnx") else None
 
 
-def better_axis_order(model: LoadedModel, inputs: Tensor, labels: Array) -> tuple[int, ...] | None:
+def better_axis_order(
+    model: LoadedModel, inputs: Batch | Tensor, labels: Array
+) -> tuple[int, ...] | None:
     """Return another order of the axes, if the model runs on it and is clearly more accurate.
 
     A model that flattens its input runs with the channels first or last, and only its answers show
@@ -119,12 +121,12 @@ def _convolved_axis(graph: Graph) -> int | None:
     return axis
 
 
-def correct_answers(model: LoadedModel, inputs: Tensor, labels: Array) -> Array:
+def correct_answers(model: LoadedModel, inputs: Batch | Tensor, labels: Array) -> Array:
     """Return for each input whether the original model's answer is its label."""
     return ~model.task.differs(answers_for(model, inputs), labels)
 
 
-def answers_for(model: LoadedModel, inputs: Tensor) -> Array:
+def answers_for(model: LoadedModel, inputs: Batch | Tensor) -> Array:
     """Return the original model's answers, running it a batch at a time."""
-    batches = torch.split(inputs, model.batch_size)
+    batches = Batch.of(inputs).split(model.batch_size)
     return np.concatenate([model.original_answers(batch) for batch in batches])

@@ -18,7 +18,7 @@ from deepwitness.options.commands import LOCAL_ROBUSTNESS as LOCAL
 from deepwitness.options.commands import RiskOptions, VerifyOptions
 from deepwitness.options.values import parse_limits, require_one_of
 from deepwitness.preparation.balls import ball_around
-from deepwitness.preparation.inputs import prepare, prepare_in_box
+from deepwitness.preparation.inputs import prepare, prepare_in_box, require_one_input
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.targets import LEAST_LIKELY, RANDOM, aims_for
 from deepwitness.verification.formulas import unsafe_boxes
@@ -88,6 +88,7 @@ def pose(mode: str, options: VerifyOptions) -> tuple[Question, GraphModel, dict[
     unsafe_sets: list[Unsafe] = []
     if options.data is not None:
         setup = prepare(options)
+        require_one_input(setup.model.source, f"--mode {mode}")
         loaded, ends = setup.model, setup.data.required_range()
         lower, upper = (np.broadcast_to(e, setup.data.shape).ravel().astype(float) for e in ends)
     elif mode == "property" or options.property is not None:
@@ -207,7 +208,7 @@ def _safe_regions(setup: Setup, options: VerifyOptions) -> SafeRegions:
         raise InputError("--mode safe-regions takes one class as --target.")
     if options.target is not None:
         rng = np.random.default_rng(0)
-        target = int(aims_for(str(options.target), setup.model, ball.centres, labels, rng)[0])
+        target = int(aims_for(str(options.target), setup, labels, rng)[0])
     question = SafeRegions.of(ball, labels, target)
     if not question.clusters:
         raise InputError(

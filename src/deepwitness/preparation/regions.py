@@ -55,16 +55,20 @@ def check_region_options(options: TestOptions, transforms_seeds: bool) -> Relati
 def region_for_test(
     options: TestOptions, relations: Relations | None, setup: Setup, filters: Filters
 ) -> tuple[Region, list[str]]:
-    """Return the region, and notes on it."""
+    """Return the region on the model's device, and notes on it."""
+    region: Region
     if edited := edits_around(options, setup):
         if options.validity:
             raise InputError("--validity is not for texts.\nLeave it out.")
-        return edited
-    if relations is not None:
-        return related_region(setup.data, *relations)
-    if options.latent is not None:
-        return latent_region(setup.data, float(options.latent), options.decoder, filters), []
-    return ball_around(setup.data, options.required_radius(), options.norm)
+        region, notes = edited
+    elif relations is not None:
+        region, notes = related_region(setup.data, *relations)
+    elif options.latent is not None:
+        notes = []
+        region = latent_region(setup.data, float(options.latent), options.decoder, filters)
+    else:
+        region, notes = ball_around(setup.data, options.required_radius(), options.norm)
+    return region.to(setup.model.device.home), notes
 
 
 def edits_around(
@@ -108,6 +112,5 @@ def setting_for(
     model: LoadedModel, region: Region, oracle: Oracle, criteria: Sequence[Criterion]
 ) -> Setting:
     """Return what generators work on. Its model takes the region's points, not always inputs."""
-    region = region.to(model.device.home)
     model_of_points = RenderedModel(model, region) if isinstance(region, RenderedRegion) else model
     return Setting(model_of_points, region, oracle, criteria)

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task
 from deepwitness.models.loader import load_model, sample_count
@@ -47,6 +48,12 @@ class FirstModel:
     """The model's answers for those inputs."""
     unit_range: bool
     """Whether inputs run from 0 to 1."""
+    context: Context
+    """The model's other inputs, with a row for each of `inputs`."""
+
+    @property
+    def batch(self) -> Batch:
+        return Batch(self.inputs, self.context)
 
     @property
     def normalisation(self) -> Normalisation:
@@ -66,7 +73,7 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
         source.axis_order = tuple(first.described["preprocessing"]["order"])
     likeliest, *others = _normalisations(source, first)
     model = load_with(source, first, likeliest)
-    if first.inputs.ndim == 4 and (order := better_axis_order(model, first.inputs, first.answers)):
+    if first.inputs.ndim == 4 and (order := better_axis_order(model, first.batch, first.answers)):
         source.axis_order = order
         model = load_with(source, first, likeliest)
     for normalisation in others:
@@ -86,7 +93,7 @@ def load_with(source: Source, first: FirstModel, normalisation: Normalisation) -
         source,
         shape,
         *normalisation,
-        samples=first.inputs[: sample_count(shape)],
+        samples=first.batch[: sample_count(shape)],
         task=first.task,
         classes=first.described.get("classes", []),
     )
@@ -151,8 +158,8 @@ def _distance(model: LoadedModel, first: FirstModel) -> float:
 
 def _agrees_better(rival: LoadedModel, model: LoadedModel, first: FirstModel) -> bool:
     """Return whether `rival` agrees better with the first model than `model` does."""
-    rival_agrees = correct_answers(rival, first.inputs, first.answers)
-    model_agrees = correct_answers(model, first.inputs, first.answers)
+    rival_agrees = correct_answers(rival, first.batch, first.answers)
+    model_agrees = correct_answers(model, first.batch, first.answers)
     if first.normalisation not in (NONE, TO_EIGHT_BITS):
         # It takes more to overrule the user's --mean.
         return clearly_better(rival_agrees, model_agrees)
@@ -177,7 +184,7 @@ def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None
         cause = f"on pictures that are not of its own size, {shape_text(tuple(its_processor.size))}"
     else:
         return
-    agreed = int(correct_answers(model, first.inputs, first.answers).sum())
+    agreed = int(correct_answers(model, first.batch, first.answers).sum())
     if _guesses(model, agreed, len(first.inputs)):
         raise InputError(
             f"{name} agrees with the first model on only {agreed} of {len(first.inputs)} clean "

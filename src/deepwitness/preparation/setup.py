@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from deepwitness.core.answers import NO_LABEL
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
-from deepwitness.core.model import Access
+from deepwitness.core.model import Access, Prediction
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.labels import places
 from deepwitness.models.input_limits import require_data_within_limits
@@ -20,6 +20,7 @@ from deepwitness.models.loader import PROBES, has_gradients, sample_count
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.task_check import require_classifier
+from deepwitness.suite.outputs import joined_outputs, storable_outputs
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,18 @@ class Setup:
 
     def predictions(self) -> Array:
         """Return the original model's answer for every input."""
-        size = self.model.batch_size
-        batches = (self.data.batch(start, start + size) for start in range(0, len(self.data), size))
-        answers = np.concatenate([self.model.original_answers(batch) for batch in batches])
+        return self.predict().answers
+
+    def predict(self) -> Prediction:
+        """Run the original model on every input. Keep the outputs that a suite would store."""
+        size, answer_batches, output_batches = self.model.batch_size, [], []
+        for start in range(0, len(self.data), size):
+            prediction = self.model.predict(self.data.model_batch(start, start + size))
+            answer_batches.append(prediction.answers)
+            output_batches.append(storable_outputs(prediction.outputs))
+        answers = np.concatenate(answer_batches)
         self.require_finite(self.model.task.outcomes(answers, answers) != NO_LABEL)
-        return answers
+        return Prediction(answers, joined_outputs(output_batches))
 
     def require_finite(self, finite: Array, start: int = 0) -> None:
         """Refuse the model unless its scores are `finite` for each input from `start` on."""
@@ -102,15 +110,18 @@ class Setup:
             remedy = "Check the labels, --mean and --std, and the order of the features."
         return self.model.task.accuracy_notes(predictions, labels, self.model.classes, remedy)
 
-    def checksum(self, start: int, stop: int, before: Sequence[int] = (0, 0)) -> list[int]:
-        """Return checksums of these rows' raw inputs and labels, continuing those `before`."""
-        inputs, labels = before
+    def checksum(self, start: int, stop: int, before: Sequence[int] = ()) -> list[int]:
+        """Return checksums of these rows' raw inputs, labels and context, continuing those
+        `before`."""
+        others = [np.zeros(0) if self.labels is None else self.labels, *self.data.context.values()]
+        inputs, *earlier = before or [0] * (1 + len(others))
         for first in range(start, stop, self.model.batch_size):
             batch = self.data.raw[first : min(first + self.model.batch_size, stop)]
             inputs = zlib.crc32(batch.tobytes(), inputs)
-        if self.labels is None:
-            return [inputs, 0]
-        return [inputs, zlib.crc32(self.labels[start:stop].tobytes(), labels)]
+        return [
+            inputs,
+            *map(zlib.crc32, (array[start:stop].tobytes() for array in others), earlier),
+        ]
 
 
 def check(
@@ -121,7 +132,7 @@ def check(
     `classes` holds the user's names for the outputs, and `task_is_given` says whether `--task` was
     passed.
     """
-    name, probes = model.source.name, data.batch(0, PROBES)
+    name, probes = model.source.name, data.model_batch(0, PROBES)
     if model.source.needs_unit_range and (data.range is None or data.range[1].max() != 1):
         raise InputError(
             f"{name} takes pixels from 0 to 1, which it normalises itself, but {data.name} has "
@@ -149,7 +160,9 @@ def check(
     if data.labels is None:
         return Setup(model, data, None, notes)
     if model.link == LABELS and data.labels.names:
-        count = _learn_classes(model, data.batch(0, sample_count(data.shape)), data.labels.names)
+        count = _learn_classes(
+            model, data.model_batch(0, sample_count(data.shape)), data.labels.names
+        )
     labels, names, more = data.labels.class_indices(count, model.class_names, bool(classes))
     if count is not None and labels.max() >= count:
         row = int(labels.argmax())
@@ -197,7 +210,7 @@ def _scale_notes(model: LoadedModel, data: Dataset) -> list[str]:
     )
 
 
-def _gradient_notes(model: LoadedModel, probes: Tensor) -> list[str]:
+def _gradient_notes(model: LoadedModel, probes: Batch) -> list[str]:
     if Access.GRAPH not in model.access or has_gradients(model, probes):
         return []
     return [
@@ -205,12 +218,12 @@ def _gradient_notes(model: LoadedModel, probes: Tensor) -> list[str]:
     ]
 
 
-def _learn_classes(model: LoadedModel, samples: Tensor, labels: Sequence[str]) -> int | None:
+def _learn_classes(model: LoadedModel, samples: Batch, labels: Sequence[str]) -> int | None:
     """Add the data's labels to the classes of a model without scores.
 
     Return its number of classes if its answers show more than the data has.
     """
-    answers = model.source.run(model.preprocessing(samples.numpy()))
+    answers = model.source.run(model.preprocessing(samples.inputs.numpy()), samples.context)
     if answers.dtype.kind in "fiub":
         more = not model.class_names and answers.max() >= len(labels)
         return int(answers.max()) + 1 if more else None

@@ -35,6 +35,7 @@ def check_alike(suite: Suite, setup: Setup) -> None:
     suite.require_tests()
     data = setup.data
     same = {
+        "set of inputs": not suite.context_names,
         "shape of inputs": tuple(suite.data["shape"]) == data.shape,
         "scale, by --range": suite.data.get("divisor", data.divisor) == data.divisor
         or np.array_equal(suite.data["range"], data.required_range()),

@@ -2,22 +2,22 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.model import Access, require
 from deepwitness.data.labels import places
 from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.preparation.batches import batch_for
+from deepwitness.preparation.setup import Setup
 
 RANDOM, LEAST_LIKELY = "random", "least-likely"
 
 
-def aims_for(
-    target: str, model: LoadedModel, seeds: Tensor, labels: Array, rng: np.random.Generator
-) -> Array:
+def aims_for(target: str, setup: Setup, labels: Array, rng: np.random.Generator) -> Array:
     """Return the label that each seed is to be driven to. `target` is a class's name or index, or a
     rule."""
+    model = setup.model
     if not model.task.has_classes:
         raise InputError("--target is a class, and a regression has none.\nLeave it out.")
     if target not in (RANDOM, LEAST_LIKELY) or places([target], model.class_names) != [None]:
@@ -25,8 +25,9 @@ def aims_for(
     if target == RANDOM:
         return np.asarray((labels + rng.integers(1, model.classes, len(labels))) % model.classes)
     require(model, Access.SCORES, f"--target {LEAST_LIKELY}")
-    batches = (seeds[i : i + model.batch_size] for i in range(0, len(seeds), model.batch_size))
-    return torch.cat([model.scores(batch).argmin(1) for batch in batches]).numpy()
+    starts = range(0, len(labels), model.batch_size)
+    batches = (batch_for(model, setup.data, start) for start in starts)
+    return to_numpy(torch.cat([model.scores(batch).argmin(1) for batch in batches]))
 
 
 def class_named(target: str, model: LoadedModel, *others: str) -> int:

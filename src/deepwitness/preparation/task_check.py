@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.data.dataset import Dataset
 from deepwitness.models.loader import PROBES, sample_count
@@ -110,7 +110,7 @@ def _doubt_from_outputs(model: LoadedModel, data: Dataset) -> str | None:
         return None
     # The rows are spread over the data, which may be sorted by class.
     count = min(len(data), max(sample_count(data.shape), PROBES))
-    inputs = data.rows(np.linspace(0, len(data) - 1, count).round().astype(int))
+    inputs = data.model_rows(np.linspace(0, len(data) - 1, count).round().astype(int))
     outputs = _outputs(model, inputs)
     if outputs.dtype.kind not in "fiub" or not np.isfinite(outputs.max(1)).all():
         return None  # Names are labels, and NaN is refused later with its row.
@@ -156,10 +156,10 @@ def _doubt_about_one_output(model: LoadedModel, values: Array) -> str | None:
     )
 
 
-def _outputs(model: LoadedModel, inputs: Tensor) -> Array:
-    prepared = model.preprocessing(inputs.numpy())
-    starts = range(0, len(prepared), model.batch_size)
-    return np.concatenate([model.source.run(prepared[i : i + model.batch_size]) for i in starts])
+def _outputs(model: LoadedModel, inputs: Batch) -> Array:
+    run, prepare = model.source.run, model.preprocessing
+    batches = inputs.split(model.batch_size)
+    return np.concatenate([run(prepare(batch.inputs.numpy()), batch.context) for batch in batches])
 
 
 def _are_sorted(outputs: Array) -> bool:
@@ -183,14 +183,16 @@ def _add_up_to_one(outputs: Array) -> bool:
     return bool(outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=0.05))
 
 
-def _are_separate_probabilities(model: LoadedModel, inputs: Tensor, outputs: Array) -> bool:
+def _are_separate_probabilities(model: LoadedModel, inputs: Batch, outputs: Array) -> bool:
     if outputs.min() < 0 or outputs.max() > 1 or _add_up_to_one(outputs):
         return False
     if model.source.takes_text:
         return True
     # Small logits may lie in 0..1 by chance. Far from the data, only probabilities stay there.
     with suppress(InputError), np.errstate(all="ignore"):
-        far = np.concatenate([_outputs(model, inputs[:PROBES] * scale) for scale in (100, -100)])
+        probes = inputs[:PROBES]
+        scaled = [probes.with_inputs(probes.inputs * scale) for scale in (100, -100)]
+        far = _outputs(model, Batch.join(scaled))
         return bool(((far >= 0) & (far <= 1)).all())
     return True
 

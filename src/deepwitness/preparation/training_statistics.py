@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from deepwitness.core.arrays import to_numpy
 from deepwitness.core.criterion import Learned
 from deepwitness.core.errors import InputError
 from deepwitness.core.trace import Trace
@@ -57,7 +58,7 @@ def learn(model: LoadedModel, train: Dataset, keys: Collection[str]) -> Learned:
             np.fmax(high, trace.extreme(index, activated, highest=True), out=high)
         rows = slice(start, start + len(trace))
         for key, index in traces.items():
-            learned[key][rows] = trace.layer(index, activated=True).flatten(1).numpy()
+            learned[key][rows] = to_numpy(trace.layer(index, activated=True).flatten(1))
             learned["classes"][rows] = predicted_classes(model.task, trace.scores)
 
     with streaming(model.watching((), activations=True), train) as batches:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from deepwitness.core import user_code
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.core.urls import is_url, url_needed_error
@@ -51,7 +51,7 @@ def user_function(value: Any, flag: str, factory: bool = False) -> UserFunction:
 def other_models(
     entries: Sequence[Any],
     model: LoadedModel,
-    samples: Tensor,
+    samples: Batch,
     unit_range: bool,
     trust: bool,
     stored: Sequence[dict[str, Any]] = (),
@@ -61,7 +61,8 @@ def other_models(
     first = FirstModel(
         described=model.describe(),
         task=model.task,
-        inputs=samples,
+        inputs=samples.inputs,
+        context=samples.context,
         answers=answers_for(model, samples),
         unit_range=unit_range,
     )

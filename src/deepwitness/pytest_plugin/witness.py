@@ -26,6 +26,7 @@ from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.regions import read_relations
 from deepwitness.preparation.setup import Setup
 from deepwitness.replays.cases import replay
+from deepwitness.replays.resume_check import same_batch
 from deepwitness.reports import wording
 from deepwitness.reports.formats import write_report
 from deepwitness.reports.region_text import distance_text
@@ -239,7 +240,7 @@ def _has_seeds(suite: Suite, setup: Setup) -> bool:
         and not np.array_equal(labels, [seed.expected for seed in seeds])
     ):
         return False
-    return np.array_equal(suite.inputs(seed.id for seed in seeds), setup.data.batch())
+    return same_batch(suite.batch([seed.id for seed in seeds]), setup.data.model_batch())
 
 
 def _misclassified(suite: Suite) -> set[int]:

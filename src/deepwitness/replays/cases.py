@@ -1,7 +1,6 @@
 """Running a suite's cases again, to check its record or to test another model."""
 
 import numpy as np
-import torch
 
 from deepwitness.core.answers import answer_text, as_answer
 from deepwitness.core.arrays import Array
@@ -39,8 +38,8 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
     _check_task(suite, model)
     oracle = ConfiguredOracle.of_suite(suite, model, options.against, options.holds, options.trust)
     answers: dict[int, Array] = {}
-    for cases, inputs in suite.batches(model.batch_size):
-        answers |= zip((case.id for case in cases), model.original_answers(inputs), strict=True)
+    for cases, batch in suite.batches(model.batch_size):
+        answers |= zip((case.id for case in cases), model.original_answers(batch), strict=True)
     if options.model is not None and model.source.kind in ("callable", "served"):
         # A function's name says little, so it is the suite's own only if every answer is the same.
         same_model = same_model and (model.noise > 0 or _repeats_answers(suite, answers))
@@ -140,8 +139,8 @@ def _uselessness(suite: Suite, model: LoadedModel) -> list[str]:
     ids, size = [seed.id for seed in suite.seeds], model.batch_size
     if not ids:
         return []
-    batches = (suite.inputs(ids[start : start + size]) for start in range(0, len(ids), size))
-    answers = np.concatenate([model.original_answers(torch.from_numpy(batch)) for batch in batches])
+    batches = (suite.batch(ids[start : start + size]) for start in range(0, len(ids), size))
+    answers = np.concatenate([model.original_answers(batch) for batch in batches])
     original = np.array([seed.observed for seed in suite.seeds])
     expected = np.array([seed.expected for seed in suite.seeds])
     reason = suite.task.why_useless(answers, original, expected, suite.data["correct"] is not None)

@@ -60,7 +60,9 @@ class Copier:
     ) -> dict[int, int]:
         """Store the cases that the new suite lacks, and return the new id for each old one."""
         new_ids: dict[int, int] = {}
-        for cases, inputs in suite.batches(BATCH):
+        for cases, batch in suite.batches(BATCH):
+            inputs = batch.inputs.numpy()
+            context = {name: batch.context[name].numpy() for name in sorted(batch.context)}
             copies: list[Case] = []
             rows = []
             for row, case in enumerate(cases):
@@ -68,7 +70,8 @@ class Copier:
                     # Its children descend from its nearest ancestor that is kept.
                     new_ids[case.id] = new_ids[case.parent] if case.parent else 0
                     continue
-                content = hashlib.sha256(inputs[row].numpy().data).digest()
+                parts = (values[row].tobytes() for values in (inputs, *context.values()))
+                content = hashlib.sha256(b"".join(parts)).digest()
                 # A test is told apart by its seed, and a seed by whether it was searched around.
                 origin = new_ids[case.seed] if case.seed != case.id else case.region is None
                 label = case.expected if suite.expects_labels else 0
@@ -79,7 +82,12 @@ class Copier:
                     copies.append(self._moved(case, new_ids, regions))
                     rows.append(row)
                 new_ids[case.id] = self._known[key]
-            self._writer.add_cases(copies, inputs.numpy()[rows])
+            self._writer.add_cases(
+                copies,
+                inputs[rows],
+                {name: values[rows] for name, values in context.items()},
+                suite.outputs(cases[row].id for row in rows),
+            )
             self._all_seeds += [case.id for case in copies if case.seed == case.id]
         return new_ids
 
@@ -136,6 +144,8 @@ def _have_same_scores(first: Suite, other: Suite) -> bool:
     # A black box's stored scores are those of its first seeds, and format 1 stored none.
     if first.model.get("view") == "black box" or "probe" not in first.model.keys() & other.model:
         return True
+    if first.model.get("probe_context") != other.model.get("probe_context"):
+        return True  # Each has run the fixed inputs in the context of its own first seed.
     return close(np.array(first.model["probe"])[:2], np.array(other.model["probe"])[:2], 1e-4)
 
 
@@ -145,6 +155,9 @@ def check_combinable(suites: Sequence[Suite]) -> None:
     for other in others:
         same = {
             "model": _agree(first, other, "fingerprint"),
+            "--input": first.varies(other.model.get("input"), other.context_names),
+            "type or shape of the model's other inputs": _context_form(first)
+            == _context_form(other),
             "layout, --mean or --std": _agree(first, other, "preprocessing"),
             "model, or other code for it": _have_same_scores(first, other),
             "--layers or --neurons": _agree(first, other, "layers", "neurons"),
@@ -197,6 +210,11 @@ def _shared_list(suites: Sequence[Suite], key: str) -> list[Any]:
     return (
         longest if all(entries and entries == longest[: len(entries)] for entries in lists) else []
     )
+
+
+def _context_form(suite: Suite) -> dict[str, Any]:
+    context = suite.context([seed.id for seed in suite.seeds[:1]])
+    return {name: (values.dtype, values.shape) for name, values in context.items()}
 
 
 def _holds(suite: Suite) -> str | None:

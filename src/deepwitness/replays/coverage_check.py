@@ -24,8 +24,8 @@ def check_validity(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
         return
     validity_filter = FILTERS.restore(suite.validity["name"], suite.validity["parameters"]).build()
     validity_filter.fit(criteria_set.learned)
-    for cases, inputs in suite.batches(criteria_set.model.batch_size):
-        excess = validity_filter.outlier_scores(inputs) - validity_filter.threshold
+    for cases, batch in suite.batches(criteria_set.model.batch_size):
+        excess = validity_filter.outlier_scores(batch.inputs) - validity_filter.threshold
         clear = np.abs(excess) > 1e-3 * max(abs(validity_filter.threshold), 1)
         for case, valid in zip(np.array(cases)[clear], excess[clear] < 0, strict=True):
             if case.details.get("valid") != valid:
@@ -61,8 +61,9 @@ def recount(
 ) -> None:
     """Run every case, and count it as a test under its id."""
     generator = torch.Generator().manual_seed(seed)
-    for cases, inputs in suite.batches(model.batch_size) if coverages else ():
-        trace = model.run(inputs).jittered(jitter, generator) if jitter else model.run(inputs)
+    for cases, batch in suite.batches(model.batch_size) if coverages else ():
+        trace = model.run(batch.to(model.device.home))
+        trace = trace.jittered(jitter, generator) if jitter else trace
         for coverage in coverages:
             coverage.add_tests(trace, np.arange(len(cases)), np.array([case.id for case in cases]))
 
@@ -76,10 +77,10 @@ def _near_their_goals(
     """
     goals, near = criterion.goals(np.flatnonzero(missing.mask())), Bits(missing.size)
     goals = goals[np.isfinite(goals.lower) | np.isfinite(goals.upper)]
-    for _, inputs in suite.batches(model.batch_size):
+    for _, batch in suite.batches(model.batch_size):
         if not len(goals):
             break
-        sides = [model.nudged(inputs, sign) for sign in (-1, 1)]
+        sides = [model.nudged(batch, sign) for sign in (-1, 1)]
         for layer in np.unique(goals.layer).tolist():
             in_layer = goals[goals.layer == layer]
             ends = [side.values(layer, in_layer.neuron).numpy() for side in sides]

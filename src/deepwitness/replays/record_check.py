@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.oracle import Oracle, Verdicts
 from deepwitness.core.region import Ball, Region
@@ -25,7 +26,7 @@ def failing_now(suite: Suite, oracle: Oracle, lenient: bool) -> set[int]:
     """Return the ids of the cases that fail. If `lenient`, a case on a boundary keeps its stored
     verdict."""
     seed_indices, failing = {seed.id: index for index, seed in enumerate(suite.seeds)}, set[int]()
-    for cases, inputs in suite.batches(oracle.model.batch_size):
+    for cases, batch in suite.batches(oracle.model.batch_size):
         rows = np.flatnonzero([case.verdict in (Verdict.PASSED, Verdict.FAILED) for case in cases])
         if not len(rows):
             continue
@@ -34,9 +35,9 @@ def failing_now(suite: Suite, oracle: Oracle, lenient: bool) -> set[int]:
         if lenient:
             failed = np.array([case.verdict is Verdict.FAILED for case in judged])
             stored = Verdicts(failed, np.zeros(0), [case.details for case in judged])
-            failed = oracle.recheck(inputs[rows], seeds, stored)
+            failed = oracle.recheck(batch.inputs[rows], seeds, stored)
         else:
-            failed = oracle.confirm(inputs[rows], seeds).failed
+            failed = oracle.confirm(batch.inputs[rows], seeds).failed
         failing.update(case.id for case, fails in zip(judged, failed, strict=True) if fails)
     return failing
 
@@ -59,10 +60,10 @@ def check_record(
         if criterion.groups != stored.groups:
             return [f"the model's layers are not those that {stored.text} was measured on"]
     problems: list[str] = []
-    for cases, inputs in suite.batches(model.batch_size):
+    for cases, batch in suite.batches(model.batch_size):
         problems += _check_verdicts(suite, cases, failing)
-        problems += _check_answers(suite, cases, model, inputs)
-        problems += _check_regions(suite, cases, inputs, renderers)
+        problems += _check_answers(suite, cases, model, batch)
+        problems += _check_regions(suite, cases, batch.inputs, renderers)
     problems += [*check_coverage(suite, criteria_set), *check_validity(suite, criteria_set)]
     return [*problems, *check_proofs(suite, criteria_set)]
 
@@ -87,10 +88,10 @@ def _check_verdicts(suite: Suite, cases: list[Case], failing: set[int] | None) -
 
 
 def _check_answers(
-    suite: Suite, cases: list[Case], model: LoadedModel, inputs: Tensor
+    suite: Suite, cases: list[Case], model: LoadedModel, batch: Batch
 ) -> Iterator[str]:
     """Yield a problem for each case to which the model now gives another answer."""
-    answers, batch_scores = model.original_answers(inputs), model.run(inputs).scores
+    answers, batch_scores = model.original_answers(batch), model.run(batch).scores
     assert batch_scores is not None
     for case, answer, scores in zip(cases, answers, batch_scores.numpy(), strict=True):
         is_random = model.noise and "draws" in case.details

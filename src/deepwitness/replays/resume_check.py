@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from deepwitness.core.answers import as_answer
+from deepwitness.core.arrays import to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.generator import Setting
-from deepwitness.core.oracle import OracleContext
+from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import encloses
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
@@ -37,6 +39,7 @@ def check_same_job(
     same = {
         "command": all(run.command == command for run in suite.runs),
         "model or other weights": suite.model["fingerprint"] == current["fingerprint"],
+        "--input, or other inputs beside it": suite.varies(current["input"], current["context"]),
         "layout, --mean or --std": suite.model["preprocessing"] == current["preprocessing"],
         "model": model.matches(suite.model),
         "--task or --tolerance": suite.task_record == current["task"],
@@ -72,11 +75,21 @@ def same_data(suite: Suite, setup: Setup) -> bool:
         current = data.divisor, setup.checksum(0, min(suite.runs[-1].steps, len(data)))
         return current == (suite.data.get("divisor"), suite.findings["checksum"])
     # Without a checksum all is measured again, so only the stored inputs must be among the data.
-    for cases, inputs in suite.batches(BATCH):
-        rows = np.array([suite.row(case) for case in cases])
-        if not np.array_equal(inputs, data.rows(rows)):
-            return False
-    return True
+    return all(
+        same_batch(batch, data.model_rows(np.array([suite.row(case) for case in cases])))
+        for cases, batch in suite.batches(BATCH)
+    )
+
+
+def same_batch(stored: Batch, current: Batch) -> bool:
+    """Return whether two batches have equal inputs in an equal context."""
+    if stored.context.keys() != current.context.keys():
+        return False
+    pairs = [(stored.context[name], current.context[name]) for name in stored.context]
+    return all(
+        np.array_equal(to_numpy(first), to_numpy(second), equal_nan=True)
+        for first, second in [(stored.inputs, current.inputs), *pairs]
+    )
 
 
 def same_search(
@@ -104,13 +117,13 @@ def same_search(
         ),
         "--validity": suite.validity == described.get("validity"),
         region_options: fits,
-        "set of seeds": _same_seeds(suite, setting.oracle.context)
+        "set of seeds": _same_seeds(suite, setting.oracle)
         and (may_grow or suite.data["inputs"] == described["data"]["inputs"]),
     }
 
 
-def _same_seeds(suite: Suite, context: OracleContext) -> bool:
-    seeds = suite.seeds
+def _same_seeds(suite: Suite, oracle: Oracle) -> bool:
+    seeds, context = suite.seeds, oracle.context
     if len(seeds) > len(context.expected):
         return False
     labels = [as_answer(label) for label in context.expected[: len(seeds)]]
@@ -118,7 +131,7 @@ def _same_seeds(suite: Suite, context: OracleContext) -> bool:
         return False
     batches = np.split(np.arange(len(seeds)), range(BATCH, len(seeds), BATCH)) if seeds else ()
     return all(
-        np.array_equal(suite.inputs(seeds[row].id for row in rows), context.seeds(rows))
+        same_batch(suite.batch([seeds[row].id for row in rows]), oracle.seed_batch(rows))
         for rows in batches
     )
 

@@ -5,7 +5,6 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
-import torch
 
 from deepwitness.core import user_code
 from deepwitness.core.errors import InputError, untrusted
@@ -52,7 +51,7 @@ def model_for(suite: Suite, chosen: Any, weights: Any, trust: bool) -> LoadedMod
     if suite.seeds and (exported or source.fingerprint != stored["fingerprint"]):
         return load_second(source, _first_model(suite, source, trust))
     shape = tuple(suite.data["shape"])
-    samples = torch.from_numpy(suite.inputs(seed.id for seed in suite.seeds[: sample_count(shape)]))
+    samples = suite.batch([seed.id for seed in suite.seeds[: sample_count(shape)]])
     steps = stored["preprocessing"]
     return load_model(
         source,
@@ -75,10 +74,12 @@ def _first_model(suite: Suite, second: Source, trust: bool) -> FirstModel:
         processor = _own_model(suite, None, trust).processor
         described = described | {"processor": processor and asdict(processor)}
     seeds = [suite.seeds[row] for row in evenly_spaced(len(suite.seeds), MOST_COMPARED)]
+    batch = suite.batch([seed.id for seed in seeds])
     return FirstModel(
         described=described,
         task=suite.task,
-        inputs=torch.from_numpy(suite.inputs(seed.id for seed in seeds)),
+        inputs=batch.inputs,
+        context=batch.context,
         answers=np.array([seed.observed for seed in seeds]),
         unit_range=bool(suite.data["range"] and np.max(suite.data["range"][1]) == 1),
     )

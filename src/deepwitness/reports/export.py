@@ -11,6 +11,7 @@ from deepwitness.data import exported
 from deepwitness.reports.files import replacing
 from deepwitness.reports.pictures import as_image, full_size
 from deepwitness.reports.summary import criteria_by_key
+from deepwitness.suite.outputs import joined_outputs
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Verdict
 
@@ -48,8 +49,14 @@ def export(suite: Suite, file: Path, criterion: str | None) -> None:
     table = exported.describe_table(suite.data, balls, suite.model.get("classes", []))
     if table is not None:
         arrays[exported.KEY] = table
+    outputs = [
+        {name: values[None] for name, values in row.items()} for row in suite.outputs(row_of)
+    ]
+    arrays |= {f"output_{name}": values for name, values in joined_outputs(outputs).items()}
+    if context := suite.context(list(row_of)):
+        arrays = exported.with_model_inputs(arrays, suite.model["input"], context)
     with replacing(file) as stream:
-        np.savez_compressed(stream, **arrays)
+        exported.write_arrays(stream, arrays)
 
 
 def export_pictures(suite: Suite, folder: Path, everything: bool) -> str:

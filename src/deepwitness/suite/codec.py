@@ -1,11 +1,15 @@
 """Encoding inputs, arrays and sets of ids as the bytes that a suite stores. Nothing is pickled."""
 
 import io
+import json
+import math
 import zlib
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays, Shape
 from deepwitness.core.bits import Bits
 
 ARRAY = "npy+zlib"
@@ -41,6 +45,31 @@ def decode_input(encoding: str, blob: bytes) -> Array:
     if encoding == PIXELS:
         return np.frombuffer(blob, np.uint8) / np.float32(255)
     return decode_array(blob).ravel()
+
+
+def encode_named(arrays: NamedArrays) -> tuple[str, bytes]:
+    """Return the layout and the bytes of one case's named arrays. Each keeps its own type."""
+    layout = tuple((name, array.dtype, array.shape) for name, array in arrays.items())
+    return _layout_text(layout), b"".join([array.tobytes() for array in arrays.values()])
+
+
+@lru_cache(maxsize=16)
+def _layout_text(layout: tuple[tuple[str, np.dtype[Any], Shape], ...]) -> str:
+    return json.dumps([(name, dtype.str, shape) for name, dtype, shape in layout])
+
+
+def decode_named(layout: str, content: bytes) -> dict[str, Array]:
+    arrays, offset = {}, 0
+    for name, type_text, shape in json.loads(layout):
+        dtype = np.dtype(type_text)
+        if dtype.kind not in "fiub" or min(shape, default=0) < 0 or math.prod(shape) > len(content):
+            raise ValueError(f"the array {name} has the type {dtype} and the shape {shape}")
+        values = np.frombuffer(content, dtype, math.prod(shape), offset)
+        arrays[name] = values.astype(dtype.newbyteorder("=")).reshape(shape)
+        offset += values.nbytes
+    if offset != len(content):
+        raise ValueError("some named arrays have the wrong size")
+    return arrays
 
 
 def encode_ids(ids: Array) -> bytes:

@@ -12,8 +12,8 @@ from deepwitness.suite.database import damaged, format_of, tables_of
 from deepwitness.suite.seal import read_seal, table_checksum
 
 FIRST_SEALED_FORMAT = 2
-REWRITTEN_TABLES = "meta", "coverage", "valid_coverage"
-"""Rows are replaced in these. The others only grow, so their row ids have no gaps."""
+TABLES_WITH_GAPS = "meta", "coverage", "valid_coverage", "contexts", "outputs"
+"""These replace rows, or have one for only some cases. The row ids of the others have no gaps."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def check_tables(connection: sqlite3.Connection, file: Path, remeasured: bool) -
         query = f"SELECT count(*), ifnull(max(rowid) + 1, 0) FROM {table}"
         count, end = connection.execute(query).fetchone()
         first_id = 0 if table == "criteria" else 1
-        has_gaps = count > 0 and table not in REWRITTEN_TABLES and count != end - first_id
+        has_gaps = count > 0 and table not in TABLES_WITH_GAPS and count != end - first_id
         if has_gaps or (table == "runs" and count == 0):
             raise damaged(file, f"rows are missing from its table {table}")
     if dangling := connection.execute("PRAGMA foreign_key_check").fetchone():

@@ -9,22 +9,28 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from deepwitness.core.answers import Answer, as_answer
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays
+from deepwitness.core.batch import Batch
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Learned, Sample
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task, failure_kinds
 from deepwitness.core.urls import without_model_paths
-from deepwitness.suite.codec import decode_array, decode_bits, decode_ids, decode_input
+from deepwitness.suite.codec import (
+    decode_array,
+    decode_bits,
+    decode_ids,
+    decode_input,
+    decode_named,
+)
 from deepwitness.suite.contradictions import contradictions
 from deepwitness.suite.database import connect, format_of, locate, reading
 from deepwitness.suite.integrity import check_tables
@@ -127,18 +133,46 @@ class Suite:
             arrays = [decode_input(*self._connection.execute(query, (i,)).fetchone()) for i in ids]
             return np.array(arrays, dtype=np.float32).reshape(len(arrays), *self.data["shape"])
 
-    def batches(self, size: int) -> Iterator[tuple[list[Case], Tensor]]:
-        """Yield every case in order, in batches with their inputs."""
+    def context(self, ids: Sequence[int]) -> NamedArrays:
+        """Return the model's other inputs for these cases, which are those of their seeds."""
+        if not (names := self.context_names) or not ids:
+            return {}
+        with reading(self.file):
+            rows = [self._named_arrays("contexts", self.cases[id_].seed) for id_ in ids]
+            return {name: np.stack([row[name] for row in rows]) for name in names}
+
+    def outputs(self, ids: Iterable[int]) -> list[NamedArrays]:
+        """Return for each of these cases the original model's outputs that are stored, if any."""
+        with reading(self.file):
+            return [self._named_arrays("outputs", id_) for id_ in ids]
+
+    def varies(self, input_name: str | None, context_names: Iterable[str]) -> bool:
+        """Return whether the suite's model varies this input, and has these as its context."""
+        same_input = not self.context_names or self.model["input"] == input_name
+        return same_input and set(self.context_names) == set(context_names)
+
+    def batch(self, ids: Sequence[int]) -> Batch:
+        """Return these cases' inputs together with their context, ready for a model."""
+        context = {name: torch.from_numpy(values) for name, values in self.context(ids).items()}
+        return Batch(torch.from_numpy(self.inputs(ids)), context)
+
+    def batches(self, size: int) -> Iterator[tuple[list[Case], Batch]]:
+        """Yield every case in order, in batches with their inputs and context."""
         cases = list(self.cases.values())
         for start in range(0, len(cases), size):
-            batch = cases[start : start + size]
-            yield batch, torch.from_numpy(self.inputs(case.id for case in batch))
+            some = cases[start : start + size]
+            yield some, self.batch([case.id for case in some])
 
     def seed_fingerprint(self) -> str:
-        """Return the SHA-256 of the seeds' inputs, in order, as little-endian float32."""
+        """Return the SHA-256 of the seeds' inputs, in order, as little-endian float32.
+
+        Each is followed by its context, in little-endian form and in the order of the names.
+        """
         digest = hashlib.sha256()
         for seed in self.seeds:
             digest.update(self.inputs([seed.id]).astype("<f4").tobytes())
+            for _, values in sorted(self.context([seed.id]).items()):
+                digest.update(values.astype(values.dtype.newbyteorder("<")).tobytes())
         return digest.hexdigest()
 
     def learned(self, keys: Collection[str] | None = None) -> Learned:
@@ -214,6 +248,11 @@ class Suite:
     def _rows(self, table: str, columns: str) -> Iterable[Any]:
         return self._connection.execute(f"SELECT {columns} FROM {table} ORDER BY rowid")
 
+    def _named_arrays(self, table: str, id_: int) -> NamedArrays:
+        query = f"SELECT layout, content FROM {table} WHERE id = ?"
+        row = self._connection.execute(query, (id_,)).fetchone() if self.format > 2 else None
+        return decode_named(*row) if row else {}
+
     def _read(self) -> None:
         rows = self._rows("meta", "key, value")
         meta = {key: json.loads(without_model_paths(value)) for key, value in rows}
@@ -233,6 +272,8 @@ class Suite:
             )
         self.model: dict[str, Any] = meta["model"]
         self.data: dict[str, Any] = meta["data"]
+        self.context_names: list[str] = self.model.get("context", [])
+        """The model's inputs that no search varies."""
         self.task_record = task_record(self.model)
         self.has_classes: bool = self.task_record["has_classes"]
         self.notes: list[str] = meta["notes"]
@@ -295,9 +336,12 @@ class Suite:
             )
 
     def _check_inputs(self) -> None:
-        """Decode each input once, so that a damaged one is found even where it is not used."""
-        for id_ in self.cases:
+        """Decode each case once, so that a damaged one is found even where it is not used."""
+        for id_, case in self.cases.items():
             self.inputs([id_])
+            self.outputs([id_])
+            if case.seed == id_ and self.context_names:
+                self.context([next(iter(self.cases)), id_])  # Any two must be alike in shape.
 
     def _witnessed(self, criterion: StoredCriterion, covered: Bits) -> Bits:
         """Return the `covered` requirements together with those that have a witness."""

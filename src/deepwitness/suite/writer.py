@@ -17,10 +17,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from deepwitness.core.answers import Answer
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.bits import Bits
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.suite.codec import encode_array, encode_bits, encode_ids, encode_inputs
+from deepwitness.suite.codec import (
+    encode_array,
+    encode_bits,
+    encode_ids,
+    encode_inputs,
+    encode_named,
+)
 from deepwitness.suite.database import FILE_NAME, connect, in_memory, migrate, publish
 from deepwitness.suite.records import Case, Progress, Proof, StoredCriterion, Witness
 from deepwitness.suite.seal import write_seal
@@ -115,7 +121,14 @@ class Writer:
         rows = ((key, encode_array(array)) for key, array in learned.items())
         self._connection.executemany("INSERT OR IGNORE INTO learned VALUES (?, ?)", rows)
 
-    def add_cases(self, cases: Sequence[Case], inputs: Array) -> None:
+    def add_cases(
+        self,
+        cases: Sequence[Case],
+        inputs: Array,
+        context: NamedArrays | None = None,
+        outputs: Sequence[NamedArrays] = (),
+    ) -> None:
+        """Store cases. Each other argument has a row per case, and a seed keeps its context."""
         rows = [
             (
                 self._run,
@@ -130,6 +143,16 @@ class Writer:
         columns = ["run", *_CASE_COLUMNS, "expected", "observed", "details", "encoding", "input"]
         self._connection.executemany(_insertion("cases", columns), rows)
         self.next_case += len(cases)
+        if context:
+            contexts = (
+                (case.id, *encode_named({name: values[row] for name, values in context.items()}))
+                for row, case in enumerate(cases)
+                if case.seed == case.id
+            )
+            self._connection.executemany("INSERT INTO contexts VALUES (?, ?, ?)", contexts)
+        of_cases = zip(cases, outputs, strict=False)
+        output_rows = ((case.id, *encode_named(named)) for case, named in of_cases if named)
+        self._connection.executemany("INSERT INTO outputs VALUES (?, ?, ?)", output_rows)
 
     def add_text_case(self, text: str, encoding: str, **columns: Any) -> None:
         """Store a case that has no seed, and whose input is text, such as a call of a function."""
@@ -147,7 +170,8 @@ class Writer:
 
     def drop_cases(self) -> None:
         """Delete all cases, because the answer that they were evidence for is being replaced."""
-        self._connection.execute("DELETE FROM cases")
+        for table in ("contexts", "outputs", "cases"):
+            self._connection.execute(f"DELETE FROM {table}")
         self.next_case = 1
 
     def add_witness(self, witness: Witness) -> None:

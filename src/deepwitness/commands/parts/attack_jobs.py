@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.attacks.parts.compatibility import Situation, check_parameters
 from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage_gate
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.radius import UNLIMITED
 from deepwitness.core.region import Ball, Region
@@ -56,12 +56,12 @@ def plan_attacks(
     check_coverage_gate(options, criteria_set.stored)
     check_accuracy_gate(options, setup)
 
-    predictions = setup.predictions()
-    expected, targets = setup.expected(predictions), None
+    prediction = setup.predict()
+    expected, targets = setup.expected(prediction.answers), None
     target = None if options.target is None else str(options.target)
     if target is not None:
         rng = np.random.default_rng(options.random_seed)
-        targets = aims_for(target, setup.model, ball.centres, expected, rng)
+        targets = aims_for(target, setup, expected, rng)
     plan = AttackPlan(
         attacks=attacks,
         image_layout=ball.pictures,
@@ -73,12 +73,12 @@ def plan_attacks(
     settings = {"attack": names, "target": target, "queries": options.queries}
     if target == RANDOM:
         settings["random_seed"] = options.random_seed
-    seeds = Seeds.of(ball, expected, setup.data.context_of())
+    seeds = Seeds.of(region, expected, setup.data.context_of())
     job = Job(
         command="audit" if for_audit else "attack",
         options=options,
         setup=setup,
-        predictions=predictions,
+        prediction=prediction,
         region=region,
         oracle=ConfiguredOracle.robustness(criteria_set.model, seeds),
         criteria_set=criteria_set,
@@ -119,15 +119,15 @@ def _region(
     if options.radius is None and (new_renderer := traits_of(attacks[0]).renderer):
         renderer = new_renderer(ball.pictures, (ball.low, ball.high), attacks[0].parameters)
         region = RenderedRegion(ball, renderer, torch.zeros(len(setup.data), 0))
-    return region, ball, notes
+    return region.to(setup.model.device.home), ball, notes
 
 
-def _training_inputs(data: Dataset) -> Callable[[int], Tensor] | None:
+def _training_inputs(data: Dataset) -> Callable[[int], Batch] | None:
     if (load_training_data := data.train) is None:
         return None
 
-    def sample(most: int) -> Tensor:
+    def sample(most: int) -> Batch:
         train = load_training_data()
-        return train.rows(np.sort(np.random.default_rng(0).permutation(len(train))[:most]))
+        return train.model_rows(np.sort(np.random.default_rng(0).permutation(len(train))[:most]))
 
     return sample

@@ -20,13 +20,13 @@ def proof_job(
     fixed_settings: dict[str, Any],
 ) -> Job:
     """Return a job about robustness within a ball, which measures no coverage."""
-    predictions = setup.predictions()
-    seeds = Seeds.of(ball, setup.expected(predictions), setup.data.context_of())
+    prediction, ball = setup.predict(), ball.to(setup.model.device.home)
+    seeds = Seeds.of(ball, setup.expected(prediction.answers), setup.data.context_of())
     return Job(
         command=command,
         options=options,
         setup=setup,
-        predictions=predictions,
+        prediction=prediction,
         region=ball,
         oracle=ConfiguredOracle.robustness(setup.model, seeds),
         criteria_set=CriteriaSet(setup.model, choices=[], criteria=[], learned={}),

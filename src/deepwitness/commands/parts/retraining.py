@@ -21,7 +21,7 @@ from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.source import Source
 from deepwitness.options.commands import AttackOptions, HardenOptions, SetupOptions
 from deepwitness.preparation import stored_failures
-from deepwitness.preparation.inputs import prepare
+from deepwitness.preparation.inputs import prepare, require_one_input
 from deepwitness.preparation.setup import Setup
 from deepwitness.reports.attacks import summarise_attack
 from deepwitness.reports.destinations import check_out, out_folder
@@ -37,6 +37,7 @@ class Retraining:
         self._options, self.replaced = options, 0
         self.rng = np.random.default_rng(options.random_seed)
         whole = prepare(options)
+        require_one_input(whole.model.source, "`harden`")
         self.notes: list[str] = whole.describe(whole.predictions())["notes"]
         self.whole, self.rows = _labelled(whole), np.arange(len(whole.data))
         """The rows of the `whole` data that are trained on."""

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from deepwitness.attacks import traits_of
 from deepwitness.attacks.auto import first_round
@@ -17,6 +16,7 @@ from deepwitness.attacks.parts.target import Target
 from deepwitness.bounds import intervals
 from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.registry import Choice
 from deepwitness.engine.executor import STOP_REASONS, ShardOutcome, map_seeds
@@ -37,7 +37,7 @@ class AttackPlan:
     most_queries: int | None = None
     targets: Array | None = None
     """For a targeted attack, the label that each seed is to be driven to."""
-    training_inputs: Callable[[int], Tensor] | None = None
+    training_inputs: Callable[[int], Batch] | None = None
     """Returns up to so many training inputs, for the attacks that learn from them."""
 
     @property
@@ -103,6 +103,7 @@ def new_attack_job(session: Session, seeds: Array, plan: AttackPlan) -> AttackJo
         tie_margins=scale * search.oracle.tie_margins(np.arange(count)),
         budget=session.budget,
         rng=search.rng,
+        batch=search.oracle.batch,
         most_queries=math.inf if plan.most_queries is None else plan.most_queries,
         most_steps=math.inf if session.budget.max_steps is None else session.budget.max_steps,
     )

@@ -5,6 +5,7 @@ import time
 import numpy as np
 from torch import Tensor
 
+from deepwitness.core.arrays import Array
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.generator import Search
 from deepwitness.engine.recorder import progress
@@ -31,7 +32,8 @@ class Baseline:
         else:
             # A resumed suite holds generated tests too, and the baseline starts from the seeds.
             for start in range(0, len(seeds), size):
-                self._observe(search.corpus.points(seeds[start : start + size]))
+                tests = seeds[start : start + size]
+                self._observe(search.corpus.points(tests), search.corpus.seed_of[tests])
 
     def points(self) -> list[Progress]:
         """Return the baseline's current point of the coverage curve, for each criterion."""
@@ -49,15 +51,15 @@ class Baseline:
         ):
             started = time.perf_counter()
             seeds = self._rng.integers(len(search.corpus.expected), size=size)
-            self._observe(search.region.sample(seeds, self._rng))
+            self._observe(search.region.sample(seeds, self._rng), seeds)
             self._seconds += time.perf_counter() - started
             self._inputs += size
             self._work += search.model.cost().of(size)
             points += self.points()
         return points
 
-    def _observe(self, points: Tensor) -> None:
-        trace = self._search.model.run(points)
+    def _observe(self, points: Tensor, seeds: Array) -> None:
+        trace = self._search.model.run(self._search.batch(points, seeds))
         for coverage in self._coverages:
             if coverage.depends_on_order:
                 coverage.add_tests(trace, rows := np.arange(len(points)), rows)

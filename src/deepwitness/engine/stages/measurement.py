@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from deepwitness.core.answers import as_answer
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.budget import Budget
 from deepwitness.core.criterion import CoverageState
 from deepwitness.engine.recorder import progress, record_missing
@@ -34,7 +34,7 @@ class Measurement:
         self._budget = Budget(max_steps=len(setup.data))
         self._answers: list[Array] = []
         self._saved_steps, self._saved_seconds = 0, 0.0
-        self._checksum = [0, 0]
+        self._checksum: list[int] = []
 
     def restore(self, suite: Suite) -> None:
         """Continue from where a stored measurement ended."""
@@ -42,10 +42,11 @@ class Measurement:
         # A suite of format 1 has no checksum of the data, so its measurement is made again.
         self._budget.steps = suite.runs[-1].steps if "checksum" in findings else 0
         self._answers = [np.array(findings["answers"])] if findings.get("answers") else []
-        self._saved_steps, self._checksum = self._budget.steps, findings.get("checksum", [0, 0])
+        self._saved_steps, self._checksum = self._budget.steps, findings.get("checksum", [])
         ordered = [coverage for coverage in self._coverages if coverage.depends_on_order]
-        for cases, inputs in suite.batches(model.batch_size) if ordered else ():
-            trace, data_rows = model.run(inputs), np.array([case.data_row for case in cases])
+        for cases, batch in suite.batches(model.batch_size) if ordered else ():
+            trace = model.run(batch.to(model.device.home))
+            data_rows = np.array([case.data_row for case in cases])
             for coverage in ordered:
                 coverage.add_tests(trace, np.arange(len(cases)), data_rows)
         for coverage, criterion in zip(self._coverages, suite.criteria, strict=True):
@@ -101,7 +102,9 @@ class Measurement:
                     distance=0.0,
                 )
             )
-        self._writer.add_cases(cases, measured.kept_inputs)
+        rows = start + measured.kept_rows
+        context = {name: values[rows] for name, values in self._setup.data.context.items()}
+        self._writer.add_cases(cases, measured.kept_inputs, context)
         self._answers.append(measured.answers)
         self._budget.steps += len(measured.answers)
 
@@ -126,8 +129,8 @@ def _measure_locally(
         for start, trace in batches:
             assert trace.inputs is not None
             assert trace.scores is not None
-            setup.require_finite(trace.scores.isfinite().all(1).numpy(), start)
+            setup.require_finite(to_numpy(trace.scores.isfinite().all(1)), start)
             rows = np.arange(len(trace))
             kept = [coverage.add_tests(trace, rows, start + rows).kept for coverage in coverages]
             rows = np.unique(np.concatenate(kept))
-            yield Measured(answers_of(setup.model, trace), rows, trace.inputs.numpy()[rows])
+            yield Measured(answers_of(setup.model, trace), rows, to_numpy(trace.inputs[rows]))

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import CoverageState, Criterion, Hits
 from deepwitness.data.dataset import Dataset
 from deepwitness.models.views.black_box import LoadedModel
-from deepwitness.preparation.batches import answers_of
+from deepwitness.preparation.batches import answers_of, batch_for
 from deepwitness.preparation.setup import Setup
 
 if TYPE_CHECKING:
@@ -54,8 +54,16 @@ def measure_on_workers(
         if not starts:
             return None
         start = starts.popleft()
-        raw = data.raw[start : min(start + size, len(data))]
-        shard = replace(data, raw=raw, count=len(raw), labels=None, train=None, files=[])
+        rows = slice(start, min(start + size, len(data)))
+        shard = replace(
+            data,
+            raw=data.raw[rows],
+            count=rows.stop - start,
+            context={name: values[rows] for name, values in data.context.items()},
+            labels=None,
+            train=None,
+            files=[],
+        )
         return start, (start, shard)
 
     reports = pool.map(_measure_shard, next_shard, per_worker=SHARDS_PER_WORKER, in_order=True)
@@ -84,12 +92,11 @@ def _measure_shard(
     finite, answers = [], []
     hits_by_criterion: list[list[Hits]] = [[] for _ in criteria]
     for offset in range(0, len(data), model.batch_size):
-        inputs = data.batch(offset, offset + model.batch_size)
-        trace = model.run(inputs.view(-1, *model.preprocessing.data_shape))
+        trace = model.run(batch_for(model, data, offset))
         assert trace.scores is not None
-        finite.append(trace.scores.isfinite().all(1).numpy())
+        finite.append(to_numpy(trace.scores.isfinite().all(1)))
         answers.append(answers_of(model, trace))
-        rows = np.arange(len(inputs))
+        rows = np.arange(len(trace))
         for coverage, criterion_hits in zip(coverages, hits_by_criterion, strict=True):
             hits = coverage.add_tests(trace, rows, start + offset + rows).hits
             criterion_hits.append(Hits(offset + hits.rows, hits.requirements))

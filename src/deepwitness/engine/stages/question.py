@@ -13,6 +13,7 @@ from torch import Tensor
 from deepwitness.core.answers import as_answer
 from deepwitness.core.budget import Budget
 from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.suite.outputs import output_rows
 from deepwitness.suite.records import Case, Verdict
 from deepwitness.suite.writer import Writer
 from deepwitness.verification.questions import FALSIFIED, Answer, Question
@@ -51,7 +52,8 @@ def _claim(question: Question, answer: Answer, work: float) -> dict[str, Any]:
 
 
 def _store_witnesses(question: Question, model: GraphModel, inputs: Tensor, writer: Writer) -> None:
-    results = zip(model.original_answers(inputs), question.failing(model, inputs), strict=True)
+    prediction = model.predict(inputs)
+    results = zip(prediction.answers, question.failing(model, inputs), strict=True)
     cases = [
         Case(
             id=case_id,
@@ -68,4 +70,4 @@ def _store_witnesses(question: Question, model: GraphModel, inputs: Tensor, writ
         )
         for case_id, (answer, fails) in enumerate(results, start=writer.next_case)
     ]
-    writer.add_cases(cases, inputs.numpy())
+    writer.add_cases(cases, inputs.numpy(), outputs=output_rows(prediction.outputs))
