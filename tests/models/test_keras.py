@@ -541,13 +541,6 @@ def test_quantised_models_are_refused_and_mixed_precision_is_noted(tmp_path):
     assert "mixed_float16" in read_keras(saved(mixed, "keras", tmp_path)).notes[0]
 
 
-def test_several_inputs_are_refused(tmp_path):
-    inputs = [keras.Input((2,), name="left"), keras.Input((2,), name="right")]
-    with pytest.raises(InputError, match=r"takes 2 inputs \(left, right\)") as caught:
-        read_keras(saved(keras.Model(inputs, L.Add()(inputs)), "keras", tmp_path))
-    assert not isinstance(caught.value, NeedsKerasError)
-
-
 def test_weights_only(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

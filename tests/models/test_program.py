@@ -168,8 +168,8 @@ def test_takes_one_batch_of_real_numbers(read):
 
     inputs = torch.rand(2, 3)
     assert_close(read(export(Scaled(), inputs, 3)).module(inputs), inputs * 3)
-    with pytest.raises(InputError, match="takes 2 inputs"):
-        read(export(Scaled(), inputs, inputs.clone()))
+    with pytest.raises(InputError, match=r"takes factor as a tensor of shape \(3,\)"):
+        read(export(Scaled(), inputs, inputs[0].clone()))
     with pytest.raises(InputError, match="not a batch"):
         read(export(nn.ReLU(), inputs[0]))
     with pytest.raises(InputError, match=r"takes torch\.int64"):

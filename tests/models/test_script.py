@@ -103,15 +103,20 @@ def test_what_cannot_be_interpreted_runs_as_a_copy():
     module, inputs = Counting(), torch.rand(2, 3)
     script = compiled(module)
     network = from_script(script)
-    assert isinstance(network.module, torch.jit.ScriptModule)
+    assert isinstance(network.module.module, torch.jit.ScriptModule)
     assert "prim::SetAttr" in network.notes[-1]
     assert_close(network.module(inputs), module.linear(inputs))
     assert (script.training, script.calls) == (True, 0)
 
 
-def test_takes_one_tensor():
-    with pytest.raises(InputError, match="input2: Tensor"):
-        from_script(compiled(nn.Bilinear(2, 2, 2)))
+class Repeated(nn.Module):
+    def forward(self, x, times: int):
+        return x * times
+
+
+def test_takes_only_tensors():
+    with pytest.raises(InputError, match="times: int"):
+        from_script(compiled(Repeated()))
     with pytest.raises(InputError, match="no forward method"):
         from_script(compiled(nn.Module()))
 

@@ -1,6 +1,6 @@
 """Any Python function of a batch, as a black box."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,10 @@ import torch
 
 from deepwitness.core.arrays import Array, NamedArrays, shape_text
 from deepwitness.core.errors import InputError
+from deepwitness.models.inputs import context_text
 from deepwitness.models.model_errors import ModelError, model_error
 from deepwitness.models.outputs import OutputChoice, as_array, named_outputs, with_rows
+from deepwitness.models.signatures import Signature
 from deepwitness.models.source import Source
 
 
@@ -17,7 +19,7 @@ class FunctionSource(Source):
     """Wraps a function from a batch to its scores, labels or values.
 
     The function gets a NumPy array, or a tensor if it fails on that. A function of texts gets a
-    list.
+    list. Each further parameter is an input of its own, which the data gives under that name.
     """
 
     kind = "callable"
@@ -28,23 +30,21 @@ class FunctionSource(Source):
         super().__init__()
         self._function = function
         self._choice = OutputChoice(output)
+        self._signature = Signature.of(function)
+        self.inputs = self._signature.inputs
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self._converters: list[Callable[[Array], Any]] = [np.array, torch.tensor]
         """The ways to pass a batch, which are tried in turn. Only the first that works is kept."""
 
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
-        result = self._call_function(inputs)
+        result = self._call_function(inputs, context)
         if isinstance(result, list) and result and isinstance(result[0], dict):
             # A Hugging Face pipeline returns a dictionary for each input.
             result = [answer.get("label", answer.get("text")) for answer in result]
         outputs = {} if _is_batch(result, len(inputs)) else named_outputs(result)
         if outputs:
-            name, notes = self._choice.pick(self.name, outputs, self.keeps_label_output)
-            self._choice.check(self.name, outputs)
-            if self._choice.stands_for_label:
-                self.declared_task = "classification"
-            result, self.output_name = outputs[name], name
-            self.notes += notes
+            self.pick_output(self._choice, outputs)
+            result = outputs[self.output_name]
         try:
             array = as_array(result)
             usable = array.dtype.kind in "fiubUS" or isinstance(array.flat[0], str)
@@ -58,12 +58,14 @@ class FunctionSource(Source):
         arrays = {name: as_array(values) for name, values in outputs.items()}
         return with_rows(arrays | {self.output_name: array}, len(inputs))
 
-    def _call_function(self, inputs: Array) -> Any:
+    def _call_function(self, inputs: Array, context: NamedArrays) -> Any:
         errors: list[BaseException] = []
         for convert in [list] if self.takes_text else self._converters:
+            convert_context = np.array if self.takes_text else convert
+            tensors = {name: convert_context(values) for name, values in context.items()}
             try:
                 with torch.no_grad():
-                    result = self._function(convert(inputs))
+                    result = self._apply({self.input_name: convert(inputs), **tensors})
             except InputError:
                 raise
             except (Exception, SystemExit) as error:  # The user's code may raise anything.
@@ -74,7 +76,10 @@ class FunctionSource(Source):
         # A function of tensors fails on an array before it gets to its real fault.
         cause = errors[-1] if _wants_tensors(errors[0]) else errors[0]
         failure = f"{self.name} cannot run on a batch of shape {shape_text(inputs.shape)}"
-        raise model_error(failure, cause) from cause
+        raise model_error(failure + context_text(context), cause, bool(context)) from cause
+
+    def _apply(self, tensors: Mapping[Any, Any]) -> Any:
+        return self._signature.call(self._function, tensors)
 
 
 def _wants_tensors(error: BaseException) -> bool:

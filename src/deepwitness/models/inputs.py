@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError, unknown_name
 
 GIVE_ARRAYS = "Give an .npz file or a mapping with one array per input, under the model's names."
@@ -29,8 +31,7 @@ class ModelInput:
 
     def conform(self, model: str, values: Array) -> Array:
         """Return a batch of this input in the declared shape and type, or refuse it."""
-        if self.shape is not None:
-            values = self._shaped(model, values, self.shape)
+        values = values.reshape(len(values), *self._fitted_shape(model, values.shape[1:]))
         if self.dtype is None or self.dtype == values.dtype:
             return values
         with np.errstate(all="ignore"):
@@ -42,13 +43,19 @@ class ModelInput:
             )
         return cast
 
-    def _shaped(self, model: str, values: Array, shape: tuple[int | None, ...]) -> Array:
-        given = values.shape[1:]
+    def conform_tensor(self, model: str, values: Tensor) -> Tensor:
+        """Do the same on the tensor's device, without a look at the values."""
+        values = values.reshape(len(values), *self._fitted_shape(model, tuple(values.shape[1:])))
+        return values if self.dtype is None else values.to(getattr(torch, self.dtype.name))
+
+    def _fitted_shape(self, model: str, given: Shape) -> Shape:
+        """Return the shape in which the model takes an input. Only axes of size 1 may differ."""
+        shape = given if self.shape is None else self.shape
         sizes = zip(shape, given, strict=False)
         if len(shape) == len(given) and all(declared in (None, size) for declared, size in sizes):
-            return values
+            return given
         if [size for size in shape if size != 1] == [size for size in given if size != 1]:
-            return values.reshape(len(values), *(size or 1 for size in shape))
+            return tuple(size or 1 for size in shape)
         raise InputError(
             f"the input {self.name} of {model} has shape {shape_text(shape)}, but in the data it "
             f"has shape {shape_text(given)}.\n"
@@ -98,6 +105,16 @@ def _default_input(
         f"{model} takes the inputs {', '.join(types)}, of which {which} floating-point.\n"
         "Name the one to vary with --input. The others stay as they are in the data."
     )
+
+
+def context_text(context: Mapping[str, Array | Tensor]) -> str:
+    """Describe a context for an error message, such as ` with mask (int64, shape 12)`."""
+    parts = [
+        f"{name} ({str(values.dtype).removeprefix('torch.')}, shape "
+        f"{shape_text(tuple(values.shape[1:]))})"
+        for name, values in context.items()
+    ]
+    return f" with {', '.join(parts)}" if parts else ""
 
 
 def missing_inputs(model: str, names: Sequence[str], missing: Sequence[str]) -> InputError:

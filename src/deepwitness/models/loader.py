@@ -101,7 +101,7 @@ def load_model(
 
 
 def _choose_input(source: Source, wanted: str | None, samples: Batch | None) -> None:
-    """Settle which input is varied, and check that the samples hold each of the others."""
+    """Settle which input is varied. By default it is the one that the samples' context lacks."""
     context = {} if samples is None else samples.context
     wanted = wanted or source.input_name
     if wanted is None and context:
@@ -109,8 +109,6 @@ def _choose_input(source: Source, wanted: str | None, samples: Batch | None) -> 
         required = [entry for entry in others if entry.required] or others[:1]
         wanted = required[0].name if len(required) == 1 else None
     source.choose_input(wanted, {name: to_numpy(values).dtype for name, values in context.items()})
-    if samples is not None:
-        source.checked_context(context)
     if unused := [name for name in context if name not in source.context_names]:
         source.notes.append(f"Warning: {source.name} has no input {' or '.join(unused)}.")
 

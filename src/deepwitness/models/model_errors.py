@@ -64,8 +64,13 @@ class ShapeError(ModelError):
         super().__init__(finding, remedy or usual)
 
 
-def model_error(failure: str, error: BaseException) -> ModelError:
+def model_error(failure: str, error: BaseException, has_context: bool = False) -> ModelError:
     """Return our error for an exception from a model. `failure` says what could not be done."""
+    if _ABOUT_INTEGERS.search(str(error)) and has_context:
+        return ModelError(
+            f"{failure}, because it takes integer ids ({first_line(error)}).",
+            "Store the ids as integers, and name a floating-point input with --input.",
+        )
     if _ABOUT_INTEGERS.search(str(error)):
         return ModelError(
             f"{failure}, because it takes integer ids ({first_line(error)}).",

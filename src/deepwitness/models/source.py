@@ -31,7 +31,7 @@ from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
 from deepwitness.models.inputs import ModelInput, missing_inputs, split_inputs
 from deepwitness.models.model_errors import ModelError, ShapeError
-from deepwitness.models.outputs import ONLY_OUTPUT
+from deepwitness.models.outputs import ONLY_OUTPUT, OutputChoice
 from deepwitness.models.views.taps import Survey, Visitor
 
 PROBE_BATCH = 7
@@ -141,21 +141,35 @@ class Source(ABC):
                 raise InputError(f"{self.name} does not name its inputs.\nLeave --input out.")
             return
         self.input_name, self.context_names = split_inputs(self.name, self.inputs, wanted, arrays)
-        declared = self.inputs[self.input_names.index(self.input_name)].shape
-        if declared is not None:
-            self.shape = declared
+        if self.varied_input.shape is not None:
+            self.shape = self.varied_input.shape
+
+    @property
+    def varied_input(self) -> ModelInput:
+        """Return what the model declares about the input that `choose_input` has chosen."""
+        return next(entry for entry in self.inputs if entry.name == self.input_name)
 
     def checked_context(self, context: NamedArrays | Context) -> dict[str, Array]:
         """Return the inputs in `context_names` on the host, each in its declared shape and type."""
-        if self.input_name is None and len(self.inputs) > 1:
+        entries = self._context_inputs(context)
+        return {
+            entry.name: entry.conform(self.name, _on_host(context[entry.name])) for entry in entries
+        }
+
+    def context_tensors(self, context: Context, device: torch.device) -> dict[str, Tensor]:
+        """Return the inputs in `context_names` on a device, each in its declared shape and type."""
+        return {
+            entry.name: entry.conform_tensor(self.name, context[entry.name]).to(device)
+            for entry in self._context_inputs(context)
+        }
+
+    def _context_inputs(self, context: Mapping[str, Any]) -> list[ModelInput]:
+        """Return the inputs that make up the context, or refuse a context that lacks one."""
+        if self.input_name is None and self.inputs:
             self.choose_input()
         if missing := [name for name in self.context_names if name not in context]:
             raise missing_inputs(self.name, [str(self.input_name), *self.context_names], missing)
-        return {
-            entry.name: entry.conform(self.name, _on_host(context[entry.name]))
-            for entry in self.inputs
-            if entry.name in self.context_names
-        }
+        return [entry for entry in self.inputs if entry.name in self.context_names]
 
     @abstractmethod
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
@@ -206,6 +220,18 @@ class Source(ABC):
             self.output_shape = values.shape[1:]
         rows = values.reshape(len(values), -1)
         return rows.astype(np.float64) if rows.dtype.kind == "f" else rows
+
+    def pick_output(self, choice: OutputChoice, outputs: dict[str, Any]) -> None:
+        """Set `output_name`, for a model that shows its outputs only by running."""
+        if self.reader is not None and outputs:
+            # Any output with a row per input will do, and a loss is the usual one without.
+            self.output_name = max(outputs, key=lambda name: len(outputs[name].shape) > 0)
+            return
+        self.output_name, notes = choice.pick(self.name, outputs, self.keeps_label_output)
+        choice.check(self.name, outputs)
+        if choice.stands_for_label:
+            self.declared_task = "classification"
+        self.notes += notes
 
     def read_outputs(self, outputs: Mapping[str, Tensor]) -> Tensor:
         """Return what the task reads of the named outputs, so that gradients flow through it."""

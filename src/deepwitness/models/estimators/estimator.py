@@ -17,6 +17,7 @@ from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.callables import FunctionSource
 from deepwitness.models.estimators.pipelines import describe_inputs
 from deepwitness.models.estimators.tables import TableDecoder
+from deepwitness.models.signatures import Signature
 from deepwitness.tasks.choice import unsupported_task
 
 
@@ -30,6 +31,7 @@ class Estimator(FunctionSource):
     def __init__(self, estimator: Any) -> None:
         super().__init__(self._predict)
         self._estimator = estimator
+        self._signature, self.inputs = Signature(), ()
         self._converters = [_widened, np.array]
         self.name = type(estimator).__name__
         self._width = getattr(estimator, "n_features_in_", None)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from deepwitness.core import limits
+from deepwitness.models.inputs import ModelInput
 from deepwitness.models.keras.errors import UnsupportedError
 from deepwitness.models.pytorch.nested import leaves
 
@@ -47,6 +48,10 @@ class Layer(nn.Module):
         """Maps each sublayer's name to the folder of its weights in a `.keras` file."""
         self.shape: tuple[int | None, ...] | None = None
         """The shape of one input, if the configuration states it."""
+        self.inputs: tuple[ModelInput, ...] = ()
+        """The inputs of a model or an input layer, if the configuration names them."""
+        self.output_aliases: dict[str, str] = {}
+        """For a model that returns a dict: the key of each output layer."""
         self.call_count = 1
         """The number of layers that one call runs, this one included."""
 

@@ -4,18 +4,24 @@ import os
 import sys
 import tempfile
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from deepwitness.core.errors import InputError, extra, first_line
 from deepwitness.models.callables import FunctionSource
 from deepwitness.models.formats.stored_network import StoredNetwork
+from deepwitness.models.inputs import ModelInput
 from deepwitness.models.keras.formats import read_saved
+from deepwitness.models.keras.inputs import keras_input
 from deepwitness.models.keras.reader import read_keras
+from deepwitness.models.outputs import as_array
 from deepwitness.models.pytorch.module import TorchModule
+from deepwitness.models.pytorch.nested import leaves, map_leaves
 from deepwitness.models.source import Source
 
 
@@ -57,22 +63,65 @@ def keras_source(model: Any, output: str | None) -> Source:
     The best case is deepwitness's own translation to PyTorch. The next is a model whose backend is
     PyTorch, and the last is a black box.
     """
-    try:
-        shape = tuple(model.input_shape[1:])
-    except (AttributeError, ValueError, TypeError):
-        shape = None
+    inputs = _declared_inputs(model)
+    shape = inputs[0].shape if len(inputs) == 1 else None
     source: Source
     name: str = model.name
     if network := _translated(model):
-        judged = replace(network, original=lambda inputs: model.predict_on_batch(inputs.numpy()))
+        judged = replace(network, original=partial(_predict, model))
         source = TorchModule.of(judged, "keras", name, output)
     elif isinstance(model, nn.Module):
-        source = TorchModule.of(StoredNetwork(_Inference(model), shape), "keras", name, output)
+        network = StoredNetwork(_Inference(model), shape, inputs=inputs)
+        source = TorchModule.of(network, "keras", name, output)
     else:
-        source = FunctionSource(model.predict_on_batch, output)
-        source.kind, source.name, source.shape = "keras", name, shape
+        source = _KerasBlackBox(partial(_predict, model), output)
+        source.kind, source.name, source.shape, source.inputs = "keras", name, shape, inputs
     source.runtime = "Keras"
     return source
+
+
+def _declared_inputs(model: Any) -> tuple[ModelInput, ...]:
+    """Return a model's inputs in Keras's order. A subclassed model declares none."""
+    try:
+        tensors = list(model.inputs)
+    except (AttributeError, ValueError, TypeError):
+        return ()
+    names = _input_keys(model) or [tensor.name.split(":")[0] for tensor in tensors]
+    return tuple(
+        keras_input(name, tensor.dtype, tuple(tensor.shape)[1:])
+        for name, tensor in zip(names, tensors, strict=True)
+    )
+
+
+def _input_keys(model: Any) -> list[str]:
+    """Return the keys, in Keras's order, of a model that takes its inputs as a dict."""
+    structure = getattr(model, "input", None)
+    return sorted(structure) if isinstance(structure, dict) else []
+
+
+def _structured(model: Any, inputs: Any) -> Any:
+    """Return a tensor, or a list of them, in the structure that the model was built with."""
+    keys = _input_keys(model)
+    return dict(zip(keys, leaves(inputs), strict=True)) if keys else inputs
+
+
+def _predict(model: Any, inputs: Any) -> Any:
+    return _named(model, model.predict_on_batch(_structured(model, map_leaves(as_array, inputs))))
+
+
+def _named(model: Any, outputs: Any) -> Any:
+    """Give a list of outputs the names of their layers, as deepwitness's own reader does."""
+    names = getattr(model, "output_names", None) or ()
+    if isinstance(outputs, list | tuple) and len(outputs) == len(set(names)) > 1:
+        return dict(zip(names, outputs, strict=True))
+    return outputs
+
+
+class _KerasBlackBox(FunctionSource):
+    def _apply(self, tensors: Mapping[Any, Any]) -> Any:
+        if len(tensors) == 1:
+            return self._function(*tensors.values())
+        return self._function([tensors[name] for name in self.input_names])
 
 
 class _Inference(nn.Module):
@@ -85,8 +134,8 @@ class _Inference(nn.Module):
         self.training = mode
         return self
 
-    def forward(self, inputs: Tensor) -> Any:
-        return self.model(inputs, training=False)
+    def forward(self, inputs: Any) -> Any:
+        return _named(self.model, self.model(_structured(self.model, inputs), training=False))
 
 
 def _translated(model: Any) -> StoredNetwork | None:

@@ -3,13 +3,14 @@
 import inspect
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from deepwitness.core import limits
-from deepwitness.core.errors import InputError
 from deepwitness.models.keras.config import TensorReference
+from deepwitness.models.keras.inputs import keras_input
 from deepwitness.models.keras.layer import Forward, Layer
 from deepwitness.models.keras.operations import SYNONYMS
 from deepwitness.models.keras.spec import LayerSpec, Translator
@@ -37,7 +38,7 @@ def _sequential(spec: LayerSpec) -> Forward:
     built_shape = spec.get("build_input_shape")
     if not built_shape:
         built_shape = (spec.entry.get("build_config") or {}).get("input_shape")
-    model.shape = model.sublayer(names[0]).shape
+    model.shape, model.inputs = model.sublayer(names[0]).shape, model.sublayer(names[0]).inputs
     if model.shape is None and isinstance(built_shape, list):
         model.shape = tuple(built_shape[1:])
     model.call_count += sum(model.sublayer(name).call_count for name in names)
@@ -56,27 +57,30 @@ def _functional(spec: LayerSpec) -> Forward:
     keras_names = (entry["name"] for entry in spec["layers"])
     module_names = dict(zip(keras_names, _add_sublayers(spec), strict=True))
     wiring = read_wiring(spec.config, spec.translation.version)
-    if len(wiring.inputs) > 1 and spec.depth == 0:
-        raise InputError(
-            f"{spec.translation.name} takes {len(wiring.inputs)} inputs "
-            f"({', '.join(wiring.inputs)}), and deepwitness tests models of one.\n"
-            "Wrap it in a model that takes one tensor and splits it, or fixes the other inputs."
-        )
     for (name, index), call in wiring.calls.items():
         sublayer = model.sublayer(module_names[name])
         wiring.calls[name, index] = _normalise_call(spec, sublayer, call)
         model.call_count += sublayer.call_count
     if len(wiring.inputs) == 1:
         model.shape = model.sublayer(module_names[leaves(wiring.inputs)[0].layer]).shape
-    return _graph_forward(wiring, module_names)
+    model.inputs = tuple(
+        replace(entry, name=name)
+        for name, reference in wiring.inputs.items()
+        for entry in model.sublayer(module_names[reference.layer]).inputs
+    )
+    model.output_aliases = dict(
+        zip(_output_names(wiring.outputs), wiring.output_keys, strict=False)
+    )
+    return _graph_forward(wiring, module_names, spec.depth == 0)
 
 
-def _graph_forward(wiring: Wiring, module_names: dict[str, str]) -> Forward:
+def _graph_forward(wiring: Wiring, module_names: dict[str, str], is_outermost: bool) -> Forward:
     """Return a function that makes the calls in order, and frees each result after its last use."""
     last_use = {source: key for key, call in wiring.calls.items() for source in call.sources()}
     for output in wiring.outputs:
         last_use.pop(output.key, None)
-    output_names = _output_names(wiring.outputs)
+    output_names = wiring.output_keys or _output_names(wiring.outputs)
+    is_dict = len(wiring.outputs) > 1 or (is_outermost and bool(wiring.output_keys))
 
     def run(layer: Layer, inputs: Any) -> Tensor | dict[str, Tensor]:
         if isinstance(inputs, dict):
@@ -97,7 +101,7 @@ def _graph_forward(wiring: Wiring, module_names: dict[str, str]) -> Forward:
                 if last_use.get(source) == key:
                     results.pop(source, None)
         outputs: list[Tensor] = list(map(fetch, wiring.outputs))
-        return dict(zip(output_names, outputs, strict=True)) if len(outputs) > 1 else outputs[0]
+        return dict(zip(output_names, outputs, strict=True)) if is_dict else outputs[0]
 
     return run
 
@@ -137,6 +141,7 @@ def _normalise_call(spec: LayerSpec, layer: Layer, call: Call) -> Call:
 def _input(spec: LayerSpec) -> Forward:
     spec.ignore("optional")
     shape = spec.layer.shape
+    spec.layer.inputs = (keras_input(spec.layer.title, spec.get("dtype", "float32"), shape),)
 
     def run(layer: Layer, x: Tensor) -> Tensor:
         # Keras adds or drops a last axis of size 1 where that makes the input fit.

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from deepwitness.core import limits
@@ -11,6 +12,7 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.models.formats.stored_network import StoredNetwork
 from deepwitness.models.keras.errors import NeedsKerasError, UnsupportedError, damaged, needs_keras
 from deepwitness.models.keras.formats import SavedModel, read_saved
+from deepwitness.models.keras.inputs import keras_input
 from deepwitness.models.keras.layer import Layer
 from deepwitness.models.keras.spec import LayerSpec, Translation
 from deepwitness.models.keras.translators import translate
@@ -35,8 +37,8 @@ _LOSS_NAMES = {
 def read_keras(path: Path) -> StoredNetwork:
     """Read an `.h5` or `.keras` file; the content decides which it is.
 
-    The module takes a batch in Keras's layout. It returns a tensor, or for several outputs a dict
-    by the name of the output layer.
+    The module takes a batch in Keras's layout, or a list of them for several inputs. It returns a
+    tensor, or for several outputs a dict by their keys or by the names of the output layers.
     """
     try:
         saved = read_saved(path)
@@ -50,6 +52,8 @@ def read_keras(path: Path) -> StoredNetwork:
         cause = f"no entry {error}" if isinstance(error, KeyError) else first_line(error)
         raise damaged(path, cause[:300]) from error
     notes = list(translation.notes)
+    if len(model.inputs) == 1 and (dtype := model.inputs[0].dtype) != np.float32:
+        notes.append(f"Keras takes this model's input as {dtype}, and would drop any fractions.")
     if saved.weight_lists is not None:
         notes.append(_H5_NOTE)
     return StoredNetwork(
@@ -58,6 +62,8 @@ def read_keras(path: Path) -> StoredNetwork:
         notes=notes,
         task=_task_of(saved.compile_config),
         low_precision=translation.low_precision,
+        inputs=model.inputs,
+        output_aliases=model.output_aliases,
     )
 
 
@@ -86,13 +92,16 @@ def _translate(path: Path, saved: SavedModel) -> tuple[Layer, Translation]:
 
 def _dry_run(path: Path, model: Layer) -> None:
     """Check every tensor's shape and size by running an empty batch, which allocates nothing."""
-    shape = model.shape
-    if any(size is not None and (type(size) is not int or size < 1) for size in shape or ()):
-        raise ValueError(f"the shape of its input is {shape}")
-    if shape is None or None in shape:
-        return
-    sizes = [size for size in shape if size is not None]
-    model.check_size(sizes)
+    tensors = []
+    for entry in model.inputs or [keras_input("", "float32", model.shape)]:
+        shape = entry.shape
+        if any(size is not None and (type(size) is not int or size < 1) for size in shape or ()):
+            raise ValueError(f"the shape of its input is {shape}")
+        if shape is None or None in shape:
+            return
+        sizes = [size for size in shape if size is not None]
+        model.check_size(sizes)
+        tensors.append(torch.zeros(0, *sizes, dtype=torch.float32, device="cpu"))
     current_layer, call_count = model.title, 0
 
     def count_call(layer: Any, inputs: Any) -> None:
@@ -103,7 +112,7 @@ def _dry_run(path: Path, model: Layer) -> None:
 
     hooks = [layer.register_forward_pre_hook(count_call) for layer in model.modules()]
     try:
-        model(torch.zeros(0, *sizes, dtype=torch.float32, device="cpu"))
+        model(tensors if len(tensors) > 1 else tensors[0])
     except InputError:
         raise
     except UnsupportedError as error:

@@ -100,10 +100,7 @@ def _check_dtype(spec: LayerSpec) -> None:
         spec.translation.notes[note] = None
         if name != "float64":
             spec.translation.low_precision = name.removeprefix("mixed_")
-    elif name in _INTEGERS and spec.kind in ("InputLayer", "Embedding"):
-        note = f"Keras takes this model's input as {name}, and would drop any fractions."
-        spec.translation.notes[note] = None
-    elif name != "float32":
+    elif name != "float32" and not (name in _INTEGERS and spec.kind in ("InputLayer", "Embedding")):
         spec.refuse(f"the number type {name}")
 
 

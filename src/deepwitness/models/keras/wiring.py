@@ -37,6 +37,8 @@ class Wiring:
     calls: dict[CallKey, Call]
     """The calls, in an order in which they can run."""
     outputs: list[TensorReference]
+    output_keys: list[str]
+    """The keys of the outputs, if the model returns them as a flat dict."""
 
 
 def read_wiring(config: dict[str, Any], version: int) -> Wiring:
@@ -53,7 +55,9 @@ def read_wiring(config: dict[str, Any], version: int) -> Wiring:
     is_dict = isinstance(stored_inputs, dict)
     names = sorted(stored_inputs) if is_dict else [ref.layer for ref in references]
     inputs = dict(zip(names, references, strict=True))
-    outputs = _flatten(_parse_references(config["output_layers"]))
+    stored_outputs = _parse_references(config["output_layers"])
+    outputs = _flatten(stored_outputs)
+    has_keys = isinstance(stored_outputs, dict) and len(stored_outputs) == len(outputs)
     if version == 3:
         # Keras 3 counts the calls of a nested functional model from 1, but only in this list.
         outputs = [
@@ -64,7 +68,7 @@ def read_wiring(config: dict[str, Any], version: int) -> Wiring:
         calls = {key: call.map_references(renumber) for key, call in calls.items()}
         outputs = list(map(renumber, outputs))
     calls = _in_running_order(calls, _call_keys(inputs), _call_keys(outputs))
-    return Wiring(inputs, calls, outputs)
+    return Wiring(inputs, calls, outputs, sorted(stored_outputs) if has_keys else [])
 
 
 def _parse_call(node: Any) -> Call:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
 
-from deepwitness.models.pytorch.nested import leaves, map_leaves
+from deepwitness.models.pytorch.nested import leaves, map_leaves, tensors_in
 
 
 class Variable:
@@ -79,7 +79,7 @@ class Block:
 
 
 class InterpretedModule(nn.Module):
-    """Runs a block of one parameter. It changes neither its weights nor its input."""
+    """Runs a block on a tensor, or on a list of them. It changes neither those nor its weights."""
 
     def __init__(self, block: Block, weights: dict[Variable, Tensor]) -> None:
         super().__init__()
@@ -90,14 +90,27 @@ class InterpretedModule(nn.Module):
         self.mutated = _mutated(block, {var: {var} for var in (*block.parameters, *weights)})
         self.eval()
 
-    def forward(self, inputs: Tensor) -> Any:
-        return self.run(inputs)
+    def forward(self, inputs: Any) -> Any:
+        tensors = leaves(inputs)
+        return self.run(tensors + [None] * (len(self.block.parameters) - len(tensors)))
 
-    def run(self, inputs: Tensor, caller: Caller = Step.call) -> Any:
+    def run(self, inputs: list[Any], caller: Caller = Step.call) -> Any:
         values: Values = {var: getattr(self, name) for var, name in self.names.items()}
-        values |= {self.block.parameters[0]: inputs, _DEVICE: inputs.device}
-        values |= {var: value.clone() for var, value in values.items() if var in self.mutated}
-        return self.block.run(values, values[self.block.parameters[0]], caller=caller)
+        values |= dict(zip(self.block.parameters, inputs, strict=True))
+        values[_DEVICE] = tensors_in(inputs)[0].device
+        values |= {var: values[var].clone() for var in self.mutated if values[var] is not None}
+        return self.block.run(values, *map(values.get, self.block.parameters), caller=caller)
+
+
+class ScriptCall(nn.Module):
+    """Runs a TorchScript module in TorchScript, on the same argument as its interpreted form."""
+
+    def __init__(self, module: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.module, self.names = module, names
+
+    def forward(self, inputs: Any) -> Any:
+        return self.module(**dict(zip(self.names, leaves(inputs), strict=True)))
 
 
 def variables_in(item: Any) -> list[Variable]:

@@ -3,34 +3,38 @@
 import copy
 import hashlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from deepwitness.core.arrays import Array, NamedArrays, shape_text
-from deepwitness.core.batch import Batch
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.precision import default_dtype
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
 from deepwitness.models.formats.stored_network import StoredNetwork
+from deepwitness.models.inputs import context_text
 from deepwitness.models.model_errors import ModelError, model_error
 from deepwitness.models.outputs import OutputChoice, as_array, named_outputs, with_rows
 from deepwitness.models.pytorch.calls import submodule_stack
 from deepwitness.models.pytorch.importer import Importer, python_random_state
+from deepwitness.models.pytorch.interpreter import ScriptCall
 from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.surveyor import Surveyor
 from deepwitness.models.pytorch.watcher import Watcher
-from deepwitness.models.source import Source, ViewError
+from deepwitness.models.signatures import Signature
+from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
 _PROBLEM_TYPES = {
@@ -51,6 +55,8 @@ class TorchModule(Source):
     _low_precision: str | None = None
     """The type that a file's own runtime computes in, if that is coarser than float32."""
     _on_accelerator = False
+    _casts_context = False
+    """Whether the module runs only if the context's floating-point tensors have its own type."""
 
     def __init__(self, module: nn.Module, output: str | None = None) -> None:
         super().__init__()
@@ -59,7 +65,10 @@ class TorchModule(Source):
         self.name = type(self._module).__name__
         self._choice = OutputChoice(output)
         self._output_names: list[str] = []
-        self._original: Callable[[Tensor], Any] | None = None
+        self._original: Callable[[Any], Any] | None = None
+        self._signature: Signature | None = Signature.of(self._module.forward)
+        """None for a stored network, which takes its inputs as a list."""
+        self.inputs = self._signature.inputs
         if any(m.training for m in self._module.modules()):
             self.notes.append("The module is in training mode; it is tested in eval mode.")
         tensors = (*self._module.parameters(), *self._module.buffers())
@@ -78,7 +87,8 @@ class TorchModule(Source):
     @classmethod
     def of(cls, network: StoredNetwork, kind: str, name: str, output: str | None) -> Self:
         """Wrap the network that a file reader has returned."""
-        source = cls(network.module.eval(), output)
+        source = cls(network.module.eval(), output and network.output_aliases.get(output, output))
+        source._signature, source.inputs = None, network.inputs
         source.kind, source.name, source.has_user_code = kind, name, False
         source.shape, source.batch = network.shape, network.batch
         source.notes += network.notes
@@ -95,6 +105,21 @@ class TorchModule(Source):
             digest.update(plain.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
+    def choose_input(
+        self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
+    ) -> None:
+        super().choose_input(wanted, arrays)
+        self.integer_type = None
+        dtype = self.varied_input.dtype if self.context_names else None
+        if dtype is None or dtype.kind == "f":
+            return
+        if self.kind != "keras" or dtype.kind == "b":
+            raise InputError(
+                f"the input {self.input_name} of {self.name} takes {dtype.name}, and a search "
+                "varies real numbers.\nName a floating-point input with --input."
+            )
+        self.integer_type = dtype
+
     def prepare(self, preprocessing: Preprocessing) -> None:
         takes_processed = getattr(self._module, "main_input_name", None) == "pixel_values"
         self.lacks_processor = takes_processed and not preprocessing.normalises
@@ -107,11 +132,11 @@ class TorchModule(Source):
             importer = Importer(builder, example, value, paths)
             try:
                 state_before = python_random_state()
-                outputs = self._forward(example, importer)
+                outputs = self._forward(Batch(example), importer)
                 state_after = python_random_state()
                 # Another thread may have drawn a number, so a second run must draw one too.
                 if state_after != state_before:
-                    self._forward(self._like.new_zeros(value.shape), nullcontext())
+                    self._forward(Batch(self._like.new_zeros(value.shape)), nullcontext())
                     if python_random_state() != state_after:
                         raise ViewError("draws random numbers in Python or NumPy")
                 return importer.value_of(outputs)
@@ -121,30 +146,30 @@ class TorchModule(Source):
 
     def survey(self, batch: Batch) -> Survey:
         self._require_visible()
-        inputs = batch.inputs.to(self._like, copy=True)
+        batch = self._placed(batch)
         with torch.no_grad(), submodule_stack(self._module) as paths:
-            surveyor = Surveyor(paths, inputs)
+            surveyor = Surveyor(paths, batch.inputs)
             survey = surveyor.survey
             if any(isinstance(m, torch.jit.ScriptModule) for m in self._module.modules()):
                 survey.lost = True
                 survey.warnings.append(
                     "Warning: the neurons inside the module's TorchScript parts are not counted."
                 )
-            outputs = self._forward(inputs, surveyor)
+            outputs = self._forward(batch, surveyor)
         if flow := surveyor.flow_of(outputs):
             survey.flow = flow
         else:
             survey.lost = True
-        survey.outputs = _rows(outputs, len(inputs))
+        survey.outputs = _rows(outputs, len(batch)).cpu()
         # A lone maximum may be a pooled logit. Beside its index, it is the top score of a label.
-        if outputs.numel() > len(inputs) or len(self._output_names) > 1:
+        if outputs.numel() > len(batch) or len(self._output_names) > 1:
             self.output_is_sorted = survey.flow.ranked
         return survey
 
     def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
-        inputs = batch.inputs.to(self._like, copy=True)
         with submodule_stack(self._module) as paths:
-            return _rows(self._forward(inputs, Watcher(paths, visit, leak)), len(inputs))
+            outputs = self._forward(self._placed(batch), Watcher(paths, visit, leak))
+        return _rows(outputs, len(batch))
 
     def on(self, device: torch.device) -> Self:
         clone = copy.copy(self)
@@ -182,11 +207,12 @@ class TorchModule(Source):
         trainable = [p for p in floats if p.requires_grad] or floats
         return clone, [p.requires_grad_() for p in trainable]
 
-    def differentiable(self, inputs: Tensor) -> Tensor:
-        """Return the outputs with their gradients, in the shape (inputs, outputs)."""
-        batch = torch.cat([inputs, inputs]) if self.needs_pairs and len(inputs) == 1 else inputs
-        outputs = self._forward(batch.to(self._like, copy=True), nullcontext())
-        return _rows(outputs, len(batch))[: len(inputs)]
+    def differentiable(self, batch: Batch | Tensor) -> Tensor:
+        """Return the outputs with their gradients, shape (N, outputs), on the batch's device."""
+        batch = Batch.of(batch)
+        rows = Batch.join([batch, batch]) if self.needs_pairs and len(batch) == 1 else batch
+        outputs = self._forward(self._placed(rows), nullcontext())
+        return _rows(outputs, len(rows))[: len(batch)].to(batch.inputs.device)
 
     def save(self, folder: Path) -> tuple[Path, Source]:
         """Write the state dict. Return the file, and this model with the weights read back."""
@@ -198,60 +224,111 @@ class TorchModule(Source):
         return file, self
 
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
-        batch = torch.tensor(inputs).to(self._like)
+        tensors = {name: torch.tensor(values) for name, values in context.items()}
+        batch = Batch(torch.tensor(inputs), tensors)
         # Even with an original, the module must run once, so that an output is chosen.
-        if self._original is None or self._choice.name is None:
+        if self._original is None or not self._output_names:
             with torch.no_grad():
-                outputs = self._forward(batch.clone(), nullcontext())
+                outputs = self._outputs_in_a_fitting_type(batch)
         if self._original is not None:
-            outputs = self._run_original(self._original, batch)
-        return with_rows({self.output_name: as_array(outputs)}, len(inputs))
+            outputs = self._run_original(self._original, self._placed(batch))
+        return {name: as_array(values) for name, values in with_rows(outputs, len(batch)).items()}
 
-    def _run_original(self, original: Callable[[Tensor], Any], inputs: Tensor) -> Tensor:
+    def _outputs_in_a_fitting_type(self, batch: Batch) -> dict[str, Tensor]:
+        """Run the module. If it fails on a context in another floating-point type than its own,
+        such as NumPy's usual float64, the context is cast from then on."""
+        try:
+            return self._outputs(self._placed(batch), nullcontext())
+        except ModelError:
+            types = {
+                values.dtype for values in batch.context.values() if values.is_floating_point()
+            }
+            if self._casts_context or types <= {self._like.dtype}:
+                raise
+        self._casts_context = True
+        try:
+            return self._outputs(self._placed(batch), nullcontext())
+        except ModelError:
+            self._casts_context = False
+            raise
+
+    def _placed(self, batch: Batch) -> Batch:
+        """Return a copy of a batch on the module's device, which the module may change in place."""
+        context = {
+            name: values.to(self._like.dtype, copy=True)
+            if self._casts_context and values.is_floating_point()
+            else values.clone()
+            for name, values in self.context_tensors(batch.context, self._like.device).items()
+        }
+        return Batch(batch.inputs.to(self._like, copy=True), context)
+
+    def _apply(self, function: Callable[..., Any], batch: Batch) -> Any:
+        """Call the module, or its original, with each input in its place."""
+        tensors = {self.input_name: batch.inputs, **batch.context}
+        if self._signature is not None:
+            return self._signature.call(function, tensors)
+        if len(self.inputs) > 1:
+            return function([tensors.get(name) for name in self.input_names])
+        return function(batch.inputs)
+
+    def _run_original(self, original: Callable[[Any], Any], batch: Batch) -> dict[str, Any]:
         try:
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                outputs = named_outputs(original(inputs))
+                outputs = named_outputs(self._apply(original, batch))
         except (Exception, SystemExit) as error:  # Each runtime has errors of its own.
-            raise model_error(f"{self.runtime} cannot run {self.name}", error) from error
-        # The original may name its outputs differently, and then their order decides.
-        by_position = dict(zip(self._output_names, outputs.values(), strict=False))
-        return torch.as_tensor((by_position | outputs)[self._choice.name or ""])
+            failure = f"{self.runtime} cannot run {self.name}{context_text(batch.context)}"
+            raise model_error(failure, error, bool(batch.context)) from error
+        if set(outputs) != set(self._output_names):  # Their order then decides.
+            outputs = dict(zip(self._output_names, outputs.values(), strict=False))
+        return outputs
 
-    def _forward(self, inputs: Tensor, mode: AbstractContextManager[Any]) -> Tensor:
-        """Run the module under `mode`, which may watch its calls, and return the chosen output."""
-        count, shape = len(inputs), shape_text(tuple(inputs.shape[1:]))
+    def _forward(self, batch: Batch, mode: AbstractContextManager[Any]) -> Tensor:
+        """Run the module under `mode`, which may watch its calls. Return what the task reads."""
+        outputs = self._outputs(batch, mode)
+        if self.reader is None:
+            return outputs[self.output_name]
+        with mode:
+            return self.read_outputs(with_rows(outputs, len(batch)))
+
+    def _outputs(self, batch: Batch, mode: AbstractContextManager[Any]) -> dict[str, Tensor]:
+        """Run the module on a batch on its device. Return its outputs by name."""
+        if self.input_name is None:
+            self.choose_input()
+        shape = shape_text(tuple(batch.inputs.shape[1:]))
         try:
             # A module in float64 may count on that being the default.
             dtype = torch.promote_types(self._like.dtype, torch.float32)
             with self._evaluating(), default_dtype(dtype), mode:
-                result = self._module(inputs)
+                result = self._apply(self._module, batch)
         except InputError:
             raise
         except (Exception, SystemExit) as error:  # The user's code may raise anything.
-            raise self._explain(error, shape) from error
+            raise self._explain(error, shape, batch.context) from error
         outputs = named_outputs(result)
-        if self._choice.name is None and self._choice.wanted is None and len(outputs) > 1:
+        must_choose = self._choice.name is None and self._choice.wanted is None
+        if must_choose and self.reader is None and len(outputs) > 1:
             # Gradients show which output is computed from which, if the module can have any.
             with suppress(Exception), self._evaluating(), torch.enable_grad():
-                outputs = named_outputs(self._module(inputs.detach().requires_grad_().clone()))
-        name, notes = self._choice.pick(self.name, outputs, self.keeps_label_output)
-        self._choice.check(self.name, outputs)
-        if self._choice.stands_for_label:
-            self.declared_task = "classification"
-        self.notes += notes
-        chosen = torch.as_tensor(outputs[name])
-        if count > 1 and chosen.shape[:1] != (count,):
-            raise ModelError(
-                f"{self.name} does not return a row of scores for each input of shape {shape}."
-            )
-        self.output_name = name
+                points = batch.with_inputs(batch.inputs.detach().requires_grad_().clone())
+                outputs = named_outputs(self._apply(self._module, points))
+        self.pick_output(self._choice, outputs)
         self._output_names = list(outputs)
-        return chosen
+        if self.output_name not in with_rows(outputs, len(batch)):
+            raise ModelError(
+                f"{self.name} does not return a row of scores for each input of shape {shape}"
+                f"{context_text(batch.context)}."
+            )
+        return {
+            name: torch.as_tensor(values)
+            for name, values in outputs.items()
+            if not isinstance(values, np.ndarray) or values.dtype.kind in "fiub"
+        }
 
-    def _explain(self, error: BaseException, shape: str) -> InputError:
+    def _explain(self, error: BaseException, shape: str, context: Context) -> InputError:
         """Return the error to show when the module's own code has raised one."""
         if not self._on_accelerator:
-            return model_error(f"{self.name} cannot run on inputs of shape {shape}", error)
+            failure = f"{self.name} cannot run on inputs of shape {shape}{context_text(context)}"
+            return model_error(failure, error, bool(context))
         remedy = "It runs on the CPU: pass --device cpu."
         if "same device" in str(error):
             remedy = "Make its tensors on its input's device, or pass --device cpu."
@@ -259,7 +336,7 @@ class TorchModule(Source):
         return InputError(f"{self.name} fails on the {device} ({first_line(error)}).\n{remedy}")
 
     def _require_visible(self) -> None:
-        if isinstance(self._module, torch.jit.ScriptModule):
+        if isinstance(self._module, ScriptCall | torch.jit.ScriptModule):
             raise ViewError("is TorchScript whose operations cannot be followed")
 
     @contextmanager
@@ -291,5 +368,5 @@ def _exported_batch(module: nn.Module) -> int | None:
 
 
 def _rows(outputs: Tensor, count: int) -> Tensor:
-    rows = outputs.reshape(count, -1).cpu()
+    rows = outputs.reshape(count, -1)
     return rows.float() if rows.is_floating_point() else rows

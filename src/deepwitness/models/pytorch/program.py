@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
@@ -16,12 +17,13 @@ from deepwitness.core import limits
 from deepwitness.core.errors import InputError, first_line, untrusted
 from deepwitness.models.formats.model_file import reading
 from deepwitness.models.formats.stored_network import StoredNetwork
+from deepwitness.models.inputs import ModelInput
 from deepwitness.models.pytorch.archive import check_archive
 from deepwitness.models.pytorch.interpreter import Step
 from deepwitness.models.pytorch.nested import map_leaves, tensors_in
 from deepwitness.models.pytorch.program_batch import free_batch
 from deepwitness.models.pytorch.program_file import parse_program
-from deepwitness.models.pytorch.program_graph import ExportedModule, Program
+from deepwitness.models.pytorch.program_graph import ExportedModule, Program, ProgramInput
 from deepwitness.models.pytorch.program_object import translate_program
 from deepwitness.models.pytorch.program_values import NeedsTrustError
 
@@ -66,39 +68,51 @@ def _load_with_pytorch(path: Path, reason: str) -> ExportedProgram:
 
 
 def _network(name: object, program: Program) -> StoredNetwork:
-    _check_input(name, program)
+    _check_inputs(name, program.inputs)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         _trial_run(name, program)
-        if not program.axes[0].free:
+        if not program.batch_axis.free:
             program = free_batch(program) or program
-    batch, *shape = (None if axis.free else axis.example for axis in program.axes)
-    return StoredNetwork(ExportedModule(program), tuple(shape), batch, program.notes)
+    batch = None if program.batch_axis.free else program.batch_axis.example
+    inputs = tuple(map(_model_input, program.inputs))
+    shape = inputs[0].shape if len(inputs) == 1 else None
+    return StoredNetwork(ExportedModule(program), shape, batch, program.notes, inputs=inputs)
 
 
-def _check_input(name: object, program: Program) -> None:
-    sizes = tuple(axis.example for axis in program.axes)
-    if len(sizes) < 2 or not all(type(size) is int and size > 0 for size in sizes):
+def _model_input(entry: ProgramInput) -> ModelInput:
+    dtype = torch.float32 if entry.dtype == torch.bfloat16 else entry.dtype  # NumPy lacks it.
+    shape = tuple(None if axis.free else axis.example for axis in entry.axes[1:])
+    return ModelInput(entry.name, np.dtype(str(dtype).removeprefix("torch.")), shape)
+
+
+def _check_inputs(name: object, inputs: list[ProgramInput]) -> None:
+    for entry in inputs:
+        sizes = tuple(axis.example for axis in entry.axes)
+        # A context may have one value per input.
+        has_axes = len(sizes) >= (2 if len(inputs) == 1 else 1)
+        is_batch = has_axes and sizes[0] == inputs[0].axes[0].example
+        if not is_batch or not all(type(size) is int and size > 0 for size in sizes):
+            raise InputError(
+                f"{name} takes {entry.name} as a tensor of shape {sizes}, which is not a batch of "
+                "inputs.\nExport it with an example whose first axis counts the inputs."
+            )
+    if not any(entry.dtype.is_floating_point for entry in inputs):
         raise InputError(
-            f"{name} takes a tensor of shape {sizes}, which is not a batch of inputs.\n"
-            "Export it with an example whose first axis counts the inputs."
-        )
-    if not program.dtype.is_floating_point:
-        raise InputError(
-            f"{name} takes {program.dtype}, and deepwitness gives a model real numbers.\n"
+            f"{name} takes {inputs[0].dtype}, and deepwitness gives a model real numbers.\n"
             "Export it with a floating-point example."
         )
 
 
 def _trial_run(name: object, program: Program) -> None:
     """Run the program once, so that one that is unsound or too large is refused here."""
-    first, *rest = program.axes
-    shape = [2 if first.free else first.example, *(axis.example for axis in rest)]
+    count = 2 if program.batch_axis.free else program.batch_axis.example
+    shapes = [(count, *(axis.example for axis in entry.axes[1:])) for entry in program.inputs]
 
     def check(values: int) -> None:
-        limits.check_values(name, values // shape[0])
+        limits.check_values(name, values // count)
         if values > _BATCH_VALUES:
             raise InputError(
-                f"{name} has a tensor of {values:,} values for its batch of {shape[0]:,}, and the "
+                f"{name} has a tensor of {values:,} values for its batch of {count:,}, and the "
                 f"limit is {_BATCH_VALUES:,}.\nExport it with a smaller or a dynamic batch."
             )
 
@@ -106,16 +120,17 @@ def _trial_run(name: object, program: Program) -> None:
         check(_result_size(step, args, kwargs))
         return step.call(args, kwargs)
 
-    check(math.prod(shape))
+    check(sum(map(math.prod, shapes)))
     module = ExportedModule(program)
-    inputs = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(module.like)
+    generator = torch.Generator().manual_seed(0)
+    inputs = module.placed([entry.example(count, generator) for entry in program.inputs])
     try:
         module.run(inputs, call)
     except InputError:
         raise
     except Exception as error:  # An operator may raise anything.
         raise InputError(
-            f"{name} cannot run on an input of its own shape, {tuple(shape)} "
+            f"{name} cannot run on an input of its own shape, {', '.join(map(str, shapes))} "
             f"({first_line(error)}).\nExport it again."
         ) from error
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from deepwitness.models.pytorch.interpreter import Block, Step, Variable, variables_in
 from deepwitness.models.pytorch.nested import tensors_in
-from deepwitness.models.pytorch.program_graph import ExportedModule, Program
+from deepwitness.models.pytorch.program_graph import ExportedModule, Program, ProgramInput
 
 _RESHAPES = {"view", "reshape", "_unsafe_view"}
 _SIZE_POSITION = {
@@ -30,10 +30,13 @@ _TOLERANCE = 1e-4
 
 def free_batch(program: Program) -> Program | None:
     """Return the program for any batch size, or None if that would change a row's result."""
-    axes = [replace(program.axes[0], free=True), *program.axes[1:]]
+    inputs = [
+        replace(entry, axes=[replace(entry.axes[0], free=True), *entry.axes[1:]])
+        for entry in program.inputs
+    ]
     try:
-        block, batched = _resized(program.block, program.axes[0].example)
-        freed = replace(program, block=block, axes=axes)
+        block, batched = _resized(program.block, program.batch_axis.example)
+        freed = replace(program, block=block, inputs=inputs)
         agrees = _agrees(ExportedModule(program), ExportedModule(freed), batched)
     except Exception:  # The new sizes are a guess, which any operator may reject.
         return None
@@ -47,7 +50,7 @@ def _resized(block: Block, batch: int) -> tuple[Block, set[Variable]]:
     """
     batch_size = Variable()
     steps = [Step(torch.ops.aten.sym_size.int, (block.parameters[0], 0), batch_size)]
-    batched = {block.parameters[0]}
+    batched = set(block.parameters)
     initial_states = set(variables_in([s.args[1] for s in block.steps if s.name in _RECURRENT]))
     for step in block.steps:
         is_batched = not batched.isdisjoint(step.reads)
@@ -76,30 +79,40 @@ def _resized(block: Block, batch: int) -> tuple[Block, set[Variable]]:
 
 def _agrees(fixed: ExportedModule, freed: ExportedModule, batched: set[Variable]) -> bool:
     """Return whether `freed` gives the results of `fixed`, on one row and on a larger batch."""
-    batch, *shape = (axis.example for axis in fixed.axes)
+    batch = fixed.inputs[0].axes[0].example
     count = max(batch + 1, len(_SCALES) + 1)
+    total = math.ceil(count / batch) * batch
     generator = torch.Generator().manual_seed(0)
-    rows = torch.rand(math.ceil(count / batch) * batch, *shape, generator=generator).to(fixed.like)
-    for index, row in enumerate(rows):
-        row.sub_(index % 2 / 2).mul_(_SCALES[index % len(_SCALES)])
-    runs = [_run(fixed, chunk, batched) for chunk in torch.split(rows, batch)]
+    rows = fixed.placed([_test_rows(entry, total, generator) for entry in fixed.inputs])
+    chunks = zip(*(torch.split(tensor, batch) for tensor in rows), strict=True)
+    runs = [_run(fixed, list(chunk), batched) for chunk in chunks]
     expected = [torch.cat(chunks) for chunks in zip(*(outputs for outputs, _ in runs), strict=True)]
     _, fixed_sizes = runs[0]
     # Outputs that ignore the input would agree whatever happened to the rows.
     if all(_close(output[:count], output[:1].expand_as(output[:count])) for output in expected):
         return False
     for length in (1, count):
-        outputs, sizes = _run(freed, rows[:length], batched)
+        outputs, sizes = _run(freed, [tensor[:length] for tensor in rows], batched)
         # A tensor that does not grow with the batch, such as its maximum, mixes the rows.
         if [size * batch for size in sizes] != [size * length for size in fixed_sizes]:
             return False
         if not all(_close(a, b[:length]) for a, b in zip(outputs, expected, strict=True)):
             return False
-    return all(len(output) == len(rows) for output in expected)
+    return all(len(output) == total for output in expected)
+
+
+def _test_rows(entry: ProgramInput, count: int, generator: torch.Generator) -> Tensor:
+    """Return rows that differ from each other. Those of ids or a mask hold zeros and ones."""
+    rows = entry.example(count, generator)
+    if not rows.is_floating_point():
+        return torch.randint(2, rows.shape, generator=generator).to(rows)
+    for index, row in enumerate(rows):
+        row.sub_(index % 2 / 2).mul_(_SCALES[index % len(_SCALES)])
+    return rows
 
 
 def _run(
-    module: ExportedModule, inputs: Tensor, batched: set[Variable]
+    module: ExportedModule, inputs: list[Tensor], batched: set[Variable]
 ) -> tuple[list[Tensor], list[int]]:
     """Return the outputs, and the size of each tensor that should grow with the batch."""
     sizes: list[int] = []

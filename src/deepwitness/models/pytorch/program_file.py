@@ -24,7 +24,9 @@ from deepwitness.models.pytorch.program_graph import (
     METADATA_CHECK,
     Axis,
     Program,
+    ProgramInput,
     check_inputs,
+    input_names,
     output_container,
 )
 from deepwitness.models.pytorch.program_operators import safe_function
@@ -114,7 +116,7 @@ def parse_program(path: Path) -> Program:
         decoder = ValueDecoder(path)
         weights, inputs = _inputs(archive, model, signature["input_specs"], decoder)
     check_inputs(path, inputs, sum("as_tensor" in argument for argument in inputs))
-    parameter = decoder.define(inputs[0])
+    parameters = [decoder.define(argument) for argument in inputs]
     aten = AtenTranslator(path)
     steps = [_step(node, decoder, aten) for node in graph["nodes"]]
     steps = [step for step in steps if step.name != METADATA_CHECK]
@@ -125,10 +127,25 @@ def parse_program(path: Path) -> Program:
     result = _result(archive, tree, outputs)
     if list(outputs):
         raise ValueError("it has more outputs than it declares")
-    meta = graph["tensor_values"][inputs[0]["as_tensor"]["name"]]
-    axes = [_axis(size, document["range_constraints"]) for size in meta["sizes"]]
-    block = Block([parameter], steps, result)
-    return Program(block, weights, axes, dtype_of(meta["dtype"]), aten.notes)
+    return Program(Block(parameters, steps, result), weights, _user_inputs(document), aten.notes)
+
+
+def _user_inputs(document: dict[str, Any]) -> list[ProgramInput]:
+    """Describe the tensors that the caller gives."""
+    module = document["graph_module"]
+    placeholders = [
+        spec["arg"]["as_tensor"]["name"] if kind == "user_input" else None
+        for kind, spec in map(untag, module["signature"]["input_specs"])
+        if kind in ("user_input", "constant_input")
+    ]
+    arguments = module["module_call_graph"][0]["signature"].get("forward_arg_names")
+    names = input_names(placeholders, arguments)
+    inputs = []
+    for name, placeholder in zip(names, filter(None, placeholders), strict=True):
+        meta = module["graph"]["tensor_values"][placeholder]
+        axes = [_axis(size, document["range_constraints"]) for size in meta["sizes"]]
+        inputs.append(ProgramInput(name, axes, dtype_of(meta["dtype"])))
+    return inputs
 
 
 def _inputs(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deepwitness.core.errors import InputError
 from deepwitness.models.pytorch.interpreter import Block, InterpretedModule, Variable
+from deepwitness.models.pytorch.nested import leaves
 
 METADATA_CHECK = "_assert_tensor_metadata"
 """This operator is left out, because it ties a program to its example's dtype and device."""
@@ -25,33 +26,19 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Program:
-    block: Block
-    weights: dict[Variable, Tensor]
+class ProgramInput:
+    name: str
     axes: list[Axis]
     dtype: torch.dtype
-    notes: list[str]
 
+    def example(self, count: int, generator: torch.Generator) -> Tensor:
+        """Return a batch to try the program on: random values in 0..1, or else ones."""
+        shape = (count, *(axis.example for axis in self.axes[1:]))
+        if not self.dtype.is_floating_point:
+            return torch.ones(shape, dtype=self.dtype)
+        return torch.rand(shape, generator=generator).to(self.dtype)
 
-class ExportedModule(InterpretedModule):
-    like: Tensor
-
-    def __init__(self, program: Program) -> None:
-        super().__init__(program.block, program.weights)
-        self.axes = program.axes
-        device = next((weight.device for weight in program.weights.values()), None)
-        # A buffer, so that the input's type follows `.double()` as the weights do.
-        like = torch.zeros((), dtype=program.dtype, device=device)
-        self.register_buffer("like", like, persistent=False)
-
-    def forward(self, inputs: Tensor) -> Any:
-        self._check(inputs.shape)
-        if inputs.dtype != self.like.dtype:
-            inputs = inputs.to(self.like.dtype)
-        # Export drops the calls of `contiguous` that its example did not need.
-        return self.run(inputs if inputs.is_contiguous() else inputs.contiguous())
-
-    def _check(self, shape: Sequence[int]) -> None:
+    def check(self, shape: Sequence[int]) -> None:
         """Refuse sizes that were not exported, whose branches may be missing from the graph."""
         if len(shape) != len(self.axes):
             raise ValueError(f"it was exported for {len(self.axes)} axes, not {len(shape)}")
@@ -67,11 +54,60 @@ class ExportedModule(InterpretedModule):
                 )
 
 
+@dataclass(frozen=True)
+class Program:
+    block: Block
+    weights: dict[Variable, Tensor]
+    inputs: list[ProgramInput]
+    notes: list[str]
+
+    @property
+    def batch_axis(self) -> Axis:
+        return self.inputs[0].axes[0]
+
+
+class ExportedModule(InterpretedModule):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program.block, program.weights)
+        self.inputs = program.inputs
+        device = next((weight.device for weight in program.weights.values()), None)
+        for index, entry in enumerate(self.inputs):
+            # A buffer, so that the input's type follows `.double()` as the weights do.
+            like = torch.zeros((), dtype=entry.dtype, device=device)
+            self.register_buffer(f"like_{index}", like, persistent=False)
+
+    def forward(self, inputs: Any) -> Any:
+        tensors = leaves(inputs)
+        for entry, tensor in zip(self.inputs, tensors, strict=True):
+            entry.check(tensor.shape)
+        return self.run(self.placed(tensors))
+
+    def placed(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Return the inputs in the types that were exported, and on the weights' device."""
+        placed = []
+        for index, tensor in enumerate(tensors):
+            like = self.get_buffer(f"like_{index}")
+            is_like = (tensor.dtype, tensor.device) == (like.dtype, like.device)
+            cast = tensor if is_like else tensor.to(like)
+            # Export drops the calls of `contiguous` that its example did not need.
+            placed.append(cast if cast.is_contiguous() else cast.contiguous())
+        return placed
+
+
+def input_names(placeholders: list[str | None], arguments: Sequence[str] | None) -> list[str]:
+    """Return the names of the tensor inputs, given None for each constant among the placeholders.
+
+    These are the names of the `arguments` of `forward`, unless one of those is a container.
+    """
+    names = arguments if arguments and len(arguments) == len(placeholders) else placeholders
+    return [str(name) for name, placeholder in zip(names, placeholders, strict=True) if placeholder]
+
+
 def check_inputs(name: object, inputs: Sequence[Any], tensors: int) -> None:
-    if len(inputs) != 1 or tensors != 1:
+    if not tensors or len(inputs) != tensors:
         raise InputError(
             f"{name} takes {len(inputs)} inputs, of which {tensors} are tensors, and deepwitness "
-            "gives a model one tensor.\nExport a module that wraps it and fixes the others."
+            "gives a model only tensors.\nExport a module that wraps it and fixes the others."
         )
 
 

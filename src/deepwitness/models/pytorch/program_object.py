@@ -18,7 +18,9 @@ from deepwitness.models.pytorch.program_graph import (
     METADATA_CHECK,
     Axis,
     Program,
+    ProgramInput,
     check_inputs,
+    input_names,
     output_container,
 )
 
@@ -71,10 +73,24 @@ def translate_program(name: object, exported: ExportedProgram) -> Program:
     steps, results = _steps(exported.graph_module, resolved, aten)
     specs = zip(signature.output_specs, results, strict=True)
     outputs = (result for spec, result in specs if spec.kind == OutputKind.USER_OUTPUT)
-    block = Block([resolved[inputs[0]]], steps, _result(exported.call_spec.out_spec, outputs))
-    example = inputs[0].meta["val"]
-    axes = [_axis(size, exported.range_constraints) for size in example.shape]
-    return Program(block, weights, axes, example.dtype, aten.notes)
+    result = _result(exported.call_spec.out_spec, outputs)
+    block = Block([resolved[node] for node in inputs], steps, result)
+    return Program(block, weights, _inputs(exported, inputs), aten.notes)
+
+
+def _inputs(exported: ExportedProgram, nodes: list[fx.Node]) -> list[ProgramInput]:
+    placeholders = [
+        None if isinstance(spec.arg, ConstantArgument) else spec.arg.name
+        for spec in exported.graph_signature.input_specs
+        if spec.kind == InputKind.USER_INPUT
+    ]
+    arguments = getattr(exported.module_call_graph[0].signature, "forward_arg_names", None)
+    inputs = []
+    for name, node in zip(input_names(placeholders, arguments), nodes, strict=True):
+        example = node.meta["val"]
+        axes = [_axis(size, exported.range_constraints) for size in example.shape]
+        inputs.append(ProgramInput(name, axes, example.dtype))
+    return inputs
 
 
 def _placeholders(graph: fx.Graph) -> list[fx.Node]:

@@ -13,10 +13,17 @@ from deepwitness.core import limits
 from deepwitness.core.errors import InputError, first_line, untrusted
 from deepwitness.models.formats.model_file import reading
 from deepwitness.models.formats.stored_network import StoredNetwork
+from deepwitness.models.inputs import ModelInput
 from deepwitness.models.pytorch import script_operators as builtins
 from deepwitness.models.pytorch.archive import check_archive
 from deepwitness.models.pytorch.aten_calls import AtenTranslator, arguments_by_name
-from deepwitness.models.pytorch.interpreter import Block, InterpretedModule, Step, Variable
+from deepwitness.models.pytorch.interpreter import (
+    Block,
+    InterpretedModule,
+    ScriptCall,
+    Step,
+    Variable,
+)
 from deepwitness.models.pytorch.nested import leaves, map_leaves
 
 _UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack")
@@ -50,42 +57,52 @@ def from_script(module: ScriptModule) -> StoredNetwork:
 
 
 def _network(name: object, module: Any) -> StoredNetwork:
-    defaults = _defaults(name, module)
+    arguments = _arguments(name, module)
+    tensors = [argument for argument in arguments if _is_input(argument)]
+    inputs = tuple(
+        ModelInput(argument.name, required=not argument.has_default_value()) for argument in tensors
+    )
     training = any(getattr(submodule, "training", False) for submodule in module.modules())
     notes = ["The module is in training mode; it is tested in eval mode."] if training else []
     with torch.no_grad():
-        original = copy.deepcopy(module).eval()
+        original = ScriptCall(copy.deepcopy(module), [entry.name for entry in inputs]).eval()
     graph = module.inlined_graph
     translator = _Translator(name)
-    parameter = Variable()
-    translator.bind(graph.inputs(), [module._c, parameter, *defaults])
+    parameters = {entry.name: Variable() for entry in inputs}
+    given = [parameters.get(argument.name) or argument.default_value for argument in arguments]
+    translator.bind(graph.inputs(), [module._c, *given])
     try:
         steps, (result,) = translator.steps(graph)
     except _OpaqueError as node:
         note = f"Only TorchScript can run the model's {node}, so its neurons cannot be seen."
-        return StoredNetwork(original, None, notes=[*notes, note])
-    interpreted = InterpretedModule(Block([parameter], steps, result), translator.weights)
+        return StoredNetwork(original, None, notes=[*notes, note], inputs=inputs)
+    block = Block(list(parameters.values()), steps, result)
+    interpreted = InterpretedModule(block, translator.weights)
     # A trace that was recorded in training mode stays in it, so it cannot judge the eval form.
     judge = None if translator.aten.notes else original
-    return StoredNetwork(interpreted, None, notes=translator.aten.notes or notes, original=judge)
+    return StoredNetwork(
+        interpreted, None, notes=translator.aten.notes or notes, original=judge, inputs=inputs
+    )
 
 
-def _defaults(name: object, module: Any) -> list[Any]:
-    """Return the defaults of the arguments after the input, and refuse any that has none."""
+def _arguments(name: object, module: Any) -> list[Any]:
+    """Return the arguments of `forward`, and refuse any that is neither a tensor nor optional."""
     if not module._c._has_method("forward"):
         raise InputError(f"{name} has no forward method.\nSave a module that has one.")
     arguments = module._c._get_method("forward").schema.arguments[1:]
-    if (
-        not arguments
-        or not torch._C.TensorType.get().isSubtypeOf(arguments[0].type)
-        or not all(argument.has_default_value() for argument in arguments[1:])
-    ):
+    fillable = all(_is_input(argument) or argument.has_default_value() for argument in arguments)
+    if not fillable or not any(map(_is_input, arguments)):
         taken = ", ".join(f"{argument.name}: {argument.type}" for argument in arguments)
         raise InputError(
-            f"{name} takes ({taken}), and deepwitness gives a model one tensor.\n"
+            f"{name} takes ({taken}), and deepwitness gives a model only tensors.\n"
             "Wrap it in a module that fixes the others."
         )
-    return [argument.default_value for argument in arguments[1:]]
+    return list(arguments)
+
+
+def _is_input(argument: Any) -> bool:
+    """Return whether an argument takes a tensor, and has no default other than None."""
+    return torch._C.TensorType.get().isSubtypeOf(argument.type) and argument.default_value is None
 
 
 class _Translator:

@@ -6,6 +6,7 @@ In the extension, the tensors' little-endian bytes follow the JSON, whose length
 import io
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,19 +48,35 @@ class Message:
         return cls(json.loads(body[:end]), body[end:])
 
 
-def inference_request(name: str, datatype: str, values: Array, binary: bool) -> Message:
-    """Return a request with one input. With `binary`, a half-precision input travels as bytes,
-    and the server is asked to return its outputs as bytes too."""
-    tensor = {"name": name, "datatype": datatype, "shape": values.shape}
+def numpy_type(datatype: str) -> np.dtype[Any] | None:
+    """Return the NumPy type that holds a numeric type of the protocol, or else None."""
+    code = _NUMPY_TYPES.get("FP32" if datatype == "BF16" else datatype)
+    return None if code is None else np.dtype(code)
+
+
+def inference_request(inputs: Mapping[str, tuple[str, Array]], binary: bool) -> Message:
+    """Return a request, given each input's datatype and values by its name.
+
+    With `binary`, half-precision inputs travel as bytes, and the server is asked to return its
+    outputs as bytes too.
+    """
+    tensors, payload = [], b""
+    for name, (datatype, values) in inputs.items():
+        tensor = {"name": name, "datatype": datatype, "shape": values.shape}
+        if binary and datatype in HALF_PRECISION:
+            data = _to_bytes(values, datatype)
+            payload += data
+            tensors.append(tensor | {"parameters": {"binary_data_size": len(data)}})
+        else:
+            tensors.append(tensor | {"data": values.ravel().tolist()})
     options = {"parameters": {"binary_data_output": True}} if binary else {}
-    if not (binary and datatype in HALF_PRECISION):
-        return Message({"inputs": [tensor | {"data": values.ravel().tolist()}], **options})
+    return Message({"inputs": tensors, **options}, payload)
+
+
+def _to_bytes(values: Array, datatype: str) -> bytes:
     if datatype == "BF16":  # NumPy lacks this type.
-        data = torch.tensor(values).bfloat16().view(torch.int16).numpy().astype("<i2").tobytes()
-    else:
-        data = values.astype("<f2").tobytes()
-    size = {"parameters": {"binary_data_size": len(data)}}
-    return Message({"inputs": [tensor | size], **options}, data)
+        values = torch.tensor(values).bfloat16().view(torch.int16).numpy()
+    return values.astype("<i2" if datatype == "BF16" else "<f2").tobytes()
 
 
 def read_outputs(reply: Message) -> dict[str, Array]:

@@ -4,6 +4,7 @@ The protocol does not say whether the first axis of a declared shape is the batc
 answer is called a reading here, and the data decides between them.
 """
 
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from deepwitness.core.arrays import Array, NamedArrays, Shape, shape_text
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, ServerError
 from deepwitness.data.preprocessing import Preprocessing
+from deepwitness.models.inputs import ModelInput
 from deepwitness.models.model_errors import ModelError
 from deepwitness.models.outputs import choose_output
 from deepwitness.models.served.endpoint import Endpoint, RefusedError
@@ -20,9 +22,10 @@ from deepwitness.models.served.messages import (
     HALF_PRECISION,
     Message,
     inference_request,
+    numpy_type,
     read_outputs,
 )
-from deepwitness.models.source import Origin, Source
+from deepwitness.models.source import NO_ARRAYS, Origin, Source
 
 _UNDECLARED = {"name": "input-0", "datatype": "", "shape": None}
 _FLOATS = {"FP16": np.float16, "BF16": np.float32, "FP32": np.float32, "FP64": np.float64}
@@ -46,22 +49,48 @@ class ServedModel(Source):
         try:
             inputs = metadata.get("inputs") or [_UNDECLARED]
             outputs = metadata.get("outputs") or []
-            self._input_name, self._datatype = str(inputs[0]["name"]), str(inputs[0]["datatype"])
-            self._declared = _shape(inputs[0])
-            self._readings = _batch_axis_readings(self._declared, [*map(_shape, outputs)])
+            self._datatypes = {str(tensor["name"]): str(tensor["datatype"]) for tensor in inputs}
+            self._shapes = {str(tensor["name"]): _shape(tensor) for tensor in inputs}
+            self._output_shapes = [*map(_shape, outputs)]
             self._binary = any(tensor["datatype"] in HALF_PRECISION for tensor in outputs)
         except (AttributeError, LookupError, TypeError):
             raise self._malformed("its description lacks proper inputs or outputs") from None
-        if len(inputs) > 1:
-            raise InputError(f"{self.name} takes {len(inputs)} inputs, and one can be tested.")
+        self.inputs = self._model_inputs(has_batch_axis=True)
+        if len(inputs) == 1:
+            self.choose_input()
+
+    def choose_input(
+        self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
+    ) -> None:
+        before, shape = self.input_name, self.shape
+        super().choose_input(wanted, arrays)
+        if self.input_name == before:
+            self.shape = shape
+            return
+        self._datatype = self._datatypes[self.varied_input.name]
+        self._declared = self._shapes[self.varied_input.name]
+        self._readings = _batch_axis_readings(self._declared, self._output_shapes)
         self.takes_text = self._datatype == "BYTES" if self._datatype else None
         self._read_shape(self._readings[0] or bool(self.takes_text))
         if self.takes_text and False in self._readings and self.batch is None:
             self.batch = 1  # The outputs have a fixed shape, which holds one text's answer.
 
+    def _model_inputs(self, has_batch_axis: bool) -> tuple[ModelInput, ...]:
+        """Return the inputs. Either all have a batch axis, or none has."""
+        return tuple(
+            ModelInput(
+                name,
+                numpy_type(self._datatypes[name]),
+                (shape[1:] if has_batch_axis else shape) if shape else None,
+            )
+            for name, shape in self._shapes.items()
+        )
+
     def fit(self, data_shape: Shape | None, samples: Batch | None = None) -> Preprocessing:
         """Return the preprocessing for the first reading of the declared shape that fits the
         data."""
+        if self.input_name is None:
+            self.choose_input()
         if self.takes_text:
             return super().fit(data_shape, samples)
         errors = []
@@ -75,7 +104,7 @@ class ServedModel(Source):
         raise errors[0]
 
     def _read_shape(self, has_batch_axis: bool) -> None:
-        self._has_batch_axis = has_batch_axis
+        self._has_batch_axis, self.inputs = has_batch_axis, self._model_inputs(has_batch_axis)
         if not has_batch_axis:
             self.batch, self.shape = 1, self._declared
         elif self._declared:
@@ -83,14 +112,18 @@ class ServedModel(Source):
 
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         size = self.batch or self._endpoint.limits.batch
-        return self.join_outputs(
-            [self._infer(inputs[i : i + size]) for i in range(0, len(inputs), size)]
-        )
+        pieces = []
+        for start in range(0, len(inputs), size):
+            rows = slice(start, start + size)
+            pieces.append(
+                self._infer(inputs[rows], {name: context[name][rows] for name in context})
+            )
+        return self.join_outputs(pieces)
 
-    def _infer(self, inputs: Array) -> NamedArrays:
+    def _infer(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         """Send one request, and return the outputs that have a row for each input."""
         try:
-            reply = self._send(inputs)
+            reply = self._send(inputs, context)
         except RefusedError as error:
             if inputs.shape[1:] not in self._output_formats and self.shape is None:
                 sent = shape_text(inputs.shape)
@@ -104,7 +137,8 @@ class ServedModel(Source):
         if not outputs or (self._output_formats and self._output_name not in outputs):
             raise self._malformed(f"it has no output with a row for each of {len(inputs)} inputs")
         self._output_name, notes = choose_output(self.name, outputs, self._output_name)
-        self.notes += [note for note in notes if note not in self.notes]
+        if self.reader is None:
+            self.notes += [note for note in notes if note not in self.notes]
         self.output_name = self._output_name
         rows = outputs[self._output_name].reshape(len(inputs), -1)
         output_format = rows.shape[1], rows.dtype.kind == "U"
@@ -123,20 +157,24 @@ class ServedModel(Source):
                 outputs[name] = values[None]  # The answer to a single input needs no batch axis.
         return {name: values for name, values in outputs.items() if values.shape[:1] == (count,)}
 
-    def _send(self, inputs: Array) -> Message:
+    def _send(self, inputs: Array, context: NamedArrays) -> Message:
         """Send a batch as JSON or as binary data, whichever the server takes.
 
         Triton and KServe refuse a half-precision input as JSON, and MLServer fails on binary data.
         KServe does not list the binary extension, so the first request finds out.
         """
         datatype = self._datatype or ("BYTES" if self.takes_text else "FP32")
-        values = self._tensor(inputs, datatype)
+        tensors = {self.varied_input.name: (datatype, self._tensor(inputs, datatype))}
+        for name, values in context.items():
+            tensors[name] = self._datatypes[name], values if self._has_batch_axis else values[0]
+        tensors = {name: tensors[name] for name in self.input_names}
 
         def send() -> Message:
-            request = inference_request(self._input_name, datatype, values, self._binary)
+            request = inference_request(tensors, self._binary)
             return self._endpoint.infer(request, len(inputs))
 
-        if datatype in HALF_PRECISION and not self._output_formats:
+        has_halves = any(datatype in HALF_PRECISION for datatype in self._datatypes.values())
+        if has_halves and not self._output_formats:
             self._binary = False
             with suppress(RefusedError):
                 return send()

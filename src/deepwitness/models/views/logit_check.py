@@ -59,6 +59,7 @@ def _watched_logits(source: Source, inputs: Array, link: str) -> Array:
         with torch.no_grad():
             batch = Batch(torch.from_numpy(inputs[rows]))
             outputs = source.tap(batch, lambda _, values, seen=seen: seen.append(values), False)  # type: ignore[misc]
+        outputs = outputs.cpu()
         candidates = [
             values.reshape(outputs.shape).cpu().double()
             for values in seen

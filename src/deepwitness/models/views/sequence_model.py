@@ -70,7 +70,7 @@ class SequenceModel(TappedModel):
     def _probe(self) -> Array:
         with torch.no_grad():
             outputs = self.source.tap(self._fixed_batch()[:1], lambda *_: None, False)
-        return outputs[:, :64].double().numpy()
+        return outputs[:, :64].cpu().double().numpy()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -118,6 +118,24 @@ class TappedModel(LoadedModel):
     def cost(self, upto: int | None = None) -> Cost:
         return self.structure.cost if upto is None else self.sites[upto].cost
 
+    def describe(self) -> dict[str, Any]:
+        description = super().describe()
+        if context := self._fixed_batch().context:
+            rows = {name: context[name][0].tolist() for name in self.source.context_names}
+            description["probe_context"] = rows
+        return description
+
+    def matches(self, description: dict[str, Any]) -> bool:
+        """Run the fixed inputs in the suite's own context, whichever samples are at hand."""
+        rows = description.get("probe_context", {})
+        if set(rows) != set(self.source.context_names):
+            return False
+        assert self.probes is not None
+        types = {name: values.dtype for name, values in self.probes.context.items()}
+        context = {name: torch.tensor([row], dtype=types[name]) for name, row in rows.items()}
+        probed = replace(self, probes=Batch(self.probes.inputs, context))
+        return LoadedModel.matches(probed, description)
+
     def _probe(self) -> Array:
         batch = self._fixed_batch()
         outputs = self.source.run(self.preprocessing(batch.inputs.numpy()), batch.context)
@@ -192,11 +210,10 @@ class TappedModel(LoadedModel):
         with suppress(_StopRun):
             outputs = self._device_source.tap(batch, visit, leak)
         # A branch that was not taken has no values, and NaN meets no requirement.
-        layers = [
-            seen[s.key] if s.key in seen else torch.full((len(batch), *s.layer.shape), math.nan)
-            for s in sites
-        ]
-        return [*layers, outputs, seen.get(self.structure.link_key)]
+        for site in sites:
+            if site.key not in seen:
+                seen[site.key] = batch.inputs.new_full((len(batch), *site.layer.shape), math.nan)
+        return [*(seen[site.key] for site in sites), outputs, seen.get(self.structure.link_key)]
 
 
 def _read(site: TapSite, values: Tensor, inputs: int, nudge: int) -> Tensor:
