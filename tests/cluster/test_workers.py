@@ -19,7 +19,7 @@ from deepwitness import InputError
 from deepwitness.cluster import pool
 from deepwitness.engine.stages import measurement_shards, search_shards
 from deepwitness.suite.reader import Suite
-from tests import networks
+from tests import networks, two_inputs
 
 DASK = [sys.executable, "-m", "dask"]
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -143,6 +143,21 @@ def test_other_searches_keep_their_steps_and_replay(small, cluster, options):
     assert result.failures
     aids = {key: options[key] for key in ("against", "holds") if key in options}
     assert deepwitness.replay(result.suite, **aids).passed
+
+
+@pytest.mark.parametrize("form", ["pytorch", "onnx"])
+def test_each_worker_gets_the_context_of_its_seeds(cluster, form):
+    model = two_inputs.Linear() if form == "pytorch" else two_inputs.to_onnx("model.onnx")
+    data = two_inputs.arrays()
+    result = deepwitness.attack(model, data, two_inputs.EPS, scheduler=cluster.address)
+    assert result.robust == two_inputs.robust_rows(data).sum()
+    assert deepwitness.replay(result.suite, model=model).still_failing == result.failures
+
+
+def test_cover_on_workers_keeps_each_row_in_its_context(cluster, monkeypatch):
+    monkeypatch.setattr(measurement_shards, "BATCHES_PER_SHARD", 1)
+    model, data = two_inputs.Linear(hidden=True), two_inputs.arrays(1100)
+    assert deepwitness.cover(model, data, scheduler=cluster.address).correct == 1100
 
 
 def test_a_search_stops_at_until(forty, cluster):

@@ -6,6 +6,8 @@ export that were made of it at the time. Never write these files again.
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ import deepwitness
 from deepwitness.reports import summary
 from deepwitness.suite.database import FORMAT
 from deepwitness.suite.reader import Suite
+from deepwitness.suite.writer import Writer
 
 
 def known_then(now, recorded):
@@ -34,7 +37,8 @@ def test_a_stored_suite_gives_what_it_gave_when_it_was_made():
     commands = {file.stem for file in Path().glob("*.db")}
     assert commands >= {"test", "cover"}
     for command in commands:
-        check(command, getattr(summary, f"summarise_{command}"))
+        # `inputs` is a suite of `test`, on a model of two inputs.
+        check(command, getattr(summary, f"summarise_{command.replace('inputs', 'test')}"))
 
 
 def check(command, summarise):
@@ -52,14 +56,37 @@ def check(command, summarise):
     assert file.read_bytes() == before
 
 
+def resume():
+    return deepwitness.test("model.onnx", "images.npz", 0.1, max_steps=10, out=".", resume=True)
+
+
+def rows_in(file):
+    with closing(sqlite3.connect(file)) as connection:
+        return connection.execute("PRAGMA user_version").fetchall(), list(connection.iterdump())
+
+
 @pytest.mark.usefixtures("_stored")
-def test_a_stored_suite_resumes():
+def test_a_stored_suite_resumes_with_the_same_cases():
     shutil.copy("test.db", "suite.db")
-    result = deepwitness.test("model.onnx", "images.npz", 0.1, max_steps=10, out=".", resume=True)
-    assert result.tests > json.loads(Path("test.json").read_text())["tests"]
+    assert resume().tests > json.loads(Path("test.json").read_text())["tests"]
     assert deepwitness.replay(".").passed
-    with Suite(".") as suite:
-        assert suite.format == FORMAT
+    with Suite("test.db") as before, Suite(".") as suite:
+        assert (suite.format, suite.integrity.sealed) == (FORMAT, True)
+        assert before.cases.items() <= suite.cases.items()
+        np.testing.assert_array_equal(suite.inputs(before.cases), before.inputs(before.cases))
+        assert all(suite.outputs(suite.cases.keys() - before.cases.keys()))
+
+
+@pytest.mark.usefixtures("_stored")
+def test_a_migration_that_is_cut_short_leaves_the_suite_as_it_was(monkeypatch):
+    def fail(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    shutil.copy("test.db", "suite.db")
+    monkeypatch.setattr(Writer, "add_learned", fail)
+    with pytest.raises(deepwitness.InputError, match="cannot be written"):
+        resume()
+    assert rows_in("suite.db") == rows_in("test.db")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import deepwitness
 from deepwitness import InputError
 from deepwitness.suite.database import TABLES
 from deepwitness.suite.reader import Suite
+from tests import two_inputs
 from tests.compatibility.test_released_suites import restore
 
 UNSEAL = "UPDATE runs SET settings = json_remove(settings, '$.seal')"
@@ -44,7 +45,11 @@ def replay_passes(**options):
         return False
 
 
-@pytest.fixture(params=["test", "cover", "property", "risk", "code"])
+def two_input_model():
+    return two_inputs.to_onnx("two.onnx"), two_inputs.arrays(3)
+
+
+@pytest.fixture(params=["test", "cover", "property", "risk", "code", "context"])
 def sealed(request):
     """A new suite of each kind."""
     restore("c796f15/test")
@@ -55,6 +60,7 @@ def sealed(request):
         "property": lambda: deepwitness.verify(images[0], property="property.vnnlib", max_steps=9),
         "risk": lambda: deepwitness.risk("safety", *images, holds="subject.py:is_small"),
         "code": lambda: deepwitness.code.test("subject.py:share", max_steps=10),
+        "context": lambda: deepwitness.attack(*two_input_model(), 0.1, attack="fgsm"),
     }
     return jobs[request.param]().suite / "suite.db"
 
@@ -135,6 +141,24 @@ def test_a_whole_suite_needs_no_seal(request, fixture):
     edit(UNSEAL)
     with Suite(".") as suite:
         assert (suite.integrity.sealed, len(suite.cases)) == (False, result.tests)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "DELETE FROM contexts WHERE id = 3",
+        "UPDATE contexts SET content = x'00' WHERE id = 2",
+        """UPDATE contexts SET layout = '[["ids", "<i4", [4]]]' WHERE id = 2""",
+        """UPDATE outputs SET layout = '[["logits", "|O", [1]]]'""",
+        "DROP TABLE outputs",
+    ],
+)
+def test_a_damaged_context_or_output_is_noticed_without_a_seal(statement):
+    shutil.copy(Path(__file__).parents[1] / "compatibility/format-3/inputs.db", "suite.db")
+    edit(UNSEAL)
+    edit(statement)
+    with pytest.raises(InputError, match="damaged"):
+        Suite(".")
 
 
 def test_compacting_the_file_keeps_its_seal(finished):

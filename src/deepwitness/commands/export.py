@@ -17,7 +17,8 @@ from deepwitness.suite.reader import Suite
 def export(options: ExportOptions) -> ExportResult:
     """Write every case, seeds included, to an `.npz` file.
 
-    The file holds `x`, `seed_x`, `y`, `failed` and `seed_misclassified`, with a row per case.
+    The file holds `x`, `seed_x`, `y`, `failed` and `seed_misclassified`, with a row per case. It
+    also has the stored outputs, and for a model of several inputs each of those under its name.
     `criterion` adds `covered` and `unreachable`, with a boolean per requirement. A `.csv` file gets
     only the failures, and a folder gets their pictures.
     """
@@ -33,6 +34,8 @@ def export(options: ExportOptions) -> ExportResult:
             raise InputError("--criterion adds arrays to an .npz file.\nName one, or leave it out.")
         else:
             notes = failure_files.export(suite, file)
+            if context := " and ".join(suite.context_names):
+                notes.append(f"The model also takes {context}, which only an .npz export holds.")
     terminal = Terminal(options.verbose)
     terminal.line("Exported", f"{file} ({wording.count(tests, 'test')}, {failures:,} failing)")
     terminal.notes(notes)

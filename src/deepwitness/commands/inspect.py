@@ -54,6 +54,8 @@ def inspect(options: InspectOptions) -> InspectResult:
         task=task if task_is_known else "unknown",
         deterministic=not model.noise,
         features=feature_names(model.source.columns),
+        input=model.source.input_name,
+        context=list(model.source.context_names),
     )
     Terminal(options.verbose).inspection(result, bool(model.source.takes_text))
     return result

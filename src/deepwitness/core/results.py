@@ -452,6 +452,10 @@ class InspectResult(Result):
     deterministic: bool = True
     features: list[str] = field(default_factory=list)
     """A table's features, in the order in which the model gets them."""
+    input: str | None = None
+    """The name of the input that a search varies, if the model names its inputs."""
+    context: list[str] = field(default_factory=list)
+    """The names of its other inputs, which stay with each seed."""
 
 
 @dataclass(frozen=True, kw_only=True)

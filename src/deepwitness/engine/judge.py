@@ -6,6 +6,7 @@ model confirm it, and stores it if it covers something new or shows a new failur
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -286,9 +287,11 @@ class Judge:
     ) -> Array:
         """Write rows to the suite and return their indices in the corpus. Seeds have no parents."""
         corpus, region = self._search.corpus, self._search.region
-        distances = region.distance(batch.points, batch.seeds)
+        distances = region.distance(batch.points[rows], batch.seeds[rows]).tolist()
         outcomes, cases = self._outcomes(batch), []
-        for case_id, row in enumerate(rows.tolist(), start=self._recorder.writer.next_case):
+        for case_id, row, distance in zip(
+            count(self._recorder.writer.next_case), rows.tolist(), distances
+        ):
             seed, details = int(batch.seeds[row]), batch.details[row]
             verdict = Verdict.FAILED if batch.failing[row] else Verdict.PASSED
             if not corpus.can_fail[seed]:
@@ -313,7 +316,7 @@ class Judge:
                     observed=observed,
                     verdict=verdict,
                     oracle=self._oracle_name,
-                    distance=float(distances[row]),
+                    distance=float(distance),
                     details=details,
                 )
             )

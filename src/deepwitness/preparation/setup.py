@@ -49,15 +49,16 @@ class Setup:
 
     def predictions(self) -> Array:
         """Return the original model's answer for every input."""
-        return self.predict().answers
+        return self.predict(keep_outputs=False).answers
 
-    def predict(self) -> Prediction:
-        """Run the original model on every input. Keep the outputs that a suite would store."""
+    def predict(self, keep_outputs: bool = True) -> Prediction:
+        """Run the original model on every input, and keep the outputs that a suite would store."""
         size, answer_batches, output_batches = self.model.batch_size, [], []
         for start in range(0, len(self.data), size):
             prediction = self.model.predict(self.data.model_batch(start, start + size))
             answer_batches.append(prediction.answers)
-            output_batches.append(storable_outputs(prediction.outputs))
+            if keep_outputs:
+                output_batches.append(storable_outputs(prediction.outputs, len(self.data)))
         answers = np.concatenate(answer_batches)
         self.require_finite(self.model.task.outcomes(answers, answers) != NO_LABEL)
         return Prediction(answers, joined_outputs(output_batches))
@@ -178,6 +179,11 @@ def check(
 def model_notes(model: LoadedModel) -> list[str]:
     """Return the notes on how a model is read."""
     notes = [*model.source.notes, *model.notes, *model.preprocessing.notes]
+    if context := model.source.context_names:
+        notes.append(
+            f"Only the input {model.source.input_name} is varied. A test keeps its seed's "
+            f"{' and '.join(context)}."
+        )
     if model.outputs == 1 and model.link != LABELS and model.task.has_classes:
         score = "probability" if model.link == "sigmoid" else "logit"
         notes.append(f"The model's one output is read as the {score} of class 1 against 0.")

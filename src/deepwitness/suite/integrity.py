@@ -80,10 +80,14 @@ def check_tables(connection: sqlite3.Connection, file: Path, remeasured: bool) -
 
 def _check_cells(connection: sqlite3.Connection, file: Path, table: str) -> None:
     """SQLite stores a value of any type in any column, so compare each with the schema."""
-    columns = connection.execute("SELECT name, type FROM pragma_table_info(?)", (table,))
-    for name, declared in columns.fetchall():
+    cursor = connection.execute("SELECT name, type FROM pragma_table_info(?)", (table,))
+    checks = []
+    for position, (name, declared) in enumerate(columns := cursor.fetchall()):
         kind = "text" if (table, name) == ("criteria", "state") else declared.lower()
         column = '"' + name.replace('"', '""') + '"'
-        query = f"SELECT rowid FROM {table} WHERE typeof({column}) NOT IN (?, 'null')"
-        if row := connection.execute(query, (kind,)).fetchone():
-            raise damaged(file, f"{name} in row {row[0]} of its table {table} has the wrong type")
+        checks.append((f"WHEN typeof({column}) NOT IN (?, 'null') THEN {position}", kind))
+    clauses, kinds = zip(*checks, strict=True)
+    query = f"SELECT rowid, CASE {' '.join(clauses)} END AS wrong FROM {table} WHERE wrong NOTNULL"
+    if row := connection.execute(query, kinds).fetchone():
+        name = columns[row[1]][0]
+        raise damaged(file, f"{name} in row {row[0]} of its table {table} has the wrong type")

@@ -9,15 +9,14 @@ from deepwitness.core.arrays import NamedArrays
 
 MOST_VALUES = 4096
 """An output with more values for one input, such as a map of hidden states, is not stored."""
+MOST_OF_ALL_SEEDS = 2**26
+"""Nor is the seeds' output if they have more values together, since those wait in memory."""
 
 
-def storable_outputs(outputs: NamedArrays) -> NamedArrays:
-    """Return those outputs of a batch that are small enough to be stored."""
-    return {
-        name: values
-        for name, values in outputs.items()
-        if math.prod(values.shape[1:]) <= MOST_VALUES
-    }
+def storable_outputs(outputs: NamedArrays, seeds: int = 1) -> NamedArrays:
+    """Return those outputs of a batch that are small enough to be stored, among so many seeds."""
+    most = min(MOST_VALUES, MOST_OF_ALL_SEEDS // seeds)
+    return {name: values for name, values in outputs.items() if math.prod(values.shape[1:]) <= most}
 
 
 def output_rows(outputs: NamedArrays) -> list[NamedArrays]:

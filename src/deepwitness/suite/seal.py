@@ -8,6 +8,7 @@ no signature: whoever can write the file can also seal it again.
 import json
 import sqlite3
 import zlib
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from deepwitness.suite.database import tables_of
@@ -15,6 +16,8 @@ from deepwitness.suite.database import tables_of
 KEY = "seal"
 Seal: TypeAlias = dict[str, list[int]]
 """A seal holds each table's number of rows, and their CRC-32."""
+_row_text = json.JSONEncoder(default=zlib.crc32, check_circular=False).encode
+"""Returns a row as a JSON list, in which a blob stands as its own CRC-32."""
 
 
 def write_seal(connection: sqlite3.Connection, run: int) -> None:
@@ -42,11 +45,11 @@ def run_settings(text: str) -> dict[str, Any]:
 def table_checksum(connection: sqlite3.Connection, table: str, limit: int = -1) -> list[int]:
     """Return the number and the CRC-32 of a table's rows, or of its first `limit` rows."""
     cursor = connection.execute(f"SELECT * FROM {table} ORDER BY rowid LIMIT ?", (limit,))
+    rows: Iterable[Any] = cursor
+    if table == "runs":  # The seal cannot cover itself.
+        at = [column[0] for column in cursor.description].index("settings")
+        rows = ((*row[:at], run_settings(row[at]), *row[at + 1 :]) for row in cursor)
     count = checksum = 0
-    for row in cursor:
-        cells = [zlib.crc32(cell) if isinstance(cell, bytes) else cell for cell in row]
-        if table == "runs":  # The seal cannot cover itself.
-            position = [column[0] for column in cursor.description].index("settings")
-            cells[position] = run_settings(row[position])
-        count, checksum = count + 1, zlib.crc32(json.dumps(cells).encode(), checksum)
+    for text in map(_row_text, rows):
+        count, checksum = count + 1, zlib.crc32(text.encode(), checksum)
     return [count, checksum]

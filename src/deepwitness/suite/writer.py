@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, astuple
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
@@ -278,6 +279,7 @@ def _cannot_write(file: Path, error: Exception) -> InputError:
     return InputError(f"{file} cannot be written: {cause}.\n{remedy}.")
 
 
+@cache
 def package_versions() -> dict[str, str]:
     """Return the versions that a run on a network stores among its settings."""
     return {package: version(package) for package in ("deepwitness", "torch", "onnxruntime")}
