@@ -1,0 +1,325 @@
+"""Reading an ONNX model into a `Graph` that has only operators of the registry.
+
+Local functions are inlined. An operator without a rule of its own is replaced by its expansion, or
+by the function body that the standard defines it with.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper, numpy_helper
+from torch import Tensor
+
+from deepwitness.models.onnx.twin.element_types import as_tensor
+from deepwitness.models.onnx.twin.errors import UnsupportedFormError, cannot_run
+from deepwitness.models.onnx.twin.graph import Graph, Node
+from deepwitness.models.onnx.twin.registry import EXPANSIONS, OPERATORS, Emit
+
+_REFUSED = "refused"
+"""The operator of a node that cannot run. It is an error only if an output depends on it."""
+_TYPE_ATTRIBUTES = {
+    "BitCast": (0, "source"),
+    "CastLike": (1, "to"),
+    "QuantizeLinear": (2, "output_dtype"),
+}
+"""The operators that need an operand's ONNX type, which its tensor may not show: the operand's
+position, and the attribute that gets the type."""
+_LARGEST_SHAPE_CONSTANT = 64
+"""Type inference gets the values of constants up to this size, and only the shapes of the rest."""
+
+
+def flatten(model: onnx.ModelProto, outputs: Sequence[str]) -> Graph:
+    """Return the graph that computes these outputs, or raise `TwinError` if it cannot run."""
+    graph = _Reader(model).graph(model.graph, _Scope(_opsets(model.opset_import)))
+    graph.outputs = list(outputs)
+    graph.prune()
+    if refused := [node for node in graph.all_nodes() if node.operator == _REFUSED]:
+        raise cannot_run(node.attributes["reason"] for node in refused)
+    return graph
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What the names and the attribute references in a graph or a function body stand for."""
+
+    opsets: dict[str, int]
+    prefix: str = ""
+    """Keeps the names inside one call of a function apart from all others."""
+    arguments: dict[str, str] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+    caller: str = ""
+
+    def rename(self, name: str) -> str:
+        return name and self.arguments.get(name, self.prefix + name)
+
+
+class _Reader:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._numbers = count()
+        self._known_types: dict[str, int] = {}
+        """The element types that the file states, and that need no inference."""
+
+    def graph(self, proto: onnx.GraphProto, scope: _Scope) -> Graph:
+        stored = [(tensor.name, tensor) for tensor in proto.initializer]
+        stored += [(sparse.values.name, sparse) for sparse in proto.sparse_initializer]
+        graph = Graph([], [], [scope.rename(value.name) for value in proto.output], {})
+        for name, tensor in stored:
+            self._add_constant(graph, scope.rename(name), tensor)
+        weights = {name for name, _ in stored}
+        for value in proto.input:
+            if value.name not in weights:
+                graph.inputs.append(scope.rename(value.name))
+                self._known_types[graph.inputs[-1]] = value.type.tensor_type.elem_type
+        self._add_nodes(graph, proto.node, scope)
+        graph.prune()
+        return graph
+
+    def _add_constant(self, graph: Graph, name: str, stored: Any) -> None:
+        try:
+            graph.constants[name] = _tensor(stored)
+        except UnsupportedFormError as error:
+            graph.nodes.append(Node(_REFUSED, [], [name], {"reason": f"Constant {error}"}))
+        if isinstance(stored, onnx.TensorProto):
+            self._known_types[name] = stored.data_type
+
+    def _add_nodes(self, graph: Graph, protos: Iterable[onnx.NodeProto], scope: _Scope) -> None:
+        for proto in protos:
+            domain = _domain(proto.domain)
+            node = Node(
+                f"{domain}.{proto.op_type}" if domain else proto.op_type,
+                [scope.rename(name) for name in proto.input],
+                [scope.rename(name) for name in proto.output],
+                name=scope.caller or proto.name or next(iter(proto.output), ""),
+                opset=scope.opsets.get(domain, 1),
+            )
+            attributes = _resolved(proto.attribute, scope)
+            try:
+                if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
+                    defaults = {entry.name: entry for entry in function.attribute_proto}
+                    self._inline(graph, node, function, defaults | attributes, scope)
+                elif node.operator == "Constant":
+                    self._add_constant(graph, node.outputs[0], _constant(*attributes.values()))
+                else:
+                    self._add_operator(graph, node, proto, attributes, scope)
+            except UnsupportedFormError as error:
+                reason = f"{node.operator} {error}".strip()
+                graph.nodes.append(Node(_REFUSED, [], node.outputs, {"reason": reason}))
+
+    def _add_operator(
+        self,
+        graph: Graph,
+        node: Node,
+        proto: onnx.NodeProto,
+        attributes: dict[str, AttributeProto],
+        scope: _Scope,
+    ) -> None:
+        if node.operator.startswith(("Random", "Bernoulli", "Multinomial")):
+            raise UnsupportedFormError("(it is random)")
+        try:
+            if node.operator not in OPERATORS and node.operator not in EXPANSIONS:
+                raise UnsupportedFormError
+            values = {_snake_case(key): self._value(a, scope) for key, a in attributes.items()}
+            self._add(graph, replace(node, attributes=values))
+        except UnsupportedFormError:
+            definition = self._definition(node, proto, attributes)
+            if definition is None:
+                raise
+            self._inline(graph, node, *definition, scope)
+
+    def _add(self, graph: Graph, node: Node) -> None:
+        """Add a node that has a rule or an expansion."""
+        while node.inputs and not node.inputs[-1]:
+            node.inputs = node.inputs[:-1]
+        expands = node.operator in EXPANSIONS
+        rule = (EXPANSIONS if expands else OPERATORS)[node.operator]
+        if unknown := rule.unknown(node.attributes):
+            raise UnsupportedFormError(f"with the attribute {unknown[0]}")
+        if not rule.takes(len(node.inputs) + expands):
+            raise UnsupportedFormError(f"with {len(node.inputs)} operands")
+        if not expands:
+            position, attribute = _TYPE_ATTRIBUTES.get(node.operator, (len(node.inputs), ""))
+            if position < len(node.inputs) and not node.attributes.get(attribute):
+                node.attributes[attribute] = self._element_type(node.inputs[position])
+            graph.nodes.append(node)
+            return
+        operands = [name or None for name in node.inputs]
+        emitted = Graph([], [], [], {})
+        results = rule.function(self._emitter(emitted, node), *operands, **node.attributes)
+        results = [results] if isinstance(results, str) else list(results)
+        for position, name in enumerate(node.outputs):
+            if name and (position >= len(results) or results[position] is None):
+                raise UnsupportedFormError(f"with its output number {position + 1}")
+        final = {result: name for result, name in zip(results, node.outputs, strict=False) if name}
+        for part in emitted.nodes:
+            part.inputs = [final.get(name, name) for name in part.inputs]
+            part.outputs = [final.get(name, name) for name in part.outputs]
+        graph.nodes += emitted.nodes
+
+    def _emitter(self, graph: Graph, expanded: Node) -> Emit:
+        def add(
+            operator: str, inputs: list[str], results: int, attributes: dict[str, Any]
+        ) -> list[str]:
+            outputs = [f"{expanded.name}#{next(self._numbers)}" for _ in range(results)]
+            opset = onnx.defs.onnx_opset_version()
+            self._add(graph, Node(operator, inputs, outputs, attributes, expanded.name, opset))
+            return outputs
+
+        return Emit(add, self._element_type)
+
+    def _inline(
+        self,
+        graph: Graph,
+        call: Node,
+        function: onnx.FunctionProto,
+        attributes: dict[str, AttributeProto],
+        outer: _Scope,
+    ) -> None:
+        arguments = dict.fromkeys(function.input, "")
+        arguments.update(zip(function.input, call.inputs, strict=False))
+        scope = _Scope(
+            outer.opsets | _opsets(function.opset_import),
+            f"{call.name}#{next(self._numbers)}/",
+            arguments,
+            attributes,
+            call.name,
+        )
+        self._add_nodes(graph, function.node, scope)
+        for name, result in zip(call.outputs, function.output, strict=False):
+            if name:
+                graph.nodes.append(Node("Identity", [scope.rename(result)], [name], name=call.name))
+
+    def _definition(
+        self, node: Node, proto: onnx.NodeProto, attributes: dict[str, AttributeProto]
+    ) -> tuple[onnx.FunctionProto, dict[str, AttributeProto]] | None:
+        """Return the standard's function body for a node, and its attributes with the defaults."""
+        try:
+            schema: Any = onnx.defs.get_schema(proto.op_type, node.opset, _domain(proto.domain))
+        except onnx.defs.SchemaError:
+            return None
+        if set(attributes) - set(schema.attributes):
+            return None
+        defaults = {key: a.default_value for key, a in schema.attributes.items()}
+        attributes = {key: value for key, value in defaults.items() if value.type} | attributes
+        if schema.has_function:
+            version = _nearest(schema.function_opset_versions, node.opset)
+            body = schema.get_function_with_opset_version(version)
+        elif schema.has_context_dependent_function:
+            version = _nearest(schema.context_dependent_function_opset_versions, node.opset)
+            call = helper.make_node(proto.op_type, node.inputs, node.outputs, domain=proto.domain)
+            for key, attribute in attributes.items():
+                call.attribute.append(attribute)
+                call.attribute[-1].name = key
+            types = [self._types.get(name, onnx.TypeProto()) for name in node.inputs]
+            try:
+                body = schema.get_context_dependent_function_with_opset_version(
+                    version, call.SerializeToString(), [t.SerializeToString() for t in types]
+                )
+            except (RuntimeError, ValueError):
+                return None
+        else:
+            return None
+        function = onnx.FunctionProto.FromString(body)
+        return (function, attributes) if function.node else None
+
+    def _value(self, attribute: AttributeProto, scope: _Scope) -> Any:
+        value = helper.get_attribute_value(attribute)
+        if attribute.type == AttributeProto.GRAPH:
+            return self.graph(value, scope)
+        if attribute.type == AttributeProto.TENSOR:
+            return _tensor(value)
+        if attribute.type == AttributeProto.STRINGS:
+            return [text.decode(errors="replace") for text in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def _element_type(self, name: str) -> int:
+        """Return the ONNX type of a value's elements, or 0 if only a run can show it."""
+        if name in self._known_types:
+            return self._known_types[name]
+        return int(self._types.get(name, onnx.TypeProto()).tensor_type.elem_type)
+
+    @cached_property
+    def _types(self) -> dict[str, onnx.TypeProto]:
+        """Return the inferred type of each value, from a copy of the model without its weights."""
+        source = self._model.graph
+        graph = onnx.GraphProto(node=source.node, input=source.input, output=source.output)
+        graph.value_info.extend(source.value_info)
+        declared = {value.name for value in source.input}
+        for tensor in source.initializer:
+            if math.prod(tensor.dims) <= _LARGEST_SHAPE_CONSTANT:
+                graph.initializer.append(tensor)
+            if tensor.name not in declared:
+                value = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+                graph.input.append(value)
+        model = helper.make_model(
+            graph, opset_imports=self._model.opset_import, functions=self._model.functions
+        )
+        with suppress(Exception):  # What the file declares is then all that is known.
+            model = onnx.shape_inference.infer_shapes(model)
+        return _declared_types(model.graph)
+
+
+def _declared_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
+    types = {value.name: value.type for value in (*graph.input, *graph.value_info, *graph.output)}
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                types |= _declared_types(attribute.g)
+    return types
+
+
+def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, AttributeProto]:
+    """Return a node's attributes, with the caller's in place of references to them."""
+    found = {
+        entry.name: scope.attributes.get(entry.ref_attr_name) if entry.ref_attr_name else entry
+        for entry in attributes
+    }
+    return {name: entry for name, entry in found.items() if entry is not None}
+
+
+def _constant(attribute: AttributeProto) -> Any:
+    """Return the stored tensor that the one attribute of a `Constant` node stands for."""
+    value = helper.get_attribute_value(attribute)
+    if attribute.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR):
+        return value
+    if attribute.type in (AttributeProto.STRING, AttributeProto.STRINGS):
+        raise UnsupportedFormError("on strings")
+    is_float = attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS)
+    return numpy_helper.from_array(np.array(value, np.float32 if is_float else np.int64))
+
+
+def _tensor(stored: onnx.TensorProto | onnx.SparseTensorProto) -> Tensor:
+    if isinstance(stored, onnx.TensorProto):
+        return as_tensor(numpy_helper.to_array(stored))
+    values, indices = _tensor(stored.values), _tensor(stored.indices)
+    dense = values.new_zeros(tuple(stored.dims))
+    if indices.dim() == 1:
+        dense.view(-1)[indices] = values
+    else:
+        dense[indices.unbind(1)] = values
+    return dense
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    return max((version for version in versions if version <= opset), default=min(versions))
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()

@@ -1,0 +1,101 @@
+"""Rewriting a quantised model so that it has its original's neurons, and its runtime's sums."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from deepwitness.models.onnx.twin.element_types import integer_range
+from deepwitness.models.onnx.twin.fusions.matching import Matcher
+from deepwitness.models.onnx.twin.graph import Node
+
+_LAYERS = "Conv", "ConvTranspose", "Gemm", "MatMul", "BatchNormalization", "InstanceNormalization"
+
+
+def restore_relu(matcher: Matcher, node: Node) -> list[Node] | None:
+    """Put a ReLU before a quantiser that cuts off all negative results of a layer.
+
+    Quantisation tools remove such a ReLU, as it changes no value. But its neurons are still there.
+    """
+    if node.operator != "QuantizeLinear" or not _starts_at_zero(matcher, node):
+        return None
+    layer = matcher.made_by(node.inputs[0], *_LAYERS, "Add")
+    if layer is None:
+        return None
+    if layer.operator == "Add" and all(_is_rectified(matcher, name) for name in layer.inputs):
+        return None
+    rectified = f"{node.outputs[0]}#relu"
+    relu = Node("Relu", node.inputs[:1], [rectified], name=layer.name)
+    return [relu, replace(node, inputs=[rectified, *node.inputs[1:]])]
+
+
+def compute_in_integers(matcher: Matcher, node: Node) -> list[Node] | None:
+    """Let a layer sum whole numbers and scale the result, as an integer kernel does.
+
+    float32 adds those exactly, in any order. So no value lands on another step because the batch or
+    the device has changed.
+    """
+    if node.operator not in ("Conv", "Gemm", "MatMul"):
+        return None
+    x, weight = (matcher.made_by(name, "DequantizeLinear") for name in node.inputs[:2])
+    if x is None or weight is None or (x_scale := matcher.number(x.inputs[1])) is None:
+        return None
+    scale = _scale_by_unit(matcher, node, weight)
+    if scale is None or node.attributes.get("alpha", 1) != 1:
+        return None
+    scale = scale * x_scale
+    result = node.outputs[0]
+    one = matcher.add_constant(f"{result}#one", 1.0)
+    nodes = [
+        replace(operand, inputs=[operand.inputs[0], one, *operand.inputs[2:]], outputs=[name])
+        for operand, name in ((x, f"{result}#x"), (weight, f"{result}#weight"))
+    ]
+    if node.inputs[2:]:
+        bias = _whole_bias(matcher, node.inputs[2], scale)
+        if bias is None:
+            return None
+        nodes.append(Node("Identity", [matcher.add_constant(f"{result}#b", bias)], [f"{result}#c"]))
+    spatial = matcher.constants[weight.inputs[0]].dim() - 2 if node.operator == "Conv" else 0
+    factor = matcher.add_constant(f"{result}#scale", scale.reshape(-1, *[1] * spatial))
+    sums = replace(node, inputs=[n.outputs[0] for n in nodes], outputs=[f"{result}#sums"])
+    return [*nodes, sums, Node("Mul", [*sums.outputs, factor], [result], name=node.name)]
+
+
+def _scale_by_unit(matcher: Matcher, layer: Node, weight: Node) -> Tensor | None:
+    """Return the scale of constant weights, if there is one in all or one for each output unit."""
+    values, scale = (matcher.constants.get(name) for name in weight.inputs[:2])
+    if values is None or scale is None or scale.dim() > 1 or values.dim() < 2:
+        return None
+    units_first = layer.operator == "Conv" or layer.attributes.get("trans_b")
+    axis = weight.attributes.get("axis", 1) % values.dim()
+    is_by_unit = axis == (0 if units_first else values.dim() - 1)
+    return scale.reshape(-1) if scale.numel() == 1 or is_by_unit else None
+
+
+def _whole_bias(matcher: Matcher, name: str, scale: Tensor) -> Tensor | None:
+    """Return a constant bias in units of `scale`. A quantised bias is a whole number of them."""
+    if name in matcher.constants:
+        return matcher.constants[name] / scale
+    node = matcher.made_by(name, "DequantizeLinear")
+    if node is None or not set(node.inputs) <= matcher.constants.keys():
+        return None
+    values, own_scale, *zero_point = (matcher.constants[name].float() for name in node.inputs)
+    if values.dim() != 1:
+        return None
+    ratio = own_scale / scale
+    return (values - sum(zero_point)) * torch.where((ratio - 1).abs() < 1e-6, 1, ratio)
+
+
+def _starts_at_zero(matcher: Matcher, quantiser: Node) -> bool:
+    """Return whether the least value that a quantiser can give stands for zero."""
+    if not quantiser.inputs[2:] and not quantiser.attributes.get("output_dtype"):
+        return True
+    limits = integer_range(quantiser.attributes.get("output_dtype", 0))
+    zero_point = matcher.number(quantiser.inputs[2]) if quantiser.inputs[2:] else 0
+    return limits is not None and zero_point == limits[0]
+
+
+def _is_rectified(matcher: Matcher, name: str) -> bool:
+    dequantiser = matcher.made_by(name, "DequantizeLinear")
+    quantiser = dequantiser and matcher.made_by(dequantiser.inputs[0], "QuantizeLinear")
+    return quantiser is not None and _starts_at_zero(matcher, quantiser)
