@@ -130,3 +130,19 @@ def test_a_model_object_is_not_given_pictures_that_nothing_has_normalised():
     with pytest.raises(deepwitness.InputError, match="image processor"):
         deepwitness.inspect(model, pictures)
     assert deepwitness.inspect(model, pictures, mean=0.5, std=0.5).inputs == 2
+
+
+def test_options_win_over_the_processor():
+    model, _ = save("resnet")
+    size = {"height": 16, "width": 16}
+    settings = {"image_processor_type": "MobileViTImageProcessor", "size": size, "crop_size": size}
+    Path("model/preprocessor_config.json").write_text(json.dumps(settings | {"do_rescale": False}))
+    pixels = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save("picture.png")
+    rgb = torch.tensor(pixels).permute(2, 0, 1)[None] / 255
+    for order, inputs in {"rgb": rgb, "bgr": rgb.flip(1)}.items():
+        options = {"channels": order, "mean": 0, "std": 1, "tolerance": 1, "out": order}
+        result = deepwitness.cover("model", "picture.png", **options)
+        with np.load(deepwitness.export(result.suite, f"{order}.npz").file) as e:
+            np.testing.assert_allclose(e["y"], model(inputs).logits.detach(), atol=1e-4)
+        assert deepwitness.replay(result.suite).passed

@@ -12,7 +12,7 @@ import deepwitness
 from deepwitness.core.batch import Batch
 from deepwitness.core.text import encode
 from deepwitness.models.hugging_face.choice import open_hugging_face
-from deepwitness.models.hugging_face.sequences import CUT_SHORT
+from deepwitness.models.hugging_face.tokens import CUT_SHORT
 
 WORDS = ["<s>", "<pad>", "</s>", "<unk>", "warm", "cold", "soup", "tea"]
 LONG = "warm soup cold tea tea " * 5

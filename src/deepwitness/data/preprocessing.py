@@ -1,8 +1,8 @@
 """Giving inputs the layout and the normalisation that the user's model takes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,34 +11,70 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError
-from deepwitness.core.images import MAX_CHANNELS
+from deepwitness.core.images import MAX_CHANNELS, image_layout
 
 CHANNELS_TO_FRONT = (2, 0, 1)
 CHANNELS_TO_BACK = (1, 2, 0)
+RGB, BGR = "rgb", "bgr"
+
+Normalisation = tuple[list[float], list[float]]
+"""A mean and a standard deviation, for all channels or for each."""
+
+
+@dataclass(frozen=True)
+class Colours:
+    """The order of a picture's colour channels."""
+
+    order: str = RGB
+    """The order in the data, and so in every test."""
+    reversed: bool = False
+    """Whether the channels are reversed on their way to the model."""
+
+    @classmethod
+    def stored(cls, preprocessing: Mapping[str, Any]) -> Self:
+        """Return the colours in a suite's description of a preprocessing."""
+        return cls(preprocessing.get("channels", RGB), preprocessing.get("reversed", False))
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Permute the axes by `order`, reshape to `model_shape`, then normalise."""
+    """Permute the axes by `order`, reshape to `model_shape`, normalise, and reverse the colours."""
 
     data_shape: Shape
     order: tuple[int, ...]
     model_shape: Shape
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    """Both follow the data's order of colours."""
+    colours: Colours = Colours()
 
     def __call__(self, inputs: Array) -> Array:
         moved = inputs.transpose(0, *(axis + 1 for axis in self.order))
         moved = moved.reshape(len(inputs), *self.model_shape)
         with np.errstate(all="ignore"):  # The model's outputs will show it, and be refused.
             normalised: Array = (moved - self.broadcast(self.mean)) / self.broadcast(self.std)
-        return np.ascontiguousarray(normalised)
+        return np.ascontiguousarray(np.flip(normalised, self.reversed_axes))
 
     def of_tensor(self, inputs: Tensor) -> Tensor:
         """Apply the same preprocessing to a tensor, so that gradients flow through it."""
         moved = inputs.permute(0, *(axis + 1 for axis in self.order))
-        mean, std = (torch.from_numpy(self.broadcast(values)) for values in (self.mean, self.std))
-        return ((moved.reshape(len(inputs), *self.model_shape) - mean) / std).contiguous()
+        moved = moved.reshape(len(inputs), *self.model_shape)
+        if self.normalises:
+            both = np.stack(
+                np.broadcast_arrays(self.broadcast(self.mean), self.broadcast(self.std))
+            )
+            mean, std = torch.from_numpy(both).to(inputs.device)
+            moved = (moved - mean) / std
+        return (moved.flip(self.reversed_axes) if self.colours.reversed else moved).contiguous()
+
+    @property
+    def reversed_axes(self) -> tuple[int, ...]:
+        """Return the axis of a batch for the model whose colours are reversed, or no axis."""
+        if not self.colours.reversed:
+            return ()
+        layout = image_layout(self.model_shape)
+        axes = [axis for axis, size in enumerate(self.model_shape, start=1) if size > 1]
+        return (axes[-1] if layout and layout.channels_last else axes[0],)
 
     def broadcast(self, values: Sequence[float]) -> Array:
         """Return one value for all channels, or one for each, shaped for the model's input."""
@@ -58,6 +94,14 @@ class Preprocessing:
         return replace(self, mean=tuple(mean), std=tuple(std))
 
     @property
+    def replaces_processor(self) -> bool:
+        """Return whether this takes the place of the normalisation of a model's image processor.
+
+        A mean of 0 and a deviation of 1 do so only if they are written out for each channel.
+        """
+        return (self.mean, self.std) != ((0,), (1,))
+
+    @property
     def normalises(self) -> bool:
         return set(self.mean) != {0} or set(self.std) != {1}
 
@@ -74,7 +118,17 @@ class Preprocessing:
         return notes
 
     def describe(self) -> dict[str, Any]:
-        return {key: list(value) for key, value in asdict(self).items()}
+        """Return what a suite stores. The usual colours are left out, as in older suites."""
+        described: dict[str, Any] = {
+            "data_shape": list(self.data_shape),
+            "order": list(self.order),
+            "model_shape": list(self.model_shape),
+            "mean": list(self.mean),
+            "std": list(self.std),
+        }
+        if self.colours != Colours():
+            described |= {"channels": self.colours.order, "reversed": self.colours.reversed}
+        return described
 
 
 def readings(data: Shape) -> Iterator[Preprocessing]:

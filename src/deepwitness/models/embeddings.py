@@ -12,7 +12,8 @@ import torch
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.models.hugging_face.hub import download, is_hub_name
+from deepwitness.models.hugging_face.hub import download
+from deepwitness.models.hugging_face.repository import is_hub_name
 from deepwitness.models.wordnet import WordNet
 
 DEFAULT = "sentence-transformers/all-MiniLM-L6-v2"

@@ -85,8 +85,9 @@ def load_model(
     if stored is not None and stored["fingerprint"] != source.fingerprint:
         stored = None
     if stored is not None:
-        source.axis_order = tuple(stored["preprocessing"]["order"])
+        source.arrange_as(stored["preprocessing"])
     preprocessing = source.fit(data_shape, samples).normalised(mean, std)
+    preprocessing = replace(preprocessing, colours=source.colours)
     if preprocessing.normalises and source.takes_text:
         raise InputError("texts have no mean.\nLeave out --mean and --std.")
     source.prepare(preprocessing)

@@ -23,8 +23,8 @@ from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import MultiOutputTask
 from deepwitness.core.text import AUDIO, TEXT, decode
-from deepwitness.data.pictures.image_processor import ImageProcessor
-from deepwitness.data.preprocessing import Preprocessing, fitting, readings
+from deepwitness.data.pictures.image_processor import Configuration, ImageProcessor
+from deepwitness.data.preprocessing import Colours, Preprocessing, fitting, readings
 from deepwitness.data.tables.columns import Column
 from deepwitness.data.tables.estimator_inputs import EstimatorInputs
 from deepwitness.graph.builder import Builder
@@ -88,6 +88,10 @@ class Source(ABC):
     """The model's own way to bring a picture to its size."""
     processor: ImageProcessor | None = None
     """What the model's own image processor does, if it has one."""
+    configuration: Configuration | None = None
+    """What that processor leaves to be done outside the model, unless it is the first layer."""
+    colours = Colours()
+    """The order of the colours in the data, and whether they are reversed for the model."""
     axis_order: tuple[int, ...] | None = None
     """The order of the data's axes to try first, for a model that runs on several."""
     takes_text: bool | None = False
@@ -271,6 +275,10 @@ class Source(ABC):
         if self.rate and medium != AUDIO:
             raise InputError(f"{self.name} takes audio.\nGive a WAV file, or a folder of them.")
         self.takes_text = medium == TEXT
+
+    def arrange_as(self, preprocessing: Mapping[str, Any]) -> None:
+        """Take the order of axes and of colours from the description of a preprocessing."""
+        self.axis_order, self.colours = tuple(preprocessing["order"]), Colours.stored(preprocessing)
 
     def keep_label_output(self) -> None:
         """Use a label that the model returns, even where it also returns that label's scores."""

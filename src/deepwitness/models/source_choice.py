@@ -24,7 +24,8 @@ from deepwitness.models.estimators.estimator import Estimator
 from deepwitness.models.formats.nnet import read_nnet
 from deepwitness.models.formats.rlv import read_rlv
 from deepwitness.models.hugging_face.choice import open_hugging_face
-from deepwitness.models.hugging_face.hub import is_hub_name
+from deepwitness.models.hugging_face.configured import configure_module
+from deepwitness.models.hugging_face.repository import is_repository, lasting_location
 from deepwitness.models.keras.loaded_model import is_keras, keras_file_source, keras_source
 from deepwitness.models.keras.reader import NeedsKerasError, read_keras
 from deepwitness.models.onnx.file import OnnxFile
@@ -74,8 +75,7 @@ def open_source(
             location, model = user_code.absolute(text), user_code.load_reference(text)
         elif weights is None:
             source = _open_path(text, output, trust)
-            exists = Path(text).exists()
-            source.origin = Origin(str(Path(text).resolve()) if exists else text, None, output)
+            source.origin = Origin(lasting_location(text), None, output)
             return source
     elif callable(model):
         model = user_code.made_by(model, getattr(model, "__name__", "the factory"))
@@ -102,7 +102,9 @@ def _open_object(model: Any, output: str | None) -> Source:
     if isinstance(model, torch.jit.ScriptModule):
         return TorchModule.of(script.from_script(model), "pytorch", model.original_name, output)
     if isinstance(model, nn.Module):
-        return TorchModule(model, output)
+        source = TorchModule(model, output)
+        configure_module(source, getattr(model, "_orig_mod", model))
+        return source
     if hasattr(model, "predict"):
         return Estimator(model)
     if callable(model):
@@ -115,8 +117,8 @@ def _open_object(model: Any, output: str | None) -> Source:
 
 def _open_path(text: str, output: str | None, trust: bool) -> Source:
     path = Path(text)
-    if (path / "config.json").is_file() or (not path.exists() and is_hub_name(text)):
-        return open_hugging_face(text, trust)
+    if is_repository(text):
+        return open_hugging_face(text, trust, output)
     if not path.exists():
         raise InputError(f"{path} does not exist.\nCheck the path of the model.")
     if path.suffix == ".py":
@@ -129,7 +131,7 @@ def _open_path(text: str, output: str | None, trust: bool) -> Source:
         )
     try:
         source = _open_file(path, _file_kind(path), output, trust)
-        if not isinstance(source, OnnxFile):
+        if source.kind != "onnx":
             source.name = text
             with path.open("rb") as file:
                 source.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()

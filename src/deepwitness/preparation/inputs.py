@@ -35,6 +35,7 @@ from deepwitness.options.commands import SetupOptions
 from deepwitness.options.inputs import InputOptions, ModelOptions
 from deepwitness.options.values import parse_columns, parse_limits, parse_names
 from deepwitness.preparation import label_order, pictures
+from deepwitness.preparation.normalisation import with_normalisation
 from deepwitness.preparation.setup import Setup, check
 from deepwitness.preparation.task_check import UnclearTaskError
 from deepwitness.suite.database import is_suite
@@ -154,7 +155,8 @@ def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Set
 def prepare_model(command_options: ModelOptions) -> LoadedModel:
     """Load a model without data."""
     options = SetupOptions.of(command_options)
-    return _load(options, _open(options), None, None)
+    source = _open(options)
+    return _load(options, source, pictures.configured_shape(source), None)
 
 
 def prepare_in_box(
@@ -231,6 +233,8 @@ def _checked(options: SetupOptions, source: Source, data: Dataset) -> Setup:
     if source.integer_type is not None and options.std is None:
         # Radii stay on the scale of the data, and the model gets its whole numbers back.
         options = replace(options, std=1 / data.divisor)
+    options, notes = with_normalisation(options, source, data)
+    data = replace(data, notes=[*data.notes, *notes])
     samples = data.model_batch(0, sample_count(data.shape))
     model = _load(options, source, data.shape, samples)
     classes = _class_names(options.classes)
@@ -282,7 +286,7 @@ def _load(
 def _reading(options: SetupOptions, source: Source) -> Reading:
     """Return how the data is to be read, from the options and from what the model declares."""
     valid_range = options.valid_range
-    target = pictures.picture_target(source, options.image_size, options.resize)
+    target = pictures.picture_target(source, options.image_size, options.resize, options.channels)
     lengths = [length for length in source.shape or () if length != 1]
     return Reading(
         labels=options.labels,

@@ -12,7 +12,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.images import MAX_CHANNELS
 from deepwitness.data.pictures.pixels import Target
 from deepwitness.data.pictures.resize_methods import DEFAULT_METHOD
-from deepwitness.data.preprocessing import CHANNELS_TO_BACK, CHANNELS_TO_FRONT, fitting
+from deepwitness.data.preprocessing import BGR, CHANNELS_TO_BACK, CHANNELS_TO_FRONT, fitting
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.linear import Convolution
 from deepwitness.graph.ops.shaping import Transpose
@@ -26,13 +26,16 @@ MOST_COMPARED = 32
 """How many inputs a model is run on to choose between two ways of handing them over."""
 
 
-def picture_target(source: Source, size: tuple[int, int] | None, method: str | None) -> Target:
-    """Return the pictures that a model takes. `size` and `method` are --size and --resize."""
+def picture_target(
+    source: Source, size: tuple[int, int] | None, method: str | None, order: str | None = None
+) -> Target:
+    """Return the pictures that a model takes, given --size, --resize and --channels."""
     if source.processor is not None:
-        if size is None and method is None:
-            return Target(resize=source.resize)
         height, width = source.processor.size
-        size = size or (height, width)
+        target = Target(channels=len(source.processor.channels), bgr=order == BGR)
+        if size is None and method is None:
+            return replace(target, resize=source.resize)
+        return replace(target, size=size or (height, width), method=method or DEFAULT_METHOD)
     sides = [length for length in source.shape or () if length != 1]
     channels = None
     if len(sides) == 3:
@@ -45,9 +48,14 @@ def picture_target(source: Source, size: tuple[int, int] | None, method: str | N
         sides = [isqrt(sides[0])] * 2
     if size is None and len(sides) == 2 and sides[0] and sides[1]:
         size = sides[0], sides[1]
-    return Target(
-        size, channels if channels in (1, 3, 4) else None, method=method or DEFAULT_METHOD
-    )
+    channels = channels if channels in (1, 3, 4) else None
+    return Target(size, channels, method=method or DEFAULT_METHOD, bgr=order == BGR)
+
+
+def configured_shape(source: Source) -> Shape | None:
+    """Return the shape of a picture as a model's image processor gives it, if it has one."""
+    processor = source.processor
+    return None if processor is None else (*processor.size, len(processor.channels))
 
 
 def usual_axis_order(source: Source, shape: Shape) -> tuple[int, ...] | None:
@@ -74,7 +82,8 @@ def better_axis_order(
     for reading in fitting(steps.data_shape, declared):
         if reading.order == steps.order:
             continue
-        rival = replace(model, preprocessing=reading.normalised(steps.mean, steps.std))
+        other_steps = replace(steps, order=reading.order, model_shape=reading.model_shape)
+        rival = replace(model, preprocessing=other_steps)
         batch = source.batch
         try:
             correct = correct_answers(rival, inputs, labels)

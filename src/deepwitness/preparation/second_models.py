@@ -15,15 +15,15 @@ from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task
+from deepwitness.data.preprocessing import Normalisation
 from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.source import Source
 from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.preparation.normalisation import colours_for_second, configured_normalisation
 from deepwitness.preparation.pictures import better_axis_order, correct_answers, usual_axis_order
 from deepwitness.preparation.sign_test import clearly_better
 from deepwitness.tasks.classification import is_near_chance
 
-Normalisation = tuple[list[float], list[float]]
-"""A mean and a standard deviation, for all channels or for each."""
 NONE: Normalisation = [0.0], [1.0]
 TO_EIGHT_BITS: Normalisation = [0.0], [1 / 255]
 """Gives a model with an integer input its whole numbers back, from pixels in 0..1."""
@@ -64,13 +64,20 @@ class FirstModel:
     @property
     def processor(self) -> Mapping[str, Any] | None:
         """Return the model's own image processor, unless `--mean` and `--std` replaced it."""
-        return self.described.get("processor") if self.normalisation == NONE else None
+        if (processor := self.described.get("processor")) is None:
+            return None
+        mean, std = processor["mean"], processor["std"]
+        unreplaced = [NONE]
+        if self.described["kind"] != "huggingface":  # It is applied as --mean and --std are.
+            unreplaced += [(mean, std), (mean[::-1], std[::-1]), TO_EIGHT_BITS]
+        return processor if self.normalisation in unreplaced else None
 
 
 def load_second(source: Source, first: FirstModel) -> LoadedModel:
     """Load a model with the normalisation and layout that it needs for the first one's inputs."""
     if usual_axis_order(source, tuple(first.inputs.shape[1:])):
         source.axis_order = tuple(first.described["preprocessing"]["order"])
+    source.colours = colours_for_second(source, first.described)
     likeliest, *others = _normalisations(source, first)
     model = load_with(source, first, likeliest)
     if first.inputs.ndim == 4 and (order := better_axis_order(model, first.batch, first.answers)):
@@ -126,12 +133,12 @@ def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
         ]  # A shift can keep numbers whole.
     if source.processor is not None:
         # --mean and --std describe the first model, unless they replace its processor's values.
-        if first_normalisation != NONE and (
-            first.described.get("processor") or not first.unit_range
-        ):
+        if first.described.get("processor") and processor is None:
             return [first_normalisation]
         if first.unit_range:
-            return [NONE]
+            return [configured_normalisation(source)]
+        if first_normalisation != NONE or source.configuration is not None:
+            return [first_normalisation]
         raise InputError(
             f"{source.name} takes pixels from 0 to 1, which it normalises itself, but the inputs "
             f"of {first.described['name']} have another range.\n{_WRAP_IT}"

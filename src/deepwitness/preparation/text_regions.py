@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from deepwitness.core.region import Ball
 from deepwitness.core.text import LAST_CHARACTER, decode
 from deepwitness.data.dataset import Dataset
 from deepwitness.models import embeddings as vectors
+from deepwitness.models.hugging_face.repository import is_hub_name
 from deepwitness.preparation.balls import require_audio_for_decibels
 from deepwitness.preparation.setup import Setup
 from deepwitness.regions.edits.python import Function, parse
@@ -33,7 +33,7 @@ def edited_region(
             "for texts, --eps limits the changed words.\nPass a count, or a share such as 20%."
         )
     # Nothing is downloaded unasked for a model that did not itself come from the hub.
-    from_hub = source.kind == "huggingface" and not Path(source.name).exists()
+    from_hub = is_hub_name(source.origin.location or "")
     if not edits and not embeddings and all(map(_defines_something, texts)):
         edits = [*OF_PYTHON]
     elif not edits:

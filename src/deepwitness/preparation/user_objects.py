@@ -100,7 +100,7 @@ def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> Loa
         source.keep_label_output()  # The suite compared with its label, and not with its scores.
     if (steps := stored.get("preprocessing")) is None:
         return load_with(source, first, first.normalisation)
-    source.axis_order = tuple(steps["order"])
+    source.arrange_as(steps)
     return load_with(source, first, (steps["mean"], steps["std"]))
 
 

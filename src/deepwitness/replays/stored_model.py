@@ -122,7 +122,7 @@ def _own_model(suite: Suite, weights: Any, trust: bool) -> Source:
         source = open_source(beside, weights, output, trust)
         if source.fingerprint == suite.model["fingerprint"]:
             return source
-    on_hub = suite.model["kind"] == "huggingface" and not Path(location).is_absolute()
+    on_hub = suite.model["kind"] in ("huggingface", "onnx") and not Path(location).is_absolute()
     if not Path(location).exists() and not on_hub:
         raise InputError(f"the suite's model is no longer at {location}.\nPass it with --model.")
     return open_source(location, weights, output, trust)

@@ -9,7 +9,7 @@ from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.text import TEXT, decode
 from deepwitness.data import exported
 from deepwitness.reports.files import replacing
-from deepwitness.reports.pictures import as_image, full_size
+from deepwitness.reports.pictures import as_image, full_size, in_rgb
 from deepwitness.reports.summary import criteria_by_key
 from deepwitness.suite.outputs import joined_outputs
 from deepwitness.suite.reader import Suite
@@ -78,5 +78,6 @@ def export_pictures(suite: Suite, folder: Path, everything: bool) -> str:
         for name, values in zip(names.values(), suite.inputs(names), strict=True):
             image = as_image(values)
             assert image is not None
-            full_size(image, suite.data["range"]).save(folder / f"{case.id}-{name}.png")
+            picture = full_size(in_rgb(image, suite.model), suite.data["range"])
+            picture.save(folder / f"{case.id}-{name}.png")
     return f"{len(cases):,} tests as pictures, in {folder}"

@@ -17,7 +17,7 @@ from deepwitness.data.tables.columns import Column, spans, stored_columns
 from deepwitness.reports import wording
 from deepwitness.reports.files import replacing
 from deepwitness.reports.media import passages, wav
-from deepwitness.reports.pictures import as_image, full_size
+from deepwitness.reports.pictures import as_image, full_size, in_rgb
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case
 
@@ -66,12 +66,12 @@ def _border(suite: Suite) -> list[int] | None:
     processor, image = suite.model.get("processor"), as_image(np.zeros(suite.data["shape"]))
     if not processor or image is None or list(image.shape) != [*processor["size"], 3]:
         return None
-    return list(processor["border"])
+    return None if processor["border"] is None else list(processor["border"])
 
 
 def _processor_notes(suite: Suite) -> list[str]:
-    """Return how to give the pictures to a Hugging Face model, so that they still fail."""
-    if suite.model["kind"] != "huggingface":
+    """Return how to give the pictures to a model with a processor, so that they still fail."""
+    if suite.model["kind"] != "huggingface" and not suite.model.get("processor"):
         return []
     if (border := _border(suite)) is None:
         return [
@@ -98,7 +98,7 @@ def _save(suite: Suite, values: Array, stem: Path) -> bool:
     if image.ndim == 2 and has_16_bits:
         Image.fromarray(image.round().astype(np.uint16)).save(stem.with_suffix(".png"))
         return image.size == values.size
-    picture = full_size(image, suite.data["range"])
+    picture = full_size(in_rgb(image, suite.model), suite.data["range"])
     if border := _border(suite):
         margins = [border[:2], border[2:], [0, 0]]
         picture = Image.fromarray(np.pad(np.asarray(picture), margins, mode="edge"))

@@ -106,6 +106,7 @@ def card_of(suite: Suite, case: Case, first_to_cover: int = 0) -> Card:
     elif suite.data.get("medium") == TEXT:
         card.passages.extend(media.passages(*decode(np.stack([seed, test]))))
     elif before is not None and after is not None and not stored_columns(suite.data):
+        before, after = pictures.in_rgb(before, suite.model), pictures.in_rgb(after, suite.model)
         card.pictures["original" if is_changed else "input"] = pictures.picture(
             before, suite.data["range"]
         )

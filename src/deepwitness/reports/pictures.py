@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from PIL import Image
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.images import SMALLEST_FLAT_IMAGE
+from deepwitness.data.pictures.pixels import swap_red_and_blue
+from deepwitness.data.preprocessing import BGR, Colours
 
 LONGEST_SIDE = 256
 """A larger picture is shrunk to this many pixels in a report."""
@@ -29,6 +32,12 @@ def as_image(values: Array) -> Array | None:
         pixels = values if values.shape[2] <= 4 else np.moveaxis(values, 0, 2)
         return pixels[..., :3] if pixels.shape[2] in (3, 4) else pixels.mean(2)
     return values if values.ndim == 2 else None
+
+
+def in_rgb(image: Array, model: Mapping[str, Any]) -> Array:
+    """Return a result of `as_image` with red first, given the suite's record of its model."""
+    is_bgr = Colours.stored(model.get("preprocessing", {})).order == BGR
+    return swap_red_and_blue(image) if is_bgr else image
 
 
 def full_size(image: Array, bounds: list[Any] | None) -> Image.Image:

@@ -28,8 +28,9 @@ def resized_array(data: Dataset, target: Target, size: tuple[int, int]) -> Datas
             f"{shape_text(before)}. Only plain 8-bit pictures can be resized.\nGive them as uint8 "
             f"or at the model's size, or pass --size {before[0]} {before[1]} to keep their own."
         )
-    channels = 3 if target.resize else target.channels or layout.channels
-    rows = _resized_rows(data.raw, layout, replace(target, channels=channels))
+    channels = target.channels or (3 if target.resize else layout.channels)
+    # An array has the model's order of colours already.
+    rows = _resized_rows(data.raw, layout, replace(target, channels=channels, bgr=False))
     how = "by the model's image processor" if target.resize else f"with --resize {target.method}"
     note = f"The pictures are resized from {shape_text(before)} to {shape_text(size)}, {how}."
     read_train = data.train

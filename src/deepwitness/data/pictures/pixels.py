@@ -47,6 +47,8 @@ class Target:
     """This says how a picture of another aspect ratio is brought to `size`."""
     keeps_depth: bool = False
     """16-bit values stay as they are if this is set, since --range reaches beyond 255."""
+    bgr: bool = False
+    """Colour pictures have blue first and red third if this is set."""
 
 
 class ImageChecker:
@@ -175,7 +177,15 @@ def to_pixels(name: str, image: Image.Image, target: Target) -> Array:
     image = image.convert(mode)
     if target.size and not target.resize:
         image = resized(image, target.size, target.method)
-    return np.asarray(image).reshape(image.height, image.width, len(mode))
+    pixels = np.asarray(image).reshape(image.height, image.width, len(mode))
+    return swap_red_and_blue(pixels) if target.bgr else pixels
+
+
+def swap_red_and_blue(pixels: Array) -> Array:
+    """Turn RGB into BGR, or back, in shape (height, width, channels). Alpha stays last."""
+    if pixels.ndim < 3 or pixels.shape[2] < 3:
+        return pixels
+    return pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
 
 
 @contextmanager

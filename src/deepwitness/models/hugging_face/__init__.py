@@ -1,1 +1,1 @@
-"""Hugging Face models of images, texts and audio, given by their name or their folder."""
+"""Hugging Face and timm models, and their ONNX exports, with what their folders say of them."""

@@ -1,14 +1,36 @@
-"""Choosing the class that runs a Hugging Face model, from the architecture that it names."""
+"""Opening a Hugging Face or timm model, in the way that its files and its architecture call for."""
 
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
+from deepwitness.core.errors import InputError
+from deepwitness.models.hugging_face.configured import configure_export
+from deepwitness.models.hugging_face.exported_texts import ExportedTextClassifier, input_names
 from deepwitness.models.hugging_face.hub import download, quiet_transformers
-from deepwitness.models.hugging_face.images import ImageClassifier
+from deepwitness.models.hugging_face.images import TransformersClassifier
+from deepwitness.models.hugging_face.repository import (
+    CONFIG,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    export_to_run,
+    fetch,
+    folder_around,
+    holds,
+    read_config,
+    read_json,
+    split_hub_name,
+)
 from deepwitness.models.hugging_face.sequences import (
     AudioClassifier,
     SpeechRecogniser,
     TextClassifier,
 )
+from deepwitness.models.hugging_face.timm_configuration import is_timm, timm_class_names
+from deepwitness.models.hugging_face.timm_models import TimmClassifier
+from deepwitness.models.onnx.file import OnnxFile
+from deepwitness.models.pytorch.module import PROBLEM_TYPES
 from deepwitness.models.source import Source
 from deepwitness.tasks.choice import unsupported_task
 
@@ -21,8 +43,25 @@ _UNSUPPORTED_TASKS = {
 """The keys are the endings of the architectures' names."""
 
 
-def open_hugging_face(name: str, trust: bool) -> Source:
-    """Load a model. If its configuration cannot be read, `ImageClassifier` reports the cause."""
+def open_hugging_face(name: str, trust: bool, output: str | None = None) -> Source:
+    """Open a folder, or a name on the hub. Its PyTorch weights are preferred to its ONNX files."""
+    repository, file = split_hub_name(name) or (name, None)
+    if file := file or export_to_run(repository):
+        # A large model keeps its weights in a file such as model.onnx_data or model.onnx.data.
+        path = fetch(repository, [f"{file}*", f"{file.removesuffix('.onnx')}.data"]) / file
+        if not path.is_file():
+            raise InputError(f"{repository} has no file {file}.\nCheck its name.")
+        source = open_export(path, output, trust)
+        if not name.endswith(file):
+            source.notes.append(f"The model is {file} in {name}.")
+        return source
+    if is_timm(config := read_config(name)):
+        return TimmClassifier(name, config, trust, output)
+    return _open_weights(name, trust, output)
+
+
+def _open_weights(name: str, trust: bool, output: str | None) -> Source:
+    """Load a model of Transformers. If its configuration cannot be read, loading says why."""
     architecture = ""
     takes_audio = is_headless = False
     with quiet_transformers(name) as transformers, suppress(Exception):
@@ -45,4 +84,61 @@ def open_hugging_face(name: str, trust: bool) -> Source:
     if architecture.endswith("ForSequenceClassification"):
         loaded = download(name, trust, "AutoModelForSequenceClassification", "AutoTokenizer")
         return TextClassifier(name, *loaded)
-    return ImageClassifier(name, trust)
+    return TransformersClassifier(name, trust, output)
+
+
+def open_export(path: Path, output: str | None, trust: bool) -> Source:
+    """Open an ONNX file, with the configuration and the tokenizer of the folder that it lies in."""
+    file = OnnxFile(path, output)
+    if (folder := folder_around(path)) is None:
+        return file
+    config = read_json(folder / CONFIG)
+    source: Source = file
+    if holds(folder, TOKENIZER_FILES) and (names := input_names(file)):
+        _require_score_for_each_text(file, config)
+        source = ExportedTextClassifier(file, names, folder, trust)
+    else:
+        _refuse_unnormalised_audio(file, folder)
+        configure_export(file, folder, config, trust)
+    class_names = _class_names(config)
+    if _output_shape(file)[-1:] in ([], [None], [len(class_names)]):
+        source.class_names = class_names or source.class_names
+    if task := PROBLEM_TYPES.get(str(config.get("problem_type"))):
+        source.declared_task, source.only_regresses = task, task == "regression"
+    return source
+
+
+def _class_names(config: Mapping[str, Any]) -> tuple[str, ...]:
+    if is_timm(config):
+        return timm_class_names(config)
+    names = config.get("id2label")
+    if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
+        return ()
+    return tuple(str(names[str(index)]) for index in range(len(names)))
+
+
+def _output_shape(file: OnnxFile) -> list[int | None]:
+    """Return the shape that a file declares for its chosen output, without the batch axis."""
+    output = next(value for value in file.graph.output if value.name == file.output_name)
+    return [axis.dim_value or None for axis in output.type.tensor_type.shape.dim[1:]]
+
+
+def _require_score_for_each_text(file: OnnxFile, config: Mapping[str, Any]) -> None:
+    architecture = str((config.get("architectures") or [""])[0])
+    if len(_output_shape(file)) > 1:
+        raise InputError(
+            f"the output {file.output_name} of {file.name} has values for each token, and not a "
+            f"score for each class{architecture and f' (it is a {architecture})'}.\n"
+            "Export a sequence classifier, or name the output that holds its scores with --output."
+        )
+
+
+def _refuse_unnormalised_audio(file: OnnxFile, folder: Path) -> None:
+    settings = read_json(folder / PROCESSOR_FILES[0])
+    is_waveform = settings.get("feature_extractor_type") == "Wav2Vec2FeatureExtractor"
+    if is_waveform and settings.get("do_normalize", True):
+        raise InputError(
+            f"{file.name} takes recordings that its feature extractor has normalised, and that is "
+            "done only for PyTorch weights.\nGive those. If the file normalises a recording "
+            f"itself, move it away from {PROCESSOR_FILES[0]}."
+        )

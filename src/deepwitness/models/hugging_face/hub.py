@@ -1,6 +1,5 @@
 """Loading a Hugging Face model and its processor, without running its code unless it is trusted."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,18 +8,6 @@ from typing import Any
 import torch
 
 from deepwitness.core.errors import InputError, extra, first_line, untrusted
-
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_NAME = re.compile(
-    r".*\.(onnx|h5|hdf5|keras|pt2?|pth|nnet|rlv|pkl|joblib|py|safetensors|npz)", re.I
-)
-
-
-def is_hub_name(text: str) -> bool:
-    """Return whether a text has the form `owner/name`, and does not look like a mistyped path."""
-    if not _HUB_NAME.fullmatch(text) or _FILE_NAME.fullmatch(text):
-        return False
-    return not Path(text).parent.exists()
 
 
 def download(name: str, trust: bool, model_class: str, processor_class: str) -> tuple[Any, Any]:
@@ -57,6 +44,22 @@ def download(name: str, trust: bool, model_class: str, processor_class: str) -> 
     for key in missing:
         model.state_dict()[key].zero_()
     return model, processor
+
+
+def load_part(folder: str, class_name: str, trust: bool) -> Any:
+    """Return a model's configuration, processor or tokenizer, loaded by the class of this name."""
+    with quiet_transformers(folder) as transformers:
+        try:
+            return getattr(transformers, class_name).from_pretrained(
+                folder, trust_remote_code=trust
+            )
+        except Exception as error:  # Transformers has errors of many kinds.
+            if "trust_remote_code" in str(error):
+                raise _loading_error(folder, error, False) from None
+            raise InputError(
+                f"{class_name} cannot read the configuration in {folder} ({first_line(error)}).\n"
+                "Save it again, or move the ONNX file out of that folder to run it without."
+            ) from None
 
 
 def _loading_error(name: str, error: Exception, for_images: bool) -> InputError:

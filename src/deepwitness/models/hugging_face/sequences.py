@@ -6,31 +6,21 @@ alone.
 """
 
 import inspect
-from collections import defaultdict
-from contextlib import suppress
-from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deepwitness.core.arrays import Array, NamedArrays
+from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.audio import END_MARK, SHORTEST_UNMARKED, recording
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
+from deepwitness.models.hugging_face.tokens import IDS, MASK, TYPES, TextEncoder
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import NO_ARRAYS, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
-
-TEXTS_AT_ONCE = 32
-"""The most texts in one call of a model."""
-CUT_SHORT = "Some texts are longer than the model takes, so its tokenizer truncates them."
-NO_LIMIT = 10**9
-"""A number of tokens that no text has. A tokenizer without a limit states an even larger one."""
-_POSITIONS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
-"""The names under which a configuration states how many positions the model has."""
 
 
 class _TextLogits(nn.Module):
@@ -42,7 +32,7 @@ class _TextLogits(nn.Module):
 
     def forward(self, inputs: Tensor) -> Any:
         fields = {name: inputs[:, row].long() for row, name in enumerate(self.fields)}
-        return self.model(**fields).logits
+        return {"logits": self.model(**fields).logits}
 
 
 class _AudioLogits(nn.Module):
@@ -90,90 +80,23 @@ class TextClassifier(_SequenceSource):
     takes_text = True
 
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise InputError(
-                f"{name} has no tokenizer.\nSave it there: tokenizer.save_pretrained(folder)."
-            )
         # Some families need more than the ids: XLNet, for one, marks its last token by its type.
         parameters = inspect.signature(model.forward).parameters
-        optional = [field for field in ("attention_mask", "token_type_ids") if field in parameters]
-        self._fields = ["input_ids", *(field for field in optional if field in tokenizer("text"))]
-        super().__init__(name, _TextLogits(model, self._fields))
-        self._tokenizer, self._config = tokenizer, model.config.get_text_config()
+        optional = [field for field in (MASK, TYPES) if field in parameters]
+        fields = [IDS, *(field for field in optional if field in tokenizer("text"))]
+        super().__init__(name, _TextLogits(model, fields))
+        self._encoder = TextEncoder(self, tokenizer, model.config.get_text_config(), fields)
         self.only_regresses = model.config.problem_type == "regression"
 
     def run_named(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> NamedArrays:
-        """Return the logits that each text gets alone. Only texts that need no padding share a
-        batch, so the side and the token that a model pads with never matter."""
-        tokens = self._tokens(decode(inputs))
-        end_token: Any = getattr(self._config, "eos_token_id", None)
-        groups = defaultdict(list)
-        for row, fields in enumerate(tokens):
-            # BART and T5 refuse a batch whose texts hold different numbers of end tokens.
-            groups[fields.shape[1], int(np.isin(fields[0], end_token).sum())].append(row)
-        # A decoder without a padding token refuses any batch of more than one text.
-        size = 1 if getattr(self._config, "pad_token_id", None) is None else TEXTS_AT_ONCE
-        outputs = np.zeros((len(inputs), len(self.class_names)))
-        for rows in groups.values():
-            for start in range(0, len(rows), size):
-                batch = rows[start : start + size]
-                fields = np.stack([tokens[row] for row in batch])
-                outputs[batch] = self._call(fields, {})[self.output_name]
-        return {self.output_name: outputs}
+        """Return the logits that each text gets alone."""
+        return self._encoder.outputs(decode(inputs))
+
+    def run_tokens(self, fields: Array) -> NamedArrays:
+        return self._call(fields, {})
 
     def _unpadded(self, padded: Tensor) -> Tensor:
-        return torch.from_numpy(np.stack(self._tokens(decode(padded.detach().cpu().numpy()))))
-
-    def _tokens(self, texts: list[str]) -> list[Array]:
-        """Return the (fields, tokens) of each text, truncated to what the model takes."""
-        limit = min(int(self._tokenizer.model_max_length), NO_LIMIT)
-        tokens = self._encode(texts, limit + 1)
-        longest = max(fields.shape[1] for fields in tokens)
-        if min(longest, limit) > min(self._possible_limits, default=NO_LIMIT):
-            limit = min(limit, self._model_limit)
-        if longest <= limit:
-            return tokens
-        if CUT_SHORT not in self.notes:
-            self.notes.append(CUT_SHORT)
-        return self._encode(texts, limit)
-
-    def _encode(self, texts: list[str], limit: int) -> list[Array]:
-        encoded = self._tokenizer(texts, truncation=True, max_length=limit)
-        # No model runs on zero tokens, which remain when a text's only word is left out.
-        return [
-            np.array(
-                [encoded[name][row] or [name == "attention_mask"] for name in self._fields],
-                dtype=np.float32,
-            )
-            for row in range(len(texts))
-        ]
-
-    @cached_property
-    def _possible_limits(self) -> list[int]:
-        """Return the limits on the number of tokens that the configuration suggests, longest
-        first."""
-        stated = (getattr(self._config, name, None) for name in _POSITIONS)
-        positions = next((number for number in stated if number is not None), -1)
-        if positions <= 0:  # XLNet states -1 for no limit, and T5 states nothing.
-            return []
-        # RoBERTa and its relatives count positions from behind the padding token's id.
-        shifted = positions - (getattr(self._config, "pad_token_id", None) or 0) - 1
-        return [positions, shifted] if shifted > 0 else [positions]
-
-    @cached_property
-    def _model_limit(self) -> int:
-        """Return the most tokens on which the model runs, by trying it.
-
-        The configuration does not settle this, since models with relative or rotary positions run
-        beyond the number that it states.
-        """
-        positions = self._possible_limits[0]
-        for length in (positions + 1, *self._possible_limits):
-            (fields,) = self._encode(["text " * length], length)
-            with suppress(IndexError, RuntimeError, ValueError), torch.no_grad():
-                _TextLogits(self._model, self._fields)(torch.from_numpy(fields[None]))
-                return NO_LIMIT if length > positions else length
-        return positions
+        return torch.from_numpy(np.stack(self._encoder.encode(decode(to_numpy(padded))))).float()
 
 
 class AudioClassifier(_SequenceSource):

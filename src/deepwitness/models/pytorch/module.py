@@ -37,7 +37,7 @@ from deepwitness.models.signatures import Signature
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
-_PROBLEM_TYPES = {
+PROBLEM_TYPES = {
     "single_label_classification": "classification",
     "multi_label_classification": "multilabel",
     "regression": "regression",
@@ -82,7 +82,7 @@ class TorchModule(Source):
         for submodule in self._module.modules():
             problem_type = getattr(getattr(submodule, "config", None), "problem_type", None)
             if isinstance(problem_type, str):
-                self.declared_task = _PROBLEM_TYPES.get(problem_type)
+                self.declared_task = PROBLEM_TYPES.get(problem_type)
 
     @classmethod
     def of(cls, network: StoredNetwork, kind: str, name: str, output: str | None) -> Self:

@@ -72,6 +72,8 @@ class GraphModel(LoadedModel):
         weight = 1 / preprocessing.broadcast(preprocessing.std).astype(np.float64)
         value = value.reshaped((1, *preprocessing.model_shape))
         value = builder.scale(value, weight, -preprocessing.broadcast(preprocessing.mean) * weight)
+        if preprocessing.colours.reversed:
+            value = builder.select(value, np.flip(value.numbered, preprocessing.reversed_axes))
         graph, link = builder.finish(source.build(builder, value))
         outputs = graph.nodes[graph.output].size
         keeps_link = link is None and outputs == 1 and _ends_in_probability(graph)

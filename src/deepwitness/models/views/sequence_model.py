@@ -18,7 +18,8 @@ from deepwitness.core.model import Access
 from deepwitness.core.task import Task
 from deepwitness.core.trace import Trace
 from deepwitness.data.preprocessing import Preprocessing
-from deepwitness.models.hugging_face.sequences import TEXTS_AT_ONCE, SpeechRecogniser
+from deepwitness.models.hugging_face.sequences import SpeechRecogniser
+from deepwitness.models.hugging_face.tokens import TEXTS_AT_ONCE
 from deepwitness.models.source import Source
 from deepwitness.models.views.links import LABELS
 from deepwitness.models.views.structure import BRANCHES

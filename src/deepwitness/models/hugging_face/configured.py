@@ -1,0 +1,118 @@
+"""Giving an ONNX file or a timm module the preprocessing that its configuration describes.
+
+Such a model stays as it is. Its pictures are resized when they are read, and normalised before
+each call as `--mean` and `--std` would do it.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from torch import nn
+
+from deepwitness.core.arrays import Array, shape_text
+from deepwitness.data.pictures.image_processor import Configuration, ImageProcessor
+from deepwitness.data.pictures.resize_methods import DEFAULT_METHOD, resized
+from deepwitness.data.preprocessing import Normalisation
+from deepwitness.models.hugging_face.hub import load_part
+from deepwitness.models.hugging_face.input_scaling import input_scaling
+from deepwitness.models.hugging_face.processors import Processor, split_processor
+from deepwitness.models.hugging_face.repository import CONFIG, PROCESSOR_FILES, read_json
+from deepwitness.models.hugging_face.timm_configuration import (
+    is_timm,
+    timm_class_names,
+    timm_processor,
+    timm_settings,
+)
+from deepwitness.models.onnx.file import OnnxFile
+from deepwitness.models.source import Source
+
+_IMAGE_SETTINGS = {"image_processor_type", "image_processor", "image_mean", "do_resize"}
+"""One of these keys tells the file of an image processor from that of an audio model."""
+
+
+def configure_export(file: OnnxFile, folder: Path, config: Mapping[str, Any], trust: bool) -> None:
+    """Give an ONNX file of pictures the preprocessing in a folder, if that describes any."""
+    pictures = [entry for entry in file.inputs if len(entry.shape or ()) == 3]
+    if len(pictures) != 1:
+        return
+    first, middle, last = pictures[0].shape or ()
+    channels, sides = (last, (first, middle)) if last in (1, 3) else (first, (middle, last))
+    size = (sides[0], sides[1]) if sides[0] and sides[1] else None
+    if any(_IMAGE_SETTINGS & read_json(folder / name).keys() for name in PROCESSOR_FILES):
+        loaded = load_part(str(folder), "AutoImageProcessor", trust)
+        processor = split_processor(file.name, loaded)
+    elif is_timm(config):
+        processor = timm_processor(file.name, config, size)
+    else:
+        return
+    if channels not in (None, len(processor.order)):
+        file.notes.append(
+            f"Warning: the configuration in {folder} is not used, since it is for pictures of "
+            f"{len(processor.order)} channels."
+        )
+        return
+    if size and (processor.size != size or not processor.has_one_size):
+        file.notes.append(
+            f"The model takes pictures of {shape_text(size)}, which its image processor does not "
+            "give. So they are scaled and cropped at the centre; --resize chooses another way."
+        )
+        processor = replace(processor, resize=partial(_cropped, size))
+    described = processor.describe()
+    scaling = input_scaling(file.graph, pictures[0].name)
+    names = [name for name in (CONFIG, *PROCESSOR_FILES) if (folder / name).is_file()]
+    files = {name: (folder / name).read_bytes() for name in names}
+    _attach(file, processor, described, Configuration(_still_to_do(described, scaling), files))
+
+
+def configure_module(source: Source, module: nn.Module) -> None:
+    """Give a module that timm has made the preprocessing and the names in its `pretrained_cfg`."""
+    stated = getattr(module, "pretrained_cfg", None)
+    if not isinstance(stated, dict) or "input_size" not in stated:
+        return
+    settings = timm_settings({"pretrained_cfg": stated})
+    stem = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+    if stem is not None and [stem.in_channels] != list(settings["input_size"])[:1]:
+        return  # timm keeps the configuration when it adapts a model to other channels.
+    config = {"pretrained_cfg": {key: settings[key] for key in settings if key != "state_dict"}}
+    size = getattr(getattr(module, "patch_embed", None), "img_size", None)
+    processor = timm_processor(source.name, config, size if isinstance(size, tuple) else None)
+    described = processor.describe()
+    files = {CONFIG: json.dumps(config, default=str).encode()}
+    _attach(source, processor, described, Configuration((described.mean, described.std), files))
+    names = timm_class_names(config)
+    if len(names) == getattr(module, "num_classes", None):
+        source.class_names = names
+
+
+def _attach(
+    source: Source, processor: Processor, described: ImageProcessor, configuration: Configuration
+) -> None:
+    source.resize, source.processor = processor.resize, described
+    source.configuration = configuration
+
+
+def _cropped(size: tuple[int, int], picture: Image) -> Array:
+    return np.asarray(resized(picture, size, DEFAULT_METHOD))
+
+
+def _still_to_do(
+    processor: ImageProcessor, scaling: tuple[Array, Array] | None
+) -> Normalisation | None:
+    """Return how to normalise pixels in 0..1 for a file that starts with this gain and shift."""
+    if scaling is None:
+        return None
+    gain, shift = scaling
+    if np.allclose(gain, 1) and np.allclose(shift, 0):
+        return processor.mean, processor.std
+    mean, std = np.array(processor.mean), np.array(processor.std)
+    if {gain.size, shift.size} <= {1, len(std)} and np.allclose(shift, -mean / std, atol=0.01):
+        for white in (1, 255):
+            if np.allclose(gain * white, 1 / std, rtol=0.01):
+                return [0.0], [1 / white]
+    return None

@@ -1,0 +1,119 @@
+"""Choosing a model's normalisation and order of colours, from the options and its configuration.
+
+The options win. A model whose image processor is its first layer gets no other normalisation.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from deepwitness.core.errors import InputError
+from deepwitness.core.images import image_layout
+from deepwitness.data.dataset import Dataset
+from deepwitness.data.preprocessing import BGR, RGB, Colours, Normalisation
+from deepwitness.models.loader import sample_count
+from deepwitness.models.source import Source
+from deepwitness.options.commands import SetupOptions
+
+_SWAPPED = [2, 1, 0]
+_GIVE_VALUES = "--mean and --std, where --mean 0 --std 1 gives the model the values as they are."
+
+
+def with_normalisation(
+    options: SetupOptions, source: Source, data: Dataset
+) -> tuple[SetupOptions, list[str]]:
+    """Set the source's colours. Return the options with the normalisation to apply, and notes."""
+    notes = _choose_colours(source, options.channels, data)
+    if source.processor is None or len(data.shape) < 2 or data.medium:
+        return options, notes
+    if options.mean is not None or options.std is not None:
+        if options.normalisation != ([0], [1]):
+            return options, notes
+        # Written out, these are told from the defaults, which leave the processor's values.
+        count = len(source.processor.channels)
+        return replace(options, mean=[0.0] * count, std=[1.0] * count), notes
+    if source.configuration is None:
+        return options, notes
+    mean, std = configured_normalisation(source)
+    low, high = (np.min(data.range[0]), np.max(data.range[1])) if data.range else (None, None)
+    if low == 0 and high in (1, 255):
+        mean, std = ([float(f"{value * high:.9g}") for value in values] for values in (mean, std))
+        if source.configuration.normalisation != (source.processor.mean, source.processor.std):
+            note = "The model normalises its inputs itself, as its configuration describes."
+        else:
+            note = "The values of --mean and --std come from the model's configuration."
+        return replace(options, mean=mean, std=std), [*notes, note]
+    _require_normalised(source, data, (mean, std))
+    return options, [*notes, "The data is normalised already, so the model gets it as it is."]
+
+
+def configured_normalisation(source: Source) -> Normalisation:
+    """Return what a model's configuration asks for pixels in 0..1, in their order of colours."""
+    if source.configuration is None:
+        return [0.0], [1.0]
+    if source.configuration.normalisation is None:
+        raise InputError(
+            f"{source.name} scales its input itself, but not as its configuration describes, so "
+            f"it is not known what else it needs.\nPass {_GIVE_VALUES}"
+        )
+    mean, std = source.configuration.normalisation
+    return (mean[::-1], std[::-1]) if source.colours.reversed else (mean, std)
+
+
+def colours_for_second(source: Source, first: Mapping[str, Any]) -> Colours:
+    """Return how a second model gets the pictures of the `first`, which a suite describes.
+
+    It follows its own processor, unless --channels has overruled the first model's too.
+    """
+    colours, processor = Colours.stored(first["preprocessing"]), first.get("processor")
+    if processor is None or source.processor is None:
+        return _colours(source, colours.order)
+    swaps = processor["channels"] == _SWAPPED
+    is_reversed = colours.reversed != (swaps and first["kind"] == "huggingface")
+    takes_bgr = (colours.order == BGR) != is_reversed
+    overruled = BGR if takes_bgr else RGB
+    return _colours(source, colours.order, None if takes_bgr == swaps else overruled)
+
+
+def _colours(source: Source, order: str, wanted: str | None = None) -> Colours:
+    """Return how pictures in this order reach a model in the `wanted` one, or its processor's."""
+    if source.processor is None or len(source.processor.channels) == 1:
+        return Colours(order)
+    swaps = source.processor.channels == _SWAPPED
+    wanted = wanted or (BGR if swaps else RGB)
+    swaps_itself = swaps and source.configuration is None
+    return Colours(order, reversed=(order != wanted) != swaps_itself)
+
+
+def _choose_colours(source: Source, order: str | None, data: Dataset) -> list[str]:
+    """Set the source's colours for --channels, and return a note on them."""
+    source.colours = _colours(source, RGB)
+    layout = image_layout(data.shape, True if data.files else None)
+    if order is None or layout is None or layout.channels < 3 or data.medium or data.columns:
+        if order == BGR:
+            return ["--channels has no effect, since the inputs are not colour pictures."]
+        return []
+    source.colours = _colours(source, order, order)
+    if order == RGB:
+        return []
+    if data.files:
+        return ["The pictures are read in the order blue, green, red."]
+    return ["The array is taken to hold blue, green and red, and reaches the model in that order."]
+
+
+def _require_normalised(source: Source, data: Dataset, normalisation: Normalisation) -> None:
+    """Refuse data that is neither pixels nor what the model's processor makes of them."""
+    mean, std = map(np.array, normalisation)
+    lowest, highest = (-mean / std).min(), ((1 - mean) / std).max()
+    slack = (highest - lowest) / 100
+    values = data.batch(0, sample_count(data.shape))
+    if data.levels is None and lowest - slack <= values.min() and values.max() <= highest + slack:
+        source.colours = Colours(source.colours.order)  # The processor has ordered them too.
+        return
+    raise InputError(
+        f"the configuration of {source.name} normalises pixels from 0 to 1 or from 0 to 255, but "
+        f"{data.name} has another range, with values from {values.min():g} to {values.max():g}.\n"
+        f"Give that --range, if it is the data's. Otherwise pass {_GIVE_VALUES}"
+    )
