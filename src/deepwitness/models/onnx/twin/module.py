@@ -47,8 +47,8 @@ class Twin(nn.Module):
     ) -> dict[str, Any]:
         """Return the outputs by name.
 
-        Without `rounds`, quantised values are not rounded, and `adjust` may replace them. The last
-        entry of `path` is kept set to the name of the running node, for whoever watches the calls.
+        Without `rounds`, quantised values are not rounded. `adjust` may replace any node's result.
+        The last entry of `path` is kept set to the name of the running node, for a watcher.
         """
         if missing := [name for name in self.input_names if name not in inputs]:
             raise InputError(f"the model also takes {', '.join(missing)}.\nGive all its inputs.")

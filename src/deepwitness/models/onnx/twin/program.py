@@ -19,9 +19,8 @@ from deepwitness.models.onnx.twin.registry import OPERATORS, Conversion
 
 HOST = torch.device("cpu")
 Adjustment = Callable[[str, Tensor], Tensor]
-"""A function that gets the name and the value of a quantiser's result, and returns the value that
-the run goes on with."""
-_QUANTISERS = "QuantizeLinear", "DynamicQuantizeLinear"
+"""A function that gets the name and the value of each node's first result, and returns the value
+that the run goes on with."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Step:
             where = f"its {self.node.operator} node {self.node.name}"
             raise TwinError(f"fails in PyTorch at {where} ({first_line(error)})") from error
         values.update(zip(self.node.outputs, results, strict=False))
-        if run.adjust and self.node.operator in _QUANTISERS:
+        if run.adjust:
             values[self.node.outputs[0]] = run.adjust(self.node.outputs[0], results[0])
 
     def _operands(self, values: dict[str, Any], device: torch.device) -> list[Any]:

@@ -1,8 +1,8 @@
 """Fusions replace a pattern of nodes by one node that computes the same.
 
-That saves passes over memory, and gives an exported activation the neurons of the original. A fusion
-gets the pattern's last node, and returns the nodes that replace it, or None. The pattern's other
-nodes are then pruned, unless something else reads them.
+That saves passes over memory, and gives an exported activation the neurons of the original. A
+fusion gets the pattern's last node, and returns the nodes that replace it, or None. The pattern's
+other nodes are then pruned, unless something else reads them.
 """
 
 from deepwitness.models.onnx.twin.fusions.activations import fuse_activation

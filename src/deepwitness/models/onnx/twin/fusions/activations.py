@@ -1,7 +1,7 @@
 """Recognising GELU, SiLU and their like where an exporter has written them out.
 
-Every exporter orders the factors in its own way. So the nodes are not matched one by one: a group
-that is a function of one tensor alone is run on a range of values, and compared with each activation.
+Every exporter orders the factors in its own way. So the nodes are not matched one by one. A group
+that is a function of one tensor alone is run on a range of values, and compared with each of them.
 """
 
 from dataclasses import replace

@@ -19,10 +19,8 @@ def restore_relu(matcher: Matcher, node: Node) -> list[Node] | None:
     """
     if node.operator != "QuantizeLinear" or not _starts_at_zero(matcher, node):
         return None
-    layer = matcher.made_by(node.inputs[0], *_LAYERS, "Add")
-    if layer is None:
-        return None
-    if layer.operator == "Add" and all(_is_rectified(matcher, name) for name in layer.inputs):
+    layer = matcher.producers.get(node.inputs[0])
+    if layer is None or not _may_be_negative(matcher, layer):
         return None
     rectified = f"{node.outputs[0]}#relu"
     relu = Node("Relu", node.inputs[:1], [rectified], name=layer.name)
@@ -95,7 +93,23 @@ def _starts_at_zero(matcher: Matcher, quantiser: Node) -> bool:
     return limits is not None and zero_point == limits[0]
 
 
-def _is_rectified(matcher: Matcher, name: str) -> bool:
+def _may_be_negative(matcher: Matcher, node: Node) -> bool:
+    """Return whether a node is a layer with weights, or adds a bias or a residual to one.
+
+    Other results that start at zero, such as a variance, do so by their nature.
+    """
+    if node.operator != "Add":
+        return node.operator in _LAYERS and _is_weight(matcher, node.inputs[1])
+    for name in node.inputs:
+        dequantiser = matcher.made_by(name, "DequantizeLinear")
+        quantiser = dequantiser and matcher.made_by(dequantiser.inputs[0], "QuantizeLinear")
+        earlier = matcher.producers.get(quantiser.inputs[0] if quantiser else name)
+        is_rectified = quantiser is not None and _starts_at_zero(matcher, quantiser)
+        if earlier and not is_rectified and earlier.operator in (*_LAYERS, "Add"):
+            return True
+    return False
+
+
+def _is_weight(matcher: Matcher, name: str) -> bool:
     dequantiser = matcher.made_by(name, "DequantizeLinear")
-    quantiser = dequantiser and matcher.made_by(dequantiser.inputs[0], "QuantizeLinear")
-    return quantiser is not None and _starts_at_zero(matcher, quantiser)
+    return (dequantiser.inputs[0] if dequantiser else name) in matcher.constants
