@@ -146,3 +146,19 @@ def test_options_win_over_the_processor():
         with np.load(deepwitness.export(result.suite, f"{order}.npz").file) as e:
             np.testing.assert_allclose(e["y"], model(inputs).logits.detach(), atol=1e-4)
         assert deepwitness.replay(result.suite).passed
+
+
+def test_a_model_of_a_picture_and_a_question_gets_its_tensors_by_name():
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8, "vocab_size": 9}
+    config = transformers.ViltConfig(
+        **sizes, **NAMES, num_hidden_layers=1, image_size=8, patch_size=4, initializer_range=0.5
+    )
+    model = transformers.ViltForQuestionAnswering(config).eval()
+    model.save_pretrained("model")
+    tensors = {"input_ids": torch.randint(9, (4, 5)), "pixel_values": torch.rand(4, 3, 8, 8)}
+    labels = model(**tensors).logits.argmax(1)
+    arrays = {name: values.numpy() for name, values in (tensors | {"y": labels}).items()}
+    result = deepwitness.attack("model", arrays, 0.5, attack="pgd:steps=3")
+    assert result.correct == 4
+    assert result.robust < 4
+    assert deepwitness.replay(result.suite).passed

@@ -92,3 +92,14 @@ def test_a_search_on_such_a_model_replays(family):
     result = deepwitness.attack(Path("model"), TEXTS[:3], 1, queries=20)
     assert result.inputs == 3
     assert deepwitness.replay(result.suite).passed
+
+
+def test_embeddings_can_be_varied_with_the_mask_as_their_context():
+    model, _ = save("learned positions")
+    mask = torch.tensor([[1, 1, 0, 0], [1, 1, 1, 0], [1, 0, 0, 0]])
+    tensors = {"inputs_embeds": torch.rand(3, 4, 8), "attention_mask": mask}
+    arrays = {name: values.numpy() for name, values in tensors.items()}
+    result = deepwitness.cover("model", arrays, input="inputs_embeds", tolerance=1)
+    with np.load(deepwitness.export(result.suite, "cases.npz").file) as cases:
+        np.testing.assert_allclose(cases["y"][0], model(**tensors).logits[0].detach(), atol=1e-4)
+    assert deepwitness.replay(result.suite).passed

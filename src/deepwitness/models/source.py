@@ -132,6 +132,10 @@ class Source(ABC):
         """Return the names of all inputs that the model takes, with a default or without."""
         return tuple(entry.name for entry in self.inputs)
 
+    def for_input(self, name: str | None) -> "Source":
+        """Return the form of the model that has this input, which may lie behind its tokenizer."""
+        return self
+
     def choose_input(
         self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
     ) -> None:

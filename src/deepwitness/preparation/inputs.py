@@ -205,7 +205,8 @@ def _open(options: SetupOptions) -> Source:
     # A task that cannot be tested is refused before a model is loaded.
     choose_task(options.task, options.tolerance)
     output = None if options.output is None else str(options.output)
-    return open_source(options.model, options.weights, output, options.trust)
+    source = open_source(options.model, options.weights, output, options.trust)
+    return source.for_input(options.input)
 
 
 def _fit(options: SetupOptions, source: Source, data: Dataset) -> Setup:

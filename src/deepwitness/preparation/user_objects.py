@@ -69,6 +69,7 @@ def other_models(
     others = []
     for index, entry in enumerate(entries):
         source = open_source(entry, output=model.source.origin.output, trust=trust)
+        source = source.for_input(model.source.input_name)
         source.columns = model.source.columns
         source.expect(TEXT if model.source.takes_text else AUDIO if source.rate else None)
         if source.rate not in (None, model.source.rate or source.rate):

@@ -31,6 +31,7 @@ def model_for(suite: Suite, chosen: Any, weights: Any, trust: bool) -> LoadedMod
             same_code = user_code.absolute(chosen) == stored["location"]
             weights = weights or (stored.get("weights") if same_code else None)
         source = open_source(chosen, weights, _output(suite), trust)
+    source = source.for_input(stored.get("input"))
     source.columns = stored_columns(suite.data)
     source.expect(suite.data.get("medium"))
     if source.rate not in (None, rate := suite.data.get("rate")):

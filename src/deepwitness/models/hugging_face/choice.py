@@ -1,5 +1,6 @@
 """Opening a Hugging Face or timm model, in the way that its files and its architecture call for."""
 
+import inspect
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from deepwitness.models.hugging_face.configured import configure_export
 from deepwitness.models.hugging_face.exported_texts import ExportedTextClassifier, input_names
 from deepwitness.models.hugging_face.hub import download, quiet_transformers
 from deepwitness.models.hugging_face.images import TransformersClassifier
+from deepwitness.models.hugging_face.named_tensors import NamedTensorModel
 from deepwitness.models.hugging_face.repository import (
     CONFIG,
     PROCESSOR_FILES,
@@ -63,13 +65,15 @@ def open_hugging_face(name: str, trust: bool, output: str | None = None) -> Sour
 def _open_weights(name: str, trust: bool, output: str | None) -> Source:
     """Load a model of Transformers. If its configuration cannot be read, loading says why."""
     architecture = ""
-    takes_audio = is_headless = False
+    takes_audio = is_headless = takes_tensors = False
     with quiet_transformers(name) as transformers, suppress(Exception):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
         architecture = (config.architectures or [""])[0]
         base_models = transformers.models.auto.modeling_auto.MODEL_MAPPING_NAMES
         is_headless = architecture == base_models.get(config.model_type)
         takes_audio = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
+        if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            takes_tensors = _takes_more_than_text(getattr(transformers, architecture))
     finding = f"{name} is a {architecture}"
     for ending, task in _UNSUPPORTED_TASKS.items():
         if architecture.endswith(ending):
@@ -84,7 +88,14 @@ def _open_weights(name: str, trust: bool, output: str | None) -> Source:
     if architecture.endswith("ForSequenceClassification"):
         loaded = download(name, trust, "AutoModelForSequenceClassification", "AutoTokenizer")
         return TextClassifier(name, *loaded)
+    if takes_tensors:
+        return NamedTensorModel(name, download(name, trust, architecture)[0], output)
     return TransformersClassifier(name, trust, output)
+
+
+def _takes_more_than_text(model_class: Any) -> bool:
+    parameters = inspect.signature(model_class.forward).parameters
+    return model_class.main_input_name != "input_ids" or "pixel_values" in parameters
 
 
 def open_export(path: Path, output: str | None, trust: bool) -> Source:

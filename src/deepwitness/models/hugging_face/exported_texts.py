@@ -1,11 +1,11 @@
 """A text classifier that was exported to ONNX, which runs with the tokenizer beside it."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -72,6 +72,15 @@ class ExportedTextClassifier(Source):
             )
         if self._outputs_depend_on_batch():
             self._encoder.texts_at_once = 1
+
+    def choose_input(
+        self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
+    ) -> None:
+        if wanted not in (None, self._names[IDS]):
+            raise InputError(
+                f"the tokenizer makes every input of {self.name}, and tests edit the text.\n"
+                "Leave --input out."
+            )
 
     def run_named(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> NamedArrays:
         """Return the outputs that each text gets alone."""

@@ -10,15 +10,13 @@ import torch
 from deepwitness.core.errors import InputError, extra, first_line, untrusted
 
 
-def download(name: str, trust: bool, model_class: str, processor_class: str) -> tuple[Any, Any]:
-    """Return a model and its processor, loaded by the Transformers classes with these names."""
+def download(
+    name: str, trust: bool, model_class: str, processor_class: str = ""
+) -> tuple[Any, Any]:
+    """Return a model and any processor, loaded by the Transformers classes with these names."""
     with quiet_transformers(name) as transformers:
-        models, processors = (
-            getattr(transformers, model_class),
-            getattr(transformers, processor_class),
-        )
         try:
-            model, report = models.from_pretrained(
+            model, report = getattr(transformers, model_class).from_pretrained(
                 name,
                 trust_remote_code=trust,
                 use_safetensors=None if trust else True,
@@ -27,7 +25,10 @@ def download(name: str, trust: bool, model_class: str, processor_class: str) -> 
                 dtype=torch.float32,
                 output_loading_info=True,
             )
-            processor = processors.from_pretrained(name, trust_remote_code=trust)
+            processor = None
+            if processor_class:
+                processors = getattr(transformers, processor_class)
+                processor = processors.from_pretrained(name, trust_remote_code=trust)
         except Exception as error:  # Transformers, the hub and the network each have their own.
             raise _loading_error(name, error, "Image" in processor_class) from None
     # These weights serve only in training, or for a pooled output that nothing here reads.

@@ -6,6 +6,7 @@ alone.
 """
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,9 +18,10 @@ from deepwitness.core.audio import END_MARK, SHORTEST_UNMARKED, recording
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
+from deepwitness.models.hugging_face.named_tensors import NamedTensorModel
 from deepwitness.models.hugging_face.tokens import IDS, MASK, TYPES, TextEncoder
 from deepwitness.models.pytorch.module import TorchModule
-from deepwitness.models.source import NO_ARRAYS, ViewError
+from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
 
@@ -58,6 +60,19 @@ class _SequenceSource(TorchModule):
         self.batch = 1
         labels = self._model.config.id2label
         self.class_names = tuple(label for _, label in sorted(labels.items()))
+
+    def for_input(self, name: str | None) -> Source:
+        parameters = inspect.signature(self._model.forward).parameters
+        if name not in parameters or name in (IDS, *self.input_names):
+            return self
+        source = NamedTensorModel(self.name, self._model, self.origin.output)
+        source.origin = self.origin
+        return source
+
+    def choose_input(
+        self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
+    ) -> None:
+        super().choose_input(None if wanted == IDS else wanted, arrays)  # Edits change the ids.
 
     def build(self, *_: Any) -> NoReturn:
         raise ViewError("takes inputs of any length")
