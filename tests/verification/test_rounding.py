@@ -22,6 +22,7 @@ from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.tasks.choice import choose_task
 from deepwitness.verification.radius_brackets import ATTEMPTS, Surroundings
+from deepwitness.verification.seed_graphs import SeedGraphs
 from tests import networks
 
 WIDTH = 4
@@ -189,7 +190,8 @@ def test_no_command_proves_what_pytorch_s_rounding_breaks(offset, holds):
 def test_no_method_of_radius_or_replay_proves_it(method):
     model = load_model(Stepped(1e4).eval(), (1,), samples=torch.tensor(SEED[0]))
     ball = Ball(torch.tensor(SEED[0]), 0.01, np.array(0), np.array(1))
-    assert not Surroundings(model, ball, SEED[1]).proves(0, 0.01, method, Budget(max_steps=5))
+    surroundings = Surroundings(SeedGraphs(model), ball, SEED[1])
+    assert not surroundings.proves(0, 0.01, method, Budget(max_steps=5))
 
 
 def test_a_lead_that_a_softmax_rounds_away_is_not_proved(tmp_path):

@@ -25,7 +25,7 @@ from deepwitness.preparation.inputs import prepare
 from deepwitness.reports.destinations import check_out
 from deepwitness.reports.proofs import summarise_radius
 from deepwitness.verification.global_search import MOST_FEATURES
-from deepwitness.verification.robustness import provable
+from deepwitness.verification.robustness import require_seed_proofs
 
 
 @command(RadiusOptions)
@@ -37,7 +37,7 @@ def radius(options: RadiusOptions) -> RadiusResult:
     """
     check_out(options)
     setup = prepare(options)
-    provable(setup.model, "radius", options.norm)
+    require_seed_proofs(setup.model, "radius", options.norm)
     ball, notes = _largest_ball(options, setup.data)
     names = parse_columns(options.features)
     features = _feature_indices(names, setup.data) if names else None

@@ -26,7 +26,7 @@ from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.folders import resumed_folder
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.writer import exclusive, package_versions, writing
-from deepwitness.verification.robustness import provable
+from deepwitness.verification.robustness import require_seed_proofs
 
 
 @command(VerifyOptions)
@@ -44,7 +44,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
         return conclude(_answer_one_question(options, mode), summarise_verify, options.verbose)
     with open_pool(options) as pool:
         setup = prepare(options)
-        provable(setup.model, "verify", options.norm)
+        require_seed_proofs(setup.model, "verify", options.norm)
         ball, notes = ball_around(setup.data, options.required_radius(), options.norm)
         job = proof_job("verify", options, setup, ball, notes, {"mode": mode})
         with open_session(job, pool) as session:

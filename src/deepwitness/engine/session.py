@@ -25,6 +25,7 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.suite.records import Proof
 from deepwitness.suite.writer import Writer
 from deepwitness.validity.base import Filter
+from deepwitness.verification.seed_graphs import SeedGraphs
 
 if TYPE_CHECKING:
     from deepwitness.cluster.pool import WorkerPool
@@ -105,6 +106,8 @@ class Session:
         self.stop_reason = "complete"
         self.certifiers: list[JudgedCertifier] = []
         """The unfinished robustness proofs, which a later stage may continue."""
+        self.graphs = SeedGraphs(model, setting.oracle.context.seed_context)
+        """The graph on which each seed's robustness is proved, if the model allows that."""
         self.pool: WorkerPool | None = None
         self.progress_bar: ProgressBar = lambda *_: None
         self.command_findings: Callable[[Session], dict[str, Any]] = lambda _: {}

@@ -43,6 +43,11 @@ class Builder(Wiring):
         flat = self._view(replace(output, node=node, link=None), (output.size,))
         return Graph(tuple(self._nodes), flat), link
 
+    def constant(self, values: Any) -> Value:
+        """Return a constant as a value, so that the graph bounds what is computed from it."""
+        first_input = self.select(self.input, np.zeros(np.shape(values), dtype=np.int64))
+        return self.scale(first_input, 0.0, values)
+
     def activation(self, value: Value, op: Activation) -> Value:
         if isinstance(op, Prelu):
             op = replace(op, slopes=self._aligned(value, op.slopes))
@@ -195,8 +200,7 @@ class Builder(Wiring):
         return self.scale(self.select(value, indices * inside), inside, np.where(inside, 0, fill))
 
     def concatenate(self, values: Sequence[Any], axis: int) -> Value:
-        if not all(isinstance(value, Value) for value in values):
-            raise UnsupportedError("with a constant")
+        values = [value if isinstance(value, Value) else self.constant(value) for value in values]
         first_shape = values[0].shape
         axis %= len(first_shape)
         if len(first_shape) > 2 and all(

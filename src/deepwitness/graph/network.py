@@ -105,6 +105,10 @@ class Graph:
             self._copies[device] = Graph(nodes, self.output)
         return self._copies[device]
 
+    @property
+    def constant_count(self) -> int:
+        return sum(tensor.numel() for tensor in self._tensors)
+
     @cached_property
     def _tensors(self) -> list[Tensor]:
         return [tensor for node in self.nodes for tensor in _constants(node.op).values()]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, Shape, to_numpy
-from deepwitness.core.batch import Batch
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import MultiOutputTask, Task
 from deepwitness.core.tolerances import close
@@ -24,7 +24,7 @@ from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.integer_inputs import check_inputs
 from deepwitness.models.model_errors import ModelError
-from deepwitness.models.source import Source, ViewError
+from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
@@ -154,7 +154,7 @@ def _best_view(
         _separate_inputs(source, preprocessing, probes, outputs)
     if view == GraphModel.view:
         try:
-            return _graph_view(source, preprocessing, task, probes)
+            return graph_view(source, preprocessing, task, probes)
         except (ViewError, UnsupportedError) as error:
             reasons.append(str(error))
     if view != LoadedModel.view:
@@ -181,10 +181,18 @@ def _best_view(
     )
 
 
-def _graph_view(
-    source: Source, preprocessing: Preprocessing, task: Task, probes: Batch
+def graph_view(
+    source: Source,
+    preprocessing: Preprocessing,
+    task: Task,
+    probes: Batch,
+    context: Context = NO_ARRAYS,
 ) -> GraphModel:
-    model = GraphModel.of(source, preprocessing, task)
+    """Return the model as a graph that agrees with the original on the probes.
+
+    A model of several inputs has a graph only for one row of a `context`, which the probes share.
+    """
+    model = GraphModel.of(source, preprocessing, task, context)
     # Blank or equal inputs would hide a misread weight.
     values = np.random.default_rng(0).permuted(probes.inputs.numpy().ravel())
     mixed = probes.with_inputs(torch.from_numpy(values).view_as(probes.inputs))
@@ -206,6 +214,8 @@ def _tapped_view(
     difference = 0.0 if noise else _difference(model, probes)
     differentiable = has_gradients(model, probes)
     ruled_out = "the LP step and proofs"
+    if source.context_names:  # Each seed's robustness may still be proved, on a graph of its own.
+        ruled_out += " about neurons"
     if not differentiable:
         ruled_out = f"gradient search, {ruled_out}"
     notes = _limitation_notes(reasons, ruled_out) + model.notes
@@ -250,7 +260,7 @@ def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
         how = "as deepwitness's graph" if isinstance(model, GraphModel) else "while it is watched"
         raise ViewError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
     if isinstance(model, GraphModel):
-        check_logits(model, probes.inputs, original, AGREEMENT)
+        check_logits(model, probes, original, AGREEMENT)
     return float(difference)
 
 

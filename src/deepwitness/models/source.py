@@ -295,8 +295,11 @@ class Source(ABC):
     def prepare(self, preprocessing: Preprocessing) -> None:  # noqa: B027
         """Adapt to the preprocessing that inputs get before they arrive."""
 
-    def build(self, builder: Builder, value: Value) -> Value:
-        """Add what the model does to one input, `value`, to a graph, and return the output."""
+    def build(self, builder: Builder, value: Value, context: Context) -> Value:
+        """Add what the model does to one input, `value`, to a graph, and return the output.
+
+        `context` has one row of each of `context_names`, and becomes a part of the graph.
+        """
         raise ViewError("is a black box")
 
     def survey(self, batch: Batch) -> Survey:

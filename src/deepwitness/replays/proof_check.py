@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from deepwitness.bounds import intervals
 from deepwitness.core.arrays import Array
@@ -19,16 +18,18 @@ from deepwitness.verification.attempt import METHOD as BRANCH_AND_BOUND
 from deepwitness.verification.goals import ReachabilityProver
 from deepwitness.verification.radius_brackets import ATTEMPTS, Surroundings
 from deepwitness.verification.robustness import NORMS
+from deepwitness.verification.seed_graphs import SeedGraphs
 
 
 def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
     """Yield a problem for each stored proof that cannot be made again."""
     model = criteria_set.model
-    if not isinstance(model, GraphModel):
+    only_seeds = all(proof.criterion is None for proof in suite.proofs)
+    if not isinstance(model, GraphModel) and not (only_seeds and suite.context_names):
         if suite.proofs:
             yield "the model does not fit the graph, so its proofs cannot be made again"
         return
-    if model.low_precision and suite.proofs:
+    if isinstance(model, GraphModel) and model.low_precision and suite.proofs:
         yield f"the model computes in {model.low_precision}, for which no proof holds"
         return
     # Those that were found one by one share their work.
@@ -37,13 +38,14 @@ def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
         alike[proof.criterion, proof.method, proof.region, proof.seeds.tobytes()].append(proof)
     for proofs in alike.values():
         first = proofs[0]
-        centres = torch.from_numpy(suite.inputs(first.seeds.tolist()))
-        region = Ball.from_description(suite.regions[first.region], centres)
+        seeds = suite.batch(first.seeds.tolist())
+        region = Ball.from_description(suite.regions[first.region], seeds.inputs)
         if first.method not in (intervals.METHOD, *ATTEMPTS):
             yield f"a proof is by {first.method}, which is no known method"
         elif first.criterion is None:
-            yield from _check_robustness(suite, model, region, proofs)
+            yield from _check_robustness(suite, SeedGraphs(model, seeds.context), region, proofs)
         else:
+            assert isinstance(model, GraphModel)
             ids = np.unique(np.concatenate([proof.requirements for proof in proofs]))
             goals = criteria_set.criteria[first.criterion].goals(ids)
             if missed := len(ids) - len(_unreachable(model, region, goals, proofs)):
@@ -52,7 +54,7 @@ def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
 
 
 def _check_robustness(
-    suite: Suite, model: GraphModel, region: Ball, proofs: list[Proof]
+    suite: Suite, graphs: SeedGraphs, region: Ball, proofs: list[Proof]
 ) -> Iterator[str]:
     seeds = proofs[0].seeds.tolist()
     expected = np.array([suite.cases[seed].expected for seed in seeds])
@@ -61,7 +63,7 @@ def _check_robustness(
         for p in sorted(proofs, key=lambda p: p.details.get("radius", np.inf))
     }
     for proof in widest.values():
-        around = Surroundings(model, region, expected, proof.details.get("features"))
+        around = Surroundings(graphs, region, expected, proof.details.get("features"))
         radius, work = proof.details.get("radius", region.radius), proof.details.get("work", 0)
         for index, seed in enumerate(seeds):
             # Any sound method confirms a claim, and branch and bound is the tightest.

@@ -26,6 +26,7 @@ from deepwitness.verification.problem import Problem
 METHOD = "branch and bound"
 ROUNDING = "rounding"
 LOW_PRECISION = "precision"
+NO_GRAPH = "context"
 REASONS = {
     BUDGET: "the budget was spent",
     "max-steps": "the step limit was reached",
@@ -33,6 +34,7 @@ REASONS = {
     MEMORY: "it would take too much memory",
     OVERFLOW: "the model's values may overflow float32",
     LOW_PRECISION: "the model computes in a type that is coarser than float32",
+    NO_GRAPH: "the model does not fit the graph with that seed's other inputs",
     ROUNDING: "all that is left lies within rounding of a failure, or between the data's values",
 }
 """Says in words why a verdict is unknown."""

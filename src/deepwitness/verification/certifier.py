@@ -15,17 +15,18 @@ from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
-from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.attempt import (
     FIRST_WORK,
     GROWTH,
     LOW_PRECISION,
     METHOD,
     MOST_SPLIT_INPUTS,
+    NO_GRAPH,
     Attempt,
 )
 from deepwitness.verification.candidates import SeedCandidates
 from deepwitness.verification.robustness import robustness
+from deepwitness.verification.seed_graphs import SeedGraphs
 
 MOST_PAUSED_ATTEMPTS = 4
 """This many attempts go on in the next round. The others begin again, which limits the memory."""
@@ -36,7 +37,7 @@ class Certifier:
 
     def __init__(
         self,
-        model: GraphModel,
+        graphs: SeedGraphs,
         region: Ball,
         expected: Array,
         wanted: Array,
@@ -44,7 +45,7 @@ class Certifier:
         budget: Budget,
     ) -> None:
         """`record` is told the seeds, method and work of each proof."""
-        self._model, self._region, self._expected = model, region, expected
+        self._graphs, self._region, self._expected = graphs, region, expected
         self._record, self._budget = record, budget
         self.open = wanted.copy()
         """Marks the seeds that are still to be decided. A caller may close seeds."""
@@ -58,17 +59,11 @@ class Certifier:
 
         If a failure is real, the caller closes its seed in `open`.
         """
-        model, budget, waiting = self._model, self._budget, np.flatnonzero(self.open)
-        if model.low_precision:
-            self.open[:] = False
-            self.reasons = dict.fromkeys(waiting.tolist(), LOW_PRECISION)
-            return
-        size = max(model.batch_size // 4, 1)
+        waiting, size = np.flatnonzero(self.open), max(self._graphs.model.batch_size // 4, 1)
         for start in range(0, len(waiting), size):
             seeds = waiting[start : start + size]
-            budget.spend(intervals.COST * model.cost().of(len(seeds)))
-            proved = prove_by_intervals(model, self._region.box(seeds), self._expected[seeds])
-            self._settle(seeds[proved & self.open[seeds]], intervals.METHOD, 0)
+            for group in self._graphs.groups(seeds[self.open[seeds]]):
+                self._try_intervals(group)
             yield None
         # Each attempt begins with one pass, which is far cheaper than what follows.
         has_many_inputs = self._region.centres[0].numel() > MOST_SPLIT_INPUTS
@@ -94,8 +89,20 @@ class Certifier:
                     paused[seed] = attempt
             self.rounds += 1
 
+    def _try_intervals(self, seeds: Array) -> None:
+        """Bound seeds that share a graph, or give them up if that allows no proofs."""
+        model = self._graphs.get(seeds[0])
+        if model is None or model.low_precision:
+            self.open[seeds] = False
+            self.reasons |= dict.fromkeys(seeds.tolist(), LOW_PRECISION if model else NO_GRAPH)
+            return
+        self._budget.spend(intervals.COST * model.cost().of(len(seeds)))
+        proved = prove_by_intervals(model, self._region.box(seeds), self._expected[seeds])
+        self._settle(seeds[proved], intervals.METHOD, 0)
+
     def _attempt(self, seed: int) -> Attempt:
-        problem = robustness(self._model, self._region.box(np.array([seed])), self._expected[seed])
+        box = self._region.box(np.array([seed]))
+        problem = robustness(self._graphs[seed], box, self._expected[seed])
         return Attempt(problem, attack=self.rounds > 0)
 
     def _advance(self, seed: int, attempt: Attempt) -> Iterator[SeedCandidates]:

@@ -18,12 +18,12 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
-from deepwitness.models.views.graph_model import GraphModel
-from deepwitness.verification.attempt import FIRST_WORK, GROWTH, METHOD, Attempt
+from deepwitness.verification.attempt import FIRST_WORK, GROWTH, METHOD, NO_GRAPH, Attempt
 from deepwitness.verification.candidates import Candidates, SeedCandidates
 from deepwitness.verification.global_search import LipschitzAttempt
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.robustness import robustness
+from deepwitness.verification.seed_graphs import SeedGraphs
 
 PRECISION = 0.005
 """A bracket is closed once its width is this share of its upper end."""
@@ -40,7 +40,7 @@ ATTEMPTS = {kind.method: kind for kind in (Attempt, LipschitzAttempt)}
 class Surroundings:
     """Poses the robustness problem of any seed at any radius."""
 
-    model: GraphModel
+    graphs: SeedGraphs
     region: Ball
     expected: Array
     features: Sequence[int] | None = None
@@ -61,15 +61,15 @@ class Surroundings:
 
     def problem(self, seed: int, radius: float) -> Problem:
         box = self.box(np.array([seed]), radius)
-        return robustness(self.model, box, self.expected[seed], self.target)
+        return robustness(self.graphs[seed], box, self.expected[seed], self.target)
 
     def proves(self, seed: int, radius: float, method: str, budget: Budget) -> bool:
         """Return whether the named method proves the seed robust within this radius."""
+        model, seeds = self.graphs.get(seed), np.array([seed])
+        if model is None or model.low_precision:
+            return False
         if method == intervals.METHOD:
-            seeds = np.array([seed])
-            return bool(
-                prove_by_intervals(self.model, self.box(seeds, radius), self.expected[seeds])[0]
-            )
+            return bool(prove_by_intervals(model, self.box(seeds, radius), self.expected[seeds])[0])
         attempt = ATTEMPTS[method](self.problem(seed, radius), attack=False)
         for candidates in attempt.run(budget):
             candidates.confirmed[:] = True  # A suspected counterexample is reason enough to stop.
@@ -156,6 +156,10 @@ class Bracketing:
         self, seed: int, radius: float, budget: Budget, work: float
     ) -> Generator[SeedCandidates, None, bool]:
         """Attempt one radius, and return False if it would need more work."""
+        if self._surroundings.graphs.get(seed) is None:
+            self._caps[seed] = 0
+            self.reasons.add(NO_GRAPH)
+            return True
         problem = self._surroundings.problem(seed, radius)
         attempt = ATTEMPTS[self._method](problem)
         for candidates in _after_first_bounds(attempt, budget, work):

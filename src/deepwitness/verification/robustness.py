@@ -17,9 +17,12 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.model import Access, require
 from deepwitness.core.task import LinearTask
 from deepwitness.graph.network import Graph
+from deepwitness.graph.wiring import UnsupportedError
+from deepwitness.models.source import ViewError
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.problem import Problem
+from deepwitness.verification.seed_graphs import graph_in_context
 
 NORMS = ("linf", "l2")
 """The norms in which proofs can be made."""
@@ -29,6 +32,26 @@ def provable(model: LoadedModel, method: str, norm: str = "linf") -> GraphModel:
     """Return the model as a graph, or refuse it in the name of `method` if it allows no proofs."""
     require(model, Access.GRAPH, method)
     assert isinstance(model, GraphModel)
+    _require_supported(model, method, norm)
+    return model
+
+
+def require_seed_proofs(model: LoadedModel, method: str, norm: str) -> None:
+    """Refuse a model whose seeds cannot be proved robust, each in its own context."""
+    if not model.source.context_names:
+        provable(model, method, norm)
+        return
+    assert model.probes is not None
+    try:
+        graph = graph_in_context(model, model.probes[:1].context)
+    except (ViewError, UnsupportedError) as error:
+        raise InputError(
+            f"{method} needs the model's graph, but the model {error}.\nUse `attack`."
+        ) from None
+    _require_supported(graph, method, norm)
+
+
+def _require_supported(model: GraphModel, method: str, norm: str) -> None:
     if model.low_precision:
         raise InputError(
             f"{model.source.name} computes in {model.low_precision}, and proofs hold only for "
@@ -40,13 +63,12 @@ def provable(model: LoadedModel, method: str, norm: str = "linf") -> GraphModel:
         raise InputError(f"{method} does not support this task.\nUse `attack`.")
     if not model.task.has_classes:
         output_graph(model)
-    return model
 
 
 def obstacle_to_proofs(model: LoadedModel, norm: str) -> str | None:
     """Return why the model's robustness cannot be proved in this norm, or None if it can."""
     try:
-        provable(model, "a proof", norm)
+        require_seed_proofs(model, "a proof", norm)
     except InputError as error:
         return first_line(error)
     return None

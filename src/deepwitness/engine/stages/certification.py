@@ -8,7 +8,6 @@ import numpy as np
 from deepwitness.core.arrays import Array
 from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
-from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.certifier import Certifier
 
 FULL_RADIUS_WEIGHT = 4
@@ -27,8 +26,7 @@ class JudgedCertifier(Certifier):
     """Proves the seeds that have no failure within the session's region, or a smaller radius."""
 
     def __init__(self, session: Session, radius: float | None = None) -> None:
-        model, corpus, self._judge = session.search.model, session.corpus, session.judge
-        assert isinstance(model, GraphModel)
+        corpus, self._judge = session.corpus, session.judge
         ball = session.ball if radius is None else replace(session.ball, radius=radius)
         self._reach = ball.effective_radius * DISTANCE_ROUNDING
 
@@ -38,7 +36,8 @@ class JudgedCertifier(Certifier):
 
         unbroken = corpus.can_fail & (self._judge.nearest_failure > self._reach)
         proved = unbroken & (session.states.proved_radius >= ball.radius)
-        super().__init__(model, ball, corpus.expected, unbroken & ~proved, record, session.budget)
+        wanted = unbroken & ~proved
+        super().__init__(session.graphs, ball, corpus.expected, wanted, record, session.budget)
         self.proved |= proved
         self.steps = self._judged_steps()
         """Each `next` takes one step, and has the judge decide on the candidates that it finds."""

@@ -15,7 +15,6 @@ from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.attack import judge_attacks
 from deepwitness.engine.stages.verification import side_attack_job
-from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification import attempt, global_search
 from deepwitness.verification.clever import clever
 from deepwitness.verification.manipulations import ladders
@@ -38,9 +37,8 @@ def bracket_seeds(session: Session, method: str, features: Sequence[int] | None)
 def _bracket_shard(
     session: Session, seeds: Array, method: str, features: Sequence[int] | None
 ) -> ShardOutcome:
-    model, budget, judge, ball = session.search.model, session.budget, session.judge, session.ball
-    assert isinstance(model, GraphModel)
-    surroundings = Surroundings(model, ball, session.corpus.expected, features)
+    budget, judge, ball = session.budget, session.judge, session.ball
+    surroundings = Surroundings(session.graphs, ball, session.corpus.expected, features)
     if method == "layers":
         return ShardOutcome(_search_layer_by_layer(session, surroundings, seeds), seeds[:0])
 
@@ -78,7 +76,9 @@ def _estimate(
     session: Session, surroundings: Surroundings, seed: int, upper: float, with_output_range: bool
 ) -> None:
     """Store the seed's CLEVER score, in a ball that reaches its nearest failure."""
-    ball, model, budget = session.ball, surroundings.model, session.budget
+    ball, model, budget = session.ball, surroundings.graphs.get(seed), session.budget
+    if model is None:
+        return
     problem = surroundings.problem(seed, min(upper, ball.radius))
     units = torch.tensor(ball.high - ball.low if ball.relative else 1).float()
     score = clever(problem, ball.centres[[seed]], units, session.search.rng, budget)

@@ -11,7 +11,7 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.values import Names, parse_columns, parse_number, parse_radius
 from deepwitness.preparation.oracles import DEFAULT as DEFAULT_ORACLE
 from deepwitness.suite.records import StoredCriterion
-from deepwitness.verification.robustness import provable
+from deepwitness.verification.robustness import require_seed_proofs
 
 PROOF_SHARE = 0.5
 """The share of the work that goes to the proofs which `--until` asks for."""
@@ -58,7 +58,7 @@ def read_until(
             "--until certified and radius are about robustness within --eps.\n"
             "Pass that, and no other oracle."
         )
-    provable(model, "--until certified or radius", region.norm)
+    require_seed_proofs(model, "--until certified or radius", region.norm)
     if radius_text is not None:
         values["radius"] = _radius_within(region, radius_text)
     return Until(**values)

@@ -87,16 +87,17 @@ class OnnxFile(Source):
     def keep_label_output(self) -> None:
         self._output = self._label or self._output
 
-    def build(self, builder: Builder, value: Value) -> Value:
+    def build(self, builder: Builder, value: Value, context: Context) -> Value:
         if self._dtype is np.float16:
             raise ViewError(f"takes {np.dtype(self._dtype)} inputs")
         if self._dtype is np.float64:
             builder.roundoff = FLOAT64
+        arrays = self.checked_context(context)
         if not self._has_batch_axis:
             value = value.reshaped(value.shape[1:])
-        return import_onnx(
-            self._model, self._output, builder, {self._input: value}, self.batch or 1
-        )
+            arrays = {name: values[0] for name, values in arrays.items()}
+        inputs = {self._input: value, **arrays}
+        return import_onnx(self._model, self._output, builder, inputs, self.batch or 1)
 
     def survey(self, batch: Batch) -> Survey:
         inputs = batch.inputs
@@ -135,7 +136,7 @@ class OnnxFile(Source):
         return {self._input: cast if self._has_batch_axis else cast[0]}
 
     def _refuse_ids(self) -> None:
-        consumers = integer_consumers(self._model.graph, self._output)
+        consumers = integer_consumers(self._model.graph, self._input, self._output)
         if lookups := [node.op_type for node in consumers if node.op_type in _LOOKUPS]:
             raise InputError(
                 f"{self.name} takes integer ids, which it looks up with {lookups[0]}, and a "

@@ -1,6 +1,8 @@
 """Importing an ONNX graph into deepwitness's graph.
 
 The nodes are visited in order. Whatever does not depend on the input is folded to a constant.
+So is what an exact operator makes of the *context*, the model's other inputs. Arithmetic on the
+context is added to the graph, because only the graph bounds its rounding.
 """
 
 from typing import Any
@@ -11,6 +13,7 @@ from onnx import numpy_helper
 
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.graph.builder import Builder
+from deepwitness.graph.ops.rounding import FLOAT32
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.onnx.operators import ACTIVATIONS, MOVES, OPERATORS, Call
 from deepwitness.models.source import ViewError, lacking
@@ -23,21 +26,33 @@ _RANDOM = {
 }
 _REARRANGING = {*MOVES, "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 """The operators that do the same to integers as to floats."""
+_EXACT = {
+    *_REARRANGING,
+    *("Cast", "CastLike", "Concat", "ConstantOfShape", "GatherElements", "GatherND"),
+    *("OneHot", "Where"),
+}
+"""The operators that only pick, move or cast values, and so give the same in every runtime."""
 
 
 def import_onnx(
     model: onnx.ModelProto, output: str, builder: Builder, values: dict[str, Any], batch: int
 ) -> Value:
-    """Add the nodes that lead to an output. `values` holds the input, by its name."""
-    nodes = nodes_needed_for(model.graph, output)
-    unsupported = _unsupported_operators(nodes, set(values))
-    for node in integer_consumers(model.graph, output):
+    """Add the nodes that lead to an output.
+
+    `values` holds each input by its name: a `Value` for the one that varies, and arrays for the
+    context.
+    """
+    (varied,) = (name for name, value in values.items() if isinstance(value, Value))
+    nodes, context = nodes_needed_for(model.graph, output), set(values) - {varied}
+    unsupported = _unsupported_operators(nodes, {varied})
+    for node in integer_consumers(model.graph, varied, output):
         if node.op_type not in ("Cast", "Shape"):
             unsupported[f"{operator_name(node)} on integers"] = None
     opsets = {entry.domain.replace("ai.onnx", ""): entry.version for entry in model.opset_import}
     location = "its weights"
     try:
-        values |= {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        values = weights | values
         for node in nodes:
             builder.source = node.name or node.output[0]
             location = f"{node.op_type} node {builder.source}"
@@ -46,14 +61,25 @@ def import_onnx(
             operands = [values[key] if key else None for key in node.input]
             if _is_random(node, operands):
                 unsupported[f"{node.op_type}, which is random"] = None
-            elif not any(isinstance(operand, Value) for operand in operands):
-                values |= zip(node.output, _fold(node, operands, opsets), strict=False)
-            elif operator_name(node) in _KNOWN:
-                call = Call(builder, attributes(node), opsets[""], batch)
-                try:
-                    values |= zip(node.output, _convert(node, call, operands, opsets), strict=False)
-                except UnsupportedError as error:
-                    unsupported[f"{node.op_type} {error}"] = None
+                continue
+            if not any(isinstance(operand, Value) for operand in operands):
+                results = _fold(node, operands, opsets)
+                reads_context = not context.isdisjoint(node.input)
+                if not reads_context or node.op_type in _EXACT or not any(map(_is_float, results)):
+                    values |= zip(node.output, results, strict=False)
+                    context.update(filter(None, node.output) if reads_context else ())
+                    continue
+                for index, key in enumerate(node.input):
+                    if key in context and _is_float(operands[index]):
+                        operands[index] = _context_value(builder, operands[index])
+            if operator_name(node) not in _KNOWN:
+                unsupported[operator_name(node)] = None
+                continue
+            call = Call(builder, attributes(node), opsets[""], batch)
+            try:
+                values |= zip(node.output, _convert(node, call, operands, opsets), strict=False)
+            except UnsupportedError as error:
+                unsupported[f"{node.op_type} {error}"] = None
     except InputError:
         raise
     except Exception as error:  # An odd node can fail in any way, in any of three libraries.
@@ -87,13 +113,12 @@ def nodes_needed_for(graph: onnx.GraphProto, *outputs: str) -> list[onnx.NodePro
     return nodes[::-1]
 
 
-def integer_consumers(graph: onnx.GraphProto, output: str) -> list[onnx.NodeProto]:
-    """Return the nodes that compute with an integer input, after any that only rearrange it."""
-    weights = {tensor.name for tensor in graph.initializer}
+def integer_consumers(graph: onnx.GraphProto, varied: str, output: str) -> list[onnx.NodeProto]:
+    """Return the nodes that compute with the `varied` input while it is still an integer."""
     integers = {
         value.name
         for value in graph.input
-        if value.name not in weights and _is_integer(value.type.tensor_type.elem_type)
+        if value.name == varied and _is_integer(value.type.tensor_type.elem_type)
     }
     consumers = []
     for node in nodes_needed_for(graph, output):
@@ -109,6 +134,19 @@ def integer_consumers(graph: onnx.GraphProto, output: str) -> list[onnx.NodeProt
 
 def _is_integer(element_type: int) -> bool:
     return "INT" in onnx.TensorProto.DataType.Name(element_type)
+
+
+def _context_value(builder: Builder, values: Any) -> Value:
+    """Return floats of the context as a value, to be computed with in their own type."""
+    if values.dtype == np.float32:
+        builder.roundoff = FLOAT32
+    elif values.dtype != np.float64:
+        builder.low_precision = values.dtype.name
+    return builder.constant(values)
+
+
+def _is_float(values: Any) -> bool:
+    return np.asarray(values).dtype.kind not in "biuOU"
 
 
 def _is_random(node: onnx.NodeProto, operands: list[Any]) -> bool:

@@ -1,12 +1,12 @@
 """Builds deepwitness's graph from the functions that a PyTorch module calls on one input.
 
 Following calls rather than submodules gives in-place, shared and functional activations the same
-neurons as ordinary ones.
+neurons as ordinary ones. The *context* is the module's other inputs, which are constants here.
 """
 
 import pickle
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from deepwitness.core.batch import Batch
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT32, FLOAT64
 from deepwitness.graph.wiring import UnsupportedError, Value
@@ -26,6 +27,14 @@ from deepwitness.models.pytorch.operators import OPERATORS
 from deepwitness.models.source import ViewError, lacking
 
 _SUPPORTED = {*OPERATORS, *ACTIVATIONS, *RESHAPES, *MOVES, "interpolate"}
+_EXACT = {
+    *RESHAPES,
+    *MOVES,
+    *("cat", "concat", "concatenate", "stack", "permute", "transpose", "expand_as", "type"),
+    *("embedding", "gather", "where", "masked_fill", "setitem", "copy"),
+    *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
+}
+"""These functions only pick, move or cast values, so their result is the same in any batch."""
 _DESCRIPTIONS = {"unroll": "a recurrent layer", "setitem": "assignment to a part of a tensor"}
 
 
@@ -43,16 +52,19 @@ class _Computed:
 class Importer(TorchFunctionMode):
     """Adds each call on `example`, and on what is computed from it, to the builder's graph."""
 
-    def __init__(self, builder: Builder, example: Tensor, value: Value, paths: list[str]) -> None:
+    def __init__(self, builder: Builder, example: Batch, value: Value, paths: list[str]) -> None:
         super().__init__()
         self._builder = builder
         self._paths = paths
-        self._device = example.device
+        self._device = example.inputs.device
         self._computed: dict[int, _Computed] = {}
         self._unsupported: dict[str, None] = {}
         self._label_ids: set[int] = set()
         """The ids of the results of `argmax`."""
-        self._bind(example, value)
+        self._context: dict[int, Tensor] = {}
+        """The tensors that hold only values of the context, by the address of their memory."""
+        self._bind(example.inputs, value)
+        self._mark_context(example.context.values())
 
     def value_of(self, output: Tensor) -> Value:
         """Return the output's value in the graph, or raise an error that names what is missing."""
@@ -86,13 +98,50 @@ class Importer(TorchFunctionMode):
         self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Make a call, and add it to the graph if one of its operands depends on the input."""
-        operand_ids = map(id, tensors_in([args, kwargs]))
-        computed = [self._computed[key] for key in operand_ids if key in self._computed]
-        if not computed:
-            return func(*args, **kwargs)
-        self._check_unchanged(computed)
+        operands = tensors_in([args, kwargs])
+        computed = [self._computed[key] for key in map(id, operands) if key in self._computed]
+        if computed:
+            self._check_unchanged(computed)
+            return self._record(func, args, kwargs, func(*args, **kwargs), len(computed))
+        if self._context and (context := [t for t in operands if _address(t) in self._context]):
+            return self._follow_context(func, args, kwargs, context)
+        return func(*args, **kwargs)
+
+    def _follow_context(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        context: list[Tensor],
+    ) -> Any:
+        """Make a call whose only varying operands are the tensors of `context`.
+
+        Its result is a constant if it is exact. Otherwise its rounding may depend on the batch, so
+        it is added to the graph, which bounds that.
+        """
+        before = [tensor.clone() for tensor in context]  # The call may work in place.
+        result, name = func(*args, **kwargs), bare_name(func)
+        results = tensors_in(args[0] if name == "setitem" else result)
+        if name in _EXACT or not any(tensor.is_floating_point() for tensor in results):
+            self._mark_context(results)
+            return result
+        for tensor, values in zip(context, before, strict=True):
+            self._bind(tensor, self._builder.constant(self._translate(values)))
+        self._record(func, args, kwargs, result, len(context))
+        for key in set(map(id, context)) - set(map(id, results)):
+            del self._computed[key]
+        return result
+
+    def _record(
+        self,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        result: Any,
+        computed_operands: int,
+    ) -> Any:
+        """Add a call that has been made to the graph, and return its result."""
         name = "functional_batch_norm" if func is functional.batch_norm else bare_name(func)
-        result = func(*args, **kwargs)
         results = tensors_in(result)
         if not results and name not in ESCAPES | {"setitem"}:
             return result
@@ -111,7 +160,7 @@ class Importer(TorchFunctionMode):
         elif not self._unsupported:
             self._builder.source = self._paths[-1] or name
             try:
-                values = self._add_to_graph(name, func, args, kwargs, results[0], len(computed))
+                values = self._add_to_graph(name, func, args, kwargs, results[0], computed_operands)
             except UnsupportedError as error:
                 self._unsupported[f"{name} {error}"] = None
             except (TypeError, ValueError, AttributeError, LookupError, RuntimeError):
@@ -168,9 +217,17 @@ class Importer(TorchFunctionMode):
     def _bind(self, tensor: Tensor, value: Value | None) -> None:
         self._computed[id(tensor)] = _Computed(tensor, tensor._version, value)
 
+    def _mark_context(self, tensors: Iterable[Tensor]) -> None:
+        self._context |= {_address(tensor): tensor for tensor in tensors}
+
     def _check_unchanged(self, entries: list[_Computed]) -> None:
         if any(entry.version != entry.tensor._version for entry in entries):
             self._unsupported["an in-place change through a view"] = None
+
+
+def _address(tensor: Tensor) -> int:
+    """Return what all views of a tensor have in common."""
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
 def _only_moves(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

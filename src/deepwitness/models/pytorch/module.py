@@ -124,19 +124,20 @@ class TorchModule(Source):
         takes_processed = getattr(self._module, "main_input_name", None) == "pixel_values"
         self.lacks_processor = takes_processed and not preprocessing.normalises
 
-    def build(self, builder: Builder, value: Value) -> Value:
+    def build(self, builder: Builder, value: Value, context: Context) -> Value:
         self._require_visible()
-        example = self._like.new_zeros(value.shape)
+        zeros = Batch(self._like.new_zeros(value.shape), context)
+        example = self._placed(zeros)
         builder.low_precision = self._low_precision
         with torch.no_grad(), submodule_stack(self._module) as paths:
             importer = Importer(builder, example, value, paths)
             try:
                 state_before = python_random_state()
-                outputs = self._forward(Batch(example), importer)
+                outputs = self._forward(example, importer)
                 state_after = python_random_state()
                 # Another thread may have drawn a number, so a second run must draw one too.
                 if state_after != state_before:
-                    self._forward(Batch(self._like.new_zeros(value.shape)), nullcontext())
+                    self._forward(self._placed(zeros), nullcontext())
                     if python_random_state() != state_after:
                         raise ViewError("draws random numbers in Python or NumPy")
                 return importer.value_of(outputs)

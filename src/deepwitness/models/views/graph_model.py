@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.batch import Batch
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.budget import Cost
 from deepwitness.core.model import Access, Layer
 from deepwitness.core.task import Task
@@ -32,7 +32,7 @@ from deepwitness.graph.ops.linear import Convolution, Dense, Scale
 from deepwitness.graph.ops.rounding import LARGEST, magnitude
 from deepwitness.graph.ops.shaping import Move
 from deepwitness.graph.speedups import quickened
-from deepwitness.models.source import Source, ViewError
+from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.black_box import (
     LoadedModel,
     batch_size_for,
@@ -61,9 +61,14 @@ class GraphModel(LoadedModel):
     """Further nodes whose values each trace holds."""
 
     @classmethod
-    def of(cls, source: Source, preprocessing: Preprocessing, task: Task) -> Self:
-        """Import a model. The data's layout and normalisation become the graph's first nodes."""
-        if source.context_names:
+    def of(
+        cls, source: Source, preprocessing: Preprocessing, task: Task, context: Context = NO_ARRAYS
+    ) -> Self:
+        """Import a model. The data's layout and normalisation become the graph's first nodes.
+
+        A model of several inputs needs one row of a `context`. The result holds only for that.
+        """
+        if source.context_names and not context:
             raise ViewError(f"takes further inputs ({', '.join(source.context_names)})")
         if source.reader is not None:
             raise ViewError("has a task that reads several outputs")
@@ -74,7 +79,7 @@ class GraphModel(LoadedModel):
         value = builder.scale(value, weight, -preprocessing.broadcast(preprocessing.mean) * weight)
         if preprocessing.colours.reversed:
             value = builder.select(value, np.flip(value.numbered, preprocessing.reversed_axes))
-        graph, link = builder.finish(source.build(builder, value))
+        graph, link = builder.finish(source.build(builder, value, context))
         outputs = graph.nodes[graph.output].size
         keeps_link = link is None and outputs == 1 and _ends_in_probability(graph)
         return cls(

@@ -21,21 +21,19 @@ SMALLEST_SIGMOID = 0.01
 and from 1 at which it gives the logit back."""
 
 
-def check_logits(model: GraphModel, inputs: Tensor, outputs: Array, tolerance: float) -> None:
+def check_logits(model: GraphModel, probes: Batch, outputs: Array, tolerance: float) -> None:
     """Raise `ViewError` if the graph's logits differ from those of the original.
 
-    `outputs` are the original's for `inputs`. `tolerance` is a share of the logits' size.
+    `outputs` are the original's for the `probes`. `tolerance` is a share of the logits' size.
     """
     if model.keeps_link or model.link not in ("softmax", "sigmoid"):
         return
-    graph = model.graph
-    batches = torch.split(inputs, model.batch_size)
-    results = [graph.run(batch, [graph.output])[graph.output] for batch in batches]
+    results = [model.graph(batch.inputs) for batch in probes.split(model.batch_size)]
     logits = torch.cat(results).double().numpy()
     recovered = _logits_from_outputs(outputs, model.link, logits)
     _compare(model, logits, recovered, tolerance)
     if np.isnan(recovered).any():
-        prepared = model.preprocessing(inputs.numpy())
+        prepared = probes.with_inputs(torch.from_numpy(model.preprocessing(probes.inputs.numpy())))
         _compare(model, logits, _watched_logits(model.source, prepared, model.link), tolerance)
 
 
@@ -51,13 +49,13 @@ def _logits_from_outputs(outputs: Array, link: str, graph_logits: Array) -> Arra
         return np.where(outputs > SMALLEST_SOFTMAX, logarithms + shift, np.nan)
 
 
-def _watched_logits(source: Source, inputs: Array, link: str) -> Array:
+def _watched_logits(source: Source, probes: Batch, link: str) -> Array:
     """Run the model in its own runtime, and return what enters its last softmax or sigmoid."""
     batches = []
-    for rows, count in source.calls(len(inputs)):
+    for rows, count in source.calls(len(probes)):
         seen: list[Tensor] = []
         with torch.no_grad():
-            batch = Batch(torch.from_numpy(inputs[rows]))
+            batch = probes[rows]
             outputs = source.tap(batch, lambda _, values, seen=seen: seen.append(values), False)  # type: ignore[misc]
         outputs = outputs.cpu()
         candidates = [

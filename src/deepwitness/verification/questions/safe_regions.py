@@ -21,6 +21,7 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.questions import Answer, Question
 from deepwitness.verification.radius_brackets import Bracketing, Surroundings
+from deepwitness.verification.seed_graphs import SeedGraphs
 
 MOST_REGIONS = 100
 """Only this many clusters are verified: those with the most members."""
@@ -110,7 +111,7 @@ class SafeRegions(Question):
 
     def _around(self, model: GraphModel) -> Surroundings:
         labels = np.array([cluster["label"] for cluster in self.clusters])
-        return Surroundings(model, self._ball(model), labels, target=self.target)
+        return Surroundings(SeedGraphs(model), self._ball(model), labels, target=self.target)
 
     def _failures(self, model: LoadedModel, seed: int, points: Tensor) -> Array:
         """Return each point's distance from a cluster's centre, or infinity if it does not fail."""
