@@ -32,6 +32,7 @@ from deepwitness.graph.wiring import Value
 from deepwitness.models.inputs import ModelInput, missing_inputs, split_inputs
 from deepwitness.models.model_errors import ModelError, ShapeError
 from deepwitness.models.outputs import ONLY_OUTPUT, OutputChoice
+from deepwitness.models.quantised_inputs import QuantisedRange
 from deepwitness.models.views.taps import Survey, Visitor
 
 PROBE_BATCH = 7
@@ -102,6 +103,12 @@ class Source(ABC):
     """Whether the sizes of its layers depend on an input's length."""
     integer_type: np.dtype[Any] | None = None
     """The type of its input, if that holds only whole numbers."""
+    input_range: QuantisedRange | None = None
+    """The real numbers that its input can hold, if that is quantised."""
+    output_step: float | None = None
+    """The distance between two neighbouring values of its output, if that is quantised."""
+    score_step: float | None = None
+    """The same for its scores before any final softmax or sigmoid."""
     needs_unit_range = False
     """Whether it normalises its inputs itself, and expects them in 0..1."""
     lacks_processor = False

@@ -33,6 +33,8 @@ from deepwitness.models.pytorch import program, script
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.pytorch.weights import archive_kind, load_weights, read_torch_file
 from deepwitness.models.source import Origin, Source
+from deepwitness.models.tflite.file import TfliteFile
+from deepwitness.models.tflite.reader import IDENTIFIER as TFLITE_IDENTIFIER
 
 _SUFFIXES = {
     **dict.fromkeys((".h5", ".hdf5", ".keras"), "keras"),
@@ -41,6 +43,7 @@ _SUFFIXES = {
     ".pt2": "program",
     ".nnet": "nnet",
     ".rlv": "rlv",
+    ".tflite": "tflite",
 }
 _READERS = {"keras": read_keras, "nnet": read_nnet, "rlv": read_rlv}
 """The kinds of file that deepwitness reads without their own runtime."""
@@ -125,9 +128,9 @@ def _open_path(text: str, output: str | None, trust: bool) -> Source:
         raise InputError(
             f"{path} is code, and not a model.\nName what makes the model in it: {path}:factory."
         )
-    if (path / "saved_model.pb").exists() or path.suffix in (".pb", ".tflite"):
+    if (path / "saved_model.pb").exists() or path.suffix == ".pb":
         raise InputError(
-            f"{path} is a TensorFlow model.\nSave it from Keras as .keras, or convert it to ONNX."
+            f"{path} is a TensorFlow model.\nSave it from Keras as .keras, or convert it to TFLite."
         )
     try:
         source = _open_file(path, _file_kind(path), output, trust)
@@ -143,6 +146,8 @@ def _open_path(text: str, output: str | None, trust: bool) -> Source:
 def _open_file(path: Path, kind: str, output: str | None, trust: bool) -> Source:
     if kind == "onnx":
         return OnnxFile(path, output)
+    if kind == "tflite":
+        return TfliteFile(path, output)
     if kind in ("program", "script"):
         read = program.read_program if kind == "program" else script.read_script
         return TorchModule.of(read(path, trust), "pytorch", str(path), output)
@@ -165,6 +170,8 @@ def _file_kind(path: Path) -> str:
         head = file.read(8)
     if head == b"\x89HDF\r\n\x1a\n":
         return "keras"
+    if head[4:] == TFLITE_IDENTIFIER:
+        return "tflite"
     if kind := archive_kind(path):
         return kind
     with suppress(Exception), zipfile.ZipFile(path) as archive:  # Damage is for a reader to name.

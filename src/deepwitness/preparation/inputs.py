@@ -34,7 +34,7 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import SetupOptions
 from deepwitness.options.inputs import InputOptions, ModelOptions
 from deepwitness.options.values import parse_columns, parse_limits, parse_names
-from deepwitness.preparation import label_order, pictures
+from deepwitness.preparation import input_scale, label_order, pictures
 from deepwitness.preparation.normalisation import with_normalisation
 from deepwitness.preparation.setup import Setup, check
 from deepwitness.preparation.task_check import UnclearTaskError
@@ -213,7 +213,11 @@ def _fit(options: SetupOptions, source: Source, data: Dataset) -> Setup:
     """Set the model up for the data, with a picture's channels where the model expects them."""
     from_files = bool(data.files) and not data.medium
     source.axis_order = pictures.usual_axis_order(source, data.shape) if from_files else None
+    options, data = input_scale.with_input_scale(options, source, data)
     setup = _checked(options, source, data)
+    if better := input_scale.better_input_scale(options, setup):
+        options, data = better[0], replace(data, notes=[*data.notes, better[1]])
+        setup = _checked(options, source, data)
     if setup.labels is not None and len(data.shape) == 3:
         rows = evenly_spaced(len(data), pictures.MOST_COMPARED)
         inputs, labels = data.model_rows(rows), setup.labels[rows]
@@ -238,6 +242,7 @@ def _checked(options: SetupOptions, source: Source, data: Dataset) -> Setup:
     data = replace(data, notes=[*data.notes, *notes])
     samples = data.model_batch(0, sample_count(data.shape))
     model = _load(options, source, data.shape, samples)
+    input_scale.check_input_scale(model, samples.inputs)
     classes = _class_names(options.classes)
     if file := _classes_file(options.classes):
         data = replace(data, notes=[*data.notes, *encoding_notes(file)])

@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task
 from deepwitness.data.preprocessing import Normalisation
 from deepwitness.models.loader import load_model, sample_count
+from deepwitness.models.quantised_inputs import WHITE, pixel_normalisation
 from deepwitness.models.source import Source
 from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.preparation.input_scale import check_input_scale
 from deepwitness.preparation.normalisation import colours_for_second, configured_normalisation
 from deepwitness.preparation.pictures import better_axis_order, correct_answers, usual_axis_order
 from deepwitness.preparation.sign_test import clearly_better
@@ -78,7 +80,7 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
     if usual_axis_order(source, tuple(first.inputs.shape[1:])):
         source.axis_order = tuple(first.described["preprocessing"]["order"])
     source.colours = colours_for_second(source, first.described)
-    likeliest, *others = _normalisations(source, first)
+    likeliest, *others = _with_pixel_scales(source, first, _normalisations(source, first))
     model = load_with(source, first, likeliest)
     if first.inputs.ndim == 4 and (order := better_axis_order(model, first.batch, first.answers)):
         source.axis_order = order
@@ -90,6 +92,7 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
         if _repeats(rival, first) or _agrees_better(rival, model, first):
             model = rival
     _refuse_unknown_preprocessing(model, first)
+    check_input_scale(model, first.inputs, _WRAP_IT)
     return model
 
 
@@ -147,6 +150,29 @@ def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
         # An export of a Hugging Face model usually takes what the processor gives.
         return [(processor["mean"], processor["std"]), NONE]
     return [first_normalisation] if first_normalisation == NONE else [first_normalisation, NONE]
+
+
+def _with_pixel_scales(
+    source: Source, first: FirstModel, usual: list[Normalisation]
+) -> list[Normalisation]:
+    """Add the scale on which a TFLite model may take pixels, and drop those that it cannot."""
+    if source.kind != "tflite" or source.integer_type is not None:
+        return usual
+    quantised, inputs = source.input_range, to_numpy(first.inputs)
+    brightest = 1 if first.unit_range else WHITE
+    ends = quantised.pixel_range() if quantised else (0, WHITE)
+    candidates = list(usual)
+    if ends and inputs.min() >= 0 and inputs.max() <= brightest:
+        mean, std = pixel_normalisation(*ends, brightest)
+        candidates += [] if ([mean], [std]) in usual else [([mean], [std])]
+    if quantised is None:
+        return candidates
+    fitting = [
+        (mean, std)
+        for mean, std in candidates
+        if not quantised.misfit((inputs - np.mean(mean)) / np.mean(std))
+    ]
+    return fitting or usual[:1]
 
 
 def _repeats(model: LoadedModel, first: FirstModel) -> bool:

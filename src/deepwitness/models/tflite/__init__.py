@@ -1,0 +1,1 @@
+"""TFLite files, which LiteRT runs, and their translation to ONNX for gradients and proofs."""
