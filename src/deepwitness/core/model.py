@@ -91,6 +91,10 @@ class Model(Protocol):
     def noise(self) -> float:
         """Return the largest difference that was seen between two runs on one input."""
 
+    @property
+    def score_step(self) -> float | None:
+        """Return the distance between two neighbouring scores, if they are quantised."""
+
     def run(self, batch: Batch, upto: int | None = None) -> Trace:
         """Run a batch, to the end or only as far as the layer `upto`."""
 
@@ -107,6 +111,9 @@ class Model(Protocol):
 
     def original_outputs(self, batch: Batch) -> Array:
         """Return the output that the task reads, shape (N, outputs), from the user's own model."""
+
+    def original_scores(self, batch: Batch) -> Array:
+        """Return the scores, as far as the output of the user's own model shows them."""
 
     def predict(self, batch: Batch) -> Prediction:
         """Run the user's own model, in its own runtime."""

@@ -100,6 +100,36 @@ class Validity:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ComparedModel:
+    """How one model of a comparison does on the unchanged inputs."""
+
+    name: str
+    correct: int | None
+    """How many of them it gets right. It is None without labels."""
+    agreed: int
+    """On how many of them it gives the tested model's answer."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """How the tested model compares with those of `against`."""
+
+    inputs: int
+    """The number of unchanged inputs on which the models were compared."""
+    models: list[ComparedModel]
+    """The tested model comes first."""
+    near_ties: int
+    """The number of failures in which no model's margin is more than one quantisation step."""
+    real_changes: int
+    """The number of all other failures."""
+    inputs_with_real_change: int
+    """How many of the inputs have a real change nearby, or are one."""
+    clean_near_ties: int
+    clean_real_changes: int
+    """`clean_near_ties` and `clean_real_changes` count only the unchanged inputs."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TestResult(_Run):
     """The state of a suite after tests have been generated."""
 
@@ -128,6 +158,7 @@ class TestResult(_Run):
     unattacked: int = 0
     unknown: int = 0
     """`unattacked` and `unknown` count seeds, as in `AttackResult`."""
+    comparison: Comparison | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

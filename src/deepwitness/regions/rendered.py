@@ -166,6 +166,10 @@ class RenderedModel:
     def noise(self) -> float:
         return self.model.noise
 
+    @property
+    def score_step(self) -> float | None:
+        return self.model.score_step
+
     def run(self, batch: Batch, upto: int | None = None) -> Trace:
         return self._run_rendered(self.model.run, batch, upto)
 
@@ -180,6 +184,9 @@ class RenderedModel:
 
     def original_outputs(self, batch: Batch) -> Array:
         return self.model.original_outputs(self._rendered(batch))
+
+    def original_scores(self, batch: Batch) -> Array:
+        return self.model.original_scores(self._rendered(batch))
 
     def predict(self, batch: Batch) -> Prediction:
         return self.model.predict(self._rendered(batch))

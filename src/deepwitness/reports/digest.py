@@ -11,7 +11,7 @@ from deepwitness.core.results import (
     TestResult,
     VerifyResult,
 )
-from deepwitness.reports import attacks, audit, proofs, summary, wording
+from deepwitness.reports import attacks, audit, comparison, proofs, summary, wording
 from deepwitness.reports.proof_verdicts import question_verdict, radius_verdict
 from deepwitness.reports.verdict import RunVerdict, coverage_verdict, robustness_verdict
 from deepwitness.suite.reader import Suite
@@ -61,6 +61,8 @@ def further_figures(suite: Suite, result: Stored) -> list[tuple[str, str]]:
     if isinstance(result, TestResult):
         if result.valid:
             lines.append(("Valid", wording.validity(result)))
+        if result.comparison:
+            lines += comparison.comparison_lines(result.comparison)
         lines += [("Relation", relation) for relation in result.relations]
 
     run = suite.runs[-1]

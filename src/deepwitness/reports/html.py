@@ -4,7 +4,15 @@ from functools import partial
 from typing import Any
 
 from deepwitness.core.results import AttackResult, AuditResult
-from deepwitness.reports import attacks, classes, coverage_chart, digest, radius_chart, wording
+from deepwitness.reports import (
+    attacks,
+    classes,
+    comparison,
+    coverage_chart,
+    digest,
+    radius_chart,
+    wording,
+)
 from deepwitness.reports.documents import TEMPLATES
 from deepwitness.reports.gallery import Galleries
 from deepwitness.reports.maps import layer_maps
@@ -34,6 +42,8 @@ def render(suite: Suite, result: digest.Stored) -> str:
         bounds=bounds_table(suite, result) if isinstance(result, digest.Proofs) else None,
         result=tests,
         audit=result if isinstance(result, AuditResult) else None,
+        compared=comparison.summarise_comparison(suite),
+        compared_rows=comparison.model_rows,
         robustness=_robustness_section(suite, result),
         classes=tallies,
         class_bars=[classes.inputs_by_state(tally) for tally in tallies],

@@ -21,6 +21,7 @@ from deepwitness.core.results import (
 )
 from deepwitness.core.source_rows import source_row
 from deepwitness.reports import wording
+from deepwitness.reports.comparison import summarise_comparison
 from deepwitness.reports.documents import report_file
 from deepwitness.reports.gates import check_gates
 from deepwitness.reports.seeds import Standing, count_standings, robust_seeds
@@ -70,6 +71,7 @@ def summarise_test(suite: Suite) -> TestResult:
         robust_seeds=[source_row(suite.data, row) for row in robust_seeds(suite)],
         unattacked=counts[Standing.UNATTACKED],
         unknown=counts[Standing.UNKNOWN],
+        comparison=summarise_comparison(suite),
     )
 
 

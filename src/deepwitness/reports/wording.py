@@ -161,7 +161,8 @@ def failure(case: Case, classes: Sequence[str]) -> str:
     wanted, observed = answer_text(case.wanted, classes), answer_text(case.observed, classes)
     details = case.details
     if "expected" in details:
-        return f"{kind} {observed}, against {wanted}"
+        closeness = {True: ": a near tie", False: ": a real change", None: ""}
+        return f"{kind} {observed}, against {wanted}{closeness[details.get('near_tie')]}"
     if "broken" in details:
         return f"{details['broken']} does not hold ({kind.lower()} {observed})"
     if "draws" in details:

@@ -86,6 +86,11 @@ class LoadedModel:
         """Return the factor by which the model first scales its inputs, as far as that is seen."""
         return 1.0
 
+    @property
+    def score_step(self) -> float | None:
+        undoes_link = self.task.has_classes and self.link is not None
+        return self.source.score_step if undoes_link else self.source.output_step
+
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cached values, which may lie on this process's device."""
         return {member.name: getattr(self, member.name) for member in fields(self)}
@@ -152,6 +157,13 @@ class LoadedModel:
                 "0..1.\nReturn a score for each class, or labels as integers."
             )
         return outputs
+
+    def original_scores(self, batch: Batch | Tensor) -> Array:
+        outputs, step = self.original_outputs(batch), self.source.output_step
+        if step and self.task.has_classes and self.link in ("softmax", "sigmoid"):
+            # A probability that was rounded to 0 may have been up to half a step.
+            outputs = outputs.clip(step / 2, 1 - step / 2)
+        return self.scores_from_outputs(torch.from_numpy(outputs)).numpy()
 
     def predict(self, batch: Batch | Tensor) -> Prediction:
         named = self._named_outputs(Batch.of(batch))
