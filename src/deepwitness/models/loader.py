@@ -256,7 +256,9 @@ def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
         unknown = ~np.isfinite(original)
         viewed, original = np.where(unknown, 0, viewed), np.where(unknown, 0, original)
         difference = np.abs(viewed - original).max()
-    if not close(viewed, original, AGREEMENT):
+    # A view applies the last softmax or sigmoid exactly, and a quantised model rounds its result.
+    is_rounding = model.link and difference <= 2 * (model.source.output_step or 0)
+    if not is_rounding and not close(viewed, original, AGREEMENT):
         how = "as deepwitness's graph" if isinstance(model, GraphModel) else "while it is watched"
         raise ViewError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
     if isinstance(model, GraphModel):

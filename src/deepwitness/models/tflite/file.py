@@ -4,14 +4,17 @@ The source takes and returns real numbers. It quantises the inputs of an integer
 dequantises its outputs, with the scales and zero points that the file stores.
 """
 
+import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from deepwitness.core.arrays import Array, NamedArrays, Shape
-from deepwitness.core.batch import Context
+from deepwitness.core.arrays import Array, NamedArrays, Shape, to_numpy
+from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
@@ -19,14 +22,18 @@ from deepwitness.graph.wiring import Value
 from deepwitness.models.inputs import ModelInput
 from deepwitness.models.onnx.importer import import_onnx
 from deepwitness.models.outputs import as_array
+from deepwitness.models.pytorch.surveyor import Surveyor
+from deepwitness.models.pytorch.watcher import Watcher
 from deepwitness.models.quantised_inputs import QuantisedRange
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.tflite.moves import RESHAPES
 from deepwitness.models.tflite.outputs import choose_scores, ending_of
 from deepwitness.models.tflite.reader import TensorInfo, read_tflite
 from deepwitness.models.tflite.session import Session
-from deepwitness.models.tflite.translation import translate
+from deepwitness.models.tflite.twin import TfliteTwin
+from deepwitness.models.views.taps import Flow, Survey, Visitor
 
+Values = TypeVar("Values", Array, Tensor)
 _INDICES_OF = {"GATHER": 1, "GATHER_ND": 1, "EMBEDDING_LOOKUP": 0, "ONE_HOT": 0}
 """For each operator that looks values up, the operand that holds the indices."""
 
@@ -61,9 +68,16 @@ class TfliteFile(Source):
         """The number of inputs that one call of LiteRT takes."""
         self.batch = self._rows if self._rows > 1 else None
         self.inputs = tuple(self._model_input(name, tensor) for name, tensor in tensors.items())
+        self._readable = {n: i for n, i in network.outputs.items() if network.tensors[i].dtype}
         self._input_shape: Shape = ()
+        self._twins: dict[Any, TfliteTwin] = {}
+        self._place = torch.device("cpu")
         if len(self.inputs) == 1:
             self.choose_input()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Send the file's bytes, from which a worker makes a twin of its own."""
+        return vars(self) | {"_twins": {}}
 
     def choose_input(
         self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
@@ -81,58 +95,104 @@ class TfliteFile(Source):
             self.input_range = QuantisedRange(tensor.step, int(tensor.zero_points[0]), tensor.dtype)
 
     def checked_context(self, context: NamedArrays | Context) -> dict[str, Array]:
-        """An array of a quantised input's own type holds its integers, and not real numbers."""
-        real = dict(context)
-        for name in set(self.context_names).intersection(context):
-            tensor = self._network.tensors[self._network.inputs[name]]
-            if str(context[name].dtype).removeprefix("torch.") == str(tensor.dtype):
-                real[name] = tensor.real(as_array(context[name]))
-        return super().checked_context(real)
+        return super().checked_context(self._as_real(context))
+
+    def context_tensors(self, context: Context, device: torch.device) -> dict[str, Tensor]:
+        real = {name: torch.as_tensor(values) for name, values in self._as_real(context).items()}
+        return super().context_tensors(real, device)
 
     def prepare(self, preprocessing: Preprocessing) -> None:
         self._input_shape = preprocessing.model_shape
 
-    def build(self, builder: Builder, value: Value) -> Value:
-        if self._is_quantised:
+    def build(self, builder: Builder, value: Value, context: Context) -> Value:
+        if any(tensor.is_quantised or tensor.in_blocks for tensor in self._network.tensors):
             raise ViewError("is quantised")
         if self._rows > 1:
             raise ViewError(f"has a fixed batch of {self._rows}")
         if self._network.allows_float16:
             builder.low_precision = "float16"
-        feed = self._feed(np.zeros((1, *self._input_shape), np.float32), {})
-        example = {index: values[0] for index, values in feed.items()}
-        translation = translate(self._network, [self._output], example)
-        ((index, name),) = translation.inputs.items()
-        values = {name: value.reshaped(feed[index].shape)}
+        inputs = self._by_call(np.zeros((1, *self._input_shape)), self.checked_context(context))
+        translation = self._twin(inputs).translation
+        values: dict[str, Any] = {name: inputs[index] for index, name in translation.inputs.items()}
+        varied = translation.inputs[self._network.inputs[str(self.input_name)]]
+        values[varied] = value.reshaped(values[varied].shape)
         return import_onnx(translation.model, translation.outputs[self._output], builder, values, 1)
 
-    @property
-    def _is_quantised(self) -> bool:
-        return any(tensor.is_quantised or tensor.in_blocks for tensor in self._network.tensors)
+    def survey(self, batch: Batch) -> Survey:
+        batch, path = batch.to(torch.device("cpu")), [""]
+        context = self.context_tensors(batch.context, batch.inputs.device)
+        surveyor = Surveyor(path, batch.inputs)
+        with torch.no_grad():
+            outputs = self._run_twin(Batch(batch.inputs, context), surveyor, path)
+        surveyor.survey.flow = surveyor.flow_of(outputs) or Flow()
+        surveyor.survey.outputs = outputs
+        return surveyor.survey
+
+    def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
+        inputs, path = batch.inputs.to(self._place), [""]
+        batch = Batch(inputs, self.context_tensors(batch.context, self._place))
+        return self._run_twin(batch, Watcher(path, visit, leak), path)
+
+    def on(self, place: torch.device) -> Self:
+        clone = copy.copy(self)
+        clone._place = place
+        return clone
+
+    def _run_twin(self, batch: Batch, watcher: Watcher, path: list[str]) -> Tensor:
+        """Run a batch whose context has been checked, and return what the task reads."""
+        twin, rounded = self._twin(self._by_call(batch.inputs, batch.context)), {}
+        if twin.rounds:
+            context = {name: to_numpy(values) for name, values in batch.context.items()}
+            feed = self._feed(to_numpy(batch.inputs), context)
+            rounded = twin.rounded_values(feed, batch.inputs.device)
+        with watcher:
+            results = twin(self._by_call(batch.inputs, batch.context), rounded, path)
+            return self.read_outputs(self._by_input(results)).reshape(len(batch), -1)
+
+    def _twin(self, inputs: Mapping[int, Array | Tensor]) -> TfliteTwin:
+        """Return the twin for inputs of these shapes, which is made and checked on first use."""
+        shapes = {index: tuple(values.shape[1:]) for index, values in inputs.items()}
+        outputs = list(self._readable.values()) if self.reader else [self._output]
+        if (key := (*shapes.items(), *outputs)) not in self._twins:
+            self._twins[key] = TfliteTwin(self._network, outputs, shapes)
+        return self._twins[key]
 
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
+        results = self._session.run(self._feed(inputs, context), list(self._readable.values()))
         tensors = self._network.tensors
-        wanted = {name: i for name, i in self._network.outputs.items() if tensors[i].dtype}
-        results = self._session.run(self._feed(inputs, context), list(wanted.values()))
-        outputs = {}
-        for name, index in wanted.items():
-            if index in results:
-                values = tensors[index].real(results[index])
-                if values.shape[1:2] == (self._rows,):
-                    outputs[name] = values.reshape(len(inputs), *values.shape[2:])
-                elif self._rows == 1:
-                    outputs[name] = values
-        return outputs
+        return self._by_input({index: tensors[index].real(results[index]) for index in results})
 
     def _feed(self, inputs: Array, context: NamedArrays) -> dict[int, Array]:
-        """Return each input as LiteRT stores it, in the shape (calls, *its own shape)."""
-        feed = {}
+        by_call, tensors = self._by_call(inputs, context), self._network.tensors
+        return {index: tensors[index].stored(values) for index, values in by_call.items()}
+
+    def _by_call(self, inputs: Values, context: Mapping[str, Values]) -> dict[int, Values]:
+        """Return each input by the index of its tensor, in the shape (calls, *the tensor's)."""
+        by_call: dict[int, Values] = {}
         for name, values in {str(self.input_name): inputs, **context}.items():
             index = self._network.inputs[name]
-            tensor = self._network.tensors[index]
-            rows = (self._rows,) if self._has_batch_axis(tensor) else ()
-            feed[index] = tensor.stored(values).reshape(-1, *rows, *values.shape[1:])
-        return feed
+            rows = (self._rows,) if self._has_batch_axis(self._network.tensors[index]) else ()
+            by_call[index] = values.reshape(-1, *rows, *values.shape[1:])
+        return by_call
+
+    def _by_input(self, results: Mapping[int, Values]) -> dict[str, Values]:
+        """Return the outputs that have a row per input, by name."""
+        outputs: dict[str, Values] = {}
+        for name, index in self._readable.items():
+            if index in results and results[index].shape[1:2] == (self._rows,):
+                outputs[name] = results[index].reshape(-1, *results[index].shape[2:])
+            elif index in results and self._rows == 1:
+                outputs[name] = results[index]
+        return outputs
+
+    def _as_real(self, context: Mapping[str, Any]) -> dict[str, Any]:
+        """Dequantise each array that has the integer type of its quantised input."""
+        real = dict(context)
+        for name in set(self.context_names).intersection(context):
+            tensor = self._network.tensors[self._network.inputs[name]]
+            if tensor.step and str(context[name].dtype).split(".")[-1] == str(tensor.dtype):
+                real[name] = tensor.real(as_array(context[name]))
+        return real
 
     def _has_batch_axis(self, tensor: TensorInfo) -> bool:
         return tensor.shape[:1] == (self._rows,) and (len(tensor.shape) > 1 or self._rows > 1)

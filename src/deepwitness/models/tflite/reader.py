@@ -59,12 +59,6 @@ class TensorInfo:
         """Return the distance between two neighbouring values, if the tensor is quantised."""
         return float(self.scales.max()) if self.is_quantised else None
 
-    def has_values_of(self, other: "TensorInfo") -> bool:
-        """Return whether two tensors have the same type, and are quantised in the same way."""
-        same_scales = np.array_equal(self.scales, other.scales)
-        same_zeros = np.array_equal(self.zero_points, other.zero_points)
-        return self.type_name == other.type_name and same_scales and same_zeros
-
     def constant(self) -> Array | None:
         """Return a constant's stored values, or None if they are in a form that is not read."""
         assert self.data is not None

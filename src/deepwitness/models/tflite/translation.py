@@ -18,7 +18,7 @@ from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.onnx.importer import nodes_needed_for
 from deepwitness.models.source import ViewError
 from deepwitness.models.tflite.layers import FUSED_ACTIVATIONS, LAYERS
-from deepwitness.models.tflite.moves import MOVES
+from deepwitness.models.tflite.moves import MOVES, RESHAPES
 from deepwitness.models.tflite.reader import OMITTED, Network, Operator, TensorInfo
 from deepwitness.models.tflite.rules import Call
 from deepwitness.models.tflite.session import inner_tensors
@@ -43,7 +43,9 @@ class Step:
     operator: str
     tensor: int
     value: str
-    """The name of the ONNX value with the same numbers, in the same order."""
+    """The name of the ONNX value that has the tensor's stored numbers, in the same order."""
+    rounds: bool
+    """Whether the operator quantises its result, or its operand."""
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,7 @@ class _Translator:
     def add_input(self, index: int, example: Array) -> onnx.ValueInfoProto:
         tensor, value = self._tensors[index], Value(f"input {index}", example.shape)
         self.writer.source = tensor.name
-        self.values[index] = self._rounded(value, tensor)
-        if tensor.is_quantised:
-            self.steps.append(Step("the input", index, _unshaped(self.values[index])))
+        self.values[index] = self._rounded(value, "input", index) if tensor.step else value
         element_type = helper.np_dtype_to_tensor_dtype(tensor.real(example).dtype)
         return helper.make_tensor_value_info(value.name, element_type, ["calls", *example.shape])
 
@@ -161,27 +161,28 @@ class _Translator:
     def _finish(self, call: Call, operator: Operator, index: int, value: Value) -> None:
         """Apply an operator's fused activation and its rounding to one of its results."""
         tensor = self._tensors[index]
-        if (fused := call.get("fusedActivationFunction")) and operator.name != _RECURRENT:
-            if fused not in FUSED_ACTIVATIONS:
-                raise UnsupportedError("with a fused sign bit")
-            activated = RULES[FUSED_ACTIVATIONS[fused]](call, value)
+        if activation := _activation(call, operator, tensor):
+            activated = RULES[activation](call, value)
             assert isinstance(activated, Value)
             value = activated
-        is_known = any(step.value == _unshaped(value) for step in self.steps)
-        operands = [self._tensors[each] for each in operator.inputs if each in self.values]
-        if not (is_known and all(tensor.has_values_of(operand) for operand in operands)):
-            value, is_known = self._rounded(value, tensor), is_known and not tensor.is_quantised
-        if not is_known:
-            self.steps.append(Step(operator.name, index, _unshaped(value)))
-        self.values[index] = value
+        operands = [self._tensors[each] for each in operator.inputs if each != OMITTED]
+        if operator.name in RESHAPES or operator.name == "DEQUANTIZE":
+            self.values[index] = value  # It holds the same numbers.
+        elif tensor.is_quantised:
+            self.values[index] = self._rounded(value, operator.name, index)
+        else:
+            # With integer weights and a float result, LiteRT quantises the operand as it runs.
+            is_dynamic = any(operand.is_quantised for operand in operands)
+            self.steps.append(Step(operator.name, index, _unshaped(value), is_dynamic))
+            self.values[index] = value
 
-    def _rounded(self, value: Value, tensor: TensorInfo) -> Value:
-        if not tensor.is_quantised:
-            return value
+    def _rounded(self, value: Value, operator: str, index: int) -> Value:
+        tensor = self._tensors[index]
         if tensor.type_name not in _ROUNDED_TYPES or len(tensor.scales) > 1:
-            raise UnsupportedError(f"with a result that is quantised as {tensor.type_name}")
+            raise UnsupportedError(f"with a tensor that is quantised as {tensor.type_name}")
         grid = tensor.scales[0], tensor.zero_points[0].astype(tensor.dtype)
         stored = self.writer.elementwise("QuantizeLinear", value, *grid)
+        self.steps.append(Step(operator, index, _unshaped(stored), rounds=True))
         return self.writer.elementwise("DequantizeLinear", stored, *grid)
 
     def _operand(self, index: int) -> Operand | None:
@@ -201,3 +202,14 @@ class _Translator:
 
 def _unshaped(value: Value) -> str:
     return (value.origin or value).name
+
+
+def _activation(call: Call, operator: Operator, result: TensorInfo) -> str | None:
+    """Return the activation that is fused into an operator, if there is one."""
+    fused = 0 if operator.name == _RECURRENT else call.get("fusedActivationFunction")
+    if fused and fused not in FUSED_ACTIVATIONS:
+        raise UnsupportedError("with a fused sign bit")
+    # The old converter drops a ReLU whose work the range of uint8 does. Its neurons are still there.
+    starts_at_zero = result.type_name == "UINT8" and result.step and not result.zero_points[0]
+    implied = "RELU" if starts_at_zero and operator.name.endswith("CONV_2D") else None
+    return FUSED_ACTIVATIONS.get(fused, implied)
