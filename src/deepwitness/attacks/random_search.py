@@ -5,12 +5,16 @@ import math
 import torch
 
 from deepwitness.attacks import attack
+from deepwitness.attacks.parts.masks import blocks
 from deepwitness.attacks.parts.trial import Trial
 from deepwitness.core.model import Access
 from deepwitness.core.norms import NORMS, L0Box
 
 INTERIOR = 0.2
 """This share of the steps draws values between the bounds, since a tree's leaf may lie there."""
+ONE_SIDED = 0.6
+"""In a picture, this share of the steps takes a whole block to the same bound, since deep layers
+average independent noise away."""
 
 
 @attack("random-search", norms=NORMS, needs=Access.LABELS)
@@ -28,6 +32,11 @@ def random_search(trial: Trial, *, steps: int = 2000) -> None:
             leaving, coming = (_random_mask(trial, least.clamp(min=share)) for _ in range(2))
             remaining = state.change * ~leaving
             candidate = box.clamp(torch.where(coming & (remaining == 0), fresh, remaining))
+        elif (layout := trial.target.pictures) and rng.random() < ONE_SIDED:
+            area = 0.01 ** (step / steps)
+            block = trial.tensor(blocks((len(trial), layout.height, layout.width), area, rng))
+            side = box.corners(trial.signs(len(trial), 1).expand_as(fresh) > 0, rng)
+            candidate = box.clamp(torch.where(layout.spread(block).flatten(1), side, state.change))
         else:
             chosen = _random_mask(trial, max(share, 1.5 / fresh.shape[1]))
             candidate = box.clamp(torch.where(chosen, fresh, state.change))

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.arrays import Array
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.goals import Goals
 from deepwitness.core.trace import Trace
@@ -22,8 +23,10 @@ PATIENCE = 64
 class Frontier:
     """The goals of all criteria in one list. The judge updates it, and generators read it."""
 
-    def __init__(self, coverages: Sequence[CoverageState], layers: int) -> None:
-        self.coverages, self._layers = coverages, layers
+    def __init__(
+        self, coverages: Sequence[CoverageState], layers: int, device: torch.device
+    ) -> None:
+        self.coverages, self._layers, self._device = coverages, layers, device
         self._parts = [(coverage, Goals.join([])) for coverage in coverages]
         self._rng, self._age = np.random.default_rng(0), 0
         self.epoch = 0
@@ -67,7 +70,8 @@ class Frontier:
     def rank(self, trace: Trace, rows: Array, tests: Array) -> None:
         """Update each goal's closest tests with the new `tests`, which are these `rows` of the
         trace."""
-        for layer in range(len(self._by_layer)):
+        new_tests = torch.as_tensor(tests, device=self._device)
+        for layer in range(self._layers):
             chosen = self.open_in(layer)
             if not len(chosen):
                 continue
@@ -76,23 +80,19 @@ class Frontier:
                 values = trace.values(layer, goals.neuron)[rows]
             else:
                 values = trace.values(layer, goals.neuron, rows[:, None])
-            slack = goals.slack(values)
-            nearer = to_numpy(slack.amax(0)) > self.slack[chosen, -1]
-            chosen = chosen[nearer]
-            both = torch.cat(
-                [torch.as_tensor(self.slack[chosen], device=slack.device), slack.T[nearer]], dim=1
-            )
-            best, order = map(to_numpy, both.topk(CLOSEST))
-            earlier = np.take_along_axis(self.closest[chosen], order.clip(max=CLOSEST - 1), 1)
-            self.closest[chosen] = np.where(
-                order < CLOSEST, earlier, tests[(order - CLOSEST).clip(min=0)]
-            )
-            self.slack[chosen] = best
+            slack, indices = goals.slack(values), torch.as_tensor(chosen, device=self._device)
+            nearer = (slack.amax(0) > self.slack[indices, -1]).nonzero()[:, 0]
+            indices = indices[nearer]
+            slack = torch.cat([self.slack[indices], slack.T[nearer].float()], dim=1)
+            rivals = torch.cat([self.closest[indices], new_tests.expand(len(indices), -1)], dim=1)
+            self.slack[indices], order = slack.topk(CLOSEST)
+            self.closest[indices] = rivals.gather(1, order)
 
     def _gather(self) -> None:
         """Rebuild the list, with a new sample for each criterion that has too many goals."""
         ends = np.cumsum([0, *(len(goals) for _, goals in self._parts)])
-        closest, slack = [np.zeros((0, CLOSEST), np.int64)], [np.zeros((0, CLOSEST), np.float32)]
+        closest = [torch.zeros(0, CLOSEST, dtype=torch.int64, device=self._device)]
+        slack = [torch.zeros(0, CLOSEST, device=self._device)]
         for index, (coverage, goals) in enumerate(self._parts):
             if self.epoch and not _is_sampled(coverage):
                 closest.append(self.closest[ends[index] : ends[index + 1]])
@@ -102,12 +102,12 @@ class Frontier:
                 self._drawn(coverage) if _is_sampled(coverage) else None
             )
             self._parts[index] = coverage, goals
-            closest.append(np.zeros((len(goals), CLOSEST), dtype=np.int64))
-            slack.append(np.full((len(goals), CLOSEST), -np.inf, dtype=np.float32))
+            closest.append(closest[0].new_zeros(len(goals), CLOSEST))
+            slack.append(slack[0].new_full((len(goals), CLOSEST), -torch.inf))
         self.goals = Goals.join([goals for _, goals in self._parts])
-        self.closest: Array = np.concatenate(closest)
+        self.closest: Tensor = torch.cat(closest)
         """For each goal, the indices of its closest tests in the corpus, closest first."""
-        self.slack: Array = np.concatenate(slack)
+        self.slack: Tensor = torch.cat(slack)
         """How far inside the goal each of those tests lies. It is minus infinity where there are
         too few tests."""
         closed = [coverage.closed[goals.requirement] for coverage, goals in self._parts]

@@ -54,6 +54,16 @@ class Setting:
         """Return points together with the context of their seeds, ready for the model."""
         return self.oracle.batch(points, seeds)
 
+    def tensor(self, values: Array | Tensor) -> Tensor:
+        """Return values as a tensor beside the region's points."""
+        return torch.as_tensor(values, device=self.device)
+
+    def run_for_gradients(
+        self, points: Tensor, seeds: Array, upto: int | None = None, leak: bool = True
+    ) -> Trace:
+        """Run points in their seeds' context, for a backward pass. The caller charges the work."""
+        return self.model.run_for_gradients(self.batch(points, seeds), upto, leak)
+
     @property
     def pictures(self) -> ImageLayout | None:
         """Return the layout of the points, or None if they are not pictures."""
@@ -95,18 +105,22 @@ class Search(Setting):
         """Return the indices of so many seeds, drawn at random."""
         return self.rng.integers(len(self.corpus.expected), size=count)
 
-    def run(self, points: Tensor, seeds: Array | None = None) -> Trace:
-        """Run the model on points, and charge the work to the budget.
+    def run(self, points: Tensor, seeds: Array | None = None, upto: int | None = None) -> Trace:
+        """Run the model on points, to the end or as far as a layer, and charge the work.
 
         A model of several inputs needs the index of each point's seed, to find its context.
         """
-        self.budget.spend(self.model.cost().of(len(points)))
-        return self.model.run(Batch(points) if seeds is None else self.batch(points, seeds))
+        self.budget.spend(self.model.cost(upto).of(len(points)))
+        return self.model.run(Batch(points) if seeds is None else self.batch(points, seeds), upto)
+
+    def run_tests(self, tests: Array) -> Trace:
+        """Run stored tests again, by their indices in the corpus."""
+        return self.run(self.corpus.points(tests), self.corpus.seed_of[tests])
 
     def margins_of(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         """Return the oracle's margins, and set aside the seeds whose outputs were not finite."""
         assert trace.scores is not None
-        if not self.oracle.judges_nan:
+        if not self.oracle.judges_nan and not trace.scores.isfinite().all():
             usable = self.model.task.usable(to_numpy(trace.scores))
             self.corpus.set_aside[seeds[~usable]] = True
         return self.oracle.margin(trace, seeds, targets)
@@ -122,10 +136,10 @@ class Search(Setting):
 
     def random(self, *shape: int) -> Tensor:
         """Return numbers that are uniform from 0 to 1."""
-        return torch.as_tensor(self.rng.random(shape, np.float32), device=self.device)
+        return self.tensor(self.rng.random(shape, np.float32))
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.as_tensor(self.rng.standard_normal(shape, np.float32), device=self.device)
+        return self.tensor(self.rng.standard_normal(shape, np.float32))
 
 
 @dataclass(frozen=True)

@@ -88,9 +88,13 @@ class Inequalities:
         columns = zip(*((part.indices, part.weights, part.bounds) for part in parts), strict=True)
         return cls(parts[0].values, *map(np.concatenate, columns))
 
-    def slack(self, trace: Trace, row: int) -> Tensor:
-        """Return by how much one row of a trace exceeds each bound."""
-        terms = gather(self.values(trace), self.indices, np.array(row))
+    def slack(self, trace: Trace, row: int | Array) -> Tensor:
+        """Return by how much one row of a trace exceeds each bound. With an array of shape
+        (inequalities, 1), each inequality has a row of its own."""
+        return self.slack_of(gather(self.values(trace), self.indices, np.asarray(row)))
+
+    def slack_of(self, terms: Tensor) -> Tensor:
+        """Return by how much each bound is exceeded, given the values that `indices` names."""
         weights = torch.as_tensor(self.weights, device=terms.device)
         return (terms * weights).sum(1) - torch.as_tensor(self.bounds, device=terms.device)
 

@@ -83,7 +83,9 @@ class Session:
         self.search = Search(
             **vars(setting),
             corpus=self.corpus,
-            frontier=Frontier(self.coverages if generates_tests else [], len(model.layers)),
+            frontier=Frontier(
+                self.coverages if generates_tests else [], len(model.layers), setting.device
+            ),
             budget=budget,
             rng=rng,
             magnitudes=np.array([_usual_magnitude(values) for values in layers]),

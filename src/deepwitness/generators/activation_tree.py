@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.tolerances import MARGIN
@@ -82,7 +83,7 @@ def same_path(setting: Setting) -> Generator:
         for seed in np.flatnonzero(search.corpus.can_fail).tolist():
             path, bounds = _path(search, model, seed, search.region.centres[seed])
             yield from ((seed, other) for other in other_decisions(search, path, seed, bounds))
-            yield seed, search.region.centres[seed]
+            yield seed, path.point[0].float()
 
     return LoopGenerator(lambda search: _batched(search, SAME_PATH, attempts(search), effort=1))
 
@@ -101,11 +102,12 @@ def _path(
     search: Search, model: GraphModel, seed: int, point: Tensor
 ) -> tuple[Path, tuple[Tensor, Tensor]]:
     search.budget.spend(10 * model.cost().of(1))
+    point = point.cpu()
     bounds = lp_bounds(search.region.box(np.array([seed])), point)
     return follow(model.graph, point, model.graph.output), bounds
 
 
-def _branches(model: GraphModel, path: Path) -> np.ndarray:
+def _branches(model: GraphModel, path: Path) -> Array:
     """Return the block and the row of each guard that is the sign of a counted neuron, in order."""
     counted = {site.entering for site in model.sites}
     blocks = [
@@ -132,6 +134,6 @@ def _batched(search: Search, name: str, attempts: Attempts, effort: float) -> It
         if not len(seeds):
             yield Proposal.empty(name)
             continue
-        points = torch.stack([point for _, point in step if point is not None])
+        points = search.tensor(torch.stack([point for _, point in step if point is not None]))
         parents = search.corpus.seed_tests[seeds]
         yield Proposal(name, search.region.project(points, seeds), parents, effort)

@@ -14,15 +14,17 @@ from deepwitness.generators import GENERATORS
 from deepwitness.generators.concolic_lp import ConcolicLp
 from deepwitness.generators.deepxplore import DeepXplore
 from deepwitness.generators.fuzz import Fuzzer
-from deepwitness.generators.parts.blind_search import BlindSearch
+from deepwitness.generators.parts.attack_schedule import (
+    attack_blindly,
+    attack_each_rival,
+    attack_while_open,
+)
 from deepwitness.generators.parts.conjunctions import Conjunctions
-from deepwitness.generators.parts.failure_search import FailureSearch
 from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.loops import LoopGenerator
 from deepwitness.generators.parts.packed_paths import PackedPaths
 from deepwitness.generators.parts.path_lps import MOST_ROWS, is_linf_ball, solvable_layers
 from deepwitness.generators.parts.pivots import PivotPairs
-from deepwitness.generators.parts.restarts import attack_while_open
 from deepwitness.generators.parts.sweep import relations_of, sweep_unbroken
 from deepwitness.generators.parts.text_edits import edit_each
 from deepwitness.generators.parts.windows import Windows
@@ -171,8 +173,8 @@ def _failure_arms(setting: Setting) -> Iterator[Arm]:
     if guided and setting.oracle.against:
         yield Arm(LoopGenerator(DeepXplore(rounds=4).loop), prior=10, work=0.1)
     if guided:
-        yield Arm(FailureSearch(), prior=1, work=1)
+        yield Arm(LoopGenerator(attack_each_rival), prior=1, work=1)
     if not guided or setting.oracle.judges_nan:
-        yield Arm(BlindSearch(), prior=1, work=1)
+        yield Arm(LoopGenerator(attack_blindly), prior=1, work=1)
     if not guided and setting.criteria:
         yield Arm(LoopGenerator(attack_while_open), prior=1, work=2)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.box import Box
+from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.goals import Goals
 from deepwitness.generators import GENERATORS
@@ -75,13 +75,14 @@ class ConcolicLp:
     ) -> None:
         self._model, self._layers = model, layers
         self._max_rows, self._seconds = max_rows, seconds
-        self._tried: dict[int, list[int]] = {}
+        self._tried: list[tuple[int, int]] = []
+        """The (goal, test) pairs that have had their LP."""
         self._postponed: set[int] = set()
         self._epoch = 0
 
     def propose(self, search: Search) -> Proposal | None:
         if self._epoch != search.frontier.epoch:
-            self._epoch, self._tried, self._postponed = search.frontier.epoch, {}, set()
+            self._epoch, self._tried, self._postponed = search.frontier.epoch, [], set()
         pair = self._best_pair(search)
         if pair is None and self._postponed:
             self._postponed.clear()
@@ -90,16 +91,16 @@ class ConcolicLp:
         if pair is None:
             return None
         goal, test = pair
-        self._tried.setdefault(goal, []).append(test)
+        self._tried.append(pair)
         goals, parents = search.frontier.goals[np.array([goal])], np.array([test])
-        box = search.region.box(search.corpus.seed_of[parents])
+        seeds = search.corpus.seed_of[parents]
         layer = int(goals.layer[0])
         site = self._model.sites[layer]
-        path = follow(self._model.graph, search.corpus.points(parents)[0], site.node)
+        path = follow(self._model.graph, search.corpus.points(parents)[0].cpu(), site.node)
         search.budget.spend(10 * self._model.cost(layer).of(1))
         margin = search.margin(layer)
         bounds = goals.lower[0] + margin, goals.upper[0] - margin
-        sides = lp_bounds(box, path.point)
+        sides = lp_bounds(search.region.box(seeds), path.point)
         # A step limit promises a run that repeats, so only without one does the clock decide.
         seconds = self._seconds if search.budget.max_steps is None else np.inf
         neuron = int(site.node_indices(goals.neuron)[0])
@@ -107,10 +108,10 @@ class ConcolicLp:
         solution = nearest(path, neuron, bounds, sides, search.budget, self._max_rows, seconds)
         if solution is None:
             if search.budget.elapsed - started >= seconds:
-                self._tried[goal].pop()
+                self._tried.pop()
                 self._postponed.add(goal)
             return Proposal.empty(NAME)
-        return Proposal(NAME, self._rounded(solution, box, goals, margin), parents)
+        return Proposal(NAME, _rounded(search, solution, seeds, goals), parents)
 
     def _best_pair(self, search: Search) -> tuple[int, int] | None:
         frontier = search.frontier
@@ -118,29 +119,31 @@ class ConcolicLp:
         goals = goals[~np.isin(goals, list(self._postponed))]
         if not len(goals):
             return None
-        rank = frontier.slack[goals] / search.magnitudes[frontier.goals.layer[goals], None]
-        rank = np.nan_to_num(rank, nan=-np.inf, neginf=-np.inf)
-        for row in np.flatnonzero(np.isin(goals, list(self._tried))):
-            for test in self._tried[goals[row]]:
-                rank[row, frontier.closest[goals[row]] == test] = -np.inf
-        row, column = np.unravel_index(rank.argmax(), rank.shape)
-        if rank[row, column] == -np.inf:
+        slack = frontier.slack.clone()
+        tried_goals, tried_tests = search.tensor(np.array(self._tried, np.int64).reshape(-1, 2)).T
+        rows, columns = (frontier.closest[tried_goals] == tried_tests[:, None]).nonzero().T
+        slack[tried_goals[rows], columns] = -torch.inf
+        rank = slack[goals] / search.tensor(search.magnitudes[frontier.goals.layer[goals], None])
+        row, column = divmod(int(rank.argmax()), rank.shape[1])
+        if rank[row, column] == -torch.inf:
             return None
         return int(goals[row]), int(frontier.closest[goals[row], column])
 
-    def _rounded(self, solution: Solution, box: Box, goals: Goals, margin: float) -> Tensor:
-        """Return the nearest grid point if that meets the goal, and else the next towards it."""
-        point = solution.point.float()[None]
-        rounded = box.project(point)
-        if box.levels is None and not box.features.integer:
-            return rounded
-        layer = int(goals.layer[0])
-        value = self._model.run(rounded, layer).values(layer, goals.neuron)
-        if goals.slack(value).item() >= margin / 2:
-            return rounded
-        sign = 1 if value.item() < goals.lower[0] + margin else -1
-        assert solution.direction is not None
-        push = torch.sign(sign * solution.direction).float() * 0.499 / (box.levels or 1)
-        if box.levels is None:
-            push *= torch.isin(torch.arange(len(push)), torch.tensor(box.features.integer))
-        return box.project(point + push)
+
+def _rounded(search: Search, solution: Solution, seeds: Array, goals: Goals) -> Tensor:
+    """Return the nearest grid point if that meets the goal, and else the next towards it."""
+    box, point = search.region.box(seeds), search.tensor(solution.point.float()[None])
+    rounded = box.project(point)
+    if box.levels is None and not box.features.integer:
+        return rounded
+    layer = int(goals.layer[0])
+    margin = search.margin(layer)
+    value = search.run(rounded, seeds, layer).values(layer, goals.neuron)
+    if goals.slack(value).item() >= margin / 2:
+        return rounded
+    sign = 1 if value.item() < goals.lower[0] + margin else -1
+    assert solution.direction is not None
+    push = torch.sign(sign * solution.direction).float() * 0.499 / (box.levels or 1)
+    if box.levels is None:
+        push *= torch.isin(torch.arange(len(push)), torch.tensor(box.features.integer))
+    return box.project(point + search.tensor(push))

@@ -83,7 +83,7 @@ class _LinearisedSeed:
         model, seeds = search.model, np.array([seed])
         point = search.region.centres[seeds].requires_grad_()
         with torch.enable_grad():
-            raw = model.run_for_gradients(point, leak=False).scores
+            raw = search.run_for_gradients(point, seeds, leak=False).scores
             assert raw is not None
             (scores,), label = model.task.outcome_scores(raw, search.corpus.expected[seeds])
             rivals = scores.index_fill(0, label, -torch.inf).topk(min(DECISIONS, len(scores) - 1))
@@ -144,11 +144,11 @@ def _pairs(search: Search, view: _LinearisedSeed) -> Iterator[tuple[Tensor, Tens
     margins, shape = (gains - view.gaps[:, None]).amax(0), view.box.lower.shape[1:]
     best = margins.argsort(descending=True, stable=True)[:SOLVED_PAIRS]
     if len(best := best[margins[best] > 0]):
-        path = follow(model.graph, view.point.view(shape), model.graph.output)
+        path = follow(model.graph, view.point.cpu().view(shape), model.graph.output)
     for pair, pair_ends in zip(pairs[best], ends[best], strict=True):
-        lower, upper = (view.point.index_put((pair,), end).view(shape) for end in pair_ends.T)
+        lower, upper = (view.point.index_put((pair,), end).cpu().view(shape) for end in pair_ends.T)
         for point in other_decisions(search, path, view.seed, (lower, upper)):
-            yield pair[None], point.ravel()[pair][None]
+            yield pair[None], search.tensor(point).ravel()[pair][None]
 
 
 def _every_value(search: Search, view: _LinearisedSeed) -> Iterator[tuple[Tensor, Tensor]]:
@@ -158,5 +158,5 @@ def _every_value(search: Search, view: _LinearisedSeed) -> Iterator[tuple[Tensor
         count = VALUES
         if view.box.levels and len(pixels):
             count = min(round(float((upper - lower).max()) * view.box.levels) + 1, VALUES)
-        values = torch.lerp(lower, upper, torch.linspace(0, 1, count))
+        values = torch.lerp(lower, upper, search.tensor(torch.linspace(0, 1, count)))
         yield pixels.repeat_interleave(count)[:, None], values.reshape(-1, 1)

@@ -39,7 +39,7 @@ def deeptest(setting: Setting, *, tries: int = 10) -> Generator:
 
     def loop(search: Search) -> Iterator[Proposal]:
         seed_tests = cycle(search.corpus.seed_tests.tolist())
-        unchanged = torch.zeros(len(sampler.relations.limits[0]))
+        unchanged = torch.zeros_like(sampler.limits[0])
         chains: list[_Chain] = []
         stack: list[_Chain] = []  # The new tests that are still to be built on.
         while True:

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.attacks.parts.failures import NearestPerSeed
+from deepwitness.attacks.parts.masks import blocks
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import per_row
+from deepwitness.core.effort import PER_GRADIENT_STEP
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.trace import Trace
@@ -20,7 +23,7 @@ from deepwitness.generators.parts.ascent import (
     still_running,
 )
 from deepwitness.generators.parts.goal_batch import GoalBatch, open_coverages
-from deepwitness.generators.parts.guidance import count_gradient_step, run_guided
+from deepwitness.generators.parts.guidance import run_guided
 from deepwitness.generators.parts.loops import LoopGenerator, seed_turns
 from deepwitness.oracles.differential import scores_beside
 from deepwitness.oracles.robustness import lead
@@ -84,49 +87,52 @@ class DeepXplore:
     def _ascend(self, search: Search, batch: GoalBatch, points: Tensor, effort: Array) -> Tensor:
         """Follow the objective's gradient until the models disagree, and add to `effort`.
 
-        Models that are alike leave the label in the same step. A row that has `overshot` in this
-        way bisects between its last points `before` and `beyond`.
+        Return each row's point with the highest margin. Models that are alike leave the label in
+        the same step. A row that has `overshot` in this way bisects between its last points
+        `before` and `beyond`.
         """
         seeds, oracle = search.corpus.seed_of[batch.parents], search.oracle
         boxes, rows = search.region.box(seeds), np.arange(len(seeds))
-        before, beyond, result = points.clone(), points.clone(), points.clone()
-        overshot = torch.zeros(len(seeds), dtype=torch.bool)
-        deviant = torch.from_numpy(search.rng.integers(len(oracle.against) + 1, size=len(seeds)))
+        before, beyond, best = points.clone(), points.clone(), NearestPerSeed(len(seeds), points)
+        best.values[:] = points
+        overshot = np.zeros(len(seeds), dtype=bool)
+        deviant = search.tensor(search.rng.integers(len(oracle.against) + 1, size=len(seeds)))
         constrain, labels = _constrainer(search, self.constraint, len(points)), None
         # On a grid, rounding would otherwise move all features of a row together.
         dither = (search.random(*points.shape) - 0.5) / (boxes.levels or np.inf)
         dither *= 0 if self.constraint == "lighting" else 0.99
         for _ in range(self.steps):
             box, gradient = boxes[rows], torch.zeros_like(points)
-            result[rows] = current = box.project(points[rows] + dither[rows])
+            current = box.project(points[rows] + dither[rows])
             with torch.enable_grad():
-                trace = run_guided(search, current.requires_grad_())
+                trace = run_guided(search, current.requires_grad_(), seeds[rows])
                 assert trace.scores is not None
                 labels = trace.scores.argmax(1) if labels is None else labels
                 margins = search.margins_of(trace, seeds[rows])
-                done = oracle.fails_clearly(margins, seeds[rows]).numpy()
+                best.offer(rows, current.detach(), -to_numpy(margins))
+                done = to_numpy(oracle.fails_clearly(margins, seeds[rows]))
                 gain, left = self._obj1(search, trace, labels[rows], deviant[rows], seeds[rows])
                 if self.lambda2:
                     gain = gain - self.lambda2 * batch.shortfall(trace, rows)
                 gradient[rows] = gradient_of(gain, current)
-            count_gradient_step(effort, rows, gradient[rows])
+            effort[rows] += PER_GRADIENT_STEP * to_numpy(gradient[rows].flatten(1).any(1))
             passes = GRADIENT_COST * (1 + len(oracle.against))
             search.budget.spend(passes * search.model.cost().of(len(rows)))
             if done.all() or search.budget.expired:
                 break
-            over, short = rows[left.numpy() & ~done], rows[~left.numpy() & ~done]
+            over, short = rows[left & ~done], rows[~left & ~done]
             overshot[over] = True
             beyond[over], before[short] = points[over], points[short]
             stepped = gradient_step(box, points[rows], constrain(gradient)[rows], self.step)
             halfway = (before[rows] + beyond[rows]) / 2
-            moved = torch.where(per_row(overshot[rows], stepped), halfway, stepped)
-            points[rows[~done]] = moved[torch.from_numpy(~done)]
+            moved = torch.where(per_row(search.tensor(overshot[rows]), stepped), halfway, stepped)
+            points[rows[~done]] = moved[~done]
             rows = rows[still_running(done)]
-        return result
+        return best.values
 
     def _obj1(
         self, search: Search, trace: Trace, labels: Tensor, deviant: Tensor, seeds: Array
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Array]:
         """Return the paper's first objective, and whether the models have on balance left the
         label.
 
@@ -135,14 +141,14 @@ class DeepXplore:
         """
         assert trace.scores is not None
         if not search.model.task.has_classes:
-            return search.oracle.margin(trace, seeds), torch.zeros(len(seeds), dtype=torch.bool)
+            return search.oracle.margin(trace, seeds), np.zeros(len(seeds), dtype=bool)
         # A model that gives only labels has no slope to add, and is taken to be like this one.
         others = (scores_beside(other, trace) for other in search.oracle.against)
         alike = [s if s.shape == trace.scores.shape else trace.scores for s in others]
         leads = torch.stack([lead(scores, labels) for scores in (trace.scores, *alike)], dim=1)
         deviant_lead = leads.gather(1, deviant[:, None])[:, 0]
         others_lead = (leads.sum(1) - deviant_lead) / len(alike)
-        return others_lead - self.lambda1 * deviant_lead, leads.sum(1) < 0
+        return others_lead - self.lambda1 * deviant_lead, to_numpy(leads.sum(1) < 0)
 
 
 def _constrainer(search: Search, constraint: str, count: int) -> Callable[[Tensor], Tensor]:
@@ -151,12 +157,8 @@ def _constrainer(search: Search, constraint: str, count: int) -> Callable[[Tenso
 
     def square(share: float) -> Tensor:
         assert layout is not None
-        sides = []
-        for size in (layout.height, layout.width):
-            length = max(round(share * size), 1)
-            offsets = np.arange(size) - search.rng.integers(size - length + 1, size=(count, 1))
-            sides.append(torch.from_numpy((offsets >= 0) & (offsets < length)))
-        return layout.spread(sides[0][:, :, None] & sides[1][:, None])
+        masks = blocks((count, layout.height, layout.width), share**2, search.rng)
+        return layout.spread(search.tensor(masks))
 
     def blackout(gradient: Tensor) -> Tensor:
         mask = square(0.2)

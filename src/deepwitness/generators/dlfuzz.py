@@ -61,7 +61,8 @@ def dlfuzz(
         return Proposal(NAME, points, parents, effort=PER_GRADIENT_STEP)
 
     def loop(search: Search) -> Iterator[Proposal]:
-        active_counts = torch.zeros(sum(layer.size for layer in search.model.layers))
+        neuron_count = sum(layer.size for layer in search.model.layers)
+        active_counts = torch.zeros(neuron_count, device=search.device)
         seed_tests, size = cycle(search.corpus.seed_tests), min(search.model.batch_size, MOST_ROWS)
         waiting: deque[int] = deque()
         while True:
@@ -84,5 +85,5 @@ def _choose_neurons(
     else:
         merit = active_counts if strategy == "often" else -active_counts
     pool = min(100 * number, max(len(active_counts) // 4, 1))
-    draws = torch.from_numpy(search.rng.integers(pool, size=(len(values), number)))
+    draws = search.tensor(search.rng.integers(pool, size=(len(values), number)))
     return merit.topk(pool).indices.expand(len(values), -1).gather(1, draws)

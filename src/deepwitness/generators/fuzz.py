@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.attacks.parts.masks import blocks
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import per_row
 from deepwitness.core.generator import Proposal, Search, Setting
 from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.masks import blocks
 
 NAME = "fuzz"
 LEAST_ENERGY, MOST_ENERGY = 4, 64
@@ -61,4 +61,4 @@ def _mutants(search: Search, parents: Array) -> Tensor:
     kinds = rng.choice(len(sources), count, p=[0.2, 0.2, 0.2, 0.1, 0.25, 0.05])
     values = torch.stack(sources)[kinds, np.arange(count)]
     changed = blocks(tuple(points.shape), (0.5 / points[0].numel()) ** rng.random(count), rng)
-    return box.project(torch.where(changed, values, points))
+    return box.project(torch.where(search.tensor(changed), values, points))

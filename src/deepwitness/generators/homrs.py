@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.trace import Trace
 from deepwitness.generators import GENERATORS, require_positive
-from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.parts.loops import LoopGenerator, in_batches
 from deepwitness.generators.parts.transformations import TransformationSampler
 
 NAME = "homrs"
@@ -47,7 +47,7 @@ def homrs(
     def loop(search: Search) -> Iterator[Proposal]:
         seeds, batch_size = np.arange(len(search.corpus.expected)), search.model.batch_size
         sample = search.rng.permutation(len(seeds))[: min(SAMPLE, batch_size)]
-        seed_signs = _signs(search.run(search.region.centres[sample]))
+        seed_signs = _signs(search.run(search.region.centres[sample], sample))
 
         def fitness(candidates: Tensor) -> Array:
             tests = (applied(search, relations, sample) for relations in candidates)
@@ -62,8 +62,8 @@ def homrs(
             survivors = _nsga_order(scores)[:population]
             sets, scores = sets[survivors], scores[survivors]
         best = report_best(search, sets, scores)
-        for start in range(0, len(seeds), batch_size):
-            yield applied(search, best, seeds[start : start + batch_size])
+        for batch in in_batches(seeds, batch_size):
+            yield applied(search, best, batch)
 
     return LoopGenerator(loop)
 
@@ -90,7 +90,7 @@ def _breed(
     draws = search.random(population, size, 1)
     fresh = _random_sets(search, sampler, population, size, depth)
     children = torch.where(draws < 0.2, fresh, torch.where(draws < 0.5, rescaled, children))
-    return children.clamp(*sampler.relations.limits)
+    return children.clamp(*sampler.limits)
 
 
 def _fitness(search: Search, tests: Proposal, sample: Array, seed_signs: Tensor) -> list[float]:
@@ -100,8 +100,8 @@ def _fitness(search: Search, tests: Proposal, sample: Array, seed_signs: Tensor)
     for points in torch.split(tests.points, len(sample)):
         if search.budget.expired:
             break
-        trace = search.run(points)
-        broken |= search.oracle.margin(trace, sample).numpy() > search.oracle.tie_margins(sample)
+        trace = search.run(points, sample)
+        broken |= to_numpy(search.margins_of(trace, sample)) > search.oracle.tie_margins(sample)
         changed += float((_signs(trace) != seed_signs).sum())
         for coverage in coverages:
             coverage.add_tests(trace, rows, rows)
@@ -111,7 +111,8 @@ def _fitness(search: Search, tests: Proposal, sample: Array, seed_signs: Tensor)
 
 def _signs(trace: Trace) -> Tensor:
     layers = [layer.flatten(1) for layer in trace.pre_activations]
-    return torch.cat([torch.zeros(len(trace), 0), *layers], dim=1) > 0
+    assert trace.scores is not None
+    return torch.cat([trace.scores[:, :0], *layers], dim=1) > 0  # A black box has no layers.
 
 
 def _nsga_order(scores: Array) -> Array:

@@ -51,7 +51,8 @@ def _partition(search: Search, seeds: Array, count: int) -> Tensor:
         rows, columns = (
             torch.arange(size) * min(side, size) // size for size in (layout.height, layout.width)
         )
-        return layout.spread((rows[:, None] * min(side, layout.width) + columns)[None])[0]
+        blocks = rows[:, None] * min(side, layout.width) + columns
+        return search.tensor(layout.spread(blocks[None])[0])
     free = search.region.box(seeds).width[0] > 0
     free_index = (free.ravel().cumsum(0) - 1).clamp(min=0).view(free.shape)
     return free_index * min(count, int(free.sum())) // max(int(free.sum()), 1)
@@ -78,7 +79,7 @@ def _play(search: Search, seeds: Array, partition: Tensor, iterations: int) -> t
         nodes = leaf.children or [leaf]
         moves = np.array([np.where(node.moves == 0, playout, node.moves) for node in nodes])
         box = search.region.box(seeds.repeat(len(nodes)))
-        sides = torch.from_numpy(moves)[:, partition]
+        sides = search.tensor(moves)[:, partition]
         corners = torch.where(sides > 0, box.upper, box.lower)
         points = box.project(torch.where(sides == 0, centre, corners))
         margins = search.failure_margins(points, seeds.repeat(len(nodes)))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, Shape
@@ -53,7 +52,7 @@ class BlockCorners:
         box = search.region.box(seeds)
         shape = tuple(box.lower.shape[1:])
         draws = [_blocks(shape, search.rng) for _ in range(0, len(seeds), PATTERNS_PER_DRAW)]
-        sides = torch.from_numpy(np.concatenate(draws)[: len(seeds)])
+        sides = search.tensor(np.concatenate(draws)[: len(seeds)])
         inputs = box.corners(sides, search.rng)
         return Proposal("blocks", inputs, search.corpus.seed_tests[seeds])
 

@@ -32,7 +32,7 @@ def adaptive_random(setting: Setting, *, candidates: int = 10) -> Generator:
             points = []
             widths = box.width.clamp(min=1e-30)
             for seed, options, width in zip(seeds.tolist(), drawn, widths, strict=True):
-                known = earlier.get(seed, torch.zeros(1, width.numel()))
+                known = earlier.get(seed, width.new_zeros(1, width.numel()))
                 scaled = ((options - centres[seed]) / width).flatten(1)
                 farthest = torch.cdist(scaled, known).amin(1).argmax()
                 earlier[seed] = torch.cat([known, scaled[farthest, None]])[-most:]
@@ -55,7 +55,7 @@ def quasi_random(setting: Setting) -> Generator:
         # Each seed gets the whole sequence, in order.
         per_seed = max(size // len(centres), 1)
         while True:
-            positions = (engine.draw(per_seed)[:, columns] + shift) % 1
+            positions = (search.tensor(engine.draw(per_seed)[:, columns]) + shift) % 1
             for start in range(0, len(centres) * per_seed, size):
                 if search.criteria and not search.frontier.has_open:
                     return

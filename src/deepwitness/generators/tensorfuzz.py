@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.errors import unknown_name
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.model import Access
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.trace import Trace
 from deepwitness.generators import GENERATORS
-from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.parts.loops import LoopGenerator, in_batches
 
 NAME = "tensorfuzz"
 RECENT = 5
@@ -49,7 +50,8 @@ def tensorfuzz(
         # The pool to mutate starts with the seeds, which stay. Later entries leave oldest first.
         seed_count, pool = len(search.corpus.expected), search.region.centres
         pool_seeds = np.arange(seed_count)
-        pool_vectors = torch.cat([vectors(search.run(batch)) for batch in torch.split(pool, size)])
+        batches = in_batches(pool_seeds, size)
+        pool_vectors = torch.cat([vectors(search.run(pool[seeds], seeds)) for seeds in batches])
         room = min(MOST_KEPT, max(MOST_VALUES // (pool[0].numel() + pool_vectors.shape[1]), size))
         while True:
             # The paper's choice: the few newest, and a few of all.
@@ -59,12 +61,12 @@ def tensorfuzz(
             box = search.region.box(seeds)
             change = noise * box.width * search.normal(*box.lower.shape)
             mutants = box.project(pool[chosen] + change)
-            trace = search.run(mutants)
+            trace = search.run(mutants, seeds)
             mutant_vectors = vectors(trace)
             distances = torch.cdist(mutant_vectors, pool_vectors).amin(1)
             radius = radius or float(distances.median())
-            new = _apart(mutant_vectors, (distances > radius).numpy(), radius)
-            failing = search.oracle.margin(trace, seeds).numpy() > search.oracle.tie_margins(seeds)
+            new = _apart(mutant_vectors, to_numpy(distances > radius), radius)
+            failing = to_numpy(search.margins_of(trace, seeds)) > search.oracle.tie_margins(seeds)
             shown = new | failing if (new | failing).any() else np.arange(size) == 0
             yield Proposal(NAME, mutants[shown], search.corpus.seed_tests[seeds[shown]], effort=1)
             new &= ~failing
@@ -76,9 +78,9 @@ def tensorfuzz(
     return LoopGenerator(loop)
 
 
-def _apart(vectors: Tensor, new: np.ndarray, radius: float) -> np.ndarray:
+def _apart(vectors: Tensor, new: Array, radius: float) -> Array:
     """Return which `new` rows also lie far from the new ones before them in the batch."""
-    near = (torch.cdist(vectors, vectors) <= radius).numpy()
+    near = to_numpy(torch.cdist(vectors, vectors) <= radius)
     for row in np.flatnonzero(new):
         new[row] = not (near[row, :row] & new[:row]).any()
     return new

@@ -32,14 +32,14 @@ class Flow:
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
         height, width = self.layout.height, self.layout.width
         positions = torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy")
-        sources = (torch.stack(positions) + amounts.view(-1, 2, height, width)).permute(0, 2, 3, 1)
-        grid = (2 * sources + 1) / torch.tensor([width, height]) - 1
+        sources = torch.stack(positions).to(amounts) + amounts.view(-1, 2, height, width)
+        grid = (2 * sources.permute(0, 2, 3, 1) + 1) / amounts.new_tensor([width, height]) - 1
         maps = self.layout.to_maps(seeds)
         moved = functional.grid_sample(maps, grid, padding_mode="border", align_corners=False)
         return self.layout.from_maps(moved)
 
     def words(self, amounts: Tensor) -> str:
-        return f"pixels moved by up to {amounts.abs().max():.3g}"
+        return f"pixels moved by up to {amounts.abs().max().item():.3g}"
 
     def describe(self) -> dict[str, Any]:
         return {"kind": KIND, "radius": self.radius}

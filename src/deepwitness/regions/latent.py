@@ -7,12 +7,13 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from deepwitness.core.arrays import Shape, shape_text
+from deepwitness.core.arrays import Shape, shape_text, to_numpy
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.images import image_layout
 from deepwitness.core.user_function import UserCodeError, UserFunction
@@ -46,12 +47,12 @@ class Latent:
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
         inputs = seeds + (self.decode(codes + amounts) - self.decode(codes))
         if not (finite := inputs.isfinite().flatten(1).all(1)).all():
-            bad_code = (codes + amounts).detach()[finite.int().argmin()].numpy()
+            bad_code = to_numpy((codes + amounts)[finite.int().argmin()])
             raise UserCodeError(f"{self.source['name']} returned NaN or infinity", bad_code)
         return inputs
 
     def words(self, amounts: Tensor) -> str:
-        return f"its code moved by up to {amounts.abs().max():.3g}"
+        return f"its code moved by up to {amounts.abs().max().item():.3g}"
 
     def describe(self) -> dict[str, Any]:
         return {"kind": KIND, "radius": self.radius, "decoder": self.source}
@@ -68,12 +69,16 @@ class Latent:
         module = copy.deepcopy(decoder.function).eval().requires_grad_(False)
         code_shape, layout = _code_shape(module, decoder.name), image_layout(shape)
 
+        @cache
+        def module_on(device: torch.device) -> nn.Module:
+            return copy.deepcopy(module).to(device)
+
         def decode(codes: Tensor) -> Tensor:
             try:
-                inputs: Tensor = module(codes.view(-1, *code_shape)).float()
+                inputs: Tensor = module_on(codes.device)(codes.view(-1, *code_shape)).float()
             except (Exception, SystemExit) as error:  # The user's code may raise anything.
                 finding = f"{decoder.name} raised {type(error).__name__} ({first_line(error)})"
-                raise UserCodeError(finding, codes[0].detach().numpy()) from error
+                raise UserCodeError(finding, to_numpy(codes[0])) from error
             if layout and inputs.shape[1:] == (layout.channels, layout.height, layout.width):
                 return layout.from_maps(inputs)
             if inputs.shape[1:] not in (shape, (math.prod(shape),)):
@@ -89,7 +94,7 @@ class Latent:
         """Find by gradient descent a code for each seed that decodes to something near it."""
         batches_of_codes = []
         for batch in torch.split(seeds, INVERSION_BATCH):
-            codes = torch.zeros(len(batch), self.size, requires_grad=True)
+            codes = batch.new_zeros(len(batch), self.size, requires_grad=True)
             optimiser = torch.optim.Adam([codes], lr=0.1)
             with torch.enable_grad():
                 for _ in range(INVERSION_STEPS):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.user_function import UserCodeError, UserFunction
 from deepwitness.regions.transformations import MIRROR, TRANSFORMATIONS, warp
@@ -86,7 +86,7 @@ class Relations:
 
     def _transformed(self, seeds: Tensor, amounts: Tensor) -> Tensor:
         assert self.layout is not None
-        low, high = (torch.tensor(side, dtype=torch.float32) for side in self.valid_range)
+        low, high = (seeds.new_tensor(side) for side in self.valid_range)
         pictures = self.layout.to_maps((seeds - low) / (high - low).clamp(min=1e-30))
         chosen = [
             (TRANSFORMATIONS[name], amounts[:, span] * self.built_in[name])
@@ -106,8 +106,8 @@ def _apply(function: UserFunction, inputs: Tensor, amounts: Tensor) -> Tensor:
     """Run a user's function on the inputs whose amount is not 0, and check what it returns."""
     if not len(rows := amounts.nonzero()[:, 0]):
         return inputs
-    batch = inputs[rows].numpy()
-    result = function(*[batch, amounts[rows].numpy()][: function.arity])
+    batch = to_numpy(inputs[rows])
+    result = function(*[batch, to_numpy(amounts[rows])][: function.arity])
     if result.shape != batch.shape or result.dtype.kind not in "fiub":
         raise UserCodeError(
             f"{function.name} must return numbers of the shape {shape_text(batch.shape)} that it "
@@ -116,4 +116,4 @@ def _apply(function: UserFunction, inputs: Tensor, amounts: Tensor) -> Tensor:
         )
     if not (finite := np.isfinite(result).reshape(len(result), -1).all(1)).all():
         raise UserCodeError(f"{function.name} returned NaN or infinity", batch[finite.argmin()])
-    return inputs.index_put((rows,), torch.from_numpy(result.astype(np.float32)))
+    return inputs.index_put((rows,), torch.from_numpy(result.astype(np.float32)).to(inputs.device))

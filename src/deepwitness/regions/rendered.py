@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Cost
@@ -32,7 +32,7 @@ class Renderer(Protocol):
 
     @property
     def limits(self) -> tuple[Tensor, Tensor]:
-        """Return the lowest and the highest value of each amount."""
+        """Return the lowest and the highest value of each amount, on the host."""
 
     @property
     def switches(self) -> tuple[int, ...]:
@@ -66,8 +66,8 @@ class RenderedRegion:
 
     @cached_property
     def centres(self) -> Tensor:
-        indices = torch.arange(len(self.codes), dtype=torch.float32)[:, None]
-        amounts = torch.zeros(len(self.codes), len(self.renderer.limits[0]))
+        indices = torch.arange(len(self.codes)).to(self.codes)[:, None]
+        amounts = self.codes.new_zeros(len(self.codes), len(self.renderer.limits[0]))
         return torch.cat([indices, self.codes, amounts], dim=1)
 
     @property
@@ -79,7 +79,8 @@ class RenderedRegion:
         return replace(self, valid=self.valid.to(device), codes=self.codes.to(device))
 
     def render(self, points: Tensor) -> Tensor:
-        seeds, amounts = points[:, 0].detach().long().numpy(), points[:, self.fixed :]
+        points = points.to(self.codes.device)
+        seeds, amounts = to_numpy(points[:, 0].long()), points[:, self.fixed :]
         seed_inputs, codes = self.valid.centres[seeds], points[:, 1 : self.fixed].detach()
         rendered = self.renderer(seed_inputs, codes, amounts)
         box = self.valid.box(seeds)
@@ -94,27 +95,29 @@ class RenderedRegion:
     def leaves_range(self, inputs: Tensor, seeds: Array) -> Tensor:
         """Return whether each input lies outside the valid range by more than rounding."""
         box, allowed = self.valid.box(seeds), MARGIN * (self.valid.high - self.valid.low)
-        return ((box.clamp(inputs) - inputs).abs() > torch.tensor(allowed)).flatten(1).any(1)
+        excess = (box.clamp(inputs) - inputs).abs()
+        return (excess > torch.tensor(allowed, device=inputs.device)).flatten(1).any(1)
 
     def box(self, seeds: Array) -> Box:
         lower, upper = self.centres[seeds], self.centres[seeds].clone()
-        lower[:, self.fixed :], upper[:, self.fixed :] = self.renderer.limits
+        for side, limit in zip((lower, upper), self.renderer.limits, strict=True):
+            side[:, self.fixed :] = limit.to(side.device)
         switches = tuple(self.fixed + index for index in self.renderer.switches)
         kind = Box if self.codes.shape[1] else _SparseBox
         return kind(lower, upper, None, Features(integer=switches))
 
     def contains(self, points: Tensor, seeds: Array) -> Array:
-        return self.box(seeds).holds(points).numpy()
+        return to_numpy(self.box(seeds).holds(points.to(self.codes.device)))
 
     def project(self, points: Tensor, seeds: Array) -> Tensor:
-        return self.box(seeds).project(points)
+        return self.box(seeds).project(points.to(self.codes.device))
 
     def sample(self, seeds: Array, rng: np.random.Generator) -> Tensor:
         return self.box(seeds).uniform(rng)
 
     def distance(self, points: Tensor, seeds: Array) -> Array:
         """Return each point's largest absolute amount."""
-        return points[:, self.fixed :].abs().amax(1).double().numpy()
+        return to_numpy(points[:, self.fixed :].abs().amax(1).double())
 
     def details(self, point: Tensor) -> dict[str, Any]:
         return {
@@ -195,7 +198,6 @@ class RenderedModel:
         return self.model.original_answers(self._rendered(batch))
 
     def _rendered(self, points: Batch) -> Batch:
-        points = Batch.of(points)
         return points.with_inputs(self.region.render(points.inputs))
 
     def _run_rendered(

@@ -34,7 +34,7 @@ class Transformation:
 def warp(pictures: Tensor, matrices: Tensor) -> Tensor:
     """Apply affine maps with bilinear sampling. The border's pixels fill what comes into view."""
     height, width = pictures.shape[2:]
-    units = torch.tensor([width, height, max(height, width)]) / max(height, width)
+    units = matrices.new_tensor([width, height, max(height, width)]) / max(height, width)
     backwards = torch.linalg.inv(matrices) * units / units[:, None]
     grid = functional.affine_grid(backwards[:, :2], list(pictures.shape), align_corners=False)
     return functional.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
@@ -61,7 +61,8 @@ def _blur(pictures: Tensor, shares: Tensor) -> Tensor:
     deviations = (shares * max(pictures.shape[2:])).clamp(min=1e-2)
 
     def weights(size: int) -> Tensor:
-        gaps = torch.arange(size)[:, None] - torch.arange(size)
+        positions = torch.arange(size, device=pictures.device)
+        gaps = positions[:, None] - positions
         return (-((gaps / deviations[:, :, None]).square() / 2).clamp(max=40)).softmax(2)[:, None]
 
     return weights(pictures.shape[2]) @ pictures @ weights(pictures.shape[3]).transpose(2, 3)
@@ -72,7 +73,7 @@ def _fog(pictures: Tensor, shares: Tensor) -> Tensor:
     rows, columns = (torch.linspace(0, 1, size) for size in pictures.shape[2:])
     billows = (7 * columns + 3 * (5 * rows[:, None]).sin()).sin()
     density = 0.85 - 0.3 * rows[:, None] + 0.15 * billows
-    return pictures + (1 - pictures) * density * per_row(shares, pictures)
+    return pictures + (1 - pictures) * density.to(pictures.device) * per_row(shares, pictures)
 
 
 def _rain(pictures: Tensor, shares: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ def _rain(pictures: Tensor, shares: Tensor) -> Tensor:
     lanes = torch.arange(width) + rows // 3
     cells = lanes * 7919 + (rows + lanes * lanes) // length * 104729
     streaks = (cells * cells % 65521 * 31 + cells) % 65521 % 12 == 0
-    return pictures + (1 - pictures) * streaks * per_row(shares, pictures)
+    return pictures + (1 - pictures) * streaks.to(pictures.device) * per_row(shares, pictures)
 
 
 def _contrast(pictures: Tensor, shares: Tensor) -> Tensor:

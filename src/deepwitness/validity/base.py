@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import Learned
 from deepwitness.core.errors import InputError
 from deepwitness.core.registry import require_parameter
@@ -35,6 +35,7 @@ class Filter:
         self._keep = keep
         self.only = only
         """Whether invalid tests are left out of the suite."""
+        self._device: torch.device | None = None
 
     def learn(
         self, count: int, rows: Callable[[Array], Tensor], valid_range: tuple[Array, Array]
@@ -54,19 +55,21 @@ class Filter:
         self._low, self._span = torch.tensor(arrays["low"]), torch.tensor(arrays["span"])
         size = min(max(MOST_VALUES // math.prod(shape), FEWEST_ROWS), self.most_rows, count)
         rng = np.random.default_rng(0)
-        sample = self.scaled(rows(np.sort(rng.permutation(count)[:size])))[rng.permutation(size)]
+        chosen = rows(np.sort(rng.permutation(count)[:size])).cpu()
+        sample = self.scaled(chosen)[rng.permutation(size)]
         held_out = min(size // 4, MOST_HELD_OUT)
-        arrays |= self.train(sample[held_out:])
-        self.load(arrays)
-        arrays["held out"] = np.sort(self.scores(sample[:held_out]))
+        arrays |= {key: to_numpy(tensor) for key, tensor in self.train(sample[held_out:]).items()}
+        self._arrays, self._device = arrays, None
+        self.move_to(sample.device)
+        arrays["held out"] = np.sort(to_numpy(self.scores(sample[:held_out])))
         return {f"{self.name}/{key}": array for key, array in arrays.items()}
 
     def fit(self, learned: Learned) -> None:
         """Set the filter and its threshold up from what `learn` returned."""
         prefix = f"{self.name}/"
         arrays = {k.removeprefix(prefix): v for k, v in learned.items() if k.startswith(prefix)}
-        self._low, self._span = torch.tensor(arrays["low"]), torch.tensor(arrays["span"])
-        self.load(arrays)
+        self._arrays, self._device = arrays, None
+        self.move_to(torch.device("cpu"))
         # A new input lies below the k-th of n held-out scores with probability k / (n + 1).
         scores = arrays["held out"]
         rank = min(math.ceil(self._keep * (len(scores) + 1)), len(scores))
@@ -74,7 +77,15 @@ class Filter:
 
     def outlier_scores(self, inputs: Tensor) -> Array:
         """Return each input's outlier score. It is valid if that is at most `threshold`."""
-        return self.scores(self.scaled(inputs))
+        self.move_to(inputs.device)
+        return to_numpy(self.scores(self.scaled(inputs)))
+
+    def move_to(self, device: torch.device) -> None:
+        """Load what was learned onto a device, unless it lies there already."""
+        if device != self._device:
+            tensors = {k: torch.tensor(array, device=device) for k, array in self._arrays.items()}
+            self._device, self._low, self._span = device, tensors["low"], tensors["span"]
+            self.load(tensors)
 
     def scaled(self, inputs: Tensor) -> Tensor:
         return ((inputs - self._low) / self._span).flatten(1)
@@ -82,12 +93,12 @@ class Filter:
     def unscaled(self, rows: Tensor) -> Tensor:
         return self._low + rows.view(-1, *self._low.shape) * self._span
 
-    def train(self, rows: Tensor) -> Learned:
+    def train(self, rows: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def load(self, learned: Learned) -> None:
+    def load(self, learned: dict[str, Tensor]) -> None:
         """Set the filter up from what `train` returned."""
         raise NotImplementedError
 
-    def scores(self, rows: Tensor) -> Array:
+    def scores(self, rows: Tensor) -> Tensor:
         raise NotImplementedError

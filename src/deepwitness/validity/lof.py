@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
-from deepwitness.core.criterion import Learned
 from deepwitness.validity import FILTERS
 from deepwitness.validity.base import Filter
 
@@ -21,7 +19,7 @@ class LocalOutlierFactor(Filter):
     name = "lof"
     most_rows = 6000
 
-    def train(self, rows: Tensor) -> Learned:
+    def train(self, rows: Tensor) -> dict[str, Tensor]:
         rows = torch.unique(rows, dim=0)  # Copies of one row would have an infinite density.
         self._set_rows(rows)
         distances, neighbours = self._nearest(rows, NEIGHBOURS + 1)
@@ -29,17 +27,15 @@ class LocalOutlierFactor(Filter):
             distances, neighbours = distances[:, 1:], neighbours[:, 1:]
         self._reach = distances[:, -1]
         """Each training row's distance to its farthest neighbour, the paper's k-distance."""
-        density = self._density(distances, neighbours)
-        return {"rows": rows.numpy(), "reach": self._reach.numpy(), "density": density.numpy()}
+        return {"rows": rows, "reach": self._reach, "density": self._density(distances, neighbours)}
 
-    def load(self, learned: Learned) -> None:
-        self._set_rows(torch.tensor(learned["rows"]))
-        self._reach = torch.tensor(learned["reach"])
-        self._densities = torch.tensor(learned["density"])
+    def load(self, learned: dict[str, Tensor]) -> None:
+        self._set_rows(learned["rows"])
+        self._reach, self._densities = learned["reach"], learned["density"]
 
-    def scores(self, rows: Tensor) -> Array:
+    def scores(self, rows: Tensor) -> Tensor:
         distances, neighbours = self._nearest(rows, NEIGHBOURS)
-        return (self._densities[neighbours].mean(1) / self._density(distances, neighbours)).numpy()
+        return self._densities[neighbours].mean(1) / self._density(distances, neighbours)
 
     def _set_rows(self, rows: Tensor) -> None:
         self._centre = rows.mean(0)

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deepwitness.core.arrays import Array
-from deepwitness.core.criterion import Learned
 from deepwitness.validity import FILTERS
 from deepwitness.validity.base import Filter
 
@@ -38,12 +36,14 @@ class Autoencoder(Filter):
         return self._weights["expand"].shape[1]
 
     def encode(self, inputs: Tensor) -> Tensor:
+        self.move_to(inputs.device)
         return self._posterior(self.scaled(inputs))[0]
 
     def decode(self, codes: Tensor) -> Tensor:
+        self.move_to(codes.device)
         return self.unscaled(self._reconstruct(codes))
 
-    def train(self, rows: Tensor) -> Learned:
+    def train(self, rows: Tensor) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(0)
         features = rows.shape[1]
         codes = min(MOST_CODE_SIZE, max(features // 2, 1))
@@ -72,14 +72,14 @@ class Autoencoder(Filter):
                 loss = self._loss(batch, torch.randn(BATCH, codes, generator=generator)).mean()
                 loss.backward()  # type: ignore[no-untyped-call]
                 optimiser.step()
-        return {name: weight.detach().numpy() for name, weight in self._weights.items()}
+        return {name: weight.detach() for name, weight in self._weights.items()}
 
-    def load(self, learned: Learned) -> None:
-        self._weights = {name: torch.tensor(weight) for name, weight in learned.items()}
+    def load(self, learned: dict[str, Tensor]) -> None:
+        self._weights = learned
 
-    def scores(self, rows: Tensor) -> Array:
+    def scores(self, rows: Tensor) -> Tensor:
         """Return the loss at the posterior's mean, so that an input always gets the same score."""
-        return self._loss(rows, torch.zeros(1)).numpy()
+        return self._loss(rows, rows.new_zeros(1))
 
     def _loss(self, rows: Tensor, draws: Tensor) -> Tensor:
         """Return minus the evidence lower bound, given standard normal `draws` for the codes."""

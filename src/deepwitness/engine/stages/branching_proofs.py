@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.generator import Proposal
 from deepwitness.core.goals import Goals
 from deepwitness.core.region import Ball
@@ -98,7 +98,7 @@ class BranchingProofs:
         for index, tried in enumerate(self._tried):
             untried &= (criteria != index) | ~np.isin(frontier.goals.requirement, tried)
         chosen = np.flatnonzero(untried)
-        slack = frontier.slack[chosen, 0] / search.magnitudes[frontier.goals.layer[chosen]]
+        slack = to_numpy(frontier.slack[chosen, 0]) / search.magnitudes[frontier.goals.layer[chosen]]
         most = max(MOST_PAIRS // len(self._seed_cases), FEWEST_GOALS)
         chosen = np.sort(chosen[np.argsort(slack, kind="stable")[:most]])
         self._goals, self._goal_criteria = frontier.goals[chosen], criteria[chosen]

@@ -14,8 +14,7 @@ from deepwitness.engine.stages.certification import JudgedCertifier
 from deepwitness.engine.stages.search_shards import DistributedSearch
 from deepwitness.engine.stages.search_steps import LocalSearch
 from deepwitness.engine.stages.until import Until, UntilProgress
-from deepwitness.generators.parts.first_round import first_round
-from deepwitness.generators.parts.restarts import attack_with_restarts
+from deepwitness.generators.parts.attack_schedule import attack_with_restarts, first_round
 from deepwitness.oracles.robustness import Robustness
 from deepwitness.verification.robustness import obstacle_to_proofs
 

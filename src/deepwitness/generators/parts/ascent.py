@@ -1,4 +1,4 @@
-"""Gradient ascent within a box, for coverage goals and for failures.
+"""Gradient ascent within a box, towards coverage goals.
 
 With its activation pattern fixed, a ReLU network is affine, and a backward pass gives a goal's
 coefficients. Their signs point at the box's best corner. Each step goes part of the way there, and
@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.attacks.annealed_pgd import annealed_step
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget, Cost, round_size
 from deepwitness.core.generator import Search
@@ -20,9 +21,6 @@ from deepwitness.core.trace import Trace
 Objective = Callable[[Tensor, Array], tuple[Tensor, Tensor]]
 """It takes points and their rows in the batch, and returns their scores and which are done."""
 
-FIRST_STEP = 0.5
-"""The first step is this share of the box's width. Steps then shrink evenly towards zero."""
-MOMENTUM = 0.5
 GRADIENT_COST = 2.5
 """The cost of a forward and a backward pass, in forward passes."""
 
@@ -34,13 +32,13 @@ def ascend(
     points = box.clamp(start)
     best, best_score = box.snap(points).clone(), start.new_full((len(start),), -torch.inf)
     rows = np.arange(len(start))
-    direction = torch.zeros_like(points)
+    velocity = torch.zeros_like(points)
     for step in range(steps + 1):
         with torch.set_grad_enabled(step < steps):
             current = box.snap(points).detach().requires_grad_()
             score, done = objective(current, rows)
             total = score.sum()
-        better = (score > best_score[rows]).numpy()
+        better = to_numpy(score > best_score[rows])
         best[rows[better]] = current.detach()[better]
         best_score[rows[better]] = score.detach()[better].float()
         if step == steps or done.all() or budget.expired:
@@ -50,12 +48,10 @@ def ascend(
         if not total.requires_grad:  # The model has cut these neurons off from its input.
             break
         (gradient,) = torch.autograd.grad(total, current, materialize_grads=True)
-        direction = gradient.nan_to_num().add_(direction, alpha=MOMENTUM)
-        stride = FIRST_STEP * (1 - step / steps)
-        points = box.step(points, direction, stride)
-        keep = still_running(done.numpy())
+        points = annealed_step(box, points, velocity, gradient.nan_to_num(), step / steps)
+        keep = still_running(to_numpy(done))
         if len(keep) < len(rows):
-            rows, points, direction, box = rows[keep], points[keep], direction[keep], box[keep]
+            rows, points, velocity, box = rows[keep], points[keep], velocity[keep], box[keep]
     return best, best_score
 
 
@@ -78,12 +74,12 @@ def trajectories(
     search: Search, parents: Array, gain: Callable[[Trace], Tensor], step: float, steps: int
 ) -> tuple[Tensor, Array]:
     """Take gradient steps from stored tests, and return every point visited with its parent."""
-    box, points = search.region.box(search.corpus.seed_of[parents]), search.corpus.points(parents)
-    visited = []
+    seeds, points, visited = search.corpus.seed_of[parents], search.corpus.points(parents), []
+    box = search.region.box(seeds)
     for _ in range(steps):
         current = points.clone().requires_grad_()
         with torch.enable_grad():
-            gradient = gradient_of(gain(search.model.run_for_gradients(current)), current)
+            gradient = gradient_of(gain(search.run_for_gradients(current, seeds)), current)
         search.budget.spend(GRADIENT_COST * search.model.cost().of(len(parents)))
         points = gradient_step(box, points, gradient, step)
         visited.append(box.snap(points))

@@ -30,13 +30,13 @@ class Conjunctions:
         if not coverage.has_open:
             return None
         batch = GoalBatch.ranked(search, coverage, min(model.batch_size, MOST_GOALS))
+        seeds = search.corpus.seed_of[batch.parents]
 
         def objective(points: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
-            shortfall = batch.shortfall(model.run_for_gradients(points), rows)
+            shortfall = batch.shortfall(search.run_for_gradients(points, seeds[rows]), rows)
             return -shortfall, shortfall == 0
 
-        starts = search.corpus.points(batch.parents)
-        box = search.region.box(search.corpus.seed_of[batch.parents])
+        box, starts = search.region.box(seeds), search.corpus.points(batch.parents)
         shares = per_row(START_NOISE * search.random(len(starts)), starts)
         starts = torch.lerp(starts, box.random_corners(search.rng), shares)
         points, _ = ascend(objective, starts, box, STEPS, model.cost(), search.budget)

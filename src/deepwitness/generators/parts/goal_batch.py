@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.generator import Search
 from deepwitness.core.goals import Goal, Inequalities, Neurons
 from deepwitness.core.tolerances import MARGIN
-from deepwitness.core.trace import Trace, gather
+from deepwitness.core.trace import Trace
 
 WORST = 16
 """Of a block's thousands of inequalities, only so many count in the loss at one time."""
@@ -69,7 +69,7 @@ class GoalBatch:
             return cls([_neuron_goal(coverage, one) for one in requirements[:, None]], parents)
         if (homes := criterion.home(requirements)) is not None:
             parents = search.corpus.seed_tests[homes]
-        starts = search.run(search.corpus.points(parents))
+        starts = search.run_tests(parents)
         goals = [criterion.goal(one, starts.row(i)) for i, one in enumerate(requirements.tolist())]
         return cls(goals, parents)
 
@@ -82,7 +82,7 @@ class GoalBatch:
         criterion, pool = coverage.criterion, search.rng.integers(len(search.corpus), size=count)
         if criterion.takes_pairs:
             return cls.draw(search, [coverage], pool)
-        trace, goals, parents = search.run(search.corpus.points(pool)), [], []
+        trace, goals, parents = search.run_tests(pool), [], []
         for requirement in draw_open_requirements(coverage, count, search.rng).tolist():
             rows = search.rng.integers(count, size=CANDIDATES).tolist()
             goal = criterion.goal(requirement, trace.row(rows[0]))
@@ -98,31 +98,32 @@ class GoalBatch:
         for trace_row, row in enumerate(rows.tolist()):
             for block in self.goals[row]:
                 groups.setdefault(block.values, []).append((trace_row, block))
-        total = torch.zeros(len(rows), dtype=torch.float64)
+        assert trace.scores is not None
+        total = trace.scores.new_zeros(len(rows), dtype=torch.float64)
         for read, members in groups.items():
-            values = read(trace)
-            flat = values.detach().flatten(1).numpy()
+            flat = read(trace).detach().flatten(1)
             for width in sorted({block.indices.shape[1] for _, block in members}):
                 alike = [(row, block) for row, block in members if block.indices.shape[1] == width]
                 worst = [(row, _most_violated(block, flat[row])) for row, block in alike]
                 owners = np.concatenate([np.full(len(block.bounds), row) for row, block in worst])
                 joined = Inequalities.join([block for _, block in worst])
-                terms = gather(values, joined.indices, owners[:, None])
-                sums = (terms * torch.from_numpy(joined.weights)).sum(1)
-                slack = (sums - torch.from_numpy(joined.bounds)).nan_to_num()
-                total = total.index_add(0, torch.from_numpy(owners), (MARGIN - slack).relu())
+                missing = (MARGIN - joined.slack(trace, owners[:, None]).nan_to_num()).relu()
+                total = total.index_add(
+                    0, torch.as_tensor(owners, device=total.device), missing.double()
+                )
         return total
 
 
 def _least_slack(goal: Goal, trace: Trace, row: int) -> float:
-    return float(min(block.slack(trace, row).numpy().min(initial=np.inf) for block in goal))
+    slacks = (block.slack(trace, row) for block in goal if len(block.bounds))
+    return min((float(slack.min()) for slack in slacks), default=np.inf)
 
 
-def _most_violated(block: Inequalities, values: Array) -> Inequalities:
+def _most_violated(block: Inequalities, values: Tensor) -> Inequalities:
     if len(block.bounds) <= WORST:
         return block
-    slack = np.einsum("ij,ij->i", values[block.indices], block.weights) - block.bounds
-    return block[np.argpartition(slack, WORST)[:WORST]]
+    slack = block.slack_of(values[block.indices])
+    return block[to_numpy(slack.topk(WORST, largest=False).indices)]
 
 
 def _neuron_goal(coverage: CoverageState, requirement: Array) -> Goal:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.frontier import CLOSEST
 from deepwitness.core.generator import Search
@@ -26,7 +26,7 @@ class GoalScheduler:
     def __init__(self, layer: int) -> None:
         self.layer, self._epoch = layer, 0
         self.attempts = np.zeros(0, dtype=np.int32)
-        self._best_slack = np.zeros(0, dtype=np.float32)
+        self._best_slack = torch.zeros(0)
 
     def choose(self, search: Search, count: int) -> Array:
         """Return up to `count` open goals, the most promising first."""
@@ -34,14 +34,14 @@ class GoalScheduler:
         if self._epoch != frontier.epoch:
             self._epoch = frontier.epoch
             self.attempts = np.zeros(len(frontier.goals), dtype=np.int32)
-            self._best_slack = np.full(len(frontier.goals), -np.inf, dtype=np.float32)
+            self._best_slack = torch.full_like(frontier.slack[:, 0], -torch.inf)
         goals = frontier.open_in(self.layer)
         if not len(goals):
             return goals
-        gap = np.abs(np.fmax(self._best_slack[goals], frontier.slack[goals, 0]))
-        gap = gap.clip(max=1e30)
-        expected_work = (gap + 0.1 * np.median(gap) + 1e-12) * (self.attempts[goals] + 1e-3)
-        return goals[np.argsort(expected_work, kind="stable")[:count]]
+        gap = self._best_slack[goals].maximum(frontier.slack[goals, 0]).abs().clamp(max=1e30)
+        attempts = search.tensor(self.attempts[goals] + 1e-3)
+        expected_work = (gap + 0.1 * gap.median() + 1e-12) * attempts
+        return np.asarray(goals[to_numpy(expected_work.argsort(stable=True)[:count])])
 
     def steps(self, goals: Array) -> int:
         return int(min(FIRST_STEPS * (1 + np.median(self.attempts[goals])), MOST_STEPS))
@@ -55,17 +55,19 @@ class GoalScheduler:
         frontier, rng = search.frontier, search.rng
         retry = self.attempts[goals] > 0
         rank = rng.integers(CLOSEST, size=len(goals)) * retry
-        rank *= np.isfinite(frontier.slack[goals, rank])
+        rank *= to_numpy(frontier.slack[goals, rank].isfinite())
         seeds = search.corpus.seed_tests[search.random_seeds(len(goals))]
         from_seed = retry & (rng.random(len(goals)) < 0.25)
-        return np.where(from_seed, seeds, frontier.closest[goals, rank])
+        return np.where(from_seed, seeds, to_numpy(frontier.closest[goals, rank]))
 
     def perturb_starts(self, search: Search, goals: Array, starts: Tensor, box: Box) -> Tensor:
         """Move a retry's start part of the way to a random corner, off the last local optimum."""
         share = search.rng.random(len(goals), dtype=np.float32) * (self.attempts[goals] > 0)
-        weight = per_row(torch.from_numpy(share), starts)
+        weight = per_row(search.tensor(share), starts)
         return torch.lerp(starts, box.random_corners(search.rng), weight)
 
-    def record(self, goals: Array, slack: Array) -> None:
+    def record(self, goals: Array, slack: Tensor) -> None:
+        """Count an attempt at each goal, and note the best slack that it reached."""
         self.attempts[goals] += 1
-        np.fmax.at(self._best_slack, goals, slack)
+        indices = torch.as_tensor(goals, device=slack.device)
+        self._best_slack.scatter_reduce_(0, indices, slack, "amax")

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-import numpy as np
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.effort import PER_GRADIENT_STEP
 from deepwitness.core.generator import Search, Setting
 from deepwitness.core.model import Access, Model
 from deepwitness.core.trace import Trace
@@ -18,28 +16,22 @@ def is_guided(setting: Setting) -> bool:
     return setting.oracle.differentiable and (setting.gradients or _surrogate(setting) is not None)
 
 
-def run_guided(search: Search, points: Tensor) -> Trace:
+def run_guided(search: Search, points: Tensor, seeds: Array) -> Trace:
     """Run points so that their gradients can be taken.
 
     A model without any, such as a quantised one, borrows those of a model of `--against`.
     """
     if search.gradients or (surrogate := _surrogate(search)) is None:
-        return search.model.run_for_gradients(points)
-    inputs = search.region.render(points)
-    trace = search.oracle.model.run(inputs.detach())
-    borrowed = surrogate.run_for_gradients(inputs).scores
+        return search.run_for_gradients(points, seeds)
+    batch = search.batch(search.region.render(points), seeds)
+    trace = search.oracle.model.run(batch.with_inputs(batch.inputs.detach()))
+    borrowed = surrogate.run_for_gradients(batch).scores
     assert trace.scores is not None
     assert borrowed is not None
     trace.cached(id(surrogate), lambda: borrowed)  # The oracle need not run the surrogate again.
     # This is zero, but has the surrogate's gradient.
     zero = (borrowed - borrowed.detach()).nan_to_num()[:, : trace.scores.shape[1]]
-    return replace(trace, scores=trace.scores + zero, inputs=inputs)
-
-
-def count_gradient_step(effort: Array, rows: Array, gradient: Tensor) -> None:
-    """Add a step to the effort of each row whose gradient is not zero."""
-    nonzero = np.asarray(gradient.nan_to_num().flatten(1).any(1))
-    effort[rows[nonzero]] += PER_GRADIENT_STEP
+    return replace(trace, scores=trace.scores + zero, inputs=batch.inputs)
 
 
 def _surrogate(setting: Setting) -> Model | None:

@@ -20,6 +20,12 @@ class LoopGenerator:
         return next(self._running, None)
 
 
+def in_batches(seeds: Array, size: int) -> Iterator[Array]:
+    """Yield the seeds in order, at most `size` at a time."""
+    for start in range(0, len(seeds), size):
+        yield seeds[start : start + size]
+
+
 def seed_turns(search: Search, count: int, rounds: float = np.inf) -> Iterator[tuple[Array, int]]:
     """Yield batches of `count` seeds that can fail, with the median number of their turns so far.
 

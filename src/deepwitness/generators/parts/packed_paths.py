@@ -49,25 +49,25 @@ class PackedPaths:
         goals = search.frontier.goals[chosen]
         _, first_goals = np.unique(input_of, return_index=True)
         parents = parents[first_goals]
-        best_slack = np.full(len(chosen), -np.inf, dtype=np.float32)
+        seeds = search.corpus.seed_of[parents]
+        best_slack = torch.full((len(chosen),), -torch.inf, device=search.device)
 
         def objective(points: Tensor, inputs: Array) -> tuple[Tensor, Tensor]:
             row_of_input = np.full(len(parents), -1)
             row_of_input[inputs] = np.arange(len(inputs))
             live = np.flatnonzero(row_of_input[input_of] >= 0)
             rows = row_of_input[input_of[live]]
-            trace = model.run_for_gradients(points, layer)
+            trace = search.run_for_gradients(points, seeds[inputs], layer)
             slack = goals[live].slack(trace.values(layer, goals.neuron[live], rows))
-            best_slack[live] = np.fmax(best_slack[live], slack.detach().numpy())
+            best_slack[live] = best_slack[live].maximum(slack.detach().float())
             # The score counts the unmet goals, and the gradient comes from their slack alone.
             slack = slack.clamp(min=-1e30)
             unmet = slack < search.margin(layer)
             terms = (slack - slack.detach() + slack.detach().tanh() / 2 - 1) * unmet
-            score = terms.new_zeros(len(inputs)).index_add(0, torch.from_numpy(rows), terms)
+            score = terms.new_zeros(len(inputs)).index_add(0, search.tensor(rows), terms)
             return score, score == 0
 
-        box = search.region.box(search.corpus.seed_of[parents])
-        starts = search.corpus.points(parents)
+        box, starts = search.region.box(seeds), search.corpus.points(parents)
         starts = scheduler.perturb_starts(search, chosen[first_goals], starts, box)
         steps = scheduler.steps(chosen)
         points, _ = ascend(objective, starts, box, steps, model.cost(layer), search.budget)

@@ -1,7 +1,8 @@
 """Linear programs (LPs) that make a test meet several inequalities, or get another answer.
 
 They work on a *path*: the network with one test's activation pattern frozen, which makes it affine.
-The path's *guards* are the linear inequalities under which that pattern holds.
+The path's *guards* are the linear inequalities under which that pattern holds. The solver runs on
+the host, so a path and its box lie there too.
 """
 
 from collections.abc import Iterator
@@ -49,8 +50,9 @@ def is_piecewise_linear_model(model: Model) -> bool:
 
 
 def lp_bounds(box: Box, point: Tensor) -> tuple[Tensor, Tensor]:
-    """Return one box's bounds. Categories stay the point's, since a mixture is no valid input."""
-    bounds = box.lower[0].clone(), box.upper[0].clone()
+    """Return one box's bounds on the host. Categories stay the point's, since a mixture is no
+    valid input."""
+    bounds = box.lower[0].cpu().clone(), box.upper[0].cpu().clone()
     for bound in bounds:
         bound.view(-1)[box.features.categorical] = point.float().view(-1)[box.features.categorical]
     return bounds
@@ -67,16 +69,15 @@ def other_decisions(
     assert isinstance(model, GraphModel)
     last = path.values[path.graph.output][0].ravel()
 
-    def outcome_scores(outputs: Tensor) -> Tensor:
-        return model.task.outcome_scores(model.scores_from_graph_output(outputs[None]), expected)[
-            0
-        ][0]
+    def outcome_scores(outputs: Tensor) -> tuple[Tensor, Tensor]:
+        raw = model.scores_from_graph_output(outputs[None])
+        scores, correct = model.task.outcome_scores(raw, expected)
+        return scores[0], correct[0]
 
-    scores = outcome_scores(last)
-    correct = int(
-        model.task.outcome_scores(model.scores_from_graph_output(last[None]), expected)[1]
+    scores, correct = outcome_scores(last)
+    jacobian: Tensor = torch.autograd.functional.jacobian(  # type: ignore[no-untyped-call]
+        lambda outputs: outcome_scores(outputs)[0], last, vectorize=True
     )
-    jacobian: Tensor = torch.autograd.functional.jacobian(outcome_scores, last, vectorize=True)  # type: ignore[no-untyped-call]
     levels = search.region.box(np.array([seed])).levels
     beyond_ties = 3 * search.oracle.tie_margins(np.array([seed])).item()
     margin = beyond_ties + float(last.abs().mean()) / (levels or np.inf)
@@ -108,14 +109,15 @@ class ConjunctionLp:
         if not coverages:
             return None
         batch = GoalBatch.ranked(search, coverages[search.rng.integers(len(coverages))], 1)
-        start = search.corpus.points(batch.parents)
+        start = search.corpus.points(batch.parents).cpu()
         box = search.region.box(search.corpus.seed_of[batch.parents])
         path = self._path(batch.goals[0], start, box.levels)
         search.budget.spend(10 * self._model.cost().of(1))
         solution = path and nearest_on(path, lp_bounds(box, start), search.budget, 4 * MOST_ROWS)
         if not solution:
             return Proposal.empty(self._name)
-        return Proposal(self._name, box.project(solution.point.float()[None]), batch.parents)
+        point = search.tensor(solution.point.float()[None])
+        return Proposal(self._name, box.project(point), batch.parents)
 
     def _path(self, goal: Goal, start: Tensor, levels: int | None) -> Path | None:
         """Return the start's path with the goal among its guards, or None if it is not linear."""

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import round_size
 from deepwitness.core.criterion import Pivots
@@ -44,15 +44,14 @@ class PivotPairs:
         # On a blank background, the conditions of one channel would all change together.
         noise = box.uniform(search.rng)
         starts = torch.lerp(starts, noise, per_row(search.random(count) ** 0.5, starts))
-        points, gradients, arrived = _find(search, pivots, box, box.project(starts))
+        points, gradients, arrived = _find(search, pivots, seeds, box.project(starts))
         rows, pairs = np.flatnonzero(arrived), []
         for _ in range(TRIES):
             if not len(rows) or search.budget.expired:
                 break
             padded = np.resize(rows, round_size(len(rows)))
             pair = _straddle(search, pivots, box[padded], points[padded], gradients[padded], padded)
-            search.budget.spend(2 * search.model.cost(pivots.layer).of(len(padded)))
-            traces = (search.model.run(side, pivots.layer) for side in pair)
+            traces = (search.run(side, seeds[padded], pivots.layer) for side in pair)
             met = pivots.met(next(traces), next(traces), padded)[: len(rows)]
             pairs += [(row, pair[0][i], pair[1][i]) for i, row in enumerate(rows) if met[i]]
             rows = rows[~met]
@@ -62,22 +61,24 @@ class PivotPairs:
         return Proposal(NAME, both, parents[[row for row, *_ in pairs]].repeat(2), paired=True)
 
 
-def _find(search: Search, pivots: Pivots, box: Box, points: Tensor) -> tuple[Tensor, Tensor, Array]:
+def _find(
+    search: Search, pivots: Pivots, seeds: Array, points: Tensor
+) -> tuple[Tensor, Tensor, Array]:
     """Find pivots by Newton's method. Return points, (N, 2, features) gradients, and a mask."""
-    gradients = torch.zeros(len(points), 2, points[0].numel())
+    box, gradients = search.region.box(seeds), points.new_zeros(len(points), 2, points[0].numel())
     rows, arrived = np.arange(len(points)), np.zeros(len(points), dtype=bool)
     for _ in range(NEWTON_STEPS):
         rows = np.resize(rows, round_size(len(rows)))
         current = points[rows].requires_grad_()
         with torch.enable_grad():
-            trace = search.model.run_for_gradients(current, pivots.layer, leak=False)
+            trace = search.run_for_gradients(current, seeds[rows], pivots.layer, leak=False)
             values = pivots.values(trace, rows)
             both = (torch.autograd.grad(v.sum(), current, retain_graph=True)[0] for v in values.T)
             gradients[rows] = torch.stack([each.flatten(1) for each in both], dim=1).nan_to_num()
         search.budget.spend(4 * search.model.cost(pivots.layer).of(len(rows)))
         values, boxes = values.detach(), box[rows]
         resolution = _resolution(search, pivots, boxes, gradients[rows])
-        arrived[rows] = (values.abs() < resolution).all(1).numpy()
+        arrived[rows] = to_numpy((values.abs() < resolution).all(1))
         move = _move(boxes, points[rows], gradients[rows], -values)
         points[rows] = boxes.clamp(points[rows] + move)
         if not len(rows := np.unique(rows[~arrived[rows]])) or search.budget.expired:

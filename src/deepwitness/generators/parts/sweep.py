@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.attacks.parts.trial import Trial
 from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Proposal, Search, Setting
+from deepwitness.generators.parts.attempts import run_trial
+from deepwitness.generators.parts.loops import in_batches
 from deepwitness.regions.relations import Relations
 from deepwitness.regions.rendered import RenderedRegion
 
@@ -30,30 +34,26 @@ def relations_of(setting: Setting) -> Relations | None:
 def sweep_unbroken(search: Search) -> Iterator[Proposal]:
     """Sweep finely around each seed that has no failure yet, a few seeds at a time."""
     corpus, size = search.corpus, min(search.model.batch_size, SEEDS_PER_STEP)
-    seeds = np.flatnonzero(corpus.can_fail)
-    for batch in np.split(seeds, range(size, len(seeds), size)):
+    for batch in in_batches(np.flatnonzero(corpus.can_fail), size):
         if len(batch := batch[~corpus.broken()[batch]]):
             yield sweep(search, batch, FINE)
 
 
 def sweep(search: Search, seeds: Array, count: int) -> Proposal:
     """Propose each seed's mildest amount that fails, or else the one that comes nearest to it."""
-    relations, centres = relations_of(search), search.region.centres[seeds]
+    relations = relations_of(search)
     assert relations is not None
-    parents = search.corpus.seed_tests[seeds]
-    best, margin = centres.clone(), np.full(len(seeds), -np.inf)
-    for amounts in _single_changes(relations, count):
-        rows = np.flatnonzero(~search.oracle.fails_clearly(margin, seeds).numpy())
-        if not len(rows):
-            break
-        if search.budget.expired:
-            return Proposal(NAME, best, parents)
-        points = centres[rows]
-        points[:, -len(amounts) :] = amounts
-        new_margins = search.failure_margins(points, seeds[rows])
-        better = np.flatnonzero(new_margins > margin[rows])
-        best[rows[better]], margin[rows[better]] = points[better], new_margins[better]
-    return Proposal(NAME, best, parents, effort.MINIMUM)
+    amounts = search.tensor(_single_changes(relations, count))
+
+    def try_each(trial: Trial) -> None:
+        for step in trial.steps(len(amounts)):
+            changes = trial.zeros()
+            changes[:, -amounts.shape[1] :] = amounts[step]
+            trial.evaluate(changes)
+
+    proposal = run_trial(search, NAME, try_each, seeds)
+    # A whole sweep is the minimum of attack, however few amounts it has. A part of one is none.
+    return replace(proposal, effort=effort.MINIMUM * np.equal(proposal.effort, len(amounts)))
 
 
 def _single_changes(relations: Relations, count: int) -> Tensor:

@@ -24,19 +24,20 @@ class TransformationSampler:
             assert isinstance(region, Ball)
             limits = {name: TRANSFORMATIONS[name].limit for name in DEEPTEST}
             self.relations = Relations(limits, (), setting.pictures, (region.low, region.high))
+        self.limits = tuple(map(setting.tensor, self.relations.limits))
         sizes = [span.stop - span.start for span in self.relations.spans.values()]
         self.count = len(sizes)
         self._kind_of_amount = np.arange(len(sizes)).repeat(sizes)
 
     def draw(self, search: Search, kinds: Array) -> Tensor:
         """Return random amounts for each row's `kinds` of transformation, and 0 for the others."""
-        lower, upper = self.relations.limits
+        lower, upper = self.limits
         amounts = torch.lerp(lower, upper, search.random(len(kinds), len(lower)))
         amounts[:, list(self.relations.switches)] = 1
-        return amounts * torch.from_numpy((kinds[:, :, None] == self._kind_of_amount).any(1))
+        return amounts * search.tensor((kinds[:, :, None] == self._kind_of_amount).any(1))
 
     def compose(self, first: Tensor, second: Tensor) -> Tensor:
-        return (first + second).clamp(*self.relations.limits)
+        return (first + second).clamp(*self.limits)
 
     def points(self, search: Search, seeds: Array, amounts: Tensor) -> Tensor:
         region, centres = search.region, search.region.centres[seeds]

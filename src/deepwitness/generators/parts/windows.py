@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box
 from deepwitness.core.budget import round_size
 from deepwitness.core.generator import Proposal, Search
@@ -54,11 +54,11 @@ class Windows:
         chosen, parents = chosen[fitting], parents[fitting]
         goals, seeds = search.frontier.goals[chosen], search.corpus.seed_of[parents]
         channels, positions = field.locate(goals.neuron)
-        features, inside = field.features(positions)
+        features, inside = map(search.tensor, field.features(positions))
 
         def objective(windows: Tensor, rows: Array) -> tuple[Tensor, Tensor]:
             values = field.run(windows, positions[rows])
-            neurons = values.gather(1, torch.from_numpy(channels[rows, None]))[:, 0]
+            neurons = values.gather(1, search.tensor(channels[rows, None]))[:, 0]
             slack = goals[rows].slack(neurons)
             return slack, slack >= search.margin(scheduler.layer)
 
@@ -70,8 +70,8 @@ class Windows:
         starts = self._borrow(search, channels, starts, box)
         steps = scheduler.steps(chosen)
         windows, score = ascend(objective, starts, box, steps, field.cost, search.budget)
-        slack = score.numpy()
-        scheduler.record(chosen, slack)
+        scheduler.record(chosen, score)
+        slack = to_numpy(score)
         self._remember(channels, box.position(windows), slack)
 
         met = np.flatnonzero(slack > 0)
@@ -80,7 +80,7 @@ class Windows:
             return Proposal.empty(NAME)
         # What lies in the padding is no change to the input.
         windows = torch.where(inside, windows, _cut(region.centres, seeds, features))
-        input_of = pack(field, positions[met], seeds[met], costs=box.spent(windows).numpy()[met])
+        input_of = pack(field, positions[met], seeds[met], costs=to_numpy(box.spent(windows)[met]))
         met, input_of = met[input_of < self._most_inputs], input_of[input_of < self._most_inputs]
         bases = search.corpus.seed_tests[seeds[met][np.unique(input_of, return_index=True)[1]]]
         inputs = search.corpus.points(bases)
@@ -112,4 +112,5 @@ def _cut(inputs: Tensor, rows: Array, features: Tensor) -> Tensor:
 
 
 def _flat_indices(inputs: Tensor, rows: Array, features: Tensor) -> Tensor:
-    return features + torch.from_numpy(rows * inputs[0].numel()).reshape(-1, 1, 1, 1)
+    offsets = torch.as_tensor(rows * inputs[0].numel(), device=features.device)
+    return features + offsets.reshape(-1, 1, 1, 1)

@@ -7,13 +7,14 @@ seed's index, and then an *amount* per place: the chosen option counted from 1, 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.box import Box
 from deepwitness.core.text import decode, encode
 from deepwitness.regions.edits.places import Place
@@ -77,7 +78,7 @@ class Editor:
 
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
         room, texts = seeds.shape[1], []
-        for text, row in zip(decode(seeds.numpy()), amounts.round().long().tolist(), strict=True):
+        for text, row in zip(decode(to_numpy(seeds)), amounts.round().long().tolist(), strict=True):
             edited = self.edited(text, row)
             texts.append(edited if len(edited) <= room else text)
         return torch.from_numpy(encode(texts, room))
@@ -106,21 +107,29 @@ class Editor:
 class EditRegion(RenderedRegion):
     renderer: Editor
 
+    @cached_property
+    def _host_seeds(self) -> Tensor:
+        """Return the seeds on the host, where texts are edited."""
+        return self.valid.centres.cpu()
+
     def texts(self, seeds: Array) -> list[str]:
-        return decode(self.valid.centres[seeds].numpy())
+        return decode(to_numpy(self._host_seeds[seeds]))
 
     def render(self, points: Tensor) -> Tensor:
-        return self.renderer(self.valid.centres[points[:, 0].long()], self.codes, points[:, 1:])
+        points = points.cpu()
+        texts = self.renderer(self._host_seeds[points[:, 0].long()], self.codes, points[:, 1:])
+        return texts.to(self.codes.device)
 
     def box(self, seeds: Array) -> "EditBox":
         texts = self.texts(seeds)
         lower, upper = self.centres[seeds], self.centres[seeds].clone()
         for row, places in zip(upper, map(self.renderer.places, texts), strict=True):
-            row[1 : 1 + len(places)] = torch.tensor([len(place.options) for place in places])
-        return EditBox(lower, upper, 1, most=torch.tensor([*map(self.renderer.most, texts)]))
+            row[1 : 1 + len(places)] = row.new_tensor([len(place.options) for place in places])
+        most = torch.tensor([*map(self.renderer.most, texts)], device=lower.device)
+        return EditBox(lower, upper, 1, most=most)
 
     def distance(self, points: Tensor, seeds: Array) -> Array:
-        edits = points[:, 1:].count_nonzero(dim=1).numpy()
+        edits = to_numpy(points[:, 1:].count_nonzero(dim=1))
         return np.asarray(edits / [*map(self.renderer.unit, self.texts(seeds))])
 
 
@@ -142,7 +151,7 @@ class EditBox(Box):
         return self._limit_edits(points, self.position(points))
 
     def uniform(self, rng: np.random.Generator) -> Tensor:
-        options, priority = torch.from_numpy(rng.random((2, *self.lower.shape), dtype=np.float32))
+        options, priority = self.random(rng, 2, *self.lower.shape)
         return self._limit_edits(self.lower + (options * self.width).ceil(), priority)
 
     def corners(self, sides: Tensor, rng: np.random.Generator) -> Tensor:

@@ -1,23 +1,21 @@
 """Random parts of an input, for the searches that change one part at a time."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from deepwitness.core.arrays import Array, Shape
 
 
-def blocks(shape: Shape, shares: Array | float, rng: np.random.Generator) -> Tensor:
+def blocks(shape: Shape, shares: Array | float, rng: np.random.Generator) -> Array:
     """Return a mask of about each input's share: a block of a map, or any features of a row."""
     count, *sizes = shape
     column = np.reshape(shares, (-1, 1))
     if len(sizes) == 1:
         draws = rng.random(shape)
-        return torch.from_numpy((draws < column) | (draws == draws.min(1, keepdims=True)))
+        return np.asarray((draws < column) | (draws == draws.min(1, keepdims=True)))
     mask = np.ones(shape, dtype=bool)
     for axis, size in enumerate(sizes, start=1):
         lengths = np.rint(size * column**0.5).clip(1, size).astype(np.int64)
         offsets = np.arange(size) - rng.integers(size - lengths + 1, size=(count, 1))
         inside = (offsets >= 0) & (offsets < lengths)
         mask &= inside.reshape([count] + [size if i == axis else 1 for i in range(1, len(shape))])
-    return torch.from_numpy(mask)
+    return mask

@@ -1,0 +1,180 @@
+"""Decides which attacks a search runs to find failures, on which seeds, and for how long.
+
+An outcome is a class, or in a regression one output moving too far up or too far down. Each
+function is a loop whose proposals are judged before it goes on.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from deepwitness.attacks.parts.losses import OutcomeScores
+from deepwitness.core import effort
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.generator import Proposal, Search
+from deepwitness.core.model import Access
+from deepwitness.core.region import Ball
+from deepwitness.generators.deepxplore import DeepXplore
+from deepwitness.generators.parts.attempts import attempt
+from deepwitness.generators.parts.guidance import is_guided
+from deepwitness.generators.parts.loops import in_batches, seed_turns
+from deepwitness.generators.parts.sweep import COARSE, FINE, relations_of, sweep
+from deepwitness.generators.parts.text_edits import edit
+from deepwitness.regions.edits.region import EditRegion
+
+MOST_ROWS = 64
+"""After the first round, a trial has at most so many attempts."""
+RIVALS = 9
+"""A seed is driven towards at most this many wrong outcomes: those that it scores highest."""
+GRADIENT_ROUNDS, GRADIENT_STEPS = 4, 12
+"""Each rival gets so many attempts. The first takes so many steps, and each later one as many
+more."""
+BLIND_ROUNDS, BLIND_STEPS = 5, 40
+"""Without gradients, each seed gets so many attempts. The first takes so many steps, and each later
+one twice as many."""
+RESTARTS = 4
+"""Where a batch has room, an undecided seed is attacked from so many starts at once."""
+SHORTEST_RESTART, LONGEST_RESTART = 320, 5120
+"""The number of steps of a restart without gradients."""
+FEW_SWITCHES = 3
+"""The earlier attacks have tried every combination of so many relations that are on or off."""
+
+
+def first_round(search: Search, seeds: Array) -> Iterator[Proposal]:
+    """Give each of these seeds the minimum of attack, a batch at a time."""
+    size = 1 if isinstance(search.region, EditRegion) else search.model.batch_size
+    for batch in in_batches(seeds, size):
+        if search.budget.expired:
+            return
+        yield from _minimum_of_attack(search, batch)
+
+
+def attack_each_rival(search: Search) -> Iterator[Proposal]:
+    """Follow gradients from each seed to each of its rivals. Unbroken seeds come first."""
+    corpus, rivals = search.corpus, _rival_count(search)
+    attempts = np.zeros(len(corpus.expected), dtype=np.int64)
+    ranked = np.zeros((len(attempts), rivals), dtype=np.int64)
+    room = int(np.clip(search.model.batch_size // 2, 1, MOST_ROWS))
+    while not search.budget.expired:
+        rounds = GRADIENT_ROUNDS if search.frontier.has_open else 1
+        waiting = np.flatnonzero(corpus.can_fail & (attempts < rounds * rivals))
+        if not len(waiting := search.rng.permutation(waiting)):
+            return
+        order = np.argsort((attempts + rivals * corpus.broken())[waiting], kind="stable")
+        chosen = waiting[order[:room]]
+        if len(unranked := chosen[attempts[chosen] == 0]):
+            ranked[unranked] = _likeliest_rivals(search, unranked)
+        each = min(room // len(chosen), rivals)
+        round_numbers, ranks = np.divmod((attempts[chosen, None] + np.arange(each)).ravel(), rivals)
+        attempts[chosen] += each
+        seeds = chosen.repeat(each)
+        outcomes = ranked[seeds, ranks]
+        is_new = [pair not in corpus.failures for pair in zip(seeds, outcomes, strict=True)]
+        if any(is_new):
+            round_ = int(np.median(round_numbers[is_new]))
+            # Without targets, a seed's attempts differ only in their starts.
+            random_start = round_ > 0 or not search.oracle.has_targets
+            attack = _with_gradients(GRADIENT_STEPS * (1 + round_), random_start)
+            yield attempt(search, attack, seeds[is_new], outcomes[is_new])
+
+
+def attack_blindly(search: Search) -> Iterator[Proposal]:
+    """Attack each seed without gradients, in ever longer turns. A broken one gets only three."""
+    for seeds, turn in seed_turns(search, min(search.model.batch_size, MOST_ROWS), BLIND_ROUNDS):
+        if turn < 3 or len(seeds := seeds[~search.corpus.broken()[seeds]]):
+            yield attempt(search, _without_gradients(search, BLIND_STEPS * 2**turn), seeds)
+
+
+def attack_while_open(search: Search) -> Iterator[Proposal]:
+    """Attack the seeds without a failure for as long as some requirement is open.
+
+    Without gradients failures take long to find, so that search must not wait for full coverage.
+    """
+    corpus = search.corpus
+    for proposal in attack_with_restarts(search, lambda: corpus.can_fail & ~corpus.broken()):
+        yield proposal
+        if not search.frontier.has_open:
+            return
+
+
+def attack_with_restarts(search: Search, undecided: Callable[[], Array]) -> Iterator[Proposal]:
+    """Attack the `undecided` seeds from new starts, in ever longer rounds, while there are any."""
+    relations = relations_of(search)
+    if relations and len(relations.switches) == len(relations.limits[0]) <= FEW_SWITCHES:
+        return
+    size = min(search.model.batch_size, MOST_ROWS)
+    for round_ in itertools.count():
+        tried = False
+        for batch in in_batches(np.flatnonzero(undecided()), size):
+            # A region of one point has nothing more to try.
+            if len(batch := batch[to_numpy(search.region.box(batch).width.flatten(1).any(1))]):
+                tried = True
+                starts = np.resize(batch, min(size, RESTARTS * len(batch)))
+                yield from _restart(search, starts, round_, undecided)
+        if not tried:
+            return
+
+
+def _minimum_of_attack(search: Search, seeds: Array) -> Iterator[Proposal]:
+    if isinstance(search.region, EditRegion):
+        yield edit(search, int(seeds[0]), passes=1)
+        return
+    if (relations := relations_of(search)) is not None:
+        yield sweep(search, seeds, FINE if len(relations.spans) == 1 else COARSE)
+        return
+    if is_guided(search) and not search.oracle.judges_nan:
+        if search.oracle.against:
+            proposal = DeepXplore().attempt(search, seeds)
+        else:
+            proposal = attempt(search, _with_gradients(effort.GRADIENT_STEPS), seeds)
+        yield proposal
+        # What is left had no gradient to follow.
+        seeds = seeds[(proposal.effort < effort.MINIMUM) & ~search.corpus.broken()[seeds]]
+    if len(seeds):
+        yield attempt(search, _without_gradients(search, effort.MINIMUM), seeds)
+
+
+def _restart(
+    search: Search, seeds: Array, round_: int, undecided: Callable[[], Array]
+) -> Iterator[Proposal]:
+    guided, budget = is_guided(search), search.budget
+    if guided:
+        if search.oracle.against:
+            yield DeepXplore().attempt(search, seeds, search.region.sample(seeds, search.rng))
+        rivals = _likeliest_rivals(search, seeds)
+        ranks = search.rng.integers(min(round_ + 1, rivals.shape[1]), size=len(seeds))
+        attack = _with_gradients(GRADIENT_STEPS * min(round_ + 2, 8), random_start=True)
+        yield attempt(search, attack, seeds, rivals[np.arange(len(seeds)), ranks])
+    # Gradients can mislead, so some rounds do without them.
+    if (not guided or round_ % 4 == 0) and len(seeds := seeds[undecided()[seeds]]):
+        steps = min(SHORTEST_RESTART * 2 ** (round_ // 4 if guided else round_), LONGEST_RESTART)
+        # So long an attack counts as several steps of the search, and keeps to their limit.
+        if budget.max_steps is not None:
+            steps = min(steps, BLIND_STEPS * max(budget.max_steps - budget.steps, 1))
+        proposal = attempt(search, _without_gradients(search, steps), seeds)
+        budget.steps += max(int(np.max(proposal.effort)) - 1, 0) // BLIND_STEPS
+        yield proposal
+
+
+def _with_gradients(steps: int, random_start: bool = False) -> str:
+    return f"annealed-pgd:steps={steps}:random_start={random_start}"
+
+
+def _without_gradients(search: Search, steps: int) -> str:
+    region, has_scores = search.region, Access.SCORES in search.model.access
+    is_dense = isinstance(region, Ball) and region.norm in ("linf", "l2")
+    method = "square" if is_dense and search.pictures and has_scores else "random-search"
+    return f"{method}:steps={steps}"
+
+
+def _rival_count(search: Search) -> int:
+    return min(search.model.task.outcome_count(search.model.classes) - 1, RIVALS)
+
+
+def _likeliest_rivals(search: Search, seeds: Array) -> Array:
+    """Return each seed's wrong outcomes, shape (seeds, up to `RIVALS`), the highest first."""
+    scores = search.run(search.region.centres[seeds], seeds).scores
+    assert scores is not None
+    outcomes = search.model.task.outcome_scores(scores, search.corpus.expected[seeds])
+    return to_numpy(OutcomeScores(*outcomes).rivals(RIVALS))

@@ -1,0 +1,109 @@
+"""Runs the attacks of `deepwitness.attacks` within a search, under any oracle and in any region.
+
+An *attempt* is one row of an attack's trial: a seed, and perhaps an outcome to drive it towards.
+A seed may have several attempts in one trial.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.attacks import ATTACKS
+from deepwitness.attacks.parts.failures import NearestPerSeed
+from deepwitness.attacks.parts.losses import OutcomeScores
+from deepwitness.attacks.parts.space import Space
+from deepwitness.attacks.parts.target import Target
+from deepwitness.attacks.parts.trial import Trial
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.budget import round_size
+from deepwitness.core.generator import Proposal, Search
+from deepwitness.core.model import Access
+from deepwitness.core.region import Ball, Region
+from deepwitness.core.task import LOWEST_SCORE
+from deepwitness.generators.parts.ascent import GRADIENT_COST
+from deepwitness.generators.parts.guidance import run_guided
+
+
+def attempt(search: Search, attack: str, seeds: Array, outcomes: Array | None = None) -> Proposal:
+    """Run a registered attack, such as `apgd:steps=12`, from each seed towards its outcome."""
+    choice = ATTACKS.choose(attack)
+    return run_trial(search, choice.name, choice.build, seeds, outcomes)
+
+
+def run_trial(
+    search: Search,
+    name: str,
+    attack: Callable[[Trial], None],
+    seeds: Array,
+    outcomes: Array | None = None,
+) -> Proposal:
+    """Propose each attempt's failure, or else its point that came nearest to failing."""
+    target = _OracleTarget(search, seeds, outcomes if search.oracle.has_targets else None)
+    attack(Trial(target, _space(search.region, seeds), np.arange(len(seeds))))
+    # An attack along gradients gets no credit for the steps at which they were zero.
+    followed_gradients = target.had_gradient | target.had_zero_gradient
+    effort = np.where(followed_gradients, target.effort, target.queries)
+    return Proposal(name, target.best.values, search.corpus.seed_tests[seeds], effort)
+
+
+class _OracleTarget(Target):
+    """Shows an attack two outcomes: passing, which scores 0, and failing, which scores the oracle's
+    margin. What the trial calls seeds are the numbers of the attempts."""
+
+    def __init__(self, search: Search, seeds: Array, outcomes: Array | None) -> None:
+        super().__init__(
+            model=search.model,
+            region=search.region,
+            pictures=search.pictures,
+            expected=search.corpus.expected[seeds],
+            target_labels=None,
+            scale=1.0,
+            tie_margins=search.oracle.tie_margins(seeds),
+            budget=search.budget,
+            rng=search.rng,
+            batch=lambda points, attempts: search.batch(points, seeds[attempts]),
+        )
+        self._search, self._seeds, self._outcomes = search, seeds, outcomes
+        self.best = NearestPerSeed(len(seeds), search.region.centres)
+        """Each attempt's point with the highest margin. Until one is tried, that is its seed."""
+        self.best.values[:] = search.region.centres[seeds]
+
+    def query(
+        self, points: Tensor, attempts: Array, targets: Tensor | None, in_region: bool
+    ) -> tuple[OutcomeScores, Array]:
+        np.add.at(self.queries, attempts, 1)
+        margins = self._margins(points, attempts).nan_to_num(
+            LOWEST_SCORE, -LOWEST_SCORE, LOWEST_SCORE
+        )
+        if in_region:
+            self.best.offer(attempts, points.detach(), -to_numpy(margins))
+        scores = torch.stack([torch.zeros_like(margins), margins], dim=1)
+        passing = torch.zeros_like(margins, dtype=torch.int64)
+        failed = self._search.oracle.fails_clearly(margins, self._seeds[attempts])
+        return OutcomeScores(scores, passing), to_numpy(failed)
+
+    def _margins(self, points: Tensor, attempts: Array) -> Tensor:
+        search, count = self._search, len(attempts)
+        if Access.GRADIENTS in search.model.access and (padding := round_size(count) - count):
+            points = torch.cat([points, points[:padding].detach()])
+            attempts = np.concatenate([attempts, attempts[:padding]])
+        seeds = self._seeds[attempts]
+        if points.requires_grad:
+            search.budget.spend(GRADIENT_COST * search.model.cost().of(len(seeds)))
+            trace = run_guided(search, points, seeds)
+        else:
+            trace = search.run(points, seeds)
+        outcomes = None if self._outcomes is None else self._outcomes[attempts]
+        return search.margins_of(trace, seeds, outcomes)[:count]
+
+
+def _space(region: Region, seeds: Array) -> Space:
+    """Return the space of changes. In a rendered region, those are changes of the amounts."""
+    if isinstance(region, Ball):
+        return Space.of(region, seeds)
+    centres, allowed = region.centres[seeds], region.box(seeds)
+    box = replace(allowed, lower=allowed.lower - centres, upper=allowed.upper - centres)
+    return Space(centres, allowed, centres.new_ones(()), box, box, "linf", float(box.upper.max()))
