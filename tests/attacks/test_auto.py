@@ -16,6 +16,7 @@ from deepwitness import InputError
 from deepwitness.attacks.apgd import checkpoints
 from deepwitness.attacks.jsma import best_pairs
 from deepwitness.engine.judge import Judge
+from deepwitness.models.views.black_box import LoadedModel
 from tests import networks
 from tests.criteria import definitions
 from tests.independent import exported
@@ -147,6 +148,17 @@ def test_a_quantised_file_is_attacked_without_gradients():
     result = deepwitness.attack("int8.onnx", SEEDS[0][[0, 1, 5]], 0.1, queries=2000)
     assert [own.row for own in result.breaks] == [0, 1]
     assert deepwitness.replay(result.suite).passed
+
+
+@pytest.mark.parametrize("attack", ["auto", "pgd", "deepfool", "fab", "square:steps=300"])
+def test_an_attack_goes_on_where_only_the_pytorch_copy_fails(attack, monkeypatch):
+    # In its own runtime, the model now changes its answer at a mean of 0.52.
+    monkeypatch.setattr(
+        LoadedModel, "_answers", lambda _, scores: (scores[:, 1] > 10.4).astype(np.int64)
+    )
+    result = deepwitness.attack(MEAN, SEEDS[0][:5], 0.1, attack=attack, max_steps=700)
+    assert [own.row for own in result.breaks] == [0, 1, 2]
+    assert (result.unknown, result.robust) == (1, 1)
 
 
 def test_random_outputs_are_said_and_a_failure_must_exceed_them():

@@ -75,16 +75,24 @@ class Target:
             self.limits_met.add("budget")
         return expired
 
-    def has_queries(self, seeds: Array, cost: int, reserve: float) -> Array:
+    def has_steps(self, seeds: Array) -> Array:
+        """Return which rows may take another step."""
+        return self._within_limit("max-steps", seeds, self.steps[seeds] < self.most_steps)
+
+    def has_queries(self, seeds: Array, cost: int, reserve: float = 0) -> Array:
         """Return which rows can spend `cost` queries and keep a `reserve`. A seed's rows add up."""
         if self.most_queries == math.inf:
             return np.ones(len(seeds), dtype=bool)
         needed = np.bincount(seeds)[seeds] * (cost * self.gradient_samples)
         has_enough = self.queries[seeds] + needed <= self.most_queries - reserve
-        if not has_enough.all():
-            self.limits_met.add("queries")
-            self.cut_short[seeds[~has_enough]] = True
-        return np.asarray(has_enough)
+        return self._within_limit("queries", seeds, has_enough)
+
+    def _within_limit(self, limit: str, seeds: Array, is_within: Array) -> Array:
+        """Note the seeds that a limit has cut short, and return `is_within`."""
+        if not is_within.all():
+            self.limits_met.add(limit)
+            self.cut_short[seeds[~is_within]] = True
+        return is_within
 
     def query(
         self, points: Tensor, seeds: Array, targets: Tensor | None, in_region: bool

@@ -91,21 +91,16 @@ def edit_all(
     target = job.target
 
     def query(points: Tensor, in_region: bool) -> tuple[Array, Array]:
-        count = int(min(len(points), target.most_queries - target.queries[seed]))
-        out_of_steps = target.steps[seed] >= target.most_steps
-        if count < len(points):
-            target.limits_met.add("queries")
-        if out_of_steps:
-            target.limits_met.add("max-steps")
-        target.cut_short[seed] |= count < len(points) or out_of_steps
-        if not count or out_of_steps or target.out_of_time():
+        rows = np.full(len(points), seed)
+        if not target.has_queries(rows, 1).all():
+            rows = rows[: int(target.most_queries - target.queries[seed])]
+        if not target.has_steps(np.array([seed])).all() or not len(rows) or target.out_of_time():
             return np.zeros(0), np.zeros(0, dtype=bool)
         target.steps[seed] += 1
-        rows = np.full(count, seed)
         labels = None
         if target.target_labels is not None:
             labels = torch.as_tensor(target.target_labels[rows], device=points.device)
-        outcomes, failed = target.query(points[:count], rows, labels, in_region)
+        outcomes, failed = target.query(points[: len(rows)], rows, labels, in_region)
         return to_numpy(outcomes.margin().double()), failed
 
     def after_pass() -> None:

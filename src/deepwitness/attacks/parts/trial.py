@@ -150,11 +150,7 @@ class Trial:
         """Yield up to `count` step numbers, while any row is left. A step takes `cost` queries."""
         target = self.target
         for step in range(count):
-            out_of_steps = target.steps[self.seeds] >= target.most_steps
-            if out_of_steps.any():
-                target.limits_met.add("max-steps")
-                target.cut_short[self.seeds[out_of_steps]] = True
-                self._keep(~out_of_steps)
+            self._keep(target.has_steps(self.seeds))
             if not self.can_continue(cost) or target.out_of_time():
                 return
             target.steps[self.seeds] += 1
@@ -167,11 +163,12 @@ class Trial:
             if "done" in vars(state):
                 staying &= ~to_numpy(state.done)
         staying[staying] = self.target.has_queries(self.seeds[staying], cost, self.reserved_queries)
-        if not staying.all():
-            self._keep(staying)
+        self._keep(staying)
         return bool(len(self))
 
     def _keep(self, staying: Array) -> None:
+        if staying.all():
+            return
         rows = np.flatnonzero(staying)
         self._select(rows)
         for state in self._states:
