@@ -55,7 +55,7 @@ class _Trigger:
         """Return the rows of other classes, their triggered inputs, and which get the label."""
         rows = rows[job.labels[rows] != self.label]
         triggered = job.project(self.apply(job, job.inputs[rows]))
-        return rows, triggered, job.answers(triggered) == self.label
+        return rows, triggered, job.answers(job.batch(rows, triggered)) == self.label
 
 
 @risk("backdoor", takes="trigger target")
@@ -67,7 +67,7 @@ def backdoor(job: Assessment, *, allowed: float = 0.1, steps: int = 300) -> Risk
 
 def _measure_given(job: Assessment, allowed: float) -> RiskOutcome:
     triggered = given_trigger(job)(job.inputs)
-    answers, target = job.answers(triggered), job.target
+    answers, target = job.answers(job.batch(np.arange(len(triggered)), triggered)), job.target
     comparisons = job.classes if target is None else 1
     if target is None:
         gained = answers[(answers != job.labels) & (answers != job.predictions)]
@@ -169,9 +169,9 @@ def _smallest_trigger(job: Assessment, rows: Array, label: int, steps: int) -> _
         with torch.enable_grad():
             mask = mask_logits.sigmoid()
             pattern = torch.lerp(valid.lower, valid.upper, pattern_logits.sigmoid())
-            clean = job.inputs[job.rng.choice(rows, BATCH)]
-            inputs = _Trigger(label, mask, pattern).apply(job, clean)
-            scores = torch.cat([*map(job.model.scores, torch.split(inputs, job.model.batch_size))])
+            clean = job.batch(job.rng.choice(rows, BATCH))
+            triggered = clean.with_inputs(_Trigger(label, mask, pattern).apply(job, clean.inputs))
+            scores = torch.cat([*map(job.model.scores, triggered.split(job.model.batch_size))])
             loss = penalty * mask.sum() - scores.log_softmax(1)[:, label].mean()
             mask_logits.grad, pattern_logits.grad = torch.autograd.grad(loss, parameters)
         optimiser.step()
@@ -189,5 +189,6 @@ def _exhibits(
 ) -> list[Exhibit]:
     if not len(rows):
         return []
-    clear = np.flatnonzero(job.are_clear(triggered) & job.are_clear(job.inputs[rows]))
+    clean = job.batch(rows)
+    clear = np.flatnonzero(job.are_clear(clean.with_inputs(triggered)) & job.are_clear(clean))
     return [Exhibit(caption, triggered[i], job.inputs[rows[i]], int(rows[i]), fails) for i in clear]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.rates import apart, rate_of
 from deepwitness.core.risk_results import Rate
@@ -52,9 +53,8 @@ def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> 
         )
         figures = {"gap": gap.value, "pairs": 0}
         return RiskOutcome(gap, control, gap.low > allowed, finding, series, figures=figures)
-    in_data, exhibits = _find_pairs(job, groups, job.inputs, from_data=True)
-    near_boundary = _near_the_boundary(job, searches)
-    searched, searched_exhibits = _find_pairs(job, groups, near_boundary, from_data=False)
+    in_data, exhibits = _find_pairs(job, groups, np.arange(len(job.inputs)))
+    searched, searched_exhibits = _find_pairs(job, groups, *_near_the_boundary(job, searches))
     flip_rate = rate_of("rows whose label changes with that column alone", in_data)
     series = {"individuals": [flip_rate], **series}
     pairs = int(in_data.sum() + searched.sum())
@@ -125,28 +125,33 @@ def _group_rates(job: Assessment, groups: Groups, judged: Array) -> list[Rate]:
 
 
 def _find_pairs(
-    job: Assessment, groups: Groups, inputs: Tensor, from_data: bool
+    job: Assessment, groups: Groups, rows: Array, searched: Tensor | None = None
 ) -> tuple[Array, list[Exhibit]]:
-    """Return whether another value of the column changes each input's label, and some examples."""
-    flips, exhibits = np.zeros(len(inputs), dtype=bool), list[Exhibit]()
-    caption = "From the data" if from_data else "Searched"
-    for start in range(0, len(inputs), CHUNK):
-        chunk = inputs[start : start + CHUNK]
-        flipped, changed = _first_flips(job, groups, chunk)
-        flips[start : start + CHUNK] = flipped
-        if len(rows := np.flatnonzero(flipped)) and len(exhibits) < MOST_EXHIBITS:
-            for row in rows[job.are_clear(chunk[rows]) & job.are_clear(changed[rows])].tolist():
-                data_row = start + row if from_data else None
-                exhibits.append(Exhibit(caption, changed[row], chunk[row], data_row, fails=True))
+    """Return whether another value of the column changes each input's label, and some examples.
+
+    The inputs are these rows of the data, or else the `searched` ones in the context of the rows.
+    """
+    flips, exhibits = np.zeros(len(rows), dtype=bool), list[Exhibit]()
+    for start in range(0, len(rows), CHUNK):
+        part = slice(start, start + CHUNK)
+        chunk = job.batch(rows[part], None if searched is None else searched[part])
+        flips[part], changed = _first_flips(job, groups, chunk)
+        if len(hits := np.flatnonzero(flips[part])) and len(exhibits) < MOST_EXHIBITS:
+            for hit in hits[job.are_clear(chunk[hits]) & job.are_clear(changed[hits])]:
+                pair, row = (changed.inputs[hit], chunk.inputs[hit]), int(rows[start + hit])
+                if searched is None:
+                    exhibits.append(Exhibit("From the data", *pair, row, fails=True))
+                else:
+                    exhibits.append(Exhibit("Searched", *pair, fails=True, context_row=row))
     return flips, exhibits
 
 
-def _first_flips(job: Assessment, groups: Groups, inputs: Tensor) -> tuple[Array, Tensor]:
+def _first_flips(job: Assessment, groups: Groups, batch: Batch) -> tuple[Array, Batch]:
     """Try every value of the column on each input, until one changes its label.
 
     Returns whether one did, and the inputs with that value.
     """
-    answers, changed = job.answers(inputs), inputs.clone()
+    inputs, answers, changed = batch.inputs, job.answers(batch), batch.inputs.clone()
     flipped, tried = np.zeros(len(inputs), dtype=bool), 0
     # Neighbouring values mostly give the same label, so a spread-out order finds a flip sooner.
     values = groups.values[np.argsort(np.arange(len(groups.values)) * GOLDEN_RATIO % 1)]
@@ -154,27 +159,29 @@ def _first_flips(job: Assessment, groups: Groups, inputs: Tensor) -> tuple[Array
         count = min(max(MOST_VARIANTS // len(rows), 1), len(values) - tried)
         variants = inputs[rows, None].repeat(1, count, 1)
         variants[:, :, groups.features] = values[tried : tried + count]
-        others = job.answers(variants.flatten(0, 1)).reshape(len(rows), count)
+        in_context = batch[rows.repeat(count)].with_inputs(variants.flatten(0, 1))
+        others = job.answers(in_context).reshape(len(rows), count)
         is_other = (variants != inputs[rows, None]).any(2).numpy()
         differs = (others != answers[rows, None]) & is_other
         hits = np.flatnonzero(differs.any(1))
         flipped[rows[hits]] = True
         changed[rows[hits]] = variants[hits, differs[hits].argmax(1)]
         tried += count
-    return flipped, changed
+    return flipped, batch.with_inputs(changed)
 
 
-def _near_the_boundary(job: Assessment, searches: int) -> Tensor:
+def _near_the_boundary(job: Assessment, searches: int) -> tuple[Array, Tensor]:
     """Return inputs on both sides of the decision boundary, where any use of the column shows.
 
-    They are found by bisection between rows with different labels.
+    They are found by bisection between rows with different labels. Each keeps the context of the
+    row that it started from, and those rows are returned first.
     """
     first, second = job.rng.integers(len(job.inputs), size=(2, 20 * searches))
     differing = np.flatnonzero(job.predictions[first] != job.predictions[second])[:searches]
     first, second = first[differing], second[differing]
     start, end = job.inputs[first], job.inputs[second]
     if not len(first):
-        return start
+        return first, start
     features = job.setup.data.features
     low, high = torch.zeros(len(first), 1), torch.ones(len(first), 1)
     # A category cannot be blended, so it switches at a random point on the way.
@@ -189,8 +196,12 @@ def _near_the_boundary(job: Assessment, searches: int) -> Tensor:
 
     for _ in range(BISECTION_STEPS):
         middle = (low + high) / 2
-        same = torch.from_numpy(job.answers(between(middle)) == job.predictions[first])[:, None]
+        answers = job.answers(job.batch(first, between(middle)))
+        same = torch.from_numpy(answers == job.predictions[first])[:, None]
         low, high = middle.where(same, low), high.where(same, middle)
     # Another value moves the boundary one way, so only one of its sides changes its label.
-    sides = torch.cat([between(low), between(high)])
-    return torch.from_numpy(np.unique(sides.numpy(), axis=0))
+    rows, sides = np.tile(first, 2), torch.cat([between(low), between(high)])
+    columns = [sides, *job.batch(rows).context.values()]
+    whole = np.hstack([values.reshape(len(rows), -1).numpy() for values in columns])
+    distinct = np.unique(whole, axis=0, return_index=True)[1]
+    return rows[distinct], sides[distinct]

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.box import per_row
 from deepwitness.core.model import Access, require
 from deepwitness.core.rates import chance, rate_of
@@ -25,6 +26,7 @@ DECAY = 0.02
 def reconstruction(job: Assessment, *, steps: int = 200, allowed: float = 0.0) -> RiskOutcome:
     """Makes up an input for each class from the model's gradients, and measures how many of them a
     separate classifier recognises."""
+    job.refuse_context("reconstruction")
     require(job.model, Access.GRADIENTS, "reconstruction")
     rows, held_out = job.split(HELD_OUT)
     classifier = train_small_network(job, job.inputs[rows], torch.from_numpy(job.labels[rows]))
@@ -60,7 +62,7 @@ def _invert(job: Assessment, labels: Array, steps: int) -> Tensor:
         noise = torch.from_numpy(job.rng.standard_normal(noisy.shape, np.float32))
         noisy += NOISE * valid.width * noise
         with torch.enable_grad():
-            scores = job.model.scores(noisy.requires_grad_())
+            scores = job.model.scores(Batch(noisy.requires_grad_()))
             target_scores = (scores - scores.mean(1, keepdim=True)).gather(1, targets[:, None])
             (gradient,) = torch.autograd.grad(target_scores.sum(), noisy)
         gradient = torch.unflatten(gradient, 0, (-1, DRAWS)).mean(1) * valid.width

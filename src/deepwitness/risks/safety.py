@@ -39,10 +39,10 @@ def safety(job: Assessment, *, samples: int = 10_000) -> RiskOutcome:
         inputs = ball.box(rows).uniform(job.rng) if ball else job.inputs[rows]
         violated.append(configured.oracle.confirm(inputs, rows).failed)
         # The control checks the property on the outputs of unrelated inputs.
-        unrelated = job.inputs[job.rng.integers(len(data), size=len(rows))]
+        unrelated = job.batch(job.rng.integers(len(data), size=len(rows)))
         arguments = [inputs.numpy(), model.original_outputs(unrelated)]
         if holds.arity == 4:
-            arguments += [job.inputs[rows].numpy(), model.original_outputs(job.inputs[rows])]
+            arguments += [job.inputs[rows].numpy(), model.original_outputs(job.batch(rows))]
         result = holds(*arguments).reshape(-1)
         by_chance.append(~result if result.dtype.kind == "b" else result < 0)
         for i in np.flatnonzero(violated[-1])[: MOST_EXHIBITS - len(exhibits)]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import ImageLayout, image_layout
@@ -36,6 +37,8 @@ class Exhibit:
     original: Tensor | None = None
     row: int | None = None
     fails: bool = False
+    context_row: int | None = None
+    """The row of the data whose context it has, if that is not `row`."""
 
 
 @dataclass(frozen=True)
@@ -123,20 +126,34 @@ class Assessment:
         names = self.model.class_names
         return names[label] if 0 <= label < len(names) else str(label)
 
-    def answers(self, inputs: Tensor, model: LoadedModel | None = None) -> Array:
+    def batch(self, rows: Array, inputs: Tensor | None = None) -> Batch:
+        """Return these rows of the data, or other `inputs` in their context."""
+        inputs = self.inputs[rows] if inputs is None else inputs
+        return Batch(inputs, self.setup.data.context_of(rows))
+
+    def refuse_context(self, risk: str) -> None:
+        """Refuse a model of several inputs, for a risk that trains models of only one."""
+        if names := self.model.source.context_names:
+            raise InputError(
+                f"{risk} trains models of one input, but {self.model.source.name} also takes "
+                f"{', '.join(names)}.\nWrap the model so that it takes all features as one array."
+            )
+
+    def answers(self, inputs: Batch | Tensor, model: LoadedModel | None = None) -> Array:
         """Return the answers of the tested model, or of another, in its original runtime."""
         model = model or self.model
-        return np.concatenate([*map(model.original_answers, torch.split(inputs, model.batch_size))])
+        batches = Batch.of(inputs).split(model.batch_size)
+        return np.concatenate([model.original_answers(batch) for batch in batches])
 
-    def scores(self, inputs: Tensor, model: LoadedModel | None = None) -> Tensor:
+    def scores(self, inputs: Batch | Tensor, model: LoadedModel | None = None) -> Tensor:
         model = model or self.model
         with torch.no_grad():
-            batches = [model.scores(x).float() for x in torch.split(inputs, model.batch_size)]
+            batches = [model.scores(x).float() for x in Batch.of(inputs).split(model.batch_size)]
         # A model that gives only labels has scores for just those that it has given so far.
         width = max(self.classes, *(batch.shape[1] for batch in batches))
         return torch.cat([functional.pad(batch, (0, width - batch.shape[1])) for batch in batches])
 
-    def are_clear(self, inputs: Tensor) -> Array:
+    def are_clear(self, inputs: Batch) -> Array:
         """Return whether each input's label would be the same in another runtime or batch."""
         scores = self.scores(inputs)
         top_two = scores.topk(2).values
