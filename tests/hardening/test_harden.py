@@ -144,3 +144,33 @@ def test_inputs_that_are_also_held_out_are_not_trained_on():
     assert any(note.startswith("20 of the training inputs are also held") for note in result.notes)
     with pytest.raises(InputError, match="nothing is left to train on"):
         deepwitness.harden(brittle(), train, 0.1, held_out=train, **options)
+
+
+class Mirrored(nn.Module):
+    """The brittle model, whose two classes change places where `swap` is 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = brittle()
+
+    def forward(self, features, swap):
+        scores = self.inner(features)
+        return scores.where(swap.view(-1, 1) == 0, scores.flip(1))
+
+
+def mirrored_data(count, seed=0):
+    (features, labels), swap = data(count, seed), np.arange(count) % 2
+    return {"features": features, "swap": swap, "y": labels ^ swap}
+
+
+@pytest.mark.parametrize("method", ["fresh:steps=2", "fixed:share=0.5"])
+def test_each_input_is_trained_in_its_own_context(method):
+    options = {"method": method, "held_out": mirrored_data(40, 1), "range": (0, 1)}
+    result = deepwitness.harden(Mirrored(), mirrored_data(300), 0.1, **options, **QUICK)
+    assert (result.before.correct, result.before.robust) == (40, 0)
+    assert (result.after.correct, result.after.robust) == (40, 40)
+
+
+def test_training_on_intervals_names_the_other_input():
+    with pytest.raises(InputError, match="also takes swap.\n.*fresh or fixed"):
+        deepwitness.harden(Mirrored(), mirrored_data(30), 0.1, method="intervals", range=(0, 1))

@@ -57,7 +57,8 @@ def risk(options: RiskOptions) -> RiskResult:
             holds=stated_function(str(options.property), unsafe),
         )
     setup = prepare(with_any_task(options) if options.holds else options)
-    require_one_input(setup.model.source, "`risk`")
+    if not OPTIONS[choice.name].several_inputs:
+        require_one_input(setup.model.source, f"`risk {choice.name}`")
     if setup.data.is_text:
         raise InputError("risks are measured on numbers, and not on text.\nUse `attack` or `test`.")
 

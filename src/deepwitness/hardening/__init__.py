@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box
 from deepwitness.core.region import Ball
 from deepwitness.core.registry import Registry
@@ -24,15 +25,20 @@ class TrainingSetup:
     """The model and the data from which a method builds its loss."""
 
     model: TrainableModel
-    inputs: Callable[[Array], Tensor]
-    """Returns the training inputs in these rows."""
+    inputs: Callable[[Array], Batch]
+    """Returns the training inputs in these rows, with their context."""
     targets: Tensor
     """Each training input's class index, or its outputs in a regression."""
     region: Ball
     """Gives the norm, the radius and the valid range. Its centres do not matter."""
     rng: np.random.Generator
-    failures: Callable[[int], tuple[Tensor, Tensor]]
+    failures: Callable[[int], tuple[Batch, Tensor]]
     """Returns up to so many failing inputs of the original model, and their targets."""
+
+    def examples(self, rows: Array) -> tuple[Batch, Tensor]:
+        """Return these rows' inputs and targets, on the device where the losses are computed."""
+        home = self.model.device.home
+        return self.inputs(rows).to(home), self.targets[rows].to(home)
 
     def box(self, centres: Tensor, share: float) -> Box:
         """Return the regions around these inputs, with this share of the radius."""

@@ -19,11 +19,14 @@ def fixed(setup: TrainingSetup, *, share: float = 0.25) -> Loss:
     replacements[setup.rng.permutation(count)[: len(failures)]] = np.arange(len(failures))
 
     def loss(rows: Array, _: float) -> Tensor:
-        inputs, targets = setup.inputs(rows), setup.targets[rows]
+        batch, targets = setup.examples(rows)
         if len(replaced := np.flatnonzero(replacements[rows] >= 0)):
             chosen = replacements[rows[replaced]]
-            inputs[replaced] = failures[chosen]
+            stored = failures[chosen].to(targets.device)
+            batch.inputs[replaced] = stored.inputs
+            for name, values in batch.context.items():
+                values[replaced] = stored.context[name].to(values)
             targets[replaced] = failure_targets[chosen].to(targets)
-        return task_loss(setup.model.scores(inputs), targets)
+        return task_loss(setup.model.scores(batch), targets)
 
     return loss

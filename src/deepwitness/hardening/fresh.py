@@ -19,12 +19,13 @@ def fresh(setup: TrainingSetup, *, steps: int = 7) -> Loss:
     stride = min(1.25 / steps, 0.625)  # Together the steps cover 2.5 radii, as in the paper.
 
     def loss(rows: Array, progress: float) -> Tensor:
-        box = setup.box(setup.inputs(rows), min(progress / RAMP, 1))
-        targets, points = setup.targets[rows], box.uniform(setup.rng)
+        batch, targets = setup.examples(rows)
+        box = setup.box(batch.inputs, min(progress / RAMP, 1))
+        points = box.uniform(setup.rng)
         for _ in range(steps):
-            scores = setup.model.scores(points.requires_grad_(), learning=False)
+            scores = setup.model.scores(batch.with_inputs(points.requires_grad_()), learning=False)
             (gradient,) = torch.autograd.grad(task_loss(scores, targets) * len(rows), points)
             points = box.step(points.detach(), gradient.nan_to_num(0, 0, 0), stride)
-        return task_loss(setup.model.scores(box.project(points)), targets)
+        return task_loss(setup.model.scores(batch.with_inputs(box.project(points))), targets)
 
     return loss

@@ -34,11 +34,11 @@ def intervals(setup: TrainingSetup, *, weight: float = 0.7) -> Loss:
     assert isinstance(model, TrainableGraph)
 
     def loss(rows: Array, progress: float) -> Tensor:
-        inputs, targets = setup.inputs(rows), setup.targets[rows]
+        batch, targets = setup.examples(rows)
         ramp = min(progress / RAMP, 1)
-        worst = _worst_scores(model, setup.box(inputs, ramp), targets.to(model.device)).cpu()
-        clean_loss = task_loss(model.scores(inputs), targets)
-        return torch.lerp(clean_loss, task_loss(worst, targets), weight * ramp)
+        worst = _worst_scores(model, setup.box(batch.inputs, ramp), targets.to(model.device.place))
+        clean_loss = task_loss(model.scores(batch), targets)
+        return torch.lerp(clean_loss, task_loss(worst.to(targets.device), targets), weight * ramp)
 
     return loss
 

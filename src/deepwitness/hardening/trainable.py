@@ -7,12 +7,14 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, require
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.linear import Convolution, Dense
 from deepwitness.graph.speedups import pooling_first, quickened
+from deepwitness.models.devices import Device
 from deepwitness.models.onnx.file import OnnxFile
 from deepwitness.models.onnx.writer import as_onnx
 from deepwitness.models.pytorch.module import TorchModule
@@ -24,9 +26,10 @@ from deepwitness.models.views.graph_model import GraphModel
 
 class TrainableModel(Protocol):
     parameters: list[Tensor]
+    device: Device
 
-    def scores(self, inputs: Tensor, learning: bool = True) -> Tensor:
-        """Return the scores of inputs like the data's. Only `learning` needs weight gradients."""
+    def scores(self, batch: Batch, learning: bool = True) -> Tensor:
+        """Return the scores, on the batch's device. Only `learning` needs weight gradients."""
 
     def write(self, folder: Path) -> tuple[Path, Source]:
         """Save the model in a folder. Return its path, and the model as it loads from there."""
@@ -38,7 +41,14 @@ def make_trainable(model: LoadedModel, needs_graph: bool) -> TrainableModel:
     if isinstance(source, TorchModule) and source.has_user_code and not needs_graph:
         require(model, Access.GRADIENTS, "harden")
         return TrainableModule(model, source)
-    require(model, Access.GRAPH, "training on intervals" if needs_graph else "harden")
+    purpose = "training on intervals" if needs_graph else "harden"
+    if source.context_names:
+        raise InputError(
+            f"{purpose} writes an ONNX file of one input, and {source.name} also takes "
+            f"{', '.join(source.context_names)}.\n"
+            "Give the model as a PyTorch module, with --method fresh or fixed."
+        )
+    require(model, Access.GRAPH, purpose)
     return TrainableGraph(model)
 
 
@@ -46,13 +56,13 @@ class TrainableModule:
     """A copy of the user's PyTorch module, which is saved as its weights."""
 
     def __init__(self, model: LoadedModel, source: TorchModule) -> None:
-        self._model = model
+        self._model, self.device = model, model.device
         self._source, self.parameters = source.trainable_copy(model.device.place)
         _require_weights(self.parameters, source)
 
-    def scores(self, inputs: Tensor, learning: bool = True) -> Tensor:
-        outputs = self._source.differentiable(self._model.preprocessing.of_tensor(inputs))
-        return self._model.scores_from_outputs(outputs)
+    def scores(self, batch: Batch, learning: bool = True) -> Tensor:
+        prepared = batch.with_inputs(self._model.preprocessing.of_tensor(batch.inputs))
+        return self._model.scores_from_outputs(self._source.differentiable(prepared))
 
     def write(self, folder: Path) -> tuple[Path, Source]:
         self._source.move(torch.device("cpu"))
@@ -66,13 +76,13 @@ class TrainableGraph:
     """
 
     def __init__(self, model: LoadedModel) -> None:
-        self._preprocessing, self.device = model.preprocessing, model.device.place
+        self._preprocessing, self.device = model.preprocessing, model.device
         # The data's layout and normalisation stay outside, as they do for the original.
         shape = model.preprocessing.model_shape
         identity = Preprocessing(shape, tuple(range(len(shape))), shape)
         self.graph_model = GraphModel.of(model.source, identity, model.task)
-        graph = self.graph_model.graph
-        nodes = list((graph if self.device.type == "cpu" else graph.on(self.device)).nodes)
+        graph, place = self.graph_model.graph, self.device.place
+        nodes = list((graph if place.type == "cpu" else graph.on(place)).nodes)
         self.parameters = []
         for index in graph.ancestors([graph.output]):
             if isinstance(op := nodes[index].op, Dense | Convolution):
@@ -86,12 +96,12 @@ class TrainableGraph:
         self._as_onnx()  # What cannot be written is refused before it is trained.
 
     def preprocess(self, inputs: Tensor) -> Tensor:
-        return self._preprocessing.of_tensor(inputs).to(self.device)
+        return self._preprocessing.of_tensor(inputs).to(self.device.place)
 
-    def scores(self, inputs: Tensor, learning: bool = True) -> Tensor:
+    def scores(self, batch: Batch, learning: bool = True) -> Tensor:
         graph = self.graph if learning else self._attacked
-        outputs = graph.run(self.preprocess(inputs), [graph.output])[graph.output]
-        return self.graph_model.scores_from_graph_output(outputs.cpu())
+        outputs = graph.run(self.preprocess(batch.inputs), [graph.output])[graph.output]
+        return self.graph_model.scores_from_graph_output(outputs.to(batch.inputs.device))
 
     def write(self, folder: Path) -> tuple[Path, Source]:
         file = folder / "model.onnx"

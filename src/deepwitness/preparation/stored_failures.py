@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.answers import Answer
-from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.tables.columns import feature_names, stored_columns
@@ -21,13 +21,16 @@ BATCH = 256
 
 
 def digests(data: Dataset) -> Iterator[bytes]:
-    """Yield the SHA-256 of each input."""
+    """Yield the SHA-256 of each input with its context."""
     for start in range(0, len(data), BATCH):
-        yield from map(_digest, data.batch(start, start + BATCH).numpy())
+        yield from _digests(data.model_batch(start, start + BATCH))
 
 
-def _digest(values: Array) -> bytes:
-    return hashlib.sha256(values.tobytes()).digest()
+def _digests(batch: Batch) -> list[bytes]:
+    # Two files may hold the same context in different types.
+    context = [batch.context[name].double() for name in sorted(batch.context)]
+    rows = zip(*(tensor.numpy() for tensor in (batch.inputs, *context)), strict=True)
+    return [hashlib.sha256(b"".join(part.tobytes() for part in row)).digest() for row in rows]
 
 
 def check_alike(suite: Suite, setup: Setup) -> None:
@@ -35,7 +38,7 @@ def check_alike(suite: Suite, setup: Setup) -> None:
     suite.require_tests()
     data = setup.data
     same = {
-        "set of inputs": not suite.context_names,
+        "set of inputs": suite.varies(setup.model.source.input_name, data.context),
         "shape of inputs": tuple(suite.data["shape"]) == data.shape,
         "scale, by --range": suite.data.get("divisor", data.divisor) == data.divisor
         or np.array_equal(suite.data["range"], data.required_range()),
@@ -57,21 +60,22 @@ def check_alike(suite: Suite, setup: Setup) -> None:
 
 def gather(
     suites: Iterable[Path], wanted: int, held_out: set[bytes], rng: np.random.Generator
-) -> tuple[Tensor, Tensor, int]:
+) -> tuple[Batch, Tensor, int]:
     """Draw up to `wanted` failures, from as many suites as it takes.
 
     Return their inputs, their correct answers, and how many were left out because their seeds are
     `held_out`.
     """
-    inputs, targets, leaks = list[Tensor](), list[Answer](), 0
+    inputs, targets, leaks = list[Batch](), list[Answer](), 0
     for location in suites if wanted else ():
         with Suite(location) as suite:
             failures = suite.failures
-            fair = [c for c in failures if _digest(suite.inputs([c.seed])[0]) not in held_out]
+            fair = [c for c in failures if _digests(suite.batch([c.seed]))[0] not in held_out]
             leaks += len(failures) - len(fair)
             drawn = [fair[index] for index in rng.permutation(len(fair))[: wanted - len(targets)]]
-            inputs.append(torch.from_numpy(suite.inputs(case.id for case in drawn)))
+            if drawn:
+                inputs.append(suite.batch([case.id for case in drawn]))
             targets += [case.wanted for case in drawn]
         if len(targets) == wanted:
             break
-    return torch.cat(inputs or [torch.zeros(0)]), torch.tensor(targets), leaks
+    return Batch.join(inputs or [Batch(torch.zeros(0))]), torch.tensor(targets), leaks

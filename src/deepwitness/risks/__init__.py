@@ -15,12 +15,16 @@ class AcceptedOptions:
 
     needs: tuple[str, ...]
     takes: tuple[str, ...]
+    several_inputs: bool
+    """Whether the model may have several inputs. A risk that trains models of its own has one."""
 
 
 OPTIONS: dict[str, AcceptedOptions] = {}
 
 
-def risk(name: str, needs: str = "", takes: str = "") -> Callable[[Factory], Factory]:
+def risk(
+    name: str, needs: str = "", takes: str = "", several_inputs: bool = False
+) -> Callable[[Factory], Factory]:
     """Register a function that measures a risk. Spaces separate the names of its options."""
-    OPTIONS[name] = AcceptedOptions(tuple(needs.split()), tuple(takes.split()))
+    OPTIONS[name] = AcceptedOptions(tuple(needs.split()), tuple(takes.split()), several_inputs)
     return RISKS.register(name)

@@ -58,7 +58,7 @@ class _Trigger:
         return rows, triggered, job.answers(job.batch(rows, triggered)) == self.label
 
 
-@risk("backdoor", takes="trigger target")
+@risk("backdoor", takes="trigger target", several_inputs=True)
 def backdoor(job: Assessment, *, allowed: float = 0.1, steps: int = 300) -> RiskOutcome:
     """Measures how often `--trigger` gives inputs of other classes its target label. Without one,
     it searches for labels that an unusually small trigger can force."""

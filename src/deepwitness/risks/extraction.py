@@ -29,7 +29,6 @@ CANDIDATES = 10_000
 def extraction(job: Assessment, *, queries: int = 3200, agreement: float = 0.9) -> RiskOutcome:
     """Measures how well a copy that is trained on the model's answers agrees with it, after up to
     so many `queries`."""
-    job.refuse_context("extraction")
     pool, held_out = job.split(HELD_OUT)
     if len(pool) < queries:
         job.notes.append(f"The data leaves {len(pool):,} inputs for queries.")

@@ -34,7 +34,7 @@ CHUNK, MOST_VARIANTS = 1024, 2**14
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
-@risk("fairness", needs="sensitive")
+@risk("fairness", needs="sensitive", several_inputs=True)
 def fairness(job: Assessment, *, allowed: float = 0.05, searches: int = 500) -> RiskOutcome:
     """Measures the largest gap in how often a group of `--sensitive` and the other rows get a
     label, and finds pairs of inputs whose labels differ because of that column alone."""

@@ -32,7 +32,6 @@ MOST_OVERLAP = 0.01
 def membership(job: Assessment, *, allowed: float = 0.01, references: int = 2) -> RiskOutcome:
     """Measures how many inputs of `--train` an attacker can recognise as training inputs, while
     rarely accusing one of the unseen data."""
-    job.refuse_context("membership")
     (members, member_labels), (others, other_labels) = _disjoint_sets(job)
     inputs = torch.cat([members, others])
     labels = torch.from_numpy(np.concatenate([member_labels, other_labels]))

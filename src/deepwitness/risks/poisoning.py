@@ -20,7 +20,6 @@ def poisoning(
 ) -> RiskOutcome:
     """Measures the harm of retraining with these `shares` of the labels moved to the next class.
     With `--trigger`, those inputs get the trigger, and `--target` as their label."""
-    job.refuse_context("poisoning")
     inputs, labels = job.training
     seed = int(job.rng.integers(2**31 - 1))
     order = job.rng.permutation(len(labels))

@@ -34,7 +34,6 @@ def property_inference(
 ) -> RiskOutcome:
     """Measures whether a model's outputs reveal if a `group` of `--sensitive`, or the class
     `--target`, had the share `low` or `high` in its training data."""
-    job.refuse_context("property")
     require_parameter(low <= high, "property:low", "at most property:high", low)
     require_parameter(shadows >= 8, "property:shadows", "at least 8", shadows)
     name, in_group = _select_group(job, group)

@@ -26,7 +26,6 @@ DECAY = 0.02
 def reconstruction(job: Assessment, *, steps: int = 200, allowed: float = 0.0) -> RiskOutcome:
     """Makes up an input for each class from the model's gradients, and measures how many of them a
     separate classifier recognises."""
-    job.refuse_context("reconstruction")
     require(job.model, Access.GRADIENTS, "reconstruction")
     rows, held_out = job.split(HELD_OUT)
     classifier = train_small_network(job, job.inputs[rows], torch.from_numpy(job.labels[rows]))

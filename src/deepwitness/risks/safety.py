@@ -17,7 +17,7 @@ from deepwitness.risks.parts.assessment import MOST_EXHIBITS, Assessment, Exhibi
 from deepwitness.verification.unsafe import Unsafe
 
 
-@risk("safety", takes="holds property eps")
+@risk("safety", takes="holds property eps", several_inputs=True)
 def safety(job: Assessment, *, samples: int = 10_000) -> RiskOutcome:
     """Measures how often a property is violated: on the data, or on so many uniform `samples`
     within `--eps` of the data or in a VNN-LIB file's boxes."""

@@ -50,7 +50,7 @@ class AttackJob:
     """A mask of the seeds that have neither a failure nor a proof yet."""
     prove: Callable[[Array], Array]
     """It tries to prove some seeds robust, and returns a mask of the proved ones."""
-    train: Callable[[int], Batch | Tensor] | None = None
+    train: Callable[[int], Batch] | None = None
     """It returns up to so many training inputs."""
     findings: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

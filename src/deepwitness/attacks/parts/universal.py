@@ -8,7 +8,6 @@ from torch import Tensor
 from deepwitness.attacks.parts.job import MOST_VALUES, AttackJob, Counterexamples, trial_size
 from deepwitness.attacks.parts.updates import unit
 from deepwitness.core.arrays import Array, to_numpy
-from deepwitness.core.batch import Batch
 
 MOST_EXAMPLES = 2000
 """A universal attack learns from at most so many inputs."""
@@ -20,7 +19,7 @@ def training_job(job: AttackJob) -> tuple[AttackJob, Array]:
     seeds = np.arange(len(job.open))
     most = int(np.clip(8 * MOST_VALUES // centres[0].numel(), 1, MOST_EXAMPLES))
     seen = seeds[:0] if job.train else seeds[::2][:most]
-    inputs = Batch.of(job.train(most)) if job.train else job.target.batch(centres[seen], seen)
+    inputs = job.train(most) if job.train else job.target.batch(centres[seen], seen)
     scores = [to_numpy(model.scores(batch)) for batch in inputs.split(model.batch_size)]
     return job.on_inputs(inputs, model.task.answers(np.concatenate(scores))), ~np.isin(seeds, seen)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from deepwitness.commands.parts.attack_jobs import choose_attacks, plan_attacks
 from deepwitness.commands.parts.conclusion import conclude
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.results import AttackResult, Standing
 from deepwitness.engine.lifecycle import open_session
@@ -21,7 +22,7 @@ from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.source import Source
 from deepwitness.options.commands import AttackOptions, HardenOptions, SetupOptions
 from deepwitness.preparation import stored_failures
-from deepwitness.preparation.inputs import prepare, require_one_input
+from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.setup import Setup
 from deepwitness.reports.attacks import summarise_attack
 from deepwitness.reports.destinations import check_out, out_folder
@@ -37,7 +38,6 @@ class Retraining:
         self._options, self.replaced = options, 0
         self.rng = np.random.default_rng(options.random_seed)
         whole = prepare(options)
-        require_one_input(whole.model.source, "`harden`")
         self.notes: list[str] = whole.describe(whole.predictions())["notes"]
         self.whole, self.rows = _labelled(whole), np.arange(len(whole.data))
         """The rows of the `whole` data that are trained on."""
@@ -68,11 +68,11 @@ class Retraining:
         job = {what: str(value) for what, value in same_when_resumed.items()}
         return Checkpoint(self.folder / FILE_NAME, job)
 
-    def inputs(self, rows: Array) -> Tensor:
+    def inputs(self, rows: Array) -> Batch:
         """Return training inputs, by their indices among those that are trained on."""
-        return self.whole.data.rows(self.rows[rows])
+        return self.whole.data.model_rows(self.rows[rows])
 
-    def failures(self, suites: list[Path], wanted: int) -> tuple[Tensor, Tensor]:
+    def failures(self, suites: list[Path], wanted: int) -> tuple[Batch, Tensor]:
         """Return the inputs and correct answers of failures from these suites, or else from attacks
         on the training inputs."""
         held = set(stored_failures.digests(self.held.data))
@@ -138,7 +138,7 @@ class Retraining:
             classes=options.classes or self.whole.model.class_names or None,
         )
         held = prepare(held_options)
-        if held.data.shape != data.shape:
+        if held.data.shape != data.shape or held.data.context.keys() != data.context.keys():
             raise InputError(
                 "--held-out has other inputs than the training data.\nGive data of the same shape."
             )
@@ -162,7 +162,7 @@ class Retraining:
     def _with(self, source: Source) -> Setup:
         """Return the held-out data with another model."""
         old, data = self.held.model, self.held.data
-        steps, samples = old.preprocessing, data.batch(0, sample_count(data.shape))
+        steps, samples = old.preprocessing, data.model_batch(0, sample_count(data.shape))
         new = load_model(
             source,
             data.shape,

@@ -38,7 +38,7 @@ class Exhibit:
     row: int | None = None
     fails: bool = False
     context_row: int | None = None
-    """The row of the data whose context it has, if that is not `row`."""
+    """The row of the data whose context it has, if it has no `row` of its own."""
 
 
 @dataclass(frozen=True)
@@ -130,14 +130,6 @@ class Assessment:
         """Return these rows of the data, or other `inputs` in their context."""
         inputs = self.inputs[rows] if inputs is None else inputs
         return Batch(inputs, self.setup.data.context_of(rows))
-
-    def refuse_context(self, risk: str) -> None:
-        """Refuse a model of several inputs, for a risk that trains models of only one."""
-        if names := self.model.source.context_names:
-            raise InputError(
-                f"{risk} trains models of one input, but {self.model.source.name} also takes "
-                f"{', '.join(names)}.\nWrap the model so that it takes all features as one array."
-            )
 
     def answers(self, inputs: Batch | Tensor, model: LoadedModel | None = None) -> Array:
         """Return the answers of the tested model, or of another, in its original runtime."""

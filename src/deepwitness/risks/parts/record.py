@@ -9,6 +9,7 @@ import torch
 
 from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
 from deepwitness.core.results import ReplayResult
 from deepwitness.models.loader import PROBES
 from deepwitness.options.suites import ReplayOptions
@@ -27,11 +28,11 @@ def store(
     folder: Path, job: Assessment, result: RiskOutcome, settings: dict[str, Any], seconds: float
 ) -> None:
     """Write a suite that holds a risk's figures and its example inputs."""
-    cases, inputs = list[Case](), list[torch.Tensor]()
+    cases, batches = list[Case](), list[Batch]()
     # A black box is recognised later by its answers for the first inputs of the data.
     probes = (Exhibit("", x, row=row) for row, x in enumerate(job.setup.data.batch(0, PROBES)))
     for exhibit in (*probes, *result.exhibits):
-        batch = torch.stack([x for x in (exhibit.original, exhibit.input) if x is not None])
+        batches.append(batch := _as_batch(job, exhibit))
         seed, answers = len(cases) + 1, [*map(as_answer, job.answers(batch))]
         for index, answer in enumerate(answers):
             is_seed, is_last = index == 0, index == len(batch) - 1
@@ -46,11 +47,11 @@ def store(
                 observed=answer,
                 verdict=Verdict.FAILED if exhibit.fails and is_last else Verdict.PASSED,
                 oracle=settings["kind"],
-                distance=float((batch[index] - batch[0]).abs().max()),
+                distance=float((batch.inputs[index] - batch.inputs[0]).abs().max()),
                 details={"caption": exhibit.caption} if is_last and exhibit.caption else {},
             )
             cases.append(case)
-        inputs += batch.unbind()
+    stored = Batch.join(batches)
     description = job.setup.describe(job.predictions)
     description["notes"] += job.notes
     if result.oracle:
@@ -64,8 +65,16 @@ def store(
     }
     with exclusive(folder), writing(folder, "risk", settings, False) as writer, writer.batch():
         writer.describe(**description, risk=figures | result.figures)
-        writer.add_cases(cases, torch.stack(inputs).numpy())
+        context = {name: values.numpy() for name, values in stored.context.items()}
+        writer.add_cases(cases, stored.inputs.numpy(), context)
         writer.update_run(0, seconds, "complete")
+
+
+def _as_batch(job: Assessment, exhibit: Exhibit) -> Batch:
+    """Return an exhibit's original, if it has one, and then its input."""
+    inputs = torch.stack([x for x in (exhibit.original, exhibit.input) if x is not None])
+    row = exhibit.context_row if exhibit.row is None else exhibit.row
+    return Batch(inputs) if row is None else job.batch(np.full(len(inputs), row), inputs)
 
 
 def _ignores_its_input(suite: Suite, answers: dict[int, Array]) -> bool:
