@@ -1,7 +1,5 @@
 """Every attack runs each point in the context of its own seed."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -43,8 +41,10 @@ def model():
 def test_renaming_each_seeds_classes_by_its_context_changes_no_failure(name, model, monkeypatch):
     monkeypatch.setattr(type(model), "batch_size", 5)
     attack, norm = jobs.shortened(name, **SHORTER), traits_of(name).norms[0]
+    if name in ("pdpgd", "sigma-zero"):  # Their schedules need more steps.
+        attack = f"{name}:steps=100"
     (plain, expected), (turned, found) = (
-        jobs.run(attack, model, Batch(SEEDS, {"turns": turns}), norm, most_steps=40)
+        jobs.run(attack, model, Batch(SEEDS, {"turns": turns}), norm, most_steps=60)
         for turns in (0 * TURNS, TURNS)
     )
     np.testing.assert_equal(turned.expected, (plain.expected + TURNS.numpy()) % 4)
@@ -63,7 +63,7 @@ def test_each_query_has_the_context_of_the_nearest_seed(attack, settings, model,
     monkeypatch.setattr(surrogate, "TRAINING_STEPS", 5)
     batches, scores = [], type(model).scores
     monkeypatch.setattr(type(model), "scores", lambda *a: batches.append(a[1]) or scores(*a))
-    jobs.run(attack, replace(model), Batch(SEEDS, {"turns": TURNS}), "linf", 0.05, **settings)
+    jobs.run(attack, model, Batch(SEEDS, {"turns": TURNS}), "linf", 0.05, **settings)
     queries = Batch.join(batches)
     nearest = torch.cdist(queries.inputs.detach().flatten(1), SEEDS.flatten(1)).argmin(1)
     assert len(queries) > 3 * len(SEEDS)

@@ -172,5 +172,5 @@ def test_each_input_is_trained_in_its_own_context(method):
 
 
 def test_training_on_intervals_names_the_other_input():
-    with pytest.raises(InputError, match="also takes swap.\n.*fresh or fixed"):
+    with pytest.raises(InputError, match=r"also takes swap.\n.*fresh or fixed"):
         deepwitness.harden(Mirrored(), mirrored_data(30), 0.1, method="intervals", range=(0, 1))

@@ -28,7 +28,7 @@ def test_fairness_changes_the_column_and_keeps_the_context():
 
 
 def test_a_trigger_is_measured_in_each_rows_context():
-    data, mask = two_inputs.arrays(200), np.eye(two_inputs.FEATURES, dtype=np.float32)[1]
+    data, mask = two_inputs.arrays(200), (MODEL.weight[2] > 0).float().numpy()
     hits = labels(data, np.maximum(data["features"], mask))[data["y"] != 2] == 2
     result = deepwitness.risk("backdoor", MODEL, data, trigger=(mask, mask), target=2, range=(0, 1))
     assert result.rate.value == hits.mean() > 0
