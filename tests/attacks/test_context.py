@@ -13,7 +13,7 @@ from tests import networks
 from tests.attacks import jobs
 
 SHORTER = {"steps": 12, "searches": 1, "rounds": 1, "epochs": 1, "samples": 4, "coordinates": 8}
-LONGER = {"pdpgd": "pdpgd:steps=60:rate=1", "sigma-zero": "sigma-zero:steps=60"}
+LONGER = {"pdpgd": "pdpgd:steps=150", "sigma-zero": "sigma-zero:steps=60"}
 SEEDS, TURNS = jobs.pictures(7), torch.tensor([1, 2, 3, 0, 3, 1, 2])
 
 
@@ -43,7 +43,13 @@ def test_renaming_each_seeds_classes_by_its_context_changes_no_failure(name, mod
     monkeypatch.setattr(type(model), "batch_size", 5)
     attack, norm = LONGER.get(name) or jobs.shortened(name, **SHORTER), traits_of(name).norms[0]
     (plain, expected), (turned, found) = (
-        jobs.run(attack, model, Batch(SEEDS, {"turns": turns}), norm, most_steps=60)
+        jobs.run(
+            attack,
+            model,
+            Batch(SEEDS, {"turns": turns}),
+            norm,
+            most_steps=150 if name in LONGER else 40,
+        )
         for turns in (0 * TURNS, TURNS)
     )
     np.testing.assert_equal(turned.expected, (plain.expected + TURNS.numpy()) % 4)

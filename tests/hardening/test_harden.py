@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -174,3 +175,16 @@ def test_each_input_is_trained_in_its_own_context(method):
 def test_training_on_intervals_names_the_other_input():
     with pytest.raises(InputError, match=r"also takes swap.\n.*fresh or fixed"):
         deepwitness.harden(Mirrored(), mirrored_data(30), 0.1, method="intervals", range=(0, 1))
+
+
+def test_the_new_file_keeps_the_preprocessing_of_the_old_ones_configuration():
+    Path("old").mkdir()
+    module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 8 * 8, 2)).requires_grad_(False)
+    file = networks.to_onnx(module, Path("old/model.onnx"), (3, 8, 8))
+    settings = {"size": {"height": 8, "width": 8}, "image_mean": [0.5] * 3, "image_std": [0.1] * 3}
+    settings["image_processor_type"] = "ViTImageProcessor"
+    Path("old/preprocessor_config.json").write_text(json.dumps(settings))
+    images = np.random.default_rng(0).integers(256, size=(30, 3, 8, 8), dtype=np.uint8)
+    labels = module((torch.tensor(images) / 255 - 0.5) / 0.1).argmax(1).numpy()
+    result = deepwitness.harden(file, (images, labels), 0, max_steps=0)
+    assert deepwitness.attack(result.model, (images, labels), 0).correct == 30

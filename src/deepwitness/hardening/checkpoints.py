@@ -12,10 +12,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from deepwitness.core.errors import InputError, first_line
+from deepwitness.models.hugging_face.repository import CONFIG, PROCESSOR_FILES
 
 FILE_NAME = "checkpoint.safetensors"
-MODEL_NAMES = "model.onnx", "weights.safetensors", "model"
-"""The places beside the checkpoint where the trained model may be written."""
+MODEL_NAMES = "model.onnx", "weights.safetensors", "model", CONFIG, *PROCESSOR_FILES
+"""The places beside the checkpoint where the trained model and its configuration may be written."""
 ADAM_STATE = "step", "exp_avg", "exp_avg_sq"
 
 

@@ -106,6 +106,9 @@ class TrainableGraph:
     def write(self, folder: Path) -> tuple[Path, Source]:
         file = folder / "model.onnx"
         file.write_bytes(self._as_onnx())
+        if configuration := self.graph_model.source.configuration:  # It holds the preprocessing.
+            for name, content in configuration.files.items():
+                (folder / name).write_bytes(content)
         return file, open_source(file)
 
     def _as_onnx(self) -> bytes:

@@ -163,6 +163,7 @@ class Retraining:
         """Return the held-out data with another model."""
         old, data = self.held.model, self.held.data
         steps, samples = old.preprocessing, data.model_batch(0, sample_count(data.shape))
+        source.arrange_as(steps.describe())
         new = load_model(
             source,
             data.shape,

@@ -91,6 +91,7 @@ def run_trainer(job: Assessment, inputs: Tensor, labels: Array, seed: int) -> Lo
             f"{trainer.name} returned a model that lacks a class, which is too rare for a part of "
             "the data.\nGive more data."
         )
+    source.arrange_as(preprocessing.describe())
     shape = preprocessing.data_shape
     samples = inputs[: sample_count(shape)]
     return load_model(source, shape, preprocessing.mean, preprocessing.std, samples=samples)
