@@ -1,31 +1,20 @@
-import subprocess
-import sys
-from dataclasses import replace
-
-import numpy as np
 import pytest
 import torch
 
 import deepwitness
 from deepwitness import InputError
-from deepwitness.core.precision import plain_torch
 from deepwitness.graph.network import Graph
 from deepwitness.graph.speedups import quickened
-from deepwitness.models.devices import Device
 from deepwitness.models.loader import load_model
 from tests import networks
-
-ACCELERATORS = [
-    pytest.param(name, marks=pytest.mark.skipif(not present(), reason=f"needs a {name} device"))
-    for name, present in {"cuda": torch.cuda.is_available, "mps": torch.mps.is_available}.items()
-] + ["auto"] * hasattr(torch, "simulated")
+from tests.on_device.test_models import TestAccelerator, values_and_slope  # noqa: F401
 
 
-def values_and_slope(model, inputs):
-    trace = model.run_for_gradients(points := inputs.clone().requires_grad_())
-    quick = model.scores(points)
-    (slope,) = torch.autograd.grad(trace.scores[:, 0].sum() + quick[:, 1].sum(), points)
-    return [*trace.pre_activations, trace.scores, quick, slope]
+@pytest.fixture(params=["cuda", "mps"])
+def device(request):
+    if not getattr(torch, request.param).is_available():
+        pytest.skip(f"needs a {request.param} device")
+    return request.param
 
 
 @pytest.mark.parametrize("name", networks.ALL)
@@ -91,82 +80,3 @@ def test_a_device_that_is_unknown_or_missing_is_refused(small, monkeypatch):
     }.items():
         with pytest.raises(InputError, match=words):
             deepwitness.cover(*small, device=name)
-
-
-def test_nothing_stays_on_the_host_of_a_simulated_device(pytestconfig):
-    files = "models/test_devices.py", "models/test_hugging_face.py", "hardening/test_harden.py"
-    chosen = "(Accelerator and auto and not training) or pickled_weights or stays_one"
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-p", "tests.simulated_device", "-k", chosen]
-        + [f"tests/{file}" for file in files],
-        cwd=pytestconfig.rootpath,
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stdout
-    assert " skipped" not in run.stdout
-
-
-class Scaled(torch.nn.Module):
-    """With a tensor that is no buffer, and one that it makes where `place` says."""
-
-    def __init__(self, place):
-        super().__init__()
-        self.gain, self.last, self.place = torch.rand(5), torch.nn.Linear(5, 3), place
-
-    def forward(self, x):
-        steps = torch.arange(5, device=self.place or x.device)
-        return self.last(torch.maximum(x * self.gain, steps / 9).relu())
-
-
-@pytest.mark.parametrize("device", ACCELERATORS)
-class TestAccelerator:
-    @pytest.mark.parametrize("exported", [False, True])
-    def test_plain_tensors_and_an_exports_constants_move_too(self, device, exported):
-        module, inputs = Scaled(None).eval(), torch.rand(4, 5)
-        given = torch.export.export(module, (inputs,)).module() if exported else module
-        model = replace(load_model(given, (5,)), device=Device(device))
-        torch.testing.assert_close(model.scores(inputs), module(inputs))
-        assert module.gain.is_cpu
-
-    def test_a_module_on_the_device_answers_without_float64_there(self, device):
-        module, inputs = Scaled(None).eval(), torch.rand(4, 5)
-        source = load_model(module, (5,)).source.on(Device(device).place)
-        outputs = torch.from_numpy(source.run(inputs.numpy())).float()
-        torch.testing.assert_close(outputs, module(inputs))
-
-    def test_a_module_that_is_bound_to_the_cpu_is_told_so(self, device):
-        with pytest.raises(InputError, match=r"(?s)Scaled fails on the .*pass --device cpu"):
-            deepwitness.cover(Scaled("cpu").eval(), torch.rand(4, 5), device=device)
-
-    @pytest.mark.parametrize("tapped", [False, True])
-    @pytest.mark.parametrize("name", networks.ALL)
-    def test_values_and_gradients_are_the_cpus(self, device, name, tapped):
-        module, inputs = networks.build(name), torch.rand(9, *networks.IMAGE)
-        model = load_model(networks.off_graph(module) if tapped else module, networks.IMAGE)
-        with plain_torch():
-            both = [
-                values_and_slope(own, inputs)
-                for own in (model, replace(model, device=Device(device)))
-            ]
-        torch.testing.assert_close(*both, atol=1e-5, rtol=1e-4)
-        assert next(module.parameters()).is_cpu
-
-    def test_results_are_the_cpus_and_replay_there(self, device, forty):
-        assert (
-            deepwitness.cover(*forty, device=device).criteria == deepwitness.cover(*forty).criteria
-        )
-        verdicts = [deepwitness.verify(*forty, "3/255", device=own) for own in (device, "cpu")]
-        assert verdicts[0].verdicts == verdicts[1].verdicts
-        result = deepwitness.audit(*forty, "3/255", max_steps=200, device=device)
-        assert result.proved <= verdicts[1].proved == result.robust
-        assert deepwitness.replay(result.suite).passed
-
-    @pytest.mark.parametrize("method", ["fresh", "intervals"])
-    def test_training_gives_the_cpus_model(self, device, forty, method):
-        given = networks.build("pooled"), forty[1], 0.01
-        results = [
-            deepwitness.harden(*given, method=method, max_steps=3, device=own)
-            for own in (device, "cpu")
-        ]
-        assert np.isclose(results[0].after.correct, results[1].after.correct, atol=1)

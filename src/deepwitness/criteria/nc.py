@@ -35,7 +35,9 @@ class NeuronCoverage(NeuronCriterion):
 
     def goals(self, requirements: Array | None = None) -> Goals:
         def bounds(layer: int, neurons: Array, _: Array) -> tuple[Array, Array]:
-            return np.full(len(neurons), self.threshold), np.full(len(neurons), np.inf)
+            return self._thresholds(layer)[neurons].astype(np.float64), np.full(
+                len(neurons), np.inf
+            )
 
         return Goals.join([]) if self._scaled else self.goals_by_layer(requirements, bounds)
 
@@ -46,9 +48,15 @@ class NeuronCoverage(NeuronCriterion):
         reader = Neurons(layer, activated=True)
         return (scaled_goal(reader, indices, weights, values, neuron, self.threshold),)
 
+    def _thresholds(self, layer: int) -> Array:
+        """Return each neuron's threshold. The default, 0, asks for a neuron to be active."""
+        resting = self.layers[layer].resting
+        if self.threshold == 0 and resting is not None:
+            return resting
+        return np.broadcast_to(np.float32(self.threshold), self.layers[layer].size)
+
     def _plain_hits(self, trace: Trace, covered: Bits, layer: int) -> Hits:
-        thresholds = np.broadcast_to(np.float32(self.threshold), self.layers[layer].size)
-        return self.hits_beyond(trace, covered, layer, thresholds, above=True)
+        return self.hits_beyond(trace, covered, layer, self._thresholds(layer), above=True)
 
     def _scaled_hits(self, trace: Trace, covered: Bits, layer: int) -> Hits:
         values, neurons = trace.layer(layer, activated=True), self.open_neurons(covered, layer)

@@ -80,6 +80,8 @@ def load_model(
             f"{source.name} is a regression model.\n"
             "Pass --tolerance: the largest error of an output that is allowed, in its own units."
         )
+    if stored is not None:
+        source.neuron_rules = stored.get("neuron_rules", 1)
     if stored is not None and stored.get("link") == LABELS:
         source.keep_label_output()
     if stored is not None and stored["fingerprint"] != source.fingerprint:
@@ -159,7 +161,7 @@ def _best_view(
             reasons.append(str(error))
     if view != LoadedModel.view:
         try:
-            return _tapped_view(source, preprocessing, task, probes, noise, reasons)
+            return _tapped_view(source, preprocessing, task, samples, noise, reasons)
         except ViewError as error:
             reasons.append(str(error))
     link = source.link
@@ -204,11 +206,12 @@ def _tapped_view(
     source: Source,
     preprocessing: Preprocessing,
     task: Task,
-    probes: Batch,
+    samples: Batch,
     noise: float,
     reasons: list[str],
 ) -> TappedModel:
-    model = TappedModel.of(source, preprocessing, task, probes).counting()
+    probes = samples[:PROBES]
+    model = TappedModel.of(source, preprocessing, task, samples).counting()
     if model.link == LABELS and not task.has_classes:
         model = replace(model, link=None)
     difference = 0.0 if noise else _difference(model, probes)

@@ -38,6 +38,10 @@ from deepwitness.models.views.taps import Survey, Visitor
 PROBE_BATCH = 7
 """The size of a trial batch. It is an unlikely number of channels, so that a layer cannot take the
 batch for one unbatched input."""
+NEURON_RULES = 2
+"""Under version 1, an activation that is written out in several calls counts by its parts, a
+channel is active above 0 whatever its activation function is, and nothing counts behind a slice
+of a mask."""
 NO_ARRAYS: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -121,6 +125,8 @@ class Source(ABC):
     output_is_sorted = False
     """Whether its outputs are known to come from a top-k or sort operation."""
     keeps_label_output = False
+    neuron_rules = NEURON_RULES
+    """The version of the rules by which neurons are found. A stored suite keeps its own."""
     needs_pairs = False
     """Whether it fails on a batch of one, as after `squeeze()`. A lone input is then run twice."""
     link: str | None = None

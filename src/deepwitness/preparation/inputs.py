@@ -280,6 +280,7 @@ def _load(
         input_name=options.input,
         task=choose_task(options.task, options.tolerance),
         classes=_class_names(options.classes),
+        stored=_resumed_model(options),
     )
     device = Device(options.device)
     if options.scheduler is None:
@@ -287,6 +288,15 @@ def _load(
     else:
         device.place = torch.device("cpu")  # It is the workers that need it.
     return replace(model, device=device).counting(parse_names(options.layers), neurons)
+
+
+def _resumed_model(options: SetupOptions) -> dict[str, Any] | None:
+    """Return a resumed suite's description of its model, whose view and neurons it must keep."""
+    if (folder := resumed_folder(options)) is None:
+        return None
+    with Suite(folder) as suite:
+        suite.require_tests()
+        return suite.model
 
 
 def _reading(options: SetupOptions, source: Source) -> Reading:

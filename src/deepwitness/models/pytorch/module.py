@@ -28,6 +28,7 @@ from deepwitness.models.inputs import context_text
 from deepwitness.models.model_errors import ModelError, model_error
 from deepwitness.models.outputs import OutputChoice, as_array, named_outputs, with_rows
 from deepwitness.models.pytorch.calls import submodule_stack
+from deepwitness.models.pytorch.fused_encoder import zeroed_padding
 from deepwitness.models.pytorch.importer import Importer, python_random_state
 from deepwitness.models.pytorch.interpreter import ScriptCall
 from deepwitness.models.pytorch.nested import tensors_in
@@ -148,8 +149,8 @@ class TorchModule(Source):
     def survey(self, batch: Batch) -> Survey:
         self._require_visible()
         batch = self._placed(batch)
-        with torch.no_grad(), submodule_stack(self._module) as paths:
-            surveyor = Surveyor(paths, batch.inputs)
+        with torch.no_grad(), submodule_stack(self._module) as paths, zeroed_padding(self._module):
+            surveyor = Surveyor(paths, batch.inputs, batch.context.values(), self.neuron_rules)
             survey = surveyor.survey
             if any(isinstance(m, torch.jit.ScriptModule) for m in self._module.modules()):
                 survey.lost = True
@@ -168,7 +169,7 @@ class TorchModule(Source):
         return survey
 
     def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
-        with submodule_stack(self._module) as paths:
+        with submodule_stack(self._module) as paths, zeroed_padding(self._module):
             outputs = self._forward(self._placed(batch), Watcher(paths, visit, leak))
         return _rows(outputs, len(batch))
 

@@ -4,7 +4,7 @@ A tap is one call site of an activation function. Each tensor that depends on th
 `Flow`, which records the taps and the layers with weights that it has come through.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +14,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from deepwitness.graph.builder import clipping
 from deepwitness.graph.ops.activations import Activation, Clip
-from deepwitness.models.pytorch import native_recurrent
+from deepwitness.models.pytorch import fused_encoder, native_recurrent
 from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES
+from deepwitness.models.pytorch.formula_tracker import FormulaTracker
 from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.recurrent import Cell
-from deepwitness.models.pytorch.watcher import SOFTMAXES, Watcher
+from deepwitness.models.pytorch.watcher import EXTREMA, SOFTMAXES, Watcher
+from deepwitness.models.source import NEURON_RULES
 from deepwitness.models.views.taps import Flow, Survey
+from deepwitness.models.views.written_activations import Formula, inverse
 
 _PERMUTES = {"permute", "transpose", "movedim", "swapaxes", "mT"}
 _ARRANGING = {
@@ -29,7 +32,7 @@ _ARRANGING = {
 }
 """These only move, scale or shift values, so an activation before them is not a hidden layer."""
 _SCALING = {"mul", "imul", "rmul", "div", "truediv", "itruediv"}
-_HAND_WRITTEN = "an activation that is written with a mask or a maximum has no neurons"
+_HAND_WRITTEN = "an unknown activation that is written with a mask or a maximum has no neurons"
 _PRODUCTS = {"linear", "addmm", "matmul", "mm", "bmm", "einsum"}
 _RANKING = {"topk", "sort", "argsort", "max"}
 _SELECTING = {"getitem", "narrow", "slice", "cat", "concat"}
@@ -38,12 +41,28 @@ _LARGEST_GUARD = 1e-3
 
 
 class Surveyor(Watcher):
-    def __init__(self, paths: list[str], inputs: Tensor) -> None:
+    _describes_calls = True
+
+    def __init__(
+        self,
+        paths: list[str],
+        inputs: Tensor,
+        context: Iterable[Tensor] = (),
+        neuron_rules: int = NEURON_RULES,
+    ) -> None:
         super().__init__(paths, lambda key, values: None)
         self.survey = Survey()
+        self._has_first_rules = neuron_rules == 1
         self._flows = WeakIdKeyDictionary({inputs: Flow()})
+        for tensor in context:
+            self._flows[tensor] = Flow(varied=False)
         self._flow = Flow()
         """The joined flow of the running call's operands."""
+        self._tracker = FormulaTracker(self._has_own_flow)
+        self._call_key: Hashable = None
+        """The key of the running call, if it is a tap or could become one."""
+        self._candidates: dict[Hashable, Tensor] = {}
+        """What has entered each call that has neurons only as a part of an activation."""
 
     def flow_of(self, tensor: Tensor) -> Flow | None:
         """Return a tensor's flow, or None if it does not depend on the input."""
@@ -54,23 +73,41 @@ class Surveyor(Watcher):
             return Flow(raw=False)
         return Flow.joined(flows) if flows else None
 
+    def _has_own_flow(self, tensor: Tensor) -> bool:
+        """Return whether a tensor is computed from the inputs. A number is taken for a constant."""
+        return tensor.dim() > 0 and self.flow_of(tensor) is not None
+
+    def _varies(self, tensor: Tensor) -> bool:
+        flow = self.flow_of(tensor)
+        return flow is not None and flow.varied
+
     def _handle(
         self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if name == fused_encoder.FUSED_LAYER and not args[0].is_nested:
+            return super()._handle(name, func, args, kwargs)  # Each of its parts comes back here.
         operands = tensors_in([args, kwargs])
         flows = [flow for flow in map(self.flow_of, operands) if flow is not None]
         self._flow = Flow.joined(flows or [Flow()])
         taps_before = len(self.survey.taps)
+        formulas, self._call_key = self._tracker.before(name, operands), None
         result = super()._handle(name, func, args, kwargs)
         results = operands[:1] if name == "setitem" else tensors_in(result)
         if not flows or name.endswith("_like") or name.startswith("new_"):
             return result
         if not results:
-            if name in ESCAPES:
+            if name in ESCAPES and self._flow.varied:
                 self.survey.branches = self.survey.lost = True
+            self.survey.reads_context |= name in ESCAPES
             return result
+        found = self._tracker.after(
+            name, (func, args, kwargs), formulas, results[0], self._call_key
+        )
+        is_activation = found is not None and self._add_written_out(*found)
         was_tapped = len(self.survey.taps) > taps_before
         flow = self._result_flow(name, operands, results[0], was_tapped)
+        if not is_activation:
+            flow = self._after_masking(name, operands, flow)
         flow = replace(flow, ranked=self._is_ranked(name, operands[0], results))
         in_place = any(results[0] is operand for operand in operands)
         for tensor in results:
@@ -78,6 +115,22 @@ class Surveyor(Watcher):
             if in_place and tensor._base is not None:
                 self._flows[tensor._base] = flow
         return result
+
+    def _add_written_out(self, op: Activation, formula: Formula) -> bool:
+        """Record that some calls make one activation. Return False if none shows its input."""
+        survey, calls = self.survey, dict(formula.calls)
+        tapped = [tap.key for tap in survey.taps if tap.key in calls]
+        first = (tapped or list(calls))[0]
+        restore = inverse(calls[first])
+        if restore is None or self._flow.ragged or self._has_first_rules:
+            return False
+        if not tapped:
+            values = self._candidates[first]
+            self._flow = survey.add_tap(first, self._paths[-1] or op.name, op, values, self._flow)
+        tap = next(tap for tap in survey.taps if tap.key == first)
+        survey.written_out |= dict.fromkeys(calls)
+        survey.written_out[first] = replace(tap, op=op, restore=restore)
+        return True
 
     def _is_ranked(self, name: str, operand: Tensor, results: list[Tensor]) -> bool:
         """Return whether a call sorts rows of scores, or keeps the order of sorted rows."""
@@ -101,26 +154,36 @@ class Surveyor(Watcher):
         elif name in native_recurrent.NAMES or name == "unroll":
             flow = flow.computed((result.shape[-1], True))
             fan_in = 8 * result.shape[-1]  # An LSTM has four gates, each with two products.
+        elif name == "embedding":
+            flow = flow.computed((result.shape[-1], True))
         elif name in _PERMUTES:
             flow = flow.permuted()
         elif name not in _ARRANGING and not was_tapped:
             flow = flow.computed()
-        elif flow.raw and name in _SCALING and (magnitude := float(operands[0].abs().max())):
-            self.survey.input_gain *= float(result.abs().max()) / magnitude
+        elif flow.raw and name in _SCALING and not self._has_context(operands):
+            magnitude = float(operands[0].abs().max())
+            self.survey.input_gain *= float(result.abs().max()) / magnitude if magnitude else 1
         is_view = result._base is not None and name in _ARRANGING
         self.survey.add_call(0 if is_view else result.numel(), fan_in)
-        return self._after_masking(name, operands, flow)
+        return flow
+
+    def _has_context(self, operands: list[Tensor]) -> bool:
+        return any(self.flow_of(tensor) and not self._varies(tensor) for tensor in operands)
 
     def _after_masking(self, name: str, operands: list[Tensor], flow: Flow) -> Flow:
         """Return the flow after a call that may select values by a mask made from the input."""
-        masked = any(tensor.dtype == torch.bool and self.flow_of(tensor) for tensor in operands)
+        indices = operands if self._has_first_rules else operands[1:]
+        masked = any(tensor.dtype == torch.bool and self.flow_of(tensor) for tensor in indices)
         finds_indices = name in ("nonzero", "where") and len(operands) == 1
         if finds_indices or (masked and name in ("getitem", "masked_select")):
             self.survey.branches = True
             return replace(flow, ragged=True)
         if name.startswith(("setitem", "index_add", "index_put", "index_copy", "scatter")):
             return replace(flow, ragged=False)
-        if masked and name in ("where", "mul", "imul", "masked_fill"):
+        varied_types = [tensor.dtype for tensor in operands if self._varies(tensor)]
+        gates = name in ("where", "mul", "imul", "masked_fill") and torch.bool in varied_types
+        is_extremum = name in EXTREMA and len(operands) == 2 and operands[0] is not operands[1]
+        if (gates or is_extremum) and len(varied_types) > 1:
             self._warn(_HAND_WRITTEN)
         return flow
 
@@ -129,12 +192,16 @@ class Surveyor(Watcher):
         is_guard = (
             isinstance(op, Clip) and op.local() and 0 < op.low <= _LARGEST_GUARD and op.high > 1e30
         )
-        if is_guard or (self.flow_of(origin) is None and not isinstance(op, Cell)):
+        flow = self.flow_of(origin)
+        # Arithmetic on a mask, such as a clamp of its sum, is no layer of the network.
+        is_layer = flow is not None and (flow.varied or flow.channels[0] > 0)
+        if is_guard or not (is_layer or isinstance(op, Cell)):
             self.survey.passed_over.add(key)
         elif self._flow.ragged:
             self.survey.passed_over.add(key)
             self._warn("neurons on values that a mask selects are not counted")
         else:
+            self._call_key = key
             self._flow = self.survey.add_tap(key, self._paths[-1] or name, op, values, self._flow)
 
     def _tap_extremum(self, name: str, operand: Tensor, bound: Tensor) -> None:
@@ -143,9 +210,13 @@ class Surveyor(Watcher):
             op = clipping(low=limit) if name.startswith("max") else clipping(high=limit)
             self._tap(name, op, operand.clone(), operand)
         else:
-            self.survey.passed_over.add(self._key(name))
-            if bound is not operand and self.flow_of(bound):
-                self._warn(_HAND_WRITTEN)
+            self._tap_candidate(name, operand)
+
+    def _tap_candidate(self, name: str, operand: Tensor) -> None:
+        key = self._key(name)
+        self.survey.passed_over.add(key)
+        if self._varies(operand):
+            self._call_key, self._candidates[key] = key, operand.clone()
 
     def _unwatched(self, name: str, result: Any) -> Any:
         self._warn("the neurons behind packed sequences of different lengths are not counted")

@@ -11,13 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 from deepwitness.graph.ops.activations import Activation, Clip, Relu
 from deepwitness.graph.ops.curves import SIGMOID
-from deepwitness.models.pytorch import native_recurrent, recurrent
+from deepwitness.models.pytorch import fused_encoder, native_recurrent, recurrent
 from deepwitness.models.pytorch.activations import ACTIVATIONS
 from deepwitness.models.pytorch.calls import bare_name
 from deepwitness.models.views.taps import Visitor
 
 SOFTMAXES = {"softmax", "log_softmax"}
-_EXTREMA = {"maximum", "minimum", "max", "min"}
+EXTREMA = {"maximum", "minimum", "max", "min"}
+COMPARISONS = {"gt", "ge", "lt", "le", "greater", "less"}
 _INTERNAL_MODULES = (
     "torch.",
     __name__,
@@ -32,6 +33,9 @@ class Watcher(TorchFunctionMode):
     `paths` has the running submodule's path on top. With `leak`, the flat pieces of ReLUs and clips
     get a gradient, so that a search can follow it.
     """
+
+    _describes_calls = False
+    """Whether `_tap` needs the activation, whose constants have to be copied to the host."""
 
     def __init__(self, paths: list[str], visit: Visitor, leak: bool = False) -> None:
         super().__init__()
@@ -57,7 +61,12 @@ class Watcher(TorchFunctionMode):
         if name in native_recurrent.NAMES:
             result = native_recurrent.run(name, self._unroll, args, kwargs)
             return self._unwatched(name, func(*args, **kwargs)) if result is None else result
-        if name in _EXTREMA and len(args) == 2 and all(map(_is_float_tensor, args)):
+        if name == fused_encoder.FUSED_LAYER and not args[0].is_nested:
+            with self:
+                return fused_encoder.encoder_layer(*args, **kwargs)
+        if name in COMPARISONS and len(args) == 2 and _is_float_tensor(args[0]):
+            self._tap_comparison(name, *args)
+        if name in EXTREMA and len(args) == 2 and all(map(_is_float_tensor, args)):
             # This may be a ReLU written by hand. Its bound is the smaller operand, or all zeros.
             operand, bound = sorted(args, key=lambda t: (t.numel(), bool(t.any())), reverse=True)
             self._tap_extremum(name, operand, bound)
@@ -71,7 +80,8 @@ class Watcher(TorchFunctionMode):
             self._tap(name, SIGMOID, half.clone(), operand)
             return func(*args, **kwargs)
         settings = {key: value for key, value in kwargs.items() if key != "out"}
-        op = None if name in SOFTMAXES else ACTIVATIONS[name](*args, **settings)
+        needs_op = name in ACTIVATIONS and (self._leak or self._describes_calls)
+        op = ACTIVATIONS[name](*args, **settings) if needs_op else None
         pre_activation = operand.clone()  # The module may change the tensor in place, now or later.
         self._tap(name, op, pre_activation, operand)
         if not (self._leak and isinstance(op, Relu | Clip) and pre_activation.requires_grad):
@@ -91,6 +101,15 @@ class Watcher(TorchFunctionMode):
         self._visit(self._key(name), values)
 
     def _tap_extremum(self, name: str, operand: Tensor, bound: Tensor) -> None:
+        self._tap_candidate(name, operand)
+
+    def _tap_comparison(self, name: str, operand: Tensor, bound: Any) -> None:
+        """Report a comparison with 0, which may begin a ReLU that is written with a mask."""
+        if not isinstance(bound, Tensor) and bound == 0:
+            self._tap_candidate(name, operand)
+
+    def _tap_candidate(self, name: str, operand: Tensor) -> None:
+        """Report a call that has neurons only if it turns out to be part of an activation."""
         self._tap(name, None, operand.clone(), operand)
 
     def _unwatched(self, name: str, result: Any) -> Any:

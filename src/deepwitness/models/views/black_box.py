@@ -25,7 +25,10 @@ from deepwitness.core.trace import Trace
 from deepwitness.data.labels import class_key, is_number, places
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.network import CALL_COST, VALUE_COST
+from deepwitness.graph.ops.activations import Activation
+from deepwitness.graph.ops.curves import Curve
 from deepwitness.models.devices import CPU_VALUES, Device
+from deepwitness.models.pytorch.recurrent import Cell
 from deepwitness.models.source import Source
 from deepwitness.models.views.links import LABELS, LINKS, undo_link
 from deepwitness.tasks.choice import describe_task
@@ -202,6 +205,7 @@ class LoadedModel:
             "preprocessing": self.preprocessing.describe(),
             "processor": self.source.processor and asdict(self.source.processor),
             "neurons": self.neurons,
+            "neuron_rules": self.source.neuron_rules,
             "layers": [layer.name for layer in self.layers],
             "shapes": {layer.name: list(layer.shape) for layer in self.layers},
         }
@@ -284,12 +288,16 @@ def choose_sites(sites: list[SiteType], names: Sequence[str]) -> tuple[SiteType,
     return tuple(site for site in sites if not names or site.layer.name in names)
 
 
-def by_channel(layer: Layer, shape: Shape) -> Layer:
+def by_channel(layer: Layer, shape: Shape, op: Activation | None) -> Layer:
     """Return a layer with one neuron per channel.
 
-    A channel's mean activation serves as both its pre-activation and its activation.
+    A channel's mean activation serves as both its pre-activation and its activation. It counts as
+    active above the value that `op` has at 0, since a sigmoid or a softplus is always positive.
     """
-    return replace(layer, shape=shape, rising=torch.positive)
+    resting = None
+    if isinstance(op, Cell) or (isinstance(op, Curve) and op.rising):
+        resting = op(torch.zeros(shape, dtype=torch.float32)).numpy().ravel()
+    return replace(layer, shape=shape, rising=torch.positive, resting=resting)
 
 
 def default_neurons(sizes: Iterable[int]) -> str:

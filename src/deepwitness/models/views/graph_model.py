@@ -112,7 +112,7 @@ class GraphModel(LoadedModel):
             ]
             hidden = sorted(set(hidden).intersection(self.graph.ancestors([INPUT, *weighted])))
         neurons = neurons or default_neurons(nodes[index].size for index in hidden)
-        all_sites = find_sites(self.graph, hidden, neurons)
+        all_sites = find_sites(self.graph, hidden, neurons, self.source.neuron_rules > 1)
         sites = choose_sites(all_sites, layers) if layers else tuple(all_sites[:-1])
         return replace(self, sites=sites, all_sites=tuple(all_sites), neurons=neurons)
 
@@ -193,8 +193,8 @@ class GraphModel(LoadedModel):
         for site in self.sites:
             values = results[site.entering]
             values = values + sign * neuron_margin(float(values.abs().mean()))
-            if site.channel_axis is not None:
-                values = self.graph.nodes[site.activation].op(values)
+            if site.op is not None and site.channel_axis is not None:
+                values = site.op(values)
             layers.append(site.laid_out(values))
         return Trace(layers)
 
@@ -228,9 +228,9 @@ class GraphModel(LoadedModel):
 
         def activate(layer: int) -> Tensor:
             site = self.sites[layer]
-            if site.activation in results:
+            if site.op is None or site.activation in results:
                 return site.laid_out(results[site.activation])
-            op, entering = self.graph.nodes[site.activation].op, results[site.entering]
+            op, entering = site.op, results[site.entering]
             return site.laid_out(run_leaky(op, entering) if leak else op(entering))
 
         layers = [site.read(results) for site in self.sites]

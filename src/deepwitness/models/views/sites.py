@@ -4,8 +4,9 @@ A neuron is one position of a hidden activation, read before the activation func
 channels, it is the mean of one channel after that function.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -15,9 +16,14 @@ from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.model import Layer
 from deepwitness.core.trace import Trace
 from deepwitness.graph.network import Graph
-from deepwitness.graph.ops.activations import Activation
+from deepwitness.graph.ops.activations import Activation, Prelu
+from deepwitness.graph.ops.base import Op
+from deepwitness.graph.ops.joining import Add
+from deepwitness.graph.ops.linear import Scale
+from deepwitness.graph.ops.products import Multiply
 from deepwitness.graph.ops.shaping import Turn
 from deepwitness.models.views.black_box import by_channel, channel_means
+from deepwitness.models.views.written_activations import Formula, Formulas, follow, recognise
 
 OUTPUT = "output"
 """The name of the layer of the graph's outputs, which counts only if the user names it."""
@@ -30,6 +36,8 @@ class Site:
     """The node of the pre-activations."""
     activation: int
     """The node of the activations."""
+    op: Activation | None = None
+    """The activation function, which may span several nodes. It is None for the outputs."""
     channel_axis: int | None = None
     """The axis of the channels, without the batch, if neurons are channels."""
     turn: Turn | None = None
@@ -75,20 +83,58 @@ class Site:
         return values if self.turn is None else self.turn.inverse.origins(values)
 
 
-def find_sites(graph: Graph, hidden: list[int], neurons: str) -> list[Site]:
-    """Return the sites of the `hidden` activation nodes, followed by that of the outputs."""
-    sites = []
-    for number, index in enumerate(hidden, start=1):
+def find_sites(graph: Graph, hidden: list[int], neurons: str, whole: bool) -> list[Site]:
+    """Return the sites of the `hidden` activation nodes, followed by that of the outputs.
+
+    With `whole`, an activation that is written out in several nodes counts as one.
+    """
+    sites: list[Site] = []
+    written_out = _written_out(graph, hidden) if whole else {}
+    for index in hidden:
         node = graph.nodes[index]
         assert isinstance(node.op, Activation)
+        span = written_out.get(index, (node.operands[0], index, node.op))
+        if span is None:
+            continue
+        entering, result, op = span
         shape = node.shape if node.turn is None else node.turn.result
-        layer = Layer(f"{node.op.name}{number}", node.source, shape, node.op.rising)
+        layer = Layer(f"{op.name}{len(sites) + 1}", node.source, shape, op.rising)
         if neurons == "position":
-            sites.append(Site(layer, node.operands[0], index, turn=node.turn))
+            sites.append(Site(layer, entering, result, op, turn=node.turn))
         else:
             axis = graph.channel_axis(index)
-            channels = by_channel(layer, (node.shape[axis],))
-            sites.append(Site(channels, node.operands[0], index, axis))
+            channels = by_channel(layer, (node.shape[axis],), op if whole else None)
+            sites.append(Site(channels, entering, result, op, axis))
     last = graph.nodes[graph.output]
     outputs = Layer(OUTPUT, last.source, last.shape, torch.positive)
     return [*sites, Site(outputs, graph.output, graph.output)]
+
+
+def _written_out(graph: Graph, hidden: list[int]) -> dict[int, tuple[int, int, Activation] | None]:
+    """Find the activations that span several nodes, such as `x * sigmoid(x)`.
+
+    Map the first hidden activation node of each to its input's node, its result's node and its
+    function, and any other activation node within it to None.
+    """
+    formulas: dict[int, Formulas] = {}
+    spans: dict[int, tuple[int, int, Activation] | None] = {}
+    for index in graph.ancestors([graph.output]):
+        node = graph.nodes[index]
+        operands = [formulas[operand] for operand in node.operands]
+        followed: Formulas = {}
+        if function := _on_points(node.op):
+            followed = follow(operands, function, index if index in hidden else None)
+        if found := recognise(followed, operands, is_call=isinstance(node.op, Activation)):
+            root, op = found
+            first, *others = sorted(cast(int, call) for call, _ in followed[root].calls)
+            spans |= {first: (cast(int, root), index, op), **dict.fromkeys(others)}
+        formulas[index] = followed | {index: Formula()}
+    return spans
+
+
+def _on_points(op: Op) -> Callable[..., Tensor] | None:
+    """Return an operator as a function of flat tensors, if it treats every value alike."""
+    if isinstance(op, Scale) and op.weight.numel() == op.bias.numel() == 1:
+        return lambda values: values * float(op.weight) + float(op.bias)
+    is_uniform = isinstance(op, Activation) and not isinstance(op, Prelu) and op.local() is not None
+    return op if is_uniform or isinstance(op, Add | Multiply) else None

@@ -6,7 +6,7 @@ softmax or sigmoid that it ends in.
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
@@ -34,6 +34,10 @@ BATCH = 3
 """The number of fixed inputs, unless the model's batch size is fixed."""
 BRANCH_SCALES = (-1, 0, 0.1, 10, -10, 255)
 """A model that branches is also run on the fixed inputs times these, to meet more of its calls."""
+LINK_SAMPLES = 8
+"""The number of samples whose outputs show whether they are probabilities."""
+MOST_CONTEXTS = 16
+"""A model that looks at values is also run in this many of the samples' contexts."""
 _BOUNDED = ("sigmoid", "hardsigmoid", "tanh", "clip", "erf", "softsign")
 """The activations whose results could be turned into probabilities."""
 BRANCHES = (
@@ -78,10 +82,19 @@ class TapSite:
     """Whether each channel's mean is one neuron."""
     variable_length: bool = False
     """Whether the axes other than the channels depend on the input's length."""
+    restore: Callable[[Tensor], Tensor] | None = None
+    """Gives the pre-activations, if the tap is only a part of the activation function."""
+    has_resting_level: bool = True
+    """Whether a channel counts as active only above its activation at 0."""
 
     def by_channel(self) -> Self:
         shape = tuple(self.shape[axis] for axis in self.channel_axes)
-        return replace(self, layer=by_channel(self.layer, shape), pooled=True)
+        layer = by_channel(self.layer, shape, self.op if self.has_resting_level else None)
+        return replace(self, layer=layer, pooled=True)
+
+    def pre_activations(self, values: Tensor, inputs: int) -> Tensor:
+        values = self.by_input(values, inputs).float()
+        return values if self.restore is None else self.restore(values)
 
     def fits(self, values: Tensor, inputs: int) -> bool:
         return self.variable_length or values.numel() == inputs * math.prod(self.shape)
@@ -121,10 +134,23 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch)
     probability = link is not None and link_key is None
     hidden = {tap.key: tap for tap in survey.hidden(probability) if tap.key != link_key}
     keys = {tap.key for tap in survey.taps} | survey.passed_over
+    others: list[Survey] = []
     if survey.branches and count == 1 and not source.variable_length:
-        for other in _survey_branches(source, inputs):
-            hidden |= {tap.key: tap for tap in other.hidden(probability) if tap.key not in keys}
-            keys |= {tap.key for tap in other.taps} | other.passed_over
+        others += _survey_branches(source, inputs)
+    if survey.reads_context and source.context_names and (count == 1 or not survey.branches):
+        others += _survey_contexts(source, inputs, samples)
+    resized = set()
+    for other in others:
+        found = {tap.key: tap for tap in other.hidden(probability) if tap.key != link_key}
+        survey.branches |= found.keys() != hidden.keys()
+        if source.context_names:
+            shared = found.keys() & hidden.keys()
+            resized |= {
+                key for key in shared if found[key].values.shape != hidden[key].values.shape
+            }
+        hidden |= {key: tap for key, tap in found.items() if key not in keys}
+        keys |= {tap.key for tap in other.taps} | other.passed_over
+    survey.branches |= bool(resized)
     taps = list(hidden.values())
     batch_axes = [_find_batch_axis(tap.values, rolled.get(tap.key), count) for tap in taps]
     if source.batch is None and (survey.branches or None in batch_axes):
@@ -138,7 +164,12 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch)
                 f"{source.name} mixes the inputs of its fixed batch in {tap.source}.\n"
                 "Export it with a free batch, or a batch of 1."
             )
-        sites.append(_site(number, tap, batch_axis, survey, count))
+        site = replace(
+            _site(number, tap, batch_axis, survey, count), has_resting_level=source.neuron_rules > 1
+        )
+        sites.append(
+            replace(site.by_channel(), variable_length=True) if tap.key in resized else site
+        )
     assert survey.outputs is not None
     return Structure(
         sites=tuple(sites),
@@ -160,13 +191,32 @@ def _site(number: int, tap: Tap, batch_axis: BatchAxis, survey: Survey, inputs: 
     share = min((tap.calls + 1) / max(survey.calls, 1), 1)
     whole = survey.cost(inputs)
     cost = Cost(whole.per_input * share, whole.per_call * share)
-    return TapSite(layer, tap.key, tap.op, batch_axis, shape, _channel_axes(tap, shape), cost)
+    return TapSite(
+        layer,
+        tap.key,
+        tap.op,
+        batch_axis,
+        shape,
+        _channel_axes(tap, shape),
+        cost,
+        restore=tap.restore,
+    )
 
 
 def _survey_branches(source: Source, batch: Batch) -> Iterator[Survey]:
     for scale in BRANCH_SCALES:
         with suppress(InputError):
             yield source.survey(batch.with_inputs(batch.inputs * scale))
+
+
+def _survey_contexts(source: Source, batch: Batch, samples: Batch) -> Iterator[Survey]:
+    """Survey the same inputs in each distinct context of the samples, such as each length."""
+    distinct: dict[bytes, int] = {}
+    for row in range(len(samples)):
+        values = samples[row : row + 1].context.values()
+        distinct.setdefault(b"".join(tensor.numpy().tobytes() for tensor in values), row)
+    for row in list(distinct.values())[:MOST_CONTEXTS]:
+        yield source.survey(samples[[row] * len(batch)].with_inputs(batch.inputs))
 
 
 def _find_link(
@@ -188,6 +238,7 @@ def _find_link(
     # The outputs may be probabilities that no single call makes, as in `softmax(x)[:, 1]`.
     last = (tap for i, tap in enumerate(survey.taps) if not survey.flow.weighted >> i & 1)
     if any(tap.op is None or tap.op.name in _BOUNDED for tap in last):
+        samples = samples[:LINK_SAMPLES]
         prepared = preprocessing(samples.inputs.numpy())
         outputs_seen = [source.run(prepared, samples.context), outputs.double().numpy()]
         with suppress(InputError):

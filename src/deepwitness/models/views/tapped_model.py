@@ -150,6 +150,8 @@ class TappedModel(LoadedModel):
 
         def activate(layer: int) -> Tensor:
             op = sites[layer].op
+            if sites[layer].pooled:
+                return layers[layer]
             return op.leaky(layers[layer]) if leak else op(layers[layer])
 
         by_position = self.neurons == "position"
@@ -217,7 +219,7 @@ class TappedModel(LoadedModel):
 
 
 def _read(site: TapSite, values: Tensor, inputs: int, nudge: int) -> Tensor:
-    values = site.by_input(values, inputs).float()
+    values = site.pre_activations(values, inputs)
     if nudge:
         values = values + nudge * neuron_margin(float(values.abs().mean()))
     return channel_means(site.op(values), site.channel_axes) if site.pooled else values

@@ -39,6 +39,8 @@ class Flow:
     """Whether its shape depends on the input's values."""
     ranked: bool = False
     """Whether each row has been sorted or cut to its top k, and not been mixed since."""
+    varied: bool = True
+    """Whether it depends on the input that a search varies, and not only on the context."""
 
     @classmethod
     def joined(cls, flows: Iterable["Flow"]) -> "Flow":
@@ -52,6 +54,7 @@ class Flow:
                 first.channels if first.channels[0] else other.channels,
                 first.ragged or other.ragged,
                 first.ranked and other.ranked,
+                first.varied or other.varied,
             )
         return first
 
@@ -79,6 +82,8 @@ class Tap:
     flow: Flow
     calls: int
     """The number of calls that came before it."""
+    restore: Callable[[Tensor], Tensor] | None = None
+    """If the call is a part of `op`: turns what enters the call into what enters `op`."""
 
 
 @dataclass
@@ -88,6 +93,9 @@ class Survey:
     taps: list[Tap] = field(default_factory=list)
     passed_over: set[Hashable] = field(default_factory=set)
     """The keys of calls that look like taps, but have no neurons."""
+    written_out: dict[Hashable, Tap | None] = field(default_factory=dict)
+    """The activations that are written out in several calls. Each stands under the key of its
+    first call, and None under the keys of the others."""
     outputs: Tensor | None = None
     flow: Flow = field(default_factory=Flow)
     """The flow of the outputs."""
@@ -95,6 +103,8 @@ class Survey:
     """Whether values could not be followed, so that any tap may lead to the outputs."""
     branches: bool = False
     """Whether the model looked at a value, and so may take another way for another input."""
+    reads_context: bool = False
+    """Whether it looked at a value of the context."""
     warnings: list[str] = field(default_factory=list)
     input_gain: float = 1.0
     """By how much the raw input was scaled."""
@@ -123,11 +133,12 @@ class Survey:
         inner = self.flow.weighted if probability else self.flow.hidden
         if self.lost:
             inner |= ~self.flow.taps
-        return [
+        taps = [
             tap
             for index, tap in enumerate(self.taps)
             if inner >> index & 1 and tap.op and not (isinstance(tap.op, Clip) and tap.flow.raw)
         ]
+        return list(filter(None, (self.written_out.get(tap.key, tap) for tap in taps)))
 
     def cost(self, inputs: int) -> Cost:
         return Cost((self.products + VALUE_COST * self.values) / inputs + 1, CALL_COST * self.calls)
