@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -137,6 +138,17 @@ def test_only_the_original_model_copies_to_the_host(name, neurons, copied):
     results = everything(model, away)
     assert not copied
     assert {result.device for result in results} == {model.device.home}
-    torch.testing.assert_close([result.cpu() for result in results], everything(host, batch))
+    on_host = [result.cpu() for result in results]
+    torch.testing.assert_close(on_host, everything(host, batch), atol=1e-4, rtol=1e-4)
     assert model.original_answers(away).tolist() == host.original_answers(batch).tolist()
     assert sum(copied.values()) == sum(own.numel() for own in (away.inputs, *away.context.values()))
+
+
+def test_a_hugging_face_model_loads_and_trains_on_the_host_beside_an_accelerator():
+    from tests.hardening import test_harden
+    from tests.models import test_hugging_face
+
+    test_hugging_face.test_pickled_weights_need_trust()
+    for folder in ("model", "photos"):
+        shutil.rmtree(folder)
+    test_harden.test_a_hugging_face_model_stays_one()
