@@ -1,6 +1,5 @@
 """Reads properties in VNN-LIB 1.0: linear formulas over `X_i` and `Y_j` that say what is unsafe."""
 
-import gzip
 import math
 import re
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from deepwitness.core.errors import InputError
+from deepwitness.data.text_files import read_lines
 from deepwitness.models.formats.model_file import Line, reading
 from deepwitness.verification.formulas import Atom, Formula, Sum, TooLargeError, both, weighted
 
@@ -61,12 +61,9 @@ class Stated:
 def read_vnnlib(path: Path) -> Stated:
     stated = Stated(path)
     with reading(path):
-        content = path.read_bytes()
-        content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
-    wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+        terms = _terms(path)
     commands = "declare-const", "declare-fun", "assert", "check-sat", "set-logic", "set-info"
-    for term in _terms(path, text):
+    for term in terms:
         if term.items and term.items[0].word in ("vnnlib-version", "declare-network"):
             raise term.error("this is VNN-LIB 2, and only 1.0 is read")
         name, arguments = term.call(commands, 0)
@@ -86,10 +83,10 @@ def read_vnnlib(path: Path) -> Stated:
     return stated
 
 
-def _terms(path: Path, text: str) -> list[_Term]:
-    """Parse the text into its top-level terms."""
+def _terms(path: Path) -> list[_Term]:
+    """Parse the file into its top-level terms."""
     stack = [_Term(Line(path, 1, ""))]
-    for number, content in enumerate(re.split(r"\r\n|\r|\n", text), 1):
+    for number, content in enumerate(read_lines(path), 1):
         line = Line(path, number, "")
         for token in _TOKEN.findall(content.partition(";")[0]):
             if token != ")":
