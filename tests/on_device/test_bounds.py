@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import deepwitness
 from deepwitness.bounds import crown_ibp, intervals
 from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.budget import Budget
@@ -66,3 +67,17 @@ def test_branch_and_bound_keeps_its_sub_domains_on_the_device(inputs, norm, radi
     assert on_device.proved.tolist() == on_host.proved.tolist()
     torch.testing.assert_close(on_device.root_bounds, on_host.root_bounds)
     assert copied.total() < 10 * on_device.rounds
+
+
+def test_verify_gives_the_same_verdicts_and_the_provers_send_little_back(copied, tmp_path):
+    module = exact.network(2, 6, 2, seed=2)
+    seeds = torch.rand(4, 2, generator=torch.Generator().manual_seed(0))
+    module[-1].bias -= module(seeds).mean(0)
+    on_host, on_device = (
+        deepwitness.verify(module, seeds, 0.1, device=device, out=tmp_path / device)
+        for device in ("cpu", "auto")
+    )
+    assert on_device.verdicts == on_host.verdicts
+    assert {"proved", "falsified"} == set(on_host.verdicts)
+    by_provers = [count for name, count in copied.items() if name.startswith(("bounds", "verif"))]
+    assert 0 < sum(by_provers) < 10 * len(seeds)

@@ -158,7 +158,7 @@ class Attempt:
                 slack = flat(inputs).gather(1, members[clauses]).amin(1)
                 hopeful = bool((slack >= 0).any() or stuck.any())
                 points = free_inputs.points(inputs).float()
-                yield from self._follow(points, chosen[clauses.cpu()], hopeful)
+                yield from self._follow(points, chosen.to(box.device)[clauses], hopeful)
             self.proved[chosen] |= self.open[chosen] & ~waiting & ~stuck
             self.open[chosen] &= waiting
             if (stuck & ~self.falsified[chosen]).any():
@@ -177,7 +177,8 @@ class Attempt:
 
     def _attack(self, work: float) -> Iterator[Candidates]:
         """Climb by gradient ascent from the most promising of some random points."""
-        problem, clauses = self.problem, self.open.nonzero()[:, 0]
+        problem = self.problem
+        clauses = self.open.nonzero()[:, 0].to(problem.box.device)
         if not len(clauses):
             return
         cost = problem.graph.cost([problem.graph.output])
@@ -192,7 +193,7 @@ class Attempt:
         best, starts = slacks.topk(-(-count // len(clauses)), dim=0)
         chosen = best.ravel().topk(count).indices
         stride = float(self._rng.choice(STRIDES)) if self.rounds else STRIDES[0]
-        points, clauses = points[starts.ravel()[chosen]], clauses[chosen.cpu() % len(clauses)]
+        points, clauses = points[starts.ravel()[chosen]], clauses[chosen % len(clauses)]
         yield from self._climb(points, clauses, ATTACK_STEPS, stride)
 
     def _climb(
@@ -202,12 +203,10 @@ class Attempt:
         before = self._budget.work
         points, slack = self.problem.climb(starts, clauses, steps, stride, self._budget)
         self._attack_work += self._budget.work - before
-        slack = slack.cpu()
         order = slack.argsort(descending=True, stable=True)
-        order = order[(slack[order] >= 0) & self.open[clauses[order]]]
+        order = order[(slack[order] >= 0) & self.open.to(slack.device)[clauses[order]]]
         if len(order):
-            order = order[np.unique(clauses[order], return_index=True)[1]]
-            confirmed = torch.zeros(len(order), dtype=torch.bool)
-            yield Candidates(points[order], clauses[order], confirmed)
-            falsified = clauses[order][confirmed]
-            self.falsified[falsified], self.open[falsified] = True, False
+            met, first = map(torch.from_numpy, np.unique(clauses[order].cpu(), return_index=True))
+            confirmed = torch.zeros(len(met), dtype=torch.bool)
+            yield Candidates(points[order[first]], met, confirmed)
+            self.falsified[met[confirmed]], self.open[met[confirmed]] = True, False

@@ -93,7 +93,7 @@ class LipschitzAttempt(attempt.Attempt):
                 self.proved[:], self.open[:] = True, False
             elif search.best + search.error >= 0:
                 point = search.point.float()
-                clause = self.problem.slacks(point).argmax(1).cpu()
+                clause = self.problem.slacks(point).argmax(1)
                 yield from self._climb(point, clause, 10, 0.1)
                 self.reason, self.open[:] = attempt.ROUNDING, False
             elif search.overflows:

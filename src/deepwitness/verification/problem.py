@@ -57,7 +57,7 @@ class Problem:
         lies on the grid, and its slack.
         """
         box, cost = self.boxes(len(starts)), self.graph.cost([self.graph.output])
-        points, clauses = box.clamp(starts), clauses.to(box.device)
+        points = box.clamp(starts)
         best, highest = points, points.new_full((len(points),), -torch.inf, dtype=torch.float64)
         for step in range(steps + 1):
             with torch.enable_grad():
