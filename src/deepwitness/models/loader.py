@@ -160,6 +160,8 @@ def _best_view(
         except (ViewError, UnsupportedError) as error:
             reasons.append(str(error))
     if view != LoadedModel.view:
+        prepared = probes.with_inputs(preprocessing.of_tensor(probes.inputs))
+        reasons += source.prepare_taps(prepared, stored)
         try:
             return _tapped_view(source, preprocessing, task, samples, noise, reasons)
         except ViewError as error:
@@ -261,7 +263,7 @@ def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
         difference = np.abs(viewed - original).max()
     # A view applies the last softmax or sigmoid exactly, and a quantised model rounds its result.
     is_rounding = model.link and difference <= 2 * (model.source.output_step or 0)
-    if not is_rounding and not close(viewed, original, AGREEMENT):
+    if not (is_rounding or model.source.is_rounded or close(viewed, original, AGREEMENT)):
         how = "as deepwitness's graph" if isinstance(model, GraphModel) else "while it is watched"
         raise ViewError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
     if isinstance(model, GraphModel):

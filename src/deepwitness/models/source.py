@@ -127,6 +127,10 @@ class Source(ABC):
     keeps_label_output = False
     neuron_rules = NEURON_RULES
     """The version of the rules by which neurons are found. A stored suite keeps its own."""
+    uses_twin = False
+    """Whether `tap` runs a twin in PyTorch, in place of the model's own runtime."""
+    is_rounded = False
+    """Whether its runtime rounds so coarsely that `prepare_taps` has a check of its own."""
     needs_pairs = False
     """Whether it fails on a batch of one, as after `squeeze()`. A lone input is then run twice."""
     link: str | None = None
@@ -314,6 +318,14 @@ class Source(ABC):
         `context` has one row of each of `context_names`, and becomes a part of the graph.
         """
         raise ViewError("is a black box")
+
+    def prepare_taps(self, probes: Batch, stored: dict[str, Any] | None) -> list[str]:
+        """Get ready for `survey` and `tap`, given a few inputs in the model's layout.
+
+        `stored` is a suite's description of the model. Return the reasons why the taps fall short,
+        each of which completes the sentence "The model ...".
+        """
+        return []
 
     def survey(self, batch: Batch) -> Survey:
         """Run one batch in the model's own runtime, and list its activation calls."""

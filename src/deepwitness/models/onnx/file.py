@@ -1,8 +1,11 @@
-"""The `Source` of an ONNX file, which ONNX Runtime runs."""
+"""The `Source` of an ONNX file. ONNX Runtime gives its answers, and its twin the gradients."""
 
-from functools import cached_property
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import onnx
@@ -12,106 +15,156 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError, unknown_name
+from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT64
 from deepwitness.graph.wiring import Value
 from deepwitness.models.onnx.importer import import_onnx, integer_consumers, nodes_needed_for
-from deepwitness.models.onnx.outputs import is_top_k, scores_behind
+from deepwitness.models.onnx.outputs import (
+    is_top_k,
+    logits_behind,
+    quantisation_step,
+    scores_behind,
+)
 from deepwitness.models.onnx.reader import read_onnx
 from deepwitness.models.onnx.session import Session
+from deepwitness.models.onnx.signature import Signature, undeclared
 from deepwitness.models.onnx.tapper import Tapper
-from deepwitness.models.outputs import scores_note
+from deepwitness.models.onnx.twin.errors import REMEDY, TwinError
+from deepwitness.models.onnx.twin.operators.casts import straight_through
+from deepwitness.models.onnx.twin_tapper import TwinTapper
+from deepwitness.models.outputs import scores_note, with_rows
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_TYPES: dict[int, type] = {
-    onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype.type
-    for dtype in map(np.dtype, ["float16", "float32", "float64", *_INTEGERS])
-}
-"""The NumPy type of each ONNX element type that an input may have."""
+Values = TypeVar("Values", Array, Tensor)
+
 _LOOKUPS = {"Gather", "GatherElements", "GatherND", "OneHot", "EmbedLayerNormalization"}
+_READING_AS_NUMBERS = "Cast", "ConvInteger", "Dequantize", "MatMulInteger", "QLinear", "Shape"
+"""The operators whose names start so give the same for whole numbers that are held as floats."""
 
 
 class OnnxFile(Source):
     kind = "onnx"
     runtime = "ONNX Runtime"
+    uses_twin = True
+    _place = torch.device("cpu")
+    """Where the twin runs."""
 
     def __init__(self, path: Path, output: str | None = None) -> None:
         super().__init__()
         self.name = str(path)
         self._model, self.fingerprint = read_onnx(path)
         self._session = Session(self.name, str(path.absolute()))
-        graph = self._model.graph
-        constants = {tensor.name for tensor in graph.initializer}
-        inputs = [value for value in graph.input if value.name not in constants]
-        if len(inputs) != 1:
-            raise InputError(
-                f"{path} has {len(inputs)} inputs ({', '.join(value.name for value in inputs)}).\n"
-                "Export a model that takes one tensor."
-            )
         self._label: str | None = None
         """The output that holds the label, where the scores were taken in its place."""
         chosen = self._choose_output(output)
-        self.output_is_sorted = is_top_k(graph, chosen.name)
-        self._input, self._output = inputs[0].name, chosen.name
-
-        tensor = inputs[0].type.tensor_type
-        if tensor.elem_type not in _TYPES or not tensor.shape.dim:
-            raise InputError(
-                f"{path} does not declare its input as a float or integer tensor with a shape.\n"
-                "Export it with such an input."
-            )
-        self._dtype = _TYPES[tensor.elem_type]
-        if np.issubdtype(self._dtype, np.integer):
-            self.integer_type = np.dtype(self._dtype)
-            self._refuse_ids()
-        sizes = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in tensor.shape.dim)
-        output_rows = [axis.dim_value for axis in chosen.type.tensor_type.shape.dim[:1]]
-        # A fixed first axis above 1 is a batch only if the output has it too, or may have it.
-        may_be_batch = sizes[0] in (None, 1) or output_rows in ([], [0], [sizes[0]])
-        self._has_batch_axis = len(sizes) > 1 and may_be_batch
-        self.batch = sizes[0] if self._has_batch_axis else 1
-        self.shape = sizes[1:] if self._has_batch_axis else sizes
+        self.output_name = chosen.name
+        self.output_is_sorted = is_top_k(self.graph, chosen.name)
+        self.output_step = quantisation_step(self.graph, chosen.name)
+        self.score_step = quantisation_step(self.graph, logits_behind(self.graph, chosen.name))
+        signature = Signature.of(self.name, self.graph, chosen)
+        self.inputs, self.batch = signature.inputs, signature.batch
+        self._unbatched = signature.unbatched
+        if self.batch is None and any("DynamicQuantize" in n.op_type for n in self.graph.node):
+            self.batch = 1
+            self.notes.append("The model quantises a batch as a whole, so each input is run alone.")
+        if len(self.inputs) == 1:
+            self.choose_input()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Send the model's bytes, since a worker may lack the file and only runs the model."""
-        session = Session(self.name, self._model.SerializeToString())
-        return vars(self) | {"_session": session, "_model": None}
+        """Send the model itself, since a worker may lack the file."""
+        return {key: value for key, value in vars(self).items() if key != "_session"}
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self.name, self._model.SerializeToString())
+
+    @property
+    def graph(self) -> onnx.GraphProto:
+        return self._model.graph
 
     @property
     def ends(self) -> tuple[str, str]:
-        """Return the names of the input and the output."""
-        return self._input, self._output
+        """Return the names of the varied input and of the output."""
+        return self.varied_input.name, self.output_name
+
+    def choose_input(
+        self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
+    ) -> None:
+        super().choose_input(wanted, arrays)
+        dtype = self.varied_input.dtype
+        if dtype is None or dtype.kind == "b":
+            raise undeclared(self.name, self.varied_input.name)
+        self.integer_type = dtype if dtype.kind in "iu" else None
+        consumers = integer_consumers(self.graph, *self.ends)
+        self._integer_consumers = [node.op_type for node in consumers]
+        """The operators that compute with the varied input, if that holds integers."""
+
+    def prepare(self, preprocessing: Preprocessing) -> None:
+        if lookups := [name for name in self._integer_consumers if name in _LOOKUPS]:
+            raise InputError(
+                f"{self.name} takes integer ids, which it looks up with {lookups[0]}, and a "
+                "distance between ids means nothing.\nExport the model from its embeddings on, or "
+                "give a text model as a Hugging Face name or as a function of a list of texts."
+            )
 
     def keep_label_output(self) -> None:
-        self._output = self._label or self._output
+        self.output_name = self._label or self.output_name
 
     def build(self, builder: Builder, value: Value, context: Context) -> Value:
-        if self._dtype is np.float16:
-            raise ViewError(f"takes {np.dtype(self._dtype)} inputs")
-        if self._dtype is np.float64:
+        if self.varied_input.dtype == np.float16:
+            raise ViewError("takes float16 inputs")
+        if self.varied_input.dtype == np.float64:
             builder.roundoff = FLOAT64
-        arrays = self.checked_context(context)
-        if not self._has_batch_axis:
+        if self.input_name in self._unbatched:
             value = value.reshaped(value.shape[1:])
-            arrays = {name: values[0] for name, values in arrays.items()}
-        inputs = {self._input: value, **arrays}
-        return import_onnx(self._model, self._output, builder, inputs, self.batch or 1)
+        inputs = {self.ends[0]: value, **self._without_batch_axes(self.checked_context(context))}
+        return import_onnx(self._model, self.output_name, builder, inputs, self.batch or 1)
+
+    def prepare_taps(self, probes: Batch, stored: dict[str, Any] | None) -> list[str]:
+        """Check the twin. If it fails, ONNX Runtime's own values are tapped, without gradients."""
+        if stored is not None and not stored.get("twin"):
+            self.uses_twin = False
+            return []
+        try:
+            self._check_twin(probes)
+        except (TwinError, ViewError) as error:
+            self.uses_twin = False
+            finding = error.finding if isinstance(error, TwinError) else str(error)
+            # Trees and their like have no gradient in any form, and labels have none either.
+            if "ai.onnx.ml" not in finding and "names" not in finding:
+                self.notes.append(f"Warning: attacks get no gradients of this model. {REMEDY}")
+            return [finding]
+        self.is_rounded = self._twin.is_steered or self._twin.is_coarse
+        return []
 
     def survey(self, batch: Batch) -> Survey:
-        inputs = batch.inputs
-        if self.integer_type is not None and inputs.abs().max() <= 1:
+        if self.integer_type is not None and batch.inputs.is_floating_point():
             # The fixed inputs in 0..1 would round to little more than zeros.
-            inputs = inputs * 255
-        feed = self._feed(inputs.numpy())
-        return self._tapper.survey(feed, lambda outputs: self._tensor(outputs, len(inputs)))
+            batch = batch.with_inputs(batch.inputs * (255 if batch.inputs.abs().max() <= 1 else 1))
+        if not self.uses_twin:
+            return self._tapper.survey(
+                self._arrays(batch), partial(self._tensor, inputs=len(batch))
+            )
+        read = partial(self._read, inputs=len(batch))
+        survey, outputs = self._twin.survey(self._tensors(batch), self.ends[0], read)
+        survey.outputs = outputs.cpu()
+        return survey
 
     def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
-        outputs = self._tapper.tap(self._feed(to_numpy(batch.inputs)), visit)
-        return self._tensor(outputs, len(batch))
+        if not self.uses_twin:
+            return self._tensor(self._tapper.tap(self._arrays(batch), visit), len(batch))
+        outputs = self._twin.tap(self._tensors(batch), partial(self._arrays, batch), visit, leak)
+        return self._read(outputs, len(batch))
+
+    def on(self, place: torch.device) -> Self:
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _place=place)
+        return clone
 
     def run_named(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> NamedArrays:
+        context = self.checked_context(context)
         if self.batch is None and len(inputs) > 1:
             try:
                 return super().run_named(inputs, context)
@@ -121,44 +174,79 @@ class OnnxFile(Source):
         return super().run_named(inputs, context)
 
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
-        (outputs,) = self._session.run([self._output], self._feed(inputs))
-        self.output_name = self._output
-        return {self._output: self._rows(outputs, len(inputs))}
+        names = [value.name for value in self.graph.output]
+        outputs = self._session.named(names, self._feed(inputs, context))
+        chosen = outputs.pop(self.output_name, np.empty(0))
+        others = {name: values for name, values in outputs.items() if values.size}
+        return {self.output_name: self._rows(chosen, len(inputs)), **with_rows(others, len(inputs))}
 
-    def _feed(self, inputs: Array) -> dict[str, Array]:
-        if self.integer_type is not None:
+    def _feed(self, inputs: Array, context: NamedArrays) -> dict[str, Array]:
+        """Return a batch as ONNX Runtime takes it."""
+        if self.integer_type is not None and inputs.dtype.kind == "f":
             # The data was checked when the model was loaded, and tests lie on its grid. Only
             # probes and the steps of a search lie between whole numbers.
             limits = np.iinfo(self.integer_type)
             inputs = inputs.astype(np.float64).round().clip(limits.min, limits.max)
         with np.errstate(all="ignore"):
-            cast: Array = inputs.astype(self._dtype, copy=False)
-        return {self._input: cast if self._has_batch_axis else cast[0]}
+            cast = inputs.astype(self.varied_input.dtype, copy=False)
+        feed = self._without_batch_axes({self.ends[0]: cast, **context})
+        return {name: np.asarray(values) for name, values in feed.items()}
 
-    def _refuse_ids(self) -> None:
-        consumers = integer_consumers(self._model.graph, self._input, self._output)
-        if lookups := [node.op_type for node in consumers if node.op_type in _LOOKUPS]:
-            raise InputError(
-                f"{self.name} takes integer ids, which it looks up with {lookups[0]}, and a "
-                "distance between ids means nothing.\nExport the model from its embeddings on, or "
-                "give a text model as a Hugging Face name or as a function of a list of texts."
-            )
+    def _arrays(self, batch: Batch) -> dict[str, Array]:
+        return self._feed(to_numpy(batch.inputs), self.checked_context(batch.context))
 
-    def _rows(self, outputs: Any, inputs: int) -> Array:
-        """Return an output of ONNX Runtime as an array of shape (inputs, ...)."""
-        if isinstance(outputs, list) and outputs and isinstance(outputs[0], dict):
-            outputs = np.array([list(scores.values()) for scores in outputs])
-        if not isinstance(outputs, np.ndarray) or not outputs.size or outputs.size % inputs:
+    def _tensors(self, batch: Batch) -> dict[str, Tensor]:
+        """Return a batch as the twin takes it, with the values that ONNX Runtime would get."""
+        inputs = batch.inputs.to(self._place)
+        dtype: torch.dtype = getattr(torch, str(self.varied_input.dtype))
+        if self.integer_type is not None and inputs.is_floating_point():
+            limits = np.iinfo(self.integer_type)
+            inputs = straight_through(inputs, lambda x: x.round().clamp(limits.min, limits.max))
+            if all(name.startswith(_READING_AS_NUMBERS) for name in self._integer_consumers):
+                dtype = torch.float32  # Integers would have no gradient.
+        elif dtype == torch.float16:
+            inputs, dtype = straight_through(inputs, lambda x: x.half().float()), torch.float32
+        tensors = {self.ends[0]: inputs.to(dtype)}
+        for name, values in self.context_tensors(batch.context, self._place).items():
+            tensors[name] = values.float() if values.dtype == torch.float16 else values
+        return self._without_batch_axes(tensors)
+
+    def _without_batch_axes(self, feed: Mapping[str, Values]) -> dict[str, Values]:
+        return {name: rows[0] if name in self._unbatched else rows for name, rows in feed.items()}
+
+    def _check_twin(self, probes: Batch) -> None:
+        batches = [probes]
+        if self.integer_type is None:
+            # Blank or equal inputs would hide a misread weight.
+            mixed = np.random.default_rng(0).permuted(to_numpy(probes.inputs).ravel())
+            shuffled = probes.with_inputs(torch.from_numpy(mixed).reshape(probes.inputs.shape))
+            with suppress(InputError):
+                self.run(to_numpy(shuffled.inputs), shuffled.context)
+                batches.append(shuffled)
+        calls = [batch[rows] for batch in batches for rows, _ in self.calls(len(batch))]
+        feeds = [(self._tensors(call), self._arrays(call)) for call in calls]
+        self._twin.check(self._session, feeds)
+
+    def _rows(self, outputs: Values, inputs: int) -> Values:
+        """Return the chosen output in the shape (inputs, ...)."""
+        size = math.prod(outputs.shape)
+        if not size or size % inputs:
             raise InputError(
-                f"the output {self._output} of {self.name} has no row for each input.\n"
+                f"the output {self.output_name} of {self.name} has no row for each input.\n"
                 "Export it again, or name another with --output."
             )
         if outputs.shape[:1] == (inputs,):
             return outputs
         return outputs[None] if inputs == 1 else outputs.reshape(inputs, -1)
 
-    def _tensor(self, outputs: Array, inputs: int) -> Tensor:
-        rows = self._rows(outputs, inputs).reshape(inputs, -1)
+    def _read(self, outputs: Mapping[str, Tensor], inputs: int) -> Tensor:
+        """Return what the task reads of the twin's outputs, in the shape (inputs, values)."""
+        chosen = {self.output_name: self._rows(outputs[self.output_name], inputs)}
+        rows = self.read_outputs(with_rows(outputs, inputs) | chosen).reshape(inputs, -1)
+        return rows.float() if rows.is_floating_point() else rows.long()
+
+    def _tensor(self, outputs: Any, inputs: int) -> Tensor:
+        rows = self._rows(np.asarray(outputs), inputs).reshape(inputs, -1)
         if rows.dtype.kind not in "fiub":
             raise ViewError("gives names as its output")
         return torch.from_numpy(rows.astype(np.float32 if rows.dtype.kind == "f" else np.int64))
@@ -186,5 +274,13 @@ class OnnxFile(Source):
         return by_index_or_name[wanted]
 
     @cached_property
+    def _twin(self) -> TwinTapper:
+        tensors = [value.name for value in self.graph.output if value.type.HasField("tensor_type")]
+        outputs = [self.output_name, *(tensors if self.reader else ())]
+        return TwinTapper(self.name, self._model, list(dict.fromkeys(outputs)))
+
+    @cached_property
     def _tapper(self) -> Tapper:
-        return Tapper(self.name, self._model, self._input, self._output)
+        if self.reader is not None:
+            raise ViewError("has several outputs that the task reads")
+        return Tapper(self.name, self._model, *self.ends)

@@ -1,4 +1,4 @@
-"""What an ONNX graph's last nodes say about the meaning of its outputs."""
+"""What an ONNX graph's last nodes say about the meaning and the precision of its outputs."""
 
 from collections.abc import Collection
 
@@ -8,6 +8,8 @@ from onnx import numpy_helper
 
 _RELABELLING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _KEEPING_ORDER = {"Identity", "Softmax", "LogSoftmax"}
+_CONVERTING = {"QuantizeLinear", "DequantizeLinear"}
+_LINKS = {"Softmax", "LogSoftmax", "Sigmoid"}
 
 
 def scores_behind(graph: onnx.GraphProto, label: str) -> str | None:
@@ -29,6 +31,38 @@ def is_top_k(graph: onnx.GraphProto, output: str) -> bool:
     """Return whether an output holds the values or indices of a TopK node."""
     node = _producer(graph, _traced_back(graph, output, {*_RELABELLING, *_KEEPING_ORDER, "Exp"}))
     return node is not None and node.op_type == "TopK"
+
+
+def logits_behind(graph: onnx.GraphProto, output: str) -> str:
+    """Return what enters the softmax or sigmoid that an output comes from, or else the output."""
+    node = _producer(graph, _traced_back(graph, output, {*_RELABELLING, *_CONVERTING, "ZipMap"}))
+    if node is None or node.op_type.removeprefix("QLinear") not in _LINKS:
+        return output
+    return _traced_back(graph, node.input[0], {"Identity"})
+
+
+def quantisation_step(graph: onnx.GraphProto, name: str) -> float | None:
+    """Return the distance between neighbouring values of a tensor, if it is quantised."""
+    name = _traced_back(graph, name, _RELABELLING)
+    node = _producer(graph, name)
+    if node is None or node.op_type != "DequantizeLinear":
+        readers = (node for node in graph.node if node.input[:1] == [name])
+        node = next((reader for reader in readers if reader.op_type.startswith("QLinear")), None)
+    if node is None:
+        return 1.0 if name in quantised_values(graph) else None
+    scale = next((tensor for tensor in graph.initializer if tensor.name == node.input[1]), None)
+    return None if scale is None else float(numpy_helper.to_array(scale).max())
+
+
+def quantised_values(graph: onnx.GraphProto) -> list[str]:
+    """Return the names of the values that the graph computes and then rounds to integers."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [
+        node.output[0]
+        for node in graph.node
+        if node.op_type.endswith("QuantizeLinear") or node.op_type.startswith(("QLinear", "QGemm"))
+        if not weights.issuperset(node.input) and (node.op_type != "QGemm" or node.input[7:])
+    ]
 
 
 def _producer(graph: onnx.GraphProto, name: str) -> onnx.NodeProto | None:

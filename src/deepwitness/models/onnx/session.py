@@ -1,13 +1,17 @@
 """A session of ONNX Runtime that opens on first use, and raises deepwitness's errors."""
 
 import threading
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Self
 
+import numpy as np
+import onnx
 import onnxruntime
 import torch
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.errors import InputError, first_line
+from deepwitness.models.source import ViewError
 
 FIRST_RUN_SECONDS = 60
 """The time limit of the first run. A loop in the graph could otherwise run for ever."""
@@ -18,6 +22,19 @@ class Session:
         """`model` is a path, or a serialised model."""
         self._name, self._model = name, model
         self._session: Any = None
+
+    @classmethod
+    def exposing(cls, name: str, model: onnx.ModelProto, values: Iterable[str]) -> Self:
+        """Return a session that also has these inner values of the model as outputs."""
+        declared = len(model.graph.output)
+        extra = set(values) - {value.name for value in model.graph.output}
+        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorted(extra)))
+        try:
+            return cls(name, model.SerializeToString())
+        except Exception:  # Protobuf's error for this differs between its versions.
+            raise ViewError("is too large for its neurons to be tapped") from None
+        finally:
+            del model.graph.output[declared:]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, (self._name, self._model)
@@ -36,6 +53,16 @@ class Session:
             raise InputError(f"ONNX Runtime cannot run {self._name} ({cause}).") from None
         finally:
             timer.cancel()
+
+    def named(self, outputs: list[str], feed: NamedArrays) -> dict[str, Array]:
+        """Return the outputs that are tensors. A map of scores for each input becomes one too."""
+        arrays = {}
+        for name, values in zip(outputs, self.run(outputs, dict(feed)), strict=True):
+            if isinstance(values, list) and values and isinstance(values[0], dict):
+                values = np.array([list(scores.values()) for scores in values])
+            if isinstance(values, np.ndarray):
+                arrays[name] = values
+        return arrays
 
     def _open(self) -> Any:
         options = onnxruntime.SessionOptions()

@@ -1,6 +1,8 @@
 """Reading the neurons of an ONNX model that only ONNX Runtime can run.
 
 The values that enter each activation function, called taps, become further outputs of the model.
+That gives no gradients, so it serves only where the model's twin cannot, and for the suites that
+were stored with these neurons.
 """
 
 from collections.abc import Callable
@@ -64,15 +66,7 @@ class Tapper:
             computed.update(filter(None, node.output))
             self._nodes.append(node)
         self._names = list(dict.fromkeys([output, *filter(None, chain(*self._operands.values()))]))
-        declared = len(model.graph.output)
-        extra = set(self._names) - {value.name for value in model.graph.output}
-        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorted(extra)))
-        try:
-            self._session = Session(name, model.SerializeToString())
-        except Exception:  # Protobuf's error for this differs between its versions.
-            raise ViewError("is too large for its neurons to be tapped") from None
-        finally:
-            del model.graph.output[declared:]
+        self._session = Session.exposing(name, model, self._names)
 
     def tap(self, feed: dict[str, Array], visit: Visitor) -> Array:
         """Run a batch, show each tap's values to `visit`, and return the model's output."""
@@ -114,4 +108,4 @@ class Tapper:
         return survey
 
     def _run(self, feed: dict[str, Array]) -> dict[str, Any]:
-        return dict(zip(self._names, self._session.run(self._names, feed), strict=True))
+        return self._session.named(self._names, feed)

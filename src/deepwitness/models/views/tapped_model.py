@@ -120,6 +120,8 @@ class TappedModel(LoadedModel):
 
     def describe(self) -> dict[str, Any]:
         description = super().describe()
+        if self.source.uses_twin:
+            description["twin"] = True
         if context := self._fixed_batch().context:
             rows = {name: context[name][0].tolist() for name in self.source.context_names}
             description["probe_context"] = rows
