@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import deepwitness
+from deepwitness.core.batch import Batch
+from deepwitness.core.generator import Setting
 from deepwitness.criteria import CRITERIA
 from deepwitness.engine.judge import Judge
 from deepwitness.generators import GENERATORS
@@ -162,3 +164,43 @@ def test_each_parameter_is_checked_before_work_starts(generator, tmp_path):
         with pytest.raises(deepwitness.InputError, match=f"{name}|nonsense"):
             deepwitness.test(module, seeds, EPS, generator=text, against=twin, max_steps=1)
     assert not list(tmp_path.iterdir())
+
+
+class Tagged(nn.Module):
+    """Its second input says how bright its seed is, which decides the neurons and the answer."""
+
+    LEVELS = torch.tensor([0.2, 0.5, 0.8])
+
+    def __init__(self, bias=0.0):
+        super().__init__()
+        self.bias = bias
+
+    def forward(self, x, tag):
+        change = x.flatten(1) - self.LEVELS[tag]
+        rise = torch.relu(torch.cat([change, -change], dim=1) - 0.02)
+        return torch.stack([0.03 + self.bias - rise[:, :2].mean(1), rise[:, 2]], dim=1)
+
+
+@every_generator
+def test_each_run_has_the_context_of_its_seed_or_the_generator_is_refused(generator, monkeypatch):
+    tags, runs = np.array([[2], [0], [1]]), []
+    seeds = {"x": Tagged.LEVELS[tags].view(3, 1, 1, 1).repeat(1, *SHAPE).numpy(), "tag": tags}
+    options = {"generator": specified(generator), "max_steps": 4}
+    options |= {"against": Tagged(0.01)} if generator == "deepxplore" else {}
+    if generator in LINEAR_PROGRAMS:
+        with pytest.raises(deepwitness.InputError, match=f"{generator} needs a model of one input"):
+            deepwitness.test(Tagged(), seeds, 0.1, **options)
+        return
+
+    def noting(self, points, seeds, join=Setting.batch):
+        runs.append(join(self, points, seeds))
+        return runs[-1]
+
+    monkeypatch.setattr(Setting, "batch", noting)
+    result = deepwitness.test(Tagged(), seeds, 0.1, **options)
+    batch = Batch.join(runs)
+    changes = batch.inputs.detach().flatten(1) - Tagged.LEVELS[batch.context["tag"]]
+    assert 0 < changes.abs().max() <= 0.1 + 1e-6
+    assert result.tests > 3
+    others = {"against": options["against"]} if "against" in options else {}
+    assert deepwitness.replay(result.suite, model=Tagged(), **others).problems == []

@@ -77,6 +77,9 @@ class Setting:
     def require_gradients(self) -> None:
         self.require(self.gradients, "gradients, of the model and of any relation")
 
+    def require_one_input(self) -> None:
+        self.require(not self.oracle.context.seed_context, "a model of one input")
+
     def require_goals(self) -> None:
         has_goals = any(criterion.has_goals for criterion in self.criteria)
         self.require(has_goals, "a criterion that gives goals, such as nc")

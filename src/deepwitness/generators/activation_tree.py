@@ -89,6 +89,7 @@ def same_path(setting: Setting) -> Generator:
 
 
 def _require_linear(setting: Setting) -> GraphModel:
+    setting.require_one_input()
     setting.require(
         is_piecewise_linear_model(setting.model),
         "a model that fits the graph, and is piecewise linear",

@@ -36,6 +36,7 @@ def concolic_lp(setting: Setting) -> Generator:
     model, solvable = setting.model, solvable_layers(setting.model)
     names = ",".join(model.layers[layer].name for layer in solvable)
     example = f", as with --layers {names}" if names else ""
+    setting.require_one_input()
     setting.require(is_linf_ball(setting), "--eps under --norm linf")
     setting.require(
         solvable and len(solvable) == len(model.layers),

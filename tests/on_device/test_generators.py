@@ -1,0 +1,86 @@
+"""Each generator makes the CPU's tests on a device, and brings little of them back to the host."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import deepwitness
+from deepwitness.generators import GENERATORS
+from deepwitness.suite.reader import Suite
+from tests.generators.test_contract import LINEAR_PROGRAMS, specified
+
+SHAPE, BATCH = (1, 20, 20), 8
+FEATURES = 400
+SEARCHING = "generators.", "regions.", "validity.", "core.frontier", "core.generator", "core.region"
+"""The modules whose copies are counted here."""
+
+
+def network():
+    """A network whose neurons and classes all change among random inputs."""
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 2, 5, 5), nn.ReLU(), nn.Flatten(), nn.Linear(32, 5), nn.ReLU()
+    module = nn.Sequential(*layers, nn.Linear(5, 3)).requires_grad_(False).eval()
+    inputs = torch.rand(64, *SHAPE)
+    for place in (0, 3, 5):
+        module[place].bias -= module[: place + 1](inputs).transpose(0, 1).flatten(1).mean(1)
+    return module
+
+
+@pytest.fixture
+def on_both(copied, monkeypatch):
+    """Runs a search on both devices, and returns how many values it copied to the host."""
+    monkeypatch.setattr("deepwitness.models.views.graph_model.batch_size_for", lambda *_: BATCH)
+
+    def run(model=None, seeds=None, **options):
+        model, seeds, suites = model or network(), seeds or torch.rand(2, *SHAPE), []
+        for device in ("cpu", "auto"):
+            result = deepwitness.test(model, seeds, device=device, **options)
+            with Suite(result.suite) as suite:
+                cases = [(c.seed, c.generator, c.verdict) for c in suite.cases.values()]
+                suites.append((cases, result.criteria, suite.inputs(suite.cases)))
+        assert suites[0][:2] == suites[1][:2]
+        np.testing.assert_allclose(suites[0][2], suites[1][2], atol=1e-5)
+        assert result.tests > len(seeds)
+        return sum(count for place, count in copied.items() if place.startswith(SEARCHING))
+
+    return run
+
+
+@pytest.mark.parametrize("generator", GENERATORS.names())
+def test_a_generator_copies_less_than_one_input(on_both, generator):
+    options = {"generator": specified(generator), "eps": 0.3}
+    if generator == "deepxplore":
+        options["against"] = network()
+        options["against"][5].bias[0] += 0.01
+    # An LP takes its start and the two sides of its box to the host. DeepCheck stores a picture.
+    inputs = BATCH if generator in (*LINEAR_PROGRAMS, "deepcheck") else 1
+    steps = 3 if generator in ("auto", "concolic-lp", "deepcheck") else 1
+    assert on_both(**options, max_steps=steps) < inputs * FEATURES
+
+
+@pytest.mark.parametrize("criterion", ["ssc", "ncc"])
+def test_pivots_and_conjunctions_copy_less_than_one_batch_of_inputs(on_both, criterion):
+    copies = on_both(generator="concolic", criterion=criterion, eps=0.3, max_steps=1)
+    assert copies < BATCH * FEATURES
+
+
+@pytest.mark.parametrize(
+    "region",
+    [
+        {"eps": 20, "norm": "l0"},
+        {"relations": "all", "generator": "deepcon:steps=1"},
+        {"latent": 1, "decoder": nn.Linear(3, FEATURES), "generator": "deepcon:steps=1"},
+        {"eps": 0.3, "validity": "lof", "train": torch.rand(50, *SHAPE)},
+    ],
+    ids=lambda region: "-".join(region),
+)
+def test_a_region_or_filter_copies_less_than_one_batch_of_inputs(on_both, region):
+    assert on_both(**region, max_steps=1) < BATCH * FEATURES
+
+
+def test_texts_are_edited_as_on_the_cpu(on_both):
+    def sentiment(texts):
+        return np.array([[0.5, text.count("great")] for text in texts])
+
+    on_both(sentiment, ["a great film", "a dull film"], eps=1, max_steps=3)
