@@ -144,11 +144,16 @@ def _best_view(
     stored: dict[str, Any] | None,
 ) -> LoadedModel:
     """Return the first view that fits, starting at the one that a suite has stored."""
-    if source.variable_length:
-        return sequence_model(source, preprocessing, task, samples)
     view = GraphModel.view if stored is None else stored.get("view", GraphModel.view)
     probes = samples[:PROBES]
     reasons = []
+    if source.variable_length and view != LoadedModel.view:
+        reasons += source.prepare_taps(probes, stored)
+        try:
+            return sequence_model(source, preprocessing, task, samples)
+        except ViewError as error:
+            reasons.append(str(error))
+            view = LoadedModel.view
     _check_batch_of_one(source, preprocessing, probes[:1])
     outputs = _require_finite(source, _run(source, preprocessing, probes))
     noise = _noise(source, preprocessing, probes, outputs)

@@ -23,12 +23,11 @@ from deepwitness.models.callables import FunctionSource
 from deepwitness.models.estimators.estimator import Estimator
 from deepwitness.models.formats.nnet import read_nnet
 from deepwitness.models.formats.rlv import read_rlv
-from deepwitness.models.hugging_face.choice import open_hugging_face
+from deepwitness.models.hugging_face.choice import open_export, open_hugging_face
 from deepwitness.models.hugging_face.configured import configure_module
 from deepwitness.models.hugging_face.repository import is_repository, lasting_location
 from deepwitness.models.keras.loaded_model import is_keras, keras_file_source, keras_source
 from deepwitness.models.keras.reader import NeedsKerasError, read_keras
-from deepwitness.models.onnx.file import OnnxFile
 from deepwitness.models.pytorch import program, script
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.pytorch.weights import archive_kind, load_weights, read_torch_file
@@ -145,7 +144,7 @@ def _open_path(text: str, output: str | None, trust: bool) -> Source:
 
 def _open_file(path: Path, kind: str, output: str | None, trust: bool) -> Source:
     if kind == "onnx":
-        return OnnxFile(path, output)
+        return open_export(path, output, trust)
     if kind == "tflite":
         return TfliteFile(path, output)
     if kind in ("program", "script"):

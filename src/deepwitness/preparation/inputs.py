@@ -101,7 +101,7 @@ def _check_learned_alike(suite: Suite, setup: Setup) -> None:
     """Refuse a suite as `--train` if what it has learned does not hold for this set-up."""
     described, data = setup.model.describe(), setup.data
     same = {
-        "layout, --mean, --std or --neurons": all(
+        "layout, --channels, --mean, --std or --neurons": all(
             suite.model[key] == described[key] for key in ("preprocessing", "neurons")
         ),
         "--input": suite.varies(setup.model.source.input_name, data.context),

@@ -158,7 +158,7 @@ def check_combinable(suites: Sequence[Suite]) -> None:
             "--input": first.varies(other.model.get("input"), other.context_names),
             "type or shape of the model's other inputs": _context_form(first)
             == _context_form(other),
-            "layout, --mean or --std": _agree(first, other, "preprocessing"),
+            "layout, --channels, --mean or --std": _agree(first, other, "preprocessing"),
             "model, or other code for it": _have_same_scores(first, other),
             "--layers or --neurons": _agree(first, other, "layers", "neurons"),
             "--task or --tolerance": first.task_record == other.task_record,

@@ -40,7 +40,8 @@ def check_same_job(
         "command": all(run.command == command for run in suite.runs),
         "model or other weights": suite.model["fingerprint"] == current["fingerprint"],
         "--input, or other inputs beside it": suite.varies(current["input"], current["context"]),
-        "layout, --mean or --std": suite.model["preprocessing"] == current["preprocessing"],
+        "layout, --channels, --mean or --std": suite.model["preprocessing"]
+        == current["preprocessing"],
         "model": model.matches(suite.model),
         "--task or --tolerance": suite.task_record == current["task"],
         "--layers or --neurons": all(suite.model[k] == current[k] for k in ("layers", "neurons")),

@@ -15,7 +15,6 @@ from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
-from deepwitness.core.tolerances import close
 from deepwitness.models.hugging_face.hub import load_part
 from deepwitness.models.hugging_face.tokens import IDS, MASK, NO_LIMIT, TYPES, TextEncoder
 from deepwitness.models.onnx.file import OnnxFile
@@ -54,6 +53,7 @@ class ExportedTextClassifier(Source):
         self._file, self._names = file, names
         self.name, self.runtime, self.fingerprint = file.name, file.runtime, file.fingerprint
         self.notes, self.output_name = file.notes, file.output_name
+        self.output_step, self.score_step = file.output_step, file.score_step
         (self._fixed_length,) = file.shape or (None,)
         config = None
         with suppress(InputError):  # The tokenizer alone will do.
@@ -70,8 +70,6 @@ class ExportedTextClassifier(Source):
                 f"{self.name} takes exactly {self._fixed_length} tokens, and its tokenizer has no "
                 "padding token.\nExport it with a free axis of tokens."
             )
-        if self._outputs_depend_on_batch():
-            self._encoder.texts_at_once = 1
 
     def choose_input(
         self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
@@ -96,9 +94,16 @@ class ExportedTextClassifier(Source):
     def build(self, *_: object) -> NoReturn:
         raise ViewError("takes inputs of any length")
 
+    def prepare_taps(self, probes: Batch, stored: dict[str, Any] | None) -> list[str]:
+        """Check the file's twin against ONNX Runtime, on the first of these texts."""
+        file = self._file
+        file.reader, file.neuron_rules = self.reader, self.neuron_rules
+        findings = file.prepare_taps(self._file_batch(self._one_text(probes[:1])), stored)
+        self.uses_twin, self.is_rounded = file.uses_twin, file.is_rounded
+        return findings
+
     def survey(self, batch: Batch) -> Survey:
         fields = self._one_text(batch)
-        self._file.reader = self.reader
         survey = self._file.survey(self._file_batch(fields))
         survey.taps = [replace(tap, values=self._own(tap.values, fields)) for tap in survey.taps]
         survey.outputs = None if survey.outputs is None else survey.outputs[:1]
@@ -150,12 +155,3 @@ class ExportedTextClassifier(Source):
         if values.dim() > 2 and values.shape[:2] == (texts, padded):
             return values[:1, before : before + length]
         return values[:1] if values.shape[:1] == (texts,) else values
-
-    def _outputs_depend_on_batch(self) -> bool:
-        """Return whether a text's outputs change beside another, as under dynamic quantisation."""
-        (fields,) = self._encoder.encode(["a b"])
-        pair = np.stack([fields, fields])
-        pair[1, 0, 1:-1] = len(self._encoder.tokenizer) // 2
-        together = self._call(pair, {})[self.output_name]
-        alone = np.concatenate([self._call(one[None], {})[self.output_name] for one in pair])
-        return together.dtype.kind == "f" and not close(together, alone, 1e-5)

@@ -1,5 +1,6 @@
 """Image classifiers that were saved by timm, given by their name or their folder."""
 
+import importlib
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -50,7 +51,7 @@ class TimmClassifier(ImageClassifier):
 def _timm_if_needed(name: str, settings: Mapping[str, Any]) -> Any:
     """Return the `timm` package, or None if it does not import and the model runs without it."""
     try:
-        import timm
+        return importlib.import_module("timm")
     except Exception as error:  # A torchvision for another PyTorch raises a RuntimeError.
         architecture = str(settings.get("architecture"))
         is_plain = not settings.get("model_args") and settings.get("global_pool", "avg") == "avg"
@@ -61,7 +62,6 @@ def _timm_if_needed(name: str, settings: Mapping[str, Any]) -> Any:
             "Run: pip install timm, with the torchvision that suits your PyTorch. Or export the "
             "model to ONNX, and give that file with this config.json beside it."
         ) from None
-    return timm
 
 
 def _load(name: str, timm: Any, trust: bool) -> nn.Module:

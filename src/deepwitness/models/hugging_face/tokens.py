@@ -54,7 +54,7 @@ class TextEncoder:
         self._limit = min(int(tokenizer.model_max_length), limit)
         self._model = model
         # A decoder without a padding token refuses any batch of more than one text.
-        self.texts_at_once = 1 if getattr(config, "pad_token_id", None) is None else TEXTS_AT_ONCE
+        self._at_once = 1 if getattr(config, "pad_token_id", None) is None else TEXTS_AT_ONCE
 
     def outputs(self, texts: list[str]) -> NamedArrays:
         """Return the model's outputs for each text, but for those that differ in size."""
@@ -95,8 +95,8 @@ class TextEncoder:
             # BART and T5 refuse a batch whose texts hold different numbers of end tokens.
             groups[fields.shape[1], int(np.isin(fields[0], end_token).sum())].append(row)
         for group in groups.values():
-            for start in range(0, len(group), self.texts_at_once):
-                yield group[start : start + self.texts_at_once]
+            for start in range(0, len(group), self._at_once):
+                yield group[start : start + self._at_once]
 
     def _fields_of(self, texts: list[str], limit: int) -> list[Array]:
         encoded = self.tokenizer(texts, truncation=True, max_length=limit)
@@ -104,11 +104,8 @@ class TextEncoder:
         for row in range(len(texts)):
             # No model runs on zero tokens, which remain when a text's only word is left out.
             length = max(len(encoded[IDS][row]), 1)
-            given = (encoded[name][row] if name in encoded else [] for name in self.fields)
-            rows = [
-                values or [name == MASK] * length
-                for name, values in zip(self.fields, given, strict=True)
-            ]
+            given = {name: encoded[name][row] for name in self.fields if name in encoded}
+            rows = [given.get(name) or [name == MASK] * length for name in self.fields]
             tokens.append(np.array(rows, dtype=np.int64))
         return tokens
 

@@ -105,8 +105,8 @@ class OnnxFile(Source):
         if lookups := [name for name in self._integer_consumers if name in _LOOKUPS]:
             raise InputError(
                 f"{self.name} takes integer ids, which it looks up with {lookups[0]}, and a "
-                "distance between ids means nothing.\nExport the model from its embeddings on, or "
-                "give a text model as a Hugging Face name or as a function of a list of texts."
+                "distance between ids means nothing.\nFor a text model, save its tokenizer beside "
+                "the file, and give texts. Export any other model from its embeddings on."
             )
 
     def keep_label_output(self) -> None:
