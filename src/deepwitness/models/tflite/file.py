@@ -41,6 +41,7 @@ _INDICES_OF = {"GATHER": 1, "GATHER_ND": 1, "EMBEDDING_LOOKUP": 0, "ONE_HOT": 0}
 class TfliteFile(Source):
     kind = "tflite"
     runtime = "LiteRT"
+    uses_twin = True
 
     def __init__(self, path: Path, output: str | None = None) -> None:
         super().__init__()
@@ -71,6 +72,7 @@ class TfliteFile(Source):
         self._readable = {n: i for n, i in network.outputs.items() if network.tensors[i].dtype}
         self._input_shape: Shape = ()
         self._twins: dict[Any, TfliteTwin] = {}
+        self._obstacle: str | None = None
         self._place = torch.device("cpu")
         if len(self.inputs) == 1:
             self.choose_input()
@@ -118,10 +120,23 @@ class TfliteFile(Source):
         values[varied] = value.reshaped(values[varied].shape)
         return import_onnx(translation.model, translation.outputs[self._output], builder, values, 1)
 
+    def prepare_taps(self, probes: Batch, stored: dict[str, Any] | None) -> list[str]:
+        """Check the twin on real inputs too. If it fails, `survey` says why."""
+        first_call = probes[self.calls(len(probes))[0][0]]
+        feed = self._feed(to_numpy(first_call.inputs), self.checked_context(first_call.context))
+        self._obstacle = None
+        try:
+            self._twin(feed).check(feed)
+        except ViewError as error:
+            self._obstacle = str(error)
+        return []
+
     def survey(self, batch: Batch) -> Survey:
+        if self._obstacle:
+            raise ViewError(self._obstacle)
         batch, path = batch.to(torch.device("cpu")), [""]
         context = self.context_tensors(batch.context, batch.inputs.device)
-        surveyor = Surveyor(path, batch.inputs)
+        surveyor = Surveyor(path, batch.inputs, context.values())
         with torch.no_grad():
             outputs = self._run_twin(Batch(batch.inputs, context), surveyor, path)
         surveyor.survey.flow = surveyor.flow_of(outputs) or Flow()

@@ -209,7 +209,7 @@ def _activation(call: Call, operator: Operator, result: TensorInfo) -> str | Non
     fused = 0 if operator.name == _RECURRENT else call.get("fusedActivationFunction")
     if fused and fused not in FUSED_ACTIVATIONS:
         raise UnsupportedError("with a fused sign bit")
-    # The old converter drops a ReLU whose work the range of uint8 does. Its neurons are still there.
+    # The old converter drops a ReLU that the range of uint8 implies. Its neurons are still there.
     starts_at_zero = result.type_name == "UINT8" and result.step and not result.zero_points[0]
     implied = "RELU" if starts_at_zero and operator.name.endswith("CONV_2D") else None
     return FUSED_ACTIVATIONS.get(fused, implied)

@@ -41,7 +41,7 @@ class TfliteTwin:
         self._session = Session(network, [step.tensor for step in self._rounding])
         try:
             self._twin = Twin(translation.model)
-            self._check(trial)
+            self.check(trial)
         except TwinError as error:
             raise ViewError(error.finding) from None
 
@@ -70,14 +70,11 @@ class TfliteTwin:
         results = self._twin(named, adjust=adjust, path=path)
         return {index: results[name] for index, name in self.translation.outputs.items()}
 
-    def _values(
-        self, session: Session, steps: list[Step], feed: Feed, device: torch.device
-    ) -> dict[str, Tensor]:
-        values = {**session.run(feed, [s.tensor for s in steps if s.tensor not in feed]), **feed}
-        return {step.value: torch.as_tensor(values[step.tensor], device=device) for step in steps}
+    def check(self, trial: Feed) -> None:
+        """Give each operator LiteRT's operands, and compare its result with LiteRT's.
 
-    def _check(self, trial: Feed) -> None:
-        """Give each operator LiteRT's operands, and compare its result with LiteRT's."""
+        Raise `ViewError` where the two differ.
+        """
         steps = {step.value: step for step in self.translation.steps}
         session = Session(self._network, [step.tensor for step in steps.values()])
         expected = self._values(session, list(steps.values()), trial, torch.device("cpu"))
@@ -95,6 +92,12 @@ class TfliteTwin:
         }
         with torch.no_grad():
             self._twin(inputs, adjust=compare)
+
+    def _values(
+        self, session: Session, steps: list[Step], feed: Feed, device: torch.device
+    ) -> dict[str, Tensor]:
+        values = {**session.run(feed, [s.tensor for s in steps if s.tensor not in feed]), **feed}
+        return {step.value: torch.as_tensor(values[step.tensor], device=device) for step in steps}
 
     def _compare(self, step: Step, ours: Array, theirs: Array) -> None:
         tensor, finite = self._network.tensors[step.tensor], np.isfinite(theirs)
