@@ -190,7 +190,7 @@ def run_in_litert(path, *inputs):
     for values in zip(*inputs, strict=True):
         interpreter.reset_all_variables()
         for entry, value in zip(interpreter.get_input_details(), values, strict=True):
-            stored = np.reshape(value, entry["shape"]).astype(entry["dtype"])
+            stored = np.asarray(value).reshape(entry["shape"]).astype(entry["dtype"])
             interpreter.set_tensor(entry["index"], stored)
         interpreter.invoke()
         rows.append(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]).ravel())

@@ -40,6 +40,8 @@ class _Candidates:
     trace: Trace
     answers: Array
     failing: Array
+    clear: Array
+    """Whether the row fails by so much that a search may stop."""
     eligible: Array
     """Whether the row may be stored: it lies in the region, and its outputs can be judged."""
     valid: Array
@@ -75,6 +77,8 @@ class Judge:
         self.case_ids: list[int] = []
         """The suite's id for each test of the corpus."""
         self.failures = 0
+        self._only_near_ties: set[tuple[int, int]] = set()
+        """The (seed, outcome) pairs whose stored failure is a near tie between two models."""
         self.nearest_failure = np.full(len(search.corpus.expected), np.inf)
         """For each seed, the distance of its nearest stored failure."""
         self.proposed: Counter[str] = Counter()
@@ -162,9 +166,10 @@ class Judge:
             trace=self._model.run(self._search.batch(inputs, seeds)),
             answers=np.array([case.observed for case in cases]),
             failing=np.array([case.verdict is Verdict.FAILED for case in cases]),
+            clear=np.zeros(len(cases), dtype=bool),
             eligible=np.ones(len(cases), dtype=bool),
             valid=np.array([case.details.get("valid", True) for case in cases]),
-            details=[],
+            details=[case.details for case in cases],
         )
         rows, case_ids = np.arange(len(cases)), [case.id for case in cases]
         for coverage in self._recorder.coverages:
@@ -203,6 +208,7 @@ class Judge:
             trace=trace,
             answers=answers,
             failing=failing,
+            clear=to_numpy(oracle.fails_clearly(margins, seeds)),
             eligible=eligible,
             valid=valid,
             details=[{} for _ in seeds],
@@ -230,12 +236,13 @@ class Judge:
         """Return one failing row, if possible a valid one, for each new (seed, outcome) pair."""
         first_rows: dict[tuple[int, int], int] = {}
         rows, outcomes = np.flatnonzero(batch.failing & batch.eligible), self._outcomes(batch)
-        for row in rows[np.argsort(~batch.valid[rows], kind="stable")].tolist():
+        for row in rows[np.lexsort((~batch.clear[rows], ~batch.valid[rows]))].tolist():
             known = self._search.corpus.failures
             if self._valid_tests and batch.valid[row]:
                 known = self._valid_tests.failures
             failure = int(batch.seeds[row]), int(outcomes[row])
-            if batch.are_nearest or failure not in known:
+            outdoes_tie = batch.clear[row] and failure in self._only_near_ties
+            if batch.are_nearest or outdoes_tie or failure not in known:
                 first_rows.setdefault(failure, row)
         return list(first_rows.values())
 
@@ -340,6 +347,10 @@ class Judge:
         self.failures += len(failing)
         for row in failing.tolist():
             failure = int(batch.seeds[row]), int(outcomes[row])
+            if failure in search.corpus.failures:
+                self._only_near_ties.discard(failure)
+            elif batch.details[row].get("near_tie"):
+                self._only_near_ties.add(failure)
             search.corpus.failures.add(failure)
             if self._valid_tests and batch.valid[row]:
                 self._valid_tests.failures.add(failure)

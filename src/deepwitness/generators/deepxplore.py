@@ -89,13 +89,14 @@ class DeepXplore:
 
         Return each row's point with the highest margin. Models that are alike leave the label in
         the same step. A row that has `overshot` in this way bisects between its last points
-        `before` and `beyond`.
+        `before` and `beyond`. Once it has met a near tie, it tries random points between those,
+        since a quantised model rounds differently at each.
         """
         seeds, oracle = search.corpus.seed_of[batch.parents], search.oracle
         boxes, rows = search.region.box(seeds), np.arange(len(seeds))
         before, beyond, best = points.clone(), points.clone(), NearestPerSeed(len(seeds), points)
         best.values[:] = points
-        overshot = np.zeros(len(seeds), dtype=bool)
+        overshot, tied = np.zeros((2, len(seeds)), dtype=bool)
         deviant = search.tensor(search.rng.integers(len(oracle.against) + 1, size=len(seeds)))
         constrain, labels = _constrainer(search, self.constraint, len(points)), None
         # On a grid, rounding would otherwise move all features of a row together.
@@ -120,12 +121,15 @@ class DeepXplore:
             search.budget.spend(passes * search.model.cost().of(len(rows)))
             if done.all() or search.budget.expired:
                 break
-            over, short = rows[left & ~done], rows[~left & ~done]
+            tied[rows] |= to_numpy(margins) > oracle.tie_margins(seeds[rows])
+            narrows = ~done & ~(tied & overshot)[rows]
+            over, short = rows[left & narrows], rows[~left & narrows]
             overshot[over] = True
             beyond[over], before[short] = points[over], points[short]
             stepped = gradient_step(box, points[rows], constrain(gradient)[rows], self.step)
-            halfway = (before[rows] + beyond[rows]) / 2
-            moved = torch.where(per_row(search.tensor(overshot[rows]), stepped), halfway, stepped)
+            shares = torch.where(search.tensor(tied[rows]), search.random(len(rows)), 0.5)
+            between = torch.lerp(before[rows], beyond[rows], per_row(shares, stepped))
+            moved = torch.where(per_row(search.tensor(overshot[rows]), stepped), between, stepped)
             points[rows[~done]] = moved[~done]
             rows = rows[still_running(done)]
         return best.values
