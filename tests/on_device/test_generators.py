@@ -50,6 +50,8 @@ def on_both(copied, monkeypatch):
 @pytest.mark.parametrize("generator", GENERATORS.names())
 def test_a_generator_copies_less_than_one_input(on_both, generator):
     options = {"generator": specified(generator), "eps": 0.3}
+    if generator == "deepcheck":
+        options |= {"eps": 2, "norm": "l0"}
     if generator == "deepxplore":
         options["against"] = network()
         options["against"][5].bias[0] += 0.01
@@ -81,6 +83,6 @@ def test_a_region_or_filter_copies_less_than_one_batch_of_inputs(on_both, region
 
 def test_texts_are_edited_as_on_the_cpu(on_both):
     def sentiment(texts):
-        return np.array([[0.5, text.count("great")] for text in texts])
+        return np.array([[2, 5 * text.count("great")] for text in texts])
 
     on_both(sentiment, ["a great film", "a dull film"], eps=1, max_steps=3)
