@@ -94,4 +94,5 @@ class Bits:
 
     def _padded(self, size: int) -> Array:
         length = -(-size // 8)
-        return np.pad(self.packed[:length], (0, max(length - len(self.packed), 0)))
+        missing = length - len(self.packed)
+        return np.pad(self.packed, (0, missing)) if missing > 0 else self.packed[:length]

@@ -1,0 +1,49 @@
+"""Every criterion gives the CPU's coverage on a device, and leaves the neuron values there."""
+
+import numpy as np
+import pytest
+import torch
+
+import deepwitness
+from deepwitness.core.bits import Bits
+from deepwitness.core.trace import Trace
+from tests.criteria.test_contract import SPECIFICATIONS, case, cover, measured
+from tests.simulated_device import PLACE
+
+ON_THE_HOST = ("ssc", "svc", "vsc", "vvc", "ncc", "lsc", "dsc", "lipschitz")
+"""These search through earlier tests or training traces, in compiled loops for the CPU."""
+
+
+@pytest.mark.parametrize("text", SPECIFICATIONS)
+def test_the_coverage_is_the_cpus(text):
+    on_cpu, on_device = (cover(text, *case("wide"), device=name) for name in ("cpu", "auto"))
+    np.testing.assert_array_equal(measured(on_device), measured(on_cpu))
+
+
+@pytest.mark.parametrize(
+    "text", [text for text in SPECIFICATIONS if not text.startswith(ON_THE_HOST)]
+)
+def test_inputs_that_add_nothing_bring_no_neuron_values_back(text, copied):
+    module = torch.nn.Sequential(torch.nn.Linear(3, 400), torch.nn.ReLU(), torch.nn.Linear(400, 2))
+    inputs, totals = torch.rand(512, 3), []
+    for repeats in (1, 2):
+        copied.clear()
+        data = inputs.repeat(repeats, 1)
+        deepwitness.cover(module.eval(), data, train=inputs[:8], criterion=text, device="auto")
+        totals.append(copied.total())
+    assert totals[0] > 0
+    assert totals[1] - totals[0] < len(inputs) * 400 / 6, copied
+
+
+def test_the_copy_of_a_bit_set_on_the_device_follows_the_set():
+    bits, ids = Bits.of(np.array([1, 9]), 20), torch.arange(20, device=PLACE)
+    for added in ([], [2, 19], [40]):
+        bits.add(np.array(added, dtype=np.int64))
+        assert bits.contains(ids).tolist() == bits.mask(0, 20).tolist()
+
+
+def test_extremes_ignore_a_branch_that_was_not_taken():
+    values = torch.tensor([[1.0, torch.nan, torch.nan], [-2.0, 3.0, torch.nan]])
+    trace = Trace([values.to(PLACE)])
+    np.testing.assert_array_equal(trace.extreme(0, False, highest=True), [1, 3, np.nan])
+    np.testing.assert_array_equal(trace.extreme(0, False, highest=False), [-2, 3, np.nan])
