@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import deepwitness
 from deepwitness.core.batch import Batch
+from deepwitness.criteria.kmnc import Multisection
 from deepwitness.models.loader import load_model
 from deepwitness.models.views import black_box
 from tests import networks
@@ -206,6 +207,18 @@ def test_a_gate_is_not_active_just_for_being_positive():
     module = Function(lambda x, lstm, last: last(lstm(x)[0][:, -1]), lstm, nn.Linear(3, 2)).eval()
     coverage = deepwitness.cover(module, torch.rand(4, 5, 2), neurons="channel").criteria["nc"]
     assert (coverage.covered, coverage.total) == (5, 15)
+
+
+@pytest.mark.parametrize("activation", [nn.GELU(), nn.SiLU(), nn.Mish(), nn.Hardswish()], ids=repr)
+def test_a_range_of_activations_becomes_the_tightest_range_of_pre_activations(activation):
+    criterion = Multisection(load_model(mlp(activation), (4,)))
+    ranges = np.array([[0.5, 2], [1, np.inf], [-0.1, 0.3], [-np.inf, -0.1], [-0.15, -0.05]])
+    lower, upper = criterion.pre_activation_bounds(0, *ranges.T)
+    points = torch.linspace(-9, 9, 18001)
+    for (low, high), least, most in zip(ranges, lower, upper, strict=True):
+        inside = points[(activation(points) >= low) & (activation(points) <= high)]
+        assert least < inside.min() < max(least, -9) + 0.003
+        assert most > inside.max() > min(most, 9) - 0.003
 
 
 def test_generated_tests_raise_the_coverage_of_a_transformer():

@@ -208,6 +208,18 @@ def test_a_context_in_float64_reaches_a_module_in_float32():
     torch.testing.assert_close(model.scores(batch), module(BATCH.inputs, extra.float()))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_keras_layer_computes_with_an_input_of_whole_numbers():
+    keras = pytest.importorskip("keras")
+    x, age = keras.Input((4,), name="x"), keras.Input((1,), dtype="int32", name="age")
+    joined = keras.layers.Concatenate()([x, keras.layers.BatchNormalization()(age)])
+    keras.Model([x, age], last := keras.layers.Dense(2)(joined)).save("m.keras")
+    batch = Batch(BATCH.inputs, {"age": BATCH.context["ids"]})
+    expected = keras.Model([x, age], last).predict_on_batch([X, IDS[:, None]])
+    scores = load_model("m.keras", (4,), samples=batch).scores(batch)
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
+
+
 def test_large_ids_are_not_rounded():
     ids = torch.tensor([2**40 + 1, 2**40 + 2])
     batch = Batch(torch.ones(2, 2), {"ids": ids})

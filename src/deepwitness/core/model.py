@@ -44,6 +44,8 @@ class Layer:
     shape: Shape
     rising: Callable[[Tensor], Tensor] | None = field(default=None, compare=False)
     """The activation function, if it never falls and is the same for every neuron."""
+    dip: tuple[Callable[[Tensor], Tensor], float] | None = field(default=None, compare=False)
+    """An activation function that falls and then rises, as GELU does, and where it turns."""
     resting: Array | None = field(default=None, compare=False)
     """The value above which each neuron is active, in flat order, if that may differ from 0."""
 

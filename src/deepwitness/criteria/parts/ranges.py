@@ -18,6 +18,8 @@ ROUNDING = 1e-6
 A blank background gives the same value in training and in tests, except for rounding that depends
 on the size of the batch.
 """
+DIP_SLACK = 1e-5
+"""Near its lowest point, rounding makes a function such as GELU rise and fall by less than this."""
 
 
 class RangeCriterion(NeuronCriterion):
@@ -44,13 +46,32 @@ class RangeCriterion(NeuronCriterion):
         """Return strict bounds that hold for the pre-activations if `low <= value <= high`."""
         if not self.reads_activations:
             return np.nextafter(low, -np.inf), np.nextafter(high, np.inf)
-        # Only an activation function that never falls can be inverted by bisection.
-        if (function := self.layers[layer].rising) is None:
-            return np.full(len(low), -np.inf), np.full(len(low), np.inf)
+        function, dip = self.layers[layer].rising, self.layers[layer].dip
         low32, high32 = (torch.from_numpy(side.astype(np.float32)) for side in (low, high))
+        if function is None and dip is not None:
+            return _bounds_around_dip(*dip, low32, high32)
+        if function is None:
+            return np.full(len(low), -np.inf), np.full(len(low), np.inf)
         lower = _largest_float(lambda values, at: function(values) < low32[at], low32)
         upper = -_largest_float(lambda values, at: function(-values) > high32[at], -high32)
         return lower, upper
+
+
+def _bounds_around_dip(
+    function: Callable[[Tensor], Tensor], turn: float, low: Tensor, high: Tensor
+) -> tuple[Array, Array]:
+    """Invert a function that falls until `turn` and then rises, by bisection on each branch.
+
+    Where both branches reach the range, the bounds enclose both.
+    """
+    low = low - DIP_SLACK * (1 + low.nan_to_num(0, 0, 0).abs())
+    high = high + DIP_SLACK * (1 + high.nan_to_num(0, 0, 0).abs())
+    far_left = -1e18  # At minus infinity, a product such as `x * sigmoid(x)` is NaN.
+    upper = -_largest_float(lambda u, at: function((-u).clamp(min=turn)) > high[at], -high)
+    on_rising = _largest_float(lambda u, at: function(u.clamp(min=turn)) < low[at], low)
+    on_falling = _largest_float(lambda u, at: function(u.clamp(far_left, turn)) > high[at], high)
+    only_rising = low > function(torch.tensor(far_left))
+    return np.where(only_rising.numpy(), on_rising, on_falling), upper
 
 
 def _largest_float(holds: Callable[[Tensor, Tensor | slice], Tensor], guess: Tensor) -> Array:

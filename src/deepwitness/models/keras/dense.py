@@ -16,8 +16,6 @@ from deepwitness.models.keras.spec import LayerSpec, Translator
 def _linear(layer: Layer, x: Tensor, prefix: str = "") -> Tensor:
     kernel = layer.get_weight(f"{prefix}kernel")
     layer.check_size([*x.shape[1:-1], len(kernel)])
-    if not x.is_floating_point():  # Keras casts an input of whole numbers.
-        x = x.to(kernel.dtype)
     return functional.linear(x, kernel, layer.optional_weight(f"{prefix}bias"))
 
 

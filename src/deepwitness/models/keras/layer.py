@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from deepwitness.core import limits
 from deepwitness.models.inputs import ModelInput
 from deepwitness.models.keras.errors import UnsupportedError
-from deepwitness.models.pytorch.nested import leaves
+from deepwitness.models.pytorch.nested import leaves, map_leaves
 
 Forward = Callable[..., Any]
 """Computes a layer's output. It takes the `Layer`, and then the arguments of Keras's `call`."""
@@ -56,6 +57,8 @@ class Layer(nn.Module):
         """The number of layers that one call runs, this one included."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (self.weight_specs and self.kind != "Embedding") or "Pooling" in self.kind:
+            args = map_leaves(_as_real, args)
         result = self.run(self, *args, **kwargs)
         for tensor in leaves(result):
             self.check_size(tensor.shape[1:])
@@ -100,6 +103,12 @@ class Layer(nn.Module):
         limits.check_values(f"layer {self.title!r}", values)
         if values <= 0:
             raise ValueError("its output is empty")
+
+
+def _as_real(item: Any) -> Any:
+    """Cast an input of whole numbers for a layer that computes with it, as Keras does."""
+    is_whole = isinstance(item, Tensor) and not item.is_floating_point()
+    return item.to(torch.get_default_dtype()) if is_whole else item
 
 
 def feature_axis(axis: int | None, rank: int) -> int:

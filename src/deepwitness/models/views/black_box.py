@@ -4,6 +4,7 @@ A view takes inputs in the data's own layout and scale, and implements `core.mod
 `source` is the user's original model. A site says where a view finds one layer's neurons.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, Protocol, Self, TypeVar
@@ -288,6 +289,12 @@ def choose_sites(sites: list[SiteType], names: Sequence[str]) -> tuple[SiteType,
     return tuple(site for site in sites if not names or site.layer.name in names)
 
 
+def layer_of(op: Activation, number: int, source: str, shape: Shape) -> Layer:
+    """Return the layer at a call of an activation function, with one neuron per position."""
+    dip = (op, op.lowest_at) if isinstance(op, Curve) and math.isfinite(op.lowest_at) else None
+    return Layer(f"{op.name}{number}", source, shape, op.rising, dip)
+
+
 def by_channel(layer: Layer, shape: Shape, op: Activation | None) -> Layer:
     """Return a layer with one neuron per channel.
 
@@ -297,7 +304,7 @@ def by_channel(layer: Layer, shape: Shape, op: Activation | None) -> Layer:
     resting = None
     if isinstance(op, Cell) or (isinstance(op, Curve) and op.rising):
         resting = op(torch.zeros(shape, dtype=torch.float32)).numpy().ravel()
-    return replace(layer, shape=shape, rising=torch.positive, resting=resting)
+    return replace(layer, shape=shape, rising=torch.positive, dip=None, resting=resting)
 
 
 def default_neurons(sizes: Iterable[int]) -> str:

@@ -22,7 +22,7 @@ from deepwitness.graph.ops.joining import Add
 from deepwitness.graph.ops.linear import Scale
 from deepwitness.graph.ops.products import Multiply
 from deepwitness.graph.ops.shaping import Turn
-from deepwitness.models.views.black_box import by_channel, channel_means
+from deepwitness.models.views.black_box import by_channel, channel_means, layer_of
 from deepwitness.models.views.written_activations import Formula, Formulas, follow, recognise
 
 OUTPUT = "output"
@@ -98,7 +98,7 @@ def find_sites(graph: Graph, hidden: list[int], neurons: str, whole: bool) -> li
             continue
         entering, result, op = span
         shape = node.shape if node.turn is None else node.turn.result
-        layer = Layer(f"{op.name}{len(sites) + 1}", node.source, shape, op.rising)
+        layer = layer_of(op, len(sites) + 1, node.source, shape)
         if neurons == "position":
             sites.append(Site(layer, entering, result, op, turn=node.turn))
         else:

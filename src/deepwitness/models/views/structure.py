@@ -26,7 +26,7 @@ from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.curves import SIGMOID
 from deepwitness.models.pytorch.recurrent import Cell
 from deepwitness.models.source import Source
-from deepwitness.models.views.black_box import by_channel
+from deepwitness.models.views.black_box import by_channel, layer_of
 from deepwitness.models.views.links import LABELS, LINKS, guess_link
 from deepwitness.models.views.taps import Survey, Tap
 
@@ -187,7 +187,7 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch)
 def _site(number: int, tap: Tap, batch_axis: BatchAxis, survey: Survey, inputs: int) -> TapSite:
     assert tap.op is not None
     shape = tuple(batch_axis(tap.values, inputs).shape[1:])
-    layer = Layer(f"{tap.op.name}{number}", tap.source, shape, tap.op.rising)
+    layer = layer_of(tap.op, number, tap.source, shape)
     share = min((tap.calls + 1) / max(survey.calls, 1), 1)
     whole = survey.cost(inputs)
     cost = Cost(whole.per_input * share, whole.per_call * share)
