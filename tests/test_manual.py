@@ -23,7 +23,16 @@ from tests import networks
 from tests.models import test_hugging_face
 
 ROOT = Path(__file__).parents[1]
-HOW_TO = ["ci", "tables", "black-boxes", "extending", "python-code", "risks", "suites"]
+HOW_TO = [
+    "ci",
+    "tables",
+    "black-boxes",
+    "extending",
+    "python-code",
+    "risks",
+    "suites",
+    "several-inputs",
+]
 GUIDES = ["tutorial", *(f"how-to/{name}" for name in HOW_TO)]
 NET = """
 from torch import nn
