@@ -110,6 +110,19 @@ class Encoder(nn.Module):
         return self.last(self.encoder(x, src_key_padding_mask=padding).mean(1))
 
 
+@pytest.mark.parametrize("name", ["gelu new", "relu where", "gru"])
+def test_a_transformer_and_a_recurrent_network_keep_their_neurons_in_onnx(name):
+    cell, inputs = nn.GRU(4, 3, batch_first=True, bidirectional=True), torch.randn(4, 5, 4)
+    module = Function(lambda x, cell, last: last(cell(x)[0][:, -1]), cell, nn.Linear(6, 2)).eval()
+    module = module if name == "gru" else Encoder(activation=WRITTEN_OUT[name])
+    ours, theirs = (
+        load_model(m, (5, 4)) for m in (networks.to_onnx(module, "m.onnx", (5, 4)), module)
+    )
+    assert len(names(ours)) == 2
+    assert names(ours) == names(theirs)
+    assert_close(ours.run(inputs).pre_activations, theirs.run(inputs).pre_activations)
+
+
 def feed_forward_units(module, *inputs):
     """Return what the first layer of each feed-forward block computes, read by PyTorch's hooks."""
     seen = []

@@ -186,6 +186,7 @@ def _best_view(
         outputs=2 if link == LABELS else outputs.shape[1],
         noise=noise,
         notes=_limitation_notes(reasons, "coverage, gradient search, the LP step and proofs"),
+        limitation=_limitation(reasons),
         probes=probes,
     )
 
@@ -230,7 +231,12 @@ def _tapped_view(
         ruled_out = f"gradient search, {ruled_out}"
     notes = _limitation_notes(reasons, ruled_out) + model.notes
     return replace(
-        model, noise=noise, difference=difference, differentiable=differentiable, notes=notes
+        model,
+        noise=noise,
+        difference=difference,
+        differentiable=differentiable,
+        notes=notes,
+        limitation=_limitation(reasons),
     )
 
 
@@ -248,11 +254,15 @@ def has_gradients(model: LoadedModel, inputs: Batch | Tensor) -> bool:
     return False
 
 
+def _limitation(reasons: list[str]) -> str:
+    return f"The model {', and '.join(dict.fromkeys(reasons))}." if reasons else ""
+
+
 def _limitation_notes(reasons: list[str], ruled_out: str) -> list[str]:
     """Return the notes that say why the model has no better view, and what that costs."""
     if not reasons:
         return []
-    return [f"The model {', and '.join(dict.fromkeys(reasons))}.", f"That rules out {ruled_out}."]
+    return [_limitation(reasons), f"That rules out {ruled_out}."]
 
 
 def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:

@@ -1,6 +1,6 @@
 """Follows a module's elementwise calls, to find activation functions that it writes out by hand."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ _ARITHMETIC = {
 class FormulaTracker:
     def __init__(self, is_computed: Callable[[Tensor], bool]) -> None:
         self._is_computed = is_computed
-        self._formulas = WeakIdKeyDictionary()
+        self._formulas: MutableMapping[Tensor, Formulas] = WeakIdKeyDictionary()
 
     def before(self, name: str, operands: list[Tensor]) -> list[Formulas]:
         """Return the formulas of a call's computed operands, before it can change one in place."""

@@ -99,7 +99,8 @@ def _add_hooks(encoder: nn.TransformerEncoder, hooks: ExitStack) -> None:
         padded = padding != 0
         if getattr(encoder, "mask_check", True):  # The fast path needs all padding at the end.
             padded = padded & (padded[:, :-1] <= padded[:, 1:]).all()
-        return output * padded.logical_not().unsqueeze(-1).to(output.dtype)
+        kept: Tensor = padded.logical_not().unsqueeze(-1)
+        return output * kept.to(output.dtype)
 
     hooks.enter_context(encoder.register_forward_pre_hook(remember, with_kwargs=True))
     hooks.enter_context(encoder.layers[-1].register_forward_hook(zero))

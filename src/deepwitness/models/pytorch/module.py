@@ -266,7 +266,7 @@ class TorchModule(Source):
 
     def _apply(self, function: Callable[..., Any], batch: Batch) -> Any:
         """Call the module, or its original, with each input in its place."""
-        tensors = {self.input_name: batch.inputs, **batch.context}
+        tensors: dict[Any, Tensor] = {self.input_name: batch.inputs, **batch.context}
         if self._signature is not None:
             return self._signature.call(function, tensors)
         if len(self.inputs) > 1:

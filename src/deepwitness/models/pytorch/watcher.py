@@ -104,8 +104,8 @@ class Watcher(TorchFunctionMode):
         self._tap_candidate(name, operand)
 
     def _tap_comparison(self, name: str, operand: Tensor, bound: Any) -> None:
-        """Report a comparison with 0, which may begin a ReLU that is written with a mask."""
-        if not isinstance(bound, Tensor) and bound == 0:
+        """Report a comparison with a number, which may begin a ReLU that is written with a mask."""
+        if not isinstance(bound, Tensor) or bound.dim() == 0:
             self._tap_candidate(name, operand)
 
     def _tap_candidate(self, name: str, operand: Tensor) -> None:

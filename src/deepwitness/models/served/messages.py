@@ -62,7 +62,7 @@ def inference_request(inputs: Mapping[str, tuple[str, Array]], binary: bool) -> 
     """
     tensors, payload = [], b""
     for name, (datatype, values) in inputs.items():
-        tensor = {"name": name, "datatype": datatype, "shape": values.shape}
+        tensor: dict[str, Any] = {"name": name, "datatype": datatype, "shape": values.shape}
         if binary and datatype in HALF_PRECISION:
             data = _to_bytes(values, datatype)
             payload += data

@@ -63,6 +63,8 @@ class LoadedModel:
     """The largest difference that was seen between this view's outputs and the original's."""
     notes: list[str] = field(default_factory=list)
     """Remarks for the report, to which a run may add warnings."""
+    limitation: str = ""
+    """A sentence that says why the model has no better view."""
     probes: Batch | None = None
     """A few of the user's inputs. Their outputs tell a black box from another one."""
     device: Device = field(default_factory=Device)
