@@ -152,3 +152,16 @@ def test_replay_sorts_the_cases_of_another_model(audited):
     assert one.state == "still failing"
     with pytest.raises(InputError, match="no case 99999"):
         deepwitness.replay(audited.suite, case=99999)
+
+
+def has_warm(texts):
+    return [[0.5, float("warm" in text)] for text in texts]
+
+
+def test_texts_are_audited_by_their_edits():
+    texts = ["warm soup", "warm warm warm", "cold soup"], [1, 1, 1]
+    result = deepwitness.audit(has_warm, texts, 2, edits="typos", max_steps=20)
+    assert (result.correct, result.robust, result.proved) == (2, 1, 0)
+    assert result.curve == [[0, 2, 2], [1, 1, 0], [2, 1, 0]]
+    assert not any("--attack" in clause.finding for clause in result.clauses)
+    assert deepwitness.replay(result.suite, model=has_warm).passed

@@ -41,7 +41,7 @@ def export(model, tensors, free_axes, names=None, dynamo=False):
 
 def summary(model, data, eps, out, **options):
     """What must be the same for both forms."""
-    layers = [layer.shape for layer in deepwitness.inspect(model, data).layers]
+    layers = [layer.shape for layer in deepwitness.inspect(model).layers]
     covered = deepwitness.cover(model, data, out=f"{out}-cover")
     attacked = deepwitness.attack(model, data, eps, out=f"{out}-attack", **options)
     assert deepwitness.replay(attacked.suite).passed

@@ -123,7 +123,7 @@ class Dataset:
         if self.is_text:
             raise InputError(
                 f"{self.name} holds texts, and this works on numbers.\n"
-                "Use `cover`; or `test` or `attack` with --eps, which limits the changed words."
+                "Use `cover`; or `test`, `attack` or `audit`, whose --eps limits the changed words."
             )
         if self.range is None:
             raise InputError(

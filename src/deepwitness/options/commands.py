@@ -116,7 +116,7 @@ class TestOptions(_OracleOptions, TextOptions, SearchOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditOptions(SearchOptions):
+class AuditOptions(TextOptions, SearchOptions):
     """Check the set-up, attack, prove and generate tests within one budget, for one report."""
 
     section = Section.SEARCH
@@ -132,7 +132,7 @@ class AuditOptions(SearchOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttackOptions(TextOptions, AuditOptions):
+class AttackOptions(AuditOptions):
     """Attack each input, and measure robust accuracy."""
 
     section = Section.SEARCH

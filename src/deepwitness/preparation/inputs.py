@@ -156,7 +156,11 @@ def prepare_model(command_options: ModelOptions) -> LoadedModel:
     """Load a model without data."""
     options = SetupOptions.of(command_options)
     source = _open(options)
-    return _load(options, source, pictures.configured_shape(source), None)
+    # A model with a tokenizer takes a text of any length, and so one of a single character.
+    has_tokenizer = source.takes_text and source.variable_length
+    return _load(
+        options, source, (1,) if has_tokenizer else pictures.configured_shape(source), None
+    )
 
 
 def prepare_in_box(

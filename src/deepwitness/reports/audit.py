@@ -6,6 +6,7 @@ import torch
 
 from deepwitness.core.region import Ball
 from deepwitness.core.results import AttackResult, AuditResult, Clause, Stage
+from deepwitness.core.text import TEXT
 from deepwitness.reports import etsi, wording
 from deepwitness.reports.attacks import broken_within, summarise_attack
 from deepwitness.reports.classes import by_class
@@ -21,7 +22,11 @@ def summarise_audit(suite: Suite) -> AuditResult:
     attack, stages = summarise_attack(suite), _stages(suite)
     (region,) = suite.regions.values()
     curve: list[list[float]] = [[0.0, attack.correct, attack.correct]]
-    for radius in Ball.from_description(region, torch.zeros(0)).smaller_radii()[1:]:
+    if "edits" in region:
+        radii = [radius for radius, _ in attack.curve]
+    else:
+        radii = Ball.from_description(region, torch.zeros(0)).smaller_radii()
+    for radius in radii[1:]:
         unbroken = attack.correct - broken_within(attack.breaks, radius)
         curve.append([radius, unbroken, len(robust_seeds(suite, radius))])
     clauses = etsi.clauses(suite, attack)
@@ -61,7 +66,9 @@ def _untested(
         gaps.append("The audit was cut short, and did not go through all its stages.")
     if suite.checks["no_proofs"]:
         gaps.append("No proof was tried, so no input is known to be robust.")
-    if "gradients" not in suite.checks["offers"]:
+    if suite.data.get("medium") == TEXT:
+        gaps.append("The edits were chosen greedily, so others may still make a text fail.")
+    elif "gradients" not in suite.checks["offers"]:
         gaps.append("The model gives no gradients, and attacks without them are weaker.")
     if not attack.criteria:
         gaps.append("No coverage was measured, because the model shows no neurons.")

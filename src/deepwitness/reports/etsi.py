@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.images import image_layout
 from deepwitness.core.results import AttackResult, Clause
+from deepwitness.core.text import TEXT
 from deepwitness.reports import wording
 from deepwitness.reports.seeds import SeedCounts
 from deepwitness.reports.summary import criteria_by_key
@@ -68,6 +69,8 @@ def clauses(suite: Suite, result: AttackResult) -> list[Clause]:
         reason = (
             _lacking(suite, [need]) or f"An audit does not include it, but `{command}` runs it."
         )
+        if suite.data.get("medium") == TEXT and (need == "graph" or "--relations" in command):
+            reason = "It is not offered for texts."
         rows.append(_clause(number, title, "", reason))
     return sorted(rows, key=lambda clause: [int(part) for part in clause.number.split(".")])
 
@@ -99,6 +102,8 @@ def _attacks(suite: Suite) -> Iterator[Clause]:
 
 def _why_not_attacked(suite: Suite, name: str) -> str:
     traits = traits_of(name)
+    if suite.data.get("medium") == TEXT:
+        return "It works only on numbers. Texts are attacked by editing their words."
     if lacking := _lacking(suite, traits.needs.words):
         return lacking
     has_pictures = image_layout(tuple(suite.data["shape"])) and not suite.data["columns"]

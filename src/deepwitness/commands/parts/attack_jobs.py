@@ -97,7 +97,7 @@ def _region(
     """Return the region that is searched, the ball that its inputs lie in, and notes."""
     joint = [attack.name for attack in attacks if traits_of(attack).joint]
     region: Region
-    if not for_audit and (edited := edits_around(options, setup)):
+    if edited := edits_around(options, setup):
         if [attack.text for attack in attacks] != ["auto"]:
             raise InputError("texts have one attack, the default.\nLeave --attack out.")
         (region, notes), ball = edited, edited[0].valid
