@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import deepwitness
 from deepwitness import InputError
+from deepwitness.pytest_plugin.witness import Witness
 from deepwitness.suite.reader import Suite
 from tests.two_inputs import EPS, Linear, arrays, robust_rows, to_onnx
 
@@ -115,6 +116,27 @@ def test_select_ranks_in_the_context_and_writes_it(searched):
     np.testing.assert_array_equal(np.load("top.npz")["ids"], DATA["ids"][result.rows])
     smaller = deepwitness.select(HIDDEN, searched.suite, minimise=True).out
     assert deepwitness.replay(smaller, model=HIDDEN).still_failing == searched.failures
+
+
+def test_a_suite_stands_for_training_data_in_other_contexts():
+    options = {"criterion": "nbc", "train": arrays(seed=1)}
+    suite = deepwitness.cover(HIDDEN, arrays(seed=2), **options).suite
+    direct = deepwitness.cover(HIDDEN, DATA, **options)
+    assert deepwitness.cover(HIDDEN, DATA, criterion="nbc", train=suite).criteria == direct.criteria
+
+
+def test_a_second_model_gets_the_same_context(searched):
+    export = to_onnx("model.onnx")
+    assert deepwitness.replay(searched.suite, model=export).still_failing == searched.failures
+    assert deepwitness.test(Linear(), DATA, EPS, against=export, max_steps=2).failures == 0
+
+
+def test_the_fixture_replays_stored_failures_only_in_their_context(tmp_path):
+    witness = Witness(tmp_path / "store", tmp_path / "scratch", pytest.fail)
+    swapped = DATA | {"ids": DATA["ids"][:, ::-1]}
+    for data, headline in ((DATA, "robust"), (DATA, "Stored failures"), (swapped, "robust")):
+        with pytest.raises(pytest.fail.Exception, match=f"^[^\n]*{headline}"):
+            witness.assert_robust(Linear(), data, EPS, attack="fgsm")
 
 
 @pytest.mark.parametrize("form", ["mappings", "pairs", "tensors", "x", "sorted"])
