@@ -191,6 +191,35 @@ def test_data_that_lacks_the_context_is_refused(data, options, message):
         deepwitness.attack(Linear(), data, EPS, **options)
 
 
+class Masked(nn.Module):
+    def forward(self, x, mask=None, labels=None):
+        assert labels is None
+        return x if mask is None else x * mask
+
+
+def test_an_input_with_a_default_is_given_only_under_its_own_name():
+    data = {"x": np.float32([[0.9, 0.1]]), "y": [1], "labels": [1]}
+    masked, misnamed = (
+        deepwitness.inspect(Masked(), data | {name: np.array([[False, True]])})
+        for name in ("mask", "visible")
+    )
+    assert (masked.context, masked.correct, misnamed.context, misnamed.correct) == (
+        ["mask"],
+        1,
+        [],
+        0,
+    )
+    assert any("does not get the data's visible" in note for note in misnamed.notes)
+
+
+def test_a_linear_model_is_searched_and_each_note_is_printed_once(cli):
+    np.savez("data.npz", **DATA)
+    arguments = "--input", "features", "--eps", EPS, "--max-steps", 3, "--out", "run"
+    output = cli("test", to_onnx("model.onnx"), "data.npz", *arguments)[1]
+    assert broken_rows("run") == np.flatnonzero(~ROBUST).tolist()
+    assert output.count("measures no coverage") == output.count("keeps its seed's ids") == 1
+
+
 def test_a_question_without_seeds_names_the_input_that_it_cannot_keep():
     with pytest.raises(InputError, match=r"--mode lipschitz needs a model of one input.*ids"):
         deepwitness.verify(Linear(), DATA, mode="lipschitz")

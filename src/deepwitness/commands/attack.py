@@ -30,4 +30,4 @@ def attack(options: AttackOptions) -> AttackResult:
         job, plan = plan_attacks(options, attacks, prepare(with_earlier_training(options)))
         with open_session(job, pool) as session:
             session.run(partial(attack_seeds, plan=plan))
-    return conclude(job.folder, summarise_attack, options.verbose)
+    return conclude(job.folder, summarise_attack, job.terminal)

@@ -65,7 +65,7 @@ def audit(options: AuditOptions) -> AuditResult:
             stopped = session.run_in_turn(stages, total)
             if stopped.get(proofs.name) == "budget" and stopped[search.name] != "budget":
                 session.run_in_turn([proofs], total)  # They get the time that the search left.
-    return conclude(job.folder, summarise_audit, options.verbose, more_reports=MORE_REPORTS)
+    return conclude(job.folder, summarise_audit, job.terminal, more_reports=MORE_REPORTS)
 
 
 def _audit_findings(session: Session) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from deepwitness.replays.extensions import load_extensions
 from deepwitness.replays.stored_model import own_model_for
 from deepwitness.reports.destinations import out_folder, refuse_overwriting
 from deepwitness.reports.summary import summarise_combine
+from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import StoredCriterion
 from deepwitness.suite.writer import exclusive, package_versions, writing
@@ -87,7 +88,7 @@ def combine(options: CombineOptions) -> CombineResult:
             writer.describe(model=first.model, data=data, notes=_notes(sources))
             writer.set_coverage(_covered(sources, aligned, criteria_set))
             writer.update_run(data["inputs"], 0.0, "complete")
-        return conclude(folder, summarise_combine, options.verbose)
+        return conclude(folder, summarise_combine, Terminal(options.verbose))
 
 
 def _in_order_of(first: Suite, suite: Suite) -> list[StoredCriterion]:

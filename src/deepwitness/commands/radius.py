@@ -54,7 +54,7 @@ def radius(options: RadiusOptions) -> RadiusResult:
         job = proof_job("radius", options, setup, ball, notes, settings)
         with open_session(job, pool) as session:
             session.run(partial(bracket_seeds, method=options.method, features=features))
-    return conclude(job.folder, summarise_radius, options.verbose)
+    return conclude(job.folder, summarise_radius, job.terminal)
 
 
 def _largest_ball(options: RadiusOptions, data: Dataset) -> tuple[Ball, list[str]]:

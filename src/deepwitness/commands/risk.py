@@ -12,7 +12,8 @@ from deepwitness.core.registry import Choice, require_parameter
 from deepwitness.core.risk_results import RiskResult
 from deepwitness.options.commands import RiskOptions, RiskSubjects
 from deepwitness.options.declaration import command, declarations
-from deepwitness.preparation.inputs import prepare, require_one_input, with_any_task
+from deepwitness.preparation.inputs import prepare, with_any_task
+from deepwitness.preparation.model_inputs import require_one_input
 from deepwitness.preparation.questions import with_property
 from deepwitness.reports import risks as risk_reports
 from deepwitness.reports.destinations import out_folder, refuse_overwriting

@@ -8,7 +8,6 @@ from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage
 from deepwitness.core.batch import Batch
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.errors import InputError
-from deepwitness.core.model import Access
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.registry import Choice
@@ -74,7 +73,7 @@ def test(options: TestOptions) -> TestResult:
         check_supported(generator, job.setting)
         with open_session(job, pool) as session:
             session.run(partial(generate_tests, generator=generator, until=until))
-    return conclude(job.folder, summarise_test, options.verbose)
+    return conclude(job.folder, summarise_test, job.terminal)
 
 
 # Without this, pytest would collect the function from any test module that imports it.
@@ -95,7 +94,7 @@ def _prepare_job(
 
     filters = Filters(setup, resumed_folder(options))
     region, notes = region_for_test(options, relations, setup, filters)
-    if Access.ACTIVATIONS not in setup.model.access and not options.asks_for_coverage:
+    if not setup.model.layers and not options.asks_for_coverage:
         criteria = []
         notes.append("This run looks for failures, and measures no coverage.")
     criteria_set = prepare_criteria(criteria, setup, lambda: region, MOST_SEARCHED)

@@ -41,7 +41,8 @@ def verify(options: VerifyOptions) -> VerifyResult:
     if options.result is not None:
         check_destination(Path(options.result), RESULT)
     if mode != LOCAL_ROBUSTNESS:
-        return conclude(_answer_one_question(options, mode), summarise_verify, options.verbose)
+        folder = _answer_one_question(options, mode)
+        return conclude(folder, summarise_verify, Terminal(options.verbose))
     with open_pool(options) as pool:
         setup = prepare(options)
         require_seed_proofs(setup.model, "verify", options.norm)
@@ -49,7 +50,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
         job = proof_job("verify", options, setup, ball, notes, {"mode": mode})
         with open_session(job, pool) as session:
             session.run(verify_seeds)
-    return conclude(job.folder, summarise_verify, options.verbose)
+    return conclude(job.folder, summarise_verify, job.terminal)
 
 
 def _answer_one_question(options: VerifyOptions, mode: str) -> Path:

@@ -16,6 +16,7 @@ from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.preparation.regions import setting_for
 from deepwitness.preparation.setup import Setup
 from deepwitness.reports.destinations import out_folder
+from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.writer import package_versions
 from deepwitness.validity.base import Filter
 
@@ -57,6 +58,11 @@ class Job:
     def folder(self) -> Path:
         """Return the suite's folder. Without `--out`, the first call creates it."""
         return out_folder(self.options.out)
+
+    @cached_property
+    def terminal(self) -> Terminal:
+        """Return the terminal of the whole run, which prints each note once."""
+        return Terminal(self.options.verbose)
 
     @cached_property
     def setting(self) -> Setting:

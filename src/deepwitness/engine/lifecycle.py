@@ -19,7 +19,6 @@ from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.replays import resume_check
 from deepwitness.reports.files import unused_name
 from deepwitness.reports.formats import write_report
-from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.folders import holds_suite, resumed_folder
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Verdict
@@ -35,7 +34,7 @@ def open_session(job: Job, pool: "WorkerPool | None" = None) -> Iterator[Session
 
     Ctrl-C ends the block quietly. The suite then records the interruption, for the caller to see.
     """
-    options, terminal = job.options, Terminal(job.options.verbose)
+    options, terminal = job.options, job.terminal
     if pool is not None:
         pool.send(WorkerSetup.of(job))
     with exclusive(job.folder), _reporting_user_errors(job.folder):

@@ -17,7 +17,6 @@ from deepwitness.core.errors import InputError
 from deepwitness.data.class_names import read_class_names
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
-from deepwitness.data.named_inputs import LABEL_KEYS, ArrayTypes, InputNames
 from deepwitness.data.pictures.arrays import resized_array
 from deepwitness.data.ranges import Bounds
 from deepwitness.data.sources import Reading, load_data
@@ -35,6 +34,7 @@ from deepwitness.options.commands import SetupOptions
 from deepwitness.options.inputs import InputOptions, ModelOptions
 from deepwitness.options.values import parse_columns, parse_limits, parse_names
 from deepwitness.preparation import input_scale, label_order, pictures
+from deepwitness.preparation.model_inputs import name_inputs, require_one_input
 from deepwitness.preparation.normalisation import with_normalisation
 from deepwitness.preparation.setup import Setup, check
 from deepwitness.preparation.task_check import UnclearTaskError
@@ -183,28 +183,6 @@ def prepare_in_box(
     return _load(options, source, tuple(samples.shape[1:]), Batch(samples))
 
 
-def require_one_input(source: Source, purpose: str) -> None:
-    """Refuse a model of several inputs, for a `purpose` that has no seeds to keep the others."""
-    if source.context_names:
-        raise InputError(
-            f"{purpose} needs a model of one input, and {source.name} also takes "
-            f"{', '.join(source.context_names)}.\n"
-            "Wrap it in a model that fixes those, or that takes all inputs as one tensor."
-        )
-
-
-def _name_inputs(source: Source, wanted: str | None, offered: ArrayTypes) -> InputNames:
-    """Choose the input to vary, given the named arrays that the data offers."""
-    required = [entry.name for entry in source.inputs if entry.required]
-    # A model that takes labels if it is given any would then return its loss.
-    types = {name: offered[name] for name in offered if name in required or name not in LABEL_KEYS}
-    lacking = [name for name in required if name not in types]
-    if len(lacking) == 1 and "x" in types and "x" not in source.input_names:
-        types[lacking[0]] = types["x"]
-    source.choose_input(wanted, types)
-    return InputNames(source.input_name, source.context_names)
-
-
 def _open(options: SetupOptions) -> Source:
     # A task that cannot be tested is refused before a model is loaded.
     choose_task(options.task, options.tolerance)
@@ -323,7 +301,7 @@ def _reading(options: SetupOptions, source: Source) -> Reading:
         ),
         target=replace(target, keeps_depth=valid_range is not None and valid_range[1] > 255),
         estimator=source.estimator_inputs,
-        name_inputs=partial(_name_inputs, source, options.input),
+        name_inputs=partial(name_inputs, source, options.input),
         # A function does not say whether it takes texts, but --edits does.
         text=True if source.takes_text is None and options.edits else source.takes_text,
         rate=source.rate,

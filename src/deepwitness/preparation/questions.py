@@ -18,7 +18,8 @@ from deepwitness.options.commands import LOCAL_ROBUSTNESS as LOCAL
 from deepwitness.options.commands import RiskOptions, VerifyOptions
 from deepwitness.options.values import parse_limits, require_one_of
 from deepwitness.preparation.balls import ball_around
-from deepwitness.preparation.inputs import prepare, prepare_in_box, require_one_input
+from deepwitness.preparation.inputs import prepare, prepare_in_box
+from deepwitness.preparation.model_inputs import require_one_input
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.targets import LEAST_LIKELY, RANDOM, aims_for
 from deepwitness.verification.formulas import unsafe_boxes

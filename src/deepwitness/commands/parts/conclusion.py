@@ -17,7 +17,7 @@ ResultType = TypeVar("ResultType", bound=Stored)
 def conclude(
     folder: Path,
     summarise: Callable[[Suite], ResultType],
-    verbose: bool,
+    terminal: Terminal,
     *,
     show_setup: bool = False,
     more_reports: Sequence[str] = (),
@@ -29,7 +29,6 @@ def conclude(
         write_report(suite)
         for name in more_reports:
             write_report(suite, folder / name)
-    terminal = Terminal(verbose)
     if show_setup:
         terminal.setup({"model": suite.model, "data": suite.data, "notes": suite.notes})
     terminal.run(result, more_reports)

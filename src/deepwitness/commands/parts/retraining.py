@@ -198,7 +198,7 @@ class Retraining:
         job, plan = plan_attacks(options, choose_attacks(options), setup)
         with open_session(job) as session:
             session.run(partial(attack_seeds, plan=plan))
-        return conclude(job.folder, summarise_attack, verbose=False)
+        return conclude(job.folder, summarise_attack, job.terminal)
 
 
 def _labelled(setup: Setup) -> Setup:
