@@ -220,6 +220,8 @@ def test_a_linear_model_is_searched_and_each_note_is_printed_once(cli):
     assert output.count("measures no coverage") == output.count("keeps its seed's ids") == 1
 
 
-def test_a_question_without_seeds_names_the_input_that_it_cannot_keep():
+def test_what_cannot_keep_a_context_names_it():
     with pytest.raises(InputError, match=r"--mode lipschitz needs a model of one input.*ids"):
         deepwitness.verify(Linear(), DATA, mode="lipschitz")
+    with pytest.raises(InputError, match=r"criterion lipschitz needs a model of one input.*ids"):
+        deepwitness.test(Linear(), DATA, EPS, criterion="lipschitz")

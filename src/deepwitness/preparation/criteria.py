@@ -15,6 +15,7 @@ from deepwitness.criteria import CRITERIA
 from deepwitness.criteria.lipschitz import describe_regions
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.balls import ball_around
+from deepwitness.preparation.model_inputs import require_one_input
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.training_statistics import learn
 from deepwitness.suite.reader import Suite
@@ -109,6 +110,8 @@ def prepare_criteria(
             learned = suite.learned(needs)
     for choice, criterion in zip(choices, criteria, strict=True):
         if "regions" in criterion.needs:
+            # Two inputs of one region might differ in their context, which is no slope.
+            require_one_input(model.source, f"the criterion {choice.name}")
             learned = {key: v for key, v in learned.items() if not key.startswith("regions")}
             learned |= describe_regions(regions())
             continue

@@ -35,7 +35,7 @@ def _unused_array_notes(source: Source, types: ArrayTypes) -> list[str]:
 
 
 def require_one_input(source: Source, purpose: str) -> None:
-    """Refuse a model of several inputs, for a `purpose` that has no seeds to keep the others."""
+    """Refuse a model of several inputs, for a `purpose` that cannot keep a context."""
     if source.context_names:
         raise InputError(
             f"{purpose} needs a model of one input, and {source.name} also takes "
