@@ -140,12 +140,12 @@ def test_a_named_attack_without_a_slope_has_not_attacked():
     assert any("gradient was zero for 3" in note for note in result.notes)
 
 
-def test_a_quantised_file_is_attacked_without_gradients():
+def test_a_quantised_file_is_attacked_along_its_gradients():
     from onnxruntime.quantization import quantize_dynamic
 
     # With all eight bits, the sums saturate on processors without VNNI.
     quantize_dynamic(networks.to_onnx(MEAN, "mean.onnx", (20,)), "int8.onnx", reduce_range=True)
-    result = deepwitness.attack("int8.onnx", SEEDS[0][[0, 1, 5]], 0.1, queries=2000)
+    result = deepwitness.attack("int8.onnx", SEEDS[0][[0, 1, 5]], 0.1, attack="pgd")
     assert [own.row for own in result.breaks] == [0, 1]
     assert deepwitness.replay(result.suite).passed
 

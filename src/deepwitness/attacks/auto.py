@@ -110,10 +110,9 @@ def first_round(job: AttackJob) -> Iterator[Counterexamples]:
     assert isinstance(region, Ball)
     dense = region.norm in ("linf", "l2")
     if Access.GRADIENTS in target.model.access:
-        # Without a random start, the first failure lies near its seed, which the curve of
+        # With short steps from the seed, the first failure lies near it, which the curve of
         # robust accuracy needs.
-        method, step = ("bim", 0.25) if dense else ("pgd", 0.4)
-        spec = f"{method}:steps={effort.GRADIENT_STEPS}:step={step}"
+        spec = f"{'bim:step=0.25' if dense else 'annealed-pgd'}:steps={effort.GRADIENT_STEPS}"
         yield from job.launch(spec, job.unattacked(), in_ensemble=True)
     by_squares = dense and target.pictures and Access.SCORES in target.model.access
     method = "square" if by_squares else "random-search"
