@@ -81,6 +81,10 @@ class Model(Protocol):
     def access(self) -> Access: ...
 
     @property
+    def limitation(self) -> str:
+        """A sentence that says why it offers no more, such as an operator; it may be empty."""
+
+    @property
     def layers(self) -> tuple[Layer, ...]:
         """Return the layers that count for coverage, in execution order."""
 
@@ -129,9 +133,9 @@ class Model(Protocol):
 def require(model: Model, needs: Access, method: str) -> None:
     """Refuse a method that needs more than the model offers."""
     if missing := needs & ~model.access:
+        reason = model.limitation or "`deepwitness inspect` says why."
         raise InputError(
             f"{method} needs the model's {' and '.join(missing.words)}, "
             f"but this model offers only {', '.join(model.access.words)}.\n"
-            "`deepwitness inspect` says why. docs/reference/models.md lists what works with each "
-            "kind of model."
+            f"{reason} docs/reference/models.md lists what works with each kind of model."
         )
