@@ -148,7 +148,10 @@ class OnnxFile(Source):
                 self._arrays(batch), partial(self._tensor, inputs=len(batch))
             )
         read = partial(self._read, inputs=len(batch))
-        survey, outputs = self._twin.survey(self._tensors(batch), self.ends[0], read)
+        try:
+            survey, outputs = self._twin.survey(self._tensors(batch), self.ends[0], read)
+        except TwinError as error:
+            raise ViewError(error.finding) from None
         survey.outputs = outputs.cpu()
         return survey
 

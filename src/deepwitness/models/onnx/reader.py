@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 import onnx
@@ -28,6 +29,7 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
             "Give an .onnx, .h5, .keras, .pt2, .nnet or .rlv file, or file.py:factory."
         ) from None
     limits.check_nodes(path, len(_all_nodes(path, model)))
+    _sort_nodes(path, model.graph)
     if model.functions:
         limits.check_nodes(path, _inlined_size(path, model))
         # Where that fails, the calls stay, and ONNX Runtime alone runs them.
@@ -62,6 +64,23 @@ def _nodes(path: Path, nodes: list[onnx.NodeProto], depth: int = 0) -> Iterator[
         yield node
         for graph in _subgraphs(node):
             yield from _nodes(path, list(graph.node), depth + 1)
+
+
+def _sort_nodes(path: Path, graph: onnx.GraphProto) -> None:
+    """Put each node behind those that it reads from, as some converters fail to do."""
+    producers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
+    earlier = {}
+    for index, node in enumerate(graph.node):
+        for body in _subgraphs(node):
+            _sort_nodes(path, body)
+        read = {name for inner in _nodes(path, [node]) for name in inner.input}
+        earlier[index] = {producers[name] for name in read if name in producers}
+    if all(other < index for index, others in earlier.items() for other in others):
+        return
+    with suppress(CycleError):  # ONNX Runtime says what is wrong with such a graph.
+        nodes = [graph.node[index] for index in TopologicalSorter(earlier).static_order()]
+        del graph.node[:]
+        graph.node.extend(nodes)
 
 
 def _inlined_size(path: Path, model: onnx.ModelProto) -> int:

@@ -10,7 +10,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.models.inputs import ModelInput
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_TYPES = {
+_TYPES: dict[int, np.dtype[np.generic]] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype
     for dtype in map(np.dtype, ["float16", "float32", "float64", "bool", *_INTEGERS])
 }

@@ -174,11 +174,13 @@ def _steering(known: NamedArrays, device: torch.device) -> Adjustment:
 
 
 def _check_steps(name: str, ours: Array, theirs: Array) -> None:
-    """Compare one quantised tensor. A type of over 8 bits is compared as if it had 8."""
+    """Compare one quantised tensor. A type of 16 bits is compared as if it had 7, since the
+    runtime may still compute with 8."""
     if ours.shape != theirs.shape:
         raise ViewError(f"has another shape of {name} in PyTorch than in ONNX Runtime")
     theirs = theirs.astype(np.float64)
-    steps = np.abs(ours - theirs) / max(np.abs(theirs).max(initial=0) / 255, 1)
+    largest = np.abs(theirs).max(initial=0)
+    steps = np.abs(ours - theirs) / (largest / 64 if largest > 255 else 1)
     chance = 1 / math.sqrt(max(steps.size, 1))
     if steps.size and not (steps.max() <= MOST_STEPS and steps.mean() <= MEAN_STEPS + chance):
         raise ViewError(

@@ -19,7 +19,7 @@ from onnx import AttributeProto, helper, numpy_helper
 from torch import Tensor
 
 from deepwitness.models.onnx.twin.element_types import as_tensor
-from deepwitness.models.onnx.twin.errors import UnsupportedFormError, cannot_run
+from deepwitness.models.onnx.twin.errors import TwinError, UnsupportedFormError, cannot_run
 from deepwitness.models.onnx.twin.graph import Graph, Node
 from deepwitness.models.onnx.twin.registry import EXPANSIONS, OPERATORS, Emit
 
@@ -43,6 +43,8 @@ def flatten(model: onnx.ModelProto, outputs: Sequence[str]) -> Graph:
     graph.prune()
     if refused := [node for node in graph.all_nodes() if node.operator == _REFUSED]:
         raise cannot_run(node.attributes["reason"] for node in refused)
+    if graph.captured:
+        raise TwinError(f"reads {graph.captured[0]} before any node has computed it")
     return graph
 
 
@@ -70,7 +72,7 @@ class _Reader:
         """The element types that the file states, and that need no inference."""
 
     def graph(self, proto: onnx.GraphProto, scope: _Scope) -> Graph:
-        stored = [(tensor.name, tensor) for tensor in proto.initializer]
+        stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in proto.initializer]
         stored += [(sparse.values.name, sparse) for sparse in proto.sparse_initializer]
         graph = Graph([], [], [scope.rename(value.name) for value in proto.output], {})
         for name, tensor in stored:
@@ -113,7 +115,7 @@ class _Reader:
                     self._add_operator(graph, node, proto, attributes, scope)
             except UnsupportedFormError as error:
                 reason = f"{node.operator} {error}".strip()
-                graph.nodes.append(Node(_REFUSED, [], node.outputs, {"reason": reason}))
+                graph.nodes.append(Node(_REFUSED, node.inputs, node.outputs, {"reason": reason}))
 
     def _add_operator(
         self,

@@ -10,6 +10,7 @@ from deepwitness.models.onnx.twin.fusions.layers import (
     fuse_attention,
     fuse_layer_norm,
     fuse_linear,
+    fuse_nan_guard,
     fuse_norm_parameters,
 )
 from deepwitness.models.onnx.twin.fusions.quantised import compute_in_integers, restore_relu
@@ -20,6 +21,7 @@ FUSIONS = (
     fuse_activation,
     fuse_layer_norm,
     fuse_norm_parameters,
+    fuse_nan_guard,
     fuse_attention,
     fuse_linear,
 )

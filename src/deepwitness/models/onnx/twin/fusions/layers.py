@@ -51,15 +51,21 @@ def fuse_norm_parameters(matcher: Matcher, node: Node) -> list[Node] | None:
     return None
 
 
+def fuse_nan_guard(matcher: Matcher, node: Node) -> list[Node] | None:
+    """Fuse `where(isnan(x), 0, x)`, which exporters add for wholly masked rows of attention."""
+    test = matcher.made_by(node.inputs[0], "IsNaN") if node.operator == "Where" else None
+    if test and test.inputs == node.inputs[2:] and matcher.number(node.inputs[1]) == 0:
+        return [Node("fused.ZeroForNaN", test.inputs, node.outputs, name=node.name)]
+    return None
+
+
 def fuse_attention(matcher: Matcher, node: Node) -> list[Node] | None:
     """Fuse `softmax(query @ key * scale + bias) @ value`, wherever the scale is applied."""
     if node.operator != "MatMul":
         return None
     weights, value = node.inputs
-    unguarded = _before_nan_guard(matcher, weights)
-    softmax = (matcher.made_by if unguarded else matcher.only_made_by)(
-        unguarded or weights, "Softmax"
-    )
+    guard = matcher.only_made_by(weights, "fused.ZeroForNaN")
+    softmax = matcher.only_made_by(guard.inputs[0] if guard else weights, "Softmax")
     if softmax is None:
         return None
     axis = softmax.attributes.get("axis", -1 if softmax.opset >= 13 else 1)
@@ -71,7 +77,7 @@ def fuse_attention(matcher: Matcher, node: Node) -> list[Node] | None:
             inputs = [query, key, value, bias, query_scale, key_scale, scale]
             attributes = {
                 "axis": axis,
-                "zeroes_nan": bool(unguarded),
+                "zeroes_nan": guard is not None,
                 "flattens": softmax.opset < 13,
             }
             return [Node("fused.Attention", inputs, node.outputs, attributes, softmax.name)]
@@ -92,15 +98,6 @@ def _before_centring(matcher: Matcher, name: str) -> str | None:
     difference = matcher.made_by(name, "Sub")
     if difference and _before_mean(matcher, difference.inputs[1]) == difference.inputs[0]:
         return difference.inputs[0]
-    return None
-
-
-def _before_nan_guard(matcher: Matcher, name: str) -> str | None:
-    """Return `x`, if this value is `where(isnan(x), 0, x)`, as for rows that are wholly masked."""
-    where = matcher.only_made_by(name, "Where")
-    test = where and matcher.made_by(where.inputs[0], "IsNaN")
-    if where and test and test.inputs == where.inputs[2:] and matcher.number(where.inputs[1]) == 0:
-        return where.inputs[2]
     return None
 
 

@@ -39,7 +39,7 @@ def compute_in_integers(matcher: Matcher, node: Node) -> list[Node] | None:
     if x is None or weight is None or (x_scale := matcher.number(x.inputs[1])) is None:
         return None
     scale = _scale_by_unit(matcher, node, weight)
-    if scale is None or node.attributes.get("alpha", 1) != 1:
+    if scale is None or any(node.attributes.get(key, 1) != 1 for key in ("alpha", "beta")):
         return None
     scale = scale * x_scale
     result = node.outputs[0]
@@ -48,14 +48,15 @@ def compute_in_integers(matcher: Matcher, node: Node) -> list[Node] | None:
         replace(operand, inputs=[operand.inputs[0], one, *operand.inputs[2:]], outputs=[name])
         for operand, name in ((x, f"{result}#x"), (weight, f"{result}#weight"))
     ]
+    operands = [part.outputs[0] for part in nodes]
     if node.inputs[2:]:
         bias = _whole_bias(matcher, node.inputs[2], scale)
         if bias is None:
             return None
-        nodes.append(Node("Identity", [matcher.add_constant(f"{result}#b", bias)], [f"{result}#c"]))
+        operands.append(matcher.add_constant(f"{result}#bias", bias))
     spatial = matcher.constants[weight.inputs[0]].dim() - 2 if node.operator == "Conv" else 0
     factor = matcher.add_constant(f"{result}#scale", scale.reshape(-1, *[1] * spatial))
-    sums = replace(node, inputs=[n.outputs[0] for n in nodes], outputs=[f"{result}#sums"])
+    sums = replace(node, inputs=operands, outputs=[f"{result}#sums"])
     return [*nodes, sums, Node("Mul", [*sums.outputs, factor], [result], name=node.name)]
 
 

@@ -13,23 +13,43 @@ from deepwitness.models.onnx.twin.operators.casts import straight_through
 from deepwitness.models.onnx.twin.registry import operator
 from deepwitness.models.pytorch.activations import activate
 
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "Celu": lambda x, *, alpha=1.0: functional.celu(x, alpha),
-    "Elu": lambda x, *, alpha=1.0: functional.elu(x, alpha),
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Erf": lambda x: torch.erf(x).to(x.dtype),
-    "Gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
     "HardSwish": lambda x: functional.hardswish(x),
-    "LeakyRelu": lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),
     "Mish": lambda x: functional.mish(x),
     "Relu": lambda x: torch.relu(x),
     "Sigmoid": lambda x: torch.sigmoid(x),
     "Softplus": lambda x: functional.softplus(x),
     "Softsign": lambda x: functional.softsign(x),
     "Tanh": lambda x: torch.tanh(x),
-    "ThresholdedRelu": lambda x, *, alpha=1.0: functional.threshold(x, alpha, 0.0),
 }
 for _name, _function in _FUNCTIONS.items():
     operator(_name)(_function)
+
+
+@operator("Celu")
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return functional.celu(x, alpha)
+
+
+@operator("Elu")
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return functional.elu(x, alpha)
+
+
+@operator("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return functional.gelu(x, approximate=approximate)
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return functional.leaky_relu(x, alpha)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return functional.threshold(x, alpha, 0.0)
 
 
 @operator("Selu")

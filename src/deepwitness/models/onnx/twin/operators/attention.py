@@ -53,6 +53,11 @@ def fused_attention(
     return (weights.nan_to_num(0) if zeroes_nan else weights) @ value
 
 
+@operator("fused.ZeroForNaN")
+def zero_for_nan(x: Tensor) -> Tensor:
+    return x.nan_to_num(0, math.inf, -math.inf)
+
+
 @expansion("Attention")
 def plain_attention(
     emit: Emit,
@@ -167,12 +172,12 @@ def _padding(mask: Tensor, batch: int, keys: int) -> Tensor:
     if mask.shape not in ((batch,), (2 * batch,)):
         raise UnsupportedFormError(f"with a mask of shape {tuple(mask.shape)}")
     positions = torch.arange(keys, device=mask.device)
-    ends, *starts = mask.reshape(-1, batch, 1, 1, 1)
+    ends, *starts = mask.reshape(-1, batch, 1, 1, 1).unbind()
     return (positions >= ends) | (positions < (starts[0] if starts else 0))
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(2, (heads, -1)).transpose(1, 2) if x.dim() == 3 else x
+    return torch.unflatten(x, 2, (heads, -1)).transpose(1, 2) if x.dim() == 3 else x
 
 
 def _is_number(factor: Tensor | float) -> bool:

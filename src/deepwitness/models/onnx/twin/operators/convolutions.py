@@ -85,8 +85,8 @@ def columns_to_image(
     targets = window.views(positions).reshape(-1, math.prod(block_shape)).T.reshape(-1)
     values = columns.reshape(len(columns), -1, len(targets))
     image = values.new_zeros(*values.shape[:2], math.prod(sizes)).index_add(2, targets, values)
-    crops = ([-width for width in side] for side in (window.before, window.after))
-    return padded(image.unflatten(2, sizes), *crops)
+    before, after = ([-width for width in side] for side in (window.before, window.after))
+    return padded(torch.unflatten(image, 2, sizes), before, after)
 
 
 def by_rank(name: str, x: Tensor) -> Callable[..., Tensor]:

@@ -5,7 +5,6 @@ stops where a value saturates, as it does at the ReLU that the saturation often 
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 from onnx import TensorProto
@@ -14,7 +13,6 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from deepwitness.models.onnx.twin import element_types as types
 from deepwitness.models.onnx.twin.operators.casts import straight_through
-from deepwitness.models.onnx.twin.operators.convolutions import convolution
 from deepwitness.models.onnx.twin.registry import operator
 
 Parameter = Tensor | float
@@ -87,29 +85,10 @@ def dynamically_rounded(x: Tensor, *, rounds: bool) -> Tensor:
     return dequantise(*quantise_dynamically(x, rounds=rounds))
 
 
-@operator("MatMulInteger")
-def integer_product(
-    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
-) -> Tensor:
-    if a_zero_point is not None and a_zero_point.dim() == 1 and a.dim() > 1:
-        a_zero_point = a_zero_point[:, None]
-    return _centred(a, a_zero_point) @ _centred(b, b_zero_point)
-
-
-@operator("ConvInteger")
-def integer_convolution(
-    x: Tensor,
-    weight: Tensor,
-    x_zero_point: Tensor | None = None,
-    weight_zero_point: Tensor | None = None,
-    **geometry: Any,
-) -> Tensor:
-    weight = dequantise(weight, 1, weight_zero_point, axis=0)
-    return convolution(_centred(x, x_zero_point), weight, **geometry)
-
-
-def _centred(x: Tensor, zero_point: Tensor | None) -> Tensor:
-    return x.float() if zero_point is None else x.float() - zero_point.float()
+@operator("fused.Centred")
+def centred(x: Tensor, zero_point: Tensor | None = None, *, axis: int) -> Tensor:
+    """Return quantised values less their zero point."""
+    return dequantise(x, 1, zero_point, axis=axis)
 
 
 def _rounded_bytes(steps: Tensor, zero_point: Tensor) -> Tensor:

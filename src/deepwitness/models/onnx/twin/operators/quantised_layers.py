@@ -37,6 +37,27 @@ def convolution(emit: Emit, *operands: Name, channels_last: int = 0, **geometry:
     return _channels_last(emit, quantise(emit, result, *output), channels_last)
 
 
+@expansion("ConvInteger")
+def integer_convolution(
+    emit: Emit,
+    x: str,
+    weight: str,
+    x_zero_point: Name = None,
+    weight_zero_point: Name = None,
+    **geometry: Any,
+) -> str:
+    x = emit("fused.Centred", x, x_zero_point, axis=1)
+    return emit("Conv", x, emit("fused.Centred", weight, weight_zero_point, axis=0), **geometry)
+
+
+@expansion("MatMulInteger")
+def integer_product(
+    emit: Emit, a: str, b: str, a_zero_point: Name = None, b_zero_point: Name = None
+) -> str:
+    a = emit("fused.Centred", a, a_zero_point, axis=-2)
+    return emit("MatMul", a, emit("fused.Centred", b, b_zero_point, axis=-1))
+
+
 @expansion("QLinearMatMul")
 def matrix_product(emit: Emit, *operands: Name) -> str:
     a, b = dequantise(emit, *operands[:3], axis=-2), dequantise(emit, *operands[3:6], axis=-1)
@@ -189,11 +210,12 @@ def packed_weights(
 
     def codes(stored: Tensor) -> Tensor:
         shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=stored.device)
-        return ((stored.reshape(units, -1, 1) >> shifts) & (2**bits - 1)).flatten(1).float()
+        fields: Tensor = (stored.reshape(units, -1, 1) >> shifts) & (2**bits - 1)
+        return fields.flatten(1).float()
 
     blocks = codes(packed).reshape(units, -1, block_size)
     if zero_points is None:
-        centred = blocks - 2 ** (bits - 1)
+        centred = blocks - (1 << (bits - 1))
     else:
         zeros = codes(zero_points) if zero_points.dtype == torch.uint8 else zero_points
         centred = blocks - zeros.reshape(units, -1, 1)[:, : blocks.shape[1]]

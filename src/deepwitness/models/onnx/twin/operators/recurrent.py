@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -134,7 +133,7 @@ for _kind in _GATE_ORDER:
 
 def _weights(
     kind: str, inputs: Tensor, states: Tensor, biases: Tensor | None, index: int, is_masked: bool
-) -> tuple[Any, ...]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return one direction's two weights and two biases, with the gates in PyTorch's order."""
     biases = inputs.new_zeros(2 * inputs.shape[1]) if biases is None else biases[index]
     order = _GATE_ORDER[kind]

@@ -1,6 +1,7 @@
 """Resize and Upsample. Each axis is resized by itself, as the standard defines it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.models.onnx.twin.errors import UnsupportedFormError
 from deepwitness.models.onnx.twin.registry import operator
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -130,7 +131,7 @@ def _plan(
         sizes = [int(np.float32(scale) * size) for scale, size in zip(scales, old, strict=True)]
     else:
         raise UnsupportedFormError("without scales or sizes")
-    roi = roi or [0] * len(old) + [1] * len(old)
+    roi = roi or [0.0] * len(old) + [1.0] * len(old)
     return {
         index: _Axis(old[i], sizes[i], scales[i], (roi[i], roi[i + len(old)]))
         for i, index in enumerate(indices)

@@ -149,14 +149,14 @@ def rotary_embedding(
 ) -> Tensor:
     width = rotary_embedding_dim or 2 * cosines.shape[-1]
     if x.dim() == 3:
-        heads = x.unflatten(2, (num_heads, -1) if num_heads else (-1, width))
+        heads = torch.unflatten(x, 2, (num_heads, -1) if num_heads else (-1, width))
     else:
         heads = x.transpose(1, 2)
     if positions.dim() < 2:  # It is the position of the first step.
         positions = positions + torch.arange(heads.shape[1], device=x.device)[None]
     cos, sin = (table[positions][:, :, None, : width // 2] for table in (cosines, sines))
     pair_axis = -1 if interleaved else -2
-    pairs = heads[..., :width].unflatten(-1, (-1, 2) if interleaved else (2, -1))
+    pairs = torch.unflatten(heads[..., :width], -1, (-1, 2) if interleaved else (2, -1))
     first, second = pairs.unbind(pair_axis)
     turned = torch.stack([first * cos - second * sin, first * sin + second * cos], pair_axis)
     heads = torch.cat([turned.flatten(-2), heads[..., width:]], -1)

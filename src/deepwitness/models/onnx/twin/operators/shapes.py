@@ -147,14 +147,16 @@ def pad(
 @operator("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     if mode == "DCR":
-        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+        x = torch.unflatten(x, 1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
     return functional.pixel_shuffle(x, blocksize)
 
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     x = functional.pixel_unshuffle(x, blocksize)
-    return x.unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2) if mode == "DCR" else x
+    if mode == "DCR":
+        x = torch.unflatten(x, 1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+    return x
 
 
 @operator("Trilu", "com.microsoft.Trilu")
