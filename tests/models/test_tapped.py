@@ -330,17 +330,7 @@ def test_all_lacking_onnx_operators_are_named_with_what_they_rule_out():
     path = networks.write_onnx("m.onnx", nodes, [1, 4])
     result = deepwitness.inspect(path)
     assert "lacks: Cos, Sin." in result.notes[0]
-    assert result.notes[1] == "That rules out gradient search, the LP step and proofs."
-    assert result.offers == ["labels", "scores", "activations"]
+    assert result.notes[1] == "That rules out the LP step and proofs."
+    assert result.offers == ["labels", "scores", "gradients", "activations"]
     with pytest.raises(InputError, match="concolic-lp needs a model that fits the graph"):
         deepwitness.test(path, np.full((1, 4), 0.5), 0.1, generator="concolic-lp")
-
-
-def test_an_onnx_lstm_is_a_black_box_since_its_neurons_cannot_be_counted():
-    parts = nn.LSTM(3, 4, batch_first=True), nn.Linear(4, 5), nn.Linear(5, 3)
-    module = Function(lambda x, r, a, b: b(a(r(x)[0][:, -1]).relu()), *parts).eval()
-    path, data = networks.to_onnx(module, "m.onnx", (5, 3), batch=1), torch.rand(4, 5, 3)
-    result = deepwitness.inspect(path, (data, module(data).argmax(1)))
-    assert (result.correct, result.offers) == (4, ["labels", "scores"])
-    with pytest.raises(InputError, match="coverage needs the model's activations"):
-        deepwitness.cover(path, data)

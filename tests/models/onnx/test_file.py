@@ -1,0 +1,175 @@
+"""ONNX files that the graph cannot import, as commands see them."""
+
+import shutil
+import warnings
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import deepwitness
+from deepwitness import InputError
+from deepwitness.core.batch import Batch
+from deepwitness.core.model import Access
+from deepwitness.models.loader import load_model
+from deepwitness.models.onnx.twin import registry
+from tests import networks
+from tests.independent import exported
+from tests.networks import Function
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu", batch_first=True)
+    parts = nn.Linear(4, 8), layer, nn.Linear(8, 3)
+    return Function(lambda x, a, b, c: c(b(a(4 * x - 2)).mean(1)), *parts), (5, 4)
+
+
+def lstm():
+    parts = nn.LSTM(4, 6, batch_first=True, bidirectional=True), nn.Linear(12, 3)
+    return Function(lambda x, a, b: b(a(8 * x - 4)[0][:, -1]), *parts), (5, 4)
+
+
+def upsampling():
+    first = nn.Conv2d(1, 3, 3, 2), nn.SiLU(), nn.Upsample(scale_factor=2, mode="bilinear")
+    second = nn.ConvTranspose2d(3, 2, 2, 2), nn.ReLU(), nn.Upsample(scale_factor=2), nn.Flatten()
+    body = nn.Sequential(*first, *second, nn.Linear(512, 3))
+    return Function(lambda x, body: body(8 * x - 4), body), (1, 6, 6)
+
+
+def export(make, opset=17):
+    """Return a module that predicts every class on some inputs, its file, and those inputs."""
+    body, shape = make()
+    inputs = torch.rand(24, *shape)
+    usual = body.eval()(inputs).mean(0).detach()
+    module = Function(lambda x, body: body(x) - usual, body).eval()
+    return module, networks.to_onnx(module, "model.onnx", shape, opset=opset), inputs
+
+
+@pytest.mark.parametrize(("make", "opset"), [(transformer, 14), (lstm, 17), (upsampling, 17)])
+def test_an_export_has_the_neurons_of_its_original_and_falls_to_pgd_as_it_does(make, opset):
+    module, path, inputs = export(make, opset)
+    original, twin = (load_model(model, inputs.shape[1:]) for model in (module, path))
+    assert [layer.name for layer in twin.layers] == [layer.name for layer in original.layers] != []
+    traces = (model.run(inputs).pre_activations for model in (twin, original))
+    torch.testing.assert_close(*traces, atol=1e-4, rtol=1e-4)
+
+    data, broken = (inputs, module(inputs).argmax(1)), []
+    for name, model in {"original": module, "export": path}.items():
+        arrays = exported(deepwitness.attack(model, data, 0.02, attack="pgd:steps=10", out=name))
+        broken.append({row.tobytes() for row in arrays["seed_x"][arrays["failed"]]})
+    assert broken[0] == broken[1]
+    assert 0 < len(broken[0]) < len(inputs)
+
+
+def test_a_proof_names_the_operator_that_it_cannot_bound():
+    _, path, inputs = export(lstm)
+    with pytest.raises(InputError, match="LSTM"):
+        deepwitness.verify(path, inputs, 0.01)
+
+
+def test_a_worker_needs_neither_the_file_nor_its_external_weights():
+    module, path, inputs = export(upsampling)
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w", size_threshold=0)
+    sent = cloudpickle.dumps(load_model(path))
+    Path(path).unlink()
+    Path("w").unlink()
+    model = cloudpickle.loads(sent)
+    torch.testing.assert_close(model.scores(inputs), module(inputs))
+    np.testing.assert_allclose(model.original_outputs(inputs), module(inputs).detach(), atol=1e-5)
+
+
+def test_float16_has_the_gradient_of_float32():
+    body = nn.Sequential(nn.Linear(4, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 3))
+    with warnings.catch_warnings(action="ignore"):
+        options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}}
+        torch.onnx.export(body.half(), (torch.zeros(1, 4).half(),), "half.onnx", **options)
+    inputs = torch.rand(5, 4, requires_grad=True)
+    ours, theirs = (
+        torch.autograd.grad(run(inputs)[:, 0].sum(), inputs)
+        for run in (load_model("half.onnx").scores, body.float())
+    )
+    torch.testing.assert_close(ours, theirs, atol=5e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("last", ["Identity", "Softmax"])
+def test_a_twin_that_disagrees_is_not_used_and_the_notes_say_so(monkeypatch, last):
+    """Behind the softmax, the first class has a probability of 1 either way."""
+    monkeypatch.setitem(registry.OPERATORS, "Cos", registry.Rule(lambda x: 5 * x.sin()))
+    nodes = [("Relu", "x", "a", {}), ("Cos", "a", "b", {}), ("Add", "b lead", "c", {})]
+    nodes.append((last, "c", "y", {}))
+    path = networks.write_onnx("m.onnx", nodes, ["n", 2], lead=np.float32([25, 0]))
+    result = deepwitness.inspect(path)
+    assert result.offers == ["labels", "scores", "activations"]
+    assert "differs from ONNX Runtime" in " ".join(result.notes)
+    assert any(note.startswith("Warning: attacks get no gradients") for note in result.notes)
+
+
+def test_nodes_may_stand_in_any_order():
+    nodes = [("Sin", "b", "y", {}), ("Relu", "a", "b", {}), ("Cos", "x", "a", {})]
+    model, inputs = load_model(networks.write_onnx("m.onnx", nodes, ["n", 2])), 4 * torch.rand(3, 2)
+    assert Access.GRADIENTS in model.access
+    torch.testing.assert_close(model.scores(inputs), inputs.cos().relu().sin())
+
+
+@pytest.mark.parametrize(("last", "link"), [("Softmax", "softmax"), ("LogSoftmax", "log_softmax")])
+def test_a_last_softmax_is_undone(last, link):
+    nodes = [("Cos", "x", "a", {}), (last, "a", "y", {})]
+    model, inputs = load_model(networks.write_onnx("m.onnx", nodes, ["n", 3])), torch.rand(2, 3)
+    assert model.link == link
+    torch.testing.assert_close(model.scores(inputs), inputs.cos())
+
+
+def test_an_operator_that_cannot_run_is_named_with_the_remedy():
+    pool = ("MaxRoiPool", "x box", "a", {"pooled_shape": [1, 2]})
+    nodes, box = [pool, ("Flatten", "a", "y", {})], np.float32([[0, 0, 0, 3, 3]])
+    notes = " ".join(
+        deepwitness.inspect(networks.write_onnx("m.onnx", nodes, [1, 1, 4, 4], box=box)).notes
+    )
+    assert "cannot run in PyTorch: MaxRoiPool" in notes
+    assert "give its PyTorch or Keras form" in notes
+
+
+def test_a_suite_with_the_neurons_of_onnx_runtimes_own_taps_replays_and_resumes():
+    """The suite is from a release without the twin, in which the model's GELU was an `erf`."""
+    shutil.copytree(Path(__file__).with_name("tapped_suite"), ".", dirs_exist_ok=True)
+    assert deepwitness.replay("suite", model="model.onnx").passed
+    resumed = deepwitness.test("model.onnx", "x.npy", 0.1, max_steps=4, out="suite", resume=True)
+    assert not any("differs" in note for note in resumed.notes)
+    assert deepwitness.replay("suite", model="model.onnx").passed
+    assert [layer.name for layer in load_model("model.onnx").layers] == ["gelu1"]
+
+
+class Stateful(nn.Module):
+    """Its state has the batch as its second axis, and its temperature has no axis at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(3, 4, batch_first=True)
+
+    def forward(self, x, state, temperature):
+        steps, last = self.gru(x, state)
+        return last[0] / temperature, steps
+
+
+def test_inputs_without_a_batch_axis_stay_with_their_seed_and_outputs_keep_their_names():
+    module, x, state = Stateful().eval(), torch.rand(3, 5, 3), torch.rand(3, 4)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            *(module, (x, state[None], torch.tensor(2.0)), "m.onnx"),
+            input_names=["x", "state", "temperature"],
+            output_names=["logits", "steps"],
+            dynamic_axes={"x": {0: "n"}, "state": {1: "n"}},
+            dynamo=False,
+        )
+    batch = Batch(x, {"state": state, "temperature": torch.tensor([1.0, 2.0, 4.0])})
+    model = load_model("m.onnx", (5, 3), samples=batch)
+    logits, steps = module(x, state[None], batch.context["temperature"][:, None])
+    assert Access.GRADIENTS in model.access
+    torch.testing.assert_close(model.scores(batch), logits)
+    np.testing.assert_allclose(model.predict(batch).outputs["steps"], steps.detach(), atol=1e-5)
+    with pytest.raises(InputError, match="Name the one to vary with --input"):
+        deepwitness.inspect("m.onnx")

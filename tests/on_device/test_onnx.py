@@ -1,0 +1,34 @@
+"""The twin of an ONNX file on a device."""
+
+from dataclasses import replace
+
+import torch
+
+from deepwitness.models.devices import Device
+from deepwitness.models.loader import load_model
+from tests import networks
+from tests.simulated_device import PLACE
+
+
+def test_the_twin_computes_shapes_on_the_host_and_copies_nothing_back(copied):
+    nodes = [
+        ("Shape", "x", "shape", {}),
+        ("Expand", "offset shape", "offsets", {}),
+        ("Add", "x offsets", "a", {}),
+        ("Relu", "a", "b", {}),
+        ("Sin", "b", "c", {}),
+        ("MatMul", "c weight", "d", {}),
+        ("Reshape", "d shape", "y", {}),
+    ]
+    weight, offset = torch.rand(3, 3), torch.tensor([-0.5, 0.0, 0.5])
+    path = networks.write_onnx("m.onnx", nodes, ["n", 3], weight=weight, offset=offset)
+    model = replace(load_model(path), device=Device("auto"))
+    inputs = torch.rand(2, 3, requires_grad=True)
+    there = inputs.detach().to(PLACE).requires_grad_()
+    copied.clear()
+    scores = model.scores(there)
+    (gradient,) = torch.autograd.grad(scores.sum(), there)
+    assert not copied
+    expected = (inputs + offset).relu().sin() @ weight
+    torch.testing.assert_close(scores.cpu(), expected)
+    torch.testing.assert_close(gradient.cpu(), torch.autograd.grad(expected.sum(), inputs)[0])
