@@ -19,7 +19,7 @@ from deepwitness.attacks import ATTACKS
 from deepwitness.criteria import CRITERIA
 from examples import retraining
 from scripts import reference
-from tests import networks
+from tests import networks, tflite_files
 from tests.models import test_hugging_face
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +32,7 @@ HOW_TO = [
     "risks",
     "suites",
     "several-inputs",
+    "quantised-models",
 ]
 GUIDES = ["tutorial", *(f"how-to/{name}" for name in HOW_TO)]
 NET = """
@@ -52,6 +53,10 @@ def user(forty, monkeypatch):
     for name in ("model.onnx", "model_int8.onnx"):
         shutil.copy(forty[0], name)
     shutil.copy(forty[1], "images.npz")
+    integer = tflite_files.Model("int8")
+    pixels = integer.input(1, *networks.IMAGE, grid=(1 / 255, -128))
+    hidden = integer.dense(pixels, integer.random(8, 180) / 4, activation=tflite_files.RELU)
+    integer.save(Path("model_int8.tflite"), integer.dense(hidden, integer.random(4, 8) / 2))
     module, rng = networks.build("pooled"), np.random.default_rng(5)
     train = rng.integers(256, size=(80, *networks.IMAGE), dtype=np.uint8)
     np.savez("train.npz", x=train, y=module(torch.tensor(train) / 255).argmax(1).numpy())

@@ -62,7 +62,8 @@ class QuantisedRange:
         return None
 
 
-def pixel_normalisation(black: float, white: float, brightest: float) -> tuple[float, float]:
-    """Return the mean and the std that take data from 0..`brightest` to `black`..`white`."""
+def pixel_normalisation(ends: tuple[float, float], brightest: float) -> tuple[float, float]:
+    """Return the mean and the std that take data from 0..`brightest` to these `ends`."""
+    black, white = ends
     std = brightest / (white - black)
     return 0.0 - black * std, std

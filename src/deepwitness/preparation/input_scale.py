@@ -19,6 +19,7 @@ from deepwitness.options.commands import SetupOptions
 from deepwitness.preparation.pictures import MOST_COMPARED, correct_answers
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.sign_test import clearly_better
+from deepwitness.tasks.classification import is_near_chance
 
 _GIVE_REAL_NUMBERS = (
     "Give the data as the float model took it, or pass the --mean and --std that bring it there. "
@@ -40,7 +41,7 @@ def with_input_scale(
     elif data.raw.dtype != np.uint8:
         return options, data
     elif ends := quantised.pixel_range():
-        mean, std = pixel_normalisation(*ends, WHITE / data.divisor)
+        mean, std = pixel_normalisation(ends, WHITE / data.divisor)
         how = f"8-bit data is scaled to run from {ends[0]:.4g} to {ends[1]:.4g} for it"
     elif data.divisor == 1 and len(data.shape) == 1:
         return options, data  # A table of small whole numbers, whose range the user has given.
@@ -73,14 +74,17 @@ def better_input_scale(options: SetupOptions, setup: Setup) -> tuple[SetupOption
     batch, labels = data.model_rows(rows), setup.labels[rows]
     correct = correct_answers(model, batch, labels)
     raw = replace(model, preprocessing=model.preprocessing.normalised([0.0], [1 / WHITE]))
-    if not clearly_better(correct_answers(raw, batch, labels), correct):
+    correct_on_raw = correct_answers(raw, batch, labels)
+    # A few inputs are too few for a sign test, but they can show that the model only guesses.
+    stops_guessing = is_near_chance(correct.mean(), model.classes) and correct_on_raw.mean() > 0.5
+    if not (stops_guessing and len(rows) > 1) and not clearly_better(correct_on_raw, correct):
         return None
     note = "The model is clearly more accurate on pixels from 0 to 255, and so gets those."
     return replace(options, std=1 / WHITE), note
 
 
 def _unknown_scale(name: str, quantised: QuantisedRange, data: Dataset) -> InputError:
-    mean, std = pixel_normalisation(quantised.low, quantised.high, WHITE / data.divisor)
+    mean, std = pixel_normalisation((quantised.low, quantised.high), WHITE / data.divisor)
     return InputError(
         f"{name} takes {quantised}, which does not show how the 8-bit values of {data.name} are "
         "to be scaled.\nPass the --mean and --std that the model was trained with. To give it "

@@ -93,6 +93,7 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
             model = rival
     _refuse_unknown_preprocessing(model, first)
     check_input_scale(model, first.inputs, _WRAP_IT)
+    _refuse_unequal_scales(model, first)
     return model
 
 
@@ -160,10 +161,10 @@ def _with_pixel_scales(
         return usual
     quantised, inputs = source.input_range, to_numpy(first.inputs)
     brightest = 1 if first.unit_range else WHITE
-    ends = quantised.pixel_range() if quantised else (0, WHITE)
+    ends = quantised.pixel_range() if quantised else (0.0, WHITE)
     candidates = list(usual)
     if ends and inputs.min() >= 0 and inputs.max() <= brightest:
-        mean, std = pixel_normalisation(*ends, brightest)
+        mean, std = pixel_normalisation(ends, brightest)
         candidates += [] if ([mean], [std]) in usual else [([mean], [std])]
     if quantised is None:
         return candidates
@@ -222,6 +223,20 @@ def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None
         raise InputError(
             f"{name} agrees with the first model on only {agreed} of {len(first.inputs)} clean "
             f"inputs, {cause}. It seems to need another size, --mean or --std.\n{_WRAP_IT}"
+        )
+
+
+def _refuse_unequal_scales(model: LoadedModel, first: FirstModel) -> None:
+    """Refuse to compare if a quantised model's scale suggests that the first one's is wrong."""
+    steps, name = model.preprocessing, first.described["name"]
+    if model.source.input_range is None or first.normalisation != NONE or not steps.normalises:
+        return
+    agreed = int(correct_answers(model, first.batch, first.answers).sum())
+    if 2 * agreed < len(first.inputs) >= FEWEST_FOR_CHANCE:
+        raise InputError(
+            f"{model.source.name} takes {model.source.input_range}, and agrees with {name} on only "
+            f"{agreed} of {len(first.inputs)} clean inputs.\nIf {name} takes that scale too, test "
+            f"it with --mean {steps.mean[0]:.7g} --std {steps.std[0]:.7g}."
         )
 
 

@@ -79,6 +79,12 @@ def test_the_labels_show_whether_a_float_model_takes_raw_pixels(tmp_path, white)
     assert deepwitness.inspect(path, (PIXELS, labels)).correct == len(labels)
 
 
+def test_a_quantised_reference_shows_that_a_float_model_has_the_wrong_scale(tmp_path):
+    tested, reference = (small_cnn(tmp_path / f, f, (0, 255)) for f in ("float32", "int8"))
+    with pytest.raises(InputError, match=r"agrees with .* on only(.|\n)*--std 0.003921569"):
+        deepwitness.test(tested, PIXELS, eps="1/255", against=reference)
+
+
 def test_an_integer_input_without_a_scale_gets_whole_numbers(tmp_path):
     model = Model()
     x = model.op("CAST", model.input(1, 8, 8, 3, dtype="uint8"))
@@ -133,7 +139,7 @@ def test_nothing_is_proved_about_an_integer_model(tmp_path, form):
     path, data = linear_model(tmp_path / "model.tflite", form), (np.ones((2, 2)), [0, 0])
     result = deepwitness.audit(path, data, eps=0.1, range=(-2, 2), max_steps=2)
     assert (result.correct, result.robust, result.proved) == (2, 2, 0)
-    with pytest.raises(InputError, match="graph|quantised"):
+    with pytest.raises(InputError, match="graph"):
         deepwitness.verify(path, data, eps=0.1, range=(-2, 2))
 
 

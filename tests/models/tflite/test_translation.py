@@ -1,5 +1,8 @@
 """Each operator's translation is run in ONNX Runtime, and compared with a bare LiteRT."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -288,3 +291,9 @@ def test_every_rule_has_a_case():
         OPERATORS[name](model, model.input(*SHAPE))
         tested |= {code.builtinCode for code in model.model.operatorCodes}
     assert [name for name in RULES if getattr(schema.BuiltinOperator, name) not in tested] == []
+
+
+def test_the_reference_lists_every_rule():
+    page = (Path(__file__).parents[3] / "docs/reference/tflite.md").read_text(encoding="utf-8")
+    rows = [line for line in page.split("## Operators")[1].splitlines() if line.startswith("|")]
+    assert set(re.findall(r"`(\w+)`", "".join(rows))) == set(RULES)

@@ -19,7 +19,7 @@ def is_guided(setting: Setting) -> bool:
 def run_guided(search: Search, points: Tensor, seeds: Array) -> Trace:
     """Run points so that their gradients can be taken.
 
-    A model without any, such as a quantised one, borrows those of a model of `--against`.
+    A model without any, such as a served one, borrows those of a model of `--against`.
     """
     if search.gradients or (surrogate := _surrogate(search)) is None:
         return search.run_for_gradients(points, seeds)

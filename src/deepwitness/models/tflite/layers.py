@@ -128,13 +128,14 @@ def _lstm(call: Call, x: Value, *operands: Any) -> Value:
     sequences, steps, features = x.shape
     units = len(weights[0])
     # TFLite orders the gates as input, forget, cell and output, and ONNX has the output second.
-    weights, recurrent, biases = (
+    kernel, recurrent_kernel, bias = (
         np.concatenate([constant(part[gate], "weights") for gate in (0, 3, 1, 2)])[None]
         for part in (weights, recurrent, biases)
     )
     by_step = writer.node("Transpose", [writer.reshape(x, (steps, features))], (), perm=[1, 0, 2])
-    both_biases = np.pad(biases, ((0, 0), (0, 4 * units)))
-    states = writer.node("LSTM", [by_step, weights, recurrent, both_biases], (), hidden_size=units)
+    both_biases = np.pad(bias, ((0, 0), (0, 4 * units)))
+    arguments = by_step, kernel, recurrent_kernel, both_biases
+    states = writer.node("LSTM", arguments, (), hidden_size=units)
     by_row = writer.node("Transpose", [states], (steps, 1, units), perm=[2, 0, 1, 3])
     result = writer.reshape(by_row, (sequences, steps, units))
     return writer.transpose(result, (1, 0, 2)) if time_major else result

@@ -25,12 +25,11 @@ class Ending:
 
 def ending_of(network: Network, output: int) -> Ending:
     last, output_step = _traced_back(network, output)
-    link = last and _LINKS.get(last.name)
-    if last is None or link is None:
-        return Ending(last and last.name, None, output_step, output_step)
+    if last is None or last.name not in _LINKS:
+        return Ending(last.name if last else None, None, output_step, output_step)
     _, step = _traced_back(network, last.inputs[0])
     gain = getattr(last.options, "beta", 1.0)
-    return Ending(last.name, link, output_step, step and step * gain)
+    return Ending(last.name, _LINKS[last.name], output_step, step and step * gain)
 
 
 def choose_scores(network: Network, wanted: str | None) -> tuple[str, list[str]]:
