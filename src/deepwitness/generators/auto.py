@@ -5,7 +5,7 @@ those that look for failures.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
@@ -54,17 +54,24 @@ class Arm:
     """The forward passes that it has spent since before its last reward. At first, an estimate."""
     reward: int = 0
     """What its last step found."""
+    left: int = 1
+    """How much was left to find before that step."""
 
-    @property
-    def priority(self) -> float:
-        return (self.reward + self.prior) / self.work
+    def priority(self, left: int) -> float:
+        """Return the expected reward per pass. A step is taken to find the same share of what is
+        `left` as the last one did."""
+        return (self.reward * min(left / self.left, 1) + self.prior) / self.work
 
 
 class Bandit:
-    """A greedy bandit over methods with one aim. A reward is a rise in `count_results`."""
+    """A greedy bandit over methods with one aim.
 
-    def __init__(self, arms: Iterator[Arm], count_results: Callable[[Search], int]) -> None:
-        self._arms, self._count_results = list(arms), count_results
+    A reward is the number of requirements that a step closed if the bandit `covers`, and else that
+    of its new distinct failures.
+    """
+
+    def __init__(self, arms: Iterator[Arm], covers: bool) -> None:
+        self._arms, self._covers = list(arms), covers
         self._last: tuple[Arm, int, float] | None = None
         """The arm of the last step, with the count of results and the work before that step."""
         self.work = 0.0
@@ -73,9 +80,10 @@ class Bandit:
     def propose(self, search: Search) -> Proposal | None:
         self.credit_last_step(search)
         results, work = self._count_results(search), search.budget.work
-        for arm in sorted(self._arms, key=lambda arm: -arm.priority):
+        left = 1 + int(search.frontier.open.sum()) if self._covers else 1
+        for arm in sorted(self._arms, key=lambda arm: -arm.priority(left)):
             if (proposal := arm.generator.propose(search)) is not None:
-                self._last = arm, results, work
+                self._last, arm.left = (arm, results, work), left
                 return proposal
         return None
 
@@ -99,14 +107,17 @@ class Bandit:
             return math.inf
         return self._recent_reward / max(self._count_results(search), 1) / self._recent_work
 
+    def _count_results(self, search: Search) -> int:
+        return search.frontier.closed if self._covers else len(search.corpus.failures)
+
 
 @GENERATORS.register("auto")
 class Auto:
     """Sampling, fuzzing and concolic search, beside the failure search, each as it pays."""
 
     def __init__(self, setting: Setting) -> None:
-        self._covering = Bandit(_coverage_arms(setting), lambda search: search.frontier.closed)
-        self._failing = Bandit(_failure_arms(setting), lambda search: len(search.corpus.failures))
+        self._covering = Bandit(_coverage_arms(setting), covers=True)
+        self._failing = Bandit(_failure_arms(setting), covers=False)
 
     def propose(self, search: Search) -> Proposal | None:
         failing, covering = self._failing, self._covering
@@ -125,7 +136,7 @@ def concolic(setting: Setting) -> Generator:
     """Concolic search alone: follow a stored test's path to an open goal, in any norm."""
     setting.require_gradients()
     setting.require_goals()
-    return Bandit(_concolic_arms(setting), lambda search: search.frontier.closed)
+    return Bandit(_concolic_arms(setting), covers=True)
 
 
 def _coverage_arms(setting: Setting) -> Iterator[Arm]:
