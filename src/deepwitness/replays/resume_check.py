@@ -83,12 +83,13 @@ def same_data(suite: Suite, setup: Setup) -> bool:
 
 
 def same_batch(stored: Batch, current: Batch) -> bool:
-    """Return whether two batches have equal inputs in an equal context."""
+    """Return whether two batches have equal inputs in a context of equal values and types."""
     if stored.context.keys() != current.context.keys():
         return False
     pairs = [(stored.context[name], current.context[name]) for name in stored.context]
     return all(
-        np.array_equal(to_numpy(first), to_numpy(second), equal_nan=True)
+        first.dtype == second.dtype
+        and np.array_equal(to_numpy(first), to_numpy(second), equal_nan=True)
         for first, second in [(stored.inputs, current.inputs), *pairs]
     )
 
