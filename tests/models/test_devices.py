@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -80,3 +81,22 @@ def test_a_device_that_is_unknown_or_missing_is_refused(small, monkeypatch):
     }.items():
         with pytest.raises(InputError, match=words):
             deepwitness.cover(*small, device=name)
+
+
+def test_results_are_the_cpus_and_replay_there(device, forty):
+    assert deepwitness.cover(*forty, device=device).criteria == deepwitness.cover(*forty).criteria
+    verdicts = [deepwitness.verify(*forty, "3/255", device=own) for own in (device, "cpu")]
+    assert verdicts[0].verdicts == verdicts[1].verdicts
+    result = deepwitness.audit(*forty, "3/255", max_steps=200, device=device)
+    assert result.proved <= verdicts[1].proved == result.robust
+    assert deepwitness.replay(result.suite).passed
+
+
+@pytest.mark.parametrize("method", ["fresh", "intervals"])
+def test_training_gives_the_cpus_model(device, forty, method):
+    given = networks.build("pooled"), forty[1], 0.01
+    results = [
+        deepwitness.harden(*given, method=method, max_steps=3, device=own)
+        for own in (device, "cpu")
+    ]
+    assert np.isclose(results[0].after.correct, results[1].after.correct, atol=1)

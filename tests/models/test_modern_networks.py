@@ -64,6 +64,8 @@ def test_an_activation_that_is_written_out_is_one_layer(name, hide):
 def test_another_formula_counts_by_the_activations_that_it_calls(hide):
     module = mlp(lambda x: x * torch.sigmoid(3 * x))
     assert names(load_model(off_graph(module) if hide else module, (4,))) == [("sigmoid1", (6,))]
+    twice = mlp(lambda x: functional.leaky_relu(x).relu())
+    assert len(load_model(off_graph(twice) if hide else twice, (4,)).layers) == 2
 
 
 @pytest.mark.parametrize("activation", [nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish()], ids=repr)

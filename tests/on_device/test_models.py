@@ -1,7 +1,6 @@
 import shutil
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
@@ -72,25 +71,6 @@ class TestAccelerator:
             ]
         torch.testing.assert_close(*both, atol=1e-5, rtol=1e-4)
         assert next(module.parameters()).is_cpu
-
-    def test_results_are_the_cpus_and_replay_there(self, device, forty):
-        assert (
-            deepwitness.cover(*forty, device=device).criteria == deepwitness.cover(*forty).criteria
-        )
-        verdicts = [deepwitness.verify(*forty, "3/255", device=own) for own in (device, "cpu")]
-        assert verdicts[0].verdicts == verdicts[1].verdicts
-        result = deepwitness.audit(*forty, "3/255", max_steps=200, device=device)
-        assert result.proved <= verdicts[1].proved == result.robust
-        assert deepwitness.replay(result.suite).passed
-
-    @pytest.mark.parametrize("method", ["fresh", "intervals"])
-    def test_training_gives_the_cpus_model(self, device, forty, method):
-        given = networks.build("pooled"), forty[1], 0.01
-        results = [
-            deepwitness.harden(*given, method=method, max_steps=3, device=own)
-            for own in (device, "cpu")
-        ]
-        assert np.isclose(results[0].after.correct, results[1].after.correct, atol=1)
 
 
 def pooled(tapped):

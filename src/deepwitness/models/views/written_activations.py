@@ -87,12 +87,13 @@ def recognise(
 ) -> tuple[Hashable, Activation] | None:
     """Return the root and the activation function that a step has just completed, if any.
 
-    If the step `is_call` of an activation function on the root itself, nothing is written out.
+    A step that `is_call` of an activation function is a layer of its own if it acts on the root
+    itself, or on the result of another activation.
     """
     for root, formula in reversed(formulas.items()):
         if not formula.calls or not formula.values.is_floating_point():
             continue
-        if is_call and _equal(operands[0][root].values, POINTS):
+        if is_call and (len(formula.calls) > 1 or _equal(operands[0][root].values, POINTS)):
             continue
         if any(_equal(operand[root].values, formula.values) for operand in operands):
             continue
