@@ -28,11 +28,6 @@ class OutcomeScores:
     target_labels: Tensor | None = None
     """In a targeted attack, the outcome that each row is to be driven to."""
 
-    @property
-    def untargeted(self) -> "OutcomeScores":
-        """Return the same scores without target labels."""
-        return self if self.target_labels is None else self._without_targets
-
     def margin(self) -> Tensor:
         """Return Carlini and Wagner's margin: the lead of the best wrong outcome, or the target."""
         return self._margin
@@ -78,10 +73,6 @@ class OutcomeScores:
     def _chosen(self) -> Tensor:
         """Return the target's column, or without a target the label's. Shape (N, 1)."""
         return (self.labels if self.target_labels is None else self.target_labels)[:, None]
-
-    @cached_property
-    def _without_targets(self) -> "OutcomeScores":
-        return OutcomeScores(self.scores.detach(), self.labels)
 
     @cached_property
     def _others(self) -> Tensor:

@@ -104,33 +104,24 @@ class Target:
         """
         np.add.at(self.queries, seeds, 1)
         assert self.most_queries == math.inf or self.queries[seeds].max() <= self.most_queries
-        outcomes = self.outcome_scores(points, seeds, targets, in_region)
-        margins = self._failure_margins(outcomes)
-        failed = (margins > 2 * self.tie_margins[seeds]) & np.isfinite(margins)
-        if self.asks_original and len(rows := np.flatnonzero(failed)):
-            winners = to_numpy(outcomes.scores[rows].argmax(1))
-            failed[rows] = self.original_outcomes(points[rows].detach(), seeds[rows]) == winners
-            refuted = rows[~failed[rows]]
-            np.maximum.at(self.refuted_margins, seeds[refuted], margins[refuted])
-        return outcomes, failed
-
-    def outcome_scores(
-        self, points: Tensor, seeds: Array, targets: Tensor | None, in_region: bool
-    ) -> OutcomeScores:
-        """Run the model, and return the scaled score of each outcome."""
         raw = self._model_scores(points, seeds)
         scores, labels = self.model.task.outcome_scores(raw, self.expected[seeds])
         if targets is not None and (missing := int(targets.max()) + 1 - scores.shape[1]) > 0:
             scores = torch.nn.functional.pad(scores, (0, missing))
         outcomes = OutcomeScores((scores * self.scale).clamp(min=LOWEST_SCORE), labels, targets)
-        if in_region:
-            self._note_wrong_answers(raw, self._failure_margins(outcomes), seeds)
-        return outcomes
 
-    def original_outcomes(self, points: Tensor, seeds: Array) -> Array:
-        """Return the outcome of each point in the user's own runtime."""
-        answers = self.model.original_answers(self.batch(points, seeds))
-        return self.model.task.outcomes(answers, self.expected[seeds])
+        # An untargeted attack may aim at a label too, but any wrong answer is then a failure.
+        only_aims = targets is not None and self.target_labels is None
+        judged = OutcomeScores(outcomes.scores.detach(), labels) if only_aims else outcomes
+        margins = to_numpy(judged.margin())
+        if in_region:
+            self._note_wrong_answers(raw, margins, seeds)
+        failed = (margins > 2 * self.tie_margins[seeds]) & np.isfinite(margins)
+        if self.asks_original and len(rows := np.flatnonzero(failed)):
+            failed[rows] = self._original_agrees(points[rows], seeds[rows], outcomes.scores[rows])
+            refuted = rows[~failed[rows]]
+            np.maximum.at(self.refuted_margins, seeds[refuted], margins[refuted])
+        return outcomes, failed
 
     def start_asking_original(self) -> bool:
         """Check each failure in the user's own runtime from now on, and return whether that is new.
@@ -151,10 +142,11 @@ class Target:
         padded = self.batch(points, np.concatenate([seeds, seeds[:padding]]))
         return self.model.scores(padded, self.leak)[:-padding]
 
-    def _failure_margins(self, outcomes: OutcomeScores) -> Array:
-        # An untargeted attack may aim at a label too, but any wrong answer is then a failure.
-        judged = outcomes.untargeted if self.target_labels is None else outcomes
-        return to_numpy(judged.margin())
+    def _original_agrees(self, points: Tensor, seeds: Array, scores: Tensor) -> Array:
+        """Return where the user's own runtime gives the outcome that has the highest score."""
+        answers = self.model.original_answers(self.batch(points.detach(), seeds))
+        outcomes = self.model.task.outcomes(answers, self.expected[seeds])
+        return np.asarray(outcomes == to_numpy(scores.argmax(1)))
 
     def _note_wrong_answers(self, raw: Tensor, margins: Array, seeds: Array) -> None:
         task, is_unclear = self.model.task, np.ones(len(seeds), dtype=bool)
