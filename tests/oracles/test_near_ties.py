@@ -53,6 +53,7 @@ def test_the_margins_and_the_step_tell_near_ties_from_real_changes(tmp_path, ord
         assert "4 of 5 (80.00 %) for float32.tflite" in text
         assert f"1 of 5 (20.00 %) with {reference.name}" in text
         assert "2 real changes and 2 near ties" in text
+        assert "<th>correct</th>" not in text
 
 
 def tflite_pair(folder):
