@@ -143,6 +143,18 @@ def test_a_suite_with_the_neurons_of_onnx_runtimes_own_taps_replays_and_resumes(
     assert [layer.name for layer in load_model("model.onnx").layers] == ["gelu1"]
 
 
+def test_an_input_of_undeclared_shape_takes_that_of_the_data():
+    path = networks.write_onnx("m.onnx", [("Mul", "x gain", "y", {})], ["n", 3])
+    stored = onnx.load(path)
+    stored.graph.input.append(
+        onnx.helper.make_tensor_value_info("gain", onnx.TensorProto.FLOAT, None)
+    )
+    onnx.save(stored, path)
+    batch = Batch(torch.rand(4, 3), {"gain": torch.rand(4, 3)})
+    model = load_model(path, (3,), samples=batch)
+    torch.testing.assert_close(model.scores(batch), batch.inputs * batch.context["gain"])
+
+
 class Stateful(nn.Module):
     """Its state has the batch as its second axis, and its temperature has no axis at all."""
 

@@ -37,6 +37,8 @@ class Signature:
             if tensor.elem_type not in _TYPES or not (tensor.shape.dim or values[1:]):
                 raise undeclared(name, value.name)
         axes = {value.name: list(value.type.tensor_type.shape.dim) for value in values}
+        shapeless = {value.name for value in values if not value.type.tensor_type.HasField("shape")}
+        axes |= {key: [_Axis()] for key in shapeless}
         # The input that a search varies is most likely one of floats with several axes.
         leading = max(values, key=lambda v: (len(axes[v.name]) > 1, _dtype(v).kind == "f")).name
         first = axes[leading][0] if len(axes[leading]) > 1 else None
@@ -49,7 +51,8 @@ class Signature:
         for value in values:
             sizes = [_size(axis, first, batch) for axis in axes[value.name]]
             shape = tuple(sizes if value.name in unbatched else sizes[1:])
-            inputs.append(ModelInput(value.name, _dtype(value), shape))
+            declared = None if value.name in shapeless else shape
+            inputs.append(ModelInput(value.name, _dtype(value), declared))
         return cls(tuple(inputs), batch, frozenset(unbatched))
 
 
