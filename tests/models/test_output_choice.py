@@ -48,7 +48,7 @@ def test_a_suite_that_was_made_from_the_label_still_replays(export, monkeypatch)
     model = networks.to_onnx(model, "m.onnx", (1,)) if export else model
     with monkeypatch.context() as earlier, torch.no_grad():
         earlier.setattr("deepwitness.models.outputs._is_argmax", lambda *_: False)
-        earlier.setattr("deepwitness.models.onnx.file.scores_behind", lambda *_: None)
+        earlier.setattr("deepwitness.models.onnx.outputs.scores_behind", lambda *_: None)
         suite = deepwitness.test(model, (X, Y), 0.15, max_steps=2).suite
     replayed = deepwitness.replay(suite, model=model)
     assert (replayed.same_model, replayed.passed) == (True, True)

@@ -13,6 +13,7 @@ from torch import nn
 import deepwitness
 from deepwitness.core.model import Access
 from deepwitness.models.loader import load_model
+from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.twin import registry
 from deepwitness.models.onnx.twin.operators import convolutions, quantisation
 from tests import networks
@@ -97,6 +98,21 @@ def test_the_default_attack_breaks_every_seed_that_transferred_examples_break():
     broken = {row.tobytes() for row in arrays["seed_x"][failed]}
     assert broken >= {row.tobytes() for row in INPUTS.numpy()[transferred]}
     assert 5 < transferred.sum() < len(INPUTS)
+
+
+def test_a_runtime_whose_sums_overflow_still_judges_and_the_gradients_stay(monkeypatch):
+    """Halved results stand in for the overflow, which only some processors have."""
+    named = Session.named
+
+    def overflowing(session, outputs, feed):
+        results = named(session, outputs, feed)
+        return results if session.exact else {name: x // 2 for name, x in results.items()}
+
+    monkeypatch.setattr(Session, "named", overflowing)
+    path = quantised(cnn(), "QOperator")
+    model = load_model(path, SHAPE, samples=INPUTS)
+    assert Access.GRADIENTS in model.access
+    np.testing.assert_array_equal(model.scores(INPUTS), in_runtime(path, INPUTS) // 2)
 
 
 def rounding_down(x, scale, zero_point=None, *, rounds, **attributes):

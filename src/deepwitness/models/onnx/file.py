@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -14,34 +14,30 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.batch import Batch, Context
-from deepwitness.core.errors import InputError, unknown_name
+from deepwitness.core.errors import InputError
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT64
 from deepwitness.graph.wiring import Value
-from deepwitness.models.onnx.importer import import_onnx, integer_consumers, nodes_needed_for
+from deepwitness.models.onnx.feeding import Feeder, Values
+from deepwitness.models.onnx.importer import import_onnx, integer_consumers
 from deepwitness.models.onnx.outputs import (
+    choose_output,
     is_top_k,
     logits_behind,
     quantisation_step,
-    scores_behind,
 )
 from deepwitness.models.onnx.reader import read_onnx
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.signature import Signature, undeclared
 from deepwitness.models.onnx.tapper import Tapper
 from deepwitness.models.onnx.twin.errors import REMEDY, TwinError
-from deepwitness.models.onnx.twin.operators.casts import straight_through
 from deepwitness.models.onnx.twin_tapper import TwinTapper
-from deepwitness.models.outputs import scores_note, with_rows
+from deepwitness.models.outputs import with_rows
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
-Values = TypeVar("Values", Array, Tensor)
-
 _LOOKUPS = {"Gather", "GatherElements", "GatherND", "OneHot", "EmbedLayerNormalization"}
-_READING_AS_NUMBERS = "Cast", "ConvInteger", "Dequantize", "MatMulInteger", "QLinear", "Shape"
-"""The operators whose names start so give the same for whole numbers that are held as floats."""
 
 
 class OnnxFile(Source):
@@ -56,9 +52,8 @@ class OnnxFile(Source):
         self.name = str(path)
         self._model, self.fingerprint = read_onnx(path)
         self._session = Session(self.name, str(path.absolute()))
-        self._label: str | None = None
-        """The output that holds the label, where the scores were taken in its place."""
-        chosen = self._choose_output(output)
+        chosen, self._label, self.notes = choose_output(self.name, self.graph, output)
+        self.declared_task = self._label and "classification"
         self.output_name = chosen.name
         self.output_is_sorted = is_top_k(self.graph, chosen.name)
         self.output_step = quantisation_step(self.graph, chosen.name)
@@ -97,12 +92,11 @@ class OnnxFile(Source):
         if dtype is None or dtype.kind == "b":
             raise undeclared(self.name, self.varied_input.name)
         self.integer_type = dtype if dtype.kind in "iu" else None
-        consumers = integer_consumers(self.graph, *self.ends)
-        self._integer_consumers = [node.op_type for node in consumers]
-        """The operators that compute with the varied input, if that holds integers."""
+        consumers = [node.op_type for node in integer_consumers(self.graph, *self.ends)]
+        self._feeder = Feeder(self.varied_input.name, dtype, self._unbatched, consumers)
 
     def prepare(self, preprocessing: Preprocessing) -> None:
-        if lookups := [name for name in self._integer_consumers if name in _LOOKUPS]:
+        if lookups := [name for name in self._feeder.integer_consumers if name in _LOOKUPS]:
             raise InputError(
                 f"{self.name} takes integer ids, which it looks up with {lookups[0]}, and a "
                 "distance between ids means nothing.\nFor a text model, save its tokenizer beside "
@@ -119,23 +113,26 @@ class OnnxFile(Source):
             builder.roundoff = FLOAT64
         if self.input_name in self._unbatched:
             value = value.reshaped(value.shape[1:])
-        inputs = {self.ends[0]: value, **self._without_batch_axes(self.checked_context(context))}
+        arrays = self._feeder.without_batch_axes(self.checked_context(context))
+        inputs = {self._feeder.varied: value, **arrays}
         return import_onnx(self._model, self.output_name, builder, inputs, self.batch or 1)
 
     def prepare_taps(self, probes: Batch, stored: dict[str, Any] | None) -> list[str]:
         """Check the twin. If it fails, ONNX Runtime's own values are tapped, without gradients."""
-        if stored is not None and not stored.get("twin"):
-            self.uses_twin = False
+        chosen = next(value for value in self.graph.output if value.name == self.output_name)
+        gives_names = chosen.type.tensor_type.elem_type == onnx.TensorProto.STRING
+        self.uses_twin = False
+        if gives_names or (stored is not None and not stored.get("twin")):
             return []
         try:
             self._check_twin(probes)
-        except (TwinError, ViewError) as error:
-            self.uses_twin = False
-            finding = error.finding if isinstance(error, TwinError) else str(error)
-            # Trees and their like have no gradient in any form, and labels have none either.
-            if "ai.onnx.ml" not in finding and "names" not in finding:
+        except ViewError as error:
+            return [str(error)]
+        except TwinError as error:
+            if error.has_remedy:
                 self.notes.append(f"Warning: attacks get no gradients of this model. {REMEDY}")
-            return [finding]
+            return [error.finding]
+        self.uses_twin = True
         self.is_rounded = self._twin.is_steered or self._twin.is_coarse
         return []
 
@@ -144,12 +141,11 @@ class OnnxFile(Source):
             # The fixed inputs in 0..1 would round to little more than zeros.
             batch = batch.with_inputs(batch.inputs * (255 if batch.inputs.abs().max() <= 1 else 1))
         if not self.uses_twin:
-            return self._tapper.survey(
-                self._arrays(batch), partial(self._tensor, inputs=len(batch))
-            )
+            as_rows = partial(self._tensor, inputs=len(batch))
+            return self._tapper.survey(self._arrays(batch), as_rows)
         read = partial(self._read, inputs=len(batch))
         try:
-            survey, outputs = self._twin.survey(self._tensors(batch), self.ends[0], read)
+            survey, outputs = self._twin.survey(self._tensors(batch), self._feeder.varied, read)
         except TwinError as error:
             raise ViewError(error.finding) from None
         survey.outputs = outputs.cpu()
@@ -178,44 +174,17 @@ class OnnxFile(Source):
 
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         names = [value.name for value in self.graph.output]
-        outputs = self._session.named(names, self._feed(inputs, context))
+        outputs = self._session.named(names, self._feeder.arrays(inputs, context))
         chosen = outputs.pop(self.output_name, np.empty(0))
         others = {name: values for name, values in outputs.items() if values.size}
         return {self.output_name: self._rows(chosen, len(inputs)), **with_rows(others, len(inputs))}
 
-    def _feed(self, inputs: Array, context: NamedArrays) -> dict[str, Array]:
-        """Return a batch as ONNX Runtime takes it."""
-        if self.integer_type is not None and inputs.dtype.kind == "f":
-            # The data was checked when the model was loaded, and tests lie on its grid. Only
-            # probes and the steps of a search lie between whole numbers.
-            limits = np.iinfo(self.integer_type)
-            inputs = inputs.astype(np.float64).round().clip(limits.min, limits.max)
-        with np.errstate(all="ignore"):
-            cast = inputs.astype(self.varied_input.dtype, copy=False)
-        feed = self._without_batch_axes({self.ends[0]: cast, **context})
-        return {name: np.asarray(values) for name, values in feed.items()}
-
     def _arrays(self, batch: Batch) -> dict[str, Array]:
-        return self._feed(to_numpy(batch.inputs), self.checked_context(batch.context))
+        return self._feeder.arrays(to_numpy(batch.inputs), self.checked_context(batch.context))
 
     def _tensors(self, batch: Batch) -> dict[str, Tensor]:
-        """Return a batch as the twin takes it, with the values that ONNX Runtime would get."""
-        inputs = batch.inputs.to(self._place)
-        dtype: torch.dtype = getattr(torch, str(self.varied_input.dtype))
-        if self.integer_type is not None and inputs.is_floating_point():
-            limits = np.iinfo(self.integer_type)
-            inputs = straight_through(inputs, lambda x: x.round().clamp(limits.min, limits.max))
-            if all(name.startswith(_READING_AS_NUMBERS) for name in self._integer_consumers):
-                dtype = torch.float32  # Integers would have no gradient.
-        elif dtype == torch.float16:
-            inputs, dtype = straight_through(inputs, lambda x: x.half().float()), torch.float32
-        tensors = {self.ends[0]: inputs.to(dtype)}
-        for name, values in self.context_tensors(batch.context, self._place).items():
-            tensors[name] = values.float() if values.dtype == torch.float16 else values
-        return self._without_batch_axes(tensors)
-
-    def _without_batch_axes(self, feed: Mapping[str, Values]) -> dict[str, Values]:
-        return {name: rows[0] if name in self._unbatched else rows for name, rows in feed.items()}
+        context = self.context_tensors(batch.context, self._place)
+        return self._feeder.tensors(batch.inputs.to(self._place), context)
 
     def _check_twin(self, probes: Batch) -> None:
         batches = [probes]
@@ -253,28 +222,6 @@ class OnnxFile(Source):
         if rows.dtype.kind not in "fiub":
             raise ViewError("gives names as its output")
         return torch.from_numpy(rows.astype(np.float32 if rows.dtype.kind == "f" else np.int64))
-
-    def _choose_output(self, wanted: str | None) -> onnx.ValueInfoProto:
-        """Return the output with this name or index, or else the likeliest to hold the scores."""
-        outputs = {value.name: value for value in self._model.graph.output}
-        names = list(outputs)
-        if wanted is None and len(names) > 1:
-            # Features that a further layer turns into another output are not the scores.
-            graph = self._model.graph
-            layers = [node.output[0] for node in graph.node if node.op_type in ("Gemm", "MatMul")]
-            read = {key for node in nodes_needed_for(graph, *layers) for key in node.input}
-            wanted = next((name for name in names if name not in read), names[0])
-            note = f"Of the model's outputs, {wanted} is taken; --output picks another."
-            if scores := scores_behind(graph, wanted):
-                note = scores_note(scores, wanted)
-                self._label, wanted = wanted, scores
-                self.declared_task = "classification"
-            self.notes.append(note)
-        by_index_or_name = {str(index): outputs[name] for index, name in enumerate(names)} | outputs
-        wanted = wanted or names[0]
-        if wanted not in by_index_or_name:
-            raise unknown_name(f"output of {self.name}", wanted, names)
-        return by_index_or_name[wanted]
 
     @cached_property
     def _twin(self) -> TwinTapper:

@@ -1,15 +1,47 @@
 """What an ONNX graph's last nodes say about the meaning and the precision of its outputs."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from deepwitness.core.errors import unknown_name
+from deepwitness.models.onnx.importer import nodes_needed_for
+from deepwitness.models.outputs import scores_note
+
 _RELABELLING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _KEEPING_ORDER = {"Identity", "Softmax", "LogSoftmax"}
 _CONVERTING = {"QuantizeLinear", "DequantizeLinear"}
 _LINKS = {"Softmax", "LogSoftmax", "Sigmoid"}
+
+
+class ChosenOutput(NamedTuple):
+    value: onnx.ValueInfoProto
+    label: str | None
+    """The output that holds the label, where the scores were taken in its place."""
+    notes: list[str]
+
+
+def choose_output(model: str, graph: onnx.GraphProto, wanted: str | None) -> ChosenOutput:
+    """Return the output with this name or index, or else the likeliest to hold the scores."""
+    outputs = {value.name: value for value in graph.output}
+    names = list(outputs)
+    if wanted is not None or len(names) == 1:
+        by_index_or_name = {str(index): outputs[name] for index, name in enumerate(names)} | outputs
+        wanted = wanted or names[0]
+        if wanted not in by_index_or_name:
+            raise unknown_name(f"output of {model}", wanted, names)
+        return ChosenOutput(by_index_or_name[wanted], None, [])
+    # Features that a further layer turns into another output are not the scores.
+    layers = [node.output[0] for node in graph.node if node.op_type in ("Gemm", "MatMul")]
+    read = {key for node in nodes_needed_for(graph, *layers) for key in node.input}
+    name = next((name for name in names if name not in read), names[0])
+    if scores := scores_behind(graph, name):
+        return ChosenOutput(outputs[scores], name, [scores_note(scores, name)])
+    note = f"Of the model's outputs, {name} is taken; --output picks another."
+    return ChosenOutput(outputs[name], None, [note])
 
 
 def scores_behind(graph: onnx.GraphProto, label: str) -> str | None:

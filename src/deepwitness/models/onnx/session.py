@@ -18,26 +18,32 @@ FIRST_RUN_SECONDS = 60
 
 
 class Session:
-    def __init__(self, name: str, model: str | bytes) -> None:
-        """`model` is a path, or a serialised model."""
-        self._name, self._model = name, model
+    def __init__(self, name: str, model: str | bytes, exact: bool = False) -> None:
+        """`model` is a path, or a serialised model.
+
+        On x86 processors without VNNI, sums of 8-bit products can overflow. An `exact` session has
+        slower kernels that do not, and so may answer otherwise than the deployed model.
+        """
+        self._name, self._model, self.exact = name, model, exact
         self._session: Any = None
 
     @classmethod
-    def exposing(cls, name: str, model: onnx.ModelProto, values: Iterable[str]) -> Self:
+    def exposing(
+        cls, name: str, model: onnx.ModelProto, values: Iterable[str], exact: bool = False
+    ) -> Self:
         """Return a session that also has these inner values of the model as outputs."""
         declared = len(model.graph.output)
         extra = set(values) - {value.name for value in model.graph.output}
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, sorted(extra)))
         try:
-            return cls(name, model.SerializeToString())
+            return cls(name, model.SerializeToString(), exact)
         except Exception:  # Protobuf's error for this differs between its versions.
             raise ViewError("is too large for its neurons to be tapped") from None
         finally:
             del model.graph.output[declared:]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (self._name, self._model)
+        return Session, (self._name, self._model, self.exact)
 
     def run(self, outputs: list[str], feed: dict[str, Array]) -> list[Any]:
         options = onnxruntime.RunOptions()
@@ -70,6 +76,8 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         # Its idle threads would otherwise spin, and take the cores from PyTorch.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if self.exact:
+            options.add_session_config_entry("session.x64quantprecision", "1")
         return onnxruntime.InferenceSession(
             self._model, options, ["CPUExecutionProvider"], enable_fallback=False
         )

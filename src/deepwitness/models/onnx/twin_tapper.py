@@ -6,10 +6,9 @@ replaced by the runtime's own, and only the gradient is the twin's. That is BPDA
 and Wagner, 2018).
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -17,47 +16,18 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
-from deepwitness.core.tolerances import close
 from deepwitness.models.onnx.outputs import logits_behind, quantised_values
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.twin.element_types import as_tensor
 from deepwitness.models.onnx.twin.module import Twin
 from deepwitness.models.onnx.twin.operators.casts import straight_through
 from deepwitness.models.onnx.twin.program import Adjustment
+from deepwitness.models.onnx.twin_check import Outputs, check_output, check_steps
 from deepwitness.models.pytorch.surveyor import Surveyor
 from deepwitness.models.pytorch.watcher import Watcher
-from deepwitness.models.source import ViewError
-from deepwitness.models.views.links import guess_link
-from deepwitness.models.views.logit_check import SMALLEST_SOFTMAX
 from deepwitness.models.views.taps import Survey, Visitor
 
-AGREEMENT = 1e-3
-"""How far the twin's outputs may lie from the runtime's, as a share of their size."""
-COARSE_AGREEMENT = 2e-2
-"""The same where the runtime rounds at places of its own choice: in float16, and in products with
-quantised weights."""
-MOST_STEPS = 2
-"""How many steps a quantised value may lie from the runtime's, given the same operands."""
-MEAN_STEPS = 1 / 3
-"""The same for a tensor's mean. A twin that rounded down, or shifted values, would have 1/2."""
-NOISE_FACTOR = 4
-"""How many times further apart the two may lie than rounding alone moves either of them."""
-
 Tensors = Mapping[str, Tensor]
-
-
-class _Outputs(NamedTuple):
-    """One output for one batch: the twin's, the twin's without rounding, and the runtime's."""
-
-    ours: Array
-    unrounded: Array
-    theirs: Array
-
-    def as_rows(self) -> "_Outputs":
-        """Return matrices, with 0 wherever the runtime's value is not finite."""
-        shape = len(self.theirs) if self.theirs.ndim > 1 else 1, -1
-        is_finite = np.isfinite(self.theirs)
-        return _Outputs(*(np.where(is_finite, x, 0).reshape(shape).astype(float) for x in self))
 
 
 class TwinTapper:
@@ -107,38 +77,41 @@ class TwinTapper:
         return outputs
 
     def check(self, judge: Session, feeds: Sequence[tuple[Tensors, NamedArrays]]) -> None:
-        """Raise `ViewError` unless the twin computes what ONNX Runtime does.
+        """Raise `TwinError` unless the twin computes what ONNX Runtime does.
 
         `feeds` has each of some batches as the twin takes it, and as the runtime does.
         """
-        runs = [self._run_both(judge, *feed) for feed in feeds]
-        share = COARSE_AGREEMENT if self.is_coarse else AGREEMENT
-        for name in self._outputs:
-            _check_output([run[name] for run in runs], share)
-
-    def _run_both(self, judge: Session, feed: Tensors, arrays: NamedArrays) -> dict[str, _Outputs]:
-        """Run one batch, check each quantised value on the way, and return the outputs."""
-        twin, inner = self._twin, {}
-        expected = judged = judge.named(self._outputs, arrays)
-        if any(name not in judged or judged[name].dtype.kind in "OU" for name in self._outputs):
-            raise ViewError("gives names as its output")
+        twin, reference = self._twin, judge
         if self.is_steered:
-            expected = self._showing_all.named(self._shown, arrays)
-            inner = {name: expected[name] for name in self._quantised}
-            same = all(np.array_equal(judged[name], expected[name]) for name in judged)
-            self._showing_changes_answers |= not same
+            # An overflow in the judge is no fault of the twin's, and steering passes it on.
+            reference = Session.exposing(self._name, self._model, self._shown, exact=True)
+            self._showing_changes_answers = any(self._differs(judge, feed[1]) for feed in feeds)
+        runs = [self._run_both(twin, reference, *feed) for feed in feeds]
+        for name in self._outputs:
+            check_output([run[name] for run in runs], self.is_coarse)
+
+    def _differs(self, judge: Session, arrays: NamedArrays) -> bool:
+        judged, shown = (run.named(self._outputs, arrays) for run in (judge, self._showing_all))
+        return not all(np.array_equal(judged[name], shown[name]) for name in judged)
+
+    def _run_both(
+        self, twin: Twin, reference: Session, feed: Tensors, arrays: NamedArrays
+    ) -> dict[str, Outputs]:
+        """Run one batch, check each quantised value on the way, and return the outputs."""
+        expected = reference.named([*{*self._outputs, *self._quantised}], arrays)
+        inner = {name: expected[name] for name in self._quantised}
         steer = _steering(inner, torch.device("cpu"))
 
         def check_and_steer(name: str, values: Tensor) -> Tensor:
             if name in inner:
-                _check_steps(name, to_numpy(values), inner[name])
+                check_steps(name, to_numpy(values), inner[name])
             return steer(name, values)
 
         with torch.no_grad():
             rounded = twin(feed, adjust=check_and_steer)
             exact = twin(feed, adjust=steer, rounds=False) if self.is_steered else rounded
         return {
-            name: _Outputs(to_numpy(rounded[name]), to_numpy(exact[name]), expected[name])
+            name: Outputs(to_numpy(rounded[name]), to_numpy(exact[name]), expected[name])
             for name in self._outputs
         }
 
@@ -171,46 +144,6 @@ def _steering(known: NamedArrays, device: torch.device) -> Adjustment:
         return straight_through(values, lambda own: tensors[name].to(own))
 
     return steer
-
-
-def _check_steps(name: str, ours: Array, theirs: Array) -> None:
-    """Compare one quantised tensor. A type of 16 bits is compared as if it had 7, since the
-    runtime may still compute with 8."""
-    if ours.shape != theirs.shape:
-        raise ViewError(f"has another shape of {name} in PyTorch than in ONNX Runtime")
-    theirs = theirs.astype(np.float64)
-    largest = np.abs(theirs).max(initial=0)
-    steps = np.abs(ours - theirs) / (largest / 64 if largest > 255 else 1)
-    chance = 1 / math.sqrt(max(steps.size, 1))
-    if steps.size and not (steps.max() <= MOST_STEPS and steps.mean() <= MEAN_STEPS + chance):
-        raise ViewError(
-            f"differs from ONNX Runtime by up to {steps.max():.3g} steps in its quantised value "
-            f"{name}, when it runs in PyTorch"
-        )
-
-
-def _check_output(batches: list[_Outputs], share: float) -> None:
-    if any(batch.ours.shape != batch.theirs.shape for batch in batches):
-        raise ViewError("has another shape of output in PyTorch than in ONNX Runtime")
-    batches = [batch.as_rows() for batch in batches if batch.theirs.size]
-    if all(_agree(batch.ours, batch.theirs, share) for batch in batches):
-        return
-    ours, unrounded, theirs = (
-        np.concatenate([rows.ravel() for rows in kind]) for kind in zip(*batches, strict=True)
-    )
-    # A wrong twin lies far from the runtime, though one of the two lies near the unrounded result.
-    noise = min(np.linalg.norm(ours - unrounded), np.linalg.norm(theirs - unrounded))
-    if not np.linalg.norm(ours - theirs) <= NOISE_FACTOR * noise:
-        largest = np.abs(ours - theirs).max()
-        raise ViewError(f"differs from ONNX Runtime by up to {largest:.3g} when it runs in PyTorch")
-
-
-def _agree(ours: Array, theirs: Array, share: float) -> bool:
-    if share > AGREEMENT or guess_link(theirs) != "softmax":
-        return close(ours, theirs, share)
-    # Saturated probabilities hide wrong logits, which their logarithms still show.
-    our_logs, their_logs = (np.log(rows.clip(min=SMALLEST_SOFTMAX)) for rows in (ours, theirs))
-    return close(ours, theirs, share) and close(our_logs, their_logs, 10 * share)
 
 
 def _has_halves(graph: onnx.GraphProto) -> bool:

@@ -16,16 +16,19 @@ class UnsupportedFormError(Exception):
 
 
 class TwinError(InputError):
-    """The twin cannot run a model. `finding` completes the sentence "The model ..."."""
+    """The twin cannot stand for a model. `finding` completes the sentence "The model ..."."""
 
-    def __init__(self, finding: str) -> None:
-        self.finding = finding
-        super().__init__(f"the model {finding}.\n{REMEDY}")
+    def __init__(self, finding: str, has_remedy: bool = True) -> None:
+        self.finding, self.has_remedy = finding, has_remedy
+        super().__init__(f"the model {finding}." + (f"\n{REMEDY}" if has_remedy else ""))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TwinError, (self.finding,)
+        return TwinError, (self.finding, self.has_remedy)
 
 
 def cannot_run(operators: Iterable[str]) -> TwinError:
-    names = ", ".join(dict.fromkeys(operators))
-    return TwinError(f"uses operators that deepwitness cannot run in PyTorch: {names}")
+    names = list(dict.fromkeys(operators))
+    # Trees and their like have no gradient in any form.
+    is_classical = any(name.startswith("ai.onnx.ml.") for name in names)
+    finding = f"uses operators that deepwitness cannot run in PyTorch: {', '.join(names)}"
+    return TwinError(finding, has_remedy=not is_classical)

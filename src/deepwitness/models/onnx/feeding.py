@@ -1,0 +1,62 @@
+"""Bringing a batch into the types and shapes in which ONNX Runtime and the twin take it.
+
+A feed has each of the model's inputs by its name.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepwitness.core.arrays import Array, NamedArrays
+from deepwitness.core.batch import Context
+from deepwitness.models.onnx.twin.operators.casts import straight_through
+
+Values = TypeVar("Values", Array, Tensor)
+
+_READING_AS_NUMBERS = "Cast", "ConvInteger", "Dequantize", "MatMulInteger", "QLinear", "Shape"
+"""The operators whose names start so give the same for whole numbers that are held as floats."""
+
+
+@dataclass(frozen=True)
+class Feeder:
+    varied: str
+    """The name of the input that a search varies."""
+    dtype: np.dtype[Any]
+    unbatched: frozenset[str]
+    """The inputs that have no batch axis."""
+    integer_consumers: list[str]
+    """The operators that compute with the varied input, if that holds integers."""
+
+    def arrays(self, inputs: Array, context: NamedArrays) -> dict[str, Array]:
+        """Return the feed for ONNX Runtime."""
+        if self.dtype.kind != "f" and inputs.dtype.kind == "f":
+            # The data was checked when the model was loaded, and tests lie on its grid. Only
+            # probes and the steps of a search lie between whole numbers.
+            limits = np.iinfo(self.dtype)
+            inputs = inputs.astype(np.float64).round().clip(limits.min, limits.max)
+        with np.errstate(all="ignore"):
+            cast = inputs.astype(self.dtype, copy=False)
+        feed = self.without_batch_axes({self.varied: cast, **context})
+        return {name: np.asarray(values) for name, values in feed.items()}
+
+    def tensors(self, inputs: Tensor, context: Context) -> dict[str, Tensor]:
+        """Return the feed for the twin, which has the same values."""
+        dtype: torch.dtype = getattr(torch, self.dtype.name)
+        if self.dtype.kind != "f" and inputs.is_floating_point():
+            limits = np.iinfo(self.dtype)
+            inputs = straight_through(inputs, lambda x: x.round().clamp(limits.min, limits.max))
+            if all(name.startswith(_READING_AS_NUMBERS) for name in self.integer_consumers):
+                dtype = torch.float32  # Integers would have no gradient.
+        elif dtype == torch.float16:
+            inputs, dtype = straight_through(inputs, lambda x: x.half().float()), torch.float32
+        feed = {self.varied: inputs.to(dtype)}
+        for name, values in context.items():
+            feed[name] = values.float() if values.dtype == torch.float16 else values
+        return self.without_batch_axes(feed)
+
+    def without_batch_axes(self, feed: Mapping[str, Values]) -> dict[str, Values]:
+        return {name: rows[0] if name in self.unbatched else rows for name, rows in feed.items()}
