@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, Shape, to_numpy
+from deepwitness.core.arrays import Shape, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import MultiOutputTask, Task
@@ -23,19 +23,18 @@ from deepwitness.data.labels import class_key
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.integer_inputs import check_inputs
-from deepwitness.models.model_errors import ModelError
+from deepwitness.models.made_up_inputs import made_up_samples
+from deepwitness.models.probing import AGREEMENT, probe, run_original
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.models.views.links import LABELS, guess_link
-from deepwitness.models.views.logit_check import SMALLEST_SOFTMAX, check_logits
+from deepwitness.models.views.logit_check import check_logits
 from deepwitness.models.views.sequence_model import sequence_model
 from deepwitness.models.views.tapped_model import TappedModel
 from deepwitness.tasks.choice import choose_task
 
-AGREEMENT = 1e-3
-"""How far a view's outputs may lie from the original's, as a share of their size."""
 PROBES = 8
 """How many inputs, and how many random mixtures of them, an import is checked on."""
 SAMPLES = 64
@@ -94,7 +93,7 @@ def load_model(
         raise InputError("texts have no mean.\nLeave out --mean and --std.")
     source.prepare(preprocessing)
     if samples is None:
-        samples = _made_up_samples(source, preprocessing)
+        samples = made_up_samples(source, preprocessing)
     elif source.integer_type is not None:
         check_inputs(source, preprocessing(samples.inputs.numpy()))
     loaded = _best_view(source, preprocessing, task, samples, stored)
@@ -116,23 +115,11 @@ def _choose_input(source: Source, wanted: str | None, samples: Batch | None) -> 
         source.notes.append(f"Warning: {source.name} has no input {' or '.join(unused)}.")
 
 
-def _made_up_samples(source: Source, preprocessing: Preprocessing) -> Batch:
-    generator = torch.Generator().manual_seed(0)
-    inputs = torch.rand((4, *preprocessing.data_shape), generator=generator, dtype=torch.float32)
-    if source.integer_type is not None:
-        inputs = (inputs * 127).round()  # Every integer type holds these.
-    return Batch(inputs, source.made_up_context(preprocessing(inputs.numpy())))
-
-
-def _run(source: Source, preprocessing: Preprocessing, batch: Batch) -> Array:
-    return source.run(preprocessing(batch.inputs.numpy()), batch.context)
-
-
 def _outputs_are_classes(model: LoadedModel, samples: Batch, classes: Sequence[str]) -> bool:
     """Return whether a black box's one output is always one of the user's classes, like -1 or 1."""
     if model.outputs > 1 or not classes or not model.task.has_classes:
         return False
-    outputs = np.unique(_run(model.source, model.preprocessing, samples))
+    outputs = np.unique(run_original(model.source, model.preprocessing, samples))
     return {class_key(str(output)) for output in outputs} <= set(map(class_key, classes))
 
 
@@ -154,11 +141,7 @@ def _best_view(
         except ViewError as error:
             reasons.append(str(error))
             view = LoadedModel.view
-    _check_batch_of_one(source, preprocessing, probes[:1])
-    outputs = _require_finite(source, _run(source, preprocessing, probes))
-    noise = _noise(source, preprocessing, probes, outputs)
-    if not noise:
-        _separate_inputs(source, preprocessing, probes, outputs)
+    outputs, noise = probe(source, preprocessing, probes)
     if view == GraphModel.view:
         try:
             return graph_view(source, preprocessing, task, probes)
@@ -173,7 +156,9 @@ def _best_view(
             reasons.append(str(error))
     link = source.link
     if not link:
-        link = stored["link"] if stored else guess_link(_run(source, preprocessing, samples))
+        link = (
+            stored["link"] if stored else guess_link(run_original(source, preprocessing, samples))
+        )
     if not task.has_classes and outputs.dtype.kind not in "fiub":
         raise InputError(f"{source.name} answers with names, not numbers.\nLeave --tolerance out.")
     if link == "logits" or not task.has_classes:
@@ -269,7 +254,7 @@ def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
     """Return how far a view's outputs lie from the original's, or raise `ViewError` if too far."""
     batches = probes.split(model.batch_size)
     viewed = torch.cat([model.view_outputs(batch) for batch in batches]).double().numpy()
-    original = _run(model.source, model.preprocessing, probes).astype(np.float64)
+    original = run_original(model.source, model.preprocessing, probes).astype(np.float64)
     difference = np.inf
     if viewed.shape == original.shape:
         # The logarithm of a softmax that underflowed says no more than "very small".
@@ -284,64 +269,6 @@ def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
     if isinstance(model, GraphModel):
         check_logits(model, probes, original, AGREEMENT)
     return float(difference)
-
-
-def _require_finite(source: Source, outputs: Array) -> Array:
-    if outputs.dtype.kind == "f" and not np.isfinite(outputs.max(1)).all():
-        raise InputError(
-            f"{source.name} gives NaN or infinite outputs in {source.runtime}.\n"
-            "Check its weights, and the scale of the data."
-        )
-    return outputs
-
-
-def _noise(source: Source, preprocessing: Preprocessing, probes: Batch, outputs: Array) -> float:
-    """Return how far a second run lies from the first, or 0 if that is rounding at most."""
-    again = _run(source, preprocessing, probes)
-    if _same(again, outputs, 1e-5):
-        if guess_link(outputs) not in ("softmax", "sigmoid"):
-            return 0.0
-        # Saturated probabilities hide random logits, which their logarithms still show.
-        again, outputs = (np.log(run.clip(min=SMALLEST_SOFTMAX)) for run in (again, outputs))
-        if np.allclose(again, outputs, rtol=0.01, atol=0.01):
-            return 0.0
-    return float(np.nan_to_num(np.abs(again - outputs)).max()) if again.dtype.kind == "f" else 0.1
-
-
-def _check_batch_of_one(source: Source, preprocessing: Preprocessing, one_input: Batch) -> None:
-    """Run a lone input as a pair from now on, if the model fails on a batch of one."""
-    if source.batch is not None or source.kind == "served":
-        return
-    try:
-        _run(source, preprocessing, one_input)
-    except ModelError:
-        source.needs_pairs = True
-
-
-def _separate_inputs(
-    source: Source, preprocessing: Preprocessing, probes: Batch, outputs: Array
-) -> None:
-    """Run a model input by input from now on, if an input's outputs depend on its batch."""
-    if source.batch is not None:
-        return
-    other_batch = probes[:1]
-    if len(probes) == 1:
-        other_batch = Batch.join([probes, probes.with_inputs(probes.inputs * 0)])
-    if not _same(_run(source, preprocessing, other_batch)[:1], outputs[:1], AGREEMENT):
-        if source.needs_pairs:
-            raise InputError(
-                f"the outputs of {source.name} depend on the other inputs of a batch, and it "
-                "cannot run on a batch of one.\nMake it treat each input by itself; a batch norm "
-                "needs running statistics for that."
-            )
-        source.batch = 1
-        source.notes.append("An input's outputs depend on its batch, so each is run alone.")
-
-
-def _same(first: Array, second: Array, tolerance: float) -> bool:
-    if first.dtype.kind != "f":
-        return np.array_equal(first, second)
-    return close(np.nan_to_num(first, neginf=0), np.nan_to_num(second, neginf=0), tolerance)
 
 
 def _keep_freed_memory() -> None:

@@ -1,15 +1,10 @@
-"""`Source`: the user's original model in its own runtime, such as PyTorch or ONNX Runtime.
-
-A reading is one way to arrange the data's axes for the model, such as channels first or last.
-"""
+"""`Source`: the user's original model in its own runtime, such as PyTorch or ONNX Runtime."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from types import MappingProxyType
 from typing import Any
 
@@ -18,26 +13,24 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, NamedArrays, Shape, shape_text, to_numpy
+from deepwitness.core.arrays import Array, NamedArrays, Shape, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import MultiOutputTask
 from deepwitness.core.text import AUDIO, TEXT, decode
 from deepwitness.data.pictures.image_processor import Configuration, ImageProcessor
-from deepwitness.data.preprocessing import Colours, Preprocessing, fitting, readings
+from deepwitness.data.preprocessing import Colours, Preprocessing
 from deepwitness.data.tables.columns import Column
 from deepwitness.data.tables.estimator_inputs import EstimatorInputs
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
 from deepwitness.models.inputs import ModelInput, missing_inputs, split_inputs
-from deepwitness.models.model_errors import ModelError, ShapeError
+from deepwitness.models.layout import find_reading
+from deepwitness.models.model_errors import ModelError
 from deepwitness.models.outputs import ONLY_OUTPUT, OutputChoice
 from deepwitness.models.quantised_inputs import QuantisedRange
 from deepwitness.models.views.taps import Survey, Visitor
 
-PROBE_BATCH = 7
-"""The size of a trial batch. It is an unlikely number of channels, so that a layer cannot take the
-batch for one unbatched input."""
 NEURON_RULES = 2
 """Under version 1, an activation that is written out in several calls counts by its parts, a
 channel is active above 0 whatever its activation function is, and nothing counts behind a slice
@@ -350,91 +343,7 @@ class Source(ABC):
         """
         if self.input_name is None:
             self.choose_input()
-        if data_shape and (self.takes_text or self.variable_length):
-            return Preprocessing(data_shape, tuple(range(len(data_shape))), data_shape)
-        if self.shape is None:
-            if data_shape is None:
-                raise InputError(f"{self.name} does not declare its input.\nGive data as well.")
-            return self._try_readings(list(readings(data_shape)), samples)
-        wanted = shape_text(self.shape)
-        if data_shape is None:
-            if None in self.shape:
-                raise InputError(f"{self.name} takes inputs of shape {wanted}.\nGive data as well.")
-            data_shape = tuple(size or 1 for size in self.shape)
-        if candidates := fitting(data_shape, self.shape):
-            return self._try_readings(candidates, samples) if candidates[1:] else candidates[0]
-        raise ShapeError(
-            f"{self.name} takes inputs of shape {wanted}, "
-            f"but each input in the data has shape {shape_text(data_shape)}."
-        )
-
-    def made_up_context(self, inputs: Array) -> Context:
-        """Return a context on which the model runs, for a look at it without any data.
-
-        Whether a mask hides a position with 1 or with 0 differs between models, so both are tried.
-        """
-        entries = [entry for entry in self.inputs if entry.name in self.context_names]
-        for entry in entries:
-            if entry.dtype is None or entry.shape is None or None in entry.shape:
-                raise InputError(
-                    f"{self.name} does not declare the type and size of its input {entry.name}.\n"
-                    "Give data as well."
-                )
-        if not entries:
-            return {}
-        for fills in product((1, 0), repeat=min(len(entries), 4)):
-            context = {
-                entry.name: np.full((len(inputs), *entry.shape), fills[index % 4], entry.dtype)  # type: ignore[misc]
-                for index, entry in enumerate(entries)
-            }
-            with suppress(InputError):
-                outputs = self.run(inputs, context)
-                if outputs.dtype.kind != "f" or not np.isnan(outputs).any():
-                    return {name: torch.from_numpy(values) for name, values in context.items()}
-        raise ModelError(
-            f"{self.name} does not run on made-up values of {', '.join(self.context_names)}.",
-            "Give data as well.",
-        )
-
-    def _try_readings(
-        self, candidates: list[Preprocessing], samples: Batch | None
-    ) -> Preprocessing:
-        """Return the first reading on which the model runs, in batches or else input by input."""
-        zeros = Batch(torch.zeros((1, *candidates[0].data_shape), dtype=torch.float32))
-        example = (samples or zeros)[[0] * PROBE_BATCH]
-        errors: list[InputError] = []
-        declared = self.batch
-        for batch in dict.fromkeys([declared, declared or 1]):
-            for reading in sorted(candidates, key=lambda reading: reading.order != self.axis_order):
-                self.batch = batch
-                inputs = reading(example.inputs.numpy())
-                try:
-                    context = example.context if samples else self.made_up_context(inputs)
-                    outputs = self.run(inputs, context)
-                except InputError as error:
-                    # A runtime that was promised free axes has no separate error for a wrong shape.
-                    if self.shape is None and not isinstance(error, ModelError):
-                        raise
-                    errors.append(error)
-                    continue
-                same_axes = inputs.ndim == example.inputs.dim()
-                if same_axes or not self._outputs_grow_with_input(inputs, context, outputs):
-                    return reading
-        self.batch = declared
-        # A reading that got past every check of shapes shows what is really wrong.
-        raise next((error for error in errors if not isinstance(error, ShapeError)), errors[0])
-
-    def _outputs_grow_with_input(self, inputs: Array, context: Context, outputs: Array) -> bool:
-        """Return whether a longer input has more outputs.
-
-        An axis of size 1 has then been broadcast, as in `x - mean`, and the model has taken each
-        feature for an input of its own.
-        """
-        axis = int(np.argmax(inputs.shape[1:])) + 1
-        try:
-            return self.run(inputs.repeat(2, axis), context).shape != outputs.shape
-        except ModelError:
-            return False
+        return find_reading(self, data_shape, samples)
 
 
 def _on_host(values: Array | Tensor) -> Array:

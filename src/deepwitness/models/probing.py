@@ -1,0 +1,92 @@
+"""Trial runs that show whether a model is random, and how it treats a batch."""
+
+import numpy as np
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.batch import Batch
+from deepwitness.core.errors import InputError
+from deepwitness.core.tolerances import close
+from deepwitness.data.preprocessing import Preprocessing
+from deepwitness.models.model_errors import ModelError
+from deepwitness.models.source import Source
+from deepwitness.models.views.links import guess_link
+from deepwitness.models.views.logit_check import SMALLEST_SOFTMAX
+
+AGREEMENT = 1e-3
+"""How far outputs may lie from the original's and still agree, as a share of their size."""
+
+
+def probe(source: Source, preprocessing: Preprocessing, probes: Batch) -> tuple[Array, float]:
+    """Return the outputs for a few inputs, and by how much they differ between two runs.
+
+    The source is set to run inputs alone or in pairs, if it needs that.
+    """
+    _check_batch_of_one(source, preprocessing, probes[:1])
+    outputs = _require_finite(source, run_original(source, preprocessing, probes))
+    noise = _noise(source, preprocessing, probes, outputs)
+    if not noise:
+        _separate_inputs(source, preprocessing, probes, outputs)
+    return outputs, noise
+
+
+def run_original(source: Source, preprocessing: Preprocessing, batch: Batch) -> Array:
+    """Return what the task reads of the original's outputs, for a batch on the host."""
+    return source.run(preprocessing(batch.inputs.numpy()), batch.context)
+
+
+def _require_finite(source: Source, outputs: Array) -> Array:
+    if outputs.dtype.kind == "f" and not np.isfinite(outputs.max(1)).all():
+        raise InputError(
+            f"{source.name} gives NaN or infinite outputs in {source.runtime}.\n"
+            "Check its weights, and the scale of the data."
+        )
+    return outputs
+
+
+def _noise(source: Source, preprocessing: Preprocessing, probes: Batch, outputs: Array) -> float:
+    """Return how far a second run lies from the first, or 0 if that is rounding at most."""
+    again = run_original(source, preprocessing, probes)
+    if _same(again, outputs, 1e-5):
+        if guess_link(outputs) not in ("softmax", "sigmoid"):
+            return 0.0
+        # Saturated probabilities hide random logits, which their logarithms still show.
+        again, outputs = (np.log(run.clip(min=SMALLEST_SOFTMAX)) for run in (again, outputs))
+        if np.allclose(again, outputs, rtol=0.01, atol=0.01):
+            return 0.0
+    return float(np.nan_to_num(np.abs(again - outputs)).max()) if again.dtype.kind == "f" else 0.1
+
+
+def _check_batch_of_one(source: Source, preprocessing: Preprocessing, one_input: Batch) -> None:
+    """Run a lone input as a pair from now on, if the model fails on a batch of one."""
+    if source.batch is not None or source.kind == "served":
+        return
+    try:
+        run_original(source, preprocessing, one_input)
+    except ModelError:
+        source.needs_pairs = True
+
+
+def _separate_inputs(
+    source: Source, preprocessing: Preprocessing, probes: Batch, outputs: Array
+) -> None:
+    """Run a model input by input from now on, if an input's outputs depend on its batch."""
+    if source.batch is not None:
+        return
+    other_batch = probes[:1]
+    if len(probes) == 1:
+        other_batch = Batch.join([probes, probes.with_inputs(probes.inputs * 0)])
+    if not _same(run_original(source, preprocessing, other_batch)[:1], outputs[:1], AGREEMENT):
+        if source.needs_pairs:
+            raise InputError(
+                f"the outputs of {source.name} depend on the other inputs of a batch, and it "
+                "cannot run on a batch of one.\nMake it treat each input by itself; a batch norm "
+                "needs running statistics for that."
+            )
+        source.batch = 1
+        source.notes.append("An input's outputs depend on its batch, so each is run alone.")
+
+
+def _same(first: Array, second: Array, tolerance: float) -> bool:
+    if first.dtype.kind != "f":
+        return np.array_equal(first, second)
+    return close(np.nan_to_num(first, neginf=0), np.nan_to_num(second, neginf=0), tolerance)
