@@ -56,13 +56,11 @@ class Frontier:
     def refresh(self) -> None:
         """Mark the goals as closed whose requirements have been covered or proved unreachable."""
         self._age += 1
-        closed = [coverage.closed[goals.requirement] for coverage, goals in self._parts]
-        self.open = ~np.concatenate([np.zeros(0, dtype=bool), *closed])
-        for coverage, is_closed in zip(self.coverages, closed, strict=True):
+        for coverage, closed in zip(self.coverages, self._mark_closed(), strict=True):
             if (
                 _is_sampled(coverage)
-                and len(is_closed)
-                and (is_closed.mean() > 0.5 or self._age > PATIENCE)
+                and len(closed)
+                and (closed.mean() > 0.5 or self._age > PATIENCE)
             ):
                 self._gather()
                 return
@@ -110,10 +108,15 @@ class Frontier:
         self.slack: Tensor = torch.cat(slack)
         """How far inside the goal each of those tests lies. It is minus infinity where there are
         too few tests."""
-        closed = [coverage.closed[goals.requirement] for coverage, goals in self._parts]
-        self.open = ~np.concatenate([np.zeros(0, dtype=bool), *closed])
+        self._mark_closed()
         self._by_layer = [np.flatnonzero(self.goals.layer == i) for i in range(self._layers)]
         self.epoch, self._age = self.epoch + 1, 0
+
+    def _mark_closed(self) -> list[Array]:
+        """Update the mask `open`, and return for each criterion which of its goals are closed."""
+        closed = [coverage.closed[goals.requirement] for coverage, goals in self._parts]
+        self.open: Array = ~np.concatenate([np.zeros(0, dtype=bool), *closed])
+        return closed
 
     def _drawn(self, coverage: CoverageState) -> Array:
         still_open = np.flatnonzero(~coverage.closed.mask())

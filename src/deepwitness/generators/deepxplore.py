@@ -112,7 +112,9 @@ class DeepXplore:
                 margins = search.margins_of(trace, seeds[rows])
                 best.offer(rows, current.detach(), -to_numpy(margins))
                 done = to_numpy(oracle.fails_clearly(margins, seeds[rows]))
-                gain, left = self._obj1(search, trace, labels[rows], deviant[rows], seeds[rows])
+                gain, left = self._disagreement(
+                    search, trace, labels[rows], deviant[rows], seeds[rows]
+                )
                 if self.lambda2:
                     gain = gain - self.lambda2 * batch.shortfall(trace, rows)
                 gradient[rows] = gradient_of(gain, current)
@@ -134,7 +136,7 @@ class DeepXplore:
             rows = rows[still_running(done)]
         return best.values
 
-    def _obj1(
+    def _disagreement(
         self, search: Search, trace: Trace, labels: Tensor, deviant: Tensor, seeds: Array
     ) -> tuple[Tensor, Array]:
         """Return the paper's first objective, and whether the models have on balance left the

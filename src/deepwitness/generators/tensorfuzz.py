@@ -67,7 +67,7 @@ def tensorfuzz(
             radius = radius or float(distances.median())
             new = _apart(mutant_vectors, to_numpy(distances > radius), radius)
             failing = to_numpy(search.margins_of(trace, seeds)) > search.oracle.tie_margins(seeds)
-            shown = new | failing if (new | failing).any() else np.arange(size) == 0
+            shown = np.flatnonzero(new | failing) if (new | failing).any() else np.array([0])
             yield Proposal(NAME, mutants[shown], search.corpus.seed_tests[seeds[shown]], effort=1)
             new &= ~failing
             staying = np.r_[:seed_count, max(seed_count, len(pool) + new.sum() - room) : len(pool)]

@@ -1,7 +1,8 @@
 """Decides which attacks a search runs to find failures, on which seeds, and for how long.
 
-An outcome is a class, or in a regression one output moving too far up or too far down. Each
-function is a loop whose proposals are judged before it goes on.
+An outcome is a class, or in a regression one output moving too far up or too far down. A
+seed's *rivals* are the wrong outcomes that it scores highest. Each public function is a loop whose
+proposals are judged before it goes on.
 """
 
 import itertools
@@ -26,13 +27,15 @@ from deepwitness.regions.edits.region import EditRegion
 MOST_ROWS = 64
 """After the first round, a trial has at most so many attempts."""
 RIVALS = 9
-"""A seed is driven towards at most this many wrong outcomes: those that it scores highest."""
-GRADIENT_ROUNDS, GRADIENT_STEPS = 4, 12
+"""A seed is driven towards at most this many rivals."""
+RIVAL_ROUNDS, RIVAL_STEPS = 4, 12
 """Each rival gets so many attempts. The first takes so many steps, and each later one as many
 more."""
 BLIND_ROUNDS, BLIND_STEPS = 5, 40
 """Without gradients, each seed gets so many attempts. The first takes so many steps, and each later
 one twice as many."""
+BROKEN_ROUNDS = 3
+"""A seed that has a failure gets only so many of them, which may find other outcomes."""
 RESTARTS = 4
 """Where a batch has room, an undecided seed is attacked from so many starts at once."""
 SHORTEST_RESTART, LONGEST_RESTART = 320, 5120
@@ -56,8 +59,8 @@ def attack_each_rival(search: Search) -> Iterator[Proposal]:
     attempts = np.zeros(len(corpus.expected), dtype=np.int64)
     ranked = np.zeros((len(attempts), rivals), dtype=np.int64)
     room = int(np.clip(search.model.batch_size // 2, 1, MOST_ROWS))
-    while not search.budget.expired:
-        rounds = GRADIENT_ROUNDS if search.frontier.has_open else 1
+    while True:
+        rounds = RIVAL_ROUNDS if search.frontier.has_open else 1
         waiting = np.flatnonzero(corpus.can_fail & (attempts < rounds * rivals))
         if not len(waiting := search.rng.permutation(waiting)):
             return
@@ -70,19 +73,20 @@ def attack_each_rival(search: Search) -> Iterator[Proposal]:
         attempts[chosen] += each
         seeds = chosen.repeat(each)
         outcomes = ranked[seeds, ranks]
-        is_new = [pair not in corpus.failures for pair in zip(seeds, outcomes, strict=True)]
+        pairs = zip(seeds.tolist(), outcomes.tolist(), strict=True)
+        is_new = [pair not in corpus.failures for pair in pairs]
         if any(is_new):
             round_ = int(np.median(round_numbers[is_new]))
             # Without targets, a seed's attempts differ only in their starts.
             random_start = round_ > 0 or not search.oracle.has_targets
-            attack = _with_gradients(GRADIENT_STEPS * (1 + round_), random_start)
+            attack = _with_gradients(RIVAL_STEPS * (1 + round_), random_start)
             yield attempt(search, attack, seeds[is_new], outcomes[is_new])
 
 
 def attack_blindly(search: Search) -> Iterator[Proposal]:
-    """Attack each seed without gradients, in ever longer turns. A broken one gets only three."""
+    """Attack each seed without gradients, in ever longer turns."""
     for seeds, turn in seed_turns(search, min(search.model.batch_size, MOST_ROWS), BLIND_ROUNDS):
-        if turn < 3 or len(seeds := seeds[~search.corpus.broken()[seeds]]):
+        if turn < BROKEN_ROUNDS or len(seeds := seeds[~search.corpus.broken()[seeds]]):
             yield attempt(search, _without_gradients(search, BLIND_STEPS * 2**turn), seeds)
 
 
@@ -144,7 +148,7 @@ def _restart(
             yield DeepXplore().attempt(search, seeds, search.region.sample(seeds, search.rng))
         rivals = _likeliest_rivals(search, seeds)
         ranks = search.rng.integers(min(round_ + 1, rivals.shape[1]), size=len(seeds))
-        attack = _with_gradients(GRADIENT_STEPS * min(round_ + 2, 8), random_start=True)
+        attack = _with_gradients(RIVAL_STEPS * min(round_ + 2, 8), random_start=True)
         yield attempt(search, attack, seeds, rivals[np.arange(len(seeds)), ranks])
     # Gradients can mislead, so some rounds do without them.
     if (not guided or round_ % 4 == 0) and len(seeds := seeds[undecided()[seeds]]):

@@ -20,7 +20,6 @@ from deepwitness.attacks.parts.trial import Trial
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.budget import round_size
 from deepwitness.core.generator import Proposal, Search
-from deepwitness.core.model import Access
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.task import LOWEST_SCORE
 from deepwitness.generators.parts.ascent import GRADIENT_COST
@@ -42,7 +41,12 @@ def run_trial(
 ) -> Proposal:
     """Propose each attempt's failure, or else its point that came nearest to failing."""
     target = _OracleTarget(search, seeds, outcomes if search.oracle.has_targets else None)
-    attack(Trial(target, _space(search.region, seeds), np.arange(len(seeds))))
+    try:
+        attack(Trial(target, _space(search.region, seeds), np.arange(len(seeds))))
+    except BaseException:
+        # After Ctrl-C or an error no failure gets judged, so its seed must not count as robust.
+        search.corpus.set_aside[seeds[target.best.distances < 0]] = True
+        raise
     # An attack along gradients gets no credit for the steps at which they were zero.
     followed_gradients = target.had_gradient | target.had_zero_gradient
     effort = np.where(followed_gradients, target.effort, target.queries)
@@ -70,24 +74,35 @@ class _OracleTarget(Target):
         self.best = NearestPerSeed(len(seeds), search.region.centres)
         """Each attempt's point with the highest margin. Until one is tried, that is its seed."""
         self.best.values[:] = search.region.centres[seeds]
+        self._is_doubtful = search.corpus.set_aside[seeds] & (not search.oracle.confirm_overrides)
+        """Whether the judge has refused a failure of the seed, as it may where the search runs a
+        copy of a quantised model. The attempt then goes on until the original fails too."""
 
     def query(
         self, points: Tensor, attempts: Array, targets: Tensor | None, in_region: bool
     ) -> tuple[OutcomeScores, Array]:
         np.add.at(self.queries, attempts, 1)
-        margins = self._margins(points, attempts).nan_to_num(
-            LOWEST_SCORE, -LOWEST_SCORE, LOWEST_SCORE
-        )
+        margins = self._margins(points, attempts)
+        points, seeds, ranks = points.detach(), self._seeds[attempts], -to_numpy(margins)
+        failed = to_numpy(self._search.oracle.fails_clearly(margins, seeds))
+        if len(rows := np.flatnonzero(failed & self._is_doubtful[attempts])):
+            failed[rows] = self._confirm(points[rows], seeds[rows])
+            ranks[failed] = -np.inf
         if in_region:
-            self.best.offer(attempts, points.detach(), -to_numpy(margins))
+            self.best.offer(attempts, points, ranks)
         scores = torch.stack([torch.zeros_like(margins), margins], dim=1)
         passing = torch.zeros_like(margins, dtype=torch.int64)
-        failed = self._search.oracle.fails_clearly(margins, self._seeds[attempts])
-        return OutcomeScores(scores, passing), to_numpy(failed)
+        return OutcomeScores(scores, passing), failed
+
+    def _confirm(self, points: Tensor, seeds: Array) -> Array:
+        search = self._search
+        search.budget.spend(search.model.cost().of(len(seeds)))
+        return search.oracle.confirm(search.region.render(points), seeds).failed
 
     def _margins(self, points: Tensor, attempts: Array) -> Tensor:
+        """Run points, in a batch of a size that runs fast, and return their finite margins."""
         search, count = self._search, len(attempts)
-        if Access.GRADIENTS in search.model.access and (padding := round_size(count) - count):
+        if search.gradients and (padding := round_size(count) - count):
             points = torch.cat([points, points[:padding].detach()])
             attempts = np.concatenate([attempts, attempts[:padding]])
         seeds = self._seeds[attempts]
@@ -97,7 +112,8 @@ class _OracleTarget(Target):
         else:
             trace = search.run(points, seeds)
         outcomes = None if self._outcomes is None else self._outcomes[attempts]
-        return search.margins_of(trace, seeds, outcomes)[:count]
+        margins = search.margins_of(trace, seeds, outcomes)[:count]
+        return margins.nan_to_num(LOWEST_SCORE, -LOWEST_SCORE, LOWEST_SCORE)
 
 
 def _space(region: Region, seeds: Array) -> Space:

@@ -7,6 +7,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.generator import Search, Setting
 from deepwitness.core.region import Ball
+from deepwitness.generators.parts.sweep import relations_of
 from deepwitness.regions.relations import Relations
 from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.regions.transformations import DEEPTEST, TRANSFORMATIONS
@@ -17,8 +18,8 @@ class TransformationSampler:
 
     def __init__(self, setting: Setting) -> None:
         region = setting.region
-        if isinstance(region, RenderedRegion) and isinstance(region.renderer, Relations):
-            self.relations = region.renderer
+        if relations := relations_of(setting):
+            self.relations = relations
         else:
             setting.require(setting.pictures, "--relations, or pictures and --eps")
             assert isinstance(region, Ball)
