@@ -1,15 +1,20 @@
 """The default generator and its baselines on ONNX files, and how well the default searches."""
 
+from contextlib import suppress
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import deepwitness
+from deepwitness.attacks.parts.trial import Trial
 from deepwitness.engine.judge import Judge
 from deepwitness.generators.parts.bin_packing import pack
 from deepwitness.graph.fields import receptive_field
 from deepwitness.models.loader import load_model
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.suite.reader import Suite
 from tests import networks
 from tests.independent import check_export
@@ -96,3 +101,43 @@ def test_packed_windows_do_not_overlap_and_share_inputs():
         used = features[placed == index][inside[placed == index]]
         assert len(used) == len(used.unique())
         assert len(set(groups[placed == index])) == 1
+
+
+def test_a_transformer_is_covered_further_than_by_sampling():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True)
+    layer.linear1.bias.data -= 0.8
+    model = nn.Sequential(layer, nn.Flatten(), nn.Linear(48, 2)).eval()
+    seed, options = torch.rand(1, 6, 8), {"max_steps": 8, "task": "classification"}
+    searched, sampled = (
+        deepwitness.test(model, seed, 0.2, generator=name, **options).criteria["nc"].covered
+        for name in ("auto", "random")
+    )
+    assert searched > sampled
+
+
+def test_an_attack_goes_on_until_the_original_fails_too(monkeypatch):
+    # The search sees class 1 win at a mean of 0.51. The original needs 0.595 in every feature.
+    model = networks.dense(([[1] * 12], [0]), ([[0], [1]], [12 * 0.51, 0]))
+    predict = LoadedModel.predict
+
+    def stricter(self, batch):
+        answers = (batch.inputs.amin(1) > 0.595).long().numpy()
+        return replace(predict(self, batch), answers=answers)
+
+    monkeypatch.setattr(LoadedModel, "predict", stricter)
+    monkeypatch.setattr("deepwitness.attacks.annealed_pgd.FIRST_STEP", 0.15)
+    result = deepwitness.test(model, torch.full((1, 12), 0.5), 0.1, max_steps=2)
+    assert result.failing_seeds == [0]
+
+
+def test_a_seed_is_unknown_if_ctrl_c_keeps_its_failure_from_the_judge(monkeypatch):
+    model = networks.dense(([[1] * 4], [0]), ([[0], [1]], [2.04, 0]))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trial, "_record_failures", interrupt)
+    with suppress(KeyboardInterrupt):
+        deepwitness.test(model, torch.full((1, 4), 0.5), 0.1, out="out")
+    with Suite("out") as suite:
+        assert (suite.failures, suite.findings["set_aside"]) == ([], [0])
