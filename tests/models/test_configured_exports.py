@@ -95,8 +95,40 @@ def test_a_file_that_normalises_is_not_normalised_again(network, white):
     assert_outputs(network(processed()), "model")
 
 
-def test_a_file_that_scales_in_another_way_needs_options(network):
-    save(nn.Sequential(Scaled(torch.ones(1), torch.ones(1) * 2), network))
+def batch_norm():
+    layer = nn.BatchNorm2d(3, eps=1e-12)
+    layer.running_mean, layer.running_var = MEAN, STD**2
+    return layer
+
+
+class ByColour(nn.Module):
+    def forward(self, pixels):
+        colours = zip(pixels.split(1, 1), MEAN.tolist(), STD.tolist(), strict=True)
+        return torch.cat([(colour - mean) / std for colour, mean, std in colours], 1)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [batch_norm(), ByColour(), nn.Sequential(nn.AvgPool2d(1), nn.ReLU(), Scaled(MEAN, STD))],
+    ids=["batch norm", "by colour", "behind other steps"],
+)
+def test_a_normalisation_is_found_in_other_forms(network, start):
+    save(nn.Sequential(start, network).eval())
+    assert_outputs(network(processed()), "model")
+
+
+def test_options_replace_a_configuration_that_cannot_be_followed(network):
+    save(network, {"image_processor_type": "Homemade"})
+    pixels = torch.rand(1, 3, 8, 8)
+    with pytest.raises(InputError, match=r"(?s)cannot read the configuration.*--mean 0 --std 1"):
+        deepwitness.inspect("model", pixels.numpy())
+    result = assert_outputs(network(pixels), "model", pixels.numpy(), mean=0, std=1)
+    assert deepwitness.replay(result.suite).passed
+
+
+@pytest.mark.parametrize("start", [Scaled(torch.ones(1), torch.ones(1) * 2), nn.InstanceNorm2d(3)])
+def test_a_file_that_scales_in_another_way_needs_options(network, start):
+    save(nn.Sequential(start, network))
     with pytest.raises(InputError, match=r"(?s)scales its input itself.*--mean 0 --std 1"):
         deepwitness.inspect("model", "picture.png")
 

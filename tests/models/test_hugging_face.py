@@ -90,6 +90,19 @@ def test_data_on_another_scale_is_refused():
         deepwitness.inspect("model", "photos", range=(0, 255))
 
 
+@pytest.mark.parametrize("valid_range", [None, (-1, 1)])
+def test_what_the_processor_has_made_is_not_normalised_again(valid_range):
+    model, processor = save("vit")
+    processor.image_mean = processor.image_std = [0.5] * 3
+    processor.save_pretrained("model")
+    with Image.open(next(Path("photos").rglob("*.png"))) as picture:
+        pixels = processor(picture, return_tensors="pt").pixel_values
+    result = deepwitness.cover("model", pixels.numpy(), tolerance=1, range=valid_range)
+    with np.load(deepwitness.export(result.suite, "e.npz").file) as e:
+        np.testing.assert_allclose(e["y"], model(pixels).logits.detach(), atol=1e-4)
+    assert deepwitness.replay(result.suite).passed
+
+
 def test_pickled_weights_need_trust():
     model, _ = save("vit")
     torch.save(model.state_dict(), "model/pytorch_model.bin")

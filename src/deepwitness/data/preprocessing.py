@@ -131,6 +131,16 @@ class Preprocessing:
         return described
 
 
+def same_preprocessing(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Return whether two stored descriptions agree. One value may stand for all channels."""
+
+    def shortened(described: Mapping[str, Any]) -> dict[str, Any]:
+        repeated = [key for key in ("mean", "std") if len(set(described[key])) == 1]
+        return {**described, **{key: described[key][:1] for key in repeated}}
+
+    return shortened(first) == shortened(second)
+
+
 def readings(data: Shape) -> Iterator[Preprocessing]:
     """Yield the ways to hand inputs of this shape to a model, the plainest first.
 

@@ -26,27 +26,51 @@ def with_normalisation(
 ) -> tuple[SetupOptions, list[str]]:
     """Set the source's colours. Return the options with the normalisation to apply, and notes."""
     notes = _choose_colours(source, options.channels, data)
-    if source.processor is None or len(data.shape) < 2 or data.medium:
+    is_given = options.mean is not None or options.std is not None
+    if not is_given:
+        require_usable_configuration(source)
+    processor = source.processor
+    if processor is None or len(data.shape) < 2 or data.medium:
         return options, notes
-    if options.mean is not None or options.std is not None:
-        if options.normalisation != ([0], [1]):
-            return options, notes
-        # Written out, these are told from the defaults, which leave the processor's values.
-        count = len(source.processor.channels)
-        return replace(options, mean=[0.0] * count, std=[1.0] * count), notes
+    # Written out, these are told from the defaults, which leave the processor's values.
+    count = len(processor.channels)
+    switched_off = replace(options, mean=[0.0] * count, std=[1.0] * count)
+    if is_given:
+        return switched_off if options.normalisation == ([0], [1]) else options, notes
+    white = _white(data)
     if source.configuration is None:
-        return options, notes
-    mean, std = configured_normalisation(source)
-    low, high = (np.min(data.range[0]), np.max(data.range[1])) if data.range else (None, None)
-    if low == 0 and high in (1, 255):
-        mean, std = ([float(f"{value * high:.9g}") for value in values] for values in (mean, std))
-        if source.configuration.normalisation != (source.processor.mean, source.processor.std):
-            note = "The model normalises its inputs itself, as its configuration describes."
-        else:
-            note = "The values of --mean and --std come from the model's configuration."
-        return replace(options, mean=mean, std=std), [*notes, note]
-    _require_normalised(source, data, (mean, std))
-    return options, [*notes, "The data is normalised already, so the model gets it as it is."]
+        if white:
+            return options, notes
+        mean, std = processor.mean, processor.std
+    else:
+        mean, std = configured_normalisation(source)
+    if white is None:
+        _require_normalised(source, data, (mean, std))
+        order = source.colours.order
+        source.colours = _colours(source, order, order)  # The processor has ordered them too.
+        return switched_off, [*notes, "The data is normalised already, and is given as it is."]
+    if sorted(std) == sorted(processor.std) and sorted(mean) == sorted(processor.mean):
+        note = "The values of --mean and --std come from the model's configuration."
+    else:
+        note = "The model normalises its inputs itself, as its configuration describes."
+    mean, std = ([float(f"{value * white:.9g}") for value in values] for values in (mean, std))
+    return replace(options, mean=mean, std=std), [*notes, note]
+
+
+def require_usable_configuration(source: Source) -> None:
+    """Refuse a model that comes with a preprocessing which cannot be followed."""
+    if source.configuration is not None and source.configuration.obstacle:
+        raise InputError(
+            f"{source.configuration.obstacle}\nTo run {source.name} without its configuration, "
+            f"move it to another folder, or pass {_GIVE_VALUES}"
+        )
+
+
+def _white(data: Dataset) -> int | None:
+    """Return 1 or 255 if the data's range is that of pixels up to that value."""
+    if data.range is None or np.min(data.range[0]) < 0:
+        return None
+    return next((white for white in (1, 255) if np.max(data.range[1]) == white), None)
 
 
 def configured_normalisation(source: Source) -> Normalisation:
@@ -110,10 +134,9 @@ def _require_normalised(source: Source, data: Dataset, normalisation: Normalisat
     slack = (highest - lowest) / 100
     values = data.batch(0, sample_count(data.shape))
     if data.levels is None and lowest - slack <= values.min() and values.max() <= highest + slack:
-        source.colours = Colours(source.colours.order)  # The processor has ordered them too.
         return
     raise InputError(
-        f"the configuration of {source.name} normalises pixels from 0 to 1 or from 0 to 255, but "
+        f"the configuration of {source.name} normalises pixels, but "
         f"{data.name} has another range, with values from {values.min():g} to {values.max():g}.\n"
-        f"Give that --range, if it is the data's. Otherwise pass {_GIVE_VALUES}"
+        f"Give it as pixels from 0 to 1, or pass {_GIVE_VALUES}"
     )

@@ -30,3 +30,5 @@ class Configuration:
     scales its input in a way that the configuration does not explain."""
     files: dict[str, bytes]
     """These files, by name, give another ONNX file beside them the same preprocessing."""
+    obstacle: str | None = None
+    """Why the preprocessing cannot be followed. The model then needs `--mean` and `--std`."""

@@ -14,7 +14,6 @@ from deepwitness.models.hugging_face.images import TransformersClassifier
 from deepwitness.models.hugging_face.named_tensors import NamedTensorModel
 from deepwitness.models.hugging_face.repository import (
     CONFIG,
-    PROCESSOR_FILES,
     TOKENIZER_FILES,
     export_to_run,
     fetch,
@@ -109,7 +108,6 @@ def open_export(path: Path, output: str | None, trust: bool) -> Source:
         _require_score_for_each_text(file, config)
         source = ExportedTextClassifier(file, names, folder, trust)
     else:
-        _refuse_unnormalised_audio(file, folder)
         configure_export(file, folder, config, trust)
     class_names = _class_names(config)
     if _output_shape(file)[-1:] in ([], [None], [len(class_names)]):
@@ -141,15 +139,4 @@ def _require_score_for_each_text(file: OnnxFile, config: Mapping[str, Any]) -> N
             f"the output {file.output_name} of {file.name} has values for each token, and not a "
             f"score for each class{architecture and f' (it is a {architecture})'}.\n"
             "Export a sequence classifier, or name the output that holds its scores with --output."
-        )
-
-
-def _refuse_unnormalised_audio(file: OnnxFile, folder: Path) -> None:
-    settings = read_json(folder / PROCESSOR_FILES[0])
-    is_waveform = settings.get("feature_extractor_type") == "Wav2Vec2FeatureExtractor"
-    if is_waveform and settings.get("do_normalize", True):
-        raise InputError(
-            f"{file.name} takes recordings that its feature extractor has normalised, and that is "
-            "done only for PyTorch weights.\nGive those. If the file normalises a recording "
-            f"itself, move it away from {PROCESSOR_FILES[0]}."
         )

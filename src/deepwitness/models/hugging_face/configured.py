@@ -16,11 +16,12 @@ from PIL.Image import Image
 from torch import nn
 
 from deepwitness.core.arrays import Array, shape_text
+from deepwitness.core.errors import InputError
 from deepwitness.data.pictures.image_processor import Configuration, ImageProcessor
 from deepwitness.data.pictures.resize_methods import DEFAULT_METHOD, resized
 from deepwitness.data.preprocessing import Normalisation
 from deepwitness.models.hugging_face.hub import load_part
-from deepwitness.models.hugging_face.input_scaling import input_scaling
+from deepwitness.models.hugging_face.input_scaling import Scaling, input_scaling
 from deepwitness.models.hugging_face.processors import Processor, split_processor
 from deepwitness.models.hugging_face.repository import CONFIG, PROCESSOR_FILES, read_json
 from deepwitness.models.hugging_face.timm_configuration import (
@@ -37,7 +38,30 @@ _IMAGE_SETTINGS = {"image_processor_type", "image_processor", "image_mean", "do_
 
 
 def configure_export(file: OnnxFile, folder: Path, config: Mapping[str, Any], trust: bool) -> None:
-    """Give an ONNX file of pictures the preprocessing in a folder, if that describes any."""
+    """Give an ONNX file the preprocessing in a folder, if that describes any.
+
+    One that cannot be followed is no error yet, since options or a stored suite may replace it.
+    """
+    try:
+        _refuse_unnormalised_audio(file, folder)
+        _configure_pictures(file, folder, config, trust)
+    except InputError as error:
+        file.configuration = Configuration(None, {}, obstacle=str(error))
+
+
+def _refuse_unnormalised_audio(file: OnnxFile, folder: Path) -> None:
+    settings = read_json(folder / PROCESSOR_FILES[0])
+    is_waveform = settings.get("feature_extractor_type") == "Wav2Vec2FeatureExtractor"
+    if is_waveform and settings.get("do_normalize", True):
+        raise InputError(
+            f"{file.name} takes recordings that its feature extractor has normalised, and that is "
+            "done only for PyTorch weights.\nGive those."
+        )
+
+
+def _configure_pictures(
+    file: OnnxFile, folder: Path, config: Mapping[str, Any], trust: bool
+) -> None:
     pictures = [entry for entry in file.inputs if len(entry.shape or ()) == 3]
     if len(pictures) != 1:
         return
@@ -101,9 +125,7 @@ def _cropped(size: tuple[int, int], picture: Image) -> Array:
     return np.asarray(resized(picture, size, DEFAULT_METHOD))
 
 
-def _still_to_do(
-    processor: ImageProcessor, scaling: tuple[Array, Array] | None
-) -> Normalisation | None:
+def _still_to_do(processor: ImageProcessor, scaling: Scaling | None) -> Normalisation | None:
     """Return how to normalise pixels in 0..1 for a file that starts with this gain and shift."""
     if scaling is None:
         return None

@@ -57,9 +57,10 @@ def load_part(folder: str, class_name: str, trust: bool) -> Any:
         except Exception as error:  # Transformers has errors of many kinds.
             if "trust_remote_code" in str(error):
                 raise _loading_error(folder, error, False) from None
+            cause = first_line(error).partition(". ")[0]  # The rest may list every known model.
             raise InputError(
-                f"{class_name} cannot read the configuration in {folder} ({first_line(error)}).\n"
-                "Save it again, or move the ONNX file out of that folder to run it without."
+                f"{class_name} cannot read the configuration in {folder} ({cause}).\n"
+                "Write it again with save_pretrained."
             ) from None
 
 

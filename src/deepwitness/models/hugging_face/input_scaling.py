@@ -1,45 +1,87 @@
 """Finding the normalisation that an ONNX file applies to its own input."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import onnx
 
 from deepwitness.core.arrays import Array
 
-_PASSING = {
-    *("Cast", "Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Gather", "Resize"),
-    *("Clip", "QuantizeLinear", "DequantizeLinear"),
+Scaling = tuple[Array, Array]
+"""A gain and a shift, each with one value or with one for each colour."""
+
+_LAYERS = "Conv", "Gemm", "MatMul", "Einsum"
+"""The name of an operator that ends the preprocessing holds one of these."""
+_COPIES = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_PASSING = _COPIES | {
+    *("Transpose", "Flatten", "Gather", "Slice", "Split", "Expand", "Tile", "SpaceToDepth"),
+    *("Resize", "Upsample", "Pad", "CenterCropPad", "AveragePool", "MaxPool"),
+    *("Clip", "Relu", "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
 }
-"""The operators that leave the scale of pixels as it is."""
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div"}
+"""The operators whose results have the scale of the pixels in their first input."""
 
 
-def input_scaling(graph: onnx.GraphProto, input_name: str) -> tuple[Array, Array] | None:
-    """Return the flat gain and shift of the arithmetic that comes before the first layer.
+def input_scaling(graph: onnx.GraphProto, input_name: str) -> Scaling | None:
+    """Return the gain and the shift of the arithmetic that comes before the first layer.
 
     They are 1 and 0 if there is none. The result is None if they cannot be read from the file.
     """
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    gain, shift = np.ones(1), np.zeros(1)
-    value = input_name
+    pixels: dict[str, Scaling] = {input_name: (np.ones(1), np.zeros(1))}
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].HasField("t"):
             constants[node.output[0]] = node.attribute[0].t
-        if value not in node.input or node.op_type in ("Shape", "Size"):
-            continue
-        if node.op_type in _ARITHMETIC:
-            is_first = node.input[0] == value
-            operand = constants.get(node.input[1 if is_first else 0])
-            if operand is None or not (is_first or node.op_type in ("Add", "Mul")):
+        elif node.op_type in _COPIES and node.input[0] in constants:
+            constants[node.output[0]] = constants[node.input[0]]
+        elif node.op_type not in ("Shape", "Size") and (read := pixels.keys() & node.input):
+            if any(name in node.op_type for name in _LAYERS):
+                return pixels[read.pop()]
+            if (scaling := _after(node, pixels, constants)) is None:
                 return None
-            numbers = onnx.numpy_helper.to_array(operand).astype(np.float64).ravel()
-            if numbers.size not in (1, 3) or (node.op_type == "Div" and not numbers.all()):
-                return None
-            if node.op_type in ("Add", "Sub"):
-                shift = shift + (numbers if node.op_type == "Add" else -numbers)
-            else:
-                factor = numbers if node.op_type == "Mul" else 1 / numbers
-                gain, shift = gain * factor, shift * factor
-        elif node.op_type not in _PASSING:
-            break
-        value = node.output[0]
-    return gain, shift
+            # A quantiser's further outputs are its scale and its zero point.
+            results = node.output if node.op_type == "Split" else node.output[:1]
+            pixels |= dict.fromkeys(results, scaling)
+    return None
+
+
+def _after(
+    node: onnx.NodeProto, pixels: Mapping[str, Scaling], constants: Mapping[str, onnx.TensorProto]
+) -> Scaling | None:
+    """Return the scaling of a node's result, given that of each value in `pixels`."""
+    if node.op_type in _PASSING:
+        return pixels.get(node.input[0])
+    scalings = [pixels[name] for name in node.input if name in pixels]
+    if node.op_type == "Concat":
+        return _joined(scalings)
+    operands = [
+        onnx.numpy_helper.to_array(constants[name]).astype(np.float64).ravel()
+        for name in node.input
+        if name in constants
+    ]
+    if len(operands) != len(node.input) - 1 or any(part.size not in (1, 3) for part in operands):
+        return None
+    if node.input[0] not in pixels and node.op_type not in ("Add", "Mul"):
+        return None
+    ((gain, shift),) = scalings
+    match node.op_type, operands:
+        case "Add", [term]:
+            return gain, shift + term
+        case "Sub", [term]:
+            return gain, shift - term
+        case "Mul", [factor]:
+            return gain * factor, shift * factor
+        case "Div", [divisor] if divisor.all():
+            return gain / divisor, shift / divisor
+        case "BatchNormalization", [weight, bias, mean, variance] if (variance > 0).all():
+            factor = weight / np.sqrt(variance)
+            return gain * factor, (shift - mean) * factor + bias
+    return None
+
+
+def _joined(parts: list[Scaling]) -> Scaling | None:
+    """Return the scaling of parts that were all scaled alike, or of three single colours."""
+    gains, shifts = zip(*parts, strict=True)
+    if all(np.array_equal(part, values[0]) for values in (gains, shifts) for part in values):
+        return parts[0]
+    gain, shift = np.concatenate(gains), np.concatenate(shifts)
+    return (gain, shift) if len(parts) == gain.size == shift.size == 3 else None

@@ -30,7 +30,8 @@ def is_timm(config: Mapping[str, Any]) -> bool:
 
 def timm_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return all settings in one level, where those at the top override `pretrained_cfg`."""
-    stated = {**config.get("pretrained_cfg", {}), **config}
+    nested = config.get("pretrained_cfg")
+    stated = {**nested, **config} if isinstance(nested, dict) else config
     return _DEFAULTS | {key: value for key, value in stated.items() if value is not None}
 
 
@@ -81,4 +82,4 @@ def timm_class_names(config: Mapping[str, Any]) -> tuple[str, ...]:
         by_index = {str(index): name for index, name in names.items()}
         count = min(settings.get("num_classes", len(names)), limits.PIXELS)
         names = [by_index.get(str(index), index) for index in range(count)]
-    return tuple(map(str, names))
+    return tuple(map(str, names)) if isinstance(names, list | tuple) else ()
