@@ -84,6 +84,29 @@ def test_a_looked_up_row_may_be_joined_to_the_input(form):
     assert verify(form(module, data), data, 0.1).verdicts == ["proved", "falsified", "proved"]
 
 
+MASKINGS = {
+    "product": lambda values, mask: values * mask.float(),
+    "masked_fill": lambda values, mask: values.masked_fill(~mask, 0),
+    "where": lambda values, mask: torch.where(mask, values, 0 * values),
+    "method": lambda values, mask: values.where(mask, 0),
+}
+
+
+@both_forms
+@pytest.mark.parametrize("masked", MASKINGS.values(), ids=MASKINGS)
+def test_a_mean_over_the_unmasked_positions_is_proved(form, masked):
+    """The means are 0.9, 0.55 and 0.633, so only the second can fall to 0.5."""
+
+    def mean(features, mask):
+        count = mask.float().sum(1, keepdim=True).clamp(min=1e-9)
+        return masked(features, mask).sum(1, keepdim=True) / count - 0.5
+
+    data = rows([[True, False, False], [True, True, False], [True, True, True]])
+    data["features"] = np.float32([[0.9, 0.2, 0.8]] * 3)
+    verdicts = verify(form(Joined(mean), data), data, 0.1).verdicts
+    assert verdicts == ["proved", "falsified", "proved"]
+
+
 @both_forms
 def test_the_rounding_of_arithmetic_on_the_context_is_allowed_for(form):
     """The second sum is 1 in exact arithmetic, and 0 or 1 in float32, by the order of its terms."""

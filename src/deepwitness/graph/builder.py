@@ -116,6 +116,19 @@ class Builder(Wiring):
         with np.errstate(divide="ignore"):
             return self.scale(first, 1 / np.asarray(second, dtype=np.float64))
 
+    def where(self, condition: Any, first: Any, second: Any) -> Value:
+        """Return `first` where a constant condition holds, and `second` elsewhere."""
+        if isinstance(condition, Value):
+            raise UnsupportedError("with a condition that depends on the input")
+
+        def kept(operand: Any, mask: Any) -> Any:
+            if isinstance(operand, Value):
+                return self.scale(operand, mask)
+            return np.where(mask, operand, 0)
+
+        holds = np.asarray(condition, dtype=bool)
+        return self.add(kept(first, holds), kept(second, ~holds))
+
     def dense(self, value: Value, weight: Any, bias: Any = None) -> Value:
         """Multiply the last axis by a `weight` matrix of the shape (outputs, inputs)."""
         if np.ndim(weight) != 2:

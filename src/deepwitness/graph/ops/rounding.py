@@ -5,8 +5,11 @@ A proof is made in float64, and lets each operator's result be off by as much as
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from deepwitness.core.arrays import Array
 
 FLOAT32 = 2.0**-24
 FLOAT64 = 2.0**-53
@@ -40,6 +43,12 @@ def sum_error(terms: int, roundoff: float = FLOAT32) -> float:
     Accuracy and Stability of Numerical Algorithms, section 3.1).
     """
     return IMPORT_ERROR + math.expm1((terms + SPARE_ROUNDINGS) * roundoff)
+
+
+def adds_exactly(values: Array) -> bool:
+    """Return whether any sum of these values, such as those of a mask, is exact in float32."""
+    is_small = np.abs(values).sum(dtype=np.float64) <= 1 / FLOAT32
+    return bool(is_small and (values == values.round()).all())
 
 
 def with_underflow(error: Tensor) -> Tensor:

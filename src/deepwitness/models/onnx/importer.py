@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.graph.builder import Builder
-from deepwitness.graph.ops.rounding import FLOAT32
+from deepwitness.graph.ops.rounding import FLOAT32, adds_exactly
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.onnx.operators import ACTIVATIONS, MOVES, OPERATORS, Call
 from deepwitness.models.source import ViewError, lacking
@@ -29,7 +29,7 @@ _REARRANGING = {*MOVES, "Flatten", "Identity", "Reshape", "Squeeze", "Transpose"
 _EXACT = {
     *_REARRANGING,
     *("Cast", "CastLike", "Concat", "ConstantOfShape", "GatherElements", "GatherND"),
-    *("OneHot", "Where"),
+    *("Clip", "Max", "Min", "OneHot", "Where"),
 }
 """The operators that only pick, move or cast values, and so give the same in every runtime."""
 
@@ -65,7 +65,7 @@ def import_onnx(
             if not any(isinstance(operand, Value) for operand in operands):
                 results = _fold(node, operands, opsets)
                 reads_context = not context.isdisjoint(node.input)
-                if not reads_context or node.op_type in _EXACT or not any(map(_is_float, results)):
+                if not reads_context or _is_exact(node, operands, results):
                     values |= zip(node.output, results, strict=False)
                     context.update(filter(None, node.output) if reads_context else ())
                     continue
@@ -143,6 +143,14 @@ def _context_value(builder: Builder, values: Any) -> Value:
     elif values.dtype != np.float64:
         builder.low_precision = values.dtype.name
     return builder.constant(values)
+
+
+def _is_exact(node: onnx.NodeProto, operands: list[Any], results: list[Any]) -> bool:
+    """Return whether a node on constant operands gives these results in every runtime."""
+    if node.op_type in _EXACT or not any(map(_is_float, results)):
+        return True
+    is_sum = node.op_type == "ReduceSum" and operands[0].dtype in (np.float32, np.float64)
+    return is_sum and adds_exactly(operands[0])
 
 
 def _is_float(values: Any) -> bool:

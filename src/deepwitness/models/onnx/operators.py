@@ -187,6 +187,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         x, call.get("perm", range(len(x.shape))[::-1])
     ),
     "Unsqueeze": _unsqueeze,
+    "Where": lambda call, condition, a, b: call.builder.where(condition, a, b),
 }
 
 MOVES = {"DepthToSpace", "Expand", "Gather", "Slice", "SpaceToDepth", "Split", "Tile"}

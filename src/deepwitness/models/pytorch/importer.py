@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from deepwitness.core.batch import Batch
 from deepwitness.graph.builder import Builder
-from deepwitness.graph.ops.rounding import FLOAT32, FLOAT64
+from deepwitness.graph.ops.rounding import FLOAT32, FLOAT64, adds_exactly
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.pytorch.activations import ACTIVATIONS
 from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES, bare_name
@@ -32,9 +32,12 @@ _EXACT = {
     *MOVES,
     *("cat", "concat", "concatenate", "stack", "permute", "transpose", "expand_as", "type"),
     *("embedding", "gather", "where", "masked_fill", "setitem", "copy"),
+    *("clamp", "clamp_min", "clamp_max", "clip", "maximum", "minimum"),
     *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
 }
 """These functions only pick, move or cast values, so their result is the same in any batch."""
+_NAMES = {functional.batch_norm: "functional_batch_norm", Tensor.where: "Tensor.where"}
+"""These functions share their name with another, which takes its arguments in another order."""
 _DESCRIPTIONS = {"unroll": "a recurrent layer", "setitem": "assignment to a part of a tensor"}
 
 
@@ -122,7 +125,8 @@ class Importer(TorchFunctionMode):
         before = [tensor.clone() for tensor in context]  # The call may work in place.
         result, name = func(*args, **kwargs), bare_name(func)
         results = tensors_in(args[0] if name == "setitem" else result)
-        if name in _EXACT or not any(tensor.is_floating_point() for tensor in results):
+        is_exact = name in _EXACT or (name == "sum" and _is_exact_sum(before[0], result))
+        if is_exact or not any(tensor.is_floating_point() for tensor in results):
             self._mark_context(results)
             return result
         for tensor, values in zip(context, before, strict=True):
@@ -141,7 +145,7 @@ class Importer(TorchFunctionMode):
         computed_operands: int,
     ) -> Any:
         """Add a call that has been made to the graph, and return its result."""
-        name = "functional_batch_norm" if func is functional.batch_norm else bare_name(func)
+        name = _NAMES.get(func) or bare_name(func)
         results = tensors_in(result)
         if not results and name not in ESCAPES | {"setitem"}:
             return result
@@ -228,6 +232,11 @@ class Importer(TorchFunctionMode):
 def _address(tensor: Tensor) -> int:
     """Return what all views of a tensor have in common."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _is_exact_sum(terms: Tensor, result: Tensor) -> bool:
+    is_precise = result.dtype in (torch.float32, torch.float64)
+    return is_precise and adds_exactly(terms.detach().cpu().double().numpy())
 
 
 def _only_moves(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -183,6 +183,7 @@ _ALIASES: dict[str, Rule] = {
     "linear": lambda builder, input, weight, bias=None: builder.dense(input, weight, bias),
     "log": lambda builder, input: builder.log(input),
     "log_softmax": _softmax("log_softmax"),
+    "masked_fill": lambda builder, input, mask, value: builder.where(mask, value, input),
     "matmul mm": lambda builder, input, other: builder.matrix_product(input, other),
     "max_pool1d max_pool2d max_pool2d_with_indices": _max_pool,
     "mean": _reduction("mean"),
@@ -198,6 +199,8 @@ _ALIASES: dict[str, Rule] = {
     "stack": _stack,
     "sub isub": lambda builder, input, other, alpha=1: builder.add(input, other, -alpha),
     "sum": _reduction("sum"),
+    "Tensor.where": lambda builder, input, condition, other: builder.where(condition, input, other),
     "transpose": _transpose,
+    "where": lambda builder, condition, input, other: builder.where(condition, input, other),
 }
 OPERATORS = {name: rule for names, rule in _ALIASES.items() for name in names.split()}
