@@ -2,6 +2,7 @@
 
 import json
 import threading
+import warnings
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -206,6 +207,27 @@ def test_a_context_in_float64_reaches_a_module_in_float32():
     batch = Batch(BATCH.inputs, {"extra": extra})
     model = load_model(module, (4,), samples=batch)
     torch.testing.assert_close(model.scores(batch), module(BATCH.inputs, extra.float()))
+
+
+def test_a_number_in_a_trace_does_not_set_the_type_of_its_inputs():
+    class Halved(Shop):
+        def forward(self, ids, x):
+            return super().forward(ids, x * 0.5)["logits"]
+
+    with warnings.catch_warnings(action="ignore"):
+        trace = torch.jit.trace(Halved(), (BATCH.context["ids"], BATCH.inputs))
+    outputs = load_model(trace, (4,), samples=BATCH).source.run(X, BATCH.context)
+    assert outputs == pytest.approx(formula(IDS, X / 2)["logits"], abs=1e-5)
+
+
+@pytest.mark.parametrize("lengths", [[4, 2, 3], [4] * 10 + [2] * 10], ids=["mixed", "sorted"])
+def test_a_model_that_cuts_a_batch_to_its_longest_row_is_run_row_by_row(lengths):
+    def total(x, length):
+        return x[:, : length.max()].sum(1, keepdims=True) * [1, -1]
+
+    batch = Batch(torch.ones(len(lengths), 4), {"length": torch.tensor(lengths)})
+    source = load_model(total, (4,), samples=batch).source
+    assert source.run(batch.inputs.numpy(), batch.context)[:, 0].tolist() == lengths
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

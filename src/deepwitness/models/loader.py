@@ -24,7 +24,7 @@ from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.integer_inputs import check_inputs
 from deepwitness.models.made_up_inputs import made_up_samples
-from deepwitness.models.probing import AGREEMENT, probe, run_original
+from deepwitness.models.probing import AGREEMENT, PROBES, probe, run_original
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
@@ -35,8 +35,6 @@ from deepwitness.models.views.sequence_model import sequence_model
 from deepwitness.models.views.tapped_model import TappedModel
 from deepwitness.tasks.choice import choose_task
 
-PROBES = 8
-"""How many inputs, and how many random mixtures of them, an import is checked on."""
 SAMPLES = 64
 """How many inputs a black box's kind of output is read from."""
 LARGE_INPUT = 2**16
@@ -141,7 +139,7 @@ def _best_view(
         except ViewError as error:
             reasons.append(str(error))
             view = LoadedModel.view
-    outputs, noise = probe(source, preprocessing, probes)
+    outputs, noise = probe(source, preprocessing, samples)
     if view == GraphModel.view:
         try:
             return graph_view(source, preprocessing, task, probes)

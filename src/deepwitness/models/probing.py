@@ -1,5 +1,7 @@
 """Trial runs that show whether a model is random, and how it treats a batch."""
 
+import math
+
 import numpy as np
 
 from deepwitness.core.arrays import Array
@@ -14,18 +16,21 @@ from deepwitness.models.views.logit_check import SMALLEST_SOFTMAX
 
 AGREEMENT = 1e-3
 """How far outputs may lie from the original's and still agree, as a share of their size."""
+PROBES = 8
+"""How many inputs, and how many random mixtures of them, a model or its import is checked on."""
 
 
-def probe(source: Source, preprocessing: Preprocessing, probes: Batch) -> tuple[Array, float]:
-    """Return the outputs for a few inputs, and by how much they differ between two runs.
+def probe(source: Source, preprocessing: Preprocessing, samples: Batch) -> tuple[Array, float]:
+    """Return the outputs for the first samples, and by how much they differ between two runs.
 
     The source is set to run inputs alone or in pairs, if it needs that.
     """
+    probes = samples[:PROBES]
     _check_batch_of_one(source, preprocessing, probes[:1])
     outputs = _require_finite(source, run_original(source, preprocessing, probes))
     noise = _noise(source, preprocessing, probes, outputs)
     if not noise:
-        _separate_inputs(source, preprocessing, probes, outputs)
+        _separate_inputs(source, preprocessing, samples, outputs)
     return outputs, noise
 
 
@@ -67,23 +72,38 @@ def _check_batch_of_one(source: Source, preprocessing: Preprocessing, one_input:
 
 
 def _separate_inputs(
-    source: Source, preprocessing: Preprocessing, probes: Batch, outputs: Array
+    source: Source, preprocessing: Preprocessing, samples: Batch, outputs: Array
 ) -> None:
     """Run a model input by input from now on, if an input's outputs depend on its batch."""
-    if source.batch is not None:
+    if source.batch is not None or not _depends_on_batch(source, preprocessing, samples, outputs):
         return
-    other_batch = probes[:1]
-    if len(probes) == 1:
-        other_batch = Batch.join([probes, probes.with_inputs(probes.inputs * 0)])
-    if not _same(run_original(source, preprocessing, other_batch)[:1], outputs[:1], AGREEMENT):
-        if source.needs_pairs:
-            raise InputError(
-                f"the outputs of {source.name} depend on the other inputs of a batch, and it "
-                "cannot run on a batch of one.\nMake it treat each input by itself; a batch norm "
-                "needs running statistics for that."
-            )
-        source.batch = 1
-        source.notes.append("An input's outputs depend on its batch, so each is run alone.")
+    if source.needs_pairs:
+        raise InputError(
+            f"the outputs of {source.name} depend on the other inputs of a batch, and it "
+            "cannot run on a batch of one.\nMake it treat each input by itself; a batch norm "
+            "needs running statistics for that."
+        )
+    source.batch = 1
+    source.notes.append("An input's outputs depend on its batch, so each is run alone.")
+
+
+def _depends_on_batch(
+    source: Source, preprocessing: Preprocessing, samples: Batch, outputs: Array
+) -> bool:
+    """Return whether a sample's outputs depend on its batch, given those of the first samples."""
+
+    def differs(batch: Batch, expected: Array) -> bool:
+        return not _same(run_original(source, preprocessing, batch)[:1], expected, AGREEMENT)
+
+    if len(samples) == 1:
+        return differs(Batch.join([samples, samples.with_inputs(samples.inputs * 0)]), outputs)
+    if not source.context_names:
+        return differs(samples[:1], outputs[:1])
+    # A model that cuts a batch to its longest sequence treats that one the same when it is alone.
+    # So each row is tried, and the rows are spread out in case the data is sorted by length.
+    spread = samples[:: math.ceil(len(samples) / PROBES)]
+    together = run_original(source, preprocessing, spread)
+    return any(differs(spread[[row]], together[[row]]) for row in range(len(spread)))
 
 
 def _same(first: Array, second: Array, tolerance: float) -> bool:

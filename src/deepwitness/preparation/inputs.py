@@ -25,8 +25,9 @@ from deepwitness.data.tables.constraints import Constraints
 from deepwitness.data.text_files import encoding_notes
 from deepwitness.models.devices import Device
 from deepwitness.models.integer_inputs import on_integer_grid
-from deepwitness.models.loader import PROBES, load_model, sample_count
+from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.model_errors import ModelError, ShapeError
+from deepwitness.models.probing import PROBES
 from deepwitness.models.source import Source
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel

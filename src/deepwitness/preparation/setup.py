@@ -16,7 +16,8 @@ from deepwitness.core.model import Access, Prediction
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.labels import places
 from deepwitness.models.input_limits import require_data_within_limits
-from deepwitness.models.loader import PROBES, has_gradients, sample_count
+from deepwitness.models.loader import has_gradients, sample_count
+from deepwitness.models.probing import PROBES
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.task_check import require_classifier
@@ -182,7 +183,7 @@ def model_notes(model: LoadedModel) -> list[str]:
     if context := model.source.context_names:
         notes.append(
             f"Only the input {model.source.input_name} is varied. A test keeps its seed's "
-            f"{' and '.join(context)}."
+            f"{', '.join(context)}."
         )
     if model.outputs == 1 and model.link != LABELS and model.task.has_classes:
         score = "probability" if model.link == "sigmoid" else "logit"

@@ -13,7 +13,8 @@ from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.data.dataset import Dataset
-from deepwitness.models.loader import PROBES, sample_count
+from deepwitness.models.loader import sample_count
+from deepwitness.models.probing import PROBES
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.tasks.choice import AS_REGRESSION, unsupported_task

@@ -73,8 +73,10 @@ class TorchModule(Source):
         if any(m.training for m in self._module.modules()):
             self.notes.append("The module is in training mode; it is tested in eval mode.")
         tensors = (*self._module.parameters(), *self._module.buffers())
-        floats = (tensor for tensor in tensors if tensor.is_floating_point())
-        self._like = next(floats, torch.zeros((), dtype=torch.float32)).new_zeros(())
+        floats = [tensor for tensor in tensors if tensor.is_floating_point()]
+        # A scalar does not decide the type of a result. A trace keeps Python's numbers in float64.
+        floats.sort(key=lambda tensor: tensor.dim() == 0)
+        self._like = next(iter(floats), torch.zeros((), dtype=torch.float32)).new_zeros(())
         """A scalar with the module's dtype and device."""
         self.batch = _exported_batch(self._module)
         names = getattr(getattr(self._module, "config", None), "id2label", None)

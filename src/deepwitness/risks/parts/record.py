@@ -11,7 +11,7 @@ from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.results import ReplayResult
-from deepwitness.models.loader import PROBES
+from deepwitness.models.probing import PROBES
 from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.replays.cases import is_own, outcome
