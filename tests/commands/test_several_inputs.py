@@ -173,6 +173,7 @@ def test_input_names_the_varied_one_and_an_input_is_never_the_labels():
     exported = np.load("tests.npz")
     assert exported["case_y"].tolist() == [0, 1, 1]
     assert (exported["x"] + exported["y"]).argmax(1).tolist() == [0, 1, 0]
+    assert deepwitness.inspect(Sum(), "tests.npz", input="y").correct == 2
 
 
 @pytest.mark.parametrize(
@@ -218,6 +219,7 @@ def test_a_linear_model_is_searched_and_each_note_is_printed_once(cli):
     output = cli("test", to_onnx("model.onnx"), "data.npz", *arguments)[1]
     assert broken_rows("run") == np.flatnonzero(~ROBUST).tolist()
     assert output.count("measures no coverage") == output.count("keeps its seed's ids") == 1
+    assert "Only features was changed in each, and not ids." in output
 
 
 def test_what_cannot_keep_a_context_names_it():

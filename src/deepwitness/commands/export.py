@@ -34,7 +34,7 @@ def export(options: ExportOptions) -> ExportResult:
             raise InputError("--criterion adds arrays to an .npz file.\nName one, or leave it out.")
         else:
             notes = failure_files.export(suite, file)
-            if context := " and ".join(suite.context_names):
+            if context := ", ".join(suite.context_names):
                 notes.append(f"The model also takes {context}, which only an .npz export holds.")
     terminal = Terminal(options.verbose)
     terminal.line("Exported", f"{file} ({wording.count(tests, 'test')}, {failures:,} failing)")

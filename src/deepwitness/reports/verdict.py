@@ -251,6 +251,8 @@ def _robust_accuracy(suite: Suite, counts: SeedCounts) -> list[str]:
 
 def _tested(suite: Suite, criteria: dict[str, Coverage]) -> Answer:
     details = [_source(suite), accuracy_sentence(suite)]
+    if context := ", ".join(suite.context_names):
+        details.append(f"Only {suite.model['input']} was changed in each, and not {context}.")
     region = RegionText.of(suite)
     if len(suite.regions) > 1:
         for region_id, seeds in suite.scopes.items():
