@@ -33,9 +33,9 @@ from deepwitness.suite.codec import (
 )
 from deepwitness.suite.contradictions import contradictions
 from deepwitness.suite.database import connect, format_of, locate, reading
-from deepwitness.suite.integrity import check_tables
+from deepwitness.suite.integrity import Integrity, check_tables
 from deepwitness.suite.records import Case, Progress, Proof, Run, StoredCriterion, Verdict, Witness
-from deepwitness.suite.seal import run_settings
+from deepwitness.suite.seal import read_seal, run_settings
 from deepwitness.suite.unreachable import proved_unreachable
 from deepwitness.tasks.choice import stored_task, task_record
 
@@ -49,11 +49,14 @@ _VERDICTS = {verdict.value: verdict for verdict in Verdict}
 class Suite:
     """A read-only snapshot of a stored suite. Everything but the inputs is read at once."""
 
-    def __init__(self, location: str | os.PathLike[str], *, for_replay: bool = False) -> None:
+    def __init__(
+        self, location: str | os.PathLike[str], *, for_replay: bool = False, is_fresh: bool = False
+    ) -> None:
         """Open a suite, and refuse it if it is damaged.
 
         One that is opened `for_replay` is refused only if it cannot be read. The caller must then
-        report its `integrity.problems`.
+        report its `integrity.problems`. One that this process has just sealed `is_fresh`, and its
+        checksums are not worked out a second time.
         """
         self.file = locate(location)
         self._connection = connect(self.file, writable=False)
@@ -61,7 +64,10 @@ class Suite:
             with reading(self.file):
                 # One transaction, so that a run that is still writing cannot slip rows in between.
                 self._connection.execute("BEGIN")
-                self.integrity = check_tables(self._connection, self.file, remeasured=for_replay)
+                if is_fresh and read_seal(self._connection):
+                    self.integrity = Integrity(self.file, sealed=True)
+                else:
+                    self.integrity = check_tables(self._connection, self.file, for_replay)
                 if not for_replay:
                     self.integrity.require_whole()
                 self._read()

@@ -151,9 +151,10 @@ class Writer:
                 if case.seed == case.id
             )
             self._connection.executemany("INSERT INTO contexts VALUES (?, ?, ?)", contexts)
-        of_cases = zip(cases, outputs, strict=False)
-        output_rows = ((case.id, *encode_named(named)) for case, named in of_cases if named)
-        self._connection.executemany("INSERT INTO outputs VALUES (?, ?, ?)", output_rows)
+        if outputs:
+            of_cases = zip(cases, outputs, strict=True)
+            output_rows = ((case.id, *encode_named(named)) for case, named in of_cases if named)
+            self._connection.executemany("INSERT INTO outputs VALUES (?, ?, ?)", output_rows)
 
     def add_text_case(self, text: str, encoding: str, **columns: Any) -> None:
         """Store a case that has no seed, and whose input is text, such as a call of a function."""

@@ -24,7 +24,7 @@ def conclude(
 ) -> ResultType:
     """Write a finished suite's reports, and return its result. A Ctrl-C is raised again here."""
     heap.trim()
-    with Suite(folder) as suite:
+    with Suite(folder, is_fresh=True) as suite:
         result = summarise(suite)
         write_report(suite)
         for name in more_reports:
