@@ -4,24 +4,22 @@ Local functions are inlined. An operator without a rule of its own is replaced b
 by the function body that the standard defines it with.
 """
 
-import math
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import AttributeProto, helper, numpy_helper
-from torch import Tensor
+from onnx import AttributeProto, helper
 
-from deepwitness.models.onnx.twin.element_types import as_tensor
+from deepwitness.models.onnx.twin.definitions import standard_definition
 from deepwitness.models.onnx.twin.errors import TwinError, UnsupportedFormError, cannot_run
 from deepwitness.models.onnx.twin.graph import Graph, Node
+from deepwitness.models.onnx.twin.inference import inferred_types
 from deepwitness.models.onnx.twin.registry import EXPANSIONS, OPERATORS, Emit
+from deepwitness.models.onnx.twin.stored_tensors import constant_of, stored_tensor
 
 _REFUSED = "refused"
 """The operator of a node that cannot run. It is an error only if an output depends on it."""
@@ -32,8 +30,6 @@ _TYPE_ATTRIBUTES = {
 }
 """The operators that need an operand's ONNX type, which its tensor may not show: the operand's
 position, and the attribute that gets the type."""
-_LARGEST_SHAPE_CONSTANT = 64
-"""Type inference gets the values of constants up to this size, and only the shapes of the rest."""
 
 
 def flatten(model: onnx.ModelProto, outputs: Sequence[str]) -> Graph:
@@ -88,7 +84,7 @@ class _Reader:
 
     def _add_constant(self, graph: Graph, name: str, stored: Any) -> None:
         try:
-            graph.constants[name] = _tensor(stored)
+            graph.constants[name] = stored_tensor(stored)
         except UnsupportedFormError as error:
             graph.nodes.append(Node(_REFUSED, [], [name], {"reason": f"Constant {error}"}))
         if isinstance(stored, onnx.TensorProto):
@@ -110,20 +106,15 @@ class _Reader:
                     defaults = {entry.name: entry for entry in function.attribute_proto}
                     self._inline(graph, node, function, defaults | attributes, scope)
                 elif node.operator == "Constant":
-                    self._add_constant(graph, node.outputs[0], _constant(*attributes.values()))
+                    self._add_constant(graph, node.outputs[0], constant_of(*attributes.values()))
                 else:
-                    self._add_operator(graph, node, proto, attributes, scope)
+                    self._add_operator(graph, node, attributes, scope)
             except UnsupportedFormError as error:
                 reason = f"{node.operator} {error}".strip()
                 graph.nodes.append(Node(_REFUSED, node.inputs, node.outputs, {"reason": reason}))
 
     def _add_operator(
-        self,
-        graph: Graph,
-        node: Node,
-        proto: onnx.NodeProto,
-        attributes: dict[str, AttributeProto],
-        scope: _Scope,
+        self, graph: Graph, node: Node, attributes: dict[str, AttributeProto], scope: _Scope
     ) -> None:
         if node.operator.startswith(("Random", "Bernoulli", "Multinomial")):
             raise UnsupportedFormError("(it is random)")
@@ -133,7 +124,7 @@ class _Reader:
             values = {_snake_case(key): self._value(a, scope) for key, a in attributes.items()}
             self._add(graph, replace(node, attributes=values))
         except UnsupportedFormError:
-            definition = self._definition(node, proto, attributes)
+            definition = standard_definition(node, attributes, self._type_of)
             if definition is None:
                 raise
             self._inline(graph, node, *definition, scope)
@@ -200,45 +191,12 @@ class _Reader:
             if name:
                 graph.nodes.append(Node("Identity", [scope.rename(result)], [name], name=call.name))
 
-    def _definition(
-        self, node: Node, proto: onnx.NodeProto, attributes: dict[str, AttributeProto]
-    ) -> tuple[onnx.FunctionProto, dict[str, AttributeProto]] | None:
-        """Return the standard's function body for a node, and its attributes with the defaults."""
-        try:
-            schema: Any = onnx.defs.get_schema(proto.op_type, node.opset, _domain(proto.domain))
-        except onnx.defs.SchemaError:
-            return None
-        if set(attributes) - set(schema.attributes):
-            return None
-        defaults = {key: a.default_value for key, a in schema.attributes.items()}
-        attributes = {key: value for key, value in defaults.items() if value.type} | attributes
-        if schema.has_function:
-            version = _nearest(schema.function_opset_versions, node.opset)
-            body = schema.get_function_with_opset_version(version)
-        elif schema.has_context_dependent_function:
-            version = _nearest(schema.context_dependent_function_opset_versions, node.opset)
-            call = helper.make_node(proto.op_type, node.inputs, node.outputs, domain=proto.domain)
-            for key, attribute in attributes.items():
-                call.attribute.append(attribute)
-                call.attribute[-1].name = key
-            types = [self._types.get(name, onnx.TypeProto()) for name in node.inputs]
-            try:
-                body = schema.get_context_dependent_function_with_opset_version(
-                    version, call.SerializeToString(), [t.SerializeToString() for t in types]
-                )
-            except (RuntimeError, ValueError):
-                return None
-        else:
-            return None
-        function = onnx.FunctionProto.FromString(body)
-        return (function, attributes) if function.node else None
-
     def _value(self, attribute: AttributeProto, scope: _Scope) -> Any:
         value = helper.get_attribute_value(attribute)
         if attribute.type == AttributeProto.GRAPH:
             return self.graph(value, scope)
         if attribute.type == AttributeProto.TENSOR:
-            return _tensor(value)
+            return stored_tensor(value)
         if attribute.type == AttributeProto.STRINGS:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -247,36 +205,14 @@ class _Reader:
         """Return the ONNX type of a value's elements, or 0 if only a run can show it."""
         if name in self._known_types:
             return self._known_types[name]
-        return int(self._types.get(name, onnx.TypeProto()).tensor_type.elem_type)
+        return int(self._type_of(name).tensor_type.elem_type)
+
+    def _type_of(self, name: str) -> onnx.TypeProto:
+        return self._types.get(name, onnx.TypeProto())
 
     @cached_property
     def _types(self) -> dict[str, onnx.TypeProto]:
-        """Return the inferred type of each value, from a copy of the model without its weights."""
-        source = self._model.graph
-        graph = onnx.GraphProto(node=source.node, input=source.input, output=source.output)
-        graph.value_info.extend(source.value_info)
-        declared = {value.name for value in source.input}
-        for tensor in source.initializer:
-            if math.prod(tensor.dims) <= _LARGEST_SHAPE_CONSTANT:
-                graph.initializer.append(tensor)
-            if tensor.name not in declared:
-                value = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                graph.input.append(value)
-        model = helper.make_model(
-            graph, opset_imports=self._model.opset_import, functions=self._model.functions
-        )
-        with suppress(Exception):  # What the file declares is then all that is known.
-            model = onnx.shape_inference.infer_shapes(model)
-        return _declared_types(model.graph)
-
-
-def _declared_types(graph: onnx.GraphProto) -> dict[str, onnx.TypeProto]:
-    types = {value.name: value.type for value in (*graph.input, *graph.value_info, *graph.output)}
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                types |= _declared_types(attribute.g)
-    return types
+        return inferred_types(self._model)
 
 
 def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, AttributeProto]:
@@ -286,33 +222,6 @@ def _resolved(attributes: Iterable[AttributeProto], scope: _Scope) -> dict[str, 
         for entry in attributes
     }
     return {name: entry for name, entry in found.items() if entry is not None}
-
-
-def _constant(attribute: AttributeProto) -> Any:
-    """Return the stored tensor that the one attribute of a `Constant` node stands for."""
-    value = helper.get_attribute_value(attribute)
-    if attribute.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR):
-        return value
-    if attribute.type in (AttributeProto.STRING, AttributeProto.STRINGS):
-        raise UnsupportedFormError("on strings")
-    is_float = attribute.type in (AttributeProto.FLOAT, AttributeProto.FLOATS)
-    return numpy_helper.from_array(np.array(value, np.float32 if is_float else np.int64))
-
-
-def _tensor(stored: onnx.TensorProto | onnx.SparseTensorProto) -> Tensor:
-    if isinstance(stored, onnx.TensorProto):
-        return as_tensor(numpy_helper.to_array(stored))
-    values, indices = _tensor(stored.values), _tensor(stored.indices)
-    dense = values.new_zeros(tuple(stored.dims))
-    if indices.dim() == 1:
-        dense.view(-1)[indices] = values
-    else:
-        dense[indices.unbind(1)] = values
-    return dense
-
-
-def _nearest(versions: Sequence[int], opset: int) -> int:
-    return max((version for version in versions if version <= opset), default=min(versions))
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
