@@ -1,5 +1,6 @@
 """A session of ONNX Runtime that opens on first use, and raises deepwitness's errors."""
 
+import re
 import threading
 from collections.abc import Iterable
 from typing import Any, Self
@@ -15,6 +16,19 @@ from deepwitness.models.source import ViewError
 
 FIRST_RUN_SECONDS = 60
 """The time limit of the first run. A loop in the graph could otherwise run for ever."""
+_REMEDIES = (
+    (
+        "is not a registered function/op|No Op registered|NOT_IMPLEMENTED",
+        "Export the model with standard operators that run on a CPU, at a recent opset. Or call it "
+        "from a Python function that loads your operator library, and give that as "
+        "file.py:function.",
+    ),
+    (
+        "Current official support for domain|Unsupported model IR version",
+        "Upgrade onnxruntime, or export the model at an older opset.",
+    ),
+)
+"""What ONNX Runtime's message says, as a regular expression, and the remedy for it."""
 
 
 class Session:
@@ -56,7 +70,8 @@ class Session:
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             timed_out = options.terminate
             cause = f"it took over {FIRST_RUN_SECONDS} s" if timed_out else first_line(error)
-            raise InputError(f"ONNX Runtime cannot run {self._name} ({cause}).") from None
+            remedy = "".join(f"\n{text}" for sign, text in _REMEDIES if re.search(sign, str(error)))
+            raise InputError(f"ONNX Runtime cannot run {self._name} ({cause}).{remedy}") from None
         finally:
             timer.cancel()
 
