@@ -16,13 +16,14 @@ from deepwitness.models.onnx.twin.graph import Node
 from deepwitness.models.onnx.twin.program import Run, Step
 from deepwitness.models.onnx.twin.registry import OPERATORS
 
-_GATES = {"Clip", "Erf", "HardSigmoid", "Sigmoid", "Tanh"}
-_POINTWISE = {*_GATES, "Add", "Div", "Mul", "Neg", "Pow", "Softplus", "Sub"}
+_GATES = {"Clip", "Erf", "HardSigmoid", "Sigmoid", "Softplus", "Tanh"}
+_POINTWISE = {*_GATES, "Add", "Div", "Greater", "Mul", "Neg", "Pow", "Sub", "Where"}
 _ACTIVATIONS: list[tuple[str, dict[str, Any]]] = [
     ("Gelu", {}),
     ("Gelu", {"approximate": "tanh"}),
     ("HardSwish", {}),
     ("Mish", {}),
+    ("Softplus", {}),
     ("Swish", {}),
 ]
 _MOST_NODES = 12
@@ -31,7 +32,7 @@ _TOLERANCE = 1e-4
 
 
 def fuse_activation(matcher: Matcher, last: Node) -> list[Node] | None:
-    if last.operator not in ("Mul", "Div"):
+    if last.operator not in ("Mul", "Div", "Where"):
         return None
     group, operands = [], {last.outputs[0]}
     for _ in range(_MOST_NODES):
