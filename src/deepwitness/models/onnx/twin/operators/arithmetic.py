@@ -7,35 +7,39 @@ import torch
 from torch import Tensor
 
 from deepwitness.models.onnx.twin.element_types import WIDE_UNSIGNED, with_unsigned
+from deepwitness.models.onnx.twin.gradients import with_finite_gradient
 from deepwitness.models.onnx.twin.registry import operator
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": torch.abs,
-    "Acos": torch.acos,
-    "Acosh": torch.acosh,
-    "Asin": torch.asin,
     "Asinh": torch.asinh,
     "Atan": torch.atan,
-    "Atanh": torch.atanh,
     "Ceil": torch.ceil,
     "Cos": torch.cos,
     "Cosh": torch.cosh,
-    "Exp": torch.exp,
-    "Expm1": torch.expm1,
     "Floor": torch.floor,
     "IsNaN": torch.isnan,
-    "Log": torch.log,
-    "Log1p": torch.log1p,
     "Neg": torch.neg,
     "Not": torch.logical_not,
-    "Reciprocal": torch.reciprocal,
     "Round": torch.round,
     "Sign": torch.sign,
     "Sin": torch.sin,
     "Sinh": torch.sinh,
-    "Sqrt": torch.sqrt,
     "Tan": torch.tan,
 }
+_STEEP: dict[str, Callable[[Tensor], Tensor]] = {
+    "Acos": torch.acos,
+    "Acosh": torch.acosh,
+    "Asin": torch.asin,
+    "Atanh": torch.atanh,
+    "Exp": torch.exp,
+    "Expm1": torch.expm1,
+    "Log": torch.log,
+    "Log1p": torch.log1p,
+    "Reciprocal": torch.reciprocal,
+    "Sqrt": torch.sqrt,
+}
+"""These have an infinite slope somewhere, or overflow."""
 _Binary = Callable[[Tensor, Tensor], Tensor]
 _WRAPPING: dict[str, _Binary] = {
     "Add": torch.add,
@@ -65,12 +69,18 @@ def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     return lambda x: function(x)
 
 
+def _steep(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: with_finite_gradient(function(x))
+
+
 def _variadic(function: _Binary) -> Callable[..., Tensor]:
     return lambda *operands: reduce(function, operands)
 
 
 for _name, _function in _UNARY.items():
     operator(_name)(with_unsigned(_unary(_function)))
+for _name, _function in _STEEP.items():
+    operator(_name)(_steep(_function))
 for _name, _pairwise in (_WRAPPING | _BINARY).items():
     operator(_name)(with_unsigned(_variadic(_pairwise), bitwise=_name in _WRAPPING))
 operator("BitwiseNot")(with_unsigned(_unary(torch.bitwise_not), bitwise=True))
@@ -79,7 +89,9 @@ operator("BitwiseNot")(with_unsigned(_unary(torch.bitwise_not), bitwise=True))
 @operator("Div")
 @with_unsigned
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    return a / b if a.is_floating_point() else torch.div(a, b, rounding_mode="trunc")
+    if not a.is_floating_point():
+        return torch.div(a, b, rounding_mode="trunc")
+    return with_finite_gradient(a / b) if b.requires_grad else a / b
 
 
 @operator("Mod")
@@ -92,7 +104,9 @@ def modulo(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 def power(base: Tensor, exponent: Tensor | float) -> Tensor:
     if isinstance(exponent, Tensor):
         exponent = exponent.long() if exponent.dtype in WIDE_UNSIGNED else exponent
-    return torch.pow(base, exponent).to(base.dtype)
+    elif exponent >= 1:
+        return torch.pow(base, exponent).to(base.dtype)
+    return with_finite_gradient(torch.pow(base, exponent)).to(base.dtype)
 
 
 @operator("Mean")

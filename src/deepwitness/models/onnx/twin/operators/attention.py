@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.models.onnx.twin.errors import UnsupportedFormError
+from deepwitness.models.onnx.twin.gradients import with_finite_gradient
 from deepwitness.models.onnx.twin.registry import Emit, expansion, operator
 
 
@@ -50,12 +51,12 @@ def fused_attention(
     scores = query @ transposed_key * (scale * factors[2])
     scores = scores if bias is None else scores + bias
     weights = scores.flatten(axis).softmax(-1).view_as(scores) if flattens else scores.softmax(axis)
-    return (weights.nan_to_num(0) if zeroes_nan else weights) @ value
+    return (zero_for_nan(weights) if zeroes_nan else weights) @ value
 
 
 @operator("fused.ZeroForNaN")
 def zero_for_nan(x: Tensor) -> Tensor:
-    return x.nan_to_num(0, math.inf, -math.inf)
+    return with_finite_gradient(x).nan_to_num(0, math.inf, -math.inf)
 
 
 @expansion("Attention")

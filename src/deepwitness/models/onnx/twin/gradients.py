@@ -1,0 +1,37 @@
+"""The places where a twin's gradient would be lost: to a NaN, or to a function with steps."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepwitness.models.onnx.twin.element_types import integer_range
+from deepwitness.models.onnx.twin.graph import Node
+
+_STEPPED = {
+    *("BitCast", "Ceil", "Floor", "Hardmax", "Round", "Sign", "TfIdfVectorizer", "Unique"),
+    "ai.onnx.ml.Binarizer",
+}
+
+
+def stops_gradient(node: Node, operands: list[Any]) -> bool:
+    """Return whether a gradient is wanted of a node whose slope is 0 wherever it has one."""
+    is_cast = node.operator in ("Cast", "CastLike")
+    is_stepped = integer_range(node.attributes["to"]) if is_cast else node.operator in _STEPPED
+    return bool(is_stepped) and operands[0].requires_grad
+
+
+def with_finite_gradient(result: Tensor) -> Tensor:
+    """Make the call that gave this result pass back 0 where its gradient is not finite.
+
+    Exporters write out functions such as `std` and `norm`, whose PyTorch originals have a gradient
+    of 0 at 0. The square root in the export has an infinite one, and a single NaN from that would
+    spread over the whole input's gradient.
+    """
+    if torch.is_grad_enabled() and (call := result.grad_fn) is not None:
+        call.register_hook(_zero_unless_finite)
+    return result
+
+
+def _zero_unless_finite(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(None if each is None else each.nan_to_num(0, 0, 0) for each in gradients)
