@@ -25,6 +25,9 @@ def test_the_twin_computes_shapes_on_the_host_and_copies_nothing_back(copied):
     model = replace(load_model(path), device=Device("auto"))
     inputs = torch.rand(2, 3, requires_grad=True)
     there = inputs.detach().to(PLACE).requires_grad_()
+    with torch.no_grad():  # The first runs are compared with ONNX Runtime's, on the host.
+        for _ in range(8):
+            model.scores(there)
     copied.clear()
     scores = model.scores(there)
     (gradient,) = torch.autograd.grad(scores.sum(), there)

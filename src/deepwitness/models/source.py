@@ -131,6 +131,8 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.tap_warnings: list[str] = []
+        """What `tap` has found wrong so far. It may grow during a job, unlike the notes."""
 
     @cached_property
     def fingerprint(self) -> str:

@@ -7,8 +7,10 @@ from pathlib import Path
 import cloudpickle
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
+from onnx import helper
 from torch import nn
 
 import deepwitness
@@ -106,6 +108,100 @@ def test_a_twin_that_disagrees_is_not_used_and_the_notes_say_so(monkeypatch, las
     assert result.offers == ["labels", "scores", "activations"]
     assert "differs from ONNX Runtime" in " ".join(result.notes)
     assert any(note.startswith("Warning: attacks get no gradients") for note in result.notes)
+
+
+def gradient_of(run, inputs):
+    inputs = inputs.clone().requires_grad_()
+    return torch.autograd.grad(run(inputs)[:, 0].sum(), inputs)[0]
+
+
+def with_branch(limit, operator):
+    """Return a file that gives `operator(x)` if an input's sum is over the limit, and else `x`."""
+
+    def body(name):
+        result = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)
+        return helper.make_graph([helper.make_node(name, ["x"], [name])], name, [], [result])
+
+    bodies = {"then_branch": body(operator), "else_branch": body("Identity")}
+    nodes = [("ReduceSum", "x", "sum", {}), ("Greater", "sum limit", "is_over", {})]
+    nodes.append(("If", "is_over", "y", bodies))
+    return networks.write_onnx("m.onnx", nodes, [1, 2], limit=np.float32(limit))
+
+
+def test_a_twin_that_is_wrong_in_a_rare_branch_is_found_out_when_it_takes_it(monkeypatch):
+    monkeypatch.setitem(registry.OPERATORS, "Neg", registry.Rule(lambda x: 2 * x))
+    model = load_model(with_branch(1.5, "Neg"), (2,), samples=torch.full((2, 2), 0.1))
+    model.scores(torch.full((40, 2), 0.2))
+    assert not any(note.startswith("Warning") or "Python" in note for note in model.notes)
+    torch.testing.assert_close(model.scores(torch.ones(1, 2)), -torch.ones(1, 2))
+    assert any("differed from ONNX Runtime by up to 3 " in note for note in model.notes)
+
+
+def test_an_attack_through_a_twin_that_is_wrong_away_from_the_seeds_says_so(monkeypatch):
+    wrong = registry.Rule(lambda x: x.sin().where(x < 0.6, x / 10))
+    monkeypatch.setitem(registry.OPERATORS, "Sin", wrong)
+    nodes = [("Sin", "x", "a", {}), ("Mul", "a first", "b", {}), ("Add", "b second", "y", {})]
+    weights = {"first": np.float32([1, 0]), "second": np.float32([0, 0.7])}
+    path = networks.write_onnx("m.onnx", nodes, ["n", 2], **weights)
+    data = np.full((4, 2), 0.5, np.float32), np.ones(4, np.int64)
+    result = deepwitness.attack(path, data, 0.4, attack="bim:steps=20", range=(0, 1), out="suite")
+    assert any("differed from ONNX Runtime" in note for note in result.notes)
+    assert exported(result)["failed"].sum() == 4  # The sine of 0.9 is over 0.7.
+
+
+@pytest.mark.parametrize("operator", ["Round", "Cast", "Unique"])
+def test_an_operator_that_stops_a_part_of_the_gradient_is_named(operator):
+    settings = {"to": onnx.TensorProto.UINT8} if operator == "Cast" else {}
+    nodes = [(operator, "x", "a", settings), ("Cast", "a", "b", {"to": onnx.TensorProto.FLOAT})]
+    nodes += [("ReduceMax", "b", "c", {"keepdims": 0}), ("Add", "x c", "y", {})]
+    result = deepwitness.inspect(networks.write_onnx("m.onnx", nodes, [1, 2]))
+    assert "gradients" in result.offers
+    assert any(f"no gradient passes the {operator} node a" in note for note in result.notes)
+
+
+def test_the_deviation_of_a_constant_channel_has_the_gradient_of_the_original():
+    module = Function(lambda x: (x * torch.tensor([[0.0], [1.0]])).std(2).sum(1, keepdim=True))
+    model, inputs = load_model(networks.to_onnx(module, "m.onnx", (2, 3))), torch.rand(2, 2, 3)
+    ours = gradient_of(lambda x: model.scores(x)[:, 1:] - model.scores(x)[:, :1], inputs)
+    torch.testing.assert_close(ours, gradient_of(module, inputs))
+
+
+def test_a_fully_optimised_file_has_the_neurons_and_the_gradient_of_its_original():
+    """On most processors, ONNX Runtime saves its convolutions with channels in padded blocks."""
+
+    def forward(x, stem, gate, body):
+        x = stem(x)
+        return body(x + x * gate(x) + gate(x))
+
+    stem = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.MaxPool2d(2))
+    gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Conv2d(32, 32, 1))
+    narrow = nn.Conv2d(32, 20, 1), nn.SiLU(), nn.Conv2d(20, 20, 1, groups=20), nn.Tanh()
+    head = nn.Upsample(scale_factor=2), nn.Conv2d(20, 2, 3), nn.Flatten(), nn.Linear(8, 3)
+    module = Function(forward, stem, gate, nn.Sequential(*narrow, *head)).eval()
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = "optimised.onnx", 3
+    onnxruntime.InferenceSession(networks.to_onnx(module, "m.onnx", (3, 6, 6)), options)
+    model, inputs = load_model("optimised.onnx"), torch.rand(2, 3, 6, 6)
+    assert [layer.size for layer in model.layers] == [32 * 16, 20 * 4, 20 * 4]
+    ours = gradient_of(lambda x: model.scores(x, leak=False), inputs)
+    torch.testing.assert_close(ours, gradient_of(module, inputs))
+
+
+def test_a_softplus_with_a_threshold_is_one_activation():
+    nodes = [("Softplus", "x", "a", {}), ("Greater", "x limit", "is_large", {})]
+    nodes += [("Where", "is_large x a", "b", {}), ("Sin", "b", "y", {})]
+    model = load_model(networks.write_onnx("m.onnx", nodes, ["n", 2], limit=np.float32(20)))
+    assert [layer.name for layer in model.layers] == ["softplus1"]
+    assert not any(note.startswith("Warning") for note in model.notes)
+
+
+def test_a_custom_operator_is_named_with_the_remedy():
+    stored = onnx.load(networks.write_onnx("m.onnx", [("Warp", "x", "y", {})], ["n", 2]))
+    stored.graph.node[0].domain = "acme"
+    stored.opset_import.append(helper.make_opsetid("acme", 1))
+    onnx.save(stored, "m.onnx")
+    with pytest.raises(InputError, match=r"(?s)acme:Warp.*standard operators.*file\.py:function"):
+        deepwitness.inspect("m.onnx")
 
 
 def test_nodes_may_stand_in_any_order():

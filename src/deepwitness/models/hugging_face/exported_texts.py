@@ -100,6 +100,7 @@ class ExportedTextClassifier(Source):
         file.reader, file.neuron_rules = self.reader, self.neuron_rules
         findings = file.prepare_taps(self._file_batch(self._one_text(probes[:1])), stored)
         self.uses_twin, self.is_rounded = file.uses_twin, file.is_rounded
+        self.tap_warnings = file.tap_warnings
         return findings
 
     def survey(self, batch: Batch) -> Survey:

@@ -30,14 +30,25 @@ from deepwitness.models.onnx.outputs import (
 from deepwitness.models.onnx.reader import read_onnx
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.signature import Signature, undeclared
+from deepwitness.models.onnx.spot_check import SpotCheck
 from deepwitness.models.onnx.tapper import Tapper
 from deepwitness.models.onnx.twin.errors import REMEDY, TwinError
+from deepwitness.models.onnx.twin_check import AGREEMENT, COARSE_AGREEMENT
 from deepwitness.models.onnx.twin_tapper import TwinTapper
 from deepwitness.models.outputs import with_rows
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
 _LOOKUPS = {"Gather", "GatherElements", "GatherND", "OneHot", "EmbedLayerNormalization"}
+_GRADIENT_STOPS = (
+    "Warning: no gradient passes the {operator} node {node}, so attacks that follow gradients may "
+    "miss failures. The default attack also searches without them."
+)
+_TWIN_STRAYS = (
+    "Warning: on some inputs of this job, the model differed from ONNX Runtime by up to "
+    "{difference:.3g} when it ran in PyTorch. Scores came from ONNX Runtime from then on, but "
+    f"gradients and neurons may be wrong. {REMEDY}"
+)
 
 
 class OnnxFile(Source):
@@ -134,6 +145,8 @@ class OnnxFile(Source):
             return [error.finding]
         self.uses_twin = True
         self.is_rounded = self._twin.is_steered or self._twin.is_coarse
+        share = COARSE_AGREEMENT if self._twin.is_coarse else AGREEMENT
+        self._spot_check = SpotCheck(self._judged(probes), share)
         return []
 
     def survey(self, batch: Batch) -> Survey:
@@ -154,8 +167,16 @@ class OnnxFile(Source):
     def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
         if not self.uses_twin:
             return self._tensor(self._tapper.tap(self._arrays(batch), visit), len(batch))
-        outputs = self._twin.tap(self._tensors(batch), partial(self._arrays, batch), visit, leak)
-        return self._read(outputs, len(batch))
+        twin = self._twin
+        named = twin.tap(self._tensors(batch), partial(self._arrays, batch), visit, leak)
+        outputs = self._read(named, len(batch))
+        for operator, node in twin.gradient_stops.items():
+            self._warn(_GRADIENT_STOPS.format(operator=operator, node=node))
+        if not twin.is_steered and (difference := self._spot_difference(batch, outputs)):
+            self._warn(_TWIN_STRAYS.format(difference=difference))
+            twin.is_steered = True
+            return self.tap(batch, visit, leak)
+        return outputs
 
     def on(self, place: torch.device) -> Self:
         clone = object.__new__(type(self))
@@ -186,6 +207,17 @@ class OnnxFile(Source):
         context = self.context_tensors(batch.context, self._place)
         return self._feeder.tensors(batch.inputs.to(self._place), context)
 
+    def _judged(self, batch: Batch) -> Array:
+        return self.run(to_numpy(batch.inputs), batch.context)
+
+    def _spot_difference(self, batch: Batch, outputs: Tensor) -> float:
+        nodes = len(self._twin.nodes_run)
+        return self._spot_check.difference(outputs, nodes, lambda rows: self._judged(batch[rows]))
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.tap_warnings:
+            self.tap_warnings.append(warning)
+
     def _check_twin(self, probes: Batch) -> None:
         batches = [probes]
         if self.integer_type is None:
@@ -193,7 +225,7 @@ class OnnxFile(Source):
             mixed = np.random.default_rng(0).permuted(to_numpy(probes.inputs).ravel())
             shuffled = probes.with_inputs(torch.from_numpy(mixed).reshape(probes.inputs.shape))
             with suppress(InputError):
-                self.run(to_numpy(shuffled.inputs), shuffled.context)
+                self._judged(shuffled)
                 batches.append(shuffled)
         calls = [batch[rows] for batch in batches for rows, _ in self.calls(len(batch))]
         feeds = [(self._tensors(call), self._arrays(call)) for call in calls]

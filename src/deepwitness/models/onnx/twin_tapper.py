@@ -3,7 +3,7 @@
 One value that rounds the other way in a quantised model makes others do so in the next layer, so no
 simulation stays exact. ONNX Runtime therefore *steers* such a twin: each quantised value is
 replaced by the runtime's own, and only the gradient is the twin's. That is BPDA (Athalye, Carlini
-and Wagner, 2018).
+and Wagner, 2018). The scores of a float twin are steered too, once a spot check has failed.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,9 +16,12 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
+from deepwitness.models.onnx.blocked_layout import without_blocks
 from deepwitness.models.onnx.outputs import logits_behind, quantised_values
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.twin.element_types import as_tensor
+from deepwitness.models.onnx.twin.gradients import stops_gradient
+from deepwitness.models.onnx.twin.graph import Node
 from deepwitness.models.onnx.twin.module import Twin
 from deepwitness.models.onnx.twin.operators.casts import straight_through
 from deepwitness.models.onnx.twin.program import Adjustment
@@ -44,10 +47,12 @@ class TwinTapper:
         self._shown = list({*self._quantised, *self._scores})
         self._showing_changes_answers = False
         """Whether the runtime picks other kernels, which round otherwise, to show inner values."""
+        self.gradient_stops: dict[str, str] = {}
+        """For each operator that has stopped a gradient, the name of the first node that did."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what a worker can build from the model again."""
-        rebuilt = "_twin", "_showing_all", "_showing_scores"
+        rebuilt = "_twin", "_showing_all", "_showing_scores", "nodes_run"
         return {key: value for key, value in vars(self).items() if key not in rebuilt}
 
     def survey(
@@ -73,7 +78,7 @@ class TwinTapper:
             device = next(iter(feed.values())).device
             steer = _steering(self._runtime_values(arrays()), device)
         with Watcher(paths, visit, leak):
-            outputs: Tensors = twin(feed, adjust=steer, path=paths)
+            outputs: Tensors = twin(feed, adjust=steer, observe=self._observe, path=paths)
         return outputs
 
     def check(self, judge: Session, feeds: Sequence[tuple[Tensors, NamedArrays]]) -> None:
@@ -89,6 +94,11 @@ class TwinTapper:
         runs = [self._run_both(twin, reference, *feed) for feed in feeds]
         for name in self._outputs:
             check_output([run[name] for run in runs], self.is_coarse)
+
+    def _observe(self, node: Node, operands: list[Any]) -> None:
+        self.nodes_run.add(id(node))
+        if stops_gradient(node, operands):
+            self.gradient_stops.setdefault(node.operator, node.name)
 
     def _differs(self, judge: Session, arrays: NamedArrays) -> bool:
         judged, shown = (run.named(self._outputs, arrays) for run in (judge, self._showing_all))
@@ -122,8 +132,13 @@ class TwinTapper:
         return values
 
     @cached_property
+    def nodes_run(self) -> set[int]:
+        """Return the identities of the nodes that `tap` has run, to which a new branch adds."""
+        return set()
+
+    @cached_property
     def _twin(self) -> Twin:
-        return Twin(self._model, self._outputs)
+        return Twin(without_blocks(self._model), self._outputs)
 
     @cached_property
     def _showing_all(self) -> Session:

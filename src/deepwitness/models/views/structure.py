@@ -41,8 +41,8 @@ MOST_CONTEXTS = 16
 _BOUNDED = ("sigmoid", "hardsigmoid", "tanh", "clip", "erf", "softsign")
 """The activations whose results could be turned into probabilities."""
 BRANCHES = (
-    "The model's Python code looks at values, and so may branch: it is run input by input, and a "
-    "layer that an input does not reach covers nothing."
+    "The model looks at values, and so may branch: it is run input by input, and a layer that an "
+    "input does not reach covers nothing."
 )
 
 

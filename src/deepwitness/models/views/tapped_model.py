@@ -213,6 +213,7 @@ class TappedModel(LoadedModel):
         outputs = None
         with suppress(_StopRun):
             outputs = self._device_source.tap(batch, visit, leak)
+        self.notes.extend(note for note in self.source.tap_warnings if note not in self.notes)
         # A branch that was not taken has no values, and NaN meets no requirement.
         for site in sites:
             if site.key not in seen:

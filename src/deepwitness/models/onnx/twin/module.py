@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from deepwitness.core.errors import InputError
 from deepwitness.models.onnx.twin import operators  # noqa: F401  It fills the registry.
 from deepwitness.models.onnx.twin.flattening import flatten
-from deepwitness.models.onnx.twin.program import HOST, Adjustment, Program, Run, moved
+from deepwitness.models.onnx.twin.program import HOST, Adjustment, Observer, Program, Run, moved
 from deepwitness.models.onnx.twin.simplifying import simplify
 
 
@@ -43,17 +43,19 @@ class Twin(nn.Module):
         *,
         rounds: bool = True,
         adjust: Adjustment | None = None,
+        observe: Observer | None = None,
         path: list[str] | None = None,
     ) -> dict[str, Any]:
         """Return the outputs by name.
 
-        Without `rounds`, quantised values are not rounded. `adjust` may replace any node's result.
-        The last entry of `path` is kept set to the name of the running node, for a watcher.
+        Without `rounds`, quantised values are not rounded. `adjust` may replace any node's result,
+        and `observe` sees its operands. The last entry of `path` is kept set to the name of the
+        running node, for a watcher.
         """
         if missing := [name for name in self.input_names if name not in inputs]:
             raise InputError(f"the model also takes {', '.join(missing)}.\nGive all its inputs.")
         given = [inputs[name] for name in self.input_names]
         devices = (value.device for value in inputs.values() if isinstance(value, Tensor))
         device = next((device for device in devices if device != HOST), HOST)
-        results = self._program(Run(device, rounds, path or [""], adjust), {}, *given)
+        results = self._program(Run(device, rounds, path or [""], adjust, observe), {}, *given)
         return dict(zip(self._program.outputs, moved(results, device), strict=True))

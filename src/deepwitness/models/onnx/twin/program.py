@@ -21,6 +21,8 @@ HOST = torch.device("cpu")
 Adjustment = Callable[[str, Tensor], Tensor]
 """A function that gets the name and the value of each node's first result, and returns the value
 that the run goes on with."""
+Observer = Callable[[Node, list[Any]], None]
+"""A function that is shown each node that runs, and its operands."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Run:
     path: list[str] = field(default_factory=lambda: [""])
     """Its last entry is kept set to the name of the running node."""
     adjust: Adjustment | None = None
+    observe: Observer | None = None
 
 
 class Step:
@@ -65,7 +68,10 @@ class Step:
             options: dict[str, Any] = {"rounds": run.rounds} if self._asks_rounding else {}
             for key, body in self._bodies.items():
                 options[key] = partial(body, run, values)
-            results = self._function(*self._operands(values, run.device), **options)
+            operands = self._operands(values, run.device)
+            if run.observe:
+                run.observe(self.node, operands)
+            results = self._function(*operands, **options)
             if not isinstance(results, tuple):
                 results = (results,)
             if any(self.node.outputs[len(results) :]):

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from deepwitness.models.onnx.twin import element_types as types
-from deepwitness.models.onnx.twin.errors import UnsupportedFormError
 from deepwitness.models.onnx.twin.registry import operator
 
 
@@ -41,10 +40,8 @@ def cast_like(
 
 @operator("BitCast")
 def bit_cast(x: Tensor, *, to: int, source: int = 0) -> Tensor:
-    if x.requires_grad:
-        raise UnsupportedFormError("on values that need a gradient")
     stored = helper.tensor_dtype_to_np_dtype(source or types.element_type_of(x))
-    bits = np.asarray(x.cpu().numpy().astype(stored))
+    bits = np.asarray(x.detach().cpu().numpy().astype(stored))
     return types.as_tensor(bits.view(helper.tensor_dtype_to_np_dtype(to))).to(x.device)
 
 

@@ -11,7 +11,6 @@ from onnx import helper
 from torch import Tensor
 
 from deepwitness.models.onnx.twin.element_types import as_tensor
-from deepwitness.models.onnx.twin.errors import UnsupportedFormError
 from deepwitness.models.onnx.twin.registry import operator
 
 
@@ -19,9 +18,7 @@ def _by_reference(name: str) -> Callable[..., tuple[Tensor, ...]]:
     def run(*operands: Tensor, opset: int, outputs: int, **attributes: Any) -> tuple[Tensor, ...]:
         from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 
-        if any(operand.requires_grad for operand in operands):
-            raise UnsupportedFormError("on values that need a gradient")
-        feed = {f"x{i}": operand.cpu().numpy() for i, operand in enumerate(operands)}
+        feed = {f"x{i}": operand.detach().cpu().numpy() for i, operand in enumerate(operands)}
         node = helper.make_node(name, [*feed], [f"y{i}" for i in range(outputs)], **attributes)
         results = ReferenceEvaluator(node, opsets={"": opset}).run(None, feed)
         return tuple(as_tensor(np.asarray(result)).to(operands[0].device) for result in results)

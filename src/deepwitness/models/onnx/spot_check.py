@@ -1,0 +1,47 @@
+"""Comparing a twin with ONNX Runtime while a job runs, on inputs that the first check never saw."""
+
+from collections.abc import Callable
+
+import numpy as np
+from torch import Tensor
+
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.tolerances import score_scale, score_sizes
+
+ROWS = 8
+"""How many inputs of a batch are compared."""
+
+
+class SpotCheck:
+    """Checks the twin's runs number 1, 2, 4, 8, ..., and each that has taken a new branch.
+
+    Checks grow rare because ONNX Runtime runs on the CPU, and would hold up a twin on a GPU.
+    """
+
+    def __init__(self, probe_outputs: Array, share: float) -> None:
+        """`share` is how far outputs may lie apart, as a share of their size."""
+        self._share = share
+        self._usual_size = score_scale(_finite(probe_outputs))
+        """Near a decision boundary, outputs are small although their rounding errors are not."""
+        self._runs = self._nodes_checked = 0
+
+    def difference(self, outputs: Tensor, nodes: int, judge: Callable[[Array], Array]) -> float:
+        """Return how far a run's outputs lie from the runtime's, or 0 if no difference is found.
+
+        `nodes` is the number of different nodes that the twin has run so far, and `judge` gives
+        the runtime's outputs for some rows of the batch.
+        """
+        self._runs += 1
+        if self._runs.bit_count() > 1 and nodes == self._nodes_checked:
+            return 0.0
+        self._nodes_checked = nodes
+        rows = np.linspace(0, len(outputs) - 1, min(len(outputs), ROWS)).astype(np.int64)
+        ours, theirs = to_numpy(outputs)[rows], judge(rows)
+        gaps = np.where(np.isfinite(theirs), np.abs(ours - _finite(theirs)), 0)
+        sizes = np.maximum(score_sizes(_finite(theirs)), self._usual_size)[:, None]
+        allowed = self._share * (sizes + np.abs(_finite(theirs))) + 1e-6
+        return 0.0 if (gaps <= allowed).all() else float(gaps.max())
+
+
+def _finite(outputs: Array) -> Array:
+    return np.nan_to_num(outputs.astype(np.float64), posinf=0, neginf=0)
