@@ -65,6 +65,11 @@ def with_range(
     return replace(data, range=(low, high), notes=[*data.notes, note, *_precision_notes(low, high)])
 
 
+def is_unit_range(valid_range: Bounds | None) -> bool:
+    """Return whether inputs run from 0 to 1, as scaled pixels do."""
+    return bool(valid_range and np.min(valid_range[0]) >= 0 and np.max(valid_range[1]) == 1)
+
+
 def _precision_notes(low: Array, high: Array) -> list[str]:
     """Warn of a feature whose offset leaves float32 under a thousand values within its range."""
     spacing = np.spacing(np.maximum(-low, high).astype(np.float32))

@@ -43,8 +43,13 @@ def number(least: float = 0, most: float = math.inf) -> Kind:
 
 
 def one_of(what: str, *known: str) -> Kind:
-    """Return the kind for a fixed set of names. `what` completes "there is no ... named"."""
-    return Kind(check=lambda value, _flag: require_one_of(value, what, known))
+    """Return the kind for fixed names, in any case. `what` completes "there is no ... named"."""
+    spellings = {name.lower(): name for name in known}
+
+    def check(value: Any, _flag: str) -> str:
+        return require_one_of(spellings.get(str(value).lower(), value), what, known)
+
+    return Kind(check=check)
 
 
 def _check_radius(value: Any, flag: str) -> Any:

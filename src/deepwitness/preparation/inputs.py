@@ -18,6 +18,7 @@ from deepwitness.data.class_names import read_class_names
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.pictures.arrays import resized_array
+from deepwitness.data.preprocessing import same_preprocessing
 from deepwitness.data.ranges import Bounds
 from deepwitness.data.sources import Reading, load_data
 from deepwitness.data.tables.columns import feature_names, stored_columns
@@ -102,11 +103,16 @@ def _check_learned_alike(suite: Suite, setup: Setup) -> None:
     """Refuse a suite as `--train` if what it has learned does not hold for this set-up."""
     described, data = setup.model.describe(), setup.data
     same = {
-        "layout, --channels, --mean, --std or --neurons": all(
-            suite.model[key] == described[key] for key in ("preprocessing", "neurons")
+        "layout, --channels, --mean, --std or --neurons": (
+            same_preprocessing(suite.model["preprocessing"], described["preprocessing"])
+            and suite.model["neurons"] == described["neurons"]
         ),
         "--input": suite.varies(setup.model.source.input_name, data.context),
         "model": setup.model.matches(suite.model),
+        "release, which found other layers in the model": (
+            suite.model.get("neuron_rules", 1) == described["neuron_rules"]
+            or suite.model["layers"] == described["layers"]
+        ),
         "task, by --tolerance": suite.task_record["name"]
         == describe_task(setup.model.task)["name"],
         "scale, by --range": suite.data.get("divisor", data.divisor) == data.divisor,
@@ -278,7 +284,6 @@ def _resumed_model(options: SetupOptions) -> dict[str, Any] | None:
     if (folder := resumed_folder(options)) is None:
         return None
     with Suite(folder) as suite:
-        suite.require_tests()
         return suite.model
 
 

@@ -15,6 +15,7 @@ from deepwitness.core.oracle import Oracle, OracleContext
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.registry import Choice
 from deepwitness.data.first_rows import evenly_spaced
+from deepwitness.data.ranges import is_unit_range
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.oracles import ORACLES
 from deepwitness.preparation import second_models, user_objects
@@ -91,7 +92,7 @@ class ConfiguredOracle:
         if entries := user_objects.several(against):
             rows = evenly_spaced(len(seeds.inputs), MOST_COMPARED)
             samples = Batch(seeds.inputs[rows].cpu(), context_rows(seeds.context, rows))
-            unit_range = np.max(seeds.valid_range[1]) == 1
+            unit_range = is_unit_range(seeds.valid_range)
             others = user_objects.other_models(entries, model, samples, unit_range, trust, stored)
         context = OracleContext(
             model=model,

@@ -11,6 +11,7 @@ from deepwitness.core.effort import unattacked_rows
 from deepwitness.core.errors import InputError
 from deepwitness.core.tolerances import close
 from deepwitness.criteria import CRITERIA
+from deepwitness.data.preprocessing import same_preprocessing
 from deepwitness.data.tables.columns import feature_names, stored_columns
 from deepwitness.preparation.oracles import oracle_key
 from deepwitness.suite.reader import Suite
@@ -139,6 +140,12 @@ def _agree(first: Suite, other: Suite, *keys: str) -> bool:
     return all(first.model[key] == other.model[key] for key in keys)
 
 
+def _count_alike(first: Suite, other: Suite) -> bool:
+    """Return whether two suites' neurons are active by the same rule. A ReLU's has not changed."""
+    same_rules = first.model.get("neuron_rules", 1) == other.model.get("neuron_rules", 1)
+    return same_rules or all(name.startswith("relu") for name in first.model["layers"])
+
+
 def _have_same_scores(first: Suite, other: Suite) -> bool:
     """Return whether two suites' models agree on the fixed inputs, as far as the suites tell."""
     # A black box's stored scores are those of its first seeds, and format 1 stored none.
@@ -158,9 +165,12 @@ def check_combinable(suites: Sequence[Suite]) -> None:
             "--input": first.varies(other.model.get("input"), other.context_names),
             "type or shape of the model's other inputs": _context_form(first)
             == _context_form(other),
-            "layout, --channels, --mean or --std": _agree(first, other, "preprocessing"),
+            "layout, --channels, --mean or --std": same_preprocessing(
+                first.model["preprocessing"], other.model["preprocessing"]
+            ),
             "model, or other code for it": _have_same_scores(first, other),
             "--layers or --neurons": _agree(first, other, "layers", "neurons"),
+            "release's rule for an active neuron": _count_alike(first, other),
             "--task or --tolerance": first.task_record == other.task_record,
             "use of a regression's labels": first.expects_labels == other.expects_labels,
             "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),

@@ -12,6 +12,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.generator import Setting
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import encloses
+from deepwitness.data.preprocessing import same_preprocessing
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.criteria import CriteriaSet
@@ -40,8 +41,9 @@ def check_same_job(
         "command": all(run.command == command for run in suite.runs),
         "model or other weights": suite.model["fingerprint"] == current["fingerprint"],
         "--input, or other inputs beside it": suite.varies(current["input"], current["context"]),
-        "layout, --channels, --mean or --std": suite.model["preprocessing"]
-        == current["preprocessing"],
+        "layout, --channels, --mean or --std": same_preprocessing(
+            suite.model["preprocessing"], current["preprocessing"]
+        ),
         "model": model.matches(suite.model),
         "--task or --tolerance": suite.task_record == current["task"],
         "--layers or --neurons": all(suite.model[k] == current[k] for k in ("layers", "neurons")),

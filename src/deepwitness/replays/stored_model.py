@@ -11,6 +11,7 @@ from deepwitness.core.errors import InputError, untrusted
 from deepwitness.core.urls import is_url, url_needed_error
 from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.labels import class_key
+from deepwitness.data.ranges import is_unit_range
 from deepwitness.data.tables.columns import stored_columns
 from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.source import Source
@@ -82,7 +83,7 @@ def _first_model(suite: Suite, second: Source, trust: bool) -> FirstModel:
         inputs=batch.inputs,
         context=batch.context,
         answers=np.array([seed.observed for seed in seeds]),
-        unit_range=bool(suite.data["range"] and np.max(suite.data["range"][1]) == 1),
+        unit_range=is_unit_range(suite.data["range"]),
     )
 
 

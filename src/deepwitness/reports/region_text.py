@@ -105,10 +105,13 @@ class RegionText:
             decoder = region["decoder"]["name"]
             return f"changes of up to {self.radius} in the latent space of {decoder}"
         if region["kind"] == "flow":
-            return f"a flow that moves each pixel by up to {self.radius} pixels"
-        unit = "words" if "typos" in region["edits"] or region["synonyms"] else "places"
-        limit = f"{self.radius} of the" if region["relative"] else self.radius
-        return f"{' and '.join(region['edits'])} in up to {limit} {unit}"
+            return f"a flow that moves each pixel by up to {self._radius_in('pixel')}"
+        unit = "word" if "typos" in region["edits"] or region["synonyms"] else "place"
+        limit = f"{self.radius} of the {unit}s" if region["relative"] else self._radius_in(unit)
+        return f"{' and '.join(region['edits'])} in up to {limit}"
+
+    def _radius_in(self, unit: str) -> str:
+        return f"{self.radius} {unit}{'' if self.radius == '1' else 's'}"
 
 
 def radius_text(radius: float) -> str:
