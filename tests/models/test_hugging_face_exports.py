@@ -82,6 +82,16 @@ def test_a_text_classifier_and_its_export_agree(length):
     assert exported == original
 
 
+def test_small_positive_logits_are_not_taken_for_sigmoids():
+    model, tokenizer = texts.save("learned positions")
+    model.classifier.weight.data *= 1e-3
+    model.classifier.bias.data.fill_(0.1)
+    model.save_pretrained("model")
+    tokens = dict(tokenizer(TEXTS[:2], return_tensors="pt"))
+    for form in ("model", export(model, tokens, {0: "batch", 1: "tokens"})):
+        assert deepwitness.inspect(form, TEXTS).task == "multi-class"
+
+
 def test_a_long_text_is_cut_to_what_the_export_takes():
     file = text_export("offset positions")
     inputs = encode(texts.TEXTS, len(texts.LONG))

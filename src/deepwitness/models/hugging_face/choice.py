@@ -31,6 +31,7 @@ from deepwitness.models.hugging_face.sequences import (
 from deepwitness.models.hugging_face.timm_configuration import is_timm, timm_class_names
 from deepwitness.models.hugging_face.timm_models import TimmClassifier
 from deepwitness.models.onnx.file import OnnxFile
+from deepwitness.models.onnx.outputs import logits_behind
 from deepwitness.models.pytorch.module import PROBLEM_TYPES
 from deepwitness.models.source import Source
 from deepwitness.tasks.choice import unsupported_task
@@ -114,7 +115,22 @@ def open_export(path: Path, output: str | None, trust: bool) -> Source:
         source.class_names = class_names or source.class_names
     if task := PROBLEM_TYPES.get(str(config.get("problem_type"))):
         source.declared_task, source.only_regresses = task, task == "regression"
+    elif source.takes_text and _gives_class_logits(file, config):
+        source.declared_task = "classification"
     return source
+
+
+def _architecture(config: Mapping[str, Any]) -> str:
+    names = config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""
+
+
+def _gives_class_logits(file: OnnxFile, config: Mapping[str, Any]) -> bool:
+    """Return whether a file is a sequence classifier of several classes, as Transformers has it."""
+    is_classifier = _architecture(config).endswith("ForSequenceClassification")
+    is_bare = logits_behind(file.graph, file.output_name) == file.output_name
+    has_one_label = len(_class_names(config)) == 1
+    return is_classifier and is_bare and not has_one_label
 
 
 def _class_names(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -133,7 +149,7 @@ def _output_shape(file: OnnxFile) -> list[int | None]:
 
 
 def _require_score_for_each_text(file: OnnxFile, config: Mapping[str, Any]) -> None:
-    architecture = str((config.get("architectures") or [""])[0])
+    architecture = _architecture(config)
     if len(_output_shape(file)) > 1:
         raise InputError(
             f"the output {file.output_name} of {file.name} has values for each token, and not a "

@@ -102,6 +102,8 @@ class TextClassifier(_SequenceSource):
         super().__init__(name, _TextLogits(model, fields))
         self._encoder = TextEncoder(self, tokenizer, model.config.get_text_config(), fields)
         self.only_regresses = model.config.problem_type == "regression"
+        if model.config.problem_type is None and len(self.class_names) > 1:
+            self.declared_task = "classification"  # Transformers' own pipeline takes it so.
 
     def run_named(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> NamedArrays:
         """Return the logits that each text gets alone."""
