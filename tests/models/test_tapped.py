@@ -334,3 +334,14 @@ def test_all_lacking_onnx_operators_are_named_with_what_they_rule_out():
     assert result.offers == ["labels", "scores", "gradients", "activations"]
     with pytest.raises(InputError, match="concolic-lp needs a model that fits the graph"):
         deepwitness.test(path, np.full((1, 4), 0.5), 0.1, generator="concolic-lp")
+
+
+def test_the_root_of_a_dead_channel_does_not_spoil_the_gradient():
+    class Rooted(nn.Module):
+        def forward(self, x):
+            return torch.stack([x, -x], 1).relu().square().sum(2).sqrt()
+
+    inputs = torch.tensor([[0.3, 0.4]], requires_grad=True)
+    model = load_model(Rooted(), (2,), samples=inputs.detach())
+    (gradient,) = torch.autograd.grad(model.run_for_gradients(inputs).scores.sum(), inputs)
+    assert gradient[0].tolist() == pytest.approx([0.6, 0.8])

@@ -87,7 +87,11 @@ class Watcher(TorchFunctionMode):
         if not (self._leak and isinstance(op, Relu | Clip) and pre_activation.requires_grad):
             return func(*args, **kwargs)
         in_place = kwargs.get("inplace") or func.__name__.split(".")[0].endswith("_")
-        return operand.copy_(op.leaky(pre_activation)) if in_place else op.leaky(pre_activation)
+        activated = op.leaky(pre_activation)
+        if activated.requires_grad:
+            # A root of an inactive neuron has no finite slope. The plain function would stop that.
+            activated.register_hook(_finite)  # type: ignore[no-untyped-call]
+        return operand.copy_(activated) if in_place else activated
 
     def _unroll(
         self, sequence: Tensor, cell: recurrent.Cell, state: recurrent.State
@@ -125,6 +129,10 @@ class Watcher(TorchFunctionMode):
         site = self._paths[-1], name, frame and frame.f_lineno
         self._call_counts[site] += 1
         return (*site, self._call_counts[site])
+
+
+def _finite(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.nan_to_num(0, 0, 0)
 
 
 def _is_float_tensor(item: Any) -> bool:
