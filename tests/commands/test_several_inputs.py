@@ -131,6 +131,19 @@ def test_a_second_model_gets_the_same_context(searched):
     assert deepwitness.test(Linear(), DATA, EPS, against=export, max_steps=2).failures == 0
 
 
+def test_a_second_model_of_one_output_need_not_have_the_name_in_output():
+    class Heads(Linear):
+        def forward(self, ids, features):
+            return {"other": features[:, :3], "classes": super().forward(ids, features)}
+
+    export, options = to_onnx("model.onnx"), {"output": "classes", "max_steps": 2}
+    result = deepwitness.test(Heads(), DATA, EPS, out="run", **options)
+    assert deepwitness.replay("run", model=export).still_failing == result.failures > 0
+    assert deepwitness.test(Heads(), DATA, EPS, against=Linear(), **options).failures == 0
+    with pytest.raises(InputError, match=r"no output of model\.onnx named 'classes'"):
+        deepwitness.inspect(export, DATA, output="classes")
+
+
 def test_the_fixture_replays_stored_failures_only_in_their_context(tmp_path):
     witness = Witness(tmp_path / "store", tmp_path / "scratch", pytest.fail)
     swapped = DATA | {"ids": DATA["ids"][:, ::-1]}

@@ -1,9 +1,9 @@
 """Choosing the output that holds the scores, for a model that returns several."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,27 @@ from deepwitness.core.errors import InputError, unknown_name
 USUAL_NAMES = ("logits", "scores", "predictions", "probabilities", "probs", "output", "out")
 ONLY_OUTPUT = "output"
 """The name of an output that a model returns by itself, and so without a name."""
+Loaded = TypeVar("Loaded")
+
+
+class OnlyOutputError(InputError):
+    """A model has a single output, and `--output` names another."""
+
+
+def unknown_output(model: str, wanted: str, names: Sequence[str]) -> InputError:
+    error = unknown_name(f"output of {model}", wanted, names)
+    return OnlyOutputError(*error.args) if len(names) == 1 else error
+
+
+def with_output_or_only(load: Callable[[str | None], Loaded], output: str | None) -> Loaded:
+    """Load a second model with the first one's `--output`, or with its only output.
+
+    An export often keeps just the scores, and gives them a name of its own.
+    """
+    try:
+        return load(output)
+    except OnlyOutputError:
+        return load(None)
 
 
 def named_outputs(result: Any, path: str = "") -> dict[str, Any]:
@@ -56,7 +77,7 @@ def choose_output(model: str, outputs: dict[str, Any], wanted: str | None) -> tu
         if wanted not in names and wanted.isdecimal() and int(wanted) < len(names):
             wanted = names[int(wanted)]
         if wanted not in names:
-            raise unknown_name(f"output of {model}", wanted, names)
+            raise unknown_output(model, wanted, names)
         return wanted, []
     flat = [name for name in names if len(outputs[name].shape) in (1, 2)] or names
     # Features that a further layer turns into another output are not the scores.

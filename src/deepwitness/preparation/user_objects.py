@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.core.urls import is_url, url_needed_error
 from deepwitness.core.user_function import UserFunction
 from deepwitness.data.labels import places
+from deepwitness.models.outputs import with_output_or_only
 from deepwitness.models.source import Source
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
@@ -66,9 +68,9 @@ def other_models(
         answers=answers_for(model, samples),
         unit_range=unit_range,
     )
-    others = []
-    for index, entry in enumerate(entries):
-        source = open_source(entry, output=model.source.origin.output, trust=trust)
+
+    def load(index: int, entry: Any, output: str | None) -> LoadedModel:
+        source = open_source(entry, output=output, trust=trust)
         source = source.for_input(model.source.input_name)
         source.columns = model.source.columns
         source.expect(TEXT if model.source.takes_text else AUDIO if source.rate else None)
@@ -90,8 +92,12 @@ def other_models(
                 f"has {model.classes}.\nPass a model for the same task as --against."
             )
         # Two models that answer with names must number them alike.
-        others.append(replace(other, class_names=model.class_names))
-    return others
+        return replace(other, class_names=model.class_names)
+
+    return [
+        with_output_or_only(partial(load, index, entry), model.source.origin.output)
+        for index, entry in enumerate(entries)
+    ]
 
 
 def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> LoadedModel:

@@ -14,6 +14,7 @@ from deepwitness.data.labels import class_key
 from deepwitness.data.ranges import is_unit_range
 from deepwitness.data.tables.columns import stored_columns
 from deepwitness.models.loader import load_model, sample_count
+from deepwitness.models.outputs import with_output_or_only
 from deepwitness.models.source import Source
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
@@ -26,12 +27,20 @@ def model_for(suite: Suite, chosen: Any, weights: Any, trust: bool) -> LoadedMod
     """Load the `chosen` model. Without one, load the suite's own from where it was."""
     stored = suite.model
     if chosen is None:
-        source = _own_model(suite, weights or stored.get("weights"), trust)
-    else:
-        if isinstance(chosen, str) and user_code.is_reference(chosen):
-            same_code = user_code.absolute(chosen) == stored["location"]
-            weights = weights or (stored.get("weights") if same_code else None)
-        source = open_source(chosen, weights, _output(suite), trust)
+        return _set_up(suite, _own_model(suite, weights or stored.get("weights"), trust), trust)
+    if isinstance(chosen, str) and user_code.is_reference(chosen):
+        same_code = user_code.absolute(chosen) == stored["location"]
+        weights = weights or (stored.get("weights") if same_code else None)
+
+    def load(output: str | None) -> LoadedModel:
+        return _set_up(suite, open_source(chosen, weights, output, trust), trust)
+
+    return with_output_or_only(load, _output(suite))
+
+
+def _set_up(suite: Suite, source: Source, trust: bool) -> LoadedModel:
+    """Set a model up for the suite's inputs, or refuse one that does not fit them."""
+    stored = suite.model
     source = source.for_input(stored.get("input"))
     source.columns = stored_columns(suite.data)
     source.expect(suite.data.get("medium"))

@@ -7,9 +7,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from deepwitness.core.errors import unknown_name
 from deepwitness.models.onnx.importer import nodes_needed_for
-from deepwitness.models.outputs import scores_note
+from deepwitness.models.outputs import scores_note, unknown_output
 
 _RELABELLING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _KEEPING_ORDER = {"Identity", "Softmax", "LogSoftmax"}
@@ -32,7 +31,7 @@ def choose_output(model: str, graph: onnx.GraphProto, wanted: str | None) -> Cho
         by_index_or_name = {str(index): outputs[name] for index, name in enumerate(names)} | outputs
         wanted = wanted or names[0]
         if wanted not in by_index_or_name:
-            raise unknown_name(f"output of {model}", wanted, names)
+            raise unknown_output(model, wanted, names)
         return ChosenOutput(by_index_or_name[wanted], None, [])
     # Features that a further layer turns into another output are not the scores.
     layers = [node.output[0] for node in graph.node if node.op_type in ("Gemm", "MatMul")]
