@@ -209,6 +209,20 @@ def test_a_context_in_float64_reaches_a_module_in_float32():
     torch.testing.assert_close(model.scores(batch), module(BATCH.inputs, extra.float()))
 
 
+def test_only_the_inputs_that_need_it_are_cast():
+    class Timed(Shop):
+        def forward(self, ids, x, gain, time):
+            return super().forward(ids, x * gain)["logits"] + (time - 2**30).float()
+
+    context = {
+        "ids": BATCH.context["ids"].to(torch.int8),
+        "gain": torch.ones(9, 1, dtype=torch.float64),
+        "time": torch.full((9, 1), 2**30 + 1, dtype=torch.float64),
+    }
+    source = load_model(Timed(), (4,), samples=Batch(BATCH.inputs, context)).source
+    assert source.run(X, context) == pytest.approx(formula(IDS, X)["logits"] + 1, abs=1e-5)
+
+
 def test_a_number_in_a_trace_does_not_set_the_type_of_its_inputs():
     class Halved(Shop):
         def forward(self, ids, x):

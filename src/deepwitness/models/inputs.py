@@ -101,9 +101,14 @@ def _default_input(
     if len(floats) == 1:
         return floats[0]
     which = f"{', '.join(floats)} are" if floats else "none is"
+    remedy = "Name the one to vary with --input. The others stay as they are in the data."
+    if "input_ids" in types and not floats:
+        remedy = (
+            "To test it on texts, give the folder of the model and its tokenizer, which "
+            "tokenizer.save_pretrained(folder) writes."
+        )
     raise InputError(
-        f"{model} takes the inputs {', '.join(types)}, of which {which} floating-point.\n"
-        "Name the one to vary with --input. The others stay as they are in the data."
+        f"{model} takes the inputs {', '.join(types)}, of which {which} floating-point.\n{remedy}"
     )
 
 

@@ -69,7 +69,7 @@ def model_error(failure: str, error: BaseException, has_context: bool = False) -
     if _ABOUT_INTEGERS.search(str(error)) and has_context:
         return ModelError(
             f"{failure}, because it takes integer ids ({first_line(error)}).",
-            "Store the ids as integers, and name a floating-point input with --input.",
+            "Store the ids as int64, and name a floating-point input with --input.",
         )
     if _ABOUT_INTEGERS.search(str(error)):
         return ModelError(

@@ -44,6 +44,8 @@ PROBLEM_TYPES = {
     "regression": "regression",
 }
 """The task for each `problem_type` of a Hugging Face configuration."""
+_SHORT_INTEGERS = torch.int8, torch.int16, torch.int32, torch.uint16, torch.uint32
+"""These mean the same in int64. A uint8 does not, since PyTorch takes it for a mask in an index."""
 
 
 class TorchModule(Source):
@@ -56,8 +58,6 @@ class TorchModule(Source):
     _low_precision: str | None = None
     """The type that a file's own runtime computes in, if that is coarser than float32."""
     _on_accelerator = False
-    _casts_context = False
-    """Whether the module runs only if the context's floating-point tensors have its own type."""
 
     def __init__(self, module: nn.Module, output: str | None = None) -> None:
         super().__init__()
@@ -66,6 +66,8 @@ class TorchModule(Source):
         self.name = type(self._module).__name__
         self._choice = OutputChoice(output)
         self._output_names: list[str] = []
+        self._casts: dict[str, torch.dtype] = {}
+        """The type for each input of the context on which the module fails in the data's type."""
         self._original: Callable[[Any], Any] | None = None
         self._signature: Signature | None = Signature.of(self._module.forward)
         """None for a stored network, which takes its inputs as a list."""
@@ -239,29 +241,42 @@ class TorchModule(Source):
         return {name: as_array(values) for name, values in with_rows(outputs, len(batch)).items()}
 
     def _outputs_in_a_fitting_type(self, batch: Batch) -> dict[str, Tensor]:
-        """Run the module. If it fails on a context in another floating-point type than its own,
-        such as NumPy's usual float64, the context is cast from then on."""
+        """Run the module. If it fails on the context's types, such as NumPy's usual float64 or the
+        int8 of pandas' category codes, the inputs that need it are cast from then on."""
         try:
             return self._outputs(self._placed(batch), nullcontext())
         except ModelError:
-            types = {
-                values.dtype for values in batch.context.values() if values.is_floating_point()
-            }
-            if self._casts_context or types <= {self._like.dtype}:
+            casts = self._usual_types(batch.context)
+            if self._casts or not casts:
                 raise
-        self._casts_context = True
+        self._casts = casts
         try:
-            return self._outputs(self._placed(batch), nullcontext())
+            self._outputs(self._placed(batch), nullcontext())
         except ModelError:
-            self._casts_context = False
+            self._casts = {}
             raise
+        # An input that the module takes as it is, such as a time in float64, keeps its precision.
+        for name in list(casts):
+            dtype = casts.pop(name)
+            try:
+                self._outputs(self._placed(batch), nullcontext())
+            except ModelError:
+                casts[name] = dtype
+        return self._outputs(self._placed(batch), nullcontext())
+
+    def _usual_types(self, context: Context) -> dict[str, torch.dtype]:
+        """Return the type that PyTorch's layers take, for each input that has another."""
+        return {
+            name: self._like.dtype if values.is_floating_point() else torch.int64
+            for name, values in context.items()
+            if values.dtype in _SHORT_INTEGERS
+            or (values.is_floating_point() and values.dtype != self._like.dtype)
+        }
 
     def _placed(self, batch: Batch) -> Batch:
         """Return a copy of a batch on the module's device, which the module may change in place."""
         context = {
-            name: values.to(self._like.dtype, copy=True)
-            if self._casts_context and values.is_floating_point()
-            else values.clone()
+            name: values.to(self._casts.get(name, values.dtype), copy=True)
             for name, values in self.context_tensors(batch.context, self._like.device).items()
         }
         return Batch(batch.inputs.to(self._like, copy=True), context)
