@@ -141,3 +141,14 @@ def test_a_regression_has_a_near_tie_within_one_step_of_its_tolerance(tmp_path):
     with Suite(result.suite) as suite:
         assert [seed.details.get("near_tie") for seed in suite.seeds] == [None, True, False]
     assert [model.correct for model in result.comparison.models] == [None, None]
+
+
+@pytest.mark.parametrize(("label", "robust"), [(0, 1), (1, 0)])
+def test_an_exact_tie_is_a_failure_if_the_runtime_breaks_it_the_wrong_way(tmp_path, label, robust):
+    """The label leads by two steps, and each of the two logits can move by one."""
+    model = Model("int8")
+    path = model.save(tmp_path / "model.tflite", model.dense(model.input(1, 2), np.eye(2)))
+    data = np.float32([np.eye(2)[label] * 2 * STEP]), [label]
+    result = deepwitness.attack(path, data, eps=1.2 * STEP, range=(-1, 1), max_steps=60)
+    assert (result.robust, result.unknown, result.failures) == (robust, 0, 1 - robust)
+    assert deepwitness.replay(result.suite).problems == []

@@ -37,3 +37,17 @@ class TieMargins:
         """Compute the margins of these seeds from their scores."""
         margins = self._model.task.tie_margins(to_numpy(scores), to_numpy(self.first_scores))
         self._margins[seeds] = np.maximum(margins, NOISE_FACTOR * self._model.noise)
+
+
+def with_ties_broken(model: Model, scores: Tensor) -> Tensor:
+    """Return quantised scores in which the first of several highest leads by half a step.
+
+    Such scores are often exactly equal. That is no matter of rounding: the model's answer is the
+    first of them every time, so a wrong one is a failure.
+    """
+    if not model.score_step or not model.task.has_classes:
+        return scores
+    is_highest = scores == scores.amax(1, keepdim=True)
+    is_first = is_highest & (is_highest.cumsum(1) == 1)
+    wins_tie = is_first & (is_highest.sum(1, keepdim=True) > 1)
+    return scores + wins_tie * (model.score_step / 2)

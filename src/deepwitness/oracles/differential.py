@@ -14,10 +14,10 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, Model
 from deepwitness.core.oracle import Oracle, OracleContext, Verdicts
 from deepwitness.core.task import ComparableTask
-from deepwitness.core.ties import TieMargins
+from deepwitness.core.ties import TieMargins, with_ties_broken
 from deepwitness.core.trace import Trace
 from deepwitness.oracles import ORACLES
-from deepwitness.oracles.near_ties import NearTies, with_ties_broken
+from deepwitness.oracles.near_ties import NearTies
 
 
 @ORACLES.register("differential")

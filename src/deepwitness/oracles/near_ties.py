@@ -65,18 +65,6 @@ class NearTies:
         return torch.fmax(ours, theirs).nan_to_num(2.0).clamp(max=MASKED)
 
 
-def with_ties_broken(model: Model, scores: Tensor) -> Tensor:
-    """Return quantised scores with half a step added to the answer, which is the first highest.
-
-    Two such scores are often exactly equal. That is no matter of rounding: the model gives the
-    same answer every time.
-    """
-    if not model.score_step or not model.task.has_classes:
-        return scores
-    half_step = torch.zeros_like(scores).scatter(1, scores.argmax(1)[:, None], model.score_step / 2)
-    return scores + half_step
-
-
 def _margin(model: Model, scores: Tensor, rival: Tensor) -> Tensor:
     margin = (scores.amax(1) - scores.gather(1, rival[:, None])[:, 0]).float()
     return margin if Access.SCORES in model.access else torch.full_like(margin, np.nan)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.oracle import Oracle, Verdicts
+from deepwitness.core.ties import with_ties_broken
 from deepwitness.core.trace import Trace
 from deepwitness.oracles import ORACLES
 
@@ -21,7 +22,8 @@ class Robustness(Oracle):
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         """Return by how much the best wrong outcome, or the target, leads."""
         assert trace.scores is not None
-        scores, passing = self.task.outcome_scores(trace.scores, self.context.expected[seeds])
+        decided = with_ties_broken(self.model, trace.scores)
+        scores, passing = self.task.outcome_scores(decided, self.context.expected[seeds])
         if targets is None:
             return -lead(scores, passing)
         return lead(scores, torch.as_tensor(targets, device=scores.device))

@@ -16,6 +16,7 @@ from deepwitness.core.images import ImageLayout
 from deepwitness.core.model import Access, Model
 from deepwitness.core.region import Region
 from deepwitness.core.task import LOWEST_SCORE
+from deepwitness.core.ties import with_ties_broken
 from deepwitness.graph.ops.linear import Convolution
 from deepwitness.models.views.graph_model import GraphModel
 
@@ -104,7 +105,7 @@ class Target:
         """
         np.add.at(self.queries, seeds, 1)
         assert self.most_queries == math.inf or self.queries[seeds].max() <= self.most_queries
-        raw = self._model_scores(points, seeds)
+        raw = with_ties_broken(self.model, self._model_scores(points, seeds))
         scores, labels = self.model.task.outcome_scores(raw, self.expected[seeds])
         if targets is not None and (missing := int(targets.max()) + 1 - scores.shape[1]) > 0:
             scores = torch.nn.functional.pad(scores, (0, missing))
