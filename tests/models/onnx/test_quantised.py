@@ -140,3 +140,20 @@ def test_a_wrong_twin_is_caught_despite_the_rounding(monkeypatch, form, operator
     model = load_model(quantised(cnn(), form), SHAPE, samples=INPUTS)
     assert Access.GRADIENTS not in model.access
     assert "differs from ONNX Runtime" in model.notes[0]
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize(("activation", "name"), [(nn.SiLU, "silu"), (nn.GELU, "gelu")])
+def test_an_activation_with_rounding_between_its_parts_keeps_its_neurons(form, activation, name):
+    module = cnn()
+    module[1], module[4] = activation(), activation()
+    path = quantised(module, form)
+    model, inputs = load_model(path, SHAPE, samples=INPUTS), INPUTS[:8].clone().requires_grad_()
+    assert [layer.name for layer in model.layers] == [f"{name}1", f"{name}2"]
+    np.testing.assert_array_equal(model.scores(inputs).detach(), in_runtime(path, INPUTS[:8]))
+    first = model.run(INPUTS).pre_activations[0]
+    torch.testing.assert_close(first.flatten(1), module[0](INPUTS).flatten(1), atol=0.03, rtol=0)
+    ours, theirs = (
+        torch.autograd.grad(run(inputs)[:, 0].sum(), inputs)[0] for run in (model.scores, module)
+    )
+    assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.9

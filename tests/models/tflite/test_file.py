@@ -306,3 +306,13 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
     with pytest.raises(InputError, match=r"pip install 'deepwitness\[tflite\]'"):
         deepwitness.inspect(path)
+
+
+def test_an_integer_silu_has_the_neurons_of_a_float_one(tmp_path):
+    model = Model("int8")
+    x = model.conv(model.input(1, 8, 8, 3, grid=(1 / 255, -128)), 4, 3, 3, 3)
+    x = model.op("MUL", x, model.op("LOGISTIC", x))
+    path = model.save(tmp_path / "model.tflite", model.dense(x, model.random(4, 256) / 8))
+    assert [(layer.name, layer.size) for layer in loaded(path).layers] == [("silu1", 256)]
+    expected = (run_in_litert(path, SIGNED) + 3.0) / 16
+    np.testing.assert_array_equal(loaded(path).scores(UNIT), expected)

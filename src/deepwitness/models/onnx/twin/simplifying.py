@@ -8,6 +8,7 @@ from torch import Tensor
 from deepwitness.models.onnx.twin.fusions import FUSIONS
 from deepwitness.models.onnx.twin.fusions.matching import Matcher
 from deepwitness.models.onnx.twin.graph import Graph, Node
+from deepwitness.models.onnx.twin.operators.quantisation import ROUNDED_ACTIVATION
 from deepwitness.models.onnx.twin.program import Run, Step
 
 
@@ -26,8 +27,9 @@ def simplify(graph: Graph, outer_constants: dict[str, Tensor] | None = None) -> 
         _fold_constants(graph, outer, keep={"DequantizeLinear"})
     _fold_constants(graph, outer)
     for node in graph.nodes:
-        for body in node.bodies.values():
-            simplify(body, outer | graph.constants)
+        if node.operator != ROUNDED_ACTIVATION:  # Its body would be fused into another.
+            for body in node.bodies.values():
+                simplify(body, outer | graph.constants)
     graph.prune()
 
 

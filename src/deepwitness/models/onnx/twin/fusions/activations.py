@@ -2,9 +2,10 @@
 
 Every exporter orders the factors in its own way. So the nodes are not matched one by one. A group
 that is a function of one tensor alone is run on a range of values, and compared with each of them.
+A quantised model rounds between those nodes, so there the group still gives the values.
 """
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from deepwitness.models.onnx.twin.errors import TwinError
 from deepwitness.models.onnx.twin.fusions.matching import Matcher
-from deepwitness.models.onnx.twin.graph import Node
+from deepwitness.models.onnx.twin.graph import Graph, Node
+from deepwitness.models.onnx.twin.operators.quantisation import ROUNDED_ACTIVATION
 from deepwitness.models.onnx.twin.program import Run, Step
 from deepwitness.models.onnx.twin.registry import OPERATORS
 
@@ -26,7 +28,8 @@ _ACTIVATIONS: list[tuple[str, dict[str, Any]]] = [
     ("Softplus", {}),
     ("Swish", {}),
 ]
-_MOST_NODES = 12
+_CONVERSIONS = {"QuantizeLinear", "DequantizeLinear"}
+_MOST_NODES = 36
 _TOLERANCE = 1e-4
 """The relative error that is allowed, which covers constants that were rounded to float16."""
 
@@ -35,23 +38,49 @@ def fuse_activation(matcher: Matcher, last: Node) -> list[Node] | None:
     if last.operator not in ("Mul", "Div", "Where"):
         return None
     group, operands = [], {last.outputs[0]}
+    numbers: dict[str, Tensor] = {}
     for _ in range(_MOST_NODES):
         latest = max(operands, key=lambda name: matcher.order.get(name, -1))
-        node = matcher.made_by(latest, *_POINTWISE)
+        node = matcher.made_by(latest, *_POINTWISE, *_CONVERSIONS)
         if node is None:
             return None
-        group.append(node)
-        variables = {name for name in node.inputs if name and matcher.number(name) is None}
-        operands = operands - {latest} | variables
+        group.insert(0, node)
+        read = set(filter(None, _unrounded(node).inputs))
+        numbers |= {name: n for name in read if (n := _number(matcher, name)) is not None}
+        operands = operands - {latest} | (read - numbers.keys())
         if not operands:
             return None
-        if len(operands) == 1 and (gates := [n for n in group if n.operator in _GATES]):
+        if len(operands) == 1 and any(member.operator in _GATES for member in group):
             (operand,) = operands
-            if found := _recognise(group[::-1], operand, matcher.constants):
-                operator, attributes = found
-                fused = Node(operator, [operand], last.outputs, attributes, gates[0].name)
-                return [replace(fused, opset=last.opset)]
+            if found := _recognise(list(map(_unrounded, group)), operand, numbers):
+                return [_fused(group, operand, *found)]
     return None
+
+
+def _fused(group: list[Node], operand: str, operator: str, attributes: dict[str, Any]) -> Node:
+    last, gate = group[-1], next(node for node in reversed(group) if node.operator in _GATES)
+    if conversions := [node for node in group if node.operator in _CONVERSIONS]:
+        if conversions[0].operator == "DequantizeLinear" and conversions[0].inputs[0] == operand:
+            operand = conversions[0].outputs[0]
+        exact = partial(OPERATORS[operator].function, **attributes)
+        body = Graph(group, inputs=[], outputs=last.outputs, constants={})
+        operator, attributes = ROUNDED_ACTIVATION, {"exact": exact, "rounded": body}
+    return Node(operator, [operand], last.outputs, attributes, gate.name, last.opset)
+
+
+def _unrounded(node: Node) -> Node:
+    is_conversion = node.operator in _CONVERSIONS
+    return Node("Identity", node.inputs[:1], node.outputs) if is_conversion else node
+
+
+def _number(matcher: Matcher, name: str) -> Tensor | None:
+    """Return a constant that has one value, also if it is stored quantised."""
+    node = matcher.made_by(name, "DequantizeLinear")
+    if node is None or any(matcher.number(each) is None for each in node.reads):
+        return None if matcher.number(name) is None else matcher.constants[name]
+    values: dict[str, Tensor] = {}
+    Step(node, matcher.constants)(values, Run())
+    return values[name]
 
 
 def _recognise(

@@ -4,6 +4,7 @@ PyTorch's integers have no gradients, so quantised values are whole numbers in f
 stops where a value saturates, as it does at the ReLU that the saturation often stands for.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ from deepwitness.models.onnx.twin.registry import operator
 
 Parameter = Tensor | float
 """A scale or a zero point."""
+ROUNDED_ACTIVATION = "fused.RoundedActivation"
 
 
 @operator("QuantizeLinear")
@@ -89,6 +91,21 @@ def dynamically_rounded(x: Tensor, *, rounds: bool) -> Tensor:
 def centred(x: Tensor, zero_point: Tensor | None = None, *, axis: int) -> Tensor:
     """Return quantised values less their zero point."""
     return dequantise(x, 1, zero_point, axis=axis)
+
+
+@operator(ROUNDED_ACTIVATION)
+def rounded_activation(
+    x: Tensor,
+    *,
+    rounds: bool,
+    exact: Callable[[Tensor], Tensor],
+    rounded: Callable[[], list[Tensor]],
+) -> Tensor:
+    """Return the values of an activation that is written out with rounding between its parts.
+
+    Its neurons and its gradient are those of the `exact` function.
+    """
+    return straight_through(exact(x), lambda _: rounded()[0]) if rounds else exact(x)
 
 
 def _rounded_bytes(steps: Tensor, zero_point: Tensor) -> Tensor:
