@@ -25,6 +25,8 @@ class QuantisedRange:
     step: float
     zero_point: int
     dtype: np.dtype[Any]
+    may_be_symmetric: bool = False
+    """Whether the converter may have centred the range on zero, whatever the data's was."""
 
     @property
     def low(self) -> float:
@@ -39,6 +41,10 @@ class QuantisedRange:
 
     def pixel_range(self) -> tuple[float, float] | None:
         """Return the values for a black and a white pixel, or None if the range does not tell."""
+        if self.may_be_symmetric and abs(self.low + self.high) < 1.5 * self.step:
+            # Only the largest magnitude shows, so pixels are taken to start at 0, as for floats.
+            whites = [white for white in (1.0, WHITE) if 0.6 < self.high / white < 1.02]
+            return (0.0, whites[0]) if whites else None
         for black, white in PIXEL_RANGES:
             span = white - black
             is_near = max(abs(self.low - black), abs(self.high - white)) < span / 100

@@ -1,14 +1,16 @@
-"""The scale on which a TFLite model takes its input, where the user gives no --mean or --std.
+"""The scale on which an exported model takes its input, where the user gives no --mean or --std.
 
 Radii, ranges and stored tests stay on the scale of the data. Only the model gets another.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from deepwitness.core.arrays import to_numpy
+from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
@@ -17,9 +19,13 @@ from deepwitness.models.source import Source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import SetupOptions
 from deepwitness.preparation.pictures import MOST_COMPARED, correct_answers
+from deepwitness.preparation.raw_pixels import (
+    Blindness,
+    blindness,
+    leaves_scale_open,
+    shows_better_scale,
+)
 from deepwitness.preparation.setup import Setup
-from deepwitness.preparation.sign_test import clearly_better
-from deepwitness.tasks.classification import is_near_chance
 
 _GIVE_REAL_NUMBERS = (
     "Give the data as the float model took it, or pass the --mean and --std that bring it there. "
@@ -33,18 +39,20 @@ def with_input_scale(
     """Return options that bring the data to the range of a quantised input, and the data with a
     note on that."""
     quantised = source.input_range
-    if quantised is None or options.mean is not None or options.std is not None:
+    if quantised is None or source.processor is not None or _is_normalised(options):
         return options, data
     if data.raw.dtype == quantised.dtype == np.int8:
         mean, std = float(quantised.zero_point), 1 / quantised.step
         how = "the data is taken for those integers"
-    elif data.raw.dtype != np.uint8:
+    elif not _may_be_pixels(data):
         return options, data
     elif ends := quantised.pixel_range():
         mean, std = pixel_normalisation(ends, WHITE / data.divisor)
+        if mean == 0 and np.isclose(std, 1, rtol=1e-6):
+            return options, data
         how = f"8-bit data is scaled to run from {ends[0]:.4g} to {ends[1]:.4g} for it"
     elif data.divisor == 1 and len(data.shape) == 1:
-        return options, data  # A table of small whole numbers, whose range the user has given.
+        return options, data  # A table of whole numbers, whose range the user has given.
     else:
         raise _unknown_scale(source.name, quantised, data)
     note = f"The model takes {quantised}, so {how}."
@@ -59,28 +67,88 @@ def check_input_scale(model: LoadedModel, inputs: Tensor, remedy: str = _GIVE_RE
 
 
 def better_input_scale(options: SetupOptions, setup: Setup) -> tuple[SetupOptions, str] | None:
-    """Return other options and a note, if a float TFLite model does better on raw pixels.
+    """Return other options and a note, if a float model seems to take pixels from 0 to 255.
 
-    Such files often take them, and only their answers show it.
+    The labels can show that it does. Without them, the model's response shows only that 0..1 is too
+    dark, and not what it takes in its place, so that is refused.
     """
     model, data = setup.model, setup.data
-    is_open = options.mean is None and options.std is None and data.divisor == WHITE
-    is_float = model.source.input_range is None and model.source.integer_type is None
-    if model.source.kind != "tflite" or not (is_open and is_float and model.task.has_classes):
-        return None
-    if setup.labels is None:
+    if _is_normalised(options) or not leaves_scale_open(model.source) or not model.task.has_classes:
         return None
     rows = evenly_spaced(len(data), MOST_COMPARED)
-    batch, labels = data.model_rows(rows), setup.labels[rows]
-    correct = correct_answers(model, batch, labels)
-    raw = replace(model, preprocessing=model.preprocessing.normalised([0.0], [1 / WHITE]))
-    correct_on_raw = correct_answers(raw, batch, labels)
-    # A few inputs are too few for a sign test, but they can show that the model only guesses.
-    stops_guessing = is_near_chance(correct.mean(), model.classes) and correct_on_raw.mean() > 0.5
-    if not (stops_guessing and len(rows) > 1) and not clearly_better(correct_on_raw, correct):
+    batch = data.model_rows(rows)
+    if not _are_unit_pictures(data, batch.inputs):
         return None
-    note = "The model is clearly more accurate on pixels from 0 to 255, and so gets those."
-    return replace(options, std=1 / WHITE), note
+    blind = blindness(model, batch)
+    if setup.labels is not None:
+        labels = setup.labels[rows]
+        correct = correct_answers(model, batch, labels)
+        if correct.all() and len(np.unique(labels)) > 1:
+            return None
+        on_raw = _correct_on_raw_pixels(model, batch, labels)
+        if on_raw.sum() < correct.sum():
+            return None
+        if data.divisor == WHITE and shows_better_scale(on_raw, correct, blind):
+            # A model that takes raw pixels less their mean also does better on raw ones.
+            centred = _correct_on_raw_pixels(model, batch, labels, less=WHITE / 2)
+            if centred.sum() > on_raw.sum():
+                raise _needs_mean(setup, correct, on_raw, centred)
+            note = "The model is clearly more accurate on pixels from 0 to 255, and so gets those."
+            return replace(options, std=1 / WHITE), note
+    if blind is None:
+        return None
+    finding, remedy = _too_dark(setup, blind)
+    if blind.is_certain:
+        raise InputError(f"{finding}\n{remedy}")
+    return options, f"Warning: {finding} {remedy}"
+
+
+def _is_normalised(options: SetupOptions) -> bool:
+    return options.mean is not None or options.std is not None
+
+
+def _may_be_pixels(data: Dataset) -> bool:
+    """Return whether the data is 8-bit, and has not been given a smaller range."""
+    highest = WHITE if data.range is None else data.range[1].max() * data.divisor
+    return bool(data.raw.dtype == np.uint8 and highest >= WHITE and not data.medium)
+
+
+def _are_unit_pictures(data: Dataset, inputs: Tensor) -> bool:
+    """Return whether these inputs of the data may be pictures that run from 0 to 1."""
+    if data.medium or data.columns or (data.divisor != WHITE and len(data.shape) < 2):
+        return False
+    return bool(inputs.min() >= 0 and inputs.max() <= 1)
+
+
+def _correct_on_raw_pixels(
+    model: LoadedModel, batch: Batch, labels: Array, less: float = 0
+) -> Array:
+    with suppress(InputError):
+        return correct_answers(model, batch.with_inputs(batch.inputs * WHITE - less), labels)
+    return np.zeros(len(batch), dtype=bool)
+
+
+def _too_dark(setup: Setup, blind: Blindness) -> tuple[str, str]:
+    """Return the finding and the remedy for a model that hardly responds to the data."""
+    finding = (
+        f"{setup.model.source.name} hardly tells the inputs of {setup.data.name} from a black "
+        f"picture. They move its logits by {blind.response:.2g} when they run from 0 to 1, and by "
+        f"{blind.raw_response:.2g} when they run from 0 to 255."
+    )
+    remedy = (
+        f"If it takes raw pixels, pass --std {1 / WHITE:.9g}, which keeps the radius on the scale "
+        "of 0 to 1. Otherwise pass the --mean and --std that it was trained with, or --std 1."
+    )
+    return finding, remedy
+
+
+def _needs_mean(setup: Setup, correct: Array, on_raw: Array, centred: Array) -> InputError:
+    return InputError(
+        f"{setup.model.source.name} seems to take pixels from 0 to 255, less their mean. Of "
+        f"{len(correct)} inputs it gets {correct.sum()} right on 0..1, {on_raw.sum()} on 0..255 "
+        f"and {centred.sum()} on -127.5..127.5.\nPass --range 0 255, and the --mean that it was "
+        "trained with, if any."
+    )
 
 
 def _unknown_scale(name: str, quantised: QuantisedRange, data: Dataset) -> InputError:

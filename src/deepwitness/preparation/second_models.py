@@ -5,7 +5,8 @@ normalise them itself, need the first one's normalisation, or have an image proc
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.input_scale import check_input_scale
 from deepwitness.preparation.normalisation import colours_for_second, configured_normalisation
 from deepwitness.preparation.pictures import better_axis_order, correct_answers, usual_axis_order
+from deepwitness.preparation.raw_pixels import blindness, leaves_scale_open, shows_better_scale
 from deepwitness.preparation.sign_test import clearly_better
 from deepwitness.tasks.classification import is_near_chance
 
@@ -80,7 +82,7 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
     if usual_axis_order(source, tuple(first.inputs.shape[1:])):
         source.axis_order = tuple(first.described["preprocessing"]["order"])
     source.colours = colours_for_second(source, first.described)
-    likeliest, *others = _with_pixel_scales(source, first, _normalisations(source, first))
+    likeliest, *others = _fitting_quantisation(source, first, _normalisations(source, first))
     model = load_with(source, first, likeliest)
     if first.inputs.ndim == 4 and (order := better_axis_order(model, first.batch, first.answers)):
         source.axis_order = order
@@ -91,6 +93,8 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
         rival = load_with(source, first, normalisation)
         if _repeats(rival, first) or _agrees_better(rival, model, first):
             model = rival
+    if leaves_scale_open(source) and (pixel_scale := _better_pixel_scale(model, first)):
+        model = load_with(source, first, pixel_scale)
     _refuse_unknown_preprocessing(model, first)
     check_input_scale(model, first.inputs, _WRAP_IT)
     _refuse_unequal_scales(model, first)
@@ -132,9 +136,8 @@ def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
     if source.integer_type is not None:
         if first.unit_range and first.inputs.frac().any():
             return [TO_EIGHT_BITS]
-        return [
-            first_normalisation if first_normalisation[1] == [1] else NONE
-        ]  # A shift can keep numbers whole.
+        only_shifts = first_normalisation[1] == [1]  # That can keep numbers whole.
+        return [first_normalisation if only_shifts else NONE]
     if source.processor is not None:
         # --mean and --std describe the first model, unless they replace its processor's values.
         if first.described.get("processor") and processor is None:
@@ -153,27 +156,47 @@ def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
     return [first_normalisation] if first_normalisation == NONE else [first_normalisation, NONE]
 
 
-def _with_pixel_scales(
+def _fitting_quantisation(
     source: Source, first: FirstModel, usual: list[Normalisation]
 ) -> list[Normalisation]:
-    """Add the scale on which a TFLite model may take pixels, and drop those that it cannot."""
-    if source.kind != "tflite" or source.integer_type is not None:
+    """Add the scale on which a quantised input takes pixels, and drop those that it cannot hold."""
+    quantised = source.input_range
+    if quantised is None or source.processor is not None:
         return usual
-    quantised, inputs = source.input_range, to_numpy(first.inputs)
-    brightest = 1 if first.unit_range else WHITE
-    ends = quantised.pixel_range() if quantised else (0.0, WHITE)
-    candidates = list(usual)
-    if ends and inputs.min() >= 0 and inputs.max() <= brightest:
+    candidates, inputs = list(usual), to_numpy(first.inputs)
+    if (ends := quantised.pixel_range()) and (brightest := _brightest_pixel(first)):
         mean, std = pixel_normalisation(ends, brightest)
-        candidates += [] if ([mean], [std]) in usual else [([mean], [std])]
-    if quantised is None:
-        return candidates
+        if not any(np.allclose([*m, *s], [mean] * len(m) + [std] * len(s)) for m, s in usual):
+            candidates.append(([mean], [std]))
     fitting = [
         (mean, std)
         for mean, std in candidates
         if not quantised.misfit((inputs - np.mean(mean)) / np.mean(std))
     ]
     return fitting or usual[:1]
+
+
+def _better_pixel_scale(model: LoadedModel, first: FirstModel) -> Normalisation | None:
+    """Return the normalisation between 0..1 and 0..255, if a float model clearly needs it."""
+    if not (brightest := _brightest_pixel(first)) or _repeats(model, first):
+        return None
+    other_scale: Normalisation = TO_EIGHT_BITS if brightest == 1 else ([0.0], [WHITE])
+    rival = replace(model, preprocessing=model.preprocessing.normalised(*other_scale))
+    with suppress(InputError):
+        agrees, rival_agrees = (
+            correct_answers(each, first.batch, first.answers) for each in (model, rival)
+        )
+        gets_unit_range = brightest == 1 and not model.preprocessing.normalises
+        blind = blindness(model, first.batch) if gets_unit_range else None
+        if _repeats(rival, first) or shows_better_scale(rival_agrees, agrees, blind):
+            return other_scale
+    return None
+
+
+def _brightest_pixel(first: FirstModel) -> int | None:
+    """Return the value of a white pixel, or None if the inputs cannot be pixels."""
+    brightest = 1 if first.unit_range else WHITE
+    return brightest if first.inputs.min() >= 0 and first.inputs.max() <= brightest else None
 
 
 def _repeats(model: LoadedModel, first: FirstModel) -> bool:

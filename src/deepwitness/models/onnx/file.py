@@ -23,6 +23,7 @@ from deepwitness.models.onnx.feeding import Feeder, Values
 from deepwitness.models.onnx.importer import import_onnx, integer_consumers
 from deepwitness.models.onnx.outputs import (
     choose_output,
+    input_quantisation,
     is_top_k,
     logits_behind,
     quantisation_step,
@@ -103,6 +104,7 @@ class OnnxFile(Source):
         if dtype is None or dtype.kind == "b":
             raise undeclared(self.name, self.varied_input.name)
         self.integer_type = dtype if dtype.kind in "iu" else None
+        self.input_range = input_quantisation(self.graph, self.varied_input.name)
         consumers = [node.op_type for node in integer_consumers(self.graph, *self.ends)]
         self._feeder = Feeder(self.varied_input.name, dtype, self._unbatched, consumers)
 

@@ -1,4 +1,4 @@
-"""What an ONNX graph's last nodes say about the meaning and the precision of its outputs."""
+"""What an ONNX graph's nodes say about the meaning and precision of its outputs and its input."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -9,8 +9,10 @@ from onnx import numpy_helper
 
 from deepwitness.models.onnx.importer import nodes_needed_for
 from deepwitness.models.outputs import scores_note, unknown_output
+from deepwitness.models.quantised_inputs import QuantisedRange
 
 _RELABELLING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+_REARRANGING = {*_RELABELLING, "Transpose"} - {"Cast"}
 _KEEPING_ORDER = {"Identity", "Softmax", "LogSoftmax"}
 _CONVERTING = {"QuantizeLinear", "DequantizeLinear"}
 _LINKS = {"Softmax", "LogSoftmax", "Sigmoid"}
@@ -83,6 +85,25 @@ def quantisation_step(graph: onnx.GraphProto, name: str) -> float | None:
         return 1.0 if name in quantised_values(graph) else None
     scale = next((tensor for tensor in graph.initializer if tensor.name == node.input[1]), None)
     return None if scale is None else float(numpy_helper.to_array(scale).max())
+
+
+def input_quantisation(graph: onnx.GraphProto, name: str) -> QuantisedRange | None:
+    """Return the range to which a graph quantises an input before it computes with it."""
+    names, grids = {name}, set()
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if not names.intersection(node.input) or node.op_type == "Shape":
+            continue
+        if node.op_type in _REARRANGING:
+            names.update(node.output)
+            continue
+        if node.op_type != "QuantizeLinear" or not constants.keys() >= set(node.input[1:]):
+            return None
+        scale, *rest = (numpy_helper.to_array(constants[key]) for key in node.input[1:])
+        if scale.size != 1 or not rest or rest[0].dtype.kind not in "iu":
+            return None
+        grids.add((float(scale.item()), int(rest[0].item()), rest[0].dtype))
+    return QuantisedRange(*grids.pop(), may_be_symmetric=True) if len(grids) == 1 else None
 
 
 def quantised_values(graph: onnx.GraphProto) -> list[str]:

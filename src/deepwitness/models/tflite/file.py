@@ -94,7 +94,8 @@ class TfliteFile(Source):
         if not tensor.is_quantised and [each.name for each, _ in readers] == ["QUANTIZE"]:
             tensor = self._network.tensors[readers[0][0].outputs[0]]
         if tensor.step and tensor.dtype:
-            self.input_range = QuantisedRange(tensor.step, int(tensor.zero_points[0]), tensor.dtype)
+            zero_point, is_symmetric = int(tensor.zero_points[0]), tensor.dtype == np.int16
+            self.input_range = QuantisedRange(tensor.step, zero_point, tensor.dtype, is_symmetric)
 
     def checked_context(self, context: NamedArrays | Context) -> dict[str, Array]:
         return super().checked_context(self._as_real(context))
