@@ -32,6 +32,7 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
     _sort_nodes(path, model.graph)
     if model.functions:
         limits.check_nodes(path, _inlined_size(path, model))
+        _pass_defaults(path, model)
         # Where that fails, the calls stay, and ONNX Runtime alone runs them.
         with suppress(Exception):
             model = onnx.inliner.inline_local_functions(model)
@@ -81,6 +82,15 @@ def _sort_nodes(path: Path, graph: onnx.GraphProto) -> None:
         nodes = [graph.node[index] for index in TopologicalSorter(earlier).static_order()]
         del graph.node[:]
         graph.node.extend(nodes)
+
+
+def _pass_defaults(path: Path, model: onnx.ModelProto) -> None:
+    """Give each call of a local function its default attributes, which ONNX's inliner drops."""
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    for node in _all_nodes(path, model):
+        given = {attribute.name for attribute in node.attribute}
+        wanted = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(attribute for attribute in wanted if attribute.name not in given)
 
 
 def _inlined_size(path: Path, model: onnx.ModelProto) -> int:
