@@ -10,11 +10,15 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from benchmarks.running import exit_if_wrong, paragraph, percent, row
+from deepwitness.core.errors import InputError
+from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.twin.element_types import as_tensor
 from deepwitness.models.onnx.twin.errors import TwinError
 from deepwitness.models.onnx.twin.module import Twin
 
-PASSED, ROUNDED, REFUSED, WRONG = "passed", "off by rounding only", "refused by name", "wrong"
+PASSED, REFUSED, WRONG = "passed", "refused by name", "wrong"
+ROUNDED_ALIKE = "off by rounding, as in ONNX Runtime"
+ROUNDED = "off by rounding, in the twin alone"
 LEFT_OUT = "Sequence", "Optional", "Random", "Bernoulli", "Multinomial"
 
 
@@ -48,8 +52,9 @@ def run_case(case) -> Outcome:
     ((inputs, expected),) = case.data_sets
     inputs, expected = [*map(_array, inputs)], [*map(_array, expected)]
     names = [value.name for value in case.model.graph.input]
+    feed = dict(zip(names, inputs, strict=True))
     try:
-        results = Twin(case.model)(dict(zip(names, map(as_tensor, inputs), strict=True)))
+        results = Twin(case.model)({name: as_tensor(values) for name, values in feed.items()})
     except TwinError as error:
         if not error.finding.startswith("uses operators"):
             return Outcome(case.name, WRONG, error.finding)
@@ -57,9 +62,20 @@ def run_case(case) -> Outcome:
     pairs = list(zip((tensor.numpy() for tensor in results.values()), expected, strict=True))
     if all(_agree(*pair, case.rtol, case.atol) for pair in pairs):
         return Outcome(case.name, PASSED)
-    if all(_agree(*pair, case.rtol, _rounding(inputs, pair[1])) for pair in pairs):
-        return Outcome(case.name, ROUNDED)
-    return Outcome(case.name, WRONG, "gives other values")
+    if not all(_agree(*pair, case.rtol, _rounding(inputs, pair[1])) for pair in pairs):
+        return Outcome(case.name, WRONG, "gives other values")
+    return Outcome(case.name, ROUNDED_ALIKE if _runtime_misses(case, feed, expected) else ROUNDED)
+
+
+def _runtime_misses(case, feed, expected) -> bool:
+    """Return whether ONNX Runtime runs a case, and misses its tolerance too."""
+    session = Session(case.name, case.model.SerializeToString())
+    try:
+        results = session.run([value.name for value in case.model.graph.output], feed)
+    except InputError:
+        return False
+    pairs = zip(results, expected, strict=True)
+    return not all(_agree(*pair, case.rtol, case.atol) for pair in pairs)
 
 
 def _array(value):
@@ -94,8 +110,10 @@ def main() -> None:
     counts = Counter(outcome.verdict for outcome in outcomes)
     paragraph(f"These are {len(outcomes):,} cases of onnx {onnx.__version__}.")
     row("outcome", "cases", "share")
-    for verdict in (PASSED, ROUNDED, REFUSED, WRONG):
+    for verdict in (PASSED, ROUNDED_ALIKE, ROUNDED, REFUSED, WRONG):
         row(verdict, f"{counts[verdict]:,}", percent(counts[verdict] / len(outcomes), 1))
+    if rounded := [f"`{case.name}`" for case in outcomes if case.verdict == ROUNDED]:
+        paragraph(f"Off in the twin alone: {', '.join(rounded)}.")
     if refused := sorted({outcome.detail for outcome in outcomes if outcome.verdict == REFUSED}):
         paragraph(f"Refused: {'; '.join(refused)}.")
     exit_if_wrong([f"{case.name} {case.detail}." for case in outcomes if case.verdict == WRONG])
