@@ -7,6 +7,7 @@ from pathlib import Path
 import cloudpickle
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 import torch
@@ -202,6 +203,34 @@ def test_a_custom_operator_is_named_with_the_remedy():
     onnx.save(stored, "m.onnx")
     with pytest.raises(InputError, match=r"(?s)acme:Warp.*standard operators.*file\.py:function"):
         deepwitness.inspect("m.onnx")
+
+
+def test_a_local_function_has_its_default_attributes_in_a_worker_too():
+    stored = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["": 18, "own": 1]>
+        graph (float[n, 2] x) => (float[n, 2] y) { y = own.Leaky(x) }
+        <domain: "own", opset_import: ["": 18]>
+        Leaky <slope: float = 0.5> (x) => (y) { y = LeakyRelu <alpha: float = @slope> (x) }"""
+    )
+    onnx.save(stored, "m.onnx")
+    model, inputs = cloudpickle.loads(cloudpickle.dumps(load_model("m.onnx"))), -torch.ones(1, 2)
+    torch.testing.assert_close(model.scores(inputs), inputs / 2)
+    np.testing.assert_allclose(model.original_outputs(inputs), inputs / 2)
+
+
+def test_an_operand_that_becomes_a_number_is_said_to_stop_the_gradient():
+    nodes = [("ReduceMax", "x", "fill", {"keepdims": 0}), ("Pad", "x widths fill", "y", {})]
+    path = networks.write_onnx("m.onnx", nodes, [1, 2], widths=np.int64([0, 0, 0, 1]))
+    assert any("no gradient passes the Pad" in note for note in deepwitness.inspect(path).notes)
+
+
+def test_a_wholly_masked_row_leaves_the_gradient_finite():
+    nodes = [("Add", "x mask", "a", {}), ("Softmax", "a", "b", {}), ("IsNaN", "b", "c", {})]
+    nodes += [("Where", "c zero b", "d", {}), ("Add", "d x", "e", {}), ("Flatten", "e", "y", {})]
+    constants = {"mask": np.float32([[-np.inf], [0]]), "zero": np.float32(0)}
+    model = load_model(networks.write_onnx("m.onnx", nodes, ["n", 2, 2], **constants))
+    gradient = gradient_of(model.scores, torch.rand(1, 2, 2))
+    assert gradient.flatten().tolist() == [1, 0, 0, 0]
 
 
 def test_nodes_may_stand_in_any_order():

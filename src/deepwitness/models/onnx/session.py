@@ -69,7 +69,7 @@ class Session:
             return list(self._session.run(outputs, feed, options))
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             timed_out = options.terminate
-            cause = f"it took over {FIRST_RUN_SECONDS} s" if timed_out else first_line(error)
+            cause = f"it took over {FIRST_RUN_SECONDS} s" if timed_out else _cause(error)
             remedy = "".join(f"\n{text}" for sign, text in _REMEDIES if re.search(sign, str(error)))
             raise InputError(f"ONNX Runtime cannot run {self._name} ({cause}).{remedy}") from None
         finally:
@@ -96,3 +96,8 @@ class Session:
         return onnxruntime.InferenceSession(
             self._model, options, ["CPUExecutionProvider"], enable_fallback=False
         )
+
+
+def _cause(error: Exception) -> str:
+    """Return the start of ONNX Runtime's message, without the place in its own source code."""
+    return first_line(RuntimeError(re.sub(r"/\S+\.(?:h|cc):\d+ .*?\) ", " ", str(error))))

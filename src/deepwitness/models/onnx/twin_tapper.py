@@ -20,7 +20,6 @@ from deepwitness.models.onnx.blocked_layout import without_blocks
 from deepwitness.models.onnx.outputs import logits_behind, quantised_values
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.twin.element_types import as_tensor
-from deepwitness.models.onnx.twin.gradients import stops_gradient
 from deepwitness.models.onnx.twin.graph import Node
 from deepwitness.models.onnx.twin.module import Twin
 from deepwitness.models.onnx.twin.operators.casts import straight_through
@@ -95,9 +94,9 @@ class TwinTapper:
         for name in self._outputs:
             check_output([run[name] for run in runs], self.is_coarse)
 
-    def _observe(self, node: Node, operands: list[Any]) -> None:
+    def _observe(self, node: Node, stops_gradient: bool) -> None:
         self.nodes_run.add(id(node))
-        if stops_gradient(node, operands):
+        if stops_gradient:
             self.gradient_stops.setdefault(node.operator, node.name)
 
     def _differs(self, judge: Session, arrays: NamedArrays) -> bool:

@@ -14,11 +14,11 @@ _STEPPED = {
 }
 
 
-def stops_gradient(node: Node, operands: list[Any]) -> bool:
-    """Return whether a gradient is wanted of a node whose slope is 0 wherever it has one."""
-    is_cast = node.operator in ("Cast", "CastLike")
-    is_stepped = integer_range(node.attributes["to"]) if is_cast else node.operator in _STEPPED
-    return bool(is_stepped) and operands[0].requires_grad
+def is_stepped(node: Node) -> bool:
+    """Return whether a node's slope is 0 wherever it has one."""
+    if node.operator in ("Cast", "CastLike"):
+        return integer_range(node.attributes["to"]) is not None
+    return node.operator in _STEPPED
 
 
 def with_finite_gradient(result: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Twin(nn.Module):
         """Return the outputs by name.
 
         Without `rounds`, quantised values are not rounded. `adjust` may replace any node's result,
-        and `observe` sees its operands. The last entry of `path` is kept set to the name of the
+        and `observe` sees each node. The last entry of `path` is kept set to the name of the
         running node, for a watcher.
         """
         if missing := [name for name in self.input_names if name not in inputs]:

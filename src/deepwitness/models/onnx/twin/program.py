@@ -14,6 +14,7 @@ from torch import Tensor
 
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.models.onnx.twin.errors import TwinError, UnsupportedFormError, cannot_run
+from deepwitness.models.onnx.twin.gradients import is_stepped
 from deepwitness.models.onnx.twin.graph import Graph, Node
 from deepwitness.models.onnx.twin.registry import OPERATORS, Conversion
 
@@ -21,8 +22,8 @@ HOST = torch.device("cpu")
 Adjustment = Callable[[str, Tensor], Tensor]
 """A function that gets the name and the value of each node's first result, and returns the value
 that the run goes on with."""
-Observer = Callable[[Node, list[Any]], None]
-"""A function that is shown each node that runs, and its operands."""
+Observer = Callable[[Node, bool], None]
+"""A function that is shown each node that runs, and whether that node stops a gradient."""
 
 
 @dataclass(frozen=True)
@@ -58,20 +59,25 @@ class Step:
             on_host.append(convert(constant) if convert and constant is not None else constant)
             if name and constant is None:
                 self._variables.append((position, name, convert))
+        self._dead_ends = [
+            name
+            for position, name, convert in self._variables
+            if convert or (position == 0 and is_stepped(node))
+        ]
+        """The computed operands that get no gradient, such as those that become Python numbers."""
         self._constants = {HOST: on_host}
         """The operands on each device that the step has run on, with None for computed ones."""
 
     def __call__(self, values: dict[str, Any], run: Run) -> None:
         """Add the node's results to `values`."""
         run.path[-1] = self.node.name
+        if run.observe:
+            run.observe(self.node, any(values[name].requires_grad for name in self._dead_ends))
         try:
             options: dict[str, Any] = {"rounds": run.rounds} if self._asks_rounding else {}
             for key, body in self._bodies.items():
                 options[key] = partial(body, run, values)
-            operands = self._operands(values, run.device)
-            if run.observe:
-                run.observe(self.node, operands)
-            results = self._function(*operands, **options)
+            results = self._function(*self._operands(values, run.device), **options)
             if not isinstance(results, tuple):
                 results = (results,)
             if any(self.node.outputs[len(results) :]):

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from deepwitness.graph.ops import curves
 from deepwitness.graph.ops.activations import Prelu
+from deepwitness.models.onnx.twin.gradients import with_finite_gradient
 from deepwitness.models.onnx.twin.operators.casts import straight_through
 from deepwitness.models.onnx.twin.registry import operator
 from deepwitness.models.pytorch.activations import activate
@@ -96,6 +97,11 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return torch.zeros_like(x).scatter(axis, x.argmax(axis, keepdim=True), 1)
 
 
+def _softmax(x: Tensor, axis: int) -> Tensor:
+    """A wholly masked row of attention gives NaN, which the model may replace afterwards."""
+    return with_finite_gradient(torch.softmax(x, axis))
+
+
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
     def refined(logarithms: Tensor) -> Tensor:
         # PyTorch rounds the logarithm of a probability near 1 to 0. The others still show it.
@@ -118,6 +124,6 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
     return apply
 
 
-operator("Softmax")(_along_axis(torch.softmax))
+operator("Softmax")(_along_axis(_softmax))
 operator("LogSoftmax")(_along_axis(_log_softmax))
 operator("Hardmax")(_along_axis(_hardmax))

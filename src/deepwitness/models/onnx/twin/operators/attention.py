@@ -51,12 +51,12 @@ def fused_attention(
     scores = query @ transposed_key * (scale * factors[2])
     scores = scores if bias is None else scores + bias
     weights = scores.flatten(axis).softmax(-1).view_as(scores) if flattens else scores.softmax(axis)
-    return (zero_for_nan(weights) if zeroes_nan else weights) @ value
+    return (with_finite_gradient(weights).nan_to_num(0) if zeroes_nan else weights) @ value
 
 
 @operator("fused.ZeroForNaN")
 def zero_for_nan(x: Tensor) -> Tensor:
-    return with_finite_gradient(x).nan_to_num(0, math.inf, -math.inf)
+    return x.nan_to_num(0, math.inf, -math.inf)
 
 
 @expansion("Attention")

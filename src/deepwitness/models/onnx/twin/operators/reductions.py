@@ -136,5 +136,5 @@ def negative_log_likelihood(
     reduction: str = "mean",
 ) -> Tensor:
     return functional.nll_loss(
-        x, target.long(), weight, ignore_index=ignore_index, reduction=reduction
+        x.contiguous(), target.long(), weight, ignore_index=ignore_index, reduction=reduction
     )
