@@ -24,7 +24,7 @@ class Baseline:
         self._seconds, self._inputs, self._work = 0.0, 0, 0.0
         seeds, size = search.corpus.seed_tests, search.model.batch_size
         fresh = len(search.corpus) == len(seeds) and not any(
-            led.depends_on_order for led in coverages
+            coverage.depends_on_order for coverage in coverages
         )
         if fresh or not coverages:
             for copy, coverage in zip(self._coverages, coverages, strict=True):
@@ -44,17 +44,17 @@ class Baseline:
         coverage curve."""
         search, size = self._search, self._search.model.batch_size
         points: list[Progress] = []
-        while (
-            self._coverages
-            and self._work < SHARE * search.budget.work
-            and not search.budget.expired
-        ):
+        cost = search.model.cost().of(size)
+        while self._coverages and not search.budget.expired:
+            # Only the first batch runs ahead of the share, so that a short run has a baseline too.
+            if self._work and self._work + cost > SHARE * search.budget.work:
+                break
             started = time.perf_counter()
             seeds = self._rng.integers(len(search.corpus.expected), size=size)
             self._observe(search.region.sample(seeds, self._rng), seeds)
             self._seconds += time.perf_counter() - started
             self._inputs += size
-            self._work += search.model.cost().of(size)
+            self._work += cost
             points += self.points()
         return points
 

@@ -1,5 +1,7 @@
 """Packs windows, the receptive fields of neurons, into few inputs so that they do not overlap."""
 
+from bisect import bisect_left
+
 import numpy as np
 
 from deepwitness.core.arrays import Array
@@ -23,6 +25,7 @@ def pack(
 
     footprints: dict[tuple[int, ...], int] = {}
     inputs_of: dict[int, list[int]] = {}
+    last_fit: dict[tuple[int, int], int] = {}  # A footprint does not fit into any earlier input.
     occupied: list[int] = []  # For each input, a bit per pixel.
     spent: list[float] = []
     input_of = []
@@ -36,8 +39,9 @@ def pack(
             footprints[corner] = sum(line << row * width for row in range(top, bottom))
         footprint = footprints[corner]
         inputs = inputs_of.setdefault(group, [])
-        free = (i for i in inputs if not occupied[i] & footprint and spent[i] + cost <= 1)
-        index = next(free, len(occupied))
+        later = inputs[bisect_left(inputs, last_fit.get((group, footprint), 0)) :]
+        free = (i for i in later if not occupied[i] & footprint and spent[i] + cost <= 1)
+        index = last_fit[group, footprint] = next(free, len(occupied))
         if index == len(occupied):
             inputs.append(index)
             occupied.append(0)
