@@ -2,10 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
+import pandas
 import pytest
 import torch
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import deepwitness
@@ -141,3 +146,12 @@ def test_a_seed_is_unknown_if_ctrl_c_keeps_its_failure_from_the_judge(monkeypatc
         deepwitness.test(model, torch.full((1, 4), 0.5), 0.1, out="out")
     with Suite("out") as suite:
         assert (suite.failures, suite.findings["set_aside"]) == ([], [0])
+
+
+def test_the_search_without_gradients_reaches_the_last_of_several_categories():
+    # One of the 216 combinations has the other label, and nothing leads towards it.
+    rows = pandas.DataFrame(product("abcdef", repeat=3), columns=["u", "v", "w"])
+    labels = (rows == "f").all(axis=1).astype(int).to_numpy()
+    model = make_pipeline(OneHotEncoder(), DecisionTreeClassifier()).fit(rows, labels)
+    result = deepwitness.test(model, (rows[:20], labels[:20]), 1, train=rows, max_steps=1)
+    assert len(result.failing_seeds) >= 6  # 200 fair draws break 12 of 20 on average.

@@ -25,7 +25,7 @@ def random_search(trial: Trial, *, steps: int = 2000) -> None:
     for step in trial.steps(steps):
         box, rng = trial.box, trial.rng
         share = 0.02 ** ((step / steps) ** 0.5)  # It falls from all of the features to 2 %.
-        fresh = box.uniform(rng) if rng.random() < INTERIOR else box.random_corners(rng)
+        fresh = _random_changes(trial)
         if box.sparse:
             # Some of the changed pixels return, and as many others change.
             least = 1 / (state.change != 0).sum(1, keepdim=True).clamp(min=1)
@@ -45,8 +45,19 @@ def random_search(trial: Trial, *, steps: int = 2000) -> None:
         state.best = state.best.fmax(value)
 
 
+def _random_changes(trial: Trial) -> torch.Tensor:
+    """Return random changes. Only the region's own box knows how to draw a table's categories."""
+    space, rng = trial.space, trial.rng
+    box = space.allowed if space.features.one_hot else trial.box
+    drawn = box.uniform(rng) if rng.random() < INTERIOR else box.random_corners(rng)
+    return space.changes(drawn) if space.features.one_hot else drawn
+
+
 def _random_mask(trial: Trial, shares: torch.Tensor | float) -> torch.Tensor:
     """Return a mask of about these shares of the features, or under L0 of the whole pixels."""
     if isinstance(box := trial.box, L0Box):
         return box.spread(trial.uniform(len(trial), int(box.pixels.max()) + 1) < shares, box.lower)
-    return trial.uniform() < shares
+    mask = trial.uniform() < shares
+    for group in map(list, trial.space.features.one_hot):  # A category changes as a whole.
+        mask[:, group] = mask[:, group].any(1, keepdim=True)
+    return mask
