@@ -98,7 +98,8 @@ class BranchingProofs:
         for index, tried in enumerate(self._tried):
             untried &= (criteria != index) | ~np.isin(frontier.goals.requirement, tried)
         chosen = np.flatnonzero(untried)
-        slack = to_numpy(frontier.slack[chosen, 0]) / search.magnitudes[frontier.goals.layer[chosen]]
+        magnitudes = search.magnitudes[frontier.goals.layer[chosen]]
+        slack = to_numpy(frontier.slack[chosen, 0]) / magnitudes
         most = max(MOST_PAIRS // len(self._seed_cases), FEWEST_GOALS)
         chosen = np.sort(chosen[np.argsort(slack, kind="stable")[:most]])
         self._goals, self._goal_criteria = frontier.goals[chosen], criteria[chosen]

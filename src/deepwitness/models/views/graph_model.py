@@ -208,7 +208,13 @@ class GraphModel(LoadedModel):
         return [(site.read(lower).flatten(1), site.read(upper).flatten(1)) for site in sites]
 
     def cost(self, upto: int | None = None) -> Cost:
-        return self.graph.cost(self._targets(upto))
+        if upto not in self._costs:
+            self._costs[upto] = self.graph.cost(self._targets(upto))
+        return self._costs[upto]
+
+    @cached_property
+    def _costs(self) -> dict[int | None, Cost]:
+        return {}
 
     def _probe(self) -> Array:
         return self._graph_output(self._fixed_batch().inputs).nan_to_num().double().numpy()
