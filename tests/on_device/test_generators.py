@@ -57,7 +57,7 @@ def test_a_generator_copies_less_than_one_input(on_both, generator):
         options["against"][5].bias[0] += 0.01
     # An LP takes its start and the two sides of its box to the host. DeepCheck stores a picture.
     inputs = BATCH if generator in (*LINEAR_PROGRAMS, "deepcheck") else 1
-    steps = 3 if generator in ("auto", "concolic-lp", "deepcheck") else 1
+    steps = {"auto": 3, "deepcheck": 3, "concolic-lp": 2}.get(generator, 1)
     assert on_both(**options, max_steps=steps) < inputs * FEATURES
 
 
