@@ -1,5 +1,6 @@
 """An ONNX file of pictures takes its preprocessing and class names from the folder it lies in."""
 
+import copy
 import json
 import shutil
 from itertools import count
@@ -182,3 +183,24 @@ def test_a_name_on_the_hub(network, name, monkeypatch, tmp_path):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", tmp_path / "assets")
     assert deepwitness.replay(assert_outputs(network(processed()), name).suite).passed
+
+
+@pytest.mark.parametrize("first", ["configured", "plain"])
+def test_a_second_model_follows_its_own_configuration_on_raw_pixels(network, first):
+    """Both compute the same function of a picture, each with other statistics."""
+    plain = {"image_processor_type": "ViTImageProcessor", "size": SQUARE}
+    halves = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    second = copy.deepcopy(network).requires_grad_(False)
+    second[0].bias += (second[0].weight * ((0.5 - MEAN) / STD).view(3, 1, 1)).sum((1, 2, 3))
+    second[0].weight *= (0.5 / STD).view(3, 1, 1)
+    save(second, plain | halves)
+    Path("model").rename("second")
+    if first == "configured":
+        save(network, plain | STATISTICS)
+        tested = "model/model.onnx"
+    else:
+        tested = nn.Sequential(Scaled(255 * MEAN, 255 * STD), network)
+    pixels = np.random.default_rng(0).integers(256, size=(4, 3, 8, 8), dtype=np.uint8)
+    options = {"range": (0, 255), "tolerance": 1e-3, "max_steps": 1}
+    result = deepwitness.test(tested, pixels, 1, against="second/model.onnx", **options)
+    assert result.failures == 0

@@ -4,7 +4,7 @@ The inputs are the first model's: resized for it, but not yet normalised. The se
 normalise them itself, need the first one's normalisation, or have an image processor of its own.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,7 +22,11 @@ from deepwitness.models.quantised_inputs import WHITE, pixel_normalisation
 from deepwitness.models.source import Source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.input_scale import check_input_scale
-from deepwitness.preparation.normalisation import colours_for_second, configured_normalisation
+from deepwitness.preparation.normalisation import (
+    colours_for_second,
+    configured_normalisation,
+    require_usable_configuration,
+)
 from deepwitness.preparation.pictures import better_axis_order, correct_answers, usual_axis_order
 from deepwitness.preparation.raw_pixels import blindness, leaves_scale_open, shows_better_scale
 from deepwitness.preparation.sign_test import clearly_better
@@ -71,14 +75,29 @@ class FirstModel:
         if (processor := self.described.get("processor")) is None:
             return None
         mean, std = processor["mean"], processor["std"]
-        unreplaced = [NONE]
+        usual = [(mean, std), (mean[::-1], std[::-1])]
+        unreplaced = [NONE, *(_for_raw_pixels(each) for each in usual)]
         if self.described["kind"] != "huggingface":  # It is applied as --mean and --std are.
-            unreplaced += [(mean, std), (mean[::-1], std[::-1]), TO_EIGHT_BITS]
-        return processor if self.normalisation in unreplaced else None
+            unreplaced += [*usual, TO_EIGHT_BITS]
+        return processor if _is_among(self.normalisation, unreplaced) else None
+
+    @property
+    def white(self) -> int | None:
+        """Return the value of a white pixel, or None if the inputs cannot be pixels."""
+        white = 1 if self.unit_range else WHITE
+        return white if self.inputs.min() >= 0 and self.inputs.max() <= white else None
+
+    @property
+    def has_raw_pixels(self) -> bool:
+        """Return whether the inputs are pixels from 0 to 255, and not small normalised values."""
+        is_bright, is_whole = self.inputs.max() > WHITE / 4, not self.inputs.frac().any()
+        return self.white == WHITE and bool(is_bright or is_whole)
 
 
 def load_second(source: Source, first: FirstModel) -> LoadedModel:
     """Load a model with the normalisation and layout that it needs for the first one's inputs."""
+    if first.normalisation == NONE:
+        require_usable_configuration(source)
     if usual_axis_order(source, tuple(first.inputs.shape[1:])):
         source.axis_order = tuple(first.described["preprocessing"]["order"])
     source.colours = colours_for_second(source, first.described)
@@ -144,6 +163,10 @@ def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
             return [first_normalisation]
         if first.unit_range:
             return [configured_normalisation(source)]
+        if first.has_raw_pixels and source.configuration is not None:
+            return [_for_raw_pixels(configured_normalisation(source))]
+        if first.has_raw_pixels:
+            return [_for_raw_pixels((source.processor.mean, source.processor.std))]
         if first_normalisation != NONE or source.configuration is not None:
             return [first_normalisation]
         raise InputError(
@@ -152,7 +175,10 @@ def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
         )
     if processor is not None:
         # An export of a Hugging Face model usually takes what the processor gives.
-        return [(processor["mean"], processor["std"]), NONE]
+        configured = processor["mean"], processor["std"]
+        if first.has_raw_pixels:
+            return [_for_raw_pixels(configured), _for_raw_pixels(NONE)]
+        return [configured, NONE]
     return [first_normalisation] if first_normalisation == NONE else [first_normalisation, NONE]
 
 
@@ -164,9 +190,9 @@ def _fitting_quantisation(
     if quantised is None or source.processor is not None:
         return usual
     candidates, inputs = list(usual), to_numpy(first.inputs)
-    if (ends := quantised.pixel_range()) and (brightest := _brightest_pixel(first)):
-        mean, std = pixel_normalisation(ends, brightest)
-        if not any(np.allclose([*m, *s], [mean] * len(m) + [std] * len(s)) for m, s in usual):
+    if (ends := quantised.pixel_range()) and (white := first.white):
+        mean, std = pixel_normalisation(ends, white)
+        if not _is_among(([mean], [std]), usual):
             candidates.append(([mean], [std]))
     fitting = [
         (mean, std)
@@ -178,25 +204,31 @@ def _fitting_quantisation(
 
 def _better_pixel_scale(model: LoadedModel, first: FirstModel) -> Normalisation | None:
     """Return the normalisation between 0..1 and 0..255, if a float model clearly needs it."""
-    if not (brightest := _brightest_pixel(first)) or _repeats(model, first):
+    if not (white := first.white) or _repeats(model, first):
         return None
-    other_scale: Normalisation = TO_EIGHT_BITS if brightest == 1 else ([0.0], [WHITE])
+    other_scale: Normalisation = TO_EIGHT_BITS if white == 1 else ([0.0], [WHITE])
     rival = replace(model, preprocessing=model.preprocessing.normalised(*other_scale))
     with suppress(InputError):
         agrees, rival_agrees = (
             correct_answers(each, first.batch, first.answers) for each in (model, rival)
         )
-        gets_unit_range = brightest == 1 and not model.preprocessing.normalises
+        gets_unit_range = white == 1 and not model.preprocessing.normalises
         blind = blindness(model, first.batch) if gets_unit_range else None
         if _repeats(rival, first) or shows_better_scale(rival_agrees, agrees, blind):
             return other_scale
     return None
 
 
-def _brightest_pixel(first: FirstModel) -> int | None:
-    """Return the value of a white pixel, or None if the inputs cannot be pixels."""
-    brightest = 1 if first.unit_range else WHITE
-    return brightest if first.inputs.min() >= 0 and first.inputs.max() <= brightest else None
+def _for_raw_pixels(normalisation: Normalisation) -> Normalisation:
+    """Turn a normalisation of pixels in 0..1 into one of pixels in 0..255."""
+    mean, std = normalisation
+    return [WHITE * value for value in mean], [WHITE * value for value in std]
+
+
+def _is_among(normalisation: Normalisation, others: Iterable[Normalisation]) -> bool:
+    ours = np.concatenate(normalisation)
+    theirs = (np.concatenate(other) for other in others)
+    return any(ours.shape == each.shape and np.allclose(ours, each) for each in theirs)
 
 
 def _repeats(model: LoadedModel, first: FirstModel) -> bool:
