@@ -107,3 +107,9 @@ def test_small_whole_numbers_are_not_scaled_as_pixels():
     path = model.save(Path("model.tflite"), model.dense(x, np.eye(4)))
     data = np.eye(4, dtype=np.uint8), np.arange(4)
     assert deepwitness.inspect(path, data, range=(0, 1)).correct == 4
+
+
+def test_signed_bytes_are_real_numbers_for_an_input_of_floats():
+    small = np.int8(PIXELS // 52) - 2
+    labels = ((small.reshape(32, -1) + 2) / 4 @ WEIGHTS.T + BIAS).argmax(1)
+    assert deepwitness.inspect(quantised(-2, 2), (small, labels)).correct >= 30

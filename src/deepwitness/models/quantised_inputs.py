@@ -27,6 +27,8 @@ class QuantisedRange:
     dtype: np.dtype[Any]
     may_be_symmetric: bool = False
     """Whether the converter may have centred the range on zero, whatever the data's was."""
+    takes_integers: bool = False
+    """Whether the file's input holds the integers themselves, and not floats that it quantises."""
 
     @property
     def low(self) -> float:

@@ -41,7 +41,7 @@ def with_input_scale(
     quantised = source.input_range
     if quantised is None or source.processor is not None or _is_normalised(options):
         return options, data
-    if data.raw.dtype == quantised.dtype == np.int8:
+    if quantised.takes_integers and data.raw.dtype == quantised.dtype == np.int8:
         mean, std = float(quantised.zero_point), 1 / quantised.step
         how = "the data is taken for those integers"
     elif not _may_be_pixels(data):

@@ -88,14 +88,20 @@ class TfliteFile(Source):
         index = self._network.inputs[str(self.input_name)]
         tensor, readers = self._network.tensors[index], self._network.readers_of(index, RESHAPES)
         self.integer_type = self.input_range = None
+        takes_integers = tensor.is_quantised
         if not tensor.is_quantised and "INT" in tensor.type_name:
             self.integer_type = tensor.dtype
             self._refuse_ids(index)
         if not tensor.is_quantised and [each.name for each, _ in readers] == ["QUANTIZE"]:
             tensor = self._network.tensors[readers[0][0].outputs[0]]
         if tensor.step and tensor.dtype:
-            zero_point, is_symmetric = int(tensor.zero_points[0]), tensor.dtype == np.int16
-            self.input_range = QuantisedRange(tensor.step, zero_point, tensor.dtype, is_symmetric)
+            self.input_range = QuantisedRange(
+                tensor.step,
+                int(tensor.zero_points[0]),
+                tensor.dtype,
+                may_be_symmetric=tensor.dtype == np.int16,
+                takes_integers=takes_integers,
+            )
 
     def checked_context(self, context: NamedArrays | Context) -> dict[str, Array]:
         return super().checked_context(self._as_real(context))

@@ -37,7 +37,8 @@ _TOLERANCE = 1e-4
 def fuse_activation(matcher: Matcher, last: Node) -> list[Node] | None:
     if last.operator not in ("Mul", "Div", "Where"):
         return None
-    group, operands = [], {last.outputs[0]}
+    group: list[Node] = []
+    operands = {last.outputs[0]}
     numbers: dict[str, Tensor] = {}
     for _ in range(_MOST_NODES):
         latest = max(operands, key=lambda name: matcher.order.get(name, -1))
