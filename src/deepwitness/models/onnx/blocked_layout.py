@@ -57,7 +57,8 @@ def _rewrite(
         groups = attributes.get("group", 1)
         if groups in (1, len(filters)):  # Other groups fill whole blocks.
             count = _unpadded(filters.any((1, 2, 3)) | (bias != 0))
-            filters, bias = filters[:count, : _unpadded(filters.any((0, 2, 3)))], bias[:count]
+            depth = _unpadded(np.abs(filters).sum((0, 2, 3)) > 0)
+            filters, bias = filters[:count, :depth], bias[:count]
             attributes["group"] = min(groups, count)
         inputs[1:3] = constant(filters, "filters"), constant(bias, "bias")
         _become(node, "FusedConv", inputs, domain="com.microsoft", **attributes)
