@@ -91,7 +91,7 @@ def better_input_scale(options: SetupOptions, setup: Setup) -> tuple[SetupOption
         if data.divisor == WHITE and shows_better_scale(on_raw, correct, blind):
             # A model that takes raw pixels less their mean also does better on raw ones.
             centred = _correct_on_raw_pixels(model, batch, labels, less=WHITE / 2)
-            if centred.sum() > on_raw.sum():
+            if centred.sum() > on_raw.sum() + 1:  # One more is well within chance.
                 raise _needs_mean(setup, correct, on_raw, centred)
             note = "The model is clearly more accurate on pixels from 0 to 255, and so gets those."
             return replace(options, std=1 / WHITE), note
@@ -144,7 +144,7 @@ def _too_dark(setup: Setup, blind: Blindness) -> tuple[str, str]:
 
 def _needs_mean(setup: Setup, correct: Array, on_raw: Array, centred: Array) -> InputError:
     return InputError(
-        f"{setup.model.source.name} seems to take pixels from 0 to 255, less their mean. Of "
+        f"{setup.model.source.name} takes pixels from 0 to 255, perhaps less their mean. Of "
         f"{len(correct)} inputs it gets {correct.sum()} right on 0..1, {on_raw.sum()} on 0..255 "
         f"and {centred.sum()} on -127.5..127.5.\nPass --range 0 255, and the --mean that it was "
         "trained with, if any."
