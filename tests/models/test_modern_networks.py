@@ -196,16 +196,18 @@ def test_a_branch_on_the_context_has_neurons_but_a_mask_has_none():
     assert not any("Warning" in note for note in model.notes)
 
 
-def test_packed_sequences_count_each_unit_over_its_own_steps():
+@pytest.mark.parametrize("must_be_sorted", [False, True])
+@pytest.mark.parametrize("lengths", [[3, 3, 3, 7, 1], [7, 5, 3, 3, 1]])
+def test_packed_sequences_count_each_unit_over_its_own_steps(lengths, must_be_sorted):
     class Packed(nn.Module):
         def __init__(self):
             super().__init__()
             self.rnn, self.last = nn.RNN(4, 6, batch_first=True), nn.Linear(6, 3)
 
         def forward(self, x, lengths):
-            return self.last(self.rnn(pack_padded_sequence(x, lengths, True, False))[1][0])
+            return self.last(self.rnn(pack_padded_sequence(x, lengths, True, must_be_sorted))[1][0])
 
-    module, inputs, lengths = Packed().eval(), torch.randn(5, 7, 4), torch.tensor([3, 3, 3, 7, 1])
+    module, inputs, lengths = Packed().eval(), torch.randn(5, 7, 4), torch.tensor(lengths)
     batch = Batch(inputs, {"lengths": lengths})
     model = load_model(module, (7, 4), samples=batch)
     states = module.rnn(inputs)[0]

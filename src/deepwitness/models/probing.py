@@ -27,6 +27,7 @@ def probe(source: Source, preprocessing: Preprocessing, samples: Batch) -> tuple
     """
     probes = samples[:PROBES]
     _check_batch_of_one(source, preprocessing, probes[:1])
+    _check_mixed_contexts(source, preprocessing, samples)
     outputs = _require_finite(source, run_original(source, preprocessing, probes))
     noise = _noise(source, preprocessing, probes, outputs)
     if not noise:
@@ -71,6 +72,26 @@ def _check_batch_of_one(source: Source, preprocessing: Preprocessing, one_input:
         source.needs_pairs = True
 
 
+def _check_mixed_contexts(source: Source, preprocessing: Preprocessing, samples: Batch) -> None:
+    """Run a model input by input from now on, if it fails on rows in any order.
+
+    By default, `pack_padded_sequence` takes only a batch that is sorted by length.
+    """
+    if not source.context_names or source.batch is not None or source.needs_pairs:
+        return
+    spread = _spread(samples)
+    try:
+        run_original(source, preprocessing, spread[np.roll(np.arange(len(spread)), 1)])
+    except ModelError:
+        source.batch = 1
+        source.notes.append("The model fails on a batch of mixed inputs, so each is run alone.")
+
+
+def _spread(samples: Batch) -> Batch:
+    """Return a few samples from throughout the data, which may be sorted by length."""
+    return samples[:: math.ceil(len(samples) / PROBES)]
+
+
 def _separate_inputs(
     source: Source, preprocessing: Preprocessing, samples: Batch, outputs: Array
 ) -> None:
@@ -99,9 +120,8 @@ def _depends_on_batch(
         return differs(Batch.join([samples, samples.with_inputs(samples.inputs * 0)]), outputs)
     if not source.context_names:
         return differs(samples[:1], outputs[:1])
-    # A model that cuts a batch to its longest sequence treats that one the same when it is alone.
-    # So each row is tried, and the rows are spread out in case the data is sorted by length.
-    spread = samples[:: math.ceil(len(samples) / PROBES)]
+    # Each row is tried, since a model that cuts a batch to its longest row leaves that one alone.
+    spread = _spread(samples)
     together = run_original(source, preprocessing, spread)
     return any(differs(spread[[row]], together[[row]]) for row in range(len(spread)))
 

@@ -95,6 +95,9 @@ class Surveyor(Watcher):
         results = operands[:1] if name == "setitem" else tensors_in(result)
         if not flows or name.endswith("_like") or name.startswith("new_"):
             return result
+        if name == "pack_padded_sequence" and self._has_context(operands):
+            # Only sequences of one length are unrolled, so each input must be run alone.
+            self.survey.branches = self.survey.reads_context = True
         if not results:
             if name in ESCAPES and self._flow.varied:
                 self.survey.branches = self.survey.lost = True
