@@ -217,6 +217,8 @@ class _Reader:
     def _array(self, value: Any, role: str, kinds: str) -> Array:
         """Convert an item's input or label to an array with one of these NumPy `kinds` of type."""
         remedy = f"Give each {role} as one tensor or array."
+        if role == "input":
+            remedy += " For a model of several, give a mapping from their names to their values."
         # A DataLoader turns lists into a tensor per element, which would stack transposed.
         if isinstance(value, tuple | list) and any(isinstance(entry, Tensor) for entry in value):
             raise self._error(f"has several tensors as its {role}", remedy)
