@@ -47,7 +47,7 @@ def quantised(black, white, **options):
 def test_raw_pixels_are_found_by_the_labels_and_asked_for_without(kind):
     path = write(kind)
     assert deepwitness.inspect(path, (PIXELS, LABELS)).correct == 32
-    for data in (PIXELS, PIXELS[:1], np.float32(PIXELS / 255)):
+    for data in (PIXELS, PIXELS[:1]):
         with pytest.raises(InputError, match=r"(?s)from a black picture.*--std 0.00392156863"):
             deepwitness.inspect(path, data)
     for options in ({"std": 0.00392156863}, {"range": (0, 255)}, {"std": 1}):
@@ -55,8 +55,9 @@ def test_raw_pixels_are_found_by_the_labels_and_asked_for_without(kind):
     assert not any("Warning" in n for n in deepwitness.inspect(write(kind, 0, 1), PIXELS).notes)
 
 
-def test_a_model_that_may_be_untrained_gets_a_warning():
-    notes = deepwitness.inspect(write("onnx", bias=np.zeros(4)), PIXELS).notes
+@pytest.mark.parametrize(("bias", "data"), [(np.zeros(4), PIXELS), (BIAS, PIXELS / 255)])
+def test_an_untrained_model_or_a_scale_that_the_user_chose_gets_a_warning(bias, data):
+    notes = deepwitness.inspect(write("onnx", bias=bias), data).notes
     assert any(note.startswith("Warning") and "black picture" in note for note in notes)
 
 

@@ -98,7 +98,7 @@ def better_input_scale(options: SetupOptions, setup: Setup) -> tuple[SetupOption
     if blind is None:
         return None
     finding, remedy = _too_dark(setup, blind)
-    if blind.is_certain:
+    if blind.is_certain and data.divisor == WHITE:  # Floats are on a scale that the user chose.
         raise InputError(f"{finding}\n{remedy}")
     return options, f"Warning: {finding} {remedy}"
 
