@@ -35,9 +35,8 @@ class NeuronCoverage(NeuronCriterion):
 
     def goals(self, requirements: Array | None = None) -> Goals:
         def bounds(layer: int, neurons: Array, _: Array) -> tuple[Array, Array]:
-            return self._thresholds(layer)[neurons].astype(np.float64), np.full(
-                len(neurons), np.inf
-            )
+            lower = self._thresholds(layer)[neurons].astype(np.float64)
+            return lower, np.full(len(neurons), np.inf)
 
         return Goals.join([]) if self._scaled else self.goals_by_layer(requirements, bounds)
 
@@ -49,7 +48,10 @@ class NeuronCoverage(NeuronCriterion):
         return (scaled_goal(reader, indices, weights, values, neuron, self.threshold),)
 
     def _thresholds(self, layer: int) -> Array:
-        """Return each neuron's threshold. The default, 0, asks for a neuron to be active."""
+        """Return each neuron's threshold. The default, 0, asks for a neuron to be active.
+
+        A channel is active above its activation's value at 0, which its layer has as `resting`.
+        """
         resting = self.layers[layer].resting
         if self.threshold == 0 and resting is not None:
             return resting

@@ -2,6 +2,10 @@
 
 Generators, attacks and provers only propose. The judge runs each proposal, has the user's original
 model confirm it, and stores it if it covers something new or shows a new failure.
+
+A *point* is what a search varies: an input, or parameters such as an angle from which the input is
+made. The *corpus* holds the stored tests in memory. An *outcome* is the way in which a test fails,
+such as its wrong class. A *near tie* fails by so little that rounding could undo it.
 """
 
 from collections import Counter
@@ -192,9 +196,9 @@ class Judge:
         in_region = search.region.contains(points, seeds)
         failing = (margins > oracle.tie_margins(seeds)) & search.corpus.can_fail[seeds]
         near_tie = oracle.may_fail(margins, answers, seeds) & ~failing
-        if oracle.against and len(level := np.flatnonzero(near_tie & (margins == 0))):
+        if oracle.against and len(tied := np.flatnonzero(near_tie & (margins == 0))):
             # Models that break an exact tie in the same way do not disagree.
-            near_tie[level] = oracle.confirm(inputs[level], seeds[level]).failed
+            near_tie[tied] = oracle.confirm(inputs[tied], seeds[tied]).failed
         search.corpus.set_aside[seeds[in_region & (near_tie | ~judgeable)]] = True
         eligible, valid = in_region & judgeable, np.ones(len(seeds), dtype=bool)
         if self._valid_tests:

@@ -1,8 +1,9 @@
 """The code under test: its requirements, and the instrumented code that shows which are met.
 
 A unit is a function, class body or module, with its control-flow graph. A mark is a number that
-stands for a node, a branch, a path or one way to evaluate a predicate. The instrumented code
-records the marks that a run reaches.
+stands for a node, a branch, a path or one way to evaluate a predicate. Probes are the expressions
+that are added to the code, to record the marks that a run reaches. A feature is a function that
+the user names, and a statement's context is the features that are running when it is reached.
 """
 
 import ast

@@ -20,7 +20,9 @@ from deepwitness.core.user_function import UserCodeError, UserFunction
 
 KIND = "latent"
 INVERSION_STEPS = 150
+"""The number of steps of gradient descent by which a seed's code is found."""
 INVERSION_BATCH = 64
+"""The codes of this many seeds are found at one time."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Latent:
     source: dict[str, Any]
     """What a suite stores about the decoder."""
     switches = ()
+    """The amounts that are only on or off. A code has none."""
     differentiable = may_be_clipped = True
 
     @property

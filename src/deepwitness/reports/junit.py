@@ -1,4 +1,8 @@
-"""A suite as JUnit XML for a CI server, with a test case for the run, each gate and each input."""
+"""A suite as JUnit XML for a CI server, with a test case for the run, each gate and each input.
+
+A *gate* is an option, such as `--min-robust`, that decides the exit code. A row holds a test case's
+group, name, outcome and message.
+"""
 
 from collections.abc import Iterator
 

@@ -22,6 +22,7 @@ GROUP_SIZE = 64
 """A group's decisions are the bits of one 64-bit word."""
 EMPTY = np.iinfo(np.int32).min
 TESTS, FORKS, PATTERNS, MEMBERS = range(4)
+"""The indices into a history's `used`, which counts the entries of each kind."""
 _ONE = np.uint64(1)
 
 _compiled = numba.njit(cache=True, nogil=True)

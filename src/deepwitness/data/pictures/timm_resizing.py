@@ -18,11 +18,15 @@ INTERPOLATIONS = "nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"
 
 @dataclass(frozen=True)
 class TimmResizing:
+    """Scales a picture, and crops or pads it around its centre."""
+
     size: tuple[int, int]
     """The height and the width of the result."""
     crop_share: float
     """timm's `crop_pct`: the share of each side of the scaled picture that the crop keeps."""
     crop_mode: str
+    """`center` scales until the picture fills the result, `border` until it fits inside, and
+    `squash` scales each side by itself."""
     interpolation: str
     fill: tuple[int, ...]
     """The red, green and blue of what the mode `border` adds."""

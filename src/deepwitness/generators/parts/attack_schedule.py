@@ -25,17 +25,23 @@ from deepwitness.generators.parts.text_edits import edit
 from deepwitness.regions.edits.region import EditRegion
 
 MOST_ROWS = 64
-"""After the first round, a trial has at most so many attempts."""
+"""After the first round, a batch has at most this many attempts."""
 RIVALS = 9
 """A seed is driven towards at most this many rivals."""
-RIVAL_ROUNDS, RIVAL_STEPS = 4, 12
-"""Each rival gets so many attempts. The first takes so many steps, and each later one as many
-more."""
-BLIND_ROUNDS, BLIND_STEPS = 5, 40
-"""Without gradients, each seed gets so many attempts. The first takes so many steps, and each later
-one twice as many."""
+RIVAL_ROUNDS = 4
+"""Each rival gets this many attempts."""
+RIVAL_STEPS = 12
+"""The first attempt on a rival takes this many steps, and each later one this many more."""
+BLIND_ROUNDS = 5
+"""Each seed gets this many attempts without gradients."""
+BLIND_STEPS = 40
+"""The first attempt without gradients takes this many steps, and each later one twice as many."""
 BROKEN_ROUNDS = 3
-"""A seed that has a failure gets only so many of them, which may find other outcomes."""
+"""A seed that has a failure gets only this many such attempts, which may find other outcomes."""
+LONGEST_GUIDED_RESTART = 8 * RIVAL_STEPS
+"""The most steps of a restart with gradients."""
+BLIND_PERIOD = 4
+"""Where there are gradients, one round of restarts in this many also does without them."""
 RESTARTS = 4
 """Where a batch has room, an undecided seed is attacked from so many starts at once."""
 SHORTEST_RESTART, LONGEST_RESTART = 320, 5120
@@ -64,10 +70,12 @@ def attack_each_rival(search: Search) -> Iterator[Proposal]:
         waiting = np.flatnonzero(corpus.can_fail & (attempts < rounds * rivals))
         if not len(waiting := search.rng.permutation(waiting)):
             return
+        # The seeds with the fewest attempts come first. A failure counts as a whole round of them.
         order = np.argsort((attempts + rivals * corpus.broken())[waiting], kind="stable")
         chosen = waiting[order[:room]]
         if len(unranked := chosen[attempts[chosen] == 0]):
             ranked[unranked] = _likeliest_rivals(search, unranked)
+        # A seed's attempts go through its rivals in the order of their rank, round after round.
         each = min(room // len(chosen), rivals)
         round_numbers, ranks = np.divmod((attempts[chosen, None] + np.arange(each)).ravel(), rivals)
         attempts[chosen] += each
@@ -148,11 +156,13 @@ def _restart(
             yield DeepXplore().attempt(search, seeds, search.region.sample(seeds, search.rng))
         rivals = _likeliest_rivals(search, seeds)
         ranks = search.rng.integers(min(round_ + 1, rivals.shape[1]), size=len(seeds))
-        attack = _with_gradients(RIVAL_STEPS * min(round_ + 2, 8), random_start=True)
+        steps = min(RIVAL_STEPS * (round_ + 2), LONGEST_GUIDED_RESTART)
+        attack = _with_gradients(steps, random_start=True)
         yield attempt(search, attack, seeds, rivals[np.arange(len(seeds)), ranks])
     # Gradients can mislead, so some rounds do without them.
-    if (not guided or round_ % 4 == 0) and len(seeds := seeds[undecided()[seeds]]):
-        steps = min(SHORTEST_RESTART * 2 ** (round_ // 4 if guided else round_), LONGEST_RESTART)
+    period = BLIND_PERIOD if guided else 1
+    if round_ % period == 0 and len(seeds := seeds[undecided()[seeds]]):
+        steps = min(SHORTEST_RESTART * 2 ** (round_ // period), LONGEST_RESTART)
         # So long an attack counts as several steps of the search, and keeps to their limit.
         if budget.max_steps is not None:
             steps = min(steps, BLIND_STEPS * max(budget.max_steps - budget.steps, 1))

@@ -19,8 +19,8 @@ from deepwitness.core.goals import Goal, Inequalities, Neurons
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.core.trace import Trace
 
-WORST = 16
-"""Of a block's thousands of inequalities, only so many count in the loss at one time."""
+MOST_VIOLATED = 16
+"""Of a block's thousands of inequalities, only this many count in the loss: the most violated."""
 CANDIDATES = 4
 """A requirement is pursued from the closest of so many stored tests."""
 
@@ -41,6 +41,7 @@ def draw_open_requirements(
     """Return `count` random open requirements, of one group if given, or an empty array."""
     closed, starts = coverage.closed, coverage.criterion.starts
     start, stop = (0, closed.size) if group is None else starts[group : group + 2].tolist()
+    # While many are open, drawing too many and dropping the closed ones is faster than listing.
     drawn = rng.integers(start, stop, size=8 * count)
     if len(drawn := drawn[~closed[drawn]]) >= count:
         return drawn[:count]
@@ -120,13 +121,14 @@ def _least_slack(goal: Goal, trace: Trace, row: int) -> float:
 
 
 def _most_violated(block: Inequalities, values: Tensor) -> Inequalities:
-    if len(block.bounds) <= WORST:
+    if len(block.bounds) <= MOST_VIOLATED:
         return block
     slack = block.slack_of(values[block.indices])
-    return block[to_numpy(slack.topk(WORST, largest=False).indices)]
+    return block[to_numpy(slack.topk(MOST_VIOLATED, largest=False).indices)]
 
 
 def _neuron_goal(coverage: CoverageState, requirement: Array) -> Goal:
+    """Return a range of one neuron's value as inequalities, one for each finite end."""
     goal = coverage.criterion.goals(requirement)
     signs, bounds = np.array([[1.0], [-1.0]]), np.concatenate([goal.lower, -goal.upper])
     rows = Inequalities(Neurons(int(goal.layer[0])), np.full((2, 1), goal.neuron[0]), signs, bounds)

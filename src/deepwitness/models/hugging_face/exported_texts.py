@@ -95,7 +95,7 @@ class ExportedTextClassifier(Source):
         raise ViewError("takes inputs of any length")
 
     def prepare_taps(self, probes: Batch, stored: dict[str, Any] | None) -> list[str]:
-        """Check the file's twin against ONNX Runtime, on the first of these texts."""
+        """Check the file's copy in PyTorch against ONNX Runtime, on the first of these texts."""
         file = self._file
         file.reader, file.neuron_rules = self.reader, self.neuron_rules
         findings = file.prepare_taps(self._file_batch(self._one_text(probes[:1])), stored)

@@ -8,10 +8,10 @@ import onnx
 from deepwitness.core.arrays import Array
 
 Scaling = tuple[Array, Array]
-"""A gain and a shift, each with one value or with one for each colour."""
+"""The gain and the shift of `gain * x + shift`. Each has one value, or one for each colour."""
 
 _LAYERS = "Conv", "Gemm", "MatMul", "Einsum"
-"""The name of an operator that ends the preprocessing holds one of these."""
+"""An operator whose name contains one of these is the first layer, and ends the preprocessing."""
 _COPIES = {"Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 _PASSING = _COPIES | {
     *("Transpose", "Flatten", "Gather", "Slice", "Split", "Expand", "Tile", "SpaceToDepth"),
@@ -27,6 +27,7 @@ def input_scaling(graph: onnx.GraphProto, input_name: str) -> Scaling | None:
     They are 1 and 0 if there is none. The result is None if they cannot be read from the file.
     """
     constants = {tensor.name: tensor for tensor in graph.initializer}
+    # This has the scaling of each value that still holds the input's pixels.
     pixels: dict[str, Scaling] = {input_name: (np.ones(1), np.zeros(1))}
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute[0].HasField("t"):

@@ -53,7 +53,7 @@ def folder_around(file: Path) -> Path | None:
 
 
 def lasting_location(text: str) -> str:
-    """Return a path without links, or a name on the hub as it is.
+    """Return a path with its symbolic links resolved, or a name on the hub as it is.
 
     A file that lies beside its configuration stays there, though the hub's cache makes it a link.
     """

@@ -1,7 +1,8 @@
-"""Rewriting the convolutions that ONNX Runtime's full optimisation saves, so that a twin runs them.
+"""Rewriting the convolutions that ONNX Runtime's full optimisation saves, so PyTorch can run them.
 
-In its NCHWc layout, channels lie in blocks as wide as the processor's vectors, and zeros fill the
-last block. The rewritten model has plain maps without that padding, which would count as neurons.
+In the runtime's NCHWc layout, channels lie in blocks as wide as the processor's vectors, and zeros
+fill the last block. The rewritten model has plain maps without that padding, which would count as
+neurons. It is what the *twin*, the model's copy in PyTorch, is built from.
 """
 
 import functools

@@ -1,6 +1,7 @@
-"""Bringing a batch into the types and shapes in which ONNX Runtime and the twin take it.
+"""Bringing a batch into the types and shapes in which ONNX Runtime and PyTorch take it.
 
-A feed has each of the model's inputs by its name.
+A *feed* has each of the model's inputs by its name: the one that a search varies, and the others,
+which are its *context*. The *twin* is the model's copy in PyTorch.
 """
 
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ from deepwitness.models.onnx.twin.operators.casts import straight_through
 Values = TypeVar("Values", Array, Tensor)
 
 _READING_AS_NUMBERS = "Cast", "ConvInteger", "Dequantize", "MatMulInteger", "QLinear", "Shape"
-"""The operators whose names start so give the same for whole numbers that are held as floats."""
+"""The prefixes of the operators whose result stays the same if integers are held as floats."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Feeder:
         """Return the feed for ONNX Runtime."""
         if self.dtype.kind != "f" and inputs.dtype.kind == "f":
             # The data was checked when the model was loaded, and tests lie on its grid. Only
-            # probes and the steps of a search lie between whole numbers.
+            # made-up inputs and the steps of a search lie between whole numbers.
             limits = np.iinfo(self.dtype)
             inputs = inputs.astype(np.float64).round().clip(limits.min, limits.max)
         with np.errstate(all="ignore"):

@@ -1,4 +1,9 @@
-"""The `Source` of an ONNX file. ONNX Runtime gives its answers, and its twin the gradients."""
+"""An ONNX file as a model. ONNX Runtime gives its answers, and a copy in PyTorch its gradients.
+
+That copy is the *twin*. It is *steered* if it takes over ONNX Runtime's values, and supplies only
+the gradient. A *tap* is one call of an activation function, whose operand holds neurons, and a
+*survey* lists the taps of one run. *Probes* are a few of the user's inputs.
+"""
 
 import math
 from collections.abc import Mapping
@@ -148,7 +153,7 @@ class OnnxFile(Source):
         self.uses_twin = True
         self.is_rounded = self._twin.is_steered or self._twin.is_coarse
         share = COARSE_AGREEMENT if self._twin.is_coarse else AGREEMENT
-        self._spot_check = SpotCheck(self._judged(probes), share)
+        self._spot_check = SpotCheck(self._runtime_outputs(probes), share)
         return []
 
     def survey(self, batch: Batch) -> Survey:
@@ -209,12 +214,14 @@ class OnnxFile(Source):
         context = self.context_tensors(batch.context, self._place)
         return self._feeder.tensors(batch.inputs.to(self._place), context)
 
-    def _judged(self, batch: Batch) -> Array:
+    def _runtime_outputs(self, batch: Batch) -> Array:
         return self.run(to_numpy(batch.inputs), batch.context)
 
     def _spot_difference(self, batch: Batch, outputs: Tensor) -> float:
         nodes = len(self._twin.nodes_run)
-        return self._spot_check.difference(outputs, nodes, lambda rows: self._judged(batch[rows]))
+        return self._spot_check.difference(
+            outputs, nodes, lambda rows: self._runtime_outputs(batch[rows])
+        )
 
     def _warn(self, warning: str) -> None:
         if warning not in self.tap_warnings:
@@ -224,10 +231,10 @@ class OnnxFile(Source):
         batches = [probes]
         if self.integer_type is None:
             # Blank or equal inputs would hide a misread weight.
-            mixed = np.random.default_rng(0).permuted(to_numpy(probes.inputs).ravel())
-            shuffled = probes.with_inputs(torch.from_numpy(mixed).reshape(probes.inputs.shape))
+            values = np.random.default_rng(0).permuted(to_numpy(probes.inputs).ravel())
+            shuffled = probes.with_inputs(torch.from_numpy(values).reshape(probes.inputs.shape))
             with suppress(InputError):
-                self._judged(shuffled)
+                self._runtime_outputs(shuffled)
                 batches.append(shuffled)
         calls = [batch[rows] for batch in batches for rows, _ in self.calls(len(batch))]
         feeds = [(self._tensors(call), self._arrays(call)) for call in calls]

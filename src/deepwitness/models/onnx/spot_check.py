@@ -1,4 +1,7 @@
-"""Comparing a twin with ONNX Runtime while a job runs, on inputs that the first check never saw."""
+"""Comparing a model's copy in PyTorch, its *twin*, with ONNX Runtime while a job runs.
+
+The check before the job sees only a few inputs, and others may take other branches.
+"""
 
 from collections.abc import Callable
 
@@ -10,6 +13,8 @@ from deepwitness.core.tolerances import score_scale, score_sizes
 
 ROWS = 8
 """How many inputs of a batch are compared."""
+_LEAST_ALLOWED = 1e-6
+"""A difference up to this size is allowed even where the outputs are 0."""
 
 
 class SpotCheck:
@@ -18,28 +23,30 @@ class SpotCheck:
     Checks grow rare because ONNX Runtime runs on the CPU, and would hold up a twin on a GPU.
     """
 
-    def __init__(self, probe_outputs: Array, share: float) -> None:
-        """`share` is how far outputs may lie apart, as a share of their size."""
+    def __init__(self, usual_outputs: Array, share: float) -> None:
+        """`usual_outputs` are the runtime's for a few of the user's inputs. `share` is how far
+        outputs may lie apart, as a share of their size."""
         self._share = share
-        self._usual_size = score_scale(_finite(probe_outputs))
+        self._usual_size = score_scale(_finite(usual_outputs))
         """Near a decision boundary, outputs are small although their rounding errors are not."""
         self._runs = self._nodes_checked = 0
 
-    def difference(self, outputs: Tensor, nodes: int, judge: Callable[[Array], Array]) -> float:
+    def difference(self, outputs: Tensor, nodes: int, runtime: Callable[[Array], Array]) -> float:
         """Return how far a run's outputs lie from the runtime's, or 0 if no difference is found.
 
-        `nodes` is the number of different nodes that the twin has run so far, and `judge` gives
-        the runtime's outputs for some rows of the batch.
+        `nodes` is the number of different nodes that the twin has run so far, and `runtime` gives
+        ONNX Runtime's outputs for some rows of the batch.
         """
         self._runs += 1
-        if self._runs.bit_count() > 1 and nodes == self._nodes_checked:
+        is_power_of_two = self._runs.bit_count() == 1
+        if not is_power_of_two and nodes == self._nodes_checked:
             return 0.0
         self._nodes_checked = nodes
         rows = np.linspace(0, len(outputs) - 1, min(len(outputs), ROWS)).astype(np.int64)
-        ours, theirs = to_numpy(outputs)[rows], judge(rows)
+        ours, theirs = to_numpy(outputs)[rows], runtime(rows)
         gaps = np.where(np.isfinite(theirs), np.abs(ours - _finite(theirs)), 0)
         sizes = np.maximum(score_sizes(_finite(theirs)), self._usual_size)[:, None]
-        allowed = self._share * (sizes + np.abs(_finite(theirs))) + 1e-6
+        allowed = self._share * (sizes + np.abs(_finite(theirs))) + _LEAST_ALLOWED
         return 0.0 if (gaps <= allowed).all() else float(gaps.max())
 
 

@@ -1,8 +1,8 @@
 """Reading the neurons of an ONNX model that only ONNX Runtime can run.
 
 The values that enter each activation function, called taps, become further outputs of the model.
-That gives no gradients, so it serves only where the model's twin cannot, and for the suites that
-were stored with these neurons.
+That gives no gradients. So it serves only where the model cannot be copied to PyTorch, and for the
+suites that were stored with these neurons.
 """
 
 from collections.abc import Callable

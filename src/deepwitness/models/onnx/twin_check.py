@@ -1,4 +1,7 @@
-"""How closely a twin must agree with ONNX Runtime. Each check raises `TwinError` if it fails."""
+"""How closely a model's copy in PyTorch, its *twin*, must agree with ONNX Runtime.
+
+Each check raises `TwinError` if it fails. A *step* is the distance between two quantised values.
+"""
 
 import math
 from typing import NamedTuple
@@ -22,6 +25,8 @@ MEAN_STEPS = 1 / 3
 """The same for a tensor's mean. A twin that rounded down, or shifted values, would have 1/2."""
 NOISE_FACTOR = 4
 """How many times further apart the two may lie than rounding alone moves either of them."""
+LOGARITHM_FACTOR = 10
+"""The logarithms of probabilities may lie this many times further apart than the probabilities."""
 
 
 class Outputs(NamedTuple):
@@ -45,7 +50,10 @@ def check_steps(name: str, ours: Array, theirs: Array) -> None:
         raise TwinError(f"has another shape of {name} in PyTorch than in ONNX Runtime")
     theirs = theirs.astype(np.float64)
     largest = np.abs(theirs).max(initial=0)
-    steps = np.abs(ours - theirs) / (largest / 64 if largest > 255 else 1)
+    has_16_bits = largest > np.iinfo(np.uint8).max
+    step = largest / 2**6 if has_16_bits else 1
+    steps = np.abs(ours - theirs) / step
+    # The mean of a few values may be high by chance.
     chance = 1 / math.sqrt(max(steps.size, 1))
     if steps.size and not (steps.max() <= MOST_STEPS and steps.mean() <= MEAN_STEPS + chance):
         raise TwinError(
@@ -77,4 +85,4 @@ def _agree(ours: Array, theirs: Array, share: float) -> bool:
         return close(ours, theirs, share)
     # Saturated probabilities hide wrong logits, which their logarithms still show.
     our_logs, their_logs = (np.log(rows.clip(min=SMALLEST_SOFTMAX)) for rows in (ours, theirs))
-    return close(ours, theirs, share) and close(our_logs, their_logs, 10 * share)
+    return close(ours, theirs, share) and close(our_logs, their_logs, LOGARITHM_FACTOR * share)

@@ -1,9 +1,12 @@
-"""Reading the neurons and gradients of an ONNX model from its twin, which is checked first.
+"""Reading the neurons and gradients of an ONNX model from its copy in PyTorch, its *twin*.
+
+A *tap* is one call of an activation function, whose operand holds neurons. A *survey* lists the
+taps of one run.
 
 One value that rounds the other way in a quantised model makes others do so in the next layer, so no
 simulation stays exact. ONNX Runtime therefore *steers* such a twin: each quantised value is
 replaced by the runtime's own, and only the gradient is the twin's. That is BPDA (Athalye, Carlini
-and Wagner, 2018). The scores of a float twin are steered too, once a spot check has failed.
+and Wagner, 2018). The scores of a float twin are steered too, once it has differed during a job.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -42,6 +45,7 @@ class TwinTapper:
         self.is_steered = bool(self._quantised) or any("DynamicQuantize" in op for op in operators)
         has_quantised_weights = bool(operators & {"DequantizeLinear", "MatMulNBits"})
         self.is_coarse = _has_halves(model.graph) or (has_quantised_weights and not self.is_steered)
+        """Whether the runtime rounds at places that the file does not record."""
         self._scores = list({*outputs, *(logits_behind(model.graph, name) for name in outputs)})
         self._shown = list({*self._quantised, *self._scores})
         self._showing_changes_answers = False
@@ -80,16 +84,16 @@ class TwinTapper:
             outputs: Tensors = twin(feed, adjust=steer, observe=self._observe, path=paths)
         return outputs
 
-    def check(self, judge: Session, feeds: Sequence[tuple[Tensors, NamedArrays]]) -> None:
+    def check(self, runtime: Session, feeds: Sequence[tuple[Tensors, NamedArrays]]) -> None:
         """Raise `TwinError` unless the twin computes what ONNX Runtime does.
 
         `feeds` has each of some batches as the twin takes it, and as the runtime does.
         """
-        twin, reference = self._twin, judge
+        twin, reference = self._twin, runtime
         if self.is_steered:
-            # An overflow in the judge is no fault of the twin's, and steering passes it on.
+            # An overflow in the runtime is no fault of the twin's, and steering passes it on.
             reference = Session.exposing(self._name, self._model, self._shown, exact=True)
-            self._showing_changes_answers = any(self._differs(judge, feed[1]) for feed in feeds)
+            self._showing_changes_answers = any(self._differs(runtime, feed[1]) for feed in feeds)
         runs = [self._run_both(twin, reference, *feed) for feed in feeds]
         for name in self._outputs:
             check_output([run[name] for run in runs], self.is_coarse)
@@ -99,9 +103,9 @@ class TwinTapper:
         if stops_gradient:
             self.gradient_stops.setdefault(node.operator, node.name)
 
-    def _differs(self, judge: Session, arrays: NamedArrays) -> bool:
-        judged, shown = (run.named(self._outputs, arrays) for run in (judge, self._showing_all))
-        return not all(np.array_equal(judged[name], shown[name]) for name in judged)
+    def _differs(self, runtime: Session, arrays: NamedArrays) -> bool:
+        plain, shown = (run.named(self._outputs, arrays) for run in (runtime, self._showing_all))
+        return not all(np.array_equal(plain[name], shown[name]) for name in plain)
 
     def _run_both(
         self, twin: Twin, reference: Session, feed: Tensors, arrays: NamedArrays

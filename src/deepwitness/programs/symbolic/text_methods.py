@@ -1,7 +1,11 @@
 """Models of the methods of `str`, which work on symbolic strings.
 
-Each tests the characters in plain Python, so that its conditions become part of the path. Classes
-of characters are modelled only for ASCII.
+A symbolic value has a concrete value, which `peek` returns, and a *term*: the formula that gives it
+from the function's arguments. The *path* lists the conditions that a run has tested, and `branch`
+adds one. A *gap* says that the run has lost track of a value, so its path proves nothing.
+
+Each model tests the characters in plain Python, so that its conditions become part of the path.
+Classes of characters are modelled only for ASCII.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,6 +28,9 @@ from deepwitness.programs.symbolic.text import (
     unread,
 )
 from deepwitness.programs.symbolic.values import concrete, is_symbolic, peek
+
+_ASCII_SIZE = 128
+_TO_LOWER_CASE = ord("a") - ord("A")
 
 
 def call(text: Any, name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
@@ -53,7 +60,7 @@ def parse_int(text: Str) -> Any:
         return int(text._value)
     total = 0
     for c in digits:
-        total = total * 10 + (code(c) - 48)
+        total = total * 10 + (code(c) - ord("0"))
     total = -total if text[0] == "-" else total
     return total if peek(total) == int(text._value) else int(text._value)
 
@@ -61,7 +68,7 @@ def parse_int(text: Str) -> Any:
 @cache
 def _ranges(kind: str) -> list[tuple[int, int]]:
     """Return the first and last code of each run of ASCII characters for which `kind` is true."""
-    groups = groupby(range(128), lambda number: getattr(chr(number), kind)())
+    groups = groupby(range(_ASCII_SIZE), lambda number: getattr(chr(number), kind)())
     runs = [list(run) for is_of_kind, run in groups if is_of_kind]
     return [(run[0], run[-1]) for run in runs]
 
@@ -71,7 +78,7 @@ def _within(term: Term, low: int, high: int) -> Term:
 
 
 def _is_ascii(character: Any) -> bool:
-    if is_symbolic(character) and code(character) >= 128:
+    if is_symbolic(character) and code(character) >= _ASCII_SIZE:
         gap("classifies a character beyond ASCII")
         return False
     return True
@@ -210,7 +217,7 @@ def lifted(text: Any) -> Str:
 
 
 def _all_ascii(text: Iterable[Any]) -> bool:
-    return all(code(c) < 128 for c in text)
+    return all(code(c) < _ASCII_SIZE for c in text)
 
 
 _CLASSES = "isalnum", "isalpha", "isdecimal", "isdigit", "isnumeric", "isspace"
@@ -219,8 +226,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "isascii": _all_ascii,
     "islower": partial(_all_cased, "islower", "isupper"),
     "isupper": partial(_all_cased, "isupper", "islower"),
-    "lower": partial(_change_case, "lower", ord("A"), 32),
-    "upper": partial(_change_case, "upper", ord("a"), -32),
+    "lower": partial(_change_case, "lower", ord("A"), _TO_LOWER_CASE),
+    "upper": partial(_change_case, "upper", ord("a"), -_TO_LOWER_CASE),
     "startswith": partial(_has_affix, False),
     "endswith": partial(_has_affix, True),
     "removeprefix": lambda text, part: text[len(part) :] if _has_affix(False, text, part) else text,

@@ -1,4 +1,4 @@
-"""How the twin holds each of ONNX's element types.
+"""How the *twin*, a model's copy in PyTorch, holds each of ONNX's element types.
 
 Every float of fewer than 32 bits is held in float32, as ONNX Runtime computes it on a CPU, and is
 rounded only where the model casts to it. Integers of fewer than 8 bits are held in 8.

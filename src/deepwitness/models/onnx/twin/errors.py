@@ -1,4 +1,4 @@
-"""The errors for an ONNX model that its twin cannot run."""
+"""The errors for an ONNX model that cannot run as a *twin*, which is its copy in PyTorch."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The places where a twin's gradient would be lost: to a NaN, or to a function with steps."""
+"""The places where an ONNX model would lose its gradient: at a NaN, or a function with steps."""
 
 from typing import Any
 

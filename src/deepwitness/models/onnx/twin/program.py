@@ -1,7 +1,8 @@
-"""Running a graph: its nodes become steps, with all that is constant worked out beforehand.
+"""Running an ONNX graph in PyTorch: its nodes become steps, with their constants made beforehand.
 
-Constants and shapes lie on the host. A step runs on the device only if one of its tensors lies
-there, so shape arithmetic never makes the host wait for the device.
+Constants and shapes lie on the *host*, which is the CPU. A step runs on a GPU only if one of its
+tensors lies there, so shape arithmetic never makes the host wait. A *body* is a graph inside a
+node, such as a branch of an `If`.
 """
 
 from collections.abc import Callable
@@ -34,7 +35,7 @@ class Run:
     rounds: bool = True
     """Whether quantised values are rounded."""
     path: list[str] = field(default_factory=lambda: [""])
-    """Its last entry is kept set to the name of the running node."""
+    """Each step writes its node's name into the last entry, so that a caller can name layers."""
     adjust: Adjustment | None = None
     observe: Observer | None = None
 
@@ -59,7 +60,7 @@ class Step:
             on_host.append(convert(constant) if convert and constant is not None else constant)
             if name and constant is None:
                 self._variables.append((position, name, convert))
-        self._dead_ends = [
+        self._without_gradient = [
             name
             for position, name, convert in self._variables
             if convert or (position == 0 and is_stepped(node))
@@ -72,7 +73,9 @@ class Step:
         """Add the node's results to `values`."""
         run.path[-1] = self.node.name
         if run.observe:
-            run.observe(self.node, any(values[name].requires_grad for name in self._dead_ends))
+            run.observe(
+                self.node, any(values[name].requires_grad for name in self._without_gradient)
+            )
         try:
             options: dict[str, Any] = {"rounds": run.rounds} if self._asks_rounding else {}
             for key, body in self._bodies.items():
@@ -121,11 +124,13 @@ class Program:
         self._captured = [name for name in graph.captured if name not in constants]
         self._constant_outputs = {key: constants[key] for key in self.outputs if key in constants}
         self._steps: list[tuple[Step, list[str]]] = []
+        """Each step, with the names of the values that are not needed after it."""
         read_later = set(graph.outputs)
         for node in reversed(graph.nodes):
-            touched = {*node.reads, *node.outputs} - read_later
+            finished = {*node.reads, *node.outputs} - read_later
             read_later.update(node.reads)
-            self._steps.append((Step(node, constants), [n for n in touched if n not in constants]))
+            to_forget = [name for name in finished if name not in constants]
+            self._steps.append((Step(node, constants), to_forget))
         self._steps.reverse()
 
     def __call__(self, run: Run, outer: dict[str, Any], *inputs: Any) -> list[Any]:

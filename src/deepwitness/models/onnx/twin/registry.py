@@ -1,4 +1,4 @@
-"""The registry of the operators that the twin runs.
+"""The registry of the ONNX operators that can run in PyTorch.
 
 An operator is a plain function. It takes the node's operands in order and its attributes by name,
 in snake case. So an attribute that became an operand in a later opset needs no second rule, and an
@@ -12,7 +12,8 @@ arrives:
 A function may also ask for these keywords: `opset`; `outputs`, the number of the node's outputs;
 and `rounds`, which is false in a run that leaves quantised values unrounded.
 
-An expansion defines an operator by others. It gets an `Emit` and the operands' names.
+An *expansion* defines an operator by others. It gets an `Emit` and the operands' names. An operator
+whose name starts with `fused.` is not ONNX's: only deepwitness's own rewriting makes it.
 """
 
 import inspect

@@ -1,8 +1,9 @@
 """Recognising GELU, SiLU and their like where an exporter has written them out.
 
-Every exporter orders the factors in its own way. So the nodes are not matched one by one. A group
-that is a function of one tensor alone is run on a range of values, and compared with each of them.
-A quantised model rounds between those nodes, so there the group still gives the values.
+Every exporter orders the factors in its own way, so the nodes are not matched one by one. A group
+of nodes that is a function of one tensor is run on a range of values, and compared with each known
+activation. A quantised model rounds between those nodes, so there the group is kept to compute the
+values. A *gate* is the nonlinear node of a group, such as the sigmoid in `x * sigmoid(x)`.
 """
 
 from functools import partial
@@ -30,11 +31,16 @@ _ACTIVATIONS: list[tuple[str, dict[str, Any]]] = [
 ]
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear"}
 _MOST_NODES = 36
+"""A group has at most this many nodes, including those that quantise and dequantise."""
 _TOLERANCE = 1e-4
 """The relative error that is allowed, which covers constants that were rounded to float16."""
 
 
 def fuse_activation(matcher: Matcher, last: Node) -> list[Node] | None:
+    """Return one node for the activation that ends in `last`, or None if there is none.
+
+    The group grows backwards from `last`, a node at a time, until it is recognised.
+    """
     if last.operator not in ("Mul", "Div", "Where"):
         return None
     group: list[Node] = []

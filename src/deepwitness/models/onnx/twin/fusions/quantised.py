@@ -1,4 +1,8 @@
-"""Rewriting a quantised model so that it has its original's neurons, and its runtime's sums."""
+"""Rewriting a quantised model so that it has the float model's neurons, and ONNX Runtime's sums.
+
+Each public function gets one node, and returns the nodes that replace it, or None to keep it. The
+`matcher` looks up the graph's constants, and the node that made each value.
+"""
 
 from dataclasses import replace
 
@@ -49,7 +53,8 @@ def compute_in_integers(matcher: Matcher, node: Node) -> list[Node] | None:
         for operand, name in ((x, f"{result}#x"), (weight, f"{result}#weight"))
     ]
     operands = [part.outputs[0] for part in nodes]
-    if node.inputs[2:]:
+    has_bias = len(node.inputs) > 2
+    if has_bias:
         bias = _whole_bias(matcher, node.inputs[2], scale)
         if bias is None:
             return None
@@ -87,10 +92,11 @@ def _whole_bias(matcher: Matcher, name: str, scale: Tensor) -> Tensor | None:
 
 def _starts_at_zero(matcher: Matcher, quantiser: Node) -> bool:
     """Return whether the least value that a quantiser can give stands for zero."""
-    if not quantiser.inputs[2:] and not quantiser.attributes.get("output_dtype"):
-        return True
+    has_zero_point = len(quantiser.inputs) > 2
+    if not has_zero_point and not quantiser.attributes.get("output_dtype"):
+        return True  # The default is uint8 with a zero point of 0.
     limits = integer_range(quantiser.attributes.get("output_dtype", 0))
-    zero_point = matcher.number(quantiser.inputs[2]) if quantiser.inputs[2:] else 0
+    zero_point = matcher.number(quantiser.inputs[2]) if has_zero_point else 0
     return limits is not None and zero_point == limits[0]
 
 

@@ -1,4 +1,4 @@
-"""The twin's operators, one file for each family. Importing this package registers them all."""
+"""ONNX's operators in PyTorch, one file for each family. Importing this package registers them."""
 
 import importlib
 import pkgutil

@@ -1,4 +1,4 @@
-"""Activation functions and softmaxes. Each is one PyTorch call, so that a watcher sees it."""
+"""Activation functions and softmaxes. Each is one PyTorch call, by which its neurons are found."""
 
 import math
 from collections.abc import Callable

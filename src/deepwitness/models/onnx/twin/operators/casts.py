@@ -23,7 +23,8 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
     if name == "FLOAT8E8M0":
         return _power_of_two(x.float(), bool(saturate), round_mode)
     limits = types.integer_range(to)
-    if limits is not None and limits[1] < 127:
+    if limits is not None and limits[1] < torch.iinfo(torch.int8).max:
+        # PyTorch has no type this narrow, so the values are wrapped around here.
         low, high = limits
         if x.is_floating_point():  # Out of range, the standard's own cases have 0.
             x = x.round().where((x.round() >= low) & (x.round() <= high), 0)
@@ -46,9 +47,10 @@ def bit_cast(x: Tensor, *, to: int, source: int = 0) -> Tensor:
 
 
 def straight_through(x: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return `rounding(x)` with the gradient of `x`, in one call that a watcher cannot look into.
+    """Return `rounding(x)` with the gradient of `x`.
 
-    This is the straight-through estimator of Bengio, Léonard and Courville (2013).
+    This is the straight-through estimator of Bengio, Léonard and Courville (2013). The code that
+    watches PyTorch's calls for neurons sees it as one call, and so takes no clamp in it for a ReLU.
     """
     if has_torch_function((x,)):
         result: Tensor = handle_torch_function(straight_through, (x,), x, rounding)
@@ -57,7 +59,7 @@ def straight_through(x: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
     return result
 
 
-# A watcher goes by a call's name. Like `to`, this one keeps its operand's values, up to rounding.
+# That code goes by a call's name. Like `to`, this one keeps its operand's values, up to rounding.
 straight_through.__name__ = "to"
 
 

@@ -22,13 +22,14 @@ def branch(condition: bool, *, then_branch: Body, else_branch: Body) -> tuple[An
 def loop(
     trips: int | None = None, condition: bool | None = None, *carried: Any, body: Body, outputs: int
 ) -> tuple[Any, ...]:
+    """Return the final state, and then each further result of the body, stacked over the trips."""
     state, rows = list(carried), []
     # ONNX Runtime heeds the body's condition even where the node has none of its own.
-    going = torch.tensor(condition is None or condition)
+    goes_on = torch.tensor(condition is None or condition)
     for trip in count() if trips is None else range(trips):
-        if not going:
+        if not goes_on:
             break
-        going, *results = body(torch.tensor(trip), going, *state)
+        goes_on, *results = body(torch.tensor(trip), goes_on, *state)
         state = results[: len(state)]
         rows.append(results[len(state) :])
     scanned = [_stacked([row[i] for row in rows], 0) for i in range(outputs - len(state))]

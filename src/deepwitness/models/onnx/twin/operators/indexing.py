@@ -29,7 +29,8 @@ def take_slice(
             start, end = min(max(start, 0), size - 1), min(max(end, -1), size - 1)
             x, start, end, step = x.flip(axis), size - 1 - start, size - 1 - end, -step
         start, end, step = slice(start, end, min(step, max(size, 1))).indices(size)
-        x = x[(*[slice(None)] * (axis % x.dim()), slice(start, end, step))]
+        earlier_axes = [slice(None)] * (axis % x.dim())
+        x = x[(*earlier_axes, slice(start, end, step))]
     return x
 
 

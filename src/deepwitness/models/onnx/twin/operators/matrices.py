@@ -25,7 +25,9 @@ def general_product(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Tensor:
-    a, weight = a.mT if trans_a and a.dim() > 1 else a, b if trans_b else b.T
+    if trans_a and a.dim() > 1:
+        a = a.mT
+    weight = b if trans_b else b.T
     if alpha == 1 and (c is None or (beta == 1 and c.shape == weight.shape[:1])):
         return functional.linear(a, weight, c)
     product = alpha * functional.linear(a, weight)
@@ -34,7 +36,7 @@ def general_product(
 
 @operator("fused.Linear")
 def linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Compute `x @ weight + bias` without a tensor for the product."""
+    """Compute `x @ weight + bias` in one call. It replaces a MatMul and the Add after it."""
     return functional.linear(x, weight.T, bias)
 
 
@@ -49,9 +51,9 @@ def transposed_product(
     trans_batch_a: int = 0,
     trans_batch_b: int = 0,
 ) -> Tensor:
-    def oriented(x: Tensor, batch: int, matrix: int) -> Tensor:
-        x = x.movedim(0, -2) if batch else x
-        return x.mT if matrix and x.dim() > 1 else x
+    def oriented(x: Tensor, moves_batch: int, transposes: int) -> Tensor:
+        x = x.movedim(0, -2) if moves_batch else x
+        return x.mT if transposes and x.dim() > 1 else x
 
     return alpha * (oriented(a, trans_batch_a, trans_a) @ oriented(b, trans_batch_b, trans_b))
 

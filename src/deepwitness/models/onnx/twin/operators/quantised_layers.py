@@ -1,6 +1,8 @@
 """Layers that compute on quantised values, as the QOperator format and ONNX Runtime have them.
 
-Each is expanded into the QDQ form: dequantise, compute in floats, quantise.
+Each is expanded into the QDQ form: dequantise, compute in floats, quantise. `emit` adds one node to
+the graph, and returns the name of its result. A quantised operand arrives as three operands in a
+row: its values, its scale and its zero point. A quantised result takes two: scale and zero point.
 """
 
 from collections.abc import Callable

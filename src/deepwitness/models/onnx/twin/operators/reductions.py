@@ -38,7 +38,8 @@ def _extreme(largest: bool) -> _Reduction:
             ends = (False, True)
         elif not x.is_floating_point():
             ends = (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
-        return torch.full_like(_sum(x, axes), ends[not largest], dtype=x.dtype)
+        lowest, highest = ends
+        return torch.full_like(_sum(x, axes), lowest if largest else highest, dtype=x.dtype)
 
     return reduce
 

@@ -23,6 +23,8 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 
 @dataclass(frozen=True)
 class _Axis:
+    """One axis, with its length before and after. `crop` is the part that is kept, in 0..1."""
+
     old: int
     new: int
     scale: float
@@ -83,6 +85,7 @@ def resize(
 ) -> Tensor:
     transformation = coordinate_transformation_mode
     if opset < 11:
+        # There is no `roi` yet, so the second operand holds the scales.
         scales, transformation = roi, "asymmetric"
     crops = transformation == "tf_crop_and_resize"
     plan = _plan(x, axes, roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
@@ -154,7 +157,10 @@ def _is_bilinear(x: Tensor, plan: dict[int, _Axis], transformation: str) -> bool
 def _weights(
     sources: Array, old: int, narrowing: float, mode: str, a: float, exclude_outside: int
 ) -> Array:
-    """Return the share of each old position in each new one, shape (new, old)."""
+    """Return the share of each old position in each new one, shape (new, old).
+
+    A `narrowing` below 1 widens the filter, to antialias. `a` is the cubic kernel's coefficient.
+    """
     if mode not in ("linear", "cubic"):
         raise UnsupportedFormError(f"in mode {mode}")
     reach = math.ceil((1 if mode == "linear" else 2) / narrowing)

@@ -112,7 +112,7 @@ def split_up(
 ) -> tuple[Tensor, ...]:
     if not split:
         total = x.shape[axis]
-        size = -(-total // outputs)
+        size = math.ceil(total / outputs)
         split = [max(min(size, total - part * size), 0) for part in range(outputs)]
     return tuple(torch.split(x, split, axis))
 
@@ -131,9 +131,9 @@ def pad(
     if mode == "constant":
         flat = [width for axis in reversed(range(x.dim())) for width in widths.get(axis, (0, 0))]
         grown = functional.pad(x, [max(width, 0) for width in flat], value=value or 0)
-        return (
-            functional.pad(grown, [min(w, 0) for w in flat]) if min(pads, default=0) < 0 else grown
-        )
+        if min(pads, default=0) >= 0:
+            return grown
+        return functional.pad(grown, [min(width, 0) for width in flat])  # A negative width crops.
     if mode not in ("reflect", "edge", "wrap"):
         raise UnsupportedFormError(f"in mode {mode}")
     for axis, (before, after) in widths.items():

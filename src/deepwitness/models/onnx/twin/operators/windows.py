@@ -17,6 +17,7 @@ class Window:
     dilations: list[int]
     before: list[int]
     after: list[int]
+    """`before` and `after` are the widths of the padding."""
 
     @classmethod
     def of(
