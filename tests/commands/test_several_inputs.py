@@ -131,6 +131,12 @@ def test_a_second_model_gets_the_same_context(searched):
     assert deepwitness.test(Linear(), DATA, EPS, against=export, max_steps=2).failures == 0
 
 
+def test_a_second_model_that_needs_more_inputs_than_the_first_is_refused():
+    first = torch.nn.Linear(DATA["features"].shape[1], 3)
+    with pytest.raises(InputError, match="takes the inputs ids, features, but a test holds only"):
+        deepwitness.test(first, DATA["features"], EPS, against=Linear(), max_steps=1)
+
+
 def test_a_second_model_of_one_output_need_not_have_the_name_in_output():
     class Heads(Linear):
         def forward(self, ids, features):

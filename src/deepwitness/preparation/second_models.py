@@ -96,6 +96,7 @@ class FirstModel:
 
 def load_second(source: Source, first: FirstModel) -> LoadedModel:
     """Load a model with the normalisation and layout that it needs for the first one's inputs."""
+    _refuse_further_inputs(source, first)
     if first.normalisation == NONE:
         require_usable_configuration(source)
     if usual_axis_order(source, tuple(first.inputs.shape[1:])):
@@ -147,6 +148,18 @@ def accuracy_notes(model: LoadedModel, answers: Array, expected: Array) -> list[
             "same scale as the first model, and has its classes in the same order."
         )
     return notes
+
+
+def _refuse_further_inputs(source: Source, first: FirstModel) -> None:
+    """Refuse a model that needs inputs which the first one lacks, since no test holds them."""
+    needed = [entry.name for entry in source.inputs if entry.required]
+    if sum(name not in first.context for name in needed) > 1:
+        others = f", with {' and '.join(first.context)}" if first.context else ""
+        raise InputError(
+            f"{source.name} takes the inputs {', '.join(needed)}, but a test holds only what "
+            f"{first.described['name']} takes: the varied input{others}.\n"
+            "Give both models the same names for their inputs, or test the one with more first."
+        )
 
 
 def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:

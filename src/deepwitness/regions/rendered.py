@@ -170,6 +170,10 @@ class RenderedModel:
         return self.model.noise
 
     @property
+    def limitation(self) -> str:
+        return self.model.limitation
+
+    @property
     def score_step(self) -> float | None:
         return self.model.score_step
 
