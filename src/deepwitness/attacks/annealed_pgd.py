@@ -15,6 +15,7 @@ from deepwitness.core.norms import NORMS
 FIRST_STEP = 0.5
 """The first step is this share of the region's width."""
 MOMENTUM = 0.5
+"""Each step keeps this share of the velocity."""
 
 
 @attack("annealed-pgd", norms=NORMS, etsi="4.4.2.1.4")

@@ -29,13 +29,13 @@ class Round(NamedTuple):
     steps: int
     restarts: int
     best_rivals: int
-    """Each seed is driven towards so many of its rivals: those with the most progress."""
+    """Each seed is driven towards this many of its rivals: those with the most progress."""
     least_progress: float
     """It is also driven towards any other rival with this much progress."""
 
 
 RIVALS = 9
-"""Progress is tracked for so many rivals of each seed."""
+"""Progress is tracked for this many rivals of each seed."""
 ROUNDS = (
     Round(8, 1, RIVALS, np.inf),
     Round(30, 1, 2, 0.6),
@@ -43,9 +43,9 @@ ROUNDS = (
     Round(100, 4, 0, 0.92),
 )
 MASKING_QUERIES = 100
-"""Each seed gets so many queries without gradients, to show whether the gradients mislead."""
+"""Each seed gets this many queries without gradients, to show whether the gradients mislead."""
 GRADIENT_SAMPLES = 8
-"""For a model with random outputs, a gradient is the mean of so many runs."""
+"""For a model with random outputs, a gradient is the mean of this many runs."""
 MINIMUM_NORM_ATTACKS = {"l2": "ddn:steps=100", "l1": "pdpgd", "l0": "sigma-zero"}
 
 

@@ -15,7 +15,7 @@ from deepwitness.core.model import Access
 START_TRIES, START_BISECTIONS = 200, 10
 """These limit the search for a first failure, and for the boundary between it and the seed."""
 SPHERICAL_EVERY = 5
-"""One step in so many only moves on the sphere, to see how often such a step still fails."""
+"""One step in this many only moves on the sphere, to see how often such a step still fails."""
 SPHERICAL_RATE, INWARD_RATE = 0.4, 0.25
 """The two step sizes adapt until these shares of their steps still fail."""
 ADAPTATION = 0.15

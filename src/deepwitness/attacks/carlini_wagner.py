@@ -17,7 +17,7 @@ from deepwitness.core.norms import L0Box
 TANH_LIMIT = 0.99
 """The range's ends lie where the tanh has this value, so that a feature can leave them."""
 PATIENCE = 30
-"""The attacks for L0 and L-infinity double their constant after so many steps without success."""
+"""The attacks for L0 and L-infinity double their constant after this many steps without success."""
 BOUND_DECAY = 0.9
 """The bound tau of the attack for L-infinity starts at this share of the best distance so far."""
 FIXED_SHARE = 0.15
@@ -28,7 +28,7 @@ FIXED_SHARE = 0.15
 def carlini_wagner(trial: Trial, *, steps: int = 300, searches: int = 5, rate: float = 0.1) -> None:
     """Adam on the distance plus a constant times the margin, with a tanh that keeps to the range.
 
-    Under L2 it `searches` for the least constant. Else it may double the constant so many times.
+    Under L2 it `searches` for the least constant. Else it may double the constant this many times.
     """
     if not trial.can_continue():
         return

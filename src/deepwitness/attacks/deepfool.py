@@ -1,4 +1,8 @@
-"""DeepFool (Moosavi-Dezfooli, Fawzi and Frossard, 2016)."""
+"""DeepFool (Moosavi-Dezfooli, Fawzi and Frossard, 2016).
+
+The `trial` holds a batch of inputs, and runs the model on a *change* to each. Its `probe` does that
+only for the values and gradients, whereas `evaluate` also records a failure.
+"""
 
 from functools import partial
 

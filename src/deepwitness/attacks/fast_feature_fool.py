@@ -14,7 +14,7 @@ from deepwitness.core.model import Access
 
 NAME = "fast-feature-fool"
 HALVE_EVERY = 300
-"""After so many steps the change is halved, since values at the radius no longer learn."""
+"""After this many steps the change is halved, since values at the radius no longer learn."""
 
 
 @attack(

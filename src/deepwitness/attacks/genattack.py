@@ -10,7 +10,7 @@ from deepwitness.attacks.parts.trial import Trial
 from deepwitness.core.model import Access
 
 PLATEAU = 100
-"""After so many generations without progress, mutations become rarer and smaller."""
+"""After this many generations without progress, mutations become rarer and smaller."""
 TEMPERATURE = 0.1
 """Parents are drawn by the softmax of their fitness over this."""
 

@@ -14,7 +14,7 @@ from deepwitness.attacks.parts.updates import unit
 
 NAME = "generative-universal"
 LATENT, HIDDEN = 100, 64
-"""The generator has so many inputs and hidden units."""
+"""The generator has this many inputs and hidden units."""
 BATCH = 32
 CONFIDENCE = USUAL_LEAD / 5
 """An input adds no more to the loss once a wrong class leads by this."""

@@ -20,7 +20,7 @@ from deepwitness.attacks.parts.updates import (
 )
 
 MEMORY = 5
-"""So many pairs of `s` and `y` are kept."""
+"""This many pairs of `s` and `y` are kept."""
 FIRST_LENGTH = 0.3
 """While no curvature is known, a step is at most this long."""
 

@@ -13,7 +13,7 @@ from deepwitness.core.norms import NORMS
 from deepwitness.regions.relations import Relations
 
 ANGLES, SHIFTS = 31, 5
-"""The paper's grid has so many angles, and so many shifts along each axis."""
+"""The paper's grid has this many angles, and this many shifts along each axis."""
 STEP = 0.05
 """A gradient step is this share of the limits on the angle and the shift."""
 

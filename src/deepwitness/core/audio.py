@@ -11,7 +11,7 @@ from deepwitness.core.arrays import Array
 END_MARK = 2.0**-100
 """This value is exact in float32, and so small that it adds nothing to a recording's energy."""
 SHORTEST_UNMARKED = 0.1
-"""A recording without a mark is padded to so many seconds. Stored suites depend on this."""
+"""A recording without a mark is padded to this many seconds. Stored suites depend on this."""
 
 
 def recording(row: Array) -> Array:

@@ -15,7 +15,7 @@ class Cost:
     per_call: float
 
     def of(self, inputs: int) -> float:
-        """Return the work for a batch of so many inputs."""
+        """Return the work for a batch of this many inputs."""
         return self.per_call + inputs * self.per_input
 
 

@@ -105,7 +105,7 @@ class Search(Setting):
         return neuron_margin(float(self.magnitudes[layer]))
 
     def random_seeds(self, count: int) -> Array:
-        """Return the indices of so many seeds, drawn at random."""
+        """Return the indices of this many seeds, drawn at random."""
         return self.rng.integers(len(self.corpus.expected), size=count)
 
     def run(self, points: Tensor, seeds: Array | None = None, upto: int | None = None) -> Trace:

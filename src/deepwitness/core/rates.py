@@ -10,8 +10,10 @@ from deepwitness.core.risk_results import Rate
 
 
 def wilson(share: float, draws: float, together: int = 1) -> tuple[float, float]:
-    """Return Wilson's 95 % interval for a share. With so many intervals `together`, all hold with
-    that confidence."""
+    """Return Wilson's 95 % interval for a share.
+
+    `together` is the number of intervals that must all hold with that confidence.
+    """
     weight = round(NormalDist().inv_cdf(1 - 0.025 / together), 2) ** 2 / draws
     centre, spread = share + weight / 2, math.sqrt(weight * (share * (1 - share) + weight / 4))
     low, high = ((centre + sign * spread) / (1 + weight) for sign in (-1, 1))

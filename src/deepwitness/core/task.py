@@ -36,7 +36,7 @@ class Task(Protocol):
         """Return whether each answer is wrong."""
 
     def outcome_count(self, outputs: int) -> int:
-        """Return the number of outcomes for a model with so many scores."""
+        """Return the number of outcomes for a model with this many scores."""
 
     def outcomes(self, answers: Array, expected: Array) -> Array:
         """Return the outcome of each answer, or `NO_LABEL` where it is not finite."""

@@ -23,7 +23,7 @@ from deepwitness.criteria.parts.surprise import Surprise, in_chunks
 BLOCK = 16
 """The number of training traces in a block. All are of one class."""
 AXIS_SAMPLES, EXPLAINED_VARIANCE = 256, 0.99
-"""The principal axes explain this share of the variance of so many training traces."""
+"""The principal axes explain this share of the variance of this many training traces."""
 ROUNDING = 1e-5
 """The float32 error of a squared distance is at most this share of the two squared lengths."""
 TILE = 2**18

@@ -25,7 +25,7 @@ from deepwitness.core.trace import Trace
 from deepwitness.criteria import CRITERIA
 
 SCREENING_FEATURES = 32
-"""So many of the most varied features rule regions out cheaply, before the rest are checked."""
+"""This many of the most varied features rule regions out cheaply, before the rest are checked."""
 
 
 @CRITERIA.register("lipschitz")

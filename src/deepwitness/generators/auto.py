@@ -36,7 +36,7 @@ from deepwitness.regions.edits.region import EditRegion
 LEAST_SHARE, MOST_SHARE = 0.25, 0.85
 """The search for failures gets between these shares of the work, while it has anything to try."""
 COVERAGE_WEIGHT = 5
-"""One percent more coverage is taken to be worth so many percent more distinct failures."""
+"""One percent more coverage is taken to be worth this many percent more distinct failures."""
 
 
 @dataclass

@@ -29,11 +29,11 @@ RANKS = ("abs", "co", "coi")
 PAIRED = 32
 """Pairs are made of this many of the most important pixels."""
 SOLVED_PAIRS = 16
-"""So many of the most promising pairs get a linear program."""
+"""This many of the most promising pairs get a linear program."""
 VALUES = 256
-"""The last stage tries so many values of each pixel: on 8-bit data, all that there are."""
+"""The last stage tries this many values of each pixel: on 8-bit data, all that there are."""
 REPORTED = 8
-"""The suite stores the importance of the pixels for so many seeds."""
+"""The suite stores the importance of the pixels for this many seeds."""
 BATCHES_PER_STEP = 8
 
 

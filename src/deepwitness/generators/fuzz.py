@@ -12,7 +12,7 @@ from deepwitness.generators import GENERATORS
 
 NAME = "fuzz"
 LEAST_ENERGY, MOST_ENERGY = 4, 64
-"""A chosen test gets between so many mutants, which AFL calls its energy."""
+"""The fewest and the most mutants that a chosen test gets. AFL calls that number its energy."""
 
 
 @GENERATORS.register(NAME)

@@ -20,7 +20,7 @@ from deepwitness.generators.parts.transformations import TransformationSampler
 
 NAME = "homrs"
 SAMPLE = 24
-"""Sets are compared on so many seeds."""
+"""Sets are compared on this many seeds."""
 
 
 @GENERATORS.register(NAME)

@@ -14,7 +14,7 @@ from deepwitness.generators.sampling import random_proposal, sampled_seeds
 
 ADAPTIVE, QUASI = "adaptive-random", "quasi-random"
 REMEMBERED = 256
-"""Adaptive random testing remembers so many tests per seed, and so many values in all."""
+"""Adaptive random testing remembers this many tests per seed, and this many values in all."""
 MOST_VALUES = 2**25
 
 

@@ -17,9 +17,9 @@ from deepwitness.generators.parts.loops import LoopGenerator, in_batches
 
 NAME = "tensorfuzz"
 RECENT = 5
-"""Half of the mutants come from so many of the newest inputs."""
+"""Half of the mutants come from this many of the newest inputs."""
 MOST_KEPT = 4096
-"""The pool holds at most so many inputs beside the seeds, and about `MOST_VALUES` numbers."""
+"""The pool holds at most this many inputs beside the seeds, and about `MOST_VALUES` numbers."""
 MOST_VALUES = 2**25
 
 

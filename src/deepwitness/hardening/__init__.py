@@ -26,14 +26,14 @@ class TrainingSetup:
 
     model: TrainableModel
     inputs: Callable[[Array], Batch]
-    """Returns the training inputs in these rows, with their context."""
+    """Returns the training inputs in these rows, with the model's other inputs if it has any."""
     targets: Tensor
     """Each training input's class index, or its outputs in a regression."""
     region: Ball
     """Gives the norm, the radius and the valid range. Its centres do not matter."""
     rng: np.random.Generator
     failures: Callable[[int], tuple[Batch, Tensor]]
-    """Returns up to so many failing inputs of the original model, and their targets."""
+    """Returns up to this many failing inputs of the original model, and their targets."""
 
     def examples(self, rows: Array) -> tuple[Batch, Tensor]:
         """Return these rows' inputs and targets, on the device where the losses are computed."""

@@ -16,7 +16,7 @@ from deepwitness.hardening.checkpoints import Checkpoint
 
 BATCH = 128
 FEWEST_BATCHES = 8
-"""Little data comes in smaller batches, so that an epoch has at least so many."""
+"""Little data comes in smaller batches, so that an epoch has at least this many."""
 BATCH_VALUES = 2**21
 """The most values in the inputs of one batch."""
 WARM_UP, COOL_DOWN = 0.05, 0.4

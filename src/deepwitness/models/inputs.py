@@ -44,7 +44,7 @@ class ModelInput:
         return cast
 
     def conform_tensor(self, model: str, values: Tensor) -> Tensor:
-        """Do the same on the tensor's device, without a look at the values."""
+        """Return a batch in the declared shape and type, on its device. No value is checked."""
         values = values.reshape(len(values), *self._fitted_shape(model, tuple(values.shape[1:])))
         return values if self.dtype is None else values.to(getattr(torch, self.dtype.name))
 

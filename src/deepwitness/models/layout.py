@@ -1,6 +1,6 @@
 """Finding how the data's axes must be arranged for a model.
 
-A reading is one way to arrange them, such as channels first or last.
+A *reading* is one way to arrange them, such as channels first or last.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def find_reading(source: Source, data_shape: Shape | None, samples: Batch | None
             raise InputError(f"{source.name} takes inputs of shape {wanted}.\nGive data as well.")
         data_shape = tuple(size or 1 for size in source.shape)
     if candidates := fitting(data_shape, source.shape):
-        return _try_readings(source, candidates, samples) if candidates[1:] else candidates[0]
+        return _try_readings(source, candidates, samples) if len(candidates) > 1 else candidates[0]
     raise ShapeError(
         f"{source.name} takes inputs of shape {wanted}, "
         f"but each input in the data has shape {shape_text(data_shape)}."

@@ -1,7 +1,9 @@
-"""Loading a model in the view that sees most of it, and that is checked to compute the same.
+"""Loading a model in the *view* that sees most of it, and that is checked to compute the same.
 
-The views are tried in turn: deepwitness's own graph, the model's own runtime with its neurons
-tapped, and a black box. Probes are the few inputs on which a view is compared with the original.
+The views are tried in turn: deepwitness's own graph; the *tapped* view, which reads the neurons
+while the model runs; and a black box. *Probes* are the few inputs on which a view is compared with
+the original. A *link* is a final softmax or sigmoid, and the *context* is the inputs that no search
+varies.
 """
 
 import math

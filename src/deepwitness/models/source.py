@@ -1,4 +1,9 @@
-"""`Source`: the user's original model in its own runtime, such as PyTorch or ONNX Runtime."""
+"""`Source`: the user's original model in its own runtime, such as PyTorch or ONNX Runtime.
+
+A *view* is a way to see inside that model: as deepwitness's own graph, by reading its neurons while
+it runs, or not at all. A *tap* is one call of an activation function, whose operand holds neurons,
+and a *survey* lists the taps of one run. The *context* is the inputs that no search varies.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -121,7 +126,7 @@ class Source(ABC):
     neuron_rules = NEURON_RULES
     """The version of the rules by which neurons are found. A stored suite keeps its own."""
     uses_twin = False
-    """Whether `tap` runs a twin in PyTorch, in place of the model's own runtime."""
+    """Whether `tap` runs a copy in PyTorch, its twin, in place of the model's own runtime."""
     is_rounded = False
     """Whether its runtime rounds so coarsely that `prepare_taps` has a check of its own."""
     needs_pairs = False

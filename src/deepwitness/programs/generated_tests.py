@@ -19,7 +19,7 @@ from deepwitness.programs.runtime.recorder import Mark
 from deepwitness.programs.suite import Record, StoredTest
 
 GAPS_SHOWN = 3
-"""A note gives at most so many reasons why the search has proved nothing."""
+"""A note gives at most this many reasons why the search has proved nothing."""
 
 
 def job_for(program: Program, contract: Contract) -> Job:

@@ -17,9 +17,9 @@ from deepwitness.reports.gates import gate_rows, missed_gates
 from deepwitness.reports.lines import Lines, table_of
 
 MISSING_LISTED = 20
-"""A result names at most so many open requirements of each function."""
+"""A result names at most this many open requirements of each function."""
 SHOWN = 12
-"""The terminal lists at most so many open requirements, and so many failures."""
+"""The terminal lists at most this many open requirements, and this many failures."""
 MUTANT_STATES = {"covered": "killed", "open": "survived", "unreachable": "equivalent"}
 STOP_REASONS = wording.STOP_REASONS | {
     "complete": "every path had been run",

@@ -27,10 +27,16 @@ from deepwitness.risks.parts.assessment import (
 )
 from deepwitness.risks.parts.triggers import given_trigger
 
-HELD_OUT, BATCH, MOST_SHOWN = 1000, 32, 12
+HELD_OUT = 1000
+"""Up to this many inputs are kept from the search, to test its triggers on."""
+BATCH = 32
+"""Each step of the search draws this many inputs."""
+MOST_SHOWN = 12
+"""The report shows at most this many triggered inputs."""
 WINDOW, SUCCESS = 5, 0.95
-"""A trigger works if it succeeds on this share of the inputs in a window of so many steps."""
+"""A trigger works if it succeeds on this share of the inputs in a window of this many steps."""
 FEWEST_LABELS = 4
+"""Among fewer labels, none can be an outlier."""
 OUTLIER_RATIO = 0.4
 """The threshold of `far_smaller`. It was chosen on the models of benchmarks/backdoors.py."""
 

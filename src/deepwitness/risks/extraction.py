@@ -20,7 +20,10 @@ from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import Assessment, RiskOutcome
 from deepwitness.risks.parts.training import SmallNetwork, train_small_network
 
-HELD_OUT, FIRST_QUERIES = 2000, 100
+HELD_OUT = 2000
+"""Up to this many inputs are never queried, and measure how well the copy agrees."""
+FIRST_QUERIES = 100
+"""The first copy is trained after this many queries, and each later one after twice as many."""
 CANDIDATES = 10_000
 """The number of unused inputs among which `cloudleak` looks for the least certain."""
 

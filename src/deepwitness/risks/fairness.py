@@ -27,10 +27,10 @@ from deepwitness.risks.parts.assessment import (
 from deepwitness.risks.parts.groups import Groups
 
 SHUFFLES = 200
-"""The control is the gap after so many random assignments of the rows to the groups."""
+"""The control is the gap after this many random assignments of the rows to the groups."""
 BISECTION_STEPS = 10
 CHUNK, MOST_VARIANTS = 1024, 2**14
-"""So many inputs, and so many changed copies of them, are held at one time."""
+"""This many inputs, and this many changed copies of them, are held at one time."""
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 

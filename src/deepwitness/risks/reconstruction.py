@@ -13,11 +13,16 @@ from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import Assessment, Exhibit, RiskOutcome, exceeds
 from deepwitness.risks.parts.training import train_small_network
 
-MOST_CLASSES, HELD_OUT = 100, 1000
+MOST_CLASSES = 100
+"""Of more classes, a random choice of this many is reconstructed."""
+HELD_OUT = 1000
+"""Up to this many inputs are left out of the separate classifier's training."""
 DRAWS = 8
-"""Each step averages the gradient over so many noisy copies."""
-NOISE, STEP_SIZE = 0.1, 0.02
-"""Both are shares of the range."""
+"""Each step averages the gradient over this many noisy copies."""
+NOISE = 0.1
+"""The standard deviation of the noise in those copies, as a share of the range."""
+STEP_SIZE = 0.02
+"""The length of a step, as a share of the range."""
 DECAY = 0.02
 """Each step goes this share of the way back to the start."""
 

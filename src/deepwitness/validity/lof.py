@@ -8,7 +8,7 @@ from deepwitness.validity.base import Filter
 
 NEIGHBOURS = 20
 CHUNK = 512
-"""So many rows are compared with the training data at one time."""
+"""This many rows are compared with the training data at one time."""
 
 
 @FILTERS.register("lof")

@@ -40,12 +40,13 @@ from deepwitness.verification.candidates import Candidates, SeedCandidates
 from deepwitness.verification.problem import Problem
 
 MOST_PAIRS = 2**17
-"""Limits the pairs of a goal and a seed that one prover is given."""
+"""One prover is given at most this many pairs of a goal and a seed."""
 MOST_CLAUSES = 256
-"""Limits the clauses of a job on the whole network."""
-KEPT_BYTES, LEAST_BYTES = 2**25, 2**20
-"""Limits the memory of a layer's paused attempts, each of which counts for at least the second
-figure. The other attempts begin again."""
+"""A job on the whole network has at most this many clauses."""
+KEPT_BYTES = 2**25
+"""A layer's paused attempts may hold this much memory. The other attempts begin again."""
+LEAST_BYTES = 2**20
+"""Each paused attempt counts for at least this much memory."""
 FIRST_WEIGHTS = 2**22
 """A larger flat network has so many unstable neurons that it seldom proves anything, so its job
 waits until the others are through."""
@@ -257,7 +258,8 @@ class ReachabilityProver:
                     self.open[use.goal] &= bool(attempt.proved[index])
             self._conclude()
             yield None
-        job.cost = GROWTH**0.5 * max(attempt.work, job.cost * bool(job.turns), FIRST_WORK / 4)
+        last_cost = job.cost if job.turns else 0.0
+        job.cost = GROWTH**0.5 * max(attempt.work, last_cost, FIRST_WORK / 4)
         job.turns += 1
 
     def _conclude(self) -> None:
@@ -321,6 +323,7 @@ class _Windows:
 
 
 def _first_cost(job: _Job) -> float:
+    """Estimate a first turn's work, from the work of one forward pass that `job.cost` holds."""
     return FIRST_WORK / 20 + 3000 * job.cost
 
 

@@ -1,4 +1,4 @@
-"""The graph on which each seed's robustness is proved.
+"""The graph, which is the model in deepwitness's own operators, on which each seed is proved.
 
 A model of one input has one graph. A model of several has a graph for each *context*, which is a
 choice of values for the inputs that no search varies. They are constants of that graph.
@@ -16,10 +16,12 @@ from deepwitness.models.source import NO_ARRAYS, ViewError
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 
-KEPT_WEIGHTS, MOST_KEPT = 2**24, 1024
-"""Limit the graphs that are kept, in weights and in number. The others are built again."""
+KEPT_WEIGHTS = 2**24
+"""The graphs that are kept have about this many weights in all. The others are built again."""
+MOST_KEPT = 1024
+"""About this many graphs are kept at most, however small they are."""
 PROBES = 4
-"""Each graph is compared with the original model on this many inputs, and as many mixtures."""
+"""Each graph is compared with the original model on this many inputs, and shuffled copies."""
 
 
 class SeedGraphs:

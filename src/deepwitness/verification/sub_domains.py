@@ -14,9 +14,10 @@ from torch import Tensor
 
 from deepwitness.bounds.alpha_beta import Duals
 
-ROOMY_BYTES, MOST_BYTES = 2**28, 2**30
-"""Limit the queue's memory. Beyond the first, the deepest sub-domains are taken first, which keeps
-the queue from growing. Beyond the second, the search gives up."""
+ROOMY_BYTES = 2**28
+"""A larger queue gives out its deepest sub-domains first, which keeps it from growing."""
+MOST_BYTES = 2**30
+"""With a larger queue, the search gives up."""
 
 
 @dataclass

@@ -21,11 +21,11 @@ from deepwitness.core.registry import Choice
 from deepwitness.regions.rendered import RenderedRegion
 
 MOST_ROWS = 512
-"""A trial holds at most so many inputs."""
+"""A trial holds at most this many inputs."""
 MOST_VALUES = 2**23
-"""An attack's state holds about so many numbers at most, which limits trials of large inputs."""
+"""An attack's state holds about this many numbers at most, which limits trials of large inputs."""
 LINE_SEARCH_QUERIES = 12
-"""A minimum-norm attack leaves so many queries over, to bring its result onto the grid."""
+"""A minimum-norm attack leaves this many queries over, to bring its result onto the grid."""
 
 
 def trial_size(values_per_input: int) -> int:
@@ -51,7 +51,7 @@ class AttackJob:
     prove: Callable[[Array], Array]
     """It tries to prove some seeds robust, and returns a mask of the proved ones."""
     train: Callable[[int], Batch] | None = None
-    """It returns up to so many training inputs."""
+    """It returns up to this many training inputs."""
     findings: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     tried: dict[str, set[int]] = field(default_factory=dict)

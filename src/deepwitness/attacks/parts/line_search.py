@@ -9,7 +9,7 @@ import torch
 from deepwitness.attacks.parts.trial import Trial
 
 MOST_RADII = 1.2
-"""A perturbation of up to so many radii may still fail when it is cut to the region."""
+"""A perturbation of up to this many radii may still fail when it is cut to the region."""
 PRECISION = 0.004
 """The search ends when the factor is known to within this share."""
 LARGEST_FACTOR = 600

@@ -42,7 +42,7 @@ class Target:
     most_steps: float = math.inf
     """Both limits hold for each seed."""
     gradient_samples: int = 1
-    """A gradient is the mean of so many runs, for a model with random outputs."""
+    """A gradient is the mean of this many runs, for a model with random outputs."""
     leak: bool = False
     """Whether inactive ReLUs pass on a little of the gradient."""
     on_candidate: Callable[[Array, OutcomeScores], None] | None = None

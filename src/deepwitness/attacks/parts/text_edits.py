@@ -16,7 +16,7 @@ from deepwitness.regions.edits.region import PROBE, EditRegion
 
 NAME = "edits"
 OPTIONS_PER_PASS = 12, 1000, 1000
-"""Each pass over a text tries so many options at each position."""
+"""Each pass over a text tries this many options at each position."""
 RANDOM_BATCHES, RANDOM_BATCH_SIZE = 8, 16
 """These limit the random edits that are tried where the margin gives no guidance."""
 Query = Callable[[Tensor, bool], tuple[Array, Array]]
@@ -32,7 +32,7 @@ def failing_edit(
     passes: int,
     after_pass: Callable[[], None],
 ) -> Tensor | None:
-    """Return an edited text that fails, if so many greedy `passes` over its positions find one.
+    """Return an edited text that fails, if the greedy `passes` over its positions find one.
 
     When the allowed number of edits is used up, the least useful edit makes room for the next.
     """

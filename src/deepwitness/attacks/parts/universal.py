@@ -1,4 +1,8 @@
-"""Training data and evaluation for universal attacks, which seek one change for all inputs."""
+"""Training data and evaluation for universal attacks, which seek one change for all inputs.
+
+A *job* holds the model and the seeds, which are the inputs to attack. A seed is *open* until a
+failure is found for it. A *trial* runs the model on changes to a batch of seeds.
+"""
 
 from collections.abc import Iterator
 
@@ -10,7 +14,7 @@ from deepwitness.attacks.parts.updates import unit
 from deepwitness.core.arrays import Array, to_numpy
 
 MOST_EXAMPLES = 2000
-"""A universal attack learns from at most so many inputs."""
+"""A universal attack learns from at most this many inputs."""
 
 
 def training_job(job: AttackJob) -> tuple[AttackJob, Array]:

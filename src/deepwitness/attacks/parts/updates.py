@@ -9,7 +9,7 @@ from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.attacks.parts.trial import State, Trial
 
 NEWTON_STEPS = 12
-"""`shortest_move` takes at most so many iterations."""
+"""`shortest_move` takes at most this many iterations."""
 DUAL_NORMS = {"linf": 1, "l2": 2, "l1": math.inf, "l0": math.inf}
 """L0 has no dual norm, and borrows that of L1."""
 

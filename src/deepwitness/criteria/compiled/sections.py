@@ -6,7 +6,7 @@ import numpy as np
 from deepwitness.core.arrays import Array
 
 BLOCK = 128
-"""So many neurons are taken through all rows together, so that their bits stay in the cache."""
+"""This many neurons are taken through all rows together, so that their bits stay in the cache."""
 
 
 @numba.njit(cache=True, nogil=True, error_model="numpy")

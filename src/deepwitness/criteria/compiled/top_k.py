@@ -6,7 +6,7 @@ import numpy as np
 from deepwitness.core.arrays import Array
 
 BLOCK = 256
-"""So many values are screened at once, in a vectorised loop, for one that could be in the top k."""
+"""This many values are screened in one vectorised loop, for one that could be in the top k."""
 
 
 @numba.njit(cache=True, nogil=True)

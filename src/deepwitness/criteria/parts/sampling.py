@@ -24,7 +24,7 @@ def draw(sizes: Sequence[int], count: int | None) -> list[Array]:
 
 
 def describe_sample(requirement_counts: Array, population: int) -> Sample | None:
-    """Return the sample whose neurons have so many requirements each, or None if it has all."""
+    """Return the sample whose neurons have this many requirements each, or None if it has all."""
     if len(requirement_counts) == population:
         return None
     weights = requirement_counts.astype(np.float64)

@@ -86,5 +86,5 @@ def predicted_classes(task: Task, scores: Tensor) -> Array:
 
 
 def in_chunks(points: Tensor, other_count: int) -> tuple[Tensor, ...]:
-    """Split points into chunks whose distances to so many others fit in memory."""
+    """Split points into chunks whose distances to this many others fit in memory."""
     return torch.split(points, max(MOST_DISTANCES // other_count, 1))

@@ -43,11 +43,11 @@ LONGEST_GUIDED_RESTART = 8 * RIVAL_STEPS
 BLIND_PERIOD = 4
 """Where there are gradients, one round of restarts in this many also does without them."""
 RESTARTS = 4
-"""Where a batch has room, an undecided seed is attacked from so many starts at once."""
+"""Where a batch has room, an undecided seed is attacked from this many starts at once."""
 SHORTEST_RESTART, LONGEST_RESTART = 320, 5120
 """The number of steps of a restart without gradients."""
 FEW_SWITCHES = 3
-"""The earlier attacks have tried every combination of so many relations that are on or off."""
+"""The earlier attacks have tried every combination of this many relations that are on or off."""
 
 
 def first_round(search: Search, seeds: Array) -> Iterator[Proposal]:

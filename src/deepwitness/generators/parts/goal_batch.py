@@ -22,7 +22,7 @@ from deepwitness.core.trace import Trace
 MOST_VIOLATED = 16
 """Of a block's thousands of inequalities, only this many count in the loss: the most violated."""
 CANDIDATES = 4
-"""A requirement is pursued from the closest of so many stored tests."""
+"""A requirement is pursued from the closest of this many stored tests."""
 
 
 def open_coverages(search: Search, only_conjunctions: bool = False) -> list[CoverageState]:

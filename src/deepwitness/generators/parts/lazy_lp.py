@@ -25,9 +25,9 @@ from deepwitness.graph.path import Path
 TOLERANCE = 1e-7
 """A guard or a side of the box counts as violated only if it is missed by more than this."""
 ROWS_PER_ROUND = 64
-"""Each round adds at most so many violated guards of each node."""
+"""Each round adds at most this many violated guards of each node."""
 SIMPLEX_COST = 200
-"""The budget is charged so many multiply-adds per simplex iteration and non-zero."""
+"""The budget is charged this many multiply-adds per simplex iteration and non-zero."""
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,9 @@ from deepwitness.models.views.sites import Site
 MOST_ROWS = 256
 """An LP gives up beyond this many rows, where it costs more than a whole batch."""
 DECISIONS = 9
-"""So many of the likeliest wrong outcomes are tried."""
+"""This many of the likeliest wrong outcomes are tried."""
 GRID_MARGIN = 2
-"""Rounding moves a value by about so many grid steps times its layer's mean magnitude."""
+"""Rounding moves a value by about this many grid steps times its layer's mean magnitude."""
 
 
 def solvable_layers(model: Model) -> list[int]:

@@ -21,7 +21,7 @@ from deepwitness.generators.parts.goal_batch import draw_open_requirements
 NAME = "pivots"
 NEWTON_STEPS = 8
 TRIES = 12
-"""So many pairs are tried around each pivot, with different lengths and roundings."""
+"""This many pairs are tried around each pivot, with different lengths and roundings."""
 
 
 @dataclass(frozen=True)

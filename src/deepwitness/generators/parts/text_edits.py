@@ -19,7 +19,7 @@ def edit_each(search: Search) -> Iterator[Proposal]:
 
 
 def edit(search: Search, seed: int, passes: int) -> Proposal:
-    """Edit one text greedily, in so many passes over its positions."""
+    """Edit one text greedily, in this many passes over its positions."""
     region, finished_passes = search.region, 0
     assert isinstance(region, EditRegion)
 

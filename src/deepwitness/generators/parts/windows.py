@@ -23,10 +23,10 @@ from deepwitness.graph.fields import Field
 NAME = "windows"
 MOST_WINDOWS = 2048
 INPUT_VALUES = 2**22
-"""The whole inputs that a step cuts windows from, or pastes them into, hold at most so many
+"""The whole inputs that a step cuts windows from, or pastes them into, hold at most this many
 values."""
 DONORS = 8
-"""Each channel remembers so many good windows, as starts for its other neurons."""
+"""Each channel remembers this many good windows, as starts for its other neurons."""
 
 
 class Windows:

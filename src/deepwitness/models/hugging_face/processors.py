@@ -70,6 +70,7 @@ def split_processor(name: str, processor: Any) -> Processor:
     gains, brightest = (torch.stack(primaries) - black).max(0)
     order, gain, shift = brightest.tolist(), gains[:, None, None], black[:, None, None]
     pixels_of = partial(_pixels, processor, order, gain, shift)
+    # Undoing the gain and the shift must give pixels in 0..255 again, up to rounding.
     if order not in ([0, 1, 2], [2, 1, 0]) or not (pixels_of(_noise()) - 127.5).abs().max() < 129:
         raise InputError(
             f"the image processor of {name} does more than resize, scale and normalise.\n"
@@ -95,6 +96,7 @@ def _eight_bit(pixels_of: Callable[[Image], Tensor], picture: Image) -> Array:
 
 def _without_rounding_errors(values: Tensor) -> list[float]:
     """Return float32 values with six digits, so that 0.485 stands as in the configuration."""
+    # Adding 0 turns -0.0 into 0.0.
     return [float(f"{value:.6g}") + 0.0 for value in values.flatten().tolist()]
 
 

@@ -12,6 +12,5 @@ def keras_input(name: str, dtype: Any, shape: Sequence[int | None] | None) -> Mo
     """Return an input of a type that Keras names, such as `int32`. The shape has no batch axis."""
     text = str(getattr(dtype, "name", dtype))
     is_whole = text.startswith(("int", "uint", "bool"))
-    return ModelInput(
-        name, np.dtype(text if is_whole else "float32"), None if shape is None else tuple(shape)
-    )
+    held_as = np.dtype(text if is_whole else "float32")
+    return ModelInput(name, held_as, None if shape is None else tuple(shape))

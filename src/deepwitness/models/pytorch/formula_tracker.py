@@ -1,4 +1,8 @@
-"""Follows a module's elementwise calls, to find activation functions that it writes out by hand."""
+"""Follows a module's elementwise calls, to find activation functions that it writes out by hand.
+
+A tensor's *formula* gives it as a function of one earlier tensor, by that function's values at some
+fixed points. A tensor is *computed* if it depends on the model's input.
+"""
 
 from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any
@@ -46,7 +50,7 @@ class FormulaTracker:
     ) -> tuple[Activation, Formula] | None:
         """Record a call's result. Return the activation that it completes, and its formula.
 
-        `key` identifies the call if a watcher sees what enters it.
+        `key` identifies the call if it is an activation function whose operand is recorded.
         """
         function, args, kwargs = call
 

@@ -2,6 +2,9 @@
 
 The source takes and returns real numbers. It quantises the inputs of an integer model, and
 dequantises its outputs, with the scales and zero points that the file stores.
+
+Gradients and neurons come from the *twin*, which is the model's copy in PyTorch. A *tap* is one
+call of an activation function there, and a *survey* lists the taps of one run.
 """
 
 import copy

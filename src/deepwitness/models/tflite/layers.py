@@ -1,4 +1,9 @@
-"""The rules of the TFLite operators that compute: layers, activations and arithmetic."""
+"""The rules that translate TFLite's layers, activations and arithmetic to ONNX.
+
+A rule gets a `Call`, which has the operator's options and the shape of its result, and then the
+operands. An operand is a `Value` if it depends on the model's input, and otherwise an array. The
+call's `writer` adds ONNX nodes, whose tensors have one more axis in front, for the batch.
+"""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -117,6 +122,7 @@ def _lstm(call: Call, x: Value, *operands: Any) -> Value:
 
     ONNX cannot clip the cell, which Keras does at 10, where tanh has long been flat.
     """
+    # Each gate has a weight, a recurrent weight and a bias. The state, at 17 and 18, is not read.
     weights, recurrent, biases = operands[0:4], operands[4:8], operands[11:15]
     extras = [*operands[8:11], *operands[15:17], *operands[19:]]
     if weights[0] is None or any(extra is not None for extra in extras):

@@ -1,4 +1,9 @@
-"""The rules of the TFLite operators that only move, copy or interpolate values."""
+"""The rules that translate to ONNX the TFLite operators that move, copy or interpolate values.
+
+A rule gets a `Call`, which has the operator's options and the shape of its result, and then the
+operands. An operand is a `Value` if it depends on the model's input, and otherwise an array.
+`constant` refuses a `Value`, so a rule also calls it on an operand that it does not read.
+"""
 
 import math
 from collections.abc import Iterable
@@ -13,6 +18,7 @@ from deepwitness.models.tflite.writer import Operand, Value
 
 
 def _reshape(call: Call, x: Value, shape: Any = None) -> Value:
+    """Return the operand as it is, since every rule's result is reshaped afterwards."""
     constant(shape, "a shape")
     return x
 

@@ -1,4 +1,7 @@
-"""What a TFLite model's last operators say about the meaning of its outputs."""
+"""What a TFLite model's last operators say about the meaning of its outputs.
+
+A *link* is the softmax, log-softmax or sigmoid that a model ends in.
+"""
 
 from dataclasses import dataclass
 

@@ -75,9 +75,8 @@ class TensorInfo:
         """Return the real numbers that stored values stand for. A batch axis may come first."""
         if not self.is_quantised:
             return stored
-        shape = (
-            [-1] + [1] * (len(self.shape) - 1 - self.channel_axis) if self.scales[1:].size else []
-        )
+        later_axes = len(self.shape) - 1 - self.channel_axis
+        shape = [-1] + [1] * later_axes if self.scales.size > 1 else []
         zero_points = np.broadcast_to(self.zero_points, self.scales.shape).reshape(shape)
         return np.asarray((stored.astype(np.float32) - zero_points) * self.scales.reshape(shape))
 

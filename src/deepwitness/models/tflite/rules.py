@@ -1,4 +1,4 @@
-"""What the rule of a TFLite operator is given.
+"""What a *rule* is given, which is the function that translates one TFLite operator to ONNX.
 
 A rule takes a `Call` and the operator's operands. An operand is a `Value` if it depends on the
 model's inputs, an array of real numbers if it is constant, and None if it is left out. The rule

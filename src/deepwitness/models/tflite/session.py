@@ -1,4 +1,4 @@
-"""An interpreter of LiteRT that opens on first use, and raises deepwitness's errors."""
+"""Running a TFLite model in LiteRT. The interpreter opens on first use, and raises our errors."""
 
 import threading
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Running a TFLite model on PyTorch, for its gradients and its neurons.
+"""Running a TFLite model as a copy in PyTorch, its *twin*, for its gradients and its neurons.
 
 Floating-point arithmetic cannot follow an integer model: one value that rounds the other way
 changes all that come after it. So LiteRT runs first, and wherever the model rounds, the twin goes
@@ -19,11 +19,12 @@ from deepwitness.models.tflite.reader import Network, TensorInfo
 from deepwitness.models.tflite.session import Feed, Session
 from deepwitness.models.tflite.translation import Step, translate
 
-FLOAT_ERROR, ROUNDING_ERROR = 1e-3, 0.05
-"""How far an operator's result may lie from LiteRT's, as a share of the largest value. The second
-holds for an operator that rounds."""
+FLOAT_ERROR = 1e-3
+"""How far an operator's result may lie from LiteRT's, as a share of the largest value."""
+ROUNDING_ERROR = 0.05
+"""How far it may lie for an operator that rounds."""
 STEPS_OFF = 2
-"""A quantised result may also be off by so many steps, since integer kernels round twice."""
+"""A quantised result may also be off by this many steps, since integer kernels round twice."""
 
 
 class TfliteTwin:

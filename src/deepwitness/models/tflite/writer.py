@@ -66,7 +66,8 @@ class Writer:
         skip = _merged_axes(shape)
         aligned = []
         for operand in operands:
-            sizes = ((1,) * len(shape) + _shape(operand))[len(_shape(operand)) + skip :]
+            missing_axes = len(shape) - len(_shape(operand))
+            sizes = ((1,) * missing_axes + _shape(operand))[skip:]
             if isinstance(operand, Value):
                 aligned.append(self.reshape(operand, sizes))
             else:

@@ -1,7 +1,8 @@
 """The black-box view of a model, which is also the base class of the views that see neurons.
 
-A view takes inputs in the data's own layout and scale, and implements `core.model.Model`. Its
-`source` is the user's original model. A site says where a view finds one layer's neurons.
+A *view* is a way to run a model and to see inside it. It takes inputs in the data's own layout and
+scale, and implements `core.model.Model`. Its `source` is the user's original model. A *site* says
+where a view finds one layer's neurons.
 """
 
 import math

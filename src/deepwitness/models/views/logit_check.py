@@ -2,6 +2,8 @@
 
 A saturated softmax gives the same probabilities for very different logits, so equal outputs do not
 show that a model was imported correctly.
+
+The *probes* are a few of the user's inputs, and the *link* is that softmax or sigmoid.
 """
 
 import numpy as np

@@ -1,6 +1,7 @@
-"""The tapped view of a model of texts or audio, whose inputs differ in length.
+"""Reading the neurons of a model of texts or audio, whose inputs differ in length, while it runs.
 
-A neuron is a channel, and its value is the mean over an input's tokens or frames.
+A *tap* is one call of an activation function. A neuron is a channel of a tap, and its value is the
+mean over an input's tokens or frames.
 """
 
 from collections.abc import Sequence

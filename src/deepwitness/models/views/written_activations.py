@@ -30,14 +30,17 @@ _CUBIC_GAIN, _CUBIC_SHARE = math.sqrt(2 / math.pi), 0.044715
 """The tanh form of GELU applies tanh to `_CUBIC_GAIN * (x + _CUBIC_SHARE * x**3)`."""
 
 
+_QUICK_GELU_GAIN = 1.702
+
+
 def _quick_gelu(x: Tensor) -> Tensor:
-    return x * torch.sigmoid(1.702 * x)
+    return x * torch.sigmoid(_QUICK_GELU_GAIN * x)
 
 
 _KNOWN = (
     curves.gelu(),
     curves.gelu("tanh"),
-    curves.Curve(_quick_gelu, "gelu", curves.SILU.lowest_at / 1.702, slope=1.1),
+    curves.Curve(_quick_gelu, "gelu", curves.SILU.lowest_at / _QUICK_GELU_GAIN, slope=1.1),
     curves.SILU,
     curves.MISH,
     curves.HARD_SWISH,
@@ -97,6 +100,7 @@ def recognise(
             continue
         if any(_equal(operand[root].values, formula.values) for operand in operands):
             continue
+        # A leaky ReLU may have any slope, which its value at -1 shows.
         slope = -float(formula.values[POINTS == -1])
         candidates = [(Relu(slope + 0.0), Relu(slope)(POINTS))] if abs(slope) < 1 else []
         for op, values in [*_known_values(), *candidates]:

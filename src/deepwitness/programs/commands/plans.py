@@ -17,7 +17,7 @@ from deepwitness.programs.runtime.tours import TourMatcher
 from deepwitness.programs.truth_tables import read_expression
 
 MOST_WAYS = 1000
-"""A result lists at most so many ways to meet one requirement."""
+"""A result lists at most this many ways to meet one requirement."""
 Variables = Mapping[Any, str | Collection[str]]
 
 

@@ -19,7 +19,7 @@ from deepwitness.programs.symbolic.path import Trace
 IMPORT_SECONDS = 120
 """The time limit for importing the user's module."""
 GRACE = 1.0
-"""The child times its own calls. If it cannot interrupt one, it is killed so many seconds later."""
+"""The child times its own calls. If it cannot stop one, it is killed this many seconds later."""
 
 
 class _ChildLostError(Exception):

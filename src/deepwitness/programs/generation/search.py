@@ -31,7 +31,7 @@ LONGEST = 64
 """The default limit on the length of generated strings and lists."""
 FUZZ_BATCH = 32
 LAST_BATCHES = 100
-"""When nothing is left to cover or to solve, so many batches still fuzz for failures."""
+"""When nothing is left to cover or to solve, this many batches still fuzz for failures."""
 QUICK_SECONDS = 0.05
 """The shortest time limit of a call. A slower call is dropped, unless it may be a new hang."""
 MOST_SHRINKS = 200

@@ -14,7 +14,7 @@ from deepwitness.programs.symbolic.path import Site, Trace
 
 ORDERS = "guided", "depth-first", "breadth-first"
 OPEN_BONUS = 4
-"""A guided search tries a site so many times as often if its line has an open requirement."""
+"""A guided search tries a site this many times as often if its line has an open requirement."""
 
 Literal = tuple[int, bool]
 """The id of a condition's term, and the truth value that the condition must have."""

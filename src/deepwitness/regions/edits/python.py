@@ -25,7 +25,7 @@ _NEW_NAMES = re.findall(
     "message number output password request score target",
 )
 _NAME_POOLS = 5
-"""Variables take turns at so many pools of names, and then add a number, so that no two clash."""
+"""Variables take turns at this many pools of names, and then add a number, so that no two clash."""
 _DEAD_STATEMENTS = (
     "pass",
     "assert True",

@@ -24,7 +24,7 @@ from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.targets import class_named
 
 FEWEST = 30
-"""A rate is worth stating only for at least so many inputs."""
+"""A rate is worth stating only for at least this many inputs."""
 MOST_EXHIBITS = 100
 
 

@@ -18,6 +18,7 @@ from deepwitness.preparation import user_objects
 from deepwitness.risks.parts.assessment import Assessment
 
 STEPS, BATCH = 400, 64
+"""A small network is trained for this many steps, on batches of this size."""
 
 
 class SmallNetwork(nn.Module):

@@ -26,7 +26,7 @@ from deepwitness.verification.seed_graphs import SeedGraphs
 MOST_REGIONS = 100
 """Only this many clusters are verified: those with the most members."""
 LLOYD_STEPS = 20
-"""Limits the iterations of each k-means."""
+"""Each run of k-means takes at most this many iterations."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class SafeRegions(Question):
             linf_ball = Ball.from_description(ball.describe() | {"norm": "linf"}, ball.centres)
             centre = linf_ball.project(mean, rows[:1])
             around = Ball.from_description(ball.describe(), centre)
-            radius = float(around.distance(ball.centres[rows], 0 * rows).mean())
+            radius = float(around.distance(ball.centres[rows], np.zeros_like(rows)).mean())
             summary = {"label": int(labels[rows[0]]), "members": len(rows), "radius": radius}
             if radius and summary["label"] != target:
                 clusters.append({"centre": centre.ravel().tolist(), **summary})
@@ -121,7 +121,8 @@ class SafeRegions(Question):
             outputs = model.original_outputs(Batch(points))
             failing = outputs[:, self.target] > outputs[:, label]
         centre = torch.tensor(self.clusters[seed]["centre"]).view(points[:1].shape)
-        distances = Ball.from_description(self.region, centre).distance(points, 0 * answers)
+        around = Ball.from_description(self.region, centre)
+        distances = around.distance(points, np.zeros_like(answers))
         return np.where(failing, distances, math.inf)
 
 

@@ -14,6 +14,7 @@ from deepwitness.models.onnx.twin.operators.casts import straight_through
 from deepwitness.models.onnx.twin.registry import operator
 from deepwitness.models.pytorch.activations import activate
 
+# The lambdas give each function a signature, from which the registry reads its operands.
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Erf": lambda x: torch.erf(x).to(x.dtype),
     "HardSwish": lambda x: functional.hardswish(x),

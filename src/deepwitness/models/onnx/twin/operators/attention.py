@@ -27,6 +27,9 @@ def fused_attention(
 ) -> Tensor:
     """Compute `softmax((query * q) @ (transposed_key * k) * s + bias) @ value`, for three factors.
 
+    The softmax runs along `axis`, or with `flattens` over all axes from that one on. With
+    `zeroes_nan`, a wholly masked row gives 0.
+
     The shapes are known only now. Where they do not fit the fused kernel, the parts run one by one.
     """
     scale, scaled = 1.0, [query, transposed_key]
