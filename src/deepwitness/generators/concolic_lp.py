@@ -144,6 +144,7 @@ def _rounded(search: Search, solution: Solution, seeds: Array, goals: Goals) -> 
         return rounded
     sign = 1 if value.item() < goals.lower[0] + margin else -1
     assert solution.direction is not None
+    # A push of just under half a grid step makes each value round in that direction.
     push = torch.sign(sign * solution.direction).float() * 0.499 / (box.levels or 1)
     if box.levels is None:
         push *= torch.isin(torch.arange(len(push)), torch.tensor(box.features.integer))

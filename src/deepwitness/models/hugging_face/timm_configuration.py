@@ -67,6 +67,7 @@ def _processor(settings: dict[str, Any], fixed_size: tuple[int, int] | None) -> 
     )
     if {len(mean), len(std)} - {1, channels} or not (std > 0).all():
         raise ValueError(f"mean and std must have {channels} values each, and std be above 0")
+    # A border has the mean's colour. One mean serves for all three.
     fill = tuple(round(255 * value) for value in settings["mean"]) * (3 // len(mean))
     resize = TimmResizing(size, crop_share, settings["crop_mode"], settings["interpolation"], fill)
     shape = channels, 1, 1

@@ -34,7 +34,7 @@ class Signature:
             raise InputError(f"{name} has no input.\nExport it again.")
         for value in values:
             tensor = value.type.tensor_type
-            if tensor.elem_type not in _TYPES or not (tensor.shape.dim or values[1:]):
+            if tensor.elem_type not in _TYPES or not (tensor.shape.dim or len(values) > 1):
                 raise undeclared(name, value.name)
         axes = {value.name: list(value.type.tensor_type.shape.dim) for value in values}
         shapeless = {value.name for value in values if not value.type.tensor_type.HasField("shape")}

@@ -87,7 +87,7 @@ class TwinTapper:
     def check(self, runtime: Session, feeds: Sequence[tuple[Tensors, NamedArrays]]) -> None:
         """Raise `TwinError` unless the twin computes what ONNX Runtime does.
 
-        `feeds` has each of some batches as the twin takes it, and as the runtime does.
+        Each entry of `feeds` is one batch, as tensors for the twin and as arrays for the runtime.
         """
         twin, reference = self._twin, runtime
         if self.is_steered:

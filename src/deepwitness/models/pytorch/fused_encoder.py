@@ -1,7 +1,8 @@
-"""The fast path of PyTorch's transformer encoder, in calls that a watcher can see.
+"""The fast path of PyTorch's transformer encoder, in separate calls that show its neurons.
 
-A watched encoder leaves its fast path by itself. But a trace has that path in its graph, as one
-call per layer. And the fast path gives zeros at padded positions, which the slow one does not.
+deepwitness finds neurons by watching PyTorch's calls, which makes an encoder leave its fast path.
+But a traced model has that path in its graph, as one call per layer. And the fast path gives zeros
+at padded positions, which the slow one does not.
 """
 
 import inspect

@@ -227,7 +227,7 @@ class TfliteFile(Source):
             raise self._unusable("input", name, tensor)
         shape = [None if axis in tensor.free_axes else n for axis, n in enumerate(tensor.shape)]
         dtype = np.dtype(np.float32) if tensor.is_quantised else tensor.dtype
-        return ModelInput(name, dtype, tuple(shape[self._has_batch_axis(tensor) :]))
+        return ModelInput(name, dtype, tuple(shape[1:] if self._has_batch_axis(tensor) else shape))
 
     def _unusable(self, role: str, name: str, tensor: TensorInfo) -> InputError:
         return InputError(

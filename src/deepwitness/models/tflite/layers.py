@@ -192,7 +192,7 @@ def _clip(low: float, high: float, call: Call, x: Value) -> Value:
 def _elementwise(kinds: Sequence[str], call: Call, *operands: Any) -> Value:
     """Apply the first of these ONNX operators to the operands, and each other to the result."""
     result = call.writer.elementwise(kinds[0], *operands)
-    return _elementwise(kinds[1:], call, result) if kinds[1:] else result
+    return _elementwise(kinds[1:], call, result) if len(kinds) > 1 else result
 
 
 _ELEMENTWISE = {

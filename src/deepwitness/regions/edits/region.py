@@ -25,7 +25,8 @@ from deepwitness.regions.rendered import RenderedRegion
 KIND = "edits"
 OF_WORDS, OF_PYTHON = (TYPOS, SYNONYMS), (RENAME, DEAD_CODE)
 PROBE = -1
-"""The amount that puts in a place's probe, to see how much it matters. It is outside the region."""
+"""The amount that puts in a place's *probe*, which for a word is nothing. That shows how much the
+place matters, and is outside the region."""
 _STORED_FIELDS = "edits", "radius", "relative", "synonyms", "width"
 
 
@@ -44,6 +45,7 @@ class Editor:
     """The most places in any seed."""
     _cache: dict[str, list[Place]] = field(default_factory=dict, compare=False, repr=False)
     switches = ()
+    """The amounts that are only on or off. A text has none."""
     differentiable = may_be_clipped = False
 
     @classmethod

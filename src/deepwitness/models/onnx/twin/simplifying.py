@@ -1,4 +1,7 @@
-"""Making a graph cheaper to run, without changing what it computes."""
+"""Making an ONNX graph cheaper to run, without changing what it computes.
+
+A *body* is a graph inside a node, such as a branch of an `If`.
+"""
 
 from collections.abc import Collection
 

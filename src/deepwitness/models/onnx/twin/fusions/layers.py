@@ -1,4 +1,8 @@
-"""Fusing the linear layers, layer norms and attention that exporters write as several nodes."""
+"""Fusing the linear layers, layer norms and attention that exporters write as several nodes.
+
+Each public function gets one node, and returns the nodes that replace it, or None to keep it. The
+`matcher` looks up the graph's constants, and the node that made each value.
+"""
 
 from dataclasses import replace
 
@@ -89,7 +93,8 @@ def _before_mean(matcher: Matcher, name: str) -> str | None:
     mean = matcher.made_by(name, "ReduceMean")
     if mean is None or not mean.attributes.get("keepdims", 1):
         return None
-    axes = [matcher.number(mean.inputs[1])] if mean.inputs[1:] else mean.attributes.get("axes")
+    axes_are_operand = len(mean.inputs) > 1
+    axes = [matcher.number(mean.inputs[1])] if axes_are_operand else mean.attributes.get("axes")
     return mean.inputs[0] if axes == [-1] else None
 
 
