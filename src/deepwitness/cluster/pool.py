@@ -161,7 +161,7 @@ def _nothing(*_: Any) -> None:
 
 @contextmanager
 def connect(scheduler: str | None, workers: int) -> Iterator[WorkerPool]:
-    """Yield the workers of that scheduler, or else start so many local ones."""
+    """Yield the workers of that scheduler, or else start this many local ones."""
     with ExitStack() as stack:
         address = scheduler or stack.enter_context(local_cluster(workers))
         try:

@@ -99,7 +99,7 @@ def context_array(values: Any, name: str, owner: str) -> Array:
 
 
 def require_row_for_each(context: NamedArrays, inputs: int, owner: str) -> None:
-    """Refuse a context that does not have one row for each of so many inputs."""
+    """Refuse a context that does not have one row for each of this many inputs."""
     for name, values in context.items():
         if values.shape[:1] != (inputs,):
             raise InputError(

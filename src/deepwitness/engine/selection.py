@@ -81,8 +81,7 @@ def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterato
 
 
 def minimal(pool: Pool, criteria: Sequence[Criterion], required: Array) -> Array:
-    """Return the rows `kept`, and a few others with which they cover all that the whole pool
-    does."""
+    """Return the `required` rows, and a few others with which they cover as much as the pool."""
     chosen = set(required.tolist())
     if paired := [criterion.new_coverage() for criterion in criteria if criterion.takes_pairs]:
         # A test may be worth nothing until its partner is there, so pairs are taken as they come.

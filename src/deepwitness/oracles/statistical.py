@@ -18,7 +18,7 @@ from deepwitness.oracles.robustness import Robustness
 
 DEFAULT_NOISE = 0.05
 MOST_VERDICTS = 10_000
-"""The draws must suffice for a failure to be significant after so many verdicts of a run."""
+"""The draws must suffice for a failure to be significant after this many verdicts of a run."""
 
 
 @ORACLES.register("statistical")

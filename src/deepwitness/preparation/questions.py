@@ -181,7 +181,9 @@ def _check_variables(stated: Stated, letter: str, count: int) -> None:
 def _domain(options: VerifyOptions, count: int | None) -> tuple[Array, Array]:
     """Return the lower and upper corners of the box that `--range` and `--limits` describe."""
     limits, ends = parse_limits(options.limits), options.valid_range
-    if not (count := count or len(limits) * (ends is None)):
+    if not count and ends is None:
+        count = len(limits)
+    if not count:
         raise InputError(
             "the model does not declare its input.\nGive DATA, or --limits for each input."
         )

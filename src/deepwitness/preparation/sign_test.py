@@ -1,4 +1,4 @@
-"""Whether a model's answers favour one reading of the data over another."""
+"""A sign test of whether a model is more accurate with one preprocessing than with another."""
 
 import math
 

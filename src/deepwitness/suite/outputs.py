@@ -14,7 +14,7 @@ MOST_OF_ALL_SEEDS = 2**26
 
 
 def storable_outputs(outputs: NamedArrays, seeds: int = 1) -> NamedArrays:
-    """Return those outputs of a batch that are small enough to be stored, among so many seeds."""
+    """Return those outputs of a batch that are small enough to be stored, among this many seeds."""
     most = min(MOST_VALUES, MOST_OF_ALL_SEEDS // seeds)
     return {name: values for name, values in outputs.items() if math.prod(values.shape[1:]) <= most}
 

@@ -144,7 +144,7 @@ def _best_and_lead(scores: Array) -> tuple[Array, Array]:
 
 
 def _leads(scores: Tensor, classes: int) -> Tensor:
-    """Return by how much each of so many classes scores above the best other one."""
+    """Return by how much each of this many classes scores above the best other one."""
     scores = functional.pad(scores, (0, classes - scores.shape[1])).clamp(min=LOWEST_SCORE)
     first, second = torch.split(scores.topk(2).values, 1, dim=1)
     return scores - torch.where(scores >= first, second, first)

@@ -24,7 +24,7 @@ from deepwitness.engine.session import Session
 from deepwitness.models.views.graph_model import GraphModel
 
 FIRST_PROOFS = 8
-"""If none of so many seeds can be proved robust, interval bounds are too loose for the model."""
+"""If none of this many seeds can be proved robust, interval bounds are too loose for the model."""
 BATCHES_PER_SHARD, SMALLEST_SHARD, LARGEST_SHARD = 16, 64, 1024
 """The seeds of a shard go through all attacks together, so a kill loses the work on one shard."""
 
@@ -38,7 +38,7 @@ class AttackPlan:
     targets: Array | None = None
     """For a targeted attack, the label that each seed is to be driven to."""
     training_inputs: Callable[[int], Batch] | None = None
-    """Returns up to so many training inputs, for the attacks that learn from them."""
+    """Returns up to this many training inputs, for the attacks that learn from them."""
 
     @property
     def needs_all_seeds(self) -> bool:

@@ -11,7 +11,7 @@ from deepwitness.engine.session import Session
 from deepwitness.verification.certifier import Certifier
 
 FULL_RADIUS_WEIGHT = 4
-"""Proofs at the full radius get so many times the work of those at each smaller radius."""
+"""Proofs at the full radius get this many times the work of those at each smaller radius."""
 DISTANCE_ROUNDING = 1 + 1e-5
 """A failure whose distance is within this factor of a radius lies within that radius."""
 
