@@ -1,1 +1,1 @@
-"""ONNX models: reading their files, running them, and converting them to and from the graph."""
+"""ONNX models: reading and running them, and converting them to and from deepwitness's graph."""

@@ -1,8 +1,8 @@
 """Rewriting the convolutions that ONNX Runtime's full optimisation saves, so PyTorch can run them.
 
-In the runtime's NCHWc layout, channels lie in blocks as wide as the processor's vectors, and zeros
-fill the last block. The rewritten model has plain maps without that padding, which would count as
-neurons. It is what the *twin*, the model's copy in PyTorch, is built from.
+In the runtime's NCHWc layout, channels are grouped in blocks as wide as the processor's vectors,
+and zeros fill the last block. The rewritten model has plain feature maps without that padding,
+which would count as neurons. The *twin*, the model's copy in PyTorch, is built from it.
 """
 
 import functools
@@ -27,15 +27,15 @@ def without_blocks(model: onnx.ModelProto) -> onnx.ModelProto:
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
     blocked: set[str] = set()
     for node in plain.graph.node:
-        is_own = node.domain == _DOMAIN
+        is_nchwc = node.domain == _DOMAIN
         reads_blocks = not blocked.isdisjoint(node.input)
-        if (is_own or reads_blocks) and node.op_type != "ReorderOutput":
+        if (is_nchwc or reads_blocks) and node.op_type != "ReorderOutput":
             blocked.update(node.output)
-        if is_own:
+        if is_nchwc:
             _rewrite(node, weights, plain.graph)
         elif reads_blocks and node.op_type == "Reshape":
             # It gives the blocks an axis of their own, or takes that away, around a broadcast.
-            _become(node, "Identity", node.input[:1])
+            _replace_with(node, "Identity", node.input[:1])
     return plain
 
 
@@ -57,26 +57,28 @@ def _rewrite(
         bias = numpy_helper.to_array(weights[inputs[2]]) if has_bias else 0 * filters[:, 0, 0, 0]
         groups = attributes.get("group", 1)
         if groups in (1, len(filters)):  # Other groups fill whole blocks.
-            count = _unpadded(filters.any((1, 2, 3)) | (bias != 0))
-            depth = _unpadded(np.abs(filters).sum((0, 2, 3)) > 0)
-            filters, bias = filters[:count, :depth], bias[:count]
-            attributes["group"] = min(groups, count)
+            out_channels = _unpadded(filters.any((1, 2, 3)) | (bias != 0))
+            in_channels = _unpadded(np.abs(filters).sum((0, 2, 3)) > 0)
+            filters, bias = filters[:out_channels, :in_channels], bias[:out_channels]
+            attributes["group"] = min(groups, out_channels)
         inputs[1:3] = constant(filters, "filters"), constant(bias, "bias")
-        _become(node, "FusedConv", inputs, domain="com.microsoft", **attributes)
+        _replace_with(node, "FusedConv", inputs, domain="com.microsoft", **attributes)
     elif node.op_type == "Upsample":
         scales = constant(np.array(attributes.pop("scales"), np.float32), "scales")
         defaults = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        _become(node, "Resize", [inputs[0], "", scales], **(defaults | attributes))
+        _replace_with(node, "Resize", [inputs[0], "", scales], **(defaults | attributes))
     elif node.op_type.startswith("Reorder") and attributes.get("channels_last"):
         order = [0, 3, 1, 2] if node.op_type == "ReorderInput" else [0, 2, 3, 1]
-        _become(node, "Transpose", inputs, perm=order)
+        _replace_with(node, "Transpose", inputs, perm=order)
     elif node.op_type.startswith("Reorder"):
-        _become(node, "Identity", inputs)
+        _replace_with(node, "Identity", inputs)
     elif node.op_type.endswith("Pool"):
         node.domain = ""
 
 
-def _become(node: onnx.NodeProto, operator: str, inputs: list[str], **attributes: Any) -> None:
+def _replace_with(
+    node: onnx.NodeProto, operator: str, inputs: list[str], **attributes: Any
+) -> None:
     node.CopyFrom(helper.make_node(operator, inputs, node.output, node.name, **attributes))
 
 
@@ -106,9 +108,9 @@ def _unpadded(is_used: Array) -> int:
 @functools.cache
 def _block_size() -> int:
     """Ask ONNX Runtime how far it pads four channels on this processor."""
-    ends = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "xy")
     node = helper.make_node("ReorderInput", ["x"], ["y"], domain=_DOMAIN)
-    graph = helper.make_graph([node], "blocks", [next(ends)], [next(ends)])
+    graph = helper.make_graph([node], "blocks", [x], [y])
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid(_DOMAIN, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
     session = Session("its blocked layout", model.SerializeToString())

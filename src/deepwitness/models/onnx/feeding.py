@@ -24,9 +24,12 @@ _READING_AS_NUMBERS = "Cast", "ConvInteger", "Dequantize", "MatMulInteger", "QLi
 
 @dataclass(frozen=True)
 class Feeder:
+    """Makes the feeds of one model."""
+
     varied: str
     """The name of the input that a search varies."""
     dtype: np.dtype[Any]
+    """The type that the file declares for that input."""
     unbatched: frozenset[str]
     """The inputs that have no batch axis."""
     integer_consumers: list[str]
@@ -35,8 +38,8 @@ class Feeder:
     def arrays(self, inputs: Array, context: NamedArrays) -> dict[str, Array]:
         """Return the feed for ONNX Runtime."""
         if self.dtype.kind != "f" and inputs.dtype.kind == "f":
-            # The data was checked when the model was loaded, and tests lie on its grid. Only
-            # made-up inputs and the steps of a search lie between whole numbers.
+            # The data was checked when the model was loaded, and tests are rounded to its levels.
+            # Only made-up inputs and the steps of a search fall between whole numbers.
             limits = np.iinfo(self.dtype)
             inputs = inputs.astype(np.float64).round().clip(limits.min, limits.max)
         with np.errstate(all="ignore"):

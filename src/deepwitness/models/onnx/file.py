@@ -2,7 +2,8 @@
 
 That copy is the *twin*. It is *steered* if it takes over ONNX Runtime's values, and supplies only
 the gradient. A *tap* is one call of an activation function, whose operand holds neurons, and a
-*survey* lists the taps of one run. *Probes* are a few of the user's inputs.
+*survey* lists the taps of one run. *Probes* are a few of the user's inputs. The *context* is the
+model's inputs other than the one that a search varies.
 """
 
 import math
@@ -58,6 +59,8 @@ _TWIN_STRAYS = (
 
 
 class OnnxFile(Source):
+    """An ONNX file. `output` is the name or index of the output that holds the scores."""
+
     kind = "onnx"
     runtime = "ONNX Runtime"
     uses_twin = True
@@ -158,7 +161,7 @@ class OnnxFile(Source):
 
     def survey(self, batch: Batch) -> Survey:
         if self.integer_type is not None and batch.inputs.is_floating_point():
-            # The fixed inputs in 0..1 would round to little more than zeros.
+            # A survey may run on made-up inputs in 0..1, which would round to only 0 and 1.
             batch = batch.with_inputs(batch.inputs * (255 if batch.inputs.abs().max() <= 1 else 1))
         if not self.uses_twin:
             as_rows = partial(self._tensor, inputs=len(batch))
@@ -259,6 +262,7 @@ class OnnxFile(Source):
         return rows.float() if rows.is_floating_point() else rows.long()
 
     def _tensor(self, outputs: Any, inputs: int) -> Tensor:
+        """Return ONNX Runtime's output as a tensor of the shape (inputs, values)."""
         rows = self._rows(np.asarray(outputs), inputs).reshape(inputs, -1)
         if rows.dtype.kind not in "fiub":
             raise ViewError("gives names as its output")
@@ -272,6 +276,7 @@ class OnnxFile(Source):
 
     @cached_property
     def _tapper(self) -> Tapper:
+        """Return the fallback that reads neurons from ONNX Runtime, where there is no twin."""
         if self.reader is not None:
             raise ViewError("has several outputs that the task reads")
         return Tapper(self.name, self._model, *self.ends)

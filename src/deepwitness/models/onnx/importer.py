@@ -1,4 +1,4 @@
-"""Importing an ONNX graph into deepwitness's graph.
+"""Importing an ONNX graph into deepwitness's own graph of operators, on which proofs work.
 
 The nodes are visited in order. Whatever does not depend on the input is folded to a constant.
 So is what an exact operator makes of the *context*, the model's other inputs. Arithmetic on the
@@ -40,7 +40,7 @@ def import_onnx(
     """Add the nodes that lead to an output.
 
     `values` holds each input by its name: a `Value` for the one that varies, and arrays for the
-    context.
+    context. `batch` is the batch size that the file's constant shapes assume.
     """
     (varied,) = (name for name, value in values.items() if isinstance(value, Value))
     nodes, context = nodes_needed_for(model.graph, output), set(values) - {varied}
@@ -187,7 +187,7 @@ def _convert(
         raise UnsupportedError("of two computed tensors")
     if node.op_type in ACTIVATIONS:
         return [call.builder.activation(first, ACTIVATIONS[node.op_type](call.attributes, *others))]
-    # Running the operator on the positions of the values tells where it moves each.
+    # Running the operator on the positions of the values shows where it moves each.
     moved = _fold(node, [first.numbered, *others], opsets)
     return [call.builder.select(first, np.asarray(indices)) for indices in moved]
 

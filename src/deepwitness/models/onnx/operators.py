@@ -1,4 +1,4 @@
-"""The rules that add each ONNX operator to the graph.
+"""The rules that add each ONNX operator to deepwitness's own graph, on which proofs work.
 
 An operand is a `Value` if it depends on the input, an array if it is constant, and None if it is
 left out.
@@ -39,6 +39,7 @@ class Call:
         return self.attributes.get(name, default) if operand is None else operand
 
     def kernel(self, x: Value, size: Sequence[int]) -> Kernel:
+        """Return the sliding window of a convolution or a pooling of `x`."""
         pads = self.get("pads", [])
         kernel = Kernel(
             pair(size, 1),
@@ -136,11 +137,11 @@ def _unsqueeze(call: Call, x: Value, axes: Any = None) -> Value:
     return x.reshaped(np.expand_dims(np.empty(x.shape, bool), axes).shape)
 
 
-def _softmax(link: str) -> Callable[[Call, Value], Value]:
+def _softmax(kind: str) -> Callable[[Call, Value], Value]:
     def convert(call: Call, x: Value) -> Value:
         if call.opset < 13:
-            return call.builder.softmax(x, math.prod(x.shape[call.get("axis", 1) :]), link)
-        return call.builder.softmax(x, x.shape[call.get("axis", -1)], link)
+            return call.builder.softmax(x, math.prod(x.shape[call.get("axis", 1) :]), kind)
+        return call.builder.softmax(x, x.shape[call.get("axis", -1)], kind)
 
     return convert
 

@@ -15,7 +15,7 @@ _RELABELLING = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze"
 _REARRANGING = {*_RELABELLING, "Transpose"} - {"Cast"}
 _KEEPING_ORDER = {"Identity", "Softmax", "LogSoftmax"}
 _CONVERTING = {"QuantizeLinear", "DequantizeLinear"}
-_LINKS = {"Softmax", "LogSoftmax", "Sigmoid"}
+_FINAL_ACTIVATIONS = {"Softmax", "LogSoftmax", "Sigmoid"}
 
 
 class ChosenOutput(NamedTuple):
@@ -69,7 +69,7 @@ def is_top_k(graph: onnx.GraphProto, output: str) -> bool:
 def logits_behind(graph: onnx.GraphProto, output: str) -> str:
     """Return what enters the softmax or sigmoid that an output comes from, or else the output."""
     node = _producer(graph, _traced_back(graph, output, {*_RELABELLING, *_CONVERTING, "ZipMap"}))
-    if node is None or node.op_type.removeprefix("QLinear") not in _LINKS:
+    if node is None or node.op_type.removeprefix("QLinear") not in _FINAL_ACTIVATIONS:
         return output
     return _traced_back(graph, node.input[0], {"Identity"})
 
@@ -89,7 +89,7 @@ def quantisation_step(graph: onnx.GraphProto, name: str) -> float | None:
 
 def input_quantisation(graph: onnx.GraphProto, name: str) -> QuantisedRange | None:
     """Return the range to which a graph quantises an input before it computes with it."""
-    names, grids = {name}, set()
+    names, quantisers = {name}, set()
     constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if not names.intersection(node.input) or node.op_type == "Shape":
@@ -99,16 +99,19 @@ def input_quantisation(graph: onnx.GraphProto, name: str) -> QuantisedRange | No
             continue
         if node.op_type != "QuantizeLinear" or not constants.keys() >= set(node.input[1:]):
             return None
-        scale, *rest = (numpy_helper.to_array(constants[key]) for key in node.input[1:])
-        if scale.size != 1 or not rest or rest[0].dtype.kind not in "iu":
+        scale, *zero_point = (numpy_helper.to_array(constants[key]) for key in node.input[1:])
+        if scale.size != 1 or not zero_point or zero_point[0].dtype.kind not in "iu":
             return None
-        grids.add((float(scale.item()), int(rest[0].item()), rest[0].dtype))
-    return QuantisedRange(*grids.pop(), may_be_symmetric=True) if len(grids) == 1 else None
+        quantisers.add((float(scale.item()), int(zero_point[0].item()), zero_point[0].dtype))
+    if len(quantisers) != 1:
+        return None
+    return QuantisedRange(*quantisers.pop(), may_be_symmetric=True)
 
 
 def quantised_values(graph: onnx.GraphProto) -> list[str]:
     """Return the names of the values that the graph computes and then rounds to integers."""
     weights = {tensor.name for tensor in graph.initializer}
+    # A QGemm gives floats unless its operands from number 7 on say how to quantise its result.
     return [
         node.output[0]
         for node in graph.node

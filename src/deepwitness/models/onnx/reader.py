@@ -17,7 +17,7 @@ from deepwitness.core.errors import InputError, first_line
 
 
 def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
-    """Return the model, and a SHA-256 of its file followed by any weights that lie beside it."""
+    """Return the model, and a SHA-256 of its file followed by the graph's external weights."""
     content = path.read_bytes()
     try:
         model = onnx.load_model_from_string(content)
@@ -68,7 +68,7 @@ def _nodes(path: Path, nodes: list[onnx.NodeProto], depth: int = 0) -> Iterator[
 
 
 def _sort_nodes(path: Path, graph: onnx.GraphProto) -> None:
-    """Put each node behind those that it reads from, as some converters fail to do."""
+    """Put each node after those that it reads from, as some converters fail to do."""
     producers = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
     earlier = {}
     for index, node in enumerate(graph.node):
@@ -128,7 +128,7 @@ def _check_sizes(path: Path, model: onnx.ModelProto) -> None:
 
 
 def _tensors(path: Path, model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """Yield every tensor that the file stores, wherever it lies."""
+    """Yield every tensor that the file stores, in its graphs and in their nodes' attributes."""
     nodes = _all_nodes(path, model)
     attributes = [attribute for node in nodes for attribute in node.attribute]
     graphs = [model.graph, *(graph for node in nodes for graph in _subgraphs(node))]
@@ -141,7 +141,7 @@ def _tensors(path: Path, model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
 
 
 def _load_external(path: Path, tensor: onnx.TensorProto) -> None:
-    """Read a tensor's values from their file, which must lie in the model's folder."""
+    """Read a tensor's values from their file, which must be in the model's folder."""
     folder = path.parent.resolve()
     try:
         for file in (entry.value for entry in tensor.external_data if entry.key == "location"):

@@ -36,7 +36,7 @@ class Session:
         """`model` is a path, or a serialised model.
 
         On x86 processors without VNNI, sums of 8-bit products can overflow. An `exact` session has
-        slower kernels that do not, and so may answer otherwise than the deployed model.
+        slower kernels that do not, so its answers may differ from the deployed model's.
         """
         self._name, self._model, self.exact = name, model, exact
         self._session: Any = None
@@ -60,6 +60,7 @@ class Session:
         return Session, (self._name, self._model, self.exact)
 
     def run(self, outputs: list[str], feed: dict[str, Array]) -> list[Any]:
+        """Return these outputs, for a `feed` that has the model's inputs by name."""
         options = onnxruntime.RunOptions()
         timer = threading.Timer(FIRST_RUN_SECONDS, setattr, (options, "terminate", True))
         try:
@@ -70,7 +71,8 @@ class Session:
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             timed_out = options.terminate
             cause = f"it took over {FIRST_RUN_SECONDS} s" if timed_out else _cause(error)
-            remedy = "".join(f"\n{text}" for sign, text in _REMEDIES if re.search(sign, str(error)))
+            remedies = [text for pattern, text in _REMEDIES if re.search(pattern, str(error))]
+            remedy = "".join(f"\n{text}" for text in remedies)
             raise InputError(f"ONNX Runtime cannot run {self._name} ({cause}).{remedy}") from None
         finally:
             timer.cancel()
@@ -87,7 +89,7 @@ class Session:
 
     def _open(self) -> Any:
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
+        options.log_severity_level = 4  # Log only fatal errors, since `run` reports the others.
         options.intra_op_num_threads = torch.get_num_threads()
         # Its idle threads would otherwise spin, and take the cores from PyTorch.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -28,6 +28,7 @@ class Signature:
 
     @classmethod
     def of(cls, name: str, graph: onnx.GraphProto, output: onnx.ValueInfoProto) -> Self:
+        """Read the inputs of the model `name`. The shape of `output` helps to find the batch."""
         constants = {tensor.name for tensor in graph.initializer}
         values = [value for value in graph.input if value.name not in constants]
         if not values:
@@ -41,15 +42,17 @@ class Signature:
         axes |= {key: [_Axis()] for key in shapeless}
         # The input that a search varies is most likely one of floats with several axes.
         leading = max(values, key=lambda v: (len(axes[v.name]) > 1, _dtype(v).kind == "f")).name
-        first = axes[leading][0] if len(axes[leading]) > 1 else None
-        if first is not None and not _may_be_batch(first, output):
-            first = None
-        unbatched = {key for key in axes if first is None or not _starts_like(axes[key], first)}
+        batch_axis = axes[leading][0] if len(axes[leading]) > 1 else None
+        if batch_axis is not None and not _may_be_batch(batch_axis, output):
+            batch_axis = None
+        unbatched = {
+            key for key in axes if batch_axis is None or not _starts_like(axes[key], batch_axis)
+        }
         fixed = [axes[key][0].dim_value for key in axes if key not in unbatched]
         batch = 1 if unbatched else next((size for size in fixed if size > 0), None)
         inputs = []
         for value in values:
-            sizes = [_size(axis, first, batch) for axis in axes[value.name]]
+            sizes = [_size(axis, batch_axis, batch) for axis in axes[value.name]]
             shape = tuple(sizes if value.name in unbatched else sizes[1:])
             declared = None if value.name in shapeless else shape
             inputs.append(ModelInput(value.name, _dtype(value), declared))
@@ -57,6 +60,7 @@ class Signature:
 
 
 def undeclared(model: str, name: str) -> InputError:
+    """Return the error for an input whose declared type or shape cannot be used."""
     return InputError(
         f"{model} does not declare its input {name} as a float or integer tensor with a shape.\n"
         "Export it with such an input."

@@ -25,14 +25,14 @@ class SpotCheck:
 
     def __init__(self, usual_outputs: Array, share: float) -> None:
         """`usual_outputs` are the runtime's for a few of the user's inputs. `share` is how far
-        outputs may lie apart, as a share of their size."""
+        outputs may differ, as a share of their size."""
         self._share = share
         self._usual_size = score_scale(_finite(usual_outputs))
         """Near a decision boundary, outputs are small although their rounding errors are not."""
         self._runs = self._nodes_checked = 0
 
     def difference(self, outputs: Tensor, nodes: int, runtime: Callable[[Array], Array]) -> float:
-        """Return how far a run's outputs lie from the runtime's, or 0 if no difference is found.
+        """Return how far a run's outputs are from the runtime's, or 0 if no difference is found.
 
         `nodes` is the number of different nodes that the twin has run so far, and `runtime` gives
         ONNX Runtime's outputs for some rows of the batch.

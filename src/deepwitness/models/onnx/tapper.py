@@ -1,8 +1,9 @@
 """Reading the neurons of an ONNX model that only ONNX Runtime can run.
 
-The values that enter each activation function, called taps, become further outputs of the model.
+The values that enter each activation function, called *taps*, become further outputs of the model.
 That gives no gradients. So it serves only where the model cannot be copied to PyTorch, and for the
-suites that were stored with these neurons.
+suites that were stored with these neurons. A value's `Flow` records the taps and layers that it has
+passed through, and a *feed* has the model's inputs by name.
 """
 
 from collections.abc import Callable
@@ -33,7 +34,7 @@ _ARRANGING = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Identity", "Dropout"),
     *("Cast", "Add", "Sub", "Mul", "Div", "Neg", "Log"),
 }
-"""The operators that only move or scale values, and so do not make an activation hidden."""
+"""The operators that only move or scale values, and so count as no layer after an activation."""
 _OPAQUE = {
     *("LSTM", "GRU", "RNN", "Loop", "Scan", "If", "ThresholdedRelu", "Shrink", "Swish"),
     "QuantizeLinear",
@@ -91,7 +92,8 @@ class Tapper:
                 op = make_activation and make_activation(attributes(node), *constants)
                 source = node.name or node.output[0]
                 flow = survey.add_tap(node.output[0], source, op, torch.from_numpy(entering), flow)
-                # Sizes are known here alone, so this stands for the untapped nodes before it too.
+                # Only taps have known sizes, so the cost of a run is estimated as 4 values for each
+                # tapped one, which includes the untapped nodes before it.
                 survey.add_call(4 * entering.size, max(flow.channels[0], 1))
             elif node.op_type in ("Conv", "ConvTranspose"):
                 flow = flow.computed((weight[0] if weight else 1, False))

@@ -15,18 +15,18 @@ from deepwitness.models.views.links import guess_link
 from deepwitness.models.views.logit_check import SMALLEST_SOFTMAX
 
 AGREEMENT = 1e-3
-"""How far the twin's outputs may lie from the runtime's, as a share of their size."""
+"""How far the twin's outputs may be from the runtime's, as a share of their size."""
 COARSE_AGREEMENT = 2e-2
 """The same where the runtime rounds at places of its own choice: in float16, and in products with
 quantised weights."""
 MOST_STEPS = 2
-"""How many steps a quantised value may lie from the runtime's, given the same operands."""
+"""How many steps a quantised value may be from the runtime's, given the same operands."""
 MEAN_STEPS = 1 / 3
 """The same for a tensor's mean. A twin that rounded down, or shifted values, would have 1/2."""
 NOISE_FACTOR = 4
-"""How many times further apart the two may lie than rounding alone moves either of them."""
+"""How many times further apart the two may be than rounding alone moves either of them."""
 LOGARITHM_FACTOR = 10
-"""The logarithms of probabilities may lie this many times further apart than the probabilities."""
+"""The logarithms of probabilities may be this many times further apart than the probabilities."""
 
 
 class Outputs(NamedTuple):
@@ -63,7 +63,7 @@ def check_steps(name: str, ours: Array, theirs: Array) -> None:
 
 
 def check_output(batches: list[Outputs], is_coarse: bool) -> None:
-    """Compare one output, over all batches."""
+    """Compare one output over all batches, with `COARSE_AGREEMENT` if `is_coarse`."""
     share = COARSE_AGREEMENT if is_coarse else AGREEMENT
     if any(batch.ours.shape != batch.theirs.shape for batch in batches):
         raise TwinError("has another shape of output in PyTorch than in ONNX Runtime")
@@ -73,7 +73,7 @@ def check_output(batches: list[Outputs], is_coarse: bool) -> None:
     ours, unrounded, theirs = (
         np.concatenate([rows.ravel() for rows in kind]) for kind in zip(*batches, strict=True)
     )
-    # A wrong twin lies far from the runtime, though one of the two lies near the unrounded result.
+    # A wrong twin is far from the runtime, though one of the two is near the unrounded result.
     noise = min(np.linalg.norm(ours - unrounded), np.linalg.norm(theirs - unrounded))
     if not np.linalg.norm(ours - theirs) <= NOISE_FACTOR * noise:
         largest = np.abs(ours - theirs).max()

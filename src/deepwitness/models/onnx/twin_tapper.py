@@ -48,8 +48,9 @@ class TwinTapper:
         """Whether the runtime rounds at places that the file does not record."""
         self._scores = list({*outputs, *(logits_behind(model.graph, name) for name in outputs)})
         self._shown = list({*self._quantised, *self._scores})
+        """The values that the runtime shows as further outputs, in order to steer the twin."""
         self._showing_changes_answers = False
-        """Whether the runtime picks other kernels, which round otherwise, to show inner values."""
+        """Whether showing inner values makes the runtime pick kernels that round differently."""
         self.gradient_stops: dict[str, str] = {}
         """For each operator that has stopped a gradient, the name of the first node that did."""
 
@@ -75,7 +76,10 @@ class TwinTapper:
     def tap(
         self, feed: Tensors, arrays: Callable[[], NamedArrays], visit: Visitor, leak: bool
     ) -> Tensors:
-        """Run a batch, and show each tap's values to `visit`. `arrays` gives the runtime's feed."""
+        """Run a batch, and show each tap's values to `visit`.
+
+        `arrays` gives the runtime's feed. With `leak`, a little gradient passes inactive neurons.
+        """
         paths, twin, steer = [""], self._twin, None
         if self.is_steered:
             device = next(iter(feed.values())).device
@@ -159,7 +163,7 @@ def _steering(known: NamedArrays, device: torch.device) -> Adjustment:
     def steer(name: str, values: Tensor) -> Tensor:
         if name not in tensors:
             return values
-        return straight_through(values, lambda own: tensors[name].to(own))
+        return straight_through(values, lambda computed: tensors[name].to(computed))
 
     return steer
 

@@ -1,4 +1,7 @@
-"""Writing a graph as an ONNX model, in float32, with a free batch axis and flat outputs."""
+"""Writing deepwitness's own graph of operators as an ONNX model, which `harden` saves.
+
+The model is in float32, with a free batch axis and flat outputs.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -104,7 +107,7 @@ class _NodeWriter:
                 return self._add("LeakyRelu", x, alpha=op.slope)
             case Relu():
                 return self._add("Relu", x)
-            case Clip() if op.local():
+            case Clip() if op.local():  # Its bounds are the same for all neurons, as ONNX needs.
                 return self._add("Clip", x, float(op.low), float(op.high))
             case Clip():
                 return self._add("Min", self._add("Max", x, op.low), op.high)
@@ -146,5 +149,6 @@ def _window(kernel: Kernel) -> dict[str, Any]:
 
 
 def _alike(first: Callable[..., torch.Tensor], second: Callable[..., torch.Tensor]) -> bool:
+    """Return whether two activations agree from -30 to 30, sampled most densely around 0."""
     points = torch.linspace(-3, 3, 601, dtype=torch.float64).sinh() * 3
     return torch.allclose(first(points), second(points), rtol=1e-6, atol=1e-7)

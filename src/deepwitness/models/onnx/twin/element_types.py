@@ -97,7 +97,10 @@ def round_to_float(values: Tensor, element_type: int, saturate: bool) -> Tensor:
 
 
 def with_unsigned(function: Callable[..., Any], bitwise: bool = False) -> Callable[..., Any]:
-    """Extend an operator to wide unsigned integers, by computing in int64."""
+    """Extend an operator to wide unsigned integers, by computing in int64.
+
+    A `bitwise` operator treats signed and unsigned bits alike, and so takes values from 2^63 on.
+    """
 
     @functools.wraps(function)
     def extended(*operands: Any, **attributes: Any) -> Any:

@@ -27,6 +27,7 @@ class TwinError(InputError):
 
 
 def cannot_run(operators: Iterable[str]) -> TwinError:
+    """Return the error that names the operators which the twin lacks."""
     names = list(dict.fromkeys(operators))
     # Trees and their like have no gradient in any form.
     is_classical = any(name.startswith("ai.onnx.ml.") for name in names)

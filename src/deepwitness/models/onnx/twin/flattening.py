@@ -1,7 +1,8 @@
-"""Reading an ONNX model into a `Graph` that has only operators of the registry.
+"""Reading an ONNX model into a `Graph` that has only operators which can run in PyTorch.
 
-Local functions are inlined. An operator without a rule of its own is replaced by its expansion, or
-by the function body that the standard defines it with.
+Such an operator has a *rule*, which is its function in `OPERATORS`. Any other is replaced by its
+*expansion* in `EXPANSIONS`, which defines it by other operators, or by the function body that the
+standard defines it with. Local functions are inlined.
 """
 
 import re
@@ -137,7 +138,7 @@ class _Reader:
         rule = (EXPANSIONS if expands else OPERATORS)[node.operator]
         if unknown := rule.unknown(node.attributes):
             raise UnsupportedFormError(f"with the attribute {unknown[0]}")
-        if not rule.takes(len(node.inputs) + expands):
+        if not rule.takes(len(node.inputs) + expands):  # An expansion takes an `Emit` first.
             raise UnsupportedFormError(f"with {len(node.inputs)} operands")
         if not expands:
             position, attribute = _TYPE_ATTRIBUTES.get(node.operator, (len(node.inputs), ""))

@@ -42,10 +42,10 @@ class Graph:
     @property
     def captured(self) -> list[str]:
         """Return the names that it reads from the graphs around it."""
-        own = {*self.inputs, *self.constants}
-        own.update(name for node in self.nodes for name in node.outputs)
+        defined = {*self.inputs, *self.constants}
+        defined.update(name for node in self.nodes for name in node.outputs)
         read = [*(name for node in self.nodes for name in node.reads), *self.outputs]
-        return [name for name in dict.fromkeys(read) if name not in own]
+        return [name for name in dict.fromkeys(read) if name not in defined]
 
     def all_nodes(self) -> Iterable[Node]:
         """Yield its nodes, and those of the bodies inside it."""

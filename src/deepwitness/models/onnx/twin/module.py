@@ -50,7 +50,7 @@ class Twin(nn.Module):
 
         Without `rounds`, quantised values are not rounded. `adjust` may replace any node's result,
         and `observe` sees each node. The last entry of `path` is kept set to the name of the
-        running node, for a watcher.
+        running node, so that a caller can name layers.
         """
         if missing := [name for name in self.input_names if name not in inputs]:
             raise InputError(f"the model also takes {', '.join(missing)}.\nGive all its inputs.")

@@ -1,7 +1,7 @@
 """Running an ONNX graph in PyTorch: its nodes become steps, with their constants made beforehand.
 
-Constants and shapes lie on the *host*, which is the CPU. A step runs on a GPU only if one of its
-tensors lies there, so shape arithmetic never makes the host wait. A *body* is a graph inside a
+Constants and shapes are on the *host*, which is the CPU. A step runs on a GPU only if one of its
+tensors is there, so shape arithmetic never makes the host wait. A *body* is a graph inside a
 node, such as a branch of an `If`.
 """
 

@@ -49,6 +49,8 @@ class Emit:
 
 @dataclass(frozen=True)
 class Rule:
+    """The function of an operator or an expansion, with what its signature says."""
+
     function: Callable[..., Any]
 
     @cached_property
@@ -66,6 +68,7 @@ class Rule:
         return [name for name in attributes if name not in self.parameters]
 
     def takes(self, operands: int) -> bool:
+        """Return whether the function takes this many operands."""
         is_variadic = any(p.kind == p.VAR_POSITIONAL for p in self._positional)
         return is_variadic or operands <= len(self._positional)
 

@@ -65,6 +65,7 @@ def fuse_activation(matcher: Matcher, last: Node) -> list[Node] | None:
 
 
 def _fused(group: list[Node], operand: str, operator: str, attributes: dict[str, Any]) -> Node:
+    """Return the node that replaces a group. One that rounds keeps the group as its body."""
     last, gate = group[-1], next(node for node in reversed(group) if node.operator in _GATES)
     if conversions := [node for node in group if node.operator in _CONVERSIONS]:
         if conversions[0].operator == "DequantizeLinear" and conversions[0].inputs[0] == operand:
@@ -95,8 +96,8 @@ def _recognise(
 ) -> tuple[str, dict[str, Any]] | None:
     """Return the activation that these nodes compute from one operand, if there is one."""
     far = torch.tensor([20.0, 100.0, 1e4], dtype=torch.float32)
-    points = torch.cat([torch.linspace(-8, 8, 257, dtype=torch.float32), far, -far])
-    values = {operand: points}
+    arguments = torch.cat([torch.linspace(-8, 8, 257, dtype=torch.float32), far, -far])
+    values = {operand: arguments}
     try:
         for node in nodes:
             Step(node, constants)(values, Run())
@@ -105,8 +106,8 @@ def _recognise(
     computed = values[nodes[-1].outputs[0]].reshape(-1)
 
     def error(activation: tuple[str, dict[str, Any]]) -> float:
-        expected = OPERATORS[activation[0]].function(points, **activation[1])
-        return float(((computed - expected).abs() / (1 + points.abs())).max())
+        expected = OPERATORS[activation[0]].function(arguments, **activation[1])
+        return float(((computed - expected).abs() / (1 + arguments.abs())).max())
 
     best = min(_ACTIVATIONS, key=error)
     return best if error(best) <= _TOLERANCE else None

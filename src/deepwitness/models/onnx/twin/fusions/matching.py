@@ -10,6 +10,8 @@ from deepwitness.models.onnx.twin.graph import Graph, Node
 
 
 class Matcher:
+    """Looks up a graph's constants, and the node that makes each value."""
+
     def __init__(self, graph: Graph, constants: dict[str, Tensor]) -> None:
         self._graph = graph
         self.constants = constants
@@ -25,7 +27,7 @@ class Matcher:
         return node if node and node.operator in operators else None
 
     def only_made_by(self, name: str, *operators: str) -> Node | None:
-        """Return the same, unless a second node reads the value, which a fusion would not save."""
+        """Return `made_by`, unless a second node reads the value, so that fusing saves nothing."""
         return self.made_by(name, *operators) if self._readers[name] == 1 else None
 
     def number(self, name: str) -> float | None:

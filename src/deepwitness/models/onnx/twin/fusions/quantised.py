@@ -83,10 +83,11 @@ def _whole_bias(matcher: Matcher, name: str, scale: Tensor) -> Tensor | None:
     node = matcher.made_by(name, "DequantizeLinear")
     if node is None or not set(node.inputs) <= matcher.constants.keys():
         return None
-    values, own_scale, *zero_point = (matcher.constants[name].float() for name in node.inputs)
+    values, bias_scale, *zero_point = (matcher.constants[name].float() for name in node.inputs)
     if values.dim() != 1:
         return None
-    ratio = own_scale / scale
+    # A ratio that misses 1 only by rounding would spoil the whole numbers.
+    ratio = bias_scale / scale
     return (values - sum(zero_point)) * torch.where((ratio - 1).abs() < 1e-6, 1, ratio)
 
 

@@ -99,7 +99,7 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    """A wholly masked row of attention gives NaN, which the model may replace afterwards."""
+    # A wholly masked row of attention gives NaN, which the model may replace afterwards.
     return with_finite_gradient(torch.softmax(x, axis))
 
 

@@ -66,6 +66,7 @@ _BINARY: dict[str, _Binary] = {
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Give a built-in function a signature, from which the registry reads its operands."""
     return lambda x: function(x)
 
 

@@ -1,6 +1,8 @@
 """Attention layers, computed by PyTorch's fused kernel.
 
-The standard's `Attention` has many more options. With those it runs by its function body.
+The standard's `Attention` has many more options. With those it runs as the function body that the
+standard defines it with. An *expansion* defines an operator by others, which `emit` adds to the
+graph. Operators named `fused.` are not ONNX's: only deepwitness's own rewriting makes them.
 """
 
 import math

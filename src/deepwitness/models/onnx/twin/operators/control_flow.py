@@ -1,4 +1,8 @@
-"""Branches and loops. A body arrives as a function from its inputs to a list of its outputs."""
+"""ONNX's branches and loops in PyTorch.
+
+A *body*, which is a graph inside a node, arrives as a function from its inputs to a list of its
+outputs. The keyword `outputs` is the number of the node's outputs.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import count

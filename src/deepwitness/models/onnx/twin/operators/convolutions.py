@@ -90,7 +90,7 @@ def columns_to_image(
 
 
 def by_rank(name: str, x: Tensor) -> Callable[..., Tensor]:
-    """Return the function of `torch.nn.functional` for a map with as many axes as `x`."""
+    """Return the function of `torch.nn.functional`, such as `conv2d`, for the rank of `x`."""
     if not 3 <= x.dim() <= 5:
         raise UnsupportedFormError(f"over {x.dim() - 2} axes")
     function: Callable[..., Tensor] = getattr(functional, f"{name}{x.dim() - 2}d")

@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""ONNX's normalisation layers in PyTorch. The keyword `outputs` counts a node's outputs."""
 
 import torch
 from torch import Tensor

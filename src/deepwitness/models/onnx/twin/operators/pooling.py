@@ -1,4 +1,7 @@
-"""Pooling over windows and over whole feature maps."""
+"""Pooling over windows and over whole feature maps.
+
+The keyword `outputs` counts a node's outputs. `geometry` holds its strides, dilations and padding.
+"""
 
 import math
 from typing import Any
@@ -35,7 +38,7 @@ def max_pool(
     if outputs == 1:
         return (largest.to(x.dtype),)
     positions = torch.arange(x.numel(), device=x.device)
-    if storage_order:
+    if storage_order:  # The indices then count in column-major order.
         turned = positions.reshape(*x.shape[:2], *reversed(x.shape[2:]))
         positions = turned.permute(0, 1, *reversed(range(2, x.dim())))
     positions = padded(positions.reshape(x.shape), window.before, after).flatten(2)

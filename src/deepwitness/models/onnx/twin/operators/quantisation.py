@@ -2,6 +2,9 @@
 
 PyTorch's integers have no gradients, so quantised values are whole numbers in float32. The gradient
 stops where a value saturates, as it does at the ReLU that the saturation often stands for.
+
+The keyword `rounds` is false in a run that leaves quantised values unrounded. Operators named
+`fused.` are not ONNX's: only deepwitness's own rewriting makes them.
 """
 
 from collections.abc import Callable
@@ -113,7 +116,10 @@ def _rounded_bytes(steps: Tensor, zero_point: Tensor) -> Tensor:
 
 
 def _to_integers(steps: Tensor, zero_point: Parameter, low: int, high: int, rounds: bool) -> Tensor:
-    """Round, shift and saturate in one call, so that a watcher takes no activation to be there."""
+    """Round, shift and saturate in one call.
+
+    The code that watches PyTorch's calls for neurons would otherwise take the clamp for a ReLU.
+    """
     if has_torch_function((steps,)):
         operands = steps, zero_point, low, high, rounds
         result: Tensor = handle_torch_function(_to_integers, (steps,), *operands)
@@ -122,6 +128,7 @@ def _to_integers(steps: Tensor, zero_point: Parameter, low: int, high: int, roun
     return (whole + zero_point).clamp(low, high)
 
 
+# That code goes by a call's name, and this one marks a call that keeps its operand's values.
 _to_integers.__name__ = straight_through.__name__
 
 

@@ -160,6 +160,7 @@ def attention(
 
 @expansion("com.microsoft.DynamicQuantizeLSTM")
 def lstm(emit: Emit, x: str, *operands: Name, **attributes: Any) -> list[str]:
+    # Two weights come first, then five operands of a float LSTM, then each weight's quantisation.
     weights = [
         emit("fused.RecurrentWeights", operands[i], *operands[7 + 2 * i : 9 + 2 * i])
         for i in (0, 1)

@@ -1,4 +1,8 @@
-"""LSTM, GRU and RNN. They run as the cells of PyTorch models do, and so have the same neurons."""
+"""LSTM, GRU and RNN. They run as the cells of PyTorch models do, and so have the same neurons.
+
+A cell's `gate` is the activation of its gates, and `squash` that of its candidate. Its `step` takes
+the input's share of the gates, and returns the next state and the values that count as neurons.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +22,17 @@ from deepwitness.models.pytorch.recurrent import Cell, State, unroll
 
 _GATE_ORDER = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "rnn": (0,)}
 """Where ONNX keeps each of the gates that PyTorch's order lists."""
-_USUAL = {"lstm": ["Sigmoid", "Tanh", "Tanh"], "gru": ["Sigmoid", "Tanh"], "rnn": ["Tanh"]}
-_PLAIN: dict[str, Activation] = {"sigmoid": curves.SIGMOID, "tanh": curves.TANH, "relu": Relu()}
-_OTHERS = "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus"
+_DEFAULT_ACTIVATIONS = {
+    "lstm": ["Sigmoid", "Tanh", "Tanh"],
+    "gru": ["Sigmoid", "Tanh"],
+    "rnn": ["Tanh"],
+}
+_PLAIN_ACTIVATIONS: dict[str, Activation] = {
+    "sigmoid": curves.SIGMOID,
+    "tanh": curves.TANH,
+    "relu": Relu(),
+}
+_OTHER_ACTIVATIONS = "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,12 +107,13 @@ def _layer(kind: str) -> Callable[..., tuple[Tensor, ...]]:
             is_real = torch.arange(sequence.shape[1], device=x.device) < lengths[:, None]
             sequence = torch.cat([sequence, is_real[..., None].to(x.dtype)], 2)
         given = [initial_hidden, initial_cell][: 2 if kind == "lstm" else 1]
-        names = iter(activations or _USUAL[kind] * 2)
+        names = iter(activations or _DEFAULT_ACTIVATIONS[kind] * 2)
         settings = {"alpha": iter(activation_alpha), "beta": iter(activation_beta)}
         outputs, last_states = [], []
         for index in range(len(input_weights)):
-            functions = [_activation(next(names), settings) for _ in _USUAL[kind]]
-            gate, squash = (_clipped(f, clip) for f in (functions[0], functions[:2][-1]))
+            functions = [_activation(next(names), settings) for _ in _DEFAULT_ACTIVATIONS[kind]]
+            gate = _clipped(functions[0], clip)
+            squash = _clipped(functions[0 if kind == "rnn" else 1], clip)
             cell = OnnxCell(
                 kind,
                 *_weights(kind, input_weights, state_weights, biases, index, lengths is not None),
@@ -149,9 +162,11 @@ def _weights(
 
 def _activation(name: str, settings: dict[str, Iterator[float]]) -> Activation:
     """Return an activation by its name. It takes the next alpha and beta, if it has any."""
-    if name.lower() in _PLAIN:
-        return _PLAIN[name.lower()]
-    rule = next((OPERATORS[other] for other in _OTHERS if other.lower() == name.lower()), None)
+    if name.lower() in _PLAIN_ACTIVATIONS:
+        return _PLAIN_ACTIVATIONS[name.lower()]
+    rule = next(
+        (OPERATORS[other] for other in _OTHER_ACTIVATIONS if other.lower() == name.lower()), None
+    )
     if rule is None:
         raise UnsupportedFormError(f"with the activation {name}")
     wanted = {key: next(values, None) for key, values in settings.items() if key in rule.parameters}

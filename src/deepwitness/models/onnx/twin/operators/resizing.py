@@ -35,7 +35,7 @@ class _Axis:
         return (self.new, self.scale, self.crop) != (self.old, 1, (0, 1))
 
     def sources(self, transformation: str) -> Array:
-        """Return where each new position lies on the old axis, in ONNX Runtime's precision."""
+        """Return where each new position falls on the old axis, in ONNX Runtime's precision."""
         new, scale = np.arange(self.new, dtype=np.float32), np.float32(self.scale)
         centred = (new + 0.5) / scale - 0.5
         start, end = self.crop
@@ -123,6 +123,7 @@ def _plan(
     sizes: list[int] | None,
     policy: str,
 ) -> dict[int, _Axis]:
+    """Return how each of the named axes is resized, by its index."""
     indices = [axis % x.dim() for axis in axes or range(x.dim())]
     old = [x.shape[index] for index in indices]
     if sizes:

@@ -1,4 +1,8 @@
-"""The fused operators that ONNX Runtime's optimisers write, as the operators that they join."""
+"""The fused operators that ONNX Runtime's optimisers write, as the operators that they join.
+
+An *expansion* gets the names of its operands. `emit` adds one node to the graph, and returns the
+name of its result.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -66,8 +70,10 @@ def convolution(
 def general_product(emit: Emit, *operands: Name, activation: str = "", **attributes: Any) -> str:
     prefix = "activation_"
     settings = {k.removeprefix(prefix): v for k, v in attributes.items() if k.startswith(prefix)}
-    own = {key: value for key, value in attributes.items() if not key.startswith(prefix)}
-    return _activated(emit, emit("Gemm", *operands, **own), activation, settings)
+    gemm_attributes = {
+        key: value for key, value in attributes.items() if not key.startswith(prefix)
+    }
+    return _activated(emit, emit("Gemm", *operands, **gemm_attributes), activation, settings)
 
 
 @expansion("com.microsoft.SkipLayerNormalization")

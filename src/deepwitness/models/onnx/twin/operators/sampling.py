@@ -53,9 +53,9 @@ def deformable_convolution(
     shifts = offset.reshape(maps, *window.kernel, 2, *size)
     coordinates = []
     for axis, shape in enumerate([(-1, 1, size[0], 1), (1, -1, 1, size[1])]):
-        taps = torch.arange(window.kernel[axis], device=x.device) * window.dilations[axis]
+        kernel_offsets = torch.arange(window.kernel[axis], device=x.device) * window.dilations[axis]
         starts = torch.arange(size[axis], device=x.device) * window.strides[axis]
-        regular = (taps[:, None] + starts - window.before[axis]).reshape(shape)
+        regular = (kernel_offsets[:, None] + starts - window.before[axis]).reshape(shape)
         coordinates.append((regular + shifts[:, :, :, axis]).reshape(maps, 1, -1))
     samples = _bilinear(x.reshape(maps, -1, *x.shape[2:]), *coordinates)
     if mask is not None:
@@ -97,11 +97,16 @@ def roi_align(
     is_centred = (coordinate_transformation_mode or default) == "half_pixel"
     results = [x.new_zeros(0, x.shape[1], output_height, output_width)]
     for box, index in zip(rois * spatial_scale - 0.5 * is_centred, batch_indices, strict=True):
-        rows = _neighbours(box[1], box[3], output_height, sampling_ratio, x.shape[2], is_centred)
-        columns = _neighbours(box[0], box[2], output_width, sampling_ratio, x.shape[3], is_centred)
-        terms = x[index][:, rows[0][..., None, None, None], columns[0]]
-        terms = terms * rows[1][..., None, None, None] * columns[1]
-        samples = rows[0].shape[1] * columns[0].shape[1]
+        rows, row_weights = _neighbours(
+            box[1], box[3], output_height, sampling_ratio, x.shape[2], is_centred
+        )
+        columns, column_weights = _neighbours(
+            box[0], box[2], output_width, sampling_ratio, x.shape[3], is_centred
+        )
+        terms = x[index][:, rows[..., None, None, None], columns]
+        terms = terms * row_weights[..., None, None, None] * column_weights
+        samples = rows.shape[1] * columns.shape[1]
+        # After the channels, the rows and the columns each have the axes (bins, samples, 2).
         within_bins = [2, 3, 5, 6]
         pooled = terms.sum(within_bins) / samples if mode == "avg" else terms.amax(within_bins)
         results.append(pooled[None])

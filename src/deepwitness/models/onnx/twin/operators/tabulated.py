@@ -1,6 +1,6 @@
 """Operators that decode, count or tabulate, so that no gradient passes through them.
 
-They run on the host, in the reference implementation that the `onnx` package ships.
+They run on the CPU, in the reference implementation that the `onnx` package ships.
 """
 
 from collections.abc import Callable

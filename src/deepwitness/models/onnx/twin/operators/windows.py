@@ -10,7 +10,7 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class Window:
-    """Each field has one entry for each spatial axis."""
+    """A sliding window. Each field has one entry for each spatial axis."""
 
     kernel: list[int]
     strides: list[int]
@@ -59,7 +59,7 @@ class Window:
         return extra
 
     def views(self, padded: Tensor) -> Tensor:
-        """Return the windows of a padded map, with their own axes behind all others."""
+        """Return the windows of a padded map, with their own axes after all others."""
         for axis, span in enumerate(self.spans):
             padded = padded.unfold(axis + 2, span, self.strides[axis])[..., :: self.dilations[axis]]
         return padded
