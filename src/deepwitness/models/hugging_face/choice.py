@@ -42,11 +42,14 @@ _UNSUPPORTED_TASKS = {
     "ModelWithProjection": "embedding",
     "ForXVector": "embedding",
 }
-"""The keys are the endings of the architectures' names."""
+"""The tasks that deepwitness cannot test, by the ending of an architecture's name."""
 
 
 def open_hugging_face(name: str, trust: bool, output: str | None = None) -> Source:
-    """Open a folder, or a name on the hub. Its PyTorch weights are preferred to its ONNX files."""
+    """Open a folder, or a name on the hub. Its PyTorch weights are preferred to its ONNX files.
+
+    With `trust`, code that comes with the model may run. `output` names the output with the scores.
+    """
     repository, file = split_hub_name(name) or (name, None)
     if file := file or export_to_run(repository):
         # A large model keeps its weights in a file such as model.onnx_data or model.onnx.data.
@@ -99,7 +102,7 @@ def _takes_more_than_text(model_class: Any) -> bool:
 
 
 def open_export(path: Path, output: str | None, trust: bool) -> Source:
-    """Open an ONNX file, with the configuration and the tokenizer of the folder that it lies in."""
+    """Open an ONNX file, with the configuration and the tokenizer of the folder that it is in."""
     file = OnnxFile(path, output)
     if (folder := folder_around(path)) is None:
         return file

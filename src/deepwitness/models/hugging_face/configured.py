@@ -34,7 +34,7 @@ from deepwitness.models.onnx.file import OnnxFile
 from deepwitness.models.source import Source
 
 _IMAGE_SETTINGS = {"image_processor_type", "image_processor", "image_mean", "do_resize"}
-"""One of these keys tells the file of an image processor from that of an audio model."""
+"""A processor's file with one of these keys is for images, and not for audio."""
 
 
 def configure_export(file: OnnxFile, folder: Path, config: Mapping[str, Any], trust: bool) -> None:
@@ -91,7 +91,12 @@ def _configure_pictures(
     scaling = input_scaling(file.graph, pictures[0].name)
     names = [name for name in (CONFIG, *PROCESSOR_FILES) if (folder / name).is_file()]
     files = {name: (folder / name).read_bytes() for name in names}
-    _attach(file, processor, described, Configuration(_still_to_do(described, scaling), files))
+    _attach(
+        file,
+        processor,
+        described,
+        Configuration(_remaining_normalisation(described, scaling), files),
+    )
 
 
 def configure_module(source: Source, module: nn.Module) -> None:
@@ -125,8 +130,14 @@ def _cropped(size: tuple[int, int], picture: Image) -> Array:
     return np.asarray(resized(picture, size, DEFAULT_METHOD))
 
 
-def _still_to_do(processor: ImageProcessor, scaling: Scaling | None) -> Normalisation | None:
-    """Return how to normalise pixels in 0..1 for a file that starts with this gain and shift."""
+def _remaining_normalisation(
+    processor: ImageProcessor, scaling: Scaling | None
+) -> Normalisation | None:
+    """Return the mean and std that pixels in 0..1 still need, given the file's own `scaling`.
+
+    A file that normalises by itself needs only its range, 0..1 or 0..255. The result is None if
+    the file's scaling is unknown, or is not the processor's.
+    """
     if scaling is None:
         return None
     gain, shift = scaling

@@ -1,4 +1,9 @@
-"""A text classifier that was exported to ONNX, which runs with the tokenizer beside it."""
+"""A text classifier that was exported to ONNX, which runs with the tokenizer beside it.
+
+A *field* is one of the rows that a tokenizer makes of a text, such as the ids or the attention
+mask. A *tap* is one call of an activation function, whose operand holds neurons, and a *survey*
+lists the taps of one run.
+"""
 
 import copy
 from collections.abc import Hashable, Mapping
@@ -106,17 +111,19 @@ class ExportedTextClassifier(Source):
     def survey(self, batch: Batch) -> Survey:
         fields = self._one_text(batch)
         survey = self._file.survey(self._file_batch(fields))
-        survey.taps = [replace(tap, values=self._own(tap.values, fields)) for tap in survey.taps]
+        survey.taps = [
+            replace(tap, values=self._of_first_text(tap.values, fields)) for tap in survey.taps
+        ]
         survey.outputs = None if survey.outputs is None else survey.outputs[:1]
         return survey
 
     def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
         fields = self._one_text(batch)
 
-        def visit_own(key: Hashable, values: Tensor) -> None:
-            visit(key, self._own(values, fields))
+        def visit_first_text(key: Hashable, values: Tensor) -> None:
+            visit(key, self._of_first_text(values, fields))
 
-        return self._file.tap(self._file_batch(fields), visit_own, leak)[:1]
+        return self._file.tap(self._file_batch(fields), visit_first_text, leak)[:1]
 
     def on(self, place: torch.device) -> Self:
         clone = copy.copy(self)
@@ -146,11 +153,12 @@ class ExportedTextClassifier(Source):
         missing = (self._fixed_length or length) - length
         return (missing, 0) if self._encoder.tokenizer.padding_side == "left" else (0, missing)
 
-    def _own(self, values: Tensor, fields: Array) -> Tensor:
+    def _of_first_text(self, values: Tensor, fields: Array) -> Tensor:
         """Return a layer's values for the first text, without those for its padding."""
         texts, _, length = fields.shape
         before, after = self._padding(length)
         padded = before + length + after
+        # An export may merge the axes of texts and of tokens into one.
         if values.dim() == 2 and len(values) == texts * padded != texts:
             return values[before : before + length]
         if values.dim() > 2 and values.shape[:2] == (texts, padded):

@@ -13,7 +13,10 @@ from deepwitness.core.errors import InputError, extra, first_line, untrusted
 def download(
     name: str, trust: bool, model_class: str, processor_class: str = ""
 ) -> tuple[Any, Any]:
-    """Return a model and any processor, loaded by the Transformers classes with these names."""
+    """Return a model and any processor, loaded by the Transformers classes with these names.
+
+    Only with `trust` may the model run code of its own, or have pickled weights.
+    """
     with quiet_transformers(name) as transformers:
         try:
             model, report = getattr(transformers, model_class).from_pretrained(

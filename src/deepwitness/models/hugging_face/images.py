@@ -38,6 +38,8 @@ class _PixelLogits(nn.Module):
 
 
 class ImageClassifier(TorchModule):
+    """A classifier from Transformers or timm, behind the normalisation of its processor."""
+
     kind = "huggingface"
     needs_unit_range = True
 

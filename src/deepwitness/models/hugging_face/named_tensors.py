@@ -19,6 +19,7 @@ class NamedTensorModel(TorchModule):
         self.only_regresses = self.declared_task == "regression"
 
     def expect(self, medium: str | None) -> None:
+        """Refuse texts and audio. `medium` is None for all other data."""
         if medium is not None:
             raise InputError(
                 f"{self.name} gets its tensors from the data by name, and the data is {medium}.\n"

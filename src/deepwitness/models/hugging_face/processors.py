@@ -1,6 +1,6 @@
 """A model's image processor, split into resizing and normalising.
 
-A picture is resized and cropped once, when the data is read. It is normalised on each way into the
+A picture is resized and cropped once, when the data is read. It is normalised on every call of the
 model, so tests are 8-bit pictures.
 """
 
@@ -42,6 +42,7 @@ class Processor:
         return self.resize(_noise(64, 48)).shape[:2] == self.size
 
     def describe(self) -> ImageProcessor:
+        """Return these steps as plain numbers, which can be stored."""
         return ImageProcessor(
             channels=self.order,
             mean=_without_rounding_errors(-self.shift / self.gain),
@@ -64,7 +65,7 @@ class Processor:
 
 def split_processor(name: str, processor: Any) -> Processor:
     """Split an image processor of Transformers, or refuse one that does more than those steps."""
-    # Processors scale and shift in many ways. What they make of plain colours tells how.
+    # Processors scale and shift in many ways. What they make of plain colours shows how.
     colours = (new("RGB", (64, 48), colour) for colour in ("black", "red", "lime", "blue"))
     black, *primaries = (_process(processor, colour).flatten(1).median(1)[0] for colour in colours)
     gains, brightest = (torch.stack(primaries) - black).max(0)

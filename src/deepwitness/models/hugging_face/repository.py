@@ -55,7 +55,7 @@ def folder_around(file: Path) -> Path | None:
 def lasting_location(text: str) -> str:
     """Return a path with its symbolic links resolved, or a name on the hub as it is.
 
-    A file that lies beside its configuration stays there, though the hub's cache makes it a link.
+    A file that is a link, as in the hub's cache, is not followed away from its configuration.
     """
     path = Path(text)
     if not path.exists():

@@ -2,7 +2,8 @@
 
 deepwitness holds a text as a row of code points and a recording as a row of samples, both padded
 with zeros. These classes remove that padding, so the model sees each input as it would see it
-alone.
+alone. A *tap* is one call of an activation function, whose operand holds neurons, and a *survey*
+lists the taps of one run.
 """
 
 import inspect
@@ -46,6 +47,7 @@ class _AudioLogits(nn.Module):
 
     def forward(self, inputs: Tensor) -> Any:
         if self.normalises:
+            # The formula and its epsilon are those of Wav2Vec2FeatureExtractor.
             inputs = (inputs - inputs.mean()) / (inputs.var(correction=0) + 1e-7).sqrt()
         return self.model(inputs).logits
 
@@ -117,6 +119,8 @@ class TextClassifier(_SequenceSource):
 
 
 class AudioClassifier(_SequenceSource):
+    """A classifier that takes the plain waveform, as wav2vec2 does."""
+
     def __init__(self, name: str, model: Any, extractor: Any) -> None:
         if type(extractor).__name__ != "Wav2Vec2FeatureExtractor":
             raise InputError(
@@ -130,7 +134,11 @@ class AudioClassifier(_SequenceSource):
         return super()._call(self._unpadded(torch.from_numpy(inputs)).numpy(), context)
 
     def _unpadded(self, padded: Tensor) -> Tensor:
-        """Return the recording alone. One too short to fill a frame is lengthened with zeros."""
+        """Return the recording alone, lengthened with zeros if it is too short.
+
+        If `END_MARK` shows where it ends, one frame is enough. Otherwise it is padded to
+        `SHORTEST_UNMARKED` seconds, on which stored suites depend.
+        """
         row = padded.detach().cpu().numpy()[0]
         length = len(recording(row))
         least = int(SHORTEST_UNMARKED * self.rate)

@@ -23,8 +23,8 @@ class _Block(nn.Module):
         self.channels = channels
         for number in range(1, self.depth + 1):
             weight = weights[f"conv{number}.weight"]
-            own_stride = stride if number == self.depth - 1 else 1
-            self.add_module(f"conv{number}", _convolution(weight, self.channels, own_stride))
+            layer_stride = stride if number == self.depth - 1 else 1
+            self.add_module(f"conv{number}", _convolution(weight, self.channels, layer_stride))
             self.add_module(f"bn{number}", nn.BatchNorm2d(len(weight)))
             self.add_module(f"act{number}", nn.ReLU())
             self.channels = len(weight)

@@ -34,6 +34,8 @@ class TokenModel(Protocol):
 
 
 class TextEncoder:
+    """Tokenises texts, and runs a model on them in batches that need no padding."""
+
     def __init__(
         self,
         model: TokenModel,
@@ -57,7 +59,7 @@ class TextEncoder:
         self._at_once = 1 if getattr(config, "pad_token_id", None) is None else TEXTS_AT_ONCE
 
     def outputs(self, texts: list[str]) -> NamedArrays:
-        """Return the model's outputs for each text, but for those that differ in size."""
+        """Return the model's outputs for each text, without any whose size depends on the text."""
         tokens = self.encode(texts)
         batches = list(self._batches(tokens))
         calls = [
@@ -117,7 +119,7 @@ class TextEncoder:
         positions = next((number for number in stated if number is not None), -1)
         if positions <= 0:  # XLNet states -1 for no limit, and T5 states nothing.
             return []
-        # RoBERTa and its relatives count positions from behind the padding token's id.
+        # RoBERTa and its relatives count positions from after the padding token's id.
         shifted = positions - (getattr(self._config, "pad_token_id", None) or 0) - 1
         return [positions, shifted] if shifted > 0 else [positions]
 

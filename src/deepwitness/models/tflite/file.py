@@ -1,7 +1,8 @@
-"""The `Source` of a TFLite file, which LiteRT runs.
+"""A TFLite file as a model, which LiteRT runs.
 
-The source takes and returns real numbers. It quantises the inputs of an integer model, and
-dequantises its outputs, with the scales and zero points that the file stores.
+The model takes and returns real numbers. The inputs of an integer model are quantised, and its
+outputs dequantised, with the scales and zero points that the file stores. The *context* is the
+model's inputs other than the one that a search varies.
 
 Gradients and neurons come from the *twin*, which is the model's copy in PyTorch. A *tap* is one
 call of an activation function there, and a *survey* lists the taps of one run.
@@ -42,6 +43,8 @@ _INDICES_OF = {"GATHER": 1, "GATHER_ND": 1, "EMBEDDING_LOOKUP": 0, "ONE_HOT": 0}
 
 
 class TfliteFile(Source):
+    """A TFLite file. `output` names the output that holds the scores."""
+
     kind = "tflite"
     runtime = "LiteRT"
     uses_twin = True
@@ -76,6 +79,7 @@ class TfliteFile(Source):
         self._input_shape: Shape = ()
         self._twins: dict[Any, TfliteTwin] = {}
         self._obstacle: str | None = None
+        """Why the twin cannot be used, if its check has failed."""
         self._place = torch.device("cpu")
         if len(self.inputs) == 1:
             self.choose_input()
@@ -131,7 +135,7 @@ class TfliteFile(Source):
         return import_onnx(translation.model, translation.outputs[self._output], builder, values, 1)
 
     def prepare_taps(self, probes: Batch, stored: dict[str, Any] | None) -> list[str]:
-        """Check the twin on real inputs too. If it fails, `survey` says why."""
+        """Check the twin on `probes`, a few real inputs. If it fails, `survey` says why."""
         first_call = probes[self.calls(len(probes))[0][0]]
         feed = self._feed(to_numpy(first_call.inputs), self.checked_context(first_call.context))
         self._obstacle = None
@@ -188,6 +192,7 @@ class TfliteFile(Source):
         return self._by_input({index: tensors[index].real(results[index]) for index in results})
 
     def _feed(self, inputs: Array, context: NamedArrays) -> dict[int, Array]:
+        """Return the inputs as LiteRT takes them: by call, and in their tensors' types."""
         by_call, tensors = self._by_call(inputs, context), self._network.tensors
         return {index: tensors[index].stored(values) for index, values in by_call.items()}
 

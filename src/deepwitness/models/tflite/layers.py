@@ -20,6 +20,7 @@ FUSED_ACTIVATIONS = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6", 4: "TANH"}
 """The operator that each number of the option `fusedActivationFunction` stands for."""
 _TANH = 4
 _SMALLEST_NORM = 1e-6
+"""LiteRT's L2_NORMALIZATION never divides by less."""
 
 
 def _strides(call: Call) -> list[int]:
@@ -180,7 +181,7 @@ def _arg_extreme(kind: str, call: Call, x: Value, axis: Any) -> Value:
 
 
 def _select(call: Call, condition: Operand, *options: Operand) -> Value:
-    """The first version of SELECT applies a vector of conditions to the first axis."""
+    """Translate the first version of SELECT, which applies a vector of conditions to axis 0."""
     shape = condition.shape + (1,) * (len(call.shape) - condition.ndim)
     return call.writer.elementwise("Where", _in_shape(call, condition, shape), *options)
 

@@ -165,9 +165,9 @@ def _batch_to_space(call: Call, x: Value, block: Any, crops: Any) -> Value:
 
 
 def _source_positions(call: Call, size: int, resized: int) -> Array:
-    """Return where each pixel of a resized axis lies in the original, in float32 as LiteRT has it.
+    """Return where each pixel of a resized axis falls in the original, in float32 as in LiteRT.
 
-    With half-pixel centres, a pixel's own centre lies at its index plus one half.
+    With half-pixel centres, a pixel's own centre is at its index plus one half.
     """
     aligned = call.get("alignCorners") and resized > 1
     scale = np.float32(size - aligned) / np.float32(resized - aligned)

@@ -22,11 +22,13 @@ class Ending:
     """The last operator that does more than reshape or convert."""
     link: str | None
     output_step: float | None
+    """The distance between neighbouring values of the output, if it is quantised."""
     score_step: float | None
     """The quantisation step before the link, or without a link that of the output."""
 
 
 def ending_of(network: Network, output: int) -> Ending:
+    """Return how the model makes the tensor with the index `output`."""
     last, output_step = _traced_back(network, output)
     if last is None or last.name not in _LINKS:
         return Ending(last.name if last else None, None, output_step, output_step)

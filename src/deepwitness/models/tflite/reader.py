@@ -179,7 +179,7 @@ class Network:
         table = schema.Model.GetRootAs(self.content, 0).Subgraphs(0)._tab
         field = table.Pos + table.Offset(_OUTPUTS_FIELD)
         outputs = list(dict.fromkeys([*self.outputs.values(), *tensors]))
-        content = bytearray(self.content + bytes(-len(self.content) % 4))
+        content = bytearray(self.content + bytes(-len(self.content) % 4))  # Lists are aligned.
         struct.pack_into("<I", content, field, len(content) - field)
         return bytes(content + struct.pack(f"<I{len(outputs)}i", len(outputs), *outputs))
 
@@ -187,7 +187,7 @@ class Network:
         name, shape = _text(tensor.name), _integers(tensor.shape)
         buffer = buffers[tensor.buffer]
         data = buffer.data if buffer.data is not None and len(buffer.data) else None
-        if buffer.offset > 1:  # A large model keeps its weights behind the flatbuffer.
+        if buffer.offset > 1:  # A large model keeps its weights after the flatbuffer.
             data = np.frombuffer(self.content, np.uint8, buffer.size, buffer.offset)
         if min(shape, default=0) < 0:
             raise ValueError(f"the tensor {name} has a negative size")

@@ -35,6 +35,7 @@ class Call:
         return getattr(self.options, option, default)
 
     def number(self, value: float) -> Array:
+        """Return a constant in the type of the first result."""
         return np.asarray(value, self.dtype)
 
 
@@ -49,4 +50,5 @@ def constant(operand: Any, role: str) -> Array:
 
 
 def integers(operand: Any, role: str) -> list[int]:
+    """Return a constant operand as a flat list. `role` names it in the error if it is computed."""
     return [int(number) for number in constant(operand, role).ravel()]

@@ -21,7 +21,7 @@ class Session:
     """
 
     def __init__(self, network: Network, watched: Sequence[int] = ()) -> None:
-        """`watched` are the tensors that are to be read beside the model's outputs."""
+        """`watched` has the indices of the tensors to be read beside the model's outputs."""
         self._network, self._watched = network, watched
         self._interpreter: Any = None
         self._shapes: dict[int, tuple[int, ...]] = {}
@@ -96,9 +96,12 @@ def _allocated(interpreter: Any, network: Network, inputs: Mapping[int, Array]) 
 
 
 def _cannot_run(network: Network, error: Exception) -> InputError:
-    foreign = [op.name for op in network.operators if op.name.startswith("the custom")]
-    if foreign and ("custom op" in str(error) or "Flex" in str(error)):
-        unknown = next((name for name in foreign if name.split()[-1] in str(error)), foreign[0])
+    custom_operators = [op.name for op in network.operators if op.name.startswith("the custom")]
+    if custom_operators and ("custom op" in str(error) or "Flex" in str(error)):
+        unknown = next(
+            (name for name in custom_operators if name.split()[-1] in str(error)),
+            custom_operators[0],
+        )
         return InputError(
             f"{network.name} uses {unknown}, which LiteRT does not have.\nConvert the model with "
             "built-in operators only, or give a function that runs it in your own interpreter."

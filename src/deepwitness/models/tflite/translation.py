@@ -51,7 +51,7 @@ class Step:
 @dataclass(frozen=True)
 class Translation:
     model: onnx.ModelProto
-    """Its inputs and outputs have TFLite's shapes, behind an axis that counts the calls."""
+    """Its inputs and outputs have TFLite's shapes, after an axis that counts the calls."""
     inputs: dict[int, str]
     outputs: dict[int, str]
     """`inputs` and `outputs` give the ONNX name for the index of a tensor."""
@@ -118,7 +118,7 @@ def _untranslated(operators: list[str]) -> ViewError:
 
 class _Translator:
     def __init__(self, network: Network, seen: dict[int, Array]) -> None:
-        """`seen` has the tensors of one call in LiteRT, but for the stored constants."""
+        """`seen` has the tensors of one call in LiteRT, except for the stored constants."""
         self._tensors, self._seen = network.tensors, seen
         self.writer = Writer()
         self.values: dict[int, Value] = {}
@@ -180,10 +180,10 @@ class _Translator:
         tensor = self._tensors[index]
         if tensor.type_name not in _ROUNDED_TYPES or len(tensor.scales) > 1:
             raise UnsupportedError(f"with a tensor that is quantised as {tensor.type_name}")
-        grid = tensor.scales[0], tensor.zero_points[0].astype(tensor.dtype)
-        stored = self.writer.elementwise("QuantizeLinear", value, *grid)
+        scale, zero_point = tensor.scales[0], tensor.zero_points[0].astype(tensor.dtype)
+        stored = self.writer.elementwise("QuantizeLinear", value, scale, zero_point)
         self.steps.append(Step(operator, index, _unshaped(stored), rounds=True))
-        return self.writer.elementwise("DequantizeLinear", stored, *grid)
+        return self.writer.elementwise("DequantizeLinear", stored, scale, zero_point)
 
     def _operand(self, index: int) -> Operand | None:
         if index == OMITTED:
@@ -201,6 +201,7 @@ class _Translator:
 
 
 def _unshaped(value: Value) -> str:
+    """Return the ONNX name of a value from before any reshapes."""
     return (value.origin or value).name
 
 

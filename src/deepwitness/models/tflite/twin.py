@@ -20,9 +20,9 @@ from deepwitness.models.tflite.session import Feed, Session
 from deepwitness.models.tflite.translation import Step, translate
 
 FLOAT_ERROR = 1e-3
-"""How far an operator's result may lie from LiteRT's, as a share of the largest value."""
+"""How far an operator's result may be from LiteRT's, as a share of the largest value."""
 ROUNDING_ERROR = 0.05
-"""How far it may lie for an operator that rounds."""
+"""The same share for an operator that rounds."""
 STEPS_OFF = 2
 """A quantised result may also be off by this many steps, since integer kernels round twice."""
 
@@ -35,14 +35,14 @@ class TfliteTwin:
     ) -> None:
         """`shapes` has the shape of each input. Raise `ViewError` if there can be no twin."""
         self._network = network
-        trial = {index: _made_up(network.tensors[index], shapes[index]) for index in shapes}
-        example = {index: values[0] for index, values in trial.items()}
+        feed = {index: _made_up(network.tensors[index], shapes[index]) for index in shapes}
+        example = {index: values[0] for index, values in feed.items()}
         self.translation = translation = translate(network, outputs, example)
         self._rounding = [step for step in translation.steps if step.rounds]
         self._session = Session(network, [step.tensor for step in self._rounding])
         try:
             self._twin = Twin(translation.model)
-            self.check(trial)
+            self.check(feed)
         except TwinError as error:
             raise ViewError(error.finding) from None
 
@@ -59,7 +59,8 @@ class TfliteTwin:
     ) -> dict[int, Tensor]:
         """Return the outputs for real `inputs`. Both have a first axis that counts the calls.
 
-        The last entry of `path` is kept set to the name of the running node.
+        `rounded` is the result of `rounded_values`. The last entry of `path` is kept set to the
+        name of the running node.
         """
 
         def adjust(name: str, result: Tensor) -> Tensor:
@@ -71,14 +72,14 @@ class TfliteTwin:
         results = self._twin(named, adjust=adjust, path=path)
         return {index: results[name] for index, name in self.translation.outputs.items()}
 
-    def check(self, trial: Feed) -> None:
+    def check(self, feed: Feed) -> None:
         """Give each operator LiteRT's operands, and compare its result with LiteRT's.
 
-        Raise `ViewError` where the two differ.
+        `feed` has the stored values of each input. Raise `ViewError` where the two differ.
         """
         steps = {step.value: step for step in self.translation.steps}
         session = Session(self._network, [step.tensor for step in steps.values()])
-        expected = self._values(session, list(steps.values()), trial, torch.device("cpu"))
+        expected = self._values(session, list(steps.values()), feed, torch.device("cpu"))
 
         def compare(name: str, result: Tensor) -> Tensor:
             if name not in steps:
@@ -89,7 +90,7 @@ class TfliteTwin:
 
         inputs = {
             self.translation.inputs[index]: torch.tensor(self._network.tensors[index].real(values))
-            for index, values in trial.items()
+            for index, values in feed.items()
         }
         with torch.no_grad():
             self._twin(inputs, adjust=compare)

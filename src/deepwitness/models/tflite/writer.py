@@ -63,23 +63,23 @@ class Writer:
     def elementwise(self, kind: str, *operands: Any, **attributes: Any) -> Value:
         """Add a node whose operands broadcast against each other."""
         shape = np.broadcast_shapes(*map(_shape, operands))
-        skip = _merged_axes(shape)
+        merged = _merged_axes(shape)
         aligned = []
         for operand in operands:
             missing_axes = len(shape) - len(_shape(operand))
-            sizes = ((1,) * missing_axes + _shape(operand))[skip:]
+            sizes = ((1,) * missing_axes + _shape(operand))[merged:]
             if isinstance(operand, Value):
                 aligned.append(self.reshape(operand, sizes))
             else:
                 aligned.append(operand.reshape(sizes) if np.ndim(operand) else operand)
-        return self.reshape(self.node(kind, aligned, shape[skip:], **attributes), shape)
+        return self.reshape(self.node(kind, aligned, shape[merged:], **attributes), shape)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         shape = tuple(value.shape[axis] for axis in order)
-        skip = _merged_axes(value.shape) if order[0] == 0 else 0
-        perm = [0, *(axis + 1 - skip for axis in order[skip:])]
-        inner = self.reshape(value, value.shape[skip:])
-        return self.reshape(self.node("Transpose", [inner], shape[skip:], perm=perm), shape)
+        merged = _merged_axes(value.shape) if order[0] == 0 else 0
+        perm = [0, *(axis + 1 - merged for axis in order[merged:])]
+        inner = self.reshape(value, value.shape[merged:])
+        return self.reshape(self.node("Transpose", [inner], shape[merged:], perm=perm), shape)
 
     def along(self, kind: str, value: Value, axis: int, *operands: Any, **attributes: Any) -> Value:
         """Add a node that keeps the shape, and takes the axis as an attribute."""
@@ -150,8 +150,8 @@ class Writer:
     def _around(self, value: Value, axes: Sequence[int]) -> tuple[Value, list[int]]:
         """Return a value for a node that works on some axes, and ONNX's numbers of those."""
         axes = [axis % value.ndim for axis in axes]
-        skip = 0 if 0 in axes else _merged_axes(value.shape)
-        return self.reshape(value, value.shape[skip:]), [axis + 1 - skip for axis in axes]
+        merged = 0 if 0 in axes else _merged_axes(value.shape)
+        return self.reshape(value, value.shape[merged:]), [axis + 1 - merged for axis in axes]
 
     def _name(self, operand: Any) -> str:
         if operand is None or isinstance(operand, Value):
