@@ -1,1 +1,1 @@
-"""Users' models: their readers, their runtimes, and the views of them. Internal."""
+"""Reads and runs users' models, and gives access to their neurons. Internal."""

@@ -20,6 +20,7 @@ class FunctionSource(Source):
 
     The function gets a NumPy array, or a tensor if it fails on that. A function of texts gets a
     list. Each further parameter is an input of its own, which the data gives under that name.
+    Together those inputs are the `context`.
     """
 
     kind = "callable"

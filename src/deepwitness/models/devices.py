@@ -58,7 +58,7 @@ class Device:
 
     @property
     def home(self) -> torch.device:
-        """Return where a run keeps its inputs, neuron values and bounds.
+        """Return where a run stores its inputs, neuron values and bounds.
 
         Regions and proofs need float64. MPS has none, so only the model's passes run there.
         """
@@ -100,8 +100,11 @@ class Device:
 
 
 def _checkpointed(run: Callable[[Any], T], inputs: Any) -> T:
-    """Run one piece, and run it again for its gradient, since keeping its values would use up the
-    memory that splitting the batch saves."""
+    """Run one piece of a batch without keeping its intermediate values.
+
+    The backward pass computes them again. Keeping them would use up the memory that splitting the
+    batch saves.
+    """
     varied = inputs.inputs if isinstance(inputs, Batch) else inputs
     if not (isinstance(varied, Tensor) and varied.requires_grad and torch.is_grad_enabled()):
         return run(inputs)

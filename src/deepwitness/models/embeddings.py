@@ -1,4 +1,4 @@
-"""Finding synonyms: the words that lie near a word in an embedding, and that WordNet confirms.
+"""Finding synonyms: the words that are near a word in an embedding, and that WordNet confirms.
 
 Nearness alone is not enough, since a word's opposite is used in the same contexts as the word.
 """
@@ -27,7 +27,8 @@ MOST_WORDS = 100_000
 def synonyms_of(words: Iterable[str], embeddings: str, trust: bool) -> dict[str, list[str]]:
     """Return the synonyms of each word that has some, nearest first.
 
-    `embeddings` is a text file of word vectors, or a Hugging Face encoder.
+    `embeddings` is a text file of word vectors, or a Hugging Face encoder. With `trust`, the
+    encoder may run code of its own.
     """
     wanted = sorted(set(words))
     if Path(embeddings).is_file():
@@ -73,7 +74,7 @@ def _encode_vocabulary(name: str, wanted: list[str], trust: bool) -> tuple[list[
     """
     model, tokenizer = download(name, trust, "AutoModel", "AutoTokenizer")
     words = sorted(word for word in tokenizer.get_vocab() if re.fullmatch("[a-z]{3,}", word))
-    if not {*words} & {*wanted}:
+    if set(words).isdisjoint(wanted):
         return [], np.zeros((0, 1))
     vectors = []
     for start in range(0, len(words), 1024):

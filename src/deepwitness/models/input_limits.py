@@ -18,13 +18,13 @@ limits such as pi are written with few digits."""
 
 
 def require_box_within_limits(model: LoadedModel, lower: Tensor, upper: Tensor, name: str) -> None:
-    """Refuse a box, given by its flat sides, of which any part lies outside the limits."""
+    """Refuse a box, given by its flattened bounds, of which any part is outside the limits."""
     corners = torch.stack([lower, upper]).reshape(2, *model.preprocessing.data_shape)
     _check(model, corners, name, every_row=False)
 
 
 def require_data_within_limits(model: LoadedModel, inputs: Tensor, name: str) -> None:
-    """Refuse data in which some input lies beyond the same limit in every row."""
+    """Refuse data in which some feature is beyond the same limit in every row."""
     _check(model, inputs, name, every_row=True)
 
 
@@ -34,6 +34,7 @@ def _check(model: LoadedModel, inputs: Tensor, name: str, every_row: bool) -> No
     # The network's first activation is the one that clips.
     clip = next(node for node in model.graph.nodes if isinstance(node.op, Activation))
     values = model.graph.run(inputs.double(), clip.operands)[clip.operands[0]]
+    # Clipping minus and plus infinity gives the limits.
     ends = (torch.full_like(values[:1], end) for end in (-torch.inf, torch.inf))
     least, most = (clip.op(end).flatten() for end in ends)
     values = values.flatten(1)

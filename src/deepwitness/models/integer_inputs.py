@@ -14,8 +14,7 @@ SLACK = 1e-3
 
 
 def on_integer_grid(source: Source, data: Dataset) -> Dataset:
-    """Return the data, marked so that tests change it only by whole numbers if the model needs
-    that."""
+    """Return the data, marked to change only by whole numbers if the model takes integers."""
     if source.integer_type is None or data.levels is not None:
         return data
     for start in range(0, len(data), 1024):
@@ -25,7 +24,7 @@ def on_integer_grid(source: Source, data: Dataset) -> Dataset:
 
 
 def check_inputs(source: Source, inputs: Array) -> None:
-    """Refuse inputs, as the model would get them, that its integer type cannot hold."""
+    """Refuse preprocessed inputs that the model's integer type cannot hold."""
     if source.integer_type is None:
         return
     _require_whole(source, inputs, "it would be given")

@@ -1,6 +1,7 @@
 """Finding how the data's axes must be arranged for a model.
 
-A *reading* is one way to arrange them, such as channels first or last.
+A *reading* is one way to arrange them, such as channels first or last. The `source` is the user's
+model, and the *context* is its inputs that no search varies.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ batch for one unbatched input."""
 
 
 def find_reading(source: Source, data_shape: Shape | None, samples: Batch | None) -> Preprocessing:
-    """Return the reading that the model's declared shape leaves, or else one on which it runs."""
+    """Return the only reading that fits the declared shape, or else one on which the model runs."""
     if data_shape and (source.takes_text or source.variable_length):
         return Preprocessing(data_shape, tuple(range(len(data_shape))), data_shape)
     if source.shape is None:
@@ -53,9 +54,10 @@ def _try_readings(
     zeros = Batch(torch.zeros((1, *candidates[0].data_shape), dtype=torch.float32))
     example = (samples or zeros)[[0] * PROBE_BATCH]
     errors: list[InputError] = []
+    preferred_first = sorted(candidates, key=lambda reading: reading.order != source.axis_order)
     declared = source.batch
     for batch in dict.fromkeys([declared, declared or 1]):
-        for reading in sorted(candidates, key=lambda reading: reading.order != source.axis_order):
+        for reading in preferred_first:
             source.batch = batch
             inputs = reading(example.inputs.numpy())
             try:

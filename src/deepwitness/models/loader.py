@@ -1,4 +1,4 @@
-"""Loading a model in the *view* that sees most of it, and that is checked to compute the same.
+"""Loading a model in the best *view*, or way of running it, that agrees with the original.
 
 The views are tried in turn: deepwitness's own graph; the *tapped* view, which reads the neurons
 while the model runs; and a black box. *Probes* are the few inputs on which a view is compared with
@@ -155,10 +155,10 @@ def _best_view(
         except ViewError as error:
             reasons.append(str(error))
     link = source.link
-    if not link:
-        link = (
-            stored["link"] if stored else guess_link(run_original(source, preprocessing, samples))
-        )
+    if not link and stored:
+        link = stored["link"]
+    elif not link:
+        link = guess_link(run_original(source, preprocessing, samples))
     if not task.has_classes and outputs.dtype.kind not in "fiub":
         raise InputError(f"{source.name} answers with names, not numbers.\nLeave --tolerance out.")
     if link == "logits" or not task.has_classes:
@@ -232,6 +232,7 @@ def has_gradients(model: LoadedModel, inputs: Batch | Tensor) -> bool:
             points = batch.inputs.clone().requires_grad_()
             scores = model.run_for_gradients(batch.with_inputs(points)).scores
             assert scores is not None
+            # Unequal weights, since the plain sum of probabilities is constant.
             weights = torch.linspace(1, 2, scores.shape[1]).to(scores)
             (gradient,) = torch.autograd.grad((scores * weights).sum(), points)
             if gradient.nan_to_num(0, 0, 0).any():
@@ -251,7 +252,7 @@ def _limitation_notes(reasons: list[str], ruled_out: str) -> list[str]:
 
 
 def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
-    """Return how far a view's outputs lie from the original's, or raise `ViewError` if too far."""
+    """Return the largest gap between a view's outputs and the original's, or raise `ViewError`."""
     batches = probes.split(model.batch_size)
     viewed = torch.cat([model.view_outputs(batch) for batch in batches]).double().numpy()
     original = run_original(model.source, model.preprocessing, probes).astype(np.float64)

@@ -1,4 +1,7 @@
-"""Inputs for a look at a model without any data, as `inspect` takes."""
+"""Makes up inputs, so that `inspect` can run a model without any data.
+
+The *context* is the model's other inputs, such as a mask, which no search varies.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 
 
 def made_up_samples(source: Source, preprocessing: Preprocessing) -> Batch:
+    """Return four random inputs, the same on every call, with a context on which the model runs."""
     generator = torch.Generator().manual_seed(0)
     inputs = torch.rand((4, *preprocessing.data_shape), generator=generator, dtype=torch.float32)
     if source.integer_type is not None:
@@ -28,7 +32,7 @@ def made_up_samples(source: Source, preprocessing: Preprocessing) -> Batch:
 
 
 def made_up_context(source: Source, inputs: Array) -> Context:
-    """Return a context on which the model runs, for a look at it without any data.
+    """Return a context of zeros and ones on which the model runs without giving NaN.
 
     Whether a mask hides a position with 1 or with 0 differs between models, so both are tried.
     """
@@ -41,6 +45,7 @@ def made_up_context(source: Source, inputs: Array) -> Context:
             )
     if not entries:
         return {}
+    # Beyond four inputs the fills repeat, which limits this to 16 runs.
     for fills in product((1, 0), repeat=min(len(entries), 4)):
         context = {
             entry.name: np.full((len(inputs), *entry.shape), fills[index % 4], entry.dtype)  # type: ignore[misc]

@@ -53,7 +53,7 @@ class ModelError(InputError):
         super().__init__(f"{finding}\n{remedy}" if remedy else finding)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return InputError, self.args
+        return InputError, self.args  # From a worker process, only the message comes back.
 
 
 class ShapeError(ModelError):
@@ -65,7 +65,11 @@ class ShapeError(ModelError):
 
 
 def model_error(failure: str, error: BaseException, has_context: bool = False) -> ModelError:
-    """Return our error for an exception from a model. `failure` says what could not be done."""
+    """Return our error for an exception from a model.
+
+    `failure` says what could not be done. `has_context` says whether the model has further inputs
+    beside the one that a search varies.
+    """
     if _ABOUT_INTEGERS.search(str(error)) and has_context:
         return ModelError(
             f"{failure}, because it takes integer ids ({first_line(error)}).",

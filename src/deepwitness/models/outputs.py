@@ -28,7 +28,7 @@ def unknown_output(model: str, wanted: str, names: Sequence[str]) -> InputError:
 
 
 def with_output_or_only(load: Callable[[str | None], Loaded], output: str | None) -> Loaded:
-    """Load a second model with the first one's `--output`, or with its only output.
+    """Load a model to compare with, using the tested model's `--output` or else its only output.
 
     An export often keeps just the scores, and gives them a name of its own.
     """
@@ -98,7 +98,7 @@ class OutputChoice:
         self.wanted = wanted
         self.name: str | None = None
         self._label: str | None = None
-        """The output that holds the label, where the scores were taken in its place."""
+        """The name of the output that holds the label, if its scores were picked instead."""
 
     @property
     def stands_for_label(self) -> bool:
@@ -106,7 +106,10 @@ class OutputChoice:
         return self._label is not None
 
     def pick(self, model: str, outputs: dict[str, Any], keep_label: bool) -> tuple[str, list[str]]:
-        """Return the output's name, and on the first call a note if there was a choice."""
+        """Return the output's name, and on the first call a note if there was a choice.
+
+        If that output is the argmax of another, the other is picked, unless `keep_label` is set.
+        """
         name, notes = choose_output(model, outputs, self.name or self.wanted)
         if self.name is None and self.wanted is None and not keep_label:
             scores = next((key for key in outputs if _is_argmax(outputs[name], outputs[key])), None)

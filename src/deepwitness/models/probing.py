@@ -1,4 +1,8 @@
-"""Trial runs that show whether a model is random, and how it treats a batch."""
+"""Trial runs that show whether a model is random, and how it treats a batch.
+
+The `source` is the user's original model. The *probes* are the first few samples of the data, and
+the *context* is the model's inputs that no search varies.
+"""
 
 import math
 
@@ -15,7 +19,7 @@ from deepwitness.models.views.links import guess_link
 from deepwitness.models.views.logit_check import SMALLEST_SOFTMAX
 
 AGREEMENT = 1e-3
-"""How far outputs may lie from the original's and still agree, as a share of their size."""
+"""How far outputs may be from the original's and still agree, as a share of their size."""
 PROBES = 8
 """How many inputs, and how many random mixtures of them, a model or its import is checked on."""
 
@@ -50,7 +54,7 @@ def _require_finite(source: Source, outputs: Array) -> Array:
 
 
 def _noise(source: Source, preprocessing: Preprocessing, probes: Batch, outputs: Array) -> float:
-    """Return how far a second run lies from the first, or 0 if that is rounding at most."""
+    """Return by how much a second run differs from the first, or 0 if that is rounding at most."""
     again = run_original(source, preprocessing, probes)
     if _same(again, outputs, 1e-5):
         if guess_link(outputs) not in ("softmax", "sigmoid"):
@@ -59,7 +63,9 @@ def _noise(source: Source, preprocessing: Preprocessing, probes: Batch, outputs:
         again, outputs = (np.log(run.clip(min=SMALLEST_SOFTMAX)) for run in (again, outputs))
         if np.allclose(again, outputs, rtol=0.01, atol=0.01):
             return 0.0
-    return float(np.nan_to_num(np.abs(again - outputs)).max()) if again.dtype.kind == "f" else 0.1
+    if again.dtype.kind != "f":
+        return 0.1  # Labels have no distance, so a nominal one marks the model as random.
+    return float(np.nan_to_num(np.abs(again - outputs)).max())
 
 
 def _check_batch_of_one(source: Source, preprocessing: Preprocessing, one_input: Batch) -> None:

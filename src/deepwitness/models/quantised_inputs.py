@@ -22,6 +22,8 @@ FEWEST_STEPS = 4
 
 @dataclass(frozen=True)
 class QuantisedRange:
+    """The real numbers from `low` to `high`, `step` apart, that a quantised input can hold."""
+
     step: float
     zero_point: int
     dtype: np.dtype[Any]
@@ -42,7 +44,7 @@ class QuantisedRange:
         return f"values from {self.low:.4g} to {self.high:.4g}, quantised to {self.dtype.name}"
 
     def pixel_range(self) -> tuple[float, float] | None:
-        """Return the values for a black and a white pixel, or None if the range does not tell."""
+        """Return the values for a black and a white pixel, or None if the range leaves it open."""
         if self.may_be_symmetric and abs(self.low + self.high) < 1.5 * self.step:
             # Only the largest magnitude shows, so pixels are taken to start at 0, as for floats.
             whites = [white for white in (1.0, WHITE) if 0.6 < self.high / white < 1.02]
@@ -71,7 +73,7 @@ class QuantisedRange:
 
 
 def pixel_normalisation(ends: tuple[float, float], brightest: float) -> tuple[float, float]:
-    """Return the mean and the std that take data from 0..`brightest` to these `ends`."""
+    """Return the mean and the std that map 0..`brightest` to `ends`, the black and white."""
     black, white = ends
     std = brightest / (white - black)
-    return 0.0 - black * std, std
+    return 0.0 - black * std, std  # A plain minus sign would give a mean of -0.0.

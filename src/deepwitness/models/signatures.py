@@ -37,7 +37,8 @@ class Signature:
         )
 
     def call(self, function: Callable[..., Any], tensors: Mapping[Any, Any]) -> Any:
-        """Call the function with these inputs, by position as far as they follow each other."""
+        """Call the function with these inputs: by position until one is left out, then by
+        keyword."""
         if not self.parameters:
             return function(*tensors.values())
         keywords, positional = dict(tensors), []

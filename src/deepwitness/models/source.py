@@ -2,7 +2,8 @@
 
 A *view* is a way to see inside that model: as deepwitness's own graph, by reading its neurons while
 it runs, or not at all. A *tap* is one call of an activation function, whose operand holds neurons,
-and a *survey* lists the taps of one run. The *context* is the inputs that no search varies.
+and a *survey* lists the taps of one run. The *context* is the inputs that no search varies. The
+*task*, such as classification, turns the model's outputs into answers.
 """
 
 import hashlib
@@ -37,9 +38,9 @@ from deepwitness.models.quantised_inputs import QuantisedRange
 from deepwitness.models.views.taps import Survey, Visitor
 
 NEURON_RULES = 2
-"""Under version 1, an activation that is written out in several calls counts by its parts, a
-channel is active above 0 whatever its activation function is, and nothing counts behind a slice
-of a mask."""
+"""The current version of the rules that say what a neuron is. Older suites use version 1, in which
+an activation that is written out in several calls counts by its parts, a channel is active above 0
+whatever its activation function is, and nothing counts behind a slice of a mask."""
 NO_ARRAYS: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -128,7 +129,7 @@ class Source(ABC):
     uses_twin = False
     """Whether `tap` runs a copy in PyTorch, its twin, in place of the model's own runtime."""
     is_rounded = False
-    """Whether its runtime rounds so coarsely that `prepare_taps` has a check of its own."""
+    """Whether it rounds so coarsely that `prepare_taps` checks the twin, in place of the loader."""
     needs_pairs = False
     """Whether it fails on a batch of one, as after `squeeze()`. A lone input is then run twice."""
     link: str | None = None
@@ -150,7 +151,7 @@ class Source(ABC):
         return tuple(entry.name for entry in self.inputs)
 
     def for_input(self, name: str | None) -> "Source":
-        """Return the form of the model that has this input, which may lie behind its tokenizer."""
+        """Return the form of the model that has this input, such as the one without a tokenizer."""
         return self
 
     def choose_input(
@@ -322,7 +323,7 @@ class Source(ABC):
     def prepare_taps(self, probes: Batch, stored: dict[str, Any] | None) -> list[str]:
         """Get ready for `survey` and `tap`, given a few inputs in the model's layout.
 
-        `stored` is a suite's description of the model. Return the reasons why the taps fall short,
+        `stored` is a suite's description of the model. Return the reasons why the taps are limited,
         each of which completes the sentence "The model ...".
         """
         return []
@@ -335,7 +336,7 @@ class Source(ABC):
         """Run one batch, show what enters each activation to `visit`, and return the outputs.
 
         The outputs are what the task reads, in the shape (N, outputs). With `leak`, a little
-        gradient passes inactive neurons. The batch may lie on any device.
+        gradient passes inactive neurons. The batch may be on any device.
         """
         raise ViewError("is a black box")
 

@@ -62,7 +62,7 @@ def open_source(
     """
     if isinstance(model, Source):
         return model
-    # A URL whose scheme is mistyped is refused there too, in a message that does not quote it.
+    # `ServedModel` also refuses a URL with a mistyped scheme, without quoting any secret in it.
     mistyped = isinstance(model, str) and "/v2/models/" in model and not Path(model).exists()
     if (is_url(model) or mistyped) and weights is None:
         # Only runs on a served model pay for the import of urllib3.
@@ -173,9 +173,10 @@ def _file_kind(path: Path) -> str:
         return "tflite"
     if kind := archive_kind(path):
         return kind
-    with suppress(Exception), zipfile.ZipFile(path) as archive:  # Damage is for a reader to name.
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # Its reader reports any damage.
         if "config.json" in archive.namelist():
             return "keras"
+    # A pickle starts with the opcode PROTO and the number of its protocol.
     pickled = head[:1] == b"\x80" and head[1:2] in (b"\2", b"\3", b"\4", b"\5")
     return "pickle" if pickled else _SUFFIXES.get(path.suffix.lower(), "onnx")
 

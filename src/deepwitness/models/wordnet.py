@@ -34,20 +34,20 @@ class WordNet:
     def are_synonyms(self, first: str, second: str) -> bool:
         """Return whether two lower-case words share a usual meaning in the same inflection, and
         are neither antonyms nor forms of one word. A word that WordNet lacks has no synonyms."""
-        left, right = self._readings(first), self._readings(second)
+        left, right = self._analyses(first), self._analyses(second)
         lemmas = [frozenset((a, b)) for _, a, _ in left for _, b, _ in right]
         if any(len(pair) == 1 or pair in self._antonyms for pair in lemmas):
             return False
         return bool(self._senses(left) & self._senses(right))
 
-    def _senses(self, readings: list[tuple[str, str, str]]) -> set[tuple[int, str]]:
+    def _senses(self, analyses: list[tuple[str, str, str]]) -> set[tuple[int, str]]:
         return {
             (meaning, inflection)
-            for part, lemma, inflection in readings
+            for part, lemma, inflection in analyses
             for meaning in self._meanings.get((part, lemma), ())
         }
 
-    def _readings(self, word: str) -> list[tuple[str, str, str]]:
+    def _analyses(self, word: str) -> list[tuple[str, str, str]]:
         """Return each (part of speech, lemma, inflection) that the word could be."""
         lemmas = [*self._irregular.get(word, ())]
         for part, endings in _REGULAR_ENDINGS.items():
@@ -57,6 +57,7 @@ class WordNet:
                         (part, word.removesuffix(ending) + suffix) for suffix in replacements
                     ]
         inflected = [(part, lemma, _inflection(part, word)) for part, lemma in lemmas]
+        # The word may itself be the lemma of a noun, verb, adjective or adverb ("r").
         return [(part, word, "none") for part in "nvar"] + inflected
 
 

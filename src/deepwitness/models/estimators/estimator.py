@@ -22,8 +22,11 @@ from deepwitness.tasks.choice import unsupported_task
 
 
 class Estimator(FunctionSource):
-    """Wraps any object with a `predict` method. That decides the label, and any scores only guide
-    the search."""
+    """Wraps any object with a `predict` method.
+
+    That method decides the label, and any scores only guide the search. `link` says what the scores
+    are: `softmax` for probabilities, or `logits`.
+    """
 
     kind = "scikit-learn"
     runtime = "scikit-learn"
@@ -72,8 +75,7 @@ class Estimator(FunctionSource):
         return self._table(_widened(inputs))
 
     def _predict(self, inputs: Array) -> Any:
-        """Return a score per class, shape (N, classes), or the predictions if there are no
-        scores."""
+        """Return a score per class, shape (N, classes), or the predictions if it has no scores."""
         table = inputs if self.takes_text else self._table(inputs)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "X does not have valid feature names")
@@ -107,7 +109,7 @@ class Estimator(FunctionSource):
             raise
 
     def _table(self, inputs: Array) -> Any:
-        """Return the inputs as the estimator was fitted on them: as cells, or still encoded."""
+        """Return the inputs in the estimator's form: as table cells, or as numeric features."""
         return self._decoder.table(inputs) if self._decoder else inputs
 
     @cached_property
@@ -121,9 +123,9 @@ class Estimator(FunctionSource):
 
 
 def _widened(values: Array) -> Array:
-    """Convert float32 to the float64 of the decimal that it was read from: 0.1, not
-    0.10000000149."""
+    """Convert float32 to the float64 of the decimal it was read from: 0.1, not 0.10000000149."""
     wide = values.astype(np.float64)
+    # Round to float32's seven digits. 1e22 is the largest power of ten that is exact in float64.
     scale = 10.0 ** (6 - np.floor(np.log10(np.abs(wide) + (wide == 0)))).clip(0, 22)
     short = (wide * scale).round() / scale
     return np.where(short.astype(np.float32) == values, short, wide)

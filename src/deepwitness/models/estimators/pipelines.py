@@ -21,9 +21,9 @@ class _ColumnOrigin:
 
     position: int
     direct: bool = True
-    """Whether the earlier steps have at most filled in its gaps."""
+    """Whether the earlier steps have at most filled in its missing values."""
     fill: Value = None
-    """The constant with which an imputer fills its gaps."""
+    """The constant with which an imputer fills in its missing values."""
 
 
 _Origins = list[_ColumnOrigin | None]
@@ -31,7 +31,7 @@ _Origins = list[_ColumnOrigin | None]
 
 
 def describe_inputs(estimator: Any) -> EstimatorInputs | None:
-    """Return what an estimator says about its columns, or None if it does not count them."""
+    """Return what an estimator says about its columns, or None if it lacks `n_features_in_`."""
     if not (width := getattr(estimator, "n_features_in_", None)):
         return None
     encodings: dict[int, Encoding] = {}
@@ -115,8 +115,8 @@ def _branches(transformer: Any) -> list[tuple[str, Any, list[int]]]:
 
 
 def _wrapped(step: Any) -> list[Any]:
-    """Return the fitted estimators to which a search, an ensemble or the like hands its input."""
-    if hasattr(step, "estimators_features_"):  # Each member of a bag gets other columns.
+    """Return the fitted estimators to which a grid search or an ensemble hands its input."""
+    if hasattr(step, "estimators_features_"):  # In bagging, each member gets other columns.
         return []
     candidates = []
     for name in ("best_estimator_", "estimator_", "regressor_", "_preprocessor", "estimator"):

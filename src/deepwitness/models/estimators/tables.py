@@ -160,6 +160,7 @@ def _values_of_names(column: Column, encoding: Encoding | None) -> list[Value]:
 
 
 def _numbers(column: Column, span: range, features: Array) -> Array:
+    """Decode a numeric column. If it has `gaps`, its second feature marks the missing values."""
     numbers = features[:, span[0]]
     if column.gaps:
         return np.where(features[:, span[1]] > 0.5, math.nan, numbers)

@@ -29,8 +29,10 @@ class _Dense(nn.Module):
 
 
 class NNet(nn.Module):
-    """Clips and normalises the inputs, runs the layers, and scales the outputs back, as the
-    format's own evaluator does."""
+    """An `.nnet` network, computed as by the format's own evaluator.
+
+    It clips and normalises the inputs, runs the layers, and scales the outputs back.
+    """
 
     minima: Tensor
     maxima: Tensor

@@ -18,6 +18,8 @@ from deepwitness.models.formats.stored_network import StoredNetwork
 
 @dataclass(eq=False)
 class _Node:
+    """One node of the file: a weighted sum, or the maximum, of the nodes that it `reads`."""
+
     kind: str
     reads: list["_Node"] = field(default_factory=list, repr=False)
     weights: list[float] = field(default_factory=list)
@@ -78,6 +80,8 @@ class _Pool(nn.Module):
 
 
 class Rlv(nn.Module):
+    """Runs the layers of an `.rlv` network, and returns its outputs in the file's order."""
+
     order: Tensor | None
 
     def __init__(self, path: Path, layers: list[list[_Node]], outputs: list[_Node]) -> None:
@@ -107,8 +111,7 @@ class Rlv(nn.Module):
 
 
 def read_rlv(path: Path) -> StoredNetwork:
-    """Read the network alone. Its outputs are the computed nodes that no node reads, in file
-    order."""
+    """Read the network without its property. Its outputs are the nodes that no node reads."""
     with reading(path):
         nodes, _ = _parse(read_lines(path, comment="#"))
         outputs = _outputs(nodes)

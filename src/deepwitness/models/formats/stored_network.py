@@ -26,7 +26,7 @@ class StoredNetwork:
     task: str | None = None
     """What the file's loss was made for: `classification`, `multilabel` or `regression`."""
     original: Callable[[Any], Any] | None = None
-    """The model in its own runtime, if that is at hand. It then has the last word on failures.
+    """The model in its own runtime, if that is at hand. It then confirms each failure.
     It takes the same argument as the module."""
     inputs: tuple[ModelInput, ...] = ()
     """The inputs, if the file names them."""

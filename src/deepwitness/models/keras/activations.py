@@ -1,4 +1,7 @@
-"""Translates Keras's activation functions, and the layers that only apply one."""
+"""Translates Keras's activation functions, and the layers that only apply one.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, and returns its forward function.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -85,7 +88,7 @@ def pointwise(spec: LayerSpec, key: str, default: str) -> Activation:
     else:
         name = value["config"] if isinstance(value["config"], str) else value["class_name"]
         spec.refuse(f"the custom {key} {name!r:.40}")
-    return LINEAR
+    return LINEAR  # A placeholder: `refuse` only records the feature, and the error comes later.
 
 
 def _relu(spec: LayerSpec) -> Activation:

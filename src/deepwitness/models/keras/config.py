@@ -24,9 +24,11 @@ class TensorReference:
 
 
 def parse_config(name: object, text: str | bytes) -> Any:
+    """Parse the JSON, with Keras's wrappers undone. `name` names the file in an error."""
     try:
         return json.loads(text, object_hook=_untag)
     except RecursionError:
+        # This raises the usual error for a file that is nested too deeply.
         limits.check_nesting(f"the configuration in {name}", limits.NESTING + 1)
         raise
 

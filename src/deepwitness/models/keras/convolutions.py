@@ -1,4 +1,8 @@
-"""Translates plain, depthwise, separable and transposed convolutions of `rank` spatial axes."""
+"""Translates plain, depthwise, separable and transposed convolutions of `rank` spatial axes.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, declares its weights, and returns
+its forward function.
+"""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,8 @@
-"""Translates dense layers, embeddings and multi-head attention."""
+"""Translates dense layers, embeddings and multi-head attention.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, declares its weights, and returns
+its forward function.
+"""
 
 import math
 

@@ -21,6 +21,8 @@ _TRAINING_STATE = r"(^|[/\\])_?(optimizer|\w*metrics\w*|loss\w*|seed_generator)(
 
 @dataclass(frozen=True)
 class SavedModel:
+    """What a Keras file holds: the model's configuration, its weights and how it was compiled."""
+
     config: Any
     version: int
     """The major version of the Keras that saved it."""
@@ -33,7 +35,7 @@ class SavedModel:
 
 
 def read_saved(path: Path) -> SavedModel:
-    """Read a model's configuration and weights. The file's first bytes tell its format."""
+    """Read a model's configuration and weights. The file's first bytes show its format."""
     readers = {b"\x89HDF": _read_h5, b"PK\x03\x04": _read_zip}
     try:
         with path.open("rb") as file:

@@ -32,8 +32,12 @@ class Contents:
 
 
 def read_hdf5(name: object, content: bytes, file_size: int, skip: str) -> Contents:
-    """Read all paths that do not match `skip`. The user's `file_size` limits what is unpacked."""
+    """Read the HDF5 file in `content`, without the paths that match the pattern `skip`.
+
+    `name` and `file_size` are those of the user's file, whose size limits what is unpacked.
+    """
     output = _run(name, content, limits.unpacked_limit(file_size), skip)
+    # The child writes one line of JSON, and then the bytes of the arrays that the line lists.
     offset = output.index(b"\n") + 1
     header = json.loads(output[:offset])
     limits.check_unpacked(name, header.get("unpacked", 0), file_size)

@@ -15,7 +15,9 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-_NEEDED = re.compile(r"model_config|training_config|keras_version|backend|(layer|weight)_names\d*")
+_NEEDED_ATTRIBUTES = re.compile(
+    r"model_config|training_config|keras_version|backend|(layer|weight)_names\d*"
+)
 
 
 class _OutsideError(Exception):
@@ -35,6 +37,7 @@ def dump(content: bytes, limit: int, skip: str, out: IO[bytes]) -> None:
 
 
 def _read(file: Any, limit: int, skip: re.Pattern[str]) -> tuple[dict[str, Any], list[Any]]:
+    """Return the JSON header and the arrays, or only the unpacked size if that is too large."""
     objects = dict(_walk(file, skip))
     datasets = {path: item for path, item in objects.items() if isinstance(item, h5py.Dataset)}
     for path, item in datasets.items():
@@ -48,7 +51,11 @@ def _read(file: Any, limit: int, skip: re.Pattern[str]) -> tuple[dict[str, Any],
     arrays = {path: np.asarray(item[()], item.dtype) for path, item in numeric.items()}
     header = {
         "attributes": {
-            path: {key: _text(item.attrs[key]) for key in item.attrs if _NEEDED.fullmatch(key)}
+            path: {
+                key: _text(item.attrs[key])
+                for key in item.attrs
+                if _NEEDED_ATTRIBUTES.fullmatch(key)
+            }
             for path, item in objects.items()
             if isinstance(item, h5py.Group)
         },
@@ -81,7 +88,7 @@ def _walk(file: Any, skip: re.Pattern[str]) -> Iterator[tuple[str, Any]]:
 def _unpacked_bytes(dataset: Any) -> int:
     """Return the memory that reading takes. A chunk is unpacked whole, however small its data."""
     values = max(math.prod(dataset.shape or ()), math.prod(dataset.chunks or ()))
-    return int(values * max(dataset.dtype.itemsize, 4))
+    return int(values * max(dataset.dtype.itemsize, 4))  # Weights are converted to float32.
 
 
 def _text(value: Any) -> Any:

@@ -52,7 +52,7 @@ class Layer(nn.Module):
         self.inputs: tuple[ModelInput, ...] = ()
         """The inputs of a model or an input layer, if the configuration names them."""
         self.output_aliases: dict[str, str] = {}
-        """For a model that returns a dict: the key of each output layer."""
+        """Maps each output layer's name to its key, for a model that returns a dict."""
         self.call_count = 1
         """The number of layers that one call runs, this one included."""
 

@@ -68,8 +68,8 @@ def keras_source(model: Any, output: str | None) -> Source:
     source: Source
     name: str = model.name
     if network := _translated(model):
-        judged = replace(network, original=partial(_predict, model))
-        source = TorchModule.of(judged, "keras", name, output)
+        with_original = replace(network, original=partial(_predict, model))
+        source = TorchModule.of(with_original, "keras", name, output)
     elif isinstance(model, nn.Module):
         network = StoredNetwork(_Inference(model), shape, inputs=inputs)
         source = TorchModule.of(network, "keras", name, output)
@@ -125,6 +125,8 @@ class _KerasBlackBox(FunctionSource):
 
 
 class _Inference(nn.Module):
+    """Calls a Keras model whose backend is PyTorch with `training=False`."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model

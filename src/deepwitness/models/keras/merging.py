@@ -1,4 +1,7 @@
-"""Translates the layers that join several tensors."""
+"""Translates the layers that join several tensors.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, and returns its forward function.
+"""
 
 import operator
 from collections.abc import Callable

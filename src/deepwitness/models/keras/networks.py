@@ -1,4 +1,8 @@
-"""Translates sequential and functional models, each into a layer that is made of layers."""
+"""Translates sequential and functional models, each into a layer that is made of layers.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, and returns its forward function.
+A functional model's *wiring* says which layer is called on which tensors.
+"""
 
 import inspect
 import re

@@ -1,4 +1,8 @@
-"""Translates the layers that normalise or rescale their input."""
+"""Translates the layers that normalise or rescale their input.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, declares its weights, and returns
+its forward function.
+"""
 
 from typing import Any
 
@@ -116,7 +120,7 @@ def _along_channels(scale: Any, x: Tensor) -> Any:
     """Shape a `Rescaling` layer's scale as Keras does.
 
     If `keras.config.image_data_format()` is "channels_first", Keras gives the scale, but not the
-    offset, three axes. Files do not record that setting, so the input's shape has to tell.
+    offset, three axes. Files do not record that setting, so the input's shape has to decide.
     """
     if not isinstance(scale, Tensor) or x.dim() < 4 or scale.dim() >= 3 or scale.numel() == 1:
         return scale

@@ -48,7 +48,9 @@ def _binary(join: Callable[[Any, Any], Tensor]) -> Forward:
 
 def _spans_batch(like: Tensor, stored: Any, operand: Any) -> bool:
     """Return whether a stored list would broadcast into the batch axis, or in front of it."""
-    return isinstance(stored, list) and (operand.dim(), len(stored)) > (like.dim(), 1)
+    if not isinstance(stored, list):
+        return False
+    return bool(operand.dim() > like.dim() or (operand.dim() == like.dim() and len(stored) > 1))
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Forward:
@@ -130,6 +132,7 @@ def _gelu(layer: Layer, x: Tensor, approximate: bool = False) -> Tensor:
     return activate(x, curves.gelu("tanh" if approximate else "none"))
 
 
+# Each key lists the names of one operation, separated by spaces.
 _ALIASES: dict[str, Forward] = {
     "Add __operators__.add math.add": _binary(operator.add),
     "Subtract math.subtract": _binary(operator.sub),

@@ -1,4 +1,7 @@
-"""Translates maximum and average pooling over `rank` spatial axes, in windows or globally."""
+"""Translates maximum and average pooling over `rank` spatial axes, in windows or globally.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, and returns its forward function.
+"""
 
 import math
 from collections.abc import Callable
@@ -29,7 +32,7 @@ def _windowed(rank: int, spec: LayerSpec) -> Forward:
         if is_max:
             return _MAX[rank](windows.pad(layer, x, margins, -math.inf), sizes, strides)
         mean = _MEAN[rank](windows.pad(layer, x, margins), sizes, strides)
-        if not any(map(any, margins)):
+        if not any(before or after for before, after in margins):
             return mean
         # Keras leaves the padding out of the count.
         ones = torch.ones(1, 1, *x.shape[2:], dtype=x.dtype, device=x.device)

@@ -25,13 +25,14 @@ _H5_NOTE = (
     "built-in of that name, as keras.saving.load_model reads it. If the model has a custom class "
     "with a built-in's name, give file.py:factory as the model instead."
 )
+# Matches what precedes a loss's name, which may stand alone, in a dict or in a list.
 _LOSS = r"""["']loss["']: (\{[^{}]*|\[[^\[\]]*)?["']"""
 _LOSS_NAMES = {
     "classification": r"(sparse_?)?categorical_?(focal_?)?crossentropy",
     "multilabel": r"bce|binary_?(focal_?)?crossentropy",
     "regression": r"ms[el]|ma[ep]|huber|log_?cosh|poisson|mean_?(squared|absolute)",
 }
-"""Binary cross-entropy makes a multi-label head of several outputs, and a classifier of one."""
+"""The losses of each task. Binary cross-entropy means a plain classifier if there is one output."""
 
 
 def read_keras(path: Path) -> StoredNetwork:

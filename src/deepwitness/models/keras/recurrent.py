@@ -1,4 +1,8 @@
-"""Translates recurrent layers, and the wrappers that run a layer along the time axis."""
+"""Translates recurrent layers, and the wrappers that run a layer along the time axis.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, declares its weights, and returns
+its forward function.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -119,7 +123,7 @@ def _time_distributed(spec: LayerSpec) -> Forward:
         inner = layer.sublayer(name)
         if inner.kind == "Dense":
             return inner(x)
-        # Folding time into the batch would be quicker, but each step would then pass for an input.
+        # Folding time into the batch would be quicker, but each step would count as an input.
         limits.check_nodes(f"layer {layer.title!r}, unrolled,", x.shape[1] * inner.call_count)
         first = inner(x[:, 0])
         if not isinstance(first, Tensor):

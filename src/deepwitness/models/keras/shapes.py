@@ -1,4 +1,7 @@
-"""Translates the layers that only move, repeat or drop values, or only act in training."""
+"""Translates the layers that only move, repeat or drop values, or only act in training.
+
+Each entry of `LAYERS` reads a layer's stored options, its `spec`, and returns its forward function.
+"""
 
 import math
 from functools import partial

@@ -152,6 +152,7 @@ class LayerSpec:
             self.declare_weight("bias", (size,))
 
     def nested(self, entry: dict[str, Any]) -> "LayerSpec":
+        """Return the spec of a layer that is stored within this one's configuration."""
         return LayerSpec(entry, self.translation, self.depth + 1)
 
     def add_sublayer(self, nested: "LayerSpec", folder: str) -> str:

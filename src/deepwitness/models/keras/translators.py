@@ -1,4 +1,7 @@
-"""Finds each Keras layer's translator, and builds the layer's module, still without weights."""
+"""Finds each Keras layer's translator, and builds the layer's module, still without weights.
+
+A translator reads a layer's stored options, its `spec`, and returns its forward function.
+"""
 
 import inspect
 from functools import partial
@@ -69,7 +72,7 @@ def _forward_function(spec: LayerSpec) -> Forward | None:
 
 
 def _is_operation(spec: LayerSpec) -> bool:
-    """Tell an operation from a layer of the same name, such as `Add`. Only layers can train."""
+    """Return whether this is a `keras.ops` operation, not a layer of the same name like `Add`."""
     if "module" in spec.entry:
         return ".ops" in spec.entry["module"]
     is_layer = "trainable" in spec.config

@@ -1,4 +1,7 @@
-"""Handles the data layout and the padding for convolutions, pooling and padding layers."""
+"""Handles the data layout and the padding for convolutions, pooling and padding layers.
+
+`spec` holds a layer's stored options, and `rank` is its number of spatial axes.
+"""
 
 from collections.abc import Callable
 
@@ -23,7 +26,7 @@ def spatial_axes(spec: LayerSpec, rank: int) -> range:
 
 
 def check_rank(x: Tensor, rank: int) -> None:
-    # PyTorch would take a tensor with an axis too few for one input without a batch axis.
+    # PyTorch would take a tensor with one axis too few for a single, unbatched input.
     if x.dim() != rank + 2:
         raise ValueError(f"it takes {rank + 2} axes with the batch, and is given {x.dim()}")
 

@@ -42,6 +42,7 @@ class Wiring:
 
 
 def read_wiring(config: dict[str, Any], version: int) -> Wiring:
+    """Read the wiring from a model's configuration, given the major `version` of Keras."""
     kinds = {entry["name"]: entry["class_name"] for entry in config["layers"]}
     if len(kinds) != len(config["layers"]):
         raise ValueError("two layers have the same name")
@@ -119,7 +120,8 @@ def _in_running_order(
     """Sort the calls topologically, and refuse those that are unused, missing or in a cycle."""
     sources = {key: call.sources() for key, call in calls.items()}
     used = {*outputs, *(key for keys in sources.values() for key in keys)}
-    for layer, index in sorted((used - set(inputs)) ^ calls.keys()):
+    if mismatched := (used - set(inputs)) ^ calls.keys():
+        layer, index = min(mismatched)
         state = "never used" if (layer, index) in calls else "used, but not stored"
         raise ValueError(f"call {index} of layer {layer!r} is {state}")
     try:

@@ -15,7 +15,10 @@ from deepwitness.graph.ops.activations import Activation, Clip, Prelu, Relu
 
 
 def activate(input: Tensor, op: Activation) -> Tensor:
-    """Apply an activation as one call, where PyTorch lacks it or a watcher would see several."""
+    """Apply an activation so that a `TorchFunctionMode`, which finds neurons, sees one call.
+
+    This is for activations that PyTorch lacks, or would compute in several calls.
+    """
     if has_torch_function((input,)):
         result: Tensor = handle_torch_function(activate, (input,), input, op)
         return result
@@ -82,4 +85,5 @@ _ALIASES: dict[str, Callable[..., Activation]] = {
     "threshold": _threshold,
 }
 ACTIVATIONS = {name: rule for names, rule in _ALIASES.items() for name in names.split()}
-"""Maps a function's bare name to a rule that takes its arguments and returns the activation."""
+"""Maps a function's bare name to a rule that takes its arguments and returns the activation.
+A bare name has no overload or outer underscores: `relu` for `aten.relu_.default`."""

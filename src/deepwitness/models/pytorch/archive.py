@@ -22,7 +22,7 @@ _DESCRIPTIONS: dict[Kind, str] = {
 
 
 def archive_kind(path: Path) -> Kind | None:
-    """Return a file's format, or None if it is unknown or too damaged to tell. No code is run."""
+    """Return a file's format, or None if it is unknown or too damaged. No code is run."""
     try:
         return _kind(path) if path.is_file() else None
     except Exception:  # Damaged bytes can make `zipfile` raise anything.

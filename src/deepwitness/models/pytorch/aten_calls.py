@@ -1,4 +1,7 @@
-"""Turns a stored graph's calls of ATen, PyTorch's operator library, into steps in eval mode."""
+"""Turns a stored graph's calls of ATen, PyTorch's operator library, into steps in eval mode.
+
+A *step* is one function call with its arguments, which deepwitness's interpreter makes later.
+"""
 
 from typing import Any
 
@@ -44,7 +47,7 @@ class AtenTranslator:
         defaults = {a.name: a.default_value for a in positional if a.has_default_value()}
         arguments = defaults | arguments
         args = tuple(arguments.pop(argument.name) for argument in positional)
-        if op is torch.ops.aten._convolution.default:  # The rest are switches for cuDNN.
+        if op is torch.ops.aten._convolution.default:  # Arguments after the ninth tune cuDNN.
             return Step(torch.ops.aten.convolution.default, args[:9], results)
         return Step(op, args, results, arguments)
 

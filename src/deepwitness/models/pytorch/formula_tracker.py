@@ -26,6 +26,12 @@ _ARITHMETIC = {
 
 
 class FormulaTracker:
+    """Keeps the formulas of each computed tensor. `before` and `after` surround each call.
+
+    A tensor has a formula for each earlier tensor that it is a function of, and one for itself,
+    whose key is a new `object()`.
+    """
+
     def __init__(self, is_computed: Callable[[Tensor], bool]) -> None:
         self._is_computed = is_computed
         self._formulas: MutableMapping[Tensor, Formulas] = WeakIdKeyDictionary()
@@ -50,7 +56,7 @@ class FormulaTracker:
     ) -> tuple[Activation, Formula] | None:
         """Record a call's result. Return the activation that it completes, and its formula.
 
-        `key` identifies the call if it is an activation function whose operand is recorded.
+        `key` identifies the call if it has neurons, or could have as part of an activation.
         """
         function, args, kwargs = call
 
@@ -76,7 +82,10 @@ class FormulaTracker:
                 formulas = {}  # The call does more than its name suggests.
         self._formulas[result] = formulas | {object(): Formula()}
         found = recognise(formulas, operands, is_call=name in ACTIVATIONS)
-        return found and (found[1], formulas[found[0]])
+        if found is None:
+            return None
+        root, activation = found
+        return activation, formulas[root]
 
     def _fits(self, tensor: Tensor, result: Tensor) -> bool:
         """Return whether an operand has the result's shape, or is the same number everywhere."""

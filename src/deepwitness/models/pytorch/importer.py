@@ -53,7 +53,10 @@ class _Computed:
 
 
 class Importer(TorchFunctionMode):
-    """Adds each call on `example`, and on what is computed from it, to the builder's graph."""
+    """Adds each call on `example`, and on what is computed from it, to the builder's graph.
+
+    `value` stands for the example in the graph. `paths` has the running submodule's path on top.
+    """
 
     def __init__(self, builder: Builder, example: Batch, value: Value, paths: list[str]) -> None:
         super().__init__()
@@ -154,7 +157,7 @@ class Importer(TorchFunctionMode):
         if name == "argmax" or (
             name in RESHAPES and id(args[0] if args else None) in self._label_ids
         ):
-            # A label that is only returned beside the scores does not stand in the graph's way.
+            # A label that is only returned beside the scores does not rule out the graph.
             self._label_ids.add(id(result))
             self._bind(result, None)
             return result

@@ -1,4 +1,4 @@
-"""Runs a stored graph as a list of ordinary PyTorch calls, so that each one can be watched."""
+"""Runs a stored graph as a list of ordinary PyTorch calls, so that its neurons can be read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +17,7 @@ class Variable:
 
 
 _DEVICE = Variable()
+"""Holds the device of the inputs during a run."""
 Values = dict[Variable, Any]
 
 
@@ -44,6 +45,7 @@ class Step:
 
 
 Caller = Callable[[Step, tuple[Any, ...], dict[str, Any]], Any]
+"""Makes a step's call on the given arguments. A custom one can check or measure each call."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +156,7 @@ def _mutated(block: Block, roots: dict[Variable, set[Variable]]) -> set[Variable
     mutated: set[Variable] = set()
     for step in block.steps:
         shared: Any = step.args
-        # In eval form, dropout returns its very operand, which its schema does not say.
+        # In eval form, dropout returns the operand itself, which its schema does not say.
         if isinstance(step.function, OpOverload) and "dropout" not in step.name:
             schema = step.function._schema.arguments
             arguments = dict(zip((a.name for a in schema), step.args, strict=False)) | step.kwargs

@@ -1,4 +1,9 @@
-"""Runs a PyTorch module, imports it as a graph, and shows the values of its neurons."""
+"""Runs a PyTorch module, imports it as a graph, and shows the values of its neurons.
+
+A *tap* is one call of an activation function, and a *survey* lists the taps of one run. The
+*context* is the inputs that no search varies. A module that was translated from another format may
+have an *original* in that format's runtime, which then gives the outputs.
+"""
 
 import copy
 import hashlib
@@ -76,7 +81,7 @@ class TorchModule(Source):
             self.notes.append("The module is in training mode; it is tested in eval mode.")
         tensors = (*self._module.parameters(), *self._module.buffers())
         floats = [tensor for tensor in tensors if tensor.is_floating_point()]
-        # A scalar does not decide the type of a result. A trace keeps Python's numbers in float64.
+        # A scalar does not decide the type of a result. JIT traces store Python numbers as float64.
         floats.sort(key=lambda tensor: tensor.dim() == 0)
         self._like = next(iter(floats), torch.zeros((), dtype=torch.float32)).new_zeros(())
         """A scalar with the module's dtype and device."""
@@ -190,7 +195,7 @@ class TorchModule(Source):
         return clone
 
     def move(self, device: torch.device) -> None:
-        """Move the module in place, with all that `Module.to` would leave behind."""
+        """Move the module in place, with the plain tensor attributes that `Module.to` skips."""
         for submodule in self._module.to(device).modules():
             attributes = vars(submodule)
             attributes |= {k: v.to(device) for k, v in attributes.items() if isinstance(v, Tensor)}
@@ -241,8 +246,10 @@ class TorchModule(Source):
         return {name: as_array(values) for name, values in with_rows(outputs, len(batch)).items()}
 
     def _outputs_in_a_fitting_type(self, batch: Batch) -> dict[str, Tensor]:
-        """Run the module. If it fails on the context's types, such as NumPy's usual float64 or the
-        int8 of pandas' category codes, the inputs that need it are cast from then on."""
+        """Run the module. If it fails on the context's types, cast those inputs from now on.
+
+        The usual causes are NumPy's float64 and the int8 of pandas' category codes.
+        """
         try:
             return self._outputs(self._placed(batch), nullcontext())
         except ModelError:

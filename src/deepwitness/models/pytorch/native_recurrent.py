@@ -1,4 +1,7 @@
-"""Computes PyTorch's fused recurrent functions, which hide their gates, with unrolled cells."""
+"""Computes PyTorch's fused recurrent functions, which hide their gates, with unrolled cells.
+
+The argument `unroll` runs one cell over a sequence, so the caller sees each cell's gates.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +20,7 @@ NAMES = {*_KINDS, *(f"{kind}_cell" for kind in _KINDS)}
 
 
 def run(name: str, unroll: Unroll, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Compute the PyTorch function of this name. Return None for sequences of different lengths."""
+    """Compute the PyTorch function of this name. Return None for packed, unequal sequences."""
     if name.endswith("_cell"):
         return _one_step(name, unroll, *args, **kwargs)
     if not (isinstance(args[1], Tensor) and args[1].dtype == torch.int64):

@@ -137,7 +137,8 @@ def _pad(
         raise UnsupportedError(f"in mode {mode}")
     # PyTorch lists the padding before and after each axis, starting from the last axis.
     widths = [*pad, *[0] * (2 * len(input.shape) - len(pad))]
-    return builder.pad(input, widths[-2::-2], widths[::-2], value or 0.0)
+    before, after = widths[-2::-2], widths[::-2]
+    return builder.pad(input, before, after, value or 0.0)
 
 
 def _transpose(builder: Builder, input: Value, dim0: int, dim1: int) -> Value:
@@ -165,6 +166,7 @@ def _softmax(link: str) -> Rule:
     return rule
 
 
+# Each key lists the names of one function, separated by spaces.
 _ALIASES: dict[str, Rule] = {
     "adaptive_avg_pool1d adaptive_avg_pool2d": _adaptive(_average_pool),
     "adaptive_max_pool1d adaptive_max_pool2d": _adaptive(_max_pool),

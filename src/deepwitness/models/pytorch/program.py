@@ -88,7 +88,7 @@ def _model_input(entry: ProgramInput) -> ModelInput:
 def _check_inputs(name: object, inputs: list[ProgramInput]) -> None:
     for entry in inputs:
         sizes = tuple(axis.example for axis in entry.axes)
-        # A context may have one value per input.
+        # One of several inputs may be a single number per row, and so have only the batch axis.
         has_axes = len(sizes) >= (2 if len(inputs) == 1 else 1)
         is_batch = has_axes and sizes[0] == inputs[0].axes[0].example
         if not is_batch or not all(type(size) is int and size > 0 for size in sizes):
@@ -104,7 +104,7 @@ def _check_inputs(name: object, inputs: list[ProgramInput]) -> None:
 
 
 def _trial_run(name: object, program: Program) -> None:
-    """Run the program once, so that one that is unsound or too large is refused here."""
+    """Run the program once, so that one that is broken or too large is refused here."""
     count = 2 if program.batch_axis.free else program.batch_axis.example
     shapes = [(count, *(axis.example for axis in entry.axes[1:])) for entry in program.inputs]
 

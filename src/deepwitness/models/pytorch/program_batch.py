@@ -1,7 +1,8 @@
 """Lets a program that was exported for one batch size take any.
 
 Export writes the batch size into the graph as a constant. This file guesses which constants those
-are, and keeps the guess only if the program still gives the same results on random inputs.
+are, and keeps the guess only if the program still gives the same results on random inputs. A
+program is a *block* of *steps*, each of which is one call of an operator.
 """
 
 import math
@@ -22,6 +23,7 @@ _SIZE_POSITION = {
     **dict.fromkeys(["expand", "repeat", "new_zeros", "new_ones", "new_empty", "new_full"], 1),
     **dict.fromkeys(_RESHAPES, 1),
 }
+"""For each operator that takes a list of sizes: the position of that argument."""
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _SCALES = (1.0, 0.2, 4.0, 100.0)
 """The test rows get these scales in turn, so that an operator that mixes the rows shows."""

@@ -32,7 +32,7 @@ from deepwitness.models.pytorch.program_graph import (
 from deepwitness.models.pytorch.program_operators import safe_function
 from deepwitness.models.pytorch.program_values import NeedsTrustError, ValueDecoder, dtype_of, untag
 
-_SCHEMA = 8
+_SCHEMA_VERSION = 8
 _SYMBOL = re.compile(r"Symbol\('(\w+)'[^()]*\)")
 _WEIGHTS = {
     "parameter": "parameter_name",
@@ -42,6 +42,8 @@ _WEIGHTS = {
 
 
 class _Archive:
+    """The members of a `.pt2` zip file, by their paths below its one top folder."""
+
     def __init__(self, path: Path, file: zipfile.ZipFile) -> None:
         self.path = path
         self.file = file
@@ -74,7 +76,7 @@ class _Archive:
         if "byteorder" in self.members and self.read("byteorder").decode() != sys.byteorder:
             raise ValueError("its bytes are not in this machine's order")
         document = self.parse(self.read(f"models/{name}.json"))
-        if document["schema_version"]["major"] != _SCHEMA:
+        if document["schema_version"]["major"] != _SCHEMA_VERSION:
             raise NeedsTrustError("has a layout that only PyTorch's own loader reads")
         return name, document
 
@@ -192,6 +194,7 @@ def _result(archive: _Archive, tree: Any, outputs: Iterator[Any], depth: int = 0
 
 
 def _axis(size: dict[str, Any], ranges: dict[str, Any]) -> Axis:
+    """Return the axis for a size in the JSON, which is a number or a symbol with a range."""
     if "as_int" in size:
         return Axis(size["as_int"])
     symbol = _SYMBOL.fullmatch(size["as_expr"]["expr_str"])

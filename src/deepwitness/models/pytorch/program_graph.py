@@ -45,8 +45,8 @@ class ProgramInput:
         for index, (size, axis) in enumerate(zip(shape, self.axes, strict=True)):
             if not axis.free and size != axis.example:
                 raise ValueError(f"axis {index} was exported with size {axis.example}, not {size}")
-            # Export assumes a size of at least 2 without needing it, and a batch's bounds are
-            # those of a deployment.
+            # Export assumes a size of at least 2 without needing it. The bounds of the batch axis
+            # are ignored, since they only say how the model was meant to be deployed.
             if index and (size > axis.most or max(size, 2) < axis.least):
                 raise ValueError(
                     f"axis {index} was exported for sizes {axis.least:g} to {axis.most:g}, "
@@ -56,6 +56,8 @@ class ProgramInput:
 
 @dataclass(frozen=True)
 class Program:
+    """A `torch.export` graph as a `block` of operator calls, with its weights and its inputs."""
+
     block: Block
     weights: dict[Variable, Tensor]
     inputs: list[ProgramInput]
@@ -67,6 +69,8 @@ class Program:
 
 
 class ExportedModule(InterpretedModule):
+    """Runs a program as a module, on inputs of the shapes that it was exported for."""
+
     def __init__(self, program: Program) -> None:
         super().__init__(program.block, program.weights)
         self.inputs = program.inputs
@@ -104,6 +108,7 @@ def input_names(placeholders: list[str | None], arguments: Sequence[str] | None)
 
 
 def check_inputs(name: object, inputs: Sequence[Any], tensors: int) -> None:
+    """Refuse a program unless all its `inputs` are tensors. `tensors` is how many of them are."""
     if not tensors or len(inputs) != tensors:
         raise InputError(
             f"{name} takes {len(inputs)} inputs, of which {tensors} are tensors, and deepwitness "

@@ -50,6 +50,7 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
 
 
 def translate_program(name: object, exported: ExportedProgram) -> Program:
+    """Return the program as a list of steps, one per call. `name` names it in errors."""
     limits.check_nodes(name, len(exported.graph.nodes))
     signature = exported.graph_signature
     stored = {**exported.constants, **exported.state_dict}

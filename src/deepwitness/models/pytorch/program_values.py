@@ -28,6 +28,7 @@ _MEMORY_FORMATS = {
     4: torch.preserve_format,
 }
 _STRIDED = 7
+"""The archive's code for the layout of a dense tensor."""
 _PLAIN = {"int": int, "float": float, "bool": bool, "string": str}
 """`float` also reads "Infinity" and "NaN", which JSON has no numbers for."""
 _UNIONS = ("sym_int", "sym_float", "sym_bool", "optional_tensor")
@@ -60,7 +61,7 @@ class ValueDecoder:
         return self._decode(*untag(argument), defining=False, depth=0)
 
     def define(self, output: dict[str, Any]) -> Any:
-        """Return new variables for a result, in the form of `Step.results`."""
+        """Return a new variable for a result, a list for several, or None for a constant."""
         return self._decode(*untag(output), defining=True, depth=0)
 
     def _decode(self, tag: str, content: Any, defining: bool, depth: int) -> Any:

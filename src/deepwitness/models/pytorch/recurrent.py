@@ -13,6 +13,7 @@ from deepwitness.graph.ops.curves import SIGMOID, TANH
 State = tuple[Tensor, ...]
 """The hidden state and, for an LSTM, the cell state. Each has the shape (batch, units)."""
 _GATE_COMPONENTS = {"lstm": (0, 1, 3), "gru": (0, 1), "rnn": ()}
+"""The components of each kind of cell that use `Cell.gate`. The others use `Cell.squash`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +73,7 @@ class Cell(Activation):
 
 
 def unroll(sequence: Tensor, cell: Cell, state: State) -> tuple[Tensor, State, Tensor]:
-    """Run a sequence of shape (batch, steps, features) as one call that a watcher can see.
+    """Run a sequence of shape (batch, steps, features) as one call of a `TorchFunctionMode`.
 
     Return the hidden states (batch, steps, units), the last state, and the pre-activations (batch,
     steps, components, units).

@@ -1,4 +1,8 @@
-"""Translates a TorchScript graph into steps, since TorchScript hides the calls that it makes."""
+"""Translates a TorchScript graph into steps, since TorchScript hides the calls that it makes.
+
+A *step* is one call that deepwitness's interpreter makes from Python, where its neurons can be
+read. A *block* is a list of steps. The *original* is the module as TorchScript itself runs it.
+"""
 
 import copy
 import warnings
@@ -78,10 +82,10 @@ def _network(name: object, module: Any) -> StoredNetwork:
         return StoredNetwork(original, None, notes=[*notes, note], inputs=inputs)
     block = Block(list(parameters.values()), steps, result)
     interpreted = InterpretedModule(block, translator.weights)
-    # A trace that was recorded in training mode stays in it, so it cannot judge the eval form.
-    judge = None if translator.aten.notes else original
+    # A JIT trace that was recorded in training mode stays in it, so it cannot confirm a failure.
+    reference = None if translator.aten.notes else original
     return StoredNetwork(
-        interpreted, None, notes=translator.aten.notes or notes, original=judge, inputs=inputs
+        interpreted, None, notes=translator.aten.notes or notes, original=reference, inputs=inputs
     )
 
 
@@ -106,6 +110,8 @@ def _is_input(argument: Any) -> bool:
 
 
 class _Translator:
+    """Turns the nodes of a TorchScript graph into steps, and collects the weights they read."""
+
     def __init__(self, name: object) -> None:
         self.aten = AtenTranslator(name)
         self.weights: dict[Variable, Tensor] = {}

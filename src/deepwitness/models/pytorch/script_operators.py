@@ -13,6 +13,7 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
 
 
 def loop(trips: int, condition: bool, *rest: Any) -> list[Any]:
+    """Run `prim::Loop`. `rest` holds the values that the loop carries, and then its body."""
     *carried, body = rest
     for trip in range(trips):
         if not condition:
@@ -71,7 +72,7 @@ _ON_ANYTHING: dict[str, Callable[..., Any]] = {
     "prim::requires_grad": lambda tensor: True,
 }
 _ON_TENSORS: dict[str, Callable[..., Any]] = {
-    # These are the calls that a plain module makes, so a watcher sees values escape into Python.
+    # A plain module makes these same calls, by which deepwitness sees that it may branch on values.
     "aten::Bool": bool,
     "aten::Float": float,
     "aten::FloatImplicit": float,

@@ -1,7 +1,9 @@
 """Watches one run of a module during set-up, to find the calls that have neurons.
 
 A tap is one call site of an activation function. Each tensor that depends on the input gets a
-`Flow`, which records the taps and the layers with weights that it has come through.
+`Flow`, which records the taps and the layers with weights that it has come through. The *context*
+is the inputs that no search varies. An activation is *written out* if it takes several calls, as
+`x * sigmoid(x)` does.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -41,6 +43,12 @@ _LARGEST_GUARD = 1e-3
 
 
 class Surveyor(Watcher):
+    """Fills in `survey`, the list of taps and the cost of a run, while the module runs.
+
+    `paths` has the running submodule's path on top. `neuron_rules` is the version of the rules that
+    say what a neuron is, since an older suite keeps its own.
+    """
+
     _describes_calls = True
 
     def __init__(
@@ -52,13 +60,13 @@ class Surveyor(Watcher):
     ) -> None:
         super().__init__(paths, lambda key, values: None)
         self.survey = Survey()
-        self._has_first_rules = neuron_rules == 1
+        self._uses_version_1_rules = neuron_rules == 1
         self._flows = WeakIdKeyDictionary({inputs: Flow()})
         for tensor in context:
             self._flows[tensor] = Flow(varied=False)
         self._flow = Flow()
         """The joined flow of the running call's operands."""
-        self._tracker = FormulaTracker(self._has_own_flow)
+        self._tracker = FormulaTracker(self._is_computed)
         self._call_key: Hashable = None
         """The key of the running call, if it is a tap or could become one."""
         self._candidates: dict[Hashable, Tensor] = {}
@@ -73,8 +81,8 @@ class Surveyor(Watcher):
             return Flow(raw=False)
         return Flow.joined(flows) if flows else None
 
-    def _has_own_flow(self, tensor: Tensor) -> bool:
-        """Return whether a tensor is computed from the inputs. A number is taken for a constant."""
+    def _is_computed(self, tensor: Tensor) -> bool:
+        """Return whether a tensor is computed from the inputs. A scalar counts as a constant."""
         return tensor.dim() > 0 and self.flow_of(tensor) is not None
 
     def _varies(self, tensor: Tensor) -> bool:
@@ -120,12 +128,12 @@ class Surveyor(Watcher):
         return result
 
     def _add_written_out(self, op: Activation, formula: Formula) -> bool:
-        """Record that some calls make one activation. Return False if none shows its input."""
+        """Record that some calls make one activation. Return False if its input cannot be read."""
         survey, calls = self.survey, dict(formula.calls)
         tapped = [tap.key for tap in survey.taps if tap.key in calls]
         first = (tapped or list(calls))[0]
         restore = inverse(calls[first])
-        if restore is None or self._flow.ragged or self._has_first_rules:
+        if restore is None or self._flow.ragged or self._uses_version_1_rules:
             return False
         if not tapped:
             values = self._candidates[first]
@@ -175,7 +183,7 @@ class Surveyor(Watcher):
 
     def _after_masking(self, name: str, operands: list[Tensor], flow: Flow) -> Flow:
         """Return the flow after a call that may select values by a mask made from the input."""
-        indices = operands if self._has_first_rules else operands[1:]
+        indices = operands if self._uses_version_1_rules else operands[1:]
         masked = any(tensor.dtype == torch.bool and self.flow_of(tensor) for tensor in indices)
         finds_indices = name in ("nonzero", "where") and len(operands) == 1
         if finds_indices or (masked and name in ("getitem", "masked_select")):

@@ -19,9 +19,11 @@ _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", 
 _DEPTH = 3
 """A checkpoint is searched for a model down to this many nested dicts."""
 FIRST_SAFE_LOADER = "2.10"
+"""Before this version of PyTorch, even `weights_only` loading of a crafted file is unsafe."""
 
 
 def load_content(path: Path, trust: bool) -> Any:
+    """Return the object in a file. Only with `trust` are arbitrary pickles loaded."""
     with reading(path):
         if check_archive(path, "torch", "safetensors") == "safetensors":
             return safetensors.torch.load_file(path)

@@ -1,4 +1,8 @@
-"""Reads the neuron values of any PyTorch module, by intercepting its calls while it runs."""
+"""Reads the neuron values of any PyTorch module, by intercepting its calls while it runs.
+
+To *tap* a call is to report the values that enter it. The set-up uses a subclass, which overrides
+the `_tap` methods and `_unwatched` to decide which calls have neurons.
+"""
 
 import sys
 from collections import Counter
@@ -25,10 +29,11 @@ _INTERNAL_MODULES = (
     *(f"{__package__}.{name}" for name in ("surveyor", "activations")),
     *(module.__name__ for module in (recurrent, native_recurrent)),
 )
+"""The modules whose stack frames are skipped to find the line of the model that makes a call."""
 
 
 class Watcher(TorchFunctionMode):
-    """Passes the values that enter each activation function to `visit`.
+    """Passes the values that enter each activation function to `visit`, with a key for the call.
 
     `paths` has the running submodule's path on top. With `leak`, the flat pieces of ReLUs and clips
     get a gradient, so that a search can follow it.
@@ -89,7 +94,7 @@ class Watcher(TorchFunctionMode):
         in_place = kwargs.get("inplace") or func.__name__.split(".")[0].endswith("_")
         activated = op.leaky(pre_activation)
         if activated.requires_grad:
-            # A root of an inactive neuron has no finite slope. The plain function would stop that.
+            # A later square root has an infinite slope at 0, which a plain ReLU would not pass on.
             activated.register_hook(_finite)  # type: ignore[no-untyped-call]
         return operand.copy_(activated) if in_place else activated
 
@@ -117,6 +122,7 @@ class Watcher(TorchFunctionMode):
         self._tap(name, None, operand.clone(), operand)
 
     def _unwatched(self, name: str, result: Any) -> Any:
+        """Return the result of a recurrent call whose neurons could not be read."""
         return result
 
     def _key(self, name: str) -> Hashable:

@@ -77,6 +77,7 @@ def load_weights(module: nn.Module, path: Path, trust: bool) -> list[str]:
     try:
         module.load_state_dict(state, assign=is_meta)
     except Exception as error:  # The module's own hooks may raise anything.
+        # PyTorch lists the causes below a heading, each indented by a tab.
         cause = first_line(Exception(str(error).strip().split("\n\t")[-1]))
         raise InputError(
             f"{path} cannot be loaded into {type(module).__name__} ({cause}).\n"

@@ -1,7 +1,8 @@
 """A model behind the Open Inference Protocol (KServe V2, Triton, MLServer), as a black box.
 
 The protocol does not say whether the first axis of a declared shape is the batch. Each possible
-answer is called a reading here, and the data decides between them.
+answer is called a reading here, and the data decides between them. The *context* is the model's
+inputs that no search varies.
 """
 
 from collections.abc import Mapping
@@ -71,7 +72,7 @@ class ServedModel(Source):
         self._declared = self._shapes[self.varied_input.name]
         self._readings = _batch_axis_readings(self._declared, self._output_shapes)
         self.takes_text = self._datatype == "BYTES" if self._datatype else None
-        self._read_shape(self._readings[0] or bool(self.takes_text))
+        self._use_reading(self._readings[0] or bool(self.takes_text))
         if self.takes_text and False in self._readings and self.batch is None:
             self.batch = 1  # The outputs have a fixed shape, which holds one text's answer.
 
@@ -87,23 +88,22 @@ class ServedModel(Source):
         )
 
     def fit(self, data_shape: Shape | None, samples: Batch | None = None) -> Preprocessing:
-        """Return the preprocessing for the first reading of the declared shape that fits the
-        data."""
+        """Return the preprocessing for the first reading of the shape that fits the data."""
         if self.input_name is None:
             self.choose_input()
         if self.takes_text:
             return super().fit(data_shape, samples)
         errors = []
         for has_batch_axis in self._readings:
-            self._read_shape(has_batch_axis)
+            self._use_reading(has_batch_axis)
             try:
                 return super().fit(data_shape, samples)
             except ModelError as error:
                 errors.append(error)
-        self._read_shape(self._readings[0])
+        self._use_reading(self._readings[0])
         raise errors[0]
 
-    def _read_shape(self, has_batch_axis: bool) -> None:
+    def _use_reading(self, has_batch_axis: bool) -> None:
         self._has_batch_axis, self.inputs = has_batch_axis, self._model_inputs(has_batch_axis)
         if not has_batch_axis:
             self.batch, self.shape = 1, self._declared
@@ -173,8 +173,10 @@ class ServedModel(Source):
             request = inference_request(tensors, self._binary)
             return self._endpoint.infer(request, len(inputs))
 
-        has_halves = any(datatype in HALF_PRECISION for datatype in self._datatypes.values())
-        if has_halves and not self._output_formats:
+        has_half_precision = any(
+            datatype in HALF_PRECISION for datatype in self._datatypes.values()
+        )
+        if has_half_precision and not self._output_formats:
             self._binary = False
             with suppress(RefusedError):
                 return send()

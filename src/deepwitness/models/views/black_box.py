@@ -2,7 +2,8 @@
 
 A *view* is a way to run a model and to see inside it. It takes inputs in the data's own layout and
 scale, and implements `core.model.Model`. Its `source` is the user's original model. A *site* says
-where a view finds one layer's neurons.
+where a view finds one layer's neurons. A *trace* holds the neuron values and scores of one batch.
+The *task*, such as classification, turns outputs into answers.
 """
 
 import math
@@ -36,7 +37,7 @@ from deepwitness.models.views.links import LABELS, LINKS, undo_link
 from deepwitness.tasks.choice import describe_task
 
 MAX_POSITIONS = 1_000_000
-"""A model with more neurons counts channels by default. It is the same on every machine."""
+"""A model with more neurons counts channels by default. No machine changes this limit."""
 
 MAX_CLASSES = 1_000_000
 """A larger label is not taken for the index of a class."""
@@ -67,7 +68,7 @@ class LoadedModel:
     limitation: str = ""
     """A sentence that says why the model has no better view."""
     probes: Batch | None = None
-    """A few of the user's inputs. Their outputs tell a black box from another one."""
+    """A few of the user's inputs. A suite recognises a black box by their outputs."""
     device: Device = field(default_factory=Device)
     """Where the view runs. The original model always runs on the CPU."""
 
@@ -86,6 +87,7 @@ class LoadedModel:
 
     @property
     def batch_size(self) -> int:
+        # The layers are hidden, so they are guessed to hold 16 times as many values as the input.
         return batch_size_for(16 * int(np.prod(self.preprocessing.data_shape)))
 
     @property
@@ -95,11 +97,12 @@ class LoadedModel:
 
     @property
     def score_step(self) -> float | None:
+        """Return the distance between two neighbouring scores, if the model is quantised."""
         undoes_link = self.task.has_classes and self.link is not None
         return self.source.score_step if undoes_link else self.source.output_step
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out the cached values, which may lie on this process's device."""
+        """Leave out the cached values, which may be on this process's device."""
         return {member.name: getattr(self, member.name) for member in fields(self)}
 
     def counting(self, layers: Sequence[str] = (), neurons: str | None = None) -> Self:
@@ -112,6 +115,7 @@ class LoadedModel:
         return self
 
     def run(self, batch: Batch | Tensor, upto: int | None = None) -> Trace:
+        """Return a batch's trace. A view that has layers stops after the one at index `upto`."""
         batch = Batch.of(batch)
         outputs = torch.as_tensor(self.original_outputs(batch), device=batch.inputs.device)
         scores = self.scores_from_outputs(outputs)
@@ -120,6 +124,7 @@ class LoadedModel:
     def run_for_gradients(
         self, batch: Batch | Tensor, upto: int | None = None, leak: bool = True
     ) -> Trace:
+        """Run so that gradients reach the inputs. With `leak`, some also pass inactive neurons."""
         return self.run(batch, upto)
 
     def scores(self, batch: Batch | Tensor, leak: bool = False) -> Tensor:
@@ -237,6 +242,7 @@ class LoadedModel:
         Stored suites depend on these staying the same.
         """
         shape = (2, *self.preprocessing.data_shape)
+        # A stride that is coprime to 256 scatters all 8-bit pixel values, without a generator.
         values = torch.from_numpy(np.arange(np.prod(shape)).reshape(shape) * 157 % 256 / 255)
         return Batch(values.float(), self.probes[[0, 0]].context if self.probes else {})
 
@@ -294,6 +300,7 @@ def choose_sites(sites: list[SiteType], names: Sequence[str]) -> tuple[SiteType,
 
 def layer_of(op: Activation, number: int, source: str, shape: Shape) -> Layer:
     """Return the layer at a call of an activation function, with one neuron per position."""
+    # A function such as GELU dips to a minimum before it rises.
     dip = (op, op.lowest_at) if isinstance(op, Curve) and math.isfinite(op.lowest_at) else None
     return Layer(f"{op.name}{number}", source, shape, op.rising, dip)
 

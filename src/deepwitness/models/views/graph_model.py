@@ -1,7 +1,9 @@
 """The graph view: a model that runs as deepwitness's own operators, which allows proofs.
 
-The user's original model stays beside it, and has the last word on every failure. The link is the
-softmax or sigmoid that the original ends in. A site says where a layer's neurons lie in the graph.
+The user's original model stays beside it, and confirms every failure. The link is the softmax or
+sigmoid that the original ends in. A site says where a layer's neurons are in the graph. A trace
+holds the neuron values and scores of one batch. `upto` is the index of the last layer to compute,
+and with `leak`, some gradient passes inactive neurons.
 """
 
 import math
@@ -155,7 +157,7 @@ class GraphModel(LoadedModel):
     def _run_on_device(
         self, graph: Graph, inputs: Tensor, targets: list[int], leak: bool
     ) -> dict[int, Tensor]:
-        """Run a graph on the device, and return the target nodes' values beside the inputs."""
+        """Run a graph on the device, and return the targets' values on the inputs' device."""
 
         def run(piece: Tensor) -> dict[int, Tensor]:
             results = graph.run(piece.to(self.device.place), targets, leak)
@@ -254,7 +256,7 @@ def _interval_without_overflow(op: Op, *operands: Interval) -> Interval:
 
 
 def _ends_in_probability(graph: Graph) -> bool:
-    """Return whether the output stays within 0..1 on a vast box, in which no logit would."""
+    """Return whether the output stays within 0..1 for huge inputs, which no logit would."""
     if not any(isinstance(node.op, Curve | Clip) for node in graph.nodes):
         return False
     far = torch.full((1, *graph.nodes[INPUT].shape), 1e4, dtype=torch.float64)

@@ -33,10 +33,12 @@ def check_logits(model: GraphModel, probes: Batch, outputs: Array, tolerance: fl
     results = [model.graph(batch.inputs) for batch in probes.split(model.batch_size)]
     logits = torch.cat(results).double().numpy()
     recovered = _logits_from_outputs(outputs, model.link, logits)
-    _compare(model, logits, recovered, tolerance)
+    _require_agreement(model, logits, recovered, tolerance)
     if np.isnan(recovered).any():
         prepared = probes.with_inputs(torch.from_numpy(model.preprocessing(probes.inputs.numpy())))
-        _compare(model, logits, _watched_logits(model.source, prepared, model.link), tolerance)
+        _require_agreement(
+            model, logits, _watched_logits(model.source, prepared, model.link), tolerance
+        )
 
 
 def _logits_from_outputs(outputs: Array, link: str, graph_logits: Array) -> Array:
@@ -76,7 +78,7 @@ def _watched_logits(source: Source, probes: Batch, link: str) -> Array:
     return torch.cat(batches).numpy()
 
 
-def _compare(model: GraphModel, logits: Array, original: Array, tolerance: float) -> None:
+def _require_agreement(model: GraphModel, logits: Array, original: Array, tolerance: float) -> None:
     """Raise `ViewError` if the graph's logits differ from those of the original that are known."""
     # The two leading logits set the scale, because a masked class has a huge negative one.
     scale = np.abs(np.sort(logits, axis=1)[:, -2:]).max(1).mean()

@@ -27,7 +27,7 @@ from deepwitness.models.views.structure import BRANCHES
 from deepwitness.models.views.tapped_model import TappedModel
 
 FEWEST_TRANSCRIPTS = 16
-"""The least width of the scores, so that it seldom changes within an attack."""
+"""The least number of score columns, so that a new transcript seldom adds one during an attack."""
 
 
 def sequence_model(
@@ -52,6 +52,8 @@ def sequence_model(
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceModel(TappedModel):
+    """Runs a model of texts or audio in its own runtime, and counts each channel as one neuron."""
+
     @property
     def batch_size(self) -> int:
         """Keep batches small. Neurons are read input by input, so larger ones save no time."""
@@ -70,6 +72,7 @@ class SequenceModel(TappedModel):
         return super().scores(batch, leak)
 
     def _probe(self) -> Array:
+        """Return a few outputs for a fixed input, by which a suite recognises the model."""
         with torch.no_grad():
             outputs = self.source.tap(self._fixed_batch()[:1], lambda *_: None, False)
         return outputs[:, :64].cpu().double().numpy()
@@ -79,8 +82,8 @@ class SequenceModel(TappedModel):
 class TranscriptModel(SequenceModel):
     """A speech recogniser, for which each transcript is a class.
 
-    The transcript that the model gives scores from 1 to 2, by its likelihood, and the others score
-    0. So lowering that score raises the CTC loss, until another transcript takes its place.
+    The model's own transcript gets a score from 1 to 2, by its likelihood, and the others get 0.
+    So lowering that score raises the CTC loss, until another transcript takes its place.
     """
 
     @property

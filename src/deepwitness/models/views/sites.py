@@ -1,4 +1,4 @@
-"""Sites, which say where each layer's neurons lie in the graph.
+"""Sites, which say where each layer's neurons are in the graph.
 
 A neuron is one position of a hidden activation, read before the activation function. If neurons are
 channels, it is the mean of one channel after that function.
@@ -68,7 +68,7 @@ class Site:
         """Return the flat indices of a neuron in a node of this shape.
 
         A channel's first, middle and last position stand for all, since each reads the same
-        channels unless it lies wholly in padding.
+        earlier channels unless its window is wholly in the padding.
         """
         if self.channel_axis is None:
             return self.node_indices(np.array([neuron]))
@@ -83,13 +83,15 @@ class Site:
         return values if self.turn is None else self.turn.inverse.origins(values)
 
 
-def find_sites(graph: Graph, hidden: list[int], neurons: str, whole: bool) -> list[Site]:
+def find_sites(graph: Graph, hidden: list[int], neurons: str, current_rules: bool) -> list[Site]:
     """Return the sites of the `hidden` activation nodes, followed by that of the outputs.
 
-    With `whole`, an activation that is written out in several nodes counts as one.
+    `neurons` is `position` or `channel`. With `current_rules`, an activation that is written out in
+    several nodes counts as one, and a channel is active above its activation's value at 0. Older
+    suites do without both.
     """
     sites: list[Site] = []
-    written_out = _written_out(graph, hidden) if whole else {}
+    written_out = _written_out(graph, hidden) if current_rules else {}
     for index in hidden:
         node = graph.nodes[index]
         assert isinstance(node.op, Activation)
@@ -103,7 +105,7 @@ def find_sites(graph: Graph, hidden: list[int], neurons: str, whole: bool) -> li
             sites.append(Site(layer, entering, result, op, turn=node.turn))
         else:
             axis = graph.channel_axis(index)
-            channels = by_channel(layer, (node.shape[axis],), op if whole else None)
+            channels = by_channel(layer, (node.shape[axis],), op if current_rules else None)
             sites.append(Site(channels, entering, result, op, axis))
     last = graph.nodes[graph.output]
     outputs = Layer(OUTPUT, last.source, last.shape, torch.positive)
@@ -116,6 +118,7 @@ def _written_out(graph: Graph, hidden: list[int]) -> dict[int, tuple[int, int, A
     Map the first hidden activation node of each to its input's node, its result's node and its
     function, and any other activation node within it to None.
     """
+    # Each node's formulas give it as a function of earlier nodes, by its values at fixed points.
     formulas: dict[int, Formulas] = {}
     spans: dict[int, tuple[int, int, Activation] | None] = {}
     for index in graph.ancestors([graph.output]):

@@ -2,7 +2,8 @@
 
 A tap is one call of an activation function, and a survey lists the taps of one run. The model is
 surveyed on fixed inputs, so that its layers do not depend on the data at hand. Its link is the
-softmax or sigmoid that it ends in.
+softmax or sigmoid that it ends in. A site says how to read one layer's neurons at a tap. The
+context is the inputs that no search varies.
 """
 
 import math
@@ -48,7 +49,7 @@ BRANCHES = (
 
 @dataclass(frozen=True)
 class BatchAxis:
-    """Where the batch lies in a tensor. It may share its axis, as in (batch * steps)."""
+    """The axis of a tensor that holds the batch. It may be shared, as in (batch * steps)."""
 
     axis: int | None
     """The axis, or None if a single input has no batch axis."""
@@ -125,6 +126,7 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch)
     noise = torch.rand((count, *preprocessing.data_shape), generator=generator, dtype=torch.float32)
     inputs = samples[torch.arange(count) % len(samples)].with_inputs(preprocessing.of_tensor(noise))
     survey = source.survey(inputs)
+    # A second survey, with the inputs rolled by one, shows which axis of a tap holds the batch.
     rolled = {}
     if count > 1:
         rolled = {
@@ -139,7 +141,7 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch)
         others += _survey_branches(source, inputs)
     if survey.reads_context and source.context_names and (count == 1 or not survey.branches):
         others += _survey_contexts(source, inputs, samples)
-    resized = set()
+    resized = set()  # The keys of the taps whose shape depends on the context.
     for other in others:
         found = {tap.key: tap for tap in other.hidden(probability) if tap.key != link_key}
         survey.branches |= found.keys() != hidden.keys()
@@ -236,8 +238,9 @@ def _find_link(
                 if close(linked.numpy(), outputs.where(outputs.isfinite(), linked).numpy(), 1e-2):
                     return link, tap.key
     # The outputs may be probabilities that no single call makes, as in `softmax(x)[:, 1]`.
-    last = (tap for i, tap in enumerate(survey.taps) if not survey.flow.weighted >> i & 1)
-    if any(tap.op is None or tap.op.name in _BOUNDED for tap in last):
+    before_weights = survey.flow.weighted  # Bit i is set if a layer with weights follows tap i.
+    final_taps = (tap for i, tap in enumerate(survey.taps) if not before_weights >> i & 1)
+    if any(tap.op is None or tap.op.name in _BOUNDED for tap in final_taps):
         samples = samples[:LINK_SAMPLES]
         prepared = preprocessing(samples.inputs.numpy())
         outputs_seen = [source.run(prepared, samples.context), outputs.double().numpy()]
@@ -269,12 +272,11 @@ def _find_batch_axis(values: Tensor, rolled: Tensor | None, inputs: int) -> Batc
 
 
 def _channel_axes(tap: Tap, shape: Shape) -> tuple[int, ...]:
-    """Return the axis of the preceding layer's filters or units; for a recurrent cell, its last
-    two."""
+    """Return the axis of the preceding layer's filters or units, or a recurrent cell's last two."""
     axes = list(range(len(shape)))
     if isinstance(tap.op, Cell):
         return tuple(axes[-2:])
-    width, last = tap.flow.channels
-    # A map keeps its channels first, behind any axis that it shared with the batch.
-    axes = axes[::-1] if last else axes[: max(len(shape) - 2, 1)]
+    width, may_be_last = tap.flow.channels
+    # A feature map keeps its channels first, behind any axis that it shared with the batch.
+    axes = axes[::-1] if may_be_last else axes[: max(len(shape) - 2, 1)]
     return (next((axis for axis in axes if shape[axis] == width > 1), axes[0]),)

@@ -2,7 +2,8 @@
 
 It serves models that do not fit deepwitness's graph, and allows coverage but no proofs. To tap a
 layer is to read the values that enter its activation function. A site says how to do that for one
-layer. The link is the softmax or sigmoid that the model ends in.
+layer. The link is the softmax or sigmoid that the model ends in. A trace holds the neuron values
+and scores of one batch, and the context is the inputs that no search varies.
 """
 
 import math
@@ -50,7 +51,9 @@ class TappedModel(LoadedModel):
     view: ClassVar[str] = "tapped"
 
     structure: Structure
+    """The layers and the link that the set-up has found."""
     sites: tuple[TapSite, ...] = ()
+    """The sites of the layers that count for coverage."""
     differentiable: bool = True
 
     @classmethod
@@ -175,7 +178,8 @@ class TappedModel(LoadedModel):
     ) -> tuple[list[Tensor], Tensor, Tensor | None]:
         """Return the sites' values, the outputs, and the logits if the link's own call was seen.
 
-        With `stop`, the run ends once every site has been read.
+        With `stop`, the run ends once every site has been read. With `leak`, some gradient passes
+        inactive neurons. A `nudge` of 1 or -1 moves each pre-activation by its rounding margin.
         """
         prepared = batch.with_inputs(self.preprocessing.of_tensor(batch.inputs))
         home = batch.inputs.device

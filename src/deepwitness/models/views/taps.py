@@ -1,8 +1,8 @@
 """The record of which activation functions a model calls when it runs in its own runtime.
 
 A tap is one call site of an activation function or a softmax. A survey lists the taps of one run. A
-flow records what a tensor has passed through, which tells hidden layers from the output's own
-activation.
+flow records what a tensor has passed through, which separates hidden layers from the output's own
+activation. The context is the model's inputs that no search varies.
 """
 
 from collections.abc import Callable, Hashable, Iterable
@@ -44,6 +44,7 @@ class Flow:
 
     @classmethod
     def joined(cls, flows: Iterable["Flow"]) -> "Flow":
+        """Return the flow of a tensor that is made from tensors with these flows."""
         first, *others = flows
         for other in others:
             first = Flow(
@@ -102,7 +103,7 @@ class Survey:
     lost: bool = False
     """Whether values could not be followed, so that any tap may lead to the outputs."""
     branches: bool = False
-    """Whether the model looked at a value, and so may take another way for another input."""
+    """Whether the model looked at a value, and so may take another branch for another input."""
     reads_context: bool = False
     """Whether it looked at a value of the context."""
     warnings: list[str] = field(default_factory=list)
@@ -113,6 +114,7 @@ class Survey:
     products: int = 0
 
     def add_call(self, values: int = 0, fan_in: int = 1) -> None:
+        """Count a call that computes this many `values`, each from `fan_in` products."""
         self.calls += 1
         self.values += values
         self.products += values * fan_in

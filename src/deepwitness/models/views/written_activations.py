@@ -17,6 +17,7 @@ from torch.nn import functional
 from deepwitness.graph.ops import curves
 from deepwitness.graph.ops.activations import Activation, Relu
 
+# Steps of 0.25, so that -1, 0 and 1 are among them, and then the tails and both sides of 0.
 POINTS = torch.cat(
     [torch.linspace(-7, 7, 57, dtype=torch.float64), torch.tensor([-30, -0.01, 0.01, 30]).double()]
 )
@@ -28,8 +29,6 @@ MOST_ROOTS = 16
 
 _CUBIC_GAIN, _CUBIC_SHARE = math.sqrt(2 / math.pi), 0.044715
 """The tanh form of GELU applies tanh to `_CUBIC_GAIN * (x + _CUBIC_SHARE * x**3)`."""
-
-
 _QUICK_GELU_GAIN = 1.702
 
 
@@ -90,8 +89,8 @@ def recognise(
 ) -> tuple[Hashable, Activation] | None:
     """Return the root and the activation function that a step has just completed, if any.
 
-    A step that `is_call` of an activation function is a layer of its own if it acts on the root
-    itself, or on the result of another activation.
+    `is_call` says that the step itself calls an activation function. It then completes nothing if
+    it acts on the root or on another activation's result, since it is a layer of its own.
     """
     for root, formula in reversed(formulas.items()):
         if not formula.calls or not formula.values.is_floating_point():
@@ -102,6 +101,7 @@ def recognise(
             continue
         # A leaky ReLU may have any slope, which its value at -1 shows.
         slope = -float(formula.values[POINTS == -1])
+        # Adding 0.0 turns a slope of -0.0 into 0.0.
         candidates = [(Relu(slope + 0.0), Relu(slope)(POINTS))] if abs(slope) < 1 else []
         for op, values in [*_known_values(), *candidates]:
             if _equal(formula.values, values):
