@@ -26,10 +26,11 @@ class Traits:
     targeted: bool = True
     """Whether the attack can aim at a given label."""
     regression: bool = True
+    """Whether the attack also works on a regression."""
     pictures: bool = False
     """Whether the attack works only on pictures."""
     whole: bool = False
-    """Whether it takes the `AttackJob` and yields `Counterexamples`. Others take a `Trial`."""
+    """Whether it takes all seeds, as an `AttackJob`. Others take one batch, as a `Trial`."""
     joint: bool = False
     """Whether it learns from some inputs for the others, so that they cannot be split up."""
     width: int = 8

@@ -3,6 +3,9 @@
 With its activation pattern fixed, a ReLU network is affine, and its gradient points at the best
 corner of the region. The first step goes all the way there from the seed. The later ones correct
 for the patterns that are met. In a dozen steps this gets further than a fixed step size does.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `box` holds
+the changes that the radius allows.
 """
 
 from torch import Tensor

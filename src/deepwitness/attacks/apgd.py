@@ -1,4 +1,8 @@
-"""Auto-PGD (Croce and Hein, 2020), which chooses its own step size."""
+"""Auto-PGD (Croce and Hein, 2020), which chooses its own step size.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `box` holds
+the changes that the radius allows.
+"""
 
 import math
 from typing import Literal
@@ -35,7 +39,7 @@ def apgd(
 
 def checkpoints(steps: int) -> list[int]:
     """Return the steps at which the step size may be halved: the paper's w_j."""
-    shares, gap = [0.0], 0.22
+    shares, gap = [0.0], 0.22  # This schedule's numbers are the paper's.
     while shares[-1] < 1:
         shares.append(shares[-1] + gap)
         gap = max(gap - 0.03, 0.06)

@@ -1,7 +1,9 @@
 """The default attack: an ensemble that runs cheap attacks first, and costly ones where needed.
 
 A *rival* is a wrong class. A seed's *progress* towards a rival is the largest share of the gap
-between their scores that any attack has closed: 0 at the seed, and 1 on the decision boundary.
+between their scores that any attack has closed: 0 at the seed, and 1 on the decision boundary. The
+`job` holds the seeds, and the model as its `target`. A seed is *open* until it has a failure or a
+proof.
 """
 
 from collections.abc import Iterator
@@ -44,6 +46,8 @@ ROUNDS = (
 )
 MASKING_QUERIES = 100
 """Each seed gets this many queries without gradients, to show whether the gradients mislead."""
+MASKING_GAIN = 0.05
+"""The gradients count as masked if those queries add more than this to a seed's progress."""
 GRADIENT_SAMPLES = 8
 """For a model with random outputs, a gradient is the mean of this many runs."""
 MINIMUM_NORM_ATTACKS = {"l2": "ddn:steps=100", "l1": "pdpgd", "l0": "sigma-zero"}
@@ -102,7 +106,7 @@ def _rivals_and_gaps(outcomes: OutcomeScores) -> torch.Tensor:
 
 
 def first_round(job: AttackJob) -> Iterator[Counterexamples]:
-    """Give each seed the minimum of attack, as cheaply as a strong attack can."""
+    """Give each seed the short attack that it needs at least, before it may count as unbroken."""
     target, region = job.target, job.target.region
     if isinstance(region, EditRegion):
         yield from edit_all(job, region, job.unattacked(), passes=1)
@@ -140,7 +144,8 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
         yield from _by_gradients(job, progress, region.norm)
         progress_before, was_open = progress.best, job.open.copy()
         yield from launch(f"{black_box}:steps={MASKING_QUERIES}", progress.seeds())
-        did_better = ~job.open | (progress.best > progress_before + 0.05) | ~target.had_gradient
+        gained = progress.best > progress_before + MASKING_GAIN
+        did_better = ~job.open | gained | ~target.had_gradient
         if (was_open & did_better & target.had_black_box_attack).any():
             job.warnings.append(
                 "the gradients seem masked: for some of the inputs they were zero, or "
@@ -160,6 +165,7 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
 
 
 def _by_gradients(job: AttackJob, progress: _Progress, norm: str) -> Iterator[Counterexamples]:
+    """Run short attacks, then proofs, and then longer attacks on the seeds with most progress."""
     target, launch = job.target, partial(job.launch, in_ensemble=True)
     dense = norm in ("linf", "l2")
     if target.model.noise:
@@ -168,7 +174,7 @@ def _by_gradients(job: AttackJob, progress: _Progress, norm: str) -> Iterator[Co
             f"the outputs are random, so each gradient is a mean of {GRADIENT_SAMPLES} runs."
         )
     if dense and target.target_labels is None:
-        # DeepFool's failures lie near their seeds, which the curve of robust accuracy needs.
+        # DeepFool's failures are near their seeds, which the curve of robust accuracy needs.
         yield from job.launch("deepfool:steps=6:classes=3")
     yield from launch("pgd:steps=8:step=0.4")
     # The seeds with the least progress are the likeliest to be proved robust.

@@ -1,7 +1,8 @@
 """The boundary attack (Brendel, Rauber and Bethge, 2018), which sees only labels.
 
 A step goes `delta` along the sphere around the seed, and then `epsilon` towards the seed. Both are
-shares of the current distance.
+shares of the current distance. The `trial` runs the model on a *change*, or perturbation, to each
+seed of a batch. Its `domain` holds the changes that keep within the data's range.
 """
 
 import torch

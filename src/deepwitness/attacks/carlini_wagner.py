@@ -1,7 +1,9 @@
 """Carlini and Wagner's three attacks (2017).
 
 Each minimises a distance minus a `constant` c times the margin of a wrong class. Adam works on `w`,
-whose tanh is the position within the valid range, so that the input cannot leave the range.
+whose tanh is the position within the valid range, so that the input cannot leave the range. The
+`trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain` holds
+the changes that keep within the data's range.
 """
 
 import math
@@ -15,7 +17,7 @@ from deepwitness.attacks.parts.updates import adam, start_constant_search, updat
 from deepwitness.core.norms import L0Box
 
 TANH_LIMIT = 0.99
-"""The range's ends lie where the tanh has this value, so that a feature can leave them."""
+"""The range ends where the tanh has this value, so that a feature at an end still has a slope."""
 PATIENCE = 30
 """The attacks for L0 and L-infinity double their constant after this many steps without success."""
 BOUND_DECAY = 0.9
@@ -28,7 +30,7 @@ FIXED_SHARE = 0.15
 def carlini_wagner(trial: Trial, *, steps: int = 300, searches: int = 5, rate: float = 0.1) -> None:
     """Adam on the distance plus a constant times the margin, with a tanh that keeps to the range.
 
-    Under L2 it `searches` for the least constant. Else it may double the constant this many times.
+    Under L2 it tries `searches` constants. Otherwise it may double the constant that many times.
     """
     if not trial.can_continue():
         return

@@ -1,4 +1,8 @@
-"""Decoupled direction and norm (Rony et al., 2019). `epsilon` is the change's current norm."""
+"""Decoupled direction and norm (Rony et al., 2019). `epsilon` is the change's current norm.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain`
+holds the changes that keep within the data's range.
+"""
 
 import torch
 

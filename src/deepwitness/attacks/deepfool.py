@@ -19,7 +19,7 @@ FIRST_SHARE = 0.4
 
 @attack("deepfool", norms=("l2", "linf"), minimal=True, targeted=False, etsi="4.4.2.1.7", width=40)
 def deepfool(trial: Trial, *, steps: int = 50, classes: int = 9, overshoot: float = 0.02) -> None:
-    """Steps to the nearest boundary of the linearised model, among so many other `classes`."""
+    """Steps to the nearest boundary of the linearised model, among this many other `classes`."""
     boundaries = partial(OutcomeScores.boundaries, most=classes)
     state = trial.state(change=trial.zeros())
     for step in trial.steps(steps, cost=2):

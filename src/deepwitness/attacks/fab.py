@@ -1,4 +1,9 @@
-"""The fast adaptive boundary attack (Croce and Hein, 2020)."""
+"""The fast adaptive boundary attack (Croce and Hein, 2020).
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain`
+holds the changes that keep within the data's range. `evaluate` records failures, and `probe` does
+not.
+"""
 
 import math
 

@@ -1,4 +1,8 @@
-"""Fast Feature Fool (Mopuri, Garg and Babu, 2017): a universal change that needs no data."""
+"""Fast Feature Fool (Mopuri, Garg and Babu, 2017): a universal change that needs no data.
+
+The `job` holds the model and the seeds. A *trial* runs the model on a *change*, or perturbation, to
+each seed of a batch.
+"""
 
 from collections.abc import Iterator
 
@@ -34,7 +38,7 @@ def fast_feature_fool(
     The `rate` is a share of the radius.
     """
     model, layout = job.target.model, job.target.pictures
-    trial = job.trial(np.arange(1))  # It gives the radius, the units and a context.
+    trial = job.trial(np.arange(1))  # It gives the radius, the units and any other inputs.
     layers = [i for i, layer in enumerate(model.layers) if len(layer.shape) > 2]
     layers = layers or list(range(len(model.layers)))
     # The paper's models subtract the mean colour, so that is what the change is added to.

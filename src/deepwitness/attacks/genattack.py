@@ -1,4 +1,8 @@
-"""GenAttack (Alzantot et al., 2019): a genetic algorithm."""
+"""GenAttack (Alzantot et al., 2019): a genetic algorithm.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `box` holds
+the changes that the radius allows.
+"""
 
 import math
 

@@ -1,4 +1,8 @@
-"""Universal perturbations from a generative network (Hayes and Danezis, 2018)."""
+"""Universal perturbations from a generative network (Hayes and Danezis, 2018).
+
+The `job` holds the model and the seeds. A *trial* runs the model on a *change*, or perturbation, to
+each seed of a batch.
+"""
 
 from collections.abc import Iterator
 
@@ -26,7 +30,7 @@ def generative_universal(
 ) -> Iterator[Counterexamples]:
     """Trains a network that turns noise into a change for all inputs, and takes one of those."""
     training, unseen = training_job(job)
-    first = training.trial(np.arange(1))  # It gives only the radius, the norm and random numbers.
+    first = training.trial(np.arange(1))  # Only its radius, norm and random numbers are used.
     rng = job.target.rng
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(rng.integers(2**31))

@@ -1,4 +1,8 @@
-"""The fast gradient sign method, and the attacks that repeat it."""
+"""The fast gradient sign method, and the attacks that repeat it.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. `evaluate`
+records failures, and `probe` does not.
+"""
 
 from collections.abc import Callable
 

@@ -1,7 +1,9 @@
 """The Jacobian saliency map attack (Papernot et al., 2016) and variants (Loison et al., 2020).
 
 For each feature, alpha is the derivative of the target's score, and beta is that of the sum of the
-other scores. A feature is salient if alpha is positive and beta is negative.
+other scores. A feature is salient if alpha is positive and beta is negative. The `trial` runs the
+model on a *change*, or perturbation, to each seed of a batch. Its `domain` holds the changes that
+keep within the data's range.
 """
 
 import math

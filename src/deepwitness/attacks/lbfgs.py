@@ -1,6 +1,8 @@
 """The first adversarial attack (Szegedy et al., 2014): L-BFGS within the valid range.
 
-As in the textbooks, `s` holds the latest steps and `y` the changes of the gradient over them.
+As in the textbooks, `s` holds the latest steps and `y` the changes of the gradient over them. The
+`trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain` holds
+the changes that keep within the data's range.
 """
 
 import math
@@ -27,8 +29,8 @@ FIRST_LENGTH = 0.3
 
 @attack("lbfgs", norms=("l2",), minimal=True, etsi="4.4.2.1.1", width=24)
 def lbfgs(trial: Trial, *, steps: int = 25, searches: int = 10) -> None:
-    """Minimises the squared distance plus a constant times the target's cross-entropy, and
-    `searches` for the least constant that gives a failure."""
+    """Minimises the squared distance plus a constant times the target's cross-entropy. It tries
+    `searches` constants, to find the least that gives a failure."""
     choose_targets(trial)
     search = start_constant_search(trial, trial.full(1.0))
     search.start = trial.zeros()

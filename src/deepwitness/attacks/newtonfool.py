@@ -1,4 +1,8 @@
-"""NewtonFool (Jang, Wu and Jha, 2017)."""
+"""NewtonFool (Jang, Wu and Jha, 2017).
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain`
+holds the changes that keep within the data's range.
+"""
 
 import torch
 

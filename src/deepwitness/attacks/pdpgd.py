@@ -1,4 +1,8 @@
-"""Primal-dual proximal gradient descent (Matyasko and Chau, 2021), for L1."""
+"""Primal-dual proximal gradient descent (Matyasko and Chau, 2021), for L1.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain`
+holds the changes that keep within the data's range.
+"""
 
 import math
 

@@ -1,4 +1,8 @@
-"""Hill climbing in any norm. Under L0 it is Sparse-RS (Croce et al., 2022)."""
+"""Hill climbing in any norm. Under L0 it is Sparse-RS (Croce et al., 2022).
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `box` holds
+the changes that the radius allows.
+"""
 
 import math
 
@@ -19,7 +23,7 @@ average independent noise away."""
 
 @attack("random-search", norms=NORMS, needs=Access.LABELS)
 def random_search(trial: Trial, *, steps: int = 2000) -> None:
-    """Gives ever fewer features new random values, and keeps each change that does no harm."""
+    """Gives ever fewer features new random values, and keeps each change that is no worse."""
     steps = int(min(steps, trial.target.most_queries + 1))
     state = trial.state(change=trial.zeros(), best=trial.full(-math.inf))
     for step in trial.steps(steps):

@@ -1,6 +1,7 @@
 """RayS (Chen and Gu, 2020): a search for the corner whose ray meets a boundary soonest.
 
 A ray is a vector of `signs` times a length. Its boundary lies between the lengths `low` and `high`.
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch.
 """
 
 import torch

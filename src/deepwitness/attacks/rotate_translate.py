@@ -1,4 +1,8 @@
-"""A rotation and a translation suffice (Engstrom et al., 2019)."""
+"""A rotation and a translation suffice (Engstrom et al., 2019).
+
+The `trial` runs the model on a batch of seeds, each transformed by three *amounts*: the angle and
+the two shifts, as shares of their limits.
+"""
 
 from typing import Any, Literal
 
@@ -40,8 +44,8 @@ def rotate_translate(
     k: int = 10,
     steps: int = 100,
 ) -> None:
-    """Turns by up to so many `degrees`, and moves by a `shift` of the side: on a grid of 775, at
-    `k` random places, or by so many `steps` of gradient ascent."""
+    """Rotates by up to `degrees`, and moves by up to the share `shift` of the side. It tries a grid
+    of 775 points, `k` random ones, or `steps` steps of gradient ascent."""
     if method == "gradient":
         state = trial.state(amounts=random_start(trial))
         for _ in trial.steps(steps):

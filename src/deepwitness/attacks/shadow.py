@@ -1,4 +1,8 @@
-"""The shadow attack (Ghiasi, Shafahi and Goldstein, 2020): large changes that look natural."""
+"""The shadow attack (Ghiasi, Shafahi and Goldstein, 2020): large changes that look natural.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `box` holds
+the changes that the radius allows.
+"""
 
 import torch
 from torch import Tensor

@@ -1,6 +1,8 @@
 """Sigma-zero (Cinà et al., 2025): gradient descent on a smooth count of the changed pixels.
 
-A change x counts as x^2 / (x^2 + sigma), and is set to zero if it is below a threshold tau.
+A change x counts as x^2 / (x^2 + sigma), and is set to zero if it is below a threshold tau. The
+`trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain` holds
+the changes that keep within the data's range.
 """
 
 import torch

@@ -1,4 +1,7 @@
-"""Spatially transformed adversarial examples (Xiao et al., 2018): each pixel moves a little."""
+"""Spatially transformed adversarial examples (Xiao et al., 2018): each pixel moves a little.
+
+The `trial` runs the model on a batch of seeds, each resampled by a *flow*: a move for each pixel.
+"""
 
 from typing import Any
 

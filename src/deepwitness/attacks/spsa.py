@@ -1,4 +1,9 @@
-"""Simultaneous perturbation stochastic approximation (Uesato et al., 2018)."""
+"""Simultaneous perturbation stochastic approximation (Uesato et al., 2018).
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `box` holds
+the changes that the radius allows, and its `domain` those within the data's range. `evaluate`
+records failures, and `probe` does not.
+"""
 
 import torch
 
@@ -8,14 +13,14 @@ from deepwitness.attacks.parts.updates import adam
 from deepwitness.core.model import Access
 
 FEWEST_STEPS = 20
-"""Under a limit on queries, a step takes so few samples that this many fit."""
+"""Under a limit on queries, a step takes fewer samples, so that this many steps fit."""
 
 
 @attack("spsa", norms=("linf", "l2"), needs=Access.SCORES, etsi="4.4.3.4", width=128)
 def spsa(
     trial: Trial, *, steps: int = 100, samples: int = 64, delta: float = 0.01, rate: float = 0.5
 ) -> None:
-    """Adam on a gradient that is estimated along so many random `samples`, `delta` to each side.
+    """Adam on a gradient estimated along `samples` random directions, `delta` to each side.
 
     The `rate` is a share of the radius.
     """

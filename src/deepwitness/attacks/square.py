@@ -1,4 +1,8 @@
-"""The square attack (Andriushchenko et al., 2020): a random search that changes one window."""
+"""The square attack (Andriushchenko et al., 2020): a random search that changes one window.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `box` holds
+the changes that the radius allows, and its `domain` those within the data's range.
+"""
 
 import math
 from bisect import bisect_left
@@ -18,7 +22,7 @@ HALVINGS = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 @attack("square", norms=("linf", "l2"), needs=Access.SCORES, etsi="4.4.3.3")
 def square(trial: Trial, *, steps: int = 5000, area: float = 0.8) -> None:
-    """Keeps each random change of a square that helps. The first has this share of the `area`.
+    """Keeps each random change of a square that helps. The first covers the share `area`.
 
     In a table, a random set of features stands for the square.
     """

@@ -1,4 +1,9 @@
-"""Transfer from a substitute that is trained on the model's labels (Papernot et al., 2017)."""
+"""Transfer from a substitute that is trained on the model's labels (Papernot et al., 2017).
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain`
+holds the changes that keep within the data's range. `evaluate` records failures, and `probe` does
+not.
+"""
 
 import math
 from collections.abc import Callable
@@ -32,13 +37,13 @@ Substitute = Callable[[Tensor], Tensor]
     joint=True,
 )
 def surrogate(trial: Trial, *, rounds: int = 5, steps: int = 40, reach: float = 0.1) -> None:
-    """Trains a substitute on the seeds, and in so many `rounds` on points that lie a `reach` along
-    its own gradients. Then it attacks that with momentum, and tries each step on the model."""
+    """Trains a substitute on the seeds, and in each of `rounds` adds points a step of `reach` along
+    its gradients. Then it attacks the substitute, and tries each step on the model."""
     state = trial.state(change=trial.zeros(), velocity=trial.zeros())
     state.examples = trial.zeros()[:, None]
     state.labels = trial.tensor(trial.target.expected[trial.seeds])[:, None]
     substitute = _train(trial, state.examples, state.labels)
-    # It keeps some queries for the attack itself.
+    # Training must leave some queries for the attack itself.
     trial.reserved_queries = min(steps, trial.target.most_queries // 2)
     for round_ in range(rounds):
         if 2 * state.labels.numel() > MOST_EXAMPLES:
@@ -80,6 +85,7 @@ def _gradients(
 
 
 def _train(trial: Trial, changes: Tensor, labels: Tensor) -> Substitute:
+    """Return a small new network that is trained to give these labels to the changed seeds."""
     inputs, labels, layout = _normalise(trial, changes), labels.ravel(), trial.target.pictures
     targets = [] if trial.target_labels is None else [int(trial.target_labels.max())]
     classes = 1 + max(1, int(labels.max()), *targets)

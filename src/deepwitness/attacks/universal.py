@@ -1,4 +1,8 @@
-"""Universal adversarial perturbations (Moosavi-Dezfooli et al., 2017)."""
+"""Universal adversarial perturbations (Moosavi-Dezfooli et al., 2017).
+
+The `job` holds the model and the seeds. A *trial* runs the model on a *change*, or perturbation, to
+each seed of a batch.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""Zeroth-order optimisation (Chen et al., 2017): Carlini and Wagner's L2, without gradients."""
+"""Zeroth-order optimisation (Chen et al., 2017): Carlini and Wagner's L2, without gradients.
+
+The `trial` runs the model on a *change*, or perturbation, to each seed of a batch. Its `domain`
+holds the changes that keep within the data's range. `evaluate` records failures, and `probe` does
+not.
+"""
 
 import torch
 from torch import Tensor
@@ -12,14 +17,14 @@ from deepwitness.core.model import Access
 H = 1e-3
 """The step of a difference quotient. A tenth of it, as in the paper, would drown in float32."""
 FEWEST_STEPS = 30
-"""Under a limit on queries, a step takes so few coordinates that this many fit."""
+"""Under a limit on queries, a step takes fewer coordinates, so that this many steps fit."""
 
 
 @attack("zoo", norms=("l2",), needs=Access.SCORES, minimal=True, etsi="4.4.3.1", width=128)
 def zoo(
     trial: Trial, *, steps: int = 100, searches: int = 3, coordinates: int = 64, rate: float = 0.1
 ) -> None:
-    """Adam on so many `coordinates` at a time, whose slopes are symmetric difference quotients."""
+    """Adam on this many `coordinates` at a time, with symmetric difference quotients as slopes."""
     affordable = max(min(trial.target.most_queries, 2**31) // (2 * FEWEST_STEPS), 1)
     features = trial.box.lower.shape[1]
     count = int(min(coordinates, affordable, features))

@@ -1,4 +1,7 @@
-"""The record of the nearest failure that an attack has found for each seed of its batch."""
+"""The record of the nearest failure that an attack has found for each seed of its batch.
+
+The *grid* is the set of values that the data can take, such as the 256 levels of a pixel.
+"""
 
 import numpy as np
 import torch
@@ -16,6 +19,7 @@ class NearestPerSeed:
         self.distances = np.full(count, np.inf)
 
     def offer(self, slots: Array, values: Tensor, distances: Array) -> None:
+        """Keep each value that is nearer than the one in its slot, which is its seed's row."""
         rows = np.flatnonzero(distances < self.distances[slots])
         if not len(rows):
             return
@@ -27,6 +31,8 @@ class NearestPerSeed:
 
 
 class BestFailures:
+    """Holds each seed's nearest failure, both as the attack found it and as a valid input."""
+
     def __init__(self, seeds: Array, space: Space) -> None:
         self.seeds = np.unique(seeds)
         self.changes = NearestPerSeed(len(self.seeds), space.box.lower)

@@ -1,4 +1,8 @@
-"""Runs attacks on a set of seeds in batches, and tracks which seeds are still unbroken."""
+"""Runs attacks on a set of seeds in batches, and tracks which seeds have no failure yet.
+
+A *trial* is one batch of seeds under one attack. The *grid* is the set of values that the data can
+take, such as the 256 levels of a pixel.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -29,6 +33,7 @@ LINE_SEARCH_QUERIES = 12
 
 
 def trial_size(values_per_input: int) -> int:
+    """Return how many seeds fit into a trial whose state has this many numbers for each."""
     return int(np.clip(MOST_VALUES // values_per_input, 1, MOST_ROWS))
 
 
@@ -45,6 +50,8 @@ class Counterexamples(NamedTuple):
 
 @dataclass
 class AttackJob:
+    """The seeds to attack, and the model under attack, which is the `target`."""
+
     target: Target
     open: Array
     """A mask of the seeds that have neither a failure nor a proof yet."""
@@ -53,12 +60,13 @@ class AttackJob:
     train: Callable[[int], Batch] | None = None
     """It returns up to this many training inputs."""
     findings: dict[str, Any] = field(default_factory=dict)
+    """What attacks report beside their failures, such as a universal attack's success."""
     warnings: list[str] = field(default_factory=list)
     tried: dict[str, set[int]] = field(default_factory=dict)
     """The seeds that each attack has run on."""
 
     def unattacked(self) -> Array:
-        """Return the open seeds that have not yet had the minimum of attack."""
+        """Return the open seeds that have had too little attack to count as unbroken."""
         return np.flatnonzero(self.open & (self.target.effort < effort.MINIMUM))
 
     def launch(
@@ -128,6 +136,7 @@ class AttackJob:
         return ParameterSpace.through(renderer, region, seeds)
 
     def trial(self, seeds: Array) -> Trial:
+        """Return a trial of these seeds, for an attack that runs its own loop over batches."""
         return Trial(self.target, self._space(None, {}, seeds), seeds)
 
     def on_inputs(self, inputs: Batch, expected: Array) -> Self:

@@ -1,6 +1,8 @@
 """Scales an attack's best perturbation until it just fails, within the region and on the grid.
 
-Plain rounding would lose about half of the results, since they lie on a decision boundary.
+Plain rounding would lose about half of the results, since they lie on a decision boundary. The
+*grid* is the set of values that the data can take, and the `trial` runs the model on a batch of
+seeds.
 """
 
 import numpy as np

@@ -13,7 +13,7 @@ from typing import TypeAlias
 from torch import Tensor
 
 USUAL_LEAD = 10.0
-"""Scores are scaled so that the median seed's best leads its second by this. So no attack
+"""Scores are scaled so that the median seed's best leads its second by this. Then no attack
 depends on the size of a model's logits, and constants mean the same for every model."""
 
 

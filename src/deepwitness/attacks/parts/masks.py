@@ -6,7 +6,10 @@ from deepwitness.core.arrays import Array, Shape
 
 
 def blocks(shape: Shape, shares: Array | float, rng: np.random.Generator) -> Array:
-    """Return a mask of about each input's share: a block of a map, or any features of a row."""
+    """Return a random mask that selects about the given share of each input.
+
+    In an input of several axes it is one block, and in a flat input any set of features.
+    """
     count, *sizes = shape
     column = np.reshape(shares, (-1, 1))
     if len(sizes) == 1:

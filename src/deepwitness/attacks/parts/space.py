@@ -1,7 +1,8 @@
 """The space in which an attack searches.
 
 An attack works on a *change*: a flat perturbation of its seed, shape (N, features), in units in
-which the valid range of the data is about 1 wide. So its constants suit data of any scale.
+which the valid range of the data is about 1 wide. So its constants suit data of any scale. The
+*grid* is the set of values that the data can take, such as the 256 levels of a pixel.
 """
 
 import math
@@ -22,6 +23,8 @@ from deepwitness.regions.rendered import RenderedRegion, Renderer
 
 @dataclass(frozen=True)
 class Space:
+    """The bounds on the changes to a batch of seeds, and the map from changes to inputs."""
+
     centres: Tensor
     """The seeds, as points of the region."""
     allowed: Box
@@ -37,6 +40,7 @@ class Space:
 
     @classmethod
     def of(cls, region: Ball, seeds: Array) -> "Space":
+        """Return the space around these seeds of a ball."""
         centres, allowed = region.centres[seeds], region.box(seeds)
         spans = np.broadcast_to(region.high - region.low, centres.shape[1:]).ravel()
         median_span = float(np.median(spans[spans > 0])) if spans.any() else 1.0
@@ -67,6 +71,7 @@ class Space:
         return self.allowed.features
 
     def points(self, changes: Tensor) -> Tensor:
+        """Return the seeds with these changes applied, in the data's units and shape."""
         return torch.addcmul(self.centres.flatten(1), changes, self.unit).view(self.centres.shape)
 
     def changes(self, points: Tensor) -> Tensor:
@@ -94,6 +99,7 @@ class ParameterSpace(Space):
 
     @classmethod
     def through(cls, renderer: Renderer, region: Region, seeds: Array) -> Self:
+        """Return the space of the parameters with which `renderer` transforms these seeds."""
         centres = region.centres[seeds]
         lower, upper = (side.to(centres.device).repeat(len(seeds), 1) for side in renderer.limits)
         return cls(

@@ -1,4 +1,8 @@
-"""The model under attack. Every query goes through here, and is counted against its seed."""
+"""The model under attack. Every query goes through here, and is counted against its seed.
+
+A *point* is an input, or the parameters that one is made from. An *outcome* is a class, or in a
+regression one output moving too far up or down. A *margin* is the lead of the best wrong outcome.
+"""
 
 import math
 from collections.abc import Callable
@@ -23,6 +27,8 @@ from deepwitness.models.views.graph_model import GraphModel
 
 @dataclass
 class Target:
+    """The model with its seeds' labels, the limits on an attack, and what each seed has used."""
+
     model: Model
     """The model, which takes the region's points."""
     region: Region
@@ -50,6 +56,7 @@ class Target:
     asks_original: bool = False
     """Whether a point fails only if it also does so in the user's own runtime."""
     limits_met: set[str] = field(default_factory=set)
+    """The names of the options whose limits have cut the attack short."""
 
     def __post_init__(self) -> None:
         nodes = self.model.graph.nodes if isinstance(self.model, GraphModel) else ()
@@ -62,7 +69,7 @@ class Target:
         self.had_black_box_attack = np.zeros(count, dtype=bool)
         """Whether an attack without gradients has run."""
         self.effort = np.zeros(count)
-        """The attack so far, counted in queries of an attack without gradients."""
+        """How hard each seed has been attacked, in queries of an attack without gradients."""
         self.cut_short = np.zeros(count, dtype=bool)
         """Whether the seed has run out of steps or queries."""
         self.set_aside = np.zeros(count, dtype=bool)
@@ -151,7 +158,7 @@ class Target:
 
     def _note_wrong_answers(self, raw: Tensor, margins: Array, seeds: Array) -> None:
         task, is_unclear = self.model.task, np.ones(len(seeds), dtype=bool)
-        if task.has_classes:  # The margin then tells, so the scores can stay on the device.
+        if task.has_classes:  # The margin shows it, so the scores can stay on the device.
             self.set_aside[seeds[margins > 0]] = True
             is_unclear = (margins == 0) | ~np.isfinite(margins)
         if not len(rows := np.flatnonzero(is_unclear)):

@@ -1,6 +1,7 @@
 """Greedy edits to a text, at its most important positions first (Jin et al., TextFooler, 2020).
 
-A point holds the number of the option chosen at each position, where 0 leaves it unchanged.
+A point holds the number of the option chosen at each position, where 0 leaves it unchanged. Its
+*margin* is the lead of the best wrong class, which the search raises.
 """
 
 from collections.abc import Callable, Iterator
@@ -87,7 +88,7 @@ def failing_edit(
 def edit_all(
     job: AttackJob, region: EditRegion, seeds: Array, passes: int = len(OPTIONS_PER_PASS)
 ) -> Iterator[Counterexamples]:
-    """Attack these seeds in turn. One whole pass over a text is the minimum of attack."""
+    """Attack these seeds in turn. A text needs one whole pass before it counts as unbroken."""
     target = job.target
 
     def query(points: Tensor, in_region: bool) -> tuple[Array, Array]:

@@ -3,7 +3,8 @@
 An attack keeps its tensors in `trial.state`, loops over `trial.steps`, and calls `trial.evaluate`
 on *changes*: flat perturbations, in units in which the data's range is about 1 wide. The trial runs
 them in batches, counts queries, rounds to the grid, and keeps each seed's nearest failure.
-It adds each seed's context where the model has other inputs. Its tensors lie on `trial.device`.
+The *grid* is the set of values that the data can take. If the model has several inputs, the trial
+adds each seed's others. Its tensors are on `trial.device`.
 """
 
 import copy
@@ -103,7 +104,7 @@ class Trial:
 
     @property
     def confidence(self) -> Tensor:
-        """Return the lead that a wrong outcome should reach in each row, so that it stands."""
+        """Return the lead that a wrong class needs in each row, for the judge to confirm it."""
         ties, refuted = self.target.tie_margins[self.seeds], self.target.refuted_margins[self.seeds]
         return 3 * self.tensor(np.maximum(ties, refuted)).float()
 
@@ -119,12 +120,15 @@ class Trial:
         return torch.from_numpy(values).to(self.device)
 
     def zeros(self) -> Tensor:
+        """Return a change of zero for each row, shape (N, features)."""
         return torch.zeros_like(self.box.lower)
 
     def full(self, value: float) -> Tensor:
+        """Return this value for each row, shape (N,)."""
         return torch.full((len(self),), value, device=self.device)
 
     def uniform(self, *shape: int) -> Tensor:
+        """Return draws from 0 to 1. Here and below, the default shape is (N, features)."""
         return self.box.random(self.rng, *(shape or self.box.lower.shape))
 
     def normal(self, *shape: int) -> Tensor:

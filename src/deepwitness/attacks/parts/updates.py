@@ -1,4 +1,9 @@
-"""The update rules that several attacks share. A change is a perturbation, (N, features)."""
+"""The update rules that several attacks share.
+
+A *trial* runs the model on a *change*, or perturbation, to each seed of a batch. Changes have shape
+(N, features). The trial's `box` holds those that the radius allows, and its `domain` those within
+the data's range.
+"""
 
 import math
 
