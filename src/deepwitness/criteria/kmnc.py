@@ -1,4 +1,8 @@
-"""K-multisection neuron coverage (Ma et al., DeepGauge, 2018)."""
+"""K-multisection neuron coverage (Ma et al., DeepGauge, 2018).
+
+A `Trace` holds the layers' values for a batch, and a *hit* is a row of it that meets an open
+requirement. A *goal* states a requirement as inequalities, for a search to aim at.
+"""
 
 import numpy as np
 

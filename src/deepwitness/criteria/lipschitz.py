@@ -1,7 +1,9 @@
 """Lipschitz coverage (Sun et al., Concolic Testing for Deep Neural Networks, 2018).
 
 There is one requirement per seed. It is met by a *steep pair*: two tests in the seed's region whose
-scores differ by more than `c` times their distance.
+scores differ by more than `c` times their distance. A `Trace` holds the layers' values for a batch,
+and a *hit* is a row of it that meets an open requirement. A *goal* states a requirement as
+inequalities, for a search to aim at.
 """
 
 import math
@@ -74,10 +76,11 @@ class Lipschitz(Criterion):
         return f"the region of seed {requirement}"
 
     def regions_containing(self, point: Array, candidates: Array) -> Array:
+        """Return those of the candidate regions that contain this flattened input."""
         for feature in self._screening:
             lower, upper = self._lower[candidates, feature], self._upper[candidates, feature]
             candidates = candidates[(lower <= point[feature]) & (point[feature] <= upper)]
-            if len(candidates) < 8:
+            if len(candidates) < 8:  # So few are cheaper to check in full.
                 break
         inside = (self._lower[candidates] <= point) & (point <= self._upper[candidates])
         candidates = candidates[inside.all(1)]
@@ -94,6 +97,7 @@ class Lipschitz(Criterion):
         return replace(self._balls, centres=others, units=units, pixels=pixels).size(points)
 
     def home(self, requirements: Array) -> Array:
+        """Return the seed of each requirement, which has the same number."""
         return requirements
 
     def goal(self, requirement: int, start: Trace) -> Goal:

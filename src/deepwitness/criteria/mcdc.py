@@ -7,6 +7,10 @@ or its value, and the second says the same of the decision.
 
 A pre-activation changes its *value* if it keeps its sign, and the larger magnitude is at least
 `ratio` times the smaller, at least `gap` above it, and clear of rounding.
+
+A `Trace` holds the layers' values for a batch, and a *site* is a layer with its nodes in the graph.
+A *goal* states a requirement as inequalities, for a search to aim at. A *pivot* is an input at
+which the condition and the decision are both zero.
 """
 
 from functools import cached_property
@@ -48,6 +52,7 @@ class PairCriterion(Criterion):
         self.by_value = name[0] == "v", name[1] == "v"
         """Whether the condition, and whether the decision, changes its value and not its sign."""
         self.change = np.array([ratio, gap, MARGIN])
+        """The least ratio, difference and magnitude that make a change of value."""
         self._layers = model.layers
         self.decisions = find_decisions(model, name, decisions)
         sites, condition_sets = self.decisions.sites, self.decisions.condition_sets

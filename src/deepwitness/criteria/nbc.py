@@ -1,7 +1,9 @@
 """Neuron boundary coverage, and its upper and lower halves (Ma et al., DeepGauge, 2018).
 
 All three ask that a neuron leaves the range that it had on the training data. They compare
-activations, or with `on=u` pre-activations, as DeepConcolic does.
+activations (`on=v`), or with `on=u` pre-activations, as DeepConcolic does. A `Trace` holds the
+layers' values for a batch, and a *hit* is a row of it that meets an open requirement. A *goal*
+states a requirement as inequalities, for a search to aim at.
 """
 
 import numpy as np

@@ -1,4 +1,8 @@
-"""Neuron coverage (Pei et al., DeepXplore, 2017)."""
+"""Neuron coverage (Pei et al., DeepXplore, 2017).
+
+A `Trace` holds the layers' values for a batch, and a *hit* is a row of it that meets an open
+requirement. A *goal* states a requirement as inequalities, for a search to aim at.
+"""
 
 import numpy as np
 
@@ -41,6 +45,7 @@ class NeuronCoverage(NeuronCriterion):
         return Goals.join([]) if self._scaled else self.goals_by_layer(requirements, bounds)
 
     def goal(self, requirement: int, start: Trace) -> Goal:
+        """Return the inequalities of a scaled requirement, which involves the whole layer."""
         layer, neuron = self.locate(requirement)
         values = to_numpy(start.layer(layer, activated=True)[0].reshape(-1))
         indices, weights = np.arange(len(values)), np.ones(len(values))

@@ -1,7 +1,9 @@
 """Neuron connection coverage, or contribution coverage (Zhou et al., DeepCon, 2021).
 
 A *unit* is one output of a dense layer or convolution, and has a *connection* from each value that
-it reads. A connection's *contribution* is its weight times that value.
+it reads. A connection's *contribution* is its weight times that value. A `Trace` holds the layers'
+values for a batch, and a *hit* is a row of it that meets an open requirement. A *goal* states a
+requirement as inequalities, for a search to aim at.
 """
 
 from dataclasses import dataclass

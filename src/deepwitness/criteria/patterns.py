@@ -1,6 +1,8 @@
 """Activation patterns, or safety coverage (Sun et al., Testing Deep Neural Networks, 2018).
 
-An input's pattern says which neurons are active, that is, have a pre-activation above 0.
+An input's pattern says which neurons are active, that is, have a pre-activation above 0. A `Trace`
+holds the layers' values for a batch, and a *hit* is a row of it that meets an open requirement. A
+*goal* states a requirement as inequalities, for a search to aim at.
 """
 
 import numpy as np
@@ -43,6 +45,8 @@ def _packed(signs: Tensor) -> Array:
 
 
 class _SeenPatterns(CountingCriterion):
+    """Counts the patterns that occur, where there are too many possible ones to list."""
+
     def __init__(self, layers: int) -> None:
         super().__init__()
         self.bytes_per_test = 250 * layers

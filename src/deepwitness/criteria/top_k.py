@@ -1,6 +1,8 @@
 """Top-k neuron coverage, and top-k neuron patterns (Ma et al., DeepGauge, 2018).
 
 Both look at the `k` neurons of each layer with the largest activations. Ties go to the lower index.
+A `Trace` holds the layers' values for a batch, and a *hit* is a row of it that meets an open
+requirement. A *goal* states a requirement as inequalities, for a search to aim at.
 """
 
 import numpy as np

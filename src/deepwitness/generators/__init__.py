@@ -1,4 +1,7 @@
-"""Test generators, with one file per method, and the `parts` that they share. Internal."""
+"""Test generators, with one file per method, and the `parts` that they share. Internal.
+
+A *setting* is what a run offers a generator: the model, the region, the criteria and the oracle.
+"""
 
 from deepwitness.core.errors import InputError
 from deepwitness.core.generator import Generator, Setting, UnsupportedError

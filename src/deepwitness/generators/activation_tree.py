@@ -39,10 +39,10 @@ Attempts = Iterator[tuple[int, Tensor | None]]
 
 @GENERATORS.register(TREE)
 def activation_tree(setting: Setting, *, order: str = "depth", decisions: bool = True) -> Generator:
-    """From each test, keep the signs before a neuron and change its own, `depth` or `breadth`
-    first.
+    """Flips each neuron of a test's pattern in turn, and keeps the signs before it. The `order` is
+    `depth` or `breadth` first.
 
-    With `decisions`, each pattern is also searched for the model's other decisions.
+    With `decisions`, each pattern is also searched for inputs that get another answer.
     """
     require_parameter(order in ("depth", "breadth"), f"{TREE}:order", "depth or breadth", order)
     model = _require_linear(setting)
@@ -76,7 +76,7 @@ def activation_tree(setting: Setting, *, order: str = "depth", decisions: bool =
 
 @GENERATORS.register(SAME_PATH)
 def same_path(setting: Setting) -> Generator:
-    """For each seed, an LP for each other decision under the seed's own activation pattern."""
+    """Solves an LP for each wrong answer of each seed, under the seed's own activation pattern."""
     model = _require_linear(setting)
 
     def attempts(search: Search) -> Attempts:

@@ -1,7 +1,8 @@
 """The default generator: each step goes to the method that has lately found most for its work.
 
 The choice is a multi-armed bandit. One bandit holds the methods that raise coverage, and another
-those that look for failures.
+those that look for failures. A *goal* is a requirement stated as inequalities on neurons, and the
+search's `frontier` tracks which are open.
 """
 
 import math
@@ -37,6 +38,8 @@ LEAST_SHARE, MOST_SHARE = 0.25, 0.85
 """The search for failures gets between these shares of the work, while it has anything to try."""
 COVERAGE_WEIGHT = 5
 """One percent more coverage is taken to be worth this many percent more distinct failures."""
+DECAY = 0.8
+"""With each step, the earlier steps' weight in a bandit's recent growth falls by this factor."""
 
 
 @dataclass
@@ -98,8 +101,8 @@ class Bandit:
         passes = max(work / search.model.cost().per_input, 1e-3)
         arm.work = passes if arm.reward else arm.work + passes
         self.work += work
-        self._recent_reward = 0.8 * self._recent_reward + arm.reward
-        self._recent_work = 0.8 * self._recent_work + work
+        self._recent_reward = DECAY * self._recent_reward + arm.reward
+        self._recent_work = DECAY * self._recent_work + work
 
     def growth(self, search: Search) -> float:
         """Return the share by which the results have lately grown, per unit of work."""
@@ -113,7 +116,7 @@ class Bandit:
 
 @GENERATORS.register("auto")
 class Auto:
-    """Sampling, fuzzing and concolic search, beside the failure search, each as it pays."""
+    """Combines sampling, fuzzing, concolic search and attacks, and favours what finds most."""
 
     def __init__(self, setting: Setting) -> None:
         self._covering = Bandit(_coverage_arms(setting), covers=True)

@@ -1,7 +1,9 @@
 """DeepConcolic's loop (Sun et al., 2018): rank, solve for the nearest input, run again.
 
 A goal is a range for one neuron, and its *slack* is negative while the neuron is outside it. With a
-test's activation pattern fixed, the nearest input that meets it solves a linear program (LP).
+test's activation pattern fixed, the nearest input that meets it solves a linear program (LP). The
+search's `frontier` holds the open goals, with the stored tests closest to each. The *grid* is the
+set of values that the data can take.
 """
 
 from collections.abc import Iterator
@@ -80,6 +82,7 @@ class ConcolicLp:
         """The (goal, test) pairs that have had their LP."""
         self._postponed: set[int] = set()
         self._epoch = 0
+        """The frontier's version that these records refer to."""
 
     def propose(self, search: Search) -> Proposal | None:
         if self._epoch != search.frontier.epoch:

@@ -1,6 +1,8 @@
 """DeepCheck (Gopinath et al., 2018): ranks pixels, and finds failures that change one or two.
 
-A seed's *path* is the affine function that the network is under the seed's activation pattern.
+A seed's *path* is the affine function that the network is under the seed's activation pattern. A
+seed is *broken* once it has a failure. An *outcome* is a class, or in a regression one output
+moving too far up or down.
 """
 
 from collections.abc import Iterator
@@ -52,12 +54,12 @@ def deepcheck(setting: Setting, *, rank: str = "abs") -> Generator:
         corpus, size = search.corpus, BATCHES_PER_STEP * search.model.batch_size
         for stage in (_crossings, _pairs, _every_value):
             for seed in np.flatnonzero(corpus.can_fail & ~corpus.broken()).tolist():
-                view = _LinearisedSeed.of(search, seed, rank)
-                for pixels, values in stage(search, view):
+                linear = _LinearisedSeed.of(search, seed, rank)
+                for pixels, values in stage(search, linear):
                     for start in range(0, len(pixels), size):
                         batch = slice(start, start + size)
                         if not corpus.broken()[seed]:
-                            yield view.changed(search, pixels[batch], values[batch])
+                            yield linear.changed(search, pixels[batch], values[batch])
                     if corpus.broken()[seed]:
                         break
 
@@ -105,6 +107,7 @@ class _LinearisedSeed:
         return cls(seed, flat, box, gaps.float(), jacobian[1:], order[box.width.ravel()[order] > 0])
 
     def ends(self, pixels: Tensor) -> Tensor:
+        """Return the lowest and the highest value that each pixel may take, along a last axis."""
         return torch.stack([self.box.lower.ravel()[pixels], self.box.upper.ravel()[pixels]], dim=-1)
 
     def changed(self, search: Search, pixels: Tensor, values: Tensor) -> Proposal:
@@ -115,48 +118,51 @@ class _LinearisedSeed:
         return Proposal(NAME, points, search.corpus.seed_tests[seeds], effort=1)
 
 
-def _crossings(search: Search, view: _LinearisedSeed) -> Iterator[tuple[Tensor, Tensor]]:
+def _crossings(search: Search, linear: _LinearisedSeed) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each pixel at the nearest value at which the path's function fails, then at its ends.
 
     A path holds on an interval of a pixel's values. So if any value in that fails, this one does.
     """
-    pixels, ends = view.order, view.ends(view.order)
+    pixels, ends = linear.order, linear.ends(linear.order)
     for sign in (-1, 1):
-        needed = view.gaps[:, None] / (sign * view.slopes[:, pixels]).clamp(min=1e-30)
-        values = view.point[pixels] + sign * (needed.amin(0) + 0.499 / (view.box.levels or np.inf))
+        needed = linear.gaps[:, None] / (sign * linear.slopes[:, pixels]).clamp(min=1e-30)
+        half_level = 0.499 / (linear.box.levels or np.inf)  # Rounding must not undo the crossing.
+        values = linear.point[pixels] + sign * (needed.amin(0) + half_level)
         inside = (values >= ends[:, 0]) & (values <= ends[:, 1])
         yield pixels[inside, None], values[inside, None]
-    differs = (ends != view.point[pixels, None]).ravel()
+    differs = (ends != linear.point[pixels, None]).ravel()
     yield pixels.repeat_interleave(2)[differs, None], ends.ravel()[differs, None]
 
 
-def _pairs(search: Search, view: _LinearisedSeed) -> Iterator[tuple[Tensor, Tensor]]:
+def _pairs(search: Search, linear: _LinearisedSeed) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield pairs of pixels at their four corners, and then as a linear program sets them."""
-    pairs = torch.combinations(view.order[:PAIRED])
-    ends = view.ends(pairs)
+    pairs = torch.combinations(linear.order[:PAIRED])
+    ends = linear.ends(pairs)
     corners = torch.stack([ends[:, [0, 1], [a, b]] for a in (0, 1) for b in (0, 1)], dim=1)
     yield pairs.repeat_interleave(4, dim=0), corners.view(-1, 2)
     model = search.model
-    if not is_piecewise_linear_model(model) or view.box.features.categorical:
+    if not is_piecewise_linear_model(model) or linear.box.features.categorical:
         return
     assert isinstance(model, GraphModel)
-    gains = (view.slopes[:, pairs, None] * (ends - view.point[pairs, None])).amax(3).sum(2)
-    margins, shape = (gains - view.gaps[:, None]).amax(0), view.box.lower.shape[1:]
+    gains = (linear.slopes[:, pairs, None] * (ends - linear.point[pairs, None])).amax(3).sum(2)
+    margins, shape = (gains - linear.gaps[:, None]).amax(0), linear.box.lower.shape[1:]
     best = margins.argsort(descending=True, stable=True)[:SOLVED_PAIRS]
     if len(best := best[margins[best] > 0]):
-        path = follow(model.graph, view.point.cpu().view(shape), model.graph.output)
+        path = follow(model.graph, linear.point.cpu().view(shape), model.graph.output)
     for pair, pair_ends in zip(pairs[best], ends[best], strict=True):
-        lower, upper = (view.point.index_put((pair,), end).cpu().view(shape) for end in pair_ends.T)
-        for point in other_decisions(search, path, view.seed, (lower, upper)):
+        lower, upper = (
+            linear.point.index_put((pair,), end).cpu().view(shape) for end in pair_ends.T
+        )
+        for point in other_decisions(search, path, linear.seed, (lower, upper)):
             yield pair[None], search.tensor(point).ravel()[pair][None]
 
 
-def _every_value(search: Search, view: _LinearisedSeed) -> Iterator[tuple[Tensor, Tensor]]:
+def _every_value(search: Search, linear: _LinearisedSeed) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each pixel at all of its values, including those that leave the path."""
-    for pixels in torch.split(view.order, 16):
-        lower, upper = view.ends(pixels).T[:, :, None]
+    for pixels in torch.split(linear.order, 16):
+        lower, upper = linear.ends(pixels).T[:, :, None]
         count = VALUES
-        if view.box.levels and len(pixels):
-            count = min(round(float((upper - lower).max()) * view.box.levels) + 1, VALUES)
+        if linear.box.levels and len(pixels):
+            count = min(round(float((upper - lower).max()) * linear.box.levels) + 1, VALUES)
         values = torch.lerp(lower, upper, search.tensor(torch.linspace(0, 1, count)))
         yield pixels.repeat_interleave(count)[:, None], values.reshape(-1, 1)

@@ -1,4 +1,8 @@
-"""DeepCon's generator (Zhou et al., 2021), which seeks coverage and a failure together."""
+"""DeepCon's generator (Zhou et al., 2021), which seeks coverage and a failure together.
+
+The oracle's *margin* is positive where an input fails. A row's *shortfall* is how far its neurons
+are from meeting its requirement.
+"""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,8 @@
-"""DeepTest's greedy search over composed transformations (Tian et al., 2018, algorithm 1)."""
+"""DeepTest's greedy search over composed transformations (Tian et al., 2018, algorithm 1).
+
+A test is a seed transformed by *amounts*, each a share of one transformation's limit. The judge
+stores the proposed inputs that add something, and gives their ids as `kept`.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -32,7 +36,7 @@ class _Chain:
 def deeptest(setting: Setting, *, tries: int = 10) -> Generator:
     """Applies two transformations at a time, and builds on each result that adds coverage.
 
-    It leaves a test after so many `tries` that added nothing.
+    It leaves a test after this many `tries` that added nothing.
     """
     require_positive(NAME, tries=tries)
     sampler = TransformationSampler(setting)

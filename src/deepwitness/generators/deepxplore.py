@@ -1,4 +1,8 @@
-"""DeepXplore (Pei et al., 2017): gradient ascent on disagreement and coverage together."""
+"""DeepXplore (Pei et al., 2017): gradient ascent on disagreement and coverage together.
+
+The oracle's *margin* is positive where the models disagree. A row's *shortfall* is how far its
+neurons are from meeting a requirement, and its *effort* counts how hard its seed was attacked.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -43,7 +47,7 @@ def deepxplore(
     step: float = 0.1,
     steps: int = 30,
 ) -> Generator:
-    """Takes one model off the seed's label and keeps those of `--against` on it, or the reverse.
+    """Drives one model away from the seed's label, and keeps the others on it. Needs `--against`.
 
     `lambda1` weighs that model, and `lambda2` an open requirement. The `constraint` is `none`,
     `lighting`, `occlusion` or `blackout`. A `step` is a share of the region's width.
@@ -139,8 +143,7 @@ class DeepXplore:
     def _disagreement(
         self, search: Search, trace: Trace, labels: Tensor, deviant: Tensor, seeds: Array
     ) -> tuple[Tensor, Array]:
-        """Return the paper's first objective, and whether the models have on balance left the
-        label.
+        """Return the paper's first objective, and whether the models on balance left the label.
 
         `deviant` is the model that is to leave it in each row. Where the leads of the label add up
         to zero, some models have left it and some have not.

@@ -1,4 +1,8 @@
-"""DLFuzz (Guo et al., 2018): gradient mutations towards other labels and chosen neurons."""
+"""DLFuzz (Guo et al., 2018): gradient mutations towards other labels and chosen neurons.
+
+A mutant's *parent* is the stored test that it is made from. The judge stores the proposed mutants
+that add something, and gives their ids as `kept`.
+"""
 
 from collections import deque
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""Differential evolution (Storn and Price, 1997) on the oracle's margin."""
+"""Differential evolution (Storn and Price, 1997) on the oracle's margin.
+
+The oracle's *margin* is positive where an input fails. It is each member's fitness.
+"""
 
 from collections.abc import Iterator
 

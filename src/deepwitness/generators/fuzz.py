@@ -1,4 +1,8 @@
-"""A coverage-guided fuzzer in the manner of AFL, a batch at a time (ETSI TR 104 066, 4.2.1)."""
+"""A coverage-guided fuzzer in the manner of AFL, a batch at a time (ETSI TR 104 066, 4.2.1).
+
+The `corpus` holds the stored tests, and a mutant's *parent* is the one that it is made from. A
+mutant stays within the `box` of inputs that are allowed around its seed.
+"""
 
 import numpy as np
 import torch
@@ -50,6 +54,7 @@ def _mutants(search: Search, parents: Array) -> Tensor:
     others = rng.integers(len(corpus), size=count)
     borrowed = search.region.box(corpus.seed_of[others]).position(corpus.points(others))
     noise = search.normal(*points.shape) * per_row(0.003 ** search.random(count), points)
+    # The sources: a corner, one side, uniform values, another test, a small step, and the seed.
     sources = [
         box.random_corners(rng),
         torch.where(per_row(search.random(count) < 0.5, points), box.lower, box.upper),

@@ -1,7 +1,7 @@
 """HOMRS (Tambon, Antoniol and Khomh, 2021): a small set of composed relations, by NSGA-II.
 
-A relation is a row of amounts, one for each parameter of each transformation. A population of sets
-has shape (population, size, amounts).
+A *relation* is a composed transformation that should not change the answer. It is held as a row of
+*amounts*, one per parameter. A population of sets has shape (population, size, amounts).
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ def homrs(
     setting: Setting, *, size: int = 4, depth: int = 3, population: int = 12, generations: int = 12
 ) -> Generator:
     """Evolves `size` relations of up to `depth` transformations each, for failures, coverage and
-    unlike activations on some seeds. The best set is reported, and applied to every seed."""
+    changed activations on some seeds. The best set is reported, and applied to every seed."""
     require_positive(NAME, size=size, depth=depth, generations=generations)
     require_parameter(population > 1, f"{NAME}:population", "at least 2", population)
     sampler = TransformationSampler(setting)

@@ -1,4 +1,8 @@
-"""Monte Carlo tree search over an input's features (Wicker, Huang and Kwiatkowska, 2018)."""
+"""Monte Carlo tree search over an input's features (Wicker, Huang and Kwiatkowska, 2018).
+
+The oracle's *margin* is positive where an input fails. A *playout* completes a node's moves at
+random, and is scored by that margin.
+"""
 
 import math
 from collections.abc import Iterator
@@ -30,8 +34,8 @@ class _Node:
 
 @GENERATORS.register(NAME)
 def mcts(setting: Setting, *, features: int = 36, iterations: int = 12) -> Generator:
-    """A move takes one of so many `features`, which are blocks of a picture, up or down. Playouts
-    are scored by the oracle's margin. A seed's later games take more `iterations`."""
+    """Splits the input into this many `features`, such as blocks, and moves each up or down.
+    Playouts are scored by the oracle's margin. A seed's later games take more `iterations`."""
     require_positive(NAME, features=features, iterations=iterations)
 
     def loop(search: Search) -> Iterator[Proposal]:

@@ -1,4 +1,7 @@
-"""Random tests: the baseline, and the cheapest method of the default generator."""
+"""Random tests: the baseline, and the cheapest method of the default generator.
+
+A *corner* of a seed's region is an input with each feature at one end of its allowed interval.
+"""
 
 from collections.abc import Iterator
 
@@ -26,7 +29,7 @@ def random_proposal(search: Search, name: str, points: Tensor, seeds: Array) -> 
 
 @GENERATORS.register("random")
 class RandomCorners:
-    """Each feature goes to either end of its interval at random, or if `uniform` anywhere."""
+    """Sets each feature to a random end of its interval, or with `uniform` to any value in it."""
 
     def __init__(self, setting: Setting, *, uniform: bool = False) -> None:
         self._uniform = uniform
@@ -40,7 +43,7 @@ class RandomCorners:
 
 
 class BlockCorners:
-    """Corners where neighbouring features go to the same end.
+    """Proposes corners in which neighbouring features go to the same end.
 
     Deep layers average independent noise away, but respond to blocks and stripes.
     """
@@ -58,6 +61,7 @@ class BlockCorners:
 
 
 def _blocks(shape: Shape, rng: np.random.Generator) -> Array:
+    """Return `PATTERNS_PER_DRAW` random masks, made of blocks of one random size."""
     sides: Array = rng.random((PATTERNS_PER_DRAW, *shape), dtype=np.float32) < rng.uniform(0.2, 0.8)
     for axis, size in enumerate(shape, start=1):
         block = BLOCK_SIZES[rng.integers(len(BLOCK_SIZES))]

@@ -14,13 +14,13 @@ from deepwitness.generators.sampling import random_proposal, sampled_seeds
 
 ADAPTIVE, QUASI = "adaptive-random", "quasi-random"
 REMEMBERED = 256
-"""Adaptive random testing remembers this many tests per seed, and this many values in all."""
+"""Adaptive random testing remembers this many tests per seed, but `MOST_VALUES` numbers at most."""
 MOST_VALUES = 2**25
 
 
 @GENERATORS.register(ADAPTIVE)
 def adaptive_random(setting: Setting, *, candidates: int = 10) -> Generator:
-    """Of so many uniform `candidates`, takes the one farthest from its seed's latest tests."""
+    """Draws `candidates` uniform inputs, and takes the farthest from its seed's latest tests."""
     require_positive(ADAPTIVE, candidates=candidates)
 
     def loop(search: Search) -> Iterator[Proposal]:
@@ -44,7 +44,7 @@ def adaptive_random(setting: Setting, *, candidates: int = 10) -> Generator:
 
 @GENERATORS.register(QUASI)
 def quasi_random(setting: Setting) -> Generator:
-    """The points of a randomly shifted Sobol sequence, which fill each region evenly."""
+    """Takes the points of a randomly shifted Sobol sequence, which fill each region evenly."""
 
     def loop(search: Search) -> Iterator[Proposal]:
         centres, size = search.region.centres, search.model.batch_size

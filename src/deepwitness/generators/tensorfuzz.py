@@ -1,4 +1,4 @@
-"""TensorFuzz (Odena et al., 2019): an input is new if its activations lie far from all before."""
+"""TensorFuzz (Odena et al., 2019): an input is new if its activations are far from all before."""
 
 from collections.abc import Iterator
 
@@ -67,8 +67,10 @@ def tensorfuzz(
             radius = radius or float(distances.median())
             new = _apart(mutant_vectors, to_numpy(distances > radius), radius)
             failing = to_numpy(search.margins_of(trace, seeds)) > search.oracle.tie_margins(seeds)
-            shown = np.flatnonzero(new | failing) if (new | failing).any() else np.array([0])
-            yield Proposal(NAME, mutants[shown], search.corpus.seed_tests[seeds[shown]], effort=1)
+            proposed = np.flatnonzero(new | failing) if (new | failing).any() else np.array([0])
+            yield Proposal(
+                NAME, mutants[proposed], search.corpus.seed_tests[seeds[proposed]], effort=1
+            )
             new &= ~failing
             staying = np.r_[:seed_count, max(seed_count, len(pool) + new.sum() - room) : len(pool)]
             pool_seeds = np.concatenate([pool_seeds[staying], seeds[new]])

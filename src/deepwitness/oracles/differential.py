@@ -1,4 +1,10 @@
-"""Oracles that compare with other models (ETSI TR 104 066, 4.3 and 6.3.2; Pei et al., 2017)."""
+"""Oracles that compare with other models (ETSI TR 104 066, 4.3 and 6.3.2; Pei et al., 2017).
+
+An oracle's *margin* is positive where an input fails, and guides the search. `confirm` gives the
+verdict, on the user's original model. A disagreement is a *near tie* if rounding alone could
+explain it, and otherwise a *real change*. A *tie margin* is the least lead that counts as more than
+rounding.
+"""
 
 import math
 from typing import Any
@@ -57,7 +63,7 @@ class Differential(Oracle):
     def margin(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
         """Return how clearly a quorum prefers some answer that the tested model does not.
 
-        Once the models disagree about a class, it tells how far that is from a near tie.
+        Once the models disagree about a class, it shows how far that is from a near tie.
         """
         assert trace.scores is not None
         scores = [trace.scores, *(scores_beside(other, trace) for other in self.against)]
@@ -79,7 +85,7 @@ class Differential(Oracle):
         return torch.where(overruled, 1 + 2 * (narrow + self._real_change), margin)
 
     def fails_clearly(self, margins: Tensor | Array, seeds: Array) -> Tensor:
-        """A search goes on past a near tie, and a real change is not shrunk to one."""
+        """Return which margins show a real change, so that a search goes on past a near tie."""
         return super().fails_clearly(margins - self._real_change, seeds)
 
     def confirm(self, inputs: Tensor, seeds: Array) -> Verdicts:

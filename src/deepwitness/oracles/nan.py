@@ -1,4 +1,8 @@
-"""The oracle for numerical errors (ETSI TR 104 066, 6.3.1; Odena et al., TensorFuzz, 2019)."""
+"""The oracle for numerical errors (ETSI TR 104 066, 6.3.1; Odena et al., TensorFuzz, 2019).
+
+An oracle's *margin* is positive where an input fails, and guides the search. `confirm` gives the
+verdict, on the user's original model.
+"""
 
 import numpy as np
 import torch

@@ -1,4 +1,4 @@
-"""Telling a near tie from a real change, where two models give different classes.
+"""Distinguishes a near tie from a real change, where two models give different classes.
 
 A model's *margin* is by how much it scores its own class above the other model's class, before any
 final softmax. The disagreement is a *near tie* if neither margin is more than one quantisation
@@ -18,11 +18,11 @@ from deepwitness.core.model import Access, Model
 
 EIGHT_BIT_STEPS = 255
 MASKED = 1e3
-"""A score that lies this far below the highest is taken for a mask, and not for a prediction."""
+"""A score that is this far below the highest is taken for a mask, and not for a prediction."""
 
 
 class NearTies:
-    """Knows each model's largest margin in a near tie. The tested model always comes first."""
+    """Holds each model's largest margin in a near tie. The tested model always comes first."""
 
     def __init__(self, models: Sequence[Model], usual_scores: Sequence[Tensor]) -> None:
         """`usual_scores` holds each model's scores for some of the seeds."""

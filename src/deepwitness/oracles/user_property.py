@@ -1,4 +1,8 @@
-"""The oracle that checks a property which the user writes as a Python function."""
+"""The oracle that checks a property which the user writes as a Python function.
+
+An oracle's *margin* is positive where an input fails, and guides the search. `confirm` gives the
+verdict, on the user's original model.
+"""
 
 import numpy as np
 import torch
@@ -18,13 +22,14 @@ class Property(Oracle):
     """A test fails if the function of `--holds` returns false or a negative number for it.
 
     The function takes batches: `(inputs, outputs)`, or `(inputs, outputs, seed_inputs,
-    seed_outputs)`. With `spares_seeds`, an input that equals its seed always passes.
+    seed_outputs)`.
     """
 
     confirm_overrides = True
     differentiable = has_targets = has_ties = False
 
     def __init__(self, context: OracleContext, spares_seeds: bool = False) -> None:
+        """With `spares_seeds`, an input that equals its seed always passes."""
         super().__init__(context)
         if context.holds is None:
             raise InputError(

@@ -1,4 +1,8 @@
-"""Spatial flow, which moves each pixel of a picture on its own (Xiao et al., 2018)."""
+"""Spatial flow, which moves each pixel of a picture on its own (Xiao et al., 2018).
+
+`Flow` makes tests from seeds and *amounts*, which here are the moves. It needs no latent `codes`,
+and has no `switches`, or amounts that are only on or off.
+"""
 
 from dataclasses import dataclass
 from typing import Any

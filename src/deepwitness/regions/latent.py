@@ -1,6 +1,7 @@
 """Tests made by moving a seed's code in the latent space of a generative model.
 
-The idea is from Zhang et al. (DeepRoad, 2018) and Dola et al. (2021).
+The idea is from Zhang et al. (DeepRoad, 2018) and Dola et al. (2021). The *amounts* are the moves
+of the code's values.
 """
 
 import copy
@@ -62,8 +63,7 @@ class Latent:
 
     @classmethod
     def of_module(cls, decoder: UserFunction, shape: Shape, radius: float) -> Self:
-        """Decode with a copy of the user's module, in inference mode. `shape` is that of an
-        input."""
+        """Decode with a copy of the user's module, in inference mode, to inputs of `shape`."""
         if not isinstance(decoder.function, nn.Module):
             raise InputError(
                 f"the decoder {decoder.name} is not a PyTorch module.\n"

@@ -43,6 +43,7 @@ class Relations:
 
     @cached_property
     def limits(self) -> tuple[Tensor, Tensor]:
+        """Return the lowest and the highest value of each amount."""
         lower = [
             -float(name in self.built_in and TRANSFORMATIONS[name].signed)
             for name, span in self.spans.items()
@@ -52,6 +53,7 @@ class Relations:
 
     @cached_property
     def switches(self) -> tuple[int, ...]:
+        """Return the indices of the amounts that can only be 0 or 1."""
         names = [MIRROR, *(function.name for function in self.own if function.arity == 1)]
         return tuple(self.spans[name].start for name in names if name in self.spans)
 
@@ -61,6 +63,7 @@ class Relations:
 
     @property
     def may_be_clipped(self) -> bool:
+        """Return whether results may be clipped. That could break a relation of the user's."""
         return not self.own
 
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:

@@ -66,6 +66,7 @@ class RenderedRegion:
 
     @cached_property
     def centres(self) -> Tensor:
+        """Return the seeds as points, whose amounts are all 0."""
         indices = torch.arange(len(self.codes)).to(self.codes)[:, None]
         amounts = self.codes.new_zeros(len(self.codes), len(self.renderer.limits[0]))
         return torch.cat([indices, self.codes, amounts], dim=1)
@@ -79,6 +80,7 @@ class RenderedRegion:
         return replace(self, valid=self.valid.to(device), codes=self.codes.to(device))
 
     def render(self, points: Tensor) -> Tensor:
+        """Return the input that each point stands for, clipped and rounded like the data."""
         points = points.to(self.codes.device)
         seeds, amounts = to_numpy(points[:, 0].long()), points[:, self.fixed :]
         seed_inputs, codes = self.valid.centres[seeds], points[:, 1 : self.fixed].detach()
@@ -120,6 +122,7 @@ class RenderedRegion:
         return to_numpy(points[:, self.fixed :].abs().amax(1).double())
 
     def details(self, point: Tensor) -> dict[str, Any]:
+        """Return what a suite stores about one test's point."""
         return {
             "parameters": point[1:].tolist(),
             "change": self.renderer.words(point[self.fixed :]),

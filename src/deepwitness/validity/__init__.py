@@ -1,4 +1,4 @@
-"""The validity filters, which tell inputs like the training data from nonsense."""
+"""The validity filters, which separate inputs that resemble the training data from nonsense."""
 
 from deepwitness.core.registry import Registry
 from deepwitness.validity.base import Filter

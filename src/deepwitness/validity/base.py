@@ -81,7 +81,7 @@ class Filter:
         return to_numpy(self.scores(self.scaled(inputs)))
 
     def move_to(self, device: torch.device) -> None:
-        """Load what was learned onto a device, unless it lies there already."""
+        """Load what was learned onto a device, unless it is there already."""
         if device != self._device:
             tensors = {k: torch.tensor(array, device=device) for k, array in self._arrays.items()}
             self._device, self._low, self._span = device, tensors["low"], tensors["span"]
@@ -94,6 +94,7 @@ class Filter:
         return self._low + rows.view(-1, *self._low.shape) * self._span
 
     def train(self, rows: Tensor) -> dict[str, Tensor]:
+        """Return the tensors that the filter learns from these training rows."""
         raise NotImplementedError
 
     def load(self, learned: dict[str, Tensor]) -> None:
@@ -101,4 +102,5 @@ class Filter:
         raise NotImplementedError
 
     def scores(self, rows: Tensor) -> Tensor:
+        """Return each row's outlier score, which is higher for a stranger row."""
         raise NotImplementedError

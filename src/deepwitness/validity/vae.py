@@ -24,8 +24,7 @@ LEAST_DEVIATION = 0.03
 
 @FILTERS.register("vae")
 class Autoencoder(Filter):
-    """An input is valid if a variational autoencoder of the training data finds it likely
-    enough."""
+    """An input is valid if a variational autoencoder of the training data finds it likely."""
 
     name = "vae"
     most_rows = 30_000
@@ -62,7 +61,7 @@ class Autoencoder(Filter):
         self._weights["draw bias"] = rows.mean(0).logit(1e-2)
         parameters = [weight.requires_grad_() for weight in self._weights.values()]
         optimiser = torch.optim.Adam(parameters, lr=3e-3, fused=True)
-        # Few inputs would be learned by heart in so many steps.
+        # A small training set gets fewer steps, or it would be memorised.
         steps = min(STEPS, 200 + len(rows))
         with torch.enable_grad():
             for step in range(steps):

@@ -1,4 +1,8 @@
-"""The inner loop of connection coverage (`ncc`)."""
+"""The inner loop of connection coverage (`ncc`).
+
+A *unit* is one output of a layer with weights. A connection *contributes* its weight times its
+source's value, and is *open* until a test covers it.
+"""
 
 import numba
 import numpy as np

@@ -1,4 +1,7 @@
-"""The inner loop of distance-based surprise, which is an exact search for nearest neighbours."""
+"""The inner loop of distance-based surprise, which is an exact search for nearest neighbours.
+
+A *trace* is a training input's activations in one layer, and a *point* is the same for a test.
+"""
 
 import numba
 import numpy as np

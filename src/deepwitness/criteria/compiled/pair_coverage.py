@@ -1,6 +1,9 @@
 """The coverage state of an MC/DC criterion, which remembers earlier tests to pair new ones with.
 
-This file owns the arrays and makes them grow. `pair_search` reads and fills them.
+This file owns the arrays and makes them grow. `pair_search` reads and fills them. A *decision* is a
+neuron, and its *conditions* are those that it is computed from. Decisions with the same conditions
+form a *group*, which has a tree of *forks* whose leaves are the sign *patterns* seen so far. A
+pattern's *members* are tests that have it.
 """
 
 import tempfile

@@ -152,6 +152,7 @@ def search(
 
 @_compiled
 def hash_table(hashes: Array, size: int) -> Array:
+    """Return a table of the patterns with these hashes. Its `size` must be a power of two."""
     table = np.full(size, -1, np.int32)
     for pattern in range(len(hashes)):
         _insert(table, hashes[pattern], pattern)
@@ -207,7 +208,7 @@ def _record_pairs(
                 else not same_sign
             ):
                 changed |= _ONE << np.uint64(position)
-        # Hashes could agree by chance, so the signs have the last word.
+        # Hashes could agree by chance, so the signs are compared too.
         if not changed or (
             flipped >= 0 and not _is_flip(signs[test], conditions, current, flipped)
         ):
@@ -254,7 +255,7 @@ def _adds_nothing(state: Any, history: History, pattern: int, dominated: Array) 
                     dominated[position, corner] |= larger if corner % 2 else smaller
                 complete &= dominated[position, corner]
         if complete == all_decisions:
-            # A blank background comes again and again, and is then met first.
+            # Moving this member to the front pays, since blank backgrounds repeat.
             members[first, 0], members[last, 0] = test, members[first, 0]
             return True
     return False

@@ -1,4 +1,8 @@
-"""The inner loop of k-multisection coverage (`kmnc`)."""
+"""The inner loop of k-multisection coverage (`kmnc`).
+
+Each neuron's range is cut into `k` equal sections. A *hit* is a value in a section that no test has
+covered yet.
+"""
 
 import numba
 import numpy as np
@@ -23,7 +27,8 @@ def sweep(
 ) -> int:
     """Append each hit of an open section to `hit_rows` and `ids`, and return their new `count`.
 
-    `table` describes each column of `values`. A value counts if it lies from `lowest` to `highest`.
+    For each column of `values`, `table` holds its range's start and width, the `lowest` and
+    `highest` value that counts, and its first section's id.
     With `mark`, a section's bit in `covered` is set at its first hit.
     """
     low, width, lowest, highest, first_ids = table

@@ -1,4 +1,4 @@
-"""The inner loop of the top-k criteria."""
+"""The inner loop of the criteria that look at the `k` most active neurons of each layer."""
 
 import numba
 import numpy as np

@@ -1,4 +1,8 @@
-"""The base of criteria that count the distinct patterns among the tests, and so have no total."""
+"""The base of criteria that count the distinct patterns among the tests, and so have no total.
+
+A `Trace` holds the layers' values for a batch, and a *hit* is a row of it that meets an open
+requirement.
+"""
 
 import hashlib
 

@@ -23,6 +23,8 @@ MOST_PAIRS, MOST_SETS = 2**24, 4096
 
 @dataclass(frozen=True)
 class Decisions:
+    """The decisions that count, each with its conditions."""
+
     sites: tuple[Site, ...]
     neurons: Array
     """The neurons that are decisions, in order."""
@@ -49,6 +51,7 @@ class Decisions:
         return conditions
 
     def site_of(self, neurons: Array) -> Array:
+        """Return the index of the site that each neuron belongs to."""
         return np.searchsorted(self.starts, neurons, side="right") - 1
 
 

@@ -1,4 +1,8 @@
-"""The base of criteria with a fixed number of requirements per neuron, and helpers for layers."""
+"""The base of criteria with a fixed number of requirements per neuron, and helpers for layers.
+
+A `Trace` holds the layers' values for a batch, and a *hit* is a row of it that meets an open
+requirement. A *goal* states a requirement as inequalities, for a search to aim at.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable
@@ -15,6 +19,9 @@ from deepwitness.core.criterion import Criterion, Hits
 from deepwitness.core.goals import Goals, Inequalities
 from deepwitness.core.model import Access, Layer, Model, require
 from deepwitness.core.trace import Trace, in_memory_order
+
+GATHER_COST = 12
+"""Reading one chosen neuron takes about as long as reading this many in order."""
 
 
 class NeuronCriterion(Criterion):
@@ -68,8 +75,8 @@ class NeuronCriterion(Criterion):
         neurons = self.open_neurons(covered, layer, slot)
         passes = np.greater if above else np.less
         if activated and not above and (floor := self.layers[layer].floor) is not None:
-            neurons = neurons[bounds[neurons] > floor]  # No ReLU lies below 0.
-        if 12 * len(neurons) > len(bounds):
+            neurons = neurons[bounds[neurons] > floor]  # No ReLU goes below 0.
+        if GATHER_COST * len(neurons) > len(bounds):
             # One sweep over the layer is cheaper than gathering this many neurons.
             neurons = neurons[passes(trace.extreme(layer, activated, above), bounds)[neurons]]
         if not len(neurons):
@@ -99,7 +106,7 @@ def neuron_name(layer: Layer, neuron: int) -> str:
 
 
 def memory_order(shape: Shape, axes: tuple[int, ...]) -> Array:
-    """Return the flat index of each neuron of a layer whose axes lie in memory in this order."""
+    """Return the flat index of each neuron of a layer whose axes are stored in this order."""
     return np.arange(math.prod(shape)).reshape(shape).transpose(axes).ravel()
 
 

@@ -2,7 +2,7 @@
 
 The generator looks for a *pivot*: an input at which the condition and the decision are both zero.
 Two tests close to it, on either side, are unlikely to differ in the sign of another condition.
-`core.criterion.Pivots` describes the methods.
+A *decision* is a neuron, and its *conditions* are the neurons that it is computed from.
 """
 
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from deepwitness.criteria.parts.decisions import Decisions
 
 @dataclass(frozen=True)
 class PairPivots:
+    """A batch of requirements. In each method, `which` selects one for each row of the trace."""
+
     decisions: Decisions
     layer: int
     neurons: Array
@@ -29,10 +31,12 @@ class PairPivots:
     """The least ratio, difference and magnitude that make a change of value."""
 
     def values(self, trace: Trace, which: Array) -> Tensor:
+        """Return the pre-activations of the condition and the decision, shape (rows, 2)."""
         rows = np.arange(len(which)).repeat(2)
         return self._read(trace, rows, self.neurons[which].ravel()).view(-1, 2)
 
     def sides(self, lengths: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+        """Return the pre-activations that the two tests aim at, at least `lengths` from zero."""
         ratio, gap, _ = self.change.tolist()
         signs = lengths.new_tensor(rng.choice([-1, 1], tuple(lengths.shape)))
         # A change of value aims beyond what is needed, since the tests only come near their aims.
@@ -41,6 +45,7 @@ class PairPivots:
         return signs * lengths, signs * far
 
     def met(self, first: Trace, second: Trace, which: Array) -> Array:
+        """Return whether each row of the two traces forms the pair that it is meant to."""
         ratio, gap, margin = self.change
         before, after = (to_numpy(self.values(trace, which)) for trace in (first, second))
         small, large = np.sort(np.abs([before, after]), axis=0)

@@ -38,6 +38,7 @@ class RangeCriterion(NeuronCriterion):
         self.extremes = [learned[key] for key in self.needs]
         """Each layer's lowest and highest values, shape (2, neurons), or NaN if it never ran."""
         self.widened_extremes = []
+        """The same, moved outwards by the allowance for rounding."""
         for extremes in self.extremes:
             rounding = ROUNDING * np.abs(np.nan_to_num(extremes)).max(0).mean()
             self.widened_extremes.append(extremes + np.array([[-rounding], [rounding]], np.float32))

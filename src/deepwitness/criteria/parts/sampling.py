@@ -24,7 +24,10 @@ def draw(sizes: Sequence[int], count: int | None) -> list[Array]:
 
 
 def describe_sample(requirement_counts: Array, population: int) -> Sample | None:
-    """Return the sample whose neurons have this many requirements each, or None if it has all."""
+    """Describe a sample of neurons with this many requirements each. A whole population is None.
+
+    The last figure is Kish's effective sample size.
+    """
     if len(requirement_counts) == population:
         return None
     weights = requirement_counts.astype(np.float64)

@@ -50,14 +50,15 @@ class Surprise(Criterion):
         self.fit_traces(torch.from_numpy(traces), classes, learned)
 
     def fit_traces(self, traces: Tensor, classes: Array, learned: Learned) -> None:
+        """Learn from the training traces, shape (inputs, neurons), and their predicted classes."""
         raise NotImplementedError
 
     def of_traces(self, traces: Tensor, classes: Array) -> Array:
-        """Return the surprise of traces of shape (inputs, neurons), given their predicted
-        classes."""
+        """Return the surprise of each trace, given its predicted class."""
         raise NotImplementedError
 
     def surprise(self, trace: Trace) -> Array:
+        """Return the surprise of each input of a batch. This `Trace` holds all layers' values."""
         assert trace.scores is not None
         traces = trace.layer(self._layer_index, activated=True).flatten(1).cpu()
         return self.of_traces(traces, predicted_classes(self._task, trace.scores))

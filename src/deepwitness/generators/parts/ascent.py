@@ -2,7 +2,8 @@
 
 With its activation pattern fixed, a ReLU network is affine, and a backward pass gives a goal's
 coefficients. Their signs point at the box's best corner. Each step goes part of the way there, and
-runs the network again to learn the new pattern.
+runs the network again to learn the new pattern. A *goal* is a requirement stated as inequalities on
+neurons. The *grid* is the set of values that the data can take.
 """
 
 from collections.abc import Callable

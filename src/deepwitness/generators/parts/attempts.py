@@ -1,7 +1,8 @@
 """Runs the attacks of `deepwitness.attacks` within a search, under any oracle and in any region.
 
-An *attempt* is one row of an attack's trial: a seed, and perhaps an outcome to drive it towards.
-A seed may have several attempts in one trial.
+An *attempt* is one row of an attack's trial: a seed, and perhaps an outcome to drive it towards. A
+seed may have several attempts in one trial. A *trial* runs one attack on a batch. The oracle's
+*margin* is positive where an input fails.
 """
 
 from collections.abc import Callable
@@ -117,7 +118,7 @@ class _OracleTarget(Target):
 
 
 def _space(region: Region, seeds: Array) -> Space:
-    """Return the space of changes. In a rendered region, those are changes of the amounts."""
+    """Return the space of changes. Outside a ball, they change parameters such as an angle."""
     if isinstance(region, Ball):
         return Space.of(region, seeds)
     centres, allowed = region.centres[seeds], region.box(seeds)

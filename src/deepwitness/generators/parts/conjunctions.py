@@ -1,4 +1,7 @@
-"""Gradient ascent for requirements that take several inequalities on neurons at once."""
+"""Gradient ascent for requirements that take several inequalities on neurons at once.
+
+Those inequalities are the requirement's *goal*, and the *shortfall* is how far an input is from it.
+"""
 
 from dataclasses import dataclass
 
@@ -24,6 +27,7 @@ class Conjunctions:
     """Pursues random open requirements, each in an input of its own."""
 
     criterion: int
+    """The criterion's index among those of the search."""
 
     def propose(self, search: Search) -> Proposal | None:
         coverage, model = search.frontier.coverages[self.criterion], search.model

@@ -1,7 +1,8 @@
 """Gives each row of a batch one open requirement, and turns those into a loss.
 
 A requirement's *goal* is a tuple of blocks of linear inequalities on neurons. An inequality's
-*slack* is positive where it holds.
+*slack* is positive where it holds. A criterion has *conjunctions* if its goals involve several
+neurons.
 """
 
 from collections.abc import Callable
@@ -51,6 +52,8 @@ def draw_open_requirements(
 
 @dataclass(frozen=True)
 class GoalBatch:
+    """A goal for each row of a batch."""
+
     goals: list[Goal]
     parents: Array
     """The stored test from which each goal is pursued."""

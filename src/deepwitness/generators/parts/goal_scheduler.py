@@ -1,6 +1,8 @@
 """Decides which coverage goals of a layer to try next, from which test, and for how long.
 
-A goal is a range for one neuron, and its *slack* is negative while the neuron is outside it.
+A goal is a range for one neuron, and its *slack* is negative while the neuron is outside it. The
+search's `frontier` holds the open goals, with the stored tests closest to each. Its `epoch` changes
+when the goals are renumbered.
 """
 
 import numpy as np
@@ -14,6 +16,9 @@ from deepwitness.core.generator import Search
 
 FIRST_STEPS = 4
 MOST_STEPS = 32
+"""A first attempt takes `FIRST_STEPS` gradient steps, and each retry that many more, up to this."""
+SEED_SHARE = 0.25
+"""This share of the retries starts from a random seed."""
 
 
 class GoalScheduler:
@@ -57,7 +62,7 @@ class GoalScheduler:
         rank = rng.integers(CLOSEST, size=len(goals)) * retry
         rank *= to_numpy(frontier.slack[goals, rank].isfinite())
         seeds = search.corpus.seed_tests[search.random_seeds(len(goals))]
-        from_seed = retry & (rng.random(len(goals)) < 0.25)
+        from_seed = retry & (rng.random(len(goals)) < SEED_SHARE)
         return np.where(from_seed, seeds, to_numpy(frontier.closest[goals, rank]))
 
     def perturb_starts(self, search: Search, goals: Array, starts: Tensor, box: Box) -> Tensor:

@@ -1,4 +1,8 @@
-"""The gradient that guides a search for failures: the model's own, or else a surrogate's."""
+"""The gradient that guides a search for failures: the model's own, or else a surrogate's.
+
+The oracle's *margin* is positive where an input fails. A *surrogate* is a model of `--against` that
+lends its gradients. A `Trace` holds the model's values for a batch.
+"""
 
 from dataclasses import replace
 

@@ -32,6 +32,8 @@ SIMPLEX_COST = 200
 
 @dataclass(frozen=True)
 class Solution:
+    """The nearest point, its L-infinity distance from the start, and how many rows the LP took."""
+
     point: Tensor
     """The point in float64, not yet on any grid."""
     distance: float
@@ -171,8 +173,7 @@ class _Program:
         self._add_rows(np.searchsorted(rows, np.arange(len(slack))), columns, matrix[rows, columns])
 
     def confine(self, change: Array) -> bool:
-        """Add a row for each side of the box that a change crosses. Return True if there is
-        none."""
+        """Add a row for each side of the box that a change crosses. Return True if none is."""
         room = np.stack([-self._below, self._above])
         crossed = (np.stack([-change, change]) > room + TOLERANCE) & ~self._confined
         self._confined |= crossed

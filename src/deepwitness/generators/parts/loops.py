@@ -1,4 +1,7 @@
-"""Lets a generator be written as one loop, which reads like its paper."""
+"""Lets a generator be written as one loop, which reads like its paper.
+
+The loop yields *proposals*, which are batches of new inputs for the judge.
+"""
 
 from collections.abc import Callable, Iterator
 

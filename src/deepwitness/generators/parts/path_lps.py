@@ -2,7 +2,8 @@
 
 They work on a *path*: the network with one test's activation pattern frozen, which makes it affine.
 The path's *guards* are the linear inequalities under which that pattern holds. The solver runs on
-the host, so a path and its box lie there too.
+the host, so a path and its box are kept there too. A *goal* is a requirement stated as inequalities
+on neurons. An *outcome* is a class, or in a regression one output moving too far up or down.
 """
 
 from collections.abc import Iterator
@@ -50,10 +51,9 @@ def is_piecewise_linear_model(model: Model) -> bool:
 
 
 def lp_bounds(box: Box, point: Tensor) -> tuple[Tensor, Tensor]:
-    """Return one box's bounds on the host. Categories stay the point's, since a mixture is no
-    valid input."""
+    """Return one box's bounds on the host. Categorical features are fixed at the point's values."""
     bounds = box.lower[0].cpu().clone(), box.upper[0].cpu().clone()
-    for bound in bounds:
+    for bound in bounds:  # A mixture of categories would be no valid input.
         bound.view(-1)[box.features.categorical] = point.float().view(-1)[box.features.categorical]
     return bounds
 

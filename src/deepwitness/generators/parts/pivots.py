@@ -64,7 +64,7 @@ class PivotPairs:
 def _find(
     search: Search, pivots: Pivots, seeds: Array, points: Tensor
 ) -> tuple[Tensor, Tensor, Array]:
-    """Find pivots by Newton's method. Return points, (N, 2, features) gradients, and a mask."""
+    """Find pivots by Newton's method. Return points, gradients (N, 2, features) and successes."""
     box, gradients = search.region.box(seeds), points.new_zeros(len(points), 2, points[0].numel())
     rows, arrived = np.arange(len(points)), np.zeros(len(points), dtype=bool)
     for _ in range(NEWTON_STEPS):
@@ -104,7 +104,7 @@ def _resolution(search: Search, pivots: Pivots, box: Box, gradients: Tensor) -> 
 
 
 def _move(box: Box, points: Tensor, gradients: Tensor, change: Tensor) -> Tensor:
-    """Return the shortest step that changes both values so, by features that no bound blocks."""
+    """Return the shortest step that adds `change` to both values, by features that can move."""
     weights, flat = box.width.flatten(1).square(), points.flatten(1)
     if len(box.features.whole) < flat.shape[1]:
         weights[:, box.features.whole] = 0

@@ -1,4 +1,8 @@
-"""Sweeps each transformation through its amounts, which finds what a gradient steps over."""
+"""Sweeps each transformation through its amounts, which finds what a gradient steps over.
+
+An *amount* is a share of a transformation's limit, such as of the largest angle. A *switch* is a
+transformation that is only on or off.
+"""
 
 import math
 from collections.abc import Iterator
@@ -25,6 +29,7 @@ SEEDS_PER_STEP = 16
 
 
 def relations_of(setting: Setting) -> Relations | None:
+    """Return the transformations of `--relations`, or None in any other kind of region."""
     region = setting.region
     if isinstance(region, RenderedRegion) and isinstance(region.renderer, Relations):
         return region.renderer
@@ -52,7 +57,7 @@ def sweep(search: Search, seeds: Array, count: int) -> Proposal:
             trial.evaluate(changes)
 
     proposal = run_trial(search, NAME, try_each, seeds)
-    # A whole sweep is the minimum of attack, however few amounts it has. A part of one is none.
+    # A seed counts as attacked only after a whole sweep, however few amounts that has.
     return replace(proposal, effort=effort.MINIMUM * np.equal(proposal.effort, len(amounts)))
 
 

@@ -1,4 +1,8 @@
-"""The search for failures among edited texts."""
+"""The search for failures among edited texts.
+
+A *point* holds the edit chosen at each position of a text. A proposal's *effort* says how hard its
+seed was attacked, which decides whether the seed may count as unbroken.
+"""
 
 from collections.abc import Iterator
 

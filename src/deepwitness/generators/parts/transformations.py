@@ -1,4 +1,7 @@
-"""Draws and composes image transformations, and applies them to seeds in any kind of region."""
+"""Draws and composes image transformations, and applies them to seeds in any kind of region.
+
+A composed transformation is a row of *amounts*, each a share of one parameter's limit.
+"""
 
 import numpy as np
 import torch
@@ -14,7 +17,7 @@ from deepwitness.regions.transformations import DEEPTEST, TRANSFORMATIONS
 
 
 class TransformationSampler:
-    """Uses those of `--relations`. In a ball it uses DeepTest's nine, and cuts to the ball."""
+    """Draws the transformations of `--relations`, or in a ball DeepTest's nine, cut to the ball."""
 
     def __init__(self, setting: Setting) -> None:
         region = setting.region
@@ -41,6 +44,7 @@ class TransformationSampler:
         return (first + second).clamp(*self.limits)
 
     def points(self, search: Search, seeds: Array, amounts: Tensor) -> Tensor:
+        """Return the region's points that stand for these seeds, transformed by these amounts."""
         region, centres = search.region, search.region.centres[seeds]
         if isinstance(region, RenderedRegion):
             return torch.cat([centres[:, : region.fixed], amounts], dim=1)

@@ -38,6 +38,7 @@ _DEAD_STATEMENTS = (
 
 
 def parse(text: str) -> ast.Module:
+    """Parse source without the warnings that it may raise, such as for a bad escape."""
     with warnings.catch_warnings(action="ignore"):
         return ast.parse(text)
 

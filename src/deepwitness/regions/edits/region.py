@@ -79,6 +79,7 @@ class Editor:
         return max(math.floor(self.radius * self.unit(text) + 1e-9), 1 if self.radius > 0 else 0)
 
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
+        """Return the edited texts as rows. One that outgrows its row stays as it was."""
         room, texts = seeds.shape[1], []
         for text, row in zip(decode(to_numpy(seeds)), amounts.round().long().tolist(), strict=True):
             edited = self.edited(text, row)
@@ -107,6 +108,8 @@ class Editor:
 
 @dataclass(frozen=True)
 class EditRegion(RenderedRegion):
+    """The texts around each seed that the editor's radius allows."""
+
     renderer: Editor
 
     @cached_property

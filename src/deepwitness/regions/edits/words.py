@@ -23,7 +23,7 @@ _PROTECTED = frozenset(
         "been being does did into about too very more most less least only all any some few",
     )
 )
-"""Edits neither change nor make these negations and words that hold a sentence together."""
+"""No edit changes or produces one of these negations and function words."""
 
 
 def count_words(text: str) -> int:
@@ -38,6 +38,7 @@ def changeable(text: str) -> Iterator[re.Match[str]]:
 
 
 def word_places(text: str, typos: bool, synonyms: Mapping[str, Sequence[str]]) -> Iterator[Place]:
+    """Yield each word that can be edited, with its synonyms and then its typos as options."""
     for match in changeable(text):
         word = match[0]
         options = [_match_case(synonym, word) for synonym in synonyms.get(word.lower(), ())]
