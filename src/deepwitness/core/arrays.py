@@ -1,6 +1,6 @@
 """Names for the array types.
 
-Inputs, neuron values and bounds are tensors, which lie on the model's device. Indices, labels and
+Inputs, neuron values and bounds are tensors, which are on the model's device. Indices, labels and
 other values of which there are a few per input are NumPy arrays.
 """
 

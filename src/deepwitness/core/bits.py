@@ -83,8 +83,7 @@ class Bits:
         return int(np.bitwise_count(words).sum(dtype=np.int64) + ends)
 
     def first_absent(self, start: int, stop: int, most: int) -> Array:
-        """Return the lowest ids from `start` to `stop` that are not in the set, at `most` so
-        many."""
+        """Return up to `most` of the lowest ids from `start` to `stop` that are not in the set."""
         absent = np.zeros(0, dtype=np.int64)
         while start < stop and len(absent) < most:
             present = self.mask(start, min(start + 2**16, stop))

@@ -1,4 +1,9 @@
-"""The geometry that every search works with: a batch of boxes, one for each point."""
+"""The geometry that every search works with: a batch of boxes, one for each point.
+
+A *point* is what a search varies: an input, or the parameters that one is made from. Its box holds
+the values that it may take. The *grid* is the set of values that the data can take, such as the 256
+levels of a pixel.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -80,7 +85,7 @@ class Box:
 
     def spent(self, points: Tensor) -> Tensor:
         """Return the share of the radius that each point uses. The shares of disjoint changes add
-        up."""
+        up. In a plain box, a change to one feature limits no other, so it is 0."""
         return points.new_zeros(len(points))
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:

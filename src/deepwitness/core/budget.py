@@ -1,4 +1,8 @@
-"""How much time and how many steps a search may spend, and what it has spent."""
+"""How much time and how many steps a search may spend, and what it has spent.
+
+*Work* is an estimate of the multiply-adds spent. The *first round* gives every seed a minimum of
+attack before anything else runs.
+"""
 
 import math
 import time
@@ -62,7 +66,7 @@ class Budget:
         return cls(most_work=4 * work + 1e11)
 
     def restart(self, spent: float = 0.0) -> None:
-        """Start the clock again."""
+        """Start the clock again, as if `spent` seconds had passed."""
         self._start = time.perf_counter() - spent
 
     def renew(self, seconds: float) -> None:

@@ -1,4 +1,8 @@
-"""The stored tests of a run, as a search sees them."""
+"""The stored tests of a run, as a search sees them.
+
+A test is held as a *point*: its input, or the parameters that the input is made from. A failure's
+*outcome* numbers the way in which it is wrong, such as the wrong class.
+"""
 
 import numpy as np
 import torch
@@ -24,8 +28,8 @@ class Corpus:
         """The (seed, outcome) pairs that a stored failure shows."""
         self.set_aside = np.zeros(len(expected), dtype=bool)
         """For each seed, whether an input near it could be neither passed nor stored as a failure.
-        Such an input failed only by a near tie or only in one runtime, or its outputs were not
-        finite."""
+        Such an input failed only within rounding error or only in one runtime, or its outputs were
+        not finite."""
         self._points: list[Tensor] = []
         self._keeps_points = keeps_points
 

@@ -1,4 +1,9 @@
-"""The base class of coverage criteria, and the state of their requirements during a run."""
+"""The base class of coverage criteria, and the state of their requirements during a run.
+
+A `Trace` holds the neuron values and the scores of one batch. A *hit* is a row of the batch that
+meets a requirement. A *goal* states a requirement as inequalities on neurons, so that generators
+and provers can aim at it. `Bits` is a set of requirement ids.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -77,6 +82,7 @@ class Hits:
 
     def by_row(self) -> dict[int, Array]:
         """Return the indices of each row's hits, for the rows that have any."""
+        # NumPy uses a radix sort for 16-bit keys, which is much faster.
         order = np.argsort(self.rows.astype(np.uint16), kind="stable")
         ends = np.bincount(self.rows).cumsum().tolist()
         spans = enumerate(zip([0, *ends], ends, strict=False))
@@ -100,7 +106,7 @@ class Sample:
     size: int
     population: int
     effective_size: float
-    """The number of independent draws that would tell as much, if the requirements of each neuron
+    """The number of independent draws that would be as precise, if the requirements of each neuron
     were all met or all missed."""
 
 
@@ -203,6 +209,7 @@ class Criterion:
         raise NotImplementedError
 
     def pivots(self, requirements: Array) -> Pivots:
+        """Return what guides a search to the pairs of tests that meet these requirements."""
         raise NotImplementedError
 
     def home(self, requirements: Array) -> Array | None:
@@ -261,6 +268,7 @@ class CoverageState:
         return NewCoverage(firsts, np.unique(firsts.rows))
 
     def _firsts(self, hits: Hits, rows: Array) -> Iterator[Array]:
+        """Yield for each row the indices of its hits that are still new, and mark them covered."""
         by_row = hits.by_row()
         for row in rows.tolist():
             if (indices := by_row.get(row)) is not None:

@@ -44,8 +44,7 @@ def untrusted(name: object, danger: str, remedy: str) -> InputError:
 
 @contextmanager
 def extra(name: str, purpose: str) -> Iterator[None]:
-    """Around the import of an optional dependency, turn its absence into an error that says how to
-    install it."""
+    """Turn a failed import inside the block into an error that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -50,9 +50,10 @@ class Features:
             lower[:, group] = lower[:, group].clamp(min=0)
 
     def snap(self, points: Tensor, upper: Tensor, threshold: float = 0.5) -> Tensor:
-        """Round integers, and in each group choose the largest feature that its box lets be 1.
+        """Round integers, and in each one-hot group choose the largest feature that may be 1.
 
-        A group that may be empty becomes so unless that feature exceeds `threshold`.
+        `upper` is the upper side of each point's box. In a group that may be empty, all features
+        become 0 unless the chosen one exceeds `threshold`.
         """
         flat = points.flatten(1)
         snapped = flat.clone()

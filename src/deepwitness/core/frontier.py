@@ -1,4 +1,8 @@
-"""The open goals of a search, and for each the stored tests that come closest to it."""
+"""The open goals of a search, and for each the stored tests that come closest to it.
+
+A *goal* states a requirement as an interval in which one neuron's value must lie. It is *open*
+until the requirement is covered or proved unreachable. The *corpus* is the list of stored tests.
+"""
 
 from collections.abc import Sequence
 
@@ -31,7 +35,7 @@ class Frontier:
         self._rng, self._age = np.random.default_rng(0), 0
         self.epoch = 0
         """This rises whenever the list is rebuilt, which invalidates indices into it."""
-        self._gather()
+        self._rebuild()
 
     @property
     def has_open(self) -> bool:
@@ -62,7 +66,7 @@ class Frontier:
                 and len(closed)
                 and (closed.mean() > 0.5 or self._age > PATIENCE)
             ):
-                self._gather()
+                self._rebuild()
                 return
 
     def rank(self, trace: Trace, rows: Array, tests: Array) -> None:
@@ -86,7 +90,7 @@ class Frontier:
             self.slack[indices], order = slack.topk(CLOSEST)
             self.closest[indices] = rivals.gather(1, order)
 
-    def _gather(self) -> None:
+    def _rebuild(self) -> None:
         """Rebuild the list, with a new sample for each criterion that has too many goals."""
         ends = np.cumsum([0, *(len(goals) for _, goals in self._parts)])
         closest = [torch.zeros(0, CLOSEST, dtype=torch.int64, device=self._device)]
@@ -97,7 +101,7 @@ class Frontier:
                 slack.append(self.slack[ends[index] : ends[index + 1]])
                 continue
             goals = coverage.criterion.goals(
-                self._drawn(coverage) if _is_sampled(coverage) else None
+                self._draw_sample(coverage) if _is_sampled(coverage) else None
             )
             self._parts[index] = coverage, goals
             closest.append(closest[0].new_zeros(len(goals), CLOSEST))
@@ -118,7 +122,8 @@ class Frontier:
         self.open: Array = ~np.concatenate([np.zeros(0, dtype=bool), *closed])
         return closed
 
-    def _drawn(self, coverage: CoverageState) -> Array:
+    def _draw_sample(self, coverage: CoverageState) -> Array:
+        """Return the ids of a random sample of the open requirements."""
         still_open = np.flatnonzero(~coverage.closed.mask())
         count = min(SAMPLED_GOALS, len(still_open))
         return np.sort(self._rng.choice(still_open, count, replace=False))

@@ -1,4 +1,10 @@
-"""The protocol for test generators, and what they are handed."""
+"""The protocol for test generators, and what they are handed.
+
+A *point* is what a generator varies: an input, or the parameters that one is made from. The
+*region* holds the points that are allowed around each seed, and the *oracle* decides which of them
+fail. A *goal* states a requirement as inequalities on neurons. A seed's *context* holds the model's
+other inputs, such as a mask.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -47,7 +53,7 @@ class Setting:
 
     @property
     def device(self) -> torch.device:
-        """Return the device on which the region's points lie."""
+        """Return the device that holds the region's points."""
         return self.region.centres.device
 
     def batch(self, points: Tensor, seeds: Array) -> Batch:
@@ -55,7 +61,7 @@ class Setting:
         return self.oracle.batch(points, seeds)
 
     def tensor(self, values: Array | Tensor) -> Tensor:
-        """Return values as a tensor beside the region's points."""
+        """Return values as a tensor on the device of the region's points."""
         return torch.as_tensor(values, device=self.device)
 
     def run_for_gradients(
@@ -91,7 +97,9 @@ class Search(Setting):
     and only reads the rest."""
 
     corpus: Corpus
+    """The stored tests."""
     frontier: Frontier
+    """The open goals, each with the stored tests that come closest to it."""
     budget: Budget
     rng: np.random.Generator
     magnitudes: Array
@@ -155,7 +163,7 @@ class Proposal:
     """For each point, the index of the stored test that it was made from. It has that test's
     seed."""
     effort: Array | float = 0.0
-    """How much search for a failure lies behind each point, in the units of `core.effort`."""
+    """How much search for a failure each point took, counted in tried inputs (`core.effort`)."""
     paired: bool = False
     """Whether rows `2i` and `2i + 1` are meant to cover a requirement together."""
     final: bool = False

@@ -1,4 +1,8 @@
-"""Requirements stated as inequalities, which any generator or prover can work on."""
+"""Requirements stated as inequalities, which any generator or prover can work on.
+
+Such a statement is called a *goal*. Its *slack* is by how much an input meets it, and is negative
+for a miss. A `Trace` holds the values of one batch in the model.
+"""
 
 import math
 from collections.abc import Callable, Sequence

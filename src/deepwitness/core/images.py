@@ -1,4 +1,4 @@
-"""Which inputs are pictures, and on which axis their channels lie."""
+"""Which inputs are pictures, and which axis holds their channels."""
 
 import math
 from dataclasses import dataclass

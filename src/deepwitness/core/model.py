@@ -1,4 +1,9 @@
-"""The protocol through which every method sees a model."""
+"""The protocol through which every method sees a model.
+
+A `Trace` holds the neuron values and the scores of one batch. An *answer* is what the task reads
+from the scores, such as a label. The *original* model is the user's own, in its own runtime. `run`
+may use a faster copy of it.
+"""
 
 import math
 from collections.abc import Callable
@@ -43,7 +48,7 @@ class Layer:
     """The layer's name in the user's own model."""
     shape: Shape
     rising: Callable[[Tensor], Tensor] | None = field(default=None, compare=False)
-    """The activation function, if it never falls and is the same for every neuron."""
+    """The activation function, if it never decreases and is the same for every neuron."""
     dip: tuple[Callable[[Tensor], Tensor], float] | None = field(default=None, compare=False)
     """An activation function that falls and then rises, as GELU does, and where it turns."""
     resting: Array | None = field(default=None, compare=False)
@@ -71,7 +76,7 @@ class Prediction:
 class Model(Protocol):
     """A model that takes batches of inputs in the data's own layout and scale.
 
-    The tensors that it returns lie on the same device as the batch.
+    The tensors that it returns are on the same device as the batch.
     """
 
     @property

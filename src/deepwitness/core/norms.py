@@ -1,4 +1,8 @@
-"""Boxes in which the distance from a centre is also limited, in the L2, L1 or L0 norm."""
+"""Boxes in which the distance from a centre is also limited, in the L2, L1 or L0 norm.
+
+A *point* is an input that a search tries, and each method takes one per box. The *grid* is the set
+of values that the data can take, such as the 256 levels of a pixel.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,6 +20,9 @@ outside."""
 ON_GRID = 1 + 1e-6
 """This tolerance keeps three steps of the grid within 3/255, however both were rounded."""
 NEWTON_STEPS = 3
+"""The steps that find the scale of an L2 projection."""
+BISECTIONS = 24
+"""The steps that find the threshold of an L1 projection: one for each bit of a float32."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +52,9 @@ class NormBox(Box):
     def windows(self, cut: Callable[[Tensor], Tensor]) -> Self:
         parts = self.taken(cut)
         channels, height, width = parts.lower.shape[1:]
-        apart = len(self.pixels) == int(self.pixels.max()) + 1
+        one_value_per_pixel = len(self.pixels) == int(self.pixels.max()) + 1
         pixels = torch.arange(channels * height * width, device=self.device)
-        return replace(parts, pixels=pixels if apart else pixels % (height * width))
+        return replace(parts, pixels=pixels if one_value_per_pixel else pixels % (height * width))
 
     def holds(self, points: Tensor) -> Tensor:
         return super().holds(points) & ~self._outside(points)
@@ -56,8 +63,11 @@ class NormBox(Box):
         return (self.size(points) / self.radius).nan_to_num() ** self.power
 
     def snap(self, points: Tensor) -> Tensor:
-        """Round points. Where that takes one outside the ball, shorten its change, and as a last
-        resort round inwards."""
+        """Round points to the grid.
+
+        Where that takes one outside the ball, shorten its change up to three times, then also round
+        towards the centre, and as a last resort return the centre itself.
+        """
         snapped = super().snap(points)
         for attempt in range(5):
             if not (outside := self._outside(snapped)).any():
@@ -100,7 +110,7 @@ class L2Box(NormBox):
         return torch.where(per_row(over, points), shorter, boxed)
 
     def step(self, points: Tensor, direction: Tensor, stride: float) -> Tensor:
-        # What pushes against a side does not move, so it takes none of the length.
+        # A feature that pushes against a side cannot move, so it hardly counts for the length.
         free = torch.where(direction > 0, points < self.upper, points > self.lower)
         slope = direction * self.units
         length = (slope * free + 1e-3 * slope).flatten(1).norm(dim=1).clamp(min=1e-30)
@@ -131,7 +141,7 @@ class L1Box(NormBox):
         units = self.units.float()
         wanted, room = (((p - self.centres) / units).abs().flatten(1) for p in (points, boxed))
         low, high = wanted.new_zeros(len(points), 1), wanted.amax(1, keepdim=True)
-        for _ in range(24):
+        for _ in range(BISECTIONS):
             middle = (low + high) / 2
             total = (wanted - middle).clamp_(min=0).minimum(room).sum(1, keepdim=True)
             over = total > INSIDE * self.radius
@@ -208,8 +218,8 @@ class L0Box(NormBox):
 
     def spread(self, masks: Tensor, like: Tensor) -> Tensor:
         """Expand masks of shape (rows, pixels) to the shape of `like`."""
-        apart = masks.shape[1] == len(self.pixels)
-        return (masks if apart else masks[:, self.pixels]).reshape(like.shape)
+        one_value_per_pixel = masks.shape[1] == len(self.pixels)
+        return (masks if one_value_per_pixel else masks[:, self.pixels]).reshape(like.shape)
 
 
 NORM_BOXES: dict[str, type[NormBox]] = {"l2": L2Box, "l1": L1Box, "l0": L0Box}

@@ -1,4 +1,10 @@
-"""The base class of oracles, which decide whether an input fails."""
+"""The base class of oracles, which decide whether an input fails.
+
+An oracle's *margin* is a number per input that is positive where it fails. A margin within the *tie
+margin* of zero could change its sign by rounding. An *outcome* numbers the ways in which an answer
+can be wrong, such as the wrong class. A `Trace` holds the values of one batch in the model, and a
+seed's *context* holds the model's other inputs, such as a mask.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,8 @@
-"""Regions, which hold the inputs that are allowed around each seed."""
+"""Regions, which hold the inputs that are allowed around each seed.
+
+A *point* is what a search varies, and `render` turns it into an input. The *grid* is the set of
+values that the data can take, such as the 256 levels of a pixel.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -69,8 +73,8 @@ class Ball:
     """Whether the radius and the distances are shares of each feature's range."""
     norm: str = "linf"
     of_signal: bool = False
-    """Whether they are shares of each recording's own L2 norm. The padding behind a recording then
-    stays zero."""
+    """Whether the radius is a share of each audio recording's own L2 norm. The padding behind a
+    recording then stays zero."""
     channels_last: bool | None = None
     """Whether the channels come last, for pictures whose shape does not show it."""
 
@@ -118,7 +122,7 @@ class Ball:
         )
 
     def _keeping_lengths(self, box: Box, seeds: Array) -> Box:
-        """Fix each recording's end mark, and the padding behind it."""
+        """Freeze the mark that ends each audio recording, and the padding behind it."""
         if box.lower.dim() != 2:
             return box
         centres = self.centres[seeds]
@@ -153,6 +157,8 @@ class Ball:
         return tuple(torch.tensor(side, dtype=torch.float64, device=self.device) for side in sides)
 
     def _sides(self, seeds: Array) -> Box:
+        """Return the smallest boxes around these seeds' balls, with their sides on allowed
+        values."""
         centres = self.centres[seeds].double()
         low, high = self._range
         reach = self.effective_radius * (high - low) if self.relative else self.effective_radius
@@ -165,6 +171,7 @@ class Ball:
         if self.features:
             self.features.narrow(lower, upper, centres)
         if self.levels is not None:
+            # The allowance keeps a side that is on the grid, up to rounding, from moving inwards.
             lower = (lower * self.levels - 1e-3).ceil().float() / self.levels
             upper = (upper * self.levels + 1e-3).floor().float() / self.levels
             return Box(lower, upper, self.levels, self.features)

@@ -1,5 +1,9 @@
-"""The results that the public functions return. A result's fields are the keys of its command's
-JSON."""
+"""The results that the public functions return. Their fields are the keys of each command's JSON.
+
+A *case* is a seed or a generated test that a suite stores. A *gate* is an option, such as
+`--min-robust`, that turns a figure into an exit code. An input is *broken* if a stored test near it
+fails. A *near tie* is a failure so narrow that rounding could undo it.
+"""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path

@@ -13,10 +13,12 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 
 LOWEST_SCORE = -1e30
-"""Scores are raised to this, so that their differences stay finite where a class is masked."""
+"""Lower scores are clamped to this, so that differences stay finite where a class is masked."""
 
 
 class Task(Protocol):
+    """Says what a model's answer is, when it is wrong, and which scores a search follows."""
+
     @property
     def has_classes(self) -> bool:
         """Return whether an answer is one class, whose score is the highest.
@@ -51,7 +53,7 @@ class Task(Protocol):
         """Return for each row the lead below which another runtime could change its outcome."""
 
     def repeats(self, answer: Array, stored: Array) -> bool:
-        """Return whether one answer equals a stored one, but for rounding."""
+        """Return whether one answer equals a stored one, apart from rounding."""
 
     def describe_difference(self, reference: str) -> str:
         """Complete "A test fails if ...", for an answer that differs from the `reference`."""
@@ -112,11 +114,11 @@ class ComparableTask(Task, Protocol):
         """
 
     def majority_answer(self, answer: Array, others: Array, quorum: int) -> Array:
-        """Return the answer with which a quorum overrules one input's `answer`, or else that."""
+        """Return the answer with which a `quorum` of the others overrules `answer`, or `answer`."""
 
 
 def failure_kinds(task: Task, answers: Array, expected: Array, keeps_labels: bool) -> Array:
-    """Return what tells a seed's failures apart.
+    """Return a number for each answer that distinguishes the failures of one seed.
 
     A class does so under any oracle. Other outcomes are relative to the seed's expected answer, so
     they mean something only under an oracle that `keeps_labels`.

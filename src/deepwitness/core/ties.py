@@ -1,5 +1,7 @@
-"""How clearly a test must fail to count, so that it fails in every runtime and at every batch
-size."""
+"""How clearly a test must fail, so that it fails in every runtime and at every batch size.
+
+A wrong answer counts only if its score leads by more than the seed's *tie margin*.
+"""
 
 from collections.abc import Callable
 
@@ -17,7 +19,7 @@ NOISE_FACTOR = 2
 class TieMargins:
     """Gives one model's tie margin around each seed, from that seed's own scores.
 
-    A seed is run when its margin is first asked for, unless `record` has been told its scores.
+    A seed is run when its margin is first asked for, unless `record` was given its scores.
     """
 
     def __init__(self, model: Model, batch_of: Callable[[Array], Batch], seeds: int) -> None:
@@ -42,7 +44,7 @@ class TieMargins:
 def with_ties_broken(model: Model, scores: Tensor) -> Tensor:
     """Return quantised scores in which the first of several highest leads by half a step.
 
-    Such scores are often exactly equal. That is no matter of rounding: the model's answer is the
+    Such scores are often exactly equal. That does not depend on rounding: the model's answer is the
     first of them every time, so a wrong one is a failure.
     """
     if not model.score_step or not model.task.has_classes:

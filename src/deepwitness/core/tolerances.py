@@ -16,7 +16,7 @@ def neuron_margin(magnitude: float) -> float:
 
 
 def score_sizes(scores: Array | Tensor) -> Array:
-    """Return the size of each row's two leading scores. Masked classes do not count."""
+    """Return the larger magnitude of each row's two best scores. Masked classes do not count."""
     leading = np.sort(np.asarray(scores), axis=1)[:, -2:]
     return np.asarray(np.abs(np.nan_to_num(leading, neginf=0)).max(1))
 

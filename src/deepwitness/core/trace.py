@@ -31,7 +31,8 @@ class Trace:
     """The values of the graph's nodes that the model was asked to watch."""
     inputs: Tensor | None = None
     context: Context = field(default_factory=dict)
-    _known: dict[Any, Any] = field(default_factory=dict)
+    """The model's other inputs by name, such as an attention mask."""
+    _cache: dict[Any, Any] = field(default_factory=dict)
     """A cache for what several criteria would otherwise each compute."""
 
     def __len__(self) -> int:
@@ -61,11 +62,11 @@ class Trace:
             return self.pre_activations[layer]
         return self.cached(layer, partial(self.activate, layer))
 
-    def cached(self, key: Hashable, work_out: Callable[[], T]) -> T:
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Return the value that is cached under `key`, computing it on the first call."""
-        if key not in self._known:
-            self._known[key] = work_out()
-        result: T = self._known[key]
+        if key not in self._cache:
+            self._cache[key] = compute()
+        result: T = self._cache[key]
         return result
 
     def values(

@@ -1,4 +1,8 @@
-"""`file.py:name` and `package.module:name`: a model that the user's own code makes."""
+"""Loads a model or a method from the user's own code.
+
+A *reference* names it as `file.py:name` or `package.module:name`. The part before the colon is its
+*home*.
+"""
 
 import importlib
 import importlib.util
@@ -27,17 +31,19 @@ def is_reference(text: str) -> bool:
 
 
 def absolute(reference: str) -> str:
+    """Return the reference with an absolute path to its file, if it names one."""
     home, _, name = reference.rpartition(":")
     return f"{Path(home).resolve()}:{name}" if home.endswith(".py") else reference
 
 
 def load_reference(reference: str) -> Any:
-    """The named object; if it is a factory, what it makes."""
+    """Return the named object or, if it is a factory, what it makes."""
     with _importing_for(reference):
         return made_by(find(reference), reference)
 
 
 def find(reference: str) -> Any:
+    """Import the reference's home, and return the named object."""
     home, _, name = reference.rpartition(":")
     with _importing_for(reference):
         with _running(f"importing {home}"):
@@ -61,6 +67,7 @@ def find_cached(reference: str) -> Any:
 
 @cache
 def _find_in_version(reference: str, _text: bytes) -> Any:
+    """Cache `find`. The file's text is an argument only so that it is part of the cache's key."""
     return find(reference)
 
 
@@ -93,7 +100,7 @@ def _run_file(path: Path) -> ModuleType:
 
 @contextmanager
 def _importing_for(reference: str) -> Iterator[None]:
-    """As when Python runs a script, its neighbours can be imported."""
+    """Let the user's code import its neighbours, as when Python runs it as a script."""
     home = reference.rpartition(":")[0]
     folder = Path(home).resolve().parent if home.endswith(".py") else Path.cwd()
     sys.path.insert(0, str(folder))
@@ -107,6 +114,7 @@ def _importing_for(reference: str) -> Iterator[None]:
 
 @contextmanager
 def _running(what: str) -> Iterator[None]:
+    """Run the user's code in the block, and report its errors as a failure of `what`."""
     try:
         # Standard output is kept for results. Training scripts often turn TF32 on when imported.
         with redirect_stdout(sys.stderr), full_precision():

@@ -1,4 +1,8 @@
-"""A base class for tasks that judge a model's outputs as they are."""
+"""A base class for tasks that judge a model's outputs as they are.
+
+A *task* says what the outputs mean. An *outcome* numbers the ways in which they can relate to the
+expected ones. `core.task` documents the methods.
+"""
 
 import numpy as np
 import torch

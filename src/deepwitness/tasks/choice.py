@@ -1,4 +1,7 @@
-"""Choosing the task from `--task` and `--tolerance`, and recording that choice in a suite."""
+"""Choosing the task from `--task` and `--tolerance`, and recording that choice in a suite.
+
+A *task* says what a model's outputs mean, such as the scores of classes.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""Classification: each input gets the one class whose score is the highest."""
+"""Classification: each input gets the one class whose score is the highest.
+
+A score's *lead* is by how much it exceeds the next best. `core.task` documents the methods.
+"""
 
 from dataclasses import dataclass
 
@@ -14,7 +17,7 @@ from deepwitness.core.tolerances import MARGIN, lower_median, rounding_error
 from deepwitness.tasks import TASKS
 
 FEWEST_FOR_MAJORITY = 30
-"""With fewer inputs, doing no better than a constant says little."""
+"""The fewest inputs on which a model is compared with one that always gives the same answer."""
 
 
 @TASKS.register("classification")
