@@ -4,7 +4,7 @@ CROWN bounds an affine function of a network's values (a *row*) by replacing eac
 *unit*) with lines. The *alphas* are the slopes of the lower lines of ReLUs (alpha-CROWN: Xu et al.,
 2021). The *betas* are Lagrange multipliers for the splits that branch and bound has made
 (beta-CROWN: Wang et al., 2021). The *mixture* weighs the rows of a conjunction: they cannot all be
-at least 0 if some weighted mean is below 0.
+at least 0 if some weighted mean is below 0. A *sub-domain* is one part of the split region.
 
 Any choice gives a sound bound. So they are chosen in float32, and the bound is made in float64.
 """

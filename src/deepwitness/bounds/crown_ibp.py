@@ -2,7 +2,8 @@
 
 Interval bound propagation (IBP) bounds each neuron, and so gives two lines that enclose its
 activation. One backward pass then replaces each activation by a line, as in CROWN. That is looser
-than CROWN on every layer, but takes only a few passes, and no more memory than they do.
+than CROWN on every layer, but takes only a few passes, and no more memory than they do. Each affine
+function of the inputs and outputs that is bounded is called a *row*.
 """
 
 import math

@@ -2,7 +2,7 @@
 
 It has only layers of units, and affine maps between them. A *unit* is a ReLU that may be either
 active or inactive in the region (an *unstable* one), or a smooth activation (a *curve*). Everything
-else is folded into the maps. So the size of a problem is that of its uncertainty, and no prover
+else is folded into the maps. So a problem grows only with its unstable units, and no prover
 needs to know any other operator.
 """
 
@@ -57,7 +57,7 @@ class AffineRows:
 
 @dataclass(frozen=True)
 class Layer:
-    """Units with one activation `op`. Its `rows` give their pre-activations."""
+    """Units with one activation `op`. Its affine `rows` give their pre-activations."""
 
     rows: AffineRows
     error: Tensor

@@ -96,6 +96,7 @@ def _operator_norm(op: Op, like: Tensor) -> float:
     if isinstance(op, Dense):
         return float(torch.linalg.matrix_norm(op.weight.double(), 2))
     if isinstance(op, MaxPool):
+        # One value can win every window that holds it.
         kernel = op.kernel
         return math.sqrt(math.prod(-(-kernel.extent(i) // kernel.stride[i]) for i in (0, 1)))
     # Schur's test: the geometric mean of the largest sums of a row and of a column.

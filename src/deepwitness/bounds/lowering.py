@@ -5,7 +5,8 @@ A *row* is one affine function of the inputs and the units' results.
 
 The graph runs once, on variables that are zero, and PyTorch records it. A value is then its row's
 bias, and its gradient is the row's weights. So an affine operator needs no rule of its own. The
-gradient at each operator's result says how much of its rounding error reaches the row.
+gradient at each operator's result says how much of its rounding error reaches the row. A *source*
+is what a row can read: number 0 is the inputs, and `k` the units of layer `k`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -92,7 +93,7 @@ class _Lowering:
             distances,
         )
         self.variables = [torch.zeros_like(free_inputs.lower)[None].requires_grad_()]
-        self._nothing = 0 * self.variables[0].sum()
+        self._zero = 0 * self.variables[0].sum()  # A zero that autograd can differentiate.
         self._budget, self._optimise, self._most_weights = budget, optimise, most_weights
         self._widest, self._cost, self._calls = free_inputs.origin.numel(), 0, 0
         self._rounded: list[Tensor] = []
@@ -180,7 +181,7 @@ class _Lowering:
                 raise GaveUpError(MEMORY)
         units = is_unit(slice(None))
         is_active = ~units & (upper > 0)
-        result = values * is_active if is_active.any() else self._nothing.expand_as(values)
+        result = values * is_active if is_active.any() else self._zero.expand_as(values)
         least, most = op.interval((lower.view(shape), upper.view(shape)))
         terms = (sizes * is_active).maximum(magnitude((least, most)).flatten())
         if units.any():

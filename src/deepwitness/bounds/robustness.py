@@ -32,6 +32,7 @@ def prove_by_intervals(model: GraphModel, box: Box, expected: Array) -> Array:
         return np.zeros(len(expected), dtype=bool)
     sides = box.lower.double(), box.upper.double()
     bounds = graph.intervals(sides, graph.ancestors([graph.output]))
+    # A proof holds only where no value on the way can overflow float32.
     sizes = [torch.maximum(-low, high).flatten(1).amax(1) for low, high in bounds.values()]
     representable = torch.stack(sizes).amax(0) < LARGEST
     lower, upper = (side.flatten(1) for side in bounds[graph.output])

@@ -30,8 +30,11 @@ from deepwitness.tasks.choice import choose_task
 
 SHAPE = 1, 8, 8
 RADII = {"linf": 0.3, "l2": 2.0, "l1": 10, "l0": 16}
+"""For each norm, a radius within which the example network is easy to break."""
 QUERIES = 20
+"""The limit on model runs that an attack is checked against."""
 ROUNDING = 1e-5
+"""How far outside its goal, the interval that a requirement asks of a neuron, a value may be."""
 
 
 def check_criterion(criterion: str, **options: Any) -> None:
@@ -138,6 +141,7 @@ def _example() -> tuple[nn.Module, Tensor]:
         inputs, head = torch.rand(32, *SHAPE), nn.Linear(12, 3)
         hidden = nn.Conv2d(1, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(108, 12), nn.ReLU()
     network = nn.Sequential(*hidden, head).requires_grad_(False).eval()
+    # Large, centred scores make every class occur.
     head.weight.mul_(20)
     head.bias.sub_(network(inputs).mean(0))
     return network, inputs

@@ -5,7 +5,8 @@ it. The builder adds a batch axis of its own. So a batch fixed at 1, a computed 
 without any batch axis all need no special care.
 
 An operand is either a `Value`, which depends on the input, or a constant array. A *map* is a
-feature map of the shape (channels, height, width). A *link* is a final softmax or sigmoid.
+feature map of the shape (channels, height, width). A *link* is a final softmax or sigmoid. A
+value's `turn` is a transpose that is put off until an operator needs it.
 """
 
 import math
@@ -66,7 +67,7 @@ class Builder(Wiring):
         """Return `value * weight + bias`, for constants that broadcast.
 
         If `bias` was merged from several constants, `cancelled` is by how much the sum of their
-        absolute values exceeds its own. The original rounds with those larger values.
+        absolute values exceeds its own. The user's model rounds with those larger values.
         """
         weight, bias = _tensor(weight), _tensor(bias)
         value = self._expand(value, np.broadcast_shapes(value.shape, weight.shape, bias.shape))

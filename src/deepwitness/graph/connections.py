@@ -21,10 +21,12 @@ Sources = dict[int, Array]
 
 
 class Connections:
+    """Traces values of one graph back to the values that they are computed from."""
+
     def __init__(self, graph: Graph) -> None:
         self._nodes = graph.nodes
         self._origins: dict[int, Array] = {}
-        self._known: dict[tuple[int, bytes], Sources] = {}
+        self._cache: dict[tuple[int, bytes], Sources] = {}
 
     def sources(self, index: int, values: Array, stops: Collection[int]) -> Sources:
         """Trace these values of a node back to the nearest of the nodes `stops` on each path.
@@ -44,9 +46,9 @@ class Connections:
             positions = node.size // node.shape[0]
             values = values - values % (node.size // node.op.groups) + values % positions
         key = index, values.tobytes()
-        if key not in self._known:
-            self._known[key] = self._gather(index, values, stops)
-        return self._known[key]
+        if key not in self._cache:
+            self._cache[key] = self._gather(index, values, stops)
+        return self._cache[key]
 
     def _gather(self, index: int, values: Array, stops: Collection[int]) -> Sources:
         branches = []
@@ -77,8 +79,10 @@ class Connections:
             sizes = [self._nodes[operand].size for operand in node.operands]
             starts = np.cumsum([0, *sizes])
             moved = self._origins_of(index, starts)[values, None]
-            inside = zip(starts, sizes, strict=False)
-            return [np.where((moved >= a) & (moved < a + n), moved - a, -1) for a, n in inside]
+            return [
+                np.where((moved >= start) & (moved < start + size), moved - start, -1)
+                for start, size in zip(starts, sizes, strict=False)
+            ]
         return [values[:, None]] * len(node.operands)
 
     def _origins_of(self, index: int, starts: Array) -> Array:
@@ -99,9 +103,8 @@ class Connections:
         read_channels = channel[:, None]
         if isinstance(op, Convolution):
             group_size = channels // op.groups
-            read_channels = (channel // (node.shape[0] // op.groups) * group_size)[
-                :, None
-            ] + np.arange(group_size)
+            group = channel // (node.shape[0] // op.groups)
+            read_channels = (group * group_size)[:, None] + np.arange(group_size)
         kernel = op.kernel
         rows, columns = (
             (position[axis] * kernel.stride[axis] - kernel.before[axis])[:, None]

@@ -68,7 +68,7 @@ class Field:
     patches: dict[int, Patch]
     """The patch that is needed of each node, from the base to the target."""
     turn: Turn | None = None
-    """Leads from the target's layout to the one in which its neurons are numbered."""
+    """The transpose from the target's layout to the one in which its neurons are numbered."""
 
     @property
     def window(self) -> Patch:

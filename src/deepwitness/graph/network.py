@@ -168,6 +168,7 @@ class Graph:
         return is_clip and all(map(self._only_arranges, self.ancestors([index])[:-1]))
 
     def _only_arranges(self, index: int) -> bool:
+        """Return whether a node only moves, scales or concatenates values."""
         return isinstance(self.nodes[index].op, Move | Scale | Concatenate)
 
 

@@ -30,7 +30,7 @@ class Path:
     """The conditions on the results of nodes, earliest node first."""
 
     def firm(self) -> "Path":
-        """Return a copy whose guards keep a margin from their edges, as far as the point does.
+        """Return a copy whose guards must hold by a margin, but by no more than at the point.
 
         An LP's solution lies on edges, where another runtime may see the other sign.
         """
@@ -74,6 +74,7 @@ def follow(
         frozen_at = operands
         if flips and isinstance(node.op, Activation) and node.operands[0] in flips:
             flat, flipped = operands[0].reshape(-1), flips[node.operands[0]]
+            # Only the sign matters to `freeze`.
             opposite = torch.where(flat[flipped] > 0, -1e-30, 1e-30).double()
             frozen_at = [flat.index_put((flipped,), opposite).reshape(operands[0].shape)]
         piece, conditions = node.op.freeze(*frozen_at)

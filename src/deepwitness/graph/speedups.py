@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deepwitness.graph.network import Graph
+from deepwitness.graph.network import INPUT, Graph
 from deepwitness.graph.ops.activations import Relu
 from deepwitness.graph.ops.joining import Add
 from deepwitness.graph.ops.linear import Convolution, Dense
@@ -23,14 +23,14 @@ def quickened(graph: Graph) -> Graph:
     graph = pooling_first(graph)
     nodes, uses = list(graph.nodes), _uses(graph)
     for index, node in enumerate(graph.nodes):
-        op, first = node.op, node.operands[0] if node.operands else 0
+        op, first = node.op, node.operands[0] if node.operands else INPUT
         before = graph.nodes[first]
         if type(op) is Convolution and op.groups == 1 and op.weight.shape[1] <= THIN:
             if op.kernel.before == op.kernel.after:
                 thin = _ThinConvolution(op.weight, op.bias, op.kernel, roundoff=op.roundoff)
                 nodes[index] = replace(node, op=thin)
-        elif not first or uses[first] > 1:
-            continue
+        elif first == INPUT or uses[first] > 1:
+            continue  # The operand is still needed, so it must not be overwritten.
         elif op == Relu() and isinstance(before.op, Convolution | Dense | Add):
             nodes[index] = replace(node, op=_ReluInPlace())
     return Graph(tuple(nodes), graph.output)
@@ -51,6 +51,7 @@ def pooling_first(graph: Graph) -> Graph:
 
 
 def _uses(graph: Graph) -> Counter[int]:
+    """Count how often each node's result is read."""
     return Counter([graph.output, *(operand for node in graph.nodes for operand in node.operands)])
 
 

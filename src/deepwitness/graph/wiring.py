@@ -116,7 +116,7 @@ class Wiring:
     def _view(self, value: Value, shape: Shape | None = None) -> int:
         """Return a node with the values in the framework's order, and in `shape` if one is
         given."""
-        # Branches that read the same value must meet at one node, for their fields to be joined.
+        # Branches that read the same value must meet at one node, to share a receptive field.
         key = self._stored(value), value.turn, shape
         if key not in self._views:
             self._views[key] = self._lay_out(value, shape)
@@ -157,13 +157,17 @@ class Wiring:
         return _compact(full.reshape(self._nodes[value.node].shape))
 
     def _add(self, op: Op, *operands: int, turn: Turn | None = None) -> int:
+        """Append a node, and return its index. Running the operator on zeros gives its shape."""
         result = op(*(torch.zeros(1, *self._nodes[operand].shape) for operand in operands))
         self._nodes.append(Node(op, operands, tuple(result.shape[1:]), self.source, turn))
         return len(self._nodes) - 1
 
     def _open_terms(self, index: int) -> int:
-        """Return the length of the sum that a node's values come from, if they have only been
-        scaled and moved since. A runtime may put what is added next into that sum."""
+        """Return the number of terms in the sum that a node's values come from, or 0 for none.
+
+        That sum is a dense layer or a convolution, whose results have only been scaled and moved
+        since. A runtime may fuse the next addition into it, which changes the rounding.
+        """
         while index != INPUT and isinstance(self._nodes[index].op, Scale | Move):
             index = self._nodes[index].operands[0]
         op = self._nodes[index].op

@@ -48,7 +48,8 @@ WEIGHT_BYTES = 8 + 4
 HEAD_START = 5e9
 """The work that splitting inputs gets before splitting neurons has a turn."""
 PATIENCE = 4
-"""Branching starts again once it has taken this many passes for each bound on a neuron."""
+"""Branching starts again with optimised bounds once its work exceeds this many passes through the
+network for each lower and upper bound on a neuron."""
 ATTACK_SHARE = 0.1
 """Limits the attacks during branching to this share of the work."""
 ATTACK_WORK = 3e9
@@ -78,13 +79,14 @@ class Attempt:
         """Each clause's bound before any branching."""
         self.reason = BUDGET
         """Why some clause is neither proved nor falsified."""
-        self.work, self.rounds = 0.0, 0
+        self.work = 0.0
+        self.rounds = 0
         """The number of batches of sub-domains that have been bounded."""
         self.nbytes = 0
         """The approximate memory of the flat network and the waiting sub-domains."""
         self._attack_work, self._rng = 0.0, np.random.default_rng(0)
         self._budget = Budget()
-        # In a cycle with its steps, a dropped attempt would keep its memory for minutes.
+        # The proxy avoids a reference cycle, which would keep a dropped attempt in memory.
         self._steps = type(self)._run(weakref.proxy(self))
 
     def advance(self, budget: Budget) -> Iterator[Candidates]:
@@ -167,7 +169,7 @@ class Attempt:
         return False
 
     def _follow(self, points: Tensor, clauses: Tensor, hopeful: bool) -> Iterator[Candidates]:
-        """Try the tree's suspects as they are. Now and then, climb from them or attack afresh."""
+        """Try the points that branching suggests. Now and then, climb from them or attack anew."""
         if hopeful:
             yield from self._climb(points, clauses, 0, 0)
         if self._attack_work < ATTACK_SHARE * self.work:

@@ -1,4 +1,4 @@
-"""Branch and bound on a flat network, a batch of sub-domains at a time.
+"""Branch and bound on a network of affine maps and activations, a batch of parts at a time.
 
 The aim is to rule out each *clause*: a set of affine functions of the network's outputs (*rows*)
 that a counterexample would make all at least 0. A *sub-domain* is a part of the input region, made

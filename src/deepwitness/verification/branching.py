@@ -58,7 +58,7 @@ def best_input(
     shares /= shares.sum(2, keepdim=True).clamp(min=1e-30)
     scores = (_losses(relaxation, optimum.weights)[:, None] @ shares)[:, 0]
     breadth = widths / (flat.upper - flat.lower)[: flat.inputs].float()
-    scores = scores.nan_to_num(0, 0, 0) + 1e-30 * breadth
+    scores = scores.nan_to_num(0, 0, 0) + 1e-30 * breadth  # The widest input wins a tie.
     return scores.masked_fill(~allowed, -1).argmax(1)
 
 
@@ -74,6 +74,7 @@ def best_unit(
     allowed = splittable(flat, domains)[:, flat.inputs :]
     lower, upper = (side[:, flat.inputs :].float() for side in (domains.lower, domains.upper))
     weights, losses = optimum.weights[:, 0], _losses(relaxation, optimum.weights)
+    # Only a positive weight takes a ReLU's upper line, whose gap no choice of slope can close.
     losses = losses.where((weights > 0) | flat.curved, losses / 100)
     at_optimum = optimum.pre_activations[:, 0].clamp(lower, upper)
     share_left = torch.where(at_optimum > 0, 1 - at_optimum / upper, 1 - at_optimum / lower)
@@ -86,6 +87,8 @@ def best_unit(
     optimiser = DualOptimiser(relaxation, rows, exact=False)
     bounds = optimiser.bounds_after_splits(domains.duals(), units)
     gains = (bounds[:, :1] - bounds[:, 1:]).clamp(min=0).view(len(domains), 2, -1)
+    # A split scores the product of its halves' gains. The floor keeps a gain of 0 from hiding the
+    # other half's. These estimates hold only for ReLUs, so a smooth activation goes first.
     gains = gains + 1e-3 * gains.amax((1, 2), keepdim=True) + 1e-30
     scores = gains.log().sum(1).nan_to_num(-1e3).where(~flat.curved[units], 0 * gains[:, 0] + 1e3)
     scores = scores.masked_fill(~allowed.gather(1, units), -torch.inf)

@@ -13,7 +13,7 @@ from deepwitness.core.arrays import Array
 
 
 class Candidates(NamedTuple):
-    """Points that seem to be counterexamples, each to one clause of a problem."""
+    """Inputs that seem to be counterexamples, each with the clause (way to fail) that it meets."""
 
     points: Tensor
     clauses: Tensor

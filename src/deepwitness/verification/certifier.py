@@ -1,7 +1,8 @@
 """Proves many seeds robust within one budget, with the cheapest methods first.
 
 Interval bounds go through all seeds, and then one linear relaxation does. The seeds that are left
-get branch and bound in rounds, and each round gives them more work.
+get branch and bound in rounds, and each round gives them more work. An `Attempt` is the state of
+the proof of one seed, and *work* is an estimate of the multiply-adds spent.
 """
 
 import math
@@ -44,7 +45,7 @@ class Certifier:
         record: Callable[[Array, str, float], None],
         budget: Budget,
     ) -> None:
-        """`record` is told the seeds, method and work of each proof."""
+        """`record` is called with the seeds, method and work of each proof."""
         self._graphs, self._region, self._expected = graphs, region, expected
         self._record, self._budget = record, budget
         self.open = wanted.copy()
@@ -73,7 +74,7 @@ class Certifier:
                 yield None
         hardness, paused = np.zeros(len(self.open)), dict[int, Attempt]()
         while self.open.any():
-            # The first round has just the bounds, which also tell the easy from the hard.
+            # The first round only bounds each seed, which also ranks the seeds by difficulty.
             work = FIRST_WORK * GROWTH ** (self.rounds - 1) if self.rounds else 0
             for seed in sorted(np.flatnonzero(self.open).tolist(), key=hardness.__getitem__):
                 attempt = paused.pop(seed) if seed in paused else self._attempt(seed)

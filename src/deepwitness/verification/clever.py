@@ -1,7 +1,8 @@
 """CLEVER (Weng et al., 2018): an estimate of a seed's safe radius, which proves nothing.
 
 It divides the expected outcome's *lead* over a wrong one by a local Lipschitz constant. That
-constant is estimated from sampled gradients, by extreme value theory.
+constant is estimated from sampled gradients, by extreme value theory. Each of the problem's
+*clauses* is one wrong outcome, such as a class, and its *slack* is the negated lead.
 """
 
 import numpy as np

@@ -98,8 +98,9 @@ def _narrow(sides: np.ndarray, atoms: list[Atom]) -> list[Atom]:
         names = [name for name in atom.terms if name != "1"]
         if is_bound := len(names) == 1 and names[0][0] == "X":
             weight, feature = atom.terms[names[0]], int(names[0][2:])
-            side, nearer = (0, max) if weight > 0 else (1, min)
-            sides[side, feature] = nearer(sides[side, feature], 0 - atom.terms.get("1", 0) / weight)
+            side, tighter = (0, max) if weight > 0 else (1, min)
+            bound = 0 - atom.terms.get("1", 0) / weight  # A plain negation could give -0.0.
+            sides[side, feature] = tighter(sides[side, feature], bound)
         if atom.strict or not is_bound:
             others.append(atom)
     return others

@@ -19,7 +19,7 @@ from deepwitness.verification.problem import Problem
 
 METHOD = "lipschitz optimisation"
 MOST_FEATURES = 8
-"""The number of boxes grows exponentially with the features that can change."""
+"""Limits the features that may change, since the boxes grow exponentially in number with them."""
 MOST_BOXES, BATCH_VALUES = 2**21, 2**22
 """Limit the memory of the waiting boxes, and of one batch."""
 

@@ -48,8 +48,8 @@ KEPT_BYTES = 2**25
 LEAST_BYTES = 2**20
 """Each paused attempt counts for at least this much memory."""
 FIRST_WEIGHTS = 2**22
-"""A larger flat network has so many unstable neurons that it seldom proves anything, so its job
-waits until the others are through."""
+"""A job that needs more weights than this waits until the others have finished. It has so many
+neurons of unknown sign that it seldom proves anything."""
 
 _Clause = tuple[int, float, float]
 """A neuron, and the two ends between which its value is to lie."""
@@ -68,6 +68,8 @@ class _Use(NamedTuple):
 
 @dataclass
 class _Job:
+    """The clauses that one attempt at branch and bound works on together."""
+
     subnetwork: Callable[[], _Subnetwork]
     """It is built only when needed, since most jobs never get a turn."""
     clauses: dict[_Clause, list[_Use]] = field(default_factory=dict)
@@ -127,7 +129,7 @@ class ReachabilityProver:
     def _work_on(
         self, jobs: dict[tuple[int, object], _Job], most_weights: int | None
     ) -> Iterator[SeedCandidates | None]:
-        """Give the jobs turns until each is through, or needs more than `most_weights`."""
+        """Give the jobs turns until each has finished, or needs more than `most_weights`."""
         order, queues = itertools.count(), dict[int, list[tuple[float, int, _Job]]]()
         shares = (self.open / np.maximum(self._seeds_left, 1)).tolist()
         for (layer, _), job in jobs.items():
@@ -142,6 +144,7 @@ class ReachabilityProver:
             layer = min(layers, key=lambda i: (queues[i][0][0] + wasted[i]) * (1 + i) ** 2)
             old_price, _, job = heapq.heappop(queues[layer])
             paused_bytes[layer] -= job.nbytes
+            # A job whose goals have largely been closed since it was queued goes back in line.
             if self._price(job) <= 1.5 * old_price:
                 work_before, pairs_before = self._budget.work, self._seeds_left.sum()
                 yield from self._take_turn(job, most_weights)
@@ -263,6 +266,7 @@ class ReachabilityProver:
         job.turns += 1
 
     def _conclude(self) -> None:
+        """Mark as proved the open goals that have been ruled out around every seed."""
         self.proved |= self.open & (self._seeds_left == 0)
         self.open &= ~self.proved
 

@@ -1,7 +1,8 @@
 """Decides a leaf of branch and bound exactly, by a linear program (LP) on HiGHS.
 
-A *leaf* is a sub-domain in which every ReLU is fixed, so that the network is affine. The solver is
-not trusted. Its dual solution only mixes the constraints into one, which we then bound ourselves.
+A *leaf* is a part of the input region in which every ReLU is fixed, so that the network is affine.
+A counterexample makes each of some affine *rows* at least 0. The solver is not trusted. Its dual
+solution only mixes the constraints into one, which we then bound ourselves.
 """
 
 import math

@@ -23,6 +23,8 @@ CORRECTIONS = 2
 
 @dataclass(frozen=True)
 class Ladder:
+    """The inputs that step a few `neurons` of one layer up and down, in every combination."""
+
     layer: str
     neurons: list[int]
     points: Tensor

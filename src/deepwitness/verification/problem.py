@@ -32,7 +32,7 @@ class Problem:
     reals: Box | None = None
     """The box that a proof must cover, if that is more than the float32 values of `box`."""
     most_weights: int | None = None
-    """A lower limit than usual on the size of the flat network."""
+    """A limit on the weights that the prover may hold, if it is to be lower than usual."""
 
     def only(self, clauses: Tensor) -> Self:
         """Return the problem with only these clauses, and no rows but theirs."""
@@ -46,6 +46,7 @@ class Problem:
         return rows[:, self.clauses].min(2).values.nan_to_num(-torch.inf)
 
     def boxes(self, count: int) -> Box:
+        """Return the problem's box as a batch of `count` copies."""
         return self.box.taken(lambda side: side.expand(count, *side.shape[1:]))
 
     def climb(

@@ -88,7 +88,7 @@ class Bracketing:
     ) -> None:
         """No radius beyond a seed's limit is tried, and none at all if that is 0.
 
-        `record` is told the seed, radius, method and work of each proof.
+        `record` is called with the seed, radius, method and work of each proof.
         """
         self._surroundings, self._record, self._method = surroundings, record, method
         self._limits = np.array([self._on_grid(limit) for limit in limits])
@@ -108,7 +108,7 @@ class Bracketing:
                     break
                 proved = self._surroundings.proves(seed, radius, intervals.METHOD, budget)
                 low, high = (radius, high) if proved else (low, radius)
-                if high < 1.2 * low:
+                if high < 1.2 * low:  # This is near enough for a first radius.
                     break
             if low:
                 self.lower[seed] = low
@@ -125,7 +125,7 @@ class Bracketing:
         work, ceilings = FIRST_WORK / GROWTH, np.full(len(self.lower), math.inf)
         while seeds := [s for s in range(len(self.lower)) if self._next(s, math.inf) is not None]:
             for seed in seeds:
-                # What was too hard in the last round is a guide, which more work may pass.
+                # With more work, try up to twice as far as what was too hard in the last round.
                 ceiling = self.lower[seed] + 2 * (ceilings[seed] - self.lower[seed])
                 for _ in range(TRIES):
                     if budget.stop_reason:

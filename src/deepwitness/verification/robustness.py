@@ -1,7 +1,8 @@
 """Local robustness as a verification problem: no allowed input changes its seed's answer.
 
 A *link* is the softmax or sigmoid that ends a model. Proofs work on the logits before it if they
-can.
+can. A *clause* is one way to fail, such as one wrong class. A seed's *context* holds the model's
+other inputs, such as a mask.
 """
 
 from typing import cast
@@ -41,7 +42,7 @@ def require_seed_proofs(model: LoadedModel, method: str, norm: str) -> None:
     if not model.source.context_names:
         provable(model, method, norm)
         return
-    assert model.probes is not None
+    assert model.probes is not None  # These are the inputs that the model was checked on.
     try:
         graph = graph_in_context(model, model.probes[:1].context)
     except (ViewError, UnsupportedError) as error:

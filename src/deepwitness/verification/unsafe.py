@@ -18,8 +18,8 @@ class Unsafe:
     lower: Array
     upper: Array
     rows: list[dict[str, float]]
-    """Each is a linear sum, as weights by variable, such as `X_0` and `Y_2`. "1" has the
-    constant."""
+    """Each is a linear sum, as the weight of each input `X_i` and output `Y_j`. The key "1" holds
+    the constant."""
     clauses: list[list[int]]
     strict: list[int]
     """The indices of the rows that must be above 0."""
@@ -35,7 +35,7 @@ class Unsafe:
         return matrix
 
     def is_met(self, inputs: Array, outputs: Array) -> Array:
-        """Return which rows of the flat batches are unsafe. The box is that of `in_float32`."""
+        """Return which of a batch of flat inputs are unsafe. The box is that of `in_float32`."""
         values = np.c_[inputs, outputs, np.ones(len(inputs))] @ self.matrix(outputs.shape[1]).T
         holds = values >= 0
         holds[:, self.strict] = values[:, self.strict] > 0

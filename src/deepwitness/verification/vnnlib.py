@@ -1,4 +1,8 @@
-"""Reads properties in VNN-LIB 1.0: linear formulas over `X_i` and `Y_j` that say what is unsafe."""
+"""Reads properties in VNN-LIB 1.0: linear formulas over `X_i` and `Y_j` that say what is unsafe.
+
+`X_i` is a model's input, and `Y_j` its output. A `Formula` is a disjunction of conjunctions of
+*atoms*, and an atom is one linear inequality.
+"""
 
 import math
 import re

@@ -27,7 +27,7 @@ class Activation(Op):
 
     @property
     def rising(self) -> "Activation | None":
-        """The activation itself if it never falls and treats all values alike, or else None."""
+        """The activation itself if it never decreases and treats all values alike, else None."""
         return None
 
     @property
@@ -157,6 +157,8 @@ class Prelu(Relu):
 
 
 class _LeakingRelu(torch.autograd.Function):
+    """A ReLU whose backward pass has the slope `LEAK` for negative operands."""
+
     @staticmethod
     def forward(context: Any, operand: Tensor, op: Relu) -> Tensor:
         context.save_for_backward(operand)

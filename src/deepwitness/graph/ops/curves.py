@@ -54,8 +54,8 @@ class Curve(Activation):
 
     def interval(self, *operands: Interval) -> Interval:
         least, most = self._exact_interval(*operands[0])
-        shared = self._absolute_error(operands[0])
-        return least - ROUNDING * least.abs() - shared, most + ROUNDING * most.abs() + shared
+        absolute = self._absolute_error(operands[0])
+        return least - ROUNDING * least.abs() - absolute, most + ROUNDING * most.abs() + absolute
 
     def rounding_error(self, *operands: Interval) -> Tensor:
         results = self._exact_interval(*operands[0])
@@ -65,6 +65,7 @@ class Curve(Activation):
         if self.lowest_at == -math.inf:
             return self(lower), self(upper)
         least = self(torch.full_like(lower, self.lowest_at).clamp(lower, upper))
+        # Adding `0 * least` makes the upper bound NaN too, for a function of unknown form.
         return least, torch.maximum(self(lower), self(upper)) + 0 * least
 
     def _absolute_error(self, operand: Interval) -> Tensor | float:

@@ -11,7 +11,10 @@ Pair: TypeAlias = tuple[int, int]
 
 @dataclass(frozen=True)
 class Kernel:
-    """Each pair is (vertical, horizontal). The default reads just the position itself."""
+    """A sliding window, which by default reads just the position itself.
+
+    Each pair is (vertical, horizontal).
+    """
 
     size: Pair = (1, 1)
     stride: Pair = (1, 1)

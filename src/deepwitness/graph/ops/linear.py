@@ -1,4 +1,8 @@
-"""Operators with weights: dense layers, convolutions, and scaling by constants."""
+"""Operators with weights: dense layers, convolutions, and scaling by constants.
+
+Their bounds allow for the rounding of the user's runtime. *Gains* are the absolute values of the
+weights, and *sizes* the largest absolute values that an operand can have.
+"""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
@@ -26,7 +30,8 @@ class Weighted(Op):
     """The unit roundoff of the type in which the user's model computes it."""
 
     @abstractmethod
-    def apply(self, operand: Tensor, weight: Tensor, bias: Tensor) -> Tensor: ...
+    def apply(self, operand: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """Run the operator with this weight and bias in place of its own."""
 
     def __call__(self, *operands: Tensor) -> Tensor:
         (operand,) = operands
@@ -79,6 +84,7 @@ class Weighted(Op):
         return weight, weight.abs()
 
     def _keeps_copy(self, like: Tensor) -> bool:
+        """Return whether the cached float64 weights suit an operand like this one."""
         weight = self.weight
         if like.dtype != torch.float64 or like.device != weight.device:
             return False

@@ -29,6 +29,8 @@ from deepwitness.verification.robustness import output_graph
 
 @dataclass(frozen=True)
 class GlobalRobustness(Question):
+    """Asks whether near inputs have near outputs throughout the box from `lower` to `upper`."""
+
     mode = "global"
 
     lower: list[float]
@@ -74,7 +76,7 @@ class GlobalRobustness(Question):
         answer.verdict = UNKNOWN
         sides = torch.stack([domain.lower, -radii], 1), torch.stack([domain.upper, radii], 1)
         box, clauses = Box(sides[0].float(), sides[1].float()), torch.arange(model.outputs)[:, None]
-        problem = Problem(_twins(graph, domain), box, excess_change, clauses, Box(*sides))
+        problem = Problem(_two_copies(graph, domain), box, excess_change, clauses, Box(*sides))
         attempt = Attempt(problem)
         for candidates in attempt.run(budget):
             candidates.confirmed[:] = confirm(candidates.points)
@@ -84,7 +86,7 @@ class GlobalRobustness(Question):
             answer.reason = budget.stop_reason or attempt.reason
 
 
-def _twins(graph: Graph, domain: Box) -> Graph:
+def _two_copies(graph: Graph, domain: Box) -> Graph:
     """Return a graph from an input and a change to the outputs for it and for the changed input."""
     source = graph.nodes[INPUT]
     shape = source.shape

@@ -30,6 +30,8 @@ ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Lipschitz(Question):
+    """Asks for the Lipschitz constant in a `norm`, over the box from `lower` to `upper`."""
+
     mode = "lipschitz"
 
     lower: list[float]
@@ -85,8 +87,8 @@ class Lipschitz(Question):
     def _climb(
         self, graph: Graph, box: Box, span: float, rng: np.random.Generator, budget: Budget
     ) -> Tensor:
-        """Return the steepest pair found. Pairs turn to their steepest direction, and move
-        uphill."""
+        """Return the steepest pair found. In each step, a pair turns to its steepest direction, and
+        its centre moves to where the slope is greater."""
         length = span * float(self._size(box.width[:1]))
         centres, heading = box.uniform(rng), box.uniform(rng) - box.uniform(rng)
         best, highest = torch.stack([centres[0]] * 2), 0.0

@@ -35,6 +35,8 @@ MOST_BOXES = 2**21
 
 @dataclass(frozen=True)
 class Probabilities(Question):
+    """Asks how likely each class is, for inputs in the box from `lower` to `upper`."""
+
     mode = "probability"
 
     lower: list[float]

@@ -1,7 +1,8 @@
 """Safe regions (DeepSafe: Gopinath et al., 2018): balls in which a model gives only one label.
 
 The data is clustered until each cluster has one label. Around each cluster's centre, branch and
-bound then seeks the largest radius within which no input gets another label.
+bound then seeks the largest radius within which no input gets another label. The code treats each
+centre as a seed.
 """
 
 import math
@@ -31,6 +32,8 @@ LLOYD_STEPS = 20
 
 @dataclass(frozen=True)
 class SafeRegions(Question):
+    """Asks within what radius each cluster keeps its label, or never prefers the `target`."""
+
     mode = "safe-regions"
 
     region: dict[str, Any]
@@ -144,6 +147,6 @@ def pure_clusters(points: Tensor, labels: Array) -> Iterator[Array]:
             nearest, before = torch.cdist(members, means).argmin(1).numpy(), nearest
             if (nearest == before).all():
                 break
-        # Equal inputs with different labels are parted by their labels.
+        # Equal inputs with different labels are separated by their labels.
         nearest = groups if len(np.unique(nearest)) == 1 else nearest
         waiting += [rows[nearest == kind] for kind in np.unique(nearest)]

@@ -29,6 +29,8 @@ from deepwitness.verification.unsafe import Unsafe
 
 @dataclass(frozen=True)
 class Property(Question):
+    """Asks whether any input meets the conditions of one of the `unsafe` boxes of a `file`."""
+
     mode = "property"
 
     file: str
@@ -113,6 +115,7 @@ def _problem(model: GraphModel, box: Unsafe) -> Problem:
         graph,
         box_of(model, *box.in_float32()),
         lambda inputs, outputs: torch.cat([inputs, outputs], -1) @ weights + matrix[:, -1],
+        # Shorter clauses repeat their rows, so that all have one length.
         torch.tensor([(clause * members)[:members] for clause in clauses]),
         box_of(model, box.lower, box.upper, torch.float64),
     )
