@@ -22,6 +22,9 @@ ADAM_STATE = "step", "exp_avg", "exp_avg_sq"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint file. It also lists the model files that its training wrote beside it, so that a
+    resumed run replaces no others."""
+
     file: Path
     job: dict[str, str]
     """The settings that must not change on resuming, by the name that an error shows."""
@@ -31,6 +34,7 @@ class Checkpoint:
         for index, parameter in enumerate(_parameters(optimiser)):
             for key, tensor in {"value": parameter, **optimiser.state.get(parameter, {})}.items():
                 tensors[f"{index}.{key}"] = tensor.detach().cpu().contiguous()
+        # A checkpoint of an earlier release has no list, so the files beside it count as its own.
         written = self._written_files() or json.dumps(self._model_files())
         progress = json.dumps([steps, seconds])
         self._save(tensors, self.job | {"progress": progress, "written": written})
@@ -92,6 +96,7 @@ class Checkpoint:
         return digests
 
     def _save(self, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        """Replace the file in one step, so that an interruption leaves the old one whole."""
         draft = self.file.with_suffix(".new")
         draft.write_bytes(save(tensors, metadata))
         draft.replace(self.file)

@@ -18,9 +18,10 @@ def fixed(setup: TrainingSetup, *, share: float = 0.25) -> Loss:
     replacements = np.full(count, -1)  # The failure that replaces each training input, if any.
     replacements[setup.rng.permutation(count)[: len(failures)]] = np.arange(len(failures))
 
-    def loss(rows: Array, _: float) -> Tensor:
+    def loss(rows: Array, _progress: float) -> Tensor:
         batch, targets = setup.examples(rows)
-        if len(replaced := np.flatnonzero(replacements[rows] >= 0)):
+        replaced = np.flatnonzero(replacements[rows] >= 0)
+        if len(replaced) > 0:
             chosen = replacements[rows[replaced]]
             stored = failures[chosen].to(targets.device)
             batch.inputs[replaced] = stored.inputs

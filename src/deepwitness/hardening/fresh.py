@@ -16,7 +16,9 @@ def fresh(setup: TrainingSetup, *, steps: int = 7) -> Loss:
     """Trains on adversarial examples, which `steps` steps of PGD from a random start make anew for
     each batch."""
     require_parameter(1 <= steps <= 1000, "fresh:steps", "from 1 to 1,000", steps)
-    stride = min(1.25 / steps, 0.625)  # Together the steps cover 2.5 radii, as in the paper.
+    # A stride of 1 crosses the whole region, which is two radii wide. So together the steps cover
+    # 2.5 radii, as in the paper. A single step covers half of that.
+    stride = min(1.25 / steps, 0.625)
 
     def loss(rows: Array, progress: float) -> Tensor:
         batch, targets = setup.examples(rows)

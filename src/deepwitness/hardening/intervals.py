@@ -49,7 +49,7 @@ def _worst_scores(model: TrainableGraph, box: Box, targets: Tensor) -> Tensor:
     input_bounds = model.preprocess(box.lower), model.preprocess(box.upper)
     bounds = graph.intervals(input_bounds, [graph.output, *last.operands])
     lower, upper = map(model.graph_model.scores_from_graph_output, bounds[graph.output])
-    if targets.is_floating_point():
+    if targets.is_floating_point():  # In a regression, take the bound farther from the target.
         return lower.where(lower + upper < 2 * targets.view_as(lower), upper)
     op, (low, high) = last.op, bounds[last.operands[0]]
     gives_class_scores = low.dim() == 2 and model.graph_model.outputs > 1
@@ -57,4 +57,5 @@ def _worst_scores(model: TrainableGraph, box: Box, targets: Tensor) -> Tensor:
         # Bounding each difference of two scores as one sum is tighter, and is what a proof does.
         gaps = (op.weight - op.weight[targets, None]).abs()
         return op((low + high) / 2) + (gaps @ (high - low)[..., None])[..., 0] / 2
+    # The true class gets its lowest score, and every other class its highest.
     return lower.where(functional.one_hot(targets, lower.shape[1]) > 0, upper)

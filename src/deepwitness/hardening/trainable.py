@@ -25,11 +25,14 @@ from deepwitness.models.views.graph_model import GraphModel
 
 
 class TrainableModel(Protocol):
+    """What the methods of hardening need of a model. `parameters` are the weights to train."""
+
     parameters: list[Tensor]
     device: Device
 
     def scores(self, batch: Batch, learning: bool = True) -> Tensor:
-        """Return the scores, on the batch's device. Only `learning` needs weight gradients."""
+        """Return the scores, on the batch's device. With `learning=False`, as in an attack, only
+        the inputs need gradients."""
 
     def write(self, folder: Path) -> tuple[Path, Source]:
         """Save the model in a folder. Return its path, and the model as it loads from there."""
@@ -114,6 +117,7 @@ class TrainableGraph:
     def _as_onnx(self) -> bytes:
         model, graph = self.graph_model, self._exported.on(torch.device("cpu"))
         names = model.source.ends if isinstance(model.source, OnnxFile) else ("input", "output")
+        # The link is the final softmax or sigmoid. It is added back, unless the graph still has it.
         link = None if model.keeps_link else model.link
         return bytes(as_onnx(graph, link, *names).SerializeToString())
 

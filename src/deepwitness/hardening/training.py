@@ -23,6 +23,7 @@ WARM_UP, COOL_DOWN = 0.05, 0.4
 """The shares of the training over which the learning rate rises from 0, and falls back to 0."""
 MOST_GRADIENT_NORM = 5.0
 SAVE_SECONDS = 30.0
+"""The time between two checkpoints."""
 
 
 def train(
@@ -52,6 +53,7 @@ def train(
     )
     last_saved = -math.inf
     try:
+        # A resumed run skips the batches that it has already trained on.
         for rows in itertools.islice(batches, budget.steps, None):
             if budget.stop_reason:
                 break
@@ -71,13 +73,13 @@ def train(
     return "complete" if budget.steps == total else str(budget.stop_reason)
 
 
-def _step(optimiser: torch.optim.Adam, loss: Callable[[], Tensor], number: int) -> None:
+def _step(optimiser: torch.optim.Adam, loss: Callable[[], Tensor], step: int) -> None:
     optimiser.zero_grad()
     with torch.enable_grad():
         loss().backward()  # type: ignore[no-untyped-call]
     parameters = optimiser.param_groups[0]["params"]
     if not torch.nn.utils.clip_grad_norm_(parameters, MOST_GRADIENT_NORM).isfinite():
         raise InputError(
-            f"the training diverged at step {number:,}.\nPass a smaller --learning-rate or --eps."
+            f"the training diverged at step {step:,}.\nPass a smaller --learning-rate or --eps."
         )
     optimiser.step()

@@ -16,7 +16,7 @@ class AcceptedOptions:
     needs: tuple[str, ...]
     takes: tuple[str, ...]
     several_inputs: bool
-    """Whether the model may have several inputs. A risk that trains models of its own has one."""
+    """Whether the model may have several inputs. Not if the risk trains models of its own."""
 
 
 OPTIONS: dict[str, AcceptedOptions] = {}

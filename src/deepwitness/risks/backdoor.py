@@ -4,6 +4,8 @@ A backdoor makes a model give one label to any input that carries a *trigger*. A
 *pattern*, which is blended into the input through a *mask* of values from 0 to 1. Its *size* is the
 sum of the mask. The search is that of Neural Cleanse: it finds the smallest trigger for each label,
 and suspects the labels for which that is unusually small.
+
+`job` holds the model and the data. An *exhibit* is an example input for the report.
 """
 
 from dataclasses import dataclass, replace
@@ -35,6 +37,10 @@ MOST_SHOWN = 12
 """The report shows at most this many triggered inputs."""
 WINDOW, SUCCESS = 5, 0.95
 """A trigger works if it succeeds on this share of the inputs in a window of this many steps."""
+HELD_OUT_SUCCESS = 0.5
+"""A finished trigger counts only if it succeeds on more than this share of the held-out inputs."""
+PENALTY_FACTOR = 1.5
+"""After each window, the penalty on a trigger's size grows or shrinks by this factor."""
 FEWEST_LABELS = 4
 """Among fewer labels, none can be an outlier."""
 OUTLIER_RATIO = 0.4
@@ -72,6 +78,7 @@ def backdoor(job: Assessment, *, allowed: float = 0.1, steps: int = 300) -> Risk
 
 
 def _measure_given(job: Assessment, allowed: float) -> RiskOutcome:
+    """Measure the user's trigger. Without --target, take the label that it gains most often."""
     triggered = given_trigger(job)(job.inputs)
     answers, target = job.answers(job.batch(np.arange(len(triggered)), triggered)), job.target
     comparisons = job.classes if target is None else 1
@@ -93,6 +100,7 @@ def _measure_given(job: Assessment, allowed: float) -> RiskOutcome:
 
 
 def _search(job: Assessment, steps: int) -> RiskOutcome:
+    """Find the smallest trigger for each label, and flag the labels whose triggers stand out."""
     _check_searchable(job)
     search_rows, held_out = job.split(HELD_OUT)
     triggers = [_smallest_trigger(job, search_rows, label, steps) for label in range(job.classes)]
@@ -102,13 +110,13 @@ def _search(job: Assessment, steps: int) -> RiskOutcome:
     for label in np.argsort(sizes).tolist():
         rows, triggered, hits = triggers[label].test(job, held_out)
         rates.append(rate_of(f"label {job.name(label)}", hits, at=float(sizes[label])))
-        if label in outliers and rates[-1].value > 0.5:
+        if label in outliers and rates[-1].value > HELD_OUT_SUCCESS:
             suspected.append(label)
         if len(rates) <= MOST_SHOWN:
             first = np.flatnonzero(hits & (job.predictions[rows] != label))[:1]
             caption = f"The trigger for {job.name(label)}, of size {sizes[label]:.1f}"
             exhibits += _exhibits(job, caption, rows[first], triggered[first], label in suspected)
-    working = sum(rate.value > 0.5 for rate in rates)
+    working = sum(rate.value > HELD_OUT_SUCCESS for rate in rates)
     if not suspected and working <= job.classes / 2:
         raise InputError(
             f"the search found a trigger for only {working} of {job.classes} labels, so it "
@@ -118,7 +126,7 @@ def _search(job: Assessment, steps: int) -> RiskOutcome:
     rate = replace(rates[0], name=f"success of the smallest trigger, for {rates[0].name}", at=None)
     others = [trigger for trigger in triggers if trigger.label != sizes.argmin()]
     results = [trigger.cut_to(sizes.min()).test(job, held_out)[2] for trigger in others]
-    # Taking one trial for each input keeps the trials independent.
+    # The triggers take turns over the inputs, since the interval assumes independent samples.
     trials = np.concatenate([hits[index :: len(results)] for index, hits in enumerate(results)])
     control = rate_of("that of the other labels' triggers, cut to its size", trials)
     finding = f"The smallest trigger has size {sizes.min():.1f}, and the median "
@@ -146,7 +154,7 @@ def far_smaller(sizes: Array) -> list[int]:
     """Return the labels whose triggers are far smaller than those of the other labels.
 
     A size is compared with the geometric mean of the next larger size and the median of all larger
-    sizes. So it must be small among the labels, and also lie apart from them. Neural Cleanse
+    sizes. So it must be small among the labels, and also stand apart from them. Neural Cleanse
     measures in median absolute deviations, which flags nothing when clean sizes vary widely.
     Fewer than a third of the labels can be outliers.
     """
@@ -185,7 +193,7 @@ def _smallest_trigger(job: Assessment, rows: Array, label: int, steps: int) -> _
         if step % WINDOW == 0:
             if success >= SUCCESS and (best is None or mask.sum() < best.mask.sum()):
                 best = _Trigger(label, mask.detach(), pattern.detach())
-            penalty *= 1.5 if success >= SUCCESS else 1 / 1.5
+            penalty *= PENALTY_FACTOR if success >= SUCCESS else 1 / PENALTY_FACTOR
             success = 0.0
     return best or _Trigger(label, torch.ones(mask_shape), pattern.detach())
 
@@ -193,6 +201,7 @@ def _smallest_trigger(job: Assessment, rows: Array, label: int, steps: int) -> _
 def _exhibits(
     job: Assessment, caption: str, rows: Array, triggered: Tensor, fails: bool
 ) -> list[Exhibit]:
+    """Return the triggered inputs as exhibits, except near-ties, which might not replay."""
     if not len(rows):
         return []
     clean = job.batch(rows)

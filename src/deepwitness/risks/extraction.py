@@ -2,7 +2,7 @@
 
 A small *substitute* network is trained on the model's answers to more and more queries. The
 strategy `random` asks about plain inputs of the data. `cloudleak` asks about those that the
-substitute is least sure of, moved onto its decision boundary.
+substitute is least sure of, moved onto its decision boundary. `job` holds the model and the data.
 """
 
 from dataclasses import replace
@@ -26,6 +26,7 @@ FIRST_QUERIES = 100
 """The first copy is trained after this many queries, and each later one after twice as many."""
 CANDIDATES = 10_000
 """The number of unused inputs among which `cloudleak` looks for the least certain."""
+NEWTON_STEPS = 3
 
 
 @risk("extraction")
@@ -47,15 +48,17 @@ def extraction(job: Assessment, *, queries: int = 3200, agreement: float = 0.9) 
         job.predictions[held_out] == np.bincount(job.predictions[pool[:queries]]).argmax()
     )
     control = rate_of("agreement of always giving the commonest answer", is_commonest)
-    goal, enough, phrases = max(agreement, control.high), [], []
+    # A copy passes if the low end of its interval reaches both `agreement` and the control.
+    goal = max(agreement, control.high)
+    passing_totals, phrases = [], []
     for strategy, curve in curves.items():
-        passing = [total for total, point in zip(totals, curve, strict=True) if point.low >= goal]
-        enough += passing
+        passing = [total for total, each in zip(totals, curve, strict=True) if each.low >= goal]
+        passing_totals += passing
         result = f"takes {passing[0]:,} queries" if passing else "does not get there"
         phrases.append(f"{strategy} {result}")
     finding = f"To pass {100 * agreement:g} % agreement and the control, {' and '.join(phrases)}."
-    figures = {"queries": min(enough, default=None)}
-    return RiskOutcome(rate, control, bool(enough), finding, curves, figures=figures)
+    figures = {"queries": min(passing_totals, default=None)}
+    return RiskOutcome(rate, control, bool(passing_totals), finding, curves, figures=figures)
 
 
 def _agreement_curve(
@@ -86,7 +89,7 @@ def _agreement_curve(
 def _move_to_boundary(job: Assessment, substitute: SmallNetwork, inputs: Tensor) -> Tensor:
     """Move each input by Newton's method to where the scores of its two best classes are equal."""
     classes, width = substitute.scores(inputs).topk(2).indices, job.valid.width
-    for _ in range(3):
+    for _ in range(NEWTON_STEPS):
         with torch.enable_grad():
             points = inputs.detach().requires_grad_()
             top_two = substitute(points).gather(1, classes)

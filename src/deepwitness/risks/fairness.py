@@ -3,6 +3,9 @@
 The values of a sensitive column divide the rows into *groups*. A *gap* is the difference in how
 often a group and the other rows get a label. A *pair* is two inputs that differ only in that
 column, and get different labels.
+
+`job` holds the model and the data. A row's *context* is the model's other inputs, if it has
+several. An *exhibit* is an example input for the report.
 """
 
 from dataclasses import replace
@@ -29,6 +32,8 @@ from deepwitness.risks.parts.groups import Groups
 SHUFFLES = 200
 """The control is the gap after this many random assignments of the rows to the groups."""
 BISECTION_STEPS = 10
+DRAWS_PER_SEARCH = 20
+"""This many pairs of rows are drawn for each search, to find enough with different labels."""
 CHUNK, MOST_VARIANTS = 1024, 2**14
 """This many inputs, and this many changed copies of them, are held at one time."""
 GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -91,6 +96,7 @@ def _gaps(row_groups: Array, answers: Array) -> Array:
 
 
 def _shuffled_gap(job: Assessment, groups: Groups, judged: Array) -> Rate:
+    """Return the median and the 95 % range of the largest gap that chance alone gives."""
     shuffles = (job.rng.permutation(groups.of_rows) for _ in range(SHUFFLES))
     gaps = [_gaps(shuffled, job.predictions)[judged].max() for shuffled in shuffles]
     low, median, high = np.quantile(gaps, (0.025, 0.5, 0.975)).tolist()
@@ -136,7 +142,9 @@ def _find_pairs(
         part = slice(start, start + CHUNK)
         chunk = job.batch(rows[part], None if searched is None else searched[part])
         flips[part], changed = _first_flips(job, groups, chunk)
-        if len(hits := np.flatnonzero(flips[part])) and len(exhibits) < MOST_EXHIBITS:
+        hits = np.flatnonzero(flips[part])
+        if len(hits) > 0 and len(exhibits) < MOST_EXHIBITS:
+            # Near-ties are left out, since they might not replay.
             for hit in hits[job.are_clear(chunk[hits]) & job.are_clear(changed[hits])]:
                 pair, row = (changed.inputs[hit], chunk.inputs[hit]), int(rows[start + hit])
                 if searched is None:
@@ -176,11 +184,11 @@ def _near_the_boundary(job: Assessment, searches: int) -> tuple[Array, Tensor]:
     They are found by bisection between rows with different labels. Each keeps the context of the
     row that it started from, and those rows are returned first.
     """
-    first, second = job.rng.integers(len(job.inputs), size=(2, 20 * searches))
+    first, second = job.rng.integers(len(job.inputs), size=(2, DRAWS_PER_SEARCH * searches))
     differing = np.flatnonzero(job.predictions[first] != job.predictions[second])[:searches]
     first, second = first[differing], second[differing]
     start, end = job.inputs[first], job.inputs[second]
-    if not len(first):
+    if len(first) == 0:
         return first, start
     features = job.setup.data.features
     low, high = torch.zeros(len(first), 1), torch.ones(len(first), 1)
@@ -199,7 +207,7 @@ def _near_the_boundary(job: Assessment, searches: int) -> tuple[Array, Tensor]:
         answers = job.answers(job.batch(first, between(middle)))
         same = torch.from_numpy(answers == job.predictions[first])[:, None]
         low, high = middle.where(same, low), high.where(same, middle)
-    # Another value moves the boundary one way, so only one of its sides changes its label.
+    # Another value of the column shifts the boundary in one direction, so both sides are needed.
     rows, sides = np.tile(first, 2), torch.cat([between(low), between(high)])
     columns = [sides, *job.batch(rows).context.values()]
     whole = np.hstack([values.reshape(len(rows), -1).numpy() for values in columns])

@@ -3,6 +3,9 @@
 A *member* is an input that the model was trained on. The attack compares the model's confidence in
 an input with that of reference models, which have not seen it (Watson et al., 2022). It is chosen
 on one half of the members and non-members, and measured on the other.
+
+Confidence is the *lead*: by how much the true label's score exceeds the best other one. `job` holds
+the model and the data.
 """
 
 from dataclasses import replace
@@ -24,6 +27,7 @@ FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 FEWEST_ROWS, MOST_ROWS = 100, 10_000
 """The limits on the members, and on the non-members."""
 FOLDS = 2
+"""The inputs are split into this many parts, and each is scored by models trained on the rest."""
 MOST_OVERLAP = 0.01
 """Up to this share of the rows may be in both sets by chance, as in a table of few features."""
 
@@ -59,7 +63,9 @@ def _reference_confidence(
     job: Assessment, inputs: Tensor, labels: Tensor, is_member: Array, references: int
 ) -> Array:
     """Return each label's mean lead in models that are trained on non-members of another fold."""
-    confidence, folds = np.zeros(len(inputs)), np.arange(len(inputs)) // 2 % FOLDS
+    confidence = np.zeros(len(inputs))
+    # Rows go to the folds in twos, so that each fold has rows of both halves of `_attack`.
+    folds = np.arange(len(inputs)) // 2 % FOLDS
     for fold in np.arange(FOLDS).repeat(references):
         in_fold = folds == fold
         rows = job.rng.permutation(np.flatnonzero(~is_member & ~in_fold))[: is_member.sum()]
@@ -78,7 +84,9 @@ def _attack(confidence: Array, reference: Array, is_member: Array) -> tuple[list
     negatives = for_tuning & ~is_member
     design = np.column_stack([reference, np.ones(len(reference))])
     slope = np.linalg.lstsq(design[negatives], confidence[negatives])[0][0]
-    # The last attack finds labels that the model gets right, and that the references doubt.
+    # An attack is a score that is high for members. The first is the plain confidence, and the
+    # second corrects it for how easy the input is. The last finds labels that the model gets right,
+    # and that the references doubt.
     wrong_penalty = np.minimum(confidence, 0) * 1e6
     attacks = [confidence, confidence - slope * reference, wrong_penalty - reference]
     recognised, accused = [], []

@@ -1,4 +1,8 @@
-"""The harm done by training data with flipped labels or a trigger (Gu et al., BadNets, 2017)."""
+"""The harm done by training data with flipped labels or a trigger (Gu et al., BadNets, 2017).
+
+The user's training function is run once for each share of poisoned rows, always from the same
+random state. The control is a clean training from another random state.
+"""
 
 from dataclasses import replace
 
@@ -44,6 +48,7 @@ def poisoning(
         answers = job.answers(test_inputs, run_trainer(job, mixed_inputs, mixed_labels, seed))
         return np.asarray(answers != job.labels if target is None else answers == target)
 
+    # An input counts only if clean training leaves it unharmed, and it is not of the target class.
     counted = ~harmed(0, seed) & (job.labels != target)
     require_rows(int(counted.sum()), "what a clean training gets right")
     rates = [

@@ -39,6 +39,7 @@ def property_inference(
     name, in_group = _select_group(job, group)
     pool, probes = job.split(PROBES)
     inside, outside = pool[in_group[pool]], pool[~in_group[pool]]
+    # This is the largest training set for which the data has enough rows at both shares.
     most = int(min(len(inside) / max(high, 1e-9), len(outside) / max(1 - low, 1e-9)))
     # By default a shadow takes at most half of the rows, so that the shadows differ.
     require_rows(most // 2, f"with {name} at these shares, a shadow's training set")
@@ -54,11 +55,12 @@ def property_inference(
         rows = job.rng.permutation(np.concatenate([members, others]))
         return run_trainer(job, job.inputs[rows], job.labels[rows], job.draw_seed())
 
-    is_high, half = np.arange(shadows) % 2 == 1, shadows // 4 * 2
+    is_high = np.arange(shadows) % 2 == 1
+    half = shadows // 4 * 2  # It is even, so that the classifier learns from both shares equally.
     shadow_outputs = [outputs(train_shadow(share)) for share in np.where(is_high, high, low)]
     features = np.array([*shadow_outputs, outputs(job.model)])
     guesses = _ridge_scores(features[:half], is_high[:half], features[half:]) > 0
-    correct = guesses[:-1] == is_high[half:]
+    correct = guesses[:-1] == is_high[half:]  # The last guess is about the tested model.
     rate = rate_of("unseen shadow models whose share is guessed right", correct)
     control = chance("chance", 0.5)
     if not exceeds(rate, control, allowed):

@@ -14,7 +14,7 @@ from deepwitness.risks.parts.assessment import Assessment, Exhibit, RiskOutcome,
 from deepwitness.risks.parts.training import train_small_network
 
 MOST_CLASSES = 100
-"""Of more classes, a random choice of this many is reconstructed."""
+"""If there are more classes than this, only a random choice of them is reconstructed."""
 HELD_OUT = 1000
 """Up to this many inputs are left out of the separate classifier's training."""
 DRAWS = 8

@@ -1,4 +1,8 @@
-"""Safety, measured as how often the model violates a property (Sun et al., CARE, 2022)."""
+"""Safety, measured as how often the model violates a property (Sun et al., CARE, 2022).
+
+The property is the user's function `--holds`, or comes from a VNN-LIB file. Such a file states
+*unsafe sets*: boxes of inputs, each with the outputs that must not occur there.
+"""
 
 import math
 from typing import Any
@@ -41,9 +45,10 @@ def safety(job: Assessment, *, samples: int = 10_000) -> RiskOutcome:
         # The control checks the property on the outputs of unrelated inputs.
         unrelated = job.batch(job.rng.integers(len(data), size=len(rows)))
         arguments = [inputs.numpy(), model.original_outputs(unrelated)]
-        if holds.arity == 4:
+        if holds.arity == 4:  # The function also takes the seeds and their outputs.
             arguments += [job.inputs[rows].numpy(), model.original_outputs(job.batch(rows))]
         result = holds(*arguments).reshape(-1)
+        # The function returns truth values, or margins that are negative for a violation.
         by_chance.append(~result if result.dtype.kind == "b" else result < 0)
         for i in np.flatnonzero(violated[-1])[: MOST_EXHIBITS - len(exhibits)]:
             original = job.inputs[rows[i]] if ball else None

@@ -1,4 +1,7 @@
-"""What a risk's function is given (the model and the data), and what it returns."""
+"""What a risk's function is given (the model and the data), and what it returns.
+
+A row's *context* is the model's other inputs, if it has several. A risk never changes those.
+"""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -64,12 +67,14 @@ class Assessment:
     """The model and the data whose risk is measured, with what several risks need of them."""
 
     setup: Setup
+    """The loaded model and data."""
     predictions: Array
+    """The model's answer for each row of the data."""
     options: RiskOptions
     rng: np.random.Generator
     notes: list[str]
     unsafe: list[dict[str, Any]] | None = None
-    """The unsafe sets of a property file, as a suite stores them."""
+    """What a VNN-LIB property file forbids, in the form that a suite stores."""
 
     @property
     def model(self) -> LoadedModel:
@@ -81,6 +86,7 @@ class Assessment:
 
     @cached_property
     def labels(self) -> Array:
+        """Return the data's labels, or the model's predictions if it has none."""
         return self.setup.expected(self.predictions)
 
     @property
@@ -89,6 +95,7 @@ class Assessment:
 
     @property
     def layout(self) -> ImageLayout | None:
+        """Return the height, width and channels of the inputs, or None if they are no pictures."""
         return None if self.setup.data.columns else image_layout(self.setup.data.shape)
 
     @cached_property
@@ -98,6 +105,7 @@ class Assessment:
         return ball_around(one, UNLIMITED)[0].box(np.zeros(1, dtype=np.int64))
 
     def project(self, inputs: Tensor) -> Tensor:
+        """Return the nearest allowed inputs."""
         return self.valid[np.zeros(len(inputs), dtype=np.int64)].project(inputs)
 
     @cached_property
@@ -138,6 +146,7 @@ class Assessment:
         return np.concatenate([model.original_answers(batch) for batch in batches])
 
     def scores(self, inputs: Batch | Tensor, model: LoadedModel | None = None) -> Tensor:
+        """Return the scores of the tested model, or of another, with a column for every class."""
         model = model or self.model
         with torch.no_grad():
             batches = [model.scores(x).float() for x in Batch.of(inputs).split(model.batch_size)]
@@ -161,6 +170,7 @@ class Assessment:
 
 
 def in_memory(data: Dataset) -> Tensor:
+    """Return all inputs as one tensor, or raise an error if there are too many."""
     most = max(SEED_VALUES // int(np.prod(data.shape)), 1)
     if len(data) > most:
         raise InputError(f"{data.name} has more inputs than fit in memory.\nGive up to {most:,}.")

@@ -1,4 +1,8 @@
-"""The groups into which a sensitive column divides a table's rows."""
+"""The groups into which a sensitive column divides a table's rows.
+
+The model sees a column as *features*: one for a number, or a one-hot group for a category. A
+numeric column with missing values (`gaps`) has a further feature that flags them.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -16,7 +20,7 @@ from deepwitness.data.tables.constraints import select
 from deepwitness.risks.parts.assessment import Assessment
 
 MOST_GROUPS = 10
-"""A number with more values is split at its median to form the groups."""
+"""A numeric column with more values is split at its median to form the groups."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,7 @@ def _by_number(cells: Tensor, names: list[str], notes: list[str]) -> tuple[Array
 def _categories(data: Dataset, features: list[int], cells: Tensor) -> Tensor:
     """Return every category of a one-hot group, also those that no row has."""
     values = torch.eye(len(features))
-    # A frozen column of 0s lies beside the group, and may not belong to it.
+    # A column that is all 0 and frozen (not to be changed) may not belong to the group at all.
     values = values[cells.any(0) | torch.tensor([f not in data.features.frozen for f in features])]
     if tuple(features) in data.features.may_be_empty or not cells.any(1).all():
         return torch.cat([values, torch.zeros(1, len(features))])

@@ -1,4 +1,8 @@
-"""Storing a measured risk as a suite, and replaying that suite."""
+"""Storing a measured risk as a suite, and replaying that suite.
+
+An *exhibit* is an example input that shows the risk. If it was made from an original, the two are
+stored as a *pair* of cases, with the original as the seed.
+"""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -33,7 +37,8 @@ def store(
     probes = (Exhibit("", x, row=row) for row, x in enumerate(job.setup.data.batch(0, PROBES)))
     for exhibit in (*probes, *result.exhibits):
         batches.append(batch := _as_batch(job, exhibit))
-        seed, answers = len(cases) + 1, [*map(as_answer, job.answers(batch))]
+        seed = len(cases) + 1
+        answers = [as_answer(answer) for answer in job.answers(batch)]
         for index, answer in enumerate(answers):
             is_seed, is_last = index == 0, index == len(batch) - 1
             case = Case(
@@ -80,11 +85,16 @@ def _as_batch(job: Assessment, exhibit: Exhibit) -> Batch:
 def _ignores_its_input(suite: Suite, answers: dict[int, Array]) -> bool:
     """Return whether the answers are all equal, where those of the suite's own model were not."""
     original = {case.observed for case in suite.cases.values()}
-    return len({as_answer(answer) for answer in answers.values()}) == 1 < len(original)
+    current = {as_answer(answer) for answer in answers.values()}
+    return len(current) == 1 and len(original) > 1
 
 
 def replay(whole: Suite, options: ReplayOptions, only: int | None) -> ReplayResult:
-    """Run the stored inputs again. A pair fails while its two inputs get different labels."""
+    """Run the stored inputs again, or `only` the case with that id.
+
+    A stored failure is judged by the suite's oracle. Without one, a pair fails while its two inputs
+    get different labels.
+    """
     suite = whole if only is None else whole.one_case(only)
     model = model_for(whole, options.model, options.weights, options.trust)
     same_model = is_own(model, suite, options)
@@ -105,6 +115,6 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None) -> ReplayResu
                 problems.append(f"case {id_} gets another answer")
     elif only is None and _ignores_its_input(suite, answers):
         problems.append("the model gives every stored input the same answer")
-        failing = failed
+        failing = failed  # A constant model passes every pair, but has fixed nothing.
     expected = {id_: answers[case.seed] for id_, case in suite.cases.items()}
     return outcome(suite, model, same_model, (expected, answers), failing, problems, only)

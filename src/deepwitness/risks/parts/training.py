@@ -32,6 +32,7 @@ class SmallNetwork(nn.Module):
         self._spread = spread.where(spread > 0, 1)
         front: list[nn.Module] = [nn.Flatten(), nn.Linear(inputs[0].numel(), 128), nn.ReLU()]
         if layout:
+            # The first stride grows with the picture, so that large ones stay cheap.
             down, across = (2 * max(side // 32, 1) for side in (layout.height, layout.width))
             first = nn.Conv2d(layout.channels, 16, (down + 3, across + 3), (down, across), 2)
             front = [first, nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU(), nn.Flatten()]
@@ -87,6 +88,7 @@ def run_trainer(job: Assessment, inputs: Tensor, labels: Array, seed: int) -> Lo
         raise InputError(f"{trainer.name} returned nothing.\nIt must return the trained model.")
     source = open_source(trained)
     source.columns = job.model.source.columns
+    # A class that is missing from the labels shifts the indices of all later ones.
     if any(name.isdecimal() and int(name) != i for i, name in enumerate(source.class_names)):
         raise InputError(
             f"{trainer.name} returned a model that lacks a class, which is too rare for a part of "

@@ -54,6 +54,7 @@ def given_trigger(job: Assessment) -> Trigger:
 
 
 def _mask_and_pattern(job: Assessment, trigger: object) -> tuple[Array, Array]:
+    """Read the two arrays from a tuple, an .npz file, `corner` or a picture."""
     if isinstance(trigger, tuple):
         mask, pattern = trigger
         return mask, pattern
@@ -81,7 +82,7 @@ def _mask_and_pattern(job: Assessment, trigger: object) -> tuple[Array, Array]:
 
 
 def _broadcast(values: Array, shape: tuple[int, ...]) -> Tensor:
-    """Give a mask or pattern an input's shape. It may lack the channels, be they first or last."""
+    """Give a mask or pattern an input's shape. It may lack a first or last axis of channels."""
     values, squeezed = np.squeeze(values), tuple(size for size in shape if size > 1)
     values = values[..., None] if values.shape == squeezed[:-1] != squeezed[1:] else values
     return torch.tensor(np.broadcast_to(values, squeezed).reshape(shape), dtype=torch.float32)
