@@ -1,4 +1,4 @@
-"""Which functions each function may call, as far as the names in its source tell.
+"""Which functions each function may call, judged by the names in its source.
 
 A unit is a function, a class body or a module. It is identified by the number of its entry node.
 """
@@ -10,6 +10,8 @@ from deepwitness.programs.control_flow import Function, Unit
 
 
 class CallGraph:
+    """The calls between units. A function counts as called wherever its name is mentioned."""
+
     def __init__(self, units: Sequence[Unit]) -> None:
         self._by_name: dict[str, list[Unit]] = {}
         self._global_values: dict[tuple[str, str], list[ast.AST]] = {}
@@ -22,6 +24,7 @@ class CallGraph:
             if isinstance(unit.scope, Function):
                 *enclosing, name = unit.name.split(".")
                 self._by_name.setdefault(name, []).append(unit)
+                # Naming a class calls its constructors.
                 if enclosing and name in ("__new__", "__init__", "__post_init__"):
                     self._by_name.setdefault(enclosing[-1], []).append(unit)
             elif isinstance(unit.scope, ast.Module):

@@ -47,8 +47,11 @@ class Unit:
     """The mark of each node and branch, by its syntax and its role, such as "entry" or "true"."""
     successors: dict[int, list[int]] = field(default_factory=dict)
     starts: list[int] = field(default_factory=list)
+    """The entry, and the nodes that only an exception leads to."""
     handlers_of: dict[int, list[int]] = field(default_factory=dict)
+    """Where an exception in each node leads."""
     branches: dict[int, tuple[int, bool, int]] = field(default_factory=dict)
+    """The source node, truth value and target node of each branch, by its mark."""
 
     @property
     def title(self) -> str:
@@ -89,7 +92,7 @@ class Unit:
 def units_of(file: File, tree: ast.Module, new_marks: Iterator[int]) -> list[Unit]:
     """Return the module's unit, followed by those of its functions and classes in source order."""
     units = [Unit(file, "<module>", tree)]
-    for unit in units:
+    for unit in units:  # The list grows as inner functions and classes are found.
         units += _Builder(unit, new_marks).build()
     return sorted(units, key=lambda unit: (unit.scope is not tree, unit.first_line))
 
@@ -137,7 +140,8 @@ class _Builder:
         scope = self._unit.scope
         parameters = [scope.args] if isinstance(scope, Function) else []
         entry = self._node(scope, [THROWN], parameters, "entry")
-        edges = self._block(scope.body[has_docstring(scope) :], [(entry, None)])
+        body = scope.body[1:] if has_docstring(scope) else scope.body
+        edges = self._block(body, [(entry, None)])
         if edges := [edge for edge in edges + self._jumps.returns if edge != THROWN]:
             self._node(scope, edges, [], "exit")
         else:
@@ -181,7 +185,8 @@ class _Builder:
     def _block(self, statements: list[ast.stmt], edges: list[OpenEdge]) -> list[OpenEdge]:
         """Add the statements. Dead code gets no node, just as it gets no bytecode."""
         for statement in statements:
-            edges = edges and self._statement(statement, edges)
+            if edges:
+                edges = self._statement(statement, edges)
         return edges
 
     def _statement(self, statement: ast.stmt, edges: list[OpenEdge]) -> list[OpenEdge]:
@@ -275,12 +280,13 @@ class _Builder:
         protected = self._since(first)
         incoming = edges + inner.breaks + inner.continues + inner.returns
         after_finally = self._block(statement.finalbody, incoming or [THROWN])
-        for node in self._since(first)[len(protected) :][:1]:
-            self._catch(protected, node)
+        if finally_nodes := self._since(first)[len(protected) :]:
+            self._catch(protected, finally_nodes[0])
         # A jump out of the statement passes through `finally` first.
         for kind in ("breaks", "continues", "returns"):
-            getattr(outer, kind).extend(after_finally if getattr(inner, kind) else ())
-        return edges and after_finally
+            if getattr(inner, kind):
+                getattr(outer, kind).extend(after_finally)
+        return after_finally if edges else []
 
     def _since(self, first: int) -> list[int]:
         """Return the nodes that were added after `first`."""

@@ -1,4 +1,8 @@
-"""Running the user's command, and recording what it covers."""
+"""Running the user's command, and recording what it covers.
+
+*Probes* are expressions that are added to the measured code. They log *marks*: numbers that stand
+for the statements, branches and paths that have run.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -34,5 +38,6 @@ def record(program: Program, command: Sequence[str], status: ExitStatus, log: Lo
 
 
 def command_test(command: Sequence[str], status: ExitStatus) -> StoredTest:
+    """Return the command as a stored test. An interrupted one has not failed."""
     failure = None if status.kind == "interrupted" else status.kind
     return StoredTest(shlex.join(command), "command", "", "", failure, status.message)

@@ -32,6 +32,8 @@ def criterion_records(
 
     def entry(requirement: Requirement) -> Entry:
         unit, line = program.location_of(requirement)
+        # Each way to meet it needs a mark from each of its sets. Find the first case that has one,
+        # or 0 if none has.
         ways = (
             [min((first_case[mark] for mark in marks & seen), default=0) for marks in way]
             for way in requirement.ways

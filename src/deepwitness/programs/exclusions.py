@@ -48,6 +48,7 @@ def _last_line(node: ast.AST) -> int:
 
 
 def _is_stub(node: ast.AST) -> bool:
+    """Return whether this is a bare `...`, or a one-line function with that as its body."""
     match node:
         case ast.Expr(ast.Constant(value)):
             return value is ...

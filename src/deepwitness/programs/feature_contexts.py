@@ -3,6 +3,9 @@
 A feature is a function that the user names. A statement's context is the sequence of features that
 are running when it is reached, and optionally the calls from the innermost feature on. The contexts
 that count are those that the call graph predicts, and those that a run has shown.
+
+A unit is a function, class body or module, known by its entry node. A mark is the number that a run
+records for a statement or branch, here in a tuple with its context.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -24,11 +27,13 @@ class Contexts:
     units: Sequence[Unit]
     calls: CallGraph
     features: Mapping[int, str]
+    """The name of each feature, by its entry node."""
     site_of: Mapping[int, int]
     """The node that stands for all calls in each node's line."""
     plain: Callable[[str, Unit], list[Requirement]]
     """Returns a unit's requirements under the criterion `node` or `branch`."""
     seen: Set[Mark]
+    """The marks that the tests have recorded."""
 
     def split(self, of: str, k: int, by_calls: bool) -> Iterator[Requirement]:
         """Yield each requirement of the criterion `of` once per context of up to `k` features."""

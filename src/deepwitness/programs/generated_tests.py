@@ -1,4 +1,9 @@
-"""The work of `code test`: a few tests that cover what can be covered, and one for each failure."""
+"""The work of `code test`: a few tests that cover what can be covered, and one for each failure.
+
+A test's *marks* are numbers that stand for the statements, branches and paths that it covers. The
+*contract* holds the types and conditions that the user states. A *gap* is a reason why the search
+may have missed a path, and so proves nothing.
+"""
 
 import marshal
 from collections.abc import Sequence
@@ -70,6 +75,7 @@ def covered_marks(tests: Sequence[Test]) -> list[frozenset[Mark]]:
 def run_again(job: Job, tests: Sequence[Test], timeout: float, hangs: bool = False) -> list[Test]:
     """Run the tests in order in a new process, as pytest will. Those that hang or crash are run
     only if `hangs` is set."""
+    # The search ran under hash seed 0, so results that depend on a set's order now differ.
     with Runner(hash_seed=1) as runner:
         runner.open(job)
         return [

@@ -27,12 +27,14 @@ class Graph:
     helper_nodes: Collection[int] = ()
     """The nodes that are no statement, such as a function's entry. Only graphs of code have any."""
     defs: Mapping[int, Collection[str]] = field(default_factory=dict)
+    """The variables that each node assigns."""
     uses: Mapping[int, Collection[str]] = field(default_factory=dict)
     """The variables that each node uses. Its uses come before its own definitions."""
     handlers_of: Mapping[int, Sequence[int]] = field(default_factory=dict)
     """Where an exception in each node leads. These are not edges, but values flow along them."""
     branches: Mapping[int, tuple[int, bool, int]] = field(default_factory=dict)
-    """The source node, truth value and target node of each branch, by its mark."""
+    """The source node, truth value and target node of each branch, by the number that a run
+    records when it takes that branch."""
 
     @cached_property
     def predecessors(self) -> dict[int, list[int]]:
@@ -103,7 +105,7 @@ class Graph:
 
     @cached_property
     def in_loops(self) -> set[int]:
-        """Return the nodes that lie on a cycle."""
+        """Return the nodes that are part of a cycle."""
         return {n for n, ends in self.successors.items() if self.shortest_path(ends, {n})}
 
     def shortest_path(

@@ -4,7 +4,8 @@ A probe is an expression that records a mark: the number of a node, a branch or 
 table. It reads an attribute of the recorder in `runtime/recorder.py`, or calls one of its methods.
 
 A predicate is replaced by its decision tree, with a probe at each leaf. That needs no variable, so
-it works in any scope, generator or thread.
+it works in any scope, generator or thread. (A predicate is a condition, and its clauses are the
+operands of its `and`, `or` and `not`.) A unit is a function, class body or module.
 """
 
 import ast
@@ -31,6 +32,7 @@ class Probes:
     paths: bool
     """Whether to follow the order of the nodes within each call."""
     features: bool
+    """Whether to record which of the functions named by --features are running."""
 
 
 def instrument(
@@ -50,7 +52,8 @@ def _located(original: ast.AST, node: Node) -> Node:
 
 def _flag(mark: int, truth: bool = False) -> ast.expr:
     """Return a probe that records `mark`, and evaluates to `truth`."""
-    return ast.Attribute(ast.Constant(PLACEHOLDER), f"{'ft'[truth]}{mark}", ast.Load())
+    name = f"t{mark}" if truth else f"f{mark}"
+    return ast.Attribute(ast.Constant(PLACEHOLDER), name, ast.Load())
 
 
 def _call(name: str, *arguments: ast.expr | int | str) -> ast.expr:
@@ -67,6 +70,8 @@ def _pick(index: int, *items: ast.expr) -> ast.expr:
 
 
 class _PredicateProbes(ast.NodeTransformer):
+    """Replaces each predicate by its decision tree."""
+
     def __init__(self, predicates: Sequence[Predicate]) -> None:
         self._predicates = {p.expression: p for p in predicates if p.table.rows}
 
@@ -127,6 +132,8 @@ class _DecisionTree:
 
 
 class _StatementProbes(_PredicateProbes):
+    """Adds the probes on statements and branches, besides those on predicates."""
+
     def __init__(
         self, units: Sequence[Unit], predicates: Sequence[Predicate], probes: Probes
     ) -> None:
@@ -197,6 +204,7 @@ class _StatementProbes(_PredicateProbes):
         return [_located(syntax, ast.Try(body, [handler], [], []))]
 
     def _choice(self, node: ast.If | ast.While | ast.For | ast.AsyncFor) -> None:
+        """Add the probes on both ways out of an `if` or a loop."""
         node.body[:0] = self._probe_statements(node, "head", "bind", "true")
         node.orelse[:0] = self._probe_statements(node, "head", "false")
         if isinstance(node, ast.While):

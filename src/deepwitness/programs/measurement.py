@@ -1,7 +1,8 @@
 """Running a command with instrumented code in place of some files, which stay unchanged.
 
 The code waits in a temporary folder. Every Python that the command starts loads `runtime/hook.py`
-through PYTHONPATH, takes the code from that folder, and logs its marks there.
+through PYTHONPATH, takes the code from that folder, and logs its marks there. A mark is a number
+that stands for a statement, a branch or a path that has run.
 """
 
 import ast
@@ -60,6 +61,7 @@ class ProbeFolder:
     """The temporary folder that serves code to each Python started with `environment`."""
 
     def __init__(self, plan: Mapping[str, Any], code: Mapping[str, list[CodeType]]) -> None:
+        """`code` holds each file's instrumented code, and `plan` the tables that it needs."""
         self._temporary = tempfile.TemporaryDirectory(
             prefix="deepwitness-", ignore_cleanup_errors=True
         )
@@ -111,6 +113,7 @@ class ProbeFolder:
         return ExitStatus(kind, message, time.perf_counter() - started)
 
     def log(self) -> Log:
+        """Read what the processes have logged. Each line is a mark, or an event's tuple."""
         log = Log()
         # A kill may have cut the last line short.
         for line in set((self.folder / "log").read_text(encoding="utf-8").split("\n")[:-1]):

@@ -1,7 +1,8 @@
 """Choosing small sets of tests that meet given requirements.
 
 A test is described by its marks, which stand for the paths that it tours or the row of a truth
-table that it takes.
+table that it takes. A test *tours* a path if it runs through its nodes in order, and a *walk* is a
+path that a requirement wants toured. A requirement's *ways* are the sets of marks that meet it.
 """
 
 from collections import Counter
@@ -108,10 +109,14 @@ def _nearest(graph: Graph, path: Path, wanted: list[Path]) -> Path:
         return min(overlapping, key=len)
     by_start = {route[0]: route for route in sorted(wanted, key=len)}
     link = graph.shortest_path(graph.successors[path[-1]], by_start)
-    return link and link + by_start[link[-1]][1:]
+    return link + by_start[link[-1]][1:] if link else ()
 
 
 def _route(graph: Graph, walk: Walk) -> Path:
+    """Return a path that tours the walk, or () if there is none.
+
+    With detours, a walk's nodes need not be neighbours, so shortest paths join them.
+    """
     nodes, tour, avoid = walk
     if tour != DETOURS:
         return nodes

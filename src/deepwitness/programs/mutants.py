@@ -43,6 +43,8 @@ _LEFT_ALONE = "annotation", "returns", "decorator_list", "args", "pattern", "msg
 
 @dataclass(frozen=True)
 class Mutant:
+    """One change to a file's syntax `tree`, which the text `change` describes."""
+
     file: File
     function: str
     line: int
@@ -90,7 +92,7 @@ def mutants_of(program: Program) -> Iterator[Mutant]:
 
 
 def _mutable_nodes(node: ast.AST) -> Iterator[tuple[Any, str | int, ast.expr | ast.stmt]]:
-    """Yield each node below this one that may be mutated, after its holder and its key there."""
+    """Yield (holder, key, node) for each node below this one that may be mutated."""
     for name, value in ast.iter_fields(node):
         if name in _LEFT_ALONE and not isinstance(node, ast.Call):
             continue

@@ -2,6 +2,9 @@
 
 A test kills a mutant if it passes on the original code and fails on the mutant. A mutant is
 equivalent if a search of all paths shows that it behaves like the original.
+
+A mutant is the code with one small change. Each has an `Entry` in the suite, which holds the case
+that kills it or its proof. The *contract* holds the types and conditions that the user states.
 """
 
 import ast
@@ -115,15 +118,17 @@ class Mutation:
         executed = {
             (u.file.path, u.name) for node, u in program.unit_of.items() if node in log.marks
         }
+        mutant_seconds = 3 * status.seconds + 3  # A mutant that takes longer counts as a hang.
         for index, mutant in enumerate(self.mutants):
             if (mutant.file.path, mutant.function) not in executed:
                 continue
             with compiling(), mutant.applied() as tree:
                 code = {mutant.file.path: compile_levels(tree, mutant.file)}
             with ProbeFolder(program.plan | {"files": {mutant.file.path: 0}}, code) as probes:
-                kind = probes.run(command, 3 * status.seconds + 3, subprocess.DEVNULL, folder).kind
+                kind = probes.run(command, mutant_seconds, subprocess.DEVNULL, folder).kind
             if kind == "interrupted":
                 raise KeyboardInterrupt
+            # The user's command is case 1, and any kind of failure kills the mutant.
             entries[index] = replace(entries[index], cases=(1,) if kind else ())
 
     def _search_survivors(

@@ -1,7 +1,8 @@
 """Finding the predicates in code, and listing the ways in which each can be evaluated.
 
 A predicate is a condition, or any other expression with `and` or `or`. Its clauses are the operands
-of its `and`, `or` and `not`. Short-circuiting makes its evaluation a decision tree.
+of its `and`, `or` and `not`. Short-circuiting makes its evaluation a decision tree. Each leaf is
+a row of its truth table, with a *mark*: the number that a run records when it ends there.
 """
 
 import ast
@@ -111,6 +112,7 @@ def _predicate(expression: ast.expr, is_condition: bool, new_marks: Iterator[int
     }
 
     def decide(part: Formula, true: Decision, false: Decision) -> Decision:
+        """Return the tree that evaluates `part`, and goes on with `true` or `false`."""
         if isinstance(part, int):
             both = {True: true, False: false}
             return ClauseTest(

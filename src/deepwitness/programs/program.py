@@ -32,6 +32,8 @@ from deepwitness.programs.truth_tables import MOST_ROWS
 
 
 class Program:
+    """The target's files, analysed for some criteria and compiled with the probes they need."""
+
     @compiling()
     def __init__(
         self,
@@ -152,7 +154,7 @@ class Program:
         return [unit for unit in units if not all(node.is_helper for node in unit.nodes.values())]
 
     def _find_predicates(self) -> Iterator[tuple[int, Predicate]]:
-        """Yield each predicate of the measured units, after its node."""
+        """Yield (node, predicate) for each predicate of the measured units."""
         for unit in self.units:
             conditions = {getattr(s, "test", getattr(s, "guard", None)) for s, _ in unit.marks}
             for number, node in unit.nodes.items():
@@ -227,6 +229,8 @@ class Program:
                 )
 
     def _requirements_by_context(self, key: str, seen: Set[Mark]) -> list[Requirement]:
+        """Return a feature criterion's requirements, in the predicted and the `seen` contexts."""
+
         def plain(name: str, unit: Unit) -> list[Requirement]:
             requirements = CODE_CRITERIA.choose(name).build(unit.graph, self._walks)
             return [each for each in requirements if self._is_measured(each.nodes)]

@@ -1,4 +1,8 @@
-"""Replaying a suite about Python code: to check its record, or to test code that has changed."""
+"""Replaying a suite about Python code: to check its record, or to test code that has changed.
+
+On unchanged code, every stored *claim* is checked: that a requirement is covered or unreachable, or
+that a test kills a mutant. On changed code, the stored calls are a regression test.
+"""
 
 from collections import Counter
 from collections.abc import Iterator

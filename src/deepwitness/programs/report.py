@@ -1,4 +1,8 @@
-"""Presenting a suite about Python code: as a result, in the terminal, and as a report."""
+"""Presenting a suite about Python code: as a result, in the terminal, and as a report.
+
+An *entry* is one requirement, or one mutant, with its state. A *gate* is a limit such as
+--fail-under, which the run must meet to pass.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

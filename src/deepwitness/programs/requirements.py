@@ -1,6 +1,8 @@
 """Requirements for code, stated as the marks that meet them.
 
-A mark stands for one thing that a run did, such as reaching a node or touring a path.
+A mark stands for one thing that a run did, such as reaching a node of the control-flow graph. A run
+*tours* a path if it goes through its nodes in order. A *walk* is a wanted path, with the rule for
+touring it and the nodes to avoid.
 """
 
 from collections.abc import Collection, Iterator, Sequence, Set
@@ -42,8 +44,8 @@ class Walks:
         tour: str = DIRECT,
         avoid: frozenset[int] = frozenset(),
     ) -> Requirement:
-        """Return a requirement that is met by touring any of the paths. No node of `avoid` may lie
-        between a path's ends."""
+        """Return a requirement that is met by touring any of the paths. No node of `avoid` may be
+        visited between a path's ends."""
         marks = frozenset[Mark](self._mark((path, tour, avoid)) for path in paths)
         return Requirement(text, [(marks,)], paths[0])
 

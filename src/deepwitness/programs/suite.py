@@ -1,7 +1,8 @@
 """Writing and reading a suite about Python code.
 
 It has the same tables as a suite about a model, but is written whole at the end of a run. Functions
-take the place of layers, and a case is a call or a command.
+take the place of layers, and a case is a call or a command. A *witness* is the case, or the pair of
+cases, that covers some requirements.
 """
 
 import json
@@ -68,7 +69,9 @@ class StoredTest:
     arguments: str
     """A call's arguments as the source of a tuple. It is empty for a command."""
     expects: str
+    """What the test asserts of the call, such as `== 3` or `raises ValueError`."""
     failure: str | None = None
+    """The kind of failure, such as `exception` or `hang`, or None if the test passes."""
     message: str = ""
     line: int | None = None
 

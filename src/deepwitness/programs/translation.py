@@ -38,6 +38,7 @@ class _Writer:
     def step(self, op: Op, *operands: Tensor) -> Tensor:
         """Apply an affine operator, or write out a ReLU layer and return its new variables."""
         rows = len(self.names) + 1
+        # An operand does not depend on later variables, so its rows for them repeat row 0.
         operands = tuple(
             torch.cat([value, value[:1].expand(rows - len(value), *value.shape[1:])])
             for value in operands

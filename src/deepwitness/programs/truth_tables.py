@@ -24,7 +24,7 @@ Formula: TypeAlias = "int | bool | tuple[str, tuple[Formula, ...]]"
 
 @dataclass(frozen=True)
 class Row:
-    """One way to evaluate a predicate. A run that evaluates it so records the `mark`."""
+    """One way to evaluate a predicate. A run that takes this way records the number `mark`."""
 
     mark: int
     values: tuple[bool | None, ...]
@@ -55,6 +55,7 @@ class Table:
     text: str
     formula: Formula
     clauses: Mapping[int, str]
+    """The text of each clause, by its index."""
     rows: Sequence[Row]
 
     def flipped(self, row: Row, major: int) -> bool | None:
@@ -64,6 +65,7 @@ class Table:
         return value(self.formula, values)
 
     def where(self, major: int, truth: bool) -> list[Row]:
+        """Return the rows in which the major clause has this value."""
         return [row for row in self.rows if row.values[major] is truth]
 
     def active(self, major: int, truth: bool) -> list[Row]:

@@ -1,4 +1,4 @@
-"""The end of every `code` command: storing the run, and reporting what is read back."""
+"""The end of every `code` command: storing the run as a suite, and reporting from that suite."""
 
 import os
 import platform

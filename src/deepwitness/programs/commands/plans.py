@@ -1,5 +1,8 @@
-"""`code.graph` and `code.expression`, which apply the criteria to a plain graph or Boolean
-expression. No program is run."""
+"""`code.graph` and `code.expression`, which apply criteria to a plain graph or Boolean expression.
+
+No program is run. A test is described by its *marks*: numbers that stand for the wanted paths
+(*walks*) that it follows, or for its row of the truth table.
+"""
 
 import itertools
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
@@ -150,6 +153,7 @@ def _describe(
 
 
 def _choose(text: str, kind: str) -> Choice[Iterable[requirements.Requirement]]:
+    """Return the criterion that `text` names. It must be of this `kind`: `graph` or `logic`."""
     fitting = [name for name in CODE_CRITERIA.names() if INPUT_KINDS[name] == kind]
     if (name := text.partition(":")[0].strip()) not in fitting:
         raise unknown_name(f"{kind} criterion", name, fitting)

@@ -8,7 +8,8 @@ from deepwitness.programs.requirements import Requirement
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 InputKind: TypeAlias = Literal["graph", "logic", "features"]
-"""What a criterion reads: a control-flow graph, a truth table, or the contexts of features."""
+"""What a criterion reads: a control-flow graph, a truth table, or which of the functions named by
+`--features` are running."""
 Tour: TypeAlias = Literal["direct", "sidetrips", "detours"]
 """How a test may follow a path: exactly, leaving it and returning to the same node, or rejoining it
 at the next node."""

@@ -1,6 +1,8 @@
 """Data-flow criteria, which follow a value from a variable's definition to its uses.
 
-They are from Ammann and Offutt, Introduction to Software Testing.
+They are from Ammann and Offutt, Introduction to Software Testing. `walks.any_of` makes a
+requirement that a test follows one of some paths, without passing another definition on the way.
+With `DETOURS`, only the path's nodes must come in order, so a pair of nodes allows any route.
 """
 
 from collections.abc import Iterator
@@ -59,6 +61,7 @@ def all_du_paths(graph: Graph, walks: Walks, *, tour: Tour = "direct") -> Iterat
         )
         for path in paths:
             yield walks.any_of(f"{name} along {graph.text(path)}", [path], tour, defs)
+        # The remaining uses are reached only through a handler, which no edge leads to.
         for use in sorted(set(uses) - {path[-1] for path in paths}):
             text = f"{name} from {graph.labels[start]} to {graph.labels[use]}, by an exception"
             yield walks.any_of(text, [(start, use)], DETOURS, defs)

@@ -1,4 +1,8 @@
-"""Feature-sensitive coverage (Park et al., PLDI 2023). The user names the features."""
+"""Feature-sensitive coverage (Park et al., PLDI 2023).
+
+A feature is a function that the user names. A statement's context is the features that are running
+when it is reached. These criteria require each branch or statement once in every context.
+"""
 
 from collections.abc import Iterator
 from typing import Literal

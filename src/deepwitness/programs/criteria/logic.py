@@ -3,6 +3,9 @@
 A predicate is a Boolean expression, and its clauses are the operands of its `and`, `or` and `not`.
 The major clause is the one that a requirement is about. It is active, or determines the predicate,
 if changing it alone would change the predicate's value.
+
+Each row of a predicate's truth table has a *mark*: a number that a run records when it takes that
+row. A requirement lists the *ways* to meet it, each of which is one or two sets of marks.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,6 +1,8 @@
 """Graph criteria on nodes, edges and paths (Ammann and Offutt, Introduction to Software Testing).
 
-A test tours a path if it runs through that path's nodes in order.
+A test tours a path if it runs through that path's nodes in order. `walks.any_of` makes a
+requirement that any of some paths is toured. Only a graph of real code has `helper_nodes`, such as
+its entry, and `branches`, each with the number (*mark*) that a run records when it takes it.
 """
 
 import re
@@ -17,7 +19,7 @@ from deepwitness.programs.requirements import Requirement, Walks
 def _each(graph: Graph, walks: Walks, paths: Iterable[Path], tour: str) -> Iterator[Requirement]:
     """Yield one requirement for each path."""
     for path in graph.within_limit(paths):
-        kind = ("node", "edge", "path")[min(len(path), 3) - 1]
+        kind = {1: "node", 2: "edge"}.get(len(path), "path")
         yield walks.any_of(f"{kind} {graph.text(path)}", [path], tour)
 
 

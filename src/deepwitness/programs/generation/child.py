@@ -2,6 +2,9 @@
 
 It reads pickled requests, each the name of a method of `Server` and its arguments. It writes back
 what that method yields, and then None.
+
+A plain run records *marks*, which stand for the statements and branches that it reaches. A symbolic
+run records a *trace*: the conditions that it tests, as formulas over the arguments.
 """
 
 import marshal
@@ -29,6 +32,8 @@ from deepwitness.programs.symbolic.text import Str
 
 MEMORY_LIMIT = 2**31
 """The bytes that calls may allocate beyond what the loaded module takes."""
+ALARM_REPEAT_SECONDS = 0.05
+"""After a time limit the alarm repeats at this interval, in case the user's code catches it."""
 
 
 class _SymbolicAssignment(Assignment):
@@ -42,6 +47,8 @@ class _SymbolicAssignment(Assignment):
 
 
 class Server:
+    """Answers the parent's requests. `open` must come first."""
+
     def open(self, job: Job) -> Iterator[Signature]:
         """Import the job's module, and yield its function's signature."""
         self._job, self._recorder = job, Recorder(job.plan, lambda mark: None)
@@ -101,7 +108,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
             raise CallTimeout
 
     signal.signal(signal.SIGALRM, on_alarm)
-    signal.setitimer(signal.ITIMER_REAL, seconds, 0.05)
+    signal.setitimer(signal.ITIMER_REAL, seconds, ALARM_REPEAT_SECONDS)
     try:
         yield
     finally:
@@ -112,6 +119,7 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
 
 def _limit_memory() -> None:
+    """Limit further allocations on Linux. The sixth field of `statm` counts the pages of data."""
     with suppress(ImportError, OSError, ValueError):
         import resource
 
@@ -122,7 +130,6 @@ def _limit_memory() -> None:
 
 
 def main() -> None:
-
     # The pipes move to new descriptors, so that the user's code cannot read or print into them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     for stream in (0, 1):

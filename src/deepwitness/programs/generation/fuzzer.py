@@ -1,4 +1,7 @@
-"""The fuzzer's moves: drawing random arguments, mutating them, and shrinking them."""
+"""The fuzzer's moves: drawing random arguments, mutating them, and shrinking them.
+
+A `Kind` is an argument's type. The kind `record` is a tuple of fixed length.
+"""
 
 import ast
 import math
@@ -90,9 +93,11 @@ class Fuzzer:
         return type(values)(items)
 
     def _piece(self) -> str:
+        """Return a piece of text: one of the code's own strings, or a random character."""
         return self._rng.choice(self._words if self._rng.random() < 0.6 else _LETTERS)
 
     def _length(self) -> int:
+        """Return a random length, whose mean is mostly 2 and sometimes 10."""
         return min(int(self._rng.expovariate(self._rng.choice((0.5, 0.5, 0.1)))), self._longest)
 
 

@@ -26,6 +26,7 @@ class Kind:
     members: tuple["Kind", ...] = ()
     """The members of a union or a record, or the one type of a sequence's items."""
     value: Any = None
+    """The value of a `constant`."""
 
     @classmethod
     def of(cls, hint: Any) -> "Kind":
@@ -61,6 +62,7 @@ class Kind:
         return list(zip(members, value, strict=True))
 
     def admits(self, value: Any) -> bool:
+        """Return whether the value has exactly this type."""
         if self.name == "constant":
             return type(value) is type(self.value) and bool(value == self.value)
         if self.name == "union":
@@ -116,13 +118,17 @@ class Assignment:
         self._variables = variables
 
     def scalar(self, name: str, sort: str) -> Any:
+        """Return the number or string that the variable `name` describes. `sort` is its type."""
         if sort != "str":
             return self._variables.get(name, 0.0 if sort == "float" else 0)
         indices = range(self._variables.get(f"{name}#", 0))
         return "".join(chr(self._variables.get(f"{name}.{i}", ord("a"))) for i in indices)
 
     def count(self, name: str, sort: str, most: float = float("inf")) -> int:
-        """Return a length or a choice. It counts up, so that each value is a symbolic path."""
+        """Return a length or a choice as a plain integer.
+
+        It counts up by comparisons, so that in a symbolic run each value is a path of its own.
+        """
         number, count = self.scalar(name, sort), 0
         while count < most and number > count:
             count += 1

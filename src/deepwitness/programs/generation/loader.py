@@ -1,4 +1,8 @@
-"""Running the user's file as a module, and reading how its function is called."""
+"""Running the user's file as a module, and reading how its function is called.
+
+The *contract* holds the types and conditions that the user states in options such as --pre. A
+`Kind` is a type of argument that can be generated.
+"""
 
 import ast
 import inspect
@@ -84,6 +88,7 @@ def signature_of(module: ModuleType, name: str, contract: Contract) -> Signature
         if hint is parameter.empty and type(parameter.default) in (int, float, bool, str):
             hint = type(parameter.default)
         try:
+            # `get_type_hints` resolves an annotation that is text, but needs an object to read.
             holder = type("Holder", (), {"__annotations__": {"hint": hint}})
             kinds[key] = Kind.of(typing.get_type_hints(holder, namespace, namespace)["hint"])
         except Exception:  # An annotation may be any expression.

@@ -36,7 +36,7 @@ class Job:
     function: str
     contract: Contract
     plan: dict[str, Any]
-    """What the recorder of marks needs, from `Program.plan`."""
+    """The tables that the instrumented code needs to record its coverage, from `Program.plan`."""
     code: bytes
     """The instrumented file, marshalled."""
     mutant: str | None = None

@@ -1,4 +1,9 @@
-"""Writing generated tests as a pytest file, which does not import deepwitness."""
+"""Writing generated tests as a pytest file, which does not import deepwitness.
+
+A test is a call's arguments and their outcome. `outcome.expects` says what can be asserted: a check
+(`==`, `is`, `repr`, `type` or `raises`) and its operand. The *contract* holds the user's
+conditions, and a reference function that must give the same results.
+"""
 
 import builtins
 import os
@@ -77,12 +82,13 @@ class CallWriter:
             yield file, name, REFERENCE_PREFIX + name
 
     def _result(self, test: Test, by_name: Sequence[str] = (), function: str | None = None) -> str:
+        """Return the call, wrapped so that a generator or coroutine runs to its end."""
         call = self.call(test, by_name, function or _alias(self.function))
         return f"{self.signature.wrapper}({call})" if self.signature.wrapper else call
 
 
 GeneratedTests = list[tuple[CallWriter, Test, str]]
-"""Each test, after the writer of its calls and before its docstring."""
+"""For each test: the writer of its calls, the test itself, and its docstring."""
 
 
 def render(tests: GeneratedTests, target: Path) -> str:

@@ -1,4 +1,8 @@
-"""The parent's side of the child process that calls the user's function."""
+"""The parent's side of the child process that calls the user's function.
+
+A `Job` names that function. A `Trace` holds the conditions that a symbolic call has tested, and its
+`gaps` say why it may be incomplete.
+"""
 
 import os
 import pickle
@@ -23,6 +27,8 @@ GRACE = 1.0
 
 
 class _ChildLostError(Exception):
+    """The child process has crashed, or was killed because it hung."""
+
     def __init__(self, kind: str, message: str) -> None:
         self.failure = Failure(kind, "", None, message)
 

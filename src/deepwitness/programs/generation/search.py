@@ -36,6 +36,10 @@ QUICK_SECONDS = 0.05
 """The shortest time limit of a call. A slower call is dropped, unless it may be a new hang."""
 MOST_SHRINKS = 200
 """The limit on the calls that are made to shrink one test."""
+MOST_SLOW_CALLS = 3
+"""After this many calls have got the full timeout, only those with new marks still get it."""
+FRESH_SHARE = 0.15
+"""The share of the fuzzer's arguments that are drawn anew, and not mutated from a test."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,16 @@ class Settings:
 
 @dataclass(frozen=True)
 class Test:
+    """One call: its arguments, the method that proposed them, and what a plain run did."""
+
     arguments: Arguments
     generator: str
     outcome: Outcome
 
 
 class Search:
+    """One search for a function's arguments. `runner` makes the calls in a child process."""
+
     def __init__(
         self,
         program: Program,
@@ -123,6 +131,7 @@ class Search:
             for arguments in simpler(self._all_arguments, best.arguments):
                 if calls < MOST_SHRINKS and len(literals.source(arguments)) < size:
                     (outcome,) = self._runner.run([arguments], QUICK_SECONDS)
+                    # A hang or a crash is slow, so two of them end the shrinking.
                     calls += 1 if outcome.terminates else MOST_SHRINKS // 2
                     if (outcome.valid, outcome.marks, outcome.failure) == wanted:
                         best, improved = Test(arguments, test.generator, outcome), True
@@ -185,7 +194,8 @@ class Search:
         elif trace.ending != outcome.ending and not trace.gaps:
             self.gaps["a symbolic run and the plain one end differently"] = None
         self._tree.add(trace, self._solver.learn(trace), variables, is_new)
-        self.explored &= not is_new
+        if is_new:  # The new path may have alternatives for the solver.
+            self.explored = False
 
     def _fuzz_step(self) -> None:
         # Until some arguments meet the preconditions, the rejected ones are mutated.
@@ -201,7 +211,7 @@ class Search:
     def _offspring(self, parents: Sequence[Arguments]) -> Arguments:
         """Return a mutation of one of the parents, or sometimes new random arguments."""
         rng = self._rng
-        if not parents or rng.random() < 0.15:
+        if not parents or rng.random() < FRESH_SHARE:
             return tuple(self._fuzzer.draw(self._all_arguments))
         # Later tests are preferred, since they tend to reach deeper into the code.
         arguments = parents[max(rng.randrange(len(parents)) for _ in range(2))]
@@ -228,7 +238,7 @@ class Search:
         """
         timed_out = outcome.failure is not None and outcome.failure.kind == "hang"
         if timed_out and self._time_limit < self._settings.timeout:
-            worth_waiting = self._slow_calls < 3 or not outcome.marks <= self.seen
+            worth_waiting = self._slow_calls < MOST_SLOW_CALLS or not outcome.marks <= self.seen
             if outcome.failure in self.failures or not worth_waiting:
                 return False, outcome
             self._slow_calls += 1
@@ -242,7 +252,7 @@ class Search:
         if not outcome.terminates:
             return is_new, outcome
         self._call_seconds.append(outcome.seconds)
-        if not (self.tests and outcome.marks <= self.seen):
+        if not self.tests or not outcome.marks <= self.seen:
             is_new = True
             self.tests.append(test)
             self.seen |= outcome.marks

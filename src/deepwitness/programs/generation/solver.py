@@ -3,6 +3,8 @@
 A term is an operator with its operands, and a literal is a condition's term with the truth value
 that it must have. Floats are first taken as real numbers, which is quick but proves nothing. With
 `exactly`, they are IEEE 754 doubles.
+
+A trace holds the terms of one symbolic run. A `Verdict` says why there is no solution.
 """
 
 import math
@@ -43,6 +45,7 @@ class Solver:
         self._ids: dict[Term, int] = {}
         self._terms: list[Term] = []
         self._variables: list[frozenset[int]] = []
+        """The ids of the variables that each term depends on."""
         self._expressions: dict[bool, dict[int, Any]] = {False: {}, True: {}}
         self._answers: dict[tuple[frozenset[Literal], bool], Variables | Verdict] = {}
         self._incremental = z3.SimpleSolver(ctx=self._context)
@@ -95,6 +98,7 @@ class Solver:
     def _solve(
         self, literals: list[Literal], variables: list[int], exactly: bool, seconds: float
     ) -> Variables | Verdict:
+        """Ask Z3. Readable values are preferred, but that wish is dropped if it cannot be met."""
         conditions = [(self._expression(term, exactly), truth) for term, truth in literals]
         symbols = {variable: self._expression(variable, exactly) for variable in variables}
         ranges = list(map(self._ranges, variables, symbols.values()))
@@ -140,7 +144,8 @@ class Solver:
                 return symbol >= 0, symbol <= self._longest, None
             case "char":
                 is_code_point = z3.And(symbol >= 0, symbol < 0x110000)
-                return is_code_point, None, z3.And(symbol >= 32, symbol < 127)
+                is_printable_ascii = z3.And(symbol >= 32, symbol < 127)
+                return is_code_point, None, is_printable_ascii
         return None, None, None if z3.is_fp(symbol) else z3.And(symbol >= -1000, symbol <= 1000)
 
     def _expression(self, root: int, exactly: bool) -> Any:
@@ -171,6 +176,7 @@ class Solver:
             return z3.simplify(z3.fpBVToFP(bits, double, context))
         if math.isnan(value):
             raise NotImplementedError
+        # Reals have no infinity, so a number beyond every float stands for it.
         exact = Fraction(value) if math.isfinite(value) else int(math.copysign(1, value)) * 10**400
         return z3.RealVal(str(exact), context)
 

@@ -2,6 +2,10 @@
 
 This runs in the child process. A call fails by an exception, by a false postcondition or relation,
 or by differing from a reference function or a mutant.
+
+A run is plain or symbolic. A plain one records *marks*, which stand for the statements and branches
+that it reaches. In a symbolic one, `peek` gives a value's concrete form, and `gap` notes a reason
+why the run can support no proof.
 """
 
 import ast
@@ -41,13 +45,11 @@ class _Call:
 
 class FunctionUnderTest:
     def __init__(self, job: Job, module: ModuleType, signature: Signature | None = None) -> None:
-        """With the `signature` of a plain copy, `module` is one that runs on symbolic values."""
+        """Pass `signature`, taken from the plain module, only if `module` runs symbolically."""
         self._job, self._module, self._symbolic = job, module, signature is not None
         self.signature = signature or signature_of(module, job.function, job.contract)
-        self._function, self._counterpart = (
-            function_in(module, job.function),
-            self._load_counterpart(),
-        )
+        self._function = function_in(module, job.function)
+        self._counterpart = self._load_counterpart()
         self._names = {"math": math} | vars(module)
         self._allowed = tuple(map(self._exception_class, job.contract.raises))
         contract = job.contract
@@ -71,7 +73,7 @@ class FunctionUnderTest:
         names = dict(zip(self.signature.kinds, arguments, strict=True))
         if not all(self._holds(condition, names) is True for condition in self._pre):
             return Outcome(valid=False)
-        take_marks()
+        take_marks()  # What the preconditions have covered does not count.
         call = self._call(self._function, arguments)
         marks = take_marks()
         values = zip(names, peek(arguments), peek(call.arguments), strict=True)

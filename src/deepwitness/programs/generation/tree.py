@@ -1,7 +1,7 @@
 """The tree of the paths that have been run, and the alternatives that no run has taken yet.
 
 A path is the sequence of conditions that a symbolic run has tested. A site is the place in the code
-that tested one.
+that tested one. A `Trace` is one run's record, and a term is a condition's formula.
 """
 
 from collections import Counter, deque
@@ -56,11 +56,14 @@ class Alternative:
 
 @dataclass
 class Tree:
+    """The paths so far. `order`, one of `ORDERS`, decides which alternative is tried next."""
+
     order: str
     root: Node = field(default_factory=dict)
     is_inconsistent: bool = False
     """Whether two runs that had agreed so far went on to test different conditions."""
     _waiting: dict[tuple[Site, bool] | int, deque[Alternative]] = field(default_factory=dict)
+    """The untried alternatives: by their branch in the guided order, and else by their depth."""
     _tries: Counter[tuple[Site, bool] | int] = field(default_factory=Counter)
 
     def add(self, trace: Trace, ids: list[int], variables: Variables, is_new: bool) -> None:
@@ -95,7 +98,8 @@ class Tree:
         def rank(key: tuple[Site, bool] | int) -> float:
             if isinstance(key, int):
                 return -key if self.order == "depth-first" else key
-            return self._tries[key] / (OPEN_BONUS if key[0][0] in open_lines else 1)
+            line = key[0][0]
+            return self._tries[key] / (OPEN_BONUS if line in open_lines else 1)
 
         while self._waiting:
             key = min(self._waiting, key=rank)

@@ -1,4 +1,8 @@
-"""The import hook that runs instrumented code in place of a measured file's own."""
+"""The import hook that runs instrumented code in place of a measured file's own.
+
+deepwitness leaves that code in a folder, with a *plan* that lists the measured files. The added
+expressions (*probes*) report what has run to a `Recorder`, and this hook appends it to a log there.
+"""
 
 import atexit
 import marshal

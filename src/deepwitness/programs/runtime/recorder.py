@@ -3,6 +3,9 @@
 A mark is a number that stands for one thing that a run did: a statement, a branch, a path, or one
 way to evaluate a predicate. A probe is the added expression that records it. The code holds
 `Recorder.probes` as a constant, so it gains no global or local name.
+
+A node is a statement in the control-flow graph. To follow paths, each running call feeds its nodes
+to a `TourMatcher`, which says when a wanted path (a *walk*) is complete.
 """
 
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from .tours import GAP, State, TourMatcher
 PLACEHOLDER = "\0probes"
 """The constant that stands for the probes in compiled code."""
 UNTESTED = -1
-"""The mark of an `and` or `or` whose result has a truth that only the user's code can tell."""
+"""The mark of an `and` or `or` whose result cannot be tested without running the user's code."""
 
 Context = tuple[int, tuple[int, ...], tuple[int, ...]]
 """A mark with the features (functions that the user names) that were running, innermost first, and
@@ -129,6 +132,7 @@ class Recorder:
         trail[:] = [self._tours.step(trail[0], GAP)] * 2
 
     def leave(self, node: int) -> None:
+        """Record the exit node, and stop following the call."""
         frame = _getframe(1)
         self.visit(node, frame)
         del self._trails[id(frame)]
@@ -158,6 +162,7 @@ def with_call(path: tuple[int, ...], site: int) -> tuple[int, ...]:
 
 
 def _has_plain_truth(kind: type) -> bool:
+    """Return whether a value of this type can be tested without running the user's code."""
     for base in kind.__mro__:
         if "__bool__" in vars(base) or "__len__" in vars(base):
             return base in _PLAIN or (base.__module__ == "numpy" and "__len__" not in vars(base))

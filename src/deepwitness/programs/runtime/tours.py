@@ -14,8 +14,8 @@ MOST_STATES = 50_000
 """The limit on the automaton's cached states. Beyond it, the cache is emptied."""
 
 Walk = tuple[tuple[int, ...], str, frozenset[int]]
-"""A wanted path: its nodes, how it may be toured, and the nodes that must not lie between its
-ends."""
+"""A wanted path: its nodes, how it may be toured, and the nodes that must not be visited between
+its ends."""
 Progress = frozenset[tuple[int, int]]
 """The walks that have been begun, each with the number of its nodes that have been matched."""
 
@@ -53,6 +53,7 @@ class TourMatcher:
         progress, furthest, done = set(), dict[int, int](), set()
         for key, matched in (*state.progress, *self._starting.get(node, ())):
             nodes, tour, avoid = self._walks[key]
+            # Without detours, the run must come here straight from the walk's previous node.
             on_edge = not matched or tour == DETOURS or state.node == nodes[matched - 1]
             advances = on_edge and node == nodes[matched]
             if advances and matched + 1 == len(nodes):

@@ -2,6 +2,10 @@
 
 Built-in functions cannot take symbolic values, so the common ones have models here. Whatever is not
 known to depend on the arguments alone records a gap, which rules out a proof.
+
+A symbolic value (`Int`, `Float`, `Str`) has a concrete value, which `peek` returns, and a *term*:
+its formula over the arguments. `branch` adds a tested condition to the run's path. `concrete`
+returns the concrete value too, but records a gap.
 """
 
 import enum
@@ -241,6 +245,7 @@ def _str(value: Any) -> Any:
 
 
 def _chr(number: Int) -> Any:
+    """Model `chr`. Outside Unicode's range, `chr(-1)` raises a ValueError."""
     return text.of(chr(number._value), [number._term]) if 0 <= number < 0x110000 else chr(-1)
 
 
@@ -254,6 +259,7 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 
 def _square_root(number: Any) -> Any:
+    """Model `math.sqrt`. Only its error for a negative number is followed symbolically."""
     return math.sqrt(-1 if number < 0 else number._concrete("sqrt"))
 
 

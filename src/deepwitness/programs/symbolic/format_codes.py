@@ -1,5 +1,8 @@
-"""Detecting formats that work for one value but may raise for another, as "%d" does for
-infinity."""
+"""Detecting formats that work for one value but may raise for another, as "%d" does for infinity.
+
+A symbolic run stands for all arguments that take its path. If some of them might raise here, it
+records a *gap*, which rules out a proof.
+"""
 
 import re
 from typing import Any
@@ -10,6 +13,8 @@ from deepwitness.programs.symbolic.values import is_symbolic, replaced
 PERCENT = re.compile(r"%(?:\([^)]*\))?([-+ #\d.*]*.)")
 BRACES = re.compile(r"\{[^:}\[]*([^}]*)")
 WHOLE = re.compile(r"(.*)", re.DOTALL)
+"""These three find the format codes in a `%` template, in a `str.format` template, and in the
+specification of one field of an f-string."""
 _RISKY = {int: r"[*{\[]|[ceEfFgG%]$", float: r"[*{\[]|[diu]$", str: r"[*{\[]|c$"}
 """The format codes that can raise for some values of each type."""
 

@@ -1,7 +1,8 @@
 """Symbolic integers and floats.
 
 Arithmetic builds a term, which is an expression over the arguments. A comparison is recorded as a
-branch of the path at once, so truth values are concrete.
+branch of the path at once, so truth values are concrete. `peek` returns a number's concrete value.
+`concrete` does too, but records a *gap*: a place where the run lost track, which rules out a proof.
 """
 
 import math
@@ -14,6 +15,8 @@ from deepwitness.programs.symbolic.values import Symbolic, concrete, is_symbolic
 
 SMALL = 64
 """Where an index or a count must be concrete, each value below this is a path of its own."""
+MOST_EXPONENT, MOST_SHIFT = 8, 4096
+"""Larger powers and shifts get no term, and leave a gap."""
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod"}
 _BITS = {"&": "and", "|": "or", "^": "xor", "<<": "lshift", ">>": "rshift", "**": "pow"}
 
@@ -118,6 +121,7 @@ class Float(Number):
 
 
 def term_of(number: Any) -> Term:
+    """Return the term of a symbolic or a plain number."""
     if is_symbolic(number):
         return number._term  # type: ignore[no-any-return]
     return ("float", number.hex()) if isinstance(number, float) else ("int", int(number))
@@ -131,7 +135,7 @@ def as_float(number: Any) -> Term:
     """Return the term of a number as a float."""
     if isinstance(number, float):
         return term_of(number)
-    if is_symbolic(number) or abs(number) > 2**53:
+    if is_symbolic(number) or abs(number) > 2**53:  # Beyond that, a float may round it.
         gap("mixes an integer with floats")
         return "real", term_of(number)
     return term_of(float(number))
@@ -200,14 +204,14 @@ def _bitwise(sign: str, function: Callable[[Any, Any], Any], left: Any, right: A
         left, right = right, left
     right = right.__index__() if type(right) is Int else concrete(right, sign)
     value = function(peek(left), right)
-    if is_symbolic(left) and sign == "**" and type(right) is int and 1 <= right <= 8:
+    if is_symbolic(left) and sign == "**" and type(right) is int and 1 <= right <= MOST_EXPONENT:
         if type(left) is Float:
             gap("takes a float's power")
         term = left._term
         for _ in range(right - 1):
             term = "*", term, left._term
         return type(left)(value, term)
-    if type(left) is not Int or sign == "**" or (sign in ("<<", ">>") and right > 4096):
+    if type(left) is not Int or sign == "**" or (sign in ("<<", ">>") and right > MOST_SHIFT):
         return function(concrete(left, sign), right)
     if sign in ("<<", ">>"):
         return _calculate("*" if sign == "<<" else "//", left, 1 << right)

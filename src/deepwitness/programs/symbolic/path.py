@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 Term: TypeAlias = tuple[Any, ...]
 """An operator and its operands. Leaves are ("int", 3), ("float", hex) and ("var", name, sort)."""
 Site: TypeAlias = tuple[int, int, int]
-"""Where a condition was tested: the user's line and instruction, and the line of ours."""
+"""Where a condition was tested: the user's line and instruction, and the line in deepwitness."""
 
 LEAVES = "int", "float", "var"
 MARK = "__deepwitness_call__"
@@ -29,6 +29,7 @@ class Trace:
     gaps: list[str] = field(default_factory=list)
     """The reasons why other arguments that meet the same conditions might still go another way."""
     ending: str | None = None
+    """A summary of the call's result, to compare with that of a plain run."""
 
 
 class PathTooLong(BaseException):
@@ -40,6 +41,7 @@ _gaps: dict[str, None] = {}
 
 
 def begin() -> None:
+    """Forget the previous run."""
     _branches.clear()
     _gaps.clear()
 
@@ -97,6 +99,7 @@ def finish(ending: str | None) -> Trace:
 
 
 def _users_frame() -> FrameType | None:
+    """Return the innermost frame of the user's rewritten code, if there is one."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and MARK not in frame.f_globals:
         frame = frame.f_back

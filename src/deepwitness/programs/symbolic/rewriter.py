@@ -1,7 +1,9 @@
 """Rewriting a module, so that its functions can run on symbolic values.
 
 Calls, subscripts, `in`, `is`, `%`, f-strings and reads of globals cannot be overloaded by a value,
-so each becomes a call of a helper in `calls.py`.
+so each becomes a call of a helper in `calls.py`. A symbolic value records how it depends on the
+arguments. What it cannot follow, such as a change to an object, records a *gap*, which rules out a
+proof.
 """
 
 import ast
@@ -83,6 +85,7 @@ class _Rewriter(ast.NodeTransformer):
     """Rewrites the bodies of functions. Code that runs on import is left as it is."""
 
     def __init__(self, rebound: Collection[str], watched: Collection[str]) -> None:
+        """`watched` are the names that may be globals, and `rebound` those declared `global`."""
         self._rebound, self._watched = rebound, watched
         self.local: list[set[str]] = []
         """The local names of each enclosing scope."""
@@ -101,6 +104,7 @@ class _Rewriter(ast.NodeTransformer):
                 return node
             case ast.ClassDef():
                 self.generic_visit(node)
+                # The attribute shows the helpers that this class takes symbolic values.
                 node.body.append(
                     ast.Assign([ast.Name(MARK, ast.Store())], ast.Constant(None), lineno=1)
                 )

@@ -2,6 +2,10 @@
 
 The length of an argument is a term too, until an operation needs all its characters. Then each
 length becomes a path of its own.
+
+A *term* is a formula over the function's arguments. The *path* lists the conditions that a run has
+tested, and `branch` adds one. `peek` returns a concrete value. `concrete` does too, but records a
+*gap*, which rules out a proof.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +30,8 @@ class Str(Symbolic):
 
     @classmethod
     def argument(cls, value: str, name: str) -> "Str":
+        """Return the symbolic string for the function's argument `name`."""
+
         def make() -> list[Term]:
             return [chars(character)[0] for character in text]
 
@@ -33,6 +39,7 @@ class Str(Symbolic):
         return text
 
     def _length(self) -> Any:
+        """Return the length, which is symbolic for an argument. `len` must return a plain one."""
         return (
             Int(len(self._value), ("var", f"{self._name}#", "length")) if self._name else len(self)
         )
@@ -134,6 +141,7 @@ def of(value: str, terms: Sequence[Term]) -> Any:
 
 
 def concatenated(strings: Sequence[Any]) -> Any:
+    """Join symbolic and plain strings."""
     value = "".join(map(peek, strings))
     if not any(map(is_symbolic, strings)):
         return value
@@ -162,7 +170,8 @@ def decimal(number: Any) -> Str:
         count = 1
         while rest >= 10**count:
             count += 1
-        return [*chars(sign), *(term_of(rest // 10**k % 10 + 48) for k in reversed(range(count)))]
+        digits = (rest // 10**k % 10 for k in reversed(range(count)))
+        return [*chars(sign), *(term_of(digit + ord("0")) for digit in digits)]
 
     return Str(str(number._value), make)
 
@@ -200,6 +209,8 @@ def concrete_index(index: Any, length: int) -> Any:
 
 
 def concrete_slice(index: slice, length: int) -> slice:
+    """Return a slice with plain ends. Each position of an end is a path of its own."""
+
     def end(bound: Any) -> Any:
         if type(bound) is not Int:
             return bound

@@ -15,7 +15,7 @@ CONTAINERS = list, tuple, set, frozenset
 class Symbolic:
     """A value that stands in for a concrete one, and passes `isinstance` tests for its type.
 
-    It is no subclass of that type, so that C code cannot read it without our noticing.
+    It is no subclass of that type, so that C code cannot read it without leaving a gap.
     """
 
     __slots__ = ("_value",)
@@ -51,8 +51,10 @@ def is_symbolic(value: object) -> bool:
 
 
 def replaced(value: Any, read: Callable[[Symbolic], Any], depth: int = 12) -> Any:
-    """Return a copy with `read` applied to each symbolic value, or the value itself if it has
-    none."""
+    """Return a copy with `read` applied to each symbolic value, down to `depth` containers deep.
+
+    A value that holds nothing symbolic is returned itself.
+    """
     if is_symbolic(value):
         return read(value)
     if not depth or type(value) not in (*CONTAINERS, dict):
