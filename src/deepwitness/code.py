@@ -1,4 +1,4 @@
-"""Testing the Python code around a model. `deepwitness code cover` is `deepwitness.code.cover`."""
+"""The functions that test Python code: `deepwitness code cover` is `deepwitness.code.cover`."""
 
 from deepwitness.programs.commands.cover import cover
 from deepwitness.programs.commands.generation import mutate, test

@@ -2,6 +2,7 @@
 workers.
 
 Dask's own way to start workers imports the main module again, which would rerun a user's script.
+The *coordinator* is the process that the user started.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Pickling what travels between the coordinator and its workers, and running a task there."""
+"""Pickling what the user's process sends to Dask workers, and running a task on a worker."""
 
 import io
 import pickle
@@ -19,7 +19,7 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.user_function import MODULE_PREFIX
 
-_TURN = threading.Lock()
+_ONE_TASK_AT_A_TIME = threading.Lock()
 """A model is not known to be safe in several threads, so a task has its worker to itself."""
 
 
@@ -47,6 +47,7 @@ def pack(contents: Any) -> bytes:
 
 
 def _defined(module: str, file: Path, text: bytes, name: str) -> Any:
+    """Return the class or function of this name, from the text of a user's file."""
     return getattr(_module(module, file, text), name)
 
 
@@ -94,13 +95,13 @@ Task = Callable[..., Any]
 """A task takes the parcel's contents, the worker's cache, and then its own arguments."""
 
 
-def perform(parcel: Parcel, order: bytes) -> bytes:
+def perform(parcel: Parcel, packed_task: bytes) -> bytes:
     """Run a pickled task on a worker, and return its pickled result or `InputError`."""
-    with _TURN, plain_torch():
+    with _ONE_TASK_AT_A_TIME, plain_torch():
         torch.set_num_threads(get_worker().state.nthreads)
         try:
             contents = parcel.contents()
-            task, arguments = pickle.loads(order)
+            task, arguments = pickle.loads(packed_task)
             return pickle.dumps(task(contents, parcel.cache, *arguments))
         except InputError as error:  # Dask would log it as a fault.
             return pickle.dumps(error)

@@ -1,5 +1,7 @@
-"""The Dask workers of one job. Dask places and retries the tasks, and this says which worker is
-preferred."""
+"""The Dask workers of one job, which run tasks on *shards*: parts of the job's work.
+
+Dask places and retries the tasks. A shard prefers the worker that had it before, for its cache.
+"""
 
 import logging
 import pickle
@@ -33,7 +35,8 @@ class WorkerPool:
         self._client, self._expected, self._parcel = client, expected, None
         self._running: dict[Hashable, Any] = {}
         self._homes: dict[Hashable, str] = {}
-        self._news = threading.Event()
+        """For each task's tag, the address of the worker that it prefers."""
+        self._task_ended = threading.Event()
 
     @property
     def size(self) -> int:
@@ -111,16 +114,16 @@ class WorkerPool:
             self._running[tag] = self._client.submit(
                 perform, self._parcel, order, pure=False, workers=[home], allow_other_workers=True
             )
-        self._running[tag].add_done_callback(lambda _: self._news.set())
+        self._running[tag].add_done_callback(lambda _: self._task_ended.set())
 
     def collect(self, oldest: bool = False) -> tuple[Any, Any]:
         """Wait for the next task to end, or for the `oldest`, and return its tag and result."""
         tags = [*self._running][: 1 if oldest else None]
         with self._talking():
             while not (ended := [tag for tag in tags if self._running[tag].done()]):
-                if not self._news.wait(1):
-                    self._workers()
-                self._news.clear()
+                if not self._task_ended.wait(1):
+                    self._workers()  # This raises an error if all workers are gone for good.
+                self._task_ended.clear()
             packed = self._running.pop(ended[0]).result()
         LOG.debug("received %d bytes", len(packed))
         if isinstance(result := pickle.loads(packed), InputError):
@@ -128,6 +131,7 @@ class WorkerPool:
         return ended[0], result
 
     def _workers(self, least: int = 1) -> list[str]:
+        """Wait until there are at `least` this many workers, and return their addresses."""
         end = time.monotonic() + PATIENCE
         with self._talking():
             while len(workers := sorted(self._client.nthreads())) < least:

@@ -1,4 +1,8 @@
-"""The command `attack`, which measures robust accuracy."""
+"""The command `attack`, which measures robust accuracy.
+
+It plans a *job*, which holds the checked model, data and options. A *session* then runs the job,
+on the `pool` of workers if there is one, and writes its suite.
+"""
 
 from functools import partial
 

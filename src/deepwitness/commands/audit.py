@@ -1,4 +1,8 @@
-"""The command `audit`, which does all that a model allows within one budget."""
+"""The command `audit`, which does all that a model allows within one budget.
+
+A *job* holds the checked model, data and options. A *session* runs its stages in turn, and writes
+one suite.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -69,5 +73,6 @@ def audit(options: AuditOptions) -> AuditResult:
 
 
 def _audit_findings(session: Session) -> dict[str, Any]:
+    """Return what the suite stores beside its tests: the attacks' state, and counts of inputs."""
     counts = {"proposed": dict(session.judge.proposed), "not_finite": session.judge.not_finite}
     return attack_findings(session) | counts

@@ -1,4 +1,8 @@
-"""The command `combine`, which makes one suite from several."""
+"""The command `combine`, which makes one suite from several.
+
+Most coverage is the union of the suites'. It is measured again for criteria that take pairs of
+tests, and for *plain counts*, which count distinct patterns and have no `groups` of requirements.
+"""
 
 import os
 from collections.abc import Sequence
@@ -33,7 +37,7 @@ from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import StoredCriterion
 from deepwitness.suite.writer import exclusive, package_versions, writing
 
-_ROWS = "Rows are those of each suite's own data; an input in two different sets counts twice."
+_ROWS_NOTE = "Rows are those of each suite's own data; an input in two different sets counts twice."
 
 
 @command(CombineOptions)
@@ -83,7 +87,9 @@ def combine(options: CombineOptions) -> CombineResult:
                 source.proofs = [
                     replace(p, criterion=new_ids.get(p.criterion)) for p in source.proofs
                 ]
-                distinct[copier.copy(source), source.runs[-1].steps] = source
+                case_ids = copier.copy(source)
+                # The inputs of a suite that is given twice must count only once.
+                distinct[case_ids, source.runs[-1].steps] = source
             data = combined_data(list(distinct.values()), copier)
             writer.describe(model=first.model, data=data, notes=_notes(sources))
             writer.set_coverage(_covered(sources, aligned, criteria_set))
@@ -133,4 +139,4 @@ def _notes(sources: list[Suite]) -> list[str]:
     if len({bool(source.regions) for source in sources}) > 1:
         notes.append("The inputs of measured test sets add coverage, and do not count as seeds.")
     notes += [NO_VALIDITY for source in sources if source.validity]
-    return list(dict.fromkeys([*notes, _ROWS]))
+    return list(dict.fromkeys([*notes, _ROWS_NOTE]))

@@ -118,7 +118,7 @@ def _layers(model: Path, data: Any, wanted: Sequence[str]) -> str:
 def _keras_layers(model: Path) -> list[str]:
     """Return the layers' names in Keras's own numbering, in which a Sequential model's input is not
     a layer."""
-    whole = read_saved(model).config
-    entries = whole["config"] if isinstance(whole["config"], list) else whole["config"]["layers"]
-    hidden = "InputLayer" if whole["class_name"] == "Sequential" else None
+    saved = read_saved(model).config
+    entries = saved["config"] if isinstance(saved["config"], list) else saved["config"]["layers"]
+    hidden = "InputLayer" if saved["class_name"] == "Sequential" else None
     return [entry["config"]["name"] for entry in entries if entry["class_name"] != hidden]

@@ -1,4 +1,8 @@
-"""The command `harden`, which retrains a copy of a model and compares it with the original."""
+"""The command `harden`, which retrains a copy of a model and compares it with the original.
+
+`Retraining` splits the `whole` data into the `rows` to train on and a `held`-out part. A `Standing`
+holds a model's clean and robust accuracy on that part.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -54,17 +58,17 @@ def harden(options: HardenOptions) -> HardenResult:
     checkpoint = job.checkpoint()
     _check_checkpoint(checkpoint)
 
-    course = TrainingSetup(
+    training = TrainingSetup(
         trainee, job.inputs, job.targets, ball, job.rng, partial(job.failures, suites)
     )
-    loss, terminal = method.build(course), Terminal(options.verbose)
+    loss, terminal = method.build(training), Terminal(options.verbose)
     with exclusive(job.folder):
         terminal.line("Data", f"{job.whole.data.name}: {len(job.rows):,} inputs to train on")
         terminal.line("Region", wording.region(ball.describe(), options.required_radius().text))
         try:
             with terminal.progress() as progress_bar:
                 stop_reason = train(
-                    course,
+                    training,
                     loss,
                     options.epochs,
                     options.learning_rate,
@@ -95,7 +99,7 @@ def harden(options: HardenOptions) -> HardenResult:
         steps=budget.steps,
         training_seconds=training_seconds,
         stop_reason=stop_reason,
-        notes=list(dict.fromkeys([*notes, *job.notes, *_doubts(before, after)])),
+        notes=list(dict.fromkeys([*notes, *job.notes, *_warnings(before, after)])),
     )
     terminal.hardening(result)
     return result
@@ -129,7 +133,7 @@ def _check_checkpoint(checkpoint: Checkpoint) -> None:
         )
 
 
-def _doubts(before: Standing, after: Standing) -> Iterator[str]:
+def _warnings(before: Standing, after: Standing) -> Iterator[str]:
     """Yield a warning for each way in which the new model disappoints."""
     if before.correct - after.correct > NOTABLE_LOSS * after.inputs:
         yield "Warning: the new model is much less accurate. Try more --epochs, or a smaller --eps."

@@ -39,11 +39,8 @@ def read_table(
     if table.labels is not None and table.labels.names:
         y, classes, _ = table.labels.class_indices(None)
     elif table.labels is not None:
-        y = (
-            table.labels.values.squeeze(1)
-            if table.labels.values.shape[1] == 1
-            else table.labels.values
-        )
+        values = table.labels.values
+        y = values.squeeze(1) if values.shape[1] == 1 else values
         y = y.astype(np.int64) if (y % 1 == 0).all() else y
     return Table(
         x=table.batch().numpy(), y=y, features=feature_names(table.columns), classes=classes

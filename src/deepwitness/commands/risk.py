@@ -27,6 +27,7 @@ from deepwitness.suite.reader import Suite
 from deepwitness.suite.writer import package_versions
 
 LONGEST_SETTING = 200
+"""The suite records at most this many characters of an option, which may be a large object."""
 
 
 @command(RiskOptions)
@@ -85,6 +86,7 @@ def _subjects(options: RiskOptions) -> dict[str, Any]:
 def _check_options(
     choice: Choice[RiskOutcome], options: RiskOptions, subjects: dict[str, Any]
 ) -> None:
+    """Refuse an option that this risk has no use for, and require those that it needs."""
     name, accepted, passed = choice.name, OPTIONS[choice.name], list(subjects)
     has_training_data = options.train is not None and not is_suite(options.train)
     for needed in accepted.needs:

@@ -1,4 +1,8 @@
-"""The command `select`, which ranks inputs, or minimises a test set or a suite."""
+"""The command `select`, which ranks inputs, or minimises a test set or a suite.
+
+An input's *margin* is the lead of its best class over the second. Its *surprise* is how far its
+neuron values are from those of the training data. A `Pool` holds the inputs to choose from.
+"""
 
 from dataclasses import replace
 from itertools import islice
@@ -36,6 +40,7 @@ from deepwitness.suite.records import Verdict
 from deepwitness.suite.writer import exclusive, package_versions, writing
 
 _SURPRISES = {"lsa": "lsc", "dsa": "dsc"}
+"""For each ranking by surprise, the criterion that measures it."""
 
 
 @command(SelectOptions)

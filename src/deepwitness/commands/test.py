@@ -1,4 +1,8 @@
-"""The command `test`, which generates tests for coverage and for failures."""
+"""The command `test`, which generates tests for coverage and for failures.
+
+It checks the options and gathers a `Job`: the model, the seeds, the *region* of allowed changes,
+and the *oracle* that decides whether a test fails. A *session* runs the job, and writes its suite.
+"""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,8 @@
-"""The command `verify`, which proves or falsifies robustness or a property."""
+"""The command `verify`, which proves or falsifies robustness or a property.
+
+Local robustness gets a verdict for each seed. Every other mode poses one *question* about the
+model as a whole, such as whether a VNN-LIB property holds.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Running a stage's work on shards of the seeds, in this process or on Dask workers.
+"""Running work on *shards*, which are groups of seeds, in this process or on Dask workers.
 
 Each shard gets an equal share of the time that is left. If time remains at the end, the seeds that
 ran out of it get another turn.
@@ -100,6 +100,7 @@ def _count_shards(seeds: int, largest_shard: int | None, pool: "WorkerPool | Non
 def _map_on_workers(
     session: Session, pool: "WorkerPool", work: ShardWork, shards: deque[Array], share_time: bool
 ) -> list[ShardOutcome]:
+    """Run the shards on workers, and merge their results. One that never started is out of time."""
     budget, outcomes = session.budget, []
     running: dict[object, Array] = {}
 
@@ -131,7 +132,7 @@ def _work_on_shard(
     seconds: float,
     max_steps: int | None,
 ) -> tuple[WorkerResults, SeedStates, int, ShardOutcome]:
-    """Run on a worker. It measures no coverage, since the coordinator's judge does that."""
+    """Run on a worker. It measures no coverage, since the main process's judge does that."""
     session = replace(setup, criteria=()).open_session(shard, Budget(seconds, max_steps))
     outcome = work(session, np.arange(len(shard.expected)))
     return take_results(session), session.states, session.budget.steps, outcome

@@ -1,4 +1,4 @@
-"""A job: everything that a session needs, checked before any file is written."""
+"""A job holds all that a command has loaded and checked. A `Session` then runs it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,11 +29,13 @@ class Job:
     command: str
     options: SessionOptions
     setup: Setup
+    """The model and the data."""
     prediction: Prediction
     """The original model's answer and outputs for each seed."""
     region: Region
-    """It lies on the model's device."""
+    """The inputs that are allowed around each seed, on the model's device."""
     oracle: ConfiguredOracle
+    """Decides whether a test fails."""
     criteria_set: CriteriaSet
     notes: list[str]
     validity_filter: Filter | None = None
@@ -47,6 +49,7 @@ class Job:
     other_records: dict[str, Any] = field(default_factory=dict)
     """What the suite stores about the set-up, beside the model, the data and the oracle."""
     other_checks: dict[str, Any] = field(default_factory=dict)
+    """What the suite stores among the results of the set-up check."""
     findings: Callable[[Session], dict[str, Any]] = lambda _: {}
     """Returns what the command stores about the seeds, beside the cases and proofs."""
 
@@ -66,6 +69,7 @@ class Job:
 
     @cached_property
     def setting(self) -> Setting:
+        """Return the model, region, oracle and criteria, as a test generator takes them."""
         criteria_set = self.criteria_set
         return setting_for(
             criteria_set.model, self.region, self.oracle.oracle, criteria_set.criteria

@@ -5,7 +5,9 @@ model confirm it, and stores it if it covers something new or shows a new failur
 
 A *point* is what a search varies: an input, or parameters such as an angle from which the input is
 made. The *corpus* holds the stored tests in memory. An *outcome* is the way in which a test fails,
-such as its wrong class. A *near tie* fails by so little that rounding could undo it.
+such as its wrong class. A *near tie* fails by so little that rounding could undo it. A seed with
+such a doubtful result is *set aside*, and counts as unknown. A *trace* holds a batch's neuron
+values and scores, and the *oracle* decides whether a test fails.
 """
 
 from collections import Counter
@@ -47,7 +49,7 @@ class _Candidates:
     clear: Array
     """Whether the row fails by so much that a search may stop."""
     eligible: Array
-    """Whether the row may be stored: it lies in the region, and its outputs can be judged."""
+    """Whether the row may be stored: it is in its seed's region, and its outputs can be judged."""
     valid: Array
     """Whether the validity filter, if there is one, accepts the row."""
     details: list[dict[str, Any]]
@@ -182,6 +184,7 @@ class Judge:
         self._add_to_corpus(batch, rows, case_ids)
 
     def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> _Candidates:
+        """Run points through the model and the oracle, and set aside the seeds of doubtful ones."""
         search, oracle, task = self._search, self._search.oracle, self._model.task
         inputs = search.region.render(points)
         trace = self._model.run(search.batch(inputs, seeds))

@@ -1,4 +1,8 @@
-"""Opening a session on a new or a resumed suite, and finishing the suite however the run ends."""
+"""Opening a session on a new or a resumed suite, and finishing the suite however the run ends.
+
+A `Job` holds what a command has loaded and checked, and a `Session` the state of its run. A suite's
+*findings* are what it records about the seeds beside its tests, such as which were not attacked.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -151,6 +155,7 @@ def _restore(session: Session, suite: Suite) -> None:
     for cases, batch in suite.batches(session.model.batch_size):
         rows, points = np.array([suite.row(case) for case in cases]), batch.inputs
         if isinstance(region, RenderedRegion):
+            # Here a search varies parameters, such as an angle. They follow the seed's index.
             points = region.centres[rows].cpu()
             for point, case in zip(points, cases, strict=True):
                 if "parameters" in case.details:

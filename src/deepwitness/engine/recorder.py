@@ -1,4 +1,8 @@
-"""Choosing the cases that add coverage, and storing which requirements each of them covers."""
+"""Choosing the cases that add coverage, and storing which requirements each of them covers.
+
+A *case* is a stored input, and a requirement's *witness* is the first case that covers it. `Hits`
+pairs rows of a batch with the requirements that they meet. A `Trace` holds a batch's neuron values.
+"""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -75,9 +79,10 @@ def pairs_among(coverages: Sequence[CoverageState], trace: Trace, eligible: Arra
     rows, paired_rows = np.flatnonzero(eligible), []
     for coverage in coverages:
         if coverage.criterion.takes_pairs and len(rows):
-            apart = coverage.criterion.new_coverage()
-            apart.covered |= coverage.covered
-            hits = apart.add_tests(trace, rows, rows).hits
+            # A new state knows no earlier test, so it finds only pairs within the batch.
+            batch_only = coverage.criterion.new_coverage()
+            batch_only.covered |= coverage.covered
+            hits = batch_only.add_tests(trace, rows, rows).hits
             assert hits.partners is not None
             paired_rows += np.union1d(hits.rows, hits.partners).tolist()
     return paired_rows
@@ -88,6 +93,7 @@ def greedy_picks(
 ) -> Iterator[tuple[int, int]]:
     """Yield the eligible row that adds the most coverage, with its gain, again and again. The rows
     `taken` count as chosen already."""
+    # Offsets give the requirements of all criteria one numbering.
     sizes = [int(criterion_hits.requirements.max(initial=-1)) + 1 for criterion_hits in hits]
     offsets = np.cumsum([0, *sizes])
     joined = Hits.join(

@@ -1,4 +1,7 @@
-"""How far a session has come with each seed, beyond its stored cases."""
+"""What a run knows about each seed beside its stored tests: how far attacks and proofs have come.
+
+A seed counts as having withstood an attack only after a fixed minimum of effort.
+"""
 
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -17,10 +20,11 @@ class SeedStates:
     attacked: Array
     """Whether the seed has had the minimum of attack, or all the attacks that the user named."""
     effort: Array
-    """How much attack it has had in this run, in the units of `core.effort`."""
+    """How much attack it has had in this run, as a number of changed inputs tried."""
     steps: Array
     """How many steps the attacks have taken on it in this run."""
     queries: Array
+    """How many inputs the attacks have run through the model for it."""
     unfinished: Array
     """Whether its attacks have yet to run to their ends."""
     without_gradient: Array
@@ -34,7 +38,7 @@ class SeedStates:
     unknown_reasons: Array
     """Why the provers have given up on it, or None."""
     estimates: Array
-    """What the command `radius` has found beside the two bounds, or None."""
+    """What the command `radius` has estimated about it, such as its CLEVER score, or None."""
 
     @classmethod
     def initial(cls, count: int) -> Self:

@@ -1,4 +1,8 @@
-"""Ranking inputs, and choosing a few that cover as much as all of them."""
+"""Ranking inputs, and choosing a few that cover as much as all of them.
+
+A `Trace` holds a batch's neuron values and scores. *Hits* pair its rows with the open requirements
+that they meet.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -60,6 +64,7 @@ def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterato
     size = pool.model.batch_size
     while bounds.any():
         order = np.argsort(-bounds, kind="stable")[: size + 1]
+        # The rival is the highest bound outside this batch, or 0 if no input is outside it.
         rows, rival = order[:size], bounds[order[size:]].sum()
         rows = np.sort(rows[bounds[rows] > 0])
         trace = pool.run(rows)
@@ -67,14 +72,14 @@ def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterato
         bounds[rows] = sum(
             np.bincount(criterion_hits.rows, minlength=len(rows)) for criterion_hits in hits
         )
-        picks, left = [], 0
+        picks, best_unpicked_gain = [], 0
         for row, gain in greedy_picks(hits, np.ones(len(rows), dtype=bool)):
             if gain < slack * rival:
-                left = gain
+                best_unpicked_gain = gain
                 break
             picks.append(row)
             yield int(rows[row]), gain
-        bounds[rows] = bounds[rows].clip(max=left)
+        bounds[rows] = bounds[rows].clip(max=best_unpicked_gain)
         bounds[rows[picks]] = 0
         for coverage, criterion_hits in zip(coverages, hits, strict=True):
             coverage.add_tests(trace, np.array(picks, dtype=np.int64), rows[picks], criterion_hits)

@@ -1,4 +1,9 @@
-"""The state of one run around seeds, which every stage works on."""
+"""The state of one run around seeds, which every stage works on.
+
+The *region* holds the inputs that are allowed around each seed, and the *corpus* the stored tests.
+The *first round* gives each seed the minimum of attack, without which it counts as not attacked. A
+seed is *set aside*, as unknown, if an input near it could neither pass nor be stored as a failure.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Moving a part of a session to a worker, and the worker's results back."""
+"""Moving a *shard*, which is some of a run's seeds, to a worker, and the worker's results back.
+
+The worker opens a session of its own for them. Only the *coordinator*, which is the process that
+the user started, writes the suite.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,10 +34,11 @@ from deepwitness.validity.base import Filter
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """Some seeds of a session, with what is known about each. Its tensors lie on the host."""
+    """Some seeds of a session, with what is known about each. Its tensors are on the CPU."""
 
     region: Region
     context: Context
+    """The model's other inputs for each seed, which no search changes."""
     predictions: Array
     expected: Array
     nearest_failure: Array
@@ -62,7 +67,7 @@ class WorkerSetup:
     oracle_choice: Choice[Oracle]
     oracle_context: OracleContext
     first_scores: Tensor
-    """The scores that tie margins are measured by. They must be the same for every shard."""
+    """The first seeds' scores, whose size says what counts as a near tie in every shard."""
     validity_filter: Filter | None
     generates_tests: bool
 
@@ -133,7 +138,7 @@ def merge_results(
     for generator, shard_seeds, values in results.tests:
         owners = seeds[shard_seeds]
         if isinstance(session.search.region, RenderedRegion):
-            values[:, 0] = owners
+            values[:, 0] = owners  # Such a point starts with its seed's index, which was local.
         points = torch.as_tensor(values, device=session.search.device)
         if only_failures:
             judge.submit(judge.as_counterexamples(generator, owners, points))

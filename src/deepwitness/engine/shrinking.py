@@ -14,7 +14,11 @@ UNDOINGS = 12
 
 
 def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Tensor:
-    """Return nearer points that fail with the same outcomes. They need not be the nearest."""
+    """Return nearer points that fail with the same outcomes. They need not be the nearest.
+
+    A point is an input, or the parameters that make one. An outcome is the way in which it fails,
+    such as its wrong class. The region's `centres` are the seeds' own points.
+    """
     box, centres, oracle = search.region.box(seeds), search.region.centres[seeds], search.oracle
     best = points.clone()
 
@@ -38,6 +42,7 @@ def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Ten
         order += undone  # They go to the back of the queue.
         counts = torch.where(still_fails, (best != centres).flatten(1).sum(1) // 3, counts // 2)
 
+    # Then bisect along the line from the seed to the best point so far.
     far, low, high = best.clone(), best.new_zeros(len(best)), best.new_ones(len(best))
     for _ in range(HALVINGS):
         middle = (low + high) / 2

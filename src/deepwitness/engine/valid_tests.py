@@ -1,4 +1,7 @@
-"""A second count of coverage and failures, among the tests that a validity filter accepts."""
+"""A second count of coverage and failures, among the tests that a validity filter accepts.
+
+Such a filter rejects the inputs that are outliers of the training data.
+"""
 
 from collections.abc import Sequence
 
@@ -19,7 +22,8 @@ class ValidTests:
         self._coverages = [coverage.criterion.new_coverage() for coverage in coverages]
         self.drops_invalid = validity_filter.only
         self.failures: set[tuple[int, int]] = set()
-        """The (seed, outcome) pairs that a valid stored failure shows."""
+        """The (seed, outcome) pairs that a valid stored failure shows. An outcome is the way in
+        which a test fails, such as its wrong class."""
 
     def are_valid(self, inputs: Tensor) -> Array:
         return self._filter.outlier_scores(inputs) <= self._filter.threshold

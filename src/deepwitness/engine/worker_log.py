@@ -1,4 +1,8 @@
-"""What a worker writes in place of a suite. The coordinator's judge runs its tests again."""
+"""What a Dask worker writes in place of a suite.
+
+It is sent to the *coordinator*, the process that the user started, whose judge runs the tests
+again. A test travels as a *point*: its input, or the parameters that made it.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -28,6 +32,7 @@ class WorkerResults:
     proposed: Counter[str] = field(default_factory=Counter)
     not_finite: int = 0
     set_aside: list[int] = field(default_factory=list)
+    """The seeds that count as unknown, for a near tie or outputs that were not finite."""
     warnings: list[str] = field(default_factory=list)
     findings: dict[str, Any] = field(default_factory=dict)
     model_notes: list[str] = field(default_factory=list)

@@ -35,10 +35,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
     """Start measuring before any conftest can import the target. The workers of xdist are measured
     as child processes."""
-    if (
-        early_config.known_args_namespace.deepwitness_cover
-        and "_deepwitness_probes" not in sys.modules
-    ):
+    is_measured_already = "_deepwitness_probes" in sys.modules
+    if early_config.known_args_namespace.deepwitness_cover and not is_measured_already:
         from deepwitness.pytest_plugin.code_coverage import CodeCoverage
 
         try:
@@ -50,6 +48,8 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
 
 
 class _Measuring:
+    """The hooks that store and show the code coverage when pytest ends."""
+
     def __init__(self, session: "CodeCoverage") -> None:
         self._session, self._text = session, ""
 

@@ -18,6 +18,9 @@ from deepwitness.programs.runtime.hook import Hook
 
 
 class CodeCoverage:
+    """Measures from its creation until `finish`. An import hook adds *probes* to the code, which
+    log what runs."""
+
     def __init__(self, pytest_options: Namespace, arguments: Sequence[str]) -> None:
         # Under `replay` the same options do nothing, as the process is measured already.
         self._command = [sys.executable, "-m", "pytest", *arguments]
@@ -41,7 +44,7 @@ class CodeCoverage:
         self._stack.callback(self._hook.uninstall)
 
     def finish(self, code: int) -> tuple[bool, str]:
-        """Store the suite, and return whether it has passed and what the terminal should show."""
+        """Store the suite with pytest's exit `code`, and return whether it passed and a summary."""
         self._hook.report_unmeasured()
         kind, message = describe_exit(code) if code else (None, "")
         status = ExitStatus(kind, message, time.perf_counter() - self._started)

@@ -35,10 +35,11 @@ from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
 
 SHOWN = 3
+"""A failed assertion lists this many failures or open requirements."""
 SEARCH_STEPS = 50
 """The limit of a search if none is given. Steps repeat on a slow machine, where seconds would
 not."""
-WITHOUT_BEARING = (
+NOT_IN_KEY = (
     *("model", "weights", "data", "labels", "trust", "attack", "generator", "queries", "budget"),
     *("max_steps", "random_seed", "out", "criterion", "layers", "neurons", "verbose"),
     *("device", "workers", "scheduler", "resume", "min_robust", "min_accuracy"),
@@ -52,6 +53,7 @@ class Witness:
     names."""
 
     def __init__(self, store: Path, scratch: Path, fail: Callable[[str], NoReturn]) -> None:
+        """`store` keeps failures for the next run of pytest, and `scratch` gets new suites."""
         self._store, self._fail = store, fail
         self._folders = (scratch / str(number) for number in itertools.count(1))
 
@@ -166,10 +168,8 @@ class Witness:
                     return kept_folder, {}
                 result = replay(suite.without_claims(), replay_options)
                 if result.problems and not result.same_model:
-                    return (
-                        kept_folder,
-                        {},
-                    )  # The model is useless on the seeds. The search will judge it.
+                    # The model is useless on the seeds. The search will judge it.
+                    return kept_folder, {}
                 failing = {case.case for case in result.cases if case.state != "fixed"}
                 still = _findings(
                     suite, [c for c in suite.failures if c.id in failing and c.seed not in failing]
@@ -204,6 +204,7 @@ class Witness:
 
 
 def _limited(more: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments with a limit on steps, unless they have a limit already."""
     return more if "budget" in more else {"max_steps": SEARCH_STEPS, **more}
 
 
@@ -226,7 +227,7 @@ def _key(options: SessionOptions) -> str:
         return str(getattr(value, "__qualname__", type(value).__name__))
 
     relevant = {
-        k: text(v) for k, v in vars(options).items() if k not in WITHOUT_BEARING and v is not None
+        k: text(v) for k, v in vars(options).items() if k not in NOT_IN_KEY and v is not None
     }
     return hashlib.sha256(str(sorted(relevant.items())).encode()).hexdigest()[:8]
 

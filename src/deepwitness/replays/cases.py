@@ -1,4 +1,8 @@
-"""Running a suite's cases again, to check its record or to test another model."""
+"""Running a suite's cases again, to check its record or to test another model.
+
+A *case* is a stored seed or test. The suite's *oracle* decides whether one fails; without an
+oracle, it fails if its answer differs from its seed's label.
+"""
 
 import numpy as np
 
@@ -135,7 +139,7 @@ def outcome(
 
 
 def _uselessness(suite: Suite, model: LoadedModel) -> list[str]:
-    """Return the problem with another model, if it is useless on the suite's seeds."""
+    """Return a problem if another model does no better on the seeds than a constant answer."""
     ids, size = [seed.id for seed in suite.seeds], model.batch_size
     if not ids:
         return []
@@ -155,6 +159,7 @@ def _not_fixed(suite: Suite, fails_now: set[int], is_useless: bool) -> set[int]:
 
 
 def _check_task(suite: Suite, model: LoadedModel) -> None:
+    """Refuse a model whose outputs do not fit the suite's labels."""
     for seed in suite.seeds:
         if isinstance(seed.expected, tuple):
             fits = len(seed.expected) == model.outputs

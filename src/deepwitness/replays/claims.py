@@ -1,4 +1,8 @@
-"""Replaying the stored answer to a question of `verify` that is not about seeds."""
+"""Replaying the stored answer to a question of `verify` that is not about seeds.
+
+A suite's *claim* holds the question, such as a VNN-LIB property, and its answer. The *witnesses*
+are the inputs that support the answer. Proofs need the model as a graph of known operators.
+"""
 
 import json
 from dataclasses import asdict

@@ -1,4 +1,8 @@
-"""Making one suite from the cases and proofs of others, which are only read."""
+"""Making one suite from the cases and proofs of others, which are only read.
+
+A *case* is a stored seed or test, and a *region* holds the changes that are allowed around a seed.
+A seed is *set aside*, as unknown, after a near tie or outputs that were not finite.
+"""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -29,7 +33,7 @@ class Copier:
         self._writer = writer
         self._known: dict[tuple[Any, ...], int] = {}
         self.scopes: dict[int, set[int]] = {}
-        """For each region of the new suite, the seeds that it lies around."""
+        """For each region of the new suite, the seeds that were tested in it."""
         self.seeds: dict[int, Case] = {}
         """The seeds that were searched around, by their new ids."""
         self._all_seeds: list[int] = []
@@ -95,8 +99,8 @@ class Copier:
     def _carry_effort(self, suite: Suite, ids: dict[int, int], regions: dict[int, int]) -> None:
         """Record the seeds that no suite has attacked in one of their regions, or has set aside."""
         seeds, findings = suite.seeds, suite.findings
-        spared = {*unattacked_rows(findings, len(seeds)), *findings.get("on_target", ())}
-        attacked = {seed.id for index, seed in enumerate(seeds) if index not in spared}
+        not_attacked = {*unattacked_rows(findings, len(seeds)), *findings.get("on_target", ())}
+        attacked = {seed.id for index, seed in enumerate(seeds) if index not in not_attacked}
         if suite.runs[-1].settings.get("target") is not None:
             attacked.clear()  # The new suite has no target, and no other class was aimed at.
         for region, scope in suite.scopes.items():
@@ -147,7 +151,7 @@ def _count_alike(first: Suite, other: Suite) -> bool:
 
 
 def _have_same_scores(first: Suite, other: Suite) -> bool:
-    """Return whether two suites' models agree on the fixed inputs, as far as the suites tell."""
+    """Return whether two suites record the same scores for two fixed inputs, their `probe`."""
     # A black box's stored scores are those of its first seeds, and format 1 stored none.
     if first.model.get("view") == "black box" or "probe" not in first.model.keys() & other.model:
         return True
@@ -223,6 +227,7 @@ def _shared_list(suites: Sequence[Suite], key: str) -> list[Any]:
 
 
 def _context_form(suite: Suite) -> dict[str, Any]:
+    """Return the type and shape of each model input that the search did not vary."""
     context = suite.context([seed.id for seed in suite.seeds[:1]])
     return {name: (values.dtype, values.shape) for name, values in context.items()}
 

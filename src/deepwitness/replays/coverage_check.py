@@ -1,4 +1,7 @@
-"""Checking that a suite's cases cover what it says, allowing for another runtime's rounding."""
+"""Checking that a suite's cases cover what it says, allowing for another runtime's rounding.
+
+A *case* is a stored seed or test. A *goal* states a requirement as a range of one neuron's value.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -26,6 +29,7 @@ def check_validity(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
     validity_filter.fit(criteria_set.learned)
     for cases, batch in suite.batches(criteria_set.model.batch_size):
         excess = validity_filter.outlier_scores(batch.inputs) - validity_filter.threshold
+        # Rounding could put a case that is this near the threshold on either side of it.
         clear = np.abs(excess) > 1e-3 * max(abs(validity_filter.threshold), 1)
         for case, valid in zip(np.array(cases)[clear], excess[clear] < 0, strict=True):
             if case.details.get("valid") != valid:
@@ -44,10 +48,9 @@ def check_coverage(suite: Suite, criteria_set: CriteriaSet, among: str = "") -> 
         for seed, share in enumerate(JITTERS):
             if not missing.count():
                 break
-            recount(
-                suite, criteria_set.model, [again := coverage.criterion.new_coverage()], share, seed
-            )
-            missing -= again.covered
+            jittered = coverage.criterion.new_coverage()
+            recount(suite, criteria_set.model, [jittered], share, seed)
+            missing -= jittered.covered
         if count := missing.count():
             yield f"{stored.text}: the suite misses {count:,} of what it is said to cover{among}"
 
@@ -59,7 +62,10 @@ def recount(
     jitter: float = 0.0,
     seed: int = 0,
 ) -> None:
-    """Run every case, and count it as a test under its id."""
+    """Run every case, and count it as a test under its id.
+
+    `jitter` adds noise to the neuron values, and `seed` is the random seed of that noise.
+    """
     generator = torch.Generator().manual_seed(seed)
     for cases, batch in suite.batches(model.batch_size) if coverages else ():
         trace = model.run(batch.to(model.device.home))

@@ -1,4 +1,4 @@
-"""Loading the methods in a user's own files that a suite was made with."""
+"""Loading the methods that a suite was made with, if the user named them as `FILE.py:NAME`."""
 
 from pathlib import PureWindowsPath
 from typing import Any

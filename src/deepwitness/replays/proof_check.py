@@ -1,4 +1,9 @@
-"""Checking a suite's proofs by making them again."""
+"""Checking a suite's proofs by making them again.
+
+A proof with a criterion says that requirements are unreachable, and one without says that seeds are
+robust. Either needs the model as a *graph* of known operators. A *goal* states a requirement as a
+range of one neuron's value.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -32,7 +37,7 @@ def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
     if isinstance(model, GraphModel) and model.low_precision and suite.proofs:
         yield f"the model computes in {model.low_precision}, for which no proof holds"
         return
-    # Those that were found one by one share their work.
+    # Proofs about the same criterion and seeds are made again together, on their joint budget.
     alike: dict[object, list[Proof]] = defaultdict(list)
     for proof in suite.proofs:
         alike[proof.criterion, proof.method, proof.region, proof.seeds.tobytes()].append(proof)
@@ -58,6 +63,7 @@ def _check_robustness(
 ) -> Iterator[str]:
     seeds = proofs[0].seeds.tolist()
     expected = np.array([suite.cases[seed].expected for seed in seeds])
+    # Of the proofs that let the same features change, the widest implies the others.
     widest = {
         str(p.details.get("features")): p
         for p in sorted(proofs, key=lambda p: p.details.get("radius", np.inf))

@@ -1,4 +1,8 @@
-"""Checking that a suite's record holds on its own model."""
+"""Checking that a suite's record holds on its own model.
+
+A *case* is a stored seed or test, and the *oracle* decides whether it fails. Its *region* holds the
+allowed changes: a norm ball, or the inputs that a `Renderer` makes from parameters like an angle.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -140,8 +144,8 @@ def _check_regions(
 
 
 def _alike(rendered: Tensor, stored: Tensor, description: dict[str, Any]) -> Any:
-    """Return whether each input equals the stored one but for rounding, which on a grid may go
-    either way."""
+    """Return whether each input equals the stored one but for rounding, which for quantised
+    data may go either way by one level."""
     allowed = 10 * MARGIN * np.subtract(description["high"], description["low"])
     allowed += 1 / (description["levels"] or np.inf)
     return ((rendered - stored).abs().numpy() <= allowed).reshape(len(rendered), -1).all(1)

@@ -1,4 +1,8 @@
-"""Checking that a stored suite can be continued with the model, data and options at hand."""
+"""Checking that a stored suite can be continued with the model, data and options at hand.
+
+A *region* holds the changes that are allowed around a seed, and the *oracle* decides whether a test
+fails. A *context* holds those inputs of a model that no search varies.
+"""
 
 import copy
 from typing import Any
@@ -30,8 +34,8 @@ def check_same_job(
 ) -> None:
     """Refuse to resume a suite of another job.
 
-    `settings` holds those that must be repeated. `more` says of further things, by the name that a
-    message gives them, whether they are the same.
+    `settings` holds those that must be repeated. `more` holds the results of further comparisons,
+    each under the words that complete "was made with another ...".
     """
     names, stored_names = model.class_names, suite.model.get("classes", [])
     if model.link == LABELS and names == stored_names[: len(names)]:
@@ -61,8 +65,7 @@ def check_same_job(
 
 
 def same_measures(suite: Suite, criteria_set: CriteriaSet) -> dict[str, bool]:
-    """Return whether the criteria and what they learned are the suite's, by the names that a
-    message uses."""
+    """Compare the criteria and what they learned with the suite's, for `check_same_job`."""
     stored = [criterion_key(entry.name, entry.parameters) for entry in suite.criteria]
     current = [criterion_key(entry.name, entry.parameters) for entry in criteria_set.stored]
     learned = suite.has_learned(criteria_set.learned)
@@ -99,8 +102,7 @@ def same_batch(stored: Batch, current: Batch) -> bool:
 def same_search(
     suite: Suite, setting: Setting, described: dict[str, Any], may_grow: bool
 ) -> dict[str, bool]:
-    """Return whether the oracle, region and seeds are the suite's, by the names that a message
-    uses.
+    """Compare the oracle, region and seeds with the suite's, for `check_same_job`.
 
     If the search `may_grow`, further seeds may follow and the radius may be larger.
     """

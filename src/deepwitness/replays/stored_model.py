@@ -1,4 +1,8 @@
-"""Loading a model for a stored suite, set up in the same way as the suite's own."""
+"""Loading a model for a stored suite, set up in the same way as the suite's own.
+
+A `Source` is a model as the user gave it, before any preprocessing is chosen. A *second* model is
+any but the suite's own. It gets the preprocessing that suits it, which may differ from the first's.
+"""
 
 from dataclasses import asdict
 from pathlib import Path, PureWindowsPath

@@ -1,4 +1,8 @@
-"""The result of `attack`, read from its suite, and the sentences about it."""
+"""The result of `attack`, read from its suite, and the sentences about it.
+
+A correct input is *broken* if a stored test near it fails. It is *unattacked* if it had less than
+the minimum of attack, and *unknown* after a near tie or outputs that were not finite.
+"""
 
 from collections import Counter
 from dataclasses import replace
@@ -46,6 +50,7 @@ def summarise_attack(suite: Suite) -> AttackResult:
     unattacked, unknown = counts[Standing.UNATTACKED], counts[Standing.UNKNOWN]
     correct = len(seeds) - len(wrong_rows)
     robust = correct - len(breaks) - unknown
+    # The interval is widened by the inputs without a verdict, which could go either way.
     lowest = wilson((robust - unattacked) / inputs, inputs)[0]
     highest = wilson((robust + unknown) / inputs, inputs)[1]
 

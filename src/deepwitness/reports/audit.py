@@ -21,6 +21,7 @@ STOP_PRIORITY = (*wording.CUT_SHORT, "budget", "max-steps", "exhausted", "comple
 def summarise_audit(suite: Suite) -> AuditResult:
     attack, stages = summarise_attack(suite), _stages(suite)
     (region,) = suite.regions.values()
+    # Each row holds a radius, and how many inputs are unbroken and proved robust within it.
     curve: list[list[float]] = [[0.0, attack.correct, attack.correct]]
     if "edits" in region:
         radii = [radius for radius, _ in attack.curve]
@@ -61,6 +62,7 @@ def _stages(suite: Suite) -> list[Stage]:
 def _untested(
     suite: Suite, attack: AttackResult, stages: list[Stage], clauses: list[Clause]
 ) -> list[str]:
+    """Return a sentence for each thing that the audit did not or could not test."""
     gaps = []
     if not any(s.name == "search" and s.stop_reason not in wording.CUT_SHORT for s in stages):
         gaps.append("The audit was cut short, and did not go through all its stages.")

@@ -1,4 +1,8 @@
-"""The robustness figures for each class of a classifier."""
+"""The robustness figures for each class of a classifier.
+
+A seed's *standing* is its state, such as broken or proved. A tally's `robust` counts the correct
+seeds that are neither broken nor unknown, so it includes those that were not attacked.
+"""
 
 from collections import Counter, defaultdict
 

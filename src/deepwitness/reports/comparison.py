@@ -1,4 +1,8 @@
-"""How the tested model compares with those of `--against`: on the seeds, and in its failures."""
+"""How the tested model compares with those of `--against`: on the seeds, and in its failures.
+
+A disagreement is a *near tie* if rounding alone could have caused it, and otherwise a *real
+change*. The *clean* ones are on unchanged seeds.
+"""
 
 from deepwitness.core.results import ComparedModel, Comparison
 from deepwitness.reports.wording import count, percent, without_folders

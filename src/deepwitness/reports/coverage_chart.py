@@ -15,7 +15,7 @@ from deepwitness.suite.records import Progress
 LEFT, RIGHT, TOP, BOTTOM = 56, 700, 12, 250
 """The edges of the plotting area."""
 PERCENT_STEPS = 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 20
-"""The grid has the finest of these steps of which five span the curves."""
+"""The grid lines are the smallest of these steps apart at which five steps span the curves."""
 
 
 @dataclass(frozen=True)

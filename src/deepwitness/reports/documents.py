@@ -22,6 +22,7 @@ from deepwitness.reports.files import REPORT, check_replaceable, replacing
 from deepwitness.suite.database import FILE_NAME
 
 PASSED, FAILED, SKIPPED = "system-out", "failure", "skipped"
+"""Each outcome of a JUnit test case is the name of the XML element that holds its message."""
 Row = tuple[str, str, str, str]
 """A JUnit test case holds its group, its name, its outcome and a message."""
 

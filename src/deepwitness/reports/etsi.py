@@ -81,6 +81,7 @@ def _clause(number: str, title: str, finding: str, why_not: str = "") -> Clause:
 
 
 def _lacking(suite: Suite, needs: list[str]) -> str | None:
+    """Return a sentence if the model lacks any of the `needs`, such as gradients."""
     missing = [need for need in needs if need not in suite.checks["offers"]]
     return f"The model offers no {' or '.join(missing)}." if missing else None
 

@@ -93,9 +93,10 @@ def _save(suite: Suite, values: Array, stem: Path) -> bool:
     image = as_image(values)
     assert image is not None
     low, high = suite.data["range"] or (0, 0)
+    # A region's `levels` is the number of steps per unit of the data, if its values are quantised.
     grids = [region["levels"] or 0 for region in suite.regions.values()]
     has_16_bits = set(grids) == {1} and np.min(low) >= 0 and 255 < np.max(high) < 2**16
-    if image.ndim == 2 and has_16_bits:
+    if image.ndim == 2 and has_16_bits:  # Whole numbers beyond 255, as in a medical scan.
         Image.fromarray(image.round().astype(np.uint16)).save(stem.with_suffix(".png"))
         return image.size == values.size
     picture = full_size(in_rgb(image, suite.model), suite.data["range"])

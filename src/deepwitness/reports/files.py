@@ -18,7 +18,7 @@ from typing import BinaryIO
 from deepwitness.core.errors import InputError
 
 OPENING_BYTES = 1024
-"""The mark of each text format lies within this many bytes of the file's start."""
+"""The mark of each text format is within this many bytes of the file's start."""
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Card:
     sounds: dict[str, str] = field(default_factory=dict)
     features: list[FeatureChange] = field(default_factory=list)
     passages: list[tuple[str, str]] = field(default_factory=list)
-    """The passages of a text, each behind its HTML tag."""
+    """The passages of a text, each as a pair of an HTML tag and its words."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,7 @@ class Galleries:
 
 
 def card_of(suite: Suite, case: Case, first_to_cover: int = 0) -> Card:
+    """Return the card of a stored seed or test, in the form that suits the data."""
     seed, test = suite.inputs([case.seed, case.id])
     row = suite.cases[case.seed].data_row
     card = Card(case, None if row is None else source_row(suite.data, row), first_to_cover)

@@ -24,6 +24,7 @@ MOST_PIXELS = 2**16
 MOST_CELLS = 2**12
 """Any other layer is drawn in at most this many cells."""
 MOST_LARGE_CELLS, LARGE_CELL_SIDE = 512, 7
+"""Up to this many cells are drawn as squares with sides of this many pixels."""
 WIDTH_PER_HEIGHT = 2
 
 
@@ -35,6 +36,7 @@ class LayerMap:
 
 
 def layer_maps(suite: Suite, criterion: StoredCriterion) -> list[LayerMap]:
+    """Return a map for each of the first layers, or none if the criterion has no layers to show."""
     if not criterion.groups or criterion.total > MOST_REQUIREMENTS:
         return []
     covered, unreachable = suite.covered(criterion), suite.unreachable(criterion)

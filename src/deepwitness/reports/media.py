@@ -16,7 +16,7 @@ LONG_TEXT = 2000
 
 
 def passages(seed: str, test: str) -> list[tuple[str, str]]:
-    """Return the difference of two texts as passages, each behind `span`, `del` or `ins`."""
+    """Return the difference of two texts as pairs of a tag (`span`, `del` or `ins`) and text."""
     before, after = re.findall(r"\w+|\W", seed), re.findall(r"\w+|\W", test)
     matcher = SequenceMatcher(None, before, after, autojunk=len(before) > LONG_TEXT)
     tagged = []

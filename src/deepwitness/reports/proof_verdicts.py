@@ -1,5 +1,8 @@
 """The verdicts and tables of `radius`, and of the modes of `verify` that answer one question.
 
+A verdict opens a report, with an `Answer` to what was tested, found and proved, and what remains
+unknown. A *bracket* holds the bounds on one input's distance to its nearest failure.
+
 A lower bound is always rounded down and an upper bound up, so that what is printed still holds.
 """
 

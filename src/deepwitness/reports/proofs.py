@@ -1,4 +1,8 @@
-"""The results of `verify` and `radius`, read from their suites."""
+"""The results of `verify` and `radius`, read from their suites.
+
+A suite has a *claim* if `verify` answered one question, such as a VNN-LIB property, in place of one
+for each seed. A `Bracket` holds the bounds on one input's distance to its nearest failure.
+"""
 
 import math
 from collections import Counter

@@ -1,6 +1,7 @@
 """Regions, radii and distances as a person writes them: 8/255, and not 0.031373.
 
-A region holds the changes that are allowed around each input. A suite stores it as JSON.
+A region holds the changes that are allowed around each input. A suite stores it as JSON. The data's
+*grid* is the values that it can take, such as the multiples of 1/255, which has 255 `levels`.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""The results of `test`, `cover` and `combine`, and the figures that other results share."""
+"""The results of `test`, `cover` and `combine`, and the figures that other results share.
+
+All are read from a suite. A *gate* is an option, such as `--fail-under`, whose threshold decides
+whether the run has passed.
+"""
 
 from collections import Counter, defaultdict
 from itertools import pairwise

@@ -66,7 +66,7 @@ class RunVerdict:
         }
 
     def lines(self) -> list[tuple[str, str]]:
-        """Return each answer as one line of text, behind its label."""
+        """Return each answer as its label and one line of text."""
         return [
             (label, " ".join([f"{answer.headline}.", *answer.details]))
             for label, answer in self.answers.items()

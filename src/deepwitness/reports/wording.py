@@ -91,6 +91,7 @@ def criterion(key: str) -> str:
 
 
 def coverage(tally: Coverage) -> str:
+    """Return a phrase such as "93.60 % covered", or a count for a criterion without a total."""
     if tally.total is None:
         return f"{tally.covered:,} distinct"
     text = f"{percent(tally.covered, tally.total)} covered"
@@ -159,7 +160,7 @@ def failure(case: Case, classes: Sequence[str]) -> str:
     """Return how a test fails, such as "Label cat becomes dog". Its oracle decides the form."""
     kind = "Output" if isinstance(case.expected, tuple) else "Label"
     wanted, observed = answer_text(case.wanted, classes), answer_text(case.observed, classes)
-    details = case.details
+    details = case.details  # Their keys show the oracle: other models, a property, or random draws.
     if "expected" in details:
         closeness = {True: ": a near tie", False: ": a real change", None: ""}
         return f"{kind} {observed}, against {wanted}{closeness[details.get('near_tie')]}"

@@ -1,7 +1,7 @@
 """Finding rows of a network's suite that contradict each other, without running the model.
 
 A finished run seals its suite with checksums. These checks stand in for that seal, in a suite of an
-earlier release or of a run that was killed.
+earlier release or of a run that was killed. A *case* is a stored seed or test.
 """
 
 import math

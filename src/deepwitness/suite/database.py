@@ -44,7 +44,7 @@ def locate(suite: str | os.PathLike[str]) -> Path:
 def connect(file: Path, *, writable: bool) -> sqlite3.Connection:
     """Open a suite whose format this version knows."""
     with reading(file):
-        # A kill while the log is opened or folded in leaves a journal, which must be rolled back.
+        # A kill while the write-ahead log is switched on or off leaves a journal to roll back.
         mode = "rw" if writable or file.with_name(f"{file.name}-journal").exists() else "ro"
         connection = sqlite3.connect(f"{file.resolve().as_uri()}?mode={mode}", uri=True)
         try:
@@ -66,7 +66,7 @@ def in_memory() -> sqlite3.Connection:
 def publish(connection: sqlite3.Connection, file: Path) -> None:
     """Write a database from memory to its file, which appears whole or not at all."""
     draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
-    # A removed suite's log must not be taken for this one's.
+    # A removed suite's write-ahead log must not be taken for this one's.
     for ending in ("wal", "journal"):
         file.with_name(f"{file.name}-{ending}").unlink(missing_ok=True)
     try:

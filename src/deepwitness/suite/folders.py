@@ -1,4 +1,4 @@
-"""Telling whether a folder holds a suite, and whether a run continues it."""
+"""Checking whether a folder holds a suite, and whether a run continues it."""
 
 from pathlib import Path
 

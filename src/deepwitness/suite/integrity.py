@@ -48,7 +48,8 @@ class Integrity:
 def check_tables(connection: sqlite3.Connection, file: Path, remeasured: bool) -> Integrity:
     """Refuse missing rows and cells of the wrong type, and compare the tables with the seal.
 
-    If the caller measures the coverage again (`remeasured`), it judges added witnesses itself.
+    If the caller measures the coverage again (`remeasured`), rows that were added to `witnesses`,
+    the table of which test covers what, are left for it to check.
     """
     tables = tables_of(connection)
     for table in tables:

@@ -1,4 +1,4 @@
-"""Choosing which of the original model's named outputs a suite stores with a case."""
+"""Choosing which of the original model's named outputs a suite stores with a seed or test."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from deepwitness.core.arrays import NamedArrays
 MOST_VALUES = 4096
 """An output with more values for one input, such as a map of hidden states, is not stored."""
 MOST_OF_ALL_SEEDS = 2**26
-"""Nor is the seeds' output if they have more values together, since those wait in memory."""
+"""The seeds' outputs are held in memory, so one with more values over all seeds is not stored."""
 
 
 def storable_outputs(outputs: NamedArrays, seeds: int = 1) -> NamedArrays:

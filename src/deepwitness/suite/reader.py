@@ -1,7 +1,8 @@
 """Reading a suite. Every reported figure comes from here, and never from a run's memory.
 
 A case is a stored input. It is either a seed, which the user gave, or a test made from a seed. A
-witness is the case that first covered a requirement.
+witness is the case that first covered a requirement. A region holds the changes that are allowed
+around a seed, and the context those inputs of the model that no search varies.
 """
 
 import copy
@@ -123,7 +124,8 @@ class Suite:
             )
 
     def kind(self, case: Case) -> tuple[int, int]:
-        """Return a case's seed and outcome. Failures of one kind count as one distinct failure."""
+        """Return a case's seed and outcome, such as its wrong class. Failures of one kind count as
+        one distinct failure."""
         if "outcome" in case.details:
             return case.seed, case.details["outcome"]
         if isinstance(case.observed, int):
@@ -166,8 +168,8 @@ class Suite:
         """Yield every case in order, in batches with their inputs and context."""
         cases = list(self.cases.values())
         for start in range(0, len(cases), size):
-            some = cases[start : start + size]
-            yield some, self.batch([case.id for case in some])
+            in_batch = cases[start : start + size]
+            yield in_batch, self.batch([case.id for case in in_batch])
 
     def seed_fingerprint(self) -> str:
         """Return the SHA-256 of the seeds' inputs, in order, as little-endian float32.
@@ -320,7 +322,7 @@ class Suite:
         ]
         rows = self._rows("progress", "run, criterion, series, seconds, inputs, covered")
         self.progress = [(run, Progress(*point)) for run, *point in rows]
-        """The points of the coverage curves, each behind the id of its run."""
+        """The points of the coverage curves, each paired with the id of its run."""
 
     def _read_coverage(self) -> None:
         """Work out each criterion's covered requirements, and those that proofs rule out."""

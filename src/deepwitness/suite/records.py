@@ -31,8 +31,8 @@ class Verdict(StrEnum):
 class Case:
     """A stored seed or test. `Suite.inputs` reads its input when that is needed.
 
-    `seed` and `parent` are the ids of the cases that it was made from, first and last. A seed names
-    itself as its seed.
+    `parent` is the id of the case that it was made from, and `seed` that of its first ancestor. A
+    seed names itself as its seed.
     """
 
     id: int

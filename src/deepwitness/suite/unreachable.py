@@ -19,8 +19,8 @@ def proved_unreachable(
 ) -> Bits:
     """Return those of `total` requirements that are proved unreachable around every seed.
 
-    `scopes` holds the seeds that were tested in each region. A seed needs a proof in each of its
-    regions, or in a wider one.
+    A region holds the changes that are allowed around a seed, and `scopes` the seeds that were
+    tested in each region. A seed needs a proof in each of its regions, or in a wider one.
     """
     # Many seeds have the same proofs, so each distinct choice of proofs is united only once.
     proof_choices: set[tuple[int, ...]] = set()

@@ -1,6 +1,7 @@
 """Writing a suite while a run goes on.
 
-Each batch is one transaction, so a run that is killed loses no finished batch.
+Each batch is one transaction, so a run that is killed loses no finished batch. A *case* is a stored
+seed or test. A run that ends *seals* the suite with a checksum of each table.
 """
 
 import json
@@ -77,7 +78,7 @@ class Writer:
             with suppress(sqlite3.OperationalError):  # A full disk leaves it unsealed.
                 self._connection.rollback()
                 write_seal(self._connection, self._run)
-            with suppress(sqlite3.OperationalError):  # An open reader may keep the log apart.
+            with suppress(sqlite3.OperationalError):  # An open reader keeps the WAL file alive.
                 self._connection.executescript(
                     "PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE"
                 )

@@ -1,4 +1,9 @@
-"""The job and the plan of attack that `attack`, `audit` and `harden` share."""
+"""Checking and planning the attacks of `attack`, `audit` and `harden`.
+
+A `Job` holds all that a run needs, such as its *region*: the changes that are allowed around each
+seed. That is a norm ball, unless an attack has a `renderer`, which makes inputs from parameters
+such as an angle. A `joint` attack needs all seeds at once.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -94,7 +99,7 @@ def plan_attacks(
 def _region(
     options: AttackOptions, attacks: list[Choice[Any]], setup: Setup, for_audit: bool
 ) -> tuple[Region, Ball, list[str]]:
-    """Return the region that is searched, the ball that its inputs lie in, and notes."""
+    """Return the region that is searched, the ball that holds its inputs, and notes."""
     joint = [attack.name for attack in attacks if traits_of(attack).joint]
     region: Region
     if edited := edits_around(options, setup):
@@ -123,6 +128,7 @@ def _region(
 
 
 def _training_inputs(data: Dataset) -> Callable[[int], Batch] | None:
+    """Return a function that samples the training inputs, or None if there are none."""
     if (load_training_data := data.train) is None:
         return None
 

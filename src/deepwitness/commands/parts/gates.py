@@ -1,4 +1,8 @@
-"""Refusing a gate that could never be decided, before any work starts."""
+"""Refusing a gate that could never be decided, before any work starts.
+
+A *gate* is an option, such as `--fail-under`, whose threshold decides the exit code. A criterion
+without `groups` of requirements only counts distinct patterns, so it has no percentage.
+"""
 
 from collections.abc import Sequence
 

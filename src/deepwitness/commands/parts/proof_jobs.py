@@ -1,4 +1,4 @@
-"""The job that `verify` and `radius` share."""
+"""Building the `Job` of `verify` and `radius`, which holds all that their run needs."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ def proof_job(
     notes: list[str],
     fixed_settings: dict[str, Any],
 ) -> Job:
-    """Return a job about robustness within a ball, which measures no coverage."""
+    """Return a job about robustness within a ball, which measures no coverage.
+
+    A resumed run must repeat the `fixed_settings`.
+    """
     prediction, ball = setup.predict(), ball.to(setup.model.device.home)
     seeds = Seeds.of(ball, setup.expected(prediction.answers), setup.data.context_of())
     return Job(

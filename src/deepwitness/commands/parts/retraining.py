@@ -29,17 +29,21 @@ from deepwitness.reports.destinations import check_out, out_folder
 
 MOST_HELD_OUT = 5000
 SEEDS_AT_A_TIME = 5000
+"""Training inputs are attacked in groups of this size, until there are enough failures."""
 
 
 class Retraining:
     """Splits the data, collects failures to train on, and measures a model on the held-out part."""
 
     def __init__(self, options: HardenOptions) -> None:
-        self._options, self.replaced = options, 0
+        self._options = options
+        self.replaced = 0
+        """How many training inputs are replaced by failures."""
         self.rng = np.random.default_rng(options.random_seed)
         whole = prepare(options)
         self.notes: list[str] = whole.describe(whole.predictions())["notes"]
-        self.whole, self.rows = _labelled(whole), np.arange(len(whole.data))
+        self.whole = _labelled(whole)
+        self.rows = np.arange(len(whole.data))
         """The rows of the `whole` data that are trained on."""
         self.held = self._split() if options.held_out is None else self._read_held_out()
         assert self.whole.labels is not None
@@ -51,6 +55,7 @@ class Retraining:
         return out_folder(self._options.out)
 
     def checkpoint(self) -> Checkpoint:
+        """Return the checkpoint, which records what a resumed training must repeat."""
         options, model = self._options, self.whole.model
         same_when_resumed = {
             "--eps": options.eps,
@@ -97,7 +102,7 @@ class Retraining:
     def standing(self, name: str, source: Source | None, drawn: Array) -> Standing:
         """Measure the original model, or the one in `source`. Only the `drawn` held-out rows are
         attacked."""
-        setup = self.held if source is None else self._with(source)
+        setup = self.held if source is None else self._held_out_with(source)
         assert setup.labels is not None
         correct = int((~setup.model.task.differs(setup.predictions(), setup.labels)).sum())
         result = self._attack(name, setup.taken(drawn), "auto")
@@ -125,6 +130,7 @@ class Retraining:
         return self.whole.taken(held)
 
     def _read_held_out(self) -> Setup:
+        """Load `--held-out`, and stop training on any input that is also in it."""
         options, data = self._options, self.whole.data
         held_options = replace(
             SetupOptions.of(options),
@@ -159,7 +165,7 @@ class Retraining:
             )
         return _labelled(held)
 
-    def _with(self, source: Source) -> Setup:
+    def _held_out_with(self, source: Source) -> Setup:
         """Return the held-out data with another model."""
         old, data = self.held.model, self.held.data
         steps, samples = old.preprocessing, data.model_batch(0, sample_count(data.shape))

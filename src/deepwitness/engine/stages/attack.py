@@ -1,4 +1,8 @@
-"""The stage that attacks each seed, to measure robust accuracy."""
+"""The stage that attacks each seed, to measure robust accuracy.
+
+Under a time limit, a *first round* gives every seed a cheap minimum of attack before any gets more.
+Seeds are attacked in groups, called *shards*. A seed is `open` until it is broken or proved robust.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -62,9 +66,8 @@ def attack_seeds(session: Session, plan: AttackPlan) -> str:
     work = partial(_attack_shard, plan=replace(plan, targets=None, training_inputs=None))
     try:
         # Limits on steps and queries are for each seed, so only time can run out unevenly.
-        if [attack.name for attack in plan.attacks] == [
-            "auto"
-        ] and session.budget.seconds < math.inf:
+        is_default = [attack.name for attack in plan.attacks] == ["auto"]
+        if is_default and session.budget.seconds < math.inf:
             with session.first_round() as seeds:
                 cheaply = partial(work, only_first_round=True)
                 map_seeds(session, cheaply, seeds, size, share_time=False)

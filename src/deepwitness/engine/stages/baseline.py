@@ -23,10 +23,9 @@ class Baseline:
         self._coverages = [coverage.criterion.new_coverage() for coverage in coverages]
         self._seconds, self._inputs, self._work = 0.0, 0, 0.0
         seeds, size = search.corpus.seed_tests, search.model.batch_size
-        fresh = len(search.corpus) == len(seeds) and not any(
-            coverage.depends_on_order for coverage in coverages
-        )
-        if fresh or not coverages:
+        has_only_seeds = len(search.corpus) == len(seeds)
+        remembers_tests = any(coverage.depends_on_order for coverage in coverages)
+        if (has_only_seeds and not remembers_tests) or not coverages:
             for copy, coverage in zip(self._coverages, coverages, strict=True):
                 copy.covered |= coverage.covered
         else:
@@ -59,6 +58,7 @@ class Baseline:
         return points
 
     def _observe(self, points: Tensor, seeds: Array) -> None:
+        """Run points of these seeds' regions, and add what they cover."""
         trace = self._search.model.run(self._search.batch(points, seeds))
         for coverage in self._coverages:
             if coverage.depends_on_order:

@@ -1,7 +1,9 @@
 """Runs branch and bound on the requirements that are still open once the search has stalled.
 
 Branch and bound splits each seed's region until its bounds prove a requirement unreachable, or it
-finds an input that meets it. A *goal* states a requirement as a range of one neuron's value.
+finds an input that meets it. A *goal* states a requirement as a range of one neuron's value, and
+the search's *frontier* holds the goals with how near the tests have come to each. *Work* is a
+measure of computation that, unlike time, repeats from run to run.
 """
 
 import math
@@ -52,6 +54,7 @@ class BranchingProofs:
         self._goal_criteria = np.zeros(0, dtype=np.int64)
         """For each of the prover's goals, the index of its criterion."""
         self._tried = [np.zeros(0, dtype=np.int64) for _ in session.coverages]
+        """For each criterion, the requirements that some prover has been given."""
 
     def keep_up(self) -> None:
         """Watch the search until it stalls. From then on, take a share of the work."""

@@ -1,4 +1,8 @@
-"""The stage of an audit that proves seeds robust, at each radius of the robustness curve."""
+"""The stage of an audit that proves seeds robust, at each radius of the robustness curve.
+
+A *certifier* works on the proofs for one radius, a step at a time. Its `open` seeds have neither a
+proof nor a failure within that radius.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -54,7 +58,8 @@ class JudgedCertifier(Certifier):
 
 def _certify_shard(session: Session, seeds: Array) -> ShardOutcome:
     """Give each step to the radius that has had the least work. The radii descend."""
-    budget, radii = session.budget, session.ball.smaller_radii()[:0:-1] or [0.0]
+    budget = session.budget
+    radii = session.ball.smaller_radii()[:0:-1] or [0.0]  # Reversed, and without the leading 0.
     if not session.certifiers:
         session.certifiers = [JudgedCertifier(session, radius) for radius in (None, *radii[1:])]
     certifiers, work = session.certifiers, np.zeros(len(radii))

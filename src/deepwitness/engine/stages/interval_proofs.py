@@ -1,4 +1,8 @@
-"""Proves requirements unreachable by interval bounds, in turns with the search for tests."""
+"""Proves requirements unreachable by interval bounds, in turns with the search for tests.
+
+A *goal* states a requirement as a range of one neuron's value. *Work* is a measure of computation
+that, unlike time, repeats from run to run.
+"""
 
 import numpy as np
 

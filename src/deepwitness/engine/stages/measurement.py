@@ -54,6 +54,7 @@ class Measurement:
         self._writer.update_run(self._saved_steps, self._saved_seconds)
 
     def run(self, pool: "WorkerPool | None", progress_bar: ProgressBar) -> None:
+        """Measure the remaining inputs. After Ctrl-C, the suite is left in a state that resumes."""
         setup, budget, is_consistent = self._setup, self._budget, False
         if pool is None:
             batches = _measure_locally(setup, self._coverages, budget.steps)

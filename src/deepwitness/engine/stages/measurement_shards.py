@@ -1,7 +1,8 @@
 """Measuring coverage on workers, with the same result as in one process.
 
-A worker reports which input of its shard is the first to meet each requirement. It may leave out
-the requirements that earlier inputs have met. The coordinator merges the shards in their order.
+A *shard* is a run of consecutive inputs. A worker reports which input of its shard is the first to
+meet each requirement, and may leave out the requirements that earlier inputs have met. The main
+process merges the shards in their order.
 """
 
 from collections import deque
@@ -85,6 +86,7 @@ def measure_on_workers(
 def _measure_shard(
     setup: tuple[LoadedModel, Sequence[Criterion]], cache: dict[Any, Any], start: int, data: Dataset
 ) -> _ShardReport:
+    """Run on a worker, which keeps its coverage for a later shard."""
     model, criteria = setup
     last_end, coverages = cache.pop(CoverageState, (start + 1, None))
     if start < last_end:  # The cached coverage includes later inputs, so it cannot be used.

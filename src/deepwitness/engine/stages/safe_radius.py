@@ -1,7 +1,7 @@
 """The stage that brackets each seed's distance to its nearest failure.
 
 Attacks lower the bracket's upper end, and proofs raise its lower end. CLEVER adds an estimate of
-that distance, which proves nothing.
+that distance, which proves nothing. `Surroundings` poses the provers' problem around each seed.
 """
 
 from collections.abc import Sequence
@@ -92,7 +92,10 @@ def _estimate(
 
 
 def _search_layer_by_layer(session: Session, surroundings: Surroundings, seeds: Array) -> str:
-    """Try every combination of discrete changes to a few neurons of each layer."""
+    """Try every combination of discrete changes to a few neurons of each layer.
+
+    A layer's *ladder* holds an input for each of those combinations.
+    """
     search, budget, judge, ball = session.search, session.budget, session.judge, session.ball
     for seed in seeds.tolist():
         box = surroundings.box(np.array([seed]), ball.radius)

@@ -1,4 +1,8 @@
-"""The stage that generates tests, until nothing is open or the budget is spent."""
+"""The stage that generates tests, until nothing is open or the budget is spent.
+
+A *first round* gives each seed a minimum of attack. Then a generator proposes tests for the open
+requirements, in turns with proofs. Random sampling runs beside it, as a `Baseline` for the report.
+"""
 
 from collections.abc import Iterator
 

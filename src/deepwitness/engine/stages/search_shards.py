@@ -1,8 +1,8 @@
 """A search on workers, split by requirements.
 
-Each worker searches for its shard of the requirements, and for the failures of some seeds. After
-each slice of time it reports, and learns what the others have found. If a worker dies, its shard
-starts again from that knowledge.
+Each worker searches for its *shard*, or part, of the requirements, and for the failures of some
+seeds. After each slice of time it reports to the *coordinator*, the process that the user started,
+and learns what the others have found. If a worker dies, its shard starts again from that knowledge.
 """
 
 import math

@@ -8,7 +8,11 @@ from deepwitness.engine.stages.interval_proofs import IntervalProofs
 
 
 class LocalSearch:
-    """Alternates between a generator and the proofs that requirements are unreachable."""
+    """Alternates between a test generator and the proofs that requirements are unreachable.
+
+    Cheap interval proofs come first, and then branch and bound. `keep_up` lets either work until it
+    has had its share of the computation so far.
+    """
 
     def __init__(self, session: Session, generator: Choice[Generator]) -> None:
         self._session = session

@@ -1,4 +1,8 @@
-"""The stage that proves or falsifies each seed's robustness. Attacks come first, then proofs."""
+"""The stage that proves or falsifies each seed's robustness. Attacks come first, then proofs.
+
+Seeds are handled in groups, called *shards*. A *certifier* proves them a step at a time, and its
+`open` seeds have neither a proof nor a failure.
+"""
 
 import math
 from collections import Counter
