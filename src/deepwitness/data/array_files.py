@@ -1,4 +1,4 @@
-"""Reading array files: `.npy`, `.npz` and MNIST's IDX. The content tells the format, not the name.
+"""Reading array files: `.npy`, `.npz` and MNIST's IDX. The format is found from the content.
 
 Inputs stay on disk. A compressed array is first unpacked into a temporary file.
 """
@@ -32,6 +32,7 @@ _NPY = b"\x93NUMPY"
 _NPY_HEADER_BYTES = 2**14
 _BLOCK_BYTES = 2**20
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+"""The third byte of an IDX file selects one of these types."""
 _DAMAGE_ERRORS = (
     OSError,
     ValueError,
@@ -82,6 +83,7 @@ def read_inputs(
 
 
 def read_labels(path: Path) -> Array:
+    """Return the array named `y` in a file, or else its only array."""
     with _open_arrays(path, _AN_ARRAY) as arrays:
         if "y" not in arrays and len(arrays) != 1:
             raise InputError(f"{path} holds no array named y.\nSave the labels under that name.")
@@ -134,7 +136,7 @@ def _read_member(path: Path, archive: zipfile.ZipFile, name: str) -> Rows:
 
 
 def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
-    # Python unpacks the other methods without a bound on memory.
+    # zipfile unpacks other kinds of compression without a bound on memory.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise ValueError(f"{member.filename} is not compressed as NumPy does it")
     return archive.open(member)
@@ -142,7 +144,7 @@ def _open_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]
 
 def _npy_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any], int]:
     """Return an array's shape, whether it is in Fortran's order, its type, and its offset."""
-    # From a copy, since NumPy would allocate as much as the header says that it is long.
+    # Parse a short copy, since NumPy would allocate whatever length the header claims.
     start = io.BytesIO(file.read(_NPY_HEADER_BYTES))
     with warnings.catch_warnings(action="ignore"):
         if np.lib.format.read_magic(start) == (1, 0):
@@ -164,10 +166,12 @@ def _read_npy(path: Path, file: IO[bytes]) -> Rows:
 
 
 def _idx_header(stream: IO[bytes] | gzip.GzipFile) -> tuple[Shape, np.dtype[Any]] | None:
+    """Return the shape and type of an IDX array, or None if the stream holds another format."""
     start = stream.read(4)
     if len(start) < 4 or start[:2] != b"\0\0" or start[2] not in _IDX_TYPES:
         return None
-    return struct.unpack(f">{start[3]}I", stream.read(4 * start[3])), np.dtype(_IDX_TYPES[start[2]])
+    type_code, axes = start[2:]
+    return struct.unpack(f">{axes}I", stream.read(4 * axes)), np.dtype(_IDX_TYPES[type_code])
 
 
 def _read_idx(
@@ -204,7 +208,7 @@ def _as_rows(
         return FileRows(file, offset, shape, dtype)
     with file:
         if size and shape:
-            # A row is spread over the whole file.
+            # In Fortran order a row is spread over the whole file, so the file is mapped.
             return np.asarray(np.memmap(file, dtype, "r", offset, shape, "F"))
         file.seek(offset)
         return np.frombuffer(file.read(), dtype).reshape(shape)

@@ -1,4 +1,7 @@
-"""`Dataset`: the inputs of a run, with their labels, their scale and their valid range."""
+"""`Dataset`: the inputs of a run, with their labels, their scale and their valid range.
+
+A search varies one input of a model. If the model takes others, they are the *context*.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -32,9 +35,9 @@ class Dataset:
     divisor: int = 1
     """This is 255 where 8-bit data is scaled to 0..1."""
     levels: int | None = None
-    """Integer images and audio lie on a grid with this many points per unit."""
+    """Integer images and audio take only multiples of `1 / levels`."""
     range: tuple[Array, Array] | None = None
-    """The valid range is two scalars or a value per feature, or None if the data does not tell."""
+    """The valid range is two scalars or a value per feature, or None if it is not known."""
     own_ranges: tuple[Array, Array] | None = None
     """A radius in percent is a share of these ranges per feature, or else of `range`."""
     channel_axis: int | None = None
@@ -42,9 +45,11 @@ class Dataset:
     channels_last: bool | None = None
     """This gives the layout of pictures whose shape does not show it."""
     extremes: tuple[float, float] = (0.0, 1.0)
+    """An error quotes this lowest and highest value if the range is not known."""
     columns: tuple[Column, ...] = ()
     """Only a table has columns."""
     features: Features = field(default_factory=Features)
+    """These say which features a test must keep frozen, whole or one-hot."""
     files: list[str] = field(default_factory=list)
     """These are the inputs' file names, if each is a file."""
     source_rows: Array | None = None

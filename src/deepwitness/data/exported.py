@@ -1,4 +1,8 @@
-"""Writing an `.npz` file so that it is read back as the same inputs, or as the same table."""
+"""Writing an `.npz` file so that it is read back as the same inputs, or as the same table.
+
+An export of a table's rows also holds a *description*: the columns, ranges and constraints of the
+run that made the rows.
+"""
 
 import json
 import zipfile
@@ -21,6 +25,8 @@ KEY = "table"
 
 @dataclass(frozen=True)
 class Exported:
+    """The description of a table, as it is read from an exported file."""
+
     columns: tuple[Column, ...]
     features: Features | None
     """These are the integers and one-hot groups. Each run chooses its own frozen features."""
@@ -30,9 +36,10 @@ class Exported:
 
 
 def with_model_inputs(arrays: NamedArrays, varied: str, context: NamedArrays) -> dict[str, Array]:
-    """Return a file's arrays, and each input of a model of several under the model's name for it.
+    """Return a file's arrays, with each of a model's several inputs under its own name.
 
-    `x` holds the varied input. An array whose own name the model uses gets the prefix `case_`.
+    `x` holds the input that the search `varied`, and `context` the model's other inputs. Another
+    array whose name the model uses gets the prefix `case_`.
     """
     inputs = {varied: arrays["x"], **context}
     others = {
@@ -62,7 +69,7 @@ def describe_table(
     features = [{kind: ball[kind] for kind in kinds if kind in ball} for ball in balls]
     if len(data["shape"]) != 1 or not (data.get("columns") or any(features)):
         return None
-    # A combined suite may hold runs that disagree. Its rows then speak for themselves.
+    # A combined suite may hold runs that disagree. The rows then decide the constraints.
     agreed = bool(balls) and all(constraints == features[0] for constraints in features)
     description = {
         "columns": data.get("columns", []),

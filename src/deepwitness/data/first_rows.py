@@ -23,7 +23,7 @@ PROBED_ROWS = 32
 
 
 def first_inputs(data: Dataset, first: int | None) -> Dataset:
-    """Return the data limited to `first` inputs. The others stay in `raw`, to tell the range."""
+    """Return the data limited to `first` inputs. All stay in `raw`, to decide the range."""
     if first is None or first >= len(data):
         return data
     labels = data.labels
@@ -84,20 +84,22 @@ class Subset(NamedTuple):
 
 
 def spread_loader(source: Any, first_labels: Array | None, options: Reading) -> Subset | None:
-    """Return as many rows from all of a PyTorch dataset as were read, if it is sorted by label.
+    """Return rows from all over a PyTorch dataset if it is sorted by label, or else None.
 
-    Reading every label would load every input, so a few evenly spaced rows stand for the rest.
+    `first_labels` belong to the first rows, which the result replaces one for one. Reading every
+    label would load every input, so a few evenly spaced rows stand for the rest.
     """
-    if first_labels is None or len(first_labels) < 2 or not _rises(first_labels):
+    if first_labels is None or len(first_labels) < 2 or not _is_sorted(first_labels):
         return None
     if (subset := _subset(source, len(first_labels))) is None:
         return None
-    probe = _subset(source, PROBED_ROWS)
-    labels = read_loader(probe.source if probe else source, options).labels
-    return subset if labels is not None and _rises(labels) and labels[0] != labels[-1] else None
+    sample = _subset(source, PROBED_ROWS)
+    labels = read_loader(sample.source if sample else source, options).labels
+    is_sorted = labels is not None and _is_sorted(labels) and labels[0] != labels[-1]
+    return subset if is_sorted else None
 
 
-def _rises(labels: Array) -> bool:
+def _is_sorted(labels: Array) -> bool:
     return labels.size == len(labels) and bool((labels[1:] >= labels[:-1]).all())
 
 

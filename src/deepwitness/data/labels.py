@@ -20,7 +20,7 @@ class Labels:
     """Labels as the user gave them. What they mean depends on the model."""
 
     origin: str
-    """Messages call their source this."""
+    """This names the labels' source in messages."""
     values: Array
     """Numbers are float64, shape (inputs, columns). Text has shape (inputs, 1)."""
     names: tuple[str, ...] = ()
@@ -70,8 +70,8 @@ class Labels:
     ) -> tuple[Array, list[str], list[str]]:
         """Return each input's class index, the names of the classes, and notes.
 
-        `classes` is the model's number of classes, if it tells. `known` are class names in the
-        order of its outputs. They are the model's own, or if `binding` the user's.
+        `classes` is the model's number of classes, if that is known. `known` are class names in the
+        order of its outputs: the model's own, or the user's if `binding` is set.
         """
         if self.values.shape[1] > 1:
             valid = np.isin(self.values, (0, 1)).all(1) & (self.values.sum(1) == 1)
@@ -116,7 +116,7 @@ class Labels:
     def usual_orders(self, classes: int | None) -> list[list[str]]:
         """Return the different orders in which a model may have these labels, the default first.
 
-        `classes` is the model's number of classes, if it tells.
+        `classes` is the model's number of classes, if that is known.
         """
         orders: list[list[str]] = []
         if self.names:
@@ -144,6 +144,7 @@ class Labels:
         return sorted(names, key=lambda name: (name.casefold(), name))
 
     def _require(self, valid: Any, fault: str, remedy: str) -> None:
+        """Refuse the first row that is not `valid`."""
         if not valid.all():
             row = int(valid.argmin())
             shown = [
@@ -214,7 +215,11 @@ def _matches(labels: list[str], names: Sequence[str]) -> list[list[int]]:
 
 
 def _aliases(name: str) -> tuple[list[str], list[str], list[str]]:
-    """Return the forms of a whole name, those with its first synonym, and its other synonyms."""
+    """Return three lists of a name's spellings, from the closest match to the loosest.
+
+    They are the whole name with and without its id, those and the first synonym, and the other
+    synonyms.
+    """
     with_id = _WORDNET_ID.fullmatch(name)
     whole = [name, *with_id.groups()] if with_id else [name]
     first, *later = whole[-1].split(", ")

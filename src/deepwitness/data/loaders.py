@@ -2,6 +2,8 @@
 
 They are read once, into a temporary file, so that every pass sees the same inputs in the same order
 despite shuffling and random augmentation.
+
+A search varies one input of a model. If the model takes others, they are the *context*.
 """
 
 import io
@@ -34,7 +36,7 @@ from deepwitness.data.rows import Rows, chunks, spool
 
 ENDLESS_ROWS = 1_000_000
 ENDLESS_BYTES = 2**32
-"""A source that tells no length counts as endless beyond either of these, unless `first` is set."""
+"""A source without a length counts as endless beyond either of these, unless `first` is set."""
 
 _INPUT_KEYS = ("x", "input", "inputs", "pixel_values", "image", "images", "img", "features", "data")
 _SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -74,10 +76,12 @@ def read_loader(source: Any, options: Reading, first: int | None = None) -> Load
 
 
 class _Reader:
+    """Turns the items of a source into batches of arrays that all have the same form."""
+
     def __init__(self, source: Any, options: Reading) -> None:
         self._source, self._target, self._name_inputs = source, options.target, options.name_inputs
         self._keys: dict[tuple[Any, ...], Keys] = {}
-        """What serves for what, in an item that is a mapping with these keys."""
+        """For each tuple of an item's keys, which of them hold the input, context and label."""
         self._row = 0
         self._first_form = ""
         self._batched = _yields_batches(source)
@@ -256,7 +260,7 @@ def _is_indexed(source: Any) -> bool:
 
 
 def _yields_batches(source: Any) -> bool | None:
-    """Return whether the items are batches, or None if only the first item can tell."""
+    """Return whether the items are batches, or None if that depends on the first item."""
     if isinstance(source, data.DataLoader):
         batched = source.batch_sampler is not None or isinstance(source.sampler, data.BatchSampler)
         return batched or None

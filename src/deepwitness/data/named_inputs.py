@@ -50,10 +50,11 @@ def choose_keys(
     usual_inputs: Sequence[str] = ("x",),
     usual_labels: Sequence[str] = ("y", "case_y"),
 ) -> Keys:
-    """Return which of the arrays that `owner` offers serve for what.
+    """Return which of the offered arrays hold the varied input, the context and the labels.
 
     The varied input may also have one of the usual names. An input of the model is never taken for
     the labels, even if it is named `y`. An export for such a model has its labels in `case_y`.
+    `owner` names the data in messages.
     """
     varied, context = name_inputs(offered)
     candidates = [varied, *usual_inputs] if context else [*usual_inputs, varied]

@@ -1,4 +1,7 @@
-"""Giving inputs the layout and the normalisation that the user's model takes."""
+"""Giving inputs the layout and the normalisation that the user's model takes.
+
+A *reading* is one way to transpose or reshape the data's inputs for a model.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,7 +72,7 @@ class Preprocessing:
 
     @property
     def reversed_axes(self) -> tuple[int, ...]:
-        """Return the axis of a batch for the model whose colours are reversed, or no axis."""
+        """Return the axis to flip in a batch for the model: that of its colours, or none."""
         if not self.colours.reversed:
             return ()
         layout = image_layout(self.model_shape)
@@ -91,6 +94,7 @@ class Preprocessing:
         return np.array(values, dtype=np.float32).reshape(shape)
 
     def normalised(self, mean: Sequence[float], std: Sequence[float]) -> Self:
+        """Return the same preprocessing with this mean and standard deviation."""
         return replace(self, mean=tuple(mean), std=tuple(std))
 
     @property

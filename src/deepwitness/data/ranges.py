@@ -1,4 +1,7 @@
-"""Deciding a data set's scale, its valid range, and the grid of values that it can take."""
+"""Deciding a data set's scale, its valid range, and the grid of values that it can take.
+
+A *series* is an input with two axes, steps and channels, where each channel has its own range.
+"""
 
 from dataclasses import replace
 
@@ -15,6 +18,7 @@ NOISE = 1e-6
 """A value outside the range by less than this share of the range is rounding noise, and clipped."""
 
 Bounds = tuple[Array, Array]
+"""The lowest and the highest value, for all features or for each."""
 
 
 def with_range(
@@ -141,6 +145,7 @@ def _unit_range() -> Bounds:
 
 
 def _check_range(data: Dataset, user_range: tuple[float, float]) -> None:
+    """Refuse data that is outside `--range` by more than rounding noise."""
     low, high = user_range
     lows, highs = feature_extremes(data.raw, data.name, len(data), len(data))
     least, most = lows.min(), highs.max()

@@ -13,10 +13,10 @@ from deepwitness.data.tables.estimator_inputs import EstimatorInputs
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """A field without a description holds the option of the same name."""
+    """How to read data. A field without a description holds the option of the same name."""
 
     labels: Any = None
-    """These labels are apart from the inputs, as an array or the path of a file."""
+    """These are labels that are given separately, as an array or the path of a file."""
     label: Sequence[str] = ()
     """These name the columns of a table that hold the labels."""
     first: int | None = None
@@ -30,6 +30,7 @@ class Reading:
     name_inputs: NameInputs = single_input
     """This says which of the data's named arrays the model takes."""
     constraints: Constraints = field(default_factory=Constraints)
+    """These hold `--frozen`, `--integer`, `--one-hot` and `--limits`."""
     target: Target = field(default_factory=Target)
     """Pictures are converted to this size and these channels."""
     text: bool | None = False

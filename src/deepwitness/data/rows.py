@@ -1,5 +1,4 @@
-"""`Rows`: inputs that are read a slice at a time, so that memory does not grow with their
-number."""
+"""`Rows`: inputs that are read a slice at a time, so that a large data set needs little memory."""
 
 import math
 import tempfile

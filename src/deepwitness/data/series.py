@@ -1,4 +1,4 @@
-"""Telling time series from grey pictures, and finding the range of each of their channels.
+"""Distinguishing time series from grey pictures, and finding the range of each channel.
 
 `low` and `high` are the extremes of each value over all inputs, and have the shape of one input.
 """

@@ -1,4 +1,8 @@
-"""Making a `Dataset` from whatever the user gives as data, by choosing the reader for it."""
+"""Making a `Dataset` from whatever the user gives as data, by choosing the reader for it.
+
+An *estimator* is a scikit-learn model, which takes a table's cells and encodes them itself. The
+*context* holds a model's further inputs, which a search does not vary.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -219,7 +223,7 @@ def _as_exported_table(data: Dataset, exported: Exported, options: Reading) -> D
 
 
 def _is_estimators_table(data: Dataset, options: Reading) -> bool:
-    """Return whether an array holds an estimator's columns, with categories or gaps among them."""
+    """Return whether an array holds an estimator's columns, with categories or NaN among them."""
     if options.estimator is None or data.shape != (options.estimator.width,):
         return False
     if options.estimator.encodings or data.raw.dtype.kind not in "fiub":
@@ -228,6 +232,7 @@ def _is_estimators_table(data: Dataset, options: Reading) -> bool:
 
 
 def _as_estimators_table(data: Dataset, options: Reading) -> Dataset:
+    """Read an array again as a table, so that its categories and missing values are encoded."""
     import pandas
 
     train = options.train

@@ -1,4 +1,4 @@
-"""Reading the lines of a text file, which may be gzipped. chardet tells the encoding."""
+"""Reading the lines of a text file, which may be gzipped. chardet detects the encoding."""
 
 import gzip
 import io
@@ -58,7 +58,8 @@ def first_bytes(path: Path) -> bytes:
     with _explaining_errors(path), path.open("rb") as file:
         start = file.read(4096)
         # Unlike GzipFile, this gives what there is of a truncated file.
-        return zlib.decompressobj(31).decompress(start, 4096) if start[:2] == _GZIP else start
+        unpacker = zlib.decompressobj(zlib.MAX_WBITS + 16)  # The 16 selects gzip's header.
+        return unpacker.decompress(start, 4096) if start[:2] == _GZIP else start
 
 
 def is_text(start: bytes) -> bool:

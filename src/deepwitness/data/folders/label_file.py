@@ -97,6 +97,7 @@ def read_label_file(
 
 
 def first_and_count(names: Sequence[str]) -> str:
+    """Return the first name and the number of the others, for a message."""
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
 
 

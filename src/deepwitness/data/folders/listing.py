@@ -23,6 +23,8 @@ _NOT_CLASSES = {"train", "training", "test", "testing", "val", "valid", "validat
 
 @dataclass(frozen=True)
 class Listing:
+    """The input files of a folder, and the label of each if they have labels."""
+
     folder: Path
     files: list[str]
     """The paths are relative to the folder."""
@@ -111,7 +113,7 @@ def _labels_from_subfolders(folder: Path, files: list[str], kind: FileKind) -> l
         )
     subfolders = [file.partition("/")[0] for file in files]
     splits = sorted(name for name in set(subfolders) if name.lower() in _NOT_CLASSES)
-    # Among other names, one alone is a class: a train is also a vehicle.
+    # One such name among others may be a class: `train` is also a vehicle.
     if len(splits) >= min(len(set(subfolders)), 2):
         raise InputError(
             f"the subfolders of {folder} ({', '.join(splits)}) are not classes.\n"
@@ -123,7 +125,7 @@ def _labels_from_subfolders(folder: Path, files: list[str], kind: FileKind) -> l
 def _find_label_file(
     folder: Path, files: list[str], label: str | None, notes: list[str], kind: FileKind
 ) -> Path | None:
-    """Return the label file that lies in the folder, if there is one, and add to `notes`."""
+    """Return the label file in the folder, if there is one, and add to `notes`."""
     tables = sorted(file for file in folder.iterdir() if file.name.lower() in _LABEL_FILES)
     if not tables:
         return None

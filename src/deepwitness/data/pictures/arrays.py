@@ -15,7 +15,10 @@ from deepwitness.data.rows import ComputedRows, Rows
 
 
 def resized_array(data: Dataset, target: Target, size: tuple[int, int]) -> Dataset:
-    """Return the data with its pictures at the target's `size`. Other data is returned as it is."""
+    """Return the data with its pictures resized to `size`. Other data is returned as it is.
+
+    `target` gives the channels that the model takes, and the way to resize.
+    """
     layout = image_layout(data.shape)
     if layout is None or data.files or data.columns or data.medium:
         return data

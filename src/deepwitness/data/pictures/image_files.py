@@ -32,6 +32,7 @@ _SIGNATURE = re.compile(
     rb"|P[1-6f]\s+[#\d]|.{4}ftyp(?:hei[cx]|mif1|avif)",
     re.DOTALL,
 )
+"""The first bytes of PNG, JPEG, GIF, TIFF, WebP, BMP, Netpbm, HEIF and AVIF files."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,10 @@ def is_image(path: Path) -> bool:
 def read_images(
     path: Path, target: Target, *, labels: Path | None, label: str | None, first: int | None
 ) -> Images:
-    """Read a folder of images or one image. `labels` is a label file, and `label` its column."""
+    """Read a folder of images or one image, at the size and with the channels of `target`.
+
+    `labels` is a label file, and `label` its column.
+    """
     listing = list_files(path, labels, label, IMAGES)
     file_labels = None if listing.labels is None else np.array(listing.labels, dtype=str)
     spread = None if file_labels is None else spread_rows(file_labels, first)
@@ -108,7 +112,7 @@ def _decoded_rows(paths: list[Path], target: Target) -> Rows:
             row[...] = pixels
         return batch
 
-    example = decode(paths[0])  # Only a trial tells what size the model's own resizing gives.
+    example = decode(paths[0])  # The size that the model's own resizing gives is not declared.
     return ComputedRows((len(paths), *example.shape), example.dtype, read)
 
 
@@ -128,14 +132,14 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _hides_rotation(path: Path, image: Image.Image) -> bool:
-    """Return whether only decoding tells the upright size.
+    """Return whether the image must be decoded to learn its upright size.
 
     Pillow turns a TIFF itself, and a PNG may keep its EXIF data behind its pixels.
     """
     if image.format != "PNG":
         return image.format == "TIFF" and orientation(image) in SIDEWAYS
     with path.open("rb") as file:
-        file.seek(8)
+        file.seek(8)  # After the signature, each chunk has a length, a type, data and a checksum.
         last = b""
         while (chunk := file.read(8))[4:] not in (b"", b"IEND"):
             last = chunk[4:]

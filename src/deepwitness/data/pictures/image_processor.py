@@ -1,4 +1,7 @@
-"""The image processor that a model's configuration describes."""
+"""The image processor that a model's configuration describes.
+
+A processor, as in Hugging Face's libraries, resizes and normalises pictures for the model.
+"""
 
 from dataclasses import dataclass
 

@@ -65,6 +65,7 @@ class ImageChecker:
         """This becomes true once a 16-bit image uses one of its two highest bits."""
 
     def add(self, name: str, image: Image.Image, deep_colour: bool = False) -> None:
+        """Check one image, and count the changes that it will need."""
         deep = bit_depth.is_deep_grey(image)
         if deep or deep_colour:
             self._add_deep(name, image)
@@ -124,6 +125,7 @@ class ImageChecker:
 
     @property
     def notes(self) -> list[str]:
+        """Return a note for the user on each kind of change."""
         target, counts = self._target, self._counts
         changes = {"frames": "Only the first frame is read from {}."}
         if not target.keeps_depth:

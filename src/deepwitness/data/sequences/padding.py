@@ -38,7 +38,7 @@ class Sequences:
     rate: int | None = None
     """This is the number of samples in a second, or None for texts."""
     levels: int | None = None
-    """If all samples lie on a grid, it has this many points per unit."""
+    """All samples are multiples of `1 / levels`, unless this is None."""
 
 
 def list_sequence_files(
@@ -111,7 +111,10 @@ def _longest(data: Sequences, train: Sequences | None) -> int:
 
 
 def _with_end_marks(sounds: Sequences, padded_length: int) -> Sequences:
-    """Mark the end of each recording that padding will follow, or that ends in silence."""
+    """Append `END_MARK` to each recording that padding will follow, or that ends in silence.
+
+    Silence is zeros too, so this tiny value is what keeps the recording's length.
+    """
     mark = np.float32(END_MARK)
     rows = [
         np.append(row, mark) if len(row) < padded_length or row[-1] == 0 else row

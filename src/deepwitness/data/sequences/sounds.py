@@ -15,7 +15,7 @@ from deepwitness.data.sequences.padding import Sequences, list_sequence_files
 
 SOUNDS = FileKind("audio file", "WAV", re.compile(r"\.wav$", re.IGNORECASE))
 LEVELS = 2**15
-"""Samples of 16 bits lie on a grid with this many points per unit."""
+"""Samples of 16 bits are multiples of `1 / LEVELS`."""
 UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes a WAV file to a pipe cannot know its size, and states at least this."""
 
@@ -65,7 +65,7 @@ def _read_wav(file: Path) -> tuple[int, Array]:
         )
     if samples.dtype.kind != "f":
         half = 2.0 ** (8 * samples.itemsize - 1)
-        samples = samples / half - (samples.dtype.kind == "u")
+        samples = samples / half - (1 if samples.dtype.kind == "u" else 0)
     if not samples.any():
         raise InputError(f"{file} is silent.\nRemove it.")
     if not (abs(samples) <= 1).all():

@@ -68,7 +68,10 @@ def _from_files(name: str, listing: Listing, labels: Labels | None) -> Sequences
 
 
 def _may_be_prose(source: Any) -> bool:
-    """Return whether over a third of a table's first lines have words in a row, or it is binary."""
+    """Return whether a table may hold prose, judging by its first lines.
+
+    Over a third of them must have three words in a row. Parquet is binary, so it always may.
+    """
     start = first_bytes(source) if isinstance(source, Path) else source.head(50).to_csv().encode()
     lines = start.splitlines()[:50]
     prose_lines = sum(bool(_THREE_WORDS.search(line)) for line in lines)
@@ -84,7 +87,10 @@ def _from_lines(source: Any) -> Sequences | None:
 
 
 def _from_table(source: Any, options: Reading) -> Sequences | None:
-    """Return the one column that is not a label or ignored. Of two, the shorter is the label."""
+    """Return the texts in the one column that is neither the label nor ignored.
+
+    If two are left and no labels are given, the one with the shorter cells holds the labels.
+    """
     name = str(source) if isinstance(source, Path) else "the DataFrame"
     label_name = options.label_column if options.labels is None else None
     names, columns = text_columns(source, label_name, verbatim=True)

@@ -1,6 +1,7 @@
 """Deciding whether a column holds numbers or categories, and which category each spelling means.
 
-Spellings that differ only in case, padding or Unicode form are one category.
+Spellings that differ only in case, padding or Unicode form are one category. A `Profile` holds
+what a first pass found in a column: its counts of each kind of cell, and of each spelling.
 """
 
 import re
@@ -39,7 +40,9 @@ def find_categories(profiles: Sequence[Profile]) -> Categories | None:
     numbers = sum(profile.count(NUMBERS) for profile in profiles)
     texts = sum(profile.count(TEXTS) for profile in profiles)
     if not reference.count(NUMBERS | TEXTS) and not reference.one_hot:
-        remedy = "Fill it in, or leave --label out" if reference.is_label else _ignore(reference)
+        remedy = (
+            "Fill it in, or leave --label out" if reference.is_label else _ignore_remedy(reference)
+        )
         raise InputError(f"{reference.location} has no values.\n{remedy}.")
     if numbers and (not reference.one_hot or (reference.is_label and not texts)):
         for profile in profiles:
@@ -62,6 +65,7 @@ def looks_like_ids(profile: Profile) -> bool:
 
 
 def _refuse_mixture(profile: Profile, mostly_numbers: bool) -> None:
+    """Refuse the first cell that is no number among numbers, or the first number among text."""
     cell = profile.first(set(CellKind) - NUMBERS if mostly_numbers else NUMBERS)
     if cell is None:
         return
@@ -117,13 +121,13 @@ def _refuse_ids(profile: Profile) -> None:
     if distinct > MAX_CATEGORIES:
         raise InputError(
             f"{profile.location} has more than {MAX_CATEGORIES:,} different values, which is the "
-            f"limit for categories.\n{_ignore(profile)}."
+            f"limit for categories.\n{_ignore_remedy(profile)}."
         )
     if looks_like_ids(profile):
         raise InputError(
             f"{profile.location} has {distinct:,} different values in {rows:,} rows, such as "
             f"{quoted(next(iter(profile.spellings)))}, so it looks like ids or free text.\n"
-            f"{_ignore(profile)}. {profile.one_hot_remedy} if it holds categories."
+            f"{_ignore_remedy(profile)}. {profile.one_hot_remedy} if it holds categories."
         )
 
 
@@ -173,5 +177,5 @@ def _cleaned(spelling: str, profile: Profile, numeric: bool) -> str:
     return name or MISSING
 
 
-def _ignore(profile: Profile) -> str:
+def _ignore_remedy(profile: Profile) -> str:
     return f"Leave it out with --ignore {shlex.quote(profile.name)}"

@@ -1,4 +1,4 @@
-"""Telling what the text of a table's cell is, and converting the cells that are numbers."""
+"""Classifying the text of a table's cell, and converting the cells that are numbers."""
 
 import re
 from collections.abc import Sequence
@@ -16,13 +16,14 @@ class CellKind(Enum):
     POINT = auto()
     """This is a number only if the decimal mark is a point: 1.5, 1,234,567."""
     COMMA = auto()
+    """This is a number only if the decimal mark is a comma: 1,5 or 1.234.567."""
     EITHER_POINT = auto()
     """This is like 1.234, whose point may be the decimal mark or separate thousands."""
     EITHER_COMMA = auto()
     GAP = auto()
     """The cell is empty, or a question mark."""
     NO_VALUE = auto()
-    """NA, None, inf and the like are no value among numbers, but ordinary among words."""
+    """NA, None, inf and the like are missing values among numbers, but plain words in text."""
     BROKEN = auto()
     """A spreadsheet left this where a formula failed, or it is half of a quoted cell."""
     QUANTITY = auto()
@@ -39,8 +40,9 @@ IMAGE_SUFFIX = r"\.(?i:jpe?g|png|bmp|gif|tiff?|webp|p[bgpn]m|avif)"
 
 _MINUS = "\N{MINUS SIGN}"
 _GROUPING = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\u2019"
+"""These separate thousands with either decimal mark."""
 _LONGEST = 64
-"""No number or date is longer, and the patterns stay quick."""
+"""A longer cell counts as a word, which keeps the patterns quick."""
 
 
 def _number_pattern(decimal_mark: str, thousands: str) -> re.Pattern[str]:

@@ -20,7 +20,7 @@ MISSING = "?"
 
 @dataclass(frozen=True)
 class Column:
-    """A number is one feature. Text is one feature per category, of which exactly one is 1."""
+    """A column of numbers is one feature. One of text is a one-hot feature per category."""
 
     name: str
     """This is the name in the header, or the column's index if there is none."""
@@ -45,7 +45,7 @@ class Column:
         if self.categories:
             code = features.argmax()
             value = self.values[code] if self.values else self.categories[code]
-            # An estimator tells " Private" from "Private", so its text keeps its padding.
+            # To an estimator " Private" is not "Private", so its text keeps its padding.
             if isinstance(value, str):
                 return value
             return "" if value is None else self.categories[code]

@@ -26,7 +26,10 @@ from deepwitness.data.tables.sheet import listed
 
 @dataclass(frozen=True)
 class Constraints:
-    """The options of these names. Each entry names columns, and None leaves it to the data."""
+    """The values of `--frozen`, `--integer`, `--one-hot` and `--limits`.
+
+    Each entry names columns. None means that they are inferred from the data.
+    """
 
     frozen: Sequence[str] = ()
     integer: Sequence[str] | None = None
@@ -94,6 +97,7 @@ class _Groups:
 def _constrained_rows(
     data: Dataset, options: Constraints, whole: Array | None, exported: Features | None
 ) -> Dataset:
+    """Constrain rows of features. An option wins over an export's record, and that over guesses."""
     columns = data.columns or tuple(Column(str(index), index) for index in range(data.shape[0]))
     names = feature_names(columns)
     pairs = list(zip(columns, spans(columns), strict=True))
@@ -173,6 +177,7 @@ def _check_groups(data: Dataset, groups: list[Group], names: list[str]) -> _Grou
 
 
 def _find_groups(data: Dataset, candidates: list[int], names: list[str]) -> _Groups:
+    """Infer one-hot groups among the `candidates`, first by name and then by value."""
     binary = _binary_features(data, candidates)
     by_name = named_groups(binary, names)
     remaining = binary.without(by_name)

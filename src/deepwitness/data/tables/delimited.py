@@ -1,4 +1,7 @@
-"""Opening a CSV, TSV or other delimited text file as a `Sheet`."""
+"""Opening a CSV, TSV or other delimited text file as a `Sheet`.
+
+A `Sheet` offers a table's column names, and its cells as text that is not yet interpreted.
+"""
 
 import io
 import marshal
@@ -22,6 +25,7 @@ from deepwitness.data.text_files import encoding_notes, find_encoding, read_line
 _SUMMARY = re.compile(
     r"((grand |sub-? ?)?totals?|sum|summe|gesamt|totale|totaal|mean|average)(:| \(.*)?", re.I
 )
+"""A row of totals or averages starts with such a cell."""
 
 
 def delimited_sheet(path: Path, known_names: Collection[str], verbatim: bool) -> Sheet:
@@ -81,6 +85,7 @@ class _ParsedOnce:
 
     @cached_property
     def _offsets(self) -> list[int]:
+        """Parse and store all rows on first use, and return the boundaries of their chunks."""
         rows, offsets = self._parse(), [self._file.tell()]
         while chunk := list(islice(rows, self._chunk_size)):
             lines, cells = zip(*chunk, strict=True)

@@ -1,4 +1,7 @@
-"""The second pass over a table, which turns cells into the features that the model sees."""
+"""The second pass over a table, which turns cells into the features that the model sees.
+
+The first pass has made a `Profile` of each column, which says where it is and what it holds.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -3,6 +3,8 @@ them.
 
 The search works on numbers, so a column of text is still one feature per category. Each category
 keeps its cell, and the estimator is handed that cell again. A *gap* is a missing number.
+A `Profile` is what a first pass found in a column, and an `Encoding` holds the categories that the
+estimator's own encoder knows. That is *direct* if the encoder gets the cells unchanged.
 """
 
 import shlex
@@ -199,7 +201,7 @@ class _Frame:
             numbers = series.to_numpy(np.float64, na_value=np.nan)
             if not (np.abs(numbers) > np.finfo(np.float32).max).any():
                 return np.asarray(numbers)
-        # pandas takes `?` and thousands separators for text unless it is told of them.
+        # pandas takes `?` and thousands separators for text by default.
         chunks = []
         for lines, columns in self._sheet.chunks([profile.index]):
             texts = as_text(columns[profile.index])
@@ -247,13 +249,14 @@ def _refuse_coarse_rounding(name: str, numbers: Array) -> None:
 
 
 def _order(value: Value) -> tuple[int, float, str]:
+    """Return a key that sorts numbers first, then text, and a missing value last."""
     if isinstance(value, str):
         return 1, 0, value
     return (2, 0, "") if value is None else (0, value, "")
 
 
 def _names(values: Sequence[Value]) -> tuple[str, ...]:
-    """Return a name for each category: without padding, unless that tells two of them apart."""
+    """Return a name for each category: without padding, unless two differ only in that."""
     exact = [
         str(value).removesuffix(".0") if isinstance(value, float) else str(value)
         for value in values

@@ -15,11 +15,11 @@ class Encoding:
     known: tuple[Value, ...]
     """Among these categories, None stands for a missing value."""
     direct: bool
-    """This is true if the encoder gets the column's values unchanged, but for filled-in gaps."""
+    """This is true if the encoder gets the column's values unchanged, but for imputation."""
     strict: bool
     """This is true if the encoder refuses a category that it does not know."""
     fill: Value = None
-    """An imputer writes this constant into gaps. It is no value of the column itself."""
+    """An imputer puts this constant in place of missing values. The column itself lacks it."""
     knows_none: bool = False
     """This is true if its missing values were Python's None, and not NaN."""
 

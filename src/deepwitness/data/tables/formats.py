@@ -1,4 +1,7 @@
-"""Telling which kind of table a source is, by its content, and opening it as a `Sheet`."""
+"""Finding which kind of table a source is, by its content, and opening it as a `Sheet`.
+
+A `Sheet` offers a table's column names, and its cells before they are interpreted.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -14,7 +17,7 @@ PARQUET_SIGNATURE = b"PAR1"
 
 
 def is_table(source: object) -> bool:
-    """Return whether this is the path of a table, if only of one that will be refused."""
+    """Return whether this is the path of a table, even of one that will be refused."""
     if not isinstance(source, Path) or is_image_name(source.name):
         return False
     try:

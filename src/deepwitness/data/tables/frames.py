@@ -1,4 +1,8 @@
-"""Opening a pandas DataFrame or a Parquet file as a `Sheet`."""
+"""Opening a pandas DataFrame or a Parquet file as a `Sheet`.
+
+A `Sheet` offers a table's column names, and reads its cells a chunk of rows at a time. With
+`verbatim`, the blanks and line ends within a cell are kept.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

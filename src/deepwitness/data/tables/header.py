@@ -17,7 +17,7 @@ from deepwitness.data.tables.records import Record
 from deepwitness.data.tables.sheet import listed
 
 MISTAKE_CHANCE = 0.02
-"""A first row of words is a header only if a row of data would look like it less often."""
+"""A first row of words is a header only if data would look like it with at most this chance."""
 
 _USUAL_NAME = re.compile(
     r"(.* )?(label|class|target|category|file|filename|path|image|id|name)(s|es)?|y (true|test)"
@@ -58,7 +58,7 @@ def has_width(cells: Sequence[str], width: int) -> bool:
 
 
 class _Sample:
-    """A file's first records. Their later half is taken to lie within the table."""
+    """A file's first records. Their later half is taken to be rows of data."""
 
     def __init__(self, name: str, records: Sequence[Record], known_names: Collection[str]) -> None:
         self.name, self.records = name, records
@@ -84,7 +84,10 @@ class _Sample:
         return all(cells[column] for column in self.filled_columns if column > 0)
 
     def find_single_name(self) -> int | None:
-        """Return the row of a single column's name, which a title above it would look just like."""
+        """Return the row that names a table's only column, if a title stands above it.
+
+        A title has one cell too, so only a known name shows which row is the header.
+        """
         names = {"label", "labels", "class", "target", *self.known_names}
         cells = [plain(record.cells[0]) for record in self.records]
         rows = [row for row, cell in enumerate(cells) if cell in names]
@@ -135,7 +138,7 @@ class _Sample:
             else:
                 votes_against += bool(cell) and plain(cell) in columns[column]
         if votes_for or votes_against or self.value_columns:
-            return votes_for > votes_against or cells == ["", "0"]  # pandas heads a Series so.
+            return votes_for > votes_against or cells == ["", "0"]  # pandas's header of a Series.
         return self._is_text_header(row, cells, columns)
 
     def _is_numbered_header(self, row: int, cells: list[str], below: list[list[str]]) -> bool:
@@ -165,7 +168,7 @@ class _Sample:
         if _has_usual_name(cells):
             return True
         if self.width == 1:
-            # A name that is taken for a label makes one label too many, which cannot pass.
+            # A header that is mistaken for data makes one label too many, which is refused later.
             return cells[0] in ("0", "y") and len(columns[0]) > 1
         # Good and Turing's estimate of the chance that a row brings a new value in every column.
         chance = math.prod(

@@ -31,6 +31,7 @@ class BinaryFeatures:
 
     @classmethod
     def among(cls, candidates: Sequence[int], tables: Sequence[Rows]) -> "BinaryFeatures":
+        """Return those of the candidates that hold only 0 and 1 in all of the tables."""
         features = np.array(candidates, dtype=np.int64)
         packed: list[Array] = []
         for rows in tables:
@@ -108,7 +109,7 @@ def unnamed_groups(binary: BinaryFeatures) -> list[Group]:
 
 
 def _runs(binary: BinaryFeatures, may_be_empty: bool) -> Iterator[Group]:
-    """Yield the longest runs of neighbouring features that never have two 1s in a row."""
+    """Yield the longest runs of neighbouring features that never have two 1s in the same row."""
     features, bits, rows = binary.features, binary.bits, binary.rows
     start = 0
     while start < len(features):
@@ -121,6 +122,7 @@ def _runs(binary: BinaryFeatures, may_be_empty: bool) -> Iterator[Group]:
             ones += binary.counts[stop]
             stop += 1
         counts = binary.counts[start:stop]
+        # Independent features would have had two 1s in one row about this often.
         clashes = (ones**2 - (counts**2).sum()) / 2 / rows
         if stop - start > 1 and (clashes >= FEWEST_CLASHES if may_be_empty else ones == rows):
             yield tuple(features[start:stop])

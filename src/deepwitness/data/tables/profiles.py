@@ -39,8 +39,9 @@ class Profile:
     decimal_mark: str = "."
     kinds: Counter[CellKind] = field(default_factory=Counter)
     examples: dict[CellKind, Cell] = field(default_factory=dict)
+    """This holds the first cell of each kind."""
     spellings: Counter[str] = field(default_factory=Counter)
-    """This counts each text, unless the column holds numbers or too many different features."""
+    """This counts each text, unless the column holds numbers or too many different texts."""
     first_lines: dict[str, int] = field(default_factory=dict)
     """Each spelling comes first on this line."""
 
@@ -67,6 +68,7 @@ class Profile:
         return Cell(line, self.sheet.describe_cell(line, self.index), text)
 
     def add(self, lines: Sequence[int], cells: Cells) -> None:
+        """Count a chunk of the column's cells, which come from these lines."""
         if isinstance(cells, np.ndarray) and not self.one_hot and np.isfinite(cells).all():
             self.kinds[CellKind.PLAIN] += len(cells)
             self.examples.setdefault(CellKind.PLAIN, self.cell(lines[0], str(cells[0])))

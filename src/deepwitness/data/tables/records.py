@@ -91,7 +91,7 @@ class Records:
             # From long first rows pandas would infer an index, so it is given two blank ones.
             stream = _LineStream(chain("\n\n", islice(lines, start - 1, None)))
             line = start - 2
-            # Only this engine tells a missing cell from an empty one, and refuses stray quotes.
+            # Only this engine keeps missing and empty cells apart, and refuses stray quotes.
             chunks = pandas.read_csv(
                 stream,
                 engine="python",

@@ -16,6 +16,8 @@ from deepwitness.data.tables.sheet import Sheet, listed
 
 @dataclass(frozen=True)
 class Roles:
+    """The reference table's columns, by what they are used for."""
+
     features: list[int]
     labels: list[int]
     one_hot: set[int]

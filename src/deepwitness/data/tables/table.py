@@ -1,7 +1,8 @@
 """Reading a table as rows of features and their labels.
 
 The *reference* table decides the columns, their order and their categories. It is the training
-table if there is one, and otherwise the data itself.
+table if there is one, and otherwise the data itself. A `Sheet` holds a table's raw cells, and a
+`Profile` what a first pass found in one column. An *estimator* is a scikit-learn model.
 """
 
 from collections.abc import Mapping, Sequence
@@ -54,7 +55,7 @@ def read_table(
     """Read a file or a DataFrame, with a text column as one feature of 0 or 1 per category.
 
     Columns are given by name or by index. For an `estimator` that takes the columns themselves, the
-    cells are those that pandas reads, gaps included.
+    cells are those that pandas reads, with their missing values.
     """
     reference = data = open_sheet(source, [*label, *ignore])
     if train is not None:
