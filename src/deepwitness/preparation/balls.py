@@ -1,4 +1,8 @@
-"""Building the norm balls around the seeds, from the data and the radius."""
+"""Building the norm balls around the seeds, from the data and the radius.
+
+A *relative* radius is a share of each feature's range, or for audio, of the signal's own norm.
+Integer pictures and audio have a *grid*: a test takes only the values that the data could.
+"""
 
 import math
 from dataclasses import replace
@@ -67,8 +71,8 @@ def ball_around(
             f"{1 / (ball.levels or 1):.3g}, so no input could change.\n"
             "Pass a larger radius, or give the data as floats."
         )
-    whole = radius >= (1 if relative else np.max(high - low))
-    if whole and norm == "linf" and not data.features.frozen:
+    spans_range = radius >= (1 if relative else np.max(high - low))
+    if spans_range and norm == "linf" and not data.features.frozen:
         return ball, ["The radius spans the whole range, so every valid input is allowed."]
     return ball, _stuck_features(ball) if radius > 0 and ball.features else []
 
@@ -83,8 +87,9 @@ def _refuse_radius_for_unit_range(data: Dataset, radius: float, width: float) ->
     if width < WIDE_RANGE or not 0 < radius < 1:
         return
     levels = radius * 255
-    # 0.2 is 51/255, but nobody writes it so.
-    is_fraction = abs(levels - round(levels)) < 1e-4 < levels and round(levels) % 51 != 0
+    is_in_255ths = levels > 1e-4 and abs(levels - round(levels)) < 1e-4
+    # 0.2 is 51/255, but nobody means it as that.
+    is_fraction = is_in_255ths and round(levels) % 51 != 0
     is_picture = not data.columns and data.channel_axis is None and image_layout(data.shape)
     if is_fraction or (is_picture and radius < 0.5):
         written = f"{levels:.0f}/255" if is_fraction else f"{radius:g}"
@@ -97,15 +102,14 @@ def _refuse_radius_for_unit_range(data: Dataset, radius: float, width: float) ->
 
 
 def _stuck_features(ball: Ball) -> list[str]:
-    """Return a note on the features that the radius is too small to change. Refuse if that is all
-    of them."""
+    """Return a note on the features that the radius cannot change. Refuse if it changes none."""
     features, frozen = ball.features, set(ball.features.frozen)
     reach = ball.radius * (ball.high - ball.low if ball.relative else 1)
     reach = np.broadcast_to(reach, ball.centres.shape[1:]).ravel() + 1e-6
     integers = [i for i in features.integer if reach[i] < 1 and i not in frozen]
     categories = []
     for group in features.one_hot:
-        # Another category takes one feature down and one up, unless it has no column.
+        # A change of category moves two features by 1, or only one if the group may be all 0.
         step = 1 if group in features.may_be_empty else 2 ** (1 / float(ball.norm[1:]))
         categories += [i for i in group if reach[i] < step and i not in frozen]
     if len({*integers, *categories, *frozen}) == len(reach):

@@ -1,4 +1,8 @@
-"""Running a data set through a model, a few batches ahead of whoever reads the traces."""
+"""Running a data set through a model, a few batches ahead of whoever reads the traces.
+
+A *trace* holds the activations and scores of one batch. The model that runs may be deepwitness's
+own graph of the user's *original*, whose scores can differ from it by rounding.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -18,6 +22,7 @@ from deepwitness.models.views.black_box import LoadedModel
 
 WORKERS = 2
 FEWEST_BATCHES = 8
+"""Fewer batches than this are not worth starting threads for."""
 
 
 def batch_for(model: LoadedModel, data: Dataset, start: int) -> Batch:
@@ -34,8 +39,7 @@ def batch_for(model: LoadedModel, data: Dataset, start: int) -> Batch:
 def streaming(
     model: LoadedModel, data: Dataset, first: int = 0
 ) -> Iterator[Iterator[tuple[int, Trace]]]:
-    """Yield an iterator over the batches in order, each as the index of its first input and its
-    trace.
+    """Yield an iterator over the batches in order, each as its first row's index and its trace.
 
     Criteria work on one core, so the cores are divided between two threads that keep running the
     model meanwhile. Only our own graph is known to be safe to run in several threads.
@@ -65,8 +69,7 @@ def streaming(
 
 
 def answers_of(model: LoadedModel, trace: Trace) -> Array:
-    """Return the answers for a trace. Where two classes are nearly tied, the original model
-    decides."""
+    """Return the answers for a trace. Where two classes nearly tie, the original model decides."""
     assert trace.scores is not None
     scores = to_numpy(trace.scores)
     answers = model.task.answers(scores)

@@ -1,5 +1,8 @@
-"""Building the coverage criteria from their names. Every refusal comes before the first long pass
-over the data."""
+"""Building the coverage criteria from their names.
+
+Some criteria first *learn* statistics from the training data, which a suite then stores. Options
+are checked before that long pass over the data.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -34,7 +37,7 @@ class CriteriaSet:
     """The chosen criteria, fitted and ready to be measured."""
 
     model: LoadedModel
-    """The model, set up so that its traces hold what the criteria need."""
+    """The model, set up to record the values that the criteria read."""
     choices: Sequence[Choice[Criterion]]
     criteria: Sequence[Criterion]
     learned: Learned
@@ -97,7 +100,8 @@ def prepare_criteria(
 ) -> CriteriaSet:
     """Build the criteria, and learn what they need from the training data.
 
-    `regions` is called only if a criterion has a requirement for each seed's region.
+    `regions` is called only if a criterion has a requirement for each seed's region. `most` limits
+    the requirements of one criterion.
     """
     model = setup.model
     if any(choice.name != "lipschitz" for choice in choices):
@@ -110,7 +114,7 @@ def prepare_criteria(
             learned = suite.learned(needs)
     for choice, criterion in zip(choices, criteria, strict=True):
         if "regions" in criterion.needs:
-            # Two inputs of one region might differ in their context, which is no slope.
+            # Two tests might differ in the model's other inputs too, which would distort a slope.
             require_one_input(model.source, f"the criterion {choice.name}")
             learned = {key: v for key, v in learned.items() if not key.startswith("regions")}
             learned |= describe_regions(regions())

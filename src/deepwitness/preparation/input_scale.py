@@ -1,6 +1,7 @@
 """The scale on which an exported model takes its input, where the user gives no --mean or --std.
 
 Radii, ranges and stored tests stay on the scale of the data. Only the model gets another.
+A model is *blind* if it hardly responds to pixels from 0 to 1, but does to *raw* ones up to 255.
 """
 
 from contextlib import suppress
@@ -36,8 +37,7 @@ _GIVE_REAL_NUMBERS = (
 def with_input_scale(
     options: SetupOptions, source: Source, data: Dataset
 ) -> tuple[SetupOptions, Dataset]:
-    """Return options that bring the data to the range of a quantised input, and the data with a
-    note on that."""
+    """Return options that scale the data to a quantised input's range, and the data with a note."""
     quantised = source.input_range
     if quantised is None or source.processor is not None or _is_normalised(options):
         return options, data
@@ -54,7 +54,7 @@ def with_input_scale(
     elif data.divisor == 1 and len(data.shape) == 1:
         return options, data  # A table of whole numbers, whose range the user has given.
     else:
-        raise _unknown_scale(source.name, quantised, data)
+        raise _unknown_scale_error(source.name, quantised, data)
     note = f"The model takes {quantised}, so {how}."
     return replace(options, mean=mean, std=std), replace(data, notes=[*data.notes, note])
 
@@ -92,12 +92,12 @@ def better_input_scale(options: SetupOptions, setup: Setup) -> tuple[SetupOption
             # A model that takes raw pixels less their mean also does better on raw ones.
             centred = _correct_on_raw_pixels(model, batch, labels, less=WHITE / 2)
             if centred.sum() > on_raw.sum() + 1:  # One more is well within chance.
-                raise _needs_mean(setup, correct, on_raw, centred)
+                raise _needs_mean_error(setup, correct, on_raw, centred)
             note = "The model is clearly more accurate on pixels from 0 to 255, and so gets those."
             return replace(options, std=1 / WHITE), note
     if blind is None:
         return None
-    finding, remedy = _too_dark(setup, blind)
+    finding, remedy = _blindness_message(setup, blind)
     if blind.is_certain and data.divisor == WHITE:  # Floats are on a scale that the user chose.
         raise InputError(f"{finding}\n{remedy}")
     return options, f"Warning: {finding} {remedy}"
@@ -128,7 +128,7 @@ def _correct_on_raw_pixels(
     return np.zeros(len(batch), dtype=bool)
 
 
-def _too_dark(setup: Setup, blind: Blindness) -> tuple[str, str]:
+def _blindness_message(setup: Setup, blind: Blindness) -> tuple[str, str]:
     """Return the finding and the remedy for a model that hardly responds to the data."""
     finding = (
         f"{setup.model.source.name} hardly tells the inputs of {setup.data.name} from a black "
@@ -142,7 +142,7 @@ def _too_dark(setup: Setup, blind: Blindness) -> tuple[str, str]:
     return finding, remedy
 
 
-def _needs_mean(setup: Setup, correct: Array, on_raw: Array, centred: Array) -> InputError:
+def _needs_mean_error(setup: Setup, correct: Array, on_raw: Array, centred: Array) -> InputError:
     return InputError(
         f"{setup.model.source.name} takes pixels from 0 to 255, perhaps less their mean. Of "
         f"{len(correct)} inputs it gets {correct.sum()} right on 0..1, {on_raw.sum()} on 0..255 "
@@ -151,7 +151,7 @@ def _needs_mean(setup: Setup, correct: Array, on_raw: Array, centred: Array) -> 
     )
 
 
-def _unknown_scale(name: str, quantised: QuantisedRange, data: Dataset) -> InputError:
+def _unknown_scale_error(name: str, quantised: QuantisedRange, data: Dataset) -> InputError:
     mean, std = pixel_normalisation((quantised.low, quantised.high), WHITE / data.divisor)
     return InputError(
         f"{name} takes {quantised}, which does not show how the 8-bit values of {data.name} are "

@@ -1,4 +1,8 @@
-"""Loading the model and the data as the options say, and fitting them to each other."""
+"""Loading the model and the data as the options say, and fitting them to each other.
+
+A `Source` is the user's model as it was opened. A `Setup` is the loaded model with its data and
+labels, once they have passed the set-up check.
+"""
 
 import os
 from collections.abc import Callable
@@ -127,6 +131,7 @@ def _check_learned_alike(suite: Suite, setup: Setup) -> None:
 
 
 def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Setup:
+    """Open the model and read the data. Image files may be tried as both grey and colour."""
     source = _open(options)
     declares_types = all(entry.dtype is not None for entry in source.inputs)
     if options.input is not None or len(source.inputs) == 1 or declares_types:
@@ -205,7 +210,8 @@ def _fit(options: SetupOptions, source: Source, data: Dataset) -> Setup:
     options, data = input_scale.with_input_scale(options, source, data)
     setup = _checked(options, source, data)
     if better := input_scale.better_input_scale(options, setup):
-        options, data = better[0], replace(data, notes=[*data.notes, better[1]])
+        options, note = better
+        data = replace(data, notes=[*data.notes, note])
         setup = _checked(options, source, data)
     if setup.labels is not None and len(data.shape) == 3:
         rows = evenly_spaced(len(data), pictures.MOST_COMPARED)
@@ -260,7 +266,7 @@ def _classes_file(classes: Any) -> Path | None:
 def _load(
     options: SetupOptions, source: Source, shape: Shape | None, samples: Batch | None
 ) -> LoadedModel:
-    neurons = options.neurons
+    """Load the model for inputs of this shape, on its device and with the chosen neurons."""
     model = load_model(
         source,
         shape,
@@ -273,14 +279,14 @@ def _load(
     )
     device = Device(options.device)
     if options.scheduler is None:
-        device.place  # noqa: B018  A missing one is refused now.
+        device.place  # noqa: B018  Reading this refuses a missing device early.
     else:
-        device.place = torch.device("cpu")  # It is the workers that need it.
-    return replace(model, device=device).counting(parse_names(options.layers), neurons)
+        device.place = torch.device("cpu")  # Only the workers need the chosen device.
+    return replace(model, device=device).counting(parse_names(options.layers), options.neurons)
 
 
 def _resumed_model(options: SetupOptions) -> dict[str, Any] | None:
-    """Return a resumed suite's description of its model, whose view and neurons it must keep."""
+    """Return a resumed suite's record of its model, so that it is loaded in the same way again."""
     if (folder := resumed_folder(options)) is None:
         return None
     with Suite(folder) as suite:

@@ -12,7 +12,7 @@ from deepwitness.preparation.pictures import answers_for
 from deepwitness.preparation.sign_test import clearly_better
 
 MOST_INPUTS = 64
-"""How many inputs the model is run on to tell the orders apart."""
+"""How many inputs the model is run on to choose among the orders."""
 
 
 def trained_order(model: LoadedModel, data: Dataset) -> list[str]:
@@ -25,7 +25,8 @@ def trained_order(model: LoadedModel, data: Dataset) -> list[str]:
     labels = data.labels
     if labels is None or not model.task.has_classes or not are_numbered_names(model.class_names):
         return []
-    orders = labels.usual_orders(None if model.link == LABELS else model.classes)
+    gives_only_labels = model.link == LABELS
+    orders = labels.usual_orders(None if gives_only_labels else model.classes)
     if len(orders) < 2:
         return []
     indices = np.stack([labels.indices_in(order) for order in orders])
@@ -34,7 +35,7 @@ def trained_order(model: LoadedModel, data: Dataset) -> list[str]:
         return []
     rows = disputed[evenly_spaced(len(disputed), MOST_INPUTS)]
     answers = answers_for(model, data.model_rows(rows))
-    if model.link == LABELS and model.class_names:
+    if gives_only_labels and model.class_names:
         return []  # The model has answered with names, which need no order.
     correct = indices[:, rows] == answers
     best = int(correct.sum(1).argmax())

@@ -1,4 +1,8 @@
-"""Settling which of the data's named arrays a model takes, and which of them a search varies."""
+"""Settling which of the data's named arrays a model takes, and which of them a search varies.
+
+The model's other inputs are the *context*, which stays as it is for each seed. A `Source` is the
+user's model as it was opened.
+"""
 
 from deepwitness.core.errors import InputError
 from deepwitness.data.named_inputs import LABEL_KEYS, ArrayTypes, InputNames

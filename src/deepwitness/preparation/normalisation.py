@@ -1,6 +1,8 @@
 """Choosing a model's normalisation and order of colours, from the options and its configuration.
 
 The options win. A model whose image processor is its first layer gets no other normalisation.
+A `Source` is the user's model as it was opened. Its `processor` describes what its image processor
+does, and its `configuration` is set if deepwitness has to apply that, and not the model itself.
 """
 
 from collections.abc import Mapping
@@ -18,6 +20,7 @@ from deepwitness.models.source import Source
 from deepwitness.options.commands import SetupOptions
 
 _SWAPPED = [2, 1, 0]
+"""A processor with these channels turns RGB into BGR."""
 _GIVE_VALUES = "--mean and --std, where --mean 0 --std 1 gives the model the values as they are."
 
 
@@ -32,7 +35,7 @@ def with_normalisation(
     processor = source.processor
     if processor is None or len(data.shape) < 2 or data.medium:
         return options, notes
-    # Written out, these are told from the defaults, which leave the processor's values.
+    # A value per channel overrides the processor, while the defaults 0 and 1 leave it in force.
     count = len(processor.channels)
     switched_off = replace(options, mean=[0.0] * count, std=[1.0] * count)
     if is_given:
@@ -67,7 +70,7 @@ def require_usable_configuration(source: Source) -> None:
 
 
 def _white(data: Dataset) -> int | None:
-    """Return 1 or 255 if the data's range is that of pixels up to that value."""
+    """Return the value of white, 1 or 255, or None if the data's range is not that of pixels."""
     if data.range is None or np.min(data.range[0]) < 0:
         return None
     return next((white for white in (1, 255) if np.max(data.range[1]) == white), None)

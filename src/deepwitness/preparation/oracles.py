@@ -1,4 +1,7 @@
-"""Building the oracle of a run from the options, and building it again from a suite."""
+"""Building the oracle of a run from the options, and building it again from a suite.
+
+An *oracle* is the rule by which a test fails. By default, that is a change from its seed's label.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -30,8 +33,10 @@ ORACLES_USING = {"against": ("differential", "ensemble"), "holds": ("property", 
 
 
 def choose_oracle(text: str, against: Any, holds: Any, relations: bool) -> Choice[Oracle]:
-    """Return the oracle. The default gives way to the one that `--against`, `--holds` or relations
-    call for."""
+    """Return the oracle that `text` names.
+
+    The default gives way to the one that `--against`, `--holds` or `--relations` calls for.
+    """
     is_set = {"against": bool(user_objects.several(against)), "holds": holds is not None}
     if text == DEFAULT and is_set["against"]:
         text = "differential"

@@ -1,4 +1,7 @@
-"""The size, channels and layout in which a model takes pictures."""
+"""The size, channels and layout in which a model takes pictures.
+
+A `Source` is the user's model as it was opened. In the shape that it declares, a free axis is None.
+"""
 
 from dataclasses import replace
 from math import isqrt
@@ -39,6 +42,7 @@ def picture_target(
     sides = [length for length in source.shape or () if length != 1]
     channels = None
     if len(sides) == 3:
+        # The channels are at the end that is short enough for them, or else at a free one.
         ends = [end for end in (0, 2) if (sides[end] or MAX_CHANNELS + 1) <= MAX_CHANNELS]
         ends = ends or [end for end in (0, 2) if sides[end] is None]
         channels = sides.pop(ends[0]) if ends else None
@@ -84,11 +88,12 @@ def better_axis_order(
             continue
         other_steps = replace(steps, order=reading.order, model_shape=reading.model_shape)
         rival = replace(model, preprocessing=other_steps)
-        batch = source.batch
+        batch_limit = source.batch
         try:
             correct = correct_answers(rival, inputs, labels)
         except InputError:
-            source.batch = batch  # A source takes a failure as a sign that it needs single inputs.
+            # A source takes a failure as a sign that it needs single inputs, so that is undone.
+            source.batch = batch_limit
             continue
         if clearly_better(correct, correct_answers(model, inputs, labels)):
             return reading.order
@@ -98,7 +103,7 @@ def better_axis_order(
 def channels_last(model: LoadedModel, from_files: bool) -> bool | None:
     """Return whether the data's channels come last, if both ends of its shape could be channels.
 
-    Return None for any other shape, and where nothing tells.
+    Return None for any other shape, and where there is no evidence.
     """
     steps = model.preprocessing
     shape = steps.data_shape

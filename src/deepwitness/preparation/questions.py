@@ -1,4 +1,8 @@
-"""Turning the options of `verify` into the question that they ask."""
+"""Turning the options of `verify` into the question that they ask.
+
+Each `--mode` is one kind of question. Its *domain* is the box of inputs that it is about. A
+property file lists *unsafe sets*: boxes of inputs, each with outputs that must not occur there.
+"""
 
 import os
 from functools import partial
@@ -38,6 +42,7 @@ from deepwitness.verification.vnnlib import Stated, read_vnnlib
 DOMAIN = "DATA", "--property", "--range", "--limits"
 """The options that can each say which inputs a question is about."""
 NEEDS = {LOCAL: ("DATA", "--eps"), "global": ("--eps", "--tolerance"), "safe-regions": ("DATA",)}
+"""The options that a mode requires."""
 TAKES = {
     LOCAL: ("--range", "--limits", "--tolerance"),
     "property": ("--property", "--result"),
@@ -46,6 +51,7 @@ TAKES = {
     "safe-regions": ("--range", "--limits", "--target"),
     "probability": DOMAIN,
 }
+"""The further options that a mode accepts."""
 
 
 def choose_mode(options: VerifyOptions) -> str:

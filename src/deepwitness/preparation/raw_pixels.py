@@ -22,6 +22,7 @@ from deepwitness.preparation.sign_test import clearly_better
 EXPORTED_KINDS = ("keras", "onnx", "tflite")
 """These files come without the code that prepared their inputs, and many take raw pixels."""
 MOST_PROBED = 8
+"""The model's response is measured on up to this many pictures."""
 FAINT_RESPONSE, CLEAR_RESPONSE = 1.0, 3.0
 """Pictures move a trained model's logits by more than the second of these. At 1/255 of their
 brightness they move them by less than the first."""
@@ -30,13 +31,14 @@ UNTRAINED_SPREAD = 1.5
 
 
 class Blindness(NamedTuple):
-    """A model hardly tells some pictures from black, until they are 255 times as bright."""
+    """Evidence that a model hardly responds to pictures until they are 255 times as bright."""
 
     response: float
     """By how much the median picture moves the logits from those of a black one."""
     raw_response: float
+    """The same for pixels from 0 to 255."""
     is_certain: bool
-    """Whether it is known to be trained. An untrained network responds faintly too."""
+    """Whether the model is clearly trained. An untrained network responds faintly too."""
 
 
 def leaves_scale_open(source: Source) -> bool:

@@ -1,4 +1,8 @@
-"""From the options to the region: which inputs are allowed around each seed."""
+"""From the options to the region: which inputs are allowed around each seed.
+
+A region is a norm ball (`--eps`), the edits of a text, a ball around a latent code (`--latent`), or
+the results of *relations*: transformations such as rotation, which should keep the label.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -111,6 +115,10 @@ def read_relations(value: Any) -> Relations:
 def setting_for(
     model: LoadedModel, region: Region, oracle: Oracle, criteria: Sequence[Criterion]
 ) -> Setting:
-    """Return what generators work on. Its model takes the region's points, not always inputs."""
+    """Return what test generators work on.
+
+    In a rendered region they search among parameters, such as angles. The model is then wrapped so
+    that it takes those parameters, and renders the inputs itself.
+    """
     model_of_points = RenderedModel(model, region) if isinstance(region, RenderedRegion) else model
     return Setting(model_of_points, region, oracle, criteria)

@@ -1,5 +1,9 @@
-"""Building regions of transformations and of latent codes, from the options or again from a
-suite."""
+"""Building regions of transformations and of latent codes, from the options or from a suite.
+
+A *renderer* makes an input from a seed and from *amounts*, such as an angle. A *point* of a region
+holds its seed's index, that seed's latent code if it has one, and the amounts. A *relation* is a
+transformation that should keep the label.
+"""
 
 import math
 from collections.abc import Sequence
@@ -59,13 +63,12 @@ def related_region(
             raise InputError(f"the limit of {name} must be {rule}, but it is {limit:g}.")
     relations = Relations(built_in, _load_relations(functions), layout, (valid.low, valid.high))
     region = RenderedRegion(valid, relations, torch.zeros(len(data), 0))
-    # This also shows a fault in the user's function before any work starts.
     farthest = region.box(np.arange(min(PROBES, len(data)))).upper
     notes = _check_user_relations(region) if relations.own else []
-    if torch.equal(
-        relations(*_renderer_arguments(region, farthest)),
-        relations(*_renderer_arguments(region, farthest)),
-    ):
+    # Two equal calls give different results only if a relation is random. They also show a fault
+    # in the user's function before any work starts.
+    once, again = (relations(*_renderer_arguments(region, farthest)) for _ in range(2))
+    if torch.equal(once, again):
         return region, notes
     note = (
         "A relation is random, so the run does not repeat, and replay cannot make its tests anew."
@@ -79,8 +82,7 @@ def _renderer_arguments(region: RenderedRegion, points: Tensor) -> tuple[Tensor,
 
 
 def _check_user_relations(region: RenderedRegion) -> list[str]:
-    """Return a warning if the user's relations leave the valid range, when applied in full or in
-    part."""
+    """Return a warning if the user's relations leave the valid range, in full or in part."""
     seeds = np.arange(min(PROBES, len(region.codes))).repeat(len(SHARES))
     box = region.box(seeds)
     shares = torch.tensor(SHARES).repeat(len(seeds) // len(SHARES))[:, None]
@@ -98,8 +100,10 @@ def _check_user_relations(region: RenderedRegion) -> list[str]:
 
 
 def latent_region(data: Dataset, radius: float, decoder: Any, filters: Filters) -> RenderedRegion:
-    """Return the region around each seed's latent code, in the user's decoder or a learned
-    autoencoder."""
+    """Return the region around each seed's latent code.
+
+    Without a `decoder` of the user's, an autoencoder is learned from the training data.
+    """
     valid = _whole_range(data)
     if decoder is not None:
         function = user_objects.user_function(decoder, "--decoder", factory=True)
@@ -117,8 +121,10 @@ def latent_region(data: Dataset, radius: float, decoder: Any, filters: Filters) 
 def stored_renderers(
     suite: Suite, relations: Any, decoder: Any, trust: bool
 ) -> dict[int, Renderer]:
-    """Rebuild the renderer of each of a suite's regions. `relations` and `decoder` stand in for the
-    code that the suite names."""
+    """Rebuild the renderer of each of a suite's regions.
+
+    `relations` and `decoder` stand in for the code that the suite names.
+    """
     renderers: dict[int, Renderer] = {}
     layout = image_layout(tuple(suite.data["shape"]))
     for region_id, stored in suite.regions.items():

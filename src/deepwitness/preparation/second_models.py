@@ -2,6 +2,8 @@
 
 The inputs are the first model's: resized for it, but not yet normalised. The second model may
 normalise them itself, need the first one's normalisation, or have an image processor of its own.
+Where that is not declared, each likely normalisation is tried, and the one is kept with which the
+two models agree best. *Raw* pixels run from 0 to 255.
 """
 
 from collections.abc import Iterable, Mapping
@@ -33,6 +35,7 @@ from deepwitness.preparation.sign_test import clearly_better
 from deepwitness.tasks.classification import is_near_chance
 
 NONE: Normalisation = [0.0], [1.0]
+"""This mean and standard deviation leave the inputs as they are."""
 TO_EIGHT_BITS: Normalisation = [0.0], [1 / 255]
 """Gives a model with an integer input its whole numbers back, from pixels in 0..1."""
 FEWEST_FOR_CHANCE = 5
@@ -108,10 +111,10 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
         source.axis_order = order
         model = load_with(source, first, likeliest)
     for normalisation in others:
-        if _repeats(model, first):
+        if _has_same_scores(model, first):
             break
         rival = load_with(source, first, normalisation)
-        if _repeats(rival, first) or _agrees_better(rival, model, first):
+        if _has_same_scores(rival, first) or _agrees_better(rival, model, first):
             model = rival
     if leaves_scale_open(source) and (pixel_scale := _better_pixel_scale(model, first)):
         model = load_with(source, first, pixel_scale)
@@ -142,7 +145,7 @@ def accuracy_notes(model: LoadedModel, answers: Array, expected: Array) -> list[
     if steps.normalises:
         mean, std = (",".join(f"{v:.4g}" for v in values) for values in (steps.mean, steps.std))
         notes.append(f"The inputs of {name} are normalised with mean {mean} and std {std}.")
-    if _guesses(model, correct, len(answers)):
+    if _is_guessing(model, correct, len(answers)):
         notes.append(
             f"Warning: the accuracy of {name} is near chance. Check that it takes inputs on the "
             "same scale as the first model, and has its classes in the same order."
@@ -217,7 +220,7 @@ def _fitting_quantisation(
 
 def _better_pixel_scale(model: LoadedModel, first: FirstModel) -> Normalisation | None:
     """Return the normalisation between 0..1 and 0..255, if a float model clearly needs it."""
-    if not (white := first.white) or _repeats(model, first):
+    if not (white := first.white) or _has_same_scores(model, first):
         return None
     other_scale: Normalisation = TO_EIGHT_BITS if white == 1 else ([0.0], [WHITE])
     rival = replace(model, preprocessing=model.preprocessing.normalised(*other_scale))
@@ -227,7 +230,7 @@ def _better_pixel_scale(model: LoadedModel, first: FirstModel) -> Normalisation 
         )
         gets_unit_range = white == 1 and not model.preprocessing.normalises
         blind = blindness(model, first.batch) if gets_unit_range else None
-        if _repeats(rival, first) or shows_better_scale(rival_agrees, agrees, blind):
+        if _has_same_scores(rival, first) or shows_better_scale(rival_agrees, agrees, blind):
             return other_scale
     return None
 
@@ -244,13 +247,13 @@ def _is_among(normalisation: Normalisation, others: Iterable[Normalisation]) -> 
     return any(ours.shape == each.shape and np.allclose(ours, each) for each in theirs)
 
 
-def _repeats(model: LoadedModel, first: FirstModel) -> bool:
+def _has_same_scores(model: LoadedModel, first: FirstModel) -> bool:
     """Return whether the model has the first one's scores."""
     return _distance(model, first) < 1e-3
 
 
 def _distance(model: LoadedModel, first: FirstModel) -> float:
-    """Return how far the two models' scores differ on a suite's probes, relative to their size."""
+    """Return how far the two models' scores differ on fixed inputs, relative to their size."""
     scores = np.array(model.describe()["probe"])
     first_scores = np.array(first.described.get("probe", []))
     if scores.shape != first_scores.shape or not first_scores.any():
@@ -271,11 +274,11 @@ def _agrees_better(rival: LoadedModel, model: LoadedModel, first: FirstModel) ->
 
 
 def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None:
-    """Refuse a model that an image processor's work does not seem to suit."""
+    """Refuse a second model that seems to need other inputs than an image processor gives it."""
     name, its_processor, processor = model.source.name, model.source.processor, first.processor
     if its_processor is None and processor is not None:
         cause = f"with the normalisation of {first.described['name']} and without it"
-        if processor["channels"] != [0, 1, 2] and not _repeats(model, first):
+        if processor["channels"] != [0, 1, 2] and not _has_same_scores(model, first):
             raise InputError(
                 f"the image processor of {first.described['name']} swaps the colour channels, and "
                 f"it is not known whether {name} expects that.\n{_WRAP_IT}"
@@ -287,7 +290,7 @@ def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None
     else:
         return
     agreed = int(correct_answers(model, first.batch, first.answers).sum())
-    if _guesses(model, agreed, len(first.inputs)):
+    if _is_guessing(model, agreed, len(first.inputs)):
         raise InputError(
             f"{name} agrees with the first model on only {agreed} of {len(first.inputs)} clean "
             f"inputs, {cause}. It seems to need another size, --mean or --std.\n{_WRAP_IT}"
@@ -300,7 +303,7 @@ def _refuse_unequal_scales(model: LoadedModel, first: FirstModel) -> None:
     if model.source.input_range is None or first.normalisation != NONE or not steps.normalises:
         return
     agreed = int(correct_answers(model, first.batch, first.answers).sum())
-    if 2 * agreed < len(first.inputs) >= FEWEST_FOR_CHANCE:
+    if len(first.inputs) >= FEWEST_FOR_CHANCE and 2 * agreed < len(first.inputs):
         raise InputError(
             f"{model.source.name} takes {model.source.input_range}, and agrees with {name} on only "
             f"{agreed} of {len(first.inputs)} clean inputs.\nIf {name} takes that scale too, test "
@@ -308,8 +311,8 @@ def _refuse_unequal_scales(model: LoadedModel, first: FirstModel) -> None:
         )
 
 
-def _guesses(model: LoadedModel, correct: int, inputs: int) -> bool:
-    """Return whether so few correct answers are about what guessing would give."""
+def _is_guessing(model: LoadedModel, correct: int, inputs: int) -> bool:
+    """Return whether this many correct answers are about what guessing would give."""
     if not model.task.has_classes or inputs < FEWEST_FOR_CHANCE:
         return False
     return is_near_chance(correct / inputs, model.classes)

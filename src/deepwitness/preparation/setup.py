@@ -1,4 +1,8 @@
-"""The set-up check, which makes sure that a model and its data fit before any work starts."""
+"""The set-up check, which makes sure that a model and its data fit before any work starts.
+
+A model's `link` is the softmax or sigmoid that it ends in, or `LABELS` if it gives no scores. The
+*original* is the user's model itself, and not deepwitness's import of it.
+"""
 
 import zlib
 from collections.abc import Sequence
@@ -37,8 +41,7 @@ class Setup:
     """The suite of an earlier run, if that stands in for the training data."""
 
     def expected(self, predictions: Array, start: int = 0) -> Array:
-        """Return the labels of the inputs from `start` on. Without labels, return the
-        predictions."""
+        """Return the labels of the inputs from `start` on, or without labels, the predictions."""
         if self.labels is None:
             return predictions.copy()
         return self.labels[start : start + len(predictions)]
@@ -113,8 +116,10 @@ class Setup:
         return self.model.task.accuracy_notes(predictions, labels, self.model.classes, remedy)
 
     def checksum(self, start: int, stop: int, before: Sequence[int] = ()) -> list[int]:
-        """Return checksums of these rows' raw inputs, labels and context, continuing those
-        `before`."""
+        """Return checksums of these rows: of the inputs, the labels, and each further model input.
+
+        `before` holds the checksums of the earlier rows, which these continue.
+        """
         others = [np.zeros(0) if self.labels is None else self.labels, *self.data.context.values()]
         inputs, *earlier = before or [0] * (1 + len(others))
         for first in range(start, stop, self.model.batch_size):
@@ -165,7 +170,7 @@ def check(
         count = _learn_classes(
             model, data.model_batch(0, sample_count(data.shape)), data.labels.names
         )
-    labels, names, more = data.labels.class_indices(count, model.class_names, bool(classes))
+    labels, names, label_notes = data.labels.class_indices(count, model.class_names, bool(classes))
     if count is not None and labels.max() >= count:
         row = int(labels.argmax())
         raise InputError(
@@ -174,7 +179,9 @@ def check(
             "for a regression pass --tolerance."
         )
     outputs = model.outputs if count else max(model.outputs, int(labels.max()) + 1, len(names))
-    return Setup(replace(model, class_names=names, outputs=outputs), data, labels, notes + more)
+    return Setup(
+        replace(model, class_names=names, outputs=outputs), data, labels, notes + label_notes
+    )
 
 
 def model_notes(model: LoadedModel) -> list[str]:
@@ -228,7 +235,7 @@ def _gradient_notes(model: LoadedModel, probes: Batch) -> list[str]:
 def _learn_classes(model: LoadedModel, samples: Batch, labels: Sequence[str]) -> int | None:
     """Add the data's labels to the classes of a model without scores.
 
-    Return its number of classes if its answers show more than the data has.
+    Return its number of classes if it answers with an index beyond the data's labels, or else None.
     """
     answers = model.source.run(model.preprocessing(samples.inputs.numpy()), samples.context)
     if answers.dtype.kind in "fiub":

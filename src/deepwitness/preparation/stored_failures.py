@@ -1,4 +1,8 @@
-"""Reading stored failures as training data. None may come from an input that is held out."""
+"""Reading stored failures as training data. None may come from an input that is held out.
+
+*Held-out* inputs are those on which the trained model is evaluated. They are recognised by their
+digests. A failure's `wanted` is the answer that would have been correct.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -21,13 +25,13 @@ BATCH = 256
 
 
 def digests(data: Dataset) -> Iterator[bytes]:
-    """Yield the SHA-256 of each input with its context."""
+    """Yield the SHA-256 of each input, together with the model's further inputs in its row."""
     for start in range(0, len(data), BATCH):
         yield from _digests(data.model_batch(start, start + BATCH))
 
 
 def _digests(batch: Batch) -> list[bytes]:
-    # Two files may hold the same context in different types.
+    # Two files may hold the same further inputs in different types.
     context = [batch.context[name].double() for name in sorted(batch.context)]
     rows = zip(*(tensor.numpy() for tensor in (batch.inputs, *context)), strict=True)
     return [hashlib.sha256(b"".join(part.tobytes() for part in row)).digest() for row in rows]
@@ -70,9 +74,12 @@ def gather(
     for location in suites if wanted else ():
         with Suite(location) as suite:
             failures = suite.failures
-            fair = [c for c in failures if _digests(suite.batch([c.seed]))[0] not in held_out]
-            leaks += len(failures) - len(fair)
-            drawn = [fair[index] for index in rng.permutation(len(fair))[: wanted - len(targets)]]
+            usable = [
+                case for case in failures if _digests(suite.batch([case.seed]))[0] not in held_out
+            ]
+            leaks += len(failures) - len(usable)
+            chosen = rng.permutation(len(usable))[: wanted - len(targets)]
+            drawn = [usable[index] for index in chosen]
             if drawn:
                 inputs.append(suite.batch([case.id for case in drawn]))
             targets += [case.wanted for case in drawn]

@@ -1,4 +1,4 @@
-"""Choosing the labels that a targeted attack is to bring about."""
+"""Choosing the labels that a targeted attack aims for."""
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ RANDOM, LEAST_LIKELY = "random", "least-likely"
 
 
 def aims_for(target: str, setup: Setup, labels: Array, rng: np.random.Generator) -> Array:
-    """Return the label that each seed is to be driven to. `target` is a class's name or index, or a
-    rule."""
+    """Return the label that each seed is to be driven to.
+
+    `target` is a class's name or index, `random` or `least-likely`. A class of such a name wins.
+    """
     model = setup.model
     if not model.task.has_classes:
         raise InputError("--target is a class, and a regression has none.\nLeave it out.")
@@ -31,8 +33,7 @@ def aims_for(target: str, setup: Setup, labels: Array, rng: np.random.Generator)
 
 
 def class_named(target: str, model: LoadedModel, *others: str) -> int:
-    """Return the index of a class, given its name or index. An error lists the `others` among the
-    choices."""
+    """Return a class's index, given its name or index. An error also offers the `others`."""
     if (index := places([target], model.class_names)[0]) is not None:
         return index
     if not target.isdecimal() or int(target) >= model.classes:

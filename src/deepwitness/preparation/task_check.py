@@ -2,6 +2,9 @@
 
 The highest output of a multi-label head, a per-pixel map, a list of top-k values or a regression
 hardly ever changes. Read as a classifier, such a model would seem perfectly robust.
+
+A model's `link` is the softmax or sigmoid that it ends in, or `LABELS` if it gives no scores. A
+*doubt* is the reason, in words, why it may not be a classifier.
 """
 
 from contextlib import suppress
@@ -40,6 +43,7 @@ class UnclearTaskError(InputError):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickling would call `__init__` with the message alone, so it becomes an `InputError`.
         return InputError, self.args
 
 
@@ -140,8 +144,7 @@ def _doubt_from_outputs(model: LoadedModel, data: Dataset) -> str | None:
 
 
 def _doubt_about_one_output(model: LoadedModel, values: Array) -> str | None:
-    """Return why one output may be a quantity. A logit has a moderate size, and takes both
-    signs."""
+    """Return why one output may be a quantity. A logit is of moderate size, and has both signs."""
     if model.link == "sigmoid" or model.class_names or model.source.declared_task == "multilabel":
         return None  # A multi-label head with one output is a binary classifier.
     usual_size = np.median(np.abs(values))
@@ -164,8 +167,7 @@ def _outputs(model: LoadedModel, inputs: Batch) -> Array:
 
 
 def _are_sorted(outputs: Array) -> bool:
-    """Return whether every row descends, although neighbouring columns vary enough to change
-    places."""
+    """Return whether every row descends, although its columns vary enough to change places."""
     if len(outputs) < PROBES or outputs.shape[1] < 3:
         return False
     earlier, later = outputs[:, :-1], outputs[:, 1:]
@@ -179,8 +181,7 @@ def _have_unit_length(outputs: Array) -> bool:
 
 
 def _add_up_to_one(outputs: Array) -> bool:
-    """Return whether each row is a distribution. The tolerance leaves room for a quantised
-    softmax."""
+    """Return whether each row is a distribution, with room for a quantised softmax's rounding."""
     return bool(outputs.min() >= 0 and np.allclose(outputs.sum(1), 1, atol=0.05))
 
 

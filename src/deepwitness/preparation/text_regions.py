@@ -1,4 +1,8 @@
-"""Building the region of edits around texts, from the options."""
+"""Building the region of edits around texts, from the options.
+
+A test may differ from its seed by a limited number of edits: typos or synonyms in prose, and
+renaming or dead code in Python.
+"""
 
 import math
 from dataclasses import replace
@@ -26,7 +30,8 @@ def edited_region(
 ) -> tuple[EditRegion, list[str]]:
     """Return the region, and notes on it. Without `edits`, they are chosen to suit the texts."""
     data, source, notes = setup.data, setup.model.source, []
-    texts = decode((seeds := data.batch()).numpy())
+    seeds = data.batch()
+    texts = decode(seeds.numpy())
     require_audio_for_decibels(radius, data)
     if not radius.relative and radius.amount % 1:
         raise InputError(
@@ -44,7 +49,8 @@ def edited_region(
     synonyms = {}
     if SYNONYMS in edits:
         words = (word[0].lower() for text in texts for word in changeable(text))
-        synonyms = vectors.synonyms_of(words, name := str(embeddings or vectors.DEFAULT), trust)
+        name = str(embeddings or vectors.DEFAULT)
+        synonyms = vectors.synonyms_of(words, name, trust)
         notes.append(f"Synonyms are near words in {name} that WordNet gives the same meaning.")
     editor = Editor(sorted(set(edits)), radius.amount, radius.relative, synonyms)
     counts = np.array([len(editor.places(text)) for text in texts])
@@ -55,9 +61,8 @@ def edited_region(
     if stuck := int((counts == 0).sum()):
         notes.append(f"Warning: {stuck:,} of the texts have nothing that these edits could change.")
     valid = Ball(seeds, math.inf, np.array(0), np.array(LAST_CHARACTER))
-    return EditRegion(
-        valid, replace(editor, width=int(counts.max())), torch.zeros(len(texts), 0)
-    ), notes
+    editor = replace(editor, width=int(counts.max()))
+    return EditRegion(valid, editor, torch.zeros(len(texts), 0)), notes
 
 
 def _defines_something(text: str) -> bool:
@@ -71,6 +76,7 @@ def _defines_something(text: str) -> bool:
 
 
 def _check(edits: list[str], embeddings: Any, texts: list[str], data: Dataset) -> None:
+    """Refuse edits that are unknown, or that do not suit each other or the texts."""
     for name in edits:
         if name not in OF_WORDS + OF_PYTHON:
             raise unknown_name("edit", name, OF_WORDS + OF_PYTHON)

@@ -1,4 +1,7 @@
-"""One pass over the training data, for all that the chosen criteria need of it."""
+"""Collecting the statistics that coverage criteria need, in one pass over the training data.
+
+A `Trace` holds the values that one batch of inputs produced in the model.
+"""
 
 from collections.abc import Collection
 
@@ -14,14 +17,15 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.batches import streaming
 
 MOST_TRACE_VALUES = 2**27
+"""This limits the activations that are kept of one layer, to 512 MiB."""
 
 
 def learn(model: LoadedModel, train: Dataset, keys: Collection[str]) -> Learned:
     """Run the training data through the model, and return the arrays that `keys` names.
 
-    `extremes/u/LAYER` and `extremes/v/LAYER` are each neuron's lowest and highest value before and
-    after its activation, shape (2, neurons). `traces/LAYER` holds the activations of every input,
-    and comes with their predicted `classes`.
+    `extremes/u/LAYER` and `extremes/v/LAYER` are each neuron's lowest and highest value before (u)
+    and after (v) its activation, shape (2, neurons). `traces/LAYER` holds the activations of every
+    input, and comes with their predicted `classes`.
     """
     layer_indices = {layer.name: index for index, layer in enumerate(model.layers)}
     extremes: dict[str, tuple[int, bool]] = {}

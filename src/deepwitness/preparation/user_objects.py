@@ -58,8 +58,10 @@ def other_models(
     trust: bool,
     stored: Sequence[dict[str, Any]] = (),
 ) -> list[LoadedModel]:
-    """Load the models of `--against`. Those that a suite has `stored` are set up as they were
-    then."""
+    """Load the models of `--against`, for inputs like the `samples` of `model`.
+
+    Those that a suite has `stored` are set up as they were in its run.
+    """
     first = FirstModel(
         described=model.describe(),
         task=model.task,
@@ -101,8 +103,12 @@ def other_models(
 
 
 def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> LoadedModel:
-    """Set a model up as a suite records. A suite without that record gave all models the same
-    `--mean` and `--std`."""
+    """Set a model up as a suite records it.
+
+    An older suite has no record of the preprocessing, and gave all models the same `--mean` and
+    `--std`.
+    """
+    # `probe` holds the outputs on fixed inputs, by which a suite recognises a model.
     if np.shape(stored["probe"])[1:] == (1,):
         source.keep_label_output()  # The suite compared with its label, and not with its scores.
     if (steps := stored.get("preprocessing")) is None:
@@ -112,14 +118,14 @@ def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> Loa
 
 
 def describe_model(other: LoadedModel) -> dict[str, Any]:
+    """Return what a suite stores about a model of `--against`."""
     described = other.describe()
     keys = "name", "location", "fingerprint", "probe", "preprocessing"
     return {key: described[key] for key in keys}
 
 
 def stored_location(described: dict[str, Any], flag: str, suite: Path, trust: bool) -> str:
-    """Return the location of a model or function that a suite names, if it may be loaded from
-    there."""
+    """Return the location of a model or function that a suite names, if it is safe to load."""
     location = described["location"]
     if location is None:
         raise InputError(

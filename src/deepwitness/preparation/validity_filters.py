@@ -1,4 +1,7 @@
-"""Fitting validity filters to the training data, or loading them from a suite that has done so."""
+"""Fitting validity filters to the training data, or loading them from a suite that has done so.
+
+A *validity filter* says whether a test resembles the training data.
+"""
 
 from pathlib import Path
 
@@ -13,7 +16,8 @@ class Filters:
     """Fits the filters of one run. A filter that serves two purposes is learned only once."""
 
     def __init__(self, setup: Setup, resumed: Path | None) -> None:
-        self._data, self._suites = setup.data, [s for s in (resumed, setup.learned_in) if s]
+        self._data = setup.data
+        self._suites = [location for location in (resumed, setup.learned_in) if location]
         self.learned: Learned = {}
 
     def fit(self, validity_filter: Filter, purpose: str) -> None:
