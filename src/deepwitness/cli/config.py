@@ -67,15 +67,18 @@ def _read_settings(file: Path) -> dict[str, Any]:
 
 
 def _with_paths_from(folder: Path, value: Any, option: Option) -> Any:
-    """Rewrite the paths in a setting, which start at the project's `folder`, to start here."""
+    """Rewrite the paths in a setting, which are relative to `folder`, for the current one."""
     if not isinstance(value, str) or folder == Path.cwd():
         return value
     way_up = Path(os.path.relpath(folder))
     # Unlike `Path.is_file`, this does not raise on a list of names that is too long for a path.
     if option.metavar.endswith("FILE") and os.path.isfile(folder / value):  # noqa: PTH113
         return str(way_up / value)
-    entries = value.split(",")
-    return ",".join(str(way_up / e.strip()) if is_in_file(e.strip()) else e for e in entries)
+    # An entry such as `mine.py:Off` names a method in a file of the user's.
+    return ",".join(
+        str(way_up / entry.strip()) if is_in_file(entry.strip()) else entry
+        for entry in value.split(",")
+    )
 
 
 def _as_if_typed(value: Any, kind: Kind, where: str) -> Any:

@@ -1,4 +1,8 @@
-"""From a parsed command line to the public function, and from its result to an exit code."""
+"""From a parsed command line to the public function, and from its result to an exit code.
+
+A *gate* is a threshold such as `--fail-under`. It is *undecided* if the run ended before it was
+clear whether it is met.
+"""
 
 import json
 import sys
@@ -39,6 +43,7 @@ def execute(name: str, arguments: dict[str, Any], as_json: bool) -> int:
 
 
 def call(name: str, /, **options: Any) -> Any:
+    """Call a command's public function, such as `deepwitness.code.test` for `code test`."""
     return attrgetter(name.replace(" ", "."))(deepwitness)(**options)
 
 

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     format_warning = warnings.formatwarning
 
     def format_safely(*parts: Any, **named: Any) -> str:
-        """Another library's warning may quote a name from the user's files."""
+        """Escape control characters, since a warning may quote a name from the user's files."""
         return printable_lines(format_warning(*parts, **named))
 
     warnings.formatwarning = format_safely
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _came_through_user_code(error: Exception) -> bool:
-    # These import NumPy and PyTorch.
+    # These are imported late, since they load NumPy and PyTorch.
     from deepwitness.core import method_checks
     from deepwitness.core.user_function import MODULE_PREFIX
 
@@ -90,6 +90,7 @@ def _join_lists(words: Sequence[str]) -> list[str]:
 
 
 def _refuse_untranslatable_flags(words: Sequence[str]) -> None:
+    """Refuse the flags of the original DeepConcolic tool that have no counterpart here."""
     known = [*(declared.flag for declared in declarations(DeepConcolicOptions)), "--json"]
     flags = (word.partition("=")[0] for word in words if word.startswith("--"))
     if unknown := [flag for flag in flags if flag not in (*known, "--help")]:

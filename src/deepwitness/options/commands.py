@@ -1,6 +1,7 @@
 """The options of each command that tests a network: the shared groups, and its own.
 
-The docstring of each command's class is its line in `deepwitness --help`.
+The docstring of each command's class is its line in `deepwitness --help`. Each field is one option.
+`pyproject.toml` may set those marked `project`, and a suite stores those marked `recorded`.
 """
 
 from collections.abc import Sequence
@@ -96,7 +97,7 @@ class _OracleOptions(UserObjectOptions):
 class TestOptions(_OracleOptions, TextOptions, SearchOptions):
     """Generate tests that close coverage, and find inputs that fail."""
 
-    __test__ = False
+    __test__ = False  # Otherwise pytest would collect this class, because of its name.
     section = Section.SEARCH
     latent: Annotated[
         float | None,
@@ -167,7 +168,10 @@ class VerifyOptions(SessionOptions):
     ] = None
 
     def accepts_project_default(self, name: str) -> bool:
-        """A project's defaults describe its data, but a property is about the model as it is."""
+        """Return whether a default from `pyproject.toml` applies.
+
+        Those defaults describe the project's data, while a property is about the model as it is.
+        """
         if name in ("budget", "device"):
             return True
         if self.data is None:

@@ -41,6 +41,8 @@ class Section(StrEnum):
 
 @dataclass(frozen=True)
 class Option:
+    """A field's annotation: its placeholder in `--help`, its text and its kind."""
+
     metavar: str
     help: str
     kind: Kind = TEXT

@@ -1,4 +1,7 @@
-"""The options that say how the model is loaded and how the data is read."""
+"""The options that say how the model is loaded and how the data is read.
+
+Each field is one option. With `project=True`, `pyproject.toml` may give it a default.
+"""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -20,7 +23,8 @@ from deepwitness.options.values import (
 )
 
 MODEL_HELP = (
-    "An ONNX, Keras, .pt2, .nnet or .rlv file, file.py:factory, a Hugging Face name, or a URL."
+    "An ONNX, TFLite, Keras, .pt2, .nnet or .rlv file, file.py:factory, a Hugging Face name, "
+    "or a URL."
 )
 DATA_HELP = (
     "An .npz file (with x, and optionally y), an .npy, IDX, CSV or Parquet file, or a folder of "
@@ -50,7 +54,7 @@ class ModelOptions(LoadingOptions):
         str | None,
         Option(
             "NAME",
-            "The model's input that the search varies. By default, its only one of floats.",
+            "The model's input that the search varies. By default, its only float input.",
             project=True,
         ),
     ] = None

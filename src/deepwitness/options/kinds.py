@@ -35,6 +35,8 @@ def integer(least: int = 0) -> Kind:
 
 
 def number(least: float = 0, most: float = math.inf) -> Kind:
+    """Return the kind for a number from `least` to `most`. An integer stays an integer."""
+
     def check(value: Any, flag: str) -> float:
         parsed = parse_number(value, flag, least, most)
         return value if type(value) is int else parsed

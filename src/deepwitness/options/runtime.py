@@ -1,4 +1,8 @@
-"""The options that say where a command runs, where it writes, and when it passes."""
+"""The options that say where a command runs, where it writes, and when it passes.
+
+A *gate* is a threshold that makes the command exit with an error if it is missed. `pyproject.toml`
+may set the options marked `project`, and a suite stores those marked `recorded`.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated

@@ -1,4 +1,8 @@
-"""The options that say what is searched for, where, and for how long."""
+"""The options that say what is searched for, where, and for how long.
+
+Each field is one option. `pyproject.toml` may set those marked `project`, a suite stores those
+marked `recorded`, and `--help` shows the `common` ones first.
+"""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any

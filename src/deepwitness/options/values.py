@@ -46,7 +46,10 @@ def parse_numbers(value: Numbers, flag: str) -> list[float]:
 
 
 def parse_names(value: Names | None) -> list[str]:
-    """Split names at commas. A bare `key=value` is one more parameter of the name before it."""
+    """Split names at commas. A bare `key=value` is one more parameter of the name before it.
+
+    So `nc,a:x=1,y=2` gives `nc` and `a:x=1:y=2`.
+    """
     names: list[str] = []
     for part in ",".join(map(str, flatten(value))).split(","):
         if "=" in part and ":" not in part and names:
