@@ -205,6 +205,7 @@ def test_a_suite_runs_its_file_only_with_trust_and_reports_without_it(
     arguments = small[0], data, "--eps=0.2", "--max-steps=3", "--out=run", f"--{option}"
     assert cli("test", *arguments)[0] == cli("test", *arguments, "--resume")[0] == 0
     result = json.loads(Path(deepwitness.report("run", "before.json").report).read_text())
+    assert "deepwitness replay . --trust" in Path("run/report.html").read_text()
     shutil.move("mine.py", "run")
     forget_loaded_files(monkeypatch)
     code, _, errors = cli("replay", "run")

@@ -97,7 +97,12 @@ def test_a_suite_keeps_the_neurons_that_it_was_made_with(hide, monkeypatch):
     assert old.criteria["nc"].total == 12
     assert deepwitness.replay("old", model=module).passed
     assert deepwitness.cover(module, inputs, out="old", resume=True).criteria == old.criteria
-    assert deepwitness.cover(module, inputs).criteria["nc"].total == 6
+    new = deepwitness.cover(module, inputs)
+    assert new.criteria["nc"].total == 6
+    with pytest.raises(deepwitness.InputError, match="--layers or --neurons"):
+        deepwitness.combine([old.suite, new.suite], model=module)
+    with pytest.raises(deepwitness.InputError, match="found other layers"):
+        deepwitness.cover(module, inputs, train=old.suite)
 
 
 class Encoder(nn.Module):

@@ -106,6 +106,11 @@ def test_unreachable_after_a_complete_exploration_and_replay_proves_it_again():
                 ("int", "'{:.1f}'.format(x)"),
             ]
         ),
+        *(
+            f"import math\ndef f(x: int):\n    try:\n        {text}\n    except OverflowError:\n"
+            "        return 1"
+            for text in ["chr(x)", "x < 0 and math.sqrt(x)"]
+        ),
         "def f(x: int):\n    if isinstance(OSError(x, ''), FileNotFoundError):\n        return 1",
         "def f(x: int):\n    if float(x) != x:\n        return 1",
         "import math\ndef f(x: float):\n    if 0.0 < x < 9.0 and math.sin(x) == 0.123456:\n"

@@ -7,6 +7,7 @@ other values of which there are a few per input are NumPy arrays.
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
@@ -20,6 +21,11 @@ Shape: TypeAlias = tuple[int, ...]
 def to_numpy(tensor: "Tensor") -> Array:
     """Return a tensor's values on the host. On the CPU, the two share their memory."""
     return tensor.detach().cpu().numpy()
+
+
+def narrowest(indices: Array) -> Array:
+    """Return integers from 0 up in the smallest type that holds them all."""
+    return indices.astype(np.min_scalar_type(indices.max(initial=0)))
 
 
 def shape_text(shape: tuple[int | None, ...]) -> str:

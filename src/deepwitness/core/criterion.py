@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.arrays import Array, narrowest, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.errors import InputError
 from deepwitness.core.goals import Goal, Goals
@@ -83,7 +83,7 @@ class Hits:
     def by_row(self) -> dict[int, Array]:
         """Return the indices of each row's hits, for the rows that have any."""
         # NumPy uses a radix sort for 16-bit keys, which is much faster.
-        order = np.argsort(self.rows.astype(np.uint16), kind="stable")
+        order = np.argsort(narrowest(self.rows), kind="stable")
         ends = np.bincount(self.rows).cumsum().tolist()
         spans = enumerate(zip([0, *ends], ends, strict=False))
         return {row: order[start:stop] for row, (start, stop) in spans if stop > start}

@@ -145,9 +145,13 @@ def _agree(first: Suite, other: Suite, *keys: str) -> bool:
 
 
 def _count_alike(first: Suite, other: Suite) -> bool:
-    """Return whether two suites' neurons are active by the same rule. A ReLU's has not changed."""
+    """Return whether two suites' neurons are active by the same rule.
+
+    Between versions of the rules, it differs only for a channel behind another function than ReLU.
+    """
     same_rules = first.model.get("neuron_rules", 1) == other.model.get("neuron_rules", 1)
-    return same_rules or all(name.startswith("relu") for name in first.model["layers"])
+    only_relus = all(name.startswith("relu") for name in first.model["layers"])
+    return same_rules or only_relus or first.model["neurons"] == "position"
 
 
 def _have_same_scores(first: Suite, other: Suite) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from deepwitness.core.answers import Answer, answer_text
+from deepwitness.core.registry import is_in_file
 from deepwitness.core.results import Coverage, TestResult
 from deepwitness.core.source_rows import source_row
 from deepwitness.reports.region_text import RegionText
@@ -22,7 +23,7 @@ STOP_REASONS = {
     "until": "it had reached what --until asked for",
     "exhausted": "the generator had nothing left to try",
     "interrupted": "it was interrupted",
-    "error": "the user's code raised an error",
+    "error": "of an error",
     "unfinished": "it was killed, or is still running",
 }
 """Each completes "It stopped because ..."."""
@@ -212,6 +213,9 @@ def _runs_user_code(suite: Suite) -> bool:
     location = suite.model["location"]
     # The colon of FILE.py:NAME counts, but not that of a Windows drive.
     if location.endswith(PICKLE_SUFFIXES) or ":" in location[2:] or suite.oracle.get("holds"):
+        return True
+    methods = [suite.oracle["name"], suite.task_record["name"], *(c.name for c in suite.criteria)]
+    if any(map(is_in_file, methods)):
         return True
     regions = suite.regions.values()
     return any(region.get("own") or region.get("decoder", {}).get("location") for region in regions)

@@ -31,8 +31,8 @@ NEWTON_STEPS = 3
 
 @risk("extraction")
 def extraction(job: Assessment, *, queries: int = 3200, agreement: float = 0.9) -> RiskOutcome:
-    """Measures how well a copy that is trained on the model's answers agrees with it, after up to
-    so many `queries`."""
+    """Measures how well a copy that is trained on the model's answers agrees with it, after at
+    most `queries` queries."""
     pool, held_out = job.split(HELD_OUT)
     if len(pool) < queries:
         job.notes.append(f"The data leaves {len(pool):,} inputs for queries.")

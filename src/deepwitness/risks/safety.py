@@ -23,7 +23,7 @@ from deepwitness.verification.unsafe import Unsafe
 
 @risk("safety", takes="holds property eps", several_inputs=True)
 def safety(job: Assessment, *, samples: int = 10_000) -> RiskOutcome:
-    """Measures how often a property is violated: on the data, or on so many uniform `samples`
+    """Measures how often a property is violated: on the data, or on `samples` uniform points
     within `--eps` of the data or in a VNN-LIB file's boxes."""
     data, model = job.setup.data, job.model
     if job.options.holds is None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.arrays import Array, narrowest, to_numpy
 from deepwitness.core.criterion import CoverageState, Criterion, Hits
 from deepwitness.data.dataset import Dataset
 from deepwitness.models.views.black_box import LoadedModel
@@ -105,7 +105,7 @@ def _measure_shard(
     cache[CoverageState] = start + len(data), coverages
     # Narrow integers keep the report small.
     first_hits = [
-        Hits(hits.rows.astype(np.uint16), hits.requirements.astype(np.uint32))
+        Hits(narrowest(hits.rows), narrowest(hits.requirements))
         for hits in map(Hits.join, hits_by_criterion)
     ]
     notes = [model.notes, *(criterion.notes for criterion in criteria)]

@@ -26,7 +26,7 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
     except DecodeError:
         raise InputError(
             f"{path} is not an ONNX model, or it is truncated.\n"
-            "Give an .onnx, .h5, .keras, .pt2, .nnet or .rlv file, or file.py:factory."
+            "Give an .onnx, .tflite, .h5, .keras, .pt2, .nnet or .rlv file, or file.py:factory."
         ) from None
     limits.check_nodes(path, len(_all_nodes(path, model)))
     _sort_nodes(path, model.graph)

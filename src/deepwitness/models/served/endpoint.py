@@ -67,7 +67,7 @@ class Limits:
                 number = float(value) if is_float else int(value)
             except ValueError:
                 number = -1
-            if not (0 < number < 1e15 or (name, number) == ("retries", 0)):
+            if not (0 < number < 1e15 or (number == 0 and name in ("retries", "insecure"))):
                 kind = "number" if is_float else "whole number"
                 raise InputError(f"the URL's {name} must be a positive {kind}.")
             values[name.replace("-", "_")] = number

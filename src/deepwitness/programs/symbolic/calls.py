@@ -245,8 +245,10 @@ def _str(value: Any) -> Any:
 
 
 def _chr(number: Int) -> Any:
-    """Model `chr`. Outside Unicode's range, `chr(-1)` raises a ValueError."""
-    return text.of(chr(number._value), [number._term]) if 0 <= number < 0x110000 else chr(-1)
+    """Model `chr`. Outside Unicode's range it raises, and the error's type depends on the value."""
+    if 0 <= number < 0x110000:
+        return text.of(chr(number._value), [number._term])
+    return chr(int(number._concrete("chr")))
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
@@ -260,7 +262,9 @@ def _sum(items: Any, start: Any = 0) -> Any:
 
 def _square_root(number: Any) -> Any:
     """Model `math.sqrt`. Only its error for a negative number is followed symbolically."""
-    return math.sqrt(-1 if number < 0 else number._concrete("sqrt"))
+    if number < 0 and type(number) is Float:  # A huge integer raises an OverflowError instead.
+        return math.sqrt(-1)
+    return math.sqrt(number._concrete("sqrt"))
 
 
 def _itself(value: Any) -> Any:
