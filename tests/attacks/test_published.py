@@ -1,6 +1,7 @@
 """Each attack on a real MNIST network, at a radius that is usual for it."""
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import deepwitness
@@ -34,11 +35,19 @@ def test_it_breaks_most_digits(job, name, norm):
 
 
 def test_a_substitute_breaks_more_digits_than_as_many_random_tries(job):
-    by_transfer, by_chance = (
-        deepwitness.attack(*job, 0.3, attack=text, first=300, queries=16)
-        for text in ("surrogate:rounds=1:steps=15", "random-search")
+    result = deepwitness.attack(
+        *job, 0.3, attack="surrogate:rounds=1:steps=15", first=300, queries=16
     )
-    assert len(by_transfer.breaks) > 1.25 * len(by_chance.breaks) > 0
+    session, rng = onnxruntime.InferenceSession(job[0]), np.random.default_rng(0)
+
+    def label(digit):
+        return session.run(None, {session.get_inputs()[0].name: digit[None, None]})[0].argmax()
+
+    by_chance = 0
+    for digit in load_data(job[1]).batch(0, 300).numpy().reshape(-1, 28, 28):
+        tries = (digit + rng.choice(np.float32([-0.3, 0.3]), (16, 28, 28))).clip(0, 1)
+        by_chance += set(map(label, tries)) != {label(digit)}
+    assert len(result.breaks) > 1.25 * by_chance > 0
 
 
 @pytest.mark.parametrize(

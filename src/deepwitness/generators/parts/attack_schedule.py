@@ -193,4 +193,4 @@ def _likeliest_rivals(search: Search, seeds: Array) -> Array:
     scores = search.run(search.region.centres[seeds], seeds).scores
     assert scores is not None
     outcomes = search.model.task.outcome_scores(scores, search.corpus.expected[seeds])
-    return to_numpy(OutcomeScores(*outcomes).rivals(RIVALS))
+    return to_numpy(OutcomeScores(*outcomes).rivals(_rival_count(search)))
