@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks.measuring import DATA, IMAGES, MODEL
 
 ROOT = Path(__file__).parents[1]
-ROUNDS = 3
+ROUNDS = 5
 DENSE = DATA / "vnncomp2021" / "mnistfc" / "mnist-net_256x2.onnx"
 JOBS = {
     "cover, nc": ("cover", MODEL, {}),

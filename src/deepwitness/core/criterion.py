@@ -264,7 +264,7 @@ class CoverageState:
         A caller that already has the batch's `hits` can pass them.
         """
         hits = self.hits(trace) if hits is None else hits
-        firsts = Hits.join([hits[indices] for indices in self._firsts(hits, rows)])
+        firsts = hits[np.concatenate([np.zeros(0, dtype=np.int64), *self._firsts(hits, rows)])]
         return NewCoverage(firsts, np.unique(firsts.rows))
 
     def _firsts(self, hits: Hits, rows: Array) -> Iterator[Array]:
