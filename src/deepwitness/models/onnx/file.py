@@ -63,7 +63,6 @@ class OnnxFile(Source):
 
     kind = "onnx"
     runtime = "ONNX Runtime"
-    uses_twin = True
     _place = torch.device("cpu")
     """Where the twin runs."""
 
