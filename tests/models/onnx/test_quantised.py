@@ -24,6 +24,7 @@ INPUTS = torch.rand(48, *SHAPE, generator=torch.Generator().manual_seed(0))
 FORMS = {
     "QDQ": {"quant_format": QuantFormat.QDQ, "per_channel": True},
     "QOperator": {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8},
+    "signed QOperator": {"quant_format": QuantFormat.QOperator, "reduce_range": False},
     "dynamic": None,
 }
 
@@ -47,7 +48,7 @@ def quantised(module, form):
         else:
             reader = SimpleNamespace(get_next=lambda: next(batches, None))
             # Without 7-bit weights, the sums overflow on some processors.
-            quantize_static(original, path, reader, reduce_range=True, **FORMS[form])
+            quantize_static(original, path, reader, **{"reduce_range": True} | FORMS[form])
     return path
 
 
@@ -67,6 +68,24 @@ def test_the_scores_are_the_runtimes_and_the_neurons_and_gradient_the_originals(
         torch.autograd.grad(run(inputs)[:, 0].sum(), inputs)[0] for run in (model.scores, module)
     )
     assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.9
+
+
+class Upsampling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last = nn.Conv2d(2, 30, 3, 2, 1), nn.Linear(32 * 8 * 8, 4)
+        self.first.weight.data *= 10
+
+    def forward(self, x):
+        larger = nn.functional.interpolate(self.first(x), scale_factor=2, mode="bilinear")
+        return self.last(torch.cat([larger, x], 1).flatten(1))
+
+
+@pytest.mark.parametrize("form", ["QOperator", "signed QOperator"])
+def test_a_model_that_interpolates_integers_has_gradients(form):
+    model = load_model(quantised(Upsampling().eval(), form), SHAPE, samples=INPUTS)
+    assert Access.GRADIENTS in model.access
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])

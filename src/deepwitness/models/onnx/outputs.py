@@ -16,6 +16,10 @@ _REARRANGING = {*_RELABELLING, "Transpose"} - {"Cast"}
 _KEEPING_ORDER = {"Identity", "Softmax", "LogSoftmax"}
 _CONVERTING = {"QuantizeLinear", "DequantizeLinear"}
 _FINAL_ACTIVATIONS = {"Softmax", "LogSoftmax", "Sigmoid"}
+_INTERPOLATING = {"Resize", "Upsample"}
+_SELECTING = {"Concat", "Gather", "MaxPool", "Pad", "Slice", "Split"}
+_KEEPING_TYPE = _INTERPOLATING | _REARRANGING | _SELECTING
+"""Quantisation tools let these operators work on the integers as they are."""
 
 
 class ChosenOutput(NamedTuple):
@@ -111,13 +115,23 @@ def input_quantisation(graph: onnx.GraphProto, name: str) -> QuantisedRange | No
 def quantised_values(graph: onnx.GraphProto) -> list[str]:
     """Return the names of the values that the graph computes and then rounds to integers."""
     weights = {tensor.name for tensor in graph.initializer}
-    # A QGemm gives floats unless its operands from number 7 on say how to quantise its result.
-    return [
-        node.output[0]
-        for node in graph.node
-        if node.op_type.endswith("QuantizeLinear") or node.op_type.startswith(("QLinear", "QGemm"))
-        if not weights.issuperset(node.input) and (node.op_type != "QGemm" or node.input[7:])
-    ]
+    rounded, integers = [], set()
+    for node in graph.node:
+        if weights.issuperset(node.input):
+            continue
+        keeps_integers = node.op_type in _KEEPING_TYPE and node.input[0] in integers
+        if _quantises(node) or (keeps_integers and node.op_type in _INTERPOLATING):
+            rounded.append(node.output[0])
+        if _quantises(node) or keeps_integers:
+            integers.update(node.output if node.op_type == "Split" else node.output[:1])
+    return rounded
+
+
+def _quantises(node: onnx.NodeProto) -> bool:
+    if node.op_type == "QGemm":
+        # It gives floats unless its operands from number 7 on say how to quantise its result.
+        return bool(node.input[7:])
+    return node.op_type.endswith("QuantizeLinear") or node.op_type.startswith("QLinear")
 
 
 def _producer(graph: onnx.GraphProto, name: str) -> onnx.NodeProto | None:

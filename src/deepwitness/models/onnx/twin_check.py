@@ -48,6 +48,8 @@ def check_steps(name: str, ours: Array, theirs: Array) -> None:
     runtime may still compute with 8."""
     if ours.shape != theirs.shape:
         raise TwinError(f"has another shape of {name} in PyTorch than in ONNX Runtime")
+    if theirs.dtype.kind in "iu":
+        ours = np.trunc(ours)  # The runtime cuts off the fractions of interpolated integers.
     theirs = theirs.astype(np.float64)
     largest = np.abs(theirs).max(initial=0)
     has_16_bits = largest > np.iinfo(np.uint8).max

@@ -19,10 +19,12 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
+from deepwitness.core.errors import InputError
 from deepwitness.models.onnx.blocked_layout import without_blocks
 from deepwitness.models.onnx.outputs import logits_behind, quantised_values
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.twin.element_types import as_tensor
+from deepwitness.models.onnx.twin.errors import TwinError
 from deepwitness.models.onnx.twin.graph import Node
 from deepwitness.models.onnx.twin.module import Twin
 from deepwitness.models.onnx.twin.operators.casts import straight_through
@@ -93,12 +95,22 @@ class TwinTapper:
 
         Each entry of `feeds` is one batch, as tensors for the twin and as arrays for the runtime.
         """
-        twin, reference = self._twin, runtime
-        if self.is_steered:
+        if not self.is_steered:
+            self._compare(runtime, feeds)
+            return
+        self._showing_changes_answers = any(self._differs(runtime, feed[1]) for feed in feeds)
+        try:
+            self._compare(self._showing_all, feeds)
+        except TwinError as disagreement:
             # An overflow in the runtime is no fault of the twin's, and steering passes it on.
-            reference = Session.exposing(self._name, self._model, self._shown, exact=True)
-            self._showing_changes_answers = any(self._differs(runtime, feed[1]) for feed in feeds)
-        runs = [self._run_both(twin, reference, *feed) for feed in feeds]
+            exact = Session.exposing(self._name, self._model, self._shown, exact=True)
+            try:
+                self._compare(exact, feeds)
+            except InputError:  # The runtime has no exact kernels for some types.
+                raise disagreement from None
+
+    def _compare(self, reference: Session, feeds: Sequence[tuple[Tensors, NamedArrays]]) -> None:
+        runs = [self._run_both(self._twin, reference, *feed) for feed in feeds]
         for name in self._outputs:
             check_output([run[name] for run in runs], self.is_coarse)
 
