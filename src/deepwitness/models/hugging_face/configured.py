@@ -16,7 +16,7 @@ from PIL.Image import Image
 from torch import nn
 
 from deepwitness.core.arrays import Array, shape_text
-from deepwitness.core.errors import InputError
+from deepwitness.core.errors import InputError, first_line
 from deepwitness.data.pictures.image_processor import Configuration, ImageProcessor
 from deepwitness.data.pictures.resize_methods import DEFAULT_METHOD, resized
 from deepwitness.data.preprocessing import Normalisation
@@ -59,12 +59,24 @@ def _refuse_unnormalised_audio(file: OnnxFile, folder: Path) -> None:
         )
 
 
+def _refuse_damaged_settings(folder: Path) -> None:
+    """Refuse a processor's or timm's file that is not JSON. Other programs' files are ignored."""
+    for path in filter(Path.is_file, (folder / name for name in (CONFIG, *PROCESSOR_FILES))):
+        content = path.read_bytes()
+        if path.name != CONFIG or b"pretrained_cfg" in content or b"crop_pct" in content:
+            try:
+                json.loads(content)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{path} is not valid JSON ({first_line(error)}).") from None
+
+
 def _configure_pictures(
     file: OnnxFile, folder: Path, config: Mapping[str, Any], trust: bool
 ) -> None:
     pictures = [entry for entry in file.inputs if len(entry.shape or ()) == 3]
     if len(pictures) != 1:
         return
+    _refuse_damaged_settings(folder)
     first, middle, last = pictures[0].shape or ()
     channels, sides = (last, (first, middle)) if last in (1, 3) else (first, (middle, last))
     size = (sides[0], sides[1]) if sides[0] and sides[1] else None

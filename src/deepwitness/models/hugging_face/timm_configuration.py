@@ -42,7 +42,7 @@ def timm_processor(
     settings = timm_settings(config)
     try:
         return _processor(settings, size)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
         raise InputError(
             f"the timm configuration of {name} cannot be used ({first_line(error)}).\n"
             "Correct its pretrained_cfg."
