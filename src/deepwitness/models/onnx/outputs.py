@@ -115,7 +115,8 @@ def input_quantisation(graph: onnx.GraphProto, name: str) -> QuantisedRange | No
 def quantised_values(graph: onnx.GraphProto) -> list[str]:
     """Return the names of the values that the graph computes and then rounds to integers."""
     weights = {tensor.name for tensor in graph.initializer}
-    rounded, integers = [], set()
+    rounded: list[str] = []
+    integers: set[str] = set()
     for node in graph.node:
         if weights.issuperset(node.input):
             continue
