@@ -1,15 +1,19 @@
 """The protocol for what a model's outputs mean. The tasks themselves are in `deepwitness.tasks`.
 
-An *answer* is what a model says about one input, such as a label or a row of values. An *outcome*
+An *answer* is what a model says about one input, such as a label or a set of boxes. An *outcome*
 numbers the ways in which an answer can relate to the expected one, so that two failures of a seed
 can be told apart. Arrays of scores, answers and expected answers have one row per input.
+
+Every task implements `Task`. The other protocols are abilities that it may add.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
+from PIL.Image import Image
 from torch import Tensor
 
+from deepwitness.core.answers import Answer
 from deepwitness.core.arrays import Array
 
 LOWEST_SCORE = -1e30
@@ -115,6 +119,85 @@ class ComparableTask(Task, Protocol):
 
     def majority_answer(self, answer: Array, others: Array, quorum: int) -> Array:
         """Return the answer with which a `quorum` of the others overrules `answer`, or `answer`."""
+
+
+@runtime_checkable
+class RelativeTask(Task, Protocol):
+    """A task in which what a test must keep depends on the model's answer for its seed."""
+
+    def expected(self, answers: Array, labels: Array | None) -> Array:
+        """Return what is expected of each seed's tests, from the seeds' answers and any labels.
+
+        A seed `differs` from its own expected answer only if the model gets nothing right on it.
+        """
+
+
+@runtime_checkable
+class MeasuredTask(Task, Protocol):
+    """A task with metrics of its own. That of any other task is its accuracy."""
+
+    def metrics(self, answers: Array, expected: Array) -> dict[str, float]:
+        """Return the metrics of these answers as fractions, by name, with the main one first."""
+
+    def class_metrics(self, answers: Array, expected: Array) -> dict[int, tuple[float, int]]:
+        """Return for each labelled class its main metric, and the number of inputs that have it."""
+
+
+@runtime_checkable
+class GradedTask(MeasuredTask, Protocol):
+    """A task whose answers have many parts, such as objects, so that some failures are worse.
+
+    Its attacks go on after a seed's first failure, and keep the test with the most damage.
+    """
+
+    def damage(self, answers: Array, expected: Array) -> Array:
+        """Return for each answer a number from 0 to 1 that rises as the main metric falls."""
+
+    def damage_loss(self, scores: Tensor, expected: Array) -> Tensor:
+        """Return a loss per input, shape (N,), whose gradient leads to more damage."""
+
+
+@runtime_checkable
+class DescribedTask(Task, Protocol):
+    """A task that puts its answers and failures into words itself."""
+
+    def answer_text(self, answer: Answer, expected: Answer, class_names: Sequence[str]) -> str:
+        """Return one input's answer in a few words."""
+
+    def expected_text(self, expected: Answer, class_names: Sequence[str]) -> str:
+        """Return what is expected of one input in a few words."""
+
+    def failure_text(self, answer: Answer, expected: Answer, class_names: Sequence[str]) -> str:
+        """Return what is wrong with one answer, such as `missed dog, invented kite`."""
+
+
+@runtime_checkable
+class SpatialTask(Task, Protocol):
+    """A task whose answers have a place in the picture, so that they move with it and are drawn."""
+
+    def moved(self, expected: Array, transforms: Array) -> Array:
+        """Return what is expected once each picture has been moved by an affine transform.
+
+        A transform has the shape (2, 3), and takes a point (x, y, 1) to its new place. Both are in
+        fractions of the picture. Whatever leaves the picture is no longer expected.
+        """
+
+    def draw(self, picture: Image, answer: Answer, class_names: Sequence[str]) -> Image:
+        """Return a copy of an RGB picture of any size, with an answer or a label drawn on it."""
+
+
+def expected_for(task: Task, answers: Array, labels: Array | None) -> Array:
+    """Return what is expected of the tests of seeds with these answers, and perhaps labels."""
+    if isinstance(task, RelativeTask):
+        return task.expected(answers, labels)
+    return answers.copy() if labels is None else labels
+
+
+def metrics_of(task: Task, answers: Array, expected: Array) -> dict[str, float]:
+    """Return a task's metrics for these answers as fractions, with the main one first."""
+    if isinstance(task, MeasuredTask):
+        return task.metrics(answers, expected)
+    return {"accuracy": float((~task.differs(answers, expected)).mean())}
 
 
 def failure_kinds(task: Task, answers: Array, expected: Array, keeps_labels: bool) -> Array:

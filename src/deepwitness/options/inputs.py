@@ -66,13 +66,62 @@ class ModelOptions(LoadingOptions):
         str | None,
         Option(
             "NAME",
-            "What the outputs mean: classification, regression, or your own FILE.py:NAME.",
+            "What the outputs mean: classification, regression, multilabel, segmentation, "
+            "detection, embedding, or your own FILE.py:NAME.",
             project=True,
         ),
     ] = None
     tolerance: Annotated[
         float | None,
-        Option("AMOUNT", "The largest error of a regression.", kinds.number(), project=True),
+        Option(
+            "AMOUNT",
+            "The largest error of a regression, or the share of its right pixels that a segmenter "
+            "may lose.",
+            kinds.number(),
+            project=True,
+        ),
+    ] = None
+    threshold: Annotated[
+        Numbers | None,
+        Option(
+            "A,B,C",
+            "The probability from which each of several labels is given, or the similarity from "
+            "which two embeddings match.",
+            kinds.LIST,
+            project=True,
+        ),
+    ] = None
+    boxes: Annotated[
+        Any,
+        Option(
+            "FORMAT",
+            "How a detector's outputs become boxes: yolov5, yolov8, detr, torchvision, or your "
+            "own FILE.py:NAME.",
+            kinds.ONLY_ONCE,
+            project=True,
+        ),
+    ] = None
+    nms: Annotated[
+        float | None,
+        Option(
+            "IOU",
+            "Of two boxes of one class that overlap by more than this, drop the weaker.",
+            kinds.number(),
+            project=True,
+        ),
+    ] = None
+    confidence: Annotated[
+        float | None,
+        Option("SCORE", "Drop the boxes that score below this.", kinds.number(), project=True),
+    ] = None
+    ignore_index: Annotated[
+        int | None,
+        Option(
+            "N",
+            "The value of the unlabelled pixels in a mask. By default, 255.",
+            kinds.integer(least=-(2**31)),
+            project=True,
+        ),
     ] = None
     mean: Annotated[
         Numbers | None,
@@ -87,6 +136,19 @@ class ModelOptions(LoadingOptions):
         Numbers | None,
         Option("A,B,C", "Divide by this after subtracting --mean.", kinds.LIST, project=True),
     ] = None
+
+    @property
+    def task_parameters(self) -> dict[str, Any]:
+        """Return the options that set the task's parameter of the same name."""
+        threshold = None if self.threshold is None else parse_numbers(self.threshold, "--threshold")
+        return {
+            "tolerance": self.tolerance,
+            "threshold": threshold,
+            "boxes": self.boxes,
+            "nms": self.nms,
+            "confidence": self.confidence,
+            "ignore_index": self.ignore_index,
+        }
 
     @property
     def normalisation(self) -> tuple[list[float], list[float]]:

@@ -197,7 +197,7 @@ def prepare_in_box(
 
 def _open(options: SetupOptions) -> Source:
     # A task that cannot be tested is refused before a model is loaded.
-    choose_task(options.task, options.tolerance)
+    choose_task(options.task, **options.task_parameters)
     output = None if options.output is None else str(options.output)
     source = open_source(options.model, options.weights, output, options.trust)
     return source.for_input(options.input)
@@ -273,7 +273,7 @@ def _load(
         *options.normalisation,
         samples=samples,
         input_name=options.input,
-        task=choose_task(options.task, options.tolerance),
+        task=choose_task(options.task, **options.task_parameters),
         classes=_class_names(options.classes),
         stored=_resumed_model(options),
     )

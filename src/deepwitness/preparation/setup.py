@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from deepwitness.core.answers import NO_LABEL
+from deepwitness.core.answers import answer_bytes, are_finite
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, Prediction
+from deepwitness.core.task import expected_for, metrics_of
+from deepwitness.core.task_fitting import FittedTask
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.labels import places
 from deepwitness.models.input_limits import require_data_within_limits
@@ -25,6 +27,7 @@ from deepwitness.models.probing import PROBES
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.task_check import require_classifier
+from deepwitness.preparation.task_fit import fit_task
 from deepwitness.suite.outputs import joined_outputs, storable_outputs
 
 
@@ -35,16 +38,18 @@ class Setup:
     model: LoadedModel
     data: Dataset
     labels: Array | None
-    """The class index of each input, or a regression's targets."""
+    """The label of each input, in the form that the task has read."""
     notes: list[str]
     learned_in: Path | None = None
     """The suite of an earlier run, if that stands in for the training data."""
 
     def expected(self, predictions: Array, start: int = 0) -> Array:
-        """Return the labels of the inputs from `start` on, or without labels, the predictions."""
-        if self.labels is None:
-            return predictions.copy()
-        return self.labels[start : start + len(predictions)]
+        """Return what is expected of the inputs from `start` on, given the model's answers.
+
+        For most tasks that is their labels, or without labels, those answers.
+        """
+        labels = None if self.labels is None else self.labels[start : start + len(predictions)]
+        return expected_for(self.model.task, predictions, labels)
 
     def taken(self, rows: Array) -> "Setup":
         """Return the set-up with only these rows of the data."""
@@ -64,7 +69,7 @@ class Setup:
             if keep_outputs:
                 output_batches.append(storable_outputs(prediction.outputs, len(self.data)))
         answers = np.concatenate(answer_batches)
-        self.require_finite(self.model.task.outcomes(answers, answers) != NO_LABEL)
+        self.require_finite(are_finite(answers))
         return Prediction(answers, joined_outputs(output_batches))
 
     def require_finite(self, finite: Array, start: int = 0) -> None:
@@ -77,19 +82,22 @@ class Setup:
 
     def describe(self, predictions: Array | None) -> dict[str, Any]:
         """Return the suite's record of the set-up."""
-        data, correct = self.data, None
+        data, correct, metrics = self.data, None, None
         notes = [*model_notes(self.model), *data.notes, *self.notes]
         if self.labels is None:
             notes.append("There are no labels, so the model's own predictions serve as labels.")
         elif predictions is not None:
-            correct = int((~self.model.task.differs(predictions, self.labels)).sum())
-            notes += self._accuracy_notes(predictions, self.labels)
+            expected = self.expected(predictions)
+            correct = int((~self.model.task.differs(predictions, expected)).sum())
+            metrics = metrics_of(self.model.task, predictions, expected)
+            notes += self._accuracy_notes(predictions, expected)
         summary = {
             "name": data.name,
             "inputs": len(data),
             "shape": list(data.shape),
             "range": data.range and [side.tolist() for side in data.range],
             "correct": correct,
+            "metrics": metrics,
             "held_to_labels": self.labels is not None,
             "columns": [asdict(column) for column in data.columns],
             "files": data.files,
@@ -127,7 +135,7 @@ class Setup:
             inputs = zlib.crc32(batch.tobytes(), inputs)
         return [
             inputs,
-            *map(zlib.crc32, (array[start:stop].tobytes() for array in others), earlier),
+            *map(zlib.crc32, (answer_bytes(array[start:stop]) for array in others), earlier),
         ]
 
 
@@ -153,6 +161,9 @@ def check(
         )
     require_data_within_limits(model, data.batch(0, sample_count(data.shape)), data.name)
     notes = _gradient_notes(model, probes) + _scale_notes(model, data)
+    if isinstance(model.task, FittedTask):
+        model, fit = fit_task(model, model.task, data)
+        return Setup(model, data, fit.labels, [*notes, *fit.notes])
     if not model.task.has_classes:
         targets = None if data.labels is None else data.labels.targets(model.outputs)
         notes += model.task.precision_notes(model.original_answers(probes))

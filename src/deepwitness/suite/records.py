@@ -56,7 +56,9 @@ class Case:
         It is not if it is NaN, or if it is the typical answer of many random draws.
         """
         drawn = self.verdict is Verdict.FAILED and "draws" in self.details
-        return not drawn and self.observed != NO_LABEL and bool(np.isfinite(self.observed).all())
+        if isinstance(self.observed, tuple):
+            return not drawn and bool(np.isfinite(self.observed).all())
+        return not drawn and self.observed != NO_LABEL
 
     @property
     def wanted(self) -> Answer:

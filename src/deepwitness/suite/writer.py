@@ -18,7 +18,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from deepwitness.core.answers import Answer
+from deepwitness.core.answers import Answer, answer_json
 from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.bits import Bits
 from deepwitness.core.errors import InputError, first_line
@@ -225,7 +225,9 @@ def _insertion(table: str, columns: list[str]) -> str:
 
 def _json(value: Answer | dict[str, Any]) -> str:
     """Return a value as JSON, without the encoder's cost for a label or for empty details."""
-    return str(value) if isinstance(value, int) or value == {} else json.dumps(value)
+    if isinstance(value, int) or value == {}:
+        return str(value)
+    return json.dumps(value, default=answer_json)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Choosing the task from `--task` and `--tolerance`, and recording that choice in a suite.
+"""Choosing the task and its parameters from the options, and recording that choice in a suite.
 
 A *task* says what a model's outputs mean, such as the scores of classes.
 """
@@ -22,16 +22,28 @@ UNSUPPORTED = {
 AS_REGRESSION = "pass --task regression and --tolerance, the largest error that is allowed"
 
 
-def choose_task(name: str | None = None, tolerance: float | None = None) -> Task:
-    """Return the task for `--task` and `--tolerance`. A tolerance alone means a regression."""
-    if name in UNSUPPORTED and name not in TASKS.names():
-        raise unsupported_task(str(name), f"--task is {name}")
+def choose_task(name: str | None = None, tolerance: float | None = None, **options: Any) -> Task:
+    """Return the task for `--task`. A tolerance alone means a regression.
+
+    The tolerance and the other `options`, such as `nms`, set the task's parameters of the same
+    name unless they are None.
+    """
     choice = TASKS.choose(str(name or (DEFAULT if tolerance is None else "regression")))
-    if tolerance is None:
-        return _build(choice)
-    if "tolerance" not in choice.parameters:
-        raise InputError(f"--tolerance is for a regression, but --task is {name}.\nLeave one out.")
-    return _build(replace(choice, parameters=choice.parameters | {"tolerance": float(tolerance)}))
+    options["tolerance"] = None if tolerance is None else float(tolerance)
+    given = {option: value for option, value in options.items() if value is not None}
+    for option in given.keys() - choice.parameters.keys():
+        users = [task for task in TASKS.names() if option in TASKS.choose(task).parameters]
+        raise InputError(
+            f"--{option.replace('_', '-')} is for {' or '.join(users)}, but the task is "
+            f"{choice.short_name}.\nLeave it out, or pass another --task."
+        )
+    return _build(replace(choice, parameters=choice.parameters | given))
+
+
+def with_parameters(task: Task, parameters: Mapping[str, Any]) -> Task:
+    """Return a task like this one, in which these parameters are set."""
+    record = describe_task(task)
+    return _build(TASKS.restore(record["name"], record["parameters"] | dict(parameters)))
 
 
 def describe_task(task: Task) -> dict[str, Any]:
