@@ -6,10 +6,12 @@ from deepwitness.core.precision import plain_torch
 from deepwitness.core.registry import short_name
 from deepwitness.core.results import InspectResult, LayerInfo
 from deepwitness.data.tables.columns import feature_names
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import InspectOptions
 from deepwitness.options.declaration import command
 from deepwitness.preparation.inputs import prepare_for_any_task, prepare_model
 from deepwitness.preparation.setup import model_notes
+from deepwitness.reports.metrics import ACCURACY
 from deepwitness.reports.terminal import Terminal
 from deepwitness.tasks.choice import describe_task
 
@@ -41,14 +43,15 @@ def inspect(options: InspectOptions) -> InspectResult:
         kind=model.source.kind,
         fingerprint=model.source.fingerprint,
         input_shape=list(model.preprocessing.model_shape),
-        classes=model.classes,
+        classes=model.classes if model.task.has_classes else _class_count(model),
         output=output,
         offers=model.access.words,
         layers=layers,
         neurons=sum(layer.neurons for layer in layers),
         import_difference=model.difference,
         inputs=data.get("inputs"),
-        correct=data.get("correct"),
+        correct=data.get("correct") if ACCURACY in (data.get("metrics") or ()) else None,
+        metrics=data.get("metrics"),
         range=data.get("range"),
         notes=notes,
         task=task if task_is_known else "unknown",
@@ -59,3 +62,9 @@ def inspect(options: InspectOptions) -> InspectResult:
     )
     Terminal(options.verbose).inspection(result, bool(model.source.takes_text))
     return result
+
+
+def _class_count(model: LoadedModel) -> int:
+    """Return the number of classes that a task has found among the outputs, or of the outputs."""
+    classes: int | None = describe_task(model.task)["parameters"].get("classes")
+    return classes or model.outputs

@@ -65,6 +65,11 @@ def _from_json(record: dict[str, Any]) -> Any:
     return Mask.from_json(record) if "mask" in record else Detections.from_json(record)
 
 
+def without_seed_answer(expected: Answer) -> Answer | None:
+    """Return the part of an expected answer that comes from labels, and so is free of rounding."""
+    return expected.label if isinstance(expected, Reference) else expected
+
+
 def answer_json(value: Answer) -> Any:
     """Return an answer in the form in which JSON can hold it. `as_answer` reads that."""
     return value.to_json() if isinstance(value, STRUCTURED) else value

@@ -80,6 +80,11 @@ class Registry(Generic[T]):
         _import_extensions()
         return sorted(self._factories)
 
+    def is_built_in(self, name: str) -> bool:
+        """Return whether deepwitness itself has a method of this name."""
+        _import_modules(self._package)
+        return name in self._factories and _is_built_in(self._factories[name])
+
     def summary(self, name: str) -> str:
         """Return the first paragraph of a method's docstring."""
         return " ".join((inspect.getdoc(self.choose(name).factory) or "").split("\n\n")[0].split())

@@ -69,7 +69,11 @@ class _Run(Result):
     inputs: int
     """The number of inputs that the user gave."""
     correct: int | None
-    """How many of them the model gets right. It is None without labels."""
+    """How many of them the model gets right. It is None without labels, and for a detector or a
+    segmenter, whose answers can be partly right."""
+    metrics: dict[str, float] | None = None
+    """The task's metrics on the unchanged inputs as fractions, with the main one first. It is None
+    without labels."""
     tests: int
     """The number of stored cases, including the seeds."""
     stop_reason: str
@@ -145,8 +149,8 @@ class TestResult(_Run):
     failures: int
     """The number of stored tests that fail their oracle."""
     distinct_failures: int
-    """The number of different (seed, wrong label) pairs among them. In a regression, it counts
-    (seed, output, direction)."""
+    """The number of different (seed, wrong label) pairs among them. Other tasks have their
+    own outcomes in place of a label, such as a missed object."""
     failing_seeds: list[int]
     """The rows of the data that have at least one failure nearby."""
     misclassified_seeds: list[int]
@@ -188,11 +192,32 @@ class Universal:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassMetric:
+    """The task's main metric for one class, such as its average precision."""
+
+    label: str
+    inputs: int
+    """How many inputs have this class among their labels."""
+    clean: float
+    attacked: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttackResult(_Run):
     """Robust accuracy under attack."""
 
     correct: int
-    """How many inputs the model gets right. Without labels, all of them count as correct."""
+    """How many inputs the model gets right. Without labels, all of them count as correct. For a
+    detector or a segmenter, it counts those on which anything is right."""
+    metrics: dict[str, float]
+    """Without labels, the model's answers for the unchanged inputs serve as labels."""
+    attacked_metrics: dict[str, float]
+    """The same metrics for each input's worst stored test. An input that was not attacked counts as
+    it is, so check `fully_attacked`."""
+    fully_attacked: bool
+    """Whether every input has had the attack that `attacked_metrics` needs."""
+    class_metrics: list[ClassMetric]
+    """For a task with metrics of its own, the classes with the weakest first."""
     robust: int
     """How many inputs are correct, unbroken and not `unknown`. The truth lies from `proved` to
     `robust + unknown`."""
@@ -259,6 +284,10 @@ class AuditResult(_Run):
     same here."""
 
     correct: int
+    metrics: dict[str, float]
+    attacked_metrics: dict[str, float]
+    fully_attacked: bool
+    class_metrics: list[ClassMetric]
     robust: int
     interval: list[float]
     proved: int
@@ -272,7 +301,7 @@ class AuditResult(_Run):
     distinct_failures: int
     misclassified_seeds: list[int]
     classes: list[ClassTally]
-    """The classes, with the weakest first. A regression has none."""
+    """The classes, with the weakest first. Only a classifier has them."""
     untested: list[str]
     clauses: list[Clause]
     stages: list[Stage]
@@ -467,7 +496,7 @@ class InspectResult(Result):
     fingerprint: str
     input_shape: list[int]
     classes: int
-    """The number of classes, or of outputs in a regression."""
+    """The number of classes, or of outputs for a task without any."""
     output: str
     """`logits`, `softmax`, `log_softmax`, `sigmoid`, `labels` or `values`."""
     offers: list[str]
@@ -482,8 +511,10 @@ class InspectResult(Result):
     column."""
     notes: list[str]
     task: str = "multi-class"
-    """`multi-class`, `binary` for a single score, `regression`, or `unknown` where `--task` is
-    needed."""
+    """For a classifier `multi-class`, or `binary` if it has a single score. Otherwise it is the
+    name of the task, or `unknown` where `--task` is needed."""
+    metrics: dict[str, float] | None = None
+    """The task's metrics as fractions, with the main one first. It is None without labels."""
     deterministic: bool = True
     features: list[str] = field(default_factory=list)
     """A table's features, in the order in which the model gets them."""

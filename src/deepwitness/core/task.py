@@ -10,10 +10,11 @@ Every task implements `Task`. The other protocols are abilities that it may add.
 from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
-from deepwitness.core.answers import Answer
+from deepwitness.core.answers import NO_LABEL, Answer, answer_text, are_finite
 from deepwitness.core.arrays import Array
 
 LOWEST_SCORE = -1e30
@@ -198,6 +199,18 @@ def metrics_of(task: Task, answers: Array, expected: Array) -> dict[str, float]:
     if isinstance(task, MeasuredTask):
         return task.metrics(answers, expected)
     return {"accuracy": float((~task.differs(answers, expected)).mean())}
+
+
+def answer_texts(
+    task: Task | None, expected: Answer, answer: Answer, class_names: Sequence[str]
+) -> tuple[str, str]:
+    """Return what is expected of one input, and the model's answer, as a person reads them."""
+    if not isinstance(task, DescribedTask):
+        return answer_text(expected, class_names), answer_text(answer, class_names)
+    expected_text = task.expected_text(expected, class_names)
+    if not are_finite(np.array([answer]))[0]:
+        return expected_text, answer_text(NO_LABEL, class_names)
+    return expected_text, task.answer_text(answer, expected, class_names)
 
 
 def failure_kinds(task: Task, answers: Array, expected: Array, keeps_labels: bool) -> Array:

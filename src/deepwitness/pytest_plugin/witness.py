@@ -26,7 +26,7 @@ from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.regions import read_relations
 from deepwitness.preparation.setup import Setup
 from deepwitness.replays.cases import replay
-from deepwitness.replays.resume_check import same_batch
+from deepwitness.replays.resume_check import same_batch, same_labels
 from deepwitness.reports import wording
 from deepwitness.reports.formats import write_report
 from deepwitness.reports.region_text import distance_text
@@ -234,13 +234,11 @@ def _key(options: SessionOptions) -> str:
 
 def _has_seeds(suite: Suite, setup: Setup) -> bool:
     """Return whether the suite was made from this data."""
-    seeds, labels = suite.seeds, setup.labels
-    if (
-        labels is not None
-        and suite.expects_labels
-        and not np.array_equal(labels, [seed.expected for seed in seeds])
-    ):
-        return False
+    seeds = suite.seeds
+    if setup.labels is not None and suite.expects_labels:
+        observed = np.array([seed.observed for seed in seeds])
+        if len(seeds) != len(setup.labels) or not same_labels(suite, setup.expected(observed)):
+            return False
     return same_batch(suite.batch([seed.id for seed in seeds]), setup.data.model_batch())
 
 
@@ -250,11 +248,11 @@ def _misclassified(suite: Suite) -> set[int]:
 
 def _findings(suite: Suite, failures: list[Case] | None = None) -> dict[int, str]:
     """Return a description of each row's nearest failure."""
-    names, descriptions = suite.model.get("classes", []), dict[int, str]()
+    descriptions: dict[int, str] = {}
     for case in sorted(
         suite.failures if failures is None else failures, key=lambda case: case.distance
     ):
         how = case.details.get("change") or f"distance {distance_text(suite, case)}"
-        words = f"{wording.origin(suite, case)}: {wording.failure(case, names)} ({how})"
+        words = f"{wording.origin(suite, case)}: {wording.failure(suite, case)} ({how})"
         descriptions.setdefault(suite.row(case), words)
     return descriptions

@@ -6,11 +6,12 @@ oracle, it fails if its answer differs from its seed's label.
 
 import numpy as np
 
-from deepwitness.core.answers import answer_text, as_answer
+from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.results import Replayed, ReplayResult
 from deepwitness.core.source_rows import source_row
+from deepwitness.core.task import RelativeTask, answer_texts, expected_for
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
@@ -50,12 +51,13 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
 
     expected = {seed.id: np.array(seed.expected) for seed in suite.seeds}
     if not same_model and not suite.expects_labels:
-        # Without labels, another regression model is measured from its own outputs for the seed.
-        expected = {seed: answers[seed] for seed in expected}
+        # Without labels, another model is measured from its own answer for the seed.
+        own = expected_for(model.task, np.array([answers[seed] for seed in expected]), None)
+        expected = {seed: np.asarray(answer) for seed, answer in zip(expected, own, strict=True)}
     if oracle is None:
         failing = _failing_by_labels(suite, answers, expected)
     else:
-        oracle.oracle.context.expected[:] = list(expected.values())
+        oracle.oracle.context.expected[:] = [*map(as_answer, expected.values())]
         same_model = same_model and oracle.matches(suite.oracle)
         failing = failing_now(suite, oracle.oracle, lenient=same_model)
 
@@ -74,6 +76,8 @@ def _repeats_answers(suite: Suite, answers: dict[int, Array]) -> bool:
     """Return whether the answers, by case id, are the stored ones but for rounding."""
     cases = [case for case in suite.cases.values() if case.has_own_answer]
     now, stored = [answers[case.id] for case in cases], [case.observed for case in cases]
+    if suite.has_partial_answers:
+        return all(map(suite.task.repeats, map(np.asarray, now), map(np.asarray, stored)))
     return np.allclose(now, stored, rtol=MARGIN / 10, atol=1e-6, equal_nan=True)
 
 
@@ -116,12 +120,14 @@ def outcome(
     expected, observed = answers
 
     def replayed(case: Case) -> Replayed:
+        wanted, now = as_answer(expected[case.id]), as_answer(observed[case.id])
+        expected_text, observed_text = answer_texts(model.task, wanted, now, model.class_names)
         return Replayed(
             case=case.id,
             row=source_row(suite.data, suite.row(case)),
             state=STATES[case.id in failed_before, case.id in fails_now],
-            expected=answer_text(as_answer(expected[case.id]), model.class_names),
-            observed=answer_text(as_answer(observed[case.id]), model.class_names),
+            expected=expected_text,
+            observed=observed_text,
         )
 
     shown = [only] if only else sorted(fails_now | failed_before)
@@ -161,10 +167,12 @@ def _not_fixed(suite: Suite, fails_now: set[int], is_useless: bool) -> set[int]:
 def _check_task(suite: Suite, model: LoadedModel) -> None:
     """Refuse a model whose outputs do not fit the suite's labels."""
     for seed in suite.seeds:
-        if isinstance(seed.expected, tuple):
+        if isinstance(seed.expected, int):
+            fits = seed.expected < model.classes or model.link == LABELS
+        elif isinstance(seed.expected, tuple) and not isinstance(model.task, RelativeTask):
             fits = len(seed.expected) == model.outputs
         else:
-            fits = seed.expected < model.classes or model.link == LABELS
+            fits = True  # Such a task has checked the model when it was fitted to it.
         if not fits:
             raise InputError(
                 f"{model.source.name} has {model.classes} classes or outputs, which do not fit the "

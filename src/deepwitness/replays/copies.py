@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from deepwitness.core.answers import without_seed_answer
 from deepwitness.core.effort import unattacked_rows
 from deepwitness.core.errors import InputError
+from deepwitness.core.task import MeasuredTask, metrics_of
 from deepwitness.core.tolerances import close
 from deepwitness.criteria import CRITERIA
 from deepwitness.data.preprocessing import same_preprocessing
@@ -79,7 +81,7 @@ class Copier:
                 content = hashlib.sha256(b"".join(parts)).digest()
                 # A test is told apart by its seed, and a seed by whether it was searched around.
                 origin = new_ids[case.seed] if case.seed != case.id else case.region is None
-                label = case.expected if suite.expects_labels else 0
+                label = without_seed_answer(case.expected) if suite.expects_labels else 0
                 # The row is in the key, so that two equal rows of one data set stay two seeds.
                 key = content, case.data_row, str(origin), label
                 if key not in self._known:
@@ -179,8 +181,9 @@ def check_combinable(suites: Sequence[Suite]) -> None:
             "model, or other code for it": _have_same_scores(first, other),
             "--layers or --neurons": _agree(first, other, "layers", "neurons"),
             "release's rule for an active neuron": _count_alike(first, other),
-            "--task or --tolerance": first.task_record == other.task_record,
-            "use of a regression's labels": first.expects_labels == other.expects_labels,
+            "--task, or --tolerance or another of its options": first.task_record
+            == other.task_record,
+            "use of labels": first.expects_labels == other.expects_labels,
             "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),
             "function for --holds": len({_holds(suite) for suite in (first, other)}) == 1,
             "set of columns": feature_names(stored_columns(first.data))
@@ -204,18 +207,26 @@ def combined_data(suites: Sequence[Suite], copier: Copier) -> dict[str, Any]:
     Each seed of a search counts once. Without any search, the measured inputs add up.
     """
     first, names = suites[0].data, list(dict.fromkeys(suite.data["name"] for suite in suites))
+    task = suites[0].task
+    metrics: dict[str, float] | None
     if copier.seeds:
         inputs = len(copier.seeds)
-        answers = np.array([(seed.observed, seed.expected) for seed in copier.seeds.values()])
-        correct = int((~suites[0].task.differs(answers[:, 0], answers[:, 1])).sum())
+        answers = np.array([seed.observed for seed in copier.seeds.values()])
+        expected = np.array([seed.expected for seed in copier.seeds.values()])
+        correct = int((~task.differs(answers, expected)).sum())
+        metrics = metrics_of(task, answers, expected)
     else:
         inputs = sum(suite.runs[-1].steps for suite in suites)
         correct = sum(suite.data["correct"] or 0 for suite in suites)
+        metrics = first.get("metrics") if len(suites) == 1 else None
     labelled = all(suite.data["correct"] is not None for suite in suites)
+    # A metric such as mAP cannot be worked out from those of the parts.
+    labelled &= metrics is not None or not isinstance(task, MeasuredTask)
     return first | {
         "name": ", ".join(names),
         "inputs": inputs,
         "correct": correct if labelled else None,
+        "metrics": metrics if labelled else None,
         "files": _shared_list(suites, "files"),
         "source_rows": _shared_list(suites, "source_rows"),
     }

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from deepwitness.core.answers import as_answer
-from deepwitness.core.arrays import to_numpy
+from deepwitness.core.answers import as_answer, without_seed_answer
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.generator import Setting
@@ -49,7 +49,7 @@ def check_same_job(
             suite.model["preprocessing"], current["preprocessing"]
         ),
         "model": model.matches(suite.model),
-        "--task or --tolerance": suite.task_record == current["task"],
+        "--task, or --tolerance or another of its options": suite.task_record == current["task"],
         "--layers or --neurons": all(suite.model[k] == current[k] for k in ("layers", "neurons")),
         **{
             f"--{key}".replace("_", "-"): before.get(key) == value
@@ -117,7 +117,7 @@ def same_search(
     )
     return {
         "--oracle, --against or --holds": same_oracle,
-        "use of a regression's labels (or by a release that ignored them)": (
+        "use of labels (or by a release that ignored a regression's)": (
             suite.task.has_classes
             or suite.data.get("held_to_labels", False) == described["data"]["held_to_labels"]
         ),
@@ -128,12 +128,19 @@ def same_search(
     }
 
 
+def same_labels(suite: Suite, expected: Array) -> bool:
+    """Return whether the suite's seeds have the labels with which these expected answers begin."""
+    return all(
+        without_seed_answer(seed.expected) == without_seed_answer(as_answer(current))
+        for seed, current in zip(suite.seeds, expected, strict=False)
+    )
+
+
 def _same_seeds(suite: Suite, oracle: Oracle) -> bool:
     seeds, context = suite.seeds, oracle.context
     if len(seeds) > len(context.expected):
         return False
-    labels = [as_answer(label) for label in context.expected[: len(seeds)]]
-    if suite.expects_labels and [seed.expected for seed in seeds] != labels:
+    if suite.expects_labels and not same_labels(suite, context.expected):
         return False
     batches = np.split(np.arange(len(seeds)), range(BATCH, len(seeds), BATCH)) if seeds else ()
     return all(

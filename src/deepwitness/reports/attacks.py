@@ -13,7 +13,7 @@ import numpy as np
 from deepwitness.core.rates import wilson
 from deepwitness.core.results import AttackResult, AuditResult, Break, ClassTally, Universal
 from deepwitness.core.source_rows import source_row
-from deepwitness.reports import wording
+from deepwitness.reports import metrics, wording
 from deepwitness.reports.region_text import RegionText
 from deepwitness.reports.seeds import (
     DISTANCE_ALLOWANCE,
@@ -59,10 +59,14 @@ def summarise_attack(suite: Suite) -> AttackResult:
         radii = np.unique(radii.round())  # These radii count pixels or words.
     curve = [[smaller, correct - broken_within(breaks, smaller)] for smaller in radii[:-1].tolist()]
     shared = shared_figures(suite)
-    shared["correct"] = correct  # Without labels, every input counts as correct.
+    # Without labels, the model's own answers serve as labels.
+    shared.update(correct=correct, metrics=metrics.seed_metrics(suite))
     return AttackResult(
         **shared,
         inputs=inputs,
+        attacked_metrics=metrics.attacked_metrics(suite),
+        fully_attacked=not metrics.left_out(suite),
+        class_metrics=metrics.class_metrics(suite),
         radius=radius,
         target=run.settings["target"],
         robust=robust,
@@ -89,7 +93,7 @@ def robustness(suite: Suite, result: AttackResult | AuditResult) -> str:
     """Say how many inputs stood up to the attack. One that was not attacked is not among them."""
     target = target_name(suite)
     outcome = "unbroken" if target is None else f"not driven to {target}"
-    if suite.data["correct"] is not None:
+    if suite.data["correct"] is not None and not suite.has_partial_answers:
         outcome = f"correct and {outcome}"
     # An input whose label is the target cannot be driven there, so it leaves nothing open.
     on_target = count_standings(suite)[Standing.ON_TARGET]

@@ -57,7 +57,8 @@ def further_figures(suite: Suite, result: Stored) -> list[tuple[str, str]]:
     if isinstance(result, VerifyResult) and result.inputs:
         share = wording.percent(result.proved or 0, result.inputs)
         counts = f"{result.proved:,} proved, {result.falsified:,} falsified, {result.unknown:,}"
-        lines.append(("Inputs", f"{counts} unknown. The certified accuracy is {share}."))
+        measure = "share that is proved" if suite.has_partial_answers else "certified accuracy"
+        lines.append(("Inputs", f"{counts} unknown. The {measure} is {share}."))
     if isinstance(result, TestResult):
         if result.valid:
             lines.append(("Valid", wording.validity(result)))

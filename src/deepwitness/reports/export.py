@@ -8,7 +8,9 @@ import numpy as np
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.text import TEXT, decode
 from deepwitness.data import exported
+from deepwitness.reports.exported_labels import label_arrays
 from deepwitness.reports.files import replacing
+from deepwitness.reports.metrics import worst_cases
 from deepwitness.reports.pictures import as_image, full_size, in_rgb
 from deepwitness.reports.summary import criteria_by_key
 from deepwitness.suite.outputs import joined_outputs
@@ -32,14 +34,13 @@ def export(suite: Suite, file: Path, criterion: str | None) -> None:
     verdicts = np.array([case.verdict.value for case in cases], dtype=str)
     arrays["x"] = suite.inputs(row_of)
     arrays["seed_x"] = arrays["x"][[row_of[case.seed] for case in cases]]
-    arrays["y"] = np.array(
-        [case.wanted for case in cases],
-        dtype=np.int64 if suite.has_classes else np.float64,
-    )
+    arrays |= label_arrays(suite, [case.wanted for case in cases])
     arrays["failed"] = verdicts == Verdict.FAILED.value
     arrays["seed_misclassified"] = np.isin(
         verdicts, [Verdict.MISCLASSIFIED.value, Verdict.UNJUDGED.value]
     )
+    if suite.runs[-1].command in ("attack", "audit"):
+        arrays["worst"] = np.isin(list(row_of), [case.id for case in worst_cases(suite)])
     if suite.data.get("medium") == TEXT:
         arrays["text"] = np.array(decode(arrays["x"]))
         arrays["seed_text"] = np.array(decode(arrays["seed_x"]))

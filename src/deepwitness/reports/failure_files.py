@@ -12,9 +12,11 @@ from PIL import Image
 from deepwitness.core.arrays import Array
 from deepwitness.core.audio import recording
 from deepwitness.core.errors import InputError
+from deepwitness.core.task import DescribedTask
 from deepwitness.core.text import TEXT, decode
 from deepwitness.data.tables.columns import Column, spans, stored_columns
 from deepwitness.reports import wording
+from deepwitness.reports.exported_labels import write_labels
 from deepwitness.reports.files import replacing
 from deepwitness.reports.media import passages, wav
 from deepwitness.reports.pictures import as_image, full_size, in_rgb
@@ -44,15 +46,17 @@ def export(suite: Suite, target: Path) -> list[str]:
     if target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise InputError(f"{target} is not an empty folder.\nChoose another name.")
     target.mkdir(parents=True, exist_ok=True)
-    all_exact = True
+    all_exact, expected = True, {}
     for case in suite.failures:
+        expected[f"{case.id}-seed.png"] = case.expected
+        expected[f"{case.id}-test.png"] = case.wanted
         for name, values in zip(("seed", "test"), suite.inputs([case.seed, case.id]), strict=True):
             stem = target / f"{case.id}-{name}"
             if not _save(suite, values, stem):
                 np.save(stem.with_suffix(".npy"), values)
                 all_exact = False
     _write_table(suite, target / INDEX, with_values=False)
-    notes = []
+    notes = write_labels(suite, target, expected)
     if not all_exact:
         notes.append(
             f"A {'WAV' if medium else 'PNG'} file rounds these inputs, so it only shows them. "
@@ -131,11 +135,12 @@ def _write_table(suite: Suite, file: Path, with_values: bool) -> None:
 
 def _cells(suite: Suite, case: Case, columns: tuple[Column, ...]) -> list[Any]:
     cells: list[Any] = [case.id, wording.origin(suite, case).removeprefix("row ")]
-    for answer in (case.wanted, case.observed):
-        if isinstance(answer, tuple) and len(answer) == 1:
-            cells.append(answer[0])
-        else:
-            cells.append(wording.answer(suite, answer))
+    has_words = isinstance(suite.built_in_task, DescribedTask)
+    for answer, text in zip(
+        (case.wanted, case.observed), wording.answers(suite, case), strict=True
+    ):
+        is_number = isinstance(answer, tuple) and len(answer) == 1 and not has_words
+        cells.append(answer[0] if isinstance(answer, tuple) and is_number else text)
     cells += [case.generator, float(f"{case.distance:.6g}")]
     if not columns:
         return cells

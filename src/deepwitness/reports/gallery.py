@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Self
 
@@ -10,9 +10,12 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.source_rows import source_row
+from deepwitness.core.task import GradedTask, SpatialTask
 from deepwitness.core.text import TEXT, decode
 from deepwitness.data.tables.columns import Column, feature_names, spans, stored_columns
 from deepwitness.reports import media, pictures, wording
+from deepwitness.reports.drawings import drawings
+from deepwitness.reports.metrics import worst_cases
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
 
@@ -41,6 +44,8 @@ class Card:
     features: list[FeatureChange] = field(default_factory=list)
     passages: list[tuple[str, str]] = field(default_factory=list)
     """The passages of a text, each as a pair of an HTML tag and its words."""
+    is_drawn: bool = False
+    """Whether the pictures have boxes or masks drawn on them."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Galleries:
     misclassified: list[Card]
     importance: list[Card]
     """Inputs with the weight that each pixel or feature has in the model's answer."""
+    shows_worst: bool
+    """Whether each input's failure with the most damage comes first."""
 
     @classmethod
     def of(cls, suite: Suite) -> Self:
@@ -90,6 +97,7 @@ class Galleries:
             covering=cards(covering, OTHERS_SHOWN, OTHER_BYTES),
             misclassified=cards(wrong, OTHERS_SHOWN, OTHER_BYTES),
             importance=_importance_cards(suite),
+            shows_worst=_grades_failures(suite),
         )
 
 
@@ -108,11 +116,16 @@ def card_of(suite: Suite, case: Case, first_to_cover: int = 0) -> Card:
         card.passages.extend(media.passages(*decode(np.stack([seed, test]))))
     elif before is not None and after is not None and not stored_columns(suite.data):
         before, after = pictures.in_rgb(before, suite.model), pictures.in_rgb(after, suite.model)
-        card.pictures["original" if is_changed else "input"] = pictures.picture(
-            before, suite.data["range"]
-        )
+        bounds = suite.data["range"]
+        if isinstance(task := suite.built_in_task, SpatialTask):
+            images = pictures.full_size(before, bounds), pictures.full_size(after, bounds)
+            card = replace(card, pictures=drawings(suite, task, case, *images), is_drawn=True)
+        elif is_changed:
+            card.pictures["original"] = pictures.picture(before, bounds)
+            card.pictures["changed"] = pictures.picture(after, bounds)
+        else:
+            card.pictures["input"] = pictures.picture(before, bounds)
         if is_changed:
-            card.pictures["changed"] = pictures.picture(after, suite.data["range"])
             card.pictures["difference"] = pictures.difference(before, after)
     else:
         show_unchanged = bool(suite.risk) and not is_changed
@@ -135,15 +148,22 @@ def _filters(suite: Suite, cards: list[Card]) -> list[Filter]:
     return [filter_by("class", lambda case: wording.answer(suite, case.expected)), by_method]
 
 
+def _grades_failures(suite: Suite) -> bool:
+    """Return whether the failures are those of an attack that sought the most damage."""
+    has_attack = suite.runs[-1].command in ("attack", "audit")
+    return has_attack and isinstance(suite.built_in_task, GradedTask)
+
+
 def _varied_failures(suite: Suite) -> list[Case]:
-    """Return the nearest failure of each seed and outcome, in an order that shows variety first.
+    """Return one failure of each seed and outcome, in an order that shows variety first.
 
     The classes and methods take turns. Within those, every seed's first comes before any second.
     """
-    nearest: dict[tuple[int, int], Case] = {}
-    for case in sorted(suite.failures, key=lambda case: round(case.distance, 6)):
-        nearest.setdefault(suite.kind(case), case)
-    by_seed = _round_robin(nearest.values(), lambda case: case.seed)
+    worst = {case.id for case in worst_cases(suite)} if _grades_failures(suite) else set()
+    chosen: dict[tuple[int, int], Case] = {}
+    for case in sorted(suite.failures, key=lambda c: (c.id not in worst, round(c.distance, 6))):
+        chosen.setdefault(suite.kind(case), case)
+    by_seed = _round_robin(chosen.values(), lambda case: case.seed)
     return _round_robin(by_seed, lambda case: (suite.has_classes and case.expected, case.generator))
 
 

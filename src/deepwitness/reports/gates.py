@@ -13,7 +13,7 @@ import numpy as np
 from deepwitness.core.results import Coverage
 from deepwitness.options.declaration import declarations
 from deepwitness.options.runtime import GateOptions
-from deepwitness.reports import wording
+from deepwitness.reports import metric_text, metrics, wording
 from deepwitness.reports.documents import FAILED, PASSED, Row
 from deepwitness.reports.seeds import Standing, count_standings, standings
 from deepwitness.suite.reader import Suite
@@ -34,10 +34,12 @@ def check_gates(suite: Suite, criteria: dict[str, Coverage]) -> Gates:
     gates = Gates(missed_gates(criteria, len(suite.failures), settings))
     if options.max_failures is not None and len(suite.failures) <= options.max_failures:
         _check_failures_were_sought(gates, suite, counts, options.max_failures)
-    if options.min_robust is not None:
+    if options.min_robust is not None and suite.has_partial_answers:
+        _check_attacked_metric(gates, suite, options.min_robust)
+    elif options.min_robust is not None:
         _check_robust(gates, _among_correct(suite), suite.data["inputs"], options.min_robust)
     if options.min_accuracy is not None:
-        _check_accuracy(gates, suite.data["correct"], suite.data["inputs"], options.min_accuracy)
+        _check_accuracy(gates, metrics.labelled_metrics(suite), options.min_accuracy)
     return gates
 
 
@@ -111,14 +113,40 @@ def _check_robust(gates: Gates, counts: Counter[Standing], inputs: int, minimum:
         gates.undecided.append(f"{why}, so --min-robust {minimum:g} is not shown")
 
 
-def _check_accuracy(gates: Gates, correct: int | None, inputs: int, minimum: float) -> None:
-    if correct is None:
+def _check_attacked_metric(gates: Gates, suite: Suite, minimum: float) -> None:
+    """Hold the main metric under attack to `--min-robust`, for a task that has no accuracy."""
+    name, value = _gated_metric(metrics.attacked_metrics(suite))
+    gate = f"--min-robust {minimum:g}"
+    if _is_below(value, minimum):
+        gates.missed.append(f"{name} under attack is {metric_text.share(value)}, below {gate}")
+    elif suite.runs[-1].command not in ("attack", "audit"):
         gates.undecided.append(
-            f"not every input was run, so --min-accuracy {minimum:g} is not shown"
+            f"only `attack` and `audit` seek the lowest {name}, so {gate} is not shown"
         )
-    elif 100 * correct < minimum * inputs:
-        share = wording.percent(correct, inputs)
-        gates.missed.append(f"accuracy is {share}, below --min-accuracy {minimum:g}")
+    elif left_out := metrics.left_out(suite):
+        inputs = wording.count(left_out, "input")
+        gates.undecided.append(f"the attack on {inputs} is unfinished, so {gate} is not shown")
+
+
+def _check_accuracy(gates: Gates, measured: metrics.Metrics | None, minimum: float) -> None:
+    gate = f"--min-accuracy {minimum:g}"
+    if measured is None:
+        gates.undecided.append(f"not every input was run, so {gate} is not shown")
+        return
+    name, value = _gated_metric(measured)
+    if _is_below(value, minimum):
+        gates.missed.append(f"{name} is {metric_text.share(value)}, below {gate}")
+
+
+def _gated_metric(measured: metrics.Metrics) -> tuple[str, float]:
+    """Return the title and the value of the accuracy, or for a task without one its main metric."""
+    name = metrics.ACCURACY if metrics.ACCURACY in measured else next(iter(measured))
+    return metric_text.title(name), measured[name]
+
+
+def _is_below(fraction: float, percent: float) -> bool:
+    # In floating point, 100 * 0.57 is just below 57.
+    return 100 * fraction < percent - 1e-9
 
 
 def _unfinished(counts: Counter[Standing]) -> str:

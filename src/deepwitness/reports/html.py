@@ -10,6 +10,7 @@ from deepwitness.reports import (
     comparison,
     coverage_chart,
     digest,
+    metric_text,
     radius_chart,
     wording,
 )
@@ -44,6 +45,7 @@ def render(suite: Suite, result: digest.Stored) -> str:
         audit=result if isinstance(result, AuditResult) else None,
         compared=comparison.summarise_comparison(suite),
         compared_rows=comparison.model_rows,
+        metrics=_metrics_section(result),
         robustness=_robustness_section(suite, result),
         classes=tallies,
         class_bars=[classes.inputs_by_state(tally) for tally in tallies],
@@ -67,6 +69,26 @@ def settings_text(run: Run) -> str:
         if isinstance(settings.get(key), float):
             settings[key] = radius_text(settings[key])
     return ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in settings.items())
+
+
+def _metrics_section(result: digest.Stored) -> dict[str, Any] | None:
+    """Return the tables of a task's own metrics, if the run was an attack."""
+    if not isinstance(result, AttackResult | AuditResult):
+        return None
+    if not metric_text.says_more_than_accuracy(result.attacked_metrics):
+        return None
+    title, share = metric_text.title, metric_text.share
+    return {
+        "main": title(next(iter(result.metrics))),
+        "rows": [
+            [title(name), share(result.metrics[name]), share(attacked)]
+            for name, attacked in result.attacked_metrics.items()
+        ],
+        "class_rows": [
+            [row.label, f"{row.inputs:,}", share(row.clean), share(row.attacked)]
+            for row in result.class_metrics
+        ],
+    }
 
 
 def _robustness_section(suite: Suite, result: digest.Stored) -> dict[str, Any] | None:

@@ -53,7 +53,7 @@ def _seed_rows(suite: Suite, needs_proof: bool) -> Iterator[Row]:
     for seed, state in standings(suite).items():
         if state is Standing.BROKEN:
             case = nearest[seed]
-            failure = wording.failure(case, suite.model.get("classes", []))
+            failure = wording.failure(suite, case)
             message = f"{failure} at distance {distance_text(suite, case)}, by {case.generator}."
             outcome, message = FAILED, f"{message}\n{wording.replay_command(suite, case)}"
         elif needs_proof and state is Standing.MISCLASSIFIED:

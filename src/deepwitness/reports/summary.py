@@ -28,6 +28,7 @@ from deepwitness.reports import wording
 from deepwitness.reports.comparison import summarise_comparison
 from deepwitness.reports.documents import report_file
 from deepwitness.reports.gates import check_gates
+from deepwitness.reports.metrics import labelled_metrics
 from deepwitness.reports.seeds import Standing, count_standings, robust_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import StoredCriterion, Verdict
@@ -96,7 +97,8 @@ def shared_figures(suite: Suite) -> dict[str, Any]:
     gates = check_gates(suite, criteria)
     return {
         "criteria": criteria,
-        "correct": suite.data["correct"],
+        "correct": None if suite.has_partial_answers else suite.data["correct"],
+        "metrics": labelled_metrics(suite),
         "tests": len(suite.cases),
         "stop_reason": run.stop_reason or "unfinished",
         "passed": not gates.missed and not gates.undecided,

@@ -51,7 +51,8 @@ class Terminal(Lines):
     ) -> None:
         """Print what a run is about to test, from the records that its suite will store."""
         data = description["data"]
-        self.line("Data", f"{data['name']}: {wording.accuracy(data['correct'], data['inputs'])}")
+        accuracy = wording.accuracy(data["correct"], data["inputs"], data.get("metrics"))
+        self.line("Data", f"{data['name']}: {accuracy}")
         self.line("Model", description["model"]["name"])
         if data.get("medium") != "text":
             self.line("Range", wording.valid_range(data["range"]))
@@ -180,19 +181,14 @@ class Terminal(Lines):
 
     def inspection(self, result: InspectResult, of_text: bool) -> None:
         if result.inputs is not None:
-            self.line("Data", wording.accuracy(result.correct, result.inputs))
+            self.line("Data", wording.accuracy(result.correct, result.inputs, result.metrics))
             if not of_text:
                 self.line("Range", wording.valid_range(result.range))
         self.line("Model", f"{result.kind}, fingerprint {result.fingerprint[:16]}")
         self.line("Input", "text" if of_text else shape_text(tuple(result.input_shape)))
         if result.features:
             self.line("Features", wording.listed(result.features, FEATURES_SHOWN))
-        outputs = f"{result.classes} classes, as {result.output}"
-        if result.task == "regression":
-            outputs = f"{wording.count(result.classes, 'value')} of a regression"
-        elif result.task == "unknown":
-            outputs = "values whose task is not clear"
-        self.line("Output", outputs)
+        self.line("Output", _outputs_text(result))
         self.line("Mode", f"inference, {'deterministic' if result.deterministic else 'random'}")
         self.line("Offers", ", ".join(result.offers))
         if "activations" in result.offers:
@@ -267,6 +263,16 @@ class Terminal(Lines):
         else:
             verdict = "no test fails" if result.passed else f"tests fail on this {subject}"
         self.line("Passed" if result.passed else "Failed", verdict, "bold")
+
+
+def _outputs_text(result: InspectResult) -> str:
+    if result.task in ("multi-class", "binary"):
+        return f"{result.classes} classes, as {result.output}"
+    if result.task == "regression":
+        return f"{wording.count(result.classes, 'value')} of a regression"
+    if result.task == "unknown":
+        return "values whose task is not clear"
+    return f"those of the task {result.task}"
 
 
 def _changes_table(result: ReplayResult) -> Table:

@@ -17,7 +17,7 @@ from deepwitness.core.results import (
     TestResult,
     VerifyResult,
 )
-from deepwitness.reports import wording
+from deepwitness.reports import metric_text, metrics, wording
 from deepwitness.reports.classes import by_class
 from deepwitness.reports.region_text import RegionText
 from deepwitness.reports.seeds import SeedCounts, robust_seeds
@@ -84,7 +84,11 @@ def robustness_verdict(suite: Suite, result: AroundSeeds) -> RunVerdict:
     if isinstance(result, VerifyResult) and result.reason:
         gaps.insert(0, f"The proofs ended without an answer: {result.reason}.")
     undecided = f"{count(counts.undecided, 'input')} undecided"
-    explanation = [*_robust_accuracy(suite, counts), *cut_short(result.stop_reason)]
+    explanation = [
+        *_metrics_under_attack(suite, result),
+        *_robust_accuracy(suite, counts),
+        *cut_short(result.stop_reason),
+    ]
     if counts.broken and counts.left_out and not _only_proves(suite):
         explanation.append(_unattacked(counts))
     return RunVerdict(
@@ -105,7 +109,10 @@ def robustness_verdict(suite: Suite, result: AroundSeeds) -> RunVerdict:
 def coverage_verdict(suite: Suite, result: CoverResult | CombineResult) -> RunVerdict:
     """Return the verdict of a run that only measured the coverage of inputs as they are."""
     inputs = count(result.inputs, "input")
-    if result.correct is None:
+    if result.metrics and metric_text.says_more_than_accuracy(result.metrics):
+        found = metric_text.figures(result.metrics)
+        headline = f"On {inputs}, the model reaches {found}."
+    elif result.correct is None:
         headline = f"The model was run on {inputs}, and its accuracy was not measured."
         found = "Coverage only"
     else:
@@ -171,6 +178,8 @@ def cut_short(stop_reason: str) -> list[str]:
 
 def accuracy_sentence(suite: Suite) -> str:
     correct, inputs = suite.data["correct"], suite.data["inputs"]
+    if metric_text.says_more_than_accuracy(measured := metrics.labelled_metrics(suite)):
+        return f"Unchanged, they give {metric_text.figures(measured or {})}."
     if correct is not None:
         return f"Unchanged, the model gets {correct:,} of them right ({percent(correct, inputs)})."
     if suite.data.get("held_to_labels") or not suite.oracle.get("keeps_labels", True):
@@ -228,6 +237,21 @@ def _headline(suite: Suite, counts: SeedCounts) -> str:
     return "No failure was found, but the model is not proved robust."
 
 
+def _metrics_under_attack(suite: Suite, result: AroundSeeds) -> list[str]:
+    """Return what an attack has done to a task's own metrics, if the run was one."""
+    if not isinstance(result, AttackResult | AuditResult):
+        return []
+    if not metric_text.says_more_than_accuracy(result.attacked_metrics):
+        return []
+    against = "" if suite.data["correct"] is not None else "and against its own answers, "
+    changes = metric_text.changes(result.metrics, result.attacked_metrics)
+    sentences = [f"Under attack, {against}{changes}."]
+    if left_out := metrics.left_out(suite):
+        inputs = count(left_out, "input")
+        sentences.append(f"The attack on {inputs} is unfinished, so it may well fall further.")
+    return sentences
+
+
 def _robust_accuracy(suite: Suite, counts: SeedCounts) -> list[str]:
     """Return the bounds on robust accuracy in sentences, if the run tested that."""
     if not _measures_robust_accuracy(suite):
@@ -242,6 +266,11 @@ def _robust_accuracy(suite: Suite, counts: SeedCounts) -> list[str]:
         bounds = f"is at most {highest}, and may be as low as 0 %"
     else:
         bounds = "is not known"
+    if suite.has_partial_answers:
+        return [
+            f"Under {RegionText.of(suite)}, the share of these inputs that keep what the model got "
+            f"right on them {bounds}."
+        ]
     outcome = "keep their answer" if suite.data["correct"] is None else "stay correct"
     return [
         f"Its robust accuracy {bounds}. That is the share of these inputs that {outcome} under "
@@ -288,7 +317,8 @@ def _found(suite: Suite, counts: SeedCounts) -> Answer:
     if counts.misclassified:
         headline = headline if counts.broken else "No failure near a correct input"
         wrong = count(counts.misclassified, "input")
-        details.append(f"The model is wrong on {wrong} even without a change.")
+        verb = "gets nothing right" if suite.has_partial_answers else "is wrong"
+        details.append(f"The model {verb} on {wrong} even without a change.")
     classes = by_class(suite) if counts.broken or counts.misclassified else []
     if len(classes) > 1:
         weakest = classes[0]
@@ -359,7 +389,7 @@ def _open_requirements(criteria: dict[str, Coverage]) -> list[str]:
 
 def _correct_inputs(suite: Suite, counts: SeedCounts) -> str:
     """Return "38 correct inputs", without "correct" if no labels have shown that."""
-    is_known = suite.data["correct"] == counts.correct
+    is_known = suite.data["correct"] == counts.correct and not suite.has_partial_answers
     return count(counts.correct, "correct input" if is_known else "input")
 
 

@@ -1,7 +1,7 @@
 """Figures and phrases that the terminal and the reports share."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from deepwitness.core.answers import Answer, answer_text
 from deepwitness.core.registry import is_in_file
 from deepwitness.core.results import Coverage, TestResult
 from deepwitness.core.source_rows import source_row
+from deepwitness.core.task import DescribedTask, answer_texts
+from deepwitness.reports import metric_text
 from deepwitness.reports.region_text import RegionText
 from deepwitness.suite.database import FILE_NAME
 from deepwitness.suite.reader import Suite
@@ -86,6 +88,18 @@ def answer(suite: Suite, value: Answer) -> str:
     return answer_text(value, suite.model.get("classes", []))
 
 
+def answers(suite: Suite, case: Case) -> tuple[str, str]:
+    """Return what is expected of a case, and what the model has answered."""
+    classes = suite.model.get("classes", [])
+    return answer_texts(suite.built_in_task, case.wanted, case.observed, classes)
+
+
+def misclassification(suite: Suite, seed: Case) -> str:
+    """Return what is wrong with the answer for an unchanged input."""
+    expected, observed = answers(suite, seed)
+    return f"Label {expected}, taken for {observed}"
+
+
 def criterion(key: str) -> str:
     """Return a coverage criterion's title, such as "Neuron coverage (nc)"."""
     return f"{CRITERION_TITLES.get(key.partition(':')[0], 'Coverage')} ({key})"
@@ -107,7 +121,10 @@ def coverage(tally: Coverage) -> str:
     return text
 
 
-def accuracy(correct: int | None, inputs: int) -> str:
+def accuracy(correct: int | None, inputs: int, metrics: Mapping[str, float] | None) -> str:
+    """Return how well the model does on the unchanged inputs, by the task's own measure."""
+    if metrics and metric_text.says_more_than_accuracy(metrics):
+        return f"{count(inputs, 'input')}, {metric_text.figures(metrics)}"
     if correct is None:
         return f"{count(inputs, 'input')}; accuracy not measured"
     return f"{correct:,} of {count(inputs, 'input')} correct ({percent(correct, inputs)})"
@@ -157,10 +174,15 @@ def unfinished(unattacked: int, unknown: int) -> str:
     return " and ".join(clauses)
 
 
-def failure(case: Case, classes: Sequence[str]) -> str:
+def failure(suite: Suite, case: Case) -> str:
     """Return how a test fails, such as "Label cat becomes dog". Its oracle decides the form."""
+    task, (wanted, observed) = suite.built_in_task, answers(suite, case)
     kind = "Output" if isinstance(case.expected, tuple) else "Label"
-    wanted, observed = answer_text(case.wanted, classes), answer_text(case.observed, classes)
+    if isinstance(task, DescribedTask):
+        kind = "Answer"
+        if suite.oracle.get("keeps_labels", True) and case.has_own_answer:
+            words = task.failure_text(case.observed, case.wanted, suite.model.get("classes", []))
+            return words[:1].upper() + words[1:]
     details = case.details  # Their keys show the oracle: other models, a property, or random draws.
     if "expected" in details:
         closeness = {True: ": a near tie", False: ": a real change", None: ""}
@@ -215,6 +237,7 @@ def _runs_user_code(suite: Suite) -> bool:
     if location.endswith(PICKLE_SUFFIXES) or ":" in location[2:] or suite.oracle.get("holds"):
         return True
     methods = [suite.oracle["name"], suite.task_record["name"], *(c.name for c in suite.criteria)]
+    methods += [value for value in suite.task_record["parameters"].values() if type(value) is str]
     if any(map(is_in_file, methods)):
         return True
     regions = suite.regions.values()

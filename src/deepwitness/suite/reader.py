@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from deepwitness.core.answers import Answer, as_answer
+from deepwitness.core.answers import Answer, Reference, as_answer
 from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.batch import Batch
 from deepwitness.core.bits import Bits
@@ -38,6 +38,7 @@ from deepwitness.suite.integrity import Integrity, check_tables
 from deepwitness.suite.records import Case, Progress, Proof, Run, StoredCriterion, Verdict, Witness
 from deepwitness.suite.seal import read_seal, run_settings
 from deepwitness.suite.unreachable import proved_unreachable
+from deepwitness.tasks import TASKS
 from deepwitness.tasks.choice import stored_task, task_record
 
 _CASE_COLUMNS = (
@@ -91,8 +92,19 @@ class Suite:
 
     @cached_property
     def task(self) -> Task:
-        """Return the task. Reports do without it, since it may be code in a user's file."""
+        """Return the task, which may be code in a user's file that has to be loaded first."""
         return stored_task(self.model)
+
+    @property
+    def built_in_task(self) -> Task | None:
+        """Return the task for a report, which never runs a user's code, or else None."""
+        return self.task if TASKS.is_built_in(self.task_record["name"]) else None
+
+    @property
+    def has_partial_answers(self) -> bool:
+        """Return whether an answer can be partly right, so that no input is simply correct."""
+        first_case = next(iter(self.cases.values()), None)
+        return first_case is not None and isinstance(first_case.expected, Reference)
 
     @property
     def seeds(self) -> list[Case]:

@@ -89,7 +89,7 @@ class Writer:
 
     def describe(self, **meta: Any) -> None:
         """Store or replace records such as `model` and `data`, as JSON."""
-        rows = [(key, json.dumps(value)) for key, value in meta.items()]
+        rows = [(key, json.dumps(value, default=answer_json)) for key, value in meta.items()]
         self._connection.executemany("REPLACE INTO meta VALUES (?, ?)", rows)
 
     def add_notes(self, notes: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import closing
+from itertools import count
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,7 +42,8 @@ class Measurement:
         findings, model = suite.findings, self._setup.model
         # A suite of format 1 has no checksum of the data, so its measurement is made again.
         self._budget.steps = suite.runs[-1].steps if "checksum" in findings else 0
-        self._answers = [np.array(findings["answers"])] if findings.get("answers") else []
+        stored = [*map(as_answer, findings.get("answers", ()))]
+        self._answers = [np.array(stored)] if stored else []
         self._saved_steps, self._checksum = self._budget.steps, findings.get("checksum", [])
         ordered = [coverage for coverage in self._coverages if coverage.depends_on_order]
         for cases, batch in suite.batches(model.batch_size) if ordered else ():
@@ -86,8 +88,10 @@ class Measurement:
     def _store(self, measured: Measured) -> None:
         start, cases = self._budget.steps, []
         labels = self._setup.expected(measured.answers, start)
-        for case_id, row in enumerate(measured.kept_rows.tolist(), start=self._writer.next_case):
-            expected, observed = as_answer(labels[row]), as_answer(measured.answers[row])
+        kept = measured.kept_rows
+        task = self._setup.model.task
+        wrong = task.differs(measured.answers[kept], labels[kept]).tolist() if len(kept) else []
+        for case_id, row, is_wrong in zip(count(self._writer.next_case), kept.tolist(), wrong):
             cases.append(
                 Case(
                     id=case_id,
@@ -96,14 +100,14 @@ class Measurement:
                     region=None,
                     data_row=start + row,
                     generator="seed",
-                    expected=expected,
-                    observed=observed,
-                    verdict=Verdict.PASSED if expected == observed else Verdict.MISCLASSIFIED,
+                    expected=as_answer(labels[row]),
+                    observed=as_answer(measured.answers[row]),
+                    verdict=Verdict.MISCLASSIFIED if is_wrong else Verdict.PASSED,
                     oracle=None,
                     distance=0.0,
                 )
             )
-        rows = start + measured.kept_rows
+        rows = start + kept
         context = {name: values[rows] for name, values in self._setup.data.context.items()}
         self._writer.add_cases(cases, measured.kept_inputs, context)
         self._answers.append(measured.answers)
