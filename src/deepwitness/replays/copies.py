@@ -170,6 +170,7 @@ def check_combinable(suites: Sequence[Suite]) -> None:
     """Refuse suites that differ in their model, set-up, oracle or criteria."""
     first, *others = suites
     for other in others:
+        same_task = first.task_record == other.task_record
         same = {
             "model": _agree(first, other, "fingerprint"),
             "--input": first.varies(other.model.get("input"), other.context_names),
@@ -181,8 +182,7 @@ def check_combinable(suites: Sequence[Suite]) -> None:
             "model, or other code for it": _have_same_scores(first, other),
             "--layers or --neurons": _agree(first, other, "layers", "neurons"),
             "release's rule for an active neuron": _count_alike(first, other),
-            "--task, or --tolerance or another of its options": first.task_record
-            == other.task_record,
+            "--task or --tolerance, or other options of the task": same_task,
             "use of labels": first.expects_labels == other.expects_labels,
             "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),
             "function for --holds": len({_holds(suite) for suite in (first, other)}) == 1,

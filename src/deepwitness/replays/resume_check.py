@@ -49,7 +49,7 @@ def check_same_job(
             suite.model["preprocessing"], current["preprocessing"]
         ),
         "model": model.matches(suite.model),
-        "--task, or --tolerance or another of its options": suite.task_record == current["task"],
+        "--task or --tolerance, or other options of the task": suite.task_record == current["task"],
         "--layers or --neurons": all(suite.model[k] == current[k] for k in ("layers", "neurons")),
         **{
             f"--{key}".replace("_", "-"): before.get(key) == value

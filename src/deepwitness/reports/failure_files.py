@@ -135,12 +135,13 @@ def _write_table(suite: Suite, file: Path, with_values: bool) -> None:
 
 def _cells(suite: Suite, case: Case, columns: tuple[Column, ...]) -> list[Any]:
     cells: list[Any] = [case.id, wording.origin(suite, case).removeprefix("row ")]
-    has_words = isinstance(suite.built_in_task, DescribedTask)
-    for answer, text in zip(
-        (case.wanted, case.observed), wording.answers(suite, case), strict=True
-    ):
-        is_number = isinstance(answer, tuple) and len(answer) == 1 and not has_words
-        cells.append(answer[0] if isinstance(answer, tuple) and is_number else text)
+    has_numbers = not isinstance(suite.built_in_task, DescribedTask)
+    texts = wording.answers(suite, case)
+    for answer, text in zip((case.wanted, case.observed), texts, strict=True):
+        if has_numbers and isinstance(answer, tuple) and len(answer) == 1:
+            cells.append(answer[0])
+        else:
+            cells.append(text)
     cells += [case.generator, float(f"{case.distance:.6g}")]
     if not columns:
         return cells

@@ -62,9 +62,9 @@ def left_out(suite: Suite) -> int:
     counts = SeedCounts.of(suite)
     if not isinstance(suite.built_in_task, GradedTask):
         return counts.left_out
-    if not has_all_seeds(suite) or "undamaged" not in suite.findings:
+    if not has_all_seeds(suite) or "damage_unfinished" not in suite.findings:
         return counts.inputs
-    return len(suite.findings["undamaged"])
+    return len(suite.findings["damage_unfinished"])
 
 
 def has_all_seeds(suite: Suite) -> bool:
