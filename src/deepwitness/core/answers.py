@@ -58,11 +58,12 @@ def as_answer(value: Any) -> Answer:
     return tuple(map(float, value)) if np.ndim(value) else int(value)
 
 
-def _from_json(record: dict[str, Any]) -> Any:
-    if "on_seed" in record:
-        label = None if record["label"] is None else _from_json(record["label"])
-        return Reference(label, _from_json(record["on_seed"]))
-    return Mask.from_json(record) if "mask" in record else Detections.from_json(record)
+def _from_json(record: dict[str, Any]) -> Structured:
+    if "on_seed" not in record:
+        return Mask.from_json(record) if "mask" in record else Detections.from_json(record)
+    label: Any = None if record["label"] is None else _from_json(record["label"])
+    on_seed: Any = _from_json(record["on_seed"])
+    return Reference(label, on_seed)
 
 
 def without_seed_answer(expected: Answer) -> Answer | None:

@@ -78,7 +78,7 @@ def _repeats_answers(suite: Suite, answers: dict[int, Array]) -> bool:
     now, stored = [answers[case.id] for case in cases], [case.observed for case in cases]
     if suite.has_partial_answers:
         return all(map(suite.task.repeats, map(np.asarray, now), map(np.asarray, stored)))
-    return np.allclose(now, stored, rtol=MARGIN / 10, atol=1e-6, equal_nan=True)
+    return np.allclose(now, np.array(stored), rtol=MARGIN / 10, atol=1e-6, equal_nan=True)
 
 
 def _failing_by_labels(
