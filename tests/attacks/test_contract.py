@@ -174,7 +174,7 @@ def test_only_the_target_counts_or_it_is_refused(name):
 def test_a_regression_moves_by_more_than_the_tolerance_or_it_is_refused(name):
     module = networks.build("dense")
     if not traits_of(name).regression:
-        with pytest.raises(InputError, match="which a regression lacks"):
+        with pytest.raises(InputError, match="classes of which one is right"):
             attack(name, module, pixels(), tolerance=0.02)
         return
     x, seeds, _ = failures(attack(name, module, pixels(), tolerance=0.02))

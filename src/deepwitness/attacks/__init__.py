@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access
@@ -10,6 +10,14 @@ from deepwitness.core.registry import Choice, Factory, Registry
 from deepwitness.regions.rendered import Renderer
 
 ATTACKS = Registry[Any]("attack", __name__)
+
+
+class Ability(NamedTuple):
+    """A protocol that a task must implement."""
+
+    protocol: type
+    models: str
+    """The models whose tasks do so. It completes "The attack works only on ..."."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +30,14 @@ class Traits:
     """The attack's clause in ETSI TR 104 066."""
     minimal: bool = False
     """A minimum-norm attack looks for the nearest failure anywhere in the valid range. Any other
-    stays within the radius, and leaves an input at its first failure."""
+    stays within the radius, and leaves an input at its first failure, or under a `GradedTask` once
+    it has nothing left to lose."""
     targeted: bool = True
     """Whether the attack can aim at a given label."""
     regression: bool = True
-    """Whether the attack also works on a regression."""
+    """Whether the attack also works where an answer is not one class, as in a regression."""
+    ability: Ability | None = None
+    """What the attack needs of the task, if it works only on some tasks."""
     pictures: bool = False
     """Whether the attack works only on pictures."""
     whole: bool = False

@@ -50,6 +50,7 @@ def generative_universal(
             changes = trial.domain.clamp(generate(BATCH))
         result = trial.probe(changes.detach(), gradient=True)
         optimiser.zero_grad()
-        changes.backward(-result.gradient * (result.value < CONFIDENCE)[:, None])  # type: ignore[no-untyped-call]
+        counts = (result.value < CONFIDENCE) | trial.seeks_damage
+        changes.backward(-result.gradient * counts[:, None])  # type: ignore[no-untyped-call]
         optimiser.step()
     yield from apply_to_all(job, NAME, generate(1)[0].detach(), unseen)

@@ -170,6 +170,9 @@ class Proposal:
     """Whether its failures are stored as they are, without being moved nearer to their seeds."""
     are_nearest: bool = False
     """Whether each point is nearer than its seed's stored failures, and so is kept if it fails."""
+    seeks_damage: bool = False
+    """Whether a point is also kept, whatever its verdict, if it does more damage than its seed's
+    stored cases. Only a `GradedTask` has damage."""
 
     @cached_property
     def kept(self) -> Array:

@@ -1,7 +1,9 @@
 """The judge, which is the only place where a test is accepted.
 
 Generators, attacks and provers only propose. The judge runs each proposal, has the user's original
-model confirm it, and stores it if it covers something new or shows a new failure.
+model confirm it, and stores it if it covers something new or shows a new failure. Where a task
+grades its failures by their *damage*, it also stores an attack's test that does more than any
+before.
 
 A *point* is what a search varies: an input, or parameters such as an angle from which the input is
 made. The *corpus* holds the stored tests in memory. An *outcome* is the way in which a test fails,
@@ -18,12 +20,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from deepwitness.core.answers import as_answer
+from deepwitness.core.answers import as_answer, object_array
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.core.model import Prediction
 from deepwitness.core.trace import Trace
+from deepwitness.engine.damage import StoredDamage
 from deepwitness.engine.recorder import Recorder, greedy_cover, pairs_among, progress
 from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.shrinking import shrink
@@ -57,6 +60,8 @@ class _Candidates:
     """The original model's named outputs, for each row that it has confirmed."""
     are_nearest: bool = False
     """Whether each row is nearer than its seed's stored failures, and so new if it fails."""
+    seeks_damage: bool = False
+    """Whether a row is also new if it does more damage than its seed's stored cases."""
 
 
 class Judge:
@@ -87,6 +92,7 @@ class Judge:
         """The (seed, outcome) pairs whose stored failure is a near tie between two models."""
         self.nearest_failure = np.full(len(search.corpus.expected), np.inf)
         """For each seed, the distance of its nearest stored failure."""
+        self.damage = StoredDamage(model.task, search.corpus.expected)
         self.proposed: Counter[str] = Counter()
         """How many inputs of each generator have been judged."""
         self.not_finite = 0
@@ -123,6 +129,11 @@ class Judge:
         parents = self._search.corpus.seed_tests[seeds[nearer]]
         return Proposal(method, points[nearer], parents, final=True, are_nearest=True)
 
+    def as_most_damaging(self, method: str, seeds: Array, points: Tensor) -> Proposal:
+        """Return a proposal of points that are to be stored as they are, if they do more damage."""
+        parents = self._search.corpus.seed_tests[seeds]
+        return Proposal(method, points, parents, final=True, seeks_damage=True)
+
     def confirmed(self, seeds: Array) -> Array:
         """Return which seeds have a stored failure, after a counterexample of each was submitted.
 
@@ -137,7 +148,7 @@ class Judge:
         """Judge one batch. Return each point's index in the corpus, or -1 if it was not kept."""
         search, generator, parents = self._search, proposal.generator, proposal.parents
         batch = self._run(proposal.points.to(search.device), search.corpus.seed_of[parents])
-        batch = replace(batch, are_nearest=proposal.are_nearest)
+        batch = replace(batch, are_nearest=proposal.are_nearest, seeks_damage=proposal.seeks_damage)
         search.budget.spend(JUDGING_COST * search.model.cost().of(len(parents)))
         rows = np.array([] if proposal.final else self._new_failures(batch), dtype=int)
         if len(rows):
@@ -165,12 +176,13 @@ class Judge:
     def admit_stored(self, points: Tensor, inputs: Tensor, seeds: Array, cases: list[Case]) -> None:
         """Add cases to the corpus that the suite holds from an earlier run."""
         points, inputs = points.to(self._search.device), inputs.to(self._search.device)
+        as_array = object_array if self._search.corpus.expected.dtype == object else np.array
         batch = _Candidates(
             points=points,
             inputs=inputs,
             seeds=seeds,
             trace=self._model.run(self._search.batch(inputs, seeds)),
-            answers=np.array([case.observed for case in cases]),
+            answers=as_array([case.observed for case in cases]),
             failing=np.array([case.verdict is Verdict.FAILED for case in cases]),
             clear=np.zeros(len(cases), dtype=bool),
             eligible=np.ones(len(cases), dtype=bool),
@@ -182,6 +194,9 @@ class Judge:
             if coverage.depends_on_order:
                 coverage.add_tests(batch.trace, rows, np.array(case_ids))
         self._add_to_corpus(batch, rows, case_ids)
+        # A test of another region says nothing about the damage that can be done in this one.
+        here = np.array([case.parent is None or case.region == self._region_id for case in cases])
+        self.damage.add(batch.answers[here], seeds[here])
 
     def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> _Candidates:
         """Run points through the model and the oracle, and set aside the seeds of doubtful ones."""
@@ -258,6 +273,8 @@ class Judge:
         unconfirmed = np.ones(len(batch.seeds), dtype=bool)
         while True:
             required = self._new_failures(batch)
+            if batch.seeks_damage:
+                required += self.damage.record_rows(batch.answers, batch.seeds, batch.eligible)
             if paired:
                 required += pairs_among(self._recorder.coverages, batch.trace, batch.eligible)
             rows = greedy_cover(hits, batch.eligible, list(dict.fromkeys(required)))
@@ -265,7 +282,9 @@ class Judge:
             if not len(to_confirm):
                 return rows
             unconfirmed[to_confirm] = False
-            if self._confirm(batch, to_confirm, self._search.oracle.confirm_overrides):
+            agrees = self._confirm(batch, to_confirm, self._search.oracle.confirm_overrides)
+            # The damage that counts is that of the original model's answers, which are now known.
+            if agrees and not batch.seeks_damage:
                 return rows
 
     def _confirm(self, batch: _Candidates, rows: Array, override: bool) -> bool:
@@ -280,7 +299,8 @@ class Judge:
         our_outcomes = self._outcomes(batch)
         batch.answers[rows] = verdicts.answers
         failed = verdicts.failed & search.corpus.can_fail[seeds]
-        agrees = (self._outcomes(batch) == our_outcomes)[rows] & (failed == batch.failing[rows])
+        same_outcome = (self._outcomes(batch) == our_outcomes)[rows] | batch.seeks_damage
+        agrees = same_outcome & (failed == batch.failing[rows])
         for row, details in zip(rows.tolist(), verdicts.details or (), strict=False):
             batch.details[row] = details
         batch.outputs.update(zip(rows.tolist(), output_rows(verdicts.outputs), strict=False))
@@ -343,6 +363,7 @@ class Judge:
             [batch.outputs.get(row, {}) for row in rows.tolist()],
         )
         self._recorder.add_witnesses(cases, batch.trace, rows, among_all_tests)
+        self.damage.add(batch.answers[rows], batch.seeds[rows])
         return self._add_to_corpus(batch, rows, [case.id for case in cases])
 
     def _add_to_corpus(self, batch: _Candidates, rows: Array, case_ids: list[int]) -> Array:

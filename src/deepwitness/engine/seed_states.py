@@ -27,6 +27,8 @@ class SeedStates:
     """How many inputs the attacks have run through the model for it."""
     unfinished: Array
     """Whether its attacks have yet to run to their ends."""
+    damage_unfinished: Array
+    """Whether the search for its most damaging test has yet to reach the minimum of attack."""
     without_gradient: Array
     """Whether its gradients were all zero, and no attack without gradients has tried it."""
     attacks_tried: Array
@@ -50,6 +52,7 @@ class SeedStates:
             steps=np.full(count, 0),
             queries=np.full(count, 0),
             unfinished=np.full(count, True),
+            damage_unfinished=np.full(count, True),
             without_gradient=np.full(count, False),
             attacks_tried=attacks_tried,
             targets=np.full(count, -1),
@@ -88,6 +91,9 @@ class SeedStates:
         self.attacked[: len(suite.seeds)] = True
         self.attacked[sorted(effort.unattacked_rows(findings, len(suite.seeds)))] = False
         self.effort[self.attacked] = effort.MINIMUM
+        if "damage_unfinished" in findings:
+            self.damage_unfinished[:] = np.isin(seeds, findings["damage_unfinished"])
+            self.effort[self.damage_unfinished] = 0
         if "unfinished" in findings:
             self.queries[:] = findings["queries"]
             self.unfinished[:] = np.isin(seeds, findings["unfinished"])

@@ -22,6 +22,7 @@ from deepwitness.core.model import Prediction
 from deepwitness.core.oracle import Oracle, OracleContext
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.registry import Choice
+from deepwitness.core.task import GradedTask
 from deepwitness.engine.job import Job
 from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.session import Session
@@ -42,6 +43,7 @@ class Shard:
     predictions: Array
     expected: Array
     nearest_failure: Array
+    most_damage: Array
     states: SeedStates
     rng: np.random.Generator
 
@@ -53,6 +55,7 @@ class Shard:
             predictions=session.predictions[seeds],
             expected=session.corpus.expected[seeds],
             nearest_failure=session.judge.nearest_failure[seeds],
+            most_damage=session.judge.damage.most[seeds],
             states=session.states[seeds],
             rng=session.search.rng.spawn(1)[0],
         )
@@ -111,6 +114,7 @@ class WorkerSetup:
         session.store_seeds()
         session.states[np.arange(len(shard.expected))] = shard.states
         session.judge.nearest_failure[:] = shard.nearest_failure
+        session.judge.damage.most[:] = shard.most_damage
         return session
 
 
@@ -131,18 +135,22 @@ def merge_results(
 ) -> None:
     """Judge the tests that a worker found around these seeds, and store its proofs.
 
-    If the worker looked for `only_failures`, one is kept where it is its seed's nearest.
+    If the worker looked for `only_failures`, a test is kept where it is its seed's nearest failure,
+    or its most damaging test.
     """
     judge, corpus = session.judge, session.corpus
     proposed = judge.proposed + results.proposed  # Judging the tests again must not count twice.
-    for generator, shard_seeds, values in results.tests:
+    for generator, shard_seeds, values, failed in results.tests:
         owners = seeds[shard_seeds]
         if isinstance(session.search.region, RenderedRegion):
             values[:, 0] = owners  # Such a point starts with its seed's index, which was local.
         points = torch.as_tensor(values, device=session.search.device)
         if only_failures:
-            judge.submit(judge.as_counterexamples(generator, owners, points))
-            judge.confirmed(owners)
+            failures = np.flatnonzero(failed)
+            judge.submit(judge.as_counterexamples(generator, owners[failures], points[failures]))
+            judge.confirmed(owners[failures])
+            if isinstance(session.model.task, GradedTask):
+                judge.submit(judge.as_most_damaging(generator, owners, points))
         else:
             parents = corpus.seed_tests[owners]
             judge.submit(Proposal(generator, points, parents, paired=True, final=True))

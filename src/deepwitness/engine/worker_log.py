@@ -13,7 +13,7 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.suite.database import in_memory
-from deepwitness.suite.records import Case, Progress, Proof, Witness
+from deepwitness.suite.records import Case, Progress, Proof, Verdict, Witness
 from deepwitness.suite.writer import Writer
 
 
@@ -21,6 +21,7 @@ class TestBatch(NamedTuple):
     generator: str
     seeds: Array
     points: Array
+    failed: Array
 
 
 @dataclass
@@ -60,7 +61,8 @@ class WorkerLog(Writer):
             # In a region of transformations, a point is its seed's index and then its parameters.
             parameters = [case.details["parameters"] for case in cases]
             points = np.column_stack([seeds, parameters]).astype(np.float32)
-        self._results.tests.append(TestBatch(cases[0].generator, seeds, points))
+        failed = np.array([case.verdict is Verdict.FAILED for case in cases])
+        self._results.tests.append(TestBatch(cases[0].generator, seeds, points, failed))
 
     def add_proof(self, proof: Proof) -> None:
         self._results.proofs.append(replace(proof, seeds=proof.seeds - 1))

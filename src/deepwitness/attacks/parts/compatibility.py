@@ -7,6 +7,7 @@ from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, Model
 from deepwitness.core.registry import Choice, require_parameter
+from deepwitness.core.task import SpatialTask
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,13 @@ class Situation:
         """Return why the attack cannot work, as the words that follow its name, or None."""
         traits, model = traits_of(choice), self.model
         needs = Access.GRADIENTS if choice.parameters.get("method") == "gradient" else traits.needs
+        if traits.ability and not isinstance(model.task, traits.ability.protocol):
+            return f"works only on {traits.ability.models}"
+        if traits.renderer and isinstance(model.task, SpatialTask):
+            return (
+                "moves the picture's content but not its boxes or masks, so a model that follows "
+                "the move would count as failing"
+            )
         if missing := needs & ~model.access:
             offers = ", ".join(model.access.words)
             return f"needs {' and '.join(missing.words)}, but the model offers only {offers}"
@@ -42,7 +50,7 @@ class Situation:
         if self.targeted and not traits.targeted:
             return "has no targeted mode"
         if not traits.regression and not model.task.has_classes:
-            return "needs class probabilities, which a regression lacks"
+            return "needs the probabilities of classes of which one is right, which this task lacks"
         return None
 
 

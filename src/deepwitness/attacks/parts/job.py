@@ -5,6 +5,7 @@ take, such as the 256 levels of a pixel.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -65,9 +66,25 @@ class AttackJob:
     tried: dict[str, set[int]] = field(default_factory=dict)
     """The seeds that each attack has run on."""
 
+    @property
+    def waiting(self) -> Array:
+        """Return a mask of the seeds to attack: the open ones, and any with more to lose."""
+        if self.target.most_damaging is None or not self.target.seeks_damage:
+            return self.open
+        return np.asarray(self.open | self.target.most_damaging.can_rise)
+
+    @contextmanager
+    def until_first_failure(self) -> Iterator[None]:
+        """Within the block, attacks run only on the open seeds, and leave each once it fails."""
+        seeks_damage, self.target.seeks_damage = self.target.seeks_damage, False
+        try:
+            yield
+        finally:
+            self.target.seeks_damage = seeks_damage
+
     def unattacked(self) -> Array:
-        """Return the open seeds that have had too little attack to count as unbroken."""
-        return np.flatnonzero(self.open & (self.target.effort < effort.MINIMUM))
+        """Return the waiting seeds that have had less than the minimum of attack."""
+        return np.flatnonzero(self.waiting & (self.target.effort < effort.MINIMUM))
 
     def launch(
         self,
@@ -76,7 +93,7 @@ class AttackJob:
         target_labels: Array | None = None,
         in_ensemble: bool = False,
     ) -> Iterator[Counterexamples]:
-        """Run an attack on the open ones of `seeds`, which may repeat with other `target_labels`.
+        """Run an attack on the waiting ones of `seeds`, which may repeat with other targets.
 
         `in_ensemble` evens out the two kinds of attack: a minimum-norm attack stops once it is
         within the radius, and a line search brings any other's failure nearer to its seed.
@@ -84,15 +101,18 @@ class AttackJob:
         choice = ATTACKS.choose(attack) if isinstance(attack, str) else attack
         traits, target = traits_of(choice), self.target
         if traits.whole:
-            if self.open.any() and not target.out_of_time():
-                self.tried[choice.short_name] = set(np.flatnonzero(self.open).tolist())
+            if self.waiting.any() and not target.out_of_time():
+                self.tried[choice.short_name] = set(np.flatnonzero(self.waiting).tolist())
             yield from choice.build(self)
             return
         seeds = np.arange(len(self.open)) if seeds is None else seeds
         size = trial_size(traits.width * target.region.centres[0].numel())
-        waiting = np.arange(len(seeds))
-        while len(waiting := waiting[self.open[seeds[waiting]]]) and not target.out_of_time():
-            rows, waiting = waiting[:size], waiting[size:]
+        queue = np.arange(len(seeds))
+        while True:
+            queue = queue[(self.open if traits.minimal else self.waiting)[seeds[queue]]]
+            if not len(queue) or target.out_of_time():
+                return
+            rows, queue = queue[:size], queue[size:]
             batch, labels = seeds[rows], None if target_labels is None else target_labels[rows]
             space = self._space(traits.renderer, choice.parameters, batch)
             trial = Trial(target, space, batch, labels)
@@ -109,12 +129,12 @@ class AttackJob:
                     target.had_black_box_attack[batch] |= queries > 0
                     target.effort[batch] += queries
                 if traits.minimal or in_ensemble:
-                    line_search(all_rows)
+                    line_search(all_rows, self.open)
             finally:  # Ctrl-C must not lose what was found.
                 found = Counterexamples(choice.short_name, *all_rows.best.failures())
                 yield found
             if len(refuted := self.to_repeat(found.seeds)):
-                waiting = np.concatenate([rows[np.isin(batch, refuted)], waiting])
+                queue = np.concatenate([rows[np.isin(batch, refuted)], queue])
 
     def to_repeat(self, seeds: Array) -> Array:
         """Return which of the seeds whose failures were just yielded must be attacked again.
@@ -155,5 +175,6 @@ class AttackJob:
             tie_margins=np.full(len(inputs), np.median(target.tie_margins)),
             most_queries=np.inf,
             most_steps=np.inf,
+            most_damaging=None,
         )
         return replace(self, target=other, open=np.ones(len(inputs), dtype=bool), tried={})

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.core.arrays import Array
 
 MOST_RADII = 1.2
 """A perturbation of up to this many radii may still fail when it is cut to the region."""
@@ -19,8 +20,8 @@ LARGEST_FACTOR = 600
 MOST_STEPS = 20
 
 
-def line_search(trial: Trial) -> None:
-    """Find the least factor on each seed's best perturbation at which it fails on the grid.
+def line_search(trial: Trial, is_open: Array) -> None:
+    """Find the least factor on each open seed's best perturbation at which it fails on the grid.
 
     From a factor of 1 it takes growing strides, up or down, until the answer lies between `low`
     and `high`, and then it bisects.
@@ -35,8 +36,10 @@ def line_search(trial: Trial) -> None:
     )
     is_first = np.isin(np.arange(len(slots)), np.unique(slots, return_index=True)[1])
     too_far = trial.best.changes.distances[slots] > MOST_RADII * trial.radius
-    state.done = trial.tensor(~is_first | too_far | (known_to_fail and is_l0))
-    trial.projects = True
+    state.done = trial.tensor(
+        ~(is_first & is_open[trial.seeds]) | too_far | (known_to_fail and is_l0)
+    )
+    trial.projects, trial.seeks_damage = True, False
     trial.stop_distance = trial.reserved_queries = 0
     precision = 4 * PRECISION if known_to_fail else PRECISION
     for step in range(MOST_STEPS):

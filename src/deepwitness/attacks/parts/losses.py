@@ -8,13 +8,25 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.task import GradedTask
 
 USUAL_LEAD = 10.0
 """Scores are scaled so that the median seed's best leads its second by this. Then no attack
 depends on the size of a model's logits, and constants mean the same for every model."""
+
+
+class RawScores(NamedTuple):
+    """A batch's scores as the task reads them, for the losses that know its answers' parts."""
+
+    task: GradedTask
+    scores: Tensor
+    expected: Array
+    seeds: Array
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,13 @@ class OutcomeScores:
     """The index of each row's correct outcome."""
     target_labels: Tensor | None = None
     """In a targeted attack, the outcome that each row is to be driven to."""
+    raw: RawScores | None = None
+    """Under a `GradedTask`, what the outcomes' scores were made from."""
+
+    def damage_loss(self) -> Tensor:
+        """Return the task's own loss, which leads on to more damage after a first failure."""
+        assert self.raw is not None
+        return self.raw.task.damage_loss(self.raw.scores, self.raw.expected)
 
     def margin(self) -> Tensor:
         """Return Carlini and Wagner's margin: the lead of the best wrong outcome, or the target."""

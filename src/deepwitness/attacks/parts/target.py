@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.attacks.parts.losses import OutcomeScores
+from deepwitness.attacks.parts.damage import MostDamaging
+from deepwitness.attacks.parts.losses import OutcomeScores, RawScores
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Budget, round_size
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.model import Access, Model
 from deepwitness.core.region import Region
-from deepwitness.core.task import LOWEST_SCORE
+from deepwitness.core.task import LOWEST_SCORE, GradedTask
 from deepwitness.core.ties import with_ties_broken
 from deepwitness.graph.ops.linear import Convolution
 from deepwitness.models.views.graph_model import GraphModel
@@ -57,11 +58,16 @@ class Target:
     """Whether a point fails only if it also does so in the user's own runtime."""
     limits_met: set[str] = field(default_factory=set)
     """The names of the options whose limits have cut the attack short."""
+    seeks_damage: bool = False
+    """Whether attacks go on after a seed's first failure, along a `GradedTask`'s damage loss."""
+    most_damaging: MostDamaging | None = None
+    """If there is one, it is offered every point that is tried within the region."""
 
     def __post_init__(self) -> None:
         nodes = self.model.graph.nodes if isinstance(self.model, GraphModel) else ()
         self._pads_batches = any(isinstance(node.op, Convolution) for node in nodes)
         """PyTorch compiles a convolution for each batch size, so batches come in a few sizes."""
+        self._graded_task = self.model.task if isinstance(self.model.task, GradedTask) else None
         count = len(self.expected)  # Each of these arrays has an entry per seed.
         self.queries, self.steps = np.zeros((2, count), dtype=np.int64)
         self.had_gradient, self.had_zero_gradient = np.zeros((2, count), dtype=bool)
@@ -116,19 +122,23 @@ class Target:
         scores, labels = self.model.task.outcome_scores(raw, self.expected[seeds])
         if targets is not None and (missing := int(targets.max()) + 1 - scores.shape[1]) > 0:
             scores = torch.nn.functional.pad(scores, (0, missing))
-        outcomes = OutcomeScores((scores * self.scale).clamp(min=LOWEST_SCORE), labels, targets)
+        scores, task = (scores * self.scale).clamp(min=LOWEST_SCORE), self._graded_task
+        parts = None if task is None else RawScores(task, raw, self.expected[seeds], seeds)
+        outcomes = OutcomeScores(scores, labels, targets, parts)
 
         # An untargeted attack may aim at a label too, but any wrong answer is then a failure.
         only_aims = targets is not None and self.target_labels is None
         judged = OutcomeScores(outcomes.scores.detach(), labels) if only_aims else outcomes
         margins = to_numpy(judged.margin())
-        if in_region:
-            self._note_wrong_answers(raw, margins, seeds)
         failed = (margins > 2 * self.tie_margins[seeds]) & np.isfinite(margins)
         if self.asks_original and len(rows := np.flatnonzero(failed)):
             failed[rows] = self._original_agrees(points[rows], seeds[rows], outcomes.scores[rows])
             refuted = rows[~failed[rows]]
             np.maximum.at(self.refuted_margins, seeds[refuted], margins[refuted])
+        if in_region and parts is not None and self.most_damaging is not None:
+            self._note_damage(parts, points, failed)
+        elif in_region:
+            self._note_wrong_answers(raw, margins, seeds)
         return outcomes, failed
 
     def start_asking_original(self) -> bool:
@@ -153,8 +163,25 @@ class Target:
     def _original_agrees(self, points: Tensor, seeds: Array, scores: Tensor) -> Array:
         """Return where the user's own runtime gives the outcome that has the highest score."""
         answers = self.model.original_answers(self.batch(points.detach(), seeds))
+        if self._graded_task is not None:  # Its answer may be wrong in several ways at once.
+            return self._graded_task.differs(answers, self.expected[seeds])
         outcomes = self.model.task.outcomes(answers, self.expected[seeds])
         return np.asarray(outcomes == to_numpy(scores.argmax(1)))
+
+    def _note_damage(self, raw: RawScores, points: Tensor, failed: Array) -> None:
+        """Offer the points to `most_damaging`, but for those that fail too narrowly to store."""
+        assert self.most_damaging is not None
+        task, scores = raw.task, to_numpy(raw.scores)
+        answers, usable = task.answers(scores), task.usable(scores)
+        wrong = failed if failed.all() else task.differs(answers, raw.expected)
+        self.set_aside[raw.seeds[wrong | ~usable]] = True
+        if len(
+            rows := np.flatnonzero(
+                usable & (failed | ~wrong | ~self.most_damaging.can_fail[raw.seeds])
+            )
+        ):
+            damage = task.damage(answers[rows], raw.expected[rows])
+            self.most_damaging.offer(raw.seeds[rows], points.detach()[rows], damage)
 
     def _note_wrong_answers(self, raw: Tensor, margins: Array, seeds: Array) -> None:
         task, is_unclear = self.model.task, np.ones(len(seeds), dtype=bool)

@@ -2,7 +2,8 @@
 
 An attack keeps its tensors in `trial.state`, loops over `trial.steps`, and calls `trial.evaluate`
 on *changes*: flat perturbations, in units in which the data's range is about 1 wide. The trial runs
-them in batches, counts queries, rounds to the grid, and keeps each seed's nearest failure.
+them in batches, counts queries, rounds to the grid, and keeps each seed's nearest failure. A
+trial that *seeks damage* goes on after that, and also keeps each seed's most damaging point.
 The *grid* is the set of values that the data can take. If the model has several inputs, the trial
 adds each seed's others. Its tensors are on `trial.device`.
 """
@@ -77,6 +78,8 @@ class Trial:
         self.reserved_queries = 0.0
         self.stop_distance = np.inf
         """A row drops out once its seed has a failure that is nearer than this."""
+        self.seeks_damage = target.seeks_damage
+        """Whether a row instead drops out only when its seed has nothing left to lose."""
         self._states: list[State] = []
 
     def __len__(self) -> int:
@@ -99,6 +102,8 @@ class Trial:
     @property
     def loss(self) -> Loss:
         """Return the usual loss. In a regression, moves up and down would cancel in log-odds."""
+        if self.seeks_damage:
+            return OutcomeScores.damage_loss
         has_classes = self.target.model.task.has_classes
         return OutcomeScores.log_odds if has_classes else OutcomeScores.margin
 
@@ -110,7 +115,7 @@ class Trial:
 
     def search_unconstrained(self, reserved_queries: float, stop_within_radius: bool) -> None:
         """Try changes as they are, off the grid and beyond the radius, to minimise their norm."""
-        self.projects, self.reserved_queries = False, reserved_queries
+        self.projects, self.reserved_queries, self.seeks_damage = False, reserved_queries, False
         # Rounding needs some room, except for a count of pixels.
         within = self.radius + 0.5 if self.space.norm == "l0" else 0.97 * self.radius
         self.stop_distance = within if stop_within_radius else 0
@@ -163,12 +168,21 @@ class Trial:
     def can_continue(self, cost: int = 1) -> bool:
         """Drop the rows that are finished or lack `cost` queries, and return whether any remain."""
         staying = self.best.changes.distances[self.best.slots(self.seeds)] >= self.stop_distance
+        if self.seeks_damage:
+            staying = self._has_more_to_lose(has_no_failure=staying)
         for state in self._states:
             if "done" in vars(state):
                 staying &= ~to_numpy(state.done)
         staying[staying] = self.target.has_queries(self.seeds[staying], cost, self.reserved_queries)
         self._keep(staying)
         return bool(len(self))
+
+    def _has_more_to_lose(self, has_no_failure: Array) -> Array:
+        if (most_damaging := self.target.most_damaging) is None:
+            return np.ones(len(self), dtype=bool)
+        most_damaging.sought[self.seeds] = True
+        could_fail = has_no_failure & most_damaging.can_fail[self.seeds]
+        return np.asarray(most_damaging.can_rise[self.seeds] | could_fail)
 
     def _keep(self, staying: Array) -> None:
         if staying.all():
@@ -189,18 +203,19 @@ class Trial:
         self.target_labels = None if self.target_labels is None else self.target_labels[rows]
 
     def evaluate(
-        self, changes: Tensor, loss: Loss = OutcomeScores.margin, gradient: bool = False
+        self, changes: Tensor, loss: Loss | None = None, gradient: bool = False
     ) -> Evaluation:
         """Run the model on the changed seeds, and record any failure.
 
         `changes` has shape (N, features). Without a gradient, (N, any number, features) works too.
+        The default `loss` is the margin, or the task's damage loss if the trial seeks damage.
         """
-        return self._run(changes, _Request(loss, gradient, is_candidate=True))
+        return self._run(changes, _Request(loss or self._default_loss, gradient, is_candidate=True))
 
     def probe(
         self,
         changes: Tensor,
-        loss: Loss = OutcomeScores.margin,
+        loss: Loss | None = None,
         gradient: bool = False,
         through: Transform | None = None,
     ) -> Evaluation:
@@ -208,7 +223,12 @@ class Trial:
 
         The points may pass `through` a function on their way to the model.
         """
+        loss = loss or self._default_loss
         return self._run(changes, _Request(loss, gradient, is_candidate=False, through=through))
+
+    @property
+    def _default_loss(self) -> Loss:
+        return OutcomeScores.damage_loss if self.seeks_damage else OutcomeScores.margin
 
     def _run(self, changes: Tensor, request: _Request) -> Evaluation:
         count, features = self.box.lower.shape

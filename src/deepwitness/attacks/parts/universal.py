@@ -12,6 +12,7 @@ from torch import Tensor
 from deepwitness.attacks.parts.job import MOST_VALUES, AttackJob, Counterexamples, trial_size
 from deepwitness.attacks.parts.updates import unit
 from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.task import expected_for
 
 MOST_EXAMPLES = 2000
 """A universal attack learns from at most this many inputs."""
@@ -25,14 +26,15 @@ def training_job(job: AttackJob) -> tuple[AttackJob, Array]:
     seen = seeds[:0] if job.train else seeds[::2][:most]
     inputs = job.train(most) if job.train else job.target.batch(centres[seen], seen)
     scores = [to_numpy(model.scores(batch)) for batch in inputs.split(model.batch_size)]
-    return job.on_inputs(inputs, model.task.answers(np.concatenate(scores))), ~np.isin(seeds, seen)
+    expected = expected_for(model.task, model.task.answers(np.concatenate(scores)), None)
+    return job.on_inputs(inputs, expected), ~np.isin(seeds, seen)
 
 
 def apply_to_all(
     job: AttackJob, name: str, change: Tensor, unseen: Array
 ) -> Iterator[Counterexamples]:
-    """Add one change to every open seed, and record how it compares with noise on unseen ones."""
-    waiting, size = np.flatnonzero(job.open), trial_size(8 * len(change))
+    """Add one change to every waiting seed, and record how it compares with noise on unseen ones."""
+    waiting, size = np.flatnonzero(job.waiting), trial_size(8 * len(change))
     counts = {"unseen": 0, "broken": 0, "broken_by_noise": 0}
     noise = None
     for start in range(0, len(waiting), size):
@@ -42,12 +44,13 @@ def apply_to_all(
             noise = trial.radius * (noise if trial.space.norm == "linf" else unit(noise))
         if trial.can_continue(2):
             # The noise is a control and no part of the attack, so it leaves each seed as it was.
-            set_aside = job.target.set_aside.copy()
+            target, set_aside = job.target, job.target.set_aside.copy()
+            most_damaging, target.most_damaging = target.most_damaging, None
             control = job.trial(trial.seeds).evaluate(noise.expand(len(trial), -1))
-            job.target.set_aside[:] = set_aside
+            target.set_aside[:], target.most_damaging = set_aside, most_damaging
             trial.evaluate(change.expand(len(trial), -1))
+            is_unseen = (unseen & job.open)[trial.seeds]
             yield Counterexamples(name, *trial.best.failures())
-            is_unseen = unseen[trial.seeds]
             counts["unseen"] += int(is_unseen.sum())
             counts["broken"] += int((~job.open[trial.seeds])[is_unseen].sum())
             counts["broken_by_noise"] += int(to_numpy(control.failed)[is_unseen].sum())

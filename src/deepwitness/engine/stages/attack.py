@@ -2,6 +2,7 @@
 
 Under a time limit, a *first round* gives every seed a cheap minimum of attack before any gets more.
 Seeds are attacked in groups, called *shards*. A seed is `open` until it is broken or proved robust.
+Under a `GradedTask` every seed without a proof is attacked, until it has nothing left to lose.
 """
 
 import math
@@ -14,15 +15,18 @@ import numpy as np
 
 from deepwitness.attacks import traits_of
 from deepwitness.attacks.auto import first_round
+from deepwitness.attacks.parts.damage import MostDamaging
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.attacks.parts.losses import usual_lead_factor
 from deepwitness.attacks.parts.target import Target
 from deepwitness.bounds import intervals
 from deepwitness.bounds.robustness import prove_by_intervals
+from deepwitness.core import effort
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.registry import Choice
+from deepwitness.core.task import GradedTask
 from deepwitness.engine.executor import STOP_REASONS, ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.models.views.graph_model import GraphModel
@@ -50,7 +54,7 @@ class AttackPlan:
 
 
 def attack_seeds(session: Session, plan: AttackPlan) -> str:
-    """Run the planned attacks on every correct seed that has neither a failure nor a proof."""
+    """Run the planned attacks on the seeds that are undecided, or could take more damage."""
     states, findings = session.states, session.search.findings
     if plan.targets is not None:
         states.targets[:] = plan.targets
@@ -59,7 +63,7 @@ def attack_seeds(session: Session, plan: AttackPlan) -> str:
             f"the target is already the label of {on_target:,} of the inputs. They count as "
             "robust, and as not attacked."
         )
-    states.unfinished[:] &= session.undecided()
+    states.unfinished[:] &= session.undecided() | _can_take_damage(session)
     session.warn(*findings.get("warnings", []))
     earlier_warnings, stop_reason = len(session.warnings), "interrupted"
     size = int(np.clip(BATCHES_PER_SHARD * session.model.batch_size, SMALLEST_SHARD, LARGEST_SHARD))
@@ -69,6 +73,7 @@ def attack_seeds(session: Session, plan: AttackPlan) -> str:
         is_default = [attack.name for attack in plan.attacks] == ["auto"]
         if is_default and session.budget.seconds < math.inf:
             with session.first_round() as seeds:
+                seeds = np.union1d(seeds, _without_minimum_of_damage(session))
                 cheaply = partial(work, only_first_round=True)
                 map_seeds(session, cheaply, seeds, size, share_time=False)
         seeds = np.flatnonzero(states.unfinished)
@@ -87,11 +92,31 @@ def attack_seeds(session: Session, plan: AttackPlan) -> str:
 def attack_findings(session: Session) -> dict[str, Any]:
     """Return what a suite stores about the attacks on each seed."""
     on_target = np.flatnonzero(session.on_target()).tolist()
-    return session.states.attack_findings() | {"on_target": on_target}
+    findings = session.states.attack_findings() | {"on_target": on_target}
+    if isinstance(session.model.task, GradedTask):
+        findings["damage_unfinished"] = _without_minimum_of_damage(session).tolist()
+    return findings
 
 
-def new_attack_job(session: Session, seeds: Array, plan: AttackPlan) -> AttackJob:
-    """Return the state that the attacks on these seeds share."""
+def _without_minimum_of_damage(session: Session) -> Array:
+    """Return the seeds whose search for the most damage has had less than the minimum of attack."""
+    return np.flatnonzero(session.states.damage_unfinished & _can_take_damage(session))
+
+
+def _can_take_damage(session: Session) -> Array:
+    """Return for each seed whether some test in its region might do more than its stored ones."""
+    unproved = session.states.proved_radius < session.search.region.describe()["radius"]
+    is_graded = isinstance(session.model.task, GradedTask)
+    return np.asarray(is_graded & unproved & (session.judge.damage.most < 1))
+
+
+def new_attack_job(
+    session: Session, seeds: Array, plan: AttackPlan, seeks_damage: bool = False
+) -> AttackJob:
+    """Return the state that the attacks on these seeds share.
+
+    Unless the job `seeks_damage`, its attacks leave each seed at its first failure.
+    """
     search, corpus, states = session.search, session.corpus, session.states
     first_scores, count = search.oracle.ties.first_scores, len(corpus.expected)
     labels = np.resize(corpus.expected, (len(first_scores), *corpus.expected.shape[1:]))
@@ -111,18 +136,30 @@ def new_attack_job(session: Session, seeds: Array, plan: AttackPlan) -> AttackJo
         most_steps=math.inf if session.budget.max_steps is None else session.budget.max_steps,
     )
     target.queries[:], target.effort[:] = states.queries, states.effort
-    is_open = np.zeros(count, dtype=bool)
-    is_open[seeds] = corpus.can_fail[seeds]
+    is_attacked = np.isin(np.arange(count), seeds)
+    is_open = is_attacked & corpus.can_fail
+    if seeks_damage:
+        is_open &= np.isinf(session.judge.nearest_failure)
+        target.seeks_damage = True
+        target.most_damaging = MostDamaging(session.judge.damage.most, is_attacked, corpus.can_fail)
     return AttackJob(target, is_open, partial(_prove_by_intervals, session), plan.training_inputs)
 
 
 def judge_attacks(session: Session, job: AttackJob, attacks: Iterable[Counterexamples]) -> None:
     """Run attacks, submit what each batch of them finds, and close the seeds that are broken."""
-    judge = session.judge
+    judge, most_damaging = session.judge, job.target.most_damaging
     for attack, seeds, points in attacks:
+        if most_damaging is not None:
+            can_fail = np.flatnonzero(session.corpus.can_fail[seeds])
+            seeds, points = seeds[can_fail], points[can_fail]
         if len(seeds):
             judge.submit(judge.as_counterexamples(attack, seeds, points))
-            job.open[seeds[judge.confirmed(seeds)]] = False
+        if most_damaging is not None:
+            damaged, worst_points = most_damaging.take_unjudged()
+            judge.submit(judge.as_most_damaging(attack, damaged, worst_points))
+            most_damaging.settle(damaged, judge.damage.most[damaged])
+            job.open &= np.isinf(judge.nearest_failure)
+        job.open[seeds[judge.confirmed(seeds)]] = False
         _record_effort(session, job.target)
 
 
@@ -137,7 +174,8 @@ def _record_effort(session: Session, target: Target) -> None:
 def _attack_shard(
     session: Session, seeds: Array, plan: AttackPlan, only_first_round: bool = False
 ) -> ShardOutcome:
-    states, job = session.states, new_attack_job(session, seeds, plan)
+    states, is_graded = session.states, isinstance(session.model.task, GradedTask)
+    job = new_attack_job(session, seeds, plan, seeks_damage=is_graded)
     job.target.steps[:] = states.steps
     all_ran = False
     try:
@@ -157,16 +195,20 @@ def _attack_shard(
 def _record_attacks(session: Session, job: AttackJob, seeds: Array, all_ran: bool) -> None:
     """Update the seeds' states. `all_ran` says that time did not cut the attacks short."""
     states, target = session.states, job.target
-    without_gradient = (
-        job.open & target.had_zero_gradient & ~target.had_gradient & ~target.had_black_box_attack
-    )
+    only_zero = target.had_zero_gradient & ~target.had_gradient & ~target.had_black_box_attack
+    without_gradient, has_more_to_lose = job.open & only_zero, job.open
+    if (most_damaging := target.most_damaging) is not None:
+        ran_to_end = all_ran & ~target.cut_short & ~only_zero
+        had_minimum = most_damaging.sought & (ran_to_end | (target.effort >= effort.MINIMUM))
+        states.damage_unfinished[:] &= ~had_minimum
+        has_more_to_lose = job.open | _can_take_damage(session)
     if all_ran:
         was_queried = target.queries > states.queries
         states.attacked[seeds] |= (was_queried & ~target.cut_short & ~without_gradient)[seeds]
     without_gradient |= states.without_gradient
     states.without_gradient[seeds] = (without_gradient & ~states.attacked)[seeds]
     finished = all_ran and "max-steps" not in target.limits_met
-    states.unfinished[seeds] = False if finished else job.open[seeds]
+    states.unfinished[seeds] = False if finished else has_more_to_lose[seeds]
     states.queries[:], states.steps[:] = target.queries, target.steps
     session.budget.steps = max(session.budget.steps, int(target.steps.max()))
     for attack, attacked_seeds in job.tried.items():
@@ -206,4 +248,12 @@ def _warn_of_weak_attacks(session: Session, stop_reason: str) -> None:
             "count as unknown unless they have another."
         )
     if session.states.unfinished.any() and stop_reason in ("budget", "max-steps"):
-        session.warn("a limit cut the attack short, and more of it may break further inputs.")
+        is_graded = isinstance(session.model.task, GradedTask)
+        effect = "do more damage" if is_graded else "break further inputs"
+        session.warn(f"a limit cut the attack short, and more of it may {effect}.")
+    if unfinished := len(_without_minimum_of_damage(session)):
+        session.warn(
+            f"this run did not search enough for the most damaging test of {unfinished:,} of the "
+            "inputs, so the metrics under attack may be far too high. --attack auto without a "
+            "limit does."
+        )
