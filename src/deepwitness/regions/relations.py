@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.conditions.geometry import warp
 from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.user_function import UserCodeError, UserFunction
-from deepwitness.regions.transformations import MIRROR, TRANSFORMATIONS, warp
+from deepwitness.regions.transformations import MIRROR, TRANSFORMATIONS
 
 KIND = "relations"
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from deepwitness.conditions.geometry import rotations, scalings, shears, translations
 from deepwitness.core.box import per_row
 
 
@@ -29,31 +29,6 @@ class Transformation:
     paint: Callable[[Tensor, Tensor], Tensor] | None = None
     matrix: Callable[[Tensor], Tensor] | None = None
     """Returns the affine maps, in coordinates in which the longer side runs from -1 to 1."""
-
-
-def warp(pictures: Tensor, matrices: Tensor) -> Tensor:
-    """Apply affine maps with bilinear sampling. The border's pixels fill what comes into view."""
-    height, width = pictures.shape[2:]
-    units = matrices.new_tensor([width, height, max(height, width)]) / max(height, width)
-    backwards = torch.linalg.inv(matrices) * units / units[:, None]
-    grid = functional.affine_grid(backwards[:, :2], list(pictures.shape), align_corners=False)
-    return functional.grid_sample(pictures, grid, padding_mode="border", align_corners=False)
-
-
-def _matrices(**entries: Tensor) -> Tensor:
-    """Return 3x3 identities but for the entries named by row and column, such as `xy` or `x1`."""
-    like = next(iter(entries.values()))
-    cells = [
-        entries.get(row + column, torch.full_like(like, float(row == column)))
-        for row in "xy1"
-        for column in "xy1"
-    ]
-    return torch.stack(cells, dim=1).view(-1, 3, 3)
-
-
-def _rotation(degrees: Tensor) -> Tensor:
-    cos, sin = degrees[:, 0].deg2rad().cos(), degrees[:, 0].deg2rad().sin()
-    return _matrices(xx=cos, xy=sin, yx=-sin, yy=cos)
 
 
 def _blur(pictures: Tensor, shares: Tensor) -> Tensor:
@@ -97,11 +72,11 @@ def _mirror(pictures: Tensor, on: Tensor) -> Tensor:
 
 MIRROR = "mirror"
 TRANSFORMATIONS = {
-    "scale": Transformation(0.1, 0.9, matrix=lambda a: _matrices(xx=1 + a[:, 0], yy=1 + a[:, 0])),
-    "shear": Transformation(0.15, math.inf, matrix=lambda a: _matrices(xy=a[:, 0])),
-    "rotation": Transformation(15, 180, matrix=_rotation),
+    "scale": Transformation(0.1, 0.9, matrix=scalings),
+    "shear": Transformation(0.15, math.inf, matrix=shears),
+    "rotation": Transformation(15, 180, matrix=rotations),
     "translation": Transformation(
-        0.07, 1, parameters=2, matrix=lambda a: _matrices(x1=2 * a[:, 0], y1=2 * a[:, 1])
+        0.07, 1, parameters=2, matrix=translations
     ),
     MIRROR: Transformation(1, 1, signed=False, paint=_mirror),
     "blur": Transformation(0.025, 1, signed=False, paint=_blur),
