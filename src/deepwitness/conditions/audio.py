@@ -80,7 +80,9 @@ def hum(form: InputForm) -> Condition:
     def humming(samples: Array, amplitude: float, rng: RandomState) -> Array:
         cycles = MAINS_HERTZ * np.arange(len(samples)) / rate + rng.random_sample()
         multiples = np.arange(1, 4)[:, None]
-        return _mixed(samples, (np.sin(2 * np.pi * multiples * cycles) / multiples).sum(0), amplitude)
+        return _mixed(
+            samples, (np.sin(2 * np.pi * multiples * cycles) / multiples).sum(0), amplitude
+        )
 
     return Condition(Stage.SENSOR, _amplitudes(30, 20, 10, 5, 0), _snr_words, humming)
 

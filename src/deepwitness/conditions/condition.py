@@ -63,7 +63,7 @@ class Condition:
 
     def strength_text(self, severity: float) -> str:
         """Return the strength at a severity in words, without a direction."""
-        return self.words(self.strength(abs(severity)))
+        return self.words(self.strength(abs(severity))) if severity else "unchanged"
 
 
 def percent(share: float) -> str:

@@ -259,7 +259,7 @@ def _from_library(name: str, pixels: Array, severity: int, rng: RandomState) -> 
     from imagecorruptions import corruption_dict
 
     with _as_global_state(rng), np.errstate(invalid="ignore"):
-        seed = {"seed": np.random.randint(2**31)} if name in _TAKE_A_SEED else {}  # noqa: NPY002
+        seed = {"seed": np.random.randint(2**31)} if name in _TAKE_A_SEED else {}
         result = np.asarray(corruption_dict[name](Image.fromarray(pixels), severity, **seed))
     # Where no drop of `spatter` lands, it divides 0 by 0, which would make the picture black.
     return pixels if name == "spatter" and np.isnan(result).any() else result.astype(np.uint8)
@@ -269,15 +269,15 @@ def _from_library(name: str, pixels: Array, severity: int, rng: RandomState) -> 
 def _as_global_state(rng: RandomState) -> Iterator[None]:
     """Let NumPy's global functions draw what `rng` would draw next, and then restore them."""
     with _GLOBAL_STATE:
-        before = np.random.get_state(legacy=False)  # noqa: NPY002
+        before = np.random.get_state(legacy=False)
         own = np.random.get_bit_generator()
         try:
             np.random.set_bit_generator(_BITS)
-            np.random.set_state(rng.get_state())  # noqa: NPY002
+            np.random.set_state(rng.get_state())
             yield
         finally:
             np.random.set_bit_generator(own)
-            np.random.set_state(before)  # noqa: NPY002
+            np.random.set_state(before)
 
 
 def _require_library() -> None:

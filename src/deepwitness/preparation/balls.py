@@ -36,11 +36,8 @@ def ball_around(
     radius, relative = eps.amount, eps.relative
     low, high = data.required_range()
     streamed &= len(data) * math.prod(data.shape) > STREAMED_VALUES
-    if not streamed and len(data) > (most := max(SEED_VALUES // math.prod(data.shape), 1)):
-        raise InputError(
-            f"{data.name} has {len(data):,} inputs, more than a search can keep as seeds.\n"
-            f"Pass --first {most} or fewer; `cover` and `attack` read any number."
-        )
+    if not streamed:
+        require_room_for_seeds(data)
     if norm == "l0" and (relative or radius % 1):
         raise InputError(
             "under --norm l0, --eps counts the pixels or features that may change.\n"
@@ -75,6 +72,14 @@ def ball_around(
     if spans_range and norm == "linf" and not data.features.frozen:
         return ball, ["The radius spans the whole range, so every valid input is allowed."]
     return ball, _stuck_features(ball) if radius > 0 and ball.features else []
+
+
+def require_room_for_seeds(data: Dataset) -> None:
+    if len(data) > (most := max(SEED_VALUES // math.prod(data.shape), 1)):
+        raise InputError(
+            f"{data.name} has {len(data):,} inputs, more than a search can keep as seeds.\n"
+            f"Pass --first {most} or fewer; `cover` and `attack` read any number."
+        )
 
 
 def require_audio_for_decibels(radius: Radius, data: Dataset) -> None:

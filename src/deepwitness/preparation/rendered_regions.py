@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.conditions import chosen
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import image_layout
 from deepwitness.core.radius import UNLIMITED
@@ -24,6 +25,7 @@ from deepwitness.preparation import user_objects
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.validity_filters import Filters
 from deepwitness.regions import flow, latent
+from deepwitness.regions.conditions import ConditionRegion
 from deepwitness.regions.edits import region as edits
 from deepwitness.regions.latent import Latent
 from deepwitness.regions.relations import Relations
@@ -132,6 +134,8 @@ def stored_renderers(
             renderers[region_id] = _stored_latent_space(suite, stored, decoder, trust)
         elif stored["kind"] == edits.KIND:
             renderers[region_id] = edits.Editor.from_description(stored)
+        elif stored["kind"] == chosen.KIND:
+            renderers[region_id] = chosen.Conditions.from_description(stored)
         elif stored["kind"] == flow.KIND and layout:
             renderers[region_id] = flow.Flow(layout, stored["radius"])
         elif stored["kind"] != "ball":
@@ -174,6 +178,8 @@ def stored_points(
     region = RenderedRegion(valid, renderer, parameters[:, : -len(renderer.limits[0])])
     if isinstance(renderer, edits.Editor):
         region = edits.EditRegion(valid, renderer, region.codes)
+    elif isinstance(renderer, chosen.Conditions):
+        region = ConditionRegion(valid, renderer, region.codes)
     return region, torch.cat([region.centres[:, :1], parameters], dim=1)
 
 

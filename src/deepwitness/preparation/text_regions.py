@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from deepwitness.conditions.typos import changeable
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.radius import Radius
 from deepwitness.core.region import Ball
@@ -22,7 +23,7 @@ from deepwitness.preparation.balls import require_audio_for_decibels
 from deepwitness.preparation.setup import Setup
 from deepwitness.regions.edits.python import Function, parse
 from deepwitness.regions.edits.region import OF_PYTHON, OF_WORDS, Editor, EditRegion
-from deepwitness.regions.edits.words import SYNONYMS, TYPOS, changeable
+from deepwitness.regions.edits.words import SYNONYMS, TYPOS
 
 
 def edited_region(

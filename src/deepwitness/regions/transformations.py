@@ -75,9 +75,7 @@ TRANSFORMATIONS = {
     "scale": Transformation(0.1, 0.9, matrix=scalings),
     "shear": Transformation(0.15, math.inf, matrix=shears),
     "rotation": Transformation(15, 180, matrix=rotations),
-    "translation": Transformation(
-        0.07, 1, parameters=2, matrix=translations
-    ),
+    "translation": Transformation(0.07, 1, parameters=2, matrix=translations),
     MIRROR: Transformation(1, 1, signed=False, paint=_mirror),
     "blur": Transformation(0.025, 1, signed=False, paint=_blur),
     "contrast": Transformation(0.3, 1, paint=_contrast),

@@ -1,0 +1,44 @@
+"""Choosing the natural conditions of a run, and building the region of their severities."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from deepwitness.conditions.choice import choose_conditions
+from deepwitness.conditions.chosen import Conditions
+from deepwitness.core.region import Ball
+from deepwitness.data.dataset import LazyInputs
+from deepwitness.data.preprocessing import BGR
+from deepwitness.preparation.balls import STREAMED_VALUES, require_room_for_seeds
+from deepwitness.preparation.setup import Setup
+from deepwitness.regions.conditions import ConditionRegion
+
+
+def conditions_for(
+    setup: Setup, names: Sequence[str], random_seed: int
+) -> tuple[Conditions, list[str]]:
+    """Return the conditions of `--conditions`, or without names the default ones, and notes."""
+    bgr = setup.model.preprocessing.colours.order == BGR
+    return choose_conditions(names, setup.data, random_seed, bgr)
+
+
+def condition_region(
+    setup: Setup, conditions: Conditions, streamed: bool = False
+) -> ConditionRegion:
+    """Return the region of these conditions around each input, on the host.
+
+    If the inputs may be `streamed` and there are many, they are read only when they are needed.
+    """
+    data, form = setup.data, conditions.form
+    if streamed and len(data) * math.prod(data.shape) > STREAMED_VALUES:
+        seeds = cast(Tensor, LazyInputs(data))
+    else:
+        require_room_for_seeds(data)
+        seeds = data.batch()
+    limits = form.low, form.high, form.levels, form.features
+    valid = Ball(seeds, math.inf, *limits, channels_last=form.channels_last)
+    frames = torch.zeros(len(data), 0) if data.frames is None else torch.tensor(data.frames)
+    return ConditionRegion(valid, conditions, frames[: len(data)].float())
