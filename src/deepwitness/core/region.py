@@ -19,6 +19,7 @@ from deepwitness.core.box import Box
 from deepwitness.core.features import Features
 from deepwitness.core.images import ImageLayout, image_layout, pixel_ids
 from deepwitness.core.norms import NORM_BOXES, NormBox
+from deepwitness.core.patches import FRAME, PATCH, PatchBox, rectangles
 
 
 class Region(Protocol):
@@ -59,7 +60,11 @@ class Region(Protocol):
 
 @dataclass(frozen=True)
 class Ball:
-    """Norm balls around the seeds, cut to the valid range and shrunk to the grid."""
+    """Norm balls around the seeds, cut to the valid range and shrunk to the grid.
+
+    The region of `--patch` is one too. The patch's size takes the part of the norm, and its longer
+    side is the radius.
+    """
 
     centres: Tensor
     radius: float
@@ -77,11 +82,20 @@ class Ball:
     recording then stays zero."""
     channels_last: bool | None = None
     """Whether the channels come last, for pictures whose shape does not show it."""
+    proportions: tuple[int, int] | None = None
+    """The height and width of a patch, in lowest terms."""
+    frames: Array | None = None
+    """Where a patch may lie on each padded picture, in pixels: left, top, right and bottom."""
+
+    @property
+    def counts_pixels(self) -> bool:
+        """Return whether distances are whole numbers of pixels or features."""
+        return self.norm in ("l0", PATCH)
 
     @property
     def effective_radius(self) -> float:
         """Return the radius after shrinking it to the grid, which makes 0.3 into 76/255."""
-        if self.norm == "l0":
+        if self.counts_pixels:
             return float(math.floor(self.radius))
         if self.levels is None or self.norm != "linf":
             return self.radius
@@ -97,6 +111,7 @@ class Ball:
     def pictures(self) -> ImageLayout | None:
         """Return the layout of the inputs, or None if they are not pictures."""
         plain = not self.of_signal and not self.features and not self.low.ndim
+        plain |= self.norm == PATCH
         return image_layout(tuple(self.centres.shape[1:]), self.channels_last) if plain else None
 
     @property
@@ -106,6 +121,11 @@ class Ball:
     def to(self, device: torch.device) -> Self:
         return self if device == self.device else replace(self, centres=self.centres.to(device))
 
+    def around(self, seeds: Array) -> Self:
+        """Return the same region around only these seeds."""
+        frames = None if self.frames is None else self.frames[seeds]
+        return replace(self, centres=self.centres[seeds], frames=frames)
+
     def render(self, points: Tensor) -> Tensor:
         return points
 
@@ -113,13 +133,29 @@ class Ball:
         box = self._keeping_lengths(self._sides(seeds), seeds)
         if self.norm == "linf":
             return box
-        return NORM_BOXES[self.norm](
-            **vars(box),
-            centres=self.centres[seeds],
-            radius=self.effective_radius,
-            units=self.signals(seeds) if self.of_signal else self._units,
-            pixels=self._pixels,
-        )
+        fields = vars(box) | {
+            "centres": self.centres[seeds],
+            "radius": self.effective_radius,
+            "units": self.signals(seeds) if self.of_signal else self._units,
+            "pixels": self._pixels,
+        }
+        if self.norm != PATCH:
+            return NORM_BOXES[self.norm](**fields)
+        assert self.pictures is not None
+        assert self.proportions is not None
+        patches = PatchBox(**fields, layout=self.pictures, proportions=self.proportions)
+        return self._within_frames(patches, seeds)
+
+    def _within_frames(self, box: PatchBox, seeds: Array) -> PatchBox:
+        """Freeze the padding around each picture."""
+        if self.frames is None:
+            return box
+        assert len(self.frames) == len(self.centres)
+        frames = torch.as_tensor(self.frames[seeds], device=self.device)
+        masks = rectangles(box.layout, frames[:, :2].flip(1), frames[:, 2:].flip(1))
+        inside = box.layout.spread(masks)
+        lower, upper = box.lower.where(inside, box.centres), box.upper.where(inside, box.centres)
+        return replace(box, lower=lower, upper=upper)
 
     def _keeping_lengths(self, box: Box, seeds: Array) -> Box:
         """Freeze the mark that ends each audio recording, and the padding behind it."""
@@ -162,7 +198,7 @@ class Ball:
         centres = self.centres[seeds].double()
         low, high = self._range
         reach = self.effective_radius * (high - low) if self.relative else self.effective_radius
-        if self.norm == "l0":
+        if self.counts_pixels:
             reach = math.inf if self.effective_radius else 0.0
         if self.of_signal:
             within = (centres != 0).flip(1).cummax(1).values.flip(1)
@@ -204,6 +240,10 @@ class Ball:
     def details(self, point: Tensor) -> dict[str, Any]:
         return {}
 
+    def seed_details(self, seed: int) -> dict[str, Any]:
+        """Return what a suite must store about a seed, for its region to be built again."""
+        return {} if self.frames is None else {FRAME: self.frames[seed].tolist()}
+
     def describe(self) -> dict[str, Any]:
         return {
             "kind": "ball",
@@ -217,17 +257,24 @@ class Ball:
             **({"relative": True} if self.relative else {}),
             **({"of_signal": True} if self.of_signal else {}),
             **({} if self.channels_last is None else {"channels_last": self.channels_last}),
+            **({} if self.proportions is None else {"proportions": list(self.proportions)}),
         }
 
     @classmethod
-    def from_description(cls, description: dict[str, Any], centres: Tensor) -> "Ball":
+    def from_description(
+        cls, description: dict[str, Any], centres: Tensor, frames: Array | None = None
+    ) -> "Ball":
         low, high = np.asarray(description["low"]), np.asarray(description["high"])
         features, relative = Features.from_description(description), "relative" in description
         radius, levels, norm = (description[key] for key in ("radius", "levels", "norm"))
         of_signal, channels_last = "of_signal" in description, description.get("channels_last")
-        return cls(
+        ball = cls(
             centres, radius, low, high, levels, features, relative, norm, of_signal, channels_last
         )
+        if norm != PATCH:
+            return ball
+        height, width = description["proportions"]
+        return replace(ball, proportions=(height, width), frames=frames)
 
 
 def _round_up(values: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ Each field is one option. `pyproject.toml` may set those marked `project`, a sui
 marked `recorded`, and `--help` shows the `common` ones first.
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated, Any
 
 from deepwitness.core.errors import InputError
@@ -12,9 +12,24 @@ from deepwitness.core.radius import Radius
 from deepwitness.options import kinds
 from deepwitness.options.declaration import Option, Options, Section
 from deepwitness.options.inputs import InputOptions
-from deepwitness.options.values import Names, Number, PathLike, parse_names, parse_radius
+from deepwitness.options.values import (
+    Names,
+    Number,
+    PathLike,
+    flatten,
+    parse_integer,
+    parse_names,
+    parse_radius,
+)
 
 DEFAULT_CRITERION = "nc"
+
+
+def _check_patch(value: Any, flag: str) -> tuple[int, int]:
+    if len(sides := flatten(value)) != 2:
+        raise InputError(f"{flag} takes a height and a width in pixels, but it is {value!r}.")
+    height, width = (parse_integer(side, f"each side of {flag}", least=1) for side in sides)
+    return height, width
 
 
 @dataclass(frozen=True)
@@ -50,6 +65,32 @@ class RegionOptions(InputOptions):
         if self.eps is None:
             raise InputError("--eps is missing: the radius around each seed.\nPass it.")
         return parse_radius(self.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchOptions(RegionOptions):
+    section = Section.REGION
+    patch: Annotated[
+        tuple[int, int] | None,
+        Option(
+            "HEIGHT WIDTH",
+            "In place of --eps, one rectangle of so many pixels may take any values, at any place.",
+            replace(kinds.INTEGER_PAIR, check=_check_patch),
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.patch is not None and self.eps is not None:
+            raise InputError(
+                "--eps and --patch each say which inputs are allowed.\nPass one of them."
+            )
+        if self.patch is not None and self.norm != "linf":
+            raise InputError("--norm is the norm of --eps, and --patch has none.\nLeave it out.")
+
+    def accepts_project_default(self, name: str) -> bool:
+        """Return whether a default from `pyproject.toml` applies. A radius gives way to a patch."""
+        return self.patch is None or name not in ("eps", "norm")
 
 
 @dataclass(frozen=True, kw_only=True)

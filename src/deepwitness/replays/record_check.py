@@ -14,6 +14,7 @@ from torch import Tensor
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.oracle import Oracle, Verdicts
+from deepwitness.core.patches import stored_frames
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.tolerances import MARGIN, score_scale
 from deepwitness.models.views.black_box import LoadedModel
@@ -133,7 +134,8 @@ def _check_regions(
             if not description.get("random"):  # A random relation cannot be repeated.
                 is_rendered_again = _alike(region.render(points), inputs[rows], description)
         else:
-            region, points = Ball.from_description(description, centres[rows]), inputs[rows]
+            frames = stored_frames([suite.cases[test.seed].details for test in tests])
+            region, points = Ball.from_description(description, centres[rows], frames), inputs[rows]
         inside = region.contains(points, seeds) & is_rendered_again
         distances = region.distance(points, seeds)
         for test, is_inside, distance in zip(tests, inside, distances, strict=True):

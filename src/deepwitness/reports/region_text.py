@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from deepwitness.core.patches import PATCH, patch_size
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case
 
@@ -53,7 +54,24 @@ class RegionText:
         return text
 
     @property
+    def is_patch(self) -> bool:
+        return self.region.get("norm") == PATCH
+
+    @property
+    def extent(self) -> str:
+        """Return the words that follow a number of inputs, such as "at radius 8/255"."""
+        radius = self.radius
+        return f"with a patch of {radius} pixels" if self.is_patch else f"at radius {radius}"
+
+    @property
+    def radius_name(self) -> str:
+        """Return what a table or a chart calls the radius."""
+        return "patch size" if self.is_patch else "radius"
+
+    @property
     def radius(self) -> str:
+        if self.is_patch:
+            return self.distance(self.region["radius"])
         if self.written:
             return self.written
         if self.region.get("relative"):
@@ -64,6 +82,8 @@ class RegionText:
         """Return a distance. Pass a `rounding` of `decimal` to keep a bound on its safe side."""
         if not 0 < value < math.inf or self.region["kind"] != "ball":
             return rounded(value, rounding)
+        if self.is_patch:
+            return "{}x{}".format(*patch_size(math.ceil(value), self.region["proportions"]))
         if self.region.get("relative"):
             return f"{rounded(round(100 * value, 12), rounding)}%"
         if (denominator := self._denominator()) is None:
@@ -84,6 +104,8 @@ class RegionText:
 
     def _ball(self) -> str:
         region, radius = self.region, self.radius
+        if self.is_patch:
+            return f"one patch of {radius} pixels, with any content and at any place"
         if region.get("of_signal"):
             decibels = -20 * math.log10(region["radius"] or 1e-99)
             return f"noise {decibels:.4g} dB below the signal ({region['radius']:.3g} of it in L2)"
