@@ -1,0 +1,64 @@
+"""Moving a mask with its picture, and drawing it on one."""
+
+import colorsys
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import ImageDraw
+from PIL.Image import Image, Resampling, fromarray
+from scipy import ndimage
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.class_names import class_name
+from deepwitness.core.masks import IGNORED, Mask
+
+OPACITY = 0.55
+GOLDEN_RATIO = 0.618034
+"""Steps of this share of the colour wheel keep the hues of any few classes far apart."""
+MOST_NAMED = 8
+LEAST_ROOM = 8
+"""A class is named only where it reaches this many pixels in every direction."""
+
+
+def moved_mask(mask: Mask, transform: Array) -> Mask:
+    """Return the mask after an affine transform in fractions of the picture, shape (2, 3).
+
+    Each pixel takes the class at the place that its centre comes from, or `IGNORED` if that is
+    outside the picture.
+    """
+    inverse = np.linalg.inv(np.vstack([transform, [0, 0, 1]]))
+    x = (np.arange(mask.width)[None, :] + 0.5) / mask.width
+    y = (np.arange(mask.height)[:, None] + 0.5) / mask.height
+    columns, rows = (
+        np.floor((a * x + b * y + c) * size).astype(np.int64)
+        for (a, b, c), size in zip(inverse[:2], (mask.width, mask.height), strict=True)
+    )
+    inside = (rows >= 0) & (rows < mask.height) & (columns >= 0) & (columns < mask.width)
+    return Mask.of(np.where(inside, mask.classes[rows * inside, columns * inside], IGNORED))
+
+
+def drawn_mask(picture: Image, mask: Mask, class_names: Sequence[str]) -> Image:
+    """Return a copy of an RGB picture with each class tinted, and the largest ones named."""
+    resized = fromarray(mask.classes.astype(np.int32)).resize(picture.size, Resampling.NEAREST)
+    classes = np.asarray(resized)
+    present, places, areas = np.unique(classes, return_inverse=True, return_counts=True)
+    tints = np.array([_colour(index) for index in present.tolist()])[places.reshape(classes.shape)]
+    opacity = np.where(classes == IGNORED, 0, OPACITY)[..., None]
+    pixels = np.asarray(picture.convert("RGB")) * (1 - opacity) + tints * opacity
+    drawn = fromarray(pixels.round().astype(np.uint8))
+    pen = ImageDraw.Draw(drawn)
+    for index in present[np.argsort(-areas, kind="stable")][:MOST_NAMED].tolist():
+        room = ndimage.distance_transform_edt(np.pad(classes == index, 1))[1:-1, 1:-1]
+        if index != IGNORED and room.max() >= LEAST_ROOM:
+            row, column = np.unravel_index(room.argmax(), room.shape)
+            name = " ".join(class_name(index, class_names).split())
+            style = {"anchor": "mm", "stroke_width": 1, "stroke_fill": "black"}
+            pen.text((int(column), int(row)), name, "white", **style)  # type: ignore[arg-type]
+    return drawn
+
+
+def _colour(index: int) -> tuple[float, ...]:
+    """Class 0 is usually the background, and is only darkened."""
+    if index <= 0:
+        return (0.0, 0.0, 0.0)
+    return tuple(255 * part for part in colorsys.hsv_to_rgb(index * GOLDEN_RATIO % 1, 0.9, 1))

@@ -1,0 +1,147 @@
+"""A segmenter's flat scores as maps, and the class that they give to each pixel of a mask.
+
+A *map* holds one channel of the output, and may be smaller than the mask. It is then upsampled
+bilinearly, as `torch.nn.functional.interpolate` does without `align_corners`. Pixels are numbered
+row by row, within the mask.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from deepwitness.core.arrays import Array
+from deepwitness.core.task import LOWEST_SCORE
+from deepwitness.tasks.probabilities import LOGITS, PROBABILITIES, logit
+
+MASK = "mask"
+"""The kind of output that holds each pixel's class, and no scores."""
+TINY = float(np.finfo(np.float32).tiny)
+SURE_LOGIT = 15.0
+"""The sigmoid of a larger logit is too near to 1 for float32 to pass a gradient."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """For each pixel along one axis of the mask, the two positions of the map that it blends."""
+
+    first: Array
+    second: Array
+    share: Array
+    """The weight of the second position."""
+
+    @classmethod
+    def of(cls, map_size: int, mask_size: int) -> "Axis":
+        places = ((np.arange(mask_size) + 0.5) * map_size / mask_size - 0.5).clip(0, map_size - 1)
+        return cls(np.floor(places).astype(np.int64), np.ceil(places).astype(np.int64), places % 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreMaps:
+    """Says how to read a row of scores."""
+
+    kind: str
+    """Whether the model gives logits, probabilities or a mask."""
+    channels: int
+    channels_last: bool
+    size: tuple[int, int]
+    """The height and width of the maps."""
+    mask_size: tuple[int, int]
+    threshold: float = 0.5
+    """With one channel, a pixel has class 1 if its probability is above this."""
+
+    @property
+    def classes(self) -> int:
+        """Return the number of classes that have scores."""
+        return max(self.channels, 2)
+
+    @property
+    def is_resized(self) -> bool:
+        return self.size != self.mask_size
+
+    @property
+    def blends_sigmoids(self) -> bool:
+        """Return whether the scores are the logits of probabilities that are to be upsampled."""
+        return self.channels == 1 and self.kind == PROBABILITIES and self.is_resized
+
+    @cached_property
+    def axes(self) -> tuple[Axis, Axis]:
+        return Axis.of(self.size[0], self.mask_size[0]), Axis.of(self.size[1], self.mask_size[1])
+
+    @property
+    def boundary(self) -> float:
+        """Return the value of a lone channel's map that separates its two classes."""
+        return self.threshold if self.blends_sigmoids else float(logit((self.threshold,))[0])
+
+    def shaped(self, scores: Tensor) -> Tensor:
+        """Return rows of scores in the shape (N, channels, height, width)."""
+        if self.channels_last:
+            return scores.reshape(-1, *self.size, self.channels).permute(0, 3, 1, 2)
+        return scores.reshape(-1, self.channels, *self.size)
+
+    def class_maps(self, scores: Tensor) -> Tensor:
+        """Return a float32 map for each class. Once they are upsampled, the highest wins."""
+        maps = self.shaped(scores).float().clamp(min=LOWEST_SCORE)
+        if self.channels > 1:
+            return maps
+        if self.blends_sigmoids:
+            # The values stop at `SURE_LOGIT`, and the gradient does not.
+            maps = (maps.detach().clamp(-SURE_LOGIT, SURE_LOGIT) + (maps - maps.detach())).sigmoid()
+        return torch.cat([torch.full_like(maps, self.boundary), maps], 1)
+
+    def upsampled(self, maps: Tensor) -> Tensor:
+        if not self.is_resized:
+            return maps
+        return functional.interpolate(maps, self.mask_size, mode="bilinear", align_corners=False)
+
+    def as_logits(self, values: Tensor) -> Tensor:
+        """Return upsampled values of the class maps as logits, which have the same order."""
+        if self.kind == LOGITS or (self.channels == 1 and not self.is_resized):
+            return values
+        return values.logit(1e-7) if self.channels == 1 else (values.clamp(min=0) + TINY).log()
+
+    def classes_of(self, row: Tensor) -> Tensor:
+        """Return the class of each pixel, shape (H, W), for one row of scores."""
+        if self.kind == MASK:
+            mask = self.shaped(row.detach()).float()
+            return functional.interpolate(mask, self.mask_size, mode="nearest-exact")[0, 0].long()
+        return self.upsampled(self.class_maps(row.detach()))[0].max(0).indices
+
+    def usual_sizes(self, scores: Array) -> tuple[Array, Array]:
+        """Return for each row the median size of the best logit, and the median of its lead."""
+        sizes = np.zeros((2, len(scores)))
+        for index, row in enumerate(scores):
+            maps = self.class_maps(torch.from_numpy(row))[0].flatten(1)
+            best, second = self.as_logits(maps.topk(2, dim=0).values)
+            # The lead over a masked class is huge, and says nothing about the terms.
+            lead = (best - second).minimum(best.abs().clamp(min=100))
+            sizes[:, index] = best.abs().median().item(), lead.median().item()
+        finite = np.nan_to_num(sizes, posinf=0)
+        return finite[0], finite[1]
+
+    def at(self, maps: Tensor, pixels: Array) -> Tensor:
+        """Return the upsampled values of (..., channels, h, w) maps as (..., channels, pixels)."""
+        total: Tensor | None = None
+        for places, weights in self.neighbours(pixels):
+            values = maps.flatten(-2)[..., torch.as_tensor(places, device=maps.device)]
+            term = values * torch.as_tensor(weights, dtype=maps.dtype, device=maps.device)
+            total = term if total is None else total + term
+        assert total is not None
+        return total
+
+    def neighbours(self, pixels: Array) -> list[tuple[Array, Array]]:
+        """Return the flat positions in a map that these pixels blend, each with its weights."""
+        if not self.is_resized:
+            return [(pixels, np.ones(len(pixels)))]
+        sides = [
+            [(axis.first[at], 1 - axis.share[at]), (axis.second[at], axis.share[at])]
+            for axis, at in zip(self.axes, np.divmod(pixels, self.mask_size[1]), strict=True)
+        ]
+        return [
+            (row * self.size[1] + column, row_weight * column_weight)
+            for row, row_weight in sides[0]
+            for column, column_weight in sides[1]
+        ]
