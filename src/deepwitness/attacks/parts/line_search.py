@@ -36,9 +36,8 @@ def line_search(trial: Trial, is_open: Array) -> None:
     )
     is_first = np.isin(np.arange(len(slots)), np.unique(slots, return_index=True)[1])
     too_far = trial.best.changes.distances[slots] > MOST_RADII * trial.radius
-    state.done = trial.tensor(
-        ~(is_first & is_open[trial.seeds]) | too_far | (known_to_fail and is_l0)
-    )
+    is_needed = is_first & is_open[trial.seeds]
+    state.done = trial.tensor(~is_needed | too_far | (known_to_fail and is_l0))
     trial.projects, trial.seeks_damage = True, False
     trial.stop_distance = trial.reserved_queries = 0
     precision = 4 * PRECISION if known_to_fail else PRECISION

@@ -175,11 +175,8 @@ class Target:
         answers, usable = task.answers(scores), task.usable(scores)
         wrong = failed if failed.all() else task.differs(answers, raw.expected)
         self.set_aside[raw.seeds[wrong | ~usable]] = True
-        if len(
-            rows := np.flatnonzero(
-                usable & (failed | ~wrong | ~self.most_damaging.can_fail[raw.seeds])
-            )
-        ):
+        is_clear = failed | ~wrong | ~self.most_damaging.can_fail[raw.seeds]
+        if len(rows := np.flatnonzero(usable & is_clear)):
             damage = task.damage(answers[rows], raw.expected[rows])
             self.most_damaging.offer(raw.seeds[rows], points.detach()[rows], damage)
 

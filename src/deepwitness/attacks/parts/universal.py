@@ -33,7 +33,7 @@ def training_job(job: AttackJob) -> tuple[AttackJob, Array]:
 def apply_to_all(
     job: AttackJob, name: str, change: Tensor, unseen: Array
 ) -> Iterator[Counterexamples]:
-    """Add one change to every waiting seed, and record how it compares with noise on unseen ones."""
+    """Add one change to every waiting seed, and compare it with noise on the unseen ones."""
     waiting, size = np.flatnonzero(job.waiting), trial_size(8 * len(change))
     counts = {"unseen": 0, "broken": 0, "broken_by_noise": 0}
     noise = None
