@@ -41,6 +41,8 @@ class SeedStates:
     """Why the provers have given up on it, or None."""
     estimates: Array
     """What the command `radius` has estimated about it, such as its CLEVER score, or None."""
+    proved_pixels: Array
+    """For a segmenter, the record of the pixels that are proved to keep their class, or None."""
 
     @classmethod
     def initial(cls, count: int) -> Self:
@@ -59,6 +61,7 @@ class SeedStates:
             proved_radius=np.full(count, -1.0),
             unknown_reasons=np.full(count, None),
             estimates=np.full(count, None),
+            proved_pixels=np.full(count, None),
         )
 
     def __getitem__(self, seeds: Array) -> Self:
@@ -103,6 +106,8 @@ class SeedStates:
                     self.attacks_tried[seed] += (name,)
         for seed, estimates in findings.get("radius", {}).items():
             self.estimates[int(seed)] = estimates
+        for seed, record in findings.get("proved_pixels", {}).items():
+            self.proved_pixels[int(seed)] = record
         for proof in suite.proofs:
             if proof.criterion is None:
                 radius = proof.details.get("radius", suite.regions[proof.region]["radius"])
