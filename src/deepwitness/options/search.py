@@ -23,6 +23,7 @@ from deepwitness.options.values import (
 )
 
 DEFAULT_CRITERION = "nc"
+RADIUS_OPTIONS = ("eps", "norm")
 
 
 def _check_patch(value: Any, flag: str) -> tuple[int, int]:
@@ -90,7 +91,27 @@ class PatchOptions(RegionOptions):
 
     def accepts_project_default(self, name: str) -> bool:
         """Return whether a default from `pyproject.toml` applies. A radius gives way to a patch."""
-        return self.patch is None or name not in ("eps", "norm")
+        gives_way = self.patch is not None and name in RADIUS_OPTIONS
+        return not gives_way and super().accepts_project_default(name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConditionOptions(Options):
+    section = Section.REGION
+    conditions: Annotated[
+        Names | None,
+        Option(
+            "NAMES",
+            "Natural conditions, by name or group: fog,defocus, imagenet-c, camera, geometry or "
+            "all.",
+            kinds.LIST,
+        ),
+    ] = None
+
+    def accepts_project_default(self, name: str) -> bool:
+        """Return whether a default from `pyproject.toml` applies. A radius gives way to these."""
+        gives_way = self.conditions is not None and name in RADIUS_OPTIONS
+        return not gives_way and super().accepts_project_default(name)
 
 
 @dataclass(frozen=True, kw_only=True)

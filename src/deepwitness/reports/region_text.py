@@ -18,6 +18,7 @@ from deepwitness.suite.records import Case
 PIXEL_LEVELS = 255
 STEP_ALLOWANCE = 1e-4
 """A float32 distance may miss a whole number of grid steps by this share of a step."""
+MOST_NAMED_CONDITIONS = 4
 
 _BALLS = {
     "linf": "changes of up to {} in each value (L-infinity)",
@@ -124,6 +125,8 @@ class RegionText:
             built_in = [f"{name} {limit:g}" for name, limit in region["built_in"].items()]
             from_user = [function["name"] for function in region["own"]]
             return f"the relations {', '.join(built_in + from_user)}"
+        if region["kind"] == "conditions":
+            return f"{_conditions(region['conditions'])}, up to severity 5"
         if region["kind"] == "latent":
             decoder = region["decoder"]["name"]
             return f"changes of up to {self.radius} in the latent space of {decoder}"
@@ -135,6 +138,12 @@ class RegionText:
 
     def _radius_in(self, unit: str) -> str:
         return f"{self.radius} {unit}{'' if self.radius == '1' else 's'}"
+
+
+def _conditions(names: list[str]) -> str:
+    if len(names) > MOST_NAMED_CONDITIONS:
+        return f"{len(names)} natural conditions"
+    return f"the condition{'' if len(names) == 1 else 's'} {', '.join(names)}"
 
 
 def radius_text(radius: float) -> str:
