@@ -21,7 +21,15 @@ from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
 from deepwitness.models.hugging_face.hub import load_part
-from deepwitness.models.hugging_face.tokens import IDS, MASK, NO_LIMIT, TYPES, TextEncoder
+from deepwitness.models.hugging_face.tokens import (
+    AS_THEY_ARE,
+    IDS,
+    MASK,
+    NO_LIMIT,
+    TYPES,
+    TextEncoder,
+    TextSettings,
+)
 from deepwitness.models.onnx.file import OnnxFile
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
@@ -51,7 +59,14 @@ class ExportedTextClassifier(Source):
     variable_length = True
     batch = 1
 
-    def __init__(self, file: OnnxFile, names: dict[str, str], folder: Path, trust: bool) -> None:
+    def __init__(
+        self,
+        file: OnnxFile,
+        names: dict[str, str],
+        folder: Path,
+        trust: bool,
+        settings: TextSettings = AS_THEY_ARE,
+    ) -> None:
         """`names` has the file's input for each field."""
         super().__init__()
         file.choose_input(names[IDS])
@@ -68,7 +83,9 @@ class ExportedTextClassifier(Source):
             load_part(str(folder), "AutoTokenizer", trust),
             config,
             [field for field in (IDS, MASK, TYPES) if field in names],
-            self._fixed_length or NO_LIMIT,
+            replace(
+                settings, most_tokens=min(settings.most_tokens, self._fixed_length or NO_LIMIT)
+            ),
         )
         if self._fixed_length and self._encoder.tokenizer.pad_token_id is None:
             raise InputError(

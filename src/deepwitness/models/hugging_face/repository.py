@@ -94,7 +94,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def export_to_run(name: str) -> str | None:
     """Return the ONNX file that stands for a repository without PyTorch weights, if it has one."""
-    files = _files(name)
+    files = list_files(name)
     exports = sorted(file for file in files if file.endswith(".onnx"))
     if not exports or any(map(_PYTORCH_WEIGHTS.fullmatch, files)):
         return None
@@ -108,7 +108,8 @@ def export_to_run(name: str) -> str | None:
     return exports[0]
 
 
-def _files(name: str) -> list[str]:
+def list_files(name: str) -> list[str]:
+    """Return a repository's files. Of a folder, only those at the top and in `onnx` count."""
     folder = Path(name)
     if not folder.is_dir():
         hub = _hub(name)

@@ -20,7 +20,14 @@ from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.text import decode
 from deepwitness.models.hugging_face.named_tensors import NamedTensorModel
-from deepwitness.models.hugging_face.tokens import IDS, MASK, TYPES, TextEncoder
+from deepwitness.models.hugging_face.tokens import (
+    AS_THEY_ARE,
+    IDS,
+    MASK,
+    TYPES,
+    TextEncoder,
+    TextSettings,
+)
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
@@ -41,24 +48,26 @@ class _TextLogits(nn.Module):
 class _AudioLogits(nn.Module):
     """Takes one waveform, and normalises it if the model's feature extractor does."""
 
-    def __init__(self, model: Any, normalises: bool) -> None:
+    def __init__(self, model: Any, normalises: bool, output: str) -> None:
         super().__init__()
-        self.model, self.normalises = model, normalises
+        self.model, self.normalises, self.output = model, normalises, output
 
     def forward(self, inputs: Tensor) -> Any:
         if self.normalises:
             # The formula and its epsilon are those of Wav2Vec2FeatureExtractor.
             inputs = (inputs - inputs.mean()) / (inputs.var(correction=0) + 1e-7).sqrt()
-        return self.model(inputs).logits
+        return getattr(self.model(inputs), self.output)
 
 
 class _SequenceSource(TorchModule):
     kind = "huggingface"
     variable_length = True
 
-    def __init__(self, name: str, logits: _TextLogits | _AudioLogits) -> None:
-        super().__init__(logits.eval())
-        self.name, self._model = name, logits.model
+    def __init__(self, name: str, wrapper: nn.Module) -> None:
+        """The `wrapper` holds the model of Transformers as its `model`."""
+        super().__init__(wrapper.eval())
+        self.name = name
+        self._model: Any = wrapper.model
         self.batch = 1
         labels = self._model.config.id2label
         self.class_names = tuple(label for _, label in sorted(labels.items()))
@@ -93,22 +102,33 @@ class _SequenceSource(TorchModule):
         raise NotImplementedError
 
 
-class TextClassifier(_SequenceSource):
+def fields_for(model: Any, tokenizer: Any) -> list[str]:
+    """Return the rows of the tokenizer that a model takes, with the ids first."""
+    # Some families need more than the ids: XLNet, for one, marks its last token by its type.
+    parameters = inspect.signature(model.forward).parameters
+    optional = [field for field in (MASK, TYPES) if field in parameters]
+    return [IDS, *(field for field in optional if field in tokenizer("text"))]
+
+
+class TextModel(_SequenceSource):
+    """A model behind its tokenizer. The `wrapper` takes the shape (texts, fields, tokens)."""
+
     takes_text = True
 
-    def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
-        # Some families need more than the ids: XLNet, for one, marks its last token by its type.
-        parameters = inspect.signature(model.forward).parameters
-        optional = [field for field in (MASK, TYPES) if field in parameters]
-        fields = [IDS, *(field for field in optional if field in tokenizer("text"))]
-        super().__init__(name, _TextLogits(model, fields))
-        self._encoder = TextEncoder(self, tokenizer, model.config.get_text_config(), fields)
-        self.only_regresses = model.config.problem_type == "regression"
-        if model.config.problem_type is None and len(self.class_names) > 1:
-            self.declared_task = "classification"  # Transformers' own pipeline takes it so.
+    def __init__(
+        self,
+        name: str,
+        wrapper: nn.Module,
+        tokenizer: Any,
+        fields: list[str],
+        settings: TextSettings = AS_THEY_ARE,
+    ) -> None:
+        super().__init__(name, wrapper)
+        config = self._model.config.get_text_config()
+        self._encoder = TextEncoder(self, tokenizer, config, fields, settings)
 
     def run_named(self, inputs: Array, context: NamedArrays | Context = NO_ARRAYS) -> NamedArrays:
-        """Return the logits that each text gets alone."""
+        """Return the outputs that each text gets alone."""
         return self._encoder.outputs(decode(inputs))
 
     def run_tokens(self, fields: Array) -> NamedArrays:
@@ -118,16 +138,25 @@ class TextClassifier(_SequenceSource):
         return torch.from_numpy(np.stack(self._encoder.encode(decode(to_numpy(padded))))).float()
 
 
+class TextClassifier(TextModel):
+    def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
+        fields = fields_for(model, tokenizer)
+        super().__init__(name, _TextLogits(model, fields), tokenizer, fields)
+        self.only_regresses = model.config.problem_type == "regression"
+        if model.config.problem_type is None and len(self.class_names) > 1:
+            self.declared_task = "classification"  # Transformers' own pipeline takes it so.
+
+
 class AudioClassifier(_SequenceSource):
     """A classifier that takes the plain waveform, as wav2vec2 does."""
 
-    def __init__(self, name: str, model: Any, extractor: Any) -> None:
+    def __init__(self, name: str, model: Any, extractor: Any, output: str = "logits") -> None:
         if type(extractor).__name__ != "Wav2Vec2FeatureExtractor":
             raise InputError(
                 f"{name} does not take a plain waveform.\n"
                 "Wrap it and its processor in a function of a batch, and give file.py:function."
             )
-        super().__init__(name, _AudioLogits(model, extractor.do_normalize))
+        super().__init__(name, _AudioLogits(model, extractor.do_normalize, output))
         self.rate: int = extractor.sampling_rate
 
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:

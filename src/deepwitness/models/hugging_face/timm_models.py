@@ -1,4 +1,4 @@
-"""Image classifiers that were saved by timm, given by their name or their folder."""
+"""Image classifiers and encoders that were saved by timm, given by their name or their folder."""
 
 import importlib
 import json
@@ -20,7 +20,6 @@ from deepwitness.models.hugging_face.timm_configuration import (
     timm_settings,
 )
 from deepwitness.models.source import Source
-from deepwitness.tasks.choice import unsupported_task
 
 WEIGHTS = "model.safetensors"
 
@@ -31,12 +30,13 @@ class TimmClassifier(ImageClassifier):
     ) -> None:
         self._config, self._trust = config, trust
         settings = timm_settings(config)
-        if settings.get("num_classes") == 0:
-            raise unsupported_task("embedding", f"{name} has no classification head")
         processor = timm_processor(name, config)
         timm = _timm_if_needed(name, settings)
         super().__init__(name, _load(name, timm, trust), processor, output)
-        self.class_names = timm_class_names(config) or _imagenet_names(timm, settings)
+        if settings.get("num_classes") == 0:
+            self.declared_task = "embedding"  # Without a head, it gives its pooled features.
+        else:
+            self.class_names = timm_class_names(config) or _imagenet_names(timm, settings)
 
     def _saved_in(self, folder: Path) -> Source:
         folder.mkdir(parents=True, exist_ok=True)

@@ -60,7 +60,8 @@ def resnet(weights: Mapping[str, Tensor]) -> nn.Module:
             blocks.append(block)
             channels = block.channels
     layers["global_pool"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    layers["fc"] = nn.Linear(channels, len(weights["fc.weight"]))
+    if "fc.weight" in weights:
+        layers["fc"] = nn.Linear(channels, len(weights["fc.weight"]))
     network = nn.Sequential(layers)
     network.load_state_dict(weights)
     return network

@@ -7,6 +7,7 @@ the attention mask.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -23,6 +24,22 @@ NO_LIMIT = 10**9
 """A number of tokens that no text has. A tokenizer without a limit states an even larger one."""
 _POSITIONS = "max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len"
 """The names under which a configuration states how many positions the model has."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings:
+    """What a model does to a text beyond what its tokenizer does."""
+
+    most_tokens: int = NO_LIMIT
+    prompt: str = ""
+    """It is put before every text."""
+    lower_case: bool = False
+
+    def applied_to(self, text: str) -> str:
+        return (self.prompt + text).lower() if self.lower_case else self.prompt + text
+
+
+AS_THEY_ARE = TextSettings()
 
 
 class TokenModel(Protocol):
@@ -42,9 +59,9 @@ class TextEncoder:
         tokenizer: Any,
         config: Any,
         fields: Sequence[str],
-        limit: int = NO_LIMIT,
+        settings: TextSettings = AS_THEY_ARE,
     ) -> None:
-        """`fields` names the rows to make. `limit` is a number of tokens that the model fixes.
+        """`fields` names the rows to make.
 
         `model` is run on a batch of fields to find its limit, and gets a note on any truncation.
         """
@@ -53,8 +70,8 @@ class TextEncoder:
                 f"{model.name} has no tokenizer.\nSave it there: tokenizer.save_pretrained(folder)."
             )
         self.tokenizer, self._config, self.fields = tokenizer, config, list(fields)
-        self._limit = min(int(tokenizer.model_max_length), limit)
-        self._model = model
+        self._limit = min(int(tokenizer.model_max_length), settings.most_tokens)
+        self._model, self._settings = model, settings
         # A decoder without a padding token refuses any batch of more than one text.
         self._at_once = 1 if getattr(config, "pad_token_id", None) is None else TEXTS_AT_ONCE
 
@@ -75,7 +92,7 @@ class TextEncoder:
 
     def encode(self, texts: list[str]) -> list[Array]:
         """Return the fields of each text, truncated to what the model takes."""
-        limit = self._limit
+        limit, texts = self._limit, [*map(self._settings.applied_to, texts)]
         tokens = self._fields_of(texts, limit + 1)
         longest = max(fields.shape[1] for fields in tokens)
         if min(longest, limit) > min(self._possible_limits, default=NO_LIMIT):
