@@ -39,6 +39,9 @@ class FunctionSource(Source):
 
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         result = self._call_function(inputs, context)
+        if self.reader is not None and (outputs := named_outputs(result)):
+            self.pick_output(self._choice, outputs)
+            return with_rows({name: as_array(outputs[name]) for name in outputs}, len(inputs))
         if isinstance(result, list) and result and isinstance(result[0], dict):
             # A Hugging Face pipeline returns a dictionary for each input.
             result = [answer.get("label", answer.get("text")) for answer in result]

@@ -19,7 +19,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Shape, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
-from deepwitness.core.task import MultiOutputTask, Task
+from deepwitness.core.task import Task
 from deepwitness.core.tolerances import close
 from deepwitness.data.labels import class_key
 from deepwitness.data.preprocessing import Preprocessing
@@ -35,7 +35,7 @@ from deepwitness.models.views.links import LABELS, guess_link
 from deepwitness.models.views.logit_check import check_logits
 from deepwitness.models.views.sequence_model import sequence_model
 from deepwitness.models.views.tapped_model import TappedModel
-from deepwitness.tasks.choice import choose_task
+from deepwitness.tasks.choice import choose_task, describe_task, with_parameters
 
 SAMPLES = 64
 """How many inputs a black box's kind of output is read from."""
@@ -68,8 +68,8 @@ def load_model(
     """
     _keep_freed_memory()
     source = open_source(model)
-    task = task or choose_task()
-    source.reader = task if isinstance(task, MultiOutputTask) else None
+    task = as_declared(task or choose_task(), source)
+    source.read_with(task)
     samples = None if samples is None else Batch.of(samples).to(torch.device("cpu"))
     if input_name is None and stored is not None and stored.get("input") in source.input_names:
         input_name = stored["input"]
@@ -100,6 +100,14 @@ def load_model(
     if type(loaded) is LoadedModel and _outputs_are_classes(loaded, samples, classes):
         loaded = replace(loaded, link=LABELS, outputs=len(classes))
     return replace(loaded, class_names=list(classes or source.class_names)).counting()
+
+
+def as_declared(task: Task, source: Source) -> Task:
+    """Return the task with the parameters that the model's metadata states, if it has those."""
+    declared = source.declared_parameters
+    if declared and declared.keys() <= describe_task(task)["parameters"].keys():
+        return with_parameters(task, declared)
+    return task
 
 
 def _choose_input(source: Source, wanted: str | None, samples: Batch | None) -> None:
@@ -157,7 +165,7 @@ def _best_view(
     link = source.link
     if not link and stored:
         link = stored["link"]
-    elif not link:
+    elif not link and task.has_classes:
         link = guess_link(run_original(source, preprocessing, samples))
     if not task.has_classes and outputs.dtype.kind not in "fiub":
         raise InputError(f"{source.name} answers with names, not numbers.\nLeave --tolerance out.")

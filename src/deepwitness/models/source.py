@@ -22,7 +22,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, NamedArrays, Shape, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
-from deepwitness.core.task import MultiOutputTask
+from deepwitness.core.task import MultiOutputTask, Task
 from deepwitness.core.text import AUDIO, TEXT, decode
 from deepwitness.data.pictures.image_processor import Configuration, ImageProcessor
 from deepwitness.data.preprocessing import Colours, Preprocessing
@@ -42,6 +42,8 @@ NEURON_RULES = 2
 an activation that is written out in several calls counts by its parts, a channel is active above 0
 whatever its activation function is, and nothing counts behind a slice of a mask."""
 NO_ARRAYS: Mapping[str, Any] = MappingProxyType({})
+TASK_SCORES = "<scores>"
+"""Among a model's outputs, this is the name of what a task has read from several of them."""
 
 
 class ViewError(Exception):
@@ -118,7 +120,9 @@ class Source(ABC):
     """Whether it is a Hugging Face vision model that nothing normalises the pictures for."""
     only_regresses = False
     declared_task: str | None = None
-    """What its metadata says it was trained for: `classification`, `regression` or `multilabel`."""
+    """The task that its metadata says it was trained for."""
+    declared_parameters: Mapping[str, Any] | None = None
+    """What its metadata says about that task's parameters, such as the format of its boxes."""
     output_shape: Shape = ()
     """The shape of one input's outputs before they are flattened, once the model has run."""
     output_is_sorted = False
@@ -149,6 +153,10 @@ class Source(ABC):
     def input_names(self) -> tuple[str, ...]:
         """Return the names of all inputs that the model takes, with a default or without."""
         return tuple(entry.name for entry in self.inputs)
+
+    def read_with(self, task: Task) -> None:
+        """Let the task read the outputs from now on, if it reads several."""
+        self.reader = task if isinstance(task, MultiOutputTask) else None
 
     def for_input(self, name: str | None) -> "Source":
         """Return the form of the model that has this input, such as the one without a tokenizer."""
@@ -214,11 +222,38 @@ class Source(ABC):
         checked = self.checked_context(context)
         if self.takes_text:
             inputs = np.array(decode(inputs), dtype=object)
+        try:
+            return self._run_calls(inputs, checked)
+        except InputError:
+            if self.reader is None or self.batch is not None or len(inputs) == 1:
+                raise
+        # Outputs such as a list of boxes have no batch axis, and tell only of a single input.
+        self.batch = 1
+        return self._run_calls(inputs, checked)
+
+    def _run_calls(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         pieces = []
         for rows, count in self.calls(len(inputs)):
-            outputs = self._call(inputs[rows], {name: checked[name][rows] for name in checked})
+            call = inputs[rows]
+            outputs = self._call(call, {name: context[name][rows] for name in context})
+            outputs = self._with_task_scores(outputs, len(call))
             pieces.append({name: values[:count] for name, values in outputs.items()})
         return self.join_outputs(pieces)
+
+    def _with_task_scores(self, outputs: NamedArrays, count: int) -> NamedArrays:
+        """Add what the task reads to the outputs of one call, which may have sizes of their own."""
+        if self.reader is None:
+            return outputs
+        numbers = {name: array for name, array in outputs.items() if array.dtype.kind in "fiub"}
+        with torch.no_grad():
+            scores = self.read_outputs({name: torch.from_numpy(numbers[name]) for name in numbers})
+        if len(scores) != count:
+            raise ModelError(
+                f"the task reads {len(scores)} rows from the outputs of {self.name} for {count} "
+                "inputs.",
+                "Export the model with a batch of 1, or with a batch axis in each output.",
+            )
+        return {**outputs, TASK_SCORES: to_numpy(scores)}
 
     def join_outputs(self, pieces: list[Any]) -> NamedArrays:
         """Return the outputs of several calls as one, without those whose size has changed."""
@@ -228,7 +263,12 @@ class Source(ABC):
             if len(parts) == len(pieces) and all(part[0].size == first[0].size for part in parts):
                 shape = first.shape[1:]
                 joined[name] = np.concatenate([part.reshape(len(part), *shape) for part in parts])
-        if self.output_name not in joined:
+        if TASK_SCORES in pieces[0] and TASK_SCORES not in joined:
+            raise ModelError(
+                f"the number of values that the task reads of {self.name} depends on the input.",
+                "Return the same number for every input: all boxes, for example, however weak.",
+            )
+        if self.reader is None and self.output_name not in joined:
             raise ModelError(
                 f"the size of the output {self.output_name} of {self.name} depends on the input.",
                 "Name an output of a fixed size with --output.",
@@ -237,11 +277,9 @@ class Source(ABC):
 
     def task_rows(self, outputs: NamedArrays) -> Array:
         """Return what the task reads of the named outputs, shape (N, outputs)."""
-        values = outputs[self.output_name]
-        if self.reader is not None:
-            numbers = {name: array for name, array in outputs.items() if array.dtype.kind in "fiub"}
-            tensors = {name: torch.from_numpy(array) for name, array in numbers.items()}
-            values = to_numpy(self.read_outputs(tensors))
+        if self.reader is not None and TASK_SCORES not in outputs:
+            outputs = self._with_task_scores(outputs, len(outputs[self.output_name]))
+        values = outputs[self.output_name if self.reader is None else TASK_SCORES]
         if len(values) > 1 or not self.output_shape:  # A model may squeeze a batch of one.
             self.output_shape = values.shape[1:]
         rows = values.reshape(len(values), -1)

@@ -21,6 +21,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
+from deepwitness.core.task import Task
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT64
@@ -71,7 +72,8 @@ class OnnxFile(Source):
         self.name = str(path)
         self._model, self.fingerprint = read_onnx(path)
         self._session = Session(self.name, str(path.absolute()))
-        chosen, self._label, self.notes = choose_output(self.name, self.graph, output)
+        chosen, self._label, self._choice_notes = choose_output(self.name, self.graph, output)
+        self.notes += self._choice_notes
         self.declared_task = self._label and "classification"
         self.output_name = chosen.name
         self.output_is_sorted = is_top_k(self.graph, chosen.name)
@@ -114,6 +116,11 @@ class OnnxFile(Source):
         self.input_range = input_quantisation(self.graph, self.varied_input.name)
         consumers = [node.op_type for node in integer_consumers(self.graph, *self.ends)]
         self._feeder = Feeder(self.varied_input.name, dtype, self._unbatched, consumers)
+
+    def read_with(self, task: Task) -> None:
+        super().read_with(task)
+        if self.reader is not None:
+            self.notes = [note for note in self.notes if note not in self._choice_notes]
 
     def prepare(self, preprocessing: Preprocessing) -> None:
         if lookups := [name for name in self._feeder.integer_consumers if name in _LOOKUPS]:
@@ -205,6 +212,8 @@ class OnnxFile(Source):
     def _call(self, inputs: Array, context: NamedArrays) -> NamedArrays:
         names = [value.name for value in self.graph.output]
         outputs = self._session.named(names, self._feeder.arrays(inputs, context))
+        if self.reader is not None:
+            return with_rows(outputs, len(inputs))
         chosen = outputs.pop(self.output_name, np.empty(0))
         others = {name: values for name, values in outputs.items() if values.size}
         return {self.output_name: self._rows(chosen, len(inputs)), **with_rows(others, len(inputs))}
@@ -256,8 +265,9 @@ class OnnxFile(Source):
 
     def _read(self, outputs: Mapping[str, Tensor], inputs: int) -> Tensor:
         """Return what the task reads of the twin's outputs, in the shape (inputs, values)."""
-        chosen = {self.output_name: self._rows(outputs[self.output_name], inputs)}
-        rows = self.read_outputs(with_rows(outputs, inputs) | chosen).reshape(inputs, -1)
+        if self.reader is None:
+            outputs = {self.output_name: self._rows(outputs[self.output_name], inputs)}
+        rows = self.read_outputs(with_rows(outputs, inputs)).reshape(inputs, -1)
         return rows.float() if rows.is_floating_point() else rows.long()
 
     def _tensor(self, outputs: Any, inputs: int) -> Tensor:
@@ -270,8 +280,7 @@ class OnnxFile(Source):
     @cached_property
     def _twin(self) -> TwinTapper:
         tensors = [value.name for value in self.graph.output if value.type.HasField("tensor_type")]
-        outputs = [self.output_name, *(tensors if self.reader else ())]
-        return TwinTapper(self.name, self._model, list(dict.fromkeys(outputs)))
+        return TwinTapper(self.name, self._model, tensors if self.reader else [self.output_name])
 
     @cached_property
     def _tapper(self) -> Tapper:

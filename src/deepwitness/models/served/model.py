@@ -140,9 +140,10 @@ class ServedModel(Source):
         if self.reader is None:
             self.notes += [note for note in notes if note not in self.notes]
         self.output_name = self._output_name
-        rows = outputs[self._output_name].reshape(len(inputs), -1)
-        output_format = rows.shape[1], rows.dtype.kind == "U"
-        if self._output_formats.setdefault(inputs.shape[1:], output_format) != output_format:
+        chosen = outputs[self._output_name]
+        output_format = chosen[0].size, chosen.dtype.kind == "U"
+        usual_format = self._output_formats.setdefault(inputs.shape[1:], output_format)
+        if usual_format != output_format and self.reader is None:
             raise self._malformed("its output has changed its size or type")
         return outputs
 

@@ -32,7 +32,7 @@ from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.curves import Curve
 from deepwitness.models.devices import CPU_VALUES, Device
 from deepwitness.models.pytorch.recurrent import Cell
-from deepwitness.models.source import Source
+from deepwitness.models.source import TASK_SCORES, Source
 from deepwitness.models.views.links import LABELS, LINKS, undo_link
 from deepwitness.tasks.choice import describe_task
 
@@ -41,6 +41,9 @@ MAX_POSITIONS = 1_000_000
 
 MAX_CLASSES = 1_000_000
 """A larger label is not taken for the index of a class."""
+
+MOST_PROBED = 2048
+"""A suite recognises a model with more outputs, such as a segmenter, by this many of them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +91,9 @@ class LoadedModel:
     @property
     def batch_size(self) -> int:
         # The layers are hidden, so they are guessed to hold 16 times as many values as the input.
-        return batch_size_for(16 * int(np.prod(self.preprocessing.data_shape)))
+        # Large outputs are held several times over, in float64.
+        inputs = int(np.prod(self.preprocessing.data_shape))
+        return batch_size_for(max(16 * inputs, 4 * self.outputs))
 
     @property
     def input_gain(self) -> float:
@@ -180,7 +185,9 @@ class LoadedModel:
     def predict(self, batch: Batch | Tensor) -> Prediction:
         named = self._named_outputs(Batch.of(batch))
         outputs = self._task_outputs(named)
-        if named[self.source.output_name].dtype.kind not in "fiub":
+        if self.source.reader is not None:
+            named = {name: values for name, values in named.items() if name != TASK_SCORES}
+        elif named[self.source.output_name].dtype.kind not in "fiub":
             named = {**named, self.source.output_name: outputs}  # Names become class indices.
         numbers = {name: values for name, values in named.items() if values.dtype.kind in "fiub"}
         return Prediction(self._answers(outputs), numbers)
@@ -205,7 +212,7 @@ class LoadedModel:
             "input": self.source.input_name,
             "context": list(self.source.context_names),
             "fingerprint": self.source.fingerprint,
-            "probe": self._probe().tolist(),
+            "probe": _thinned(self._probe(), self._stored_outputs).tolist(),
             "runtime": self.source.runtime,
             "view": self.view,
             "link": self.link,
@@ -229,7 +236,17 @@ class LoadedModel:
         if "probe" not in description:  # The first release kept no scores.
             return True
         stored = np.array(description["probe"])
-        return self.noise > 0 or close(self._probe()[: len(stored)], stored, 1e-4)
+        if self.noise > 0:
+            return True
+        ours = self._probe()[: len(stored)]
+        if stored.shape[-1] == MOST_PROBED:
+            ours = _thinned(ours, MOST_PROBED)
+        return close(ours, stored, 1e-4)
+
+    @property
+    def _stored_outputs(self) -> int:
+        """Return how many of each probe's outputs a suite stores at most."""
+        return MAX_CLASSES if self.task.has_classes else MOST_PROBED
 
     def _probe(self) -> Array:
         """Return the outputs by which a suite recognises the model."""
@@ -279,6 +296,14 @@ class LoadedModel:
             if places([name], self.class_names) == [None]:
                 self.class_names.append(name)
         return np.array(places(distinct.tolist(), self.class_names))[inverse]
+
+
+def _thinned(rows: Array, most: int) -> Array:
+    """Return at most this many columns, from all over. Stored suites depend on the choice."""
+    if rows.shape[1] <= most:
+        return rows
+    # A large prime as the step lines up with no map's width and no number of classes.
+    return np.asarray(rows[:, np.arange(most) * 2_147_483_647 % rows.shape[1]])
 
 
 class _HasLayer(Protocol):

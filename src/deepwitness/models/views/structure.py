@@ -18,6 +18,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Shape
 from deepwitness.core.batch import Batch
+from deepwitness.core.box_task import BoxTask
 from deepwitness.core.budget import Cost
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Layer
@@ -133,7 +134,8 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch)
             tap.key: tap.values for tap in source.survey(inputs[torch.arange(count).roll(1)]).taps
         }
     link, link_key = _find_link(survey, source, preprocessing, samples)
-    probability = link is not None and link_key is None
+    # What turns a detector's last layer into boxes and scores belongs to its output too.
+    probability = (link is not None and link_key is None) or isinstance(source.reader, BoxTask)
     hidden = {tap.key: tap for tap in survey.hidden(probability) if tap.key != link_key}
     keys = {tap.key for tap in survey.taps} | survey.passed_over
     others: list[Survey] = []
@@ -240,7 +242,8 @@ def _find_link(
     # The outputs may be probabilities that no single call makes, as in `softmax(x)[:, 1]`.
     before_weights = survey.flow.weighted  # Bit i is set if a layer with weights follows tap i.
     final_taps = (tap for i, tap in enumerate(survey.taps) if not before_weights >> i & 1)
-    if any(tap.op is None or tap.op.name in _BOUNDED for tap in final_taps):
+    is_bounded = any(tap.op is None or tap.op.name in _BOUNDED for tap in final_taps)
+    if is_bounded and (source.reader is None or source.reader.has_classes):
         samples = samples[:LINK_SAMPLES]
         prepared = preprocessing(samples.inputs.numpy())
         outputs_seen = [source.run(prepared, samples.context), outputs.double().numpy()]
