@@ -23,6 +23,7 @@ from deepwitness.core.budget import Cost
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.model import Access, Layer, Prediction
 from deepwitness.core.task import Task
+from deepwitness.core.task_link import task_link
 from deepwitness.core.tolerances import close
 from deepwitness.core.trace import Trace
 from deepwitness.data.labels import class_key, is_number, places
@@ -168,7 +169,8 @@ class LoadedModel:
         if self.link == LABELS:
             return self._indices(outputs[:, 0])[:, None]
         outputs = outputs.astype(np.float64, copy=False)
-        if self.link == "sigmoid" and ((outputs < -1e-3) | (outputs > 1.001)).any():
+        are_probabilities = "sigmoid" in (self.link, task_link(self.task))
+        if are_probabilities and ((outputs < -1e-3) | (outputs > 1.001)).any():
             raise InputError(
                 f"the output of {self.source.name} looked like a probability, but now lies outside "
                 "0..1.\nReturn a score for each class, or labels as integers."
@@ -201,6 +203,8 @@ class LoadedModel:
         if self.outputs == 1 and self.task.has_classes:
             label = outputs[:, 0] > (0.5 if self.link == "sigmoid" else 0.0)
             return np.where(np.isfinite(outputs[:, 0]), label, NO_LABEL)
+        if task_link(self.task):
+            outputs = self.scores_from_outputs(torch.from_numpy(outputs)).numpy()
         return self.task.answers(outputs)
 
     def describe(self) -> dict[str, Any]:
@@ -266,7 +270,8 @@ class LoadedModel:
     def _scores(self, logits: Tensor) -> Tensor:
         """Return the task's scores for logits. A single logit becomes the scores (0, logit)."""
         if not self.task.has_classes:
-            return LINKS[self.link](logits)
+            link = task_link(self.task)
+            return logits if link == self.link else undo_link(LINKS[self.link](logits), link)
         return torch.cat([torch.zeros_like(logits), logits], 1) if self.outputs == 1 else logits
 
     def scores_from_outputs(self, outputs: Tensor) -> Tensor:
@@ -275,7 +280,7 @@ class LoadedModel:
             labels = outputs[:, 0].long()
             return functional.one_hot(labels, max(self.classes, int(labels.max()) + 1)).float()
         if not self.task.has_classes:
-            return outputs
+            return undo_link(outputs, task_link(self.task))
         return self._scores(undo_link(outputs, self.link))
 
     def _indices(self, labels: Array) -> Array:
