@@ -122,13 +122,6 @@ def test_code_in_the_folder_does_not_run():
     assert not Path("ran").exists()
 
 
-def test_a_model_without_a_trained_head_is_refused():
-    model, _ = save("vit")
-    model.vit.save_pretrained("model")
-    with pytest.raises(InputError, match=r"no classification head.*cannot test embeddings"):
-        deepwitness.inspect("model")
-
-
 def test_an_array_of_another_size_goes_through_the_processor():
     model, processor = save("resnet")
     pictures = np.random.default_rng(0).integers(256, size=(1, 9, 11, 3), dtype=np.uint8)

@@ -8,6 +8,8 @@ from typing import Any
 
 from deepwitness.core.errors import InputError
 from deepwitness.models.hugging_face.configured import configure_export
+from deepwitness.models.hugging_face.embedders import is_embedder, open_embedder
+from deepwitness.models.hugging_face.exported_embedders import open_exported_embedder
 from deepwitness.models.hugging_face.exported_texts import ExportedTextClassifier, input_names
 from deepwitness.models.hugging_face.hub import download, quiet_transformers
 from deepwitness.models.hugging_face.images import TransformersClassifier
@@ -39,8 +41,6 @@ from deepwitness.tasks.choice import unsupported_task
 _UNSUPPORTED_TASKS = {
     "Segmentation": "segmentation",
     "ForObjectDetection": "detection",
-    "ModelWithProjection": "embedding",
-    "ForXVector": "embedding",
 }
 """The tasks that deepwitness cannot test, by the ending of an architecture's name."""
 
@@ -81,8 +81,8 @@ def _open_weights(name: str, trust: bool, output: str | None) -> Source:
     for ending, task in _UNSUPPORTED_TASKS.items():
         if architecture.endswith(ending):
             raise unsupported_task(task, finding)
-    if is_headless:
-        raise unsupported_task("embedding", f"{finding}, which has no classification head")
+    if is_embedder(name, architecture, is_headless):
+        return open_embedder(name, architecture, trust, output)
     if architecture.endswith("ForCTC"):
         return SpeechRecogniser(name, *download(name, trust, "AutoModelForCTC", "AutoProcessor"))
     if takes_audio and architecture.endswith("Classification"):
@@ -103,6 +103,8 @@ def _takes_more_than_text(model_class: Any) -> bool:
 
 def open_export(path: Path, output: str | None, trust: bool) -> Source:
     """Open an ONNX file, with the configuration and the tokenizer of the folder that it is in."""
+    if embedder := open_exported_embedder(path, output, trust):
+        return embedder
     file = OnnxFile(path, output)
     if (folder := folder_around(path)) is None:
         return file

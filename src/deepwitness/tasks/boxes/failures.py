@@ -88,7 +88,7 @@ def matching_overlaps(found: Scored, objects: Detections) -> Tensor:
 
 class Margins(NamedTuple):
     of_objects: Tensor
-    """Shape (outcomes, required objects). An object has a positive margin for one outcome at most."""
+    """Shape (outcomes, required objects). At most one margin of an object is positive."""
     of_boxes: Tensor
     """By how much each box is invented."""
     substitutes: Array
