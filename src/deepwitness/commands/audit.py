@@ -40,7 +40,8 @@ def audit(options: AuditOptions) -> AuditResult:
     applies to each stage. With neither, the first round of attack finishes and the rest gets a
     minute.
     """
-    options.required_radius()
+    if options.patch is None:
+        options.required_radius()
     attack_options = AttackOptions.of(options)
     attacks = choose_attacks(attack_options)
     check_out(options)

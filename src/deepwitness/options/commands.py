@@ -30,9 +30,11 @@ from deepwitness.options.runtime import (
 )
 from deepwitness.options.search import (
     DEFAULT_CRITERION,
+    ConditionOptions,
     CoverageOptions,
     LimitOptions,
     NeuronOptions,
+    PatchOptions,
     RandomOptions,
     RegionOptions,
     TextOptions,
@@ -72,7 +74,7 @@ class SessionOptions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchOptions(GateOptions, CoverageOptions, SessionOptions):
+class SearchOptions(GateOptions, CoverageOptions, SessionOptions, PatchOptions):
     """The options that `test`, `attack` and `audit` share."""
 
     @property
@@ -94,7 +96,7 @@ class _OracleOptions(UserObjectOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TestOptions(_OracleOptions, TextOptions, SearchOptions):
+class TestOptions(_OracleOptions, TextOptions, ConditionOptions, SearchOptions):
     """Generate tests that close coverage, and find inputs that fail."""
 
     __test__ = False  # Otherwise pytest would collect this class, because of its name.
@@ -148,7 +150,7 @@ class AttackOptions(AuditOptions):
 
 
 @dataclass(frozen=True)
-class VerifyOptions(SessionOptions):
+class VerifyOptions(SessionOptions, PatchOptions):
     """Prove or falsify robustness around each input, or a property."""
 
     data: OptionalData = None
@@ -172,6 +174,8 @@ class VerifyOptions(SessionOptions):
 
         Those defaults describe the project's data, while a property is about the model as it is.
         """
+        if not super().accepts_project_default(name):
+            return False
         if name in ("budget", "device"):
             return True
         if self.data is None:
