@@ -3,15 +3,22 @@
 import numpy as np
 import torch
 
-from deepwitness.attacks import ATTACKS
+from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.attacks.parts.job import AttackJob
 from deepwitness.attacks.parts.target import Target
 from deepwitness.core.batch import Batch, context_rows
 from deepwitness.core.budget import Budget
+from deepwitness.core.patches import PATCH
 from deepwitness.core.region import Ball
 from tests import networks
 
 RADII = {"linf": 0.25, "l2": 1.5, "l1": 8, "l0": 12}
+GENERAL_ATTACKS = [
+    name
+    for name in ATTACKS.names()
+    if traits_of(name).norms != (PATCH,) and not traits_of(name).ability
+]
+"""The attacks that work on a classifier within a norm ball. The others have tests of their own."""
 
 
 def pictures(count):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import deepwitness
-from deepwitness.attacks import ATTACKS, surrogate, traits_of
+from deepwitness.attacks import surrogate, traits_of
 from deepwitness.core.batch import Batch
 from deepwitness.models.loader import load_model
 from tests import networks
@@ -38,7 +38,7 @@ def model():
     return load_model(Turning().eval(), networks.IMAGE, samples=Batch(SEEDS, {"turns": TURNS}))
 
 
-@pytest.mark.parametrize("name", [name for name in ATTACKS.names() if name != "surrogate"])
+@pytest.mark.parametrize("name", [name for name in jobs.GENERAL_ATTACKS if name != "surrogate"])
 def test_renaming_each_seeds_classes_by_its_context_changes_no_failure(name, model, monkeypatch):
     monkeypatch.setattr(type(model), "batch_size", 5)
     attack, norm = LONGER.get(name) or jobs.shortened(name, **SHORTER), traits_of(name).norms[0]

@@ -16,9 +16,10 @@ from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.model import Access
 from deepwitness.models.views.graph_model import GraphModel
 from tests import networks
+from tests.attacks.jobs import GENERAL_ATTACKS
 from tests.independent import exported
 
-NAMES = ATTACKS.names()
+NAMES = GENERAL_ATTACKS
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
 RADII = {"linf": 0.25, "l2": 1.5, "l1": 8, "l0": 12}
 BLIND = [name for name in NAMES if Access.GRADIENTS not in traits_of(name).needs]
@@ -27,7 +28,7 @@ every_attack = pytest.mark.parametrize("name", NAMES)
 
 
 def with_norms(names):
-    pairs = [(name, norm) for name in names for norm in traits_of(name).norms]
+    pairs = [(name, norm) for name in names for norm in traits_of(name).norms if norm in RADII]
     return pytest.mark.parametrize(("name", "norm"), pairs)
 
 

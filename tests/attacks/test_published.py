@@ -5,8 +5,9 @@ import onnxruntime
 import pytest
 
 import deepwitness
-from deepwitness.attacks import ATTACKS, traits_of
+from deepwitness.attacks import traits_of
 from deepwitness.data.sources import load_data
+from tests.attacks.jobs import GENERAL_ATTACKS
 
 USUAL = {"linf": 0.3, "l2": 4, "l1": 30, "l0": 60}
 UNIVERSAL = ("universal", "generative-universal", "fast-feature-fool")
@@ -14,9 +15,9 @@ SHORTER = {"carlini-wagner": ":searches=3", "zoo": ":searches=1", "boundary": ":
 SHORTER["rays"] = ":steps=2000"
 CASES = [
     (name, norm)
-    for name in ATTACKS.names()
+    for name in GENERAL_ATTACKS
     for norm in traits_of(name).norms
-    if name not in (*UNIVERSAL, "surrogate") and not traits_of(name).renderer
+    if norm in USUAL and name not in (*UNIVERSAL, "surrogate") and not traits_of(name).renderer
 ]
 
 

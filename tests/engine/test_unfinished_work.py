@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import deepwitness
-from deepwitness.attacks import ATTACKS, traits_of
+from deepwitness.attacks import traits_of
 from deepwitness.attacks.parts.job import AttackJob
 from deepwitness.commands import audit
 from deepwitness.core.rates import wilson
@@ -16,6 +16,7 @@ from deepwitness.engine import job
 from deepwitness.engine.stages import attack
 from deepwitness.pytest_plugin.witness import Witness
 from tests import networks
+from tests.attacks.jobs import GENERAL_ATTACKS
 
 # Class 1 wins above 0.6. Within 0.1 the last six of the ten seeds break, and the others cannot.
 MODEL = networks.dense(([[1]], [0]), ([[0], [1]], [0.6, 0]))
@@ -33,7 +34,7 @@ def outcomes(result, group):
     return [case[0].tag for case in root.iter("testcase") if group in case.get("classname")]
 
 
-@pytest.mark.parametrize("name", [name for name in ATTACKS.names() if not traits_of(name).joint])
+@pytest.mark.parametrize("name", [name for name in GENERAL_ATTACKS if not traits_of(name).joint])
 def test_one_query_is_no_attack(name, small):
     norm = traits_of(name).norms[0]
     eps = 1 if norm == "l0" else "1/255"

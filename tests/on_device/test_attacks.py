@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from deepwitness.attacks import ATTACKS, surrogate, traits_of
+from deepwitness.attacks import surrogate, traits_of
 from deepwitness.core.batch import Batch
 from deepwitness.core.region import Ball
 from deepwitness.hardening import METHODS, TrainingSetup
@@ -18,7 +18,7 @@ from tests import networks
 from tests.attacks import jobs
 
 SHORTER = {"steps": 3, "searches": 1, "rounds": 1, "epochs": 1, "samples": 2, "coordinates": 2}
-FIRST_NORMS = [(name, traits_of(name).norms[0]) for name in ATTACKS.names()]
+FIRST_NORMS = [(name, traits_of(name).norms[0]) for name in jobs.GENERAL_ATTACKS]
 OTHER_PATHS = [
     ("carlini-wagner", "linf"),
     ("carlini-wagner", "l0"),

@@ -8,33 +8,21 @@ proof.
 
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from deepwitness.attacks import attack
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
-from deepwitness.attacks.parts.losses import OutcomeScores
+from deepwitness.attacks.parts.patch_ensemble import attack_with_patches, first_patches
+from deepwitness.attacks.parts.progress import Progress, Round
 from deepwitness.attacks.parts.text_edits import edit_all
 from deepwitness.core import effort
-from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.arrays import Array
 from deepwitness.core.model import Access
 from deepwitness.core.norms import NORMS
+from deepwitness.core.patches import PATCH
 from deepwitness.core.region import Ball
 from deepwitness.regions.edits.region import EditRegion
-
-
-class Round(NamedTuple):
-    """One round of targeted attacks."""
-
-    steps: int
-    restarts: int
-    best_rivals: int
-    """Each seed is driven towards this many of its rivals: those with the most progress."""
-    least_progress: float
-    """It is also driven towards any other rival with this much progress."""
-
 
 RIVALS = 9
 """Progress is tracked for this many rivals of each seed."""
@@ -53,58 +41,6 @@ GRADIENT_SAMPLES = 8
 MINIMUM_NORM_ATTACKS = {"l2": "ddn:steps=100", "l1": "pdpgd", "l0": "sigma-zero"}
 
 
-class _Progress:
-    """Tracks the progress of each seed towards each of its likeliest rivals."""
-
-    def __init__(self, job: AttackJob) -> None:
-        self._job, count = job, len(job.open)
-        self._rivals = np.zeros((count, 0), dtype=np.int64)
-        self._first_gaps, self._progress = np.ones((2, count, 0))
-        waiting, size = np.flatnonzero(job.open), job.target.model.batch_size
-        for start in range(0, len(waiting), size):
-            trial = job.trial(waiting[start : start + size])
-            if job.target.out_of_time() or not trial.can_continue():
-                continue
-            rivals_and_gaps = to_numpy(trial.probe(trial.zeros(), _rivals_and_gaps).value)
-            rivals, gaps = rivals_and_gaps[..., 0], rivals_and_gaps[..., 1]
-            if not self._rivals.size:  # The first batch shows how many rivals there are.
-                shape = count, rivals.shape[1]
-                self._rivals = np.zeros(shape, dtype=np.int64)
-                self._first_gaps, self._progress = np.ones(shape), np.zeros(shape)
-            self._rivals[trial.seeds] = rivals
-            self._first_gaps[trial.seeds] = (-gaps).clip(min=1e-9)
-
-    def update(self, seeds: Array, outcomes: OutcomeScores) -> None:
-        rivals = self._rivals[seeds]
-        gaps = to_numpy(outcomes.gaps(torch.as_tensor(rivals, device=outcomes.scores.device)))
-        progress = 1 + gaps / self._first_gaps[seeds]
-        # `fmax.at` is far quicker on flat indices.
-        indices = seeds[:, None] * rivals.shape[1] + np.arange(rivals.shape[1])
-        np.fmax.at(self._progress.reshape(-1), indices.ravel(), progress.ravel())
-
-    @property
-    def best(self) -> Array:
-        return np.asarray(self._progress.max(1, initial=0))
-
-    def seeds(self, least: float = -np.inf) -> Array:
-        """Return the open seeds with at least this progress, those with the most first."""
-        order = np.argsort(-self.best, kind="stable")
-        return order[(self._job.open & (self.best >= least))[order]]
-
-    def pairs(self, round_: Round) -> tuple[Array, Array]:
-        """Return a round's seeds and target labels. Every seed's best comes before any second."""
-        ranks = np.argsort(np.argsort(-self._progress, axis=1, kind="stable"), axis=1)
-        chosen = (ranks < round_.best_rivals) | (self._progress >= round_.least_progress)
-        chosen &= self._job.open[:, None]
-        order = np.lexsort((-self._progress[chosen], ranks[chosen]))
-        return np.nonzero(chosen)[0][order], self._rivals[chosen][order]
-
-
-def _rivals_and_gaps(outcomes: OutcomeScores) -> torch.Tensor:
-    rivals = outcomes.rivals(RIVALS)
-    return torch.stack([rivals.to(outcomes.scores), outcomes.gaps(rivals)], dim=2)
-
-
 def first_round(job: AttackJob) -> Iterator[Counterexamples]:
     """Give each seed the short attack that it needs at least, before it may count as unbroken."""
     target, region = job.target, job.target.region
@@ -112,6 +48,9 @@ def first_round(job: AttackJob) -> Iterator[Counterexamples]:
         yield from edit_all(job, region, job.unattacked(), passes=1)
         return
     assert isinstance(region, Ball)
+    if region.norm == PATCH:
+        yield from first_patches(job)
+        return
     dense = region.norm in ("linf", "l2")
     if Access.GRADIENTS in target.model.access:
         # With short steps from the seed, the first failure lies near it, which the curve of
@@ -123,7 +62,7 @@ def first_round(job: AttackJob) -> Iterator[Counterexamples]:
     yield from job.launch(f"{method}:steps={effort.MINIMUM}", job.unattacked(), in_ensemble=True)
 
 
-@attack("auto", norms=NORMS, needs=Access.LABELS, whole=True)
+@attack("auto", norms=(*NORMS, PATCH), needs=Access.LABELS, whole=True)
 def auto(job: AttackJob) -> Iterator[Counterexamples]:
     """Short attacks, proofs, Auto-PGD towards each likely class, then attacks without gradients."""
     target, region = job.target, job.target.region
@@ -133,10 +72,13 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
     assert isinstance(region, Ball)
     if Access.GRADIENTS not in target.model.access:
         job.warnings.append("the model gives no gradients, and attacks without them are weaker.")
+    if region.norm == PATCH:
+        yield from attack_with_patches(job)
+        return
     if Access.SCORES not in target.model.access:
         yield from _by_labels(job, region.norm, None)
         return
-    progress, launch = _Progress(job), partial(job.launch, in_ensemble=True)
+    progress, launch = Progress(job, RIVALS), partial(job.launch, in_ensemble=True)
     target.on_candidate = progress.update
     black_box = "square" if region.norm in ("linf", "l2") else "random-search"
     gradients_help = Access.GRADIENTS in target.model.access
@@ -164,7 +106,7 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
     target.on_candidate, target.leak = None, False
 
 
-def _by_gradients(job: AttackJob, progress: _Progress, norm: str) -> Iterator[Counterexamples]:
+def _by_gradients(job: AttackJob, progress: Progress, norm: str) -> Iterator[Counterexamples]:
     """Run short attacks, then proofs, and then longer attacks on the seeds with most progress."""
     target, launch = job.target, partial(job.launch, in_ensemble=True)
     dense = norm in ("linf", "l2")

@@ -20,6 +20,7 @@ from deepwitness.options.commands import LOCAL_ROBUSTNESS, VerifyOptions
 from deepwitness.options.declaration import command
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.inputs import prepare
+from deepwitness.preparation.patches import patches_on
 from deepwitness.preparation.questions import choose_mode, pose
 from deepwitness.replays.claims import is_same_question
 from deepwitness.replays.resume_check import check_same_job
@@ -36,7 +37,8 @@ from deepwitness.verification.robustness import require_seed_proofs
 @command(VerifyOptions)
 @plain_torch()
 def verify(options: VerifyOptions) -> VerifyResult:
-    """Prove or falsify that each input is robust within `eps`, or that a `property` file holds.
+    """Prove or falsify that each input is robust within `eps` or against a `patch`, or that a
+    `property` file holds.
 
     `model` and `data` are as for `test`. Without `budget` or `max_steps`, it takes up to a minute.
     """
@@ -50,7 +52,10 @@ def verify(options: VerifyOptions) -> VerifyResult:
     with open_pool(options) as pool:
         setup = prepare(options)
         require_seed_proofs(setup.model, "verify", options.norm)
-        ball, notes = ball_around(setup.data, options.required_radius(), options.norm)
+        if options.patch is not None:
+            ball, notes = patches_on(setup.data, options.patch)
+        else:
+            ball, notes = ball_around(setup.data, options.required_radius(), options.norm)
         job = proof_job("verify", options, setup, ball, notes, {"mode": mode})
         with open_session(job, pool) as session:
             session.run(verify_seeds)

@@ -189,6 +189,11 @@ class Universal:
     unseen: int
     broken: int
     broken_by_noise: int
+    views: int | None = None
+    """How many random views of a universal patch were tried on those inputs. An input counts as
+    broken if any of its views fails."""
+    failing_views: int | None = None
+    failing_views_of_noise: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -117,7 +117,7 @@ class Lipschitz(Criterion):
 
 def describe_regions(region: Region) -> Learned:
     """Return the seeds' regions as arrays, which a suite stores and `Lipschitz.fit` reads."""
-    if not isinstance(region, Ball) or region.of_signal:
+    if not isinstance(region, Ball) or region.of_signal or region.norm not in NORMS:
         raise InputError("lipschitz measures distances in the norm of --eps.\nPass that.")
     box = region.box(np.arange(len(region.centres))).taken(lambda side: side.flatten(1))
     learned: Learned = {"regions": np.stack([to_numpy(box.lower), to_numpy(box.upper)])}

@@ -25,6 +25,7 @@ from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.core.model import Prediction
+from deepwitness.core.region import Ball
 from deepwitness.core.trace import Trace
 from deepwitness.engine.damage import StoredDamage
 from deepwitness.engine.recorder import Recorder, greedy_cover, pairs_among, progress
@@ -332,6 +333,8 @@ class Judge:
                 verdict = Verdict.MISCLASSIFIED if parents is None else Verdict.UNJUDGED
             if parents is not None:
                 details = details | region.details(batch.points[row])
+            elif isinstance(region, Ball):
+                details = details | region.seed_details(seed)
             observed = as_answer(batch.answers[row])
             if verdict is Verdict.FAILED and int(outcomes[row]) != observed:
                 # With this, a report can count distinct failures without the task's code.

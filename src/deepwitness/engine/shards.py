@@ -176,4 +176,4 @@ def _restricted(region: Region, seeds: Array) -> Region:
         valid = replace(region.valid, centres=region.valid.centres[seeds])
         return replace(region, valid=valid, codes=region.codes[seeds])
     assert isinstance(region, Ball)
-    return replace(region, centres=region.centres[seeds])
+    return region.around(seeds)

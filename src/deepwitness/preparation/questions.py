@@ -44,7 +44,7 @@ DOMAIN = "DATA", "--property", "--range", "--limits"
 NEEDS = {LOCAL: ("DATA", "--eps"), "global": ("--eps", "--tolerance"), "safe-regions": ("DATA",)}
 """The options that a mode requires."""
 TAKES = {
-    LOCAL: ("--range", "--limits", "--tolerance"),
+    LOCAL: ("--patch", "--range", "--limits", "--tolerance"),
     "property": ("--property", "--result"),
     "lipschitz": (*DOMAIN, "--tolerance"),
     "global": (*DOMAIN, "--result"),
@@ -65,6 +65,7 @@ def choose_mode(options: VerifyOptions) -> str:
         raise InputError("there is nothing to verify.\nPass DATA and --eps, or --property FILE.")
     values = {
         "--eps": options.eps,
+        "--patch": options.patch,
         "--tolerance": options.tolerance,
         "--target": options.target,
         "--result": options.result,
@@ -73,6 +74,8 @@ def choose_mode(options: VerifyOptions) -> str:
         "--range": options.range,
         "--limits": options.limits,
     }
+    if mode == LOCAL and options.patch is not None:
+        del values["--eps"]
     for flag, value in values.items():
         is_needed = flag in NEEDS.get(mode, ())
         if value is None and is_needed:

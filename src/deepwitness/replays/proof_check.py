@@ -14,6 +14,7 @@ from deepwitness.bounds import intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.goals import Goals
+from deepwitness.core.patches import stored_frames
 from deepwitness.core.region import Ball
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.preparation.criteria import CriteriaSet
@@ -44,7 +45,8 @@ def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
     for proofs in alike.values():
         first = proofs[0]
         seeds = suite.batch(first.seeds.tolist())
-        region = Ball.from_description(suite.regions[first.region], seeds.inputs)
+        frames = stored_frames([suite.cases[seed].details for seed in first.seeds.tolist()])
+        region = Ball.from_description(suite.regions[first.region], seeds.inputs, frames)
         if first.method not in (intervals.METHOD, *ATTEMPTS):
             yield f"a proof is by {first.method}, which is no known method"
         elif first.criterion is None:

@@ -10,10 +10,12 @@ from statistics import median
 
 import numpy as np
 
+from deepwitness.core.patches import PATCH
 from deepwitness.core.rates import wilson
 from deepwitness.core.results import AttackResult, AuditResult, Break, ClassTally, Universal
 from deepwitness.core.source_rows import source_row
 from deepwitness.reports import metrics, wording
+from deepwitness.reports.patch_picture import patch_success
 from deepwitness.reports.region_text import RegionText
 from deepwitness.reports.seeds import (
     DISTANCE_ALLOWANCE,
@@ -55,7 +57,9 @@ def summarise_attack(suite: Suite) -> AttackResult:
     highest = wilson((robust + unknown) / inputs, inputs)[1]
 
     radii = np.linspace(0, radius, CURVE_STEPS + 1)
-    if region.get("norm") == "l0" or ("edits" in region and not region["relative"]):
+    if region.get("norm") == PATCH:
+        radii = np.unique(np.floor(radii))
+    elif region.get("norm") == "l0" or ("edits" in region and not region["relative"]):
         radii = np.unique(radii.round())  # These radii count pixels or words.
     curve = [[smaller, correct - broken_within(breaks, smaller)] for smaller in radii[:-1].tolist()]
     shared = shared_figures(suite)
@@ -129,7 +133,9 @@ def by_attack(suite: Suite, result: AttackResult) -> list[list[str]]:
     return rows
 
 
-def universal(perturbation: Universal) -> str:
+def universal(suite: Suite, perturbation: Universal) -> str:
+    if perturbation.views is not None:
+        return patch_success(suite, perturbation)
     return (
         f"{perturbation.attack} made one change for all inputs. It broke {perturbation.broken:,} "
         f"of {perturbation.unseen:,} correct inputs that it had not seen, where random noise of "

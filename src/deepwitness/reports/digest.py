@@ -53,7 +53,7 @@ def further_figures(suite: Suite, result: Stored) -> list[tuple[str, str]]:
     if isinstance(result, AttackResult | AuditResult):
         lines.append(("Attack", attacks.robustness(suite, result)))
     if isinstance(result, AttackResult):
-        lines += [("Universal", attacks.universal(change)) for change in result.universal]
+        lines += [("Universal", attacks.universal(suite, change)) for change in result.universal]
     if isinstance(result, VerifyResult) and result.inputs:
         share = wording.percent(result.proved or 0, result.inputs)
         counts = f"{result.proved:,} proved, {result.falsified:,} falsified, {result.unknown:,}"

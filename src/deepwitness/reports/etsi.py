@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.images import image_layout
+from deepwitness.core.patches import PATCH
 from deepwitness.core.results import AttackResult, Clause
 from deepwitness.core.text import TEXT
 from deepwitness.reports import wording
@@ -113,6 +114,8 @@ def _why_not_attacked(suite: Suite, name: str) -> str:
     if not traits.regression and not suite.has_classes:
         return "It works only on classifiers."
     (region,) = suite.regions.values()
+    if region["norm"] == PATCH:
+        return "It does not keep its changes within a patch."
     norm = "" if region["norm"] in traits.norms else f" --norm {traits.norms[0]}"
     return f"This audit did not use it, but `attack --attack {name}{norm}` runs it."
 

@@ -19,6 +19,7 @@ from deepwitness.reports import wording
 from deepwitness.reports.exported_labels import write_labels
 from deepwitness.reports.files import replacing
 from deepwitness.reports.media import passages, wav
+from deepwitness.reports.patch_picture import write_any_patch
 from deepwitness.reports.pictures import as_image, full_size, in_rgb
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case
@@ -56,6 +57,7 @@ def export(suite: Suite, target: Path) -> list[str]:
                 np.save(stem.with_suffix(".npy"), values)
                 all_exact = False
     _write_table(suite, target / INDEX, with_values=False)
+    write_any_patch(suite, target)
     notes = write_labels(suite, target, expected)
     if not all_exact:
         notes.append(

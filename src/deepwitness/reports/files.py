@@ -68,7 +68,10 @@ TEST_FILE = FileKind(
 TRANSLATION = FileKind(
     "translation", lambda file: _opens_with(file, rb'"""A network that deepwitness has written out')
 )
-KINDS = REPORT, EXPORT, RESULT, TEST_FILE, TRANSLATION
+PICTURE = FileKind(
+    "picture", lambda file: _opens_with(file, rb"(?s)\x89PNG.*tEXtSoftware\0deepwitness")
+)
+KINDS = REPORT, EXPORT, RESULT, TEST_FILE, TRANSLATION, PICTURE
 
 
 def check_replaceable(

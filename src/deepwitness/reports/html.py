@@ -17,6 +17,7 @@ from deepwitness.reports import (
 from deepwitness.reports.documents import TEMPLATES
 from deepwitness.reports.gallery import Galleries
 from deepwitness.reports.maps import layer_maps
+from deepwitness.reports.patch_picture import patch_url
 from deepwitness.reports.proof_verdicts import bounds_table
 from deepwitness.reports.region_text import RegionText, distance_text, radius_text
 from deepwitness.reports.summary import criteria_by_key, summarise_cover, summarise_test
@@ -104,7 +105,9 @@ def _robustness_section(suite: Suite, result: digest.Stored) -> dict[str, Any] |
         rows.append([region.distance(radius), *shares])
     return {
         "chart": radius_chart.lay_out(result.curve, result.inputs, series, region),
-        "heads": ["radius", "robust at most", *series[1:]],
+        "radius_name": region.radius_name,
+        "patch": patch_url(suite),
+        "heads": [region.radius_name, "robust at most", *series[1:]],
         "rows": rows,
         "by_attack": attacks.by_attack(suite, attack),
     }

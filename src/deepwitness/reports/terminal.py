@@ -157,7 +157,8 @@ class Terminal(Lines):
             return
         figures = ["inputs", "median distance", "median queries"]
         self.table(table_of(["broken by"], figures, attacks.by_attack(suite, result)))
-        region, curve = RegionText.of(suite), table_of([], ["radius", "robust at most", "share"])
+        region = RegionText.of(suite)
+        curve = table_of([], [region.radius_name, "robust at most", "share"])
         for radius, at_most in result.curve:
             share = wording.percent(int(at_most), result.inputs)
             curve.add_row(region.distance(radius), f"{at_most:,}", share)

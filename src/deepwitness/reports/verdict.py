@@ -302,7 +302,7 @@ def _tested(suite: Suite, criteria: dict[str, Coverage]) -> Answer:
     inputs = count(suite.data["inputs"], "input")
     is_plain_ball = region.region["kind"] == "ball" and not region.region.get("of_signal")
     if is_plain_ball and len(suite.regions) == 1:
-        return Answer(f"{inputs}, at radius {region.radius}", details)
+        return Answer(f"{inputs}, {region.extent}", details)
     return Answer(inputs, details)
 
 
@@ -353,8 +353,8 @@ def _proved(
         smaller = max(radii, default=None)
     if smaller and (proved := len(robust_seeds(suite, smaller))) > counts.proved:
         details.append(
-            f"Within the smaller radius {region.distance(smaller)}, {count(proved, 'input')} "
-            f"{are(proved)} proved robust."
+            f"Within the smaller {region.radius_name} {region.distance(smaller)}, "
+            f"{count(proved, 'input')} {are(proved)} proved robust."
         )
     details += [
         f"{wording.criterion(key)}: no allowed input can meet "

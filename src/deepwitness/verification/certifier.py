@@ -26,7 +26,7 @@ from deepwitness.verification.attempt import (
     Attempt,
 )
 from deepwitness.verification.candidates import SeedCandidates
-from deepwitness.verification.robustness import robustness
+from deepwitness.verification.patch_attempt import robustness_attempt
 from deepwitness.verification.seed_graphs import SeedGraphs
 
 MOST_PAUSED_ATTEMPTS = 4
@@ -103,8 +103,7 @@ class Certifier:
 
     def _attempt(self, seed: int) -> Attempt:
         box = self._region.box(np.array([seed]))
-        problem = robustness(self._graphs[seed], box, self._expected[seed])
-        return Attempt(problem, attack=self.rounds > 0)
+        return robustness_attempt(self._graphs[seed], box, self._expected[seed], self.rounds > 0)
 
     def _advance(self, seed: int, attempt: Attempt) -> Iterator[SeedCandidates]:
         """Take one step of the seed's attempt, and close the seed if that ends it."""

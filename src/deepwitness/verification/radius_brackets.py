@@ -17,10 +17,12 @@ from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Budget
+from deepwitness.core.patches import PatchBox
 from deepwitness.core.region import Ball
 from deepwitness.verification.attempt import FIRST_WORK, GROWTH, METHOD, NO_GRAPH, Attempt
 from deepwitness.verification.candidates import Candidates, SeedCandidates
 from deepwitness.verification.global_search import LipschitzAttempt
+from deepwitness.verification.patch_attempt import PatchAttempt
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.robustness import robustness
 from deepwitness.verification.seed_graphs import SeedGraphs
@@ -70,7 +72,11 @@ class Surroundings:
             return False
         if method == intervals.METHOD:
             return bool(prove_by_intervals(model, self.box(seeds, radius), self.expected[seeds])[0])
-        attempt = ATTEMPTS[method](self.problem(seed, radius), attack=False)
+        problem = self.problem(seed, radius)
+        if isinstance(problem.box, PatchBox):
+            attempt: Attempt = PatchAttempt(model, problem.box, self.expected[seed])
+        else:
+            attempt = ATTEMPTS[method](problem, attack=False)
         for candidates in attempt.run(budget):
             candidates.confirmed[:] = True  # A suspected counterexample is reason enough to stop.
         return bool(attempt.proved.all())

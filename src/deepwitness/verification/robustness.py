@@ -16,6 +16,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.model import Access, require
+from deepwitness.core.patches import PATCH
 from deepwitness.core.task import LinearTask
 from deepwitness.graph.network import Graph
 from deepwitness.graph.wiring import UnsupportedError
@@ -58,7 +59,7 @@ def _require_supported(model: GraphModel, method: str, norm: str) -> None:
             f"{model.source.name} computes in {model.low_precision}, and proofs hold only for "
             "float32 and float64.\nConvert the model to float32, or use `attack`."
         )
-    if norm not in NORMS:
+    if norm not in (*NORMS, PATCH):
         raise InputError(f"{method} works with --norm linf or l2.\n`attack` also has l1 and l0.")
     if not isinstance(model.task, LinearTask):
         raise InputError(f"{method} does not support this task.\nUse `attack`.")

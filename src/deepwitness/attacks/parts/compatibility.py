@@ -6,6 +6,7 @@ from typing import Any
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, Model
+from deepwitness.core.patches import PATCH
 from deepwitness.core.registry import Choice, require_parameter
 from deepwitness.core.task import SpatialTask
 
@@ -41,8 +42,13 @@ class Situation:
         if missing := needs & ~model.access:
             offers = ", ".join(model.access.words)
             return f"needs {' and '.join(missing.words)}, but the model offers only {offers}"
+        if self.norm == PATCH and PATCH not in traits.norms:
+            return "does not keep its changes within one rectangle, as --patch requires"
+        if self.norm != PATCH and traits.norms == (PATCH,):
+            return "needs --patch HEIGHT WIDTH in place of --eps"
         if self.norm not in traits.norms:
-            return f"works with --norm {' or '.join(traits.norms)}"
+            norms = (norm for norm in traits.norms if norm != PATCH)
+            return f"works with --norm {' or '.join(norms)}"
         if Access.ACTIVATIONS in needs and not model.layers:
             return "needs a model with neurons"
         if traits.pictures and not self.pictures:

@@ -166,7 +166,7 @@ class AttackJob:
         inputs = inputs.to(region.centres.device)
         other = replace(
             target,
-            region=replace(region, centres=inputs.inputs),
+            region=replace(region, centres=inputs.inputs, frames=None),
             batch=lambda points, seeds: Batch(points, context_rows(inputs.context, seeds)),
             expected=expected,
             target_labels=None

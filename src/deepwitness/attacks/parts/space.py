@@ -17,6 +17,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.features import Features
 from deepwitness.core.norms import NormBox
+from deepwitness.core.patches import PATCH
 from deepwitness.core.region import Ball, Region
 from deepwitness.regions.rendered import RenderedRegion, Renderer
 
@@ -48,7 +49,7 @@ class Space:
         unit, radius = centres.new_tensor(span), region.effective_radius
         if region.of_signal:
             unit, radius = region.signals(seeds).float(), region.radius
-        elif not region.relative and region.norm != "l0":
+        elif not region.relative and not region.counts_pixels:
             radius /= median_span
 
         def as_changes(box: Box) -> Box:
@@ -80,7 +81,7 @@ class Space:
 
     def size(self, changes: Tensor) -> Tensor:
         """Return the norm of each change."""
-        if self.norm == "l0":
+        if self.norm in ("l0", PATCH):
             assert isinstance(self.box, NormBox)
             return self.box.size(changes).float()
         size: Tensor = changes.norm(p=float(self.norm.removeprefix("l")), dim=-1)

@@ -6,6 +6,7 @@ such as an angle. A `joint` attack needs all seeds at once.
 """
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ import torch
 
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.attacks.parts.compatibility import Situation, check_parameters
+from deepwitness.attacks.universal_patch import NAME as UNIVERSAL_PATCH
 from deepwitness.commands.parts.gates import check_accuracy_gate, check_coverage_gate
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
+from deepwitness.core.patches import PATCH
 from deepwitness.core.radius import UNLIMITED
 from deepwitness.core.region import Ball, Region
-from deepwitness.core.registry import Choice
+from deepwitness.core.registry import Choice, require_parameter
 from deepwitness.criteria import CRITERIA
 from deepwitness.data.dataset import Dataset
 from deepwitness.engine.job import Job
@@ -28,10 +31,13 @@ from deepwitness.options.values import parse_names
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.criteria import MOST_MEASURED, MOST_SEARCHED, prepare_criteria
 from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
+from deepwitness.preparation.patches import patches_on
 from deepwitness.preparation.regions import edits_around
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.targets import RANDOM, aims_for
 from deepwitness.regions.rendered import RenderedRegion
+from deepwitness.reports import patch_picture
+from deepwitness.reports.files import PICTURE, check_replaceable
 
 
 def choose_attacks(options: AttackOptions) -> list[Choice[Any]]:
@@ -39,13 +45,29 @@ def choose_attacks(options: AttackOptions) -> list[Choice[Any]]:
     attacks = ATTACKS.choose_all(parse_names(options.attack) or [""])
     for attack in attacks:
         check_parameters(attack)
-    if options.eps is None and (len(attacks) > 1 or traits_of(attacks[0]).renderer is None):
+        if attack.name == UNIVERSAL_PATCH:
+            _check_universal_patch(attack, options)
+    brings_region = len(attacks) == 1 and traits_of(attacks[0]).renderer is not None
+    if options.eps is None and options.patch is None and not brings_region:
+        if traits_of(attacks[0]).norms == (PATCH,):
+            raise InputError(f"{attacks[0].short_name} needs --patch HEIGHT WIDTH.\nPass it.")
         raise InputError(
-            "--eps is missing: the radius around each seed.\n"
+            "--eps is missing: the radius around each seed.\nPass it, or --patch in its place. "
             "Only rotate-translate or spatial-flow, on its own, can do without."
         )
     CRITERIA.choose_all(options.criterion_names)
     return attacks
+
+
+def _check_universal_patch(attack: Choice[Any], options: AttackOptions) -> None:
+    scale = attack.parameters["scale"]
+    require_parameter(0 < scale <= 1, f"{attack.name}:scale", "above 0 and at most 1", scale)
+    for key, most in (("degrees", 180), ("light", 1)):
+        value = attack.parameters[key]
+        require_parameter(value <= most, f"{attack.name}:{key}", f"from 0 to {most}", value)
+    if options.out is not None:
+        remedy = "Move it, or choose another --out."
+        check_replaceable(Path(options.out) / patch_picture.FILE_NAME, PICTURE, remedy)
 
 
 def plan_attacks(
@@ -67,6 +89,11 @@ def plan_attacks(
     if target is not None:
         rng = np.random.default_rng(options.random_seed)
         targets = aims_for(target, setup, expected, rng)
+        if len(set(targets)) > 1 and any(attack.name == UNIVERSAL_PATCH for attack in attacks):
+            raise InputError(
+                f"{UNIVERSAL_PATCH} makes one patch, which cannot aim at another class in each "
+                "picture.\nName one class for --target, or leave it out."
+            )
     plan = AttackPlan(
         attacks=attacks,
         image_layout=ball.pictures,
@@ -101,13 +128,16 @@ def _region(
 ) -> tuple[Region, Ball, list[str]]:
     """Return the region that is searched, the ball that holds its inputs, and notes."""
     joint = [attack.name for attack in attacks if traits_of(attack).joint]
+    can_stream = not for_audit and not joint
     region: Region
     if edited := edits_around(options, setup):
         if [attack.text for attack in attacks] != ["auto"]:
             raise InputError("texts have one attack, the default.\nLeave --attack out.")
         (region, notes), ball = edited, edited[0].valid
+    elif options.patch is not None:
+        ball, notes = patches_on(setup.data, options.patch, can_stream)
+        region = ball
     elif options.radius is not None:
-        can_stream = not for_audit and not joint
         ball, notes = ball_around(setup.data, options.radius, options.norm, can_stream)
         region = ball
     else:

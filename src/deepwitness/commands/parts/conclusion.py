@@ -8,6 +8,7 @@ from deepwitness.core import heap
 from deepwitness.core.results import Interrupted
 from deepwitness.reports.digest import Stored
 from deepwitness.reports.formats import write_report
+from deepwitness.reports.patch_picture import write_any_patch
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.reader import Suite
 
@@ -27,6 +28,7 @@ def conclude(
     with Suite(folder, is_fresh=True) as suite:
         result = summarise(suite)
         write_report(suite)
+        write_any_patch(suite, folder)
         for name in more_reports:
             write_report(suite, folder / name)
     if show_setup:

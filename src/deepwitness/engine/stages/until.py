@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from deepwitness.core.errors import InputError, unknown_name
+from deepwitness.core.patches import PATCH
 from deepwitness.core.region import Ball, Region
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.certification import JudgedCertifier
@@ -66,6 +67,11 @@ def read_until(
 
 def _radius_within(ball: Ball, text: str) -> float:
     radius = parse_radius(text, "--until radius")
+    if ball.norm == PATCH and (radius.relative or radius.amount % 1):
+        raise InputError(
+            "under --patch, --until radius is the longer side of a smaller patch.\n"
+            "Pass a whole number of pixels."
+        )
     amount, relative = radius.amount, radius.relative
     if relative and not ball.low.ndim:  # With one range for all features, a share is a distance.
         amount, relative = amount * float(ball.high - ball.low), False

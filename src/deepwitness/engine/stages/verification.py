@@ -12,6 +12,7 @@ import numpy as np
 
 from deepwitness.attacks.parts.job import AttackJob
 from deepwitness.core.arrays import Array
+from deepwitness.core.patches import PATCH
 from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.attack import AttackPlan, judge_attacks, new_attack_job
@@ -19,6 +20,8 @@ from deepwitness.engine.stages.certification import JudgedCertifier
 
 QUICK_ATTACK = "pgd:steps=12:step=0.3"
 THOROUGH_ATTACK = "apgd"
+PATCH_ATTACKS = "patch:places=1:steps=12", "patch:places=16"
+"""The quick and the thorough attack under `--patch`."""
 
 
 def verify_seeds(session: Session) -> str:
@@ -43,7 +46,9 @@ def side_attack_job(session: Session, seeds: Array) -> AttackJob:
 
 def _verify_shard(session: Session, seeds: Array) -> ShardOutcome:
     budget, job = session.budget, side_attack_job(session, seeds)
-    judge_attacks(session, job, job.launch(QUICK_ATTACK))
+    is_patch = session.ball.norm == PATCH
+    quick, thorough = PATCH_ATTACKS if is_patch else (QUICK_ATTACK, THOROUGH_ATTACK)
+    judge_attacks(session, job, job.launch(quick))
     certifier, attacked_thoroughly = JudgedCertifier(session), False
     try:
         while certifier.open.any() and not budget.stop_reason:
@@ -52,7 +57,7 @@ def _verify_shard(session: Session, seeds: Array) -> ShardOutcome:
             if certifier.rounds and not attacked_thoroughly:
                 # The easy seeds are proved by now, so the costly attack has fewer to try.
                 job = side_attack_job(session, np.flatnonzero(certifier.open))
-                judge_attacks(session, job, job.launch(THOROUGH_ATTACK))
+                judge_attacks(session, job, job.launch(thorough))
                 certifier.open &= np.isinf(session.judge.nearest_failure)
                 attacked_thoroughly = True
             session.show_progress()

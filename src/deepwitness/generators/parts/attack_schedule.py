@@ -17,6 +17,7 @@ from deepwitness.core import effort
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.core.model import Access
+from deepwitness.core.patches import PATCH
 from deepwitness.core.region import Ball
 from deepwitness.generators.deepxplore import DeepXplore
 from deepwitness.generators.parts.attempts import attempt
@@ -89,7 +90,7 @@ def attack_each_rival(search: Search) -> Iterator[Proposal]:
             round_ = int(np.median(round_numbers[is_new]))
             # Without targets, a seed's attempts differ only in their starts.
             random_start = round_ > 0 or not search.oracle.has_targets
-            attack = _with_gradients(RIVAL_STEPS * (1 + round_), random_start)
+            attack = _with_gradients(search, RIVAL_STEPS * (1 + round_), random_start)
             yield attempt(search, attack, seeds[is_new], outcomes[is_new])
 
 
@@ -141,7 +142,7 @@ def _minimum_of_attack(search: Search, seeds: Array) -> Iterator[Proposal]:
         if search.oracle.against:
             proposal = DeepXplore().attempt(search, seeds)
         else:
-            proposal = attempt(search, _with_gradients(effort.GRADIENT_STEPS), seeds)
+            proposal = attempt(search, _with_gradients(search, effort.GRADIENT_STEPS), seeds)
         yield proposal
         # What is left had no gradient to follow.
         seeds = seeds[(proposal.effort < effort.MINIMUM) & ~search.corpus.broken()[seeds]]
@@ -159,7 +160,7 @@ def _restart(
         rivals = _likeliest_rivals(search, seeds)
         ranks = search.rng.integers(min(round_ + 1, rivals.shape[1]), size=len(seeds))
         steps = min(RIVAL_STEPS * (round_ + 2), LONGEST_GUIDED_RESTART)
-        attack = _with_gradients(steps, random_start=True)
+        attack = _with_gradients(search, steps, random_start=True)
         yield attempt(search, attack, seeds, rivals[np.arange(len(seeds)), ranks])
     # Gradients can mislead, so some rounds do without them.
     period = BLIND_PERIOD if guided else 1
@@ -173,15 +174,20 @@ def _restart(
         yield proposal
 
 
-def _with_gradients(steps: int, random_start: bool = False) -> str:
-    return f"annealed-pgd:steps={steps}:random_start={random_start}"
+def _with_gradients(search: Search, steps: int, random_start: bool = False) -> str:
+    method = "patch:places=1" if _is_patch(search) else "annealed-pgd"
+    return f"{method}:steps={steps}:random_start={random_start}"
 
 
 def _without_gradients(search: Search, steps: int) -> str:
     region, has_scores = search.region, Access.SCORES in search.model.access
     is_dense = isinstance(region, Ball) and region.norm in ("linf", "l2")
     method = "square" if is_dense and search.pictures and has_scores else "random-search"
-    return f"{method}:steps={steps}"
+    return f"{'patch-search' if _is_patch(search) else method}:steps={steps}"
+
+
+def _is_patch(search: Search) -> bool:
+    return isinstance(search.region, Ball) and search.region.norm == PATCH
 
 
 def _rival_count(search: Search) -> int:
