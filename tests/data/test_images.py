@@ -9,7 +9,9 @@ import pytest
 from PIL import Image
 
 from deepwitness.core.errors import InputError
-from deepwitness.data.pictures.image_files import Target, is_image, read_images
+from deepwitness.data.folders.label_file import IMAGES
+from deepwitness.data.folders.listing import list_files
+from deepwitness.data.pictures.image_files import Target, is_image, open_images
 
 RGB = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
 GREY = RGB[..., 0]
@@ -32,7 +34,8 @@ def folder(*names, table=None):
 
 def read(path="set", labels=None, label=None, first=None, **target):
     labels, target = labels and Path(labels), {"method": "stretch"} | target
-    return read_images(Path(path), Target(**target), labels=labels, label=label, first=first)
+    listing = list_files(Path(path), labels, [] if label is None else [label], IMAGES)
+    return open_images(listing, Target(**target), first)
 
 
 def by_hand(path, mode="RGB", size=None):

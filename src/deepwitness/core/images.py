@@ -10,6 +10,9 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, Shape
 
 MAX_CHANNELS = 4
+FRAME_INPUT = "frame"
+"""A model with an optional input of this name is told where each picture lies within its padded
+input: the left, top, right and bottom edge, as fractions."""
 SMALLEST_FLAT_IMAGE = 16
 """A flat input counts as a square picture from this side length on. Shorter ones are probably rows
 of a table."""

@@ -57,6 +57,8 @@ class ModelFacts:
     """The scores of the first few inputs, shape (N, scores)."""
     all_scores: Callable[[], Array]
     """Runs the model on all of the data, and returns the scores."""
+    far_scores: Callable[[], Array | None] = lambda: None
+    """Returns the scores of a few inputs far outside the data, or None if the model takes none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,3 +78,11 @@ class FittedTask(Task, Protocol):
 
     def fit(self, model: ModelFacts, labels: LabelSource | None) -> Fit:
         """Refuse a model or labels that do not suit the task, and return what it must remember."""
+
+
+@runtime_checkable
+class LetterboxedTask(Task, Protocol):
+    """A task that knows whether its model was trained on pictures that are padded with grey."""
+
+    @property
+    def letterboxed(self) -> bool: ...

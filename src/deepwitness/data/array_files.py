@@ -24,6 +24,7 @@ import numpy as np
 from deepwitness.core import limits
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import InputError, first_line
+from deepwitness.data.annotations.in_memory import is_map
 from deepwitness.data.rows import FileRows, Rows, scratch_file
 
 _ANY_DATA = "Give an .npz, .npy, IDX, CSV or Parquet file, an image, or a folder of images."
@@ -68,12 +69,12 @@ def array_types(path: Path) -> dict[str, np.dtype[Any]]:
 
 def read_inputs(
     path: Path, name: str | None = "x", labels: str | None = "y"
-) -> tuple[Rows, Array | None]:
+) -> tuple[Rows, Rows | None]:
     """Return the array of this name or a file's only one, and the labels if the file has them."""
     with _open_arrays(path, _ANY_DATA) as arrays:
         if name in arrays:
             inputs = arrays[name]()
-            return inputs, _in_memory(arrays[labels]()) if labels in arrays else None
+            return inputs, _as_labels(arrays[labels]()) if labels in arrays else None
         if len(arrays) != 1:
             raise InputError(
                 f"{path} holds {', '.join(arrays) or 'no arrays'}, but no array named x.\n"
@@ -82,12 +83,12 @@ def read_inputs(
         return next(iter(arrays.values()))(), None
 
 
-def read_labels(path: Path) -> Array:
+def read_labels(path: Path) -> Rows:
     """Return the array named `y` in a file, or else its only array."""
     with _open_arrays(path, _AN_ARRAY) as arrays:
         if "y" not in arrays and len(arrays) != 1:
             raise InputError(f"{path} holds no array named y.\nSave the labels under that name.")
-        return _in_memory(arrays["y" if "y" in arrays else next(iter(arrays))]())
+        return _as_labels(arrays["y" if "y" in arrays else next(iter(arrays))]())
 
 
 def read_named(path: Path, name: str) -> Array | None:
@@ -212,6 +213,11 @@ def _as_rows(
             return np.asarray(np.memmap(file, dtype, "r", offset, shape, "F"))
         file.seek(offset)
         return np.frombuffer(file.read(), dtype).reshape(shape)
+
+
+def _as_labels(rows: Rows) -> Rows:
+    """Return labels in memory, unless they are as large as masks."""
+    return rows if is_map(rows.shape[1:]) else _in_memory(rows)
 
 
 def _in_memory(rows: Rows) -> Array:

@@ -3,7 +3,7 @@
 A search varies one input of a model. If the model takes others, they are the *context*.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.features import Features
 from deepwitness.core.text import TEXT
 from deepwitness.data.labels import Labels
+from deepwitness.data.pictures.placement import Placement, frames_of
 from deepwitness.data.rows import Rows
 from deepwitness.data.tables.columns import Column
 
@@ -44,6 +45,9 @@ class Dataset:
     """In a time series, this axis of one input counts the channels."""
     channels_last: bool | None = None
     """This gives the layout of pictures whose shape does not show it."""
+    frames: Array | None = None
+    """If pictures are padded, each lies within its input at these pixels: the left, top, right and
+    bottom edge, shape (count, 4)."""
     extremes: tuple[float, float] = (0.0, 1.0)
     """An error quotes this lowest and highest value if the range is not known."""
     columns: tuple[Column, ...] = ()
@@ -117,11 +121,17 @@ class Dataset:
             labels=labels,
             context={name: values[rows] for name, values in self.context.items()},
             files=files,
+            frames=None if self.frames is None else self.frames[rows],
             source_rows=source_rows,
         )
         if (read := self.read_ignored) is None:
             return subset
         return replace(subset, read_ignored=lambda name: read(name).taken(rows))
+
+    def placed(self, placements: Sequence[Placement]) -> "Dataset":
+        """Return the data with its frames, and its boxes or masks, for pictures that lie so."""
+        labels = self.labels and self.labels.placed(placements)
+        return replace(self, labels=labels, frames=frames_of(placements))
 
     def required_range(self) -> tuple[Array, Array]:
         """Return the valid range, or raise an error that says how to give one."""

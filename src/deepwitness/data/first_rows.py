@@ -28,6 +28,8 @@ def first_inputs(data: Dataset, first: int | None) -> Dataset:
         return data
     labels = data.labels
     chosen = None if labels is None else spread_rows(labels.values, first)
+    if data.frames is not None:
+        data = replace(data, frames=data.frames[slice(first) if chosen is None else chosen])
     if labels is None or chosen is None:
         labels = labels and labels.first(first)
         context = {name: values[:first] for name, values in data.context.items()}
@@ -51,7 +53,7 @@ def spread_rows(labels: Array, count: int | None) -> Array | None:
     The first rows will do unless equal labels stand together: in one block each, or in blocks that
     are several times longer than shuffling would make them.
     """
-    if count is None or not 1 < count < len(labels):
+    if count is None or not 1 < count < len(labels) or labels.dtype == object:
         return None
     rows = labels.reshape(len(labels), -1)
     single = rows.shape[1] == 1
@@ -95,7 +97,7 @@ def spread_loader(source: Any, first_labels: Array | None, options: Reading) -> 
         return None
     sample = _subset(source, PROBED_ROWS)
     labels = read_loader(sample.source if sample else source, options).labels
-    is_sorted = labels is not None and _is_sorted(labels) and labels[0] != labels[-1]
+    is_sorted = isinstance(labels, np.ndarray) and _is_sorted(labels) and labels[0] != labels[-1]
     return subset if is_sorted else None
 
 

@@ -1,18 +1,52 @@
-"""Turning labels, however they are stored, into class indices or regression targets."""
+"""Turning labels, however they are stored, into the form that a task needs.
 
-import math
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+A *map* is a label with several axes: a mask, or the target of a regression. A *category* is a class
+under the number that boxes or masks give it, and a *numbering* maps those to the model's outputs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.answers import object_array
+from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
-from deepwitness.data.tables.columns import plain
+from deepwitness.core.task_fitting import ReadLabels
+from deepwitness.data.annotations.fitting import FindNumbering, fit_boxes, fit_masks
+from deepwitness.data.annotations.in_memory import is_map, maps_in
+from deepwitness.data.annotations.numbering import Numbering, find_numbering, require_name_for_each
+from deepwitness.data.annotations.picture_labels import Categories, LabelledBoxes, PictureLabel
+from deepwitness.data.label_names import (
+    ASK_FOR_CLASSES,
+    closest_names,
+    composed,
+    decomposed,
+    natural_key,
+)
+from deepwitness.data.label_names import are_numbered_names as are_numbered_names
+from deepwitness.data.label_names import class_key as class_key
+from deepwitness.data.label_names import is_number as is_number
+from deepwitness.data.label_names import places as places
+from deepwitness.data.label_sets import sets_from_columns, sets_from_names
+from deepwitness.data.pictures.placement import Placement
+from deepwitness.data.rows import Rows
 from deepwitness.data.tables.sheet import counted
+
+Form: TypeAlias = Literal["boxes", "masks", "maps", "sets", "rows"]
+_FORM_WORDS = {
+    "boxes": "boxes",
+    "masks": "masks",
+    "maps": "maps of numbers",
+    "sets": "rows of zeros and ones",
+    "rows": "classes or numbers",
+}
+_ASK_FOR_SETS = "Give each input one class, or pass --task multilabel."
+_ASK_FOR_INDICES = (
+    "Number the classes from 0, list them with --classes, or for a regression pass --tolerance."
+)
 
 
 @dataclass(frozen=True)
@@ -22,22 +56,28 @@ class Labels:
     origin: str
     """This names the labels' source in messages."""
     values: Array
-    """Numbers are float64, shape (inputs, columns). Text has shape (inputs, 1)."""
+    """Numbers are float64, shape (inputs, columns). Text has shape (inputs, 1), and so have
+    boxes and maps, each of which is a `PictureLabel`."""
     names: tuple[str, ...] = ()
     """These are all text labels, sorted, also those of rows that are not used."""
     numerals: tuple[str, ...] = ()
     """These are the names of class folders that are numbers, as they are written."""
+    columns: tuple[str, ...] = ()
+    """These name the columns of `values`, if those come from a table."""
+    columns_are_guessed: bool = False
+    """This is set if a label file has several columns of zeros and ones, and none was chosen."""
+    categories: Categories = field(default_factory=Categories)
+    numbering: Numbering | None = None
+    """This is set once the model's answers have chosen among several numberings."""
 
     @classmethod
-    def of(cls, labels: Array, inputs: int, origin: str, names: Sequence[str] = ()) -> Self:
+    def of(cls, labels: Rows, inputs: int, origin: str, names: Sequence[str] = ()) -> Self:
         """Check that each input has a label, and convert text that holds only numbers."""
-        labels = np.atleast_1d(labels)
-        if len(labels) != inputs:
-            raise InputError(
-                f"there are {inputs:,} inputs, but {origin} has {len(labels):,} labels.\n"
-                "Give one label for each input; the first axis counts the inputs."
-            )
-        rows = labels.reshape(inputs, -1)
+        if is_map(labels.shape[1:]) and labels.dtype.kind in "fiub":
+            return cls.of_pictures(maps_in(labels, origin), inputs, origin)
+        rows = labels[:] if labels.shape else np.asarray(labels)[None]
+        _require_count(len(rows), inputs, origin)
+        rows = rows.reshape(inputs, -1)
         if rows.dtype.kind in "fiub":
             return cls(origin, rows.astype(np.float64))
         if rows.dtype.kind not in "USO" or not rows.size:
@@ -50,14 +90,101 @@ class Labels:
             return cls(origin, text.astype(np.float64), numerals=tuple(names))
         if rows.shape[1] > 1:
             raise InputError(f"{origin} has several labels for each input.\nGive one.")
-        return cls(origin, text, tuple(sorted(set(map(_composed, distinct)))))
+        return cls(origin, text, tuple(sorted(set(map(composed, distinct)))))
+
+    @classmethod
+    def of_pictures(
+        cls,
+        labels: Sequence[PictureLabel],
+        inputs: int,
+        origin: str,
+        categories: Categories | None = None,
+    ) -> Self:
+        """Return the boxes or the map of each picture."""
+        _require_count(len(labels), inputs, origin)
+        values = object_array(labels)[:, None]
+        return cls(origin, values, categories=categories or Categories(origin=origin))
+
+    @property
+    def is_spatial(self) -> bool:
+        """Return whether the labels are boxes or maps, which have a place in the picture."""
+        return bool(self.values.dtype == object)
+
+    @property
+    def form(self) -> Form:
+        """Return what the labels look like. `sets` are zeros and ones that are not one-hot."""
+        if not self.is_spatial:
+            has_columns = self.values.shape[1] > 1 and np.isin(self.values, (0, 1)).all()
+            return "sets" if has_columns and (self.values.sum(1) != 1).any() else "rows"
+        if isinstance(first := self.values[0, 0], LabelledBoxes):
+            return "boxes"
+        values = first.read()
+        return "masks" if values.dtype.kind != "f" or (values == values.round()).all() else "maps"
 
     def first(self, count: int | None) -> Self:
         return replace(self, values=self.values[:count])
 
+    def placed(self, placements: Sequence[Placement]) -> Self:
+        """Return the labels of pictures that lie so, unless it is already known where they lie."""
+        if not self.is_spatial or self.values[0, 0].placement is not None:
+            return self
+        pairs = zip(self.values[:, 0], placements, strict=True)
+        labels = object_array(replace(label, placement=placement) for label, placement in pairs)
+        return replace(self, values=labels[:, None])
+
+    def objects(self, classes: int | None, known: Sequence[str]) -> ReadLabels:
+        """Return a `Detections` for each picture."""
+        if self.form != "boxes":
+            remedy = "Give a COCO JSON file, or a folder of YOLO or Pascal VOC files, as --labels."
+            raise self._form_error("a detector needs boxes", remedy)
+        return fit_boxes(self.values[:, 0].tolist(), self._numbering(classes, known))
+
+    def masks(self, classes: int | None, known: Sequence[str], ignore_index: int) -> ReadLabels:
+        """Return a `Mask` for each picture, in which the `ignore_index` has become `IGNORED`."""
+        remedy = "Give a folder of PNG masks as --labels, or class indices of shape (N, H, W)."
+        if self.form not in ("masks", "maps"):
+            raise self._form_error("a segmenter needs masks", remedy)
+        if len(shape := self.values[0, 0].read().shape) > 2:
+            raise InputError(
+                f"the masks of {self.origin} have the shape {shape_text(shape)}, with several "
+                f"values for each pixel.\n{remedy} For one-hot masks, take the argmax."
+            )
+        numbering = self._numbering(classes, known, ignore_index)
+        return fit_masks(self.values[:, 0].tolist(), classes, ignore_index, numbering)
+
+    def label_sets(self, classes: int, known: Sequence[str]) -> ReadLabels:
+        """Return zeros and ones of shape (inputs, classes), as float64."""
+        require_name_for_each(known, classes)
+        remedy = "Give a 0 or a 1 for each class, or names that are joined as in cat;dog."
+        if self.is_spatial:
+            raise self._form_error("a multi-label model needs sets of classes", remedy)
+        if self.names or self.values.shape[1] == 1 < classes:
+            cells = [_label_text(label) for label in self.values[:, 0].tolist()]
+            return sets_from_names(cells, self.names, classes, known, self.origin)
+        self._require(np.isin(self.values, (0, 1)).all(1), "not zeros and ones", remedy)
+        return sets_from_columns(self.values, self.columns, classes, known, self.origin)
+
+    def identities(self) -> ReadLabels:
+        """Return a number for each input, which those with the same label share."""
+        remedy = "Give each input one name or number, which the inputs that match it share."
+        if self.is_spatial:
+            raise self._form_error("embeddings need one label for each input", remedy)
+        if self.names:
+            names = self._sorted_names(None)
+            return ReadLabels(self.indices_in(names), names, [])
+        if self.values.shape[1] > 1:
+            return ReadLabels(self.class_indices(None)[0], list(self.columns), [])
+        self._require(np.isfinite(self.values[:, 0]), "not finite", remedy)
+        distinct, inverse = np.unique(self.values[:, 0], return_inverse=True)
+        return ReadLabels(inverse, [_label_text(label) for label in distinct.tolist()], [])
+
     def targets(self, outputs: int) -> Array:
         """Return the labels as the targets of a regression, shape (inputs, outputs)."""
-        if self.names or self.values.shape[1] != outputs:
+        if self.form in ("masks", "maps"):
+            maps = [label.read().ravel() for label in self.values[:, 0]]
+            if len({len(values) for values in maps}) == 1:
+                return replace(self, values=np.array(maps, np.float64)).targets(outputs)
+        if self.names or self.is_spatial or self.values.shape[1] != outputs:
             raise InputError(
                 f"the labels of {self.origin} are not {counted(outputs, 'number')} for each "
                 "input, as the model's outputs are.\nLeave out the labels, or --tolerance."
@@ -73,12 +200,15 @@ class Labels:
         `classes` is the model's number of classes, if that is known. `known` are class names in the
         order of its outputs: the model's own, or the user's if `binding` is set.
         """
+        if self.is_spatial:
+            raise self._form_error("a classifier needs classes", "Give each input one class.")
         if self.values.shape[1] > 1:
             valid = np.isin(self.values, (0, 1)).all(1) & (self.values.sum(1) == 1)
-            self._require(valid, "neither a class index nor one-hot", _ASK_FOR_INDICES)
+            remedy = _ASK_FOR_SETS if self.form == "sets" else _ASK_FOR_INDICES
+            self._require(valid, "neither a class index nor one-hot", remedy)
             return self.values.argmax(1), list(known), []
         distinct, inverse = np.unique(self.values[:, 0], return_inverse=True)
-        matches = _matches([str(label) for label in distinct.tolist()], known)
+        matches = closest_names([str(label) for label in distinct.tolist()], known)
         if all(len(match) == 1 for match in matches):
             return np.array([match[0] for match in matches])[inverse], list(known), []
         numbered = all(map(is_number, known))
@@ -91,7 +221,7 @@ class Labels:
             else:
                 listed = ", ".join(known[:8]) + (", ..." if len(known) > 8 else "")
                 fault = f"not among the model's classes ({listed})"
-            self._require(valid, fault, _ASK_FOR_CLASSES)
+            self._require(valid, fault, ASK_FOR_CLASSES)
         if not self.names:
             indices = self.values[:, 0]
             valid = (indices >= 0) & (indices < 2**31) & (indices == indices.round())
@@ -105,7 +235,7 @@ class Labels:
             raise InputError(
                 f"{self.origin} has {len(names)} different labels, which are not numbers, but the "
                 f"model has {classes} classes, so their order among its outputs is not known.\n"
-                f"{_ASK_FOR_CLASSES}"
+                f"{ASK_FOR_CLASSES} If a label joins several names, pass --task multilabel."
             )
         order = ", ".join(f"{name} is {index}" for index, name in enumerate(names[:4]))
         if len(names) > 4:
@@ -122,7 +252,7 @@ class Labels:
         if self.names:
             names = self._sorted_names(classes)
             if classes in (None, len(names)):
-                keys = _composed, _decomposed, _natural
+                keys = composed, decomposed, natural_key
                 orders = [names, *(sorted(names, key=key) for key in keys)]
         elif self.numerals:
             indices = [str(index) for index in range(classes or len(self.numerals))]
@@ -143,6 +273,22 @@ class Labels:
             names = list({class_key(name): name for name in reversed(names)}.values())
         return sorted(names, key=lambda name: (name.casefold(), name))
 
+    def _numbering(
+        self, classes: int | None, known: Sequence[str], ignore_index: int | None = None
+    ) -> FindNumbering:
+        require_name_for_each(known, classes)
+        if (chosen := self.numbering) is not None:
+            return lambda used: chosen
+        return partial(
+            find_numbering, self.categories, classes=classes, known=known, ignore_index=ignore_index
+        )
+
+    def _form_error(self, need: str, remedy: str) -> InputError:
+        return InputError(
+            f"the labels of {self.origin} are {_FORM_WORDS[self.form]}, but {need}.\n"
+            f"{remedy} Or pass another --task."
+        )
+
     def _require(self, valid: Any, fault: str, remedy: str) -> None:
         """Refuse the first row that is not `valid`."""
         if not valid.all():
@@ -157,101 +303,13 @@ class Labels:
             )
 
 
-_WORDNET_ID = re.compile(r"(n\d{8})[,:\s]\s*(.+)")
-_ASK_FOR_CLASSES = (
-    "List all classes with --classes, in the order of the model's outputs: as a,b,c, or in a file "
-    "with one class a line."
-)
-_ASK_FOR_INDICES = (
-    "Number the classes from 0, list them with --classes, or for a regression pass --tolerance."
-)
-
-
-def is_number(text: str) -> bool:
-    return "_" not in text and _parse_number(text) is not None
-
-
-def class_key(name: str) -> str:
-    """Return what two spellings of one label have in common, such as `>50K.` and ` >50k`."""
-    text = plain(unicodedata.normalize("NFKC", name)).removesuffix(".")
-    number = _parse_number({"true": "1", "false": "0"}.get(text, text))
-    return text if number is None else repr(number)
-
-
-def _parse_number(text: str) -> float | None:
-    try:
-        return number if math.isfinite(number := float(text)) else None
-    except ValueError:
-        return None
-
-
-def places(labels: list[str], names: Sequence[str]) -> list[int | None]:
-    """Return each label's index among the names, or None if it matches none or several."""
-    return [match[0] if len(match) == 1 else None for match in _matches(labels, names)]
-
-
-def _matches(labels: list[str], names: Sequence[str]) -> list[list[int]]:
-    """Return for each label the indices of the names that it matches most closely.
-
-    A name may start with a WordNet id and list synonyms, as in `n01440764 tench, Tinca tinca`. A
-    match in the same case is closer than one in another, since ImageNet has both `Cardigan`, a dog,
-    and `cardigan`. After that, a first name is closer than a later synonym.
-    """
-    whole, first, later = zip(*map(_aliases, names), strict=True) if names else ((), (), ())
-    levels = [
-        (key, _index_by_key(key, aliases))
-        for key, aliases in (
-            (_composed, whole),
-            (_composed, first),
-            (_composed, later),
-            (class_key, first),
-            (class_key, later),
+def _require_count(labels: int, inputs: int, origin: str) -> None:
+    if labels != inputs:
+        raise InputError(
+            f"there are {inputs:,} inputs, but {origin} has {labels:,} labels.\n"
+            "Give one label for each input; the first axis counts the inputs."
         )
-    ]
-    return [
-        next((sorted(index[key(label)]) for key, index in levels if key(label) in index), [])
-        for label in labels
-    ]
 
 
-def _aliases(name: str) -> tuple[list[str], list[str], list[str]]:
-    """Return three lists of a name's spellings, from the closest match to the loosest.
-
-    They are the whole name with and without its id, those and the first synonym, and the other
-    synonyms.
-    """
-    with_id = _WORDNET_ID.fullmatch(name)
-    whole = [name, *with_id.groups()] if with_id else [name]
-    first, *later = whole[-1].split(", ")
-    return whole, [*whole, first], later
-
-
-def _index_by_key(key: Callable[[str], str], aliases: Iterable[list[str]]) -> dict[str, set[int]]:
-    by_key: dict[str, set[int]] = {}
-    for index, spellings in enumerate(aliases):
-        for spelling in spellings:
-            by_key.setdefault(key(spelling), set()).add(index)
-    return by_key
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
-
-
-def _decomposed(name: str) -> str:
-    """Return the name as macOS stores it, with each accent after its letter."""
-    return unicodedata.normalize("NFD", name)
-
-
-def _natural(name: str) -> list[str | int]:
-    """Return a key that sorts `class2` before `class10`."""
-    pieces = re.split(r"(\d+)", name.casefold())
-    return [int(piece) if position % 2 else piece for position, piece in enumerate(pieces)]
-
-
-def are_numbered_names(names: Sequence[str]) -> bool:
-    """Return whether the names only number the outputs, as `0` or `LABEL_0` do."""
-    return all(
-        class_key(re.sub(r"^LABEL_", "", name)) == class_key(str(index))
-        for index, name in enumerate(names)
-    )
+def _label_text(label: float | str) -> str:
+    return label if isinstance(label, str) else f"{label:.17g}"

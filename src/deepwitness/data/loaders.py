@@ -10,7 +10,8 @@ import io
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ from torch.utils import data
 from deepwitness.core.arrays import Array, NamedArrays, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.images import MAX_CHANNELS
+from deepwitness.data.annotations.in_memory import picture_label, picture_labels
+from deepwitness.data.annotations.picture_labels import PictureLabel
 from deepwitness.data.named_inputs import (
     LABEL_KEYS,
     Keys,
@@ -30,7 +33,13 @@ from deepwitness.data.named_inputs import (
     require_row_for_each,
     types_in,
 )
-from deepwitness.data.pictures.pixels import ImageChecker, explaining_errors, to_pixels
+from deepwitness.data.pictures.pixels import (
+    ImageChecker,
+    explaining_errors,
+    to_pixels,
+    upright_size,
+)
+from deepwitness.data.pictures.placement import Placement, placements_of
 from deepwitness.data.read_options import Reading
 from deepwitness.data.rows import Rows, chunks, spool
 
@@ -51,9 +60,11 @@ class Loaded(NamedTuple):
     """What has been read from a source of arrays. The labels are as they were given."""
 
     rows: Rows
-    labels: Array | None
+    labels: Rows | list[PictureLabel] | None
     context: NamedArrays
     notes: list[str]
+    placements: Sequence[Placement] = ()
+    """These say where each picture lies, if it has been resized for a model of boxes or masks."""
 
 
 def read_loader(source: Any, options: Reading, first: int | None = None) -> Loaded:
@@ -72,14 +83,16 @@ def read_loader(source: Any, options: Reading, first: int | None = None) -> Load
     labels = np.concatenate(reader.labels) if reader.labels else None
     context = {name: np.concatenate(batches) for name, batches in reader.context.items()}
     notes = [*_order_notes(source), *reader.notes, *reader.checker.notes]
-    return Loaded(rows, labels, context, notes)
+    sizes = reader.picture_sizes[: len(rows)]
+    placements = placements_of(sizes, reader.target) if sizes and reader.target.spatial else ()
+    return Loaded(rows, reader.picture_labels[: len(rows)] or labels, context, notes, placements)
 
 
 class _Reader:
     """Turns the items of a source into batches of arrays that all have the same form."""
 
     def __init__(self, source: Any, options: Reading) -> None:
-        self._source, self._target, self._name_inputs = source, options.target, options.name_inputs
+        self._source, self.target, self._name_inputs = source, options.target, options.name_inputs
         self._keys: dict[tuple[Any, ...], Keys] = {}
         """For each tuple of an item's keys, which of them hold the input, context and label."""
         self._row = 0
@@ -89,6 +102,9 @@ class _Reader:
         self.checker = ImageChecker(options.target)
         self.only_images = True
         self.labels: list[Array] = []
+        self.picture_labels: list[PictureLabel] = []
+        """These hold boxes, and the masks of pictures, which differ in shape from row to row."""
+        self.picture_sizes: list[tuple[int, int]] = []
         self.context: dict[str, list[Array]] = {}
         self.notes: list[str] = []
 
@@ -152,13 +168,21 @@ class _Reader:
     def _batch(self, item: Any) -> tuple[Array, Array | None, NamedArrays]:
         """Return an item as a batch of inputs, labels and context, even if it holds only one."""
         raw_inputs, label, context = self._split(item)
+        if isinstance(label, list | tuple) and label and isinstance(label[0], Mapping):
+            # Torchvision's detectors take a batch as a list of pictures and a list of dictionaries.
+            self.picture_labels += picture_labels(label, f"a batch of {self.name}") or []
+            raw_inputs, label, self._batched = self._stacked(raw_inputs), None, True
+        elif (spatial := self._picture_label(raw_inputs, label)) is not None:
+            self.picture_labels.append(spatial)
+            label, self._batched = None, False
         labels = None if label is None else self._array(label, "label", "fiubUS")
         if is_picture := isinstance(raw_inputs, Image.Image):
             name = f"row {self._row} of {self.name}"
             with explaining_errors(name):
                 raw_inputs.load()
                 self.checker.add(name, raw_inputs)
-                inputs = to_pixels(name, raw_inputs, self._target)
+                self.picture_sizes.append(upright_size(raw_inputs))
+                inputs = to_pixels(name, raw_inputs, self.target)
         else:
             inputs, self.only_images = self._array(raw_inputs, "input", "fiub"), False
             if self._batched is None:
@@ -176,6 +200,27 @@ class _Reader:
             )
         require_row_for_each(context, len(inputs), f"the batch at row {self._row} of {self.name}")
         return inputs, labels, context
+
+    def _picture_label(self, inputs: Any, label: Any) -> PictureLabel | None:
+        """Return one input's boxes, or the mask of a picture that has yet to be resized."""
+        is_picture = isinstance(inputs, Image.Image)
+        if label is None or not (is_picture or isinstance(label, Mapping)):
+            return None
+        spatial = picture_label(label, f"row {self._row} of {self.name}")
+        if spatial is not None and not self.target.spatial:
+            self.target = replace(self.target, spatial=True)
+            self.checker = ImageChecker(self.target)
+        return spatial
+
+    def _stacked(self, inputs: Any) -> Any:
+        """Return a list of pictures as one batch."""
+        if not isinstance(inputs, list | tuple):
+            return inputs
+        pictures = [self._array(picture, "input", "fiub") for picture in inputs]
+        if len({picture.shape for picture in pictures}) > 1:
+            remedy = "Give them one size, or give the folder of their files, which are resized."
+            raise self._error("starts a batch of pictures of different sizes", remedy)
+        return np.stack(pictures)
 
     def _looks_batched(self, inputs: Array, labels: Array | None) -> bool:
         """Guess from the shapes of the first item whether the source yields batches."""

@@ -76,7 +76,7 @@ def types_in(mapping: Mapping[Any, Any]) -> ArrayTypes:
     types = {}
     for name, values in mapping.items():
         try:
-            types[str(name)] = _exact_array(values).dtype
+            types[str(name)] = exact_array(values).dtype
         except (ValueError, TypeError, RuntimeError):
             types[str(name)] = np.dtype(object)
     return types
@@ -89,7 +89,7 @@ def context_array(values: Any, name: str, owner: str) -> Array:
     if isinstance(values, tuple | list) and any(isinstance(entry, Tensor) for entry in values):
         raise InputError(f"{name} in {owner} is a list of tensors.\n{remedy}")
     try:
-        array = _exact_array(values)
+        array = exact_array(values)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(
             f"{name} in {owner} is not an array ({first_line(error)}).\n{remedy}"
@@ -109,7 +109,8 @@ def require_row_for_each(context: NamedArrays, inputs: int, owner: str) -> None:
             )
 
 
-def _exact_array(values: Any) -> Array:
+def exact_array(values: Any) -> Array:
+    """Return a tensor, or anything that NumPy converts, as an array with the same values."""
     if not isinstance(values, Tensor):
         return np.asarray(values)
     # NumPy has no bfloat16, and float32 holds each of its values.

@@ -19,6 +19,8 @@ class Reading:
     """These are labels that are given separately, as an array or the path of a file."""
     label: Sequence[str] = ()
     """These name the columns of a table that hold the labels."""
+    label_sets: bool = False
+    """This is set if each input may have several labels, or none."""
     first: int | None = None
     range: tuple[float, float] | None = None
     train: Any = None

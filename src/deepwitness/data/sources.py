@@ -11,33 +11,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from deepwitness.core.arrays import Array, shape_text
-from deepwitness.core.errors import InputError, first_line
+from deepwitness.core.arrays import shape_text
+from deepwitness.core.errors import InputError
+from deepwitness.data.annotations.layouts import is_annotation_path, is_data_yaml
 from deepwitness.data.array_files import (
     array_types,
     labels_beside,
     read_inputs,
-    read_labels,
     read_named,
 )
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.exported import Exported, read_exported
 from deepwitness.data.first_rows import first_inputs, spread_loader, spread_note
+from deepwitness.data.image_data import load_images
 from deepwitness.data.labels import Labels
 from deepwitness.data.loaders import Loaded, is_loader, read_loader
 from deepwitness.data.named_inputs import choose_keys, context_array, require_row_for_each, types_in
-from deepwitness.data.pictures.image_files import is_image, read_images
+from deepwitness.data.pictures.image_files import is_image
 from deepwitness.data.ranges import Bounds, feature_extremes, with_range
 from deepwitness.data.read_options import Reading as Reading
 from deepwitness.data.rows import Rows, chunks
+from deepwitness.data.separate_labels import as_array, separate_labels
 from deepwitness.data.sequences.padding import Sequences, padded_dataset
 from deepwitness.data.sequences.sounds import read_sounds
 from deepwitness.data.sequences.texts import read_texts
-from deepwitness.data.tables.columns import Column, find_column, plain
+from deepwitness.data.tables.columns import Column, plain
 from deepwitness.data.tables.constraints import Constraints, constrained
-from deepwitness.data.tables.formats import is_table, text_columns
+from deepwitness.data.tables.formats import is_table
 from deepwitness.data.tables.table import Table, read_one_column, read_table
 from deepwitness.data.text_files import encoding_notes
 
@@ -53,14 +54,21 @@ def load_data(source: Any, options: Reading | None = None) -> Dataset:
 
 
 def _load(source: Any, options: Reading) -> Dataset:
-    if not isinstance(source, Loaded) and (sequences := _read_sequences(source, options)):
+    if is_data_yaml(source):
+        return _with_range_and_train(load_images(source, options), options)
+    is_annotated = (
+        is_annotation_path(options.labels) and isinstance(source, Path) and source.is_dir()
+    )
+    if not (isinstance(source, Loaded) or is_annotated) and (
+        sequences := _read_sequences(source, options)
+    ):
         return _load_sequences(sequences, options)
     if _is_tabular(source, options):
         return _load_table(source, options)
     if options.ignore:
         raise InputError("--ignore names columns, but the data is not a table.\nLeave it out.")
     are_images = isinstance(source, Path) and (source.is_dir() or is_image(source))
-    data = _load_images(source, options) if are_images else _load_arrays(source, options)
+    data = load_images(source, options) if are_images else _load_arrays(source, options)
     is_file_of_rows = isinstance(source, Path) and not are_images and len(data.shape) == 1
     if is_file_of_rows and (exported := read_exported(source, data.shape[0])):
         return _as_exported_table(data, exported, options)
@@ -89,7 +97,7 @@ def _split_off_labels(source: Any, options: Reading) -> tuple[Any, Reading]:
         context = {name: context_array(source[name], name, "the data") for name in keys.context}
         source = source[keys.varied]
         if context:
-            source = Loaded(_as_array(source, f"{keys.varied} in the data"), None, context, [])
+            source = Loaded(as_array(source, f"{keys.varied} in the data"), None, context, [])
     return _as_path(source), replace(options, labels=_as_path(labels))
 
 
@@ -101,7 +109,7 @@ def _read_sequences(source: Any, options: Reading) -> Sequences | None:
     """Return the recordings or texts in a source, or None if it holds something else."""
     sequences = read_sounds(source, options) or read_texts(source, options)
     if sequences and sequences.labels is None and options.labels is not None:
-        labels = _separate_labels(options, len(sequences.rows), sequences.name)
+        labels = separate_labels(options, len(sequences.rows), sequences.name)
         return replace(sequences, labels=labels)
     return sequences
 
@@ -190,11 +198,19 @@ def _load_training_table(source: Any, table: Table, options: Reading) -> Dataset
 def _table_dataset(table: Table, options: Reading) -> Dataset:
     labels = None
     if options.labels is not None:
-        labels = _separate_labels(options, len(table.rows), table.name)
+        labels = separate_labels(options, len(table.rows), table.name)
     elif table.labels is not None:
         labels = Labels.of(table.labels, len(table.rows), table.name, table.label_names)
-    data = _dataset(table.name, table.rows, labels, options, table.notes)
-    return replace(data, columns=table.columns)
+        labels = replace(labels, columns=table.label_columns)
+    data = Dataset(
+        name=table.name,
+        raw=table.rows,
+        count=len(table.rows),
+        labels=labels,
+        notes=table.notes,
+        columns=table.columns,
+    )
+    return first_inputs(data, options.first)
 
 
 def _without_labels(constraints: Constraints, label: Sequence[str]) -> Constraints:
@@ -246,29 +262,6 @@ def _as_estimators_table(data: Dataset, options: Reading) -> Dataset:
     return replace(table, notes=data.notes + table.notes)
 
 
-def _load_images(path: Path, options: Reading) -> Dataset:
-    is_missing = isinstance(options.labels, Path) and not options.labels.exists()
-    label_file = options.labels if is_missing or is_table(options.labels) else None
-    # An array of labels goes with the images by position, so it needs all of them.
-    by_position = options.labels is not None and label_file is None
-    images = read_images(
-        path,
-        options.target,
-        labels=label_file,
-        label=options.label_column,
-        first=None if by_position else options.first,
-    )
-    labels = None
-    if by_position:
-        labels = _separate_labels(options, len(images.rows), str(path))
-    elif images.labels is not None:
-        labels = Labels.of(images.labels, len(images.rows), str(path), images.label_names)
-    data = _dataset(str(path), images.rows, labels, options, images.notes)
-    if data.source_rows is not None:
-        return replace(data, files=[images.files[row] for row in data.source_rows])
-    return replace(data, files=images.files[: len(data)], source_rows=images.source_rows)
-
-
 def _load_arrays(source: Any, options: Reading) -> Dataset:
     """Read an array file, a loader, or an array or tensor in memory."""
     name = str(source) if isinstance(source, Path) else "the data"
@@ -280,24 +273,31 @@ def _load_arrays(source: Any, options: Reading) -> Dataset:
             loaded.notes.append(f"The labels come from {beside.name}.")
     elif is_loader(source):
         loaded = read_loader(source, options, options.first if options.labels is None else None)
-        if spread := spread_loader(source, loaded.labels, options):
+        classes = loaded.labels if isinstance(loaded.labels, np.ndarray) else None
+        if spread := spread_loader(source, classes, options):
             loaded = read_loader(spread.source, options)
             loaded.notes.append(spread_note(spread.rows))
     elif isinstance(source, Loaded):
         loaded = source
     else:
-        loaded = Loaded(_as_array(source, name), None, {}, [])
-    rows, raw_labels, context, notes = loaded
+        loaded = Loaded(as_array(source, name), None, {}, [])
+    rows, raw_labels, context, notes, placements = loaded
     _check_inputs(rows, name, options.estimator.width if options.estimator else None)
     require_row_for_each(context, len(rows), name)
     if options.label and not isinstance(options.labels, Path):
         raise InputError(f"--label names a column, but {name} is not a table.\nLeave it out.")
-    labels = None if raw_labels is None else Labels.of(raw_labels, len(rows), name)
+    labels = None
+    if isinstance(raw_labels, list):
+        labels = Labels.of_pictures(raw_labels, len(rows), name)
+    elif raw_labels is not None:
+        labels = Labels.of(raw_labels, len(rows), name)
     if options.labels is not None:
-        labels = _separate_labels(options, len(rows), name)
+        labels = separate_labels(options, len(rows), name)
     data = Dataset(
         name=name, raw=rows, count=len(rows), labels=labels, notes=notes, context=context
     )
+    if placements:
+        data = data.placed(placements)
     return replace(data, source_rows=spread.rows) if spread else first_inputs(data, options.first)
 
 
@@ -310,27 +310,6 @@ def _read_array_file(path: Path, options: Reading) -> Loaded:
         name: context_array(read_named(path, name), name, str(path)) for name in keys.context
     }
     return Loaded(rows, labels, context, [])
-
-
-def _dataset(
-    name: str, rows: Rows, labels: Labels | None, options: Reading, notes: list[str]
-) -> Dataset:
-    data = Dataset(name=name, raw=rows, count=len(rows), labels=labels, notes=notes)
-    return first_inputs(data, options.first)
-
-
-def _separate_labels(options: Reading, inputs: int, name: str) -> Labels:
-    """Return the labels that were given apart from the inputs, and in the same order."""
-    path = options.labels
-    if not isinstance(path, Path):
-        return Labels.of(_as_array(options.labels, "the labels"), inputs, name)
-    if not is_table(path):
-        return Labels.of(read_labels(path), inputs, str(path))
-    names, columns = text_columns(path, options.label_column)
-    if len(names) > 1 and not options.label:
-        raise InputError(f"{path} has {len(names)} columns.\nName that of the labels with --label.")
-    chosen = [columns[find_column(label, names, "--label")] for label in options.label] or columns
-    return Labels.of(np.array(chosen, dtype=str).T, inputs, str(path))
 
 
 def _with_range_and_train(data: Dataset, options: Reading) -> Dataset:
@@ -370,16 +349,6 @@ def _inputs_text(data: Dataset) -> str:
 def _has_one_range(data: Dataset) -> bool:
     """Return whether all features share one range, as pixels do."""
     return data.range is not None and not data.range[0].ndim
-
-
-def _as_array(source: Any, name: str) -> Array:
-    if isinstance(source, Tensor):
-        source = source.detach().cpu()
-        source = (source.float() if source.is_floating_point() else source).numpy()
-    try:
-        return np.asarray(source)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name} cannot be read as an array ({first_line(error)}).") from None
 
 
 def _check_inputs(rows: Rows, name: str, estimator_width: int | None) -> None:

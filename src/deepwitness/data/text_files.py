@@ -38,6 +38,16 @@ def read_lines(path: Path, encoding: str | None = None) -> Generator[str, None, 
             yield line
 
 
+def read_text(path: Path) -> str:
+    """Return a whole file, whose lines may have any length, as those of a JSON file do."""
+    with _opened(path) as stream, io.TextIOWrapper(stream, find_encoding(path)) as text:
+        blocks, size = [], path.stat().st_size
+        while block := text.read(_BLOCK_BYTES):
+            blocks.append(block)
+            check_unpacked(path, len(blocks) * _BLOCK_BYTES, size)
+    return "".join(blocks)
+
+
 def find_encoding(path: Path) -> str:
     """Return the encoding of a file. ASCII fits every one, so a leading run of it is skipped."""
     with _opened(path) as stream:

@@ -4,13 +4,11 @@ A `Source` is the user's model as it was opened. A `Setup` is the loaded model w
 labels, once they have passed the set-up check.
 """
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +16,13 @@ import torch
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
-from deepwitness.data.class_names import read_class_names
+from deepwitness.core.task import Task
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
-from deepwitness.data.pictures.arrays import resized_array
 from deepwitness.data.preprocessing import same_preprocessing
 from deepwitness.data.ranges import Bounds
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.sources import load_data
 from deepwitness.data.tables.columns import feature_names, stored_columns
-from deepwitness.data.tables.constraints import Constraints
 from deepwitness.data.text_files import encoding_notes
 from deepwitness.models.devices import Device
 from deepwitness.models.integer_inputs import on_integer_grid
@@ -38,25 +34,28 @@ from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import SetupOptions
 from deepwitness.options.inputs import InputOptions, ModelOptions
-from deepwitness.options.values import parse_columns, parse_limits, parse_names
+from deepwitness.options.values import parse_names
 from deepwitness.preparation import input_scale, label_order, pictures
-from deepwitness.preparation.model_inputs import name_inputs, require_one_input
+from deepwitness.preparation.data_reading import class_names, classes_file, labels_nearby, read_data
+from deepwitness.preparation.model_inputs import require_one_input
 from deepwitness.preparation.normalisation import with_normalisation
 from deepwitness.preparation.setup import Setup, check
-from deepwitness.preparation.task_check import UnclearTaskError
+from deepwitness.preparation.task_check import TaskChoice, UnclearTaskError
+from deepwitness.preparation.task_inference import AnyModelOptions, settle_columns, with_stated_task
 from deepwitness.suite.database import is_suite
 from deepwitness.suite.folders import resumed_folder
 from deepwitness.suite.reader import Suite
-from deepwitness.tasks.choice import DEFAULT as DEFAULT_TASK
 from deepwitness.tasks.choice import choose_task, describe_task
 
-AnyModelOptions = TypeVar("AnyModelOptions", bound=ModelOptions)
+ANY_TASK = "any task"
+"""This stands for the task that the model and the data settle, or else for classification."""
+_TASK_CHOICES: dict[str | None, TaskChoice] = {None: "open", ANY_TASK: "any"}
 
 
 def with_any_task(options: AnyModelOptions) -> AnyModelOptions:
     """Return the options for a job that judges raw outputs, and so need not ask for `--task`."""
     if options.task is None and options.tolerance is None:
-        return replace(options, task=DEFAULT_TASK)
+        return replace(options, task=ANY_TASK)
     return options
 
 
@@ -131,20 +130,32 @@ def _check_learned_alike(suite: Suite, setup: Setup) -> None:
 
 
 def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Setup:
-    """Open the model and read the data. Image files may be tried as both grey and colour."""
-    source = _open(options)
+    """Open the model and read the data, with the labels that lie beside it if they suit."""
+    any_task = options.task == ANY_TASK
+    options, source = _open(replace(options, task=None) if any_task else options)
     declares_types = all(entry.dtype is not None for entry in source.inputs)
     if options.input is not None or len(source.inputs) == 1 or declares_types:
         # The data cannot change the choice, and pictures are read at that input's size.
         source.choose_input(options.input)
-    reading = replace(_reading(options, source), train_extremes=train_extremes)
-    data = load_data(options.data, reading)
-    if not data.context:
-        source.choose_input(options.input or source.input_name)
-    if source.processor is not None or options.resize is not None:
-        processor_size = source.processor and (source.processor.size[0], source.processor.size[1])
-        if size := reading.target.size or processor_size:
-            data = resized_array(data, reading.target, size)
+    if (nearby := labels_nearby(options)) is None:
+        return _read_and_fit(options, source, train_extremes, any_task)
+    try:
+        setup = _read_and_fit(replace(options, labels=nearby), source, train_extremes)
+        note = f"The labels come from {nearby}."
+    except InputError as error:
+        # Nobody has asked for these labels, so they must not stop a run that needs none.
+        setup = _read_and_fit(options, source, train_extremes)
+        note = f"Warning: the labels in {nearby} are not used: {' '.join(str(error).split())}"
+    return replace(setup, notes=[note, *setup.notes])
+
+
+def _read_and_fit(
+    options: SetupOptions, source: Source, train_extremes: Bounds | None, any_task: bool = False
+) -> Setup:
+    """Read the data, and set the model up for it. Image files may be tried as grey and colour."""
+    options, reading, data = read_data(options, source, train_extremes)
+    if any_task and options.task is None:
+        options = replace(options, task=ANY_TASK)
     try:
         return _fit(options, source, data)
     except ModelError as error:
@@ -167,7 +178,7 @@ def _prepare(options: SetupOptions, train_extremes: Bounds | None = None) -> Set
 def prepare_model(command_options: ModelOptions) -> LoadedModel:
     """Load a model without data."""
     options = SetupOptions.of(command_options)
-    source = _open(options)
+    options, source = _open(options)
     # A model with a tokenizer takes a text of any length, and so one of a single character.
     has_tokenizer = source.takes_text and source.variable_length
     return _load(
@@ -184,7 +195,7 @@ def prepare_in_box(
     lower and upper corners.
     """
     options = SetupOptions.of(command_options)
-    source = _open(options)
+    options, source = _open(options)
     source.choose_input(options.input)
     require_one_input(source, "a question without data")
     shape = None if source.shape is None or None in source.shape else source.fit(None).data_shape
@@ -195,12 +206,21 @@ def prepare_in_box(
     return _load(options, source, tuple(samples.shape[1:]), Batch(samples))
 
 
-def _open(options: SetupOptions) -> Source:
-    # A task that cannot be tested is refused before a model is loaded.
-    choose_task(options.task, **options.task_parameters)
+def _open(options: SetupOptions) -> tuple[SetupOptions, Source]:
+    """Return the options with the task that they or the model state, and the opened model."""
+    options = with_stated_task(options)
+    if options.task is not None:
+        _task(options)  # A mistake in the task's options need not wait for the model.
     output = None if options.output is None else str(options.output)
     source = open_source(options.model, options.weights, output, options.trust)
-    return source.for_input(options.input)
+    source = source.for_input(options.input)
+    return with_stated_task(options, source), source
+
+
+def _task(options: SetupOptions) -> Task:
+    return choose_task(
+        None if options.task == ANY_TASK else options.task, **options.task_parameters
+    )
 
 
 def _fit(options: SetupOptions, source: Source, data: Dataset) -> Setup:
@@ -237,30 +257,23 @@ def _checked(options: SetupOptions, source: Source, data: Dataset) -> Setup:
     data = replace(data, notes=[*data.notes, *notes])
     samples = data.model_batch(0, sample_count(data.shape))
     model = _load(options, source, data.shape, samples)
+    if data.labels is not None and data.labels.columns_are_guessed:
+        settled, data = settle_columns(options, model, data)
+        if settled.task != options.task:
+            model = _load(settled, source, data.shape, samples)
     input_scale.check_input_scale(model, samples.inputs)
-    classes = _class_names(options.classes)
-    if file := _classes_file(options.classes):
+    classes = class_names(options.classes)
+    if file := classes_file(options.classes):
         data = replace(data, notes=[*data.notes, *encoding_notes(file)])
+    task_choice = _TASK_CHOICES.get(options.task, "given")
     if classes or not (order := label_order.trained_order(model, data)):
-        return check(model, data, classes, options.task is not None)
-    setup = check(replace(model, class_names=order), data, order, options.task is not None)
+        return check(model, data, classes, task_choice)
+    setup = check(replace(model, class_names=order), data, order, task_choice)
     note = (
         f"Labels are numbered in the order {label_order.listed(order)}, which the model's answers "
         "follow; --classes gives another order."
     )
     return replace(setup, notes=[*setup.notes, note])
-
-
-def _class_names(classes: Any) -> list[str]:
-    file = _classes_file(classes)
-    return read_class_names(file) if file else parse_columns(classes)
-
-
-def _classes_file(classes: Any) -> Path | None:
-    """Return the file of `--classes`. A model has two classes or more, so one entry is a file."""
-    whole = isinstance(classes, str | os.PathLike) and os.path.isfile(classes)  # noqa: PTH113
-    entries = [os.fspath(classes)] if whole else parse_columns(classes)
-    return Path(entries[0]) if len(entries) == 1 else None
 
 
 def _load(
@@ -273,8 +286,8 @@ def _load(
         *options.normalisation,
         samples=samples,
         input_name=options.input,
-        task=choose_task(options.task, **options.task_parameters),
-        classes=_class_names(options.classes),
+        task=_task(options),
+        classes=class_names(options.classes),
         stored=_resumed_model(options),
     )
     device = Device(options.device)
@@ -291,34 +304,6 @@ def _resumed_model(options: SetupOptions) -> dict[str, Any] | None:
         return None
     with Suite(folder) as suite:
         return suite.model
-
-
-def _reading(options: SetupOptions, source: Source) -> Reading:
-    """Return how the data is to be read, from the options and from what the model declares."""
-    valid_range = options.valid_range
-    target = pictures.picture_target(source, options.image_size, options.resize, options.channels)
-    lengths = [length for length in source.shape or () if length != 1]
-    return Reading(
-        labels=options.labels,
-        label=parse_columns(options.label),
-        first=options.first,
-        range=valid_range,
-        train=options.train,
-        ignore=parse_columns(options.ignore),
-        constraints=Constraints(
-            parse_columns(options.frozen),
-            None if options.integer is None else parse_columns(options.integer),
-            None if options.one_hot is None else parse_columns(options.one_hot),
-            parse_limits(options.limits),
-        ),
-        target=replace(target, keeps_depth=valid_range is not None and valid_range[1] > 255),
-        estimator=source.estimator_inputs,
-        name_inputs=partial(name_inputs, source, options.input),
-        # A function does not say whether it takes texts, but --edits does.
-        text=True if source.takes_text is None and options.edits else source.takes_text,
-        rate=source.rate,
-        length=lengths[0] if len(lengths) == 1 else None,
-    )
 
 
 def _table_remedy(data: Dataset) -> str:

@@ -13,8 +13,8 @@ from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.core.images import MAX_CHANNELS
+from deepwitness.core.task import expected_for
 from deepwitness.data.pictures.pixels import Target
-from deepwitness.data.pictures.resize_methods import DEFAULT_METHOD
 from deepwitness.data.preprocessing import BGR, CHANNELS_TO_BACK, CHANNELS_TO_FRONT, fitting
 from deepwitness.graph.network import Graph
 from deepwitness.graph.ops.linear import Convolution
@@ -38,7 +38,7 @@ def picture_target(
         target = Target(channels=len(source.processor.channels), bgr=order == BGR)
         if size is None and method is None:
             return replace(target, resize=source.resize)
-        return replace(target, size=size or (height, width), method=method or DEFAULT_METHOD)
+        return replace(target, size=size or (height, width), method=method)
     sides = [length for length in source.shape or () if length != 1]
     channels = None
     if len(sides) == 3:
@@ -53,7 +53,7 @@ def picture_target(
     if size is None and len(sides) == 2 and sides[0] and sides[1]:
         size = sides[0], sides[1]
     channels = channels if channels in (1, 3, 4) else None
-    return Target(size, channels, method=method or DEFAULT_METHOD, bgr=order == BGR)
+    return Target(size, channels, method=method, bgr=order == BGR)
 
 
 def configured_shape(source: Source) -> Shape | None:
@@ -137,7 +137,8 @@ def _convolved_axis(graph: Graph) -> int | None:
 
 def correct_answers(model: LoadedModel, inputs: Batch | Tensor, labels: Array) -> Array:
     """Return for each input whether the original model's answer is its label."""
-    return ~model.task.differs(answers_for(model, inputs), labels)
+    answers = answers_for(model, inputs)
+    return ~model.task.differs(answers, expected_for(model.task, answers, labels))
 
 
 def answers_for(model: LoadedModel, inputs: Batch | Tensor) -> Array:

@@ -26,7 +26,7 @@ from deepwitness.models.loader import has_gradients, sample_count
 from deepwitness.models.probing import PROBES
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
-from deepwitness.preparation.task_check import require_classifier
+from deepwitness.preparation.task_check import TaskChoice, require_classifier
 from deepwitness.preparation.task_fit import fit_task
 from deepwitness.suite.outputs import joined_outputs, storable_outputs
 
@@ -121,6 +121,8 @@ class Setup:
         remedy = "Check the labels, --range, --mean and --std."
         if self.data.columns:
             remedy = "Check the labels, --mean and --std, and the order of the features."
+        elif isinstance(self.model.task, FittedTask) and len(self.data.shape) == 3:
+            remedy = "Check the labels, --classes, --range, --mean, --std, --channels and --resize."
         return self.model.task.accuracy_notes(predictions, labels, self.model.classes, remedy)
 
     def checksum(self, start: int, stop: int, before: Sequence[int] = ()) -> list[int]:
@@ -140,12 +142,11 @@ class Setup:
 
 
 def check(
-    model: LoadedModel, data: Dataset, classes: Sequence[str] = (), task_is_given: bool = False
+    model: LoadedModel, data: Dataset, classes: Sequence[str] = (), task_choice: TaskChoice = "open"
 ) -> Setup:
     """Check that the model suits the data, and match the labels to its outputs.
 
-    `classes` holds the user's names for the outputs, and `task_is_given` says whether `--task` was
-    passed.
+    `classes` holds the user's names for the outputs.
     """
     name, probes = model.source.name, data.model_batch(0, PROBES)
     if model.source.needs_unit_range and (data.range is None or data.range[1].max() != 1):
@@ -168,7 +169,7 @@ def check(
         targets = None if data.labels is None else data.labels.targets(model.outputs)
         notes += model.task.precision_notes(model.original_answers(probes))
         return Setup(model, data, targets, notes)
-    require_classifier(model, data, task_is_given)
+    require_classifier(model, data, task_choice)
     count = None if model.link == LABELS else model.classes
     if classes and count not in (None, len(classes)):
         raise InputError(

@@ -8,7 +8,7 @@ A model's `link` is the softmax or sigmoid that it ends in, or `LABELS` if it gi
 """
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
 from deepwitness.data.dataset import Dataset
+from deepwitness.data.label_names import places
+from deepwitness.data.label_sets import joined_label
 from deepwitness.models.loader import sample_count
 from deepwitness.models.probing import PROBES
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
-from deepwitness.tasks.choice import AS_REGRESSION, unsupported_task
+from deepwitness.tasks.choice import AS_REGRESSION
 
 LARGEST_USUAL_LOGIT = 50
 """A logit, or a lead between two logits, of this size means odds of about 10^21 to 1."""
@@ -31,61 +33,69 @@ LARGEST_USUAL_LABEL = 25_000
 SOFTMAXES = ("softmax", "log_softmax")
 
 
-class UnclearTaskError(InputError):
-    """A model that may or may not be a classifier, so that the user has to say."""
+TaskChoice: TypeAlias = Literal["given", "open", "any"]
+"""`--task` was `given` or is `open`, or `any` will do since only raw outputs and neurons count."""
 
-    def __init__(self, model: str, doubt: str, is_labelled: bool) -> None:
+_FOR_ROWS = (
+    "If it gives one label for each input, pass --task classification. If it gives any number of "
+    "labels, pass --task multilabel, and for embeddings --task embedding. If its outputs are "
+    f"quantities, {AS_REGRESSION}."
+)
+_FOR_MAPS = (
+    "If it gives a class for each pixel, pass --task segmentation. If it finds objects, pass their "
+    "format as --boxes. If another output holds class scores or embeddings, pick it with --output. "
+    f"For a map of quantities, {AS_REGRESSION}."
+)
+
+
+class UnclearTaskError(InputError):
+    """A model whose task nothing settles, so that the user has to say."""
+
+    def __init__(self, model: str, doubt: str, is_labelled: bool, remedy: str = _FOR_ROWS) -> None:
         self.doubt, self.is_labelled = doubt, is_labelled
-        super().__init__(
-            f"the task of {model} is not clear: {doubt}.\n"
-            "If it gives one label for each input, pass --task classification. If its outputs are "
-            f"quantities, {AS_REGRESSION}."
-        )
+        super().__init__(f"the task of {model} is not clear: {doubt}.\n{remedy}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Unpickling would call `__init__` with the message alone, so it becomes an `InputError`.
         return InputError, self.args
 
 
-def require_classifier(model: LoadedModel, data: Dataset, task_is_given: bool) -> None:
+def require_classifier(model: LoadedModel, data: Dataset, task_choice: TaskChoice) -> None:
     """Refuse outputs that cannot be class scores, and ask for --task where they may not be."""
-    _refuse_other_tasks(model, data)
-    if task_is_given or model.source.declared_task == "classification":
-        return
-    if doubt := _doubt_from_metadata(model, data) or _doubt_from_outputs(model, data):
-        raise UnclearTaskError(model.source.name, doubt, data.labels is not None)
-
-
-def _refuse_other_tasks(model: LoadedModel, data: Dataset) -> None:
-    """Refuse what no --task can turn into the scores of one label."""
-    source = model.source
-    gives_scores = model.link != LABELS
-    axes = [size for size in source.output_shape if size > 1]
-    if len(axes) > 1 and gives_scores:
-        raise InputError(
-            f"{source.name} gives {shape_text(source.output_shape)} values for each input, and not "
-            "one score for each class. That is the output of segmentation, object detection or "
-            "embeddings of tokens, which deepwitness cannot test yet.\n"
-            f"If another output holds the class scores, pick it with --output. For a map of "
-            f"quantities, {AS_REGRESSION}."
-        )
-    if source.output_is_sorted and gives_scores:
+    source, is_labelled = model.source, data.labels is not None
+    if (doubt := doubt_from_shape(model)) and (task_choice != "any" or is_labelled):
+        if task_choice == "given":
+            raise InputError(f"{source.name} is not a classifier: {doubt}.\n{_FOR_MAPS}")
+        raise UnclearTaskError(source.name, doubt, is_labelled, _FOR_MAPS)
+    if source.output_is_sorted and model.link != LABELS and not doubt:
         raise InputError(
             f"{source.name} gives sorted top-k results, whose places do not stand for classes.\n"
             "Make it return the scores of all classes, as they are before they are sorted. If it "
             "also returns one label, pick that with --output."
         )
-    if data.labels is None or data.labels.names or data.labels.values.shape[1] == 1:
+    if task_choice != "open" or source.declared_task == "classification":
         return
-    labels = data.labels.values
-    counts = labels.sum(1)
-    if np.isin(labels, (0, 1)).all() and (counts != 1).any():
-        row = int((counts != 1).argmax())
-        raise unsupported_task(
-            "multilabel",
-            f"the label in row {row} of {data.labels.origin} is not one-hot but marks "
-            f"{counts[row]:g} classes",
-        )
+    doubt = _doubt_from_labels(model, data) or _doubt_from_metadata(model, data)
+    if doubt := doubt or _doubt_from_outputs(model, data):
+        raise UnclearTaskError(source.name, doubt, is_labelled)
+
+
+def doubt_from_shape(model: LoadedModel) -> str | None:
+    """Return why outputs with several axes are not the scores of one label, if they have those."""
+    shape = model.source.output_shape
+    if model.link == LABELS or sum(size > 1 for size in shape) < 2:
+        return None
+    return f"it gives {shape_text(shape)} values for each input, and not one score for each class"
+
+
+def _doubt_from_labels(model: LoadedModel, data: Dataset) -> str | None:
+    """Return why labels that are text may be several for one input, if they may."""
+    if data.labels is None or model.link in (LABELS, *SOFTMAXES):
+        return None
+    joined = joined_label(data.labels.names)
+    if joined is None or places([joined], model.class_names) != [None]:
+        return None
+    return f"the label {joined!r} seems to join several others"
 
 
 def _doubt_from_metadata(model: LoadedModel, data: Dataset) -> str | None:
@@ -94,11 +104,7 @@ def _doubt_from_metadata(model: LoadedModel, data: Dataset) -> str | None:
     if model.link in (LABELS, *SOFTMAXES):
         return None
     if source.declared_task == "multilabel" and model.outputs > 1:
-        return (
-            "it was trained for multi-label classification, which deepwitness cannot test yet"
-            if data.labels is None
-            else None
-        )
+        return "it was trained on a multi-label loss" if data.labels is None else None
     # Labels do not say where a lone raw output that was fitted to 0 and 1 has its threshold.
     labels_settle_it = data.labels is not None and (model.outputs > 1 or model.link == "sigmoid")
     if source.declared_task == "regression" and not labels_settle_it:
@@ -125,7 +131,7 @@ def _doubt_from_outputs(model: LoadedModel, data: Dataset) -> str | None:
     if model.link in SOFTMAXES:
         return None
     if _have_unit_length(outputs):
-        return "its outputs have unit length, as embeddings do, which deepwitness cannot test yet"
+        return "its outputs have unit length, as embeddings do"
     if data.labels is not None:
         return None
     if model.outputs == 1 or model.link == LABELS:
@@ -133,7 +139,7 @@ def _doubt_from_outputs(model: LoadedModel, data: Dataset) -> str | None:
     if model.link == "sigmoid" or _are_separate_probabilities(model, inputs, outputs):
         return (
             "its outputs lie in 0..1 but do not add up to 1, as with the sigmoids of multi-label "
-            "classification, which deepwitness cannot test yet"
+            "classification"
         )
     if _are_quantities(outputs):
         return (

@@ -1,16 +1,28 @@
 """Letting a task fit itself to the model and read its labels."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.errors import InputError
 from deepwitness.core.images import image_layout
+from deepwitness.core.task import MeasuredTask, expected_for
 from deepwitness.core.task_fitting import Fit, FittedTask, ModelFacts
+from deepwitness.data.annotations.numbering import Numbering, UnclearNumberingError
 from deepwitness.data.dataset import Dataset
+from deepwitness.data.first_rows import evenly_spaced
+from deepwitness.data.pictures.placement import Placement
 from deepwitness.models.loader import sample_count
+from deepwitness.models.probing import PROBES
 from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.preparation.numbering_check import best_numbering
 from deepwitness.tasks.choice import with_parameters
+
+MOST_PICTURES = 16
+"""How many pictures a model is run on to show which of its outputs is which class."""
 
 
 def fit_task(model: LoadedModel, task: FittedTask, data: Dataset) -> tuple[LoadedModel, Fit]:
@@ -22,6 +34,15 @@ def fit_task(model: LoadedModel, task: FittedTask, data: Dataset) -> tuple[Loade
         batches = (data.model_batch(start, min(start + size, count)) for start in starts)
         return np.concatenate([model.original_outputs(batch) for batch in batches])
 
+    def far_scores() -> Array | None:
+        if model.source.takes_text:
+            return None
+        probes = data.model_batch(0, min(PROBES, sample_count(data.shape)))
+        with suppress(InputError), np.errstate(all="ignore"):
+            far = [probes.with_inputs(probes.inputs * scale) for scale in (100, -100)]
+            return np.concatenate([model.original_outputs(batch) for batch in far])
+        return None
+
     sample_scores = scores(sample_count(data.shape))
     may_be_pictures = not data.medium and not data.columns
     facts = ModelFacts(
@@ -32,7 +53,36 @@ def fit_task(model: LoadedModel, task: FittedTask, data: Dataset) -> tuple[Loade
         class_names=model.class_names,
         sample_scores=sample_scores,
         all_scores=lambda: scores(len(data)),
+        far_scores=far_scores,
     )
-    fit = task.fit(facts, data.labels)
+    labels = data.labels
+    if labels is not None and (layout := facts.pictures):
+        labels = labels.placed([Placement.unchanged((layout.height, layout.width))] * len(data))
+    try:
+        fit = task.fit(facts, labels)
+    except UnclearNumberingError as unclear:
+        assert labels is not None
+        measure = _class_metrics(model, task, facts, replace(data, labels=labels))
+        fit = task.fit(facts, replace(labels, numbering=best_numbering(unclear, measure)))
     class_names = list(fit.class_names or model.class_names)
     return replace(model, task=with_parameters(task, fit.parameters), class_names=class_names), fit
+
+
+def _class_metrics(
+    model: LoadedModel, task: FittedTask, facts: ModelFacts, data: Dataset
+) -> Callable[[Numbering], dict[int, float]]:
+    """Run the model on some pictures. Return what gives its metric by class under a numbering."""
+    rows = evenly_spaced(len(data), MOST_PICTURES)
+    batches = data.model_rows(rows).split(model.batch_size)
+    scores = np.concatenate([model.original_outputs(batch) for batch in batches])
+
+    def measure(numbering: Numbering) -> dict[int, float]:
+        fit = task.fit(facts, data.labels and replace(data.labels, numbering=numbering))
+        fitted = with_parameters(task, fit.parameters)
+        if not isinstance(fitted, MeasuredTask) or fit.labels is None:
+            return {}
+        answers = fitted.answers(scores)
+        by_class = fitted.class_metrics(answers, expected_for(fitted, answers, fit.labels[rows]))
+        return {output: metric for output, (metric, _) in by_class.items()}
+
+    return measure

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from deepwitness.core.errors import InputError
+from deepwitness.core.given_functions import admit
 from deepwitness.core.registry import Choice
 from deepwitness.core.task import Task
 from deepwitness.tasks import TASKS
@@ -18,6 +19,15 @@ UNSUPPORTED = {
     "segmentation": "segmentation",
     "detection": "object detection",
     "embedding": "embeddings",
+}
+EMBEDDING = "embedding"
+TASK_OF_LABELS = {"boxes": "detection", "masks": "segmentation", "sets": "multilabel"}
+"""Labels of each of these forms suit only one task."""
+_TASK_OF_OPTION = {
+    "boxes": "detection",
+    "nms": "detection",
+    "confidence": "detection",
+    "ignore_index": "segmentation",
 }
 AS_REGRESSION = "pass --task regression and --tolerance, the largest error that is allowed"
 
@@ -37,7 +47,18 @@ def choose_task(name: str | None = None, tolerance: float | None = None, **optio
             f"--{option.replace('_', '-')} is for {' or '.join(users)}, but the task is "
             f"{choice.short_name}.\nLeave it out, or pass another --task."
         )
+    given = {option: admit(value) for option, value in given.items()}
     return _build(replace(choice, parameters=choice.parameters | given))
+
+
+def task_of_options(options: Mapping[str, Any]) -> str | None:
+    """Return the task's name if an option that only one task has is not None."""
+    return next((task for key, task in _TASK_OF_OPTION.items() if options[key] is not None), None)
+
+
+def label_form(name: str | None) -> str | None:
+    """Return the form of the labels that only the task of this name has, if there is one."""
+    return next((form for form, task in TASK_OF_LABELS.items() if task == name), None)
 
 
 def with_parameters(task: Task, parameters: Mapping[str, Any]) -> Task:

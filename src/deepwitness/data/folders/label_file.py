@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from deepwitness.core.errors import InputError
 from deepwitness.data.tables.columns import find_column, plain
@@ -15,6 +16,16 @@ from deepwitness.data.text_files import encoding_notes
 
 _LABEL_COLUMNS = ("label", "class", "target", "y", "labels")
 _FILE_COLUMNS = ("file", "filename", "file name", "path", "image", "image id", "id", "name")
+_FLAGS = {
+    "0": "0",
+    "1": "1",
+    "0.0": "0",
+    "1.0": "1",
+    "false": "0",
+    "true": "1",
+    "no": "0",
+    "yes": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -44,15 +55,15 @@ class FileIndex:
         from_label_file = os.path.relpath(absolute, label_file.parent.resolve())
         prefixes = (folder.name, absolute.name, absolute, from_label_file)
         for index, file in enumerate(files):
-            self._by_path[_normalised(file)].append(index)
+            self._by_path[normalised_path(file)].append(index)
             aliases = {file, file.rpartition("/")[2], *(f"{prefix}/{file}" for prefix in prefixes)}
             aliases |= {alias.rpartition(".")[0] for alias in aliases}
-            for alias in set(map(_normalised, aliases)) - {""}:
+            for alias in set(map(normalised_path, aliases)) - {""}:
                 self._by_alias[alias].append(index)
 
     def find(self, cell: str) -> list[int]:
         """Return the indices of the files that a cell could mean."""
-        name = _normalised(cell)
+        name = normalised_path(cell)
         return self._by_path.get(name) or self._by_alias.get(name, [])
 
     def count_named(self, cells: Sequence[str]) -> int:
@@ -60,40 +71,65 @@ class FileIndex:
         return sum(bool(self.find(cell)) for cell in set(cells))
 
 
-def read_label_file(
-    path: Path, label: str | None, index: FileIndex, single_file: bool, notes: list[str]
-) -> tuple[list[str], set[str]]:
-    """Return each file's label and the set of all labels in the label file, and add to `notes`.
+class LabelTable(NamedTuple):
+    """The rows of a label file, each with a file's name and a cell for each column of labels."""
 
-    Each file needs a row. Each row needs a file too, unless the data is a `single_file`.
+    path: Path
+    file_names: Sequence[str]
+    cells: list[tuple[str, ...]]
+    columns: tuple[str, ...]
+
+
+def labels_by_file(
+    table: LabelTable, index: FileIndex, single_file: bool, label_sets: bool
+) -> list[tuple[str, ...]]:
+    """Return the cells of each file.
+
+    Each file needs a row. Each row needs a file too, unless the data is a `single_file`. With
+    `label_sets`, a single column may have empty cells, and several rows for one file.
     """
-    file_names, labels = _files_and_labels(path, label, index, notes)
-    noun = index.kind.noun
-    by_file: dict[int, str] = {}
-    for cell, text in zip(file_names, labels, strict=True):
-        if not (matches := index.find(cell)):
+    path, noun = table.path, index.kind.noun
+    joins_rows = label_sets and len(table.columns) == 1
+    by_file: dict[int, tuple[str, ...]] = {}
+    for name, cells in zip(table.file_names, table.cells, strict=True):
+        if not (matches := index.find(name)):
             if single_file:
                 continue
             raise InputError(
-                f"{path} has a row for {cell!r}, which is not an {noun} in {index.folder}.\n"
+                f"{path} has a row for {name!r}, which is not an {noun} in {index.folder}.\n"
                 f"Remove the row, or add the {noun}."
             )
         file = index.files[matches[0]]
         if len(matches) > 1:
             raise InputError(
-                f"{cell} in {path} could mean {file} or {index.files[matches[1]]}.\n"
+                f"{name} in {path} could mean {file} or {index.files[matches[1]]}.\n"
                 f"Name each {noun} by its whole path within the folder."
             )
-        if not text:
+        if not all(cells) and not joins_rows:
             raise InputError(f"{path} has an empty label for {file}.\nFill it in.")
-        earlier = by_file.setdefault(matches[0], text)
-        if _normalised(earlier) != _normalised(text):
-            raise InputError(f"{path} labels {file} as both {earlier} and {text}.\nRemove one row.")
+        earlier, text = " ".join(by_file.setdefault(matches[0], cells)), " ".join(cells)
+        if normalised_path(earlier) == normalised_path(text):
+            continue
+        if not joins_rows:
+            raise InputError(
+                f"{path} labels {file} as both {earlier} and {text}.\n"
+                "Remove one row, or pass --task multilabel."
+            )
+        by_file[matches[0]] = (f"{earlier};{text}",)
     if missing := [file for number, file in enumerate(index.files) if number not in by_file]:
         raise InputError(
             f"{path} has no row for {first_and_count(missing)}.\nAdd a row, or remove the {noun}."
         )
-    return [by_file[number] for number in range(len(by_file))], set(labels) - {""}
+    return [by_file[number] for number in range(len(by_file))]
+
+
+def are_flags(cells: Sequence[str]) -> bool:
+    """Return whether a column holds only zeros and ones, or words for those."""
+    return all(cell.lower() in _FLAGS for cell in set(cells))
+
+
+def as_flags(cells: Sequence[str]) -> list[str]:
+    return [_FLAGS[cell.lower()] for cell in cells]
 
 
 def first_and_count(names: Sequence[str]) -> str:
@@ -101,15 +137,18 @@ def first_and_count(names: Sequence[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"
 
 
-def _files_and_labels(
-    path: Path, label: str | None, index: FileIndex, notes: list[str]
-) -> tuple[Sequence[str], Sequence[str]]:
-    """Return the column of file names and the column of labels."""
-    names, columns = text_columns(path, label)
+def read_label_table(
+    path: Path, chosen: Sequence[str], index: FileIndex, notes: list[str]
+) -> LabelTable:
+    """Find a label file's column of file names and its columns of labels, and add to `notes`.
+
+    Unless some are `chosen`, several columns are labels if they all hold zeros and ones.
+    """
+    names, columns = text_columns(path, chosen[0] if chosen else None)
     notes += encoding_notes(path)
     plain_names = [plain(name) for name in names]
-    if label is not None:
-        by_name = [find_column(label, names, "--label")]
+    if chosen:
+        by_name = [find_column(label, names, "--label") for label in chosen]
     else:
         by_name = [plain_names.index(name) for name in _LABEL_COLUMNS if name in plain_names]
     has_suffix = [any(map(index.kind.suffix.search, cells)) for cells in columns]
@@ -117,7 +156,7 @@ def _files_and_labels(
     evidence = {
         column: (index.count_named(cells), has_suffix[column], plain_names[column] in _FILE_COLUMNS)
         for column, cells in enumerate(columns)
-        if column not in by_name[:1]
+        if column not in by_name[: len(chosen) or 1]
     }
     file_column = max(evidence, key=evidence.__getitem__, default=None)
     others = [column for column in evidence if column != file_column and not has_suffix[column]]
@@ -127,11 +166,18 @@ def _files_and_labels(
             f"{path} has no label for {first_and_count(index.files)}.\n"
             f"Give a column of file names and a column of labels, as in {index.files[0]},3."
         )
-    if len(candidates) > 1:
+    flags = [column for column in candidates if are_flags(columns[column])]
+    labels = [columns[column] for column in candidates]
+    if len(flags) == len(candidates) > 1 and (chosen or not by_name):
+        labels = [as_flags(cells) for cells in labels]
+    elif len(candidates) > 1 and not chosen:
         notes.append(f"The label column is {names[candidates[0]]}; --label chooses another.")
-    return columns[file_column], columns[candidates[0]]
+        candidates, labels = candidates[:1], labels[:1]
+    cells = list(zip(*labels, strict=True))
+    return LabelTable(path, columns[file_column], cells, tuple(names[at] for at in candidates))
 
 
-def _normalised(name: str) -> str:
+def normalised_path(name: str) -> str:
+    """Return one spelling of a path, whichever system has written it."""
     # macOS stores accents apart from their letters, and Windows writes backslashes.
     return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")

@@ -2,18 +2,22 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.data.folders.label_file import (
     IMAGES,
     FileIndex,
     FileKind,
     first_and_count,
-    read_label_file,
+    labels_by_file,
+    read_label_table,
 )
-from deepwitness.data.labels import is_number
+from deepwitness.data.label_names import is_number
+from deepwitness.data.labels import Labels
 from deepwitness.data.tables.formats import text_columns
 
 _UNSUPPORTED = re.compile(r"\.(hei[cf]|avif|svg|jp2|jxl|dcm|exr|psd|tga|dng|cr2|nef)$", re.I)
@@ -28,44 +32,74 @@ class Listing:
     folder: Path
     files: list[str]
     """The paths are relative to the folder."""
-    labels: list[str] | None
+    labels: Sequence[str | tuple[str, ...]] | None
+    """Each file has one label, or a cell for each of the `columns`."""
     label_names: tuple[str, ...]
     """These are all labels or class folders, sorted, whether or not a file has them."""
     notes: list[str]
+    columns: tuple[str, ...] = ()
+    columns_are_guessed: bool = False
+    """This is set if a label file has several columns of zeros and ones, and none was chosen."""
 
 
-def list_files(path: Path, label_file: Path | None, label: str | None, kind: FileKind) -> Listing:
-    """List the files of one kind in a folder, or the one at `path`. `label` names a column."""
-    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some errors)
-        raise InputError(f"{path} does not exist.\nCheck the path of the data.")
-    subfolders: list[str] = []
-    notes: list[str] = []
+def list_files(
+    path: Path,
+    label_file: Path | None,
+    columns: Sequence[str],
+    kind: FileKind,
+    label_sets: bool = False,
+) -> Listing:
+    """List the files of one kind in a folder, or the one at `path`, with their labels.
+
+    `columns` name those of the label file. With `label_sets`, a file may have any number of labels.
+    """
+    listing, label = list_unlabelled(path, kind), columns[0] if columns else None
+    folder, files, notes = listing.folder, listing.files, listing.notes
     single_file = not path.is_dir()
-    folder = path.parent if single_file else path
-    if single_file:
-        files = [path.name]
-    else:
-        files, subfolders, notes = _walk(folder, kind)
+    if not single_file:
         label_file = label_file or _find_label_file(folder, files, label, notes, kind)
     if label_file is not None:
         index = FileIndex(folder, files, label_file, kind)
-        labels, names = read_label_file(label_file, label, index, single_file, notes)
+        table = read_label_table(label_file, columns, index, notes)
+        labels = labels_by_file(table, index, single_file, label_sets)
+        if len(table.columns) > 1:
+            guessed = not columns and not label_sets
+            listing = replace(listing, columns=table.columns, columns_are_guessed=guessed)
+            return replace(listing, labels=labels, label_names=())
+        names = {cells[0] for cells in [*table.cells, *labels]} - {""}
         if all(map(is_number, names)):
             names = set()  # Unlike the names of folders, these are plain numbers.
-    elif label is not None:
+        single = [cells[0] for cells in labels]
+        return replace(listing, labels=single, label_names=tuple(sorted(names)))
+    if label is not None:
         raise InputError(
             f"--label {label} names a column, but {path} has no label file.\n"
             "Pass one with --labels, or leave --label out."
         )
-    elif any("/" in file for file in files):
-        labels = _labels_from_subfolders(folder, files, kind)
-        names = {name.strip() for name in subfolders}
-    else:
-        labels, names = None, set()
-    return Listing(folder, files, labels, tuple(sorted(names)), notes)
+    if any("/" in file for file in files):
+        return replace(listing, labels=_labels_from_subfolders(folder, files, kind))
+    return replace(listing, label_names=())
 
 
-def _walk(root: Path, kind: FileKind) -> tuple[list[str], list[str], list[str]]:
+def list_unlabelled(path: Path, kind: FileKind) -> Listing:
+    """List the files of one kind in a folder, or the one at `path`, and name the subfolders."""
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises for some errors)
+        raise InputError(f"{path} does not exist.\nCheck the path of the data.")
+    if not path.is_dir():
+        return Listing(path.parent, [path.name], None, (), [])
+    files, subfolders, notes = walk(path, kind)
+    return Listing(path, files, None, tuple(sorted({name.strip() for name in subfolders})), notes)
+
+
+def listed_labels(listing: Listing, origin: str, labels: Array | None) -> Labels | None:
+    """Return the `labels` of some or all of the listed files, if those have any."""
+    if labels is None:
+        return None
+    read = Labels.of(labels, len(labels), origin, listing.label_names)
+    return replace(read, columns=listing.columns, columns_are_guessed=listing.columns_are_guessed)
+
+
+def walk(root: Path, kind: FileKind) -> tuple[list[str], list[str], list[str]]:
     """Return the files at any depth, the root's subfolders, and notes on what is left out."""
     files, unsupported, repeated, subfolders = [], [], [], []
     queue, seen = [root], {root.resolve(), *root.resolve().parents}

@@ -11,6 +11,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.images import ImageLayout, image_layout
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.pictures.pixels import Target, to_pixels
+from deepwitness.data.pictures.placement import placements_of
 from deepwitness.data.rows import ComputedRows, Rows
 
 
@@ -34,8 +35,15 @@ def resized_array(data: Dataset, target: Target, size: tuple[int, int]) -> Datas
     channels = target.channels or (3 if target.resize else layout.channels)
     # An array has the model's order of colours already.
     rows = _resized_rows(data.raw, layout, replace(target, channels=channels, bgr=False))
-    how = "by the model's image processor" if target.resize else f"with --resize {target.method}"
-    note = f"The pictures are resized from {shape_text(before)} to {shape_text(size)}, {how}."
+    how = f"with --resize {target.resize_method}"
+    if target.resize:
+        how = "by the model's image processor"
+    note = (
+        f"The pictures are resized from {shape_text(before)} to {shape_text(rows.shape[1:3])}, "
+        f"{how}."
+    )
+    if target.spatial or not target.resize:
+        data = data.placed(placements_of([before] * len(data), target))
     read_train = data.train
     train = None if read_train is None else lambda: resized_array(read_train(), target, size)
     return replace(data, raw=rows, notes=[*data.notes, note], train=train)

@@ -13,8 +13,7 @@ from deepwitness.core import limits
 from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError
 from deepwitness.data.first_rows import spread_note, spread_rows
-from deepwitness.data.folders.label_file import IMAGES
-from deepwitness.data.folders.listing import list_files
+from deepwitness.data.folders.listing import Listing
 from deepwitness.data.pictures.bit_depth import is_deep_colour
 from deepwitness.data.pictures.pixels import (
     FORMATS,
@@ -24,7 +23,9 @@ from deepwitness.data.pictures.pixels import (
     explaining_errors,
     orientation,
     to_pixels,
+    upright_size,
 )
+from deepwitness.data.pictures.placement import Placement, placements_of
 from deepwitness.data.rows import ComputedRows, Rows
 
 _SIGNATURE = re.compile(
@@ -48,6 +49,8 @@ class Images:
     notes: list[str]
     source_rows: Array | None = None
     """These are the inputs' indices among all images of the folder, if they are not the first."""
+    placements: list[Placement] | None = None
+    """These say where each image lies, if it may be padded or have boxes or a mask."""
 
 
 def is_image(path: Path) -> bool:
@@ -64,42 +67,48 @@ def is_image(path: Path) -> bool:
     return bool(_SIGNATURE.match(start)) and not is_table
 
 
-def read_images(
-    path: Path, target: Target, *, labels: Path | None, label: str | None, first: int | None
-) -> Images:
-    """Read a folder of images or one image, at the size and with the channels of `target`.
-
-    `labels` is a label file, and `label` its column.
-    """
-    listing = list_files(path, labels, label, IMAGES)
+def open_images(listing: Listing, target: Target, first: int | None) -> Images:
+    """Check the listed images, and return them at the size and with the channels of `target`."""
     file_labels = None if listing.labels is None else np.array(listing.labels, dtype=str)
     spread = None if file_labels is None else spread_rows(file_labels, first)
     chosen = np.arange(len(listing.files))[:first] if spread is None else spread
     files = [listing.files[row] for row in chosen]
     checker = ImageChecker(target)
     paths = [listing.folder / file for file in files]
+    sizes, orientations = [], []
     for file in paths:
-        with _opened(file) as image:
+        with opened(file) as image:
             deep_colour = is_deep_colour(image)  # Decoding loses this.
             if _hides_rotation(file, image):
                 image.load()
             checker.add(str(file), image, deep_colour)
+            sizes.append(upright_size(image))
+            orientations.append(orientation(image))
         if image.format == "PNG":  # Decoding skips the checksums.
-            with _opened(file) as image:
+            with opened(file) as image:
                 image.verify()
     checker.check_depth()
     notes = [*listing.notes, *checker.notes]
     if spread is not None:
         notes.append(spread_note(spread))
-    rows = _decoded_rows(paths, replace(target, channels=checker.channels))
+    placements = None
+    if target.spatial or (target.method == "pad" and not target.resize):
+        found = zip(placements_of(sizes, target), paths, orientations, strict=True)
+        placements = [replace(each, name=str(path), orientation=turn) for each, path, turn in found]
+    canvas = placements[0].input_size if placements else None
+    rows = _decoded_rows(paths, replace(target, channels=checker.channels), canvas)
     file_labels = None if file_labels is None else file_labels[chosen]
-    return Images(rows, files, file_labels, listing.label_names, notes, spread)
+    return Images(rows, files, file_labels, listing.label_names, notes, spread, placements)
 
 
-def _decoded_rows(paths: list[Path], target: Target) -> Rows:
+def _decoded_rows(paths: list[Path], target: Target, canvas: tuple[int, int] | None) -> Rows:
+    """Return the images as rows. A `canvas` is a size to which they are padded with black."""
+
     def decode(path: Path) -> Array:
-        with _opened(path) as image:
-            return to_pixels(str(path), image, target)
+        with opened(path) as image:
+            pixels = to_pixels(str(path), image, target)
+        height, width = canvas or pixels.shape[:2]
+        return np.pad(pixels, [(0, height - len(pixels)), (0, width - pixels.shape[1]), (0, 0)])
 
     def read(rows: slice) -> Array:
         batch = np.empty((len(paths[rows]), *example.shape), example.dtype)
@@ -117,7 +126,8 @@ def _decoded_rows(paths: list[Path], target: Target) -> Rows:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
+    """Open an image file without decoding it, and explain whatever goes wrong with it."""
     with explaining_errors(path):
         if not path.is_file():  # Opening a pipe would hang.
             raise InputError(

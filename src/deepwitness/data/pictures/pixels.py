@@ -12,7 +12,12 @@ from PIL import Image, UnidentifiedImageError
 from deepwitness.core.arrays import Array, Shape, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.data.pictures import bit_depth
-from deepwitness.data.pictures.resize_methods import DEFAULT_METHOD, METHODS, resized
+from deepwitness.data.pictures.resize_methods import (
+    DEFAULT_METHOD,
+    LETTERBOX_GREY,
+    METHODS,
+    resized,
+)
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 """Only these are read. Pillow's other decoders are little used, and one runs Ghostscript."""
@@ -20,7 +25,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _GREY = {"1", "L", "LA"}
 _COLOUR = {"P", "PA", "RGB", "RGBA", "RGBX", "CMYK", "YCbCr"}
 _ORIENTATION_TAG = 274
-_UPRIGHT = {
+UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -43,12 +48,21 @@ class Target:
     """There are 1, 3 or 4 channels. None means 1 if all images are grey, and otherwise 3."""
     resize: Callable[[Image.Image], Array] | None = None
     """The model's own resizing, from RGB to uint8 (height, width, 3), overrides `size`."""
-    method: str = DEFAULT_METHOD
-    """This says how a picture of another aspect ratio is brought to `size`."""
+    method: str | None = None
+    """This is the user's choice of how a picture of another aspect ratio is brought to `size`."""
+    spatial: bool = False
+    """This is set for a model of boxes or masks, which by default gets the whole picture."""
+    letterboxed: bool = False
+    """This is set for a model that was trained on pictures that are padded with grey."""
     keeps_depth: bool = False
     """16-bit values stay as they are if this is set, since --range reaches beyond 255."""
     bgr: bool = False
     """Colour pictures have blue first and red third if this is set."""
+
+    @property
+    def resize_method(self) -> str:
+        whole_picture = "pad" if self.letterboxed else "stretch"
+        return self.method or (whole_picture if self.spatial else DEFAULT_METHOD)
 
 
 class ImageChecker:
@@ -75,7 +89,7 @@ class ImageChecker:
                 f"{name} has {kind} pixels, whose scale is not known.\n"
                 "Save it with 8 or 16 bits, or give the values as an .npy file."
             )
-        size = image.size if orientation(image) in SIDEWAYS else image.size[::-1]
+        size = upright_size(image)
         self._first = self._first or (name, size)
         other, other_size = self._first
         if size != other_size and not (self._target.size or self._target.resize):
@@ -138,8 +152,11 @@ class ImageChecker:
             changes["resized"] = (
                 f"The size of {{}} is changed to {shape_text(target.size)} (bilinear)."
             )
+            how = METHODS[target.resize_method]
+            if target.letterboxed and target.resize_method == "pad":
+                how = "padded with grey, as in the training of such models"
             changes["reshaped"] = (
-                f"The aspect ratio of {{}} differs from that, so each is {METHODS[target.method]}; "
+                f"The aspect ratio of {{}} differs from that, so each is {how}; "
                 "--resize chooses stretch, crop or pad."
             )
         total = counts["all"]
@@ -156,7 +173,7 @@ def to_pixels(name: str, image: Image.Image, target: Target) -> Array:
     The values are uint8, or uint16 if the image has 16 bits and the target keeps them.
     """
     image.load()
-    turn = _UPRIGHT.get(orientation(image))
+    turn = UPRIGHT.get(orientation(image))
     mode = _MODES[target.channels or 3]
     deep = bit_depth.is_deep_grey(image)
     if deep and target.keeps_depth:
@@ -166,21 +183,28 @@ def to_pixels(name: str, image: Image.Image, target: Target) -> Array:
     if turn is not None:
         image = image.transpose(turn)
     if deep and target.keeps_depth:
-        grey = np.asarray(resized(image, target.size, target.method) if target.size else image)
-        return grey.round().astype(np.uint16)[..., None].repeat(len(mode), axis=2)
+        if target.size:
+            image = resized(image, target.size, target.resize_method)
+        return np.asarray(image).round().astype(np.uint16)[..., None].repeat(len(mode), axis=2)
     if target.resize:
-        image = image.convert("RGB")
-        try:
-            image = Image.fromarray(target.resize(image))
-        except Exception as error:
-            raise InputError(
-                f"the model's own resizing fails on {name} ({first_line(error)}).\nRemove it."
-            ) from error
+        image = Image.fromarray(own_resizing(name, image.convert("RGB"), target))
     image = image.convert(mode)
     if target.size and not target.resize:
-        image = resized(image, target.size, target.method)
+        fill = LETTERBOX_GREY if target.letterboxed else None
+        image = resized(image, target.size, target.resize_method, fill)
     pixels = np.asarray(image).reshape(image.height, image.width, len(mode))
     return swap_red_and_blue(pixels) if target.bgr else pixels
+
+
+def own_resizing(name: str, image: Image.Image, target: Target) -> Array:
+    """Return an RGB image as the model's own resizing gives it."""
+    assert target.resize is not None
+    try:
+        return target.resize(image)
+    except Exception as error:
+        raise InputError(
+            f"the model's own resizing fails on {name} ({first_line(error)}).\nRemove it."
+        ) from error
 
 
 def swap_red_and_blue(pixels: Array) -> Array:
@@ -218,6 +242,11 @@ def orientation(image: Image.Image) -> int:
     # This calls the base class's method, since PNG's own decodes the whole image.
     code: int = Image.Image.getexif(image).get(_ORIENTATION_TAG, 1)
     return code
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """Return the image's height and width once its EXIF orientation is applied."""
+    return image.size if orientation(image) in SIDEWAYS else (image.height, image.width)
 
 
 def _is_grey(image: Image.Image) -> bool:

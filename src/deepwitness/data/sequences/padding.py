@@ -16,7 +16,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.folders.label_file import IMAGES, FileKind
-from deepwitness.data.folders.listing import Listing, list_files
+from deepwitness.data.folders.listing import Listing, list_files, listed_labels
 from deepwitness.data.labels import Labels
 from deepwitness.data.read_options import Reading
 from deepwitness.data.rows import ComputedRows
@@ -52,11 +52,10 @@ def list_sequence_files(
     if not has_inputs or any(map(IMAGES.suffix.search, names)):
         return None
     label_file = options.labels if is_table(options.labels) else None
-    listing = list_files(source, label_file, options.label_column, kind)
+    listing = list_files(source, label_file, options.label, kind, options.label_sets)
     if listing.labels is None:
         return listing, None
-    labels = np.array(listing.labels)
-    return listing, Labels.of(labels, len(listing.files), str(source), listing.label_names)
+    return listing, listed_labels(listing, str(source), np.array(listing.labels))
 
 
 def padded_dataset(data: Sequences, train: Sequences | None, options: Reading) -> Dataset:

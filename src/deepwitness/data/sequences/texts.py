@@ -94,14 +94,14 @@ def _from_table(source: Any, options: Reading) -> Sequences | None:
     name = str(source) if isinstance(source, Path) else "the DataFrame"
     label_name = options.label_column if options.labels is None else None
     names, columns = text_columns(source, label_name, verbatim=True)
-    label = None if label_name is None else find_column(label_name, names, "--label")
-    left_out = {label, *(find_column(entry, names, "--ignore") for entry in options.ignore)}
+    labelled = [find_column(entry, names, "--label") for entry in options.label if label_name]
+    left_out = {*labelled, *(find_column(entry, names, "--ignore") for entry in options.ignore)}
     candidates = [index for index in range(len(names)) if index not in left_out]
     candidates.sort(key=lambda index: -fmean(map(len, columns[index] or [""])))
     notes = []
-    if len(candidates) == 2 and label is None and options.labels is None:
-        label = candidates.pop()
-        notes.append(f"The labels are in column {names[label]}; --ignore leaves it out.")
+    if len(candidates) == 2 and not labelled and options.labels is None:
+        labelled = [candidates.pop()]
+        notes.append(f"The labels are in column {names[labelled[0]]}; --ignore leaves it out.")
     if len(candidates) != 1:
         if options.text is None:
             return None
@@ -112,7 +112,10 @@ def _from_table(source: Any, options: Reading) -> Sequences | None:
     texts = columns[candidates[0]]
     if options.text is None and fmean(text.count(" ") for text in texts) < 1:
         return None
-    labels = None if label is None else Labels.of(np.array(columns[label]), len(texts), name)
+    if not labelled:
+        return _encoded(name, texts, None, notes)
+    labels = Labels.of(np.array([columns[index] for index in labelled]).T, len(texts), name)
+    labels = replace(labels, columns=tuple(names[index] for index in labelled))
     return _encoded(name, texts, labels, notes)
 
 

@@ -41,6 +41,8 @@ class Table:
     notes: list[str]
     training: "Table | None" = None
     """For an estimator, this is the training table with the same features."""
+    label_columns: tuple[str, ...] = ()
+    """These name the columns of the labels, if the table has a header."""
 
 
 def read_table(
@@ -82,7 +84,8 @@ def read_table(
         table = _estimator_table(tables, features, roles, categories, label_names, notes)
     else:
         table = _encoded_table(tables, reference, roles, categories, label_names, notes)
-    return replace(table, notes=list(dict.fromkeys(table.notes)))
+    label_columns = tuple(reference.names[index] for index in roles.labels if reference.has_names)
+    return replace(table, notes=list(dict.fromkeys(table.notes)), label_columns=label_columns)
 
 
 def read_one_column(source: object, name: str, other_names: Sequence[str]) -> Table:

@@ -1,0 +1,1 @@
+"""Reading the boxes and masks of pictures, and matching their classes to a model's outputs."""
