@@ -8,6 +8,7 @@ import numpy as np
 from deepwitness.commands.parts.conclusion import conclude
 from deepwitness.commands.parts.proof_jobs import proof_job
 from deepwitness.core.errors import InputError
+from deepwitness.core.pixel_task import PixelTask
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.radius import Radius
 from deepwitness.core.region import Ball
@@ -44,6 +45,8 @@ def radius(options: RadiusOptions) -> RadiusResult:
     if names:
         notes.append(f"Only these features change: {', '.join(names)}.")
     free = len(features) if features else int((ball.box(np.array([0])).width > 0).sum())
+    if options.method == "lipschitz" and isinstance(setup.model.task, PixelTask):
+        raise InputError("--method lipschitz does not support segmentation.\nLeave --method out.")
     if options.method == "lipschitz" and free > MOST_FEATURES:
         raise InputError(
             f"--method lipschitz works with up to {MOST_FEATURES} features, and here {free:,} can "

@@ -4,7 +4,17 @@ A *link* is the function that ends a model. A saturated sigmoid passes no gradie
 followed the probabilities would stall on exactly the inputs of which the model is surest.
 """
 
-from deepwitness.core.task import Task
+from typing import Protocol, runtime_checkable
+
+from deepwitness.core.task import LinearTask, Task
+
+
+@runtime_checkable
+class UnlinkingTask(LinearTask, Protocol):
+    """A task that has a `task_link`, and whose proofs can also do without the logits."""
+
+    def on_outputs(self) -> LinearTask:
+        """Return a task whose violations are functions of the probabilities themselves."""
 
 
 def task_link(task: Task) -> str | None:

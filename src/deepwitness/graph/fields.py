@@ -198,9 +198,14 @@ class Field:
         return (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
 
 
-def receptive_field(graph: Graph, target: int, turn: Turn | None = None) -> Field | None:
-    """Return the field of a node, or None unless only local operators lead to its map."""
-    patches = {target: Patch(np.ones(2, int), np.zeros(2, int), np.ones(2, int))}
+def receptive_field(
+    graph: Graph, target: int, turn: Turn | None = None, size: tuple[int, int] = (1, 1)
+) -> Field | None:
+    """Return the field of a node, or None unless only local operators lead to its map.
+
+    With a `size`, each position stands for the rectangle of positions that starts there.
+    """
+    patches = {target: Patch(np.ones(2, int), np.zeros(2, int), np.array(size))}
     for index in reversed(graph.ancestors([target])):
         node = graph.nodes[index]
         if len(node.shape) != 3:

@@ -7,21 +7,33 @@ range of one neuron's value.
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from deepwitness.bounds import intervals
+from deepwitness.core.answers import object_array
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.goals import Goals
 from deepwitness.core.patches import stored_frames
 from deepwitness.core.region import Ball
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Proof
 from deepwitness.verification.attempt import METHOD as BRANCH_AND_BOUND
 from deepwitness.verification.goals import ReachabilityProver
+from deepwitness.verification.pixels.attempt import PixelAttempt
+from deepwitness.verification.pixels.progress import (
+    FINDING,
+    GIVEN_UP,
+    PROVED,
+    PixelProgress,
+    pixel_counts,
+)
+from deepwitness.verification.pixels.prover import MOST_TRIES, PixelProver
 from deepwitness.verification.radius_brackets import ATTEMPTS, Surroundings
 from deepwitness.verification.robustness import NORMS
 from deepwitness.verification.seed_graphs import SeedGraphs
@@ -32,12 +44,13 @@ def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
     model = criteria_set.model
     only_seeds = all(proof.criterion is None for proof in suite.proofs)
     if not isinstance(model, GraphModel) and not (only_seeds and suite.context_names):
-        if suite.proofs:
+        if suite.proofs or FINDING in suite.findings:
             yield "the model does not fit the graph, so its proofs cannot be made again"
         return
     if isinstance(model, GraphModel) and model.low_precision and suite.proofs:
         yield f"the model computes in {model.low_precision}, for which no proof holds"
         return
+    yield from _check_pixels(suite, model)
     # Proofs about the same criterion and seeds are made again together, on their joint budget.
     alike: dict[object, list[Proof]] = defaultdict(list)
     for proof in suite.proofs:
@@ -78,6 +91,35 @@ def _check_robustness(
             methods = dict.fromkeys([proof.method, BRANCH_AND_BOUND])
             if not any(around.proves(index, radius, m, Budget.to_repeat(work)) for m in methods):
                 yield f"{proof.method} do not prove that case {seed} is robust"
+
+
+def _check_pixels(suite: Suite, model: LoadedModel) -> Iterator[str]:
+    """Prove again the single pixels of a segmenter that the suite says keep their classes."""
+    records = suite.findings.get(FINDING, {})
+    seeds = {str(suite.row(seed)): seed for seed in suite.seeds}
+    for row, record in records.items():
+        seed = seeds.get(row)
+        if seed is None or seed.region is None:
+            yield f"pixels of row {row} are said to be proved, but it is no seed with a region"
+            continue
+        batch = suite.batch([seed.id])
+        region = Ball.from_description(suite.regions[seed.region], batch.inputs)
+        graphs = SeedGraphs(model, batch.context)
+        around = Surroundings(graphs, region, object_array([seed.expected]))
+        graph = graphs.get(0)
+        prover = graph and not graph.low_precision and around.pixel_prover(0, region.radius)
+        claimed = pixel_counts({row: record}, []).proved
+        if missed := claimed - (_proved_again(prover, record) if prover else 0):
+            yield f"{missed:,} of the pixels of case {seed.id} that are said to be proved are not"
+
+
+def _proved_again(prover: PixelProver, record: dict[str, Any]) -> int:
+    """Work on only the pixels that a record holds, and return how many of them are proved."""
+    is_claimed = PixelProgress.of(prover.claims, record).states == PROVED
+    prover.progress.states[~is_claimed] = GIVEN_UP
+    for candidates in PixelAttempt(prover, MOST_TRIES).run(Budget.to_repeat(record["work"])):
+        candidates.confirmed[:] = True
+    return prover.progress.count(PROVED)
 
 
 def _unreachable(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:

@@ -216,10 +216,13 @@ class MultiLabel:
         rounding = torch.as_tensor(self._rounding, device=lower.device)
         return torch.where(truth, limits - lower, upper - limits) + rounding
 
+    def on_outputs(self) -> "MultiLabel":
+        return _OnProbabilities(self.thresholds, self.outputs)
+
     @property
     def _rounding(self) -> Array:
-        """Return the lead that covers a sigmoid's rounding, in the model or in its user's code."""
-        return probabilities.sigmoid_rounding(self.thresholds)
+        """Return the lead that covers the rounding of the model's sigmoid, if it has one."""
+        return probabilities.sigmoid_rounding(self.thresholds) * (self.outputs == PROBABILITIES)
 
     def _given(self, answers: Array) -> Array:
         return np.asarray(answers >= np.array(self.thresholds))
@@ -257,6 +260,15 @@ class MultiLabel:
                 f"there are {len(model.class_names)} class names, but {model.name} has {count} "
                 "labels.\nList them all with --classes, in the order of the model's outputs."
             )
+
+
+class _OnProbabilities(MultiLabel):
+    """States the violations for a graph that ends in probabilities, and so shows no logits."""
+
+    def violation_bounds(self, lower: Tensor, upper: Tensor, expected: Array) -> Tensor:
+        limits = torch.tensor(self.thresholds, dtype=torch.float64, device=lower.device)
+        truth = torch.as_tensor(self._given(expected), device=lower.device)
+        return torch.where(truth, limits - lower, upper - limits) + probabilities.SIGMOID_ERROR
 
 
 def _logit_sizes(scores: Array) -> Array:

@@ -84,8 +84,8 @@ def logit(probabilities: Array | tuple[float, ...]) -> Array:
 
 def sigmoid_rounding(thresholds: tuple[float, ...]) -> Array:
     """Return how far a logit must be from each threshold's, for any runtime's sigmoid to agree."""
-    values = np.array(thresholds)
-    return np.asarray(SIGMOID_ERROR / (values * (1 - values)))
+    nearer_end = np.minimum(thresholds, 1 - np.array(thresholds))
+    return np.asarray(logit(nearer_end) - logit(np.maximum(nearer_end - SIGMOID_ERROR, 1e-45)))
 
 
 def _in_unit_range(values: Array) -> bool:

@@ -21,6 +21,7 @@ from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.class_names import class_name
 from deepwitness.core.errors import InputError
 from deepwitness.core.masks import IGNORED, MOST_CLASSES, Mask
+from deepwitness.core.pixel_claims import PixelClaims
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.task_fitting import Fit, LabelSource, ModelFacts
 from deepwitness.core.tolerances import MARGIN, lower_median, rounding_error
@@ -87,6 +88,10 @@ class Segmentation:
     def undoes_link(self) -> str | None:
         maps = self.fitted_maps
         return "sigmoid" if maps and maps.channels == 1 and maps.kind == PROBABILITIES else None
+
+    @property
+    def has_logits(self) -> bool:
+        return self.maps.kind != MASK
 
     def fit(self, model: ModelFacts, labels: LabelSource | None) -> Fit:
         return fit_masks(self.options, model, labels)
@@ -226,16 +231,16 @@ class Segmentation:
 
     def pixel_logits(self, scores: Tensor) -> Tensor:
         maps = self.maps
-        if maps.kind == MASK:
-            raise InputError(
-                "this attack needs each pixel's scores, and the model gives only a mask.\n"
-                "Make it return its logits, or leave --attack out."
-            )
+        assert self.has_logits
         return maps.as_logits(maps.upsampled(maps.class_maps(scores)))
 
     def pixel_labels(self, expected: Array, device: torch.device) -> Tensor:
         labels = np.stack([label_of(reference).classes for reference in expected])
         return torch.as_tensor(labels.astype(np.int64), device=device)
+
+    def pixel_claims(self, expected: Any, link: str | None) -> PixelClaims:
+        assert self.has_logits
+        return self._right_pixels(expected).claims(self.maps, link)
 
     def answer_text(self, answer: Answer, expected: Answer, class_names: Sequence[str]) -> str:
         return answer.text(class_names) if isinstance(answer, Mask) else "NaN or infinite"

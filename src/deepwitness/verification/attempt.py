@@ -10,6 +10,7 @@ An attempt does not decide what is a counterexample. It yields candidates to its
 """
 
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -27,6 +28,7 @@ METHOD = "branch and bound"
 ROUNDING = "rounding"
 LOW_PRECISION = "precision"
 NO_GRAPH = "context"
+SEPARATELY = "pixels"
 REASONS = {
     BUDGET: "the budget was spent",
     "max-steps": "the step limit was reached",
@@ -36,6 +38,7 @@ REASONS = {
     LOW_PRECISION: "the model computes in a type that is coarser than float32",
     NO_GRAPH: "the model does not fit the graph with that seed's other inputs",
     ROUNDING: "all that is left lies within rounding of a failure, or between the data's values",
+    SEPARATELY: "too many pixels can change one by one, but no input was found that loses them all",
 }
 """Says in words why a verdict is unknown."""
 
@@ -62,29 +65,22 @@ STRIDES = (0.25, 0.05, 0.01)
 """The lengths of an attack's first step, as shares of the region."""
 
 
-class Attempt:
-    """The state of the work on one problem. Its masks, on the host, have an entry per clause."""
+class StepwiseAttempt(ABC):
+    """The state of the work on some clauses. Its masks, on the host, have an entry for each."""
 
     method = METHOD
 
-    def __init__(self, problem: Problem, attack: bool = True) -> None:
-        self.problem, self._attack_first = problem, attack
-        count = len(problem.clauses)
-        self.open = torch.ones(count, dtype=torch.bool)
+    def __init__(self, clauses: int) -> None:
+        self.open = torch.ones(clauses, dtype=torch.bool)
         """The clauses that are still undecided. A caller may close those that no longer matter."""
-        self.proved, self.falsified = torch.zeros(2, count, dtype=torch.bool)
-        self.focus = self.open.clone()
-        """While any of these clauses is open, the others wait."""
-        self.root_bounds = torch.full((count,), torch.inf, dtype=torch.float64)
+        self.proved, self.falsified = torch.zeros(2, clauses, dtype=torch.bool)
+        self.root_bounds = torch.full((clauses,), torch.inf, dtype=torch.float64)
         """Each clause's bound before any branching."""
         self.reason = BUDGET
         """Why some clause is neither proved nor falsified."""
         self.work = 0.0
         self.rounds = 0
         """The number of batches of sub-domains that have been bounded."""
-        self.nbytes = 0
-        """The approximate memory of the flat network and the waiting sub-domains."""
-        self._attack_work, self._rng = 0.0, np.random.default_rng(0)
         self._budget = Budget()
         # The proxy avoids a reference cycle, which would keep a dropped attempt in memory.
         self._steps = type(self)._run(weakref.proxy(self))
@@ -110,8 +106,24 @@ class Attempt:
         """Whether some clause is open, and none has been falsified."""
         return bool(self.open.any() and not self.falsified.any())
 
+    @abstractmethod
     def _run(self) -> Iterator[Candidates | None]:
         """Yield candidates as they are found, and None at the end of each step."""
+
+
+class Attempt(StepwiseAttempt):
+    """Decides the clauses of one problem."""
+
+    def __init__(self, problem: Problem, attack: bool = True) -> None:
+        self.problem, self._attack_first = problem, attack
+        super().__init__(len(problem.clauses))
+        self.focus = self.open.clone()
+        """While any of these clauses is open, the others wait."""
+        self.nbytes = 0
+        """The approximate memory of the flat network and the waiting sub-domains."""
+        self._attack_work, self._rng = 0.0, np.random.default_rng(0)
+
+    def _run(self) -> Iterator[Candidates | None]:
         problem = self.problem
         if int((problem.box.width > 0).sum()) > MOST_SPLIT_INPUTS:
             box, count = problem.reals or problem.box, int(problem.clauses.max()) + 1

@@ -7,6 +7,7 @@ the proof of one seed, and *work* is an estimate of the multiply-adds spent.
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from deepwitness.bounds.affine_walk import BUDGET
 from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
+from deepwitness.core.patches import PatchBox
+from deepwitness.core.pixel_task import PixelTask
 from deepwitness.core.region import Ball
 from deepwitness.verification.attempt import (
     FIRST_WORK,
@@ -24,9 +27,14 @@ from deepwitness.verification.attempt import (
     MOST_SPLIT_INPUTS,
     NO_GRAPH,
     Attempt,
+    StepwiseAttempt,
 )
 from deepwitness.verification.candidates import SeedCandidates
-from deepwitness.verification.patch_attempt import robustness_attempt
+from deepwitness.verification.patch_attempt import PatchAttempt
+from deepwitness.verification.pixels.attempt import PixelAttempt
+from deepwitness.verification.pixels.progress import PixelProgress
+from deepwitness.verification.pixels.prover import PixelProver
+from deepwitness.verification.robustness import robustness
 from deepwitness.verification.seed_graphs import SeedGraphs
 
 MOST_PAUSED_ATTEMPTS = 4
@@ -54,6 +62,10 @@ class Certifier:
         self.reasons: dict[int, str] = {}
         """Says why each seed that was given up has no proof."""
         self.rounds = 0
+        self.stored_pixels: Callable[[int], dict[str, Any] | None] = lambda _: None
+        """Returns the record of a segmenter's pixels that an earlier run has proved for a seed."""
+        self._pixels: dict[int, PixelProgress] = {}
+        self._has_pixels = isinstance(graphs.model.task, PixelTask)
 
     def search(self) -> Iterator[SeedCandidates | None]:
         """Yield possible failures of one seed at a time, and None at the end of each step.
@@ -72,7 +84,7 @@ class Certifier:
             if has_many_inputs and self.open[seed]:
                 yield from self._advance(seed, self._attempt(seed))
                 yield None
-        hardness, paused = np.zeros(len(self.open)), dict[int, Attempt]()
+        hardness, paused = np.zeros(len(self.open)), dict[int, StepwiseAttempt]()
         while self.open.any():
             # The first round only bounds each seed, which also ranks the seeds by difficulty.
             work = FIRST_WORK * GROWTH ** (self.rounds - 1) if self.rounds else 0
@@ -90,6 +102,27 @@ class Certifier:
                     paused[seed] = attempt
             self.rounds += 1
 
+    def pixel_prover(self, seed: int) -> PixelProver | None:
+        """Return a prover that goes on with the seed's pixels, or None if it has none to prove."""
+        model = self._graphs.get(seed)
+        if not self._has_pixels or model is None or model.low_precision:
+            return None
+        box, centre = self._region.box(np.array([seed])), self._region.centres[[seed]]
+        prover = PixelProver(model, box, centre, self._expected[seed])
+        if seed not in self._pixels:
+            self._pixels[seed] = PixelProgress.of(prover.claims, self.stored_pixels(seed))
+        prover.progress = self._pixels[seed]
+        return prover
+
+    def has_open_pixels(self, seed: int, tries: int) -> bool:
+        """Return whether some undecided pixel of the seed has had fewer tries than this."""
+        return seed not in self._pixels or self._pixels[seed].count(*range(tries)) > 0
+
+    def pixel_record(self, seed: int) -> dict[str, Any] | None:
+        """Return what a suite stores of the seed's pixels, if any work was done on them."""
+        prover = self.pixel_prover(seed) if seed in self._pixels else None
+        return None if prover is None else prover.progress.record(prover.claims)
+
     def _try_intervals(self, seeds: Array) -> None:
         """Bound seeds that share a graph, or give them up if that allows no proofs."""
         model = self._graphs.get(seeds[0])
@@ -99,24 +132,29 @@ class Certifier:
             return
         self._budget.spend(intervals.COST * model.cost().of(len(seeds)))
         proved = prove_by_intervals(model, self._region.box(seeds), self._expected[seeds])
-        self._settle(seeds[proved], intervals.METHOD, 0)
+        self.settle(seeds[proved], intervals.METHOD, 0)
 
-    def _attempt(self, seed: int) -> Attempt:
-        box = self._region.box(np.array([seed]))
-        return robustness_attempt(self._graphs[seed], box, self._expected[seed], self.rounds > 0)
+    def _attempt(self, seed: int) -> StepwiseAttempt:
+        model, box = self._graphs[seed], self._region.box(np.array([seed]))
+        if isinstance(box, PatchBox):
+            return PatchAttempt(model, box, self._expected[seed])
+        if prover := self.pixel_prover(seed):
+            return PixelAttempt(prover)
+        return Attempt(robustness(model, box, self._expected[seed]), attack=self.rounds > 0)
 
-    def _advance(self, seed: int, attempt: Attempt) -> Iterator[SeedCandidates]:
+    def _advance(self, seed: int, attempt: StepwiseAttempt) -> Iterator[SeedCandidates]:
         """Take one step of the seed's attempt, and close the seed if that ends it."""
         for candidates in attempt.advance(self._budget):
             yield SeedCandidates.around(seed, candidates.points)
             candidates.confirmed[:] = not self.open[seed]
         if attempt.proved.all():
-            self._settle(np.array([seed]), METHOD, attempt.work)
+            self.settle(np.array([seed]), METHOD, attempt.work)
         elif not attempt.goes_on:
             self.open[seed] = False
             self.reasons[seed] = BUDGET if attempt.falsified.any() else attempt.reason
 
-    def _settle(self, seeds: Array, method: str, work: float) -> None:
+    def settle(self, seeds: Array, method: str, work: float) -> None:
+        """Record that these seeds are proved."""
         if len(seeds):
             self.open[seeds], self.proved[seeds] = False, True
             self._record(seeds, method, work)

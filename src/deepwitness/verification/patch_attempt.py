@@ -15,24 +15,20 @@ from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.patches import PatchBox
+from deepwitness.core.pixel_task import PixelTask
 from deepwitness.models.views.graph_model import GraphModel
-from deepwitness.verification.attempt import Attempt
+from deepwitness.verification.attempt import Attempt, StepwiseAttempt
 from deepwitness.verification.candidates import Candidates
+from deepwitness.verification.pixels.attempt import PixelAttempt
+from deepwitness.verification.pixels.prover import PixelProver
 from deepwitness.verification.robustness import robustness
 
 
-def robustness_attempt(model: GraphModel, box: Box, expected: Array, attack: bool) -> Attempt:
-    """Return an attempt to prove that all of one seed's box gives the `expected` answer."""
-    if isinstance(box, PatchBox):
-        return PatchAttempt(model, box, expected)
-    return Attempt(robustness(model, box, expected), attack)
-
-
-class PatchAttempt(Attempt):
-    """Proves its clauses only together, once every place has been proved."""
+class PatchAttempt(StepwiseAttempt):
+    """Has one clause for all ways to fail, which is proved once every place has been."""
 
     def __init__(self, model: GraphModel, box: PatchBox, expected: Array) -> None:
-        super().__init__(robustness(model, box, expected), attack=False)
+        super().__init__(clauses=1)
         self._model, self._box, self._expected = model, box, expected
 
     def _run(self) -> Iterator[Candidates | None]:
@@ -51,11 +47,16 @@ class PatchAttempt(Attempt):
         self.proved[:], self.open[:] = True, False
 
     def _prove_place(self, box: Box) -> Generator[Candidates | None, None, bool]:
-        attempt = Attempt(robustness(self._model, box, self._expected), attack=False)
+        model, expected = self._model, self._expected
+        attempt: StepwiseAttempt
+        if isinstance(model.task, PixelTask):
+            attempt = PixelAttempt(PixelProver(model, box, self._box.centres, expected))
+        else:
+            attempt = Attempt(robustness(model, box, expected), attack=False)
         while attempt.goes_on:
             yield from attempt.advance(self._budget)
             self.rounds += 1
-            self.root_bounds, self.nbytes = attempt.root_bounds, attempt.nbytes
+            self.root_bounds = attempt.root_bounds
             yield None
         self.falsified, self.reason = attempt.falsified, attempt.reason
         return bool(attempt.proved.all())

@@ -18,11 +18,21 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box, per_row
 from deepwitness.core.budget import Budget
 from deepwitness.core.patches import PatchBox
+from deepwitness.core.pixel_task import PixelTask
 from deepwitness.core.region import Ball
-from deepwitness.verification.attempt import FIRST_WORK, GROWTH, METHOD, NO_GRAPH, Attempt
+from deepwitness.verification.attempt import (
+    FIRST_WORK,
+    GROWTH,
+    METHOD,
+    NO_GRAPH,
+    Attempt,
+    StepwiseAttempt,
+)
 from deepwitness.verification.candidates import Candidates, SeedCandidates
 from deepwitness.verification.global_search import LipschitzAttempt
 from deepwitness.verification.patch_attempt import PatchAttempt
+from deepwitness.verification.pixels.attempt import PixelAttempt
+from deepwitness.verification.pixels.prover import PixelProver
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.robustness import robustness
 from deepwitness.verification.seed_graphs import SeedGraphs
@@ -33,7 +43,7 @@ INTERVAL_STEPS = 14
 """Limits the radii that interval bounds try for one seed."""
 TRIES = 3
 """Limits the radii that are tried for one seed in one round."""
-RAY_POINTS = 128
+RAY_POINTS, FEWEST_RAY_POINTS = 128, 4
 """The number of points that are checked between a seed and a failure, to find a nearer one."""
 ATTEMPTS = {kind.method: kind for kind in (Attempt, LipschitzAttempt)}
 
@@ -65,6 +75,22 @@ class Surroundings:
         box = self.box(np.array([seed]), radius)
         return robustness(self.graphs[seed], box, self.expected[seed], self.target)
 
+    def attempt(self, seed: int, radius: float, method: str, attack: bool) -> StepwiseAttempt:
+        """Return an attempt by the named method. A patch and a segmenter have only their own."""
+        if isinstance(box := self.box(np.array([seed]), radius), PatchBox):
+            return PatchAttempt(self.graphs[seed], box, self.expected[seed])
+        if prover := self.pixel_prover(seed, radius):
+            return PixelAttempt(prover)
+        return ATTEMPTS[method](self.problem(seed, radius), attack)
+
+    def pixel_prover(self, seed: int, radius: float) -> PixelProver | None:
+        """Return a prover of the seed's pixels, or None if the model is no segmenter."""
+        model = self.graphs[seed]
+        if not isinstance(model.task, PixelTask):
+            return None
+        box, centre = self.box(np.array([seed]), radius), self.region.centres[[seed]]
+        return PixelProver(model, box, centre, self.expected[seed])
+
     def proves(self, seed: int, radius: float, method: str, budget: Budget) -> bool:
         """Return whether the named method proves the seed robust within this radius."""
         model, seeds = self.graphs.get(seed), np.array([seed])
@@ -72,11 +98,7 @@ class Surroundings:
             return False
         if method == intervals.METHOD:
             return bool(prove_by_intervals(model, self.box(seeds, radius), self.expected[seeds])[0])
-        problem = self.problem(seed, radius)
-        if isinstance(problem.box, PatchBox):
-            attempt: Attempt = PatchAttempt(model, problem.box, self.expected[seed])
-        else:
-            attempt = ATTEMPTS[method](problem, attack=False)
+        attempt = self.attempt(seed, radius, method, attack=False)
         for candidates in attempt.run(budget):
             candidates.confirmed[:] = True  # A suspected counterexample is reason enough to stop.
         return bool(attempt.proved.all())
@@ -166,10 +188,9 @@ class Bracketing:
             self._caps[seed] = 0
             self.reasons.add(NO_GRAPH)
             return True
-        problem = self._surroundings.problem(seed, radius)
-        attempt = ATTEMPTS[self._method](problem)
+        attempt = self._surroundings.attempt(seed, radius, self._method, attack=True)
         for candidates in _after_first_bounds(attempt, budget, work):
-            nearer = self._failures_on_ray(seed, problem, candidates.points[:1])
+            nearer = self._failures_on_ray(seed, radius, attempt, candidates.points[:1])
             yield SeedCandidates.around(seed, torch.cat([nearer, candidates.points]))
             candidates.confirmed[:] = bool(self.upper[seed] <= radius * (1 + 1e-5))
         if attempt.proved.all():
@@ -181,18 +202,29 @@ class Bracketing:
                 self.reasons.add(attempt.reason)
         return not attempt.goes_on
 
-    def _failures_on_ray(self, seed: int, problem: Problem, end: Tensor) -> Tensor:
+    def _failures_on_ray(
+        self, seed: int, radius: float, attempt: StepwiseAttempt, end: Tensor
+    ) -> Tensor:
         """Return the first few points that seem to fail, on the way from the seed to `end`."""
-        centre, box = self._surroundings.region.centres[[seed]], problem.boxes(RAY_POINTS)
-        shares = torch.arange(1, RAY_POINTS + 1, device=box.device) / RAY_POINTS
+        around, count = self._surroundings, RAY_POINTS
+        if not isinstance(attempt, Attempt):  # A segmenter's pictures may be large.
+            count = min(count, max(around.graphs[seed].batch_size, FEWEST_RAY_POINTS))
+        centre, box = around.region.centres[[seed]], around.box(np.array([seed]), radius)
+        box = box.taken(lambda side: side.expand(count, *side.shape[1:]))
+        shares = torch.arange(1, count + 1, device=box.device) / count
         ray = box.project(centre.lerp(end, per_row(shares, centre)))
-        return ray[problem.slacks(ray).amax(1) > 0][:3]
+        if isinstance(attempt, Attempt):
+            return ray[attempt.problem.slacks(ray).amax(1) > 0][:3]
+        model, expected = around.graphs[seed], around.expected[[seed] * count]
+        return ray[model.task.outcome_scores(model.scores(ray), expected)[0].amax(1) > 0][:3]
 
     def _on_grid(self, radius: float) -> float:
         return float(replace(self._surroundings.region, radius=radius).effective_radius)
 
 
-def _after_first_bounds(attempt: Attempt, budget: Budget, work: float) -> Iterator[Candidates]:
+def _after_first_bounds(
+    attempt: StepwiseAttempt, budget: Budget, work: float
+) -> Iterator[Candidates]:
     """Run an attempt until it has bounded the whole region once, and then for this much work."""
     while attempt.goes_on and not attempt.rounds and not budget.stop_reason:
         yield from attempt.run(budget, attempt.work + 1)

@@ -11,18 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deepwitness.bounds.robustness import link_margin
+from deepwitness.bounds.robustness import link_margin, takes_graph_logits, task_on_graph
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.model import Access, require
 from deepwitness.core.patches import PATCH
+from deepwitness.core.pixel_task import PixelTask
+from deepwitness.core.registry import short_name
 from deepwitness.core.task import LinearTask
 from deepwitness.graph.network import Graph
 from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.source import ViewError
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.tasks.choice import describe_task
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.seed_graphs import graph_in_context
 
@@ -32,6 +35,7 @@ NORMS = ("linf", "l2")
 
 def provable(model: LoadedModel, method: str, norm: str = "linf") -> GraphModel:
     """Return the model as a graph, or refuse it in the name of `method` if it allows no proofs."""
+    _require_provable_task(model, method)
     require(model, Access.GRAPH, method)
     assert isinstance(model, GraphModel)
     _require_supported(model, method, norm)
@@ -43,6 +47,7 @@ def require_seed_proofs(model: LoadedModel, method: str, norm: str) -> None:
     if not model.source.context_names:
         provable(model, method, norm)
         return
+    _require_provable_task(model, method)
     assert model.probes is not None  # These are the inputs that the model was checked on.
     try:
         graph = graph_in_context(model, model.probes[:1].context)
@@ -53,6 +58,20 @@ def require_seed_proofs(model: LoadedModel, method: str, norm: str) -> None:
     _require_supported(graph, method, norm)
 
 
+def _require_provable_task(model: LoadedModel, method: str) -> None:
+    if not isinstance(model.task, LinearTask | PixelTask):
+        name = short_name(describe_task(model.task)["name"])
+        raise InputError(
+            f"{method} does not support this task: the failures of {name} are no linear conditions "
+            "on the model's outputs.\nUse `attack`, which searches for failures and proves nothing."
+        )
+    if isinstance(model.task, PixelTask) and not model.task.has_logits:
+        raise InputError(
+            f"{method} needs each pixel's scores, and {model.source.name} gives only a mask.\n"
+            "Make it return its logits, or use `attack`."
+        )
+
+
 def _require_supported(model: GraphModel, method: str, norm: str) -> None:
     if model.low_precision:
         raise InputError(
@@ -61,8 +80,6 @@ def _require_supported(model: GraphModel, method: str, norm: str) -> None:
         )
     if norm not in (*NORMS, PATCH):
         raise InputError(f"{method} works with --norm linf or l2.\n`attack` also has l1 and l0.")
-    if not isinstance(model.task, LinearTask):
-        raise InputError(f"{method} does not support this task.\nUse `attack`.")
     if not model.task.has_classes:
         output_graph(model)
 
@@ -88,7 +105,7 @@ def output_graph(model: GraphModel) -> Graph:
 
 def robustness(model: GraphModel, box: Box, expected: Array, target: int | None = None) -> Problem:
     """Pose the problem for one seed, with a clause for each wrong outcome or only for `target`."""
-    task = cast(LinearTask, model.task)  # `provable` has checked that, which is slow.
+    task = cast(LinearTask, task_on_graph(model))  # `provable` has checked that, which is slow.
     margin = link_margin(model) if task.has_classes else 0.0
 
     def violations(_: Tensor, outputs: Tensor) -> Tensor:
@@ -99,6 +116,7 @@ def robustness(model: GraphModel, box: Box, expected: Array, target: int | None 
 
     # Several sigmoids may all round to 1, however far apart their logits are.
     may_saturate = model.link == "sigmoid" and model.outputs > 1
-    graph = model.graph if task.has_classes and not may_saturate else output_graph(model)
+    on_logits = not may_saturate if task.has_classes else takes_graph_logits(model)
+    graph = model.graph if on_logits else output_graph(model)
     count = violations(torch.zeros(0), torch.zeros(model.outputs, dtype=torch.float64)).shape[-1]
     return Problem(graph, box, violations, torch.arange(count)[:, None])

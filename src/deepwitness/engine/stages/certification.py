@@ -6,23 +6,28 @@ proof nor a failure within that radius.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
+from deepwitness.engine.stages.pixel_proofs import has_pixel_proofs, with_pixel_proofs
 from deepwitness.verification.certifier import Certifier
 
 FULL_RADIUS_WEIGHT = 4
 """Proofs at the full radius get this many times the work of those at each smaller radius."""
 DISTANCE_ROUNDING = 1 + 1e-5
 """A failure whose distance is within this factor of a radius lies within that radius."""
+PIXEL_TRIES = 1
+"""A pixel that no verdict depends on gets a linear relaxation, and no branch and bound."""
 
 
 def certify_seeds(session: Session) -> str:
     """Prove as many seeds robust as the budget allows."""
     unproved = session.states.proved_radius < session.ball.radius
+    unproved |= has_pixel_proofs(session)  # A proved seed may have pixels that are not.
     return map_seeds(session, _certify_shard, np.flatnonzero(session.corpus.can_fail & unproved))
 
 
@@ -43,6 +48,8 @@ class JudgedCertifier(Certifier):
         wanted = unbroken & ~proved
         super().__init__(session.graphs, ball, corpus.expected, wanted, record, session.budget)
         self.proved |= proved
+        if radius is None:
+            self.stored_pixels = session.states.proved_pixels.__getitem__
         self.steps = self._judged_steps()
         """Each `next` takes one step, and has the judge decide on the candidates that it finds."""
 
@@ -57,11 +64,16 @@ class JudgedCertifier(Certifier):
 
 
 def _certify_shard(session: Session, seeds: Array) -> ShardOutcome:
-    """Give each step to the radius that has had the least work. The radii descend."""
-    budget = session.budget
     radii = session.ball.smaller_radii()[:0:-1] or [0.0]  # Reversed, and without the leading 0.
     if not session.certifiers:
         session.certifiers = [JudgedCertifier(session, radius) for radius in (None, *radii[1:])]
+    decide = partial(_certify_at_radii, session, seeds, radii)
+    return with_pixel_proofs(session, session.certifiers[0], seeds, decide, PIXEL_TRIES)
+
+
+def _certify_at_radii(session: Session, seeds: Array, radii: list[float]) -> ShardOutcome:
+    """Give each step to the radius that has had the least work. The radii descend."""
+    budget = session.budget
     certifiers, work = session.certifiers, np.zeros(len(radii))
     while active := [index for index, certifier in enumerate(certifiers) if certifier.open.any()]:
         if budget.stop_reason:

@@ -14,6 +14,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.attack import judge_attacks
+from deepwitness.engine.stages.pixel_proofs import has_pixel_proofs
 from deepwitness.engine.stages.verification import side_attack_job
 from deepwitness.verification import attempt, global_search
 from deepwitness.verification.clever import clever
@@ -61,7 +62,7 @@ def _bracket_shard(
         brackets.by_intervals(budget)
     with budget.share(SIDE_SHARE):
         for seed in seeds.tolist():
-            if not session.states.estimates[seed] and not budget.expired:
+            if not (session.states.estimates[seed] or budget.expired or has_pixel_proofs(session)):
                 _estimate(session, surroundings, seed, brackets.upper[seed], method == "lipschitz")
     session.save(now=True)
     for owners, points in brackets.run(budget, session.show_progress):

@@ -6,6 +6,7 @@ Seeds are handled in groups, called *shards*. A *certifier* proves them a step a
 
 import math
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,16 +18,26 @@ from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.attack import AttackPlan, judge_attacks, new_attack_job
 from deepwitness.engine.stages.certification import JudgedCertifier
+from deepwitness.engine.stages.pixel_proofs import (
+    has_pixel_proofs,
+    pixel_findings,
+    with_pixel_proofs,
+)
+from deepwitness.verification.attempt import SEPARATELY
 
 QUICK_ATTACK = "pgd:steps=12:step=0.3"
 THOROUGH_ATTACK = "apgd"
 PATCH_ATTACKS = "patch:places=1:steps=12", "patch:places=16"
 """The quick and the thorough attack under `--patch`."""
+PIXEL_TRIES = 3
+"""A pixel that no verdict depends on gets a relaxation and two rounds of branch and bound."""
 
 
 def verify_seeds(session: Session) -> str:
     """Decide every correct seed that has neither a failure nor a proof."""
-    return map_seeds(session, _verify_shard, np.flatnonzero(session.undecided()))
+    # A segmenter's seed that has a verdict may still have pixels to prove.
+    wanted = session.corpus.can_fail if has_pixel_proofs(session) else session.undecided()
+    return map_seeds(session, _verify_shard, np.flatnonzero(wanted))
 
 
 def proof_findings(session: Session) -> dict[str, Any]:
@@ -34,7 +45,11 @@ def proof_findings(session: Session) -> dict[str, Any]:
     states = session.states
     reasons = states.unknown_reasons[np.isinf(session.judge.nearest_failure)]
     estimates = {str(seed): figures for seed, figures in enumerate(states.estimates) if figures}
-    return {"reasons": dict(Counter(filter(None, reasons))), "radius": estimates}
+    return {
+        "reasons": dict(Counter(filter(None, reasons))),
+        "radius": estimates,
+        **pixel_findings(session),
+    }
 
 
 def side_attack_job(session: Session, seeds: Array) -> AttackJob:
@@ -44,26 +59,46 @@ def side_attack_job(session: Session, seeds: Array) -> AttackJob:
     return job
 
 
+def _attacks(session: Session) -> tuple[str, str]:
+    """Return the quick and the thorough attack."""
+    return PATCH_ATTACKS if session.ball.norm == PATCH else (QUICK_ATTACK, THOROUGH_ATTACK)
+
+
 def _verify_shard(session: Session, seeds: Array) -> ShardOutcome:
-    budget, job = session.budget, side_attack_job(session, seeds)
-    is_patch = session.ball.norm == PATCH
-    quick, thorough = PATCH_ATTACKS if is_patch else (QUICK_ATTACK, THOROUGH_ATTACK)
-    judge_attacks(session, job, job.launch(quick))
-    certifier, attacked_thoroughly = JudgedCertifier(session), False
+    if len(undecided := seeds[session.undecided()[seeds]]):
+        job = side_attack_job(session, undecided)
+        judge_attacks(session, job, job.launch(_attacks(session)[0]))
+    certifier = JudgedCertifier(session)
     try:
-        while certifier.open.any() and not budget.stop_reason:
-            next(certifier.steps, None)
-            budget.steps += 1
-            if certifier.rounds and not attacked_thoroughly:
-                # The easy seeds are proved by now, so the costly attack has fewer to try.
-                job = side_attack_job(session, np.flatnonzero(certifier.open))
-                judge_attacks(session, job, job.launch(thorough))
-                certifier.open &= np.isinf(session.judge.nearest_failure)
-                attacked_thoroughly = True
-            session.show_progress()
+        decide = partial(_decide, session, certifier, np.zeros(len(certifier.open), dtype=bool))
+        return with_pixel_proofs(session, certifier, seeds, decide, PIXEL_TRIES)
     finally:
         for seed, reason in certifier.reasons.items():
-            session.states.unknown_reasons[seed] = reason
+            session.states.unknown_reasons[seed] = None if certifier.proved[seed] else reason
+
+
+def _decide(session: Session, certifier: JudgedCertifier, attacked: Array) -> ShardOutcome:
+    """Take the certifier's steps. `attacked` marks the seeds that have had the thorough attack."""
+    budget = session.budget
+
+    def attack(wanted: Array) -> None:
+        wanted = wanted & ~attacked & np.isinf(session.judge.nearest_failure)
+        if wanted.any():
+            job = side_attack_job(session, np.flatnonzero(wanted))
+            judge_attacks(session, job, job.launch(_attacks(session)[1]))
+            certifier.open &= np.isinf(session.judge.nearest_failure)
+            attacked[wanted] = not budget.expired
+
+    while certifier.open.any() and not budget.stop_reason:
+        next(certifier.steps, None)
+        budget.steps += 1
+        if certifier.rounds:
+            # The easy seeds are proved by now, so the costly attack has fewer to try.
+            attack(certifier.open)
+        session.show_progress()
+    # Only an attack can show that pixels which change one by one also change together.
+    separately = [seed for seed, reason in certifier.reasons.items() if reason == SEPARATELY]
+    attack(np.isin(np.arange(len(attacked)), separately))
     unfinished = np.flatnonzero(certifier.open)
     stop_reason = budget.stop_reason if len(unfinished) else None
     return ShardOutcome(stop_reason or "complete", unfinished)

@@ -14,7 +14,9 @@ from torch import Tensor
 from deepwitness.core.answers import Reference
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.masks import IGNORED, Mask
+from deepwitness.core.pixel_claims import PixelClaims
 from deepwitness.tasks.masks.score_maps import MASK, ScoreMaps
+from deepwitness.tasks.probabilities import PROBABILITIES, SIGMOID_ERROR, sigmoid_rounding
 
 
 def label_of(expected: Any) -> Mask:
@@ -78,6 +80,30 @@ class RightPixels:
         near_values = maps.at(class_maps[0], self.pixels[to_numpy(near)])
         mean = _margins(maps, near_values, labels[near]).mean()
         return ranked.values[allowed] + (mean - mean.detach())
+
+    def claims(self, maps: ScoreMaps, link: str | None) -> PixelClaims:
+        """Return the pixels' claims, on the logits before the `link` where that is the same."""
+        is_lone, are_probabilities = maps.channels == 1, maps.kind == PROBABILITIES
+        on_logits = is_lone and not (are_probabilities and (maps.is_resized or link is None))
+        constant, error = None, 0.0
+        if is_lone:
+            constant = maps.boundary if on_logits else maps.threshold
+        if is_lone and are_probabilities:
+            error = sigmoid_rounding((maps.threshold,)).item() if on_logits else SIGMOID_ERROR
+        return PixelClaims(
+            pixels=self.pixels,
+            labels=self.labels,
+            allowed=self.allowed,
+            mask_size=maps.mask_size,
+            classes=maps.classes,
+            class_step=1 if maps.channels_last else maps.size[0] * maps.size[1],
+            position_step=maps.channels if maps.channels_last else 1,
+            constant=constant,
+            blend=maps.blend,
+            relative_error=2 * maps.upsampling_error,
+            absolute_error=error,
+            needs_link=not on_logits,
+        )
 
 
 def _margins(maps: ScoreMaps, values: Tensor, labels: Tensor) -> Tensor:

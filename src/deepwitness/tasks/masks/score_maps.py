@@ -5,6 +5,7 @@ bilinearly, as `torch.nn.functional.interpolate` does without `align_corners`. P
 row by row, within the mask.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +21,8 @@ from deepwitness.tasks.probabilities import LOGITS, PROBABILITIES, logit
 MASK = "mask"
 """The kind of output that holds each pixel's class, and no scores."""
 TINY = float(np.finfo(np.float32).tiny)
+ROUNDOFF = 2.0**-24
+"""The largest relative error of one rounding in float32."""
 SURE_LOGIT = 15.0
 """The sigmoid of a larger logit is too near to 1 for float32 to pass a gradient."""
 
@@ -28,15 +31,15 @@ SURE_LOGIT = 15.0
 class Axis:
     """For each pixel along one axis of the mask, the two positions of the map that it blends."""
 
-    first: Array
-    second: Array
-    share: Array
-    """The weight of the second position."""
+    places: Array
+    weights: Array
+    """Both have the shape (pixels, 2)."""
 
     @classmethod
     def of(cls, map_size: int, mask_size: int) -> "Axis":
         places = ((np.arange(mask_size) + 0.5) * map_size / mask_size - 0.5).clip(0, map_size - 1)
-        return cls(np.floor(places).astype(np.int64), np.ceil(places).astype(np.int64), places % 1)
+        neighbours = np.stack([np.floor(places), np.ceil(places)], 1).astype(np.int64)
+        return cls(neighbours, np.stack([1 - places % 1, places % 1], 1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,25 +126,35 @@ class ScoreMaps:
         return finite[0], finite[1]
 
     def at(self, maps: Tensor, pixels: Array) -> Tensor:
-        """Return the upsampled values of (..., channels, h, w) maps as (..., channels, pixels)."""
-        total: Tensor | None = None
-        for places, weights in self.neighbours(pixels):
-            values = maps.flatten(-2)[..., torch.as_tensor(places, device=maps.device)]
-            term = values * torch.as_tensor(weights, dtype=maps.dtype, device=maps.device)
-            total = term if total is None else total + term
-        assert total is not None
-        return total
+        """Return the upsampled values of (channels, height, width) maps as (channels, pixels)."""
+        positions, weights = (torch.as_tensor(a, device=maps.device) for a in self.blend(pixels))
+        return (maps.flatten(1)[:, positions] * weights.to(maps.dtype)).sum(2)
 
-    def neighbours(self, pixels: Array) -> list[tuple[Array, Array]]:
-        """Return the flat positions in a map that these pixels blend, each with its weights."""
+    def blend(self, pixels: Array) -> tuple[Array, Array]:
+        """Return the flat positions in a map that pixels blend, and their weights.
+
+        Both have the shape (pixels, 4), or (pixels, 1) if the maps have the size of the mask.
+        """
         if not self.is_resized:
-            return [(pixels, np.ones(len(pixels)))]
-        sides = [
-            [(axis.first[at], 1 - axis.share[at]), (axis.second[at], axis.share[at])]
-            for axis, at in zip(self.axes, np.divmod(pixels, self.mask_size[1]), strict=True)
+            return pixels[:, None], np.ones((len(pixels), 1))
+        (down, across), (rows, columns) = self.axes, np.divmod(pixels, self.mask_size[1])
+        positions = down.places[rows, :, None] * self.size[1] + across.places[columns, None]
+        weights = down.weights[rows, :, None] * across.weights[columns, None]
+        return positions.reshape(-1, 4), weights.reshape(-1, 4)
+
+    @property
+    def upsampling_error(self) -> float:
+        """Return how far float32 can move an upsampled value, as a share of the largest output.
+
+        Blending four values takes up to eight roundings. A pixel's place in the map takes three,
+        each relative to the map's size, unless the scale is a power of two. Moving that place by
+        `d` changes the value by at most `2 * d` times the largest output.
+        """
+        if not self.is_resized:
+            return ROUNDOFF  # A model of float64 is rounded to float32.
+        inexact_sizes = [
+            size
+            for size, mask_size in zip(self.size, self.mask_size, strict=True)
+            if not math.log2(mask_size / size).is_integer()
         ]
-        return [
-            (row * self.size[1] + column, row_weight * column_weight)
-            for row, row_weight in sides[0]
-            for column, column_weight in sides[1]
-        ]
+        return ROUNDOFF * (16 + 8 * sum(inexact_sizes))

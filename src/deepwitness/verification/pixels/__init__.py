@@ -1,0 +1,1 @@
+"""Proofs that a segmenter's pixels keep their classes."""
