@@ -243,7 +243,7 @@ def test_the_checkpoints_are_the_papers():
         ({"attack": "pdg"}, "pgd"),
         ({"attack": "apgd:loss=hinge"}, "ce or dlr or margin"),
         ({"target": 2}, "target"),
-        ({"target": 1, "tolerance": 1}, "a regression has none"),
+        ({"target": 1, "tolerance": 1}, "this task gives none"),
         ({"queries": -1}, "--queries"),
         ({"criterion": "kmnc"}, "--train"),
     ],

@@ -295,7 +295,7 @@ def test_replay_catches_a_false_claim_of_any_kind(text):
         ({"criterion": "svc:ratio=0.5"}, "above 1"),
         ({"criterion": "ncc:threshold=2"}, "from 0 to below 1"),
         ({"criterion": "dsc:layer=relu9"}, "Did you mean"),
-        ({"criterion": "dsc", "tolerance": 1}, "a regression has none"),
+        ({"criterion": "dsc", "tolerance": 1}, "this task gives none"),
         ({"criterion": "ssc", "layers": "relu1"}, "a layer that follows another"),
         ({"criterion": "tknp", "fail_under": 50}, "a plain count has no total"),
         ({"criterion": "kmnc", "train": np.zeros((5, 4))}, "Give both in the same form"),

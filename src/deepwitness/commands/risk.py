@@ -8,8 +8,9 @@ import numpy as np
 
 from deepwitness.core.errors import InputError
 from deepwitness.core.precision import plain_torch
-from deepwitness.core.registry import Choice, require_parameter
+from deepwitness.core.registry import Choice, require_parameter, short_name
 from deepwitness.core.risk_results import RiskResult
+from deepwitness.core.task import Task
 from deepwitness.options.commands import RiskOptions, RiskSubjects
 from deepwitness.options.declaration import command, declarations
 from deepwitness.preparation.inputs import prepare, with_any_task
@@ -25,6 +26,7 @@ from deepwitness.risks.safety import sample_boxes, stated_function
 from deepwitness.suite.database import is_suite
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.writer import package_versions
+from deepwitness.tasks.choice import choose_task, describe_task
 
 LONGEST_SETTING = 200
 """The suite records at most this many characters of an option, which may be a large object."""
@@ -59,6 +61,7 @@ def risk(options: RiskOptions) -> RiskResult:
             holds=stated_function(str(options.property), unsafe),
         )
     setup = prepare(with_any_task(options) if options.holds else options)
+    _require_classes(choice.name, setup.model.task)
     if not OPTIONS[choice.name].several_inputs:
         require_one_input(setup.model.source, f"`risk {choice.name}`")
     if setup.data.is_text:
@@ -83,6 +86,15 @@ def _subjects(options: RiskOptions) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _require_classes(name: str, task: Task) -> None:
+    if name != "safety" and not task.has_classes:
+        raise InputError(
+            f"`risk {name}` needs a classifier, which gives each input one class, and the task is "
+            f"{short_name(describe_task(task)['name'])}.\n"
+            "`risk safety` takes any task, and `stress --by COLUMN` compares groups in any task."
+        )
+
+
 def _check_options(
     choice: Choice[RiskOutcome], options: RiskOptions, subjects: dict[str, Any]
 ) -> None:
@@ -94,6 +106,8 @@ def _check_options(
             raise InputError(
                 f"{name} needs --{needed}.\ndocs/how-to/risks.md says what each risk takes."
             )
+    if options.task is not None and options.tolerance is None:
+        _require_classes(name, choose_task(options.task, **options.task_parameters))
     if options.tolerance is not None and name != "safety":
         passed.append("tolerance")
     for option in passed:

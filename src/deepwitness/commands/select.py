@@ -1,7 +1,8 @@
 """The command `select`, which ranks inputs, or minimises a test set or a suite.
 
-An input's *margin* is the lead of its best class over the second. Its *surprise* is how far its
-neuron values are from those of the training data. A `Pool` holds the inputs to choose from.
+An input's *margin* is the lead of its best class over the second, or in another task how near its
+answer is to changing. Its *surprise* is how far its neuron values are from those of the training
+data. A `Pool` holds the inputs to choose from.
 """
 
 from dataclasses import replace
@@ -11,12 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from deepwitness.core.answers import Reference, object_array
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access, require
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import SelectResult
+from deepwitness.core.task import GradedTask, MeasuredTask, Task
 from deepwitness.criteria.parts.surprise import Surprise
 from deepwitness.data.exported import with_model_inputs, write_arrays
 from deepwitness.engine.recorder import record_missing
@@ -86,7 +89,7 @@ def _select_inputs(options: SelectOptions) -> SelectResult:
     predictions, is_wrong = None, np.zeros(pool.count, dtype=bool)
     if setup.labels is not None:
         predictions = setup.predictions()
-        is_wrong = model.task.differs(predictions, setup.labels)
+        is_wrong = _are_wrong(model.task, predictions, setup.expected(predictions))
 
     count = options.top or pool.count
     if criteria_set and options.minimise:
@@ -113,6 +116,19 @@ def _select_inputs(options: SelectOptions) -> SelectResult:
         notes=notes,
         out=file,
     )
+
+
+def _are_wrong(task: Task, answers: Array, expected: Array) -> Array:
+    """Return which inputs would show an error if they were labelled.
+
+    A seed with boxes or a mask is only `misclassified` if nothing on it is right. Here its answer
+    is held to the whole label.
+    """
+    if expected.dtype == object and isinstance(expected[0], Reference):
+        expected = object_array(Reference(each.label, each.label) for each in expected)
+    elif isinstance(task, GradedTask):
+        return task.damage(answers, expected) > 0
+    return task.differs(answers, expected)
 
 
 def _criteria_for(by: str, names: list[str]) -> list[str]:
@@ -144,15 +160,19 @@ def _rank_by_score(
     pool: Pool, setup: Setup, surprise: Surprise | None, count: int
 ) -> tuple[Array, Array]:
     """Return the `count` most surprising rows, or else those of least margin, and their scores."""
+    task = pool.model.task
     if surprise is None:
         require(pool.model, Access.SCORES, "ranking by margin")
-        if not pool.model.task.has_classes:
-            raise InputError("a regression has no margin.\nRank it --by lsa or --by coverage.")
+        if not task.has_classes and not isinstance(task, MeasuredTask):
+            raise InputError(
+                "a regression, or another task that decides nothing, has no margin.\n"
+                "Rank the inputs --by lsa or --by coverage."
+            )
     batches = []
     for rows, trace in pool.traces():
         assert trace.scores is not None
-        setup.require_finite(to_numpy(trace.scores.isfinite().all(1)), int(rows[0]))
-        batches.append(margins(trace) if surprise is None else surprise.surprise(trace))
+        setup.require_finite(to_numpy(trace.scores.amax(1).isfinite()), int(rows[0]))
+        batches.append(margins(task, trace) if surprise is None else surprise.surprise(trace))
     scores = np.concatenate(batches)
     if surprise is not None and (missing := int(np.isnan(scores).sum())):
         raise InputError(

@@ -22,8 +22,11 @@ class GalleryTask(RelativeTask, Protocol):
     def gallery_size(self) -> int:
         """Return the number of inputs in the gallery."""
 
-    def gallery_of(self, answers: Array, rows: Array) -> Any:
-        """Return the parameter for a gallery of only these rows, which have these `answers`."""
+    def gallery_of(self, answers: Array) -> Any:
+        """Return the parameter for another model, from its answers for the same inputs."""
+
+    def are_alike(self, answers: Array, other_answers: Array) -> Array:
+        """Return for each of a few inputs whether two models relate it alike to the rest."""
 
     def has_gallery_of(self, other: Self) -> bool:
         """Return whether two tasks have the same gallery, apart from rounding."""
@@ -31,11 +34,11 @@ class GalleryTask(RelativeTask, Protocol):
     def labels_in(self, expected: Array) -> Array | None:
         """Return the user's label of each seed, or None if there are no labels."""
 
-    def compare(
+    def departure(
         self, scores: Tensor, other: Self, other_scores: Tensor, expected: Array
     ) -> tuple[Tensor, Array]:
         """Compare two models, each of which has its own task and gallery.
 
-        Return a margin per input that is positive where they decide differently, and what would be
-        expected of the first model if the other were right.
+        Return a margin per input that is positive where `scores` fail to decide as the other model
+        does, and what is expected if the other model is right.
         """

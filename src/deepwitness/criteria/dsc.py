@@ -41,7 +41,9 @@ class DistanceSurprise(Surprise):
         super().__init__(model, "dsc", n, layer)
         require_parameter(bound > 0, "dsc:bound", "above 0", bound)
         if not model.task.has_classes:
-            raise InputError("dsc compares classes, and a regression has none.\nUse lsc.")
+            raise InputError(
+                "dsc compares inputs by their one class, and this task gives none.\nUse lsc."
+            )
         self.lowest, self.bound = 0.0, bound
 
     def fit_traces(self, traces: Tensor, classes: Array, learned: Learned) -> None:

@@ -12,9 +12,11 @@ import numpy as np
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch
 from deepwitness.core.criterion import CoverageState, Criterion
+from deepwitness.core.task import Task
 from deepwitness.core.trace import Trace
 from deepwitness.engine.recorder import greedy_picks
 from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.oracles.departure import own_margins
 
 EXACT_UP_TO = 2000
 SLACK = 0.8
@@ -47,9 +49,14 @@ class Pool:
                 coverage.add_tests(trace, np.arange(len(batch)), batch)
 
 
-def margins(trace: Trace) -> Array:
-    """Return by how much each input's best class leads the second."""
+def margins(task: Task, trace: Trace) -> Array:
+    """Return by how much each input's best class leads the second.
+
+    In any other task, return by how much its scores must move for its own answer to fail.
+    """
     assert trace.scores is not None
+    if not task.has_classes:
+        return own_margins(task, trace.scores).astype(np.float64)
     first, second = to_numpy(trace.scores.topk(2).values).astype(np.float64).T
     return np.asarray(first - second)
 

@@ -17,30 +17,37 @@ from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
-from deepwitness.core.model import Access, Model
 from deepwitness.core.oracle import Oracle, OracleContext, Verdicts
 from deepwitness.core.task import ComparableTask
 from deepwitness.core.ties import TieMargins, with_ties_broken
 from deepwitness.core.trace import Trace
 from deepwitness.oracles import ORACLES
 from deepwitness.oracles.near_ties import NearTies
+from deepwitness.oracles.other_scores import scores_beside
+from deepwitness.oracles.partial_differential import PartialDifferential
 
 
 @ORACLES.register("differential")
-class Differential(Oracle):
-    """A test fails if a model of `--against` gives another label, or outputs that differ by more
-    than the tolerance.
+def differential(context: OracleContext) -> Oracle:
+    """A test fails if a model of `--against` gives another answer, by the rule of the task: another
+    label, outputs that differ by more than the tolerance, or other objects, pixels or neighbours.
 
     A failure shows that one of the models is wrong, but not which. Each is stored as a near tie or
     as a real change.
     """
+    if not context.against:
+        raise InputError(
+            "the differential oracle compares with another model.\nPass that as --against."
+        )
+    is_comparable = isinstance(context.model.task, ComparableTask)
+    return Differential(context) if is_comparable else PartialDifferential(context)
+
+
+class Differential(Oracle):
+    """Compares models whose answers are classes or quantities, on which they can vote."""
 
     def __init__(self, context: OracleContext) -> None:
         super().__init__(context)
-        if not context.against:
-            raise InputError(
-                "the differential oracle compares with another model.\nPass that as --against."
-            )
         self.against = context.against
         self._quorum = 1
         """The number of other models that it takes to overrule the tested one."""
@@ -50,7 +57,10 @@ class Differential(Oracle):
         ]
         self.has_targets = self.task.has_classes
         if not isinstance(self.task, ComparableTask):
-            raise InputError("this task cannot compare models.\nLeave --against out.")
+            raise InputError(
+                "the ensemble oracle takes a vote, and only classes and quantities have a "
+                "majority.\nUse --oracle differential, which compares with each model."
+            )
         self._comparable = self.task
         self._models = [self.model, *self.against]
         usual_scores = [ties.first_scores for ties in (self.ties, *self._other_ties)]
@@ -151,21 +161,3 @@ class Ensemble(Differential):
 
     def statement(self) -> str:
         return self.task.describe_difference(f"that of at least {self._quorum} of the other models")
-
-
-def scores_beside(other: Model, trace: Trace) -> Tensor:
-    """Return another model's scores on a trace's inputs.
-
-    If that model has no gradients, its scores borrow those of the trace's own scores.
-    """
-    batch, tested = trace.batch, trace.scores
-    assert tested is not None
-    gradients = tested.requires_grad and Access.GRADIENTS in other.access
-    run = other.run_for_gradients if gradients else other.run
-    if not gradients:
-        batch = batch.with_inputs(batch.inputs.detach())
-    scores = trace.cached(id(other), lambda: run(batch).scores)
-    assert scores is not None
-    if gradients or scores.shape != tested.shape:
-        return scores
-    return scores + (tested - tested.detach()).nan_to_num()

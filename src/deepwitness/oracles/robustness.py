@@ -1,8 +1,8 @@
 """The default oracle, under which a test must keep its seed's label.
 
 An oracle's *margin* is positive where an input fails, and guides the search. `confirm` gives the
-verdict, on the user's original model. An *outcome* is a class, or in a regression one output moving
-too far up or down.
+verdict, on the user's original model. An *outcome* is a way in which an answer can relate to the
+expected one, such as a class.
 """
 
 import math
@@ -19,8 +19,8 @@ from deepwitness.oracles import ORACLES
 
 @ORACLES.register("robustness")
 class Robustness(Oracle):
-    """A test fails if it does not keep its seed's label. In a regression, it fails if an output is
-    more than `--tolerance` from the label."""
+    """A test fails if it does not keep its seed's label. Each task has its own rule for that: in a
+    regression, an output must stay within `--tolerance` of the label."""
 
     keeps_labels = True
 

@@ -23,6 +23,7 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.oracles import ORACLES
 from deepwitness.preparation import second_models, user_objects
 from deepwitness.preparation.pictures import MOST_COMPARED, answers_for
+from deepwitness.preparation.second_tasks import with_own_gallery
 from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.suite.reader import Suite
 
@@ -99,6 +100,8 @@ class ConfiguredOracle:
             samples = Batch(seeds.inputs[rows].cpu(), context_rows(seeds.context, rows))
             unit_range = is_unit_range(seeds.valid_range)
             others = user_objects.other_models(entries, model, samples, unit_range, trust, stored)
+            everything = Batch(seeds.inputs, seeds.context)
+            others = [with_own_gallery(other, len(everything), [everything]) for other in others]
         context = OracleContext(
             model=model,
             expected=seeds.expected,

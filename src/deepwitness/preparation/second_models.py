@@ -17,7 +17,8 @@ from torch import Tensor
 from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
-from deepwitness.core.task import Task
+from deepwitness.core.gallery_task import GalleryTask
+from deepwitness.core.task import MeasuredTask, Task, expected_for
 from deepwitness.data.preprocessing import Normalisation
 from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.quantised_inputs import WHITE, pixel_normalisation
@@ -29,8 +30,16 @@ from deepwitness.preparation.normalisation import (
     configured_normalisation,
     require_usable_configuration,
 )
-from deepwitness.preparation.pictures import better_axis_order, correct_answers, usual_axis_order
+from deepwitness.preparation.pictures import better_axis_order, usual_axis_order
 from deepwitness.preparation.raw_pixels import blindness, leaves_scale_open, shows_better_scale
+from deepwitness.preparation.second_tasks import (
+    agreements,
+    class_count,
+    fitted,
+    needs_own_fit,
+    require_same_classes,
+    unfitted,
+)
 from deepwitness.preparation.sign_test import clearly_better
 from deepwitness.tasks.classification import is_near_chance
 
@@ -106,8 +115,10 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
         source.axis_order = tuple(first.described["preprocessing"]["order"])
     source.colours = colours_for_second(source, first.described)
     likeliest, *others = _fitting_quantisation(source, first, _normalisations(source, first))
+    if needs_own_fit(first.task):
+        first = replace(first, task=_own_task(source, first, likeliest))
     model = load_with(source, first, likeliest)
-    if first.inputs.ndim == 4 and (order := better_axis_order(model, first.batch, first.answers)):
+    if order := _better_axis_order(model, first):
         source.axis_order = order
         model = load_with(source, first, likeliest)
     for normalisation in others:
@@ -137,11 +148,42 @@ def load_with(source: Source, first: FirstModel, normalisation: Normalisation) -
     )
 
 
+def _own_task(source: Source, first: FirstModel, normalisation: Normalisation) -> Task:
+    """Return the task fitted to a second model, whose outputs may have another form.
+
+    They are read as those of the first model, unless reading them afresh agrees better with it.
+    """
+    first_count = class_count(first.task, first.answers[0].size if first.answers.ndim > 1 else None)
+    errors, fits = [], []
+    for task in (first.task, unfitted(first.task)):
+        try:
+            model = fitted(load_with(source, replace(first, task=task), normalisation), first.batch)
+            require_same_classes(model, first_count, first.described["name"])
+            fits.append((agreements(model, first.batch, first.answers).mean(), model.task))
+        except InputError as error:
+            errors.append(error)
+        if fits and fits[0][0] == 1:
+            break
+    if not fits:
+        raise errors[-1]
+    return max(fits, key=lambda fit: fit[0])[1]
+
+
+def _better_axis_order(model: LoadedModel, first: FirstModel) -> tuple[int, ...] | None:
+    if first.inputs.ndim != 4 or isinstance(first.task, GalleryTask):
+        return None  # The first model's gallery cannot judge the embeddings of another.
+    return better_axis_order(model, first.batch, expected_for(first.task, first.answers, None))
+
+
 def accuracy_notes(model: LoadedModel, answers: Array, expected: Array) -> list[str]:
     """Return notes on a second model's set-up, and on its `answers` for the clean inputs."""
     name, steps = model.source.name, model.preprocessing
     correct = int((~model.task.differs(answers, expected)).sum())
     notes = [f"{name} answers {correct:,} of the {len(answers):,} clean inputs as expected."]
+    if isinstance(model.task, MeasuredTask):
+        metrics = model.task.metrics(answers, expected)
+        figures = ", ".join(f"{metric} {value:.4f}" for metric, value in metrics.items())
+        notes = [f"On the {len(answers):,} clean inputs, {name} has {figures}."]
     if steps.normalises:
         mean, std = (",".join(f"{v:.4g}" for v in values) for values in (steps.mean, steps.std))
         notes.append(f"The inputs of {name} are normalised with mean {mean} and std {std}.")
@@ -226,7 +268,7 @@ def _better_pixel_scale(model: LoadedModel, first: FirstModel) -> Normalisation 
     rival = replace(model, preprocessing=model.preprocessing.normalised(*other_scale))
     with suppress(InputError):
         agrees, rival_agrees = (
-            correct_answers(each, first.batch, first.answers) for each in (model, rival)
+            agreements(each, first.batch, first.answers) for each in (model, rival)
         )
         gets_unit_range = white == 1 and not model.preprocessing.normalises
         blind = blindness(model, first.batch) if gets_unit_range else None
@@ -263,8 +305,8 @@ def _distance(model: LoadedModel, first: FirstModel) -> float:
 
 def _agrees_better(rival: LoadedModel, model: LoadedModel, first: FirstModel) -> bool:
     """Return whether `rival` agrees better with the first model than `model` does."""
-    rival_agrees = correct_answers(rival, first.batch, first.answers)
-    model_agrees = correct_answers(model, first.batch, first.answers)
+    rival_agrees = agreements(rival, first.batch, first.answers)
+    model_agrees = agreements(model, first.batch, first.answers)
     if first.normalisation not in (NONE, TO_EIGHT_BITS):
         # It takes more to overrule the user's --mean.
         return clearly_better(rival_agrees, model_agrees)
@@ -289,7 +331,7 @@ def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None
         cause = f"on pictures that are not of its own size, {shape_text(tuple(its_processor.size))}"
     else:
         return
-    agreed = int(correct_answers(model, first.batch, first.answers).sum())
+    agreed = int(agreements(model, first.batch, first.answers).sum())
     if _is_guessing(model, agreed, len(first.inputs)):
         raise InputError(
             f"{name} agrees with the first model on only {agreed} of {len(first.inputs)} clean "
@@ -302,7 +344,7 @@ def _refuse_unequal_scales(model: LoadedModel, first: FirstModel) -> None:
     steps, name = model.preprocessing, first.described["name"]
     if model.source.input_range is None or first.normalisation != NONE or not steps.normalises:
         return
-    agreed = int(correct_answers(model, first.batch, first.answers).sum())
+    agreed = int(agreements(model, first.batch, first.answers).sum())
     if len(first.inputs) >= FEWEST_FOR_CHANCE and 2 * agreed < len(first.inputs):
         raise InputError(
             f"{model.source.name} takes {model.source.input_range}, and agrees with {name} on only "

@@ -21,7 +21,10 @@ def aims_for(target: str, setup: Setup, labels: Array, rng: np.random.Generator)
     """
     model = setup.model
     if not model.task.has_classes:
-        raise InputError("--target is a class, and a regression has none.\nLeave it out.")
+        raise InputError(
+            "--target is the one class that an input is to get, and this task gives none.\n"
+            "Leave it out."
+        )
     if target not in (RANDOM, LEAST_LIKELY) or places([target], model.class_names) != [None]:
         return np.full(len(labels), class_named(target, model, RANDOM, LEAST_LIKELY))
     if target == RANDOM:

@@ -23,6 +23,8 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.pictures import answers_for
 from deepwitness.preparation.second_models import FirstModel, load_second, load_with
+from deepwitness.preparation.second_tasks import class_count, needs_own_fit, require_same_classes
+from deepwitness.tasks.choice import stored_task
 
 
 def several(value: Any) -> list[Any]:
@@ -88,11 +90,8 @@ def other_models(
             other = _as_stored(source, first, stored[index])
         else:
             other = load_second(source, first)
-        if LABELS not in (model.link, other.link) and other.classes != model.classes:
-            raise InputError(
-                f"{source.name} has {other.classes} classes or outputs, and {model.source.name} "
-                f"has {model.classes}.\nPass a model for the same task as --against."
-            )
+        if LABELS not in (model.link, other.link):
+            require_same_classes(other, class_count(model.task, model.classes), model.source.name)
         # Two models that answer with names must number them alike.
         return replace(other, class_names=model.class_names)
 
@@ -111,6 +110,8 @@ def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> Loa
     # `probe` holds the outputs on fixed inputs, by which a suite recognises a model.
     if np.shape(stored["probe"])[1:] == (1,):
         source.keep_label_output()  # The suite compared with its label, and not with its scores.
+    if "task" in stored:
+        first = replace(first, task=stored_task(stored))
     if (steps := stored.get("preprocessing")) is None:
         return load_with(source, first, first.normalisation)
     source.arrange_as(steps)
@@ -120,7 +121,9 @@ def _as_stored(source: Source, first: FirstModel, stored: dict[str, Any]) -> Loa
 def describe_model(other: LoadedModel) -> dict[str, Any]:
     """Return what a suite stores about a model of `--against`."""
     described = other.describe()
-    keys = "name", "location", "fingerprint", "probe", "preprocessing"
+    keys = ["name", "location", "fingerprint", "probe", "preprocessing"]
+    if needs_own_fit(other.task):
+        keys.append("task")
     return {key: described[key] for key in keys}
 
 

@@ -14,7 +14,10 @@ from deepwitness.commands.parts.conclusion import conclude
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
+from deepwitness.core.registry import short_name
 from deepwitness.core.results import AttackResult, Standing
+from deepwitness.core.task import RelativeTask, Task
+from deepwitness.core.task_fitting import FittedTask
 from deepwitness.engine.lifecycle import open_session
 from deepwitness.engine.stages.attack import attack_seeds
 from deepwitness.hardening.checkpoints import FILE_NAME, Checkpoint
@@ -26,6 +29,7 @@ from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.setup import Setup
 from deepwitness.reports.attacks import summarise_attack
 from deepwitness.reports.destinations import check_out, out_folder
+from deepwitness.tasks.choice import choose_task, describe_task
 
 MOST_HELD_OUT = 5000
 SEEDS_AT_A_TIME = 5000
@@ -40,7 +44,10 @@ class Retraining:
         self.replaced = 0
         """How many training inputs are replaced by failures."""
         self.rng = np.random.default_rng(options.random_seed)
+        if options.task is not None:  # Such a task is refused before the model has run.
+            _require_training_loss(choose_task(options.task, **options.task_parameters))
         whole = prepare(options)
+        _require_training_loss(whole.model.task)
         self.notes: list[str] = whole.describe(whole.predictions())["notes"]
         self.whole = _labelled(whole)
         self.rows = np.arange(len(whole.data))
@@ -205,6 +212,15 @@ class Retraining:
         with open_session(job) as session:
             session.run(partial(attack_seeds, plan=plan))
         return conclude(job.folder, summarise_attack, job.terminal)
+
+
+def _require_training_loss(task: Task) -> None:
+    if isinstance(task, FittedTask | RelativeTask):
+        raise InputError(
+            "harden has a training loss only for classification and regression, and the task is "
+            f"{short_name(describe_task(task)['name'])}.\n"
+            "Run `attack`, and train with your own loss on the failures that `export` writes."
+        )
 
 
 def _labelled(setup: Setup) -> Setup:

@@ -82,7 +82,7 @@ class Surprise(Criterion):
 
 
 def predicted_classes(task: Task, scores: Tensor) -> Array:
-    """Return each input's class. All inputs of a regression count as one class."""
+    """Return each input's class. Unless the task gives each input one, all share a class."""
     return np.zeros(len(scores), np.int64) if not task.has_classes else to_numpy(scores.argmax(1))
 
 

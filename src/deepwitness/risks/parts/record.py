@@ -15,6 +15,7 @@ from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.results import ReplayResult
+from deepwitness.core.task import expected_for
 from deepwitness.models.probing import PROBES
 from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.oracles import ConfiguredOracle
@@ -38,8 +39,9 @@ def store(
     for exhibit in (*probes, *result.exhibits):
         batches.append(batch := _as_batch(job, exhibit))
         seed = len(cases) + 1
-        answers = [as_answer(answer) for answer in job.answers(batch)]
-        for index, answer in enumerate(answers):
+        answers = job.answers(batch)
+        expected = as_answer(expected_for(job.model.task, answers[:1], None)[0])
+        for index, answer in enumerate(map(as_answer, answers)):
             is_seed, is_last = index == 0, index == len(batch) - 1
             case = Case(
                 id=seed + index,
@@ -48,7 +50,7 @@ def store(
                 region=None,
                 data_row=exhibit.row if is_seed else None,
                 generator=settings["kind"],
-                expected=answers[0],
+                expected=expected,
                 observed=answer,
                 verdict=Verdict.FAILED if exhibit.fails and is_last else Verdict.PASSED,
                 oracle=settings["kind"],
@@ -89,6 +91,13 @@ def _ignores_its_input(suite: Suite, answers: dict[int, Array]) -> bool:
     return len(current) == 1 and len(original) > 1
 
 
+def _repeats(suite: Suite, answer: Array, case: Case) -> bool:
+    """Return whether an answer is the stored one, apart from rounding."""
+    if isinstance(case.observed, int | tuple):
+        return bool(np.allclose(answer, case.observed, rtol=1e-4, atol=1e-6))
+    return suite.task.repeats(np.asarray(answer), np.asarray(case.observed))
+
+
 def replay(whole: Suite, options: ReplayOptions, only: int | None) -> ReplayResult:
     """Run the stored inputs again, or `only` the case with that id.
 
@@ -111,10 +120,13 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None) -> ReplayResu
         for id_, case in suite.cases.items():
             if id_ in failed and id_ not in failing:
                 problems.append(f"case {id_} does not fail")
-            elif not np.allclose(answers[id_], case.observed, rtol=1e-4, atol=1e-6):
+            elif not _repeats(suite, answers[id_], case):
                 problems.append(f"case {id_} gets another answer")
     elif only is None and _ignores_its_input(suite, answers):
         problems.append("the model gives every stored input the same answer")
         failing = failed  # A constant model passes every pair, but has fixed nothing.
-    expected = {id_: answers[case.seed] for id_, case in suite.cases.items()}
+    expected = {
+        id_: expected_for(model.task, np.array([answers[case.seed]]), None)[0]
+        for id_, case in suite.cases.items()
+    }
     return outcome(suite, model, same_model, (expected, answers), failing, problems, only)

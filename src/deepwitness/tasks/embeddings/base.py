@@ -69,8 +69,13 @@ class Embedding(OutputTask):
     def gallery_size(self) -> int:
         return len(self.gallery)
 
-    def gallery_of(self, answers: Array, rows: Array) -> Any:
-        return Gallery(answers, self.gallery.groups[rows], self.gallery.is_labelled).to_json()
+    def gallery_of(self, answers: Array) -> Any:
+        usable = np.where(self.usable(answers)[:, None], answers, 0)
+        return Gallery(usable, self.gallery.groups, self.gallery.is_labelled).to_json()
+
+    def are_alike(self, answers: Array, other_answers: Array) -> Array:
+        """Two models may have other spaces, but they should find the same nearest neighbours."""
+        return np.asarray(_nearest_rows(answers) == _nearest_rows(other_answers))
 
     def has_gallery_of(self, other: Self) -> bool:
         return self.gallery.is_like(other.gallery)
@@ -148,6 +153,11 @@ def _zero_notes(embeddings: Array) -> list[str]:
         f"Warning: the embedding is all zeros for {zeros:,} of the inputs. It has no direction, "
         "so they count as wrong."
     ]
+
+
+def _nearest_rows(embeddings: Array) -> Array:
+    directions = unit_length(torch.tensor(embeddings))
+    return (directions @ directions.T).fill_diagonal_(-torch.inf).argmax(1).numpy()
 
 
 def _are_all_alike(embeddings: Array) -> bool:

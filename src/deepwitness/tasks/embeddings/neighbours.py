@@ -18,7 +18,7 @@ from deepwitness.core.class_names import class_name
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import LOWEST_SCORE
 from deepwitness.core.tolerances import MARGIN
-from deepwitness.tasks.classification import FEWEST_FOR_MAJORITY, Classification
+from deepwitness.tasks.classification import FEWEST_FOR_MAJORITY
 from deepwitness.tasks.embeddings.base import Embedding, as_expected, rows_and_groups
 from deepwitness.tasks.embeddings.gallery import Gallery
 
@@ -101,16 +101,16 @@ class NearestNeighbour(Embedding):
         """An error in an embedding moves a lead in proportion to the distance between entries."""
         return np.full(len(scores), MARGIN * max(self.gallery.spread, 1e-3))
 
-    def compare(
+    def departure(
         self, scores: Tensor, other: Self, other_scores: Tensor, expected: Array
     ) -> tuple[Tensor, Array]:
         ours, theirs = (
             task.outcome_scores(values, expected)[0]
             for task, values in ((self, scores), (other, other_scores))
         )
-        weights = np.ones((1, len(scores)))
-        margin = Classification().disagreement(ours, [theirs], 1, weights, None)
-        return margin, as_expected(expected[:, 0], to_numpy(theirs.argmax(1)))
+        wanted = theirs.argmax(1, keepdim=True)
+        margin = ours.scatter(1, wanted, LOWEST_SCORE).max(1).values - ours.gather(1, wanted)[:, 0]
+        return margin, as_expected(expected[:, 0], to_numpy(wanted[:, 0]))
 
     def metrics(self, answers: Array, expected: Array) -> dict[str, float]:
         """The accuracy is the recall at 1, over the inputs that could have a right neighbour."""
@@ -137,6 +137,7 @@ class NearestNeighbour(Embedding):
         return notes
 
     def describe_difference(self, reference: str) -> str:
+        # Without labels, a seed's own neighbour stands for "its seed's label".
         if reference.endswith("label") and not self.gallery.is_labelled:
             reference = "that of its seed"
         subject = "the label of its" if self.gallery.is_labelled else "its"

@@ -74,12 +74,12 @@ class Pairs(Embedding):
         """An error in an embedding moves a cosine in proportion to the sine."""
         return np.full(len(scores), MARGIN * math.sqrt(1 - self.threshold**2))
 
-    def compare(
+    def departure(
         self, scores: Tensor, other: Self, other_scores: Tensor, expected: Array
     ) -> tuple[Tensor, Array]:
         ours = self.gallery.similarities(scores) - self.threshold
         theirs = other.gallery.similarities(other_scores) - other.threshold
-        return torch.maximum(ours.minimum(-theirs), theirs.minimum(-ours)).max(1).values, expected
+        return ours.where(theirs < 0, -ours).max(1).values, expected
 
     def _counts(self, answers: Array, expected: Array) -> Array:
         """Return for each answer, over its pairs with other inputs, the number of true accepts,
@@ -139,10 +139,8 @@ class Pairs(Embedding):
         return notes
 
     def describe_difference(self, reference: str) -> str:
-        similarity = "its cosine similarity to one of the inputs"
-        if reference.endswith("label"):
-            return f"{similarity} crosses {self.threshold:g}, where its seed's was right"
-        return f"{similarity} is on the other side of {self.threshold:g} from {reference}"
+        crossing = f"its cosine similarity to one of the inputs crosses {self.threshold:g}"
+        return f"{crossing}, against their labels" if self.gallery.is_labelled else crossing
 
     def answer_text(self, answer: Answer, expected: Answer, class_names: Sequence[str]) -> str:
         embedding, seed = np.array([answer]), np.array([expected])
