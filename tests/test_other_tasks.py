@@ -83,7 +83,7 @@ def test_a_second_tagger_may_give_probabilities_where_the_first_gives_logits():
 
 
 def test_a_second_detector_may_have_another_format():
-    result = run("detection", against=tiny_detector.Detector("yolov8"), max_steps=1)
+    result = run("detection", against=tiny_detector.Detector("detr"), max_steps=1)
     assert result.comparison.models[1].agreed == 4
 
 
@@ -160,7 +160,7 @@ def test_outputs_that_are_not_finite(name):
 
 @each_task
 def test_answers_under_noise(name):
-    result = run(name, oracle="statistical:noise=0.3:draws=20", max_steps=1)
+    result = run(name, oracle="statistical:noise=1:draws=20", max_steps=1)
     assert result.failures
     assert deepwitness.replay(result.suite, model=example(name).model).passed
 

@@ -34,6 +34,7 @@ from deepwitness.replays.copies import NO_VALIDITY, Copier
 from deepwitness.replays.extensions import load_extensions
 from deepwitness.replays.stored_model import own_model_for
 from deepwitness.reports.destinations import out_folder, refuse_overwriting
+from deepwitness.reports.exported_labels import label_arrays
 from deepwitness.reports.files import check_destination, replacing
 from deepwitness.reports.formats import write_report
 from deepwitness.reports.terminal import Terminal
@@ -41,6 +42,7 @@ from deepwitness.suite.database import is_suite
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Verdict
 from deepwitness.suite.writer import exclusive, package_versions, writing
+from deepwitness.tasks.choice import describe_task
 
 _SURPRISES = {"lsa": "lsc", "dsa": "dsc"}
 """For each ranking by surprise, the criterion that measures it."""
@@ -194,7 +196,8 @@ def _write(file: Path, setup: Setup, rows: Array) -> None:
     inputs = [raw[row : row + 1] for row in rows.tolist()] or [raw[:1][:0]]
     arrays: dict[str, Any] = {"rows": _in_users_data(setup, rows), "x": np.concatenate(inputs)}
     if setup.labels is not None:
-        arrays["y"] = setup.labels[rows]
+        task = setup.model.task
+        arrays |= label_arrays(describe_task(task), task, [*setup.labels[rows]])
     if context := {name: values[rows] for name, values in setup.data.context.items()}:
         arrays = with_model_inputs(arrays, str(setup.model.source.input_name), context)
     with replacing(file) as stream:

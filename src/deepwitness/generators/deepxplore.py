@@ -29,7 +29,7 @@ from deepwitness.generators.parts.ascent import (
 from deepwitness.generators.parts.goal_batch import GoalBatch, open_coverages
 from deepwitness.generators.parts.guidance import run_guided
 from deepwitness.generators.parts.loops import LoopGenerator, seed_turns
-from deepwitness.oracles.differential import scores_beside
+from deepwitness.oracles.other_scores import scores_beside
 from deepwitness.oracles.robustness import lead
 
 NAME = "deepxplore"

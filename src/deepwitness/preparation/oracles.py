@@ -23,7 +23,6 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.oracles import ORACLES
 from deepwitness.preparation import second_models, user_objects
 from deepwitness.preparation.pictures import MOST_COMPARED, answers_for
-from deepwitness.preparation.second_tasks import with_own_gallery
 from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.suite.reader import Suite
 
@@ -99,9 +98,15 @@ class ConfiguredOracle:
             rows = evenly_spaced(len(seeds.inputs), MOST_COMPARED)
             samples = Batch(seeds.inputs[rows].cpu(), context_rows(seeds.context, rows))
             unit_range = is_unit_range(seeds.valid_range)
-            others = user_objects.other_models(entries, model, samples, unit_range, trust, stored)
-            everything = Batch(seeds.inputs, seeds.context)
-            others = [with_own_gallery(other, len(everything), [everything]) for other in others]
+            others = user_objects.other_models(
+                entries,
+                model,
+                samples,
+                Batch(seeds.inputs, seeds.context),
+                unit_range,
+                trust,
+                stored,
+            )
         context = OracleContext(
             model=model,
             expected=seeds.expected,

@@ -18,7 +18,7 @@ from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.gallery_task import GalleryTask
-from deepwitness.core.task import MeasuredTask, Task, expected_for
+from deepwitness.core.task import MeasuredTask, Task
 from deepwitness.data.preprocessing import Normalisation
 from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.quantised_inputs import WHITE, pixel_normalisation
@@ -165,14 +165,14 @@ def _own_task(source: Source, first: FirstModel, normalisation: Normalisation) -
         if fits and fits[0][0] == 1:
             break
     if not fits:
-        raise errors[-1]
+        raise InputError(f"the outputs of {source.name} do not suit the task: {errors[0]}")
     return max(fits, key=lambda fit: fit[0])[1]
 
 
 def _better_axis_order(model: LoadedModel, first: FirstModel) -> tuple[int, ...] | None:
     if first.inputs.ndim != 4 or isinstance(first.task, GalleryTask):
         return None  # The first model's gallery cannot judge the embeddings of another.
-    return better_axis_order(model, first.batch, expected_for(first.task, first.answers, None))
+    return better_axis_order(model, first.batch, first.answers)
 
 
 def accuracy_notes(model: LoadedModel, answers: Array, expected: Array) -> list[str]:

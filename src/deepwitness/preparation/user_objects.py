@@ -12,6 +12,7 @@ import numpy as np
 from deepwitness.core import user_code
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, untrusted
+from deepwitness.core.task_fitting import FittedTask
 from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.core.urls import is_url, url_needed_error
 from deepwitness.core.user_function import UserFunction
@@ -23,7 +24,7 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.pictures import answers_for
 from deepwitness.preparation.second_models import FirstModel, load_second, load_with
-from deepwitness.preparation.second_tasks import class_count, needs_own_fit, require_same_classes
+from deepwitness.preparation.second_tasks import class_count, require_same_classes, with_own_gallery
 from deepwitness.tasks.choice import stored_task
 
 
@@ -56,11 +57,12 @@ def other_models(
     entries: Sequence[Any],
     model: LoadedModel,
     samples: Batch,
+    seeds: Batch,
     unit_range: bool,
     trust: bool,
     stored: Sequence[dict[str, Any]] = (),
 ) -> list[LoadedModel]:
-    """Load the models of `--against`, for inputs like the `samples` of `model`.
+    """Load the models of `--against`, for the `seeds` of `model`. The `samples` are some of them.
 
     Those that a suite has `stored` are set up as they were in its run.
     """
@@ -89,7 +91,7 @@ def other_models(
         if index < len(stored) and stored[index]["fingerprint"] == source.fingerprint:
             other = _as_stored(source, first, stored[index])
         else:
-            other = load_second(source, first)
+            other = with_own_gallery(load_second(source, first), len(seeds), [seeds])
         if LABELS not in (model.link, other.link):
             require_same_classes(other, class_count(model.task, model.classes), model.source.name)
         # Two models that answer with names must number them alike.
@@ -122,7 +124,7 @@ def describe_model(other: LoadedModel) -> dict[str, Any]:
     """Return what a suite stores about a model of `--against`."""
     described = other.describe()
     keys = ["name", "location", "fingerprint", "probe", "preprocessing"]
-    if needs_own_fit(other.task):
+    if isinstance(other.task, FittedTask):
         keys.append("task")
     return {key: described[key] for key in keys}
 

@@ -9,9 +9,10 @@ import numpy as np
 from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
+from deepwitness.core.gallery_task import GalleryTask
 from deepwitness.core.results import Replayed, ReplayResult
 from deepwitness.core.source_rows import source_row
-from deepwitness.core.task import RelativeTask, answer_texts, expected_for
+from deepwitness.core.task import RelativeTask, Task, answer_texts, expected_for
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
@@ -20,7 +21,7 @@ from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.preparation.rendered_regions import stored_renderers
 from deepwitness.replays.claims import replay_claim
 from deepwitness.replays.record_check import check_record, failing_now
-from deepwitness.replays.stored_model import model_for
+from deepwitness.replays.stored_model import model_for, with_gallery_of_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
 
@@ -41,21 +42,22 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
     if suite.claim:
         return replay_claim(suite, model, same_model)
     _check_task(suite, model)
-    oracle = ConfiguredOracle.of_suite(suite, model, options.against, options.holds, options.trust)
     answers: dict[int, Array] = {}
     for cases, batch in suite.batches(model.batch_size):
         answers |= zip((case.id for case in cases), model.original_answers(batch), strict=True)
     if options.model is not None and model.source.kind in ("callable", "served"):
         # A function's name says little, so it is the suite's own only if every answer is the same.
         same_model = same_model and (model.noise > 0 or _repeats_answers(suite, answers))
+    if not same_model:
+        model = with_gallery_of_seeds(whole, model)
+    oracle = ConfiguredOracle.of_suite(suite, model, options.against, options.holds, options.trust)
 
     expected = {seed.id: np.array(seed.expected) for seed in suite.seeds}
-    if not same_model and not suite.expects_labels:
-        # Without labels, another model is measured from its own answer for the seed.
-        own = expected_for(model.task, np.array([answers[seed] for seed in expected]), None)
+    if not same_model and expected:
+        own = _expected_of_another(suite, model, np.array([answers[seed] for seed in expected]))
         expected = {seed: np.asarray(answer) for seed, answer in zip(expected, own, strict=True)}
     if oracle is None:
-        failing = _failing_by_labels(suite, answers, expected)
+        failing = _failing_by_labels(suite, model.task, answers, expected)
     else:
         oracle.oracle.context.expected[:] = [*map(as_answer, expected.values())]
         same_model = same_model and oracle.matches(suite.oracle)
@@ -72,6 +74,15 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
     return outcome(suite, model, same_model, (wanted, answers), failing, problems, only)
 
 
+def _expected_of_another(suite: Suite, model: LoadedModel, answers: Array) -> Array:
+    """Return what is expected of another model's tests, from its `answers` for the seeds."""
+    if not suite.expects_labels:
+        # Without labels, it is measured from its own answer for the seed.
+        return expected_for(model.task, answers, None)
+    stored = np.array([seed.expected for seed in suite.seeds])
+    return model.task.expected(answers, stored) if isinstance(model.task, GalleryTask) else stored
+
+
 def _repeats_answers(suite: Suite, answers: dict[int, Array]) -> bool:
     """Return whether the answers, by case id, are the stored ones but for rounding."""
     cases = [case for case in suite.cases.values() if case.has_own_answer]
@@ -82,14 +93,14 @@ def _repeats_answers(suite: Suite, answers: dict[int, Array]) -> bool:
 
 
 def _failing_by_labels(
-    suite: Suite, answers: dict[int, Array], expected: dict[int, Array]
+    suite: Suite, task: Task, answers: dict[int, Array], expected: dict[int, Array]
 ) -> set[int]:
     """Return the ids of the cases whose answer differs from the `expected` one of their seed."""
     return {
         case.id
         for case in suite.cases.values()
         if case.verdict in (Verdict.PASSED, Verdict.FAILED)
-        and suite.task.differs(np.array([answers[case.id]]), expected[case.seed][None])[0]
+        and task.differs(np.array([answers[case.id]]), expected[case.seed][None])[0]
     }
 
 
@@ -153,7 +164,9 @@ def _uselessness(suite: Suite, model: LoadedModel) -> list[str]:
     answers = np.concatenate([model.original_answers(batch) for batch in batches])
     original = np.array([seed.observed for seed in suite.seeds])
     expected = np.array([seed.expected for seed in suite.seeds])
-    reason = suite.task.why_useless(answers, original, expected, suite.data["correct"] is not None)
+    if isinstance(model.task, GalleryTask):
+        expected = _expected_of_another(suite, model, answers)
+    reason = model.task.why_useless(answers, original, expected, suite.data["correct"] is not None)
     return [] if reason is None else [reason]
 
 

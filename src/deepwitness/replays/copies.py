@@ -23,6 +23,7 @@ from deepwitness.preparation.oracles import oracle_key
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case
 from deepwitness.suite.writer import Writer
+from deepwitness.tasks.records import same_task
 
 BATCH = 256
 NO_VALIDITY = "The separate figures for valid tests are not carried over from a run's own suite."
@@ -170,7 +171,6 @@ def check_combinable(suites: Sequence[Suite]) -> None:
     """Refuse suites that differ in their model, set-up, oracle or criteria."""
     first, *others = suites
     for other in others:
-        same_task = first.task_record == other.task_record
         same = {
             "model": _agree(first, other, "fingerprint"),
             "--input": first.varies(other.model.get("input"), other.context_names),
@@ -182,7 +182,7 @@ def check_combinable(suites: Sequence[Suite]) -> None:
             "model, or other code for it": _have_same_scores(first, other),
             "--layers or --neurons": _agree(first, other, "layers", "neurons"),
             "release's rule for an active neuron": _count_alike(first, other),
-            "--task or --tolerance, or other options of the task": same_task,
+            **same_task(first.model, other.model),
             "use of labels": first.expects_labels == other.expects_labels,
             "--oracle, --against or --holds": oracle_key(first.oracle) == oracle_key(other.oracle),
             "function for --holds": len({_holds(suite) for suite in (first, other)}) == 1,

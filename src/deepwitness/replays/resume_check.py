@@ -26,6 +26,7 @@ from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.replays.copies import BATCH, criterion_key
 from deepwitness.replays.record_check import check_record, failing_now
 from deepwitness.suite.reader import Suite
+from deepwitness.tasks.records import same_task
 from deepwitness.verification.radius_brackets import ATTEMPTS
 
 
@@ -49,7 +50,7 @@ def check_same_job(
             suite.model["preprocessing"], current["preprocessing"]
         ),
         "model": model.matches(suite.model),
-        "--task or --tolerance, or other options of the task": suite.task_record == current["task"],
+        **same_task(suite.model, current),
         "--layers or --neurons": all(suite.model[k] == current[k] for k in ("layers", "neurons")),
         **{
             f"--{key}".replace("_", "-"): before.get(key) == value

@@ -24,6 +24,7 @@ from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.pictures import MOST_COMPARED
 from deepwitness.preparation.second_models import FirstModel, load_second
+from deepwitness.preparation.second_tasks import with_own_gallery
 from deepwitness.suite.reader import Suite
 
 
@@ -98,6 +99,14 @@ def _first_model(suite: Suite, second: Source, trust: bool) -> FirstModel:
         answers=np.array([seed.observed for seed in seeds]),
         unit_range=is_unit_range(suite.data["range"]),
     )
+
+
+def with_gallery_of_seeds(suite: Suite, model: LoadedModel) -> LoadedModel:
+    """Return another model with its own embeddings of the suite's data, if its task needs those."""
+    by_row = {seed.data_row: seed.id for seed in suite.seeds if seed.data_row is not None}
+    ids, size = [by_row[row] for row in sorted(by_row)], model.batch_size
+    batches = (suite.batch(ids[start : start + size]) for start in range(0, len(ids), size))
+    return with_own_gallery(model, len(ids), batches)
 
 
 def own_model_for(suite: Suite, chosen: Any, weights: Any, trust: bool) -> LoadedModel:

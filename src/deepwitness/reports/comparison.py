@@ -5,6 +5,7 @@ change*. The *clean* ones are on unchanged seeds.
 """
 
 from deepwitness.core.results import ComparedModel, Comparison
+from deepwitness.core.task import GradedTask
 from deepwitness.reports.wording import count, percent, without_folders
 from deepwitness.suite.reader import Suite
 
@@ -15,7 +16,10 @@ def summarise_comparison(suite: Suite) -> Comparison | None:
     if not seeds:
         return None
     names = [suite.model["name"], *(other["name"] for other in suite.oracle["against"])]
-    has_labels = suite.data["correct"] is not None
+    # Where answers are partly right, a note gives each model's own metrics instead.
+    has_labels = suite.data["correct"] is not None and not isinstance(
+        suite.built_in_task, GradedTask
+    )
     models = [
         ComparedModel(
             name=name,

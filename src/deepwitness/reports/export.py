@@ -34,7 +34,7 @@ def export(suite: Suite, file: Path, criterion: str | None) -> None:
     verdicts = np.array([case.verdict.value for case in cases], dtype=str)
     arrays["x"] = suite.inputs(row_of)
     arrays["seed_x"] = arrays["x"][[row_of[case.seed] for case in cases]]
-    arrays |= label_arrays(suite, [case.wanted for case in cases])
+    arrays |= label_arrays(suite.task_record, suite.built_in_task, [case.wanted for case in cases])
     arrays["failed"] = verdicts == Verdict.FAILED.value
     arrays["seed_misclassified"] = np.isin(
         verdicts, [Verdict.MISCLASSIFIED.value, Verdict.UNJUDGED.value]

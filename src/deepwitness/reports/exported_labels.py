@@ -12,22 +12,29 @@ from deepwitness.core.answers import Answer, Reference
 from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.class_names import class_name
 from deepwitness.core.detections import Detections
+from deepwitness.core.gallery_task import GalleryTask
 from deepwitness.core.masks import IGNORED, Mask
+from deepwitness.core.task import Task
 from deepwitness.suite.reader import Suite
 
 COCO_FILE, MASK_FOLDER = "labels.json", "masks"
 
 
-def label_arrays(suite: Suite, expected: Sequence[Answer]) -> NamedArrays:
-    """Return the labels of a suite's cases for an `.npz` file.
+def label_arrays(
+    record: Mapping[str, Any], task: Task | None, expected: Sequence[Answer]
+) -> NamedArrays:
+    """Return labels for an `.npz` file, given the task and its `record` in a suite.
 
     They are `y`, except for boxes. Those have a row each, and `box_row` says whose they are.
     """
+    if isinstance(task, GalleryTask) and expected:
+        given = task.labels_in(np.array(expected))
+        return {} if given is None else {"y": given}
     labels = [_label(answer) for answer in expected]
     if not labels or not isinstance(labels[0], Detections | Mask):
-        return {"y": np.array(labels, dtype=np.int64 if suite.has_classes else np.float64)}
+        return {"y": np.array(labels, dtype=np.int64 if record["has_classes"] else np.float64)}
     if isinstance(labels[0], Mask):
-        return {"y": np.stack([_pixels(suite, mask) for mask in labels])}
+        return {"y": np.stack([_pixels(record, mask) for mask in labels])}
     return {
         "boxes": np.concatenate([label.boxes for label in labels]),
         "box_class": np.concatenate([label.classes for label in labels]),
@@ -45,7 +52,7 @@ def write_labels(suite: Suite, folder: Path, expected: Mapping[str, Answer]) -> 
     if any(isinstance(label, Mask) for label in labels.values()):
         (folder / MASK_FOLDER).mkdir()
         for name, mask in labels.items():
-            pixels = _pixels(suite, mask)
+            pixels = _pixels(suite.task_record, mask)
             depth = np.uint8 if pixels.max() < 256 else np.uint16
             Image.fromarray(pixels.astype(depth)).save(folder / MASK_FOLDER / name)
         return [f"The labelled masks are in the folder {MASK_FOLDER}."]
@@ -59,8 +66,8 @@ def _label(expected: Answer) -> Any:
     return expected
 
 
-def _pixels(suite: Suite, mask: Mask) -> Array:
-    ignore_index = suite.task_record["parameters"].get("ignore_index")
+def _pixels(record: Mapping[str, Any], mask: Mask) -> Array:
+    ignore_index = record["parameters"].get("ignore_index")
     classes = mask.classes.astype(np.int32)
     return np.where(classes == IGNORED, 255 if ignore_index is None else ignore_index, classes)
 

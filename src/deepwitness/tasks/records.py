@@ -13,7 +13,7 @@ def same_task(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, 
     Each result stands under the words that complete "was made with another ...".
     """
     records = task_record(first), task_record(second)
-    same_options = _without_gallery(records[0]) == without_gallery(records[1])
+    same_options = _without_gallery(records[0]) == _without_gallery(records[1])
     same_gallery = True
     if same_options and records[0] != records[1]:
         ours, theirs = stored_task(first), stored_task(second)
@@ -21,7 +21,7 @@ def same_task(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, 
         assert isinstance(theirs, GalleryTask)
         same_gallery = ours.has_gallery_of(theirs)
     return {
-        "--task, or option of the task such as --tolerance": same_options,
+        "--task or --tolerance, or other options of the task": same_options,
         "set of inputs or labels (each embedding is judged among all the others)": same_gallery,
     }
 

@@ -21,7 +21,7 @@ from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.replays.cases import is_own, outcome
 from deepwitness.replays.record_check import failing_now
-from deepwitness.replays.stored_model import model_for
+from deepwitness.replays.stored_model import model_for, with_gallery_of_seeds
 from deepwitness.risks.parts.assessment import Assessment, Exhibit, RiskOutcome
 from deepwitness.risks.safety import stated_function
 from deepwitness.suite.reader import Suite
@@ -106,7 +106,8 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None) -> ReplayResu
     """
     suite = whole if only is None else whole.one_case(only)
     model = model_for(whole, options.model, options.weights, options.trust)
-    same_model = is_own(model, suite, options)
+    if not (same_model := is_own(model, suite, options)):
+        model = with_gallery_of_seeds(whole, model)
     answers = {cases[0].id: model.original_answers(x)[0] for cases, x in suite.batches(1)}
     failed, holds = {case.id for case in suite.failures}, options.holds
     if unsafe := suite.oracle.get("unsafe"):
