@@ -42,6 +42,7 @@ from deepwitness.core.results import (
     VerifyResult,
 )
 from deepwitness.core.risk_results import Rate, RiskResult
+from deepwitness.core.stress_results import Slice, StressResult, StressSample
 
 if TYPE_CHECKING:
     from deepwitness import code as code
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from deepwitness.commands.report import report
     from deepwitness.commands.risk import risk
     from deepwitness.commands.select import select
+    from deepwitness.commands.stress import stress
     from deepwitness.commands.test import test
     from deepwitness.commands.verify import verify
 
@@ -92,8 +94,11 @@ __all__ = [
     "RiskResult",
     "SafeRegion",
     "SelectResult",
+    "Slice",
     "Stage",
     "Standing",
+    "StressResult",
+    "StressSample",
     "Table",
     "Tally",
     "TestResult",
@@ -115,6 +120,7 @@ __all__ = [
     "report",
     "risk",
     "select",
+    "stress",
     "test",
     "verify",
 ]

@@ -1,14 +1,16 @@
 """The command `audit`, which does all that a model allows within one budget.
 
 A *job* holds the checked model, data and options. A *session* runs its stages in turn, and writes
-one suite.
+one suite. The natural conditions come last, and have a suite of their own.
 """
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from deepwitness.commands.parts.attack_jobs import choose_attacks, plan_attacks
+from deepwitness.commands.parts.audit_stress import AuditStress, stress_options
 from deepwitness.commands.parts.conclusion import conclude
 from deepwitness.core.budget import Budget
 from deepwitness.core.precision import plain_torch
@@ -34,11 +36,12 @@ MORE_REPORTS = ("report.json", "junit.xml", "summary.md")
 @command(AuditOptions)
 @plain_torch()
 def audit(options: AuditOptions) -> AuditResult:
-    """Check the set-up, attack, prove and generate tests within one budget, and write one report.
+    """Check the set-up, attack, prove, generate tests and stress, and write one report.
 
     `model` and `data` are as for `test`. `budget` covers all that follows loading, and `max_steps`
     applies to each stage. With neither, the first round of attack finishes and the rest gets a
-    minute.
+    minute. `conditions`, `by` and `min_stressed` are as for `stress`, which otherwise gets a tenth
+    of the time.
     """
     if options.patch is None:
         options.required_radius()
@@ -46,6 +49,7 @@ def audit(options: AuditOptions) -> AuditResult:
     attacks = choose_attacks(attack_options)
     check_out(options)
     check_reports(options.out, MORE_REPORTS)
+    options_of_stress = stress_options(options)
     with open_pool(options) as pool:
         setup = prepare(with_earlier_training(options))
         if pool is not None:
@@ -54,10 +58,11 @@ def audit(options: AuditOptions) -> AuditResult:
         total.is_default = options.budget is None
         job, plan = plan_attacks(attack_options, attacks, setup, for_audit=True)
         obstacle = obstacle_to_proofs(job.criteria_set.model, options.norm)
+        stress = AuditStress.plan(options_of_stress, setup, job.prediction.answers, total)
         job = replace(
             job,
             other_settings={"stage": "seeds"},
-            other_checks={"no_proofs": obstacle},
+            other_checks={"no_proofs": obstacle, "no_stress": stress.obstacle},
             findings=_audit_findings,
         )
 
@@ -65,11 +70,18 @@ def audit(options: AuditOptions) -> AuditResult:
         proofs = Stage("proofs", certify_seeds)
         generator = GENERATORS.choose("auto")
         search = Stage("search", partial(generate_tests, generator=generator, decide_seeds=False))
+        is_interrupted = True
         with open_session(job, pool) as session:
+            if options.budget is not None:
+                total.seconds -= stress.seconds
             stages = [attack, search] if obstacle else [attack, proofs, search]
             stopped = session.run_in_turn(stages, total)
             if stopped.get(proofs.name) == "budget" and stopped[search.name] != "budget":
                 session.run_in_turn([proofs], total)  # They get the time that the search left.
+            is_interrupted = False
+        if not is_interrupted:
+            left = math.inf if options.budget is None else options.budget - total.elapsed
+            stress.run(job.folder, max(left, 0), pool)
     return conclude(job.folder, summarise_audit, job.terminal, more_reports=MORE_REPORTS)
 
 

@@ -9,10 +9,12 @@ from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.regions import read_relations
 from deepwitness.replays import cases
 from deepwitness.replays.extensions import load_extensions
+from deepwitness.reports.stress import folder_beside, is_part_of
 from deepwitness.reports.terminal import Terminal
 from deepwitness.risks.parts import record
 from deepwitness.suite.kind import is_program_suite
 from deepwitness.suite.reader import Suite
+from deepwitness.suite.stress_record import SUBFOLDER
 
 
 @command(ReplayOptions)
@@ -40,11 +42,40 @@ def replay(options: ReplayOptions) -> ReplayResult:
         options = replace(options, relations=functions)
     with Suite(options.suite, for_replay=True) as suite:
         load_extensions(suite, options.trust)
-        result = (record.replay if suite.risk else cases.replay)(suite, options, options.case)
-        if not result.same_model:
-            suite.integrity.require_whole()
-        elif suite.integrity.problems:
-            problems = list(dict.fromkeys([*result.problems, *suite.integrity.problems]))
-            result = replace(result, passed=False, problems=problems)
+        result = _replay_suite(suite, options)
+        if options.case is None and (stress := _replay_stress(suite, options)):
+            result = _with_stress(result, stress)
     terminal.replay(result)
+    if stress := result.stress:
+        terminal.line(
+            "Stress",
+            f"{stress.tests:,} more run again, under natural conditions: {stress.fixed:,} fixed, "
+            f"{stress.still_failing:,} still failing, {stress.newly_failing:,} newly failing",
+        )
     return result
+
+
+def _replay_suite(suite: Suite, options: ReplayOptions) -> ReplayResult:
+    result = (record.replay if suite.risk else cases.replay)(suite, options, options.case)
+    if not result.same_model:
+        suite.integrity.require_whole()
+    elif suite.integrity.problems:
+        problems = list(dict.fromkeys([*result.problems, *suite.integrity.problems]))
+        result = replace(result, passed=False, problems=problems)
+    return result
+
+
+def _replay_stress(audit: Suite, options: ReplayOptions) -> ReplayResult | None:
+    """Replay an audit's suite of natural conditions, if it has one."""
+    if (folder := folder_beside(audit)) is None:
+        return None
+    with Suite(folder, for_replay=True) as suite:
+        return _replay_suite(suite, options) if is_part_of(suite, audit) else None
+
+
+def _with_stress(result: ReplayResult, stress: ReplayResult) -> ReplayResult:
+    """Add that replay to the audit's. Whether another model passes depends on the radius alone."""
+    if not result.same_model:
+        return replace(result, stress=stress)
+    problems = [*result.problems, *(f"in {SUBFOLDER}, {problem}" for problem in stress.problems)]
+    return replace(result, passed=result.passed and not problems, problems=problems, stress=stress)

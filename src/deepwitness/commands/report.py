@@ -5,7 +5,7 @@ from pathlib import Path
 from deepwitness.core.results import ReportResult
 from deepwitness.options.declaration import command
 from deepwitness.options.suites import ReportOptions
-from deepwitness.reports import formats, risks
+from deepwitness.reports import formats, risks, stress_formats
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.kind import is_program_suite
 from deepwitness.suite.reader import Suite
@@ -23,6 +23,9 @@ def report(options: ReportOptions) -> ReportResult:
             written = write_report(program, file)
     else:
         with Suite(options.suite) as suite:
-            written = (risks if suite.risk else formats).write_report(suite, file)
+            if suite.runs[-1].command == "stress":
+                written = stress_formats.write_report(suite, file)
+            else:
+                written = (risks if suite.risk else formats).write_report(suite, file)
     Terminal(options.verbose).line("Report", written)
     return ReportResult(report=written)

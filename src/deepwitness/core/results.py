@@ -5,27 +5,15 @@ A *case* is a seed or a generated test that a suite stores. A *gate* is an optio
 fails. A *near tie* is a failure so narrow that rounding could undo it.
 """
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from deepwitness.core.display import as_html
+from deepwitness.core.base_result import Result
+from deepwitness.core.stress_results import StressResult
 
 if TYPE_CHECKING:
     from deepwitness.core.arrays import Array
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    def to_dict(self) -> dict[str, Any]:
-        """Return the object that `--json` prints."""
-        return asdict(
-            self,
-            dict_factory=lambda pairs: {k: str(v) if isinstance(v, Path) else v for k, v in pairs},
-        )
-
-    def _repr_html_(self) -> str:
-        return as_html(type(self).__name__, self.to_dict())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -312,6 +300,8 @@ class AuditResult(_Run):
     stages: list[Stage]
     search_seconds: float
     """The time that all stages took together."""
+    stress: StressResult | None = None
+    """The results under natural conditions, which no other figure of the audit includes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -573,6 +563,8 @@ class ReplayResult(Result):
     still_failing: int = 0
     cases: list[Replayed] = field(default_factory=list)
     """The cases that fail now or failed before, or the one that was asked for."""
+    stress: "ReplayResult | None" = None
+    """For an audit, the replay of its tests under natural conditions, which are counted apart."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ COMMANDS: dict[str, type[Options]] = {
     "inspect": commands.InspectOptions,
     "test": commands.TestOptions,
     "attack": commands.AttackOptions,
+    "stress": commands.StressOptions,
     "verify": commands.VerifyOptions,
     "radius": commands.RadiusOptions,
     "cover": commands.CoverOptions,

@@ -23,10 +23,12 @@ from deepwitness.options.runtime import (
     AccuracyGate,
     CoverageGate,
     DeviceOptions,
+    FailureGate,
     GateOptions,
     MachineOptions,
     OutputOptions,
     ResumeOptions,
+    StressGate,
 )
 from deepwitness.options.search import (
     DEFAULT_CRITERION,
@@ -119,9 +121,7 @@ class TestOptions(_OracleOptions, TextOptions, ConditionOptions, SearchOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AuditOptions(TextOptions, SearchOptions):
-    """Check the set-up, attack, prove and generate tests within one budget, for one report."""
-
+class _AttackChoice(TextOptions, SearchOptions):
     section = Section.SEARCH
     attack: Annotated[
         Names,
@@ -135,7 +135,49 @@ class AuditOptions(TextOptions, SearchOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttackOptions(AuditOptions):
+class _StressChoice(StressGate):
+    section = Section.CONDITIONS
+    conditions: Annotated[
+        Names | None,
+        Option(
+            "NAMES",
+            "The natural conditions, by name or group: fog,defocus, imagenet-c, camera, geometry, "
+            "all or none.",
+            kinds.LIST,
+        ),
+    ] = None
+    by: Annotated[
+        Columns | None,
+        Option(
+            "COLUMNS",
+            "Give error rates by the groups of these columns. FILE:COLUMN names one elsewhere.",
+            kinds.LIST,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditOptions(_StressChoice, _AttackChoice):
+    """Check the set-up, attack, prove, generate tests and stress, for one report."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StressOptions(
+    _StressChoice,
+    AccuracyGate,
+    FailureGate,
+    ResumeOptions,
+    MachineOptions,
+    LimitOptions,
+    ConstraintOptions,
+    TrainingDataOptions,
+    InputOptions,
+):
+    """Measure the model under natural conditions, such as fog or noise, by severity and group."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackOptions(_AttackChoice):
     """Attack each input, and measure robust accuracy."""
 
     section = Section.SEARCH

@@ -29,6 +29,7 @@ class Section(StrEnum):
     DATA = "Data"
     TABLES = "Tables and series"
     REGION = "Allowed inputs"
+    CONDITIONS = "Natural conditions and groups"
     FAILURES = "What counts as a failure"
     CONTRACT = "The function's contract"
     COVERAGE = "Coverage"

@@ -106,6 +106,15 @@ class AccuracyGate(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StressGate(Options):
+    section = Section.GATES
+    min_stressed: Annotated[
+        float | None,
+        _gate("PERCENT", "Fail if the main metric's mean over all conditions is below this."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class GateOptions(AccuracyGate, FailureGate, CoverageGate):
     section = Section.GATES
     min_robust: Annotated[

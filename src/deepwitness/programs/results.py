@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from deepwitness.core.results import Coverage, Result
+from deepwitness.core.base_result import Result
+from deepwitness.core.results import Coverage
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -142,6 +142,8 @@ def _own_model(suite: Suite, weights: Any, trust: bool) -> Source:
         return open_source(location, weights, output, trust)
     # A Windows path accepts either separator, so the suite may come from any system.
     beside = suite.file.with_name(PureWindowsPath(location).name)
+    if not beside.exists() and suite.runs[-1].command == "stress":
+        beside = suite.file.resolve().parent.with_name(beside.name)  # It may be an audit's.
     if beside.exists():
         source = open_source(beside, weights, output, trust)
         if source.fingerprint == suite.model["fingerprint"]:

@@ -6,13 +6,17 @@ import torch
 
 from deepwitness.core.region import Ball
 from deepwitness.core.results import AttackResult, AuditResult, Clause, Stage
+from deepwitness.core.stress_results import StressResult
 from deepwitness.core.text import TEXT
 from deepwitness.reports import etsi, wording
 from deepwitness.reports.attacks import broken_within, summarise_attack
 from deepwitness.reports.classes import by_class
+from deepwitness.reports.gates import Gates
 from deepwitness.reports.seeds import robust_seeds
+from deepwitness.reports.stress import check_stressed, stress_of_audit
 from deepwitness.reports.verdict import open_questions
 from deepwitness.suite.reader import Suite
+from deepwitness.suite.stress_record import SUBFOLDER
 
 STOP_PRIORITY = (*wording.CUT_SHORT, "budget", "max-steps", "exhausted", "complete")
 """An audit's stop reason is the first of these that any of its stages has."""
@@ -33,19 +37,48 @@ def summarise_audit(suite: Suite) -> AuditResult:
     clauses = etsi.clauses(suite, attack)
     audit_fields = {field.name for field in fields(AuditResult)}
     shared = {name: value for name, value in vars(attack).items() if name in audit_fields}
+    stress, stop_reasons = stress_of_audit(suite), [stage.stop_reason for stage in stages]
+    if stress and stress.stop_reason == "interrupted":
+        stop_reasons.append(stress.stop_reason)
+    missed, undecided = _stress_gate(suite, stress)
     shared.update(
         curve=curve,
-        stop_reason=min((stage.stop_reason for stage in stages), key=STOP_PRIORITY.index),
+        passed=attack.passed and not missed and not undecided,
+        missed_gates=[*attack.missed_gates, *missed],
+        undecided_gates=[*attack.undecided_gates, *undecided],
+        stop_reason=min(stop_reasons, key=STOP_PRIORITY.index),
         search_seconds=sum(stage.seconds for stage in stages),
     )
     return AuditResult(
         **shared,
         distinct_failures=suite.distinct_failures,
         classes=by_class(suite),
-        untested=_untested(suite, attack, stages, clauses),
+        untested=[*_not_stressed(suite, stress), *_untested(suite, attack, stages, clauses)],
         clauses=clauses,
         stages=stages,
+        stress=stress,
     )
+
+
+def _stress_gate(suite: Suite, stress: StressResult | None) -> tuple[list[str], list[str]]:
+    """Return `--min-stressed` among the missed gates, among the undecided ones, or in neither."""
+    if (minimum := suite.runs[-1].settings.get("min_stressed")) is None:
+        return [], []
+    gates = Gates([])
+    check_stressed(gates, stress and stress.stressed, minimum)
+    return gates.missed, gates.undecided
+
+
+def _not_stressed(suite: Suite, stress: StressResult | None) -> list[str]:
+    """Return a sentence if the natural conditions were left out, wholly or in part."""
+    if "no_stress" not in suite.checks:  # An earlier release had none.
+        return []
+    if stress is None:
+        missing = f"the folder {SUBFOLDER} beside the suite has no results for this model and data"
+        return [f"No natural condition is reported: {suite.checks['no_stress'] or missing}."]
+    if stress.stressed is None and stress.strengths:
+        return ["Not every input was run under every natural condition."]
+    return []
 
 
 def _stages(suite: Suite) -> list[Stage]:

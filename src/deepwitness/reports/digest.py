@@ -11,7 +11,7 @@ from deepwitness.core.results import (
     TestResult,
     VerifyResult,
 )
-from deepwitness.reports import attacks, audit, comparison, proofs, summary, wording
+from deepwitness.reports import attacks, audit, comparison, proofs, stress_text, summary, wording
 from deepwitness.reports.proof_verdicts import question_verdict, radius_verdict
 from deepwitness.reports.verdict import RunVerdict, coverage_verdict, robustness_verdict
 from deepwitness.suite.reader import Suite
@@ -52,6 +52,8 @@ def further_figures(suite: Suite, result: Stored) -> list[tuple[str, str]]:
     lines = []
     if isinstance(result, AttackResult | AuditResult):
         lines.append(("Attack", attacks.robustness(suite, result)))
+    if isinstance(result, AuditResult) and result.stress:
+        lines.append(("Stress", stress_text.in_brief(result.stress)))
     if isinstance(result, AttackResult):
         lines += [("Universal", attacks.universal(suite, change)) for change in result.universal]
     if isinstance(result, VerifyResult) and result.inputs:

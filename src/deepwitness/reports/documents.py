@@ -14,9 +14,9 @@ from xml.etree import ElementTree
 import jinja2
 from markupsafe import Markup
 
+from deepwitness.core.base_result import Result
 from deepwitness.core.errors import InputError
 from deepwitness.core.printable import printable, printable_lines
-from deepwitness.core.results import Result
 from deepwitness.reports import wording
 from deepwitness.reports.files import REPORT, check_replaceable, replacing
 from deepwitness.suite.database import FILE_NAME
@@ -126,10 +126,15 @@ def markdown(
     blocks += [f"**Gate missed:** {_escaped(gate)}." for gate in missed]
     blocks.append("\n".join(f"- **{_escaped(label)}:** {_escaped(text)}" for label, text in lines))
     if table[1:]:
-        rows = [table[0], ["---"] * len(table[0]), *table[1:]]
-        blocks.append("\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows))
+        blocks.append(markdown_table(table))
     blocks += [f"> {_escaped(note)}" for note in notes if note.startswith("Warning")]
     return "\n\n".join(blocks) + "\n"
+
+
+def markdown_table(table: Sequence[Sequence[str]]) -> str:
+    """Return a table, whose first row holds its heads."""
+    rows = [table[0], ["---"] * len(table[0]), *table[1:]]
+    return "\n".join(f"| {' | '.join(map(_escaped, row))} |" for row in rows)
 
 
 def _escaped(text: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from deepwitness.core.results import Coverage
 from deepwitness.options.declaration import declarations
-from deepwitness.options.runtime import GateOptions
+from deepwitness.options.runtime import GateOptions, StressGate
 from deepwitness.reports import metric_text, metrics, wording
 from deepwitness.reports.documents import FAILED, PASSED, Row
 from deepwitness.reports.seeds import Standing, count_standings, standings
@@ -39,7 +39,7 @@ def check_gates(suite: Suite, criteria: dict[str, Coverage]) -> Gates:
     elif options.min_robust is not None:
         _check_robust(gates, _among_correct(suite), suite.data["inputs"], options.min_robust)
     if options.min_accuracy is not None:
-        _check_accuracy(gates, metrics.labelled_metrics(suite), options.min_accuracy)
+        check_accuracy(gates, metrics.labelled_metrics(suite), options.min_accuracy)
     return gates
 
 
@@ -66,7 +66,7 @@ def gate_rows(
 ) -> Iterator[Row]:
     """Yield a JUnit test for each gate. An undecided one fails, since a skipped test would pass."""
     unmet = [*missed, *(f"Undecided: {gate}" for gate in undecided)]
-    for gate_option in declarations(GateOptions):
+    for gate_option in [*declarations(GateOptions), *declarations(StressGate)]:
         if (value := settings.get(gate_option.name)) is not None:
             flag = gate_option.flag
             if reasons := [reason for reason in unmet if flag in reason]:
@@ -117,7 +117,7 @@ def _check_attacked_metric(gates: Gates, suite: Suite, minimum: float) -> None:
     """Hold the main metric under attack to `--min-robust`, for a task that has no accuracy."""
     name, value = _gated_metric(metrics.attacked_metrics(suite))
     gate = f"--min-robust {minimum:g}"
-    if _is_below(value, minimum):
+    if is_below(value, minimum):
         gates.missed.append(f"{name} under attack is {metric_text.share(value)}, below {gate}")
     elif suite.runs[-1].command not in ("attack", "audit"):
         gates.undecided.append(
@@ -128,13 +128,13 @@ def _check_attacked_metric(gates: Gates, suite: Suite, minimum: float) -> None:
         gates.undecided.append(f"the attack on {inputs} is unfinished, so {gate} is not shown")
 
 
-def _check_accuracy(gates: Gates, measured: metrics.Metrics | None, minimum: float) -> None:
+def check_accuracy(gates: Gates, measured: metrics.Metrics | None, minimum: float) -> None:
     gate = f"--min-accuracy {minimum:g}"
     if measured is None:
         gates.undecided.append(f"not every input was run, so {gate} is not shown")
         return
     name, value = _gated_metric(measured)
-    if _is_below(value, minimum):
+    if is_below(value, minimum):
         gates.missed.append(f"{name} is {metric_text.share(value)}, below {gate}")
 
 
@@ -144,7 +144,7 @@ def _gated_metric(measured: metrics.Metrics) -> tuple[str, float]:
     return metric_text.title(name), measured[name]
 
 
-def _is_below(fraction: float, percent: float) -> bool:
+def is_below(fraction: float, percent: float) -> bool:
     # In floating point, 100 * 0.57 is just below 57.
     return 100 * fraction < percent - 1e-9
 

@@ -12,6 +12,7 @@ from deepwitness.reports import (
     digest,
     metric_text,
     radius_chart,
+    stress_text,
     wording,
 )
 from deepwitness.reports.documents import TEMPLATES
@@ -31,6 +32,7 @@ def render(suite: Suite, result: digest.Stored) -> str:
     tests = summarise_test(suite) if has_regions else summarise_cover(suite)
     tallies = [] if command == "radius" else classes.by_class(suite)
     criteria = criteria_by_key(suite)
+    stress = result.stress if isinstance(result, AuditResult) else None
     coverage_charts = {
         key: coverage_chart.lay_out(suite, criterion.id, tests.criteria[key])
         for key, criterion in criteria.items()
@@ -44,6 +46,7 @@ def render(suite: Suite, result: digest.Stored) -> str:
         bounds=bounds_table(suite, result) if isinstance(result, digest.Proofs) else None,
         result=tests,
         audit=result if isinstance(result, AuditResult) else None,
+        stress=stress and stress_text.html_section(stress),
         compared=comparison.summarise_comparison(suite),
         compared_rows=comparison.model_rows,
         metrics=_metrics_section(result),

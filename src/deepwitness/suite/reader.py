@@ -126,6 +126,11 @@ class Suite:
 
     def require_tests(self) -> None:
         """Refuse a suite that holds the answer to a question, and no tests of data."""
+        if self.runs[-1].command == "stress":
+            raise InputError(
+                f"{self.file} holds the results of `stress`, and only some of its inputs.\n"
+                "It can be replayed, reported and exported, and the export can be used as data."
+            )
         if self.claim or self.risk:
             content = "the answer to one question of `verify`"
             if self.risk:

@@ -23,6 +23,7 @@ from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.bits import Bits
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.suite.codec import (
+    decode_array,
     encode_array,
     encode_bits,
     encode_ids,
@@ -122,6 +123,13 @@ class Writer:
     def add_learned(self, learned: dict[str, Array]) -> None:
         rows = ((key, encode_array(array)) for key, array in learned.items())
         self._connection.executemany("INSERT OR IGNORE INTO learned VALUES (?, ?)", rows)
+
+    def learned(self, key: str) -> dict[str, Array]:
+        """Return the arrays that have been stored under a key, such as `KEY/more`."""
+        # In the order of keys, "0" is the character that follows "/".
+        query = "SELECT key, value FROM learned WHERE key > ? AND key < ?"
+        rows = self._connection.execute(query, (f"{key}/", f"{key}0"))
+        return {name: decode_array(blob) for name, blob in rows}
 
     def add_cases(
         self,

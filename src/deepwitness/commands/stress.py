@@ -1,0 +1,69 @@
+"""The command `stress`, which measures a task's metrics under natural conditions, such as fog."""
+
+from deepwitness.commands.parts.gates import check_accuracy_gate
+from deepwitness.commands.parts.stress_jobs import named_conditions, read_columns
+from deepwitness.core.budget import Budget
+from deepwitness.core.errors import InputError
+from deepwitness.core.precision import plain_torch
+from deepwitness.core.results import Interrupted
+from deepwitness.core.stress_results import StressResult
+from deepwitness.engine.executor import open_pool
+from deepwitness.engine.stages.stress import stress_inputs
+from deepwitness.engine.stages.stress_job import StressJob
+from deepwitness.options.commands import StressOptions
+from deepwitness.options.declaration import command
+from deepwitness.preparation.condition_regions import conditions_for
+from deepwitness.preparation.inputs import prepare
+from deepwitness.reports import stress_formats
+from deepwitness.reports.destinations import check_out, out_folder
+from deepwitness.reports.stress import summarise_stress
+from deepwitness.reports.terminal import Terminal
+from deepwitness.suite.reader import Suite
+
+
+@command(StressOptions)
+@plain_torch()
+def stress(options: StressOptions) -> StressResult:
+    """Measure the task's metrics on every input, as it is and under each condition.
+
+    `model` and `data` are as for `test`. Each condition has five severities, and each input's
+    mildest failure under it is stored. Without `budget` or `max_steps`, it runs to its end.
+    """
+    names = named_conditions(options)
+    if names is None and options.max_failures is not None:
+        raise InputError(
+            "--max-failures counts failures under the conditions, but --conditions is none.\n"
+            "Leave one out."
+        )
+    check_out(options)
+    terminal = Terminal(options.verbose)
+    with open_pool(options) as pool:
+        setup = prepare(options)
+        check_accuracy_gate(options, setup)
+        columns, notes = read_columns(options, setup)
+        conditions = None
+        if names is not None:
+            conditions, condition_notes = conditions_for(setup, names, options.random_seed)
+            notes += condition_notes
+        job = StressJob(
+            options=options,
+            setup=setup,
+            answers=setup.predictions(),
+            conditions=conditions,
+            columns=columns,
+            notes=notes,
+        )
+        terminal.setup(job.description)
+        if pool is not None:
+            pool.wait()
+        folder = out_folder(options.out)
+        with terminal.progress() as bar:
+            stress_inputs(job, folder, Budget(options.budget, options.max_steps), pool, bar)
+    with Suite(folder, is_fresh=True) as suite:
+        result = summarise_stress(suite)
+        stress_formats.write_report(suite, result=result)
+    if options.verbose:
+        stress_formats.show(terminal, result)
+    if result.stop_reason == "interrupted":
+        raise Interrupted(result)
+    return result

@@ -1,0 +1,257 @@
+"""The result of `stress` as sentences and tables, which every format of report shares."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Self
+
+from deepwitness.core.risk_results import Rate
+from deepwitness.core.stress_results import Slice, StressResult, StressSample
+from deepwitness.reports import metric_text, wording
+from deepwitness.reports.metric_text import share
+from deepwitness.reports.stress import mean_of_defined
+from deepwitness.reports.wording import count
+from deepwitness.suite.stress_record import SEVERITIES
+
+GROUPS_IN_REPORT = 20
+WEAK_GROUPS_NAMED = 5
+SEVERITY_HEADS = [str(severity + 1) for severity in range(SEVERITIES)]
+
+
+@dataclass(frozen=True)
+class ConditionRow:
+    """One condition's main metric at each severity."""
+
+    name: str
+    values: list[float]
+    strengths: list[str]
+    failing: int
+    """How many inputs are right unchanged, and fail at some severity."""
+
+    @property
+    def mean(self) -> float:
+        return mean_of_defined(self.values)
+
+    @property
+    def cells(self) -> list[str]:
+        shares = [share(value).removesuffix(" %") for value in (*self.values, self.mean)]
+        return [self.name, *shares, f"{self.failing:,}"]
+
+
+@dataclass(frozen=True)
+class ConditionTable:
+    """The main metric by condition and severity, with the most harmful condition first."""
+
+    metric: str
+    clean: float
+    stressed: float
+    rows: list[ConditionRow]
+    caption: str
+    heads = ("condition", *SEVERITY_HEADS, "mean", "inputs that fail")
+
+    @classmethod
+    def of(cls, result: StressResult) -> Self | None:
+        """Return the table, or None if no input has been run under a condition."""
+        sample = result.sample or _all_inputs(result)
+        if sample is None:
+            return None
+        key, clean = next(iter(sample.metrics.items()))
+        rows = [
+            ConditionRow(
+                name,
+                [metrics[key] for metrics in by_severity],
+                result.strengths[name],
+                sum(map(bool, result.mildest[name])),
+            )
+            for name, by_severity in sample.conditions.items()
+        ]
+        metric = metric_text.title(key)
+        caption = (
+            f"The {metric} in percent at each severity, on {_measured_inputs(result)}. "
+            f"Unchanged, it is {share(clean)}."
+        )
+        stressed = mean_of_defined(value for row in rows for value in row.values)
+        rows.sort(key=lambda row: (math.isnan(row.mean), row.mean))
+        return cls(metric, clean, stressed, rows, caption)
+
+
+@dataclass(frozen=True)
+class SliceTable:
+    """The weakest groups of one column."""
+
+    column: str
+    groups: list[Slice]
+    left_out: int
+    heads: list[str]
+    rows: list[list[str]]
+
+    @classmethod
+    def all_of(cls, result: StressResult, shown: int) -> list[Self]:
+        """Return a table for each column that has several groups, or that the user has named."""
+        error = "damage" if result.error == "damage" else "errors"
+        metric, tables = metric_text.title(next(iter(result.metrics))), []
+        for column, groups in result.slices.items():
+            if column == "class" and len(groups) == 1:
+                continue
+            cells = [_slice_cells(group, error, metric) for group in groups[:shown]]
+            heads = [head for head in cells[0] if any(row[head] for row in cells)]
+            rows = [
+                [f"{group.group} (weak)" if is_weak(group) else group.group]
+                + [row[head] for head in heads]
+                for group, row in zip(groups, cells, strict=False)
+            ]
+            left_out = len(groups) - len(rows)
+            tables.append(cls(column, groups[:shown], left_out, [column, *heads], rows))
+        return tables
+
+
+def headline(result: StressResult) -> str:
+    """Return the one sentence for a reader who reads no further."""
+    if not result.strengths:
+        return f"No condition was tested. Unchanged, the inputs give {_clean(result)}."
+    if (table := ConditionTable.of(result)) is None:
+        return "The result is incomplete: no input was measured under a condition."
+    change = f"goes from {share(table.clean)} to a mean of {share(table.stressed)}"
+    finding = f"under {count(len(table.rows), 'condition')}, the {table.metric} {change}."
+    if result.stressed is None:
+        return f"The result is incomplete: on {_measured_inputs(result)} and {finding}"
+    return finding[0].upper() + finding[1:]
+
+
+def in_brief(result: StressResult) -> str:
+    """Return the few sentences that stand beside an audit's verdict."""
+    lines = [text for label, text in findings(result) if label in ("Worst", "Weak")]
+    return " ".join([headline(result), *lines])
+
+
+def findings(result: StressResult) -> list[tuple[str, str]]:
+    """Return what was found and what remains unknown, as lines with a label each."""
+    lines = []
+    if (table := ConditionTable.of(result)) and table.rows[0].mean < table.clean:
+        worst = table.rows[0]
+        lowest = min(value for value in worst.values if not math.isnan(value))
+        severity = worst.values.index(lowest)
+        harm = f"{share(lowest)} at severity {severity + 1} ({worst.strengths[severity]})"
+        lines.append(("Worst", f"{worst.name} does the most harm, and leaves {harm}."))
+    if result.rows:
+        lines += [("Failures", _failures(result)), ("Stored", _stored(result))]
+    if weak := _weak_groups(result):
+        lines.append(("Weak", weak))
+    if result.unmeasured:
+        lines.append(("Left out", f"The run did not reach {', '.join(result.unmeasured)}."))
+    if result.stop_reason != "complete":
+        reason = wording.STOP_REASONS[result.stop_reason]
+        lines.append(("Stopped", f"The run ended early, because {reason}. --resume continues it."))
+    return lines
+
+
+def html_section(result: StressResult) -> dict[str, Any]:
+    """Return what the template `stress_tables` takes, in this report and in that of an audit."""
+    return {
+        "result": result,
+        "headline": headline(result),
+        "findings": findings(result),
+        "table": ConditionTable.of(result),
+        "slices": SliceTable.all_of(result, GROUPS_IN_REPORT),
+        "slices_caption": slices_caption(result),
+    }
+
+
+def slices_caption(result: StressResult) -> str:
+    """Return what the tables of groups show."""
+    rate = "the share of wrong answers" if result.labelled else "the share of changed answers"
+    if result.error == "damage":
+        rate = "the mean damage, which rises from 0 to 100 % as an input's main metric falls"
+    return (
+        f"Each rate is {rate}, with its 95 % interval. Each input counts as one trial, however "
+        "often it was changed. A weak group does worse than the others by more than chance."
+    )
+
+
+def rate_text(rate: Rate | None) -> str:
+    if rate is None:
+        return ""
+    return f"{share(rate.value)} ({100 * rate.low:.1f} to {100 * rate.high:.1f})"
+
+
+def _all_inputs(result: StressResult) -> StressSample | None:
+    if not result.conditions:
+        return None
+    return StressSample(
+        inputs=result.inputs, metrics=result.metrics, conditions=result.conditions, stressed={}
+    )
+
+
+def _clean(result: StressResult) -> str:
+    return metric_text.figures(result.metrics)
+
+
+def _measured_inputs(result: StressResult) -> str:
+    inputs = count(result.inputs, "input")
+    return (
+        inputs
+        if len(result.rows) == result.inputs
+        else f"a random {len(result.rows):,} of {inputs}"
+    )
+
+
+def _failures(result: StressResult) -> str:
+    counts = Counter(result.mildest_severity)
+    if not (right := len(result.rows) - counts[0]):
+        return "None can be judged, because the model is wrong on every input as it is."
+    inputs = count(right, "correct input" if result.labelled else "input")
+    if not result.failing_seeds:
+        return f"None of {inputs} fails. Other draws of the conditions may differ."
+    firsts = [f"{counts[s]:,} at severity {s}" for s in range(1, SEVERITIES + 1) if counts[s]]
+    return (
+        f"Of {inputs}, {len(result.failing_seeds):,} can fail under a condition. The first failure "
+        f"comes for {', '.join(firsts)}."
+    )
+
+
+def _stored(result: StressResult) -> str:
+    text = (
+        f"The suite holds {count(result.failures, 'failure')}, each the mildest of its input and "
+        "condition."
+    )
+    if result.unstored_failures:
+        text += f" Its size limit leaves out {result.unstored_failures:,} more."
+    if result.near_ties:
+        text += f" It leaves out {count(result.near_ties, 'near tie')}, which rounding could undo."
+    return text
+
+
+def is_weak(group: Slice) -> bool:
+    return group.weak if group.stressed else group.weak_when_clean
+
+
+def _weak_groups(result: StressResult) -> str:
+    weak = [
+        f"{column} {group.group} at {share((group.stressed or group.clean).value)}"
+        for column, groups in result.slices.items()
+        for group in filter(is_weak, groups)
+    ]
+    if not weak:
+        return ""
+    overall = share((result.overall.stressed or result.overall.clean).value)
+    rate = "mean damage" if result.error == "damage" else "error rate"
+    return (
+        f"The {rate} is {overall} overall, and higher by more than chance for "
+        f"{wording.listed(weak, WEAK_GROUPS_NAMED)}."
+    )
+
+
+def _slice_cells(group: Slice, error: str, metric: str) -> dict[str, str]:
+    """Return a group's cells by their heads. Those that do not apply are empty."""
+    inputs, by_condition = f"{group.inputs:,}", group.conditions
+    if group.stressed and group.stressed.count < group.inputs:
+        inputs = f"{group.stressed.count:,} of {inputs}"
+    metrics = [share(m) for m in (group.clean_metric, group.stressed_metric) if m is not None]
+    worst = max(by_condition, key=by_condition.__getitem__, default="")
+    return {
+        "inputs": inputs,
+        metric: " to ".join(metrics),
+        f"{error} unchanged": rate_text(group.clean),
+        f"{error} stressed": rate_text(group.stressed),
+        "worst condition": worst if len(set(by_condition.values())) > 1 else "",
+    }
