@@ -22,6 +22,7 @@ from deepwitness.engine.session import ProgressBar
 from deepwitness.engine.stages.stress_batch import Bench, Measured, Seeds, measure_batch
 from deepwitness.engine.stages.stress_job import StressJob
 from deepwitness.engine.stages.stress_store import StressStore
+from deepwitness.models.probing import PROBES
 from deepwitness.models.views.links import LABELS
 from deepwitness.replays.resume_check import check_same_job
 from deepwitness.suite.folders import resumed_folder
@@ -149,8 +150,8 @@ def _results(
     model = job.setup.model
     if job.conditions is None:
         return
-    assert model.probes is not None
-    bench = Bench(model, job.conditions, model.original_scores(model.probes))
+    first_inputs = job.setup.data.model_batch(0, min(PROBES, model.batch_size))
+    bench = Bench(model, job.conditions, model.original_scores(first_inputs))
     # A model that answers with names numbers them as they come, which only one process can do.
     if pool is None or (model.link == LABELS and model.class_names):
         for seeds, name in batches:
