@@ -30,6 +30,7 @@ HOW_TO = [
     "extending",
     "python-code",
     "risks",
+    "stress",
     "suites",
     "several-inputs",
     "quantised-models",

@@ -240,7 +240,9 @@ def test_the_metrics_of_masks_follow_a_movement():
     # The model labels each pixel by its colour, so only the edges of the areas suffer.
     assert result.conditions["translation"][4]["pixel_accuracy"] > 0.8
     assert result.error == "damage"
-    first_half = deepwitness.stress(model, (pictures[:3], masks[:3]), conditions=[*result.conditions])
+    first_half = deepwitness.stress(
+        model, (pictures[:3], masks[:3]), conditions=[*result.conditions]
+    )
     half = next(group for group in result.slices["half"] if group.group == "0")
     assert half.stressed_metric == pytest.approx(first_half.stressed["miou"])
     assert deepwitness.replay(result.suite, model=model).passed

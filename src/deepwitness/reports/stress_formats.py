@@ -31,8 +31,8 @@ def write_report(
     return documents.write(suite, result or summarise_stress(suite), formats, file)
 
 
-def show(terminal: Lines, result: StressResult) -> None:
-    """Print the result of `stress`."""
+def show_tables(terminal: Lines, result: StressResult) -> None:
+    """Print the main metric by condition and severity, and the weakest groups."""
     if table := ConditionTable.of(result):
         rows = (row.cells for row in table.rows)
         terminal.table(table_of([table.heads[0]], list(table.heads[1:]), rows))
@@ -42,6 +42,11 @@ def show(terminal: Lines, result: StressResult) -> None:
         terminal.table(table_of(groups.heads[:1], groups.heads[1:], [*groups.rows, *more]))
     if tables:
         terminal.line("Groups", stress_text.slices_caption(result))
+
+
+def show(terminal: Lines, result: StressResult) -> None:
+    """Print the result of `stress`."""
+    show_tables(terminal, result)
     terminal.line("Verdict", stress_text.headline(result), "bold")
     for label, text in stress_text.findings(result):
         terminal.line(label, text)

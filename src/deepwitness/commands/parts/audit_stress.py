@@ -22,6 +22,7 @@ from deepwitness.preparation.condition_regions import conditions_for
 from deepwitness.preparation.setup import Setup
 from deepwitness.reports import stress_formats
 from deepwitness.reports.destinations import check_out
+from deepwitness.reports.stress import summarise_stress
 from deepwitness.reports.terminal import Terminal
 from deepwitness.suite.folders import holds_suite, resumed_folder
 from deepwitness.suite.reader import Suite
@@ -88,14 +89,18 @@ class AuditStress:
             return
         options, folder = job.options, folder / SUBFOLDER
         seconds = left if _is_asked(options) or not self.seconds else min(self.seconds, left)
+        terminal = Terminal(options.verbose)
         try:
-            with Terminal(options.verbose).progress() as bar:
+            with terminal.progress() as bar:
                 stress_inputs(job, folder, Budget(seconds, options.max_steps), pool, bar)
         except InputError:
             if _is_asked(options) or not holds_suite(folder):
                 raise
         with Suite(folder, is_fresh=True) as suite:
-            stress_formats.write_report(suite)
+            result = summarise_stress(suite)
+            stress_formats.write_report(suite, result=result)
+        if options.verbose and _is_asked(options):
+            stress_formats.show_tables(terminal, result)
 
 
 def _is_asked(options: StressOptions) -> bool:
