@@ -39,7 +39,7 @@ def given(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("stress"), np.random.default_rng(0)
     is_dusk = np.arange(COUNT) % 2 == 0
     x = rng.integers(20, 40, size=(COUNT, 32, 32, 3))
-    x[:, :, :16] += np.where(is_dusk, rng.integers(30, 60, COUNT), 200)[:, None, None, None]
+    x[:, :, :16] += np.where(is_dusk, rng.integers(30, 110, COUNT), 200)[:, None, None, None]
     x[1::4] = 30
     x = x.astype(np.uint8)
     y = answers(x)
@@ -212,12 +212,12 @@ def test_a_full_suite_still_counts_every_failure(given, monkeypatch):
 def test_without_labels_it_measures_agreement_and_nan_counts_as_wrong(given):
     def model(x):
         scores = Spread()(torch.tensor(x)).numpy()
-        return np.where((x == 0).any((1, 2, 3))[:, None], np.nan, scores)
+        return np.where((x < 0.03).any((1, 2, 3))[:, None], np.nan, scores)
 
-    pictures = np.load(given[1])["x"].transpose(0, 3, 1, 2)[:8]
-    result = deepwitness.stress(model, pictures, conditions="rotation")
+    pictures = np.load(given[1])["x"].transpose(0, 3, 1, 2)[:8] // 2
+    result = deepwitness.stress(model, pictures, conditions="underexposure")
     assert (result.labelled, result.metrics) == (False, {"agreement": 1})
-    assert result.conditions["rotation"][4] == {"agreement": 0}
+    assert result.conditions["underexposure"][4] == {"agreement": 0}
     assert result.not_finite >= 8
     assert "NaN or infinite" in result.notes[-1]
 

@@ -61,7 +61,7 @@ def audit(options: AuditOptions) -> AuditResult:
         stress = AuditStress.plan(options_of_stress, setup, job.prediction.answers, total)
         job = replace(
             job,
-            other_settings={"stage": "seeds"},
+            other_settings={"stage": "seeds", "min_stressed": options.min_stressed},
             other_checks={"no_proofs": obstacle, "no_stress": stress.obstacle},
             findings=_audit_findings,
         )
