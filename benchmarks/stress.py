@@ -129,8 +129,8 @@ def compare(subject: Subject, out: Path) -> list[str]:
 def main() -> None:
     paragraph(
         f"Each model runs under {len(NAMES)} of ImageNet-C's corruptions at five severities. By "
-        "hand is `imagecorruptions.corrupt` and ONNX Runtime on a loaded model, with the same random "
-        "numbers."
+        "hand is `imagecorruptions.corrupt` and ONNX Runtime on a loaded model, with the same "
+        "random numbers."
     )
     accuracies = "mean accuracy by hand", "by `stress`", "equal accuracies"
     times = "time by hand", "`stress`, measuring and storing", "with loading and the report"
