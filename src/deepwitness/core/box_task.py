@@ -1,4 +1,4 @@
-"""The ability of a detector's task to show its boxes before suppression, which attacks need."""
+"""What attacks and models need of a detector's task, and the geometry of boxes."""
 
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.answers import Answer
+from deepwitness.core.arrays import Array
 from deepwitness.core.detections import Detections
 from deepwitness.core.task import Task
 
@@ -35,6 +36,14 @@ class BoxTask(Task, Protocol):
 
     def objects(self, expected: Answer) -> Detections:
         """Return one seed's objects: its label, or without one the model's confident boxes."""
+
+
+@runtime_checkable
+class SortedTask(Task, Protocol):
+    """A task whose model may sort or select its outputs, so that a tie can rearrange them."""
+
+    def invariants(self, scores: Array) -> Array:
+        """Return a row per input that ties do not change, from scores that are not flattened."""
 
 
 def overlaps(first: Tensor, second: Tensor) -> Tensor:

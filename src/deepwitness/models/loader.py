@@ -266,6 +266,7 @@ def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
     original = run_original(model.source, model.preprocessing, probes).astype(np.float64)
     difference = np.inf
     if viewed.shape == original.shape:
+        viewed, original = map(model.source.comparable, (viewed, original))
         # The logarithm of a softmax that underflowed says no more than "very small".
         unknown = ~np.isfinite(original)
         viewed, original = np.where(unknown, 0, viewed), np.where(unknown, 0, original)

@@ -7,6 +7,7 @@ and a *survey* lists the taps of one run. The *context* is the inputs that no se
 """
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, NamedArrays, Shape, to_numpy
 from deepwitness.core.batch import Batch, Context
+from deepwitness.core.box_task import SortedTask
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import MultiOutputTask, Task
 from deepwitness.core.text import AUDIO, TEXT, decode
@@ -106,6 +108,8 @@ class Source(ABC):
     """The sampling rate of the audio that it takes, in Hz."""
     variable_length = False
     """Whether the sizes of its layers depend on an input's length."""
+    variable_size = False
+    """Whether they depend on the part of a padded picture that it runs on."""
     integer_type: np.dtype[Any] | None = None
     """The type of its input, if that holds only whole numbers."""
     input_range: QuantisedRange | None = None
@@ -284,6 +288,12 @@ class Source(ABC):
             self.output_shape = values.shape[1:]
         rows = values.reshape(len(values), -1)
         return rows.astype(np.float64) if rows.dtype.kind == "f" else rows
+
+    def comparable(self, rows: Array) -> Array:
+        """Return those values of what the task reads that must agree between two runtimes."""
+        if not isinstance(self.reader, SortedTask) or rows.shape[1] != math.prod(self.output_shape):
+            return rows
+        return self.reader.invariants(rows.reshape(len(rows), *self.output_shape))
 
     def pick_output(self, choice: OutputChoice, outputs: dict[str, Any]) -> None:
         """Set `output_name`, for a model that shows its outputs only by running."""

@@ -27,6 +27,10 @@ class ReplayOptions(UserObjectOptions, LoadingOptions, _SuiteArgument):
     case: Annotated[
         int | None, Option("ID", "Run only the case with this id.", kinds.integer(least=1))
     ] = None
+    boxes: Annotated[
+        Any,
+        Option("FILE.py:NAME", "Your function that made a detector's boxes.", kinds.ONLY_ONCE),
+    ] = None
 
 
 @dataclass(frozen=True)

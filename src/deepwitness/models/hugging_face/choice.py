@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from deepwitness.core.errors import InputError
+from deepwitness.models.declared_detectors import DETECTOR, declare_transformers
 from deepwitness.models.hugging_face.configured import configure_export
+from deepwitness.models.hugging_face.detectors import TransformersDetector
 from deepwitness.models.hugging_face.embedders import is_embedder, open_embedder
 from deepwitness.models.hugging_face.exported_embedders import open_exported_embedder
 from deepwitness.models.hugging_face.exported_texts import ExportedTextClassifier, input_names
@@ -40,7 +42,6 @@ from deepwitness.tasks.choice import unsupported_task
 
 _UNSUPPORTED_TASKS = {
     "Segmentation": "segmentation",
-    "ForObjectDetection": "detection",
 }
 """The tasks that deepwitness cannot test, by the ending of an architecture's name."""
 
@@ -81,6 +82,8 @@ def _open_weights(name: str, trust: bool, output: str | None) -> Source:
     for ending, task in _UNSUPPORTED_TASKS.items():
         if architecture.endswith(ending):
             raise unsupported_task(task, finding)
+    if architecture.endswith(DETECTOR):
+        return TransformersDetector(name, trust, output)
     if is_embedder(name, architecture, is_headless):
         return open_embedder(name, architecture, trust, output)
     if architecture.endswith("ForCTC"):
@@ -109,6 +112,8 @@ def open_export(path: Path, output: str | None, trust: bool) -> Source:
     if (folder := folder_around(path)) is None:
         return file
     config = read_json(folder / CONFIG)
+    if is_detector := _architecture(config).endswith(DETECTOR):
+        declare_transformers(file, config)
     source: Source = file
     if holds(folder, TOKENIZER_FILES) and (names := input_names(file)):
         _require_score_for_each_text(file, config)
@@ -116,7 +121,7 @@ def open_export(path: Path, output: str | None, trust: bool) -> Source:
     else:
         configure_export(file, folder, config, trust)
     class_names = _class_names(config)
-    if _output_shape(file)[-1:] in ([], [None], [len(class_names)]):
+    if is_detector or _output_shape(file)[-1:] in ([], [None], [len(class_names)]):
         source.class_names = class_names or source.class_names
     if task := PROBLEM_TYPES.get(str(config.get("problem_type"))):
         source.declared_task, source.only_regresses = task, task == "regression"

@@ -35,6 +35,8 @@ from deepwitness.models.source import Source
 
 _IMAGE_SETTINGS = {"image_processor_type", "image_processor", "image_mean", "do_resize"}
 """A processor's file with one of these keys is for images, and not for audio."""
+_WHOLE_PICTURES = "detection", "segmentation"
+"""The tasks whose pictures must not be cropped."""
 
 
 def configure_export(file: OnnxFile, folder: Path, config: Mapping[str, Any], trust: bool) -> None:
@@ -93,12 +95,20 @@ def _configure_pictures(
             f"{len(processor.order)} channels."
         )
         return
-    if size and (processor.size != size or not processor.has_one_size):
+    has_other_size = size not in (None, processor.size) or not processor.has_one_size
+    if has_other_size and file.declared_task in _WHOLE_PICTURES:
+        size = size or processor.size
+        file.notes.append(
+            f"The pictures are stretched to {shape_text(size)}, which is not what the model's image "
+            "processor does; --size and --resize choose another way."
+        )
+        processor = replace(processor, resize=partial(_resized, size, "stretch"))
+    elif has_other_size and size:
         file.notes.append(
             f"The model takes pictures of {shape_text(size)}, which its image processor does not "
             "give. So they are scaled and cropped at the centre; --resize chooses another way."
         )
-        processor = replace(processor, resize=partial(_cropped, size))
+        processor = replace(processor, resize=partial(_resized, size, DEFAULT_METHOD))
     described = processor.describe()
     scaling = input_scaling(file.graph, pictures[0].name)
     names = [name for name in (CONFIG, *PROCESSOR_FILES) if (folder / name).is_file()]
@@ -138,8 +148,8 @@ def _attach(
     source.configuration = configuration
 
 
-def _cropped(size: tuple[int, int], picture: Image) -> Array:
-    return np.asarray(resized(picture, size, DEFAULT_METHOD))
+def _resized(size: tuple[int, int], method: str, picture: Image) -> Array:
+    return np.asarray(resized(picture, size, method))
 
 
 def _remaining_normalisation(

@@ -11,11 +11,12 @@ from deepwitness.core.errors import InputError, extra, first_line, untrusted
 
 
 def download(
-    name: str, trust: bool, model_class: str, processor_class: str = ""
+    name: str, trust: bool, model_class: str, processor_class: str = "", **arguments: Any
 ) -> tuple[Any, Any]:
     """Return a model and any processor, loaded by the Transformers classes with these names.
 
-    Only with `trust` may the model run code of its own, or have pickled weights.
+    Only with `trust` may the model run code of its own, or have pickled weights. The further
+    `arguments` go to its `from_pretrained`.
     """
     with quiet_transformers(name) as transformers:
         try:
@@ -27,6 +28,7 @@ def download(
                 attn_implementation="eager",
                 dtype=torch.float32,
                 output_loading_info=True,
+                **arguments,
             )
             processor = None
             if processor_class:
@@ -80,7 +82,7 @@ def _loading_error(name: str, error: Exception, for_images: bool) -> InputError:
         )
     return InputError(
         f"{name} cannot be loaded as a Hugging Face "
-        f"{'image classifier' if for_images else 'model'} ({first_line(error)}).\n"
+        f"{'image model' if for_images else 'model'} ({first_line(error)}).\n"
         "Check the name, or the path if it is meant to be a file."
     )
 

@@ -19,7 +19,7 @@ from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import Origin, Source
 
 
-class _PixelLogits(nn.Module):
+class PixelLogits(nn.Module):
     """Takes RGB pixels in 0..1, and normalises them for the model."""
 
     def __init__(self, model: nn.Module, processor: Processor) -> None:
@@ -42,11 +42,12 @@ class ImageClassifier(TorchModule):
 
     kind = "huggingface"
     needs_unit_range = True
+    wrapper: type[PixelLogits] = PixelLogits
 
     def __init__(
         self, name: str, model: nn.Module, processor: Processor, output: str | None
     ) -> None:
-        self._logits = _PixelLogits(model, processor)
+        self._logits = self.wrapper(model, processor)
         super().__init__(self._logits.eval(), output or "logits")
         self.name, self.resize, self.processor = name, processor.resize, processor.describe()
         self.shape = (len(processor.order), None, None)

@@ -20,12 +20,14 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.batch import Batch, Context
+from deepwitness.core.box_task import SortedTask
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT64
 from deepwitness.graph.wiring import Value
+from deepwitness.models.declared_detectors import declare_yolo
 from deepwitness.models.onnx.feeding import Feeder, Values
 from deepwitness.models.onnx.importer import import_onnx, integer_consumers
 from deepwitness.models.onnx.outputs import (
@@ -48,6 +50,7 @@ from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.views.taps import Survey, Visitor
 
 _LOOKUPS = {"Gather", "GatherElements", "GatherND", "OneHot", "EmbedLayerNormalization"}
+_SELECTING = {"ArgMax", "Compress", "NonMaxSuppression", "NonZero", "TopK", "If", "Loop"}
 _GRADIENT_STOPS = (
     "Warning: no gradient passes the {operator} node {node}, so attacks that follow gradients may "
     "miss failures. The default attack also searches without them."
@@ -75,6 +78,7 @@ class OnnxFile(Source):
         chosen, self._label, self._choice_notes = choose_output(self.name, self.graph, output)
         self.notes += self._choice_notes
         self.declared_task = self._label and "classification"
+        declare_yolo(self, self._model)
         self.output_name = chosen.name
         self.output_is_sorted = is_top_k(self.graph, chosen.name)
         self.output_step = quantisation_step(self.graph, chosen.name)
@@ -162,7 +166,7 @@ class OnnxFile(Source):
         self.uses_twin = True
         self.is_rounded = self._twin.is_steered or self._twin.is_coarse
         share = COARSE_AGREEMENT if self._twin.is_coarse else AGREEMENT
-        self._spot_check = SpotCheck(self._runtime_outputs(probes), share)
+        self._spot_check = SpotCheck(self.comparable(self._runtime_outputs(probes)), share)
         return []
 
     def survey(self, batch: Batch) -> Survey:
@@ -230,9 +234,12 @@ class OnnxFile(Source):
 
     def _spot_difference(self, batch: Batch, outputs: Tensor) -> float:
         nodes = len(self._twin.nodes_run)
-        return self._spot_check.difference(
-            outputs, nodes, lambda rows: self._runtime_outputs(batch[rows])
-        )
+
+        def both(rows: Array) -> tuple[Array, Array]:
+            ours, theirs = to_numpy(outputs)[rows], self._runtime_outputs(batch[rows])
+            return self.comparable(ours), self.comparable(theirs)
+
+        return self._spot_check.difference(len(outputs), nodes, both)
 
     def _warn(self, warning: str) -> None:
         if warning not in self.tap_warnings:
@@ -249,7 +256,17 @@ class OnnxFile(Source):
                 batches.append(shuffled)
         calls = [batch[rows] for batch in batches for rows, _ in self.calls(len(batch))]
         feeds = [(self._tensors(call), self._arrays(call)) for call in calls]
-        self._twin.check(self._session, feeds)
+        invariants = partial(self._invariants, inputs=len(calls[0]))
+        self._twin.check(self._session, feeds, invariants if self._may_be_sorted else None)
+
+    @property
+    def _may_be_sorted(self) -> bool:
+        """Return whether the task reads outputs that a tie in the graph could rearrange."""
+        operators = {node.op_type for node in self.graph.node}
+        return isinstance(self.reader, SortedTask) and not operators.isdisjoint(_SELECTING)
+
+    def _invariants(self, outputs: NamedArrays, inputs: int) -> Array:
+        return self.comparable(self.task_rows(with_rows(outputs, inputs)))
 
     def _rows(self, outputs: Values, inputs: int) -> Values:
         """Return the chosen output in the shape (inputs, ...)."""

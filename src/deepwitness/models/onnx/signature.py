@@ -43,7 +43,7 @@ class Signature:
         # The input that a search varies is most likely one of floats with several axes.
         leading = max(values, key=lambda v: (len(axes[v.name]) > 1, _dtype(v).kind == "f")).name
         batch_axis = axes[leading][0] if len(axes[leading]) > 1 else None
-        if batch_axis is not None and not _may_be_batch(batch_axis, output):
+        if batch_axis is not None and not _may_be_batch(batch_axis, output, graph):
             batch_axis = None
         unbatched = {
             key for key in axes if batch_axis is None or not _starts_like(axes[key], batch_axis)
@@ -71,10 +71,14 @@ def _dtype(value: onnx.ValueInfoProto) -> np.dtype[np.generic]:
     return _TYPES[value.type.tensor_type.elem_type]
 
 
-def _may_be_batch(axis: _Axis, output: onnx.ValueInfoProto) -> bool:
+def _may_be_batch(axis: _Axis, output: onnx.ValueInfoProto, graph: onnx.GraphProto) -> bool:
     """Return whether a first axis is free or 1, or else one that the output may have too."""
     output_rows = [rows.dim_value for rows in output.type.tensor_type.shape.dim[:1]]
-    return axis.dim_value <= 1 or output_rows in ([], [0], [axis.dim_value])
+    if axis.dim_value <= 1 or output_rows == [axis.dim_value]:
+        return True
+    # The free first axis of a detector's output counts its boxes, and its input's holds colours.
+    lists_boxes = any(node.op_type in ("NonMaxSuppression", "NonZero") for node in graph.node)
+    return output_rows in ([], [0]) and not (lists_boxes and axis.dim_value == 3)
 
 
 def _starts_like(axes: list[_Axis], batch: _Axis) -> bool:

@@ -6,9 +6,8 @@ The check before the job sees only a few inputs, and others may take other branc
 from collections.abc import Callable
 
 import numpy as np
-from torch import Tensor
 
-from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.arrays import Array
 from deepwitness.core.tolerances import score_scale, score_sizes
 
 ROWS = 8
@@ -31,19 +30,21 @@ class SpotCheck:
         """Near a decision boundary, outputs are small although their rounding errors are not."""
         self._runs = self._nodes_checked = 0
 
-    def difference(self, outputs: Tensor, nodes: int, runtime: Callable[[Array], Array]) -> float:
+    def difference(
+        self, inputs: int, nodes: int, outputs: Callable[[Array], tuple[Array, Array]]
+    ) -> float:
         """Return how far a run's outputs are from the runtime's, or 0 if no difference is found.
 
-        `nodes` is the number of different nodes that the twin has run so far, and `runtime` gives
-        ONNX Runtime's outputs for some rows of the batch.
+        `nodes` is the number of different nodes that the twin has run so far, and `outputs` gives
+        the twin's and ONNX Runtime's outputs for some rows of the batch of `inputs`.
         """
         self._runs += 1
         is_power_of_two = self._runs.bit_count() == 1
         if not is_power_of_two and nodes == self._nodes_checked:
             return 0.0
         self._nodes_checked = nodes
-        rows = np.linspace(0, len(outputs) - 1, min(len(outputs), ROWS)).astype(np.int64)
-        ours, theirs = to_numpy(outputs)[rows], runtime(rows)
+        rows = np.linspace(0, inputs - 1, min(inputs, ROWS)).astype(np.int64)
+        ours, theirs = outputs(rows)
         gaps = np.where(np.isfinite(theirs), np.abs(ours - _finite(theirs)), 0)
         sizes = np.maximum(score_sizes(_finite(theirs)), self._usual_size)[:, None]
         allowed = self._share * (sizes + np.abs(_finite(theirs))) + _LEAST_ALLOWED

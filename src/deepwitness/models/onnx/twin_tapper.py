@@ -35,6 +35,8 @@ from deepwitness.models.pytorch.watcher import Watcher
 from deepwitness.models.views.taps import Survey, Visitor
 
 Tensors = Mapping[str, Tensor]
+Feeds = Sequence[tuple[Tensors, NamedArrays]]
+Summary = Callable[[NamedArrays], Array]
 
 
 class TwinTapper:
@@ -90,28 +92,31 @@ class TwinTapper:
             outputs: Tensors = twin(feed, adjust=steer, observe=self._observe, path=paths)
         return outputs
 
-    def check(self, runtime: Session, feeds: Sequence[tuple[Tensors, NamedArrays]]) -> None:
+    def check(self, runtime: Session, feeds: Feeds, summary: Summary | None = None) -> None:
         """Raise `TwinError` unless the twin computes what ONNX Runtime does.
 
         Each entry of `feeds` is one batch, as tensors for the twin and as arrays for the runtime.
+        With a `summary` of the outputs, only that is compared.
         """
         if not self.is_steered:
-            self._compare(runtime, feeds)
+            self._compare(runtime, feeds, summary)
             return
         self._showing_changes_answers = any(self._differs(runtime, feed[1]) for feed in feeds)
         try:
-            self._compare(self._showing_all, feeds)
+            self._compare(self._showing_all, feeds, summary)
         except TwinError as disagreement:
             # An overflow in the runtime is no fault of the twin's, and steering passes it on.
             exact = Session.exposing(self._name, self._model, self._shown, exact=True)
             try:
-                self._compare(exact, feeds)
+                self._compare(exact, feeds, summary)
             except InputError:  # The runtime has no exact kernels for some types.
                 raise disagreement from None
 
-    def _compare(self, reference: Session, feeds: Sequence[tuple[Tensors, NamedArrays]]) -> None:
+    def _compare(self, reference: Session, feeds: Feeds, summary: Summary | None) -> None:
         runs = [self._run_both(self._twin, reference, *feed) for feed in feeds]
-        for name in self._outputs:
+        if summary is not None:
+            runs = [{"summary": _summarised(run, summary)} for run in runs]
+        for name in runs[0]:
             check_output([run[name] for run in runs], self.is_coarse)
 
     def _observe(self, node: Node, stops_gradient: bool) -> None:
@@ -168,12 +173,18 @@ class TwinTapper:
         return Session.exposing(self._name, self._model, self._scores)
 
 
+def _summarised(run: Mapping[str, Outputs], summary: Summary) -> Outputs:
+    kinds = zip(*run.values(), strict=True)
+    return Outputs(*(summary(dict(zip(run, arrays, strict=True))) for arrays in kinds))
+
+
 def _steering(known: NamedArrays, device: torch.device) -> Adjustment:
     """Return the adjustment that gives these results their known values, and keeps gradients."""
     tensors = {name: as_tensor(values).to(device) for name, values in known.items()}
 
     def steer(name: str, values: Tensor) -> Tensor:
-        if name not in tensors:
+        # A list of boxes may have another length in the runtime.
+        if name not in tensors or tensors[name].numel() != values.numel():
             return values
         return straight_through(values, lambda computed: tensors[name].to(computed))
 

@@ -28,6 +28,7 @@ from deepwitness.core.precision import default_dtype
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import Value
+from deepwitness.models.declared_detectors import DETECTOR, declare_transformers
 from deepwitness.models.formats.stored_network import StoredNetwork
 from deepwitness.models.inputs import context_text
 from deepwitness.models.model_errors import ModelError, model_error
@@ -93,6 +94,9 @@ class TorchModule(Source):
             problem_type = getattr(getattr(submodule, "config", None), "problem_type", None)
             if isinstance(problem_type, str):
                 self.declared_task = PROBLEM_TYPES.get(problem_type)
+        config: Any = getattr(self._module, "config", None)
+        if self.name.endswith(DETECTOR) and hasattr(config, "to_dict"):
+            declare_transformers(self, config.to_dict())
 
     @classmethod
     def of(cls, network: StoredNetwork, kind: str, name: str, output: str | None) -> Self:

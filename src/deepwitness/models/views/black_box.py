@@ -216,7 +216,7 @@ class LoadedModel:
             "input": self.source.input_name,
             "context": list(self.source.context_names),
             "fingerprint": self.source.fingerprint,
-            "probe": _thinned(self._probe(), self._stored_outputs).tolist(),
+            "probe": _thinned(self.source.comparable(self._probe()), self._stored_outputs).tolist(),
             "runtime": self.source.runtime,
             "view": self.view,
             "link": self.link,
@@ -242,7 +242,7 @@ class LoadedModel:
         stored = np.array(description["probe"])
         if self.noise > 0:
             return True
-        ours = self._probe()[: len(stored)]
+        ours = self.source.comparable(self._probe())[: len(stored)]
         if stored.shape[-1] == MOST_PROBED:
             ours = _thinned(ours, MOST_PROBED)
         return close(ours, stored, 1e-4)

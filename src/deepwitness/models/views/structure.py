@@ -139,6 +139,9 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch)
     hidden = {tap.key: tap for tap in survey.hidden(probability) if tap.key != link_key}
     keys = {tap.key for tap in survey.taps} | survey.passed_over
     others: list[Survey] = []
+    if source.variable_size:
+        # It looks at a picture's frame, and runs the same layers on a picture of any size.
+        survey.branches = survey.reads_context = False
     if survey.branches and count == 1 and not source.variable_length:
         others += _survey_branches(source, inputs)
     if survey.reads_context and source.context_names and (count == 1 or not survey.branches):
@@ -171,9 +174,8 @@ def find_structure(source: Source, preprocessing: Preprocessing, samples: Batch)
         site = replace(
             _site(number, tap, batch_axis, survey, count), has_resting_level=source.neuron_rules > 1
         )
-        sites.append(
-            replace(site.by_channel(), variable_length=True) if tap.key in resized else site
-        )
+        is_resized = tap.key in resized or source.variable_size
+        sites.append(replace(site.by_channel(), variable_length=True) if is_resized else site)
     assert survey.outputs is not None
     return Structure(
         sites=tuple(sites),

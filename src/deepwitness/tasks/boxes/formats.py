@@ -7,7 +7,7 @@ Making the table looks only at shapes, so that the model does not seem to branch
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -43,6 +43,8 @@ class BoxFormat:
     letterboxed: bool = False
     """Whether its usual pipeline pads a picture to the model's size."""
     may_be_pixels: bool = True
+    may_be_sorted: bool = False
+    """Whether the model may pick or order its boxes by their scores."""
 
 
 def described(outputs: Outputs) -> str:
@@ -160,10 +162,14 @@ DETR = BoxFormat(
     may_be_pixels=False,
 )
 SIGMOID_DETR = BoxFormat(
-    name="detr-sigmoid", table=_detr, class_scores=torch.sigmoid, may_be_pixels=False
+    name="detr-sigmoid",
+    table=_detr,
+    class_scores=torch.sigmoid,
+    may_be_pixels=False,
+    may_be_sorted=True,
 )
-LISTED = BoxFormat(name="torchvision", table=_listed, class_scores=None)
-LISTED_YOLO = BoxFormat(name="yolov10", table=_listed, class_scores=None, letterboxed=True)
+LISTED = BoxFormat(name="torchvision", table=_listed, class_scores=None, may_be_sorted=True)
+LISTED_YOLO = replace(LISTED, name="yolov10", letterboxed=True)
 
 _NAMES = {
     YOLOV5: "yolov5 yolo5 v5 yolov3 yolov6 yolov7",

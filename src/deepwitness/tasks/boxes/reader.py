@@ -92,6 +92,12 @@ class BoxReader:
             )
         return table.float()
 
+    def invariants(self, scores: Array) -> Array:
+        if not self.format.may_be_sorted:
+            return scores.reshape(len(scores), -1)
+        best = scores[..., 4] if self.format.class_scores is None else scores[..., 4:].max(2)
+        return np.sort(best, axis=1)
+
     def count_classes(self, model: ModelFacts) -> int | None:
         """Return the model's number of classes, if that is known, or refuse its format."""
         table = torch.from_numpy(model.sample_scores).float().reshape(-1, *model.output_shape)
