@@ -38,13 +38,13 @@ def declare_yolo(source: Source, model: onnx.ModelProto) -> None:
     shape = [axis.dim_value for axis in model.graph.output[0].type.tensor_type.shape.dim]
     arguments = _literal(metadata.get("args"))
     suppresses = isinstance(arguments, dict) and arguments.get("nms")
+    # With two classes, six columns could also be a box and its scores.
+    may_be_list = len(names) != 2 or suppresses or metadata.get("end2end") == "True"
     box_format = None
     if metadata.get("task") == "detect":
         if shape[1:2] == [4 + len(names)]:
             box_format = "yolov8"
-        elif shape[2:] == [6] and (
-            len(names) != 2 or suppresses or metadata.get("end2end") == "True"
-        ):
+        elif shape[2:] == [6] and may_be_list:
             box_format = "yolov10"
     elif "task" not in metadata and "stride" in metadata and shape[2:] == [5 + len(names)]:
         box_format = "yolov5"

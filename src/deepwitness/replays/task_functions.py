@@ -10,14 +10,14 @@ from deepwitness.core.given_functions import admit, names_function
 from deepwitness.suite.reader import Suite
 
 
-def load_task_functions(suite: Suite, trust: bool, given: Mapping[str, Any] | None = None) -> None:
+def load_task_functions(suite: Suite, trust: bool, given: Mapping[str, Any]) -> None:
     """Make the functions known that the user has `given` by parameter, or with `trust` the suite's.
 
     A copy of a file beside the suite is preferred. Any function that stays unknown is refused when
     the task first needs it.
     """
     parameters = suite.task_record["parameters"]
-    given = {key: value for key, value in (given or {}).items() if value is not None}
+    given = {key: value for key, value in given.items() if value is not None}
     for key, value in given.items():
         if not names_function(parameters.get(key)) or not names_function(admit(value)):
             raise InputError(

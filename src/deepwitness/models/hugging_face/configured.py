@@ -99,8 +99,8 @@ def _configure_pictures(
     if has_other_size and file.declared_task in _WHOLE_PICTURES:
         size = size or processor.size
         file.notes.append(
-            f"The pictures are stretched to {shape_text(size)}, which is not what the model's image "
-            "processor does; --size and --resize choose another way."
+            f"The pictures are stretched to {shape_text(size)}, which is not what the model's "
+            "image processor does; --size and --resize choose another way."
         )
         processor = replace(processor, resize=partial(_resized, size, "stretch"))
     elif has_other_size and size:

@@ -4,7 +4,6 @@ Their processors may keep a picture's aspect ratio. The pictures are then held o
 and the model runs on each picture's own part of it, its *frame*, as it would on that picture alone.
 """
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +18,16 @@ from deepwitness.models.hugging_face.images import ImageClassifier, PixelLogits
 from deepwitness.models.hugging_face.processors import split_processor
 from deepwitness.models.hugging_face.timm_backbones import without_timm
 from deepwitness.models.inputs import ModelInput
-from deepwitness.models.source import NO_ARRAYS, Source
+from deepwitness.models.source import Source
 
 
 class _FramedBoxes(PixelLogits):
     """Runs one picture's frame, and gives its boxes as fractions of the whole input."""
 
-    def forward(self, pixel_values: Tensor, frame: Tensor) -> Any:  # type: ignore[override]
+    def forward(self, pixel_values: Tensor, frame: Tensor | None = None) -> Any:
         height, width = pixel_values.shape[2:]
-        size = np.array([width, height] * 2)
-        left, top, right, bottom = (frame[0].tolist() * size).round().astype(int).tolist()
-        if right <= left or bottom <= top:  # A made-up frame stands for the whole input.
-            left, top, right, bottom = 0, 0, width, height
+        shares = np.array([0, 0, 1, 1] if frame is None else frame[0].tolist())
+        left, top, right, bottom = (shares * ([width, height] * 2)).round().astype(int).tolist()
         outputs = super().forward(pixel_values[:, :, top:bottom, left:right])
         centres, halves = outputs.pred_boxes[..., :2], outputs.pred_boxes[..., 2:] / 2
         origin = centres.new_tensor([left / width, top / height])
@@ -56,14 +53,10 @@ class TransformersDetector(ImageClassifier):
         super().__init__(name, model, processor, output)
         self._trust, self.batch = trust, 1
         self.variable_size = not processor.has_one_size
-        self.inputs = self.inputs[0], ModelInput(FRAME_INPUT, np.dtype(np.float32), (4,))
+        frame = ModelInput(FRAME_INPUT, np.dtype(np.float32), (4,), required=False)
+        self.inputs = self.inputs[0], frame
         self.class_names = tuple(label for _, label in sorted(model.config.id2label.items()))
         declare_transformers(self, model.config.to_dict())
-
-    def choose_input(
-        self, wanted: str | None = None, arrays: Mapping[str, np.dtype[Any]] = NO_ARRAYS
-    ) -> None:
-        super().choose_input(wanted or self.inputs[0].name, arrays)
 
     def _saved_in(self, folder: Path) -> Source:
         model: Any = self._module.model

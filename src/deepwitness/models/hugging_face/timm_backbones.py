@@ -29,9 +29,10 @@ def without_timm(name: str, config: Any) -> dict[str, Any]:
     except Exception as error:  # A torchvision for another PyTorch raises a RuntimeError.
         is_dilated = getattr(config, "dilation", False) or backbone.output_stride not in (None, 32)
         if backbone.backbone not in _RESNETS or is_dilated:
+            kind = f"dilated {backbone.backbone}" if is_dilated else backbone.backbone
             raise InputError(
-                f"the backbone of {name} is a {'dilated ' if is_dilated else ''}{backbone.backbone} "
-                f"of timm, which cannot be imported ({first_line(error)}).\n"
+                f"the backbone of {name} is a {kind} of timm, which cannot be imported "
+                f"({first_line(error)}).\n"
                 "Run: pip install timm, with the torchvision that suits your PyTorch."
             ) from None
     else:
