@@ -40,10 +40,17 @@ MOST_LISTED = 4
 
 @TASKS.register("multilabel")
 def multilabel(
-    *, threshold: Any = None, outputs: Literal["auto", "logits", "probabilities"] = "auto"
+    *,
+    threshold: Any = None,
+    outputs: Literal["auto", "logits", "probabilities"] = "auto",
+    declared: Any = None,
 ) -> "MultiLabel":
-    """An input has any number of labels. Each is given from its `threshold` on, by default 0.5."""
-    stated = None if outputs == "auto" else outputs
+    """An input has any number of labels. Each is given from its `threshold` on, by default 0.5.
+
+    `declared` holds what the model's metadata says about the other parameters.
+    """
+    from_model = declared if isinstance(declared, dict) else {}
+    stated = from_model.get("outputs") if outputs == "auto" else outputs
     return MultiLabel(probabilities.read_thresholds(threshold), stated)
 
 

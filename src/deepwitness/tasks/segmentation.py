@@ -45,24 +45,29 @@ def segmentation(
     tolerance: float = 0.05,
     ignore_index: int = 255,
     threshold: Any = None,
-    reduce_labels: bool = False,
+    reduce_labels: bool | None = None,
     outputs: Literal["auto", "logits", "probabilities", "mask"] = "auto",
     channels: Literal["auto", "first", "last"] = "auto",
     classes: int | None = None,
     layout: Any = None,
+    declared: Any = None,
 ) -> "Segmentation":
     """Each pixel has a class. A test may lose the share `tolerance` of its seed's right pixels.
 
-    `classes` and `layout` are found from the model and the labels.
+    `classes` and `layout` are found from the model and the labels. `declared` holds what the
+    model's metadata says about the other parameters.
     """
+    from_model = declared if isinstance(declared, dict) else {}
+    if reduce_labels is None:
+        reduce_labels = from_model.get("reduce_labels", False)
     require_parameter(0 <= tolerance < 1, "--tolerance", "a share from 0 to below 1", tolerance)
     options = MaskOptions(
         tolerance=tolerance,
         ignore_index=ignore_index,
         thresholds=None if threshold is None else read_thresholds(threshold),
         reduce_labels=reduce_labels,
-        outputs=None if outputs == "auto" else outputs,
-        channels=None if channels == "auto" else channels,
+        outputs=from_model.get("outputs") if outputs == "auto" else outputs,
+        channels=from_model.get("channels") if channels == "auto" else channels,
     )
     return Segmentation(options, options.maps(layout) if isinstance(layout, dict) else None)
 

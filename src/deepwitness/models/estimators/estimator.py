@@ -8,17 +8,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from deepwitness.core import limits
 from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
+from deepwitness.core.task import Task
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.callables import FunctionSource
+from deepwitness.models.estimators.label_sets import is_multilabel, label_probabilities
 from deepwitness.models.estimators.pipelines import describe_inputs
 from deepwitness.models.estimators.tables import TableDecoder
 from deepwitness.models.signatures import Signature
-from deepwitness.tasks.choice import unsupported_task
 
 
 class Estimator(FunctionSource):
@@ -40,9 +42,11 @@ class Estimator(FunctionSource):
         self._width = getattr(estimator, "n_features_in_", None)
         self._classes = getattr(estimator, "classes_", None)
         self.takes_text = False if self._width else None
-        if self._classes is not None:
-            if np.ndim(self._classes[0]):
-                raise unsupported_task("multilabel", f"{self.name} predicts several targets")
+        self._is_multilabel, self._wants_one_class = is_multilabel(estimator, self.name), True
+        if self._is_multilabel:
+            self.declared_task = "multilabel"
+            self.declared_parameters = {"declared": {"outputs": "probabilities"}}
+        elif self._classes is not None:
             self.declared_task = "classification"
             self._classes = np.asarray(self._classes)
             self.class_names = tuple(map(str, self._classes.tolist()))
@@ -71,6 +75,10 @@ class Estimator(FunctionSource):
             return Preprocessing(data_shape, tuple(range(len(data_shape))), (self._width,))
         return super().fit(data_shape or None, samples)
 
+    def read_with(self, task: Task) -> None:
+        super().read_with(task)
+        self._wants_one_class = task.has_classes
+
     def in_training_form(self, inputs: Array) -> Any:
         return self._table(_widened(inputs))
 
@@ -80,8 +88,11 @@ class Estimator(FunctionSource):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "X does not have valid feature names")
             labels = self._labels(table)
-            if self._classes is not None and labels.size > len(labels):
-                raise unsupported_task("multilabel", f"{self.name} predicts several labels")
+            has_several = self._classes is not None and labels.size > len(labels)
+            if has_several and not self._is_multilabel and self._wants_one_class:
+                raise InputError(f"{self.name} predicts several labels.\nPass --task multilabel.")
+            if has_several or self._is_multilabel:
+                return label_probabilities(self._estimator, table, labels)
             if self.link is None or self._classes is None:
                 return labels
             method = "predict_proba" if self.link == "softmax" else "decision_function"
@@ -98,7 +109,8 @@ class Estimator(FunctionSource):
 
     def _labels(self, table: Any) -> Array:
         try:
-            return np.asarray(self._estimator.predict(table))
+            labels = self._estimator.predict(table)
+            return np.asarray(labels.toarray() if sparse.issparse(labels) else labels)
         except ValueError as error:
             if "NaN" in str(error) and self._decoder and self._decoder.incomplete:
                 raise InputError(

@@ -13,6 +13,7 @@ import numpy as np
 from deepwitness.core import limits
 from deepwitness.data.tables.columns import Value, as_value
 from deepwitness.data.tables.estimator_inputs import Encoding, EstimatorInputs
+from deepwitness.models.estimators.label_sets import has_several_targets
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,13 @@ def describe_inputs(estimator: Any) -> EstimatorInputs | None:
         return None
     encodings: dict[int, Encoding] = {}
     _follow(estimator, [_ColumnOrigin(position) for position in range(width)], encodings, 0)
+    classes = [] if has_several_targets(estimator) else getattr(estimator, "classes_", [])
     return EstimatorInputs(
         width=int(width),
         names=tuple(map(str, getattr(estimator, "feature_names_in_", ()))),
         encodings=encodings,
         unused=frozenset(_dropped(estimator)),
-        classes=tuple(map(str, np.asarray(getattr(estimator, "classes_", [])).tolist())),
+        classes=tuple(map(str, np.asarray(classes).tolist())),
     )
 
 
