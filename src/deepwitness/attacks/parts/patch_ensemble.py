@@ -22,7 +22,7 @@ ROUNDS = (
 )
 """Each round of targeted attacks, after the number of places that it tries."""
 MASKING_GAIN = 0.05
-"""The gradients count as masked if a short random search adds more than this to the progress."""
+"""A seed gets a long random search if a short one adds more than this to its progress."""
 
 
 def first_patches(job: AttackJob) -> Iterator[Counterexamples]:
@@ -53,12 +53,18 @@ def _until_broken(job: AttackJob) -> Iterator[Counterexamples]:
     target, progress = job.target, Progress(job, RIVALS)
     target.on_candidate = progress.update
     yield from job.launch(_along_gradients(1, effort.GRADIENT_STEPS))
-    yield from job.launch(_along_gradients(8, 20), progress.seeds())
+    yield from job.launch(_along_gradients(8, 40), progress.seeds())
     for places, round_ in ROUNDS:
         yield from job.launch(_along_gradients(places, round_.steps), *progress.pairs(round_))
+    yield from job.launch(_along_gradients(48, 60), progress.seeds(0.6))
     before, was_open = progress.best, job.open.copy()
     yield from job.launch(f"patch-search:steps={effort.MINIMUM}", progress.seeds())
     misled = was_open & (~target.had_gradient | (progress.best > before + MASKING_GAIN))
+    if (was_open & ~target.had_gradient & target.had_black_box_attack).any():
+        job.warnings.append(
+            "the gradients were zero for some of the inputs. An attack without gradients took "
+            "over, and that is weaker."
+        )
     yield from job.launch("patch-search", np.flatnonzero(misled))
     target.on_candidate = None
 

@@ -22,6 +22,7 @@ from deepwitness.core.patches import PATCH
 from deepwitness.core.radius import UNLIMITED
 from deepwitness.core.region import Ball, Region
 from deepwitness.core.registry import Choice, require_parameter
+from deepwitness.core.task import SpatialTask
 from deepwitness.criteria import CRITERIA
 from deepwitness.data.dataset import Dataset
 from deepwitness.engine.job import Job
@@ -137,6 +138,8 @@ def _region(
     elif options.patch is not None:
         ball, notes = patches_on(setup.data, options.patch, can_stream)
         region = ball
+        if isinstance(setup.model.task, SpatialTask):
+            notes.append("The labels under a patch still count, though it hides what they show.")
     elif options.radius is not None:
         ball, notes = ball_around(setup.data, options.radius, options.norm, can_stream)
         region = ball
