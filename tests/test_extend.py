@@ -16,7 +16,7 @@ from deepwitness.criteria import CRITERIA
 from deepwitness.extend import contracts, register_criterion
 from deepwitness.oracles import ORACLES
 from deepwitness.tasks import TASKS
-from tests import networks
+from tests import networks, tiny_detector, tiny_segmenter
 from tests.independent import exported
 
 METHODS = '''
@@ -168,8 +168,59 @@ def test_built_in_methods_pass_the_exported_contracts():
     contracts.check_attack("pgd")
     contracts.check_generator("concolic")
     contracts.check_oracle("robustness")
-    contracts.check_task("classification")
-    contracts.check_task("regression:tolerance=0.5")
+
+
+@pytest.mark.parametrize("task", [*TASKS.names(), "embedding:threshold=0.5"])
+def test_every_task_passes_its_contract(task):
+    detector, segmenter = tiny_detector.example(3), tiny_segmenter.example(3)
+    particulars = {
+        "regression": {"tolerance": 0.5},
+        "detection": {"model": detector[0], "data": detector[1], "boxes": "yolov5"},
+        "segmentation": {"model": segmenter[0], "data": segmenter[1]},
+    }
+    contracts.check_task(task, **particulars.get(task, {}))
+
+
+ABLE = """
+from deepwitness.tasks.regression import Regression
+
+class Near(Regression):
+    def __init__(self):
+        super().__init__(0.5)
+
+class HalfMeasured(Near):
+    def metrics(self, answers, expected):
+        return {"near": float((~self.differs(answers, expected)).mean())}
+
+class Measured(HalfMeasured):
+    def class_metrics(self, answers, expected):
+        return {}
+
+class ErrorRate(Measured):
+    def metrics(self, answers, expected):
+        return {"far": float(self.differs(answers, expected).mean())}
+
+class Flat(Measured):
+    def damage(self, answers, expected):
+        return self.differs(answers, expected).astype(float)
+
+    def damage_loss(self, scores, expected):
+        return scores.detach().sum(1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("HalfMeasured", "all the methods of MeasuredTask, or none"),
+        ("ErrorRate", "higher for better answers"),
+        ("Flat", "the damage loss has a gradient"),
+    ],
+)
+def test_the_contract_checks_each_ability_of_a_task(name, rule):
+    Path("able.py").write_text(ABLE)
+    with pytest.raises(AssertionError, match=rule):
+        contracts.check_task(f"able.py:{name}")
 
 
 def test_a_criterion_measures_what_it_defines():

@@ -83,7 +83,7 @@ def test_a_second_tagger_may_give_probabilities_where_the_first_gives_logits():
 
 
 def test_a_second_detector_may_have_another_format():
-    result = run("detection", against=tiny_detector.Detector("detr"), max_steps=1)
+    result = run("detection", against=tiny_detector.Detector("torchvision"), max_steps=1)
     assert result.comparison.models[1].agreed == 4
 
 

@@ -21,12 +21,14 @@ from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.region import Ball
+from deepwitness.extend.task_rules import task_rules
 from deepwitness.models.loader import load_model
+from deepwitness.options.commands import InspectOptions
 from deepwitness.oracles import ORACLES
 from deepwitness.preparation.criteria import CriteriaSet
+from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
 from deepwitness.suite.reader import Suite
-from deepwitness.tasks.choice import choose_task
 
 SHAPE = 1, 8, 8
 RADII = {"linf": 0.3, "l2": 2.0, "l1": 10, "l0": 16}
@@ -112,26 +114,25 @@ def check_oracle(oracle: str) -> None:
         _require_replay(result.suite, network)
 
 
-def check_task(task: str) -> None:
-    """Check that a task's outcome scores agree with its verdicts, and that its suites replay."""
+def check_task(task: str, model: Any = None, data: Any = None, **options: Any) -> None:
+    """Check that a task's outcome scores agree with its verdicts, that each ability which it adds
+    keeps its rules, and that its suites replay.
+
+    The example network gives three scores. A task that reads other outputs needs a small `model`
+    of its own, and `data` of a few inputs for it.
+    """
     network, inputs = _example()
-    built, scores = choose_task(task), network(inputs)
-    answers = built.answers(scores.numpy())
-    _require(not built.differs(answers, answers).any(), "no answer differs from itself")
-    expected = np.roll(answers, 1, axis=0)
-    outcome_scores, passing = built.outcome_scores(scores, expected)
-    outcomes = built.outcome_count(scores.shape[1])
-    _require(outcome_scores.shape[1] == outcomes, "there is a score for each outcome")
-    loses = (outcome_scores.argmax(1) != passing).numpy()
-    _require(
-        np.array_equal(loses, built.differs(answers, expected)),
-        "an answer differs exactly where the expected outcome does not have the highest score",
-    )
+    model, data = network if model is None else model, inputs if data is None else data
+    eps = options.pop("eps", RADII["linf"])
+    setup = prepare(InspectOptions(model=model, data=data, task=task, **options))
+    scores = torch.from_numpy(setup.model.original_scores(setup.data.model_batch()))
+    for holds, rule in task_rules(setup.model.task, scores):
+        _require(holds, rule)
     with _folders() as folders:
         result = deepwitness.attack(
-            network, inputs[:4], RADII["linf"], task=task, attack="pgd", out=next(folders)
+            model, data, eps, task=task, attack="pgd:steps=5", out=next(folders), **options
         )
-        _require_replay(result.suite, network)
+        _require_replay(result.suite, model)
 
 
 def _example() -> tuple[nn.Module, Tensor]:
@@ -187,7 +188,7 @@ def _require_repeat(first: Path, second: Path) -> None:
     _require(same, "a run repeats exactly, drawing random numbers only from the given `rng`")
 
 
-def _require_replay(folder: Path, network: nn.Module) -> None:
+def _require_replay(folder: Path, network: Any) -> None:
     problems = deepwitness.replay(folder, model=network).problems
     _require(not problems, f"the suite replays ({'; '.join(problems[:3])})")
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.batch import Batch, Context
-from deepwitness.core.errors import InputError
+from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.gallery_task import GalleryTask
 from deepwitness.core.task import MeasuredTask, Task
 from deepwitness.data.preprocessing import Normalisation
@@ -165,7 +165,10 @@ def _own_task(source: Source, first: FirstModel, normalisation: Normalisation) -
         if fits and fits[0][0] == 1:
             break
     if not fits:
-        raise InputError(f"the outputs of {source.name} do not suit the task: {errors[0]}")
+        raise InputError(
+            f"the outputs of {source.name} cannot be read: {first_line(errors[0])}.\nPass a model "
+            f"for the same task, whose outputs have the form of those of {first.described['name']}."
+        )
     return max(fits, key=lambda fit: fit[0])[1]
 
 

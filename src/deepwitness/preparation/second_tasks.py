@@ -21,7 +21,8 @@ from deepwitness.data.dataset import Dataset
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.pictures import answers_for
 from deepwitness.preparation.task_fit import fit_task
-from deepwitness.tasks.choice import choose_task, describe_task, with_parameters
+from deepwitness.tasks import TASKS
+from deepwitness.tasks.choice import describe_task, with_parameters
 
 RULES = "tolerance", "threshold", "nms", "confidence", "ignore_index"
 """These parameters say when a test fails, and so hold for every model."""
@@ -36,7 +37,7 @@ def unfitted(task: Task) -> Task:
     """Return a task with the same rules, which knows nothing about a model's outputs."""
     record = describe_task(task)
     rules = {key: value for key, value in record["parameters"].items() if key in RULES}
-    return with_parameters(choose_task(record["name"]), rules)
+    return with_parameters(task, TASKS.restore(record["name"], rules).parameters)
 
 
 def fitted(model: LoadedModel, inputs: Batch) -> LoadedModel:
