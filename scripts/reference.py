@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 import deepwitness
 from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.cli.app import JSON_HELP
+from deepwitness.conditions import CONDITIONS
 from deepwitness.criteria import CRITERIA
 from deepwitness.generators import GENERATORS
 from deepwitness.hardening import METHODS
@@ -36,6 +37,7 @@ REGISTRIES = {
     "Validity filters": ("--validity", FILTERS),
     "Hardening": ("harden --method", METHODS),
     "Risks": ("risk KIND", RISKS),
+    "Conditions": ("--conditions", CONDITIONS),
     "Criteria for code": ("code cover --criterion", CODE_CRITERIA),
 }
 

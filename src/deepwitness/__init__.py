@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from deepwitness.core.errors import InputError
 from deepwitness.core.results import (
+    AppliedCondition,
     AttackResult,
     AuditResult,
     Bracket,
@@ -26,6 +27,7 @@ from deepwitness.core.results import (
     LayerInfo,
     ListResult,
     Method,
+    MildestFailure,
     RadiusResult,
     Replayed,
     ReplayResult,
@@ -69,6 +71,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AppliedCondition",
     "AttackResult",
     "AuditResult",
     "Bracket",
@@ -86,6 +89,7 @@ __all__ = [
     "LayerInfo",
     "ListResult",
     "Method",
+    "MildestFailure",
     "RadiusResult",
     "Rate",
     "ReplayResult",

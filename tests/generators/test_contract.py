@@ -13,6 +13,7 @@ from deepwitness.core.generator import Setting
 from deepwitness.criteria import CRITERIA
 from deepwitness.engine.judge import Judge
 from deepwitness.generators import GENERATORS
+from deepwitness.suite.reader import Suite
 from tests.criteria import definitions
 from tests.independent import exported
 
@@ -122,6 +123,19 @@ def test_other_norms_and_the_grid_are_kept(search, generator, norm, eps, order):
     changes = (steps - (255 * arrays["seed_x"]).round()).reshape(len(steps), -1).astype(float) / 255
     assert 0 < np.linalg.norm(changes, order, axis=1).max() <= eps + 1e-5
     assert 0 <= steps.min() <= steps.max() <= 255
+
+
+@every_generator
+def test_at_most_three_conditions_are_combined(search, generator):
+    options = {"conditions": "overexposure,sensor_noise,dead_pixels,translation"}
+    need_gradients = ("concolic", "deepcheck", "deepcon", "deepxplore", "dlfuzz")
+    if generator in (*LINEAR_PROGRAMS, *need_gradients, "deeptest", "homrs"):
+        refused(search, generator, **options)
+        return
+    result, _ = search(generator, criterion="kmnc", **options)
+    with Suite(result.suite) as suite:
+        counts = [len(case.details["conditions"]) for case in suite.cases.values() if case.parent]
+    assert 1 <= min(counts) <= max(counts) <= 3
 
 
 @every_generator

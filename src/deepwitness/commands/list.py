@@ -3,6 +3,7 @@
 from typing import Any
 
 from deepwitness.attacks import ATTACKS
+from deepwitness.conditions import CONDITIONS
 from deepwitness.core.registry import Registry
 from deepwitness.core.results import ListResult, Method
 from deepwitness.criteria import CRITERIA
@@ -17,7 +18,7 @@ from deepwitness.validity import FILTERS
 
 @command(ListOptions)
 def list(options: ListOptions) -> ListResult:
-    """Return every criterion, generator, attack, oracle, filter and risk, with its parameters."""
+    """Return every criterion, generator, attack, oracle, filter, risk and condition."""
     from deepwitness.programs.criteria import CODE_CRITERIA
 
     result = ListResult(
@@ -27,6 +28,7 @@ def list(options: ListOptions) -> ListResult:
         attacks=_methods(ATTACKS),
         filters=_methods(FILTERS),
         risks=_methods(RISKS),
+        conditions=_methods(CONDITIONS),
         code_criteria=_methods(CODE_CRITERIA),
     )
     Terminal(options.verbose).listing(result)

@@ -46,6 +46,9 @@ TRANSFORMING_GENERATORS = ("deeptest", "homrs")
 def test(options: TestOptions) -> TestResult:
     """Generate tests within `eps` of each input, to close coverage and to find failures.
 
+    In place of `eps`, `conditions` such as "fog,defocus" asks for each input's mildest failure
+    under those, alone or combined.
+
     `model` is a file, `file.py:factory`, a Hugging Face name, a PyTorch or Keras model, an
     estimator, or a function of a batch. `data` is a file, a folder of images, an array, a tensor, a
     data frame, a PyTorch data set or loader, or an (inputs, labels) pair. `against` also takes a
@@ -60,10 +63,11 @@ def test(options: TestOptions) -> TestResult:
     is_metamorphic = ORACLES.choose(options.oracle).name == METAMORPHIC
     transforms_seeds = is_metamorphic or generator.name in TRANSFORMING_GENERATORS
     relations = check_region_options(options, transforms_seeds)
-    if is_metamorphic and relations is None:
+    is_transformed = relations is not None or options.conditions is not None
+    if is_metamorphic and not is_transformed:
         raise InputError(
             "the metamorphic oracle judges transformed seeds.\n"
-            "Pass --relations in place of --eps or --latent."
+            "Pass --relations or --conditions in place of --eps, --patch or --latent."
         )
     oracle = choose_oracle(options.oracle, options.against, options.holds, relations is not None)
     criteria = CRITERIA.choose_all(options.criterion_names)
@@ -74,6 +78,11 @@ def test(options: TestOptions) -> TestResult:
         model, stored_criteria = job.criteria_set.model, job.criteria_set.stored
         until = read_until(options.until, model, job.region, stored_criteria, oracle.name)
         job.other_settings["until_radius"] = until and until.radius
+        if job.setting.moves_labels and oracle.name == "statistical":
+            raise InputError(
+                "the statistical oracle cannot move boxes or masks with a picture.\n"
+                "Leave out the geometric changes, or use the default oracle."
+            )
         check_supported(generator, job.setting)
         with open_session(job, pool) as session:
             session.run(partial(generate_tests, generator=generator, until=until))

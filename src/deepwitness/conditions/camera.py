@@ -1,6 +1,6 @@
 """A camera's faults, which need no extra.
 
-A picture has shape (height, width, channels), with one channel or three in RGB order, and values
+A picture has shape (height, width, channels), with up to three channels in RGB order, and values
 from 0 to 255.
 """
 
@@ -28,8 +28,10 @@ def eight_bits(picture: Array) -> Array:
     return np.asarray(picture.round().clip(0, WHITE).astype(np.uint8))
 
 
-def as_jpeg(picture: Array, quality: float, _: RandomState) -> Array:
-    """Return a picture as it is after being saved as a JPEG file."""
+def as_jpeg(picture: Array, quality: float, rng: RandomState) -> Array:
+    """Return a picture as it is after being saved as a JPEG file, or two channels as two files."""
+    if picture.shape[2] == 2:
+        return np.dstack([as_jpeg(channel, quality, rng) for channel in np.dsplit(picture, 2)])
     pixels, file = eight_bits(picture), BytesIO()
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
     image.save(file, "JPEG", quality=round(quality))

@@ -78,7 +78,7 @@ def _plain(name: str) -> str:
 def _objection(name: str, form: InputForm) -> str | None:
     """Return why a condition does not suit these inputs, or None if it does."""
     try:
-        CONDITIONS.choose(name).build(form)
+        CONDITIONS.choose(name).build(form).check_installed()
     except UnsuitedError as error:
         return str(error)
     return None

@@ -17,11 +17,12 @@ from numpy.random import RandomState
 from torch import Tensor
 
 from deepwitness.conditions import CONDITIONS
-from deepwitness.conditions.condition import MOST_SEVERE, Condition
+from deepwitness.conditions.condition import MOST_SEVERE, Condition, UnsuitedError
 from deepwitness.conditions.geometry import in_fractions, warp
 from deepwitness.conditions.input_form import PICTURES, InputForm
 from deepwitness.conditions.signals import Signal, signal_of
 from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.errors import InputError
 from deepwitness.core.task import SpatialTask, Task
 
 KIND = "conditions"
@@ -132,7 +133,8 @@ class Conditions:
                 expected[row : row + 1] = task.moved(expected[row : row + 1], step[None, :2])
         return expected
 
-    def moved_with(self, task: Task, expected: Array, codes: Tensor, amounts: Tensor) -> Array:
+    def moved_labels(self, task: Task, expected: Array, codes: Tensor, amounts: Tensor) -> Array:
+        """Do as `moved` does, for the parts of a region's points."""
         return self.moved(task, expected, to_numpy(amounts), _frames(codes))
 
     def strength(self, name: str, severity: float) -> str:
@@ -180,6 +182,10 @@ class Conditions:
             values = moved[0].permute(1, 2, 0).numpy()
         for name, condition, severity in self._active(severities):
             if condition.change and values.size:
+                try:
+                    condition.check_installed()  # A suite may come from another machine.
+                except UnsuitedError as error:
+                    raise InputError(f"the condition {name} {error}") from None
                 rng.seed(self._random_seed(name, signal.checksum))
                 strength = condition.strength(float(severity[0]))
                 values = signal.changed(values, condition.change, strength, rng)

@@ -50,6 +50,8 @@ class Condition:
     """Takes signed strengths, shape (N, axes), and returns the affine maps that `warp` takes."""
     directions: tuple[tuple[str, str], ...] = ()
     """For each axis of a movement, the words for a positive and for a negative strength."""
+    check_installed: Callable[[], object] = lambda: None
+    """Raises `UnsuitedError` if `change` lacks a library. Nothing else about it needs one."""
 
     @property
     def axes(self) -> int:

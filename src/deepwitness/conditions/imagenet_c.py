@@ -297,10 +297,12 @@ def _require_library() -> None:
 def _register(name: str, corruption: Corruption) -> None:
     def condition(form: InputForm) -> Condition:
         form.require_pixels()
-        _require_library()
+        if form.layout.channels == 2:
+            raise UnsuitedError("is for grey or colour pictures, and these have 2 channels.")
         # Its strength is the severity itself, which is what the library takes.
         change = partial(_corrupted, name)
-        return Condition(corruption.stage, (0, *SEVERITIES), corruption.text, change)
+        stage, words = corruption.stage, corruption.text
+        return Condition(stage, (0, *SEVERITIES), words, change, check_installed=_require_library)
 
     condition.__doc__ = f"ImageNet-C: {corruption.summary[0].lower()}{corruption.summary[1:]}"
     CONDITIONS.register(name)(condition)

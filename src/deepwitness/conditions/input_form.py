@@ -77,10 +77,8 @@ class InputForm:
             raise UnsuitedError(f"is for {listed}, and the data is read as {self.kind}.")
 
     def require_pixels(self) -> None:
-        """Refuse a condition unless the inputs are pictures whose colours are known."""
+        """Refuse a condition unless the inputs are pictures whose black and white are known."""
         self.require(PICTURES)
-        if self.layout.channels == 2:
-            raise UnsuitedError("is for grey or colour pictures, and these have 2 channels.")
         if self.black_and_white is None:
             raise UnsuitedError(
                 f"must know black and white, but the pictures' range, {self.low:g} to "

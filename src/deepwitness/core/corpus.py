@@ -26,6 +26,8 @@ class Corpus:
         """For each seed, its index among the tests."""
         self.failures: set[tuple[int, int]] = set()
         """The (seed, outcome) pairs that a stored failure shows."""
+        self.nearest_failure = np.full(len(expected), np.inf)
+        """For each seed, the distance of its nearest stored failure."""
         self.set_aside = np.zeros(len(expected), dtype=bool)
         """For each seed, whether an input near it could be neither passed nor stored as a failure.
         Such an input failed only within rounding error or only in one runtime, or its outputs were

@@ -9,7 +9,7 @@ other inputs, such as a mask.
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -26,12 +26,22 @@ from deepwitness.core.images import ImageLayout
 from deepwitness.core.model import Access, Model
 from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import Ball, Region
+from deepwitness.core.task import Task
 from deepwitness.core.tolerances import neuron_margin
 from deepwitness.core.trace import Trace
 
 
 class UnsupportedError(InputError):
     """A generator cannot work in a setting. The message completes "NAME needs ..."."""
+
+
+@runtime_checkable
+class MovingRegion(Protocol):
+    """A region that may move a picture, and so the boxes and masks that are expected in it."""
+
+    def moves_labels(self, task: Task) -> bool: ...
+
+    def moved_labels(self, task: Task, expected: Array, points: Tensor) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,22 @@ class Setting:
         """Return points together with the context of their seeds, ready for the model."""
         return self.oracle.batch(points, seeds)
 
+    @property
+    def moves_labels(self) -> bool:
+        """Return whether a test may be judged by another label than its seed's."""
+        if isinstance(self.region, Ball) or not self.oracle.keeps_labels:
+            return False
+        return isinstance(self.region, MovingRegion) and self.region.moves_labels(self.model.task)
+
+    def oracle_for(self, points: Tensor, seeds: Array) -> tuple[Oracle, Array]:
+        """Return the oracle that judges these points, and what it takes as their `seeds`."""
+        if not self.moves_labels:
+            return self.oracle, seeds
+        assert isinstance(self.region, MovingRegion)
+        expected = self.oracle.context.expected[seeds]
+        moved = self.region.moved_labels(self.model.task, expected, points)
+        return self.oracle.expecting(moved, seeds), np.arange(len(seeds))
+
     def tensor(self, values: Array | Tensor) -> Tensor:
         """Return values as a tensor on the device of the region's points."""
         return torch.as_tensor(values, device=self.device)
@@ -81,7 +107,11 @@ class Setting:
             raise UnsupportedError(need)
 
     def require_gradients(self) -> None:
-        self.require(self.gradients, "gradients, of the model and of any relation")
+        self.require(self.gradients, "gradients, of the model and of any relation or condition")
+
+    def require_fixed_labels(self) -> None:
+        need = "boxes and masks that stay in their places, and so no geometric change"
+        self.require(not self.moves_labels, need)
 
     def require_one_input(self) -> None:
         self.require(not self.oracle.context.seed_context, "a model of one input")
@@ -128,13 +158,19 @@ class Search(Setting):
         """Run stored tests again, by their indices in the corpus."""
         return self.run(self.corpus.points(tests), self.corpus.seed_of[tests])
 
-    def margins_of(self, trace: Trace, seeds: Array, targets: Array | None = None) -> Tensor:
-        """Return the oracle's margins, and set aside the seeds whose outputs were not finite."""
+    def margins_of(
+        self, trace: Trace, seeds: Array, targets: Array | None = None, points: Tensor | None = None
+    ) -> Tensor:
+        """Return the oracle's margins, and set aside the seeds whose outputs were not finite.
+
+        With the `points` of the trace, boxes and masks are expected where those have moved them.
+        """
         assert trace.scores is not None
         if not self.oracle.judges_nan and not trace.scores.isfinite().all():
             usable = self.model.task.usable(to_numpy(trace.scores))
             self.corpus.set_aside[seeds[~usable]] = True
-        return self.oracle.margin(trace, seeds, targets)
+        oracle, keys = (self.oracle, seeds) if points is None else self.oracle_for(points, seeds)
+        return oracle.margin(trace, keys, targets)
 
     def failure_margins(self, points: Tensor, seeds: Array) -> Array:
         """Return the oracle's margin for any number of points. It is positive where a point
@@ -142,7 +178,8 @@ class Search(Setting):
         margins = []
         for start in range(0, len(seeds), self.model.batch_size):
             batch = slice(start, start + self.model.batch_size)
-            margins.append(self.margins_of(self.run(points[batch], seeds[batch]), seeds[batch]))
+            trace = self.run(points[batch], seeds[batch])
+            margins.append(self.margins_of(trace, seeds[batch], points=points[batch]))
         return to_numpy(torch.cat(margins).double().nan_to_num(-1e300, 1e300, -1e300))
 
     def random(self, *shape: int) -> Tensor:

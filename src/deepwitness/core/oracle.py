@@ -6,9 +6,10 @@ can be wrong, such as the wrong class. A `Trace` holds the values of one batch i
 seed's *context* holds the model's other inputs, such as a mask.
 """
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -85,6 +86,24 @@ class Oracle:
         self.context, self.model, self.task = context, context.model, context.model.task
         self._context_by_device: dict[torch.device, Context] = {}
         self.ties = TieMargins(self.model, self.seed_batch, len(context.expected))
+        self._seed_of: Array | None = None
+        """In an oracle from `expecting`, the seed of each test."""
+
+    def expecting(self, expected: Array, seeds: Array) -> Self:
+        """Return this oracle for tests that each expect their own answer, such as a moved box.
+
+        `seeds` holds each test's seed. In place of seeds, the new oracle's methods take the tests'
+        indices.
+        """
+        oracle, context = copy.copy(self), self.context
+        oracle.context = replace(
+            context,
+            expected=expected,
+            seeds=lambda tests: context.seeds(seeds[tests]),
+            seed_context=context_rows(context.seed_context, seeds),
+        )
+        oracle._context_by_device, oracle._seed_of = {}, seeds
+        return oracle
 
     def batch(self, inputs: Tensor, seeds: Array) -> Batch:
         """Return inputs together with the context of their seeds, ready for a model."""
@@ -101,6 +120,7 @@ class Oracle:
 
     def tie_margins(self, seeds: Array) -> Array:
         """Return for each seed the margin within which a verdict near it could flip."""
+        seeds = seeds if self._seed_of is None else self._seed_of[seeds]
         return self.ties(seeds) if self.has_ties else np.zeros(len(seeds))
 
     def fails_clearly(self, margins: Tensor | Array, seeds: Array) -> Tensor:

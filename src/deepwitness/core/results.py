@@ -126,6 +126,30 @@ class Comparison:
 
 
 @dataclass(frozen=True, kw_only=True)
+class AppliedCondition:
+    """One natural condition of a test."""
+
+    condition: str
+    severity: float
+    strength: str
+    """The severity in the condition's own unit, such as `sigma 0.08`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MildestFailure:
+    """The mildest conditions under which one input was found to fail."""
+
+    row: int
+    case: int
+    """The id of the stored test."""
+    severity: float
+    """The sum of the conditions' severities."""
+    change: str
+    """The conditions and their strengths in words."""
+    conditions: list[AppliedCondition]
+
+
+@dataclass(frozen=True, kw_only=True)
 class TestResult(_Run):
     """The state of a suite after tests have been generated."""
 
@@ -133,7 +157,8 @@ class TestResult(_Run):
 
     radius: float
     """The radius after shrinking it to the grid of 8-bit data. It is 0.05 for a table's `5%`, and 1
-    for relations, where it means the whole of each limit."""
+    for relations, where it means the whole of each limit. For conditions it is 5, the highest
+    severity."""
     failures: int
     """The number of stored tests that fail their oracle."""
     distinct_failures: int
@@ -148,6 +173,8 @@ class TestResult(_Run):
     valid: Validity | None = None
     relations: list[str] = field(default_factory=list)
     """The composed relations that the generator `homrs` has chosen."""
+    mildest: list[MildestFailure] = field(default_factory=list)
+    """Under `conditions`, the mildest failure of each failing input, the mildest first."""
     robust_seeds: list[int] = field(default_factory=list)
     """The rows of the data that are proved robust, within the radius of `until` or else that of the
     run."""
@@ -467,6 +494,7 @@ class ListResult(Result):
     filters: dict[str, Method] = field(default_factory=dict)
     attacks: dict[str, Method] = field(default_factory=dict)
     risks: dict[str, Method] = field(default_factory=dict)
+    conditions: dict[str, Method] = field(default_factory=dict)
     code_criteria: dict[str, Method] = field(default_factory=dict)
 
 

@@ -25,6 +25,7 @@ from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.core.model import Prediction
+from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import Ball
 from deepwitness.core.trace import Trace
 from deepwitness.engine.damage import StoredDamage
@@ -33,6 +34,7 @@ from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.shrinking import shrink
 from deepwitness.engine.valid_tests import ValidTests
 from deepwitness.models.views.black_box import LoadedModel
+from deepwitness.regions.conditions import ConditionRegion
 from deepwitness.suite.outputs import output_rows
 from deepwitness.suite.records import Case, Verdict
 
@@ -47,6 +49,9 @@ class _Candidates:
     points: Tensor
     inputs: Tensor
     seeds: Array
+    oracle: Oracle
+    keys: Array
+    """What the oracle takes as the rows' seeds. They differ where labels move with a picture."""
     trace: Trace
     answers: Array
     failing: Array
@@ -91,7 +96,7 @@ class Judge:
         self.failures = 0
         self._only_near_ties: set[tuple[int, int]] = set()
         """The (seed, outcome) pairs whose stored failure is a near tie between two models."""
-        self.nearest_failure = np.full(len(search.corpus.expected), np.inf)
+        self.nearest_failure = search.corpus.nearest_failure
         """For each seed, the distance of its nearest stored failure."""
         self.damage = StoredDamage(model.task, search.corpus.expected)
         self.proposed: Counter[str] = Counter()
@@ -178,10 +183,13 @@ class Judge:
         """Add cases to the corpus that the suite holds from an earlier run."""
         points, inputs = points.to(self._search.device), inputs.to(self._search.device)
         as_array = object_array if self._search.corpus.expected.dtype == object else np.array
+        oracle, keys = self._search.oracle_for(points, seeds)
         batch = _Candidates(
             points=points,
             inputs=inputs,
             seeds=seeds,
+            oracle=oracle,
+            keys=keys,
             trace=self._model.run(self._search.batch(inputs, seeds)),
             answers=as_array([case.observed for case in cases]),
             failing=np.array([case.verdict is Verdict.FAILED for case in cases]),
@@ -201,7 +209,8 @@ class Judge:
 
     def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> _Candidates:
         """Run points through the model and the oracle, and set aside the seeds of doubtful ones."""
-        search, oracle, task = self._search, self._search.oracle, self._model.task
+        search, task = self._search, self._model.task
+        oracle, keys = search.oracle_for(points, seeds)
         inputs = search.region.render(points)
         trace = self._model.run(search.batch(inputs, seeds))
         assert trace.scores is not None
@@ -211,13 +220,13 @@ class Judge:
         answers = task.answers(scores)
         judgeable = task.usable(scores) | oracle.judges_nan
         self.not_finite += int((~judgeable).sum())
-        margins = to_numpy(oracle.margin(trace, seeds))
+        margins = to_numpy(oracle.margin(trace, keys))
         in_region = search.region.contains(points, seeds)
-        failing = (margins > oracle.tie_margins(seeds)) & search.corpus.can_fail[seeds]
-        near_tie = oracle.may_fail(margins, answers, seeds) & ~failing
+        failing = (margins > oracle.tie_margins(keys)) & search.corpus.can_fail[seeds]
+        near_tie = oracle.may_fail(margins, answers, keys) & ~failing
         if oracle.against and len(tied := np.flatnonzero(near_tie & (margins == 0))):
             # Models that break an exact tie in the same way do not disagree.
-            near_tie[tied] = oracle.confirm(inputs[tied], seeds[tied]).failed
+            near_tie[tied] = oracle.confirm(inputs[tied], keys[tied]).failed
         search.corpus.set_aside[seeds[in_region & (near_tie | ~judgeable)]] = True
         eligible, valid = in_region & judgeable, np.ones(len(seeds), dtype=bool)
         if self._valid_tests:
@@ -228,10 +237,12 @@ class Judge:
             points=points,
             inputs=inputs,
             seeds=seeds,
+            oracle=oracle,
+            keys=keys,
             trace=trace,
             answers=answers,
             failing=failing,
-            clear=to_numpy(oracle.fails_clearly(margins, seeds)),
+            clear=to_numpy(oracle.fails_clearly(margins, keys)),
             eligible=eligible,
             valid=valid,
             details=[{} for _ in seeds],
@@ -253,19 +264,27 @@ class Judge:
         return hits
 
     def _outcomes(self, batch: _Candidates) -> Array:
-        return self._search.oracle.outcomes(batch.answers, batch.seeds)
+        return batch.oracle.outcomes(batch.answers, batch.keys)
 
     def _new_failures(self, batch: _Candidates) -> list[int]:
-        """Return one failing row, if possible a valid one, for each new (seed, outcome) pair."""
+        """Return one failing row, if possible a valid one, for each new (seed, outcome) pair.
+
+        Under conditions, a failure is also new if it is milder than its seed's stored ones.
+        """
         first_rows: dict[tuple[int, int], int] = {}
         rows, outcomes = np.flatnonzero(batch.failing & batch.eligible), self._outcomes(batch)
-        for row in rows[np.lexsort((~batch.clear[rows], ~batch.valid[rows]))].tolist():
+        region, distances = self._search.region, np.full(len(batch.seeds), np.inf)
+        if isinstance(region, ConditionRegion):
+            distances = region.distance(batch.points, batch.seeds)
+        is_milder = distances < self.nearest_failure[batch.seeds]
+        order = np.lexsort((distances[rows], ~batch.clear[rows], ~batch.valid[rows]))
+        for row in rows[order].tolist():
             known = self._search.corpus.failures
             if self._valid_tests and batch.valid[row]:
                 known = self._valid_tests.failures
             failure = int(batch.seeds[row]), int(outcomes[row])
             outdoes_tie = batch.clear[row] and failure in self._only_near_ties
-            if batch.are_nearest or outdoes_tie or failure not in known:
+            if batch.are_nearest or is_milder[row] or outdoes_tie or failure not in known:
                 first_rows.setdefault(failure, row)
         return list(first_rows.values())
 
@@ -295,7 +314,7 @@ class Judge:
         dropped, since its verdict might not replay.
         """
         search, seeds = self._search, batch.seeds[rows]
-        verdicts = search.oracle.confirm(batch.inputs[rows], seeds)
+        verdicts = batch.oracle.confirm(batch.inputs[rows], batch.keys[rows])
         search.budget.spend(search.model.cost().of(search.oracle.runs * len(rows)))
         our_outcomes = self._outcomes(batch)
         batch.answers[rows] = verdicts.answers
@@ -333,6 +352,9 @@ class Judge:
                 verdict = Verdict.MISCLASSIFIED if parents is None else Verdict.UNJUDGED
             if parents is not None:
                 details = details | region.details(batch.points[row])
+                wanted = batch.oracle.context.expected[batch.keys[row]]
+                if self._search.moves_labels and wanted is not corpus.expected[seed]:
+                    details = details | {"expected": as_answer(wanted)}
             elif isinstance(region, Ball):
                 details = details | region.seed_details(seed)
             observed = as_answer(batch.answers[row])

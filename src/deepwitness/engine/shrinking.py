@@ -19,7 +19,7 @@ def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Ten
     A point is an input, or the parameters that make one. An outcome is the way in which it fails,
     such as its wrong class. The region's `centres` are the seeds' own points.
     """
-    box, centres, oracle = search.region.box(seeds), search.region.centres[seeds], search.oracle
+    box, centres = search.region.box(seeds), search.region.centres[seeds]
     best = points.clone()
 
     def attempt(candidates: Tensor) -> Tensor:
@@ -27,8 +27,9 @@ def shrink(search: Search, points: Tensor, seeds: Array, outcomes: Array) -> Ten
         trace = search.run(candidates, seeds)
         assert trace.scores is not None
         answers = search.model.task.answers(to_numpy(trace.scores))
-        same = torch.as_tensor(oracle.outcomes(answers, seeds) == outcomes, device=points.device)
-        still_fails = oracle.fails_clearly(oracle.margin(trace, seeds), seeds) & same
+        oracle, keys = search.oracle_for(candidates, seeds)
+        same = torch.as_tensor(oracle.outcomes(answers, keys) == outcomes, device=points.device)
+        still_fails = oracle.fails_clearly(oracle.margin(trace, keys), keys) & same
         best[still_fails] = candidates[still_fails]
         return still_fails
 

@@ -23,6 +23,7 @@ from deepwitness.generators.parts.attack_schedule import (
 from deepwitness.generators.parts.conjunctions import Conjunctions
 from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.loops import LoopGenerator
+from deepwitness.generators.parts.mildest import refine
 from deepwitness.generators.parts.packed_paths import PackedPaths
 from deepwitness.generators.parts.path_lps import MOST_ROWS, is_linf_ball, solvable_layers
 from deepwitness.generators.parts.pivots import PivotPairs
@@ -32,6 +33,7 @@ from deepwitness.generators.parts.windows import Windows
 from deepwitness.generators.sampling import BlockCorners, RandomCorners
 from deepwitness.graph.fields import receptive_field
 from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.regions.conditions import ConditionRegion
 from deepwitness.regions.edits.region import EditRegion
 
 LEAST_SHARE, MOST_SHARE = 0.25, 0.85
@@ -178,6 +180,9 @@ def _concolic_arms(setting: Setting) -> Iterator[Arm]:
 
 
 def _failure_arms(setting: Setting) -> Iterator[Arm]:
+    if isinstance(setting.region, ConditionRegion):
+        yield Arm(LoopGenerator(refine), prior=1, work=1)
+        return
     if isinstance(setting.region, EditRegion):
         yield Arm(LoopGenerator(edit_each), prior=1000, work=0.1)
     if relations_of(setting) is not None:

@@ -16,6 +16,7 @@ from deepwitness.core.box import Box
 from deepwitness.core.generator import Generator, Proposal, Search, Setting
 from deepwitness.core.region import Ball
 from deepwitness.core.registry import require_parameter
+from deepwitness.core.task import MeasuredTask
 from deepwitness.generators import GENERATORS
 from deepwitness.generators.parts.loops import LoopGenerator
 from deepwitness.generators.parts.path_lps import (
@@ -91,6 +92,8 @@ class _LinearisedSeed:
             rivals = scores.index_fill(0, label, -torch.inf).topk(min(DECISIONS, len(scores) - 1))
             leads = rivals.values - scores[label]
             answer = scores[label] if model.task.has_classes else raw[0, :1]
+            if isinstance(model.task, MeasuredTask):
+                answer = -leads[:1]  # No single output is such a task's answer.
             gradients = [
                 torch.autograd.grad(value, point, retain_graph=True, materialize_grads=True)[0]
                 for value in torch.cat([answer, leads])

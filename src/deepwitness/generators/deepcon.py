@@ -30,6 +30,7 @@ def deepcon(
     oracle's margin. It was made for `ncc`."""
     require_positive(NAME, step=step, steps=steps)
     setting.require_gradients()
+    setting.require_fixed_labels()
     setting.require_goals()
 
     def gain(search: Search, batch: GoalBatch, trace: Trace) -> Tensor:

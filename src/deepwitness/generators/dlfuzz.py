@@ -42,6 +42,7 @@ def dlfuzz(
     require_parameter(strategy in STRATEGIES, f"{NAME}:strategy", " or ".join(STRATEGIES), strategy)
     require_positive(NAME, k=k, neurons=neurons, step=step, steps=steps)
     setting.require_gradients()
+    setting.require_fixed_labels()
     setting.require(setting.model.layers, "a model with neurons")
 
     def mutate(search: Search, parents: Array, active_counts: Tensor) -> Proposal:

@@ -101,7 +101,8 @@ def _fitness(search: Search, tests: Proposal, sample: Array, seed_signs: Tensor)
         if search.budget.expired:
             break
         trace = search.run(points, sample)
-        broken |= to_numpy(search.margins_of(trace, sample)) > search.oracle.tie_margins(sample)
+        margins = search.margins_of(trace, sample, points=points)
+        broken |= to_numpy(margins) > search.oracle.tie_margins(sample)
         changed += float((_signs(trace) != seed_signs).sum())
         for coverage in coverages:
             coverage.add_tests(trace, rows, rows)

@@ -66,7 +66,8 @@ def tensorfuzz(
             distances = torch.cdist(mutant_vectors, pool_vectors).amin(1)
             radius = radius or float(distances.median())
             new = _apart(mutant_vectors, to_numpy(distances > radius), radius)
-            failing = to_numpy(search.margins_of(trace, seeds)) > search.oracle.tie_margins(seeds)
+            margins = search.margins_of(trace, seeds, points=mutants)
+            failing = to_numpy(margins) > search.oracle.tie_margins(seeds)
             proposed = np.flatnonzero(new | failing) if (new | failing).any() else np.array([0])
             yield Proposal(
                 NAME, mutants[proposed], search.corpus.seed_tests[seeds[proposed]], effort=1

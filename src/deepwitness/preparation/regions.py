@@ -1,12 +1,14 @@
 """From the options to the region: which inputs are allowed around each seed.
 
-A region is a norm ball (`--eps`), the edits of a text, a ball around a latent code (`--latent`), or
-the results of *relations*: transformations such as rotation, which should keep the label.
+A region is a norm ball (`--eps`), the edits of a text, a patch, a ball around a latent code
+(`--latent`), natural conditions such as fog, or the results of *relations*: transformations such as
+rotation, which should keep the label.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+from deepwitness.conditions.choice import check_names
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.generator import Setting
@@ -17,6 +19,8 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import AttackOptions, TestOptions
 from deepwitness.options.values import parse_columns, parse_names, parse_number
 from deepwitness.preparation.balls import ball_around
+from deepwitness.preparation.condition_regions import condition_region, conditions_for
+from deepwitness.preparation.patches import patches_on
 from deepwitness.preparation.rendered_regions import latent_region, related_region
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.text_regions import edited_region
@@ -36,7 +40,13 @@ def check_region_options(options: TestOptions, transforms_seeds: bool) -> Relati
 
     If the method `transforms_seeds` and no region is named, all built-in relations apply.
     """
-    kinds = {"--eps": options.eps, "--relations": options.relations, "--latent": options.latent}
+    kinds = {
+        "--eps": options.eps,
+        "--patch": options.patch,
+        "--conditions": options.conditions,
+        "--relations": options.relations,
+        "--latent": options.latent,
+    }
     named = [flag for flag, value in kinds.items() if value is not None]
     if options.decoder is not None and options.latent is None:
         raise InputError("--decoder needs --latent, the radius around each seed's code.")
@@ -47,11 +57,13 @@ def check_region_options(options: TestOptions, transforms_seeds: bool) -> Relati
     if not named and not transforms_seeds:
         raise InputError(
             "--eps is missing: the radius around each seed.\n"
-            "Pass it, or allow other inputs with --relations or --latent."
+            "Pass it, or allow other inputs with --patch, --conditions, --relations or --latent."
         )
     if options.norm != "linf" and options.eps is None:
         raise InputError("--norm is the norm of --eps.\nLeave it out, or pass --eps.")
-    if options.eps is None and options.latent is None:
+    if options.conditions is not None and not check_names(parse_names(options.conditions)):
+        raise InputError("--conditions is empty.\nPass default, or names such as fog,defocus.")
+    if named in ([], ["--relations"]):
         return read_relations(options.relations if named else ALL_RELATIONS)
     return None
 
@@ -67,6 +79,12 @@ def region_for_test(
         region, notes = edited
     elif relations is not None:
         region, notes = related_region(setup.data, *relations)
+    elif options.conditions is not None:
+        names = parse_names(options.conditions)
+        conditions, notes = conditions_for(setup, names, options.random_seed)
+        region = condition_region(setup, conditions)
+    elif options.patch is not None:
+        region, notes = patches_on(setup.data, options.patch)
     elif options.latent is not None:
         notes = []
         region = latent_region(setup.data, float(options.latent), options.decoder, filters)

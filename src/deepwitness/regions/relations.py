@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.conditions.geometry import warp
+from deepwitness.conditions.geometry import in_fractions, warp
 from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.images import ImageLayout
+from deepwitness.core.task import SpatialTask
 from deepwitness.core.user_function import UserCodeError, UserFunction
 from deepwitness.regions.transformations import MIRROR, TRANSFORMATIONS
 
@@ -72,6 +73,27 @@ class Relations:
         for function in self.own:
             inputs = _apply(function, inputs, amounts[:, self.spans[function.name].start])
         return inputs
+
+    @property
+    def moves(self) -> bool:
+        return any(name == MIRROR or TRANSFORMATIONS[name].matrix for name in self.built_in)
+
+    def moved_labels(
+        self, task: SpatialTask, expected: Array, codes: Tensor, amounts: Tensor
+    ) -> Array:
+        assert self.layout is not None
+        matrices = identity = torch.eye(3, dtype=torch.float64).expand(len(amounts), 3, 3)
+        for name, span in self.spans.items():
+            if name in self.built_in and (matrix := TRANSFORMATIONS[name].matrix):
+                matrices = matrix(amounts[:, span].double() * self.built_in[name]) @ matrices
+            elif name == MIRROR:
+                matrices = matrices.clone()
+                matrices[amounts[:, span.start] > 0, 0] *= -1
+        moved, rows = expected.copy(), to_numpy((matrices != identity).flatten(1).any(1))
+        if rows.any():
+            transforms = in_fractions(matrices, self.layout.height, self.layout.width)
+            moved[rows] = task.moved(expected[rows], to_numpy(transforms)[rows, :2])
+        return moved
 
     def words(self, amounts: Tensor) -> str:
         """Describe one point's transformations in their own units, such as "rotation 12"."""

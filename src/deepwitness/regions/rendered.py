@@ -9,7 +9,7 @@ search among points as it does among inputs.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from deepwitness.core.budget import Cost
 from deepwitness.core.features import Features
 from deepwitness.core.model import Access, Layer, Model, Prediction
 from deepwitness.core.region import Ball
-from deepwitness.core.task import Task
+from deepwitness.core.task import SpatialTask, Task
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.core.trace import Trace
 
@@ -52,6 +52,20 @@ class Renderer(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """Return what a suite stores about the renderer, which includes `kind` and `radius`."""
+
+
+@runtime_checkable
+class MovingRenderer(Protocol):
+    """A renderer that may move a picture, and so the boxes and masks that are expected in it."""
+
+    @property
+    def moves(self) -> bool:
+        """Return whether any of its amounts does."""
+
+    def moved_labels(
+        self, task: SpatialTask, expected: Array, codes: Tensor, amounts: Tensor
+    ) -> Array:
+        """Return what is expected of each changed input, from what is expected of its seed."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +107,19 @@ class RenderedRegion:
         inputs = torch.where(per_row(changed, rendered), box.snap(rendered.detach()), seed_inputs)
         # Rounding has no useful gradient, so it is passed straight through.
         return inputs + (rendered - rendered.detach()) if rendered.requires_grad else inputs
+
+    def moves_labels(self, task: Task) -> bool:
+        """Return whether a test's expected answer may differ from its seed's."""
+        moves = isinstance(self.renderer, MovingRenderer) and self.renderer.moves
+        return moves and isinstance(task, SpatialTask)
+
+    def moved_labels(self, task: Task, expected: Array, points: Tensor) -> Array:
+        """Return what is expected of each point, from what is expected of its seed."""
+        assert isinstance(task, SpatialTask)
+        assert isinstance(self.renderer, MovingRenderer)
+        points = points.detach().cpu()
+        codes, amounts = points[:, 1 : self.fixed], points[:, self.fixed :]
+        return self.renderer.moved_labels(task, expected, codes, amounts)
 
     def leaves_range(self, inputs: Tensor, seeds: Array) -> Tensor:
         """Return whether each input lies outside the valid range by more than rounding."""

@@ -20,6 +20,7 @@ from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.preparation.rendered_regions import stored_renderers
 from deepwitness.replays.claims import replay_claim
+from deepwitness.replays.moved_labels import moved_labels
 from deepwitness.replays.record_check import check_record, failing_now
 from deepwitness.replays.stored_model import model_for, with_gallery_of_seeds
 from deepwitness.suite.reader import Suite
@@ -56,8 +57,10 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
     if not same_model and expected:
         own = _expected_of_another(suite, model, np.array([answers[seed] for seed in expected]))
         expected = {seed: np.asarray(answer) for seed, answer in zip(expected, own, strict=True)}
+    wanted = {case.id: expected[case.seed] for case in suite.cases.values()}
+    wanted |= moved_labels(suite, expected)
     if oracle is None:
-        failing = _failing_by_labels(suite, model.task, answers, expected)
+        failing = _failing_by_labels(suite, model.task, answers, wanted)
     else:
         oracle.oracle.context.expected[:] = [*map(as_answer, expected.values())]
         same_model = same_model and oracle.matches(suite.oracle)
@@ -70,7 +73,6 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
     else:
         problems = _uselessness(whole, model)
         failing |= _not_fixed(suite, failing, is_useless=bool(problems))
-        wanted = {case.id: expected[case.seed] for case in suite.cases.values()}
     return outcome(suite, model, same_model, (wanted, answers), failing, problems, only)
 
 
@@ -95,12 +97,12 @@ def _repeats_answers(suite: Suite, answers: dict[int, Array]) -> bool:
 def _failing_by_labels(
     suite: Suite, task: Task, answers: dict[int, Array], expected: dict[int, Array]
 ) -> set[int]:
-    """Return the ids of the cases whose answer differs from the `expected` one of their seed."""
+    """Return the ids of the cases whose answer differs from the `expected` one, by their id."""
     return {
         case.id
         for case in suite.cases.values()
         if case.verdict in (Verdict.PASSED, Verdict.FAILED)
-        and task.differs(np.array([answers[case.id]]), expected[case.seed][None])[0]
+        and task.differs(np.array([answers[case.id]]), expected[case.id][None])[0]
     }
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepwitness.core.answers import as_answer, object_array
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.oracle import Oracle, Verdicts
@@ -22,6 +23,7 @@ from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.preparation.rendered_regions import stored_points
 from deepwitness.regions.rendered import Renderer
 from deepwitness.replays.coverage_check import check_coverage, check_validity
+from deepwitness.replays.moved_labels import moved_labels
 from deepwitness.replays.proof_check import check_proofs
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
@@ -31,12 +33,17 @@ def failing_now(suite: Suite, oracle: Oracle, lenient: bool) -> set[int]:
     """Return the ids of the cases that fail. If `lenient`, a case on a boundary keeps its stored
     verdict."""
     seed_indices, failing = {seed.id: index for index, seed in enumerate(suite.seeds)}, set[int]()
+    expected = dict(zip(seed_indices, oracle.context.expected, strict=True))
+    moved, of_seeds = moved_labels(suite, expected), oracle
     for cases, batch in suite.batches(oracle.model.batch_size):
         rows = np.flatnonzero([case.verdict in (Verdict.PASSED, Verdict.FAILED) for case in cases])
         if not len(rows):
             continue
         judged = [cases[row] for row in rows]
         seeds = np.array([seed_indices[case.seed] for case in judged])
+        if moved:
+            labels = (as_answer(moved.get(case.id, expected[case.seed])) for case in judged)
+            oracle, seeds = of_seeds.expecting(object_array(labels), seeds), np.arange(len(seeds))
         if lenient:
             failed = np.array([case.verdict is Verdict.FAILED for case in judged])
             stored = Verdicts(failed, np.zeros(0), [case.details for case in judged])
@@ -65,21 +72,24 @@ def check_record(
         if criterion.groups != stored.groups:
             return [f"the model's layers are not those that {stored.text} was measured on"]
     problems: list[str] = []
+    moved = moved_labels(suite, {seed.id: seed.expected for seed in suite.seeds})
     for cases, batch in suite.batches(model.batch_size):
-        problems += _check_verdicts(suite, cases, failing)
+        problems += _check_verdicts(suite, cases, failing, moved)
         problems += _check_answers(suite, cases, model, batch)
         problems += _check_regions(suite, cases, batch.inputs, renderers)
     problems += [*check_coverage(suite, criteria_set), *check_validity(suite, criteria_set)]
     return [*problems, *check_proofs(suite, criteria_set)]
 
 
-def _check_verdicts(suite: Suite, cases: list[Case], failing: set[int] | None) -> Iterator[str]:
+def _check_verdicts(
+    suite: Suite, cases: list[Case], failing: set[int] | None, moved: Mapping[int, Any]
+) -> Iterator[str]:
     """Yield a problem for each case whose stored verdict is not the one that it should have."""
     for case in cases:
         seed = suite.cases[case.seed]
         if failing is None:
             observed = np.array([seed.observed, case.observed])
-            expected = np.array([seed.expected, seed.expected])
+            expected = np.array([seed.expected, as_answer(moved.get(case.id, seed.expected))])
             seed_is_wrong, fails = suite.task.differs(observed, expected)
         else:
             seed_is_wrong, fails = seed.verdict is Verdict.MISCLASSIFIED, case.id in failing

@@ -67,6 +67,7 @@ def further_figures(suite: Suite, result: Stored) -> list[tuple[str, str]]:
         if result.comparison:
             lines += comparison.comparison_lines(result.comparison)
         lines += [("Relation", relation) for relation in result.relations]
+        lines += [("Mildest", f"Row {f.row} fails under {f.change}.") for f in result.mildest[:1]]
 
     run = suite.runs[-1]
     if run.command == "combine":

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from deepwitness.core.results import AttackResult, AuditResult
+from deepwitness.core.results import AttackResult, AuditResult, TestResult
 from deepwitness.reports import (
     attacks,
     classes,
@@ -11,6 +11,7 @@ from deepwitness.reports import (
     coverage_chart,
     digest,
     metric_text,
+    mildest,
     radius_chart,
     stress_text,
     wording,
@@ -51,6 +52,7 @@ def render(suite: Suite, result: digest.Stored) -> str:
         compared_rows=comparison.model_rows,
         metrics=_metrics_section(result),
         robustness=_robustness_section(suite, result),
+        mildest=_mildest_section(result),
         classes=tallies,
         class_bars=[classes.inputs_by_state(tally) for tally in tallies],
         coverage_charts=coverage_charts,
@@ -93,6 +95,13 @@ def _metrics_section(result: digest.Stored) -> dict[str, Any] | None:
             for row in result.class_metrics
         ],
     }
+
+
+def _mildest_section(result: digest.Stored) -> dict[str, Any] | None:
+    """Return the table of each input's mildest failure, if the run searched over conditions."""
+    if not isinstance(result, TestResult) or not result.mildest:
+        return None
+    return {"heads": mildest.HEADS, "rows": mildest.table_rows(result.mildest), "shown": 1000}
 
 
 def _robustness_section(suite: Suite, result: digest.Stored) -> dict[str, Any] | None:

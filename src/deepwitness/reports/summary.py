@@ -29,6 +29,7 @@ from deepwitness.reports.comparison import summarise_comparison
 from deepwitness.reports.documents import report_file
 from deepwitness.reports.gates import check_gates
 from deepwitness.reports.metrics import labelled_metrics
+from deepwitness.reports.mildest import mildest_failures
 from deepwitness.reports.seeds import Standing, count_standings, robust_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import StoredCriterion, Verdict
@@ -73,6 +74,7 @@ def summarise_test(suite: Suite) -> TestResult:
         search_seconds=run.search_seconds,
         valid=_validity(suite.valid_part(), suite.validity["name"]) if suite.validity else None,
         relations=suite.findings.get("relations", []),
+        mildest=mildest_failures(suite),
         robust_seeds=[source_row(suite.data, row) for row in robust_seeds(suite)],
         unattacked=counts[Standing.UNATTACKED],
         unknown=counts[Standing.UNKNOWN],

@@ -26,7 +26,7 @@ from deepwitness.core.results import (
     Tally,
     TestResult,
 )
-from deepwitness.reports import attacks, digest, wording
+from deepwitness.reports import attacks, digest, mildest, wording
 from deepwitness.reports.lines import Lines, table_of
 from deepwitness.reports.proof_verdicts import bounds_table
 from deepwitness.reports.region_text import RegionText
@@ -105,6 +105,8 @@ class Terminal(Lines):
                     self._bounds(suite, result)
                 if isinstance(result, AttackResult):
                     self._attack(suite, result)
+                if isinstance(result, TestResult) and result.mildest:
+                    self._mildest(result)
                 self._verdict(suite, result)
         self.notes(result.notes)
         if isinstance(result, digest.Proofs):
@@ -151,6 +153,12 @@ class Terminal(Lines):
             self._console.print(table_of([], heads, rows[:ROWS_SHOWN]))
             if len(rows) > ROWS_SHOWN:
                 self.line("", f"The report and --json have all {len(rows):,} rows.")
+
+    def _mildest(self, result: TestResult) -> None:
+        rows = mildest.table_rows(result.mildest)
+        self.table(table_of(mildest.HEADS[:-1], mildest.HEADS[-1:], rows[:ROWS_SHOWN]))
+        if len(rows) > ROWS_SHOWN:
+            self.line("", f"--json has all {len(rows):,} failing inputs.")
 
     def _attack(self, suite: Suite, result: AttackResult) -> None:
         if not result.breaks:
@@ -232,6 +240,7 @@ class Terminal(Lines):
             "oracle": result.oracles,
             "validity filter": result.filters,
             "risk": result.risks,
+            "condition": result.conditions,
             "criterion for code": result.code_criteria,
         }
         for kind, methods in kinds.items():

@@ -70,7 +70,7 @@ def _verdicts(suite: "Suite") -> Iterator[str]:
         return  # Reading a suite never runs a user's code. `replay` checks these.
 
     def is_wrong(case: Case) -> bool:
-        return bool(suite.task.differs(np.array([case.observed]), np.array([case.expected]))[0])
+        return bool(suite.task.differs(np.array([case.observed]), np.array([case.wanted]))[0])
 
     wrong_seeds = {seed.id for seed in suite.seeds if is_wrong(seed)}
     for case in suite.cases.values():

@@ -62,7 +62,7 @@ class Case:
 
     @property
     def wanted(self) -> Answer:
-        """Return the answer that its oracle expects: its seed's, or that of other models."""
+        """Return what its oracle expects: its seed's answer, perhaps moved, or other models'."""
         return as_answer(self.details.get("expected", self.expected))
 
 

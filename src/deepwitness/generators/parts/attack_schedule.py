@@ -23,8 +23,10 @@ from deepwitness.generators.deepxplore import DeepXplore
 from deepwitness.generators.parts.attempts import attempt
 from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.loops import in_batches, seed_turns
+from deepwitness.generators.parts.mildest import SEEDS_PER_STEP, find_mildest
 from deepwitness.generators.parts.sweep import COARSE, FINE, relations_of, sweep
 from deepwitness.generators.parts.text_edits import edit
+from deepwitness.regions.conditions import ConditionRegion
 from deepwitness.regions.edits.region import EditRegion
 
 MOST_ROWS = 64
@@ -56,6 +58,8 @@ FEW_SWITCHES = 3
 def first_round(search: Search, seeds: Array) -> Iterator[Proposal]:
     """Give each of these seeds the minimum of attack, a batch at a time."""
     size = 1 if isinstance(search.region, EditRegion) else search.model.batch_size
+    if isinstance(search.region, ConditionRegion):
+        size = min(size, SEEDS_PER_STEP)
     for batch in in_batches(seeds, size):
         if search.budget.expired:
             return
@@ -115,6 +119,8 @@ def attack_while_open(search: Search) -> Iterator[Proposal]:
 
 def attack_with_restarts(search: Search, undecided: Callable[[], Array]) -> Iterator[Proposal]:
     """Attack the `undecided` seeds from new starts, in ever longer rounds, while there are any."""
+    if isinstance(search.region, ConditionRegion):
+        return  # Every condition and every pair of them has been scanned.
     relations = relations_of(search)
     if relations and len(relations.switches) == len(relations.limits[0]) <= FEW_SWITCHES:
         return
@@ -134,6 +140,9 @@ def attack_with_restarts(search: Search, undecided: Callable[[], Array]) -> Iter
 def _minimum_of_attack(search: Search, seeds: Array) -> Iterator[Proposal]:
     if isinstance(search.region, EditRegion):
         yield edit(search, int(seeds[0]), passes=1)
+        return
+    if isinstance(search.region, ConditionRegion):
+        yield find_mildest(search, seeds)
         return
     if (relations := relations_of(search)) is not None:
         yield sweep(search, seeds, FINE if len(relations.spans) == 1 else COARSE)

@@ -98,7 +98,8 @@ class _OracleTarget(Target):
     def _confirm(self, points: Tensor, seeds: Array) -> Array:
         search = self._search
         search.budget.spend(search.model.cost().of(len(seeds)))
-        return search.oracle.confirm(search.region.render(points), seeds).failed
+        oracle, keys = search.oracle_for(points, seeds)
+        return oracle.confirm(search.region.render(points), keys).failed
 
     def _margins(self, points: Tensor, attempts: Array) -> Tensor:
         """Run points, in a batch of a size that runs fast, and return their finite margins."""
@@ -113,7 +114,7 @@ class _OracleTarget(Target):
         else:
             trace = search.run(points, seeds)
         outcomes = None if self._outcomes is None else self._outcomes[attempts]
-        margins = search.margins_of(trace, seeds, outcomes)[:count]
+        margins = search.margins_of(trace, seeds, outcomes, points)[:count]
         return margins.nan_to_num(LOWEST_SCORE, -LOWEST_SCORE, LOWEST_SCORE)
 
 
