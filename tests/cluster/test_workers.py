@@ -20,6 +20,7 @@ from deepwitness.cluster import pool
 from deepwitness.engine.stages import measurement_shards, search_shards
 from deepwitness.suite.reader import Suite
 from tests import networks, two_inputs
+from tests.attacks import graded
 
 DASK = [sys.executable, "-m", "dask"]
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -106,6 +107,17 @@ def test_cover_equals_one_process(small, many, cluster, monkeypatch, killed):
         deepwitness.cover(small[0], many, scheduler=cluster.address, **options)
     ) == stored(alone)
     assert (cluster.workers[0].poll() is not None) == killed
+
+
+@pytest.mark.parametrize("example", [graded.detector, graded.segmenter, graded.tagger])
+def test_the_most_damaging_tests_come_back_whatever_their_verdict(example, cluster):
+    alone, result = (
+        graded.run(example(4), "8/255", attack="damage-pgd:steps=3", **options)
+        for options in ({}, {"scheduler": cluster.address})
+    )
+    assert graded.worst(result)[1].allclose(graded.worst(alone)[1])
+    assert (result.robust, result.unknown) == (alone.robust, 0)
+    assert graded.findings(result)["damage_unfinished"] == []
 
 
 def test_criteria_that_remember_say_that_they_stay_here(forty, cluster):

@@ -15,7 +15,7 @@ from deepwitness.models.devices import Device
 from deepwitness.models.loader import load_model
 from deepwitness.models.views.graph_model import GraphModel
 from tests import networks
-from tests.attacks import jobs
+from tests.attacks import graded, jobs
 
 SHORTER = {"steps": 3, "searches": 1, "rounds": 1, "epochs": 1, "samples": 2, "coordinates": 2}
 FIRST_NORMS = [(name, traits_of(name).norms[0]) for name in jobs.GENERAL_ATTACKS]
@@ -53,6 +53,24 @@ def test_an_attack_stays_on_the_device_and_finds_the_same(name, norm, models, co
         assert not ours.points.is_cpu
         np.testing.assert_equal(ours.seeds, theirs.seeds)
         torch.testing.assert_close(ours.points.cpu(), theirs.points)
+
+
+@pytest.mark.parametrize(
+    ("example", "attack"),
+    [
+        (
+            graded.detector,
+            "damage-pgd:steps=2:loss=alternative,dag:steps=2,tog-mislabelling:steps=2",
+        ),
+        (graded.segmenter, "damage-pgd:steps=2,dag:steps=2,segpgd:steps=2,cospgd:steps=2"),
+        (graded.tagger, "damage-pgd:steps=2"),
+    ],
+)
+def test_a_search_for_damage_finds_the_same(example, attack):
+    on_host, on_device = (
+        graded.run(example(2), "8/255", attack=attack, device=device) for device in ("cpu", "auto")
+    )
+    torch.testing.assert_close(graded.worst(on_device)[1], graded.worst(on_host)[1])
 
 
 @pytest.mark.parametrize("method", ["fresh:steps=2", "intervals"])

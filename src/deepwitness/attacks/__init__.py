@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 from deepwitness.core.errors import InputError
 from deepwitness.core.model import Access
 from deepwitness.core.registry import Choice, Factory, Registry
+from deepwitness.core.task import Task
 from deepwitness.regions.rendered import Renderer
 
 ATTACKS = Registry[Any]("attack", __name__)
 
 
 class Ability(NamedTuple):
-    """A protocol that a task must implement."""
+    """Something that an attack needs of the task."""
 
-    protocol: type
+    is_in: Callable[[Task], bool]
     models: str
-    """The models whose tasks do so. It completes "The attack works only on ..."."""
+    """The models whose tasks have it. It completes "The attack works only on ..."."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,15 +3,16 @@
 A *rival* is a wrong class. A seed's *progress* towards a rival is the largest share of the gap
 between their scores that any attack has closed: 0 at the seed, and 1 on the decision boundary. The
 `job` holds the seeds, and the model as its `target`. A seed is *open* until it has a failure or a
-proof.
+proof. Under a `GradedTask`, the search for the most damage comes before all this.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from functools import partial
 
 import numpy as np
 
 from deepwitness.attacks import attack
+from deepwitness.attacks.parts import damage_ensemble
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.attacks.parts.patch_ensemble import attack_with_patches, first_patches
 from deepwitness.attacks.parts.progress import Progress, Round
@@ -51,20 +52,31 @@ def first_round(job: AttackJob) -> Iterator[Counterexamples]:
     if region.norm == PATCH:
         yield from first_patches(job)
         return
-    dense = region.norm in ("linf", "l2")
+    dense, search = region.norm in ("linf", "l2"), _quick_search(job, region)
+    if target.seeks_damage:
+        yield from damage_ensemble.first_round(job, search)
+        return
     if Access.GRADIENTS in target.model.access:
         # With short steps from the seed, the first failure lies near it, which the curve of
         # robust accuracy needs.
         spec = f"{'bim:step=0.25' if dense else 'annealed-pgd'}:steps={effort.GRADIENT_STEPS}"
         yield from job.launch(spec, job.unattacked(), in_ensemble=True)
-    by_squares = dense and target.pictures and Access.SCORES in target.model.access
-    method = "square" if by_squares else "random-search"
-    yield from job.launch(f"{method}:steps={effort.MINIMUM}", job.unattacked(), in_ensemble=True)
+    yield from job.launch(f"{search}:steps={effort.MINIMUM}", job.unattacked(), in_ensemble=True)
+
+
+def _quick_search(job: AttackJob, region: Ball) -> str:
+    """Return the attack without gradients that gets furthest in a few queries."""
+    has_scores = Access.SCORES in job.target.model.access
+    by_squares = region.norm in ("linf", "l2") and job.target.pictures and has_scores
+    return "square" if by_squares else "random-search"
 
 
 @attack("auto", norms=(*NORMS, PATCH), needs=Access.LABELS, whole=True)
 def auto(job: AttackJob) -> Iterator[Counterexamples]:
-    """Short attacks, proofs, Auto-PGD towards each likely class, then attacks without gradients."""
+    """Short attacks, proofs, Auto-PGD towards each likely class, then attacks without gradients.
+
+    On a detector, a segmenter or a multi-label model, `damage-pgd` comes first.
+    """
     target, region = job.target, job.target.region
     if isinstance(region, EditRegion):
         yield from edit_all(job, region, np.flatnonzero(job.open))
@@ -74,10 +86,35 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
         job.warnings.append("the model gives no gradients, and attacks without them are weaker.")
     if region.norm == PATCH:
         yield from attack_with_patches(job)
-        return
+    elif target.seeks_damage:
+        yield from _for_most_damage(job, region)
+    else:
+        yield from _until_broken(job, region)
+
+
+def _for_most_damage(job: AttackJob, region: Ball) -> Iterator[Counterexamples]:
+    """Follow the gradients to the most damage, try to break what is left, and search at random."""
+    target, search = job.target, _quick_search(job, region)
+    gradients_help = Access.GRADIENTS in target.model.access
+    if gradients_help:
+        _average_over_noise(job)
+    yield from damage_ensemble.first_round(job, search)
+    if gradients_help:
+        yield from damage_ensemble.rounds_with_gradients(job)
+    target.gradient_samples = 1
+    if job.open.any():
+        with job.until_first_failure():
+            gradients_help = yield from _until_broken(job, region)
+    unguided = np.flatnonzero(~(target.had_gradient & gradients_help))
+    yield from damage_ensemble.rounds_without_gradients(job, search, unguided)
+
+
+def _until_broken(job: AttackJob, region: Ball) -> Generator[Counterexamples, None, bool]:
+    """Look for one failure of each open seed, and return whether the gradients were of use."""
+    target = job.target
     if Access.SCORES not in target.model.access:
         yield from _by_labels(job, region.norm, None)
-        return
+        return False
     progress, launch = Progress(job, RIVALS), partial(job.launch, in_ensemble=True)
     target.on_candidate = progress.update
     black_box = "square" if region.norm in ("linf", "l2") else "random-search"
@@ -104,17 +141,22 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
             yield from launch("random-search", progress.seeds())
         yield from _by_labels(job, region.norm, np.flatnonzero(progress.best <= 0))
     target.on_candidate, target.leak = None, False
+    return gradients_help
+
+
+def _average_over_noise(job: AttackJob) -> None:
+    if job.target.model.noise:
+        job.target.gradient_samples = GRADIENT_SAMPLES
+        job.warnings.append(
+            f"the outputs are random, so each gradient is a mean of {GRADIENT_SAMPLES} runs."
+        )
 
 
 def _by_gradients(job: AttackJob, progress: Progress, norm: str) -> Iterator[Counterexamples]:
     """Run short attacks, then proofs, and then longer attacks on the seeds with most progress."""
     target, launch = job.target, partial(job.launch, in_ensemble=True)
     dense = norm in ("linf", "l2")
-    if target.model.noise:
-        target.gradient_samples = GRADIENT_SAMPLES
-        job.warnings.append(
-            f"the outputs are random, so each gradient is a mean of {GRADIENT_SAMPLES} runs."
-        )
+    _average_over_noise(job)
     if dense and target.target_labels is None:
         # DeepFool's failures are near their seeds, which the curve of robust accuracy needs.
         yield from job.launch("deepfool:steps=6:classes=3")

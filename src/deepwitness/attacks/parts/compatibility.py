@@ -32,7 +32,7 @@ class Situation:
         """Return why the attack cannot work, as the words that follow its name, or None."""
         traits, model = traits_of(choice), self.model
         needs = Access.GRADIENTS if choice.parameters.get("method") == "gradient" else traits.needs
-        if traits.ability and not isinstance(model.task, traits.ability.protocol):
+        if traits.ability and not traits.ability.is_in(model.task):
             return f"works only on {traits.ability.models}"
         if traits.renderer and isinstance(model.task, SpatialTask):
             return (

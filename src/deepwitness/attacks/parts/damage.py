@@ -12,37 +12,28 @@ from deepwitness.core.arrays import Array
 
 
 class MostDamaging:
-    """Holds each seed's most damaging point, until the seed has nothing left to lose."""
+    """Holds each seed's most damaging point, until the judge has seen it."""
 
     def __init__(self, damage: Array, attacked: Array, can_fail: Array) -> None:
         """`damage` is the most that each seed has had so far. The others are masks of the seeds."""
-        self.damage, self.attacked, self.can_fail = damage.copy(), attacked, can_fail
-        self.points: dict[int, Tensor] = {}
-        """The point with that damage, for the seeds on which this job has done more than before."""
+        self.damage, self._attacked, self.can_fail = damage.copy(), attacked, can_fail
         self.sought = np.zeros(len(damage), dtype=bool)
         """Whether an attack has looked for the seed's most damaging point."""
-        self._unjudged: set[int] = set()
+        self._unjudged: dict[int, Tensor] = {}
 
     @property
     def can_rise(self) -> Array:
         """Return a mask of the attacked seeds that have something left to lose."""
-        return np.asarray(self.attacked & (self.damage < 1))
+        return np.asarray(self._attacked & (self.damage < 1))
 
     def offer(self, seeds: Array, points: Tensor, damage: Array) -> None:
         """Keep each point that does more damage than its seed has had. Seeds may repeat."""
         for row, seed in enumerate(seeds.tolist()):
             if damage[row] > self.damage[seed]:
-                self.damage[seed], self.points[seed] = damage[row], points[row].detach().clone()
-                self._unjudged.add(seed)
+                self.damage[seed], self._unjudged[seed] = damage[row], points[row].clone()
 
     def take_unjudged(self) -> tuple[Array, Tensor]:
         """Return the seeds whose points are new since the last call, and those points."""
-        seeds, self._unjudged = sorted(self._unjudged), set()
-        points = torch.stack([self.points[seed] for seed in seeds]) if seeds else torch.zeros(0)
-        return np.array(seeds, dtype=np.int64), points
-
-    def settle(self, seeds: Array, damage: Array) -> None:
-        """Take over the damage that the judge has confirmed for these seeds."""
-        self.damage[seeds] = damage
-        for seed in seeds[damage >= 1].tolist():
-            del self.points[seed]
+        seeds, points = list(self._unjudged), list(self._unjudged.values())
+        self._unjudged = {}
+        return np.array(seeds, dtype=np.int64), torch.stack(points) if points else torch.zeros(0)

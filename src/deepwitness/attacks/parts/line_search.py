@@ -38,6 +38,8 @@ def line_search(trial: Trial, is_open: Array) -> None:
     too_far = trial.best.changes.distances[slots] > MOST_RADII * trial.radius
     is_needed = is_first & is_open[trial.seeds]
     state.done = trial.tensor(~is_needed | too_far | (known_to_fail and is_l0))
+    state.finest = _finest_factors(trial, state.change)
+    state.done |= known_to_fail & (state.finest >= 1)
     trial.projects, trial.seeks_damage = True, False
     trial.stop_distance = trial.reserved_queries = 0
     precision = 4 * PRECISION if known_to_fail else PRECISION
@@ -52,6 +54,19 @@ def line_search(trial: Trial, is_open: Array) -> None:
         if step or known_to_fail:
             state.stride = 4 * state.stride
         settled = state.high - state.low <= 1.01 * precision * state.high
+        settled |= state.high - state.low < state.finest
         if is_l0:  # A smaller factor would change no fewer pixels.
             settled |= failed
         state.done = (settled & state.high.isfinite()) | (state.low > LARGEST_FACTOR)
+
+
+def _finest_factors(trial: Trial, changes: torch.Tensor) -> torch.Tensor:
+    """Return for each row the difference of factors below which the search need not look.
+
+    A search for damage is often as short as this one. So under L-infinity it settles for the right
+    level of the grid, which is all that the distance shows.
+    """
+    levels = trial.space.allowed.levels
+    if not (trial.seeks_damage and levels and trial.space.norm == "linf"):
+        return trial.full(0.0)
+    return 1.001 / (levels * (changes * trial.space.unit).abs().amax(1))

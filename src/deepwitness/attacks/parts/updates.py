@@ -6,11 +6,12 @@ the data's range.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from deepwitness.attacks.parts.losses import OutcomeScores
+from deepwitness.attacks.parts.losses import Loss, OutcomeScores
 from deepwitness.attacks.parts.trial import State, Trial
 
 NEWTON_STEPS = 12
@@ -41,6 +42,18 @@ def random_start(trial: Trial) -> Tensor:
     if trial.space.norm == "l2":
         return trial.box.clamp(trial.radius * trial.uniform(len(trial), 1) * unit(trial.normal()))
     return trial.box.random_corners(trial.rng)
+
+
+def projected_ascent(
+    trial: Trial, steps: int, share: float, loss_at: Callable[[int], Loss]
+) -> None:
+    """Run PGD from a random start, on a loss that may depend on the number of steps taken."""
+    state = trial.state(change=random_start(trial))
+    for step in trial.steps(steps):
+        gradient = trial.evaluate(state.change, loss_at(step), gradient=True).gradient
+        state.change = ascend(trial, state.change, gradient, share)
+    if trial.can_continue():
+        trial.evaluate(state.change)
 
 
 def cosine(step: int, steps: int, first: float, last: float) -> float:

@@ -2,7 +2,7 @@
 
 Under a time limit, a *first round* gives every seed a cheap minimum of attack before any gets more.
 Seeds are attacked in groups, called *shards*. A seed is `open` until it is broken or proved robust.
-Under a `GradedTask` every seed without a proof is attacked, until it has nothing left to lose.
+Under a `GradedTask` every seed is attacked, until it has nothing left to lose.
 """
 
 import math
@@ -104,10 +104,12 @@ def _without_minimum_of_damage(session: Session) -> Array:
 
 
 def _can_take_damage(session: Session) -> Array:
-    """Return for each seed whether some test in its region might do more than its stored ones."""
-    unproved = session.states.proved_radius < session.search.region.describe()["radius"]
+    """Return for each seed whether some test in its region might do more than its stored ones.
+
+    A proof does not rule that out, since a test may pass and yet lose some pixels.
+    """
     is_graded = isinstance(session.model.task, GradedTask)
-    return np.asarray(is_graded & unproved & (session.judge.damage.most < 1))
+    return np.asarray(is_graded & (session.judge.damage.most < 1))
 
 
 def new_attack_job(
@@ -139,7 +141,7 @@ def new_attack_job(
     is_attacked = np.isin(np.arange(count), seeds)
     is_open = is_attacked & corpus.can_fail
     if seeks_damage:
-        is_open &= np.isinf(session.judge.nearest_failure)
+        is_open &= np.isinf(session.judge.nearest_failure) & session.undecided()
         target.seeks_damage = True
         target.most_damaging = MostDamaging(session.judge.damage.most, is_attacked, corpus.can_fail)
     return AttackJob(target, is_open, partial(_prove_by_intervals, session), plan.training_inputs)
@@ -157,7 +159,7 @@ def judge_attacks(session: Session, job: AttackJob, attacks: Iterable[Counterexa
         if most_damaging is not None:
             damaged, worst_points = most_damaging.take_unjudged()
             judge.submit(judge.as_most_damaging(attack, damaged, worst_points))
-            most_damaging.settle(damaged, judge.damage.most[damaged])
+            most_damaging.damage[damaged] = judge.damage.most[damaged]  # It has the last word.
             job.open &= np.isinf(judge.nearest_failure)
         job.open[seeds[judge.confirmed(seeds)]] = False
         _record_effort(session, job.target)
