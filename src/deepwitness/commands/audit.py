@@ -21,6 +21,7 @@ from deepwitness.engine.lifecycle import open_session
 from deepwitness.engine.session import Session, Stage
 from deepwitness.engine.stages.attack import attack_findings, attack_seeds
 from deepwitness.engine.stages.certification import certify_seeds
+from deepwitness.engine.stages.pixel_proofs import pixel_findings
 from deepwitness.engine.stages.search import generate_tests
 from deepwitness.generators import GENERATORS
 from deepwitness.options.commands import AttackOptions, AuditOptions
@@ -88,4 +89,4 @@ def audit(options: AuditOptions) -> AuditResult:
 def _audit_findings(session: Session) -> dict[str, Any]:
     """Return what the suite stores beside its tests: the attacks' state, and counts of inputs."""
     counts = {"proposed": dict(session.judge.proposed), "not_finite": session.judge.not_finite}
-    return attack_findings(session) | counts
+    return attack_findings(session) | pixel_findings(session) | counts

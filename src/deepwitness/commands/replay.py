@@ -24,9 +24,9 @@ def replay(options: ReplayOptions) -> ReplayResult:
 
     On the suite's own model it passes if the record holds: every label, distance, covered
     requirement and proof. On any other `model` it passes if no case fails, unless that model is
-    useless on the seeds. `against`, `holds`, `relations` and `decoder` stand in for those of the
-    run, if the suite cannot or may not load them. For a suite about Python code, `model` is where
-    that code is now.
+    useless on the seeds. `against`, `holds`, `relations`, `decoder` and `boxes` stand in for those
+    of the run, if the suite cannot or may not load them. For a suite about Python code, `model` is
+    where that code is now.
     """
     terminal = Terminal(options.verbose)
     if is_program_suite(options.suite):
@@ -41,7 +41,7 @@ def replay(options: ReplayOptions) -> ReplayResult:
         _, functions = read_relations(options.relations)
         options = replace(options, relations=functions)
     with Suite(options.suite, for_replay=True) as suite:
-        load_extensions(suite, options.trust)
+        load_extensions(suite, options.trust, boxes=options.boxes)
         result = _replay_suite(suite, options)
         if options.case is None and (stress := _replay_stress(suite, options)):
             result = _with_stress(result, stress)

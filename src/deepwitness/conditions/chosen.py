@@ -98,7 +98,7 @@ class Conditions:
 
     def random_seed_of(self, name: str, one_input: Tensor) -> int:
         """Return what a condition's `RandomState` is seeded with for one input."""
-        return self._random_seed(name, signal_of(self.form, to_numpy(one_input)).checksum)
+        return self.seed_for(name, signal_of(self.form, to_numpy(one_input)).checksum)
 
     def apply(self, inputs: Tensor, severities: Array, frames: Array | None = None) -> Tensor:
         """Return the changed inputs, in their range and on their grid, and on their device."""
@@ -186,12 +186,13 @@ class Conditions:
                     condition.check_installed()  # A suite may come from another machine.
                 except UnsuitedError as error:
                     raise InputError(f"the condition {name} {error}") from None
-                rng.seed(self._random_seed(name, signal.checksum))
+                rng.seed(self.seed_for(name, signal.checksum))
                 strength = condition.strength(float(severity[0]))
                 values = signal.changed(values, condition.change, strength, rng)
         return values
 
-    def _random_seed(self, name: str, checksum: int) -> int:
+    def seed_for(self, name: str, checksum: int) -> int:
+        """Return a condition's random seed for the input whose signal has this checksum."""
         return zlib.crc32(f"{self.random_seed} {name} {checksum}".encode())
 
 

@@ -8,7 +8,7 @@ has shape (height, width, channels), with one channel or three in RGB order, and
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +37,10 @@ SHORTEST_SIDE = 4
 """The library's `pixelate` leaves nothing of a shorter side, so such a picture is extended."""
 _TAKE_A_SEED = ("impulse_noise", "glass_blur")
 """These draw from scikit-image's and numba's random numbers. The rest draw from NumPy's own."""
+_NOT_RANDOM = frozenset(
+    {"defocus_blur", "zoom_blur", "gaussian_blur", "brightness", "contrast", "saturate"}
+    | {"pixelate", "jpeg_compression"}
+)
 _GLOBAL_STATE = threading.Lock()
 _BITS = np.random.MT19937(0)
 """This stands in for the bit generator of NumPy's global functions, which a user may have set."""
@@ -254,15 +258,34 @@ def _corrupted(name: str, picture: Array, severity: float, rng: RandomState) -> 
     return result[:height, :width, :channels]
 
 
+def corrupt_all(
+    name: str, images: Sequence[Image.Image], severity: int, seeds: Sequence[int]
+) -> Array:
+    """Return RGB pictures under a corruption, each with the random numbers of its own seed."""
+    pictures = np.empty((len(images), images[0].height, images[0].width, 3), np.uint8)
+    with _as_global_state(RandomState(0)), np.errstate(invalid="ignore"):
+        for picture, image, seed in zip(pictures, images, seeds, strict=True):
+            if name not in _NOT_RANDOM:
+                np.random.seed(seed)
+            picture[...] = _call_library(name, image, severity)
+    return pictures
+
+
 def _from_library(name: str, pixels: Array, severity: int, rng: RandomState) -> Array:
+    with _as_global_state(rng), np.errstate(invalid="ignore"):
+        return _call_library(name, Image.fromarray(pixels), severity)
+
+
+def _call_library(name: str, image: Image.Image, severity: int) -> Array:
     """Do what the library's `corrupt` does, which itself refuses pictures under 32 pixels."""
     from imagecorruptions import corruption_dict
 
-    with _as_global_state(rng), np.errstate(invalid="ignore"):
-        seed = {"seed": np.random.randint(2**31)} if name in _TAKE_A_SEED else {}
-        result = np.asarray(corruption_dict[name](Image.fromarray(pixels), severity, **seed))
+    seed = {"seed": np.random.randint(2**31)} if name in _TAKE_A_SEED else {}
+    result = np.asarray(corruption_dict[name](image, severity, **seed))
     # Where no drop of `spatter` lands, it divides 0 by 0, which would make the picture black.
-    return pixels if name == "spatter" and np.isnan(result).any() else result.astype(np.uint8)
+    if name == "spatter" and np.isnan(result).any():
+        return np.asarray(image)
+    return result.astype(np.uint8)
 
 
 @contextmanager

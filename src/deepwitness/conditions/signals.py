@@ -45,7 +45,7 @@ class Signal:
         whole[list(form.features.integer)] = True
         low, high = (np.broadcast_to(side, form.shape).ravel() for side in (form.low, form.high))
         rounded = flat.round().clip(np.ceil(low), np.floor(high))
-        valid = np.where(whole, rounded, _on_grid(flat, low, high, form.levels))
+        valid = np.where(whole, rounded, on_grid(flat, low, high, form.levels))
         frozen = {*form.features.frozen} - {*(form.statistics.gap_marks if form.statistics else ())}
         changed[list(frozen)] = False
         flat[...] = np.where(changed, valid, before)
@@ -91,7 +91,7 @@ class PictureSignal(Signal):
 
     def write(self, values: Array) -> None:
         form, values = self._form, values / self._gain + self._black
-        self._view[...] = self._swapped(_on_grid(values, form.low, form.high, form.levels))
+        self._view[...] = self._swapped(on_grid(values, form.low, form.high, form.levels))
 
     def _swapped(self, pixels: Array) -> Array:
         if not self._form.bgr or pixels.shape[2] < 3:
@@ -106,7 +106,7 @@ def signal_of(form: InputForm, one_input: Array, frame: Array | None = None) -> 
     return Signal(form, one_input)
 
 
-def _on_grid(values: Array, low: Array, high: Array, levels: int | None) -> Array:
+def on_grid(values: Array, low: Array, high: Array, levels: int | None) -> Array:
     if levels is None:
         return values.clip(low.astype(np.float32), high.astype(np.float32))
     lowest, highest = np.ceil(low * levels - 1e-3), np.floor(high * levels + 1e-3)

@@ -155,7 +155,7 @@ def _by_position(cells: Sequence[str], owner: str, data: Dataset) -> Sequence[st
             f"{owner} has {len(cells):,} rows, and {data.name} has {len(data.raw):,} inputs.\n"
             "Give --by a column with one row for each input."
         )
-    return [cells[row] for row in rows]
+    return [cells[row] for row in rows.tolist()]
 
 
 def _by_file(

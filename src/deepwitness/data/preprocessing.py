@@ -53,7 +53,8 @@ class Preprocessing:
 
     def __call__(self, inputs: Array) -> Array:
         moved = inputs.transpose(0, *(axis + 1 for axis in self.order))
-        moved = moved.reshape(len(inputs), *self.model_shape)
+        # NumPy is slow to broadcast over colours that still lie side by side in memory.
+        moved = np.ascontiguousarray(moved.reshape(len(inputs), *self.model_shape))
         with np.errstate(all="ignore"):  # The model's outputs will show it, and be refused.
             normalised: Array = (moved - self.broadcast(self.mean)) / self.broadcast(self.std)
         return np.ascontiguousarray(np.flip(normalised, self.reversed_axes))

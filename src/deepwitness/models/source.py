@@ -329,11 +329,9 @@ class Source(ABC):
             return [(np.zeros(2, dtype=np.int64), 1)]
         if self.batch is None:
             return [(slice(None), inputs)]
-        rows = np.arange(self.batch)
-        return [
-            ((start + rows).clip(max=inputs - 1), min(self.batch, inputs - start))
-            for start in range(0, inputs, self.batch)
-        ]
+        rows = np.arange(0, inputs, self.batch)[:, None] + np.arange(self.batch)
+        counts = (rows < inputs).sum(1).tolist()
+        return list(zip(rows.clip(max=inputs - 1), counts, strict=True))
 
     def expect(self, medium: str | None) -> None:
         """Record whether the data is `text`, `audio` or neither, or refuse it."""

@@ -65,7 +65,7 @@ def _stress_gate(suite: Suite, stress: StressResult | None) -> tuple[list[str], 
     if (minimum := suite.runs[-1].settings.get("min_stressed")) is None:
         return [], []
     gates = Gates([])
-    check_stressed(gates, stress and stress.stressed, minimum)
+    check_stressed(gates, stress.stressed if stress else None, minimum)
     return gates.missed, gates.undecided
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.conditions.chosen import Conditions
-from deepwitness.conditions.condition import SEVERITIES
+from deepwitness.conditions.sweep import sweep
 from deepwitness.core.answers import Answer, as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
@@ -76,12 +76,10 @@ def measure_batch(
     """Return the results under the condition `name`, or None if the `seconds` run out first."""
     conditions, task = bench.conditions, bench.model.task
     end, measured, is_open = time.perf_counter() + seconds, Measured(), seeds.can_fail.copy()
-    directions = conditions.severities(name, 1, seeds.batch.inputs)
-    for severity in SEVERITIES:
+    for severities, changed in sweep(conditions, name, seeds.batch.inputs, seeds.frames):
         if time.perf_counter() >= end:
             return None
-        severities, expected = severity * directions, seeds.expected
-        changed = conditions.apply(seeds.batch.inputs, severities, seeds.frames)
+        expected = seeds.expected
         if conditions[name].matrix:
             expected = conditions.moved(task, expected, severities, seeds.frames)
         answers, outcomes = _run(bench, seeds.batch.with_inputs(changed), expected, is_open)

@@ -47,7 +47,9 @@ class StressJob:
 
     @cached_property
     def region(self) -> ConditionRegion | None:
-        return self.conditions and condition_region(self.setup, self.conditions, streamed=True)
+        if self.conditions is None:
+            return None
+        return condition_region(self.setup, self.conditions, streamed=True)
 
     @cached_property
     def classes(self) -> Array:

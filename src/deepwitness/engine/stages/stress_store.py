@@ -43,7 +43,7 @@ class StressStore:
         self._most_cases = min(MOST_CASES, MOST_VALUES // math.prod(job.setup.data.shape))
         self._seed_ids: dict[int, int] = {}
         self._details: dict[bytes, dict[str, Any]] = {}
-        self._region_id = job.region and writer.add_region(job.region.describe())
+        self._region_id = writer.add_region(job.region.describe()) if job.region else None
         self.can_fail = ~job.setup.model.task.differs(job.answers, job.expected)
         self.done = dict.fromkeys(job.names, 0)
         """For each condition, how many inputs of the `order` have been run under it."""

@@ -42,9 +42,10 @@ class Feeder:
             # Only made-up inputs and the steps of a search fall between whole numbers.
             limits = np.iinfo(self.dtype)
             inputs = inputs.astype(np.float64).round().clip(limits.min, limits.max)
-        with np.errstate(all="ignore"):
-            cast = inputs.astype(self.dtype, copy=False)
-        feed = self.without_batch_axes({self.varied: cast, **context})
+        if inputs.dtype != self.dtype:
+            with np.errstate(all="ignore"):
+                inputs = inputs.astype(self.dtype)
+        feed = self.without_batch_axes({self.varied: inputs, **context})
         return {name: np.asarray(values) for name, values in feed.items()}
 
     def tensors(self, inputs: Tensor, context: Context) -> dict[str, Tensor]:

@@ -61,21 +61,22 @@ class Session:
 
     def run(self, outputs: list[str], feed: dict[str, Array]) -> list[Any]:
         """Return these outputs, for a `feed` that has the model's inputs by name."""
-        options = onnxruntime.RunOptions()
-        timer = threading.Timer(FIRST_RUN_SECONDS, setattr, (options, "terminate", True))
+        options = timer = None
         try:
             if self._session is None:
-                self._session = self._open()
+                self._session, options = self._open(), onnxruntime.RunOptions()
+                timer = threading.Timer(FIRST_RUN_SECONDS, setattr, (options, "terminate", True))
                 timer.start()
             return list(self._session.run(outputs, feed, options))
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
-            timed_out = options.terminate
+            timed_out = options is not None and options.terminate
             cause = f"it took over {FIRST_RUN_SECONDS} s" if timed_out else _cause(error)
             remedies = [text for pattern, text in _REMEDIES if re.search(pattern, str(error))]
             remedy = "".join(f"\n{text}" for text in remedies)
             raise InputError(f"ONNX Runtime cannot run {self._name} ({cause}).{remedy}") from None
         finally:
-            timer.cancel()
+            if timer is not None:
+                timer.cancel()
 
     def named(self, outputs: list[str], feed: NamedArrays) -> dict[str, Array]:
         """Return the outputs that are tensors. A map of scores for each input becomes one too."""
