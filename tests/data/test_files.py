@@ -72,7 +72,7 @@ def test_every_array_comes_back_as_it_was_saved(kind, name):
     array = ARRAYS[name]
     inputs, labels = read_inputs(path := save(kind, array))
     assert (inputs.shape, inputs.dtype.name, labels) == (array.shape, array.dtype.name, None)
-    assert np.array_equal(read_labels(path), array)
+    assert np.array_equal(read_labels(path)[:] if array.ndim else read_labels(path), array)
     for part in [np.s_[:], np.s_[1:2], np.s_[2:99], np.s_[9:]] if array.ndim else [()]:
         assert np.array_equal(inputs[part], array[part])
 

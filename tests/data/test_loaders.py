@@ -42,7 +42,7 @@ class Stream(data.IterableDataset):
 
 
 def read(source, first=None, **target):
-    inputs, labels, _, notes = read_loader(source, Reading(target=Target(**target)), first)
+    inputs, labels, _, notes, _ = read_loader(source, Reading(target=Target(**target)), first)
     return inputs[:], labels, notes
 
 
@@ -148,7 +148,7 @@ def test_images_are_converted_as_files_are():
         (lambda: (X[0, :2], 0), "2x4x5 .* but row 0 has a 3x4x5"),
         (lambda: X[0], "no label"),
         (lambda: (X[0], "cat"), "text label"),
-        (lambda: (X[0], {"boxes": []}), "unusable label, of type dict"),
+        (lambda: (X[0], {"boxes": []}), "has no labels"),
         (lambda: ("a.png", 0), "unusable input"),
         (lambda: None, "unusable input"),
         (lambda: (X[0].to_sparse(), 0), "unusable input"),

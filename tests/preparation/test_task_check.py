@@ -4,13 +4,11 @@ import keras
 import numpy as np
 import pytest
 import torch
-from sklearn.multiclass import OneVsRestClassifier
-from sklearn.svm import LinearSVC
 from torch import nn
 
 import deepwitness
 from deepwitness import InputError
-from tests import networks
+from tests import networks, tiny_segmenter
 from tests.networks import Function, off_graph
 
 RNG = np.random.default_rng(0)
@@ -111,16 +109,14 @@ def test_labels_or_the_option_settle_the_task():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"task": "multilabel"}, "cannot test multi-label classification"),
-        ({"task": "segmentation"}, "cannot test segmentation"),
-        ({"task": "detection"}, "cannot test object detection"),
-        ({"task": "embedding"}, "cannot test embeddings"),
+        ({"task": "segmentation", "boxes": "detr"}, "--boxes is for detection"),
+        ({"boxes": "detr", "ignore_index": 0}, "--ignore-index is for segmentation"),
         ({"task": "regresion"}, "Did you mean 'regression'"),
         ({"task": "regression"}, "Pass --tolerance"),
-        ({"task": "classification", "tolerance": 1}, "Leave one out"),
+        ({"task": "classification", "tolerance": 1}, "--tolerance is for regression"),
     ],
 )
-def test_a_task_that_cannot_be_tested_is_refused_before_the_model_is_read(options, message):
+def test_a_mistake_in_the_task_is_refused_before_the_model_is_read(options, message):
     with pytest.raises(InputError, match=message):
         deepwitness.attack("missing.onnx", X, 0.1, **options)
 
@@ -163,19 +159,44 @@ def test_scores_that_only_pass_through_top_k_are_still_scores():
     assert deepwitness.inspect(ending_in(keep_two), (X, Y)).correct == len(X)
 
 
-def test_several_labels_for_an_input_are_refused_by_name():
-    labels = (X[:, :4] > 0.5).astype(int)
-    with pytest.raises(InputError, match="cannot test multi-label"):
+def test_rows_of_zeros_and_ones_are_several_labels_unless_they_are_one_hot():
+    module, labels = ending_in(lambda z: z), (X @ WEIGHT.T + BIAS > 0).astype(int)
+    inspected = deepwitness.inspect(module, (X, labels))
+    assert (inspected.task, inspected.correct) == ("multilabel", len(X))
+    assert deepwitness.inspect(module, (X, np.eye(4)[Y])).task == "multi-class"
+    assert deepwitness.inspect(module, (X, labels), tolerance=1).task == "regression"
+    with pytest.raises(InputError, match=r"(?s)one-hot.*--task multilabel"):
+        deepwitness.inspect(module, (X, labels), task="classification")
+
+
+def test_labels_that_join_others_raise_the_question_of_the_task():
+    labels = np.array(["a", "b", "c", "a;b"])[Y]
+    with pytest.raises(InputError, match=r"(?s)'a;b' seems to join.*--task multilabel"):
         deepwitness.inspect(ending_in(lambda z: z), (X, labels))
-    with pytest.raises(InputError, match="cannot test multi-label"):
-        deepwitness.inspect(OneVsRestClassifier(LinearSVC()).fit(X, labels), X)
+
+
+def test_a_map_of_scores_has_no_task_until_something_settles_it():
+    model, pictures, masks = tiny_segmenter.example(4, stride=1)
+    assert deepwitness.inspect(model, pictures).task == "unknown"
+    assert deepwitness.inspect(tiny_segmenter.to_onnx(model, pictures, "m.onnx")).task == "unknown"
+    with pytest.raises(InputError, match=r"(?s)not clear.*--task segmentation.*--boxes"):
+        deepwitness.attack(model, pictures, 0.1)
+    assert deepwitness.inspect(model, (pictures, masks)).task == "segmentation"
+    assert deepwitness.inspect(model, pictures, ignore_index=0).task == "segmentation"
+
+
+def test_whole_maps_with_a_tolerance_are_a_regression():
+    pictures = RNG.random((3, 1, 4, 5), dtype=np.float32)
+    maps = (pictures[:, 0] * 9).round().astype(np.int64)
+    inspected = deepwitness.inspect(lambda x: x * 9, (pictures, maps), tolerance=0.51)
+    assert (inspected.task, inspected.correct) == ("regression", 3)
 
 
 def test_a_hugging_face_problem_type_is_heeded():
     module = ending_in(lambda z: z)
     module.config = type("Config", (), {"problem_type": "multi_label_classification"})
-    with pytest.raises(InputError, match="trained for multi-label"):
-        deepwitness.attack(module, X, 0.1)
+    assert deepwitness.inspect(module, X).task == "multilabel"
+    assert deepwitness.inspect(module, (X, Y)).task == "multi-class"
     module.config.problem_type = "regression"
     with pytest.raises(InputError, match="trained on a regression loss"):
         deepwitness.attack(module, X, 0.1)

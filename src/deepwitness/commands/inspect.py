@@ -11,6 +11,7 @@ from deepwitness.options.commands import InspectOptions
 from deepwitness.options.declaration import command
 from deepwitness.preparation.inputs import prepare_for_any_task, prepare_model
 from deepwitness.preparation.setup import model_notes
+from deepwitness.preparation.task_check import doubt_from_shape
 from deepwitness.reports.metrics import ACCURACY
 from deepwitness.reports.terminal import Terminal
 from deepwitness.tasks.choice import describe_task
@@ -28,6 +29,7 @@ def inspect(options: InspectOptions) -> InspectResult:
     if options.data is None:
         model = prepare_model(options)
         notes = model_notes(model)
+        task_is_known = not (model.task.has_classes and doubt_from_shape(model))
     else:
         setup, task_is_known = prepare_for_any_task(options)
         description = setup.describe(setup.predictions())

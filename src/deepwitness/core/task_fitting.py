@@ -59,6 +59,8 @@ class ModelFacts:
     """Runs the model on all of the data, and returns the scores."""
     far_scores: Callable[[], Array | None] = lambda: None
     """Returns the scores of a few inputs far outside the data, or None if the model takes none."""
+    input_names: Sequence[str] = ()
+    """Each input's file, or its row in the user's data. Empty if the inputs are the first rows."""
 
 
 @dataclass(frozen=True, kw_only=True)

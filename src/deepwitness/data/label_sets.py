@@ -69,7 +69,7 @@ def sets_from_names(
             f"{origin} has the label {labels[outputs.index(None)]!r}, which is not among the "
             f"model's {classes} classes ({listed(names) or 'numbered from 0'}).\n{ASK_FOR_CLASSES}"
         )
-    output_of = dict(zip(labels, outputs, strict=True))
+    output_of = dict(zip(labels, np.array(outputs, dtype=np.int64), strict=True))
     values = np.zeros((len(cells), classes))
     for row, cell in zip(values, cells, strict=True):
         row[[output_of[name] for name in parts[cell]]] = 1

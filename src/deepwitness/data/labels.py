@@ -89,7 +89,11 @@ class Labels:
         if all(map(is_number, distinct)):
             return cls(origin, text.astype(np.float64), numerals=tuple(names))
         if rows.shape[1] > 1:
-            raise InputError(f"{origin} has several labels for each input.\nGive one.")
+            word = min(label for label in distinct if not is_number(label))
+            raise InputError(
+                f"{origin} has several labels for each input, and {word!r} is no number.\n"
+                "Give one label, or a 0 or a 1 for each class."
+            )
         return cls(origin, text, tuple(sorted(set(map(composed, distinct)))))
 
     @classmethod

@@ -1,5 +1,6 @@
 """Reading labels that are given apart from the inputs, and in the same order."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,17 +32,21 @@ def separate_labels(options: Reading, inputs: int, name: str) -> Labels:
         )
     if not is_table(given):
         return Labels.of(read_labels(given), inputs, str(given))
-    names, columns = text_columns(given, options.label_column)
-    chosen = [find_column(label, names, "--label") for label in options.label]
-    if len(names) > 1 and not chosen and not all(map(are_flags, columns)):
+    return label_columns(given, options.label, inputs, str(given))
+
+
+def label_columns(table: object, wanted: Sequence[str], inputs: int, origin: str) -> Labels:
+    """Return a table's `wanted` columns, or its only one, or all if they hold 0 and 1."""
+    names, columns = text_columns(table, wanted[0] if wanted else None)
+    if len(names) > 1 and not wanted and not all(map(are_flags, columns)):
         raise InputError(
-            f"{given} has {len(names)} columns.\nName that of the labels with --label."
+            f"{origin} has {len(names)} columns.\nName that of the labels with --label."
         )
-    chosen = chosen or list(range(len(names)))
+    chosen = [find_column(name, names, "--label") for name in wanted] or range(len(names))
     cells = [columns[index] for index in chosen]
     if len(cells) > 1 and all(map(are_flags, cells)):
         cells = list(map(as_flags, cells))
-    labels = Labels.of(np.array(cells, dtype=str).T, inputs, str(given))
+    labels = Labels.of(np.array(cells, dtype=str).T, inputs, origin)
     return replace(labels, columns=tuple(names[index] for index in chosen))
 
 

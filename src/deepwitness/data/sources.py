@@ -32,7 +32,7 @@ from deepwitness.data.pictures.image_files import is_image
 from deepwitness.data.ranges import Bounds, feature_extremes, with_range
 from deepwitness.data.read_options import Reading as Reading
 from deepwitness.data.rows import Rows, chunks
-from deepwitness.data.separate_labels import as_array, separate_labels
+from deepwitness.data.separate_labels import as_array, label_columns, separate_labels
 from deepwitness.data.sequences.padding import Sequences, padded_dataset
 from deepwitness.data.sequences.sounds import read_sounds
 from deepwitness.data.sequences.texts import read_texts
@@ -152,16 +152,19 @@ def _load_table(source: Any, options: Reading) -> Dataset:
         raise InputError(f"--train {fault}.\nGive the table that the model was trained on.")
     # With a label file, --label names one of that file's columns.
     label = () if is_table(options.labels) else options.label
+    # Sets of labels may be empty, or mix names with numbers, which no column of classes may.
+    set_columns = label if options.label_sets and options.labels is None else ()
     table = read_table(
         source,
-        label=label,
-        ignore=options.ignore,
+        label=() if set_columns else label,
+        ignore=[*options.ignore, *set_columns],
         categorical=options.constraints.one_hot or (),
         train=train,
         estimator=options.estimator,
     )
     extremes = options.train_extremes if train is None else (table.low, table.high)
-    data = with_range(_table_dataset(table, options), options.range, extremes)
+    sets = label_columns(source, set_columns, len(table.rows), table.name) if set_columns else None
+    data = with_range(_table_dataset(table, options, sets), options.range, extremes)
     if train is not None:
         train_options = replace(
             options,
@@ -195,8 +198,7 @@ def _load_training_table(source: Any, table: Table, options: Reading) -> Dataset
     return constrained(data, _without_labels(options.constraints, options.label), table.whole)
 
 
-def _table_dataset(table: Table, options: Reading) -> Dataset:
-    labels = None
+def _table_dataset(table: Table, options: Reading, labels: Labels | None = None) -> Dataset:
     if options.labels is not None:
         labels = separate_labels(options, len(table.rows), table.name)
     elif table.labels is not None:

@@ -166,7 +166,10 @@ class ColumnOptions(Options):
     label: Annotated[
         Columns | None,
         Option(
-            "COLUMN", "The column of labels, by name or by index from 0.", kinds.LIST, project=True
+            "COLUMN",
+            "The column of labels, or several, by name or by index from 0.",
+            kinds.LIST,
+            project=True,
         ),
     ] = None
     ignore: Annotated[
@@ -191,12 +194,20 @@ class InputOptions(ColumnOptions, ModelOptions):
     section = Section.DATA
     data: Annotated[Any, Argument("DATA", DATA_HELP)]
     _: KW_ONLY
-    labels: Annotated[Any, Option("FILE", "The labels, if they are in a file of their own.")] = None
+    labels: Annotated[
+        Any,
+        Option(
+            "PATH",
+            "The labels, if they are kept apart: a table, an array, a COCO JSON file, or a "
+            "folder of YOLO, Pascal VOC or PNG mask files.",
+        ),
+    ] = None
     classes: Annotated[
         Columns | PathLike | None,
         Option(
             "NAMES|FILE",
-            "The class names in the order of the outputs, or a file with one on each line.",
+            "The class names in the order of the outputs, a file with one on each line, or a YOLO "
+            "data.yaml.",
             kinds.LIST,
             project=True,
         ),
@@ -233,7 +244,8 @@ class InputOptions(ColumnOptions, ModelOptions):
         str | None,
         Option(
             "HOW",
-            "How an image of another shape is fitted: crop (the default), stretch or pad.",
+            "How an image of another shape is fitted: crop, stretch or pad. By default it is "
+            "cropped, but for boxes and masks stretched, and for YOLO models padded.",
             kinds.one_of("value of --resize", "stretch", "crop", "pad"),
             project=True,
         ),

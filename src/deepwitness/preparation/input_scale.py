@@ -10,16 +10,18 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from deepwitness.core.answers import are_finite
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError
+from deepwitness.core.task import GradedTask, SpatialTask, expected_for
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.models.quantised_inputs import WHITE, QuantisedRange, pixel_normalisation
 from deepwitness.models.source import Source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.options.commands import SetupOptions
-from deepwitness.preparation.pictures import MOST_COMPARED, correct_answers
+from deepwitness.preparation.pictures import MOST_COMPARED, answers_for, correct_answers
 from deepwitness.preparation.raw_pixels import (
     Blindness,
     blindness,
@@ -27,7 +29,11 @@ from deepwitness.preparation.raw_pixels import (
     shows_better_scale,
 )
 from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.sign_test import clearly_better
 
+MOST_GRADED = 8
+"""How many pictures a detector or a segmenter is run on to choose between two scales."""
+_RAW_PIXELS_NOTE = "The model is clearly more accurate on pixels from 0 to 255, and so gets those."
 _GIVE_REAL_NUMBERS = (
     "Give the data as the float model took it, or pass the --mean and --std that bring it there. "
     "The scale and the zero point of the quantisation are applied for you."
@@ -73,8 +79,11 @@ def better_input_scale(options: SetupOptions, setup: Setup) -> tuple[SetupOption
     dark, and not what it takes in its place, so that is refused.
     """
     model, data = setup.model, setup.data
-    if _is_normalised(options) or not leaves_scale_open(model.source) or not model.task.has_classes:
+    if _is_normalised(options) or not leaves_scale_open(model.source):
         return None
+    if not model.task.has_classes:
+        is_better = _is_more_accurate_on_raw_pixels(setup)
+        return (replace(options, std=1 / WHITE), _RAW_PIXELS_NOTE) if is_better else None
     rows = evenly_spaced(len(data), MOST_COMPARED)
     batch = data.model_rows(rows)
     if not _are_unit_pictures(data, batch.inputs):
@@ -93,14 +102,43 @@ def better_input_scale(options: SetupOptions, setup: Setup) -> tuple[SetupOption
             centred = _correct_on_raw_pixels(model, batch, labels, less=WHITE / 2)
             if centred.sum() > on_raw.sum() + 1:  # One more is well within chance.
                 raise _needs_mean_error(setup, correct, on_raw, centred)
-            note = "The model is clearly more accurate on pixels from 0 to 255, and so gets those."
-            return replace(options, std=1 / WHITE), note
+            return replace(options, std=1 / WHITE), _RAW_PIXELS_NOTE
     if blind is None:
         return None
     finding, remedy = _blindness_message(setup, blind)
     if blind.is_certain and data.divisor == WHITE:  # Floats are on a scale that the user chose.
         raise InputError(f"{finding}\n{remedy}")
     return options, f"Warning: {finding} {remedy}"
+
+
+def _is_more_accurate_on_raw_pixels(setup: Setup) -> bool:
+    """Return whether labels show that a detector or a segmenter takes pixels from 0 to 255.
+
+    Its main metric must more than double, and pass one half, which no constant answer does.
+    """
+    task, data = setup.model.task, setup.data
+    if not isinstance(task, SpatialTask) or not isinstance(task, GradedTask):
+        return False
+    if setup.labels is None or data.divisor != WHITE:
+        return False
+    rows = evenly_spaced(len(data), MOST_GRADED)
+    batch, labels = data.model_rows(rows), setup.labels[rows]
+
+    def measure(scale: float) -> tuple[float, Array]:
+        answers = answers_for(setup.model, batch.with_inputs(batch.inputs * scale))
+        if not are_finite(answers).all():
+            return 0, np.ones(len(rows))
+        expected = expected_for(task, answers, labels)
+        return next(iter(task.metrics(answers, expected).values())), task.damage(answers, expected)
+
+    metric, damage = measure(1)
+    if not metric < 1 / 2:
+        return False
+    with suppress(InputError):
+        raw_metric, raw_damage = measure(WHITE)
+        is_high = raw_metric > max(1 / 2, 2 * metric)
+        return is_high and clearly_better(raw_damage < damage, damage < raw_damage)
+    return False
 
 
 def _is_normalised(options: SetupOptions) -> bool:

@@ -41,7 +41,12 @@ from deepwitness.preparation.model_inputs import require_one_input
 from deepwitness.preparation.normalisation import with_normalisation
 from deepwitness.preparation.setup import Setup, check
 from deepwitness.preparation.task_check import TaskChoice, UnclearTaskError
-from deepwitness.preparation.task_inference import AnyModelOptions, settle_columns, with_stated_task
+from deepwitness.preparation.task_inference import (
+    AnyModelOptions,
+    settle_columns,
+    task_from_data,
+    with_stated_task,
+)
 from deepwitness.suite.database import is_suite
 from deepwitness.suite.folders import resumed_folder
 from deepwitness.suite.reader import Suite
@@ -179,6 +184,7 @@ def prepare_model(command_options: ModelOptions) -> LoadedModel:
     """Load a model without data."""
     options = SetupOptions.of(command_options)
     options, source = _open(options)
+    options = replace(options, task=options.task or task_from_data(options, source, None))
     # A model with a tokenizer takes a text of any length, and so one of a single character.
     has_tokenizer = source.takes_text and source.variable_length
     return _load(

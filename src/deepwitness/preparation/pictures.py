@@ -88,8 +88,11 @@ def better_axis_order(
             continue
         other_steps = replace(steps, order=reading.order, model_shape=reading.model_shape)
         rival = replace(model, preprocessing=other_steps)
-        batch_limit = source.batch
+        batch_limit, output_shape = source.batch, source.output_shape
         try:
+            if not model.task.has_classes and not _gives_same_shape(rival, inputs):
+                source.output_shape = output_shape
+                continue
             correct = correct_answers(rival, inputs, labels)
         except InputError:
             # A source takes a failure as a sign that it needs single inputs, so that is undone.
@@ -98,6 +101,13 @@ def better_axis_order(
         if clearly_better(correct, correct_answers(model, inputs, labels)):
             return reading.order
     return None
+
+
+def _gives_same_shape(rival: LoadedModel, inputs: Batch | Tensor) -> bool:
+    """Return whether a model's outputs keep the shape in which its task reads them."""
+    before = rival.source.output_shape
+    outputs = rival.original_outputs(Batch.of(inputs)[:2])
+    return outputs.shape[1] == rival.outputs and rival.source.output_shape == before
 
 
 def channels_last(model: LoadedModel, from_files: bool) -> bool | None:

@@ -45,6 +45,7 @@ def fit_task(model: LoadedModel, task: FittedTask, data: Dataset) -> tuple[Loade
 
     sample_scores = scores(sample_count(data.shape))
     may_be_pictures = not data.medium and not data.columns
+    source_rows = [] if data.source_rows is None else data.source_rows.tolist()
     facts = ModelFacts(
         name=model.source.name,
         pictures=image_layout(data.shape, data.channels_last) if may_be_pictures else None,
@@ -54,6 +55,7 @@ def fit_task(model: LoadedModel, task: FittedTask, data: Dataset) -> tuple[Loade
         sample_scores=sample_scores,
         all_scores=lambda: scores(len(data)),
         far_scores=far_scores,
+        input_names=data.files or [f"row {row}" for row in source_rows],
     )
     labels = data.labels
     if labels is not None and (layout := facts.pictures):

@@ -36,15 +36,15 @@ def with_stated_task(options: AnyModelOptions, source: Source | None = None) -> 
     return replace(options, task=task)
 
 
-def task_from_data(options: SetupOptions, source: Source, data: Dataset) -> str | None:
+def task_from_data(options: SetupOptions, source: Source, data: Dataset | None) -> str | None:
     """Return the task that the labels settle, or without any the model's training."""
-    labels = data.labels
+    labels = None if data is None else data.labels
     form = None if labels is None else labels.form
     if form == "boxes" or (form == "masks" and is_annotation_path(_path(options.labels))):
         return TASK_OF_LABELS[form]
     if options.tolerance is not None:
         return None
-    if form == "masks":
+    if data is not None and form == "masks":
         are_pictures = image_layout(data.shape) is not None or len(data.shape) == 3
         return TASK_OF_LABELS[form] if are_pictures else None
     if labels is not None and form == "sets" and not labels.columns_are_guessed:

@@ -65,7 +65,9 @@ def _annotations(content: dict[str, Any], path: Path, pictures: Sequence[Path]) 
                 )
         by_image[_key(annotation["image_id"])].append(annotation)
     # LVIS gives each picture's address in place of its name.
-    files = [image.get("file_name") or image.get("coco_url") for image in images.values()]
+    files = [
+        str(image.get("file_name") or image.get("coco_url") or "") for image in images.values()
+    ]
     if not all(files):
         raise KeyError("file_name")
     paired = pair_names(pictures, files, path)

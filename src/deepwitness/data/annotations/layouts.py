@@ -27,7 +27,7 @@ _NOT_LABELS = re.compile(
 )
 _PICTURE_FOLDERS = ("images", "JPEGImages")
 _LABEL_FOLDERS = {
-    "boxes": ("labels", "Annotations", "annotations"),
+    "boxes": ("Annotations", "labels", "annotations"),
     "masks": ("masks", "SegmentationClass", "annotations"),
 }
 

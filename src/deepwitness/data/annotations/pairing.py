@@ -1,10 +1,10 @@
 """Finding for each picture the label file, or the entry of a COCO file, that bears its name."""
 
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
-from itertools import takewhile
-from operator import eq
+from functools import cache
+from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -31,35 +31,42 @@ def pair_names(pictures: Sequence[Path], names: Sequence[str], origin: Path) -> 
     """Return for each picture the index of its name, or None if it has none.
 
     Pictures and names are paired by their stems. Folders decide only where a stem is repeated,
-    since they change when a data set is copied.
+    since they change when a data set is copied, or where another split has the same picture names.
     """
-    entries = [_Name.of(name) for name in names]
-    by_stem: dict[str, list[int]] = defaultdict(list)
-    for index, entry in enumerate(entries):
-        by_stem[entry.stem].append(index)
-    own_names = [_Name.of(picture.absolute().as_posix()) for picture in pictures]
-    ending = _common_ending(own_names, by_stem.keys())
-    claims: dict[int, list[tuple[tuple[int, ...], int]]] = defaultdict(list)
-    for row, name in enumerate(own_names):
-        indices = by_stem.get(name.stem + ending, [])
-        ranked = sorted(((_closeness(name, entries[i]), i) for i in indices), reverse=True)
-        if len(ranked) > 1 and ranked[0][0] == ranked[1][0]:
-            raise InputError(
-                f"{origin} has several labels for {pictures[row]}: {names[ranked[1][1]]} and "
-                f"{names[ranked[0][1]]}.\nGive only the labels of these pictures."
-            )
-        if ranked:
-            claims[ranked[0][1]].append((ranked[0][0], row))
+    ours = [_Name.of(picture.absolute().as_posix()) for picture in pictures]
+    theirs = [_Name.of(name) for name in names]
+    our_stems, their_stems = _by_stem(ours), _by_stem(theirs)
+    ending, folder_distance = _common_ending(ours, their_stems), cache(_folder_distance)
     paired: list[int | None] = [None] * len(pictures)
-    for index, claimants in claims.items():
-        (closeness, row), *others = sorted(claimants, reverse=True)
-        if others and others[0][0] == closeness:
-            raise InputError(
-                f"{names[index]} in {origin} could belong to {pictures[others[0][1]]} or to "
-                f"{pictures[row]}.\nGive each picture a name of its own."
+    namesake = None
+    for stem, rows in our_stems.items():
+        distances = {
+            (row, index): (
+                folder_distance(ours[row].folders, theirs[index].folders),
+                ours[row].file != theirs[index].file,
             )
-        _require_same_split(own_names[row], entries[index], pictures[row], origin)
-        paired[row] = index
+            for row, index in product(rows, their_stems.get(stem + ending, ()))
+        }
+        least, owners = min(distances.values(), default=None), dict[int, int]()
+        for row, index in (pair for pair, distance in distances.items() if distance == least):
+            if (earlier := paired[row]) is not None:
+                raise InputError(
+                    f"{origin} has several labels for {pictures[row]}: {names[earlier]} and "
+                    f"{names[index]}.\nGive only the labels of these pictures."
+                )
+            if owners.setdefault(index, row) != row:
+                raise InputError(
+                    f"{names[index]} in {origin} could belong to {pictures[owners[index]]} or to "
+                    f"{pictures[row]}.\nGive each picture a name of its own."
+                )
+            if (other := _namesake(pictures[row], theirs[index])) is None:
+                paired[row] = index
+            namesake = namesake or other
+    if namesake and all(index is None for index in paired):
+        raise InputError(
+            f"{origin} labels {namesake}, which is in another split than {pictures[0]}.\n"
+            "Give the labels of these pictures."
+        )
     return paired
 
 
@@ -104,17 +111,23 @@ def _common_ending(pictures: Sequence[_Name], stems: Collection[str]) -> str:
     return endings[0] if len(endings) == 1 else ""
 
 
-def _closeness(picture: _Name, label: _Name) -> tuple[int, ...]:
-    shared = set(picture.folders) & set(label.folders)
-    innermost = takewhile(bool, map(eq, picture.folders, label.folders))
-    return len(shared), sum(innermost), picture.file == label.file
+def _by_stem(names: Sequence[_Name]) -> dict[str, list[int]]:
+    by_stem: dict[str, list[int]] = {}
+    for index, name in enumerate(names):
+        by_stem.setdefault(name.stem, []).append(index)
+    return by_stem
 
 
-def _require_same_split(name: _Name, label: _Name, picture: Path, origin: Path) -> None:
-    """Refuse the labels of another split, whose files are often numbered in the same way."""
-    ours, theirs = (set(map(split_of, each.folders[:2])) - {None} for each in (name, label))
-    if ours and theirs and not ours & theirs:
-        raise InputError(
-            f"{picture} is in the split {ours.pop()}, but its label in {origin} is in the split "
-            f"{theirs.pop()}.\nGive the labels of these pictures."
-        )
+def _folder_distance(ours: tuple[str, ...], theirs: tuple[str, ...]) -> int:
+    """Return how many folders only one of two paths has. It is the same for all true pairs."""
+    return len(ours) + len(theirs) - 2 * (Counter(ours) & Counter(theirs)).total()
+
+
+def _namesake(picture: Path, label: _Name) -> Path | None:
+    """Return the picture of the same name in the label's split, if that is another split."""
+    theirs = next(filter(split_of, label.folders[:2]), None)
+    for folder in picture.absolute().parents[:2] if theirs else ():
+        if split_of(folder.name) not in (None, split_of(str(theirs))):
+            other = folder.with_name(str(theirs)) / picture.absolute().relative_to(folder)
+            return other if other.exists() else None
+    return None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deepwitness.core.errors import InputError
+from deepwitness.data.label_names import is_number
 from deepwitness.data.tables.columns import find_column, plain
 from deepwitness.data.tables.formats import text_columns
 from deepwitness.data.text_files import encoding_notes
@@ -138,11 +139,12 @@ def first_and_count(names: Sequence[str]) -> str:
 
 
 def read_label_table(
-    path: Path, chosen: Sequence[str], index: FileIndex, notes: list[str]
+    path: Path, chosen: Sequence[str], index: FileIndex, label_sets: bool, notes: list[str]
 ) -> LabelTable:
     """Find a label file's column of file names and its columns of labels, and add to `notes`.
 
-    Unless some are `chosen`, several columns are labels if they all hold zeros and ones.
+    Unless some are `chosen`, several columns are labels if they all hold zeros and ones. With
+    `label_sets`, all columns of numbers are.
     """
     names, columns = text_columns(path, chosen[0] if chosen else None)
     notes += encoding_notes(path)
@@ -166,6 +168,10 @@ def read_label_table(
             f"{path} has no label for {first_and_count(index.files)}.\n"
             f"Give a column of file names and a column of labels, as in {index.files[0]},3."
         )
+    if label_sets and not by_name:
+        numeric = [column for column in candidates if _are_numbers(columns[column])]
+        if len(numeric) > 1:
+            chosen, candidates = [names[column] for column in numeric], numeric
     flags = [column for column in candidates if are_flags(columns[column])]
     labels = [columns[column] for column in candidates]
     if len(flags) == len(candidates) > 1 and (chosen or not by_name):
@@ -175,6 +181,10 @@ def read_label_table(
         candidates, labels = candidates[:1], labels[:1]
     cells = list(zip(*labels, strict=True))
     return LabelTable(path, columns[file_column], cells, tuple(names[at] for at in candidates))
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return all(is_number(cell) or cell.lower() in _FLAGS for cell in set(cells) - {""})
 
 
 def normalised_path(name: str) -> str:

@@ -60,7 +60,7 @@ def list_files(
         label_file = label_file or _find_label_file(folder, files, label, notes, kind)
     if label_file is not None:
         index = FileIndex(folder, files, label_file, kind)
-        table = read_label_table(label_file, columns, index, notes)
+        table = read_label_table(label_file, columns, index, label_sets, notes)
         labels = labels_by_file(table, index, single_file, label_sets)
         if len(table.columns) > 1:
             guessed = not columns and not label_sets

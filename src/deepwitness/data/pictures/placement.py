@@ -98,7 +98,7 @@ def _nearest(length: int, start: float, end: float, first: int, stop: int) -> Ar
     indices = Image.fromarray(np.arange(length, dtype=np.int32)[None])
     if start % 1 == 0 and end % 1 == 0:
         whole = np.asarray(indices.resize((int(end - start), 1), Image.Resampling.NEAREST))
-        return whole[0, first - int(start) : stop - int(start)]
+        return np.asarray(whole[0, first - int(start) : stop - int(start)])
     left, right = ((edge - start) / (end - start) * length for edge in (first, stop))
     box = max(left, 0), 0, min(right, length), 1
     return np.asarray(indices.resize((int(stop - first), 1), Image.Resampling.NEAREST, box))[0]
