@@ -50,8 +50,10 @@ def test_a_view_is_the_whole_patch_turned_and_shrunk_within_its_rectangle():
         scales.append(sides[1] / 40)
     # At this angle, 0.7 * (30 * cos + 40 * sin) is 30.
     assert viewing.largest_angle == pytest.approx(22.1, abs=0.1)
-    assert 15 < max(angles) < 22.5 and -22.5 < min(angles) < -15
-    assert 0.69 < min(scales) < 0.75 and 0.85 < max(scales) <= 1
+    assert 15 < max(angles) < 22.5
+    assert -22.5 < min(angles) < -15
+    assert 0.69 < min(scales) < 0.75
+    assert 0.85 < max(scales) <= 1
     assert len(set(map(tuple, views.places.tolist()))) > 30
 
 

@@ -10,7 +10,6 @@ The `trial` runs the model on a *change*, or perturbation, to each seed of a bat
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,12 +18,12 @@ from deepwitness.attacks.annealed_pgd import annealed_step
 from deepwitness.attacks.parts.losses import Loss, OutcomeScores
 from deepwitness.attacks.parts.trial import State, Trial
 from deepwitness.core.box import Box
-from deepwitness.core.patches import PATCH, PatchBox, best_places
+from deepwitness.core.patches import PATCH, PatchBox, best_places, patch_radii
 
 SHORT_STEPS = 5
 """A place is judged after this many steps on its content."""
-SIZES, SHRINKING_STEPS = 8, 8
-"""Shrinking goes through this many evenly spaced sizes, and takes this many steps at each."""
+SHRINKING_STEPS = 8
+"""Each smaller patch gets this many steps."""
 TRIED = 1e-3
 """The promise of a place shrinks by this factor once one that it mostly overlaps has been tried."""
 
@@ -55,11 +54,10 @@ def patch_box(trial: Trial) -> PatchBox:
 def _shrink(trial: Trial) -> None:
     """Attack the broken seeds with each smaller size in turn, until one does not break them."""
     box, larger = patch_box(trial), trial.radius
-    sizes = np.unique(np.linspace(0, larger, SIZES + 1).astype(int))[-2::-1]
-    for size in sizes.tolist():
+    for size in reversed(patch_radii(larger, box.proportions)[1:-1]):
         smaller, smaller_box = trial.fork(), replace(box, radius=size)
         distances = trial.best.changes.distances[trial.best.slots(trial.seeds)]
-        if not min(smaller_box.patch) or not (distances <= larger).any():
+        if not (distances <= larger).any():
             return
         smaller.space, smaller.stop_distance = replace(trial.space, box=smaller_box), size + 0.5
         smaller.state(done=trial.tensor(distances > larger))

@@ -32,6 +32,12 @@ def patch_size(radius: float, proportions: Sequence[int]) -> tuple[int, int]:
     return height, width
 
 
+def patch_radii(radius: float, proportions: Sequence[int], steps: int = 8) -> list[float]:
+    """Return 0, and evenly spaced longer sides up to `radius` at which a patch is not empty."""
+    radii = np.unique(np.floor(np.linspace(0, radius, steps + 1))).tolist()
+    return [0.0, *(side for side in radii if min(patch_size(side, proportions)))]
+
+
 def stored_frames(details: Sequence[Mapping[str, Any]]) -> Array | None:
     """Return the frames of stored seeds, shape (N, 4), or None if none of them is padded."""
     if not any(FRAME in entry for entry in details):

@@ -19,7 +19,7 @@ from deepwitness.core.box import Box
 from deepwitness.core.features import Features
 from deepwitness.core.images import ImageLayout, image_layout, pixel_ids
 from deepwitness.core.norms import NORM_BOXES, NormBox
-from deepwitness.core.patches import FRAME, PATCH, PatchBox, rectangles
+from deepwitness.core.patches import FRAME, PATCH, PatchBox, patch_radii, rectangles
 
 
 class Region(Protocol):
@@ -104,6 +104,8 @@ class Ball:
 
     def smaller_radii(self, steps: int = 8) -> list[float]:
         """Return evenly spaced radii from 0 to this ball's own, each shrunk to the grid."""
+        if self.proportions is not None:
+            return patch_radii(self.radius, self.proportions, steps)
         radii = np.linspace(0, self.effective_radius, steps + 1).tolist()
         return sorted({replace(self, radius=radius).effective_radius for radius in radii})
 

@@ -108,9 +108,9 @@ def same_search(
     If the search `may_grow`, further seeds may follow and the radius may be larger.
     """
     region = setting.region.describe()
-    region_options = "--eps, --norm, --range or kind of feature"
+    region_options = "--eps, --norm, --patch, --range or kind of feature"
     if isinstance(setting.region, RenderedRegion):
-        region_options = "--relations or --latent"
+        region_options = "--conditions or its --random-seed, --relations or --latent"
     same_oracle = oracle_key(suite.oracle) == oracle_key(described["oracle"])
     fits = all(
         encloses(region, stored) if may_grow else region == stored

@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 
-from deepwitness.core.patches import PATCH
+from deepwitness.core.patches import PATCH, patch_radii
 from deepwitness.core.rates import wilson
 from deepwitness.core.results import AttackResult, AuditResult, Break, ClassTally, Universal
 from deepwitness.core.source_rows import source_row
@@ -58,7 +58,7 @@ def summarise_attack(suite: Suite) -> AttackResult:
 
     radii = np.linspace(0, radius, CURVE_STEPS + 1)
     if region.get("norm") == PATCH:
-        radii = np.unique(np.floor(radii))
+        radii = np.array(patch_radii(radius, region["proportions"], CURVE_STEPS))
     elif region.get("norm") == "l0" or ("edits" in region and not region["relative"]):
         radii = np.unique(radii.round())  # These radii count pixels or words.
     curve = [[smaller, correct - broken_within(breaks, smaller)] for smaller in radii[:-1].tolist()]
