@@ -327,6 +327,8 @@ class AuditResult(_Run):
     stages: list[Stage]
     search_seconds: float
     """The time that all stages took together."""
+    certified_pixel_accuracy: float | None = None
+    """For a segmenter, the share of the labelled pixels that are right and proved to stay so."""
     stress: StressResult | None = None
     """The results under natural conditions, which no other figure of the audit includes."""
 
@@ -405,6 +407,8 @@ class VerifyResult(_Proofs):
     unknown: int | None = None
     certified_accuracy: float | None = None
     """The share of the inputs that are proved robust, from 0 to 1."""
+    certified_pixel_accuracy: float | None = None
+    """For a segmenter, the share of the labelled pixels that are right and proved to stay so."""
     verdicts: list[str] | None = None
     """The verdict for each row of the data."""
     counterexample: list[float] | None = None

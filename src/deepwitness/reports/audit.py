@@ -12,6 +12,7 @@ from deepwitness.reports import etsi, wording
 from deepwitness.reports.attacks import broken_within, summarise_attack
 from deepwitness.reports.classes import by_class
 from deepwitness.reports.gates import Gates
+from deepwitness.reports.proved_pixels import certified_pixel_accuracy
 from deepwitness.reports.seeds import robust_seeds
 from deepwitness.reports.stress import check_stressed, stress_of_audit
 from deepwitness.reports.verdict import open_questions
@@ -56,6 +57,7 @@ def summarise_audit(suite: Suite) -> AuditResult:
         untested=[*_not_stressed(suite, stress), *_untested(suite, attack, stages, clauses)],
         clauses=clauses,
         stages=stages,
+        certified_pixel_accuracy=certified_pixel_accuracy(suite),
         stress=stress,
     )
 

@@ -13,6 +13,7 @@ from deepwitness.core.results import (
 )
 from deepwitness.reports import attacks, audit, comparison, proofs, stress_text, summary, wording
 from deepwitness.reports.proof_verdicts import question_verdict, radius_verdict
+from deepwitness.reports.proved_pixels import pixel_lines
 from deepwitness.reports.verdict import RunVerdict, coverage_verdict, robustness_verdict
 from deepwitness.suite.reader import Suite
 
@@ -61,6 +62,7 @@ def further_figures(suite: Suite, result: Stored) -> list[tuple[str, str]]:
         counts = f"{result.proved:,} proved, {result.falsified:,} falsified, {result.unknown:,}"
         measure = "share that is proved" if suite.has_partial_answers else "certified accuracy"
         lines.append(("Inputs", f"{counts} unknown. The {measure} is {share}."))
+    lines += pixel_lines(suite)
     if isinstance(result, TestResult):
         if result.valid:
             lines.append(("Valid", wording.validity(result)))

@@ -14,6 +14,7 @@ from deepwitness.core.source_rows import source_row
 from deepwitness.reports import wording
 from deepwitness.reports.documents import report_file
 from deepwitness.reports.files import replacing
+from deepwitness.reports.proved_pixels import certified_pixel_accuracy
 from deepwitness.reports.seeds import nearest_failures, robust_seeds
 from deepwitness.reports.summary import contradicted_seeds
 from deepwitness.suite.reader import Suite
@@ -51,6 +52,7 @@ def summarise_verify(suite: Suite) -> VerifyResult:
         falsified=counts[FALSIFIED],
         unknown=counts[UNKNOWN],
         certified_accuracy=counts[PROVED] / inputs,
+        certified_pixel_accuracy=certified_pixel_accuracy(suite),
         verdicts=verdicts,
     )
 

@@ -228,11 +228,12 @@ class Segmentation:
         if self.maps.kind == MASK:
             damage = self.damage(self.answers(to_numpy(scores)), expected)
             return torch.as_tensor(damage, device=scores.device)
-        labels = self.pixel_labels(expected, scores.device)
-        losses = functional.cross_entropy(
-            self.pixel_logits(scores), labels, ignore_index=IGNORED, reduction="none"
-        )
-        return losses.sum((1, 2)) / (labels != IGNORED).sum((1, 2)).clamp(min=1)
+        logits, labels = self.pixel_logits(scores), self.pixel_labels(expected, scores.device)
+        is_labelled, own = labels != IGNORED, labels.clamp(min=0)[:, None]
+        # In this form a sure pixel's gradient is not lost by subtracting its probability from 1.
+        log_odds = logits.scatter(1, own, -torch.inf).logsumexp(1) - logits.gather(1, own)[:, 0]
+        losses = functional.softplus(log_odds) * is_labelled
+        return losses.sum((1, 2)) / is_labelled.sum((1, 2)).clamp(min=1)
 
     def pixel_logits(self, scores: Tensor) -> Tensor:
         maps = self.maps

@@ -27,6 +27,11 @@ from deepwitness.models.hugging_face.repository import (
     read_json,
     split_hub_name,
 )
+from deepwitness.models.hugging_face.segmenters import (
+    SEGMENTER,
+    declare_exported_segmenter,
+    open_segmenter,
+)
 from deepwitness.models.hugging_face.sequences import (
     AudioClassifier,
     SpeechRecogniser,
@@ -38,12 +43,9 @@ from deepwitness.models.onnx.file import OnnxFile
 from deepwitness.models.onnx.outputs import logits_behind
 from deepwitness.models.pytorch.module import PROBLEM_TYPES
 from deepwitness.models.source import Source
-from deepwitness.tasks.choice import unsupported_task
 
-_UNSUPPORTED_TASKS = {
-    "Segmentation": "segmentation",
-}
-"""The tasks that deepwitness cannot test, by the ending of an architecture's name."""
+_GIVES_LOGITS = {"declared": {"outputs": "logits"}}
+"""Without this, a multi-label head's small logits could be taken for probabilities."""
 
 
 def open_hugging_face(name: str, trust: bool, output: str | None = None) -> Source:
@@ -63,7 +65,9 @@ def open_hugging_face(name: str, trust: bool, output: str | None = None) -> Sour
         return source
     if is_timm(config := read_config(name)):
         return TimmClassifier(name, config, trust, output)
-    return _open_weights(name, trust, output)
+    source = _open_weights(name, trust, output)
+    source.declared_parameters = source.declared_parameters or _GIVES_LOGITS
+    return source
 
 
 def _open_weights(name: str, trust: bool, output: str | None) -> Source:
@@ -78,10 +82,8 @@ def _open_weights(name: str, trust: bool, output: str | None) -> Source:
         takes_audio = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
         if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
             takes_tensors = _takes_more_than_text(getattr(transformers, architecture))
-    finding = f"{name} is a {architecture}"
-    for ending, task in _UNSUPPORTED_TASKS.items():
-        if architecture.endswith(ending):
-            raise unsupported_task(task, finding)
+    if architecture.endswith("Segmentation"):
+        return open_segmenter(name, architecture, trust, output)
     if architecture.endswith(DETECTOR):
         return TransformersDetector(name, trust, output)
     if is_embedder(name, architecture, is_headless):
@@ -114,6 +116,8 @@ def open_export(path: Path, output: str | None, trust: bool) -> Source:
     config = read_json(folder / CONFIG)
     if is_detector := _architecture(config).endswith(DETECTOR):
         declare_transformers(file, config)
+    if is_segmenter := _architecture(config).endswith(SEGMENTER):
+        declare_exported_segmenter(file, folder)
     source: Source = file
     if holds(folder, TOKENIZER_FILES) and (names := input_names(file)):
         _require_score_for_each_text(file, config)
@@ -121,8 +125,10 @@ def open_export(path: Path, output: str | None, trust: bool) -> Source:
     else:
         configure_export(file, folder, config, trust)
     class_names = _class_names(config)
-    if is_detector or _output_shape(file)[-1:] in ([], [None], [len(class_names)]):
+    if is_detector or is_segmenter or _output_shape(file)[-1:] in ([], [None], [len(class_names)]):
         source.class_names = class_names or source.class_names
+    if _architecture(config).endswith("Classification") and _is_bare(file):
+        source.declared_parameters = _GIVES_LOGITS
     if task := PROBLEM_TYPES.get(str(config.get("problem_type"))):
         source.declared_task, source.only_regresses = task, task == "regression"
     elif source.takes_text and _gives_class_logits(file, config):
@@ -138,9 +144,13 @@ def _architecture(config: Mapping[str, Any]) -> str:
 def _gives_class_logits(file: OnnxFile, config: Mapping[str, Any]) -> bool:
     """Return whether a file is a sequence classifier of several classes, as Transformers has it."""
     is_classifier = _architecture(config).endswith("ForSequenceClassification")
-    is_bare = logits_behind(file.graph, file.output_name) == file.output_name
     has_one_label = len(_class_names(config)) == 1
-    return is_classifier and is_bare and not has_one_label
+    return is_classifier and _is_bare(file) and not has_one_label
+
+
+def _is_bare(file: OnnxFile) -> bool:
+    """Return whether no softmax or sigmoid has been added to a file's logits."""
+    return logits_behind(file.graph, file.output_name) == file.output_name
 
 
 def _class_names(config: Mapping[str, Any]) -> tuple[str, ...]:
