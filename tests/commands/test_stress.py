@@ -248,6 +248,25 @@ def test_the_metrics_of_masks_follow_a_movement():
     assert deepwitness.replay(result.suite, model=model).passed
 
 
+def test_a_class_of_pixels_that_fails_alone_stands_out():
+    class Threshold(nn.Module):
+        """Finds class 1 by its brightness, and classes 0 and 2 by their colour."""
+
+        def forward(self, x):
+            return torch.stack([x[:, 0], 2 * x[:, 1] - 1, x[:, 2]], 1)
+
+    masks = np.broadcast_to([0, 0, 0, 1, 2, 2, 2, 2], (24, 8, 8)).copy()
+    pictures = np.eye(3, dtype=np.uint8)[masks].transpose(0, 3, 1, 2) * 150
+    pictures[:, 2] += 10
+    data, task = (pictures, masks), "segmentation"
+    result = deepwitness.stress(Threshold(), data, task=task, conditions="underexposure")
+    lost, *others = result.slices["class"]
+    assert (lost.group, lost.weak, lost.clean.value) == ("1", True, 0)
+    assert (lost.stressed.value, lost.stressed.count, lost.stressed_metric) == (1, 24, 0)
+    # The lost column joins the four of class 2.
+    assert [group.stressed.value for group in others] == pytest.approx([1 / 5, 0])
+
+
 def test_a_detectors_moved_boxes_replay():
     tiny_detector.write_files(Path(), count=3)
     files = {"labels": "instances.json", "boxes": "yolov5", "classes": "classes.txt"}

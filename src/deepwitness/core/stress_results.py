@@ -74,7 +74,8 @@ class StressResult(Result):
     """The rows that are right unchanged, and fail under a condition."""
     misclassified_seeds: list[int]
     error: str
-    """What an error rate averages: `wrong answers`, or `damage` where an answer has many parts."""
+    """What an error rate averages: `wrong answers`, or `damage` where an answer has many parts.
+    Under a task with metrics of its own, a class's error is 1 minus its metric on an input."""
     overall: Slice
     """The error rates of all inputs."""
     slices: dict[str, list[Slice]]

@@ -82,18 +82,19 @@ class SliceTable:
     column: str
     groups: list[Slice]
     left_out: int
+    mean: float
+    """The error rate of all groups together, which is the stressed one if there is one."""
     heads: list[str]
     rows: list[list[str]]
 
     @classmethod
     def all_of(cls, result: StressResult, shown: int) -> list[Self]:
         """Return a table for each column that has several groups, or that the user has named."""
-        error = "damage" if result.error == "damage" else "errors"
         metric, tables = metric_text.title(next(iter(result.metrics))), []
         for column, groups in result.slices.items():
             if column == "class" and len(groups) == 1:
                 continue
-            cells = [_slice_cells(group, error, metric) for group in groups[:shown]]
+            cells = [_slice_cells(group, metric) for group in groups[:shown]]
             heads = [head for head in cells[0] if any(row[head] for row in cells)]
             rows = [
                 [f"{group.group} (weak)" if is_weak(group) else group.group]
@@ -101,7 +102,10 @@ class SliceTable:
                 for group, row in zip(groups, cells, strict=False)
             ]
             left_out = len(groups) - len(rows)
-            tables.append(cls(column, groups[:shown], left_out, [column, *heads], rows))
+            rates = [g.stressed for g in groups if g.stressed] or [g.clean for g in groups]
+            trials = sum(rate.count for rate in rates) or 1
+            mean = sum(rate.value * rate.count for rate in rates) / trials
+            tables.append(cls(column, groups[:shown], left_out, mean, [column, *heads], rows))
         return tables
 
 
@@ -162,10 +166,14 @@ def slices_caption(result: StressResult) -> str:
     rate = "the share of wrong answers" if result.labelled else "the share of changed answers"
     if result.error == "damage":
         rate = "the mean damage, which rises from 0 to 100 % as an input's main metric falls"
-    return (
-        f"Each rate is {rate}, with its 95 % interval. Each input counts as one trial, however "
-        "often it was changed. A weak group does worse than the others by more than chance."
-    )
+    sentences = [f"An error rate is {rate}, and has its 95 % interval."]
+    if any(group.clean_metric is not None for group in result.slices.get("class", ())):
+        sentences.append("For a class, it is what that class's metric on an input lacks of 100 %.")
+    sentences += [
+        "Each input counts as one trial, however often it was changed.",
+        "A weak group does worse than the others by more than chance.",
+    ]
+    return " ".join(sentences)
 
 
 def rate_text(rate: Rate | None) -> str:
@@ -199,7 +207,8 @@ def _failures(result: StressResult) -> str:
     counts = Counter(result.mildest_severity)
     if not (right := len(result.rows) - counts[0]):
         return "None can be judged, because the model is wrong on every input as it is."
-    inputs = count(right, "correct input" if result.labelled else "input")
+    is_simply_right = result.labelled and result.error != "damage"
+    inputs = count(right, "correct input" if is_simply_right else "input")
     if not result.failing_seeds:
         return f"None of {inputs} fails. Other draws of the conditions may differ."
     firsts = [f"{counts[s]:,} at severity {s}" for s in range(1, SEVERITIES + 1) if counts[s]]
@@ -227,21 +236,19 @@ def is_weak(group: Slice) -> bool:
 
 def _weak_groups(result: StressResult) -> str:
     weak = [
-        f"{column} {group.group} at {share((group.stressed or group.clean).value)}"
+        f"{group.group} ({column}, {share((group.stressed or group.clean).value)})"
         for column, groups in result.slices.items()
         for group in filter(is_weak, groups)
     ]
     if not weak:
         return ""
-    overall = share((result.overall.stressed or result.overall.clean).value)
-    rate = "mean damage" if result.error == "damage" else "error rate"
-    return (
-        f"The {rate} is {overall} overall, and higher by more than chance for "
-        f"{wording.listed(weak, WEAK_GROUPS_NAMED)}."
-    )
+    named = ", ".join(weak[:WEAK_GROUPS_NAMED])
+    if len(weak) > WEAK_GROUPS_NAMED:
+        named += f" and {len(weak) - WEAK_GROUPS_NAMED:,} more"
+    return f"The error rate is higher than that of the rest, by more than chance, for {named}."
 
 
-def _slice_cells(group: Slice, error: str, metric: str) -> dict[str, str]:
+def _slice_cells(group: Slice, metric: str) -> dict[str, str]:
     """Return a group's cells by their heads. Those that do not apply are empty."""
     inputs, by_condition = f"{group.inputs:,}", group.conditions
     if group.stressed and group.stressed.count < group.inputs:
@@ -251,7 +258,7 @@ def _slice_cells(group: Slice, error: str, metric: str) -> dict[str, str]:
     return {
         "inputs": inputs,
         metric: " to ".join(metrics),
-        f"{error} unchanged": rate_text(group.clean),
-        f"{error} stressed": rate_text(group.stressed),
+        "errors unchanged": rate_text(group.clean),
+        "errors stressed": rate_text(group.stressed),
         "worst condition": worst if len(set(by_condition.values())) > 1 else "",
     }

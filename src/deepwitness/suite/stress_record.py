@@ -31,6 +31,9 @@ OUTCOMES, DAMAGE = "stress/outcomes", "stress/damage"
 """Each batch has an array of shape (inputs, severities). Only a graded task has damage."""
 ANSWERS, MOVED_LABELS = "stress/answers", "stress/moved labels"
 """A task with metrics of its own keeps these, one severity after the other."""
+CLASS_ERRORS = "stress/class errors"
+"""Such a task also has an error for each pair of an input and a class in it: first unchanged, and
+then under each condition."""
 GROUPS = "stress/groups"
 """A grouping has an array of shape (2, K), which pairs inputs with the groups that they are in."""
 

@@ -17,53 +17,79 @@ from deepwitness.core.task import MeasuredTask
 from deepwitness.data.groups import Grouping
 from deepwitness.engine.stages.stress_job import StressJob
 from deepwitness.suite import stress_record
-from deepwitness.suite.stress_record import ANSWERS, MOVED_LABELS, SEVERITIES
+from deepwitness.suite.stress_record import ANSWERS, CLASS_ERRORS, MOVED_LABELS, SEVERITIES
 from deepwitness.suite.writer import Writer
 
 MOST_GROUPS = 50
 """A column with more groups gets only error rates, since each group's metrics take time."""
 
 
-def own_metrics(job: StressJob, task: MeasuredTask, writer: Writer, order: Array) -> dict[str, Any]:
-    """Return the metrics under each condition, and each group's main metric, clean and stressed."""
+def own_metrics(
+    job: StressJob, task: MeasuredTask, writer: Writer, order: Array
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Return the figures for the suite's findings, and the errors by class under their key.
+
+    The figures are the metrics under each condition, and each group's clean and stressed metric.
+    """
     done = stress_record.inputs_done(writer.learned(stress_record.OUTCOMES), job.names)
     inputs, names = stress_record.common_part(done)
-    rows, conditions = order[:inputs], defaultdict(list)
+    rows, everything = order[:inputs], np.arange(len(job.answers))
+    conditions: dict[str, list[dict[str, float]]] = defaultdict(list)
     stressed: dict[tuple[str, int], list[float]] = defaultdict(list)
+    class_errors = [_class_errors(job, task, everything, job.answers[None], job.expected[None])]
     for name in names:
-        for answers, expected in _by_severity(job, writer, name, rows):
+        all_answers, all_expected = _stored_answers(job, writer, name, rows)
+        class_errors.append(_class_errors(job, task, rows, all_answers, all_expected))
+        for answers, expected in zip(all_answers, all_expected, strict=True):
             conditions[name].append(task.metrics(answers, expected))
             for group, value in _by_group(job, task, rows, answers, expected):
                 stressed[group].append(value)
     groups: dict[str, dict[str, list[float | None]]] = defaultdict(dict)
-    everything = np.arange(len(job.answers))
     for (column, index), clean in _by_group(job, task, everything, job.answers, job.expected):
         values = stressed.get((column, index))
         groups[column][str(index)] = [clean, fmean(values) if values else None]
-    return {
+    figures = {
         "inputs": inputs,
         "metrics": task.metrics(job.answers[rows], job.expected[rows]) if inputs else {},
         "conditions": conditions,
         "groups": groups,
+        "class_errors": f"{CLASS_ERRORS}/{inputs} by {len(names)}",
     }
+    return figures, {str(figures["class_errors"]): np.stack(class_errors, axis=1)}
 
 
-def _by_severity(
-    job: StressJob, writer: Writer, name: str, rows: Array
-) -> Iterator[tuple[Array, Array]]:
-    """Yield the answers for these first rows of the order, and the expected ones."""
+def _stored_answers(job: StressJob, writer: Writer, name: str, rows: Array) -> tuple[Array, Array]:
+    """Return the answers for these first rows of the order, and the expected ones.
 
-    def read(kind: str, like: Array) -> list[list[Array]]:
+    Both have the shape (severities, rows, ...).
+    """
+
+    def read(kind: str, like: Array) -> Array | None:
         batches = stress_record.batches_of(writer.learned(f"{kind}/{name}"), kind, name)
         unpacked = (stress_record.unpack_answers(batch, like.dtype == object) for batch in batches)
-        return [np.split(batch, SEVERITIES) for batch in unpacked]
-
-    def joined(batches: list[list[Array]], severity: int) -> Array:
-        return np.concatenate([batch[severity] for batch in batches])[: len(rows)]
+        parts = [batch.reshape(SEVERITIES, -1, *like.shape[1:]) for batch in unpacked]
+        return np.concatenate(parts, axis=1)[:, : len(rows)] if parts else None
 
     answers, moved = read(ANSWERS, job.answers), read(MOVED_LABELS, job.expected)
-    for severity in range(SEVERITIES):
-        yield joined(answers, severity), joined(moved, severity) if moved else job.expected[rows]
+    assert answers is not None
+    return answers, np.stack([job.expected[rows]] * SEVERITIES) if moved is None else moved
+
+
+def _class_errors(
+    job: StressJob, task: MeasuredTask, rows: Array, answers: Array, expected: Array
+) -> Array:
+    """Return for each pair in `job.classes` what the class's metric on that input lacks of 1.
+
+    `answers` and `expected` have the shape (copies, rows, ...). The error is NaN for other rows,
+    and for a class that has left the picture in every copy.
+    """
+    errors, classes = np.full(job.classes.shape[1], np.nan, np.float32), job.classes[1].tolist()
+    starts = np.searchsorted(job.classes[0], np.arange(len(job.answers) + 1)).tolist()
+    for index, row in enumerate(rows.tolist()):
+        if pairs := range(starts[row], starts[row + 1]):
+            metrics = task.class_metrics(answers[:, index], expected[:, index])
+            errors[pairs] = [1 - metrics.get(classes[pair], (math.nan, 0))[0] for pair in pairs]
+    return errors
 
 
 def _by_group(

@@ -48,15 +48,21 @@ class StressStore:
         self.done = dict.fromkeys(job.names, 0)
         """For each condition, how many inputs of the `order` have been run under it."""
         self.failures = 0
+        has_own_metrics = isinstance(job.setup.model.task, MeasuredTask)
         self._plan: dict[str, Any] = {
             "conditions": list(job.names),
             "strengths": {name: _strengths(job, name) for name in job.names},
             "metrics": metrics_of(job.setup.model.task, job.answers, job.expected),
             "groupings": [
-                {"key": key, "column": grouping.column, "names": grouping.names}
+                {
+                    "key": key,
+                    "column": grouping.column,
+                    "names": grouping.names,
+                    "has_class_errors": has_own_metrics and grouping is job.by_class,
+                }
                 for key, grouping in job.groupings.items()
             ],
-            "has_own_metrics": isinstance(job.setup.model.task, MeasuredTask),
+            "has_own_metrics": has_own_metrics,
             "checksum": checksum,
         }
         with writer.batch():
@@ -88,9 +94,11 @@ class StressStore:
 
     def finish(self, steps: int, seconds: float, stop_reason: str, notes: list[str]) -> None:
         job, model = self._job, self._job.setup.model
+        arrays: dict[str, Array] = {}
         if isinstance(model.task, MeasuredTask):
-            self._plan["figures"] = own_metrics(job, model.task, self._writer, self.order)
+            self._plan["figures"], arrays = own_metrics(job, model.task, self._writer, self.order)
         with self._writer.batch():
+            self._writer.add_learned(arrays)
             # A model that answers with names may have given new ones.
             described = job.description["model"] | {"classes": model.class_names}
             self._writer.describe(model=described, findings={record.FINDING: self._plan})
