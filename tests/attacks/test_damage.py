@@ -157,3 +157,14 @@ def test_test_and_audit_find_failures_that_replay(example):
         assert result.failures
         assert deepwitness.replay(result.suite, model=example()[0]).problems == []
     assert main_metric(result.attacked_metrics) < main_metric(result.metrics)
+
+
+def test_a_text_is_edited_until_every_label_is_lost():
+    def topics(texts):
+        words = [text.split() for text in texts]
+        return np.array([[4.0 * (word in own) - 2 for word in ("rain", "wind")] for own in words])
+
+    data = ["cold rain and wind", "only rain today"], np.array([[1, 1], [1, 1]])
+    result = deepwitness.attack(topics, data, 2, task="multilabel", edits="typos")
+    assert (result.correct, result.attacked_metrics["f1"], result.fully_attacked) == (1, 0, True)
+    assert [own.distance for own in result.breaks] == [1]

@@ -79,7 +79,10 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
     """
     target, region = job.target, job.target.region
     if isinstance(region, EditRegion):
-        yield from edit_all(job, region, np.flatnonzero(job.open))
+        if target.seeks_damage:
+            yield from edit_all(job, region, np.flatnonzero(job.waiting))
+        with job.until_first_failure():
+            yield from edit_all(job, region, np.flatnonzero(job.open))
         return
     assert isinstance(region, Ball)
     if Access.GRADIENTS not in target.model.access:

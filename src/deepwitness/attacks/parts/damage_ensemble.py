@@ -60,7 +60,7 @@ def _worth_more(job: AttackJob, seeds: Array) -> Array:
     if not isinstance(task, BoxTask):
         return seeds
     is_empty = [task.objects(expected).ignored.all() for expected in job.target.expected[seeds]]
-    return seeds[~np.array(is_empty, dtype=bool)]
+    return np.asarray(seeds[~np.array(is_empty, dtype=bool)])
 
 
 def _damage(job: AttackJob) -> Array:

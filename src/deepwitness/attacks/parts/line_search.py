@@ -49,12 +49,14 @@ def line_search(trial: Trial, is_open: Array) -> None:
         factor = (state.low + state.high) / 2
         factor = torch.where(state.low > 0, factor, factor.maximum(state.high - state.stride))
         factor = torch.where(state.high.isinf(), state.low + state.stride if step else 1, factor)
+        if not step:  # Of the many parts of such an answer, some usually fail at the first level.
+            factor = state.finest.where((state.finest > 0) & known_to_fail, factor)
         failed = trial.evaluate(state.change * factor[:, None]).failed
         state.low, state.high = state.low.where(failed, factor), factor.where(failed, state.high)
         if step or known_to_fail:
             state.stride = 4 * state.stride
         settled = state.high - state.low <= 1.01 * precision * state.high
-        settled |= state.high - state.low < state.finest
+        settled |= state.high - state.low <= state.finest
         if is_l0:  # A smaller factor would change no fewer pixels.
             settled |= failed
         state.done = (settled & state.high.isfinite()) | (state.low > LARGEST_FACTOR)

@@ -1,7 +1,8 @@
 """Greedy edits to a text, at its most important positions first (Jin et al., TextFooler, 2020).
 
 A point holds the number of the option chosen at each position, where 0 leaves it unchanged. Its
-*margin* is the lead of the best wrong class, which the search raises.
+*margin* is the lead of the best wrong class, which the search raises. A search for damage raises
+the task's damage loss in its place.
 """
 
 from collections.abc import Callable, Iterator
@@ -90,6 +91,8 @@ def edit_all(
 ) -> Iterator[Counterexamples]:
     """Attack these seeds in turn. A text needs one whole pass before it counts as unbroken."""
     target = job.target
+    most_damaging = target.most_damaging if target.seeks_damage else None
+    failures: list[Tensor] = []
 
     def query(points: Tensor, in_region: bool) -> tuple[Array, Array]:
         rows = np.full(len(points), seed)
@@ -102,7 +105,12 @@ def edit_all(
         if target.target_labels is not None:
             labels = torch.as_tensor(target.target_labels[rows], device=points.device)
         outcomes, failed = target.query(points[: len(rows)], rows, labels, in_region)
-        return to_numpy(outcomes.margin().double()), failed
+        if in_region and failed.any():
+            failures.append(points[int(failed.argmax())])
+        if most_damaging is None:
+            return to_numpy(outcomes.margin().double()), failed
+        has_lost_all = not most_damaging.can_rise[seed]
+        return to_numpy(outcomes.damage_loss().double()), np.full(len(rows), has_lost_all)
 
     def after_pass() -> None:
         if not target.cut_short[seed] and not target.out_of_time():
@@ -111,9 +119,12 @@ def edit_all(
     waiting = seeds.tolist()[::-1]
     while waiting:
         seed = waiting.pop()
-        point = failing_edit(region, seed, query, target.rng, passes, after_pass)
-        if point is None:
+        failures.clear()
+        if most_damaging is not None:
+            most_damaging.sought[seed] = True
+        failing_edit(region, seed, query, target.rng, passes, after_pass)
+        if not failures:
             yield Counterexamples(NAME, seeds[:0], torch.zeros(0))
         else:
-            yield Counterexamples(NAME, np.array([seed]), point[None])
+            yield Counterexamples(NAME, np.array([seed]), failures[0][None])
             waiting += job.to_repeat(np.array([seed])).tolist()
