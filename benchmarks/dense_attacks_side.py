@@ -88,6 +88,13 @@ def training_loss(output, boxes, classes):
     Each object is offered to the four cells around its centre, and the better matches are kept.
     """
     cells, objectness = output.shape[-1], output[0]
+    goal, weights = torch.zeros_like(objectness), torch.full_like(objectness, 0.75)
+
+    def object_loss():
+        return (weights * functional.smooth_l1_loss(objectness, goal, reduction="none")).mean()
+
+    if not len(boxes):
+        return 16 * object_loss()
     around = torch.tensor([[0, 0], [1, 0], [0, 1], [1, 1]])
     places = ((boxes[:, :2] + boxes[:, 2:]) / 2 * cells).long()[:, None] + around
     objects, corner = (places < cells).all(2).nonzero().T
@@ -102,11 +109,10 @@ def training_loss(output, boxes, classes):
     kept = overlap >= overlap.mean().minimum(overlap.max())
 
     class_scores = predicted[:, 5:].gather(1, classes[objects, None])[kept]
-    goal, weights = torch.zeros_like(objectness), torch.full_like(objectness, 0.75)
     goal[row[kept], column[kept]] = overlap[kept].detach()
     weights[row[kept], column[kept]] = 0.25 * cells**2 / int(kept.sum())
-    object_loss = (weights * functional.smooth_l1_loss(objectness, goal, reduction="none")).mean()
-    return 8 * (1 - overlap[kept]).mean() + 16 * object_loss - (class_scores + 1e-30).log().mean()
+    class_loss = -(class_scores + 1e-30).log().mean()
+    return 8 * (1 - overlap[kept]).mean() + 16 * object_loss() + class_loss
 
 
 def run_job(folder):
@@ -133,7 +139,7 @@ def run_job(folder):
     for settings in job["runs"]:
         started = time.perf_counter()
         attack = ProjectedGradientDescent(detector, batch_size=1, verbose=False, **settings)
-        made.append(attack.generate(pictures, np.array(labels)))
+        made.append(attack.generate(pictures, labels))
         seconds.append(time.perf_counter() - started)
     np.savez(folder / "peers.npz", made=made)
     return {"version": version("adversarial-robustness-toolbox"), "seconds": seconds}
