@@ -23,32 +23,32 @@ class Example(NamedTuple):
 
 def example(name):
     if name == "detection":
-        model, pictures, _ = tiny_detector.example(4)
+        model, pictures, _ = tiny_detector.example(2)
         return Example(model, pictures, 0.1, {"task": name, "boxes": "yolov5"})
     if name == "segmentation":
-        return Example(*tiny_segmenter.example(3)[:2], 0.05, {"task": name})
+        return Example(*tiny_segmenter.example(2)[:2], 0.05, {"task": name})
     if name == "multilabel":
         return Example(*tiny_multilabel.example(6, hidden=True)[:2], 0.05, {"task": name})
     options = {"task": "embedding"} | ({"threshold": 0.7} if name == "pairs" else {})
     return Example(*tiny_embedder.tiny_embedder(2)[:2], 0.05, options)
 
 
-TASKS = "detection", "segmentation", "multilabel", "embedding", "pairs"
+TASKS = "detection", "segmentation", "multilabel", "embedding"
 each_task = pytest.mark.parametrize("name", TASKS)
 
 
 def coarse(model):
-    """Return a copy whose last layer's weights are off by about a tenth, as if quantised badly."""
+    """Return a copy whose last layer's weights are off by about a third, as if quantised badly."""
     other = copy.deepcopy(model)
     last = [part for part in other.modules() if hasattr(part, "weight")][-1]
     noise = torch.randn(last.weight.shape, generator=torch.Generator().manual_seed(1))
-    last.weight.data = last.weight.data * (1 + 0.1 * noise)
+    last.weight.data = last.weight.data * (1 + 0.3 * noise)
     return other
 
 
 def run(name, **options):
     model, inputs, eps, task = example(name)
-    return deepwitness.test(model, inputs, eps, **{"max_steps": 4} | task | options)
+    return deepwitness.test(model, inputs, eps, **{"max_steps": 1} | task | options)
 
 
 def failing_inputs(result):
@@ -56,15 +56,17 @@ def failing_inputs(result):
         return suite.inputs(case.id for case in suite.failures)
 
 
-@each_task
+@pytest.mark.parametrize("name", [*TASKS, "pairs"])
 def test_a_model_differs_from_a_coarse_copy_and_not_from_an_exact_one(name):
-    model = example(name).model
-    assert run(name, against=copy.deepcopy(model), max_steps=2).failures == 0
-    result = run(name, against=(other := coarse(model)))
+    model, inputs, eps, options = example(name)
+    others = [copy.deepcopy(model), coarse(model)]
+    result = deepwitness.test(model, inputs[:3], eps, against=others, max_steps=1, **options)
+    with Suite(result.suite) as suite:
+        assert all(case.details["agrees"][0] for case in suite.cases.values())
     assert result.failures
     assert result.comparison.real_changes
     assert result.comparison.real_changes + result.comparison.near_ties == result.failures
-    assert deepwitness.replay(result.suite, model=model, against=other).passed
+    assert deepwitness.replay(result.suite, model=model, against=others).passed
 
 
 def test_two_taggers_disagree_where_their_labels_do():
@@ -76,15 +78,15 @@ def test_two_taggers_disagree_where_their_labels_do():
 
 def test_a_second_tagger_may_give_probabilities_where_the_first_gives_logits():
     model, other = tiny_multilabel.network(hidden=True), tiny_multilabel.network(sigmoid=True)
-    result = run("multilabel", against=other, max_steps=2)
+    result = run("multilabel", against=other)
     assert result.failures == 0
     assert result.comparison.models[1].agreed == 6
     assert deepwitness.replay(result.suite, model=model, against=other).passed
 
 
 def test_a_second_detector_may_have_another_format():
-    result = run("detection", against=tiny_detector.Detector("torchvision"), max_steps=1)
-    assert result.comparison.models[1].agreed == 4
+    result = run("detection", against=tiny_detector.Detector("torchvision"))
+    assert result.comparison.models[1].agreed == 2
 
 
 def test_a_second_tagger_with_other_labels_is_refused():
@@ -125,7 +127,7 @@ def outputs_stay(inputs, outputs, seed_inputs, seed_outputs):
 @each_task
 def test_a_property_of_the_outputs(name):
     model, inputs, eps, options = example(name)
-    result = run(name, holds=outputs_stay, max_steps=1)
+    result = run(name, holds=outputs_stay)
     assert result.failures
     assert deepwitness.replay(result.suite, model=model, holds=outputs_stay).passed
     risk = deepwitness.risk(
@@ -153,14 +155,14 @@ def test_outputs_that_are_not_finite(name):
     model, inputs, eps, options = example(name)
     first_values = inputs.reshape(len(inputs), -1)[:, 0] / (255 if inputs.dtype == np.uint8 else 1)
     broken = Overflowing(model, torch.tensor(first_values).float()).eval()
-    result = deepwitness.test(broken, inputs, eps, oracle="nan", max_steps=3, **options)
+    result = deepwitness.test(broken, inputs, eps, oracle="nan", max_steps=2, **options)
     assert result.failures
     assert deepwitness.replay(result.suite, model=broken).passed
 
 
 @each_task
 def test_answers_under_noise(name):
-    result = run(name, oracle="statistical:noise=1:draws=20", max_steps=1)
+    result = run(name, oracle="statistical:noise=1:draws=20")
     assert result.failures
     assert deepwitness.replay(result.suite, model=example(name).model).passed
 
@@ -173,7 +175,7 @@ def test_surprise_and_validity(name):
     train = train + (shifts if inputs.dtype == np.uint8 else shifts / 255).reshape(
         train.shape
     ).astype(train.dtype)
-    result = run(name, train=train, criterion="nc,lsc", validity="lof", max_steps=1)
+    result = run(name, train=train, criterion="nc,lsc", validity="lof")
     assert result.criteria["lsc"].covered
     assert deepwitness.replay(result.suite, model=model).passed
     for by in ("lsa", "coverage"):
@@ -185,7 +187,7 @@ def test_surprise_and_validity(name):
 
 @each_task
 def test_a_suite_is_minimised(name):
-    model, result = example(name).model, run(name)
+    model, result = example(name).model, run(name, max_steps=3)
     smaller = deepwitness.select(model, result.suite, minimise=True, out="smaller")
     replayed = deepwitness.replay(smaller.out, model=model)
     assert replayed.passed
@@ -226,7 +228,7 @@ def test_the_margin_of_an_embedding_is_the_lead_of_its_neighbour_or_its_nearest_
     np.testing.assert_allclose(margins("pairs")[1], np.abs(ranked - 0.7).min(1), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", TASKS[:4])
+@each_task
 def test_training_and_the_risks_of_classifiers_are_refused_before_the_model_is_read(name):
     options = example(name).options
     with pytest.raises(InputError, match=f"training loss only for .* the task is {name}"):

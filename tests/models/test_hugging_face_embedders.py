@@ -1,6 +1,8 @@
 """Tiny random embedding models must give what Transformers gives, pooled by hand."""
 
 import json
+import re
+import shutil
 import warnings
 from pathlib import Path
 
@@ -18,6 +20,8 @@ from deepwitness.models.source_choice import open_source
 from deepwitness.suite.reader import Suite
 from tests.models import test_hugging_face as pictures
 from tests.models import test_hugging_face_texts as texts
+from tests.test_manual import ROOT, run_line
+from tests.tiny_embedder import write_tiny_embedder
 
 TEXTS = ["warm soup", "cold soup", "cold tea cold", "tea", "soup tea tea warm"]
 VISION = {
@@ -179,3 +183,22 @@ def test_a_speaker_model_gives_its_x_vector():
     assert source.declared_task == "embedding"
     expected = model(sound).embeddings.detach()
     np.testing.assert_allclose(source.run(sound.numpy()), expected, rtol=1e-4, atol=1e-8)
+
+
+def test_the_guide_runs(cli):
+    _, processor = pictures.save("vit")
+    for part in (processor, transformers.Dinov2Model(transformers.Dinov2Config(**VISION))):
+        part.save_pretrained("facebook/dinov2-small")
+    shutil.rmtree("model")
+    save_encoder({"pooling_mode": "mean"})
+    Path("sentence-transformers").mkdir()
+    Path("model").rename("sentence-transformers/all-MiniLM-L6-v2")
+    Path("questions.tsv").write_text("".join(f"{text}\t{'soup' in text}\n" for text in TEXTS))
+    shutil.copy(write_tiny_embedder(Path(), each=2)[0], "embedder_int8.onnx")
+    Path("pyproject.toml").write_text("[tool.deepwitness]\nmax-steps = 2\n")
+    text = (ROOT / "docs/how-to/embeddings.md").read_text(encoding="utf-8")
+    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
+        for line in block.splitlines():
+            run_line(line, cli)
+    assert len(list(Path("runs").glob("*/report.html"))) == 5
+    assert "nearest neighbour" in Path("runs/faces/report.html").read_text(encoding="utf-8")

@@ -113,3 +113,15 @@ def test_a_module_brings_its_configuration():
     module.pretrained_cfg, picture = SETTINGS, noise(50, 75)
     expected = module(prepared(picture)).detach()
     np.testing.assert_allclose(outputs_for(module, picture), expected, atol=1e-4)
+
+
+def test_a_model_without_a_head_gives_embeddings():
+    network, picture = save("resnet18", "basic"), noise(50, 75)
+    weights = {in_timms_names(key): value for key, value in network.state_dict().items()}
+    save_file({k: weights[k] for k in weights if "fc." not in k}, "model/model.safetensors")
+    config = {"architecture": "resnet18", "num_classes": 0, "pretrained_cfg": SETTINGS}
+    Path("model/config.json").write_text(json.dumps(config))
+    assert deepwitness.inspect("model").task == "embedding"
+    expected = network.resnet(prepared(picture)).pooler_output.flatten(1).detach()
+    found = outputs_for("model", picture, task="regression")
+    np.testing.assert_allclose(found, expected, atol=1e-4)

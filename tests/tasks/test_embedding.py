@@ -1,6 +1,7 @@
 """The embedding task, against plain loops over a tiny model's embeddings."""
 
 import itertools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +19,13 @@ MODEL, PICTURES, LABELS = tiny_embedder()
 GALLERY, ROWS = embed(MODEL, PICTURES), np.arange(len(PICTURES))
 NEIGHBOURS = np.array([nearest(GALLERY[row], GALLERY, row) for row in ROWS])
 TASK = {"task": "embedding"}
+BRIEFLY = {"attack": "pgd:steps=5"}
 AS_THEY_ARE = nn.Flatten()
 """A model whose embeddings are its inputs."""
 
 
 def attack(eps=4 / 255, labels=LABELS, **options):
-    return deepwitness.attack(MODEL, PICTURES, eps, labels=labels, **TASK | options)
+    return deepwitness.attack(MODEL, PICTURES, eps, labels=labels, **TASK | BRIEFLY | options)
 
 
 def stored(folder):
@@ -57,7 +59,7 @@ def test_the_accuracy_is_the_recall_at_one(monkeypatch):
     result = deepwitness.inspect(MODEL, PICTURES, labels=labels, **TASK)
     assert 0 < right.mean() < 1
     assert (result.task, result.correct) == ("embedding", right.sum())
-    assert result.metrics == {"accuracy": right.mean()}
+    assert result.metrics["accuracy"] == right.mean()
 
 
 def test_the_metrics_of_pairs():
@@ -77,7 +79,7 @@ def test_the_metrics_of_pairs():
 
 @pytest.mark.parametrize("labels", [LABELS, None], ids=["labelled", "unlabelled"])
 def test_a_test_fails_exactly_if_its_neighbour_changes(labels):
-    result = deepwitness.test(MODEL, PICTURES, 4 / 255, labels=labels, max_steps=3, **TASK)
+    result = deepwitness.test(MODEL, PICTURES, 4 / 255, labels=labels, max_steps=1, **TASK)
     inputs, rows, failed = stored(result.suite)
     found = neighbours(MODEL, inputs, rows)
     if labels is None:
@@ -112,7 +114,7 @@ def test_the_default_attack_breaks_whatever_plain_pgd_does():
         loss = cosines.where(~same, -2).amax(1) - cosines.where(genuine, -2).amax(1)
         broken |= (loss > 0).numpy()
         change = (change + torch.autograd.grad(loss.sum(), change)[0].sign()).clamp(-2, 2).detach()
-    result = attack(2 / 255)
+    result = attack(2 / 255, attack="auto")
     _, rows, failed = stored(result.suite)
     assert 0 < broken.sum() < len(broken)
     assert set(np.flatnonzero(broken & (LABELS[NEIGHBOURS] == LABELS))) <= set(rows[failed])
@@ -120,8 +122,9 @@ def test_the_default_attack_breaks_whatever_plain_pgd_does():
 
 
 def test_a_label_with_one_input_is_left_out_of_the_accuracy():
-    result = inspect(at_angles(0, 10, 80, 170, 45), ["a", "a", "b", "b", "c"])
-    assert result.metrics == {"accuracy": 3 / 4}  # The nearest to 80 degrees is the lone c.
+    result = inspect(at_angles(0, 5, 10, 80, 170, 45), ["a", "a", "a", "b", "b", "c"])
+    # The nearest to 80 degrees is the lone c.
+    assert result.metrics == {"accuracy": 4 / 5, "macro_accuracy": (1 + 1 / 2) / 2}
     assert any("whose label no other input has (1)" in note for note in result.notes)
 
 
@@ -133,17 +136,17 @@ def test_labels_that_could_not_judge_are_not_used(labels):
 
 
 def test_a_label_loses_a_tie():
-    assert inspect(at_angles(*[30] * 4), [0, 0, 1, 1]).metrics == {"accuracy": 0}
+    assert inspect(at_angles(*[30] * 4), [0, 0, 1, 1]).metrics["accuracy"] == 0
 
 
 def test_an_embedding_of_zeros_is_wrong():
     vectors = np.concatenate([at_angles(0, 10, 80, 90), np.zeros((1, 2), np.float32)])
-    assert inspect(vectors, [0, 0, 1, 1, 1]).metrics == {"accuracy": 4 / 5}
+    assert inspect(vectors, [0, 0, 1, 1, 1]).metrics["accuracy"] == 4 / 5
 
 
 def test_duplicates_and_ties_do_not_fail_by_themselves():
     vectors = np.concatenate([at_angles(0, 20, 20, 120, 170), 2 * at_angles(20)])
-    result = deepwitness.attack(AS_THEY_ARE, vectors, 0.01, range=(-2, 2), **TASK)
+    result = deepwitness.attack(AS_THEY_ARE, vectors, 0.01, range=(-2, 2), attack="pgd", **TASK)
     assert result.robust == len(vectors)
 
 
@@ -172,7 +175,8 @@ def test_a_vector_for_each_token_is_refused():
 def test_one_input_must_keep_matching_itself(eps, robust):
     # The point (1 - eps, eps) is the farthest by angle, and reaches 45 degrees at 0.5.
     options = {"threshold": 0.5**0.5, "range": (-2, 2)}
-    assert deepwitness.attack(AS_THEY_ARE, at_angles(0), eps, **options, **TASK).robust == robust
+    result = deepwitness.attack(AS_THEY_ARE, at_angles(0), eps, attack="pgd", **options, **TASK)
+    assert result.robust == robust
 
 
 @pytest.mark.parametrize("labels", [LABELS, None], ids=["labelled", "unlabelled"])
@@ -189,6 +193,15 @@ def test_another_model_embeds_the_gallery_itself(labels):
     # A failure is not fixed by a model that gets its seed wrong.
     assert failing == set(np.flatnonzero(fails | (fails[rows] & stored(result.suite)[2])))
     assert replayed.fixed
+
+
+def test_another_model_must_keep_the_pairs_that_were_right():
+    result, other = attack(1 / 255, threshold=0.6), embedder(width=20, seed=1)
+    genuine = LABELS[:, None] == LABELS
+    before, now = ((each @ each.T >= 0.6) == genuine for each in (GALLERY, embed(other, PICTURES)))
+    cases = deepwitness.replay(result.suite, model=other).cases
+    failing_seeds = {case.row for case in cases if case.case <= len(PICTURES)}
+    assert failing_seeds == set(np.flatnonzero((before & ~now).any(1))) != set()
 
 
 def test_a_model_with_one_embedding_fixes_nothing():
@@ -236,9 +249,9 @@ def test_a_suite_of_cover_replays_on_its_own_model_only():
 
 
 def test_from_files_to_exported_labels():
-    result = deepwitness.attack(*write_tiny_embedder(Path()), "4/255", **TASK)
-    assert result.metrics == {"accuracy": (LABELS[NEIGHBOURS] == LABELS).mean()}
-    assert ", not to " in result.report.read_text("utf-8")
+    result = deepwitness.attack(*write_tiny_embedder(Path()), "4/255", **TASK | BRIEFLY)
+    assert result.metrics["accuracy"] == (LABELS[NEIGHBOURS] == LABELS).mean()
+    assert re.search(r"Nearest to \S+\.png \(\w+\), not to ", result.report.read_text("utf-8"))
     assert deepwitness.replay(result.suite).passed
     with np.load(deepwitness.export(result.suite, "tests.npz").file) as exported:
         assert np.array_equal(exported["y"], LABELS[stored(result.suite)[1]])

@@ -5,8 +5,9 @@ answer is an embedding. What is expected of a seed's tests is two numbers: the s
 gallery, and the group that they must match. `core.task` documents the methods.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ class Embedding(OutputTask):
 
     stored_gallery: Gallery | None
     """There is none until the task has been fitted to the data."""
+    _results: dict[str, dict[bytes, Any]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def gallery(self) -> Gallery:
@@ -49,6 +51,7 @@ class Embedding(OutputTask):
             gallery = Gallery.unlabelled(embeddings)
         else:
             gallery = Gallery(embeddings, read.values.astype(np.int64), is_labelled=True)
+        gallery = replace(gallery, names=model.input_names)
         notes += self._check_gallery(gallery, model.name)
         fit = Fit(parameters={GALLERY: gallery.to_json()}, notes=notes)
         if read is None:
@@ -71,7 +74,10 @@ class Embedding(OutputTask):
 
     def gallery_of(self, answers: Array) -> Any:
         usable = np.where(self.usable(answers)[:, None], answers, 0)
-        return Gallery(usable, self.gallery.groups, self.gallery.is_labelled).to_json()
+        return self._gallery_with(usable).to_json()
+
+    def _gallery_with(self, embeddings: Array) -> Gallery:
+        return replace(self.gallery, embeddings=embeddings)
 
     def are_alike(self, answers: Array, other_answers: Array) -> Array:
         """Two models may have other spaces, but they should find the same nearest neighbours."""
@@ -89,11 +95,30 @@ class Embedding(OutputTask):
         return np.asarray(np.isfinite(scores).all(1) & scores.any(1))
 
     def outcomes(self, answers: Array, expected: Array) -> Array:
-        winners = [
-            self.outcome_scores(torch.tensor(answers[rows]), expected[rows])[0].argmax(1).numpy()
-            for rows in self.gallery.slices(len(answers))
-        ]
-        return np.where(self.usable(answers), np.concatenate(winners), NO_LABEL)
+        return self._once_for_each(self._outcomes, answers, expected)
+
+    def _outcomes(self, answers: Array, expected: Array) -> Array:
+        winners = self.outcome_scores(torch.tensor(answers), expected)[0].argmax(1).numpy()
+        return np.where(self.usable(answers), winners, NO_LABEL)
+
+    def _once_for_each(
+        self, compute: Callable[[Array, Array], Array], answers: Array, expected: Array
+    ) -> Array:
+        """Return a function's result for each answer, from a few rows at a time or from memory.
+
+        Comparing all seeds with all entries takes long, and a run asks for that many times.
+        """
+        if not len(answers):
+            return np.zeros(0, dtype=np.int64)
+        known = self._results.setdefault(compute.__name__, {})
+        if len(known) > 4 * len(self.gallery):
+            known.clear()
+        keys = [blake2b(row.tobytes(), digest_size=16).digest() for row in np.c_[answers, expected]]
+        missing = np.flatnonzero([key not in known for key in keys])
+        for rows in (missing[part] for part in self.gallery.slices(len(missing))):
+            results = compute(answers[rows], expected[rows])
+            known.update(zip((keys[row] for row in rows), results.tolist(), strict=True))
+        return np.array([known[key] for key in keys])
 
     def why_useless(
         self, answers: Array, original: Array, expected: Array, has_labels: bool
@@ -108,9 +133,10 @@ class Embedding(OutputTask):
 
     def _entry_text(self, row: int, class_names: Sequence[str]) -> str:
         """Return how an entry of the gallery is named, such as `row 7 (cat)`."""
+        name = self.gallery.name(row)
         if not self.gallery.is_labelled:
-            return f"row {row}"
-        return f"row {row} ({class_name(int(self.gallery.groups[row]), class_names)})"
+            return name
+        return f"{name} ({class_name(int(self.gallery.groups[row]), class_names)})"
 
 
 def as_expected(rows: Array, groups: Array) -> Array:

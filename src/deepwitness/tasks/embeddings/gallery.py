@@ -5,8 +5,8 @@ label. Without labels each input is a group of its own, together with its duplic
 """
 
 import base64
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,7 +18,7 @@ from torch.nn import functional
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 
-MOST_SIMILARITIES = 2**23
+MOST_SIMILARITIES = 2**21
 """So many similarities are held at once, however large the gallery is."""
 DUPLICATE = 1 - 1e-10
 """Two embeddings of this similarity differ only by the rounding of float32."""
@@ -34,6 +34,10 @@ class Gallery:
     groups: Array
     """The group of each input, numbered from 0."""
     is_labelled: bool
+    names: Sequence[str] = ()
+    """What a report calls each input, if not by its row."""
+    original: "Gallery | None" = None
+    """For a second model, the first one's gallery."""
     _on_device: dict[torch.device, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -51,8 +55,7 @@ class Gallery:
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the cached values, which may be on this process's device."""
-        stored = {name: vars(self)[name] for name in ("embeddings", "groups", "is_labelled")}
-        return stored | {"_on_device": {}}
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"_on_device": {}}
 
     @cached_property
     def group_sizes(self) -> Array:
@@ -79,12 +82,15 @@ class Gallery:
     def slices(self, count: int) -> Iterator[slice]:
         """Split so many embeddings into parts whose similarities fit into memory."""
         size = max(MOST_SIMILARITIES // len(self), 1)
-        return (slice(start, start + size) for start in range(0, max(count, 1), size))
+        return (slice(start, start + size) for start in range(0, count, size))
 
     def blocks(self, embeddings: Array) -> Iterator[tuple[slice, Array]]:
         """Yield some rows of `embeddings` at a time, with their similarities."""
         for rows in self.slices(len(embeddings)):
             yield rows, self.similarities(torch.tensor(embeddings[rows])).numpy()
+
+    def name(self, row: int) -> str:
+        return self.names[row] if self.names else f"row {row}"
 
     def rows_of(self, embeddings: Array) -> Array:
         """Return the entry of each seed, given its embedding. Duplicates may get the same one."""
@@ -100,14 +106,22 @@ class Gallery:
 
     def to_json(self) -> dict[str, Any]:
         content = base64.b64encode(self.embeddings.astype(_STORED_TYPE).tobytes()).decode()
-        return {"embeddings": content, "groups": self.groups.tolist(), "labelled": self.is_labelled}
+        return {
+            "embeddings": content,
+            "groups": self.groups.tolist(),
+            "labelled": self.is_labelled,
+            "names": list(self.names),
+            "original": None if self.original is None else self.original.to_json(),
+        }
 
     @classmethod
     def from_json(cls, record: Any) -> Self:
         try:
             groups = np.array(record["groups"], dtype=np.int64)
             values = np.frombuffer(base64.b64decode(record["embeddings"]), _STORED_TYPE)
-            return cls(values.reshape(len(groups), -1), groups, bool(record["labelled"]))
+            original = None if record["original"] is None else cls.from_json(record["original"])
+            embeddings = values.reshape(len(groups), -1)
+            return cls(embeddings, groups, bool(record["labelled"]), record["names"], original)
         except (KeyError, TypeError, ValueError):
             raise InputError(
                 "the gallery of the embedding task cannot be read.\n"

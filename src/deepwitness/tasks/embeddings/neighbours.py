@@ -113,9 +113,16 @@ class NearestNeighbour(Embedding):
         return margin, as_expected(expected[:, 0], to_numpy(wanted[:, 0]))
 
     def metrics(self, answers: Array, expected: Array) -> dict[str, float]:
-        """The accuracy is the recall at 1, over the inputs that could have a right neighbour."""
+        """The accuracy is the recall at 1, over the inputs that could have a right neighbour.
+
+        With labels, `macro_accuracy` is its mean over them, so that each counts alike.
+        """
         right, has_match = ~self.differs(answers, expected), self._has_match(expected)
-        return {"accuracy": float((right[has_match] if has_match.any() else right).mean())}
+        accuracy = float((right[has_match] if has_match.any() else right).mean())
+        if not self.gallery.is_labelled:
+            return {"accuracy": accuracy}
+        by_label = [share for share, _ in self.class_metrics(answers, expected).values()]
+        return {"accuracy": accuracy, "macro_accuracy": float(np.mean(by_label or accuracy))}
 
     def class_metrics(self, answers: Array, expected: Array) -> dict[int, tuple[float, int]]:
         has_match = self._has_match(expected)

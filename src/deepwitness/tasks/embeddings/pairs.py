@@ -7,7 +7,7 @@ without labels, if it matches on the seed. `core.task` documents the methods.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -43,6 +43,11 @@ class Pairs(Embedding):
     def _why_labels_say_nothing(self, groups: Array) -> str | None:
         return "one input forms no pair with another" if len(groups) == 1 else None
 
+    def _gallery_with(self, embeddings: Array) -> Gallery:
+        """With labels, a second model must keep the pairs that the first one had right."""
+        original = self.gallery if self.gallery.is_labelled else None
+        return replace(self.gallery, embeddings=embeddings, original=original)
+
     def expected(self, answers: Array, labels: Array | None) -> Array:
         if labels is not None:
             return labels.copy()
@@ -53,7 +58,7 @@ class Pairs(Embedding):
         """Return how far each pair is on its wrong side, for the tests and for their seeds, and
         whether it is genuine. Each has the shape (N, entries)."""
         rows, own_groups = rows_and_groups(expected, scores.device)
-        directions, groups = self.gallery.on(scores.device)
+        directions, groups = (self.gallery.original or self.gallery).on(scores.device)
         on_seed = directions[rows[:, 0]] @ directions.T - self.threshold
         genuine = groups == own_groups if self.gallery.is_labelled else on_seed >= 0
         on_test = self.gallery.similarities(scores) - self.threshold
@@ -84,19 +89,18 @@ class Pairs(Embedding):
     def _counts(self, answers: Array, expected: Array) -> Array:
         """Return for each answer, over its pairs with other inputs, the number of true accepts,
         false rejects, false accepts and true rejects. The shape is (N, 4)."""
-        counts = []
-        for rows in self.gallery.slices(len(answers)):
-            excess, _, genuine = self._excess(torch.tensor(answers[rows]), expected[rows])
-            # An answer that is not usable gets every pair wrong.
-            usable = torch.from_numpy(self.usable(answers[rows]))[:, None]
-            right = torch.where(genuine, excess <= 0, excess < 0) & usable
-            kinds = torch.stack(
-                [genuine & right, genuine & ~right, ~genuine & ~right, ~genuine & right]
-            )
-            if len(self.gallery) > 1:
-                kinds[:, torch.arange(len(right)), expected[rows, 0].astype(np.int64)] = False
-            counts.append(kinds.sum(2).T.numpy())
-        return np.concatenate(counts)
+        return self._once_for_each(self._count_pairs, answers, expected).reshape(-1, 4)
+
+    def _count_pairs(self, answers: Array, expected: Array) -> Array:
+        excess, _, genuine = self._excess(torch.tensor(answers), expected)
+        # An answer that is not usable gets every pair wrong.
+        usable = torch.from_numpy(self.usable(answers))[:, None]
+        right = torch.where(genuine, excess <= 0, excess < 0) & usable
+        impostor, wrong = ~genuine, ~right
+        kinds = torch.stack([genuine & right, genuine & wrong, impostor & wrong, impostor & right])
+        if len(self.gallery) > 1:  # Otherwise the pair with its seed is all that a test has.
+            kinds[:, torch.arange(len(right)), expected[:, 0].astype(np.int64)] = False
+        return kinds.sum(2).T.numpy()
 
     def metrics(self, answers: Array, expected: Array) -> dict[str, float]:
         """The accuracy is the share of right pairs. A rate needs a pair of its kind."""
