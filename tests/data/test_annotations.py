@@ -224,6 +224,7 @@ FAULTS = {
     "line 2 of .*a.txt is 'cat": yolo_with("a", "\ncat .5 .5 .1 .1"),
     "(?s)lies outside.*in fractions": yolo_with("a", "0 40 30 20 20"),
     "has the class 3, but the model has 3": yolo_with("a", "3 .5 .5 .1 .1"),
+    "data.yaml is not valid YAML": lambda: write("data.yaml", "names:\n\t0: cat") and yolo(),
     "no XML file for .*c.jpg": lambda: Path(voc(), "c.xml").unlink() or "Annotations",
     "declares XML entities": voc_with('<!DOCTYPE a [<!ENTITY b "c">]><annotation>&b;</annotation>'),
     "not valid XML": voc_with("<annotation>"),
@@ -331,6 +332,17 @@ def test_masks_in_a_file_stay_there_until_they_are_needed(shape):
     assert labels.values.nbytes < values.nbytes / 10
     read = labels.masks(3, [], -1).values
     assert np.array_equal([mask.classes for mask in read], values.reshape(2, 3, 4))
+
+
+@pytest.mark.parametrize("as_pictures", [True, False])
+def test_a_loader_gives_its_masks(as_pictures):
+    items = [(torch.zeros(3, HEIGHT, WIDTH), torch.tensor(MASK).long())] * 3
+    if as_pictures:
+        items = [(Image.new("RGB", (WIDTH, HEIGHT)), with_palette(MASK))] * 3
+    source = torch.utils.data.DataLoader(items, None if as_pictures else 2)
+    labels = load(None, source, size=(50, 50), spatial=False).labels
+    expected = MASK[1::2, 2::4] if as_pictures else np.where(MASK == 255, IGNORED, MASK.astype(int))
+    assert np.array_equal(labels.masks(3, [], 255).values[2].classes, expected)
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,8 @@ def test_a_table_has_its_sets_in_one_column_or_in_several():
 def test_sets_may_be_collections_of_names():
     given = [{"road", "water"}, ["clear sky"], [], tuple(NAMES)]
     assert sets((np.zeros((4, 2)), given)) == SETS
+    assert load_data((np.zeros((4, 2)), given)).labels.form == "sets"
+    assert sets((np.zeros((2, 2)), [NAMES[:2], NAMES[1:]])) == [[1, 1, 0], [0, 1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +75,8 @@ def test_sets_may_be_collections_of_names():
         (JOINED.replace("road;water", "road;river"), "'river', which is not among"),
         (COLUMNS.replace("clear_sky", "cloud"), "columns .* do not match the model's classes"),
         ("file,a,b\n0,1,0\n1,1,0\n2,1,0\n3,1,1\n", "2 labels for each input, but the model has 3"),
+        ("file,road\n0.png,1\n1.png,0\n2.png,0\n3.png,1\n", "1 label for each input"),
+        ("file,tags\n0.png,\n1.png,\n2.png,\n3.png,\n", "are empty"),
         (COLUMNS.replace("1.png,0,0,1", "1.png,0,,1"), "empty label for 1.png"),
     ],
 )

@@ -49,7 +49,9 @@ def names_near(folder: Path, yaml_only: bool = False) -> tuple[Path, dict[int, s
         found = {}
         with suppress(OSError):
             for file in sorted(place.iterdir()):
-                if file.suffix.lower() in YAML_SUFFIXES:
+                if file.name == "data.yaml":
+                    found[file] = _yaml_names(file)
+                elif file.suffix.lower() in YAML_SUFFIXES:
                     with suppress(InputError):  # It may be any other YAML file.
                         found[file] = _yaml_names(file)
                 elif file.name in _NAMES_FILES and not yaml_only and _is_data_set(place, folder):

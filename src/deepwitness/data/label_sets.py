@@ -9,7 +9,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.task_fitting import ReadLabels
 from deepwitness.data.label_names import ASK_FOR_CLASSES, are_numbered_names, class_key, places
-from deepwitness.data.tables.sheet import listed
+from deepwitness.data.tables.sheet import counted, listed
 
 SEPARATORS = ";|,"
 """One of these joins the names in a cell. In labels that have none of them, a blank does."""
@@ -25,8 +25,9 @@ def sets_from_columns(
     """
     if values.shape[1] != classes:
         raise InputError(
-            f"{origin} has {values.shape[1]} labels for each input, but the model has {classes} "
-            "outputs.\nGive a column of zeros and ones for each output; --label chooses them."
+            f"{origin} has {counted(values.shape[1], 'label')} for each input, but the model has "
+            f"{counted(classes, 'output')}.\nGive a column of zeros and ones for each output; "
+            "--label chooses them."
         )
     if are_numbered_names(known) or all(map(str.isdecimal, columns)) or classes == 1:
         names = known if not are_numbered_names(known) else columns or known
@@ -54,6 +55,8 @@ def sets_from_names(
     has_names = not are_numbered_names(known)
     parts = _split(list(dict.fromkeys([*every_cell, *cells])), known, classes)
     labels = sorted({name for names in parts.values() for name in names})
+    if not labels:
+        raise InputError(f"all labels of {origin} are empty.\nCheck the column, or leave it out.")
     names, notes = list(known), []
     outputs = places(labels, known)
     if None in outputs and all(map(str.isdecimal, labels)):

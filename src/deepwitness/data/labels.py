@@ -40,7 +40,7 @@ _FORM_WORDS = {
     "boxes": "boxes",
     "masks": "masks",
     "maps": "maps of numbers",
-    "sets": "rows of zeros and ones",
+    "sets": "sets of classes",
     "rows": "classes or numbers",
 }
 _ASK_FOR_SETS = "Give each input one class, or pass --task multilabel."
@@ -66,6 +66,8 @@ class Labels:
     """These name the columns of `values`, if those come from a table."""
     columns_are_guessed: bool = False
     """This is set if a label file has several columns of zeros and ones, and none was chosen."""
+    are_joined: bool = False
+    """This is set if each text is known to join the names of several labels."""
     categories: Categories = field(default_factory=Categories)
     numbering: Numbering | None = None
     """This is set once the model's answers have chosen among several numberings."""
@@ -116,7 +118,9 @@ class Labels:
 
     @property
     def form(self) -> Form:
-        """Return what the labels look like. `sets` are zeros and ones that are not one-hot."""
+        """Return what the labels look like. Zeros and ones are `sets` unless they are one-hot."""
+        if self.are_joined:
+            return "sets"
         if not self.is_spatial:
             has_columns = self.values.shape[1] > 1 and np.isin(self.values, (0, 1)).all()
             return "sets" if has_columns and (self.values.sum(1) != 1).any() else "rows"
@@ -162,7 +166,12 @@ class Labels:
         remedy = "Give a 0 or a 1 for each class, or names that are joined as in cat;dog."
         if self.is_spatial:
             raise self._form_error("a multi-label model needs sets of classes", remedy)
-        if self.names or self.values.shape[1] == 1 < classes:
+        # A lone column of numbers holds indices, unless it is named after one of the classes.
+        is_one_class = any(index is not None for index in places(list(self.columns), known))
+        are_indices = self.values.shape[1] == 1 < classes and (
+            are_numbered_names(known) or not is_one_class
+        )
+        if self.values.dtype.kind == "U" or are_indices:
             cells = [_label_text(label) for label in self.values[:, 0].tolist()]
             return sets_from_names(cells, self.names, classes, known, self.origin)
         self._require(np.isin(self.values, (0, 1)).all(1), "not zeros and ones", remedy)
@@ -204,7 +213,7 @@ class Labels:
         `classes` is the model's number of classes, if that is known. `known` are class names in the
         order of its outputs: the model's own, or the user's if `binding` is set.
         """
-        if self.is_spatial:
+        if self.is_spatial or self.are_joined:
             raise self._form_error("a classifier needs classes", "Give each input one class.")
         if self.values.shape[1] > 1:
             valid = np.isin(self.values, (0, 1)).all(1) & (self.values.sum(1) == 1)

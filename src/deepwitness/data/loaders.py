@@ -23,13 +23,15 @@ from torch.utils import data
 from deepwitness.core.arrays import Array, NamedArrays, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.images import MAX_CHANNELS
-from deepwitness.data.annotations.in_memory import picture_label, picture_labels
+from deepwitness.data.annotations.in_memory import is_map, picture_label, picture_labels
 from deepwitness.data.annotations.picture_labels import PictureLabel
+from deepwitness.data.loader_kinds import announced_length, is_indexed, order_notes, yields_batches
 from deepwitness.data.named_inputs import (
     LABEL_KEYS,
     Keys,
     choose_keys,
     context_array,
+    exact_array,
     require_row_for_each,
     types_in,
 )
@@ -48,7 +50,6 @@ ENDLESS_BYTES = 2**32
 """A source without a length counts as endless beyond either of these, unless `first` is set."""
 
 _INPUT_KEYS = ("x", "input", "inputs", "pixel_values", "image", "images", "img", "features", "data")
-_SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 def is_loader(source: Any) -> bool:
@@ -82,7 +83,7 @@ def read_loader(source: Any, options: Reading, first: int | None = None) -> Load
         rows = spool(grey, (*head.shape[1:3], 1), head.dtype)
     labels = np.concatenate(reader.labels) if reader.labels else None
     context = {name: np.concatenate(batches) for name, batches in reader.context.items()}
-    notes = [*_order_notes(source), *reader.notes, *reader.checker.notes]
+    notes = [*order_notes(source), *reader.notes, *reader.checker.notes]
     sizes = reader.picture_sizes[: len(rows)]
     placements = placements_of(sizes, reader.target) if sizes and reader.target.spatial else ()
     return Loaded(rows, reader.picture_labels[: len(rows)] or labels, context, notes, placements)
@@ -97,13 +98,13 @@ class _Reader:
         """For each tuple of an item's keys, which of them hold the input, context and label."""
         self._row = 0
         self._first_form = ""
-        self._batched = _yields_batches(source)
+        self._batched = yields_batches(source)
         self.name = f"the {type(source).__name__}"
         self.checker = ImageChecker(options.target)
         self.only_images = True
         self.labels: list[Array] = []
         self.picture_labels: list[PictureLabel] = []
-        """These hold boxes, and the masks of pictures, which differ in shape from row to row."""
+        """Boxes and masks are held here, and not in `labels`."""
         self.picture_sizes: list[tuple[int, int]] = []
         self.context: dict[str, list[Array]] = {}
         self.notes: list[str] = []
@@ -111,7 +112,7 @@ class _Reader:
     def batches(self, first: int | None) -> Iterator[Array]:
         """Yield the inputs in batches that are alike, and collect their labels and context."""
         room = shutil.disk_usage(tempfile.gettempdir()).free // 2
-        announced_items = _length(self._source)
+        announced_items = announced_length(self._source)
         size = 0
         for count, item in enumerate(self._items(), 1):
             inputs, labels, context = self._batch(item)
@@ -120,7 +121,9 @@ class _Reader:
                 self._check_alike(inputs, labels, context)
                 for name, values in context.items():
                     self.context.setdefault(name, []).append(values[:keep])
-                if labels is not None:
+                if labels is not None and (maps := self._maps(labels[:keep])):
+                    self.picture_labels += maps
+                elif labels is not None:
                     self.labels.append(labels[:keep].copy())  # The source may reuse its buffer.
                 self._row += keep
                 size += inputs[:keep].nbytes
@@ -150,7 +153,7 @@ class _Reader:
     def _items(self) -> Iterator[Any]:
         source = self._source
         try:
-            if _is_indexed(source) and hasattr(source, "__len__"):
+            if is_indexed(source) and hasattr(source, "__len__"):
                 # Iterating would take an IndexError for the end, and may never get one.
                 for row in range(len(source)):
                     yield source[row]
@@ -159,7 +162,7 @@ class _Reader:
                 for item in source:  # noqa: UP028
                     yield item
         except (Exception, SystemExit) as error:
-            where = "it" if _is_indexed(source) else "it or the batch that starts there"
+            where = "it" if is_indexed(source) else "it or the batch that starts there"
             raise self._error(
                 f"cannot be read: {where} raises {type(error).__name__} ({first_line(error)})",
                 "Check that a plain loop over the data works.",
@@ -170,7 +173,7 @@ class _Reader:
         raw_inputs, label, context = self._split(item)
         if isinstance(label, list | tuple) and label and isinstance(label[0], Mapping):
             # Torchvision's detectors take a batch as a list of pictures and a list of dictionaries.
-            self.picture_labels += picture_labels(label, f"a batch of {self.name}") or []
+            self.picture_labels += picture_labels(label, self.name, self._row) or []
             raw_inputs, label, self._batched = self._stacked(raw_inputs), None, True
         elif (spatial := self._picture_label(raw_inputs, label)) is not None:
             self.picture_labels.append(spatial)
@@ -207,10 +210,18 @@ class _Reader:
         if label is None or not (is_picture or isinstance(label, Mapping)):
             return None
         spatial = picture_label(label, f"row {self._row} of {self.name}")
-        if spatial is not None and not self.target.spatial:
+        if spatial is None or self.target.spatial:
+            return spatial
+        # Floats may be the target of a regression, whose pictures are cropped by default.
+        if isinstance(label, Mapping) or exact_array(label).dtype.kind != "f":
             self.target = replace(self.target, spatial=True)
             self.checker = ImageChecker(self.target)
         return spatial
+
+    def _maps(self, labels: Array) -> list[PictureLabel] | None:
+        """Return a batch of labels compressed, if they are as large as masks."""
+        is_large = is_map(labels.shape[1:])
+        return picture_labels(list(labels), self.name, self._row) if is_large else None
 
     def _stacked(self, inputs: Any) -> Any:
         """Return a list of pictures as one batch."""
@@ -298,36 +309,3 @@ def _describe_rows(inputs: Array, labels: Array | None, context: NamedArrays) ->
         return f"{form} and no label"
     kind = "text" if labels.dtype.kind in "US" else "numeric"
     return f"{form} and a {kind} label ({shape_text(labels.shape[1:])})"
-
-
-def _is_indexed(source: Any) -> bool:
-    return isinstance(source, data.Dataset) and not isinstance(source, data.IterableDataset)
-
-
-def _yields_batches(source: Any) -> bool | None:
-    """Return whether the items are batches, or None if that depends on the first item."""
-    if isinstance(source, data.DataLoader):
-        batched = source.batch_sampler is not None or isinstance(source.sampler, data.BatchSampler)
-        return batched or None
-    return False if _is_indexed(source) else None
-
-
-def _length(source: Any) -> int:
-    """Return the number of items that the source announces, or 0."""
-    try:
-        return len(source)
-    except Exception:
-        return 0
-
-
-def _order_notes(source: Any) -> list[str]:
-    if not isinstance(source, data.DataLoader):
-        return []
-    notes = []
-    outer = source.sampler if source.batch_sampler is None else source.batch_sampler
-    sampler = getattr(outer, "sampler", outer)
-    if isinstance(sampler, _SHUFFLERS) or getattr(sampler, "shuffle", None) is True:
-        notes.append("The DataLoader shuffles, so rows are numbered in the order they were read.")
-    if getattr(outer, "drop_last", False):
-        notes.append("The DataLoader has drop_last set, so an incomplete last batch is left out.")
-    return notes

@@ -24,7 +24,7 @@ def separate_labels(options: Reading, inputs: int, name: str) -> Labels:
     """Return the labels of `options` for this many inputs, which messages call `name`."""
     given = options.labels
     if not isinstance(given, Path):
-        return _in_memory(given, inputs, name)
+        return _in_memory(given, inputs, name, options.label_sets)
     if is_annotation_path(given) and given.exists():
         raise InputError(
             f"labels such as {given} name image files, and {name} is not a folder of images.\n"
@@ -60,20 +60,23 @@ def as_array(source: Any, name: str) -> Array:
         raise InputError(f"{name} cannot be read as an array ({first_line(error)}).") from None
 
 
-def _in_memory(given: Any, inputs: int, name: str) -> Labels:
+def _in_memory(given: Any, inputs: int, name: str, label_sets: bool) -> Labels:
     if spatial := picture_labels(given, name):
         return Labels.of_pictures(spatial, inputs, name)
-    if _are_sets_of_names(given):
-        given = [";".join(map(str, entry)) + ";" for entry in given]
+    if _are_sets_of_names(given, label_sets):
+        joined = np.array(["".join(f"{label};" for label in entry) for entry in given])
+        return replace(Labels.of(joined, inputs, name), are_joined=True)
     labels = Labels.of(as_array(given, "the labels"), inputs, name)
     return replace(labels, columns=tuple(map(str, getattr(given, "columns", ()))))
 
 
-def _are_sets_of_names(given: Any) -> bool:
-    """Return whether each input has a collection of labels, and those do not form an array."""
+def _are_sets_of_names(given: Any, label_sets: bool) -> bool:
+    """Return whether each input has a collection of labels, and not a row of numbers."""
     if not isinstance(given, list | tuple):
         return False
     if not all(isinstance(entry, list | tuple | set | frozenset) for entry in given):
         return False
+    has_names = any(isinstance(label, str) for entry in given for label in entry)
     has_sets = any(isinstance(entry, set | frozenset) for entry in given)
-    return has_sets or len({len(entry) for entry in given}) > 1
+    is_ragged = len({len(entry) for entry in given}) > 1
+    return has_sets or (has_names and is_ragged) or (label_sets and (has_names or is_ragged))

@@ -47,7 +47,9 @@ def read_data(
             data = load_data(options.data, reading)
     if not data.context:
         source.choose_input(options.input or source.input_name)
-    if source.processor is not None or options.resize is not None:
+    # An array that comes with its frames, as an export does, has been resized already.
+    is_resized = _takes_frames(source) and FRAME_INPUT in data.context
+    if (source.processor is not None or options.resize is not None) and not is_resized:
         processor_size = source.processor and (source.processor.size[0], source.processor.size[1])
         if size := reading.target.size or processor_size:
             data = resized_array(data, reading.target, size)
@@ -132,11 +134,15 @@ def _with_names_of_labels(
     return replace(options, classes=None), data
 
 
+def _takes_frames(source: Source) -> bool:
+    asks = any(entry.name == FRAME_INPUT and not entry.required for entry in source.inputs)
+    return asks and source.processor is not None
+
+
 def _with_frames_as_context(source: Source, data: Dataset) -> Dataset:
     """Tell a model that asks for it where each picture lies within its input."""
-    asks = any(entry.name == FRAME_INPUT and not entry.required for entry in source.inputs)
     layout = image_layout(data.shape)
-    if not asks or layout is None or source.processor is None or FRAME_INPUT in data.context:
+    if not _takes_frames(source) or layout is None or FRAME_INPUT in data.context:
         return data
     whole = np.tile([0, 0, layout.width, layout.height], (len(data), 1))
     frames = (whole if data.frames is None else data.frames) / ([layout.width, layout.height] * 2)

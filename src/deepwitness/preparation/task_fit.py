@@ -21,6 +21,8 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.numbering_check import best_numbering
 from deepwitness.tasks.choice import with_parameters
 
+SAMPLED_SCORES = 2**24
+"""A model with large outputs is sampled on fewer inputs, so that they give about this many."""
 MOST_PICTURES = 16
 """How many pictures a model is run on to show which of its outputs is which class."""
 
@@ -43,7 +45,7 @@ def fit_task(model: LoadedModel, task: FittedTask, data: Dataset) -> tuple[Loade
             return np.concatenate([model.original_outputs(batch) for batch in far])
         return None
 
-    sample_scores = scores(sample_count(data.shape))
+    sample_scores = scores(min(sample_count(data.shape), max(SAMPLED_SCORES // model.outputs, 2)))
     may_be_pictures = not data.medium and not data.columns
     source_rows = [] if data.source_rows is None else data.source_rows.tolist()
     facts = ModelFacts(

@@ -1,5 +1,6 @@
 """Boxes and masks that arrive as arrays, or as the dictionaries that torchvision uses."""
 
+import zlib
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -31,18 +32,20 @@ def maps_in(rows: Rows, origin: str) -> list[LabelledMask]:
     ]
 
 
-def picture_labels(labels: Any, origin: str) -> list[PictureLabel] | None:
+def picture_labels(labels: Any, origin: str, first_row: int = 0) -> list[PictureLabel] | None:
     """Return the boxes or masks in a list with an entry for each picture, or else None."""
     if not isinstance(labels, list | tuple) or not labels:
         return None
-    found = [picture_label(entry, f"row {row} of {origin}") for row, entry in enumerate(labels[:1])]
-    if found == [None]:
+    if picture_label(labels[0], f"row {first_row} of {origin}") is None:
         return None
-    result = []
-    for row, entry in enumerate(labels):
+    result: list[PictureLabel] = []
+    for row, entry in enumerate(labels, first_row):
         label = picture_label(entry, f"row {row} of {origin}")
-        if label is None or type(label) is not type(found[0]):
-            raise InputError(f"row {row} of {origin} is not of the same kind as row 0.")
+        if label is None or (result and type(label) is not type(result[0])):
+            raise InputError(
+                f"the label in row {row} of {origin} is of another kind than the first.\n"
+                "Give boxes for all pictures, or masks for all."
+            )
         result.append(label)
     return result
 
@@ -57,7 +60,13 @@ def picture_label(entry: Any, origin: str) -> PictureLabel | None:
         return None
     if values.dtype.kind not in "fiub" or not is_map(values.shape):
         return None
-    return LabelledMask(origin=f"the mask in {origin}", read=values.squeeze)
+    packed = zlib.compress(values.tobytes(), level=1)
+    read = partial(_unpacked, packed, values.dtype, values.squeeze().shape)
+    return LabelledMask(origin=f"the mask in {origin}", read=read)
+
+
+def _unpacked(packed: bytes, dtype: np.dtype[Any], shape: Shape) -> Array:
+    return np.frombuffer(zlib.decompress(packed), dtype).reshape(shape)
 
 
 def _row(rows: Rows, row: int) -> Array:

@@ -62,10 +62,10 @@ def list_files(
         index = FileIndex(folder, files, label_file, kind)
         table = read_label_table(label_file, columns, index, label_sets, notes)
         labels = labels_by_file(table, index, single_file, label_sets)
+        listing = replace(listing, columns=table.columns)
         if len(table.columns) > 1:
             guessed = not columns and not label_sets
-            listing = replace(listing, columns=table.columns, columns_are_guessed=guessed)
-            return replace(listing, labels=labels, label_names=())
+            return replace(listing, labels=labels, label_names=(), columns_are_guessed=guessed)
         names = {cells[0] for cells in [*table.cells, *labels]} - {""}
         if all(map(is_number, names)):
             names = set()  # Unlike the names of folders, these are plain numbers.
