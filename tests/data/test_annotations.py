@@ -161,6 +161,11 @@ def test_names_beside_yolo_labels_are_matched_to_the_models(path, text):
     assert [row[0] for row in objects(yolo())[0]] == [2, 0]
 
 
+def test_one_picture_may_have_its_own_file():
+    for file in f"{yolo()}/a.txt", f"{voc()}/a.xml":
+        assert objects(file, "images/val/a.jpg") == [OBJECTS["a"]]
+
+
 def test_a_box_that_overshoots_a_little_is_cut_off():
     overshooting = coco(lambda content: content["annotations"][1].update(bbox=[100, 50, 101.5, 51]))
     assert objects(overshooting) == list(OBJECTS.values())

@@ -1,6 +1,7 @@
 """The categories of boxes and masks are matched to the model's outputs rightly, or refused."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from deepwitness.data.annotations.numbering import UnclearNumberingError, find_n
 from deepwitness.data.annotations.picture_labels import Categories
 from deepwitness.data.annotations.public_classes import COCO, COCO_BY_ID, COCO_IDS
 from deepwitness.data.class_names import read_class_names
+from deepwitness.models.source_choice import open_source
 from tests import tiny_detector, tiny_segmenter
 
 # A person, a stop sign, a couch and a toothbrush, under the numbers that COCO and YOLO give them.
@@ -114,6 +116,27 @@ def test_labels_beside_the_pictures_are_used_only_if_they_fit():
     inspected = deepwitness.inspect(model, images, boxes="yolov5")
     assert inspected.correct is None
     assert any("are not used" in note and "class 9" in note for note in inspected.notes)
+
+
+def test_a_metric_near_zero_gives_the_usual_warning():
+    model, images, labels = tiny_detector.write_files("set")
+    notes = deepwitness.inspect(
+        model, images, labels=labels, boxes="yolov5", channels="bgr", mean=1
+    ).notes
+    assert any(note.startswith("Warning") and "--channels and --resize" in note for note in notes)
+
+
+def test_a_file_of_classes_names_yolo_labels_for_a_model_with_names_of_its_own():
+    model, images, _ = tiny_detector.write_files("set")
+    source = open_source(model)
+    source.class_names = tuple(tiny_detector.CLASSES)
+    for file in Path("set/labels").iterdir():
+        file.write_text(re.sub(r"(?m)^\d", lambda found: str(int(found[0]) + 1), file.read_text()))
+    classes = ["unused", *tiny_detector.CLASSES]
+    inspected = deepwitness.inspect(
+        source, images, labels="set/labels", boxes="yolov5", classes=classes
+    )
+    assert inspected.metrics["map50"] == 1
 
 
 def test_masks_show_that_a_segmenter_takes_raw_pixels():

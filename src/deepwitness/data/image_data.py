@@ -18,7 +18,8 @@ from deepwitness.data.tables.formats import is_table
 def load_images(path: Path, options: Reading) -> Dataset:
     """Read a folder of images, or one image."""
     given = options.labels
-    if is_annotation_path(given):
+    is_yolo_file = isinstance(given, Path) and given.name == f"{path.stem}.txt" and path.is_file()
+    if is_annotation_path(given) or (is_yolo_file and options.target.spatial):
         return _load_annotated(path, options)
     is_missing = isinstance(given, Path) and not given.exists()
     label_file = given if is_missing or is_table(given) else None

@@ -14,12 +14,6 @@ from deepwitness.core.task import Task
 from deepwitness.tasks import TASKS
 
 DEFAULT = "classification"
-UNSUPPORTED = {
-    "multilabel": "multi-label classification",
-    "segmentation": "segmentation",
-    "detection": "object detection",
-    "embedding": "embeddings",
-}
 EMBEDDING = "embedding"
 TASK_OF_LABELS = {"boxes": "detection", "masks": "segmentation", "sets": "multilabel"}
 """Labels of each of these forms suit only one task."""
@@ -43,9 +37,12 @@ def choose_task(name: str | None = None, tolerance: float | None = None, **optio
     given = {option: value for option, value in options.items() if value is not None}
     for option in given.keys() - choice.parameters.keys():
         users = [task for task in TASKS.names() if option in TASKS.choose(task).parameters]
+        purpose = f"--{option.replace('_', '-')} is for {' or '.join(users)}"
+        if name is None and tolerance is None:
+            raise InputError(f"{purpose}, and nothing shows which is meant.\nPass --task.")
         raise InputError(
-            f"--{option.replace('_', '-')} is for {' or '.join(users)}, but the task is "
-            f"{choice.short_name}.\nLeave it out, or pass another --task."
+            f"{purpose}, but the task is {choice.short_name}.\n"
+            "Leave it out, or pass another --task."
         )
     given = {option: admit(value) for option, value in given.items()}
     return _build(replace(choice, parameters=choice.parameters | given))
@@ -85,14 +82,6 @@ def stored_task(model: Mapping[str, Any]) -> Task:
     """Return the task of a suite, from its record of the model."""
     record = task_record(model)
     return _build(TASKS.restore(record["name"], record["parameters"]))
-
-
-def unsupported_task(name: str, evidence: str) -> InputError:
-    """Return the error for one of the `UNSUPPORTED` tasks. `evidence` is a whole clause."""
-    return InputError(
-        f"{evidence}, and deepwitness cannot test {UNSUPPORTED[name]} yet.\n"
-        "It tests classifiers that give one label for each input, and regressions."
-    )
 
 
 def _build(choice: Choice[Task]) -> Task:
