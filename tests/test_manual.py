@@ -34,6 +34,7 @@ HOW_TO = [
     "suites",
     "several-inputs",
     "quantised-models",
+    "patches",
 ]
 GUIDES = ["tutorial", *(f"how-to/{name}" for name in HOW_TO)]
 NET = """

@@ -60,7 +60,7 @@ def extents(result):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_exactly_the_seeds_that_can_be_broken_are_broken(layout):
     module, pictures = linear(LAYOUTS[layout])
-    result = deepwitness.attack(module, pictures, patch=(2, 3))
+    result = deepwitness.attack(module, pictures, patch=(2, 3), queries=140)
     expected = breakable(module, pictures, 2, 3)
     assert 2 < len(expected) < len(pictures) - 2
     assert [nearest.row for nearest in result.breaks] == expected
@@ -71,7 +71,7 @@ def test_exactly_the_seeds_that_can_be_broken_are_broken(layout):
 
 def test_the_curve_runs_over_smaller_patches():
     module, pictures = linear(LAYOUTS["first"], classes=2)
-    result = deepwitness.attack(module, pictures, patch=(4, 4))
+    result = deepwitness.attack(module, pictures, patch=(4, 4), queries=40)
     unbroken = [len(pictures) - len(breakable(module, pictures, side, side)) for side in range(5)]
     assert len(set(unbroken)) > 3
     assert result.curve == [[side, count] for side, count in enumerate(unbroken)]
@@ -85,7 +85,7 @@ def test_verify_decides_every_seed_of_a_linear_model():
     assert deepwitness.replay(result.suite, model=module).problems == []
 
 
-@pytest.mark.parametrize(("bias", "verdict"), [(-1.5, "proved"), (-0.5, "falsified")])
+@pytest.mark.parametrize(("bias", "verdict"), [(-1.1, "proved"), (-0.5, "falsified")])
 def test_a_place_that_intervals_leave_open_is_decided_by_branching(bias, verdict):
     """The last pixel moves the rival's score by relu(2x - 1) + relu(1 - 2x), which is at most 1."""
     first = np.zeros((2, 9))
@@ -123,6 +123,16 @@ def test_tests_raise_coverage_within_one_rectangle_and_resume(small):
     assert deepwitness.replay("out").problems == []
 
 
+def test_a_combined_suite_claims_no_proof_for_a_patch_that_is_turned():
+    module, pictures = linear(LAYOUTS["first"])
+    options = {"model": module, "data": pictures[-2:]}
+    wide = deepwitness.test(**options, patch=(1, 2), max_steps=1)
+    tall = deepwitness.test(**options, patch=(2, 1), max_steps=200)
+    assert (wide.robust_seeds, tall.robust_seeds) == ([], [0, 1])
+    both = deepwitness.combine([wide.suite, tall.suite], model=module, out="both")
+    assert "No input is proved robust" in Path(both.report).read_text()
+
+
 def test_replay_finds_a_test_that_does_not_fit_the_patch():
     module, pictures = linear(LAYOUTS["first"], count=4)
     result = deepwitness.attack(module, pictures, patch=(2, 3), attack="patch:places=1:steps=1")
@@ -137,7 +147,7 @@ def test_replay_finds_a_test_that_does_not_fit_the_patch():
 
 def test_the_command_line_takes_a_patch_in_place_of_the_projects_radius(small, cli):
     Path("pyproject.toml").write_text('[tool.deepwitness]\neps = 0.1\nnorm = "l2"\nmax-steps = 3\n')
-    code, output, errors = cli("audit", *small, "--patch", 2, 4, "--out", "out")
+    code, output, errors = cli("attack", *small, "--patch", 2, 4, "--out", "out")
     assert code == 0, errors
     assert "one patch of 2x4 pixels" in " ".join(output.split())
     assert "against patch size" in Path("out/report.html").read_text()

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import Self
 
 from deepwitness.core.effort import unattacked_rows
+from deepwitness.core.region import encloses
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
 
@@ -137,9 +138,12 @@ def robust_seeds(suite: Suite, radius: float | None = None) -> list[int]:
 def _proved_ids(suite: Suite, radius: float) -> set[int]:
     """Return the seeds that have a proof for this radius, which no stored failure contradicts."""
     seeds = set[int]()
+    widest = max(suite.regions.values(), key=lambda region: region["radius"], default={})
     for proof in suite.proofs:
         is_about_robustness = proof.criterion is None and "features" not in proof.details
-        if is_about_robustness and suite.proved_radius(proof) >= radius:
+        # A combined suite may have other regions of that radius, such as a patch that is turned.
+        applies = is_about_robustness and encloses(widest, suite.regions[proof.region])
+        if applies and suite.proved_radius(proof) >= radius:
             seeds.update(proof.seeds.tolist())
     broken = {case.seed for case in suite.failures if case.distance <= radius * DISTANCE_ALLOWANCE}
     return seeds - broken

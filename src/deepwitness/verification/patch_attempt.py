@@ -10,10 +10,11 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from deepwitness.bounds import intervals
+from deepwitness.bounds import crown_ibp, intervals
 from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
+from deepwitness.core.budget import Budget
 from deepwitness.core.patches import PatchBox
 from deepwitness.core.pixel_task import PixelTask
 from deepwitness.models.views.graph_model import GraphModel
@@ -21,6 +22,7 @@ from deepwitness.verification.attempt import Attempt, StepwiseAttempt
 from deepwitness.verification.candidates import Candidates
 from deepwitness.verification.pixels.attempt import PixelAttempt
 from deepwitness.verification.pixels.prover import PixelProver
+from deepwitness.verification.problem import Problem
 from deepwitness.verification.robustness import robustness
 
 
@@ -52,7 +54,12 @@ class PatchAttempt(StepwiseAttempt):
         if isinstance(model.task, PixelTask):
             attempt = PixelAttempt(PixelProver(model, box, self._box.centres, expected))
         else:
-            attempt = Attempt(robustness(model, box, expected), attack=False)
+            problem = robustness(model, box, expected)
+            is_proved = _proved_by_one_relaxation(problem, self._budget)
+            yield None
+            if is_proved:
+                return True
+            attempt = Attempt(problem, attack=False)
         while attempt.goes_on:
             yield from attempt.advance(self._budget)
             self.rounds += 1
@@ -60,3 +67,10 @@ class PatchAttempt(StepwiseAttempt):
             yield None
         self.falsified, self.reason = attempt.falsified, attempt.reason
         return bool(attempt.proved.all())
+
+
+def _proved_by_one_relaxation(problem: Problem, budget: Budget) -> bool:
+    """Try CROWN-IBP, which costs far less than setting branch and bound up for a place."""
+    box, count = problem.reals or problem.box, int(problem.clauses.max()) + 1
+    bounds = crown_ibp.upper_bounds(problem.graph, box, problem.rows, count, budget)
+    return bool((bounds.cpu()[problem.clauses] < 0).any(1).all())
