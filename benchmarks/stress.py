@@ -60,7 +60,9 @@ def imagenet(folder: Path) -> Subject:
 
 def classifier(subject: Subject) -> Callable[[np.ndarray], np.ndarray]:
     """Return ONNX Runtime on 8-bit pictures, in batches if the model takes them."""
-    session = onnxruntime.InferenceSession(subject.model)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(subject.model, options)
     (entry,) = session.get_inputs()
     size = 1 if entry.shape[0] == 1 else BATCH
 

@@ -222,6 +222,20 @@ def test_without_labels_it_measures_agreement_and_nan_counts_as_wrong(given):
     assert "NaN or infinite" in result.notes[-1]
 
 
+def test_a_model_that_raises_ends_stress_but_not_an_audit(given):
+    def model(x):
+        if 0.02 < x.min() < 0.06:
+            raise ValueError("too dark")
+        return Spread()(torch.tensor(x)).numpy()
+
+    pictures = np.load(given[1])["x"].transpose(0, 3, 1, 2)[:4]
+    with pytest.raises(InputError, match=r"(?s)too dark.*The suite is kept in run"):
+        deepwitness.stress(model, pictures, conditions="underexposure", out="run")
+    assert "The result is incomplete" in Path("run/report.html").read_text(encoding="utf-8")
+    audited = deepwitness.audit(model, pictures, "1/255", max_steps=1)
+    assert (audited.stress.stop_reason, audited.stress.stressed) == ("error", None)
+
+
 def test_a_failure_within_rounding_is_not_stored():
     def model(x):
         lead = np.where(x.mean((1, 2, 3)) < 0.49, 1e-7, -1)
@@ -317,6 +331,7 @@ def test_an_audit_has_it_in_a_suite_of_its_own(given, cli):
     replayed = deepwitness.replay("run")
     assert (replayed.passed, replayed.stress.still_failing) == (True, alone.failures)
 
+    assert cli(*audit, "--max-steps=1", "--conditions=shear", "--out=run", "--resume")[0] == 2
     shutil.rmtree("run/stress")
     again = json.loads(deepwitness.report("run", "again.json").report.read_text())
     assert (again["passed"], len(again["undecided_gates"])) == (False, 1)

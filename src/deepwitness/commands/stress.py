@@ -1,14 +1,13 @@
 """The command `stress`, which measures a task's metrics under natural conditions, such as fog."""
 
 from deepwitness.commands.parts.gates import check_accuracy_gate
-from deepwitness.commands.parts.stress_jobs import named_conditions, read_columns
+from deepwitness.commands.parts.stress_jobs import named_conditions, read_columns, run_stress
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import Interrupted
 from deepwitness.core.stress_results import StressResult
 from deepwitness.engine.executor import open_pool
-from deepwitness.engine.stages.stress import stress_inputs
 from deepwitness.engine.stages.stress_job import StressJob
 from deepwitness.options.commands import StressOptions
 from deepwitness.options.declaration import command
@@ -16,9 +15,7 @@ from deepwitness.preparation.condition_regions import conditions_for
 from deepwitness.preparation.inputs import prepare
 from deepwitness.reports import stress_formats
 from deepwitness.reports.destinations import check_out, out_folder
-from deepwitness.reports.stress import summarise_stress
 from deepwitness.reports.terminal import Terminal
-from deepwitness.suite.reader import Suite
 
 
 @command(StressOptions)
@@ -57,11 +54,7 @@ def stress(options: StressOptions) -> StressResult:
         if pool is not None:
             pool.wait()
         folder = out_folder(options.out)
-        with terminal.progress() as bar:
-            stress_inputs(job, folder, Budget(options.budget, options.max_steps), pool, bar)
-    with Suite(folder, is_fresh=True) as suite:
-        result = summarise_stress(suite)
-        stress_formats.write_report(suite, result=result)
+        result = run_stress(job, folder, Budget(options.budget, options.max_steps), pool, terminal)
     if options.verbose:
         stress_formats.show(terminal, result)
     if result.stop_reason == "interrupted":

@@ -45,6 +45,8 @@ def read_grouping(
     """
     source, labels = _as_path(source), _as_path(labels)
     file, _, column = query.rpartition(":")
+    if data.files:  # Such rows are matched by name, so another header cannot shift them.
+        known_names = [*known_names, query]
     if file and os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
         query, places = column, _in_file(Path(file), data, source, [column])
     else:
@@ -107,7 +109,7 @@ def _in_file(
     elif file.suffix.lower() == ".json":
         if data.files:
             yield _coco_columns(file, data, source)
-    elif is_table(file):
+    elif file.suffix.lower() not in (".yaml", ".yml") and is_table(file):
         yield _sheet_columns(open_sheet(file, known_names), data, source)
 
 

@@ -1,5 +1,6 @@
 """A task's metrics in words, such as "mAP50 31.20 %"."""
 
+import math
 from collections.abc import Mapping
 
 TITLES = {
@@ -17,6 +18,8 @@ def title(metric: str) -> str:
 
 def share(fraction: float) -> str:
     """Return a fraction in percent. Only 1 shows as 100 %, and only 0 as 0 %."""
+    if math.isnan(fraction):  # mAP is not defined for pictures without any object.
+        return "n/a"
     percent = 100 * fraction
     if 0 < fraction < 1:
         percent = min(max(percent, 0.01), 99.99)

@@ -85,8 +85,8 @@ def _verdicts(suite: "Suite") -> Iterator[str]:
 def _seed_counts(suite: "Suite") -> Iterator[str]:
     """Yield a problem if the seeds do not match the record of the data."""
     run, inputs = suite.runs[-1], suite.data["inputs"]
-    if not suite.regions or run.stop_reason in CUT_SHORT:
-        return
+    if not suite.regions or run.stop_reason in CUT_SHORT or run.command == "stress":
+        return  # Such suites need not hold every seed.
     seeds = [seed for seed in suite.seeds if seed.region is not None]
     if len(seeds) != inputs:
         yield f"it holds {len(seeds):,} seeds, but its data had {inputs:,} inputs"

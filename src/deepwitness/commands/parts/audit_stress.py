@@ -10,21 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from deepwitness.commands.parts.stress_jobs import named_conditions, read_columns
+from deepwitness.commands.parts.stress_jobs import named_conditions, read_columns, run_stress
 from deepwitness.conditions.chosen import Conditions
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError, first_line
-from deepwitness.engine.stages.stress import stress_inputs
+from deepwitness.engine.stages.stress import check_resumable
 from deepwitness.engine.stages.stress_job import StressJob
 from deepwitness.options.commands import AuditOptions, StressOptions
 from deepwitness.preparation.condition_regions import conditions_for
 from deepwitness.preparation.setup import Setup
 from deepwitness.reports import stress_formats
 from deepwitness.reports.destinations import check_out
-from deepwitness.reports.stress import summarise_stress
 from deepwitness.reports.terminal import Terminal
-from deepwitness.suite.folders import holds_suite, resumed_folder
+from deepwitness.suite.folders import resumed_folder
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.stress_record import FINDING, SUBFOLDER
 
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
 
 SHARE, ASKED_SHARE = 0.1, 0.3
 """The shares of the audit's time limit that are kept for the conditions."""
-SECONDS_FOR_LIBRARY = 2
+SECONDS_FOR_LIBRARY = 1
 """With less time, ImageNet-C's corruptions are left out, since their library is slow to load."""
 SECONDS_FOR_GLASS_BLUR = 30
 """With less time this one is left out, since it is compiled when it first runs."""
@@ -46,7 +45,11 @@ def stress_options(options: AuditOptions) -> StressOptions:
     own = replace(StressOptions.of(options), out=out, max_failures=None, min_accuracy=None)
     if named_conditions(own) is not None or own.by is not None:
         check_out(own)
-    return own
+    if (folder := resumed_folder(own)) is None:
+        return own
+    # An audit may be resumed with another seed, but the conditions must draw as they did.
+    with Suite(folder) as suite:
+        return replace(own, random_seed=suite.runs[-1].settings.get("random_seed", 0))
 
 
 @dataclass(frozen=True)
@@ -81,25 +84,20 @@ class AuditStress:
             columns=columns,
             notes=notes,
         )
+        if (folder := resumed_folder(options)) is not None:
+            with Suite(folder) as suite:
+                check_resumable(job, suite)  # The other stages should not have to run first.
         return cls(job, seconds=seconds if has_clock and conditions else 0)
 
     def run(self, folder: Path, left: float, pool: "WorkerPool | None") -> None:
         """Run in the audit's `folder`, with this many seconds `left` of its `--budget`."""
         if (job := self.job) is None:
             return
-        options, folder = job.options, folder / SUBFOLDER
-        seconds = left if _is_asked(options) or not self.seconds else min(self.seconds, left)
-        terminal = Terminal(options.verbose)
-        try:
-            with terminal.progress() as bar:
-                stress_inputs(job, folder, Budget(seconds, options.max_steps), pool, bar)
-        except InputError:
-            if _is_asked(options) or not holds_suite(folder):
-                raise
-        with Suite(folder, is_fresh=True) as suite:
-            result = summarise_stress(suite)
-            stress_formats.write_report(suite, result=result)
-        if options.verbose and _is_asked(options):
+        options, is_asked = job.options, _is_asked(job.options)
+        seconds = left if is_asked or not self.seconds else min(self.seconds, left)
+        budget, terminal = Budget(seconds, options.max_steps), Terminal(options.verbose)
+        result = run_stress(job, folder / SUBFOLDER, budget, pool, terminal, not is_asked)
+        if options.verbose and is_asked:
             stress_formats.show_tables(terminal, result)
 
 

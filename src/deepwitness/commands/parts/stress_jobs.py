@@ -1,14 +1,27 @@
-"""Checking and planning a run under natural conditions, for `stress` and `audit`."""
+"""Checking and carrying out a run under natural conditions, for `stress` and `audit`."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deepwitness.conditions.choice import check_names
+from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
+from deepwitness.core.stress_results import StressResult
 from deepwitness.data.group_columns import read_grouping
 from deepwitness.data.groups import MOST_GROUPS, Grouping, combined
+from deepwitness.engine.stages.stress import stress_inputs
+from deepwitness.engine.stages.stress_job import StressJob
 from deepwitness.options.commands import StressOptions
 from deepwitness.options.values import parse_columns, parse_names
 from deepwitness.preparation.setup import Setup
+from deepwitness.reports.stress import summarise_stress
+from deepwitness.reports.stress_formats import write_report
+from deepwitness.reports.terminal import Terminal
+from deepwitness.suite.reader import Suite
+
+if TYPE_CHECKING:
+    from deepwitness.cluster.pool import WorkerPool
 
 NONE = "none"
 
@@ -42,3 +55,27 @@ def read_columns(options: StressOptions, setup: Setup) -> tuple[list[Grouping], 
         return [*columns, together], []
     note = f"The columns of --by have more than {MOST_GROUPS:,} combinations, which are left out."
     return columns, [note]
+
+
+def run_stress(
+    job: StressJob,
+    folder: Path,
+    budget: Budget,
+    pool: "WorkerPool | None",
+    terminal: Terminal,
+    may_end_early: bool = False,
+) -> StressResult:
+    """Measure into the `folder`, write the report, and return the result.
+
+    An error of the model's is raised once the report is written, unless the run `may_end_early`.
+    """
+    with terminal.progress() as bar:
+        error = stress_inputs(job, folder, budget, pool, bar)
+    with Suite(folder, is_fresh=True) as suite:
+        result = summarise_stress(suite)
+        write_report(suite, result=result)
+    if error is None or may_end_early:
+        return result
+    raise InputError(
+        f"{error}\nThe suite is kept in {folder}, and --resume continues it."
+    ) from error

@@ -46,19 +46,21 @@ def stress_inputs(
     budget: Budget,
     pool: "WorkerPool | None",
     progress_bar: ProgressBar,
-) -> None:
-    """Measure into a new or a resumed suite. Ctrl-C ends the run quietly, and the suite says so."""
+) -> InputError | None:
+    """Measure into a new or a resumed suite, and return the error that has ended the run, if any.
+
+    Ctrl-C ends it quietly. The suite says why it ended.
+    """
     setup, options = job.setup, job.options
-    checksum = [setup.data.divisor, *setup.checksum(0, len(setup.data))]
     resumed = resumed_folder(options) is not None
     with exclusive(folder), ExitStack() as stack:
         earlier = stack.enter_context(Suite(folder)) if resumed else None
         if earlier is not None:
-            _check_same_job(job, earlier, checksum)
+            check_resumable(job, earlier)
         settings = options.recorded() | package_versions()
         with writing(folder, "stress", settings, resumed) as writer:
             order = _random_order(setup.data, options.random_seed)
-            store = StressStore(job, writer, order, checksum, earlier)
+            store = StressStore(job, writer, order, earlier)
             stack.close()
             try:
                 stop_reason = _measure(job, store, budget, pool, progress_bar)
@@ -67,14 +69,16 @@ def stress_inputs(
             except InputError as error:
                 warning = f"Warning: the run ended early, because {first_line(error)}."
                 store.finish(budget.steps, budget.elapsed, "error", [warning])
-                raise
+                return error
             store.finish(budget.steps, budget.elapsed, stop_reason, [])
+    return None
 
 
-def _check_same_job(job: StressJob, suite: Suite, checksum: list[int]) -> None:
+def check_resumable(job: StressJob, suite: Suite) -> None:
+    """Refuse a suite that was made from another model, other data or other conditions."""
     plan = suite.findings.get(FINDING, {})
     same = {
-        "set of inputs or labels": plan.get("checksum") == checksum,
+        "set of inputs or labels": plan.get("checksum") == job.checksum,
         "--conditions": plan.get("conditions") == list(job.names),
         "--range or kind of feature": job.region is None
         or job.region.describe() in suite.regions.values(),

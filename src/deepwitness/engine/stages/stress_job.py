@@ -80,6 +80,11 @@ class StressJob:
         return {f"{GROUPS}/{zlib.crc32(g.members.tobytes())} {g.column}": g for g in groupings}
 
     @cached_property
+    def checksum(self) -> list[int]:
+        """Return what a resumed run knows its inputs and labels by."""
+        return [self.setup.data.divisor, *self.setup.checksum(0, len(self.setup.data))]
+
+    @cached_property
     def description(self) -> dict[str, Any]:
         """Return the suite's record of the set-up."""
         description = self.setup.describe(self.answers)

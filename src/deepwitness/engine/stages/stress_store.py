@@ -31,14 +31,7 @@ ORACLE = "robustness"
 class StressStore:
     """Adds to a new suite, or to the `earlier` one that a run resumes."""
 
-    def __init__(
-        self,
-        job: StressJob,
-        writer: Writer,
-        order: Array,
-        checksum: list[int],
-        earlier: Suite | None,
-    ) -> None:
+    def __init__(self, job: StressJob, writer: Writer, order: Array, earlier: Suite | None) -> None:
         self._job, self._writer, self.order = job, writer, order
         self._most_cases = min(MOST_CASES, MOST_VALUES // math.prod(job.setup.data.shape))
         self._seed_ids: dict[int, int] = {}
@@ -63,7 +56,7 @@ class StressStore:
                 for key, grouping in job.groupings.items()
             ],
             "has_own_metrics": has_own_metrics,
-            "checksum": checksum,
+            "checksum": job.checksum,
         }
         with writer.batch():
             if earlier is None:
