@@ -13,7 +13,7 @@ from deepwitness.core.region import Ball
 from deepwitness.models.loader import load_model
 from deepwitness.verification.attempt import Attempt
 from deepwitness.verification.robustness import robustness
-from tests import networks
+from tests import networks, tiny_segmenter
 from tests.simulated_device import HOST, PLACE
 from tests.verification import exact
 
@@ -81,3 +81,13 @@ def test_verify_gives_the_same_verdicts_and_the_provers_send_little_back(copied,
     assert {"proved", "falsified"} == set(on_host.verdicts)
     by_provers = [count for name, count in copied.items() if name.startswith(("bounds", "verif"))]
     assert 0 < sum(by_provers) < 10 * len(seeds)
+
+
+def test_pixels_are_proved_on_the_device_as_on_the_host(copied):
+    network, pictures, _ = tiny_segmenter.example(1, stride=2)
+    options = {"task": "segmentation", "tolerance": 0.2}
+    host, device = (
+        deepwitness.verify(network, pictures[..., :8, :8], 2 / 255, device=device, **options)
+        for device in ("cpu", "auto")
+    )
+    assert 0 < host.certified_pixel_accuracy == device.certified_pixel_accuracy < 1

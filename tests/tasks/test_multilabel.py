@@ -41,6 +41,15 @@ def test_logits_and_probabilities_give_the_metrics_of_scikit_learn(sigmoid, is_b
     assert result.metrics == sklearn_metrics(labels, expit(tiny.logits(pictures)) >= THRESHOLDS)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_share_of_votes_that_equals_the_threshold_gives_the_label(dtype):
+    thresholds = np.arange(1, 10) / 10
+    votes = np.stack([thresholds, thresholds - 0.05]).astype(dtype)
+    data = {"x": np.eye(2, dtype=np.float32), "y": np.array([[1] * 9, [0] * 9])}
+    result = deepwitness.inspect(lambda x: votes[x.argmax(1)], data, threshold=list(thresholds))
+    assert result.metrics["accuracy"] == 1
+
+
 def test_a_black_box_is_told_apart_by_inputs_far_from_the_data_or_else_asked_about():
     _, pictures, labels = tiny.example()
     data = {"x": pictures, "y": labels}

@@ -55,6 +55,7 @@ class Ending(nn.Module):
 FORMS = {
     "logits": lambda z: z,
     "channels last": lambda z: z.permute(0, 2, 3, 1),
+    "flattened": lambda z: z.flatten(2).mT,
     "dictionary": lambda z: {"aux": -z, "out": z},
     "probabilities": lambda z: upsampled(z, (16, 24)).softmax(1).permute(0, 2, 3, 1),
     "mask": lambda z: upsampled(z, (16, 24)).argmax(1),
@@ -176,6 +177,7 @@ def test_a_saturated_sigmoid_does_not_stop_the_attack():
     ("ending", "options", "message"),
     [
         (lambda z: z.mean((2, 3)), {}, "a map for each class"),
+        (lambda z: z[:, :, 0, :15], {}, "no map of a picture"),
         (lambda z: z[:, :, :3, :3], {}, "channels=first"),
         (lambda z: z, {"classes": ["a", "b"]}, "2 class names"),
         (lambda z: z, {"threshold": 0.3}, "one channel"),

@@ -32,6 +32,13 @@ def test_verify_gives_the_verdicts_of_the_closed_form(ending, hidden):
     assert deepwitness.replay(result.suite, model=model).problems == []
 
 
+@pytest.mark.parametrize("mode", ["safe-regions", "probability"])
+def test_questions_about_one_class_are_refused(mode):
+    model, pictures, labels = tiny.example(4)
+    with pytest.raises(deepwitness.InputError, match="one class for each input"):
+        deepwitness.verify(model, {"x": pictures, "y": labels}, mode=mode)
+
+
 def test_radius_brackets_the_distance_of_the_nearest_label():
     model, pictures, labels = tiny.example(2, sigmoid=True, wrong=0)
     leads = tiny.slack(pictures, labels, eps=0)

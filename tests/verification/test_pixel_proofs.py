@@ -54,6 +54,18 @@ def test_exactly_the_pixels_of_the_closed_form_are_proved(tolerance):
     assert deepwitness.replay(result.suite, model=network).problems == []
 
 
+def test_pixels_that_change_one_by_one_but_never_together_leave_the_seed_unknown():
+    """Two pixels read one value, and lose their classes on opposite sides of it."""
+    head = nn.Linear(4, 4).requires_grad_(False)
+    head.weight.zero_()[:2, 0] = torch.tensor([1, -1])
+    head.bias.copy_(torch.tensor([-0.45, 0.55, 1, 1]))
+    model = Ending(nn.Sequential(nn.Flatten(), head), lambda z: z.view(-1, 1, 2, 2)).eval()
+    picture = np.full((1, 1, 2, 2), 0.5, dtype=np.float32)
+    result = deepwitness.verify(model, picture, 0.1, task="segmentation", tolerance=0.25)
+    assert (result.verdicts, result.certified_pixel_accuracy) == (["unknown"], 0.5)
+    assert "one by one" in result.reason
+
+
 def test_replay_finds_a_pixel_that_is_wrongly_said_to_be_proved(monkeypatch):
     network, data, leads = closed_form_data(2)
     result = deepwitness.verify(network, data, EPS, first=1)

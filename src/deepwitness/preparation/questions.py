@@ -108,6 +108,11 @@ def pose(mode: str, options: VerifyOptions) -> tuple[Question, GraphModel, dict[
     else:
         loaded = prepare_in_box(options, partial(_domain, options))
         lower, upper = _domain(options, int(np.prod(loaded.preprocessing.data_shape)))
+    if mode in ("safe-regions", "probability") and not loaded.task.has_classes:
+        raise InputError(
+            f"--mode {mode} is for models that give one class for each input.\n"
+            "Leave --mode out, and pass --eps."
+        )
     model = provable(loaded, "verify", options.norm)
     if setup is None:
         name = str(options.property or "the domain")

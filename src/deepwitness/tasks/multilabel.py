@@ -90,11 +90,14 @@ class MultiLabel:
 
     def answers(self, scores: Array) -> Array:
         logits = scores.astype(np.float64)
-        answers = expit(logits)
+        answers, thresholds = expit(logits), self.thresholds
+        limits = probabilities.logit(thresholds)
+        if self.outputs == PROBABILITIES:
+            # Votes, such as 7 of 10 trees, may equal a threshold, in either float32 or float64.
+            limits = np.fmin(limits, probabilities.logit(np.array(thresholds, np.float32))) - 1e-12
         # A logit that is exactly a threshold's must not be rounded to the other side of it.
-        is_given, thresholds = logits >= probabilities.logit(self.thresholds), self.thresholds
         sided = np.where(
-            is_given,
+            logits >= limits,
             np.maximum(answers, thresholds),
             np.minimum(answers, np.nextafter(thresholds, 0)),
         )

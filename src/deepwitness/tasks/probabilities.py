@@ -46,16 +46,15 @@ def are_probabilities(model: ModelFacts, task: str, stated: str | None) -> bool:
     far = model.far_scores()
     if far is not None and not _in_unit_range(far):
         return False
+    if far is not None and _spans_threshold(np.concatenate([model.sample_scores, far])):
+        return True
     values = model.all_scores()
     if not _in_unit_range(values):
         return False
-    has_enough = values.size >= FEWEST_VALUES or far is not None
-    if has_enough and np.nanmin(values) < 0.5 <= np.nanmax(values):
-        return True
-    if far is not None and far.size and np.nanmin(far) < SLACK and np.nanmax(far) > 1 - SLACK:
+    if (far is not None or values.size >= FEWEST_VALUES) and _spans_threshold(values):
         return True
     raise InputError(
-        f"the outputs of {model.name} lie from {np.nanmin(values):.3g} to {np.nanmax(values):.3g}, "
+        f"the outputs of {model.name} lie from {values.min():.3g} to {values.max():.3g}, "
         "so they could be probabilities or logits.\n"
         f"Pass --task {task}:outputs=probabilities or --task {task}:outputs=logits."
     )
@@ -86,6 +85,10 @@ def sigmoid_rounding(thresholds: tuple[float, ...]) -> Array:
     """Return how far a logit must be from each threshold's, for any runtime's sigmoid to agree."""
     nearer_end = np.minimum(thresholds, 1 - np.array(thresholds))
     return np.asarray(logit(nearer_end) - logit(np.maximum(nearer_end - SIGMOID_ERROR, 1e-45)))
+
+
+def _spans_threshold(values: Array) -> bool:
+    return bool((values < 0.5).any() and (values >= 0.5).any())
 
 
 def _in_unit_range(values: Array) -> bool:

@@ -154,7 +154,7 @@ class Segmentation:
             return bool(ours == theirs)
         if (ours.height, ours.width) != (theirs.height, theirs.width):
             return False
-        changed = np.count_nonzero(ours.classes != theirs.classes)
+        changed = int(np.count_nonzero(ours.classes != theirs.classes))
         return changed <= math.ceil(ROUNDED_SHARE * ours.height * ours.width)
 
     def describe_difference(self, reference: str) -> str:

@@ -6,7 +6,6 @@ Seeds are handled in groups, called *shards*. A *certifier* proves them a step a
 
 import math
 from collections import Counter
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from deepwitness.attacks.parts.job import AttackJob
 from deepwitness.core.arrays import Array
 from deepwitness.core.patches import PATCH
+from deepwitness.core.pixel_task import PixelTask
 from deepwitness.engine.executor import ShardOutcome, map_seeds
 from deepwitness.engine.session import Session
 from deepwitness.engine.stages.attack import AttackPlan, judge_attacks, new_attack_job
@@ -23,7 +23,6 @@ from deepwitness.engine.stages.pixel_proofs import (
     pixel_findings,
     with_pixel_proofs,
 )
-from deepwitness.verification.attempt import SEPARATELY
 
 QUICK_ATTACK = "pgd:steps=12:step=0.3"
 THOROUGH_ATTACK = "apgd"
@@ -52,9 +51,9 @@ def proof_findings(session: Session) -> dict[str, Any]:
     }
 
 
-def side_attack_job(session: Session, seeds: Array) -> AttackJob:
+def side_attack_job(session: Session, seeds: Array, seeks_damage: bool = False) -> AttackJob:
     """Return a job for an attack that helps a prover, and so ignores the limit on steps."""
-    job = new_attack_job(session, seeds, AttackPlan())
+    job = new_attack_job(session, seeds, AttackPlan(), seeks_damage)
     job.target.most_steps = math.inf
     return job
 
@@ -70,35 +69,45 @@ def _verify_shard(session: Session, seeds: Array) -> ShardOutcome:
         judge_attacks(session, job, job.launch(_attacks(session)[0]))
     certifier = JudgedCertifier(session)
     try:
-        decide = partial(_decide, session, certifier, np.zeros(len(certifier.open), dtype=bool))
+        decide = _Verdicts(session, certifier).decide
         return with_pixel_proofs(session, certifier, seeds, decide, PIXEL_TRIES)
     finally:
         for seed, reason in certifier.reasons.items():
             session.states.unknown_reasons[seed] = None if certifier.proved[seed] else reason
 
 
-def _decide(session: Session, certifier: JudgedCertifier, attacked: Array) -> ShardOutcome:
-    """Take the certifier's steps. `attacked` marks the seeds that have had the thorough attack."""
-    budget = session.budget
+class _Verdicts:
+    """Takes a certifier's steps, and attacks the seeds that it does not prove easily."""
 
-    def attack(wanted: Array) -> None:
-        wanted = wanted & ~attacked & np.isinf(session.judge.nearest_failure)
-        if wanted.any():
-            job = side_attack_job(session, np.flatnonzero(wanted))
-            judge_attacks(session, job, job.launch(_attacks(session)[1]))
-            certifier.open &= np.isinf(session.judge.nearest_failure)
-            attacked[wanted] = not budget.expired
+    def __init__(self, session: Session, certifier: JudgedCertifier) -> None:
+        self._session, self._certifier = session, certifier
+        self._attacked, self._damaged = np.zeros((2, len(certifier.open)), dtype=bool)
+        """Which seeds have had all of the thorough attack, and of the search for most damage."""
 
-    while certifier.open.any() and not budget.stop_reason:
-        next(certifier.steps, None)
-        budget.steps += 1
-        if certifier.rounds:
-            # The easy seeds are proved by now, so the costly attack has fewer to try.
-            attack(certifier.open)
-        session.show_progress()
-    # Only an attack can show that pixels which change one by one also change together.
-    separately = [seed for seed, reason in certifier.reasons.items() if reason == SEPARATELY]
-    attack(np.isin(np.arange(len(attacked)), separately))
-    unfinished = np.flatnonzero(certifier.open)
-    stop_reason = budget.stop_reason if len(unfinished) else None
-    return ShardOutcome(stop_reason or "complete", unfinished)
+    def decide(self) -> ShardOutcome:
+        """Go on until every seed is closed, or the budget is spent. A later call goes on again."""
+        session, certifier, budget = self._session, self._certifier, self._session.budget
+        while certifier.open.any() and not budget.stop_reason:
+            next(certifier.steps, None)
+            budget.steps += 1
+            if certifier.rounds:
+                # The easy seeds are proved by now, so the costly attack has fewer to try.
+                self._attack(certifier.open, self._attacked, _attacks(session)[1])
+            session.show_progress()
+        if isinstance(session.model.task, PixelTask) and not budget.stop_reason:
+            # Only an attack can show that pixels which change one by one also change together.
+            given_up = np.isin(np.arange(len(certifier.open)), list(certifier.reasons))
+            self._attack(given_up & ~certifier.proved, self._damaged, "auto", seeks_damage=True)
+        unfinished = np.flatnonzero(certifier.open)
+        stop_reason = budget.stop_reason if len(unfinished) else None
+        return ShardOutcome(stop_reason or "complete", unfinished)
+
+    def _attack(self, wanted: Array, done: Array, attack: str, seeks_damage: bool = False) -> None:
+        """Attack the wanted seeds that are unbroken and not `done`, and then mark them as done."""
+        session = self._session
+        seeds = np.flatnonzero(wanted & ~done & np.isinf(session.judge.nearest_failure))
+        if len(seeds):
+            job = side_attack_job(session, seeds, seeks_damage)
+            judge_attacks(session, job, job.launch(attack))
+            self._certifier.open &= np.isinf(session.judge.nearest_failure)
+            done[seeds] = not session.budget.expired

@@ -32,7 +32,7 @@ def find_layout(model: ModelFacts, channels: str | None, outputs: str | None) ->
             "Pick that output with --output, or pass another --task."
         )
     if len(shape) == 2:
-        shape, channels = (1, *shape), "first"
+        shape, channels = _with_channels(model, (shape[0], shape[1]))
     is_last = _has_channels_last(model, shape) if channels is None else channels == "last"
     count, size = (shape[2], shape[:2]) if is_last else (shape[0], shape[1:])
     if count > MOST_CLASSES:
@@ -63,6 +63,24 @@ def is_strided(size: Size, picture: Size) -> bool:
         )
         for stride in strides
     )
+
+
+def _with_channels(model: ModelFacts, shape: Size) -> tuple[Shape, str]:
+    """Return an output of two axes with three: as one map, or as maps that were flattened."""
+    picture = shape if model.pictures is None else (model.pictures.height, model.pictures.width)
+    if _distortion(shape, picture) > LARGEST_DISTORTION:
+        for stride in range(1, min(picture)):
+            height, width = (math.ceil(side / stride) for side in picture)
+            if height * width == max(shape) and min(height, width) > 2:
+                if shape[0] > shape[1]:
+                    return (height, width, shape[1]), "last"
+                return (shape[0], height, width), "first"
+    if _distortion(shape, picture) > LARGEST_DISTORTION**4:
+        raise InputError(
+            f"{model.name} gives {shape_text(shape)} values for each input, which is no map of a "
+            f"picture of {shape_text(picture)}.\nPick another output with --output."
+        )
+    return (1, *shape), "first"
 
 
 def _has_channels_last(model: ModelFacts, shape: Shape) -> bool:
@@ -107,8 +125,9 @@ def _kind_of_lone_channel(model: ModelFacts, stated: str | None) -> str:
         return bool(((values >= 0) & (values < MOST_CLASSES) & (values % 1 == 0)).all())
 
     is_mask = stated in (None, MASK) and holds_classes(model.sample_scores)
-    if is_mask and stated is None:  # A saturated sigmoid may give only 0 and 1 for a few pictures.
-        is_mask = model.link is None and holds_classes(model.all_scores())
+    if is_mask and stated is None:  # Scores, too, may be whole numbers for a few blank pictures.
+        far = model.far_scores()
+        is_mask = model.link is None and holds_classes(model.all_scores() if far is None else far)
     if is_mask:
         return MASK
     if stated == MASK:

@@ -109,7 +109,7 @@ class ScoreMaps:
     def classes_of(self, row: Tensor) -> Tensor:
         """Return the class of each pixel, shape (H, W), for one row of scores."""
         if self.kind == MASK:
-            mask = self.shaped(row.detach()).float()
+            mask = self.shaped(row.detach()).float().round()
             return functional.interpolate(mask, self.mask_size, mode="nearest-exact")[0, 0].long()
         return self.upsampled(self.class_maps(row.detach()))[0].max(0).indices
 

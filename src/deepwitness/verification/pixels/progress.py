@@ -71,9 +71,9 @@ def pixel_counts(records: dict[str, Any], expected: Iterable[Reference[Mask]]) -
     """Count the pixels of a suite, from its records and what it expects of each seed."""
     proved = right = labelled = 0
     for record in records.values():
-        proved += np.count_nonzero(Mask.from_json(record["pixels"]).classes != IGNORED)
+        proved += int((Mask.from_json(record["pixels"]).classes != IGNORED).sum())
     for reference in expected:
         labels = (reference.label or reference.on_seed).classes
-        labelled += np.count_nonzero(labels != IGNORED)
-        right += np.count_nonzero(labels == reference.on_seed.classes)
-    return PixelCounts(int(proved), int(right), int(labelled))
+        labelled += int((labels != IGNORED).sum())
+        right += int((labels == reference.on_seed.classes).sum())
+    return PixelCounts(proved, right, labelled)

@@ -97,8 +97,10 @@ class Windows:
             rows, columns = places - corner[:, None]
             outputs = outputs.copy()
             outputs[is_output] = (channels * height + rows) * width + columns
-        terms = (torch.as_tensor(array, device=box.device) for array in (outputs, weights))
-        weighted_sums = partial(_weighted_sums, *terms, self._claims.constant or 0.0, offset)
+        indices, factors = (torch.as_tensor(each, device=box.device) for each in (outputs, weights))
+        weighted_sums = partial(
+            _weighted_sums, indices, factors, self._claims.constant or 0.0, offset
+        )
         clauses = torch.arange(len(outputs))[:, None]
         return Window(Problem(graph, box, weighted_sums, clauses), features)
 
