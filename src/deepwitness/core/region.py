@@ -135,7 +135,8 @@ class Ball:
         box = self._keeping_lengths(self._sides(seeds), seeds)
         if self.norm == "linf":
             return box
-        fields = vars(box) | {
+        fields: dict[str, Any] = {
+            **vars(box),
             "centres": self.centres[seeds],
             "radius": self.effective_radius,
             "units": self.signals(seeds) if self.of_signal else self._units,

@@ -138,8 +138,8 @@ def robust_seeds(suite: Suite, radius: float | None = None) -> list[int]:
 def _proved_ids(suite: Suite, radius: float) -> set[int]:
     """Return the seeds that have a proof for this radius, which no stored failure contradicts."""
     seeds = set[int]()
-    widest = max(suite.regions.values(), key=lambda region: region["radius"], default={})
     for proof in suite.proofs:
+        widest = max(suite.regions.values(), key=lambda region: region["radius"])
         is_about_robustness = proof.criterion is None and "features" not in proof.details
         # A combined suite may have other regions of that radius, such as a patch that is turned.
         applies = is_about_robustness and encloses(widest, suite.regions[proof.region])

@@ -9,6 +9,7 @@ fail, such as one wrong class.
 from collections.abc import Generator, Iterator
 
 import numpy as np
+import torch
 
 from deepwitness.bounds import crown_ibp, intervals
 from deepwitness.bounds.robustness import prove_by_intervals
@@ -35,7 +36,7 @@ class PatchAttempt(StepwiseAttempt):
 
     def _run(self) -> Iterator[Candidates | None]:
         model = self._model
-        for places in self._box.all_places().split(max(model.batch_size // 4, 1)):
+        for places in torch.split(self._box.all_places(), max(model.batch_size // 4, 1)):
             boxes = self._box.at_places(places)
             expected = np.asarray(self._expected)[None].repeat(len(places), 0)
             proved = prove_by_intervals(model, boxes, expected)
