@@ -6,9 +6,9 @@ import pytest
 
 import deepwitness
 from deepwitness.generators import GENERATORS
-from deepwitness.models.views.black_box import LoadedModel
 from tests import tiny_detector, tiny_embedder, tiny_multilabel, tiny_segmenter
 from tests.generators.test_contract import specified
+from tests.small_batches import small_batches  # noqa: F401
 
 
 def detection():
@@ -43,8 +43,7 @@ PAIRS = [
 
 
 @pytest.mark.parametrize(("generator", "example"), PAIRS)
-def test_a_generator_stores_tests_whose_record_holds(generator, example, monkeypatch):
-    monkeypatch.setattr(LoadedModel, "batch_size", 16)
+def test_a_generator_stores_tests_whose_record_holds(generator, example):
     module, data, options = example()
     options |= {"task": example.__name__, "criterion": "nc:threshold=0.4", "max_steps": 2}
     result = deepwitness.test(module, data, 0.2, generator=specified(generator), **options)

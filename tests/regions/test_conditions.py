@@ -11,14 +11,9 @@ import deepwitness
 from deepwitness.conditions.choice import choose_conditions
 from deepwitness.core.errors import InputError
 from deepwitness.data.sources import load_data
-from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.suite.reader import Suite
 from tests import networks, tiny_segmenter
-
-
-@pytest.fixture(autouse=True)
-def _small_batches(monkeypatch):
-    monkeypatch.setattr(LoadedModel, "batch_size", 16)
+from tests.small_batches import small_batches  # noqa: F401
 
 
 def greys(*levels):
@@ -95,6 +90,15 @@ def test_both_directions_of_a_movement_are_searched():
     assert [f.conditions[0].strength.split()[1] for f in result.mildest] == ["left", "down"]
 
 
+def test_a_table_fails_where_its_drift_reaches_the_boundary():
+    rows = np.array([[-1], [0.3], [0.4], [0.45], [0.48], [2]], dtype=np.float32)
+    result = run(failing_where(lambda x: x[:, 0] - 0.5), rows, "drift")
+    sizes = {f.row: float(f.conditions[0].strength.split()[0]) for f in result.mildest}
+    gaps = {row: (0.5 - rows[row, 0]) / rows.std() for row in (1, 2, 3, 4)}
+    assert sizes == pytest.approx(gaps, abs=0.004)
+    assert result.misclassified_seeds == [5]
+
+
 def test_a_seed_that_was_not_searched_is_not_counted_as_withstanding():
     model = failing_where(lambda x: x.mean((1, 2, 3)) - 2)
     for limit in ({"max_steps": 0}, {"max_steps": None, "budget": 1e-6}):
@@ -153,3 +157,31 @@ def test_a_mask_that_rightly_moves_with_its_picture_is_no_failure(region):
     assert deepwitness.replay("right", model=follows).passed
     assert deepwitness.replay("wrong", model=stays).passed
     assert deepwitness.replay("wrong", model=follows).fixed == wrong.failures
+
+
+class Outliner(nn.Module):
+    """A detector that draws one box around the bright pixels, or with `box` always that one."""
+
+    def __init__(self, box=None):
+        super().__init__()
+        self.box = box
+
+    def forward(self, pictures):
+        bright, rows = pictures[:, 0] > 0.5, []
+        for mask in bright:
+            ys, xs = mask.nonzero().T if mask.any() else torch.zeros(2, 1)
+            box = self.box or [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
+            rows.append([[*box, 0.9, 0]])
+        return torch.tensor(rows, dtype=torch.float32)
+
+
+@pytest.mark.parametrize("box", [None, [10, 8, 16, 14]])
+def test_a_box_fails_only_if_it_stays_behind(box):
+    pictures = np.zeros((1, 3, 24, 32), dtype=np.float32)
+    pictures[..., 8:14, 10:16] = 1
+    options = {"conditions": "translation", "boxes": "end2end", "max_steps": 1}
+    result = deepwitness.test(Outliner(box), pictures, **options)
+    assert (result.unattacked, result.unknown) == (0, 0)
+    # Boxes of 6 pixels overlap by less than half once they are 2 of the 32 pixels apart.
+    shares = [float(f.conditions[0].strength.partition("%")[0]) for f in result.mildest]
+    assert shares == pytest.approx([100 * 2 / 32] if box else [], abs=0.1)

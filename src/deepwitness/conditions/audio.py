@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random import RandomState
 
 from deepwitness.conditions import CONDITIONS
-from deepwitness.conditions.condition import Condition, Stage, percent
+from deepwitness.conditions.condition import EITHER_WAY, Condition, Stage, percent
 from deepwitness.conditions.input_form import InputForm
 from deepwitness.core.arrays import Array
 from deepwitness.core.text import AUDIO
@@ -49,7 +49,8 @@ def drifting_offset() -> Condition:
         ramp = np.linspace(0, rng.choice([-1, 1]), len(samples))
         return np.asarray(samples + size * _rms(samples) * ramp)
 
-    return Condition(Stage.SENSOR, (0, 0.1, 0.2, 0.4, 0.7, 1), "{:.3g} RMS".format, drifted)
+    sizes = 0, 0.1, 0.2, 0.4, 0.7, 1
+    return Condition(Stage.SENSOR, sizes, "{:.3g} RMS".format, drifted, directions=EITHER_WAY)
 
 
 def clipped_peaks() -> Condition:

@@ -1,7 +1,7 @@
 """`Conditions`: the conditions of a run, which it applies alone or combined.
 
 *Severities* have shape (inputs, axes), with a column per condition and two for a translation. Those
-of a movement are signed, since it has two directions along an axis. A *frame* says where a picture
+of a movement or a drift are signed, since it has two directions. A *frame* says where a picture
 lies within its padded input, in pixels: left, top, right and bottom.
 """
 
@@ -76,7 +76,8 @@ class Conditions:
     @cached_property
     def limits(self) -> tuple[Tensor, Tensor]:
         """Return the lowest and the highest value of each severity."""
-        signed = [bool(self[name].matrix) for name in self.names for _ in range(self[name].axes)]
+        conditions = [self[name] for name in self.names]
+        signed = [bool(each.directions) for each in conditions for _ in range(each.axes)]
         upper = torch.full((len(signed),), float(MOST_SEVERE))
         return torch.where(torch.tensor(signed), -upper, 0), upper
 
@@ -149,7 +150,7 @@ class Conditions:
                 severity = float(values[axis])
                 strength = condition.strength_text(severity)
                 if condition.directions:
-                    strength += f" {condition.directions[axis][severity < 0]}"
+                    strength = f"{strength} {condition.directions[axis][severity < 0]}".strip()
                 parts.append({"condition": name, "severity": abs(severity), "strength": strength})
         return parts
 

@@ -14,6 +14,9 @@ from deepwitness.core.errors import InputError
 MOST_SEVERE = 5
 SEVERITIES = tuple(range(1, MOST_SEVERE + 1))
 
+EITHER_WAY = (("", "reversed"),)
+"""The directions of a condition that draws its own, which a negative severity reverses."""
+
 Change = Callable[[Array, float, RandomState], Array]
 """Takes one input, a strength and random numbers, and returns the changed input.
 
@@ -49,7 +52,7 @@ class Condition:
     matrix: Callable[[Tensor], Tensor] | None = None
     """Takes signed strengths, shape (N, axes), and returns the affine maps that `warp` takes."""
     directions: tuple[tuple[str, str], ...] = ()
-    """For each axis of a movement, the words for a positive and for a negative strength."""
+    """If it can go either way, the words for a positive and a negative strength along each axis."""
     check_installed: Callable[[], object] = lambda: None
     """Raises `UnsuitedError` if `change` lacks a library. Nothing else about it needs one."""
 
@@ -59,7 +62,7 @@ class Condition:
         return max(len(self.directions), 1)
 
     def strength(self, severity: float) -> float:
-        """Return the strength at a severity. A movement's has the sign of the severity."""
+        """Return the strength at a severity. It has the sign of the severity."""
         size = float(np.interp(abs(severity), (0, *SEVERITIES), self.strengths))
         return -size if severity < 0 else size
 

@@ -74,7 +74,10 @@ class InputForm:
         """Refuse a condition unless the inputs are of one of these kinds."""
         if self.kind not in kinds:
             listed = " and ".join(filter(None, [", ".join(kinds[:-1]), kinds[-1]]))
-            raise UnsuitedError(f"is for {listed}, and the data is read as {self.kind}.")
+            objection = f"is for {listed}, and the data is read as {self.kind}."
+            if PICTURES in kinds and self.kind == TABLES and image_layout(self.shape):
+                objection += "\nIf each row is a picture, give them as an array with its --range."
+            raise UnsuitedError(objection)
 
     def require_pixels(self) -> None:
         """Refuse a condition unless the inputs are pictures whose black and white are known."""

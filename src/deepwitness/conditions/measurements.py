@@ -7,14 +7,14 @@ leave the range or the grid, and change frozen features, since its result is the
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 from numpy.random import RandomState
 
 from deepwitness.conditions import CONDITIONS, audio
-from deepwitness.conditions.condition import Condition, Stage, UnsuitedError, percent
+from deepwitness.conditions.condition import EITHER_WAY, Condition, Stage, UnsuitedError, percent
 from deepwitness.conditions.input_form import SERIES, TABLES, InputForm
 from deepwitness.core.arrays import Array
 from deepwitness.core.text import AUDIO
@@ -123,7 +123,9 @@ def drift(form: InputForm) -> Condition:
             shifts = shifts * np.linspace(0, 1, len(values) + 1)[1:, None]
         return np.asarray(values + shifts)
 
-    return _of_numbers(form, Stage.SCENE, (0, 0.1, 0.2, 0.4, 0.7, 1), "{:.3g} SD".format, drifted)
+    sizes = 0, 0.1, 0.2, 0.4, 0.7, 1
+    condition = _of_numbers(form, Stage.SCENE, sizes, "{:.3g} SD".format, drifted)
+    return replace(condition, directions=EITHER_WAY)
 
 
 @CONDITIONS.register("clipping")
