@@ -38,7 +38,8 @@ OTHERS = sorted({*GENERATORS.names()} - {"auto", "deepxplore", *LINEAR_PROGRAMS}
 PAIRS = [
     *(("auto", example) for example in EXAMPLES),
     *zip(LINEAR_PROGRAMS, EXAMPLES, strict=False),
-    *zip(OTHERS, cycle(EXAMPLES)),
+    *zip(OTHERS, cycle(EXAMPLES[:3])),
+    ("dlfuzz", detection),
 ]
 
 

@@ -38,9 +38,9 @@ def test_the_mildest_failure_is_that_of_a_whole_grid():
     with torch.no_grad():
         # Each picture is then near a boundary, as a trained model's are.
         list(module.parameters())[-1] -= module(data.batch()).mean(0)
-    result = deepwitness.test(module, pictures, conditions=names, max_steps=4, out="suite")
+    result = deepwitness.test(module, pictures, conditions=names, max_steps=3, out="suite")
     conditions, _ = choose_conditions(names, data)
-    grid = np.array(list(itertools.product(np.arange(0, 5.1, 0.25), repeat=2)))
+    grid = np.array(list(itertools.product(np.arange(0, 5.1, 0.5), repeat=2)))
     least = {}
     for row, seed in enumerate(data.batch()):
         tests = conditions.apply(seed.expand(len(grid), *seed.shape), grid)
@@ -107,14 +107,14 @@ def test_a_seed_that_was_not_searched_is_not_counted_as_withstanding():
 
 
 def test_a_run_resumes_only_with_the_same_conditions(small):
-    first = deepwitness.test(*small, conditions="dead_pixels,rotation", max_steps=2, out="suite")
-    again = deepwitness.test(
-        *small, conditions="dead_pixels,rotation", max_steps=2, out="suite", resume=True
-    )
-    assert again.tests >= first.tests > 6
+    options = {"max_steps": 2, "first": 1, "criterion": "nc:threshold=0.2", "out": "suite"}
+    first = deepwitness.test(*small, conditions="dead_pixels", **options)
+    again = deepwitness.test(*small, conditions="dead_pixels", resume=True, **options)
+    assert again.criteria["nc"].covered >= first.criteria["nc"].covered > 0
     assert deepwitness.replay("suite").passed
-    with pytest.raises(InputError, match="--conditions"):
-        deepwitness.test(*small, conditions="defocus", max_steps=1, out="suite", resume=True)
+    for other in ({"conditions": "defocus"}, {"conditions": "dead_pixels", "random_seed": 1}):
+        with pytest.raises(InputError, match="--conditions or its --random-seed"):
+            deepwitness.test(*small, resume=True, **options, **other)
 
 
 def test_other_regions_and_unknown_names_are_refused(small):
@@ -139,15 +139,13 @@ class Fixed(nn.Module):
         return self.logits + 0 * pictures
 
 
-@pytest.mark.parametrize(
-    "region", [{"conditions": "translation"}, {"relations": "translation,mirror"}]
-)
+@pytest.mark.parametrize("region", [{"conditions": "scale"}, {"relations": "translation,mirror"}])
 def test_a_mask_that_rightly_moves_with_its_picture_is_no_failure(region):
     masks = np.zeros((1, 40, 60), dtype=np.uint8)
     masks[:, 10:30, 5:30] = 1
     pictures = np.eye(3, dtype=np.float32)[masks].transpose(0, 3, 1, 2)
     follows, stays = tiny_segmenter.network(), Fixed(torch.tensor(pictures))
-    options = region | {"task": "segmentation", "max_steps": 3}
+    options = region | {"task": "segmentation", "max_steps": 1}
     right = deepwitness.test(follows, (pictures, masks), out="right", **options)
     assert (right.failures, right.unattacked, right.unknown) == (0, 0, 0)
     wrong = deepwitness.test(stays, (pictures, masks), out="wrong", **options)

@@ -29,7 +29,7 @@ class FeatureStatistics:
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
-        rows = data.raw[: max(MOST_BYTES // row_bytes(data.raw), 1)].astype(np.float32)
+        rows: Array = data.raw[: max(MOST_BYTES // row_bytes(data.raw), 1)].astype(np.float32)
         rows = rows[np.isfinite(rows).reshape(len(rows), -1).all(1)] / data.divisor
         low, high = data.own_ranges or data.required_range()
         widths = np.broadcast_to(high - low, data.shape)

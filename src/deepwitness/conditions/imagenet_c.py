@@ -293,13 +293,13 @@ def _as_global_state(rng: RandomState) -> Iterator[None]:
     """Let NumPy's global functions draw what `rng` would draw next, and then restore them."""
     with _GLOBAL_STATE:
         before = np.random.get_state(legacy=False)
-        own = np.random.get_bit_generator()
+        own = np.random.get_bit_generator()  # type: ignore[attr-defined]
         try:
-            np.random.set_bit_generator(_BITS)
+            np.random.set_bit_generator(_BITS)  # type: ignore[attr-defined]
             np.random.set_state(rng.get_state())
             yield
         finally:
-            np.random.set_bit_generator(own)
+            np.random.set_bit_generator(own)  # type: ignore[attr-defined]
             np.random.set_state(before)
 
 

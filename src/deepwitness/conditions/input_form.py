@@ -1,6 +1,7 @@
 """`InputForm`: what conditions must know about a data set, in a form that a suite can store."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -69,6 +70,26 @@ class InputForm:
         layout = image_layout(self.shape, self.channels_last)
         assert layout is not None
         return layout
+
+    @cached_property
+    def flat_range(self) -> tuple[Array, Array]:
+        """Return the valid range of a flattened input."""
+        return self.low.ravel(), self.high.ravel()
+
+    @cached_property
+    def integer_ranges(self) -> tuple[Array, Array, Array]:
+        """Return the flat indices of the integer features, and their least and greatest values."""
+        columns = np.array(self.features.integer, dtype=int)
+        low, high = (np.broadcast_to(side, self.shape).ravel() for side in (self.low, self.high))
+        return columns, np.ceil(low[columns]), np.floor(high[columns])
+
+    @cached_property
+    def may_change(self) -> Array:
+        """Return which flat features are free. A gap mark is frozen only for attacks."""
+        free = np.ones(np.prod(self.shape), dtype=bool)
+        free[list(self.features.frozen)] = False
+        free[self.statistics.gap_marks if self.statistics else []] = True
+        return free
 
     def require(self, *kinds: str) -> None:
         """Refuse a condition unless the inputs are of one of these kinds."""

@@ -70,9 +70,10 @@ class _Columns:
     def present(self, values: Array) -> Array:
         """Return each feature's spread in this input, which is 0 where its number is missing."""
         assert self.form.statistics is not None
-        spreads, marks = self.spreads.copy(), np.array(self.form.statistics.gap_marks, dtype=int)
-        if len(marks):
-            spreads[marks[values[marks] == 1] - 1] = 0
+        spreads = self.spreads.copy()
+        for mark in self.form.statistics.gap_marks:
+            if values[mark]:
+                spreads[mark - 1] = 0
         return spreads
 
 
@@ -118,7 +119,7 @@ def drift(form: InputForm) -> Condition:
         return audio.drifting_offset()
 
     def drifted(columns: _Columns, values: Array, size: float, rng: RandomState) -> Array:
-        shifts = size * columns.present(values) * rng.choice([-1, 1], size=values.shape[-1])
+        shifts = size * columns.present(values) * (2 * rng.randint(2, size=values.shape[-1]) - 1)
         if form.kind == SERIES:
             shifts = shifts * np.linspace(0, 1, len(values) + 1)[1:, None]
         return np.asarray(values + shifts)
@@ -244,7 +245,8 @@ def delay(form: InputForm) -> Condition:
     form.require(SERIES)
 
     def late(_: _Columns, series: Array, share: float, __: RandomState) -> Array:
-        return series[(np.arange(len(series)) - round(share * len(series))).clip(min=0)]
+        sources = np.arange(len(series)) - round(share * len(series))
+        return np.asarray(series.take(sources, axis=0, mode="clip"))
 
     shares = 0, 0.02, 0.05, 0.1, 0.15, 0.25
     return _of_numbers(form, Stage.SCENE, shares, lambda s: f"{percent(s)} of the steps", late)

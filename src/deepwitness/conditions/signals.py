@@ -39,16 +39,12 @@ class Signal:
         form, flat = self._form, self._input.reshape(-1)
         before = flat.copy()
         self._view[...] = values
+        valid = on_grid(flat, *form.flat_range, form.levels)
+        if form.features.integer:
+            columns, low, high = form.integer_ranges
+            valid[columns] = flat[columns].round().clip(low, high)
         # An end mark lies off the grid, and a seed may lie just outside the range.
-        changed = flat != before
-        whole = np.zeros(len(flat), dtype=bool)
-        whole[list(form.features.integer)] = True
-        low, high = (np.broadcast_to(side, form.shape).ravel() for side in (form.low, form.high))
-        rounded = flat.round().clip(np.ceil(low), np.floor(high))
-        valid = np.where(whole, rounded, on_grid(flat, low, high, form.levels))
-        frozen = {*form.features.frozen} - {*(form.statistics.gap_marks if form.statistics else ())}
-        changed[list(frozen)] = False
-        flat[...] = np.where(changed, valid, before)
+        flat[...] = np.where((flat != before) & form.may_change, valid, before)
         if form.kind == AUDIO and len(recording(flat)) < len(self._view):
             # Without an end mark, silence at the end would make the recording shorter.
             self._view[-1] = before[len(self._view) - 1]
