@@ -13,21 +13,19 @@ values and scores, and the *oracle* decides whether a test fails.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from deepwitness.core.answers import as_answer, object_array
-from deepwitness.core.arrays import Array, NamedArrays, to_numpy
+from deepwitness.core.answers import as_answer
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.core.model import Prediction
-from deepwitness.core.oracle import Oracle
 from deepwitness.core.region import Ball
-from deepwitness.core.trace import Trace
+from deepwitness.engine.candidates import Candidates
 from deepwitness.engine.damage import StoredDamage
 from deepwitness.engine.recorder import Recorder, greedy_cover, pairs_among, progress
 from deepwitness.engine.seed_states import SeedStates
@@ -40,34 +38,6 @@ from deepwitness.suite.records import Case, Verdict
 
 JUDGING_COST = 1.5
 """The work of judging a batch, in forward passes."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Candidates:
-    """A batch of points that have been run. Confirming a row may change its entries."""
-
-    points: Tensor
-    inputs: Tensor
-    seeds: Array
-    oracle: Oracle
-    keys: Array
-    """What the oracle takes as the rows' seeds. They differ where labels move with a picture."""
-    trace: Trace
-    answers: Array
-    failing: Array
-    clear: Array
-    """Whether the row fails by so much that a search may stop."""
-    eligible: Array
-    """Whether the row may be stored: it is in its seed's region, and its outputs can be judged."""
-    valid: Array
-    """Whether the validity filter, if there is one, accepts the row."""
-    details: list[dict[str, Any]]
-    outputs: dict[int, NamedArrays] = field(default_factory=dict)
-    """The original model's named outputs, for each row that it has confirmed."""
-    are_nearest: bool = False
-    """Whether each row is nearer than its seed's stored failures, and so new if it fails."""
-    seeks_damage: bool = False
-    """Whether a row is also new if it does more damage than its seed's stored cases."""
 
 
 class Judge:
@@ -160,7 +130,7 @@ class Judge:
         if len(rows):
             # A new failure is stored as near to its seed as it can be brought.
             points, seeds = batch.points[rows], batch.seeds[rows]
-            shrunk = shrink(search, points, seeds, self._outcomes(batch)[rows])
+            shrunk = shrink(search, points, seeds, batch.outcomes(rows))
             moved = to_numpy((shrunk != points).flatten(1).any(1))
             if moved.any():
                 nearer = self._run(shrunk[moved], seeds[moved])
@@ -176,28 +146,13 @@ class Judge:
         batch.outputs.update(enumerate(output_rows(prediction.outputs)))
         can_fail = np.flatnonzero(corpus.can_fail[seeds])
         if len(can_fail) and (oracle.confirm_overrides or not oracle.keeps_labels):
-            self._confirm(batch, can_fail, override=True)
+            batch.confirm(self._search, can_fail, override=True)
         self._store(batch, np.arange(len(seeds)), self._new_coverage(batch), "seed", None)
 
     def admit_stored(self, points: Tensor, inputs: Tensor, seeds: Array, cases: list[Case]) -> None:
         """Add cases to the corpus that the suite holds from an earlier run."""
         points, inputs = points.to(self._search.device), inputs.to(self._search.device)
-        as_array = object_array if self._search.corpus.expected.dtype == object else np.array
-        oracle, keys = self._search.oracle_for(points, seeds)
-        batch = _Candidates(
-            points=points,
-            inputs=inputs,
-            seeds=seeds,
-            oracle=oracle,
-            keys=keys,
-            trace=self._model.run(self._search.batch(inputs, seeds)),
-            answers=as_array([case.observed for case in cases]),
-            failing=np.array([case.verdict is Verdict.FAILED for case in cases]),
-            clear=np.zeros(len(cases), dtype=bool),
-            eligible=np.ones(len(cases), dtype=bool),
-            valid=np.array([case.details.get("valid", True) for case in cases]),
-            details=[case.details for case in cases],
-        )
+        batch = Candidates.stored(self._model, self._search, points, inputs, seeds, cases)
         rows, case_ids = np.arange(len(cases)), [case.id for case in cases]
         for coverage in self._recorder.coverages:
             if coverage.depends_on_order:
@@ -207,48 +162,15 @@ class Judge:
         here = np.array([case.parent is None or case.region == self._region_id for case in cases])
         self.damage.add(batch.answers[here], seeds[here])
 
-    def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> _Candidates:
-        """Run points through the model and the oracle, and set aside the seeds of doubtful ones."""
-        search, task = self._search, self._model.task
-        oracle, keys = search.oracle_for(points, seeds)
-        inputs = search.region.render(points)
-        trace = self._model.run(search.batch(inputs, seeds))
-        assert trace.scores is not None
-        if are_seeds:
-            oracle.ties.record(seeds, trace.scores)
-        scores = to_numpy(trace.scores)
-        answers = task.answers(scores)
-        judgeable = task.usable(scores) | oracle.judges_nan
-        self.not_finite += int((~judgeable).sum())
-        margins = to_numpy(oracle.margin(trace, keys))
-        in_region = search.region.contains(points, seeds)
-        failing = (margins > oracle.tie_margins(keys)) & search.corpus.can_fail[seeds]
-        near_tie = oracle.may_fail(margins, answers, keys) & ~failing
-        if oracle.against and len(tied := np.flatnonzero(near_tie & (margins == 0))):
-            # Models that break an exact tie in the same way do not disagree.
-            near_tie[tied] = oracle.confirm(inputs[tied], keys[tied]).failed
-        search.corpus.set_aside[seeds[in_region & (near_tie | ~judgeable)]] = True
-        eligible, valid = in_region & judgeable, np.ones(len(seeds), dtype=bool)
+    def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> Candidates:
+        batch = Candidates.run(self._model, self._search, points, seeds, are_seeds)
+        self.not_finite += batch.not_finite
         if self._valid_tests:
-            valid = self._valid_tests.are_valid(inputs)
-            if self._valid_tests.drops_invalid:
-                eligible &= valid
-        return _Candidates(
-            points=points,
-            inputs=inputs,
-            seeds=seeds,
-            oracle=oracle,
-            keys=keys,
-            trace=trace,
-            answers=answers,
-            failing=failing,
-            clear=to_numpy(oracle.fails_clearly(margins, keys)),
-            eligible=eligible,
-            valid=valid,
-            details=[{} for _ in seeds],
-        )
+            batch.valid[:] = self._valid_tests.are_valid(batch.inputs)
+            batch.eligible[:] &= batch.valid | (not self._valid_tests.drops_invalid)
+        return batch
 
-    def _keep(self, batch: _Candidates, generator: str, parents: Array, paired: bool) -> Array:
+    def _keep(self, batch: Candidates, generator: str, parents: Array, paired: bool) -> Array:
         """Store the rows that are worth it, and return each row's index in the corpus, or -1."""
         hits, tests = self._new_coverage(batch), np.full(len(parents), -1)
         rows = self._select(batch, hits, paired)
@@ -256,39 +178,36 @@ class Judge:
             tests[rows] = self._store(batch, rows, hits, generator, parents)
         return tests
 
-    def _new_coverage(self, batch: _Candidates) -> list[Hits]:
+    def _new_coverage(self, batch: Candidates) -> list[Hits]:
         """Return what the batch would newly cover: per criterion, and again among valid tests."""
         hits = [coverage.hits(batch.trace) for coverage in self._recorder.coverages]
         if self._valid_tests:
             hits += self._valid_tests.new_coverage(batch.trace, batch.valid)
         return hits
 
-    def _outcomes(self, batch: _Candidates) -> Array:
-        return batch.oracle.outcomes(batch.answers, batch.keys)
-
-    def _new_failures(self, batch: _Candidates) -> list[int]:
+    def _new_failures(self, batch: Candidates) -> list[int]:
         """Return one failing row, if possible a valid one, for each new (seed, outcome) pair.
 
         Under conditions, a failure is also new if it is milder than its seed's stored ones.
         """
         first_rows: dict[tuple[int, int], int] = {}
-        rows, outcomes = np.flatnonzero(batch.failing & batch.eligible), self._outcomes(batch)
+        rows = np.flatnonzero(batch.failing & batch.eligible)
         region, distances = self._search.region, np.full(len(batch.seeds), np.inf)
         if isinstance(region, ConditionRegion):
             distances = region.distance(batch.points, batch.seeds)
         is_milder = distances < self.nearest_failure[batch.seeds]
         order = np.lexsort((distances[rows], ~batch.clear[rows], ~batch.valid[rows]))
-        for row in rows[order].tolist():
+        for row, outcome in zip(rows[order].tolist(), batch.outcomes(rows[order]), strict=True):
             known = self._search.corpus.failures
             if self._valid_tests and batch.valid[row]:
                 known = self._valid_tests.failures
-            failure = int(batch.seeds[row]), int(outcomes[row])
+            failure = int(batch.seeds[row]), int(outcome)
             outdoes_tie = batch.clear[row] and failure in self._only_near_ties
             if batch.are_nearest or is_milder[row] or outdoes_tie or failure not in known:
                 first_rows.setdefault(failure, row)
         return list(first_rows.values())
 
-    def _select(self, batch: _Candidates, hits: list[Hits], paired: bool) -> Array:
+    def _select(self, batch: Candidates, hits: list[Hits], paired: bool) -> Array:
         """Return the rows to store. If the original model rejects one, the choice is made again."""
         unconfirmed = np.ones(len(batch.seeds), dtype=bool)
         while True:
@@ -302,38 +221,14 @@ class Judge:
             if not len(to_confirm):
                 return rows
             unconfirmed[to_confirm] = False
-            agrees = self._confirm(batch, to_confirm, self._search.oracle.confirm_overrides)
+            agrees = batch.confirm(self._search, to_confirm, self._search.oracle.confirm_overrides)
             # The damage that counts is that of the original model's answers, which are now known.
             if agrees and not batch.seeks_damage:
                 return rows
 
-    def _confirm(self, batch: _Candidates, rows: Array, override: bool) -> bool:
-        """Run rows in the user's original model, and return whether it agrees about all of them.
-
-        Where it disagrees, its verdict replaces ours if it may `override`. Otherwise the row is
-        dropped, since its verdict might not replay.
-        """
-        search, seeds = self._search, batch.seeds[rows]
-        verdicts = batch.oracle.confirm(batch.inputs[rows], batch.keys[rows])
-        search.budget.spend(search.model.cost().of(search.oracle.runs * len(rows)))
-        our_outcomes = self._outcomes(batch)
-        batch.answers[rows] = verdicts.answers
-        failed = verdicts.failed & search.corpus.can_fail[seeds]
-        same_outcome = (self._outcomes(batch) == our_outcomes)[rows] | batch.seeks_damage
-        agrees = same_outcome & (failed == batch.failing[rows])
-        for row, details in zip(rows.tolist(), verdicts.details or (), strict=False):
-            batch.details[row] = details
-        batch.outputs.update(zip(rows.tolist(), output_rows(verdicts.outputs), strict=False))
-        if override:
-            batch.failing[rows] = failed
-        else:
-            batch.eligible[rows] = agrees
-            search.corpus.set_aside[seeds[~agrees & (failed | batch.failing[rows])]] = True
-        return bool(agrees.all())
-
     def _store(
         self,
-        batch: _Candidates,
+        batch: Candidates,
         rows: Array,
         hits: list[Hits],
         generator: str,
@@ -342,7 +237,8 @@ class Judge:
         """Write rows to the suite and return their indices in the corpus. Seeds have no parents."""
         corpus, region = self._search.corpus, self._search.region
         distances = region.distance(batch.points[rows], batch.seeds[rows]).tolist()
-        outcomes, cases = self._outcomes(batch), []
+        failing, cases = rows[batch.failing[rows]], []
+        outcomes = dict(zip(failing.tolist(), batch.outcomes(failing), strict=True))
         for case_id, row, distance in zip(
             count(self._recorder.writer.next_case), rows.tolist(), distances
         ):
@@ -391,15 +287,15 @@ class Judge:
         self.damage.add(batch.answers[rows], batch.seeds[rows])
         return self._add_to_corpus(batch, rows, [case.id for case in cases])
 
-    def _add_to_corpus(self, batch: _Candidates, rows: Array, case_ids: list[int]) -> Array:
-        search, outcomes, failing = self._search, self._outcomes(batch), rows[batch.failing[rows]]
+    def _add_to_corpus(self, batch: Candidates, rows: Array, case_ids: list[int]) -> Array:
+        search, failing = self._search, rows[batch.failing[rows]]
         if len(failing):
             seeds = batch.seeds[failing]
             distances = search.region.distance(batch.points[failing], seeds)
             np.minimum.at(self.nearest_failure, seeds, distances)
         self.failures += len(failing)
-        for row in failing.tolist():
-            failure = int(batch.seeds[row]), int(outcomes[row])
+        for row, outcome in zip(failing.tolist(), batch.outcomes(failing), strict=True):
+            failure = int(batch.seeds[row]), int(outcome)
             if failure in search.corpus.failures:
                 self._only_near_ties.discard(failure)
             elif batch.details[row].get("near_tie"):
