@@ -161,6 +161,13 @@ def test_names_beside_yolo_labels_are_matched_to_the_models(path, text):
     assert [row[0] for row in objects(yolo())[0]] == [2, 0]
 
 
+def test_a_list_of_pictures_is_no_label_file_unless_a_picture_has_its_name():
+    write(f"{yolo()}/val.txt", "images/val/a.jpg")
+    save("images/val/train.jpg")
+    write("labels/val/train.txt", "1 .5 .5 1 1")
+    assert objects("labels") == [*OBJECTS.values(), [(1, 0, 0, 200, 100)]]
+
+
 def test_one_picture_may_have_its_own_file():
     for file in f"{yolo()}/a.txt", f"{voc()}/a.xml":
         assert objects(file, "images/val/a.jpg") == [OBJECTS["a"]]

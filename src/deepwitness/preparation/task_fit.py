@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
@@ -78,14 +79,15 @@ def _class_metrics(
     """Run the model on some pictures. Return what gives its metric by class under a numbering."""
     rows = evenly_spaced(len(data), MOST_PICTURES)
     batches = data.model_rows(rows).split(model.batch_size)
-    scores = np.concatenate([model.original_outputs(batch) for batch in batches])
+    outputs = np.concatenate([model.original_outputs(batch) for batch in batches])
 
     def measure(numbering: Numbering) -> dict[int, float]:
         fit = task.fit(facts, data.labels and replace(data.labels, numbering=numbering))
         fitted = with_parameters(task, fit.parameters)
         if not isinstance(fitted, MeasuredTask) or fit.labels is None:
             return {}
-        answers = fitted.answers(scores)
+        scores = replace(model, task=fitted).scores_from_outputs(torch.from_numpy(outputs))
+        answers = fitted.answers(scores.numpy())
         by_class = fitted.class_metrics(answers, expected_for(fitted, answers, fit.labels[rows]))
         return {output: metric for output, (metric, _) in by_class.items()}
 

@@ -116,7 +116,7 @@ def _validation_folder(path: Path) -> Path:
     """Return the folder that a YOLO `data.yaml` names as `val`."""
     settings = read_yaml(path) or {}
     if isinstance(folder := settings.get("val"), str):
-        root = path.parent / str(settings.get("path") or "")
+        root = path.parent / (base if isinstance(base := settings.get("path"), str) else "")
         # `path` is often that of another machine, and Roboflow writes a `../` too many.
         places = root / folder, path.parent / folder, path.parent / folder.removeprefix("../")
         if found := next((place for place in places if place.is_dir()), None):
@@ -134,12 +134,13 @@ def _label_files(labels: Path, pictures: Sequence[Path]) -> tuple[str, list[Path
     if labels.is_dir():
         files = [labels / name for name in walk(labels, _LABEL_FILES)[0]]
     own = {picture.resolve() for picture in pictures if picture.suffix.lower() == ".png"}
+    stems = {picture.stem for picture in pictures}
     by_suffix: dict[str, list[Path]] = {suffix: [] for suffix in (".json", *_READERS)}
     for file in files:
         suffix = file.suffix.lower()
-        if not _NOT_LABELS.fullmatch(file.name) and (suffix != ".png" or file.resolve() not in own):
+        is_list = _NOT_LABELS.fullmatch(file.name) and file.stem not in stems
+        if not is_list and (suffix != ".png" or file.resolve() not in own):
             by_suffix[suffix].append(file)
-    stems = {picture.stem for picture in pictures}
     suffix = max(
         by_suffix,
         key=lambda key: (sum(file.stem in stems for file in by_suffix[key]), len(by_suffix[key])),
