@@ -88,7 +88,9 @@ def auto(job: AttackJob) -> Iterator[Counterexamples]:
     if Access.GRADIENTS not in target.model.access:
         job.warnings.append("the model gives no gradients, and attacks without them are weaker.")
     if region.norm == PATCH:
+        _average_over_noise(job)
         yield from attack_with_patches(job)
+        target.gradient_samples = 1
     elif target.seeks_damage:
         yield from _for_most_damage(job, region)
     else:
@@ -99,8 +101,7 @@ def _for_most_damage(job: AttackJob, region: Ball) -> Iterator[Counterexamples]:
     """Follow the gradients to the most damage, try to break what is left, and search at random."""
     target, search = job.target, _quick_search(job, region)
     gradients_help = Access.GRADIENTS in target.model.access
-    if gradients_help:
-        _average_over_noise(job)
+    _average_over_noise(job)
     yield from damage_ensemble.first_round(job, search)
     if gradients_help:
         yield from damage_ensemble.rounds_with_gradients(job)
@@ -148,7 +149,7 @@ def _until_broken(job: AttackJob, region: Ball) -> Generator[Counterexamples, No
 
 
 def _average_over_noise(job: AttackJob) -> None:
-    if job.target.model.noise:
+    if job.target.model.noise and Access.GRADIENTS in job.target.model.access:
         job.target.gradient_samples = GRADIENT_SAMPLES
         job.warnings.append(
             f"the outputs are random, so each gradient is a mean of {GRADIENT_SAMPLES} runs."
