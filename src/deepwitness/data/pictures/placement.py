@@ -101,7 +101,8 @@ def _nearest(length: int, start: float, end: float, first: int, stop: int) -> Ar
         return np.asarray(whole[0, first - int(start) : stop - int(start)])
     left, right = ((edge - start) / (end - start) * length for edge in (first, stop))
     box = max(left, 0), 0, min(right, length), 1
-    return np.asarray(indices.resize((int(stop - first), 1), Image.Resampling.NEAREST, box))[0]
+    visible = indices.resize((int(stop - first), 1), Image.Resampling.NEAREST, box)
+    return np.asarray(visible).ravel()
 
 
 def _measured_placement(size: tuple[int, int], target: Target) -> Placement:
