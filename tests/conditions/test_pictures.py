@@ -13,10 +13,12 @@ from scipy import ndimage
 from deepwitness.conditions.choice import GROUPS, choose_conditions
 from deepwitness.conditions.imagenet_c import CORRUPTIONS
 from deepwitness.core.answers import object_array
+from deepwitness.core.detections import Detections
 from deepwitness.core.errors import InputError
 from deepwitness.core.masks import IGNORED, Mask
 from deepwitness.data.sources import Reading, load_data
-from tests import tiny_segmenter
+from deepwitness.tasks.choice import choose_task
+from tests import tiny_detector, tiny_segmenter
 
 IMAGENET_C = GROUPS["imagenet-c"] + GROUPS["imagenet-c-extra"]
 
@@ -186,15 +188,30 @@ def test_a_mask_moves_with_its_picture(name, severities, words, place, padding):
     moved = conditions.apply(data.batch(), severities, frames)[0].numpy()
     assert centre(moved) - [23.5, 29.5] == pytest.approx(place, abs=0.1)
     label = object_array([Mask.of(picture[0].astype(int))])
-    mask = conditions.moved(segmentation(), label, severities, frames)[0].classes
+    mask = conditions.moved(choose_task("segmentation"), label, severities, frames)[0].classes
     assert centre(mask == 1) - [23.5, 29.5] == pytest.approx(place, abs=0.5)
     assert (mask[48:] == IGNORED).all()
 
 
-def segmentation():
-    from deepwitness.tasks.choice import choose_task
-
-    return choose_task("segmentation")
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize("frames", [None, np.array([[0, 4, 32, 20]] * 40)])
+def test_boxes_that_move_exactly_with_their_picture_never_fail(labelled, frames):
+    """The boxes are loose and crowded, and some reach into the padding."""
+    rng, task = np.random.default_rng(0), tiny_detector.fitted_task()
+    corners = rng.uniform([0, 0.17], [0.6, 0.5], (40, 5, 2))
+    boxes = np.dstack([corners, corners + rng.uniform(0.2, 0.33, corners.shape)])
+    found = (boxes + rng.normal(0, 0.05, boxes.shape)).clip(0, 1)
+    answers = object_array(Detections.of(each, 0, 0.9) for each in found)
+    labels = object_array(Detections.of(each, 0) for each in boxes) if labelled else None
+    expected = task.expected(answers, labels)
+    right = ~task.differs(answers, expected)
+    conditions, _ = choose_conditions(["translation"], load_data(photos(1, 24, 32)))
+    for severity, share in ((1e-6, 0), (-3, -0.07), (5, 0.15)):
+        moved = conditions.moved(task, expected, np.tile([severity, 0], (40, 1)), frames)
+        shifted = (found + share * np.array([1, 0, 1, 0])).clip(0, 1)
+        following = object_array(Detections.of(each, 0, 0.9) for each in shifted)
+        assert not task.differs(following, moved)[right].any()
+    assert task.differs(answers, moved)[right].mean() > 0.9
 
 
 def test_normalised_pictures_are_refused_but_may_be_moved():

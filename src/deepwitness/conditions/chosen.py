@@ -128,10 +128,9 @@ class Conditions:
             movement = in_fractions(matrix.double(), bottom - top, right - left)[0].numpy()
             placement = np.array([[right - left, 0, left], [0, bottom - top, top], [0, 0, 1]])
             placement = placement / [[layout.width], [layout.height], [1]]
-            # A label is first moved within its frame alone, so that it loses what leaves that.
-            steps = [movement @ np.linalg.inv(placement), placement]
-            for step in steps[:1] if [left, top, right, bottom] == whole else steps:
-                expected[row : row + 1] = task.moved(expected[row : row + 1], step[None, :2])
+            transform = placement @ movement @ np.linalg.inv(placement)
+            padding = [] if frames is None else [frames[[row]] / (whole[2:] * 2)]
+            expected[row] = task.moved(expected[[row]], transform[None, :2], *padding)[0]
         return expected
 
     def moved_labels(self, task: Task, expected: Array, codes: Tensor, amounts: Tensor) -> Array:

@@ -176,11 +176,12 @@ class DescribedTask(Task, Protocol):
 class SpatialTask(Task, Protocol):
     """A task whose answers have a place in the picture, so that they move with it and are drawn."""
 
-    def moved(self, expected: Array, transforms: Array) -> Array:
+    def moved(self, expected: Array, transforms: Array, frames: Array | None = None) -> Array:
         """Return what is expected once each picture has been moved by an affine transform.
 
         A transform has the shape (2, 3), and takes a point (x, y, 1) to its new place. Both are in
-        fractions of the picture. Whatever leaves the picture is no longer expected.
+        fractions of the model's input. So are the `frames` of padded pictures, shape (N, 4): left,
+        top, right and bottom. Whatever leaves its picture is no longer expected.
         """
 
     def draw(self, picture: Image, answer: Answer, class_names: Sequence[str]) -> Image:

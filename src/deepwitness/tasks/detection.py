@@ -25,7 +25,7 @@ from deepwitness.tasks import TASKS
 from deepwitness.tasks.boxes import failures, metrics
 from deepwitness.tasks.boxes.drawing import with_boxes
 from deepwitness.tasks.boxes.failures import OUTCOMES, Demands
-from deepwitness.tasks.boxes.movement import moved_label, moved_reference
+from deepwitness.tasks.boxes.movement import WHOLE, moved_label, moved_reference
 from deepwitness.tasks.boxes.reader import BoxReader
 from deepwitness.tasks.boxes.repetition import explains
 from deepwitness.tasks.boxes.suppression import Scored
@@ -134,12 +134,14 @@ class Detection(BoxReader):
         objects = map(self.objects, expected)
         return torch.stack(list(map(metrics.damage_loss_of, boxes, class_scores, objects)))
 
-    def moved(self, expected: Array, transforms: Array) -> Array:
+    def moved(self, expected: Array, transforms: Array, frames: Array | None = None) -> Array:
+        frames = np.tile(WHOLE, (len(expected), 1)) if frames is None else frames
+        moves = zip(expected, np.asarray(transforms, float), frames, strict=True)
         return object_array(
-            moved_reference(wanted, transform, self.least_confidence)
+            moved_reference(wanted, transform, frame, self.least_confidence)
             if isinstance(wanted, Reference)
-            else moved_label(wanted, transform)
-            for wanted, transform in zip(expected, np.asarray(transforms, float), strict=True)
+            else moved_label(wanted, transform, frame)
+            for wanted, transform, frame in moves
         )
 
     def draw(self, picture: Image, answer: Answer, class_names: Sequence[str]) -> Image:

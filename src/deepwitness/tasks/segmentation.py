@@ -271,13 +271,14 @@ class Segmentation:
         share = f"{100 * lost.mean():.3g}%"
         return f"lost {share} of the right pixels, most often {old} to {new}"
 
-    def moved(self, expected: Array, transforms: Array) -> Array:
-        def move(mask: Any, transform: Array) -> Any:
+    def moved(self, expected: Array, transforms: Array, frames: Array | None = None) -> Array:
+        def move(mask: Any, row: int) -> Any:
             if isinstance(mask, Reference):
-                return Reference(move(mask.label, transform), move(mask.on_seed, transform))
-            return None if mask is None else moved_mask(mask, transform)
+                return Reference(move(mask.label, row), move(mask.on_seed, row))
+            frame = None if frames is None else frames[row]
+            return None if mask is None else moved_mask(mask, transforms[row], frame)
 
-        return object_array(map(move, expected, transforms))
+        return object_array(map(move, expected, range(len(expected))))
 
     def draw(self, picture: Image, answer: Answer, class_names: Sequence[str]) -> Image:
         if not isinstance(answer, Mask | Reference):

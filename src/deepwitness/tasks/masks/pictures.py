@@ -20,11 +20,11 @@ LEAST_ROOM = 8
 """A class is named only where it reaches this many pixels in every direction."""
 
 
-def moved_mask(mask: Mask, transform: Array) -> Mask:
+def moved_mask(mask: Mask, transform: Array, frame: Array | None = None) -> Mask:
     """Return the mask after an affine transform in fractions of the picture, shape (2, 3).
 
-    Each pixel takes the class at the place that its centre comes from, or `IGNORED` if that is
-    outside the picture.
+    Each pixel takes the class at the place that its centre comes from, or `IGNORED` if that or
+    the pixel itself is outside the picture. A padded picture is only the part within its `frame`.
     """
     inverse = np.linalg.inv(np.vstack([transform, [0, 0, 1]]))
     x = (np.arange(mask.width)[None, :] + 0.5) / mask.width
@@ -33,7 +33,10 @@ def moved_mask(mask: Mask, transform: Array) -> Mask:
         np.floor((a * x + b * y + c) * size).astype(np.int64)
         for (a, b, c), size in zip(inverse[:2], (mask.width, mask.height), strict=True)
     )
-    inside = (rows >= 0) & (rows < mask.height) & (columns >= 0) & (columns < mask.width)
+    sides = np.array([0, 0, 1, 1]) if frame is None else frame
+    left, top, right, bottom = (sides * ([mask.width, mask.height] * 2)).round().astype(int)
+    inside = (rows >= top) & (rows < bottom) & (columns >= left) & (columns < right)
+    inside[:top] = inside[bottom:] = inside[:, :left] = inside[:, right:] = False
     return Mask.of(np.where(inside, mask.classes[rows * inside, columns * inside], IGNORED))
 
 
