@@ -43,7 +43,7 @@ def cifar() -> Subject:
 
 
 def imagenet(folder: Path) -> Subject:
-    files = sorted((DATA / "imagenet").glob("*/*"))[:: sized(13, 100)]
+    files = sorted((DATA / "imagenet").glob("*/*"))[:: sized(10, 100)]
     synsets = [line.split()[0] for line in (DATA / "imagenet_synsets.txt").read_text().splitlines()]
     pictures = np.stack([Image.open(file).convert("RGB").resize((224, 224)) for file in files])
     labels = np.array([synsets.index(file.parent.name) for file in files])

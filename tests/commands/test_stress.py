@@ -173,8 +173,8 @@ def test_gates_and_unfinished_runs(given, cli):
 
     code, part = run("--max-steps=1", "--min-stressed=1", "--out=run")
     assert (code, part["stop_reason"]) == (4, "max-steps")
-    assert (part["conditions"], part["stressed"], part["sample"]["inputs"]) == ({}, None, 16)
-    assert part["rows"] != list(range(16))
+    assert (part["conditions"], part["stressed"], part["sample"]["inputs"]) == ({}, None, 8)
+    assert part["rows"] != list(range(8))
     assert "The result is incomplete" in Path("run/report.html").read_text(encoding="utf-8")
     code, nothing = run("--budget=0", "--max-failures=0")
     assert (code, nothing["rows"], nothing["unmeasured"]) == (4, [], CHEAP.split(","))
@@ -196,7 +196,7 @@ def test_ctrl_c_keeps_what_every_condition_has_reached(given, cli, monkeypatch):
     monkeypatch.setattr(stress, "measure_batch", interrupted)
     code, output, _ = cli("stress", *given, "--conditions", CHEAP, "--out=run")
     assert code == 130
-    assert "on a random 16 of 40 inputs" in output
+    assert "on a random 8 of 40 inputs" in output
     assert deepwitness.replay("run").passed
 
 
@@ -313,7 +313,7 @@ def test_other_tasks_start_from_their_clean_metrics(task):
 
 
 def test_an_audit_has_it_in_a_suite_of_its_own(given, cli):
-    audit = "audit", *given, "--eps=1/255", "--first=20", "--json"
+    audit = "audit", *given, "--eps=1/255", "--first=16", "--json"
     plain = json.loads(cli(*audit, "--max-steps=2", "--conditions=none")[1])
     assert plain["stress"] is None
     assert "--conditions is none" in plain["untested"][0]
@@ -324,7 +324,7 @@ def test_an_audit_has_it_in_a_suite_of_its_own(given, cli):
     assert code == 1
     assert "--min-stressed 99" in result["missed_gates"][0]
     assert [result[key] for key in ("failures", "robust")] == [plain["failures"], plain["robust"]]
-    alone = deepwitness.stress(*given, first=20, conditions=CHEAP)
+    alone = deepwitness.stress(*given, first=16, conditions=CHEAP)
     assert result["stress"]["conditions"] == alone.conditions
     assert "underexposure" in Path("run/report.html").read_text(encoding="utf-8")
     assert "--min-stressed" in Path("run/junit.xml").read_text(encoding="utf-8")

@@ -5,6 +5,7 @@ are. Unless the user has *asked* for it, by `--conditions`, `--by` or `--min-str
 little time, and never ends the audit with an error.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from deepwitness.cluster.pool import WorkerPool
 
 SHARE, ASKED_SHARE = 0.1, 0.3
-"""The shares of the audit's time limit that are kept for the conditions."""
+"""The shares of the audit's limits that are kept for the conditions."""
 SECONDS_FOR_LIBRARY = 1
 """With less time, ImageNet-C's corruptions are left out, since their library is slow to load."""
 SECONDS_FOR_GLASS_BLUR = 30
@@ -94,8 +95,10 @@ class AuditStress:
         if (job := self.job) is None:
             return
         options, is_asked = job.options, _is_asked(job.options)
-        seconds = left if is_asked or not self.seconds else min(self.seconds, left)
-        budget, terminal = Budget(seconds, options.max_steps), Terminal(options.verbose)
+        budget, terminal = Budget(left, options.max_steps), Terminal(options.verbose)
+        if not is_asked:
+            steps = None if options.max_steps is None else math.ceil(SHARE * options.max_steps)
+            budget = Budget(min(self.seconds or math.inf, left), steps)
         result = run_stress(job, folder / SUBFOLDER, budget, pool, terminal, not is_asked)
         if options.verbose and is_asked:
             stress_formats.show_tables(terminal, result)

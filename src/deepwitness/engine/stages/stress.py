@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from deepwitness.cluster.pool import WorkerPool
 
 BATCH_VALUES = 2**19
-"""A batch's inputs hold about this many values, within the next two limits."""
+"""A batch's inputs hold about this many values, within the next two limits. The first batch
+has at most the fewest."""
 FEWEST_IN_BATCH, MOST_IN_BATCH = 8, 1024
 SLOWEST = "elastic_transform", "fog", "snow", "motion_blur", "zoom_blur", "glass_blur"
 """These conditions come last in a step, in this order."""
@@ -90,7 +91,9 @@ def _batch_limits(data: Dataset) -> list[int]:
     """Return where each batch starts, and the end. The batches double until they are full."""
     fitting = max(BATCH_VALUES // math.prod(data.shape), FEWEST_IN_BATCH)
     full = min(2 ** (fitting.bit_length() - 1), MOST_IN_BATCH)
-    starts = [0, full // 8, full // 4, full // 2, *range(full, len(data), full)]
+    first = min(full // FEWEST_IN_BATCH, FEWEST_IN_BATCH)
+    doubling = (first * 2**power for power in range((full // first).bit_length() - 1))
+    starts = [0, *doubling, *range(full, len(data), full)]
     return [*(start for start in starts if start < len(data)), len(data)]
 
 
