@@ -1,6 +1,7 @@
 import json
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,6 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 import torch
+from scipy.io import wavfile
 from torch import nn
 
 import deepwitness
@@ -342,6 +344,34 @@ def test_an_audit_without_a_time_limit_runs_only_cheap_conditions(given):
     assert "defocus" in result.stress.sample.conditions
     assert "fog" not in result.stress.strengths
     assert result.untested[0] == "Not every input was run under every natural condition."
+
+
+def test_without_the_extra_an_audit_runs_the_other_conditions(given, monkeypatch):
+    monkeypatch.setitem(sys.modules, "imagecorruptions", None)
+    with pytest.raises(InputError, match=r"pip install 'deepwitness\[corruptions\]'"):
+        deepwitness.stress(*given, conditions="fog")
+    result = deepwitness.audit(*given, "1/255", first=2, budget=60, max_steps=1)
+    assert "defocus" in result.stress.conditions
+    assert "fog" not in result.stress.strengths
+    assert any("imagenet-c is left out" in note for note in result.stress.notes)
+    assert not any("imagenet-c" in note for note in result.notes)
+
+
+def test_recordings_are_grouped_by_a_column_of_their_label_file():
+    Path("sounds").mkdir()
+    rows = ["file,label,room"]
+    for number, volume in enumerate([2000, 2000, 20000, 20000]):
+        tone = (volume * np.sin(np.arange(400) / 5)).astype(np.int16)
+        wavfile.write(f"sounds/{number}.wav", 8000, tone)
+        rows.append(f"{number}.wav,{int(number > 0)},{'hall' if number < 2 else 'booth'}")
+    Path("sounds/labels.csv").write_text("\n".join(rows))
+
+    def is_loud(x):
+        return np.stack([np.full(len(x), 0.3), np.abs(x).max(1)], 1) * 10
+
+    result = deepwitness.stress(is_loud, "sounds", conditions="clipping", by="room")
+    assert {g.group: g.clean.value for g in result.slices["room"]} == {"hall": 0.5, "booth": 0}
+    assert deepwitness.replay(result.suite, model=is_loud).problems == []
 
 
 @pytest.mark.parametrize(

@@ -134,6 +134,7 @@ def offered(cli, small):
         ["verify", *small, "--mode", "safe-regions", "--max-steps", "0"],
         ["radius", *small, "--max-steps", "0"],
         ["audit", *small, "--eps", "0.2", "--max-steps", "3"],
+        ["stress", *small, "--conditions", "underexposure"],
         ["harden", *small, "--eps", "0", "--max-steps", "0"],
         ["cover", *small],
         ["inspect", *small],
