@@ -73,9 +73,10 @@ def write_labels(folder: Path) -> dict[str, Path]:
                 (x, y, w, h), index = entry["bbox"], categories.index(entry["category_id"])
                 centred = (x + w / 2) / width, (y + h / 2) / height, w / width, h / height
                 lines.append(" ".join(map(str, [index, *centred])))
+                # VOC counts pixels from 1, and includes the last one.
                 objects.append(
-                    f"<object><name>{names[index]}</name><bndbox><xmin>{x}</xmin><ymin>{y}</ymin>"
-                    f"<xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
+                    f"<object><name>{names[index]}</name><bndbox><xmin>{x + 1}</xmin>"
+                    f"<ymin>{y + 1}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
                 )
         stem = Path(picture["file_name"]).stem
         (paths["YOLO text"] / f"{stem}.txt").write_text("\n".join(lines))

@@ -126,6 +126,12 @@ def test_a_file_of_one_picture_without_a_batch_axis_may_find_no_box():
     assert not model.scores(blank).any()
 
 
+def test_the_output_with_the_boxes_can_be_named():
+    module = Repacked("yolov8", lambda table: {"raw": table * 0 - 1, "boxes": table})
+    result = deepwitness.inspect(module, PICTURES, labels=LABELS, boxes="yolov8", output="boxes")
+    assert result.metrics["map50"] == pytest.approx(1)
+
+
 def test_a_power_of_zero_in_a_function_does_not_wipe_the_gradient():
     def decode(grid):
         boxes, scores = tiny.decode(grid)

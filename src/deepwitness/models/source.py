@@ -308,9 +308,14 @@ class Source(ABC):
         self.notes += notes
 
     def read_outputs(self, outputs: Mapping[str, Tensor]) -> Tensor:
-        """Return what the task reads of the named outputs, so that gradients flow through it."""
+        """Return what the task reads of the named outputs, so that gradients flow through it.
+
+        A task that reads several gets them in the model's order, but that of `--output` first.
+        """
         if self.reader is None:
             return outputs[self.output_name]
+        if (first := self.origin.output) in outputs:
+            outputs = {str(first): outputs[str(first)], **outputs}
         try:
             return self.reader.read_outputs(outputs)
         except KeyError as error:

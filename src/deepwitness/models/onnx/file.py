@@ -303,5 +303,5 @@ class OnnxFile(Source):
     def _tapper(self) -> Tapper:
         """Return the fallback that reads neurons from ONNX Runtime, where there is no twin."""
         if self.reader is not None:
-            raise ViewError("has several outputs that the task reads")
+            raise ViewError("shows no neurons without its copy in PyTorch")
         return Tapper(self.name, self._model, *self.ends)

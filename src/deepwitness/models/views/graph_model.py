@@ -19,6 +19,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch, Context
+from deepwitness.core.box_task import BoxTask
 from deepwitness.core.budget import Cost
 from deepwitness.core.model import Access, Layer
 from deepwitness.core.task import Task
@@ -72,6 +73,8 @@ class GraphModel(LoadedModel):
         """
         if source.context_names and not context:
             raise ViewError(f"takes further inputs ({', '.join(source.context_names)})")
+        if isinstance(source.reader, BoxTask):
+            raise ViewError("is a detector")
         if source.reader is not None:
             raise ViewError("has a task that reads several outputs")
         builder = Builder(preprocessing.data_shape)
