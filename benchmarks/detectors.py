@@ -76,7 +76,8 @@ def write_labels(folder: Path) -> dict[str, Path]:
                 # VOC counts pixels from 1, and includes the last one.
                 objects.append(
                     f"<object><name>{names[index]}</name><bndbox><xmin>{x + 1}</xmin>"
-                    f"<ymin>{y + 1}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
+                    f"<ymin>{y + 1}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax>"
+                    "</bndbox></object>"
                 )
         stem = Path(picture["file_name"]).stem
         (paths["YOLO text"] / f"{stem}.txt").write_text("\n".join(lines))

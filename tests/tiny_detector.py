@@ -157,7 +157,8 @@ def write_files(folder, count=6, form="yolov5"):
             lines.append(f"{index} {centre[0]} {centre[1]} {1 / COLUMNS} {1 / ROWS}\n")
             elements.append(
                 f"<object><name>{CLASSES[index]}</name><bndbox><xmin>{x + 1}</xmin>"
-                f"<ymin>{y + 1}</ymin><xmax>{x + CELL}</xmax><ymax>{y + CELL}</ymax></bndbox></object>"
+                f"<ymin>{y + 1}</ymin><xmax>{x + CELL}</xmax><ymax>{y + CELL}</ymax>"
+                "</bndbox></object>"
             )
         (folder / "labels" / f"{name}.txt").write_text("".join(lines))
         (folder / "voc" / f"{name}.xml").write_text(

@@ -128,7 +128,8 @@ def test_a_file_of_one_picture_without_a_batch_axis_may_find_no_box():
 
 def test_the_output_with_the_boxes_can_be_named():
     module = Repacked("yolov8", lambda table: {"raw": table * 0 - 1, "boxes": table})
-    result = deepwitness.inspect(module, PICTURES, labels=LABELS, boxes="yolov8", output="boxes")
+    _, pictures, labels = tiny.write_files(".", 3)
+    result = deepwitness.inspect(module, pictures, labels=labels, boxes="yolov8", output="boxes")
     assert result.metrics["map50"] == pytest.approx(1)
 
 

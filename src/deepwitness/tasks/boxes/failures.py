@@ -57,7 +57,7 @@ def demands_of(expected: Reference[Detections], confidence: float) -> Demands:
     return Demands(
         objects,
         objects.only(~objects.ignored if any_will_do else required),
-        joined(objects, seen.only(~matches.any(1))),
+        joined(objects, seen.only(np.flatnonzero(~matches.any(1)))),
         any_will_do,
     )
 
