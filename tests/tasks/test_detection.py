@@ -90,6 +90,12 @@ def test_a_test_fails_if_it_loses_what_was_right_on_its_seed(boxes, text, margin
     assert float(margins.max()) == pytest.approx(margin or 0, abs=1e-6)
 
 
+def test_a_second_box_of_the_seed_that_slides_off_its_object_is_not_invented():
+    seed, test = (TASK.answers(scores_of(CAT, (moved(LEFT, x), 0, 0.5))) for x in (0.06, 0.07))
+    assert not TASK.differs(test, TASK.expected(seed, object_array([LABEL]))).any()
+    assert TASK.differs(test, EXPECTED).all()
+
+
 def test_a_seed_is_wrong_only_if_it_finds_none_of_its_objects():
     answers = np.concatenate([ON_SEED, *[TASK.answers(scores_of(WRONG_DOG))] * 2])
     labels = object_array([LABEL, LABEL, Detections.of([], 0)])

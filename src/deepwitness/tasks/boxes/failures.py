@@ -3,7 +3,8 @@
 A box *finds* an object if it is confident, has the object's class, and overlaps it by an IoU of at
 least 0.5. A test must find each object that its seed found. A *stray* box is a confident one that
 finds no object, and repeats none of the seed's own wrong boxes. A lost object is *mislabelled* or
-*displaced* if a stray box stands for it, and otherwise *missed*. Any other stray box is *invented*.
+*displaced* if a stray box stands for it, and otherwise *missed*. Any other stray box is *invented*,
+unless the seed had it too.
 
 A margin is a difference of scores or of IoUs. It is positive where the boxes fail.
 """
@@ -43,6 +44,8 @@ class Demands:
     """The objects and the seed's wrong boxes. A box that matches one of these is not stray."""
     any_will_do: bool
     """Whether the seed found nothing, so that finding one of the required objects is enough."""
+    on_seed: Detections
+    """The seed's confident boxes. A box that matches one of these is not invented."""
 
 
 @lru_cache(maxsize=4096)
@@ -59,6 +62,7 @@ def demands_of(expected: Reference[Detections], confidence: float) -> Demands:
         objects.only(~objects.ignored if any_will_do else required),
         joined(objects, seen.only(np.flatnonzero(~matches.any(1)))),
         any_will_do,
+        seen,
     )
 
 
@@ -136,8 +140,7 @@ def margins_of(
         of_objects[MISSED] = lost.min()
         return Margins(of_objects, torch.full_like(found.scores, -1), required.classes)
 
-    unmatched = SAME_OBJECT - _largest(matching_overlaps(found, demands.allowed).T).clamp(min=0)
-    stray = torch.minimum(found.scores - confidence, unmatched)
+    stray = torch.minimum(found.scores - confidence, _apart_from(found, demands.allowed))
     may_stand_for = (stray > 0)[:, None] & (lost > 0)
     relabels = may_stand_for & ~same_class & (inside >= 0)
     shifts = may_stand_for & same_class & (shares >= NEARBY)
@@ -157,7 +160,13 @@ def margins_of(
     substitutes = required.classes
     if relabels.any():
         substitutes = found.classes[relabels.int().argmax(0).numpy()]
-    return Margins(of_objects, stray.where(~(relabels | shifts).any(1), -1), substitutes)
+    invented = torch.minimum(stray, _apart_from(found, demands.on_seed))
+    return Margins(of_objects, invented.where(~(relabels | shifts).any(1), -1), substitutes)
+
+
+def _apart_from(found: Scored, objects: Detections) -> Tensor:
+    """Return by how much IoU each box falls short of matching any of the objects."""
+    return SAME_OBJECT - _largest(matching_overlaps(found, objects).T).clamp(min=0)
 
 
 def _largest(values: Tensor, among: Tensor | None = None) -> Tensor:
