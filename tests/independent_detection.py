@@ -83,10 +83,7 @@ def fastest_det(model, annotations):
             score = objectness**0.6 * max(rest[2:]) ** 0.4
             if score >= 0.001:
                 boxes.append((corners.tolist(), categories[np.argmax(rest[2:])], score))
-        return [
-            (np.clip(corners, 0, picture.size * 2).tolist(), category, score)
-            for corners, category, score in suppressed(boxes, 0.45)
-        ]
+        return suppressed(boxes, 0.45)
 
     return detect
 

@@ -74,8 +74,8 @@ def test_each_picture_gets_the_boxes_that_it_gets_alone(kind, boxes):
                 theirs["labels"][row],
                 pytest.approx(theirs["scores"][row].item(), abs=1e-5),
             )
-            clipped = theirs["boxes"][row].numpy().clip(0, sizes[0][::-1] * 2)
-            np.testing.assert_allclose(corners * ([width, height] * 2), clipped, atol=1e-3)
+            in_pixels = corners * ([width, height] * 2)
+            np.testing.assert_allclose(in_pixels, theirs["boxes"][row], atol=1e-3)
         assert ours.count == 3
     assert deepwitness.replay(result.suite).passed
 

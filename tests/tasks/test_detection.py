@@ -55,6 +55,13 @@ def test_suppression_keeps_what_a_plain_loop_keeps(nms, confidence):
     assert answer == Detections.of(np.clip(corners, 0, 1), classes, scores)
 
 
+def test_boxes_are_clipped_only_where_their_usual_pipeline_does_that():
+    scores = scores_of(([-0.5, 0.25, 0.5, 1.5], 0, 0.9))
+    own = with_parameters(choose_task("detection", boxes=lambda output: output), {"classes": 3})
+    assert TASK.answers(scores)[0].boxes.tolist() == [[0, 0.25, 0.5, 1]]
+    assert own.answers(scores)[0].boxes.tolist() == [[-0.5, 0.25, 0.5, 1.5]]
+
+
 LABEL = Detections.of([LEFT, RIGHT, CROWD], [0, 1, 2], ignored=[False, False, True])
 CAT, WRONG_DOG = (LEFT, 0, 0.9), (BELOW, 1, 0.6)
 """The seed finds the cat, misses the dog, and sees a dog where there is none."""

@@ -81,9 +81,7 @@ def test_the_commands_of_the_how_to_page_run(cli):
     tiny.write_files(".", 2, "yolov8")
     tiny.export(tiny.Detector("detr-sigmoid"), "custom.onnx")
     save("detr", "facebook/detr-resnet-50", tiny.CLASSES)
-    Path("pyproject.toml").write_text(
-        '[tool.deepwitness]\nmax-steps = 2\nconditions = "contrast"\n'
-    )
+    Path("pyproject.toml").write_text("[tool.deepwitness]\nmax-steps = 2\n")
     text = (ROOT / "docs/how-to/detection.md").read_text(encoding="utf-8")
     blocks = re.findall(r"(?:Put this in `(\S+)`[^`]*)?```\w*\n(.*?)```", text, re.DOTALL)
     assert len(blocks) > 3
@@ -92,5 +90,6 @@ def test_the_commands_of_the_how_to_page_run(cli):
             Path(file).write_text(code)
         else:
             for line in code.splitlines():
-                run_line(line, cli)
+                # All conditions together would take several times as long as the rest.
+                run_line(line.replace(" audit ", " audit --conditions contrast "), cli)
     assert "mAP50" in Path("runs/yolo/report.html").read_text(encoding="utf-8")

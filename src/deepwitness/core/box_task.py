@@ -32,7 +32,7 @@ class BoxTask(Task, Protocol):
         """Return the score from which a box counts for a failure."""
 
     def candidates(self, scores: Tensor) -> Candidates:
-        """Return the boxes in a batch of scores, clipped to the picture."""
+        """Return the boxes in a batch of scores."""
 
     def objects(self, expected: Answer) -> Detections:
         """Return one seed's objects: its label, or without one the model's confident boxes."""

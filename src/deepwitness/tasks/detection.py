@@ -163,14 +163,14 @@ class Detection(BoxReader):
 
     def describe_difference(self, reference: str) -> str:
         return (
-            f"it misses, mislabels or displaces an object of {reference} that was found on the "
-            f"seed, or invents one, with boxes counted from a score of {self.least_confidence:g}"
+            "the model invents an object, or misses, mislabels or displaces one that it found in "
+            f"the original picture. Boxes count from a score of {self.least_confidence:g}"
         )
 
     def accuracy_notes(self, answers: Array, labels: Array, outputs: int, remedy: str) -> list[str]:
         if not self.metrics(answers, labels)["map50"] < POOR_MAP50:
             return []
-        return [f"Warning: mAP50 is near 0. {remedy} Also check --boxes, --channels and --resize."]
+        return [f"Warning: mAP50 is near 0. {remedy} Also check --boxes."]
 
     def precision_notes(self, answers: Array) -> list[str]:
         return []

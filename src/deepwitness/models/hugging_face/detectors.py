@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from deepwitness.core.images import FRAME_INPUT
@@ -29,11 +28,9 @@ class _FramedBoxes(PixelLogits):
         shares = np.array([0, 0, 1, 1] if frame is None else frame[0].tolist())
         left, top, right, bottom = (shares * ([width, height] * 2)).round().astype(int).tolist()
         outputs = super().forward(pixel_values[:, :, top:bottom, left:right])
-        centres, halves = outputs.pred_boxes[..., :2], outputs.pred_boxes[..., 2:] / 2
-        origin = centres.new_tensor([left / width, top / height])
-        extent = centres.new_tensor([(right - left) / width, (bottom - top) / height])
-        first, last = (origin + extent * (centres + side).clamp(0, 1) for side in (-halves, halves))
-        boxes = torch.cat([(first + last) / 2, last - first], dim=2)
+        origin = outputs.pred_boxes.new_tensor([left / width, top / height, 0, 0])
+        extent = origin.new_tensor([(right - left) / width, (bottom - top) / height] * 2)
+        boxes = origin + extent * outputs.pred_boxes
         return {"logits": outputs.logits, "pred_boxes": boxes}
 
 

@@ -42,6 +42,8 @@ class BoxFormat:
     """The score from which its usual pipeline shows a box."""
     letterboxed: bool = False
     """Whether its usual pipeline pads a picture to the model's size."""
+    clipped: bool = False
+    """Whether its usual pipeline clips the boxes to the picture."""
     may_be_pixels: bool = True
     may_be_sorted: bool = False
     """Whether the model may pick or order its boxes by their scores."""
@@ -149,9 +151,15 @@ YOLOV5 = BoxFormat(
     other_columns=1,
     nms=0.45,
     letterboxed=True,
+    clipped=True,
 )
 YOLOV8 = BoxFormat(
-    name="yolov8", table=_yolov8, class_scores=torch.positive, nms=0.7, letterboxed=True
+    name="yolov8",
+    table=_yolov8,
+    class_scores=torch.positive,
+    nms=0.7,
+    letterboxed=True,
+    clipped=True,
 )
 DETR = BoxFormat(
     name="detr",
@@ -169,7 +177,7 @@ SIGMOID_DETR = BoxFormat(
     may_be_sorted=True,
 )
 LISTED = BoxFormat(name="torchvision", table=_listed, class_scores=None, may_be_sorted=True)
-LISTED_YOLO = replace(LISTED, name="yolov10", letterboxed=True)
+LISTED_YOLO = replace(LISTED, name="yolov10", letterboxed=True, clipped=True)
 
 _NAMES = {
     YOLOV5: "yolov5 yolo5 v5 yolov3 yolov6 yolov7",

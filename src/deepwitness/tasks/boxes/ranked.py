@@ -39,7 +39,7 @@ class Ranked(NamedTuple):
         """Return the margin of each outcome."""
         # Weak boxes suppress no better ones, and they show the way to an invented object.
         rows = replace(suppression, lowest=0).kept(self.candidates)
-        found, leads = self.candidates.only(rows), self.leads[torch.from_numpy(rows)]
+        found, leads = suppression.chosen(self.candidates, rows), self.leads[torch.from_numpy(rows)]
         margins = margins_of(found, demands, confidence, leads).by_outcome()
         largest = float(margins.detach().max())
         if largest > MARGIN and not self._fails_despite_ties(demands, confidence, suppression):
@@ -61,7 +61,7 @@ class Ranked(NamedTuple):
                 boxes.detach(), scores.detach() + sign * MARGIN * pattern, other_classes
             )
             overlap = suppression.overlap and suppression.overlap + sign * MARGIN / 2
-            found = nudged.only(Suppression(confidence, overlap).kept(nudged))
+            found = replace(suppression, lowest=confidence, overlap=overlap).chosen(nudged)
             if not margins_of(found, demands, confidence).by_outcome().max() > 0:
                 return False
         return True

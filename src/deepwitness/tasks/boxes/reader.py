@@ -74,7 +74,8 @@ class BoxReader:
     @property
     def suppression(self) -> Suppression:
         lowest = LOWEST_FOR_MAP if self.confidence is None else self.confidence
-        return Suppression(lowest, self.format.nms if self.nms is None else self.nms)
+        overlap = self.format.nms if self.nms is None else self.nms
+        return Suppression(lowest, overlap, self.format.clipped)
 
     def read_outputs(self, outputs: Outputs) -> Tensor:
         if not (self.boxes or self.declared_boxes or formats.has_list_names(outputs)):
@@ -121,19 +122,21 @@ class BoxReader:
 
     def candidates(self, scores: Tensor) -> Candidates:
         corners, columns = self._split(scores)
+        if self.format.clipped:
+            corners = corners.clamp(0, 1)
         if self.format.class_scores is not None:
-            return Candidates(corners.clamp(0, 1), self.format.class_scores(columns))
+            return Candidates(corners, self.format.class_scores(columns))
         best, labels = _listed_scores(columns)
         classes = max(self.classes or 2, int(labels.max()) + 1)
         empty = best.new_zeros((*best.shape, classes))
-        return Candidates(corners.clamp(0, 1), empty.scatter(2, labels[..., None], best[..., None]))
+        return Candidates(corners, empty.scatter(2, labels[..., None], best[..., None]))
 
     def answers(self, scores: Array) -> Array:
         corners, best, classes, _ = self._best_classes(torch.from_numpy(scores))
         suppression, answers = self.suppression, object_array([NO_LABEL] * len(scores))
         for row in np.flatnonzero(np.isfinite(scores).all(1)).tolist():
             candidates = Scored(corners[row].double(), best[row].double(), classes[row].numpy())
-            found = candidates.only(suppression.kept(candidates))
+            found = suppression.chosen(candidates)
             answers[row] = Detections.of(found.boxes.numpy(), found.classes, found.scores.numpy())
         return answers
 

@@ -28,11 +28,6 @@ class Scored(NamedTuple):
     def of(cls, found: Detections) -> "Scored":
         return cls(torch.from_numpy(found.boxes), torch.from_numpy(found.scores), found.classes)
 
-    def only(self, rows: Array) -> "Scored":
-        """Return these boxes, clipped to the picture."""
-        index = torch.from_numpy(rows)
-        return Scored(self.boxes[index].clamp(0, 1), self.scores[index], self.classes[rows])
-
 
 @dataclass(frozen=True)
 class Suppression:
@@ -40,6 +35,15 @@ class Suppression:
     """Boxes that score below this are dropped."""
     overlap: float | None
     """A box is dropped if its IoU with a better box of its class is above this."""
+    clips: bool
+    """Whether the boxes that remain are clipped to the picture."""
+
+    def chosen(self, candidates: Scored, rows: Array | None = None) -> Scored:
+        """Return the boxes that remain. `rows` are their indices, if those are known."""
+        rows = self.kept(candidates) if rows is None else rows
+        index = torch.from_numpy(rows)
+        boxes = candidates.boxes[index].clamp(0, 1) if self.clips else candidates.boxes[index]
+        return Scored(boxes, candidates.scores[index], candidates.classes[rows])
 
     def kept(self, candidates: Scored) -> Array:
         """Return the indices of the boxes that remain, with the best first."""
