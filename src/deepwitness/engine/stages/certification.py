@@ -26,8 +26,9 @@ PIXEL_TRIES = 1
 
 def certify_seeds(session: Session) -> str:
     """Prove as many seeds robust as the budget allows."""
+    if has_pixel_proofs(session):  # A proved seed may have pixels that are not.
+        return map_seeds(session, _certify_with_pixels, np.flatnonzero(session.corpus.can_fail))
     unproved = session.states.proved_radius < session.ball.radius
-    unproved |= has_pixel_proofs(session)  # A proved seed may have pixels that are not.
     return map_seeds(session, _certify_shard, np.flatnonzero(session.corpus.can_fail & unproved))
 
 
@@ -63,17 +64,23 @@ class JudgedCertifier(Certifier):
             self.open[seeds] &= self._judge.nearest_failure[seeds] > self._reach
 
 
-def _certify_shard(session: Session, seeds: Array) -> ShardOutcome:
+def _start_certifiers(session: Session) -> list[float]:
+    """Give the session a certifier for each radius, unless it has them. The radii descend."""
     radii = session.ball.smaller_radii()[:0:-1] or [0.0]  # Reversed, and without the leading 0.
     if not session.certifiers:
         session.certifiers = [JudgedCertifier(session, radius) for radius in (None, *radii[1:])]
-    decide = partial(_certify_at_radii, session, seeds, radii)
+    return radii
+
+
+def _certify_with_pixels(session: Session, seeds: Array) -> ShardOutcome:
+    _start_certifiers(session)
+    decide = partial(_certify_shard, session, seeds)
     return with_pixel_proofs(session, session.certifiers[0], seeds, decide, PIXEL_TRIES)
 
 
-def _certify_at_radii(session: Session, seeds: Array, radii: list[float]) -> ShardOutcome:
-    """Give each step to the radius that has had the least work. The radii descend."""
-    budget = session.budget
+def _certify_shard(session: Session, seeds: Array) -> ShardOutcome:
+    """Give each step to the radius that has had the least work."""
+    budget, radii = session.budget, _start_certifiers(session)
     certifiers, work = session.certifiers, np.zeros(len(radii))
     while active := [index for index, certifier in enumerate(certifiers) if certifier.open.any()]:
         if budget.stop_reason:

@@ -47,8 +47,6 @@ def with_pixel_proofs(
 
     Interval bounds are so cheap that all pixels get them first.
     """
-    if not has_pixel_proofs(session):
-        return decide()
     budget = session.budget
     try:
         for seed in seeds.tolist():

@@ -6,11 +6,13 @@ Seeds are handled in groups, called *shards*. A *certifier* proves them a step a
 
 import math
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from deepwitness.attacks.parts.job import AttackJob
+from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.core.arrays import Array
 from deepwitness.core.patches import PATCH
 from deepwitness.core.pixel_task import PixelTask
@@ -28,15 +30,17 @@ QUICK_ATTACK = "pgd:steps=12:step=0.3"
 THOROUGH_ATTACK = "apgd"
 PATCH_ATTACKS = "patch:places=1:steps=12", "patch:places=16"
 """The quick and the thorough attack under `--patch`."""
+DAMAGE_ATTACK = "auto"
+"""It looks for the most lost pixels, where the provers have given up on a segmenter's seed."""
 PIXEL_TRIES = 3
 """A pixel that no verdict depends on gets a relaxation and two rounds of branch and bound."""
 
 
 def verify_seeds(session: Session) -> str:
     """Decide every correct seed that has neither a failure nor a proof."""
-    # A segmenter's seed that has a verdict may still have pixels to prove.
-    wanted = session.corpus.can_fail if has_pixel_proofs(session) else session.undecided()
-    return map_seeds(session, _verify_shard, np.flatnonzero(wanted))
+    if has_pixel_proofs(session):  # A seed that has a verdict may still have pixels to prove.
+        return map_seeds(session, _verify_with_pixels, np.flatnonzero(session.corpus.can_fail))
+    return map_seeds(session, _verify_shard, np.flatnonzero(session.undecided()))
 
 
 def proof_findings(session: Session) -> dict[str, Any]:
@@ -58,56 +62,56 @@ def side_attack_job(session: Session, seeds: Array, seeks_damage: bool = False) 
     return job
 
 
-def _attacks(session: Session) -> tuple[str, str]:
-    """Return the quick and the thorough attack."""
-    return PATCH_ATTACKS if session.ball.norm == PATCH else (QUICK_ATTACK, THOROUGH_ATTACK)
+Launched: TypeAlias = tuple[AttackJob, Iterable[Counterexamples]]
 
 
-def _verify_shard(session: Session, seeds: Array) -> ShardOutcome:
-    if len(undecided := seeds[session.undecided()[seeds]]):
-        job = side_attack_job(session, undecided)
-        judge_attacks(session, job, job.launch(_attacks(session)[0]))
-    certifier = JudgedCertifier(session)
+class _Shard:
+    """What a shard's work has come to, so that a second call of `_verify_shard` can go on."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self.certifier = session, JudgedCertifier(session)
+        self._attacked: dict[str, Array] = {}
+        """For each attack, the seeds on which it has run to its end."""
+
+    def attacks(self, attack: str, wanted: Array) -> Iterator[Launched]:
+        """Yield the attack for the caller to run, if some wanted seed is unbroken and lacks it."""
+        session = self._session
+        done = self._attacked.setdefault(attack, np.zeros(len(wanted), dtype=bool))
+        if len(seeds := np.flatnonzero(wanted & ~done & np.isinf(session.judge.nearest_failure))):
+            job = side_attack_job(session, seeds, seeks_damage=attack == DAMAGE_ATTACK)
+            yield job, job.launch(attack)
+            self.certifier.open &= np.isinf(session.judge.nearest_failure)
+            done[seeds] = not session.budget.expired
+
+
+def _verify_with_pixels(session: Session, seeds: Array) -> ShardOutcome:
+    shard = _Shard(session)
+    decide = partial(_verify_shard, session, seeds, shard)
+    return with_pixel_proofs(session, shard.certifier, seeds, decide, PIXEL_TRIES)
+
+
+def _verify_shard(session: Session, seeds: Array, shard: _Shard | None = None) -> ShardOutcome:
+    budget, shard = session.budget, shard or _Shard(session)
+    certifier, is_patch = shard.certifier, session.ball.norm == PATCH
+    quick, thorough = PATCH_ATTACKS if is_patch else (QUICK_ATTACK, THOROUGH_ATTACK)
     try:
-        decide = _Verdicts(session, certifier).decide
-        return with_pixel_proofs(session, certifier, seeds, decide, PIXEL_TRIES)
-    finally:
-        for seed, reason in certifier.reasons.items():
-            session.states.unknown_reasons[seed] = None if certifier.proved[seed] else reason
-
-
-class _Verdicts:
-    """Takes a certifier's steps, and attacks the seeds that it does not prove easily."""
-
-    def __init__(self, session: Session, certifier: JudgedCertifier) -> None:
-        self._session, self._certifier = session, certifier
-        self._attacked, self._damaged = np.zeros((2, len(certifier.open)), dtype=bool)
-        """Which seeds have had all of the thorough attack, and of the search for most damage."""
-
-    def decide(self) -> ShardOutcome:
-        """Go on until every seed is closed, or the budget is spent. A later call goes on again."""
-        session, certifier, budget = self._session, self._certifier, self._session.budget
+        for attack in shard.attacks(quick, certifier.open):
+            judge_attacks(session, *attack)
         while certifier.open.any() and not budget.stop_reason:
             next(certifier.steps, None)
             budget.steps += 1
-            if certifier.rounds:
-                # The easy seeds are proved by now, so the costly attack has fewer to try.
-                self._attack(certifier.open, self._attacked, _attacks(session)[1])
+            # After a round the easy seeds are proved, so the costly attack has fewer to try.
+            for attack in shard.attacks(thorough, certifier.open) if certifier.rounds else ():
+                judge_attacks(session, *attack)
             session.show_progress()
         if isinstance(session.model.task, PixelTask) and not budget.stop_reason:
             # Only an attack can show that pixels which change one by one also change together.
             given_up = np.isin(np.arange(len(certifier.open)), list(certifier.reasons))
-            self._attack(given_up & ~certifier.proved, self._damaged, "auto", seeks_damage=True)
-        unfinished = np.flatnonzero(certifier.open)
-        stop_reason = budget.stop_reason if len(unfinished) else None
-        return ShardOutcome(stop_reason or "complete", unfinished)
-
-    def _attack(self, wanted: Array, done: Array, attack: str, seeks_damage: bool = False) -> None:
-        """Attack the wanted seeds that are unbroken and not `done`, and then mark them as done."""
-        session = self._session
-        seeds = np.flatnonzero(wanted & ~done & np.isinf(session.judge.nearest_failure))
-        if len(seeds):
-            job = side_attack_job(session, seeds, seeks_damage)
-            judge_attacks(session, job, job.launch(attack))
-            self._certifier.open &= np.isinf(session.judge.nearest_failure)
-            done[seeds] = not session.budget.expired
+            for attack in shard.attacks(DAMAGE_ATTACK, given_up & ~certifier.proved):
+                judge_attacks(session, *attack)
+    finally:
+        for seed, reason in certifier.reasons.items():
+            session.states.unknown_reasons[seed] = None if certifier.proved[seed] else reason
+    unfinished = np.flatnonzero(certifier.open)
+    stop_reason = budget.stop_reason if len(unfinished) else None
+    return ShardOutcome(stop_reason or "complete", unfinished)
