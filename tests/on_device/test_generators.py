@@ -81,6 +81,10 @@ def test_a_region_or_filter_copies_less_than_one_batch_of_inputs(on_both, region
     assert on_both(**region, max_steps=1) < BATCH * FEATURES
 
 
+def test_conditions_are_searched_as_on_the_cpu(on_both):
+    on_both(conditions="underexposure,shear", max_steps=3)
+
+
 def test_texts_are_edited_as_on_the_cpu(on_both):
     def sentiment(texts):
         return np.array([[2, 5 * text.count("great")] for text in texts])
