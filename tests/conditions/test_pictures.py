@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import ndimage
 
 from deepwitness.conditions.choice import GROUPS, choose_conditions
-from deepwitness.conditions.imagenet_c import CORRUPTIONS
+from deepwitness.conditions.corruptions import CORRUPTIONS
 from deepwitness.core.answers import object_array
 from deepwitness.core.detections import Detections
 from deepwitness.core.errors import InputError

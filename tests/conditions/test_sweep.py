@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from deepwitness.conditions.choice import choose_conditions
-from deepwitness.conditions.imagenet_c import CORRUPTIONS
+from deepwitness.conditions.corruptions import CORRUPTIONS
 from deepwitness.conditions.sweep import sweep
 from deepwitness.data.sources import Reading, load_data
 

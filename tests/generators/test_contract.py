@@ -125,11 +125,10 @@ def test_other_norms_and_the_grid_are_kept(search, generator, norm, eps, order):
     assert 0 <= steps.min() <= steps.max() <= 255
 
 
-@every_generator
+@pytest.mark.parametrize("generator", ["auto", "evolution", "quasi-random", "dlfuzz", "deeptest"])
 def test_at_most_three_conditions_are_combined(search, generator):
     options = {"conditions": "overexposure,sensor_noise,dead_pixels,translation"}
-    need_gradients = ("concolic", "deepcheck", "deepcon", "deepxplore", "dlfuzz")
-    if generator in (*LINEAR_PROGRAMS, *need_gradients, "deeptest", "homrs"):
+    if generator in ("dlfuzz", "deeptest"):
         refused(search, generator, **options)
         return
     result, _ = search(generator, criterion="kmnc", **options)

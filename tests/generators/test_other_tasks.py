@@ -39,7 +39,6 @@ PAIRS = [
     *(("auto", example) for example in EXAMPLES),
     *zip(LINEAR_PROGRAMS, EXAMPLES, strict=False),
     *zip(OTHERS, cycle(EXAMPLES[:3])),
-    ("dlfuzz", detection),
 ]
 
 

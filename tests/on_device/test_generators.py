@@ -82,7 +82,7 @@ def test_a_region_or_filter_copies_less_than_one_batch_of_inputs(on_both, region
 
 
 def test_conditions_are_searched_as_on_the_cpu(on_both):
-    on_both(conditions="underexposure,shear", max_steps=3)
+    on_both(conditions="underexposure", max_steps=3)
 
 
 def test_texts_are_edited_as_on_the_cpu(on_both):

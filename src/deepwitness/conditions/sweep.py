@@ -16,7 +16,8 @@ from torch import Tensor
 from deepwitness.conditions.camera import eight_bits
 from deepwitness.conditions.chosen import Conditions
 from deepwitness.conditions.condition import SEVERITIES
-from deepwitness.conditions.imagenet_c import CORRUPTIONS, SHORTEST_SIDE, corrupt_all
+from deepwitness.conditions.corruptions import CORRUPTIONS
+from deepwitness.conditions.imagenet_c import SHORTEST_SIDE, corrupt_all
 from deepwitness.conditions.input_form import WHITE, InputForm
 from deepwitness.conditions.signals import on_grid
 from deepwitness.core.arrays import Array
