@@ -235,3 +235,27 @@ def test_training_and_the_risks_of_classifiers_are_refused_before_the_model_is_r
         deepwitness.harden("missing.onnx", "missing.npz", 0.1, **options)
     with pytest.raises(InputError, match=f"needs a classifier.* the task is {name}"):
         deepwitness.risk("backdoor", "missing.onnx", "missing.npz", **options)
+
+
+def test_a_selection_holds_masks_to_their_whole_labels_and_writes_them():
+    model, pictures, masks = tiny_segmenter.example(6)
+    labelled = masks != tiny_segmenter.IGNORE
+    wrong_shares = ((pictures.argmax(1) != masks) & labelled).sum((1, 2)) / labelled.sum((1, 2))
+    options = {"task": "segmentation", "labels": masks, "tolerance": 0.02}
+    result = deepwitness.select(model, pictures, top=1, out="top.npz", **options)
+    assert 0 < result.errors == (wrong_shares > 0.02).sum() < len(masks)
+    assert result.errors_selected == 1
+    with np.load("top.npz") as written:
+        assert np.array_equal(written["y"], masks[result.rows])
+
+
+def test_a_selection_counts_a_picture_with_a_missed_object_as_wrong():
+    model, images, labels = tiny_detector.write_files(".", 4)
+    options = {"labels": labels, "boxes": "yolov5", "confidence": 0.75}
+    _, pictures, _ = tiny_detector.example(4)
+    dimmest = tiny_detector.slack(pictures) + tiny_detector.THRESHOLD
+    missed = dimmest < 0.5 + np.log(3) / tiny_detector.GAIN
+    result = deepwitness.select(model, images, out="all.npz", **options)
+    assert 0 < result.errors == missed.sum() < len(missed)
+    with np.load("all.npz") as written:
+        assert len(written["boxes"]) == 1 + 2 + 3 + 1

@@ -16,7 +16,7 @@ NAMES = ("ada", "ben", "cleo", "dev")
 
 def embedder(width: int = 6, seed: int = 0) -> nn.Module:
     """Return a ReLU network from pictures of shape (3, 8, 8) to embeddings of this width."""
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         first, last = nn.Linear(3 * SIDE * SIDE, 24), nn.Linear(24, width, bias=False)
     with torch.no_grad():

@@ -47,11 +47,11 @@ def check_alike(suite: Suite, setup: Setup) -> None:
         "scale, by --range": suite.data.get("divisor", data.divisor) == data.divisor
         or np.array_equal(suite.data["range"], data.required_range()),
         "set of features": feature_names(stored_columns(suite.data)) == feature_names(data.columns),
-        "task, by --tolerance": suite.task_record["name"]
-        == describe_task(setup.model.task)["name"],
+        "task": suite.task_record["name"] == describe_task(setup.model.task)["name"],
         "set of classes": suite.model.get("classes") in (None, [], setup.model.class_names)
         and all(
-            np.ndim(c.wanted) or 0 <= np.max(c.wanted) < setup.model.classes for c in suite.failures
+            not isinstance(case.wanted, int) or 0 <= case.wanted < setup.model.classes
+            for case in suite.failures
         ),
     }
     for what, agrees in same.items():

@@ -150,5 +150,7 @@ def _download_folder(name: str) -> Path:
 
 def _hub(name: str) -> Any:
     with extra("huggingface", f"the Hugging Face model {name}"):
-        import huggingface_hub
+        # The package loads its parts lazily, and does not offer these two until they are imported.
+        import huggingface_hub.constants
+        import huggingface_hub.utils
     return huggingface_hub

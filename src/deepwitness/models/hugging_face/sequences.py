@@ -63,11 +63,10 @@ class _SequenceSource(TorchModule):
     kind = "huggingface"
     variable_length = True
 
-    def __init__(self, name: str, wrapper: nn.Module) -> None:
+    def __init__(self, name: str, wrapper: Any) -> None:
         """The `wrapper` holds the model of Transformers as its `model`."""
         super().__init__(wrapper.eval())
-        self.name = name
-        self._model: Any = wrapper.model
+        self.name, self._model = name, wrapper.model
         self.batch = 1
         labels = self._model.config.id2label
         self.class_names = tuple(label for _, label in sorted(labels.items()))
