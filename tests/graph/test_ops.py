@@ -6,7 +6,17 @@ import math
 import pytest
 import torch
 
-from deepwitness.graph.ops import activations, curves, joining, linear, pooling, products, shaping
+from deepwitness.graph.ops import (
+    activations,
+    curves,
+    elementary,
+    joining,
+    linear,
+    pooling,
+    products,
+    shaping,
+    steps,
+)
 from deepwitness.graph.ops.base import Op
 from deepwitness.graph.ops.kernel import Kernel
 
@@ -38,6 +48,11 @@ OPS = [
     activations.Clip(weights(6) - 1, weights(6) + 0.1),
     joining.Add(),
     products.Multiply(),
+    products.Multiply().suited(*[(weights(1, 4, 1, 1).double(), weights(1, 4, 1, 1) + 1.0)] * 2),
+    elementary.SINE,
+    elementary.EXPONENTIAL,
+    elementary.Power(2),
+    steps.FLOOR,
     joining.Concatenate(0),
     joining.Concatenate(2),
     linear.Dense(weights(3, 6), weights(3)),
@@ -63,7 +78,9 @@ def test_the_contract_covers_every_operator():
         return {cls for child in base.__subclasses__() for cls in (child, *descendants(child))}
 
     ours = {cls for cls in descendants(Op) if cls.__module__.startswith("deepwitness.graph.ops")}
-    assert {cls for cls in ours if not inspect.isabstract(cls)} == set(map(type, OPS))
+    # The logarithm takes only positive operands, and is checked in test_proof_operators.py.
+    checked = {*map(type, OPS), elementary.Logarithm}
+    assert {cls for cls in ours if not inspect.isabstract(cls)} == checked
 
 
 @every_op
@@ -145,7 +162,7 @@ def test_its_parts_make_the_same_function(op):
     parts = op.in_parts(lambda own, *values: own(*values), SHAPE, *given)
     if parts is None:
         affine = torch.allclose(op(*given) + op(*-given), 2 * op(*0 * given))
-        assert affine or isinstance(op, curves.Curve)
+        assert affine or isinstance(op, curves.Curve | elementary.Elementary | steps.Step)
     else:
         torch.testing.assert_close(parts, op(*given))
 

@@ -7,7 +7,7 @@ varies.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -23,6 +23,7 @@ from deepwitness.core.task import Task
 from deepwitness.core.tolerances import close
 from deepwitness.data.labels import class_key
 from deepwitness.data.preprocessing import Preprocessing
+from deepwitness.graph.builder import Builder
 from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.integer_inputs import check_inputs
 from deepwitness.models.made_up_inputs import made_up_samples
@@ -190,12 +191,13 @@ def graph_view(
     task: Task,
     probes: Batch,
     context: Context = NO_ARRAYS,
+    new_builder: Callable[[Shape], Builder] = Builder,
 ) -> GraphModel:
     """Return the model as a graph that agrees with the original on the probes.
 
     A model of several inputs has a graph only for one row of a `context`, which the probes share.
     """
-    model = GraphModel.of(source, preprocessing, task, context)
+    model = GraphModel.of(source, preprocessing, task, context, new_builder)
     # Blank or equal inputs would hide a misread weight.
     values = np.random.default_rng(0).permuted(probes.inputs.numpy().ravel())
     mixed = probes.with_inputs(torch.from_numpy(values).view_as(probes.inputs))

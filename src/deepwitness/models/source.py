@@ -52,6 +52,12 @@ class ViewError(Exception):
     """A view does not fit the model. The message completes the sentence "The model ..."."""
 
 
+class MissingOperatorsError(ViewError):
+    """The graph lacks the `operators`, each of which is a name and perhaps a form."""
+
+    operators: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class Origin:
     """What `replay` needs to load a model again."""
@@ -411,4 +417,7 @@ def _on_host(values: Array | Tensor) -> Array:
 
 def lacking(operators: dict[str, Any]) -> ViewError:
     """Return the error for operators that the graph does not support."""
-    return ViewError(f"uses operators that deepwitness's graph lacks: {', '.join(operators)}")
+    names = ", ".join(operators)
+    error = MissingOperatorsError(f"uses operators that deepwitness's graph lacks: {names}")
+    error.operators = tuple(operators)
+    return error

@@ -88,6 +88,10 @@ class Op(ABC):
         """
         return None
 
+    def suited(self, *operands: Interval) -> "Op":
+        """Return the same function, with parts whose relaxation is tight for such operands."""
+        return self
+
     def local(self) -> tuple[Kernel, "Op"] | None:
         """Return the kernel that one position reads, and the operator without its padding.
 

@@ -5,6 +5,7 @@ So is what an exact operator makes of the *context*, the model's other inputs. A
 context is added to the graph, because only the graph bounds its rounding.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from onnx import numpy_helper
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT32, adds_exactly
+from deepwitness.graph.proof_builder import ProofBuilder
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.onnx.operators import ACTIVATIONS, MOVES, OPERATORS, Call
+from deepwitness.models.onnx.proof_operators import PROOF_OPERATORS, ProofRules
 from deepwitness.models.source import ViewError, lacking
 
 _STANDARD = ("", "ai.onnx")
@@ -44,7 +47,9 @@ def import_onnx(
     """
     (varied,) = (name for name, value in values.items() if isinstance(value, Value))
     nodes, context = nodes_needed_for(model.graph, output), set(values) - {varied}
-    unsupported = _unsupported_operators(nodes, {varied})
+    proof_rules = ProofRules(builder) if isinstance(builder, ProofBuilder) else None
+    known = _KNOWN | PROOF_OPERATORS if proof_rules else _KNOWN
+    unsupported = _unsupported_operators(nodes, {varied}, known)
     for node in integer_consumers(model.graph, varied, output):
         if node.op_type not in ("Cast", "Shape"):
             unsupported[f"{operator_name(node)} on integers"] = None
@@ -72,12 +77,15 @@ def import_onnx(
                 for index, key in enumerate(node.input):
                     if key in context and _is_float(operands[index]):
                         operands[index] = _context_value(builder, operands[index])
-            if operator_name(node) not in _KNOWN:
+            if operator_name(node) not in known:
                 unsupported[operator_name(node)] = None
                 continue
             call = Call(builder, attributes(node), opsets[""], batch)
+            convert = partial(_convert, node, call, opsets=opsets)
+            if proof_rules:
+                convert = partial(proof_rules.convert, node, call, ordinary=convert)
             try:
-                values |= zip(node.output, _convert(node, call, operands, opsets), strict=False)
+                values |= zip(node.output, convert(operands), strict=False)
             except UnsupportedError as error:
                 unsupported[f"{node.op_type} {error}"] = None
     except InputError:
@@ -163,14 +171,16 @@ def _is_random(node: onnx.NodeProto, operands: list[Any]) -> bool:
     return training or node.op_type in _RANDOM
 
 
-def _unsupported_operators(nodes: list[onnx.NodeProto], computed: set[str]) -> dict[str, None]:
+def _unsupported_operators(
+    nodes: list[onnx.NodeProto], computed: set[str], known: set[str]
+) -> dict[str, None]:
     """Return the operators that depend on the input and have no rule, as an ordered set."""
     unsupported: dict[str, None] = {}
     for node in nodes:
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
         if (computed.intersection(node.input) or has_subgraph) and node.op_type != "Shape":
             computed.update(filter(None, node.output))
-            if operator_name(node) not in _KNOWN | _RANDOM:
+            if operator_name(node) not in known | _RANDOM:
                 unsupported[operator_name(node)] = None
     return unsupported
 

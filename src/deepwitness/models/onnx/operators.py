@@ -67,7 +67,12 @@ def _gemm(call: Call, a: Any, b: Any, c: Any = None) -> Value:
 
     a, b = oriented(a, "transA"), oriented(b, "transB")
     alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
-    if isinstance(a, Value) and (alpha, beta) == (1, 1) and np.shape(c) == b.shape[1:]:
+    if (
+        not isinstance(b, Value)
+        and (alpha, beta) == (1, 1)
+        and np.shape(c) == b.shape[1:]
+        and isinstance(a, Value)
+    ):
         return call.builder.dense(a, np.transpose(b), c)
     product = call.builder.scale(call.builder.matrix_product(a, b), alpha)
     return product if c is None else call.builder.add(product, c, beta)

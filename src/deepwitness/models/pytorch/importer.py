@@ -7,7 +7,7 @@ neurons as ordinary ones. The *context* is the module's other inputs, which are 
 import pickle
 import random
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,14 +19,16 @@ from torch.overrides import TorchFunctionMode
 from deepwitness.core.batch import Batch
 from deepwitness.graph.builder import Builder
 from deepwitness.graph.ops.rounding import FLOAT32, FLOAT64, adds_exactly
+from deepwitness.graph.proof_builder import ProofBuilder
 from deepwitness.graph.wiring import UnsupportedError, Value
 from deepwitness.models.pytorch.activations import ACTIVATIONS
 from deepwitness.models.pytorch.calls import ESCAPES, MOVES, RESHAPES, bare_name
 from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.operators import OPERATORS
+from deepwitness.models.pytorch.proof_operators import COMPARISONS, LOGIC, PROOF_OPERATORS
 from deepwitness.models.source import ViewError, lacking
 
-_SUPPORTED = {*OPERATORS, *ACTIVATIONS, *RESHAPES, *MOVES, "interpolate"}
+_WITHOUT_RULES = {*ACTIVATIONS, *RESHAPES, *MOVES, "interpolate"}
 _EXACT = {
     *RESHAPES,
     *MOVES,
@@ -61,6 +63,7 @@ class Importer(TorchFunctionMode):
     def __init__(self, builder: Builder, example: Batch, value: Value, paths: list[str]) -> None:
         super().__init__()
         self._builder = builder
+        self._rules = PROOF_OPERATORS if isinstance(builder, ProofBuilder) else OPERATORS
         self._paths = paths
         self._device = example.inputs.device
         self._computed: dict[int, _Computed] = {}
@@ -162,7 +165,7 @@ class Importer(TorchFunctionMode):
             self._bind(result, None)
             return result
         values: list[Value] = []
-        if not results or name not in _SUPPORTED:
+        if not results or not (name in self._rules or name in _WITHOUT_RULES):
             self._unsupported[_DESCRIPTIONS.get(name, name)] = None
         elif not self._unsupported:
             self._builder.source = self._paths[-1] or name
@@ -186,14 +189,16 @@ class Importer(TorchFunctionMode):
         computed_operands: int,
     ) -> list[Value]:
         builder = self._builder
-        if not result.is_floating_point():
+        if isinstance(builder, ProofBuilder) and name not in (*RESHAPES, "log", "dropout"):
+            self._carry_out_links(builder, tensors_in([args, kwargs]))
+        if not (result.is_floating_point() or _gives_truth(name, result, [args, kwargs])):
             raise UnsupportedError("to integers")
         builder.roundoff = FLOAT64 if result.dtype == torch.float64 else FLOAT32
-        if result.dtype not in (torch.float32, torch.float64):
+        if result.dtype not in (torch.float32, torch.float64, torch.bool):
             builder.low_precision = str(result.dtype).removeprefix("torch.")
-        if name in OPERATORS and not _only_moves(name, args, kwargs):
+        if name in self._rules and not _only_moves(name, args, kwargs):
             named = {key: self._translate(item) for key, item in kwargs.items()}
-            return [OPERATORS[name](builder, *self._translate(args), **named)]
+            return [self._rules[name](builder, *self._translate(args), **named)]
         value = self._translate(args[0] if args else kwargs["input"])
         if not isinstance(value, Value) or (computed_operands > 1 and name not in RESHAPES):
             raise UnsupportedError("of two computed tensors")
@@ -208,6 +213,12 @@ class Importer(TorchFunctionMode):
         moved = tensors_in(func(numbered, *args[1:], **kwargs))
         return [builder.select(value, indices.long().numpy()) for indices in moved]
 
+    def _carry_out_links(self, builder: ProofBuilder, operands: list[Tensor]) -> None:
+        """Add each softmax to the graph that turns out not to be the model's last operator."""
+        for key in self._computed.keys() & map(id, operands):
+            entry = self._computed[key]
+            self._computed[key] = replace(entry, value=builder.unlinked(entry.value))
+
     def _translate(self, item: Any) -> Any:
         """Replace computed tensors by their graph values, and constant tensors by arrays."""
         if isinstance(item, list | tuple):
@@ -215,7 +226,8 @@ class Importer(TorchFunctionMode):
         if not isinstance(item, Tensor):
             return item
         if id(item) not in self._computed:
-            return item.detach().cpu().double().numpy()
+            is_mask = item.dtype == torch.bool and isinstance(self._builder, ProofBuilder)
+            return item.detach().cpu().to(torch.bool if is_mask else torch.float64).numpy()
         value = self._computed[id(item)].value
         if value is None:
             raise UnsupportedError("of the positions of maxima")
@@ -235,6 +247,14 @@ class Importer(TorchFunctionMode):
 def _address(tensor: Tensor) -> int:
     """Return what all views of a tensor have in common."""
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _gives_truth(name: str, result: Tensor, operands: Any) -> bool:
+    """Return whether a call compares floats, or only combines or moves truth values."""
+    if result.dtype != torch.bool:
+        return False
+    only_truths = all(tensor.dtype == torch.bool for tensor in tensors_in(operands))
+    return name in COMPARISONS or (only_truths and name in LOGIC | RESHAPES | MOVES)
 
 
 def _is_exact_sum(terms: Tensor, result: Tensor) -> bool:

@@ -22,7 +22,7 @@ def _pair(x: Value, setting: Any, neutral: int) -> Pair:
     return pair(np.broadcast_to(setting, len(x.shape) - 2).tolist(), neutral)
 
 
-def _kernel(x: Value, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Kernel:
+def sliding_kernel(x: Value, size: Any, stride: Any, padding: Any, dilation: Any = 1) -> Kernel:
     pads = _pair(x, 0 if isinstance(padding, str) else padding, 0)
     strides = _pair(x, stride or size, 1)
     kernel = Kernel(_pair(x, size, 1), strides, _pair(x, dilation, 1), pads, pads)
@@ -39,7 +39,7 @@ def _conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Value:
-    kernel = _kernel(input, weight.shape[2:], stride, padding, dilation)
+    kernel = sliding_kernel(input, weight.shape[2:], stride, padding, dilation)
     return builder.convolution(input, weight, bias, kernel, groups)
 
 
@@ -84,7 +84,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Value:
-    kernel = _kernel(input, kernel_size, stride, padding, dilation)
+    kernel = sliding_kernel(input, kernel_size, stride, padding, dilation)
     return builder.max_pool(input, kernel, ceil_mode)
 
 
@@ -100,7 +100,7 @@ def _average_pool(
 ) -> Value:
     if divisor_override:
         raise UnsupportedError("with divisor_override")
-    kernel = _kernel(input, kernel_size, stride, padding)
+    kernel = sliding_kernel(input, kernel_size, stride, padding)
     return builder.average_pool(input, kernel, ceil_mode, count_include_pad)
 
 

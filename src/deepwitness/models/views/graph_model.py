@@ -7,7 +7,7 @@ and with `leak`, some gradient passes inactive neurons.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.batch import Batch, Context
 from deepwitness.core.box_task import BoxTask
 from deepwitness.core.budget import Cost
@@ -65,7 +65,12 @@ class GraphModel(LoadedModel):
 
     @classmethod
     def of(
-        cls, source: Source, preprocessing: Preprocessing, task: Task, context: Context = NO_ARRAYS
+        cls,
+        source: Source,
+        preprocessing: Preprocessing,
+        task: Task,
+        context: Context = NO_ARRAYS,
+        new_builder: Callable[[Shape], Builder] = Builder,
     ) -> Self:
         """Import a model. The data's layout and normalisation become the graph's first nodes.
 
@@ -77,7 +82,7 @@ class GraphModel(LoadedModel):
             raise ViewError("is a detector")
         if source.reader is not None:
             raise ViewError("has a task that reads several outputs")
-        builder = Builder(preprocessing.data_shape)
+        builder = new_builder(preprocessing.data_shape)
         value = builder.transpose(builder.input, [0, *(axis + 1 for axis in preprocessing.order)])
         weight = 1 / preprocessing.broadcast(preprocessing.std).astype(np.float64)
         value = value.reshaped((1, *preprocessing.model_shape))

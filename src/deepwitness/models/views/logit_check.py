@@ -81,7 +81,7 @@ def _watched_logits(source: Source, probes: Batch, link: str) -> Array:
 def _require_agreement(model: GraphModel, logits: Array, original: Array, tolerance: float) -> None:
     """Raise `ViewError` if the graph's logits differ from those of the original that are known."""
     # The two leading logits set the scale, because a masked class has a huge negative one.
-    scale = np.abs(np.sort(logits, axis=1)[:, -2:]).max(1).mean()
+    scale = np.abs(np.sort(np.nan_to_num(logits, posinf=0, neginf=0), axis=1)[:, -2:]).max(1).mean()
     known = np.isfinite(original)
     logits, original = logits[known], original[known]
     if not np.allclose(logits, original, rtol=tolerance, atol=tolerance * scale + 1e-5):
