@@ -118,13 +118,13 @@ def test_the_rounding_of_arithmetic_on_the_context_is_allowed_for(form):
 
 @both_forms
 def test_an_operator_on_the_context_that_has_no_bounds_is_named(form):
-    module, data = Joined(lambda features, other: features - other.sin()), rows([[0.1], [0.2]])
-    with pytest.raises(InputError, match=r"verify needs the model's graph.*lacks: [Ss]in"):
+    module, data = Joined(lambda features, other: features - other.atan()), rows([[0.1], [0.2]])
+    with pytest.raises(InputError, match=r"verify needs the model's graph.*lacks: [Aa]tan"):
         verify(form(module, data), data, 0.1)
 
 
 def test_a_seed_whose_context_leaves_the_graph_is_unknown():
-    module = Joined(lambda features, other: features.sin() if other.any() else features)
+    module = Joined(lambda features, other: features.atan() if other.any() else features)
     result = verify(module, rows([0, 1, 0]), 0.1)
     assert result.verdicts == ["proved", "unknown", "proved"]
     assert "other inputs" in result.reason

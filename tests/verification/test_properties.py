@@ -121,11 +121,12 @@ def test_a_bad_property_is_named_before_a_suite_is_written(text, words, tmp_path
     assert [file.name for file in tmp_path.iterdir()] == ["p.vnnlib"]
 
 
-def test_a_softmax_keeps_an_order_and_a_sigmoid_is_bounded():
+def test_a_last_softmax_or_sigmoid_is_bounded():
     soft, squashed = (nn.Sequential(MODEL, end) for end in (nn.Softmax(1), nn.Sigmoid()))
     assert verify("(assert (and (<= -0.01 X_0 0.01) (<= X_1 0.4) (>= Y_0 Y_1)))", soft).passed
-    with pytest.raises(InputError, match="ends in a softmax"):
-        verify("(assert (>= Y_0 0.9))", soft)
+    # The largest lead of Y_0 is 1, whose softmax is 0.731.
+    verdicts = [verify(f"(assert (>= Y_0 {level}))", soft).verdict for level in (0.73, 0.732)]
+    assert verdicts == ["falsified", "proved"]
     verdicts = [verify(f"(assert (>= Y_0 {level}))", squashed).verdict for level in (0.81, 0.82)]
     assert verdicts == ["falsified", "proved"]
 

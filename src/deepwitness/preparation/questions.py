@@ -5,6 +5,7 @@ property file lists *unsafe sets*: boxes of inputs, each with outputs that must 
 """
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from deepwitness.core.radius import Radius
 from deepwitness.models.input_limits import require_box_within_limits
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.links import LABELS
 from deepwitness.options.commands import LOCAL_ROBUSTNESS as LOCAL
 from deepwitness.options.commands import RiskOptions, VerifyOptions
 from deepwitness.options.values import parse_limits, require_one_of
@@ -92,7 +94,7 @@ def choose_mode(options: VerifyOptions) -> str:
     return mode
 
 
-def pose(mode: str, options: VerifyOptions) -> tuple[Question, GraphModel, dict[str, Any]]:
+def pose(mode: str, options: VerifyOptions) -> tuple[Question, LoadedModel, dict[str, Any]]:
     """Return the question, the model, and the suite's record of the set-up."""
     setup = None
     unsafe_sets: list[Unsafe] = []
@@ -103,6 +105,9 @@ def pose(mode: str, options: VerifyOptions) -> tuple[Question, GraphModel, dict[
         lower, upper = (np.broadcast_to(e, setup.data.shape).ravel().astype(float) for e in ends)
     elif mode == "property" or options.property is not None:
         loaded, unsafe_sets = with_property(options)
+        if not isinstance(loaded, GraphModel) and (loaded.link == LABELS or loaded.outputs == 1):
+            # A lone output looks like a label or a probability, and a property takes it as it is.
+            loaded, unsafe_sets = with_property(replace(options, tolerance=1.0))
         lower = np.min([unsafe.lower for unsafe in unsafe_sets], axis=0)
         upper = np.max([unsafe.upper for unsafe in unsafe_sets], axis=0)
     else:
@@ -113,22 +118,28 @@ def pose(mode: str, options: VerifyOptions) -> tuple[Question, GraphModel, dict[
             f"--mode {mode} is for models that give one class for each input.\n"
             "Leave --mode out, and pass --eps."
         )
-    model = provable(loaded, "verify", options.norm)
+    is_coarse = isinstance(loaded, GraphModel) and loaded.low_precision
+    needs_graph = QUESTIONS[mode].needs_graph or is_coarse
+    model = provable(loaded, "verify", options.norm) if needs_graph else loaded
     if setup is None:
         name = str(options.property or "the domain")
         require_box_within_limits(model, torch.from_numpy(lower), torch.from_numpy(upper), name)
     question = _question(mode, options, lower, upper, setup, unsafe_sets)
     question.check(model)
 
-    notes = [*model.source.notes, *model.notes]
+    # What a view rules out is about `test`: a property may still be proved on a graph of its own.
+    notes = [*model.source.notes, *(model.notes if isinstance(model, GraphModel) else ())]
     if len(unsafe_sets) > 1 and mode != "property":
         notes.append("The domain is the smallest box around the property's.")
-    if mode == "lipschitz" and model.graph_to_outputs is None:
+    if mode == "lipschitz" and isinstance(model, GraphModel) and model.graph_to_outputs is None:
         notes.append(f"The bounds are on the scores that enter the model's last {model.link}.")
     if setup is None:
         shape, domain = list(model.preprocessing.data_shape), [lower.min(), upper.max()]
         data = {"name": "none", "inputs": 0, "shape": shape, "range": domain, "correct": None}
         description: dict[str, Any] = {"model": model.describe(), "data": data, "notes": notes}
+        if model.view == LoadedModel.view:
+            # A black box is recognised by its outputs for the data, and `replay` will have none.
+            del description["model"]["probe"]
     else:
         description = setup.describe(setup.predictions())
         description["notes"] = list(dict.fromkeys(description["notes"] + notes))

@@ -39,9 +39,9 @@ def replay_claim(suite: Suite, model: LoadedModel, same: bool) -> ReplayResult:
     before = np.array([case.verdict is Verdict.FAILED for case in suite.cases.values()], dtype=bool)
     now = question.failing(model, witnesses) if len(witnesses) else before
     problems = []
-    if same and not isinstance(model, GraphModel):
+    if same and question.needs_graph and not isinstance(model, GraphModel):
         problems = ["the model does not fit the graph, so its proofs cannot be made again"]
-    elif same and isinstance(model, GraphModel):
+    elif same:
         stored = Answer(**suite.claim["answer"], witnesses=list(witnesses))
         problems = list(question.faults(model, stored, Budget.to_repeat(suite.claim["work"])))
     return ReplayResult(

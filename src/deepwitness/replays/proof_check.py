@@ -43,9 +43,8 @@ def check_proofs(suite: Suite, criteria_set: CriteriaSet) -> Iterator[str]:
     """Yield a problem for each stored proof that cannot be made again."""
     model = criteria_set.model
     only_seeds = all(proof.criterion is None for proof in suite.proofs)
-    if not isinstance(model, GraphModel) and not (only_seeds and suite.context_names):
-        if suite.proofs or FINDING in suite.findings:
-            yield "the model does not fit the graph, so its proofs cannot be made again"
+    if not isinstance(model, GraphModel) and not only_seeds:
+        yield "the model does not fit the graph, so its proofs cannot be made again"
         return
     if isinstance(model, GraphModel) and model.low_precision and suite.proofs:
         yield f"the model computes in {model.low_precision}, for which no proof holds"

@@ -1,20 +1,30 @@
 """The graph, which is the model in deepwitness's own operators, on which each seed is proved.
 
 A model of one input has one graph. A model of several has a graph for each *context*, which is a
-choice of values for the inputs that no search varies. They are constants of that graph.
+choice of values for the inputs that no search varies. They are constants of that graph. A model
+whose view is not the graph may still fit the larger one that only proofs use.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
-from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.arrays import Array, Shape, to_numpy
 from deepwitness.core.batch import Batch, Context, context_rows
+from deepwitness.core.errors import InputError, first_line
+from deepwitness.graph.builder import Builder
+from deepwitness.graph.proof_builder import ProofBuilder
 from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.loader import graph_view
-from deepwitness.models.source import NO_ARRAYS, ViewError
+from deepwitness.models.source import NO_ARRAYS, MissingOperatorsError, ViewError
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.links import LABELS
+from deepwitness.verification.attempt import NO_GRAPH
+
+NewBuilder: TypeAlias = Callable[[Shape], Builder]
 
 KEPT_WEIGHTS = 2**24
 """The graphs that are kept have about this many weights in all. The others are built again."""
@@ -31,6 +41,7 @@ class SeedGraphs:
         """`context` has a row for each seed."""
         self.model, self._context = model, context
         self._graphs: dict[bytes, GraphModel | None] = {}
+        self._reasons: dict[bytes, str] = {}
 
     def __getitem__(self, seed: int) -> GraphModel:
         graph = self.get(seed)
@@ -45,12 +56,17 @@ class SeedGraphs:
             try:
                 graph = graph_in_context(self.model, context_rows(self._context, [seed]))
                 room = min(KEPT_WEIGHTS // max(graph.graph.constant_count, 1), MOST_KEPT)
-            except (ViewError, UnsupportedError):
+            except (ViewError, UnsupportedError) as error:
                 graph, room = None, MOST_KEPT
+                self._reasons[key] = reason_for(error)
             if len(self._graphs) > room:
                 del self._graphs[next(iter(self._graphs))]
             self._graphs[key] = graph
         return self._graphs[key]
+
+    def reason(self, seed: int) -> str:
+        """Return why a seed for which `get` has given None has no graph."""
+        return NO_GRAPH if self._context else self._reasons[self._key(seed)]
 
     def groups(self, seeds: Array) -> list[Array]:
         """Split seeds into the groups that share a graph."""
@@ -63,7 +79,28 @@ class SeedGraphs:
         return b"".join(to_numpy(values[seed]).tobytes() for values in self._context.values())
 
 
-def graph_in_context(model: LoadedModel, context: Context) -> GraphModel:
+def reason_for(error: Exception) -> str:
+    """Return a clause that says why nothing is proved, for an error of `graph_in_context`."""
+    if isinstance(error, MissingOperatorsError):
+        return f"there are no bounds for {', '.join(error.operators)}"
+    subject = "the model" if isinstance(error, ViewError) else "the model has an operator"
+    return f"{subject} {error}"
+
+
+def has_ordinary_graph(model: LoadedModel) -> bool:
+    """Return whether the model fits the graph without the operators that only proofs have."""
+    if isinstance(model, GraphModel) or not model.source.context_names or model.probes is None:
+        return isinstance(model, GraphModel)
+    try:
+        graph_in_context(model, model.probes[:1].context, Builder)
+    except (ViewError, UnsupportedError):
+        return False
+    return True
+
+
+def graph_in_context(
+    model: LoadedModel, context: Context = NO_ARRAYS, new_builder: NewBuilder = ProofBuilder
+) -> GraphModel:
     """Return the model's graph for one row of a context, once it agrees with the original there.
 
     Raise `ViewError` or `UnsupportedError` if there is none.
@@ -71,7 +108,25 @@ def graph_in_context(model: LoadedModel, context: Context) -> GraphModel:
     assert model.probes is not None
     inputs = model.probes.inputs[np.arange(PROBES) % len(model.probes)]
     probes = Batch(inputs, context_rows(context, [0] * PROBES)).to(inputs.device)
-    graph = graph_view(model.source, model.preprocessing, model.task, probes, probes[:1].context)
+    graph = checked_graph(model, probes, new_builder)
+    if model.link == LABELS:
+        raise ViewError("gives only a label")
     if graph.outputs == 1 and graph.link != model.link:
         raise ViewError("leaves it unclear whether its output is a probability")
+    return graph
+
+
+def checked_graph(model: LoadedModel, probes: Batch, new_builder: NewBuilder) -> GraphModel:
+    """Return the graph that a builder makes, once it agrees with the original on the probes."""
+    source = model.source
+    if source.variable_length or source.variable_size:
+        raise ViewError("takes inputs of any size")
+    try:
+        graph = graph_view(
+            source, model.preprocessing, model.task, probes, probes[:1].context, new_builder
+        )
+    except InputError as error:  # The model runs, so this is no reason to refuse it.
+        raise ViewError(f"cannot be imported ({first_line(error)})") from None
+    if model.noise:
+        raise ViewError("gives random outputs")
     return replace(graph, device=model.device)

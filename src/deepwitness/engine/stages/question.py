@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deepwitness.core.answers import as_answer
 from deepwitness.core.budget import Budget
-from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.suite.outputs import output_rows
 from deepwitness.suite.records import Case, Verdict
 from deepwitness.suite.writer import Writer
@@ -20,7 +20,7 @@ from deepwitness.verification.questions import FALSIFIED, Answer, Question
 
 
 def answer_question(
-    question: Question, model: GraphModel, budget: Budget, writer: Writer, resumed: bool
+    question: Question, model: LoadedModel, budget: Budget, writer: Writer, resumed: bool
 ) -> None:
     """Store the answer. Until then, the suite keeps its earlier answer or says "interrupted"."""
     with writer.batch():
@@ -51,7 +51,9 @@ def _claim(question: Question, answer: Answer, work: float) -> dict[str, Any]:
     }
 
 
-def _store_witnesses(question: Question, model: GraphModel, inputs: Tensor, writer: Writer) -> None:
+def _store_witnesses(
+    question: Question, model: LoadedModel, inputs: Tensor, writer: Writer
+) -> None:
     prediction = model.predict(inputs)
     results = zip(prediction.answers, question.failing(model, inputs), strict=True)
     cases = [

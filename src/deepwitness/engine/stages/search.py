@@ -21,6 +21,7 @@ from deepwitness.engine.stages.until import Until, UntilProgress
 from deepwitness.generators.parts.attack_schedule import attack_with_restarts, first_round
 from deepwitness.oracles.robustness import Robustness
 from deepwitness.verification.robustness import obstacle_to_proofs
+from deepwitness.verification.seed_graphs import has_ordinary_graph
 
 
 def generate_tests(
@@ -102,4 +103,6 @@ def _can_prove_seeds(session: Session) -> bool:
     region = session.search.region
     if type(session.search.oracle) is not Robustness or not isinstance(region, Ball):
         return False
-    return obstacle_to_proofs(session.model, region.norm) is None
+    # Proofs about attention and the like seldom succeed, and would take half of the attacks' work.
+    model = session.model
+    return has_ordinary_graph(model) and obstacle_to_proofs(model, region.norm) is None

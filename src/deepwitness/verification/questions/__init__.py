@@ -16,7 +16,6 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.models.views.black_box import LoadedModel
-from deepwitness.models.views.graph_model import GraphModel
 
 PROVED, FALSIFIED, UNKNOWN = "proved", "falsified", "unknown"
 
@@ -27,7 +26,7 @@ class Answer:
 
     verdict: str | None = None
     reason: str | None = None
-    """Why the answer is unknown or incomplete, as a key of `attempt.REASONS`."""
+    """Why the answer is unknown or incomplete, as a key of `attempt.REASONS` or in words."""
     figures: dict[str, Any] = field(default_factory=dict)
     """The answer's values, by their names in the result."""
     witnesses: list[Tensor] = field(default_factory=list)
@@ -39,19 +38,21 @@ class Question(ABC):
     """A question about a model. Its fields are JSON values, which the suite stores."""
 
     mode: ClassVar[str]
+    needs_graph: ClassVar[bool] = True
+    """Whether the `model` that its methods get must be a `GraphModel`, or may be any view."""
 
     @abstractmethod
-    def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
+    def settle(self, model: Any, budget: Budget, answer: Answer) -> None:
         """Work on the question within the budget, and keep `answer` up to date."""
 
-    def check(self, model: GraphModel) -> None:  # noqa: B027
+    def check(self, model: Any) -> None:  # noqa: B027
         """Refuse a model of which the question cannot be asked."""
 
     def failing(self, model: LoadedModel, witnesses: Tensor) -> Array:
         """Return which witnesses are counterexamples, in the model's own runtime."""
         return np.zeros(len(witnesses), dtype=bool)
 
-    def faults(self, model: GraphModel, stored: Answer, budget: Budget) -> Iterator[str]:
+    def faults(self, model: Any, stored: Answer, budget: Budget) -> Iterator[str]:
         """Check a stored answer again, and yield a message for each part that does not hold."""
         if stored.verdict == PROVED:
             again = Answer()
