@@ -15,7 +15,7 @@ from deepwitness.options.commands import RiskOptions, RiskSubjects
 from deepwitness.options.declaration import command, declarations
 from deepwitness.preparation.inputs import prepare, with_any_task
 from deepwitness.preparation.model_inputs import require_one_input
-from deepwitness.preparation.questions import with_property
+from deepwitness.preparation.properties import with_property
 from deepwitness.reports import risks as risk_reports
 from deepwitness.reports.destinations import out_folder, refuse_overwriting
 from deepwitness.reports.terminal import Terminal

@@ -84,5 +84,5 @@ def _answer_one_question(options: VerifyOptions, mode: str) -> Path:
                 answer_question(question, model, budget, writer, resumed)
         if options.result is not None:
             with Suite(folder) as suite:
-                write_result(summarise_verify(suite), Path(options.result))
+                write_result(suite, Path(options.result))
     return folder

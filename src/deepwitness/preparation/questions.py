@@ -4,10 +4,8 @@ Each `--mode` is one kind of question. Its *domain* is the box of inputs that it
 property file lists *unsafe sets*: boxes of inputs, each with outputs that must not occur there.
 """
 
-import os
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,14 +19,14 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.options.commands import LOCAL_ROBUSTNESS as LOCAL
-from deepwitness.options.commands import RiskOptions, VerifyOptions
+from deepwitness.options.commands import VerifyOptions
 from deepwitness.options.values import parse_limits, require_one_of
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.inputs import prepare, prepare_in_box
 from deepwitness.preparation.model_inputs import require_one_input
+from deepwitness.preparation.properties import is_rlv, with_property
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.targets import LEAST_LIKELY, RANDOM, aims_for
-from deepwitness.verification.formulas import unsafe_boxes
 from deepwitness.verification.questions import Question
 from deepwitness.verification.questions.global_robustness import GlobalRobustness
 from deepwitness.verification.questions.lipschitz import Lipschitz
@@ -36,14 +34,16 @@ from deepwitness.verification.questions.modes import QUESTIONS
 from deepwitness.verification.questions.probability import Probabilities
 from deepwitness.verification.questions.safe_regions import SafeRegions
 from deepwitness.verification.questions.stated import Property
-from deepwitness.verification.rlv_property import read_rlv_property
 from deepwitness.verification.robustness import provable
 from deepwitness.verification.unsafe import Unsafe
-from deepwitness.verification.vnnlib import Stated, read_vnnlib
 
 DOMAIN = "DATA", "--property", "--range", "--limits"
 """The options that can each say which inputs a question is about."""
-NEEDS = {LOCAL: ("DATA", "--eps"), "global": ("--eps", "--tolerance"), "safe-regions": ("DATA",)}
+NEEDS = {
+    LOCAL: ("DATA", "--eps"),
+    "global": ("--eps", "--tolerance"),
+    "safe-regions": ("DATA",),
+}
 """The options that a mode requires."""
 TAKES = {
     LOCAL: ("--patch", "--range", "--limits", "--tolerance"),
@@ -63,7 +63,7 @@ def choose_mode(options: VerifyOptions) -> str:
         is_about_data = options.property is None and options.data is not None
         mode = LOCAL if is_about_data else "property"
     require_one_of(mode, "mode", [LOCAL, *QUESTIONS])
-    if mode == "property" and options.property is None and not _is_rlv(options.model):
+    if mode == "property" and options.property is None and not is_rlv(options.model):
         raise InputError("there is nothing to verify.\nPass DATA and --eps, or --property FILE.")
     values = {
         "--eps": options.eps,
@@ -170,37 +170,6 @@ def _question(
         return Probabilities.of(lower, upper, inputs)
     assert setup is not None
     return _safe_regions(setup, options)
-
-
-def _is_rlv(model: Any) -> bool:
-    return isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".rlv"
-
-
-def with_property(options: VerifyOptions | RiskOptions) -> tuple[LoadedModel, list[Unsafe]]:
-    """Load the model and its property file, and return the model and the property's unsafe sets."""
-    file = options.model if options.property is None else options.property
-    stated = (read_rlv_property if _is_rlv(file) else read_vnnlib)(Path(file))
-    boxes: list[Unsafe] = []
-
-    def sides(count: int | None) -> tuple[Array, Array]:
-        _check_variables(stated, "X", count or stated.inputs)
-        boxes.extend(unsafe_boxes(stated.file, stated.asserted, count or stated.inputs))
-        return boxes[0].lower, boxes[0].upper
-
-    model = prepare_in_box(options, sides)
-    _check_variables(stated, "Y", model.outputs)
-    return model, boxes
-
-
-def _check_variables(stated: Stated, letter: str, count: int) -> None:
-    """Refuse a property that names an input (X) or an output (Y) which the model lacks."""
-    for name, line in stated.variables.items():
-        if name[0] == letter and int(name[2:]) >= count:
-            kind = "input" if letter == "X" else "output"
-            raise line.error(
-                f"the model has no {name}: its last {kind} is {letter}_{count - 1}",
-                "Check that the property is for this model.",
-            )
 
 
 def _domain(options: VerifyOptions, count: int | None) -> tuple[Array, Array]:

@@ -17,7 +17,9 @@ from deepwitness.data.first_rows import evenly_spaced
 from deepwitness.data.labels import class_key
 from deepwitness.data.ranges import is_unit_range
 from deepwitness.data.tables.columns import stored_columns
+from deepwitness.models.declared_network import DeclaredNetwork
 from deepwitness.models.loader import load_model, sample_count
+from deepwitness.models.onnx.joining import as_declared
 from deepwitness.models.outputs import with_output_or_only
 from deepwitness.models.source import Source
 from deepwitness.models.source_choice import open_source
@@ -46,6 +48,8 @@ def model_for(suite: Suite, chosen: Any, weights: Any, trust: bool) -> LoadedMod
 def _set_up(suite: Suite, source: Source, trust: bool) -> LoadedModel:
     """Set a model up for the suite's inputs, or refuse one that does not fit them."""
     stored = suite.model
+    if network := stored.get("network"):
+        source = as_declared(source, DeclaredNetwork.from_description(network))
     source = source.for_input(stored.get("input"))
     source.columns = stored_columns(suite.data)
     source.expect(suite.data.get("medium"))

@@ -55,7 +55,8 @@ def _is_export(file: Path) -> bool:
 
 
 def _is_result(file: Path) -> bool:
-    return _opens_with(file, rb"(sat|unsat|timeout|unknown)\n\Z|sat\n\(\(X_0 ")
+    counterexample = rb"\(\(X_0 |\w+ (real|float32|float64) \["
+    return _opens_with(file, rb"(sat|unsat|timeout|unknown)\n\Z|sat\n(%b)" % counterexample)
 
 
 REPORT = FileKind("report", _is_report)

@@ -11,6 +11,7 @@ from typing import Any
 
 from deepwitness.core.results import Bracket, RadiusResult, SafeRegion, VerifyResult
 from deepwitness.core.source_rows import source_row
+from deepwitness.models.declared_network import DeclaredNetwork
 from deepwitness.reports import wording
 from deepwitness.reports.documents import report_file
 from deepwitness.reports.files import replacing
@@ -37,7 +38,7 @@ def summarise_verify(suite: Suite) -> VerifyResult:
     reasons = Counter(suite.findings.get("reasons", {}))
     reasons[shared["stop_reason"]] += counts[UNKNOWN] - reasons.total()
     clauses = [
-        f"for {number:,}, {REASONS.get(reason) or wording.STOP_REASONS[reason]}"
+        f"for {number:,}, {REASONS.get(reason) or wording.STOP_REASONS.get(reason, reason)}"
         for reason, number in reasons.items()
         if number > 0
     ]
@@ -69,7 +70,7 @@ def _summarise_question(suite: Suite, claim: dict[str, Any]) -> VerifyResult:
         mode=mode,
         verdict=verdict,
         passed=verdict in (None, PROVED),
-        reason=REASONS.get(answer["reason"]),
+        reason=REASONS.get(answer["reason"], answer["reason"]),
     )
 
 
@@ -94,13 +95,20 @@ def summarise_radius(suite: Suite) -> RadiusResult:
     return RadiusResult(**_shared_fields(suite), inputs=brackets, norm=region["norm"])
 
 
-def write_result(result: VerifyResult, file: Path) -> None:
-    """Write a verdict in the format of VNN-COMP, where `sat` means that a counterexample exists."""
+def write_result(suite: Suite, file: Path) -> None:
+    """Write a verdict in the format of VNN-COMP, where `sat` means that a counterexample exists.
+
+    The counterexample is written as the property's version of VNN-LIB asks.
+    """
+    result = summarise_verify(suite)
     if result.verdict in (PROVED, FALSIFIED):
         text = "unsat\n" if result.verdict == PROVED else "sat\n"
     else:
         text = "timeout\n" if result.stop_reason in ("budget", "max-steps") else "unknown\n"
-    if result.counterexample and result.outputs:
+    if result.counterexample and result.outputs and "network" in suite.model:
+        network = DeclaredNetwork.from_description(suite.model["network"])
+        text += "\n".join(network.assignment(result.counterexample, result.outputs)) + "\n"
+    elif result.counterexample and result.outputs:
         values = [f"(X_{index} {value!r})" for index, value in enumerate(result.counterexample)]
         values += [f"(Y_{index} {value!r})" for index, value in enumerate(result.outputs)]
         text += "(" + "\n ".join(values) + ")\n"

@@ -6,8 +6,9 @@ and a *clause* is a conjunction of atoms.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
@@ -29,6 +30,16 @@ class Atom:
 
     terms: Sum
     strict: bool = False
+
+    @cached_property
+    def bound(self) -> tuple[int, int, float] | None:
+        """If it bounds one input, return the side (0 is the lower), that input and the value."""
+        names = [name for name in self.terms if name != "1"]
+        if len(names) != 1 or names[0][0] != "X":
+            return None
+        weight = self.terms[names[0]]
+        value = 0 - self.terms.get("1", 0) / weight  # A plain negation could give -0.0.
+        return int(weight < 0), int(names[0][2:]), value
 
 
 Formula: TypeAlias = list[list[Atom]]
@@ -55,8 +66,16 @@ def both(formulas: Sequence[Formula]) -> Formula:
     return [[*itertools.chain(*clauses)] for clauses in itertools.product(*formulas)]
 
 
-def unsafe_boxes(file: Path, asserted: Sequence[Formula], inputs: int) -> list[Unsafe]:
-    """Group the clauses by their bounds on the inputs, and leave out boxes that are empty."""
+def unsafe_boxes(
+    file: Path,
+    asserted: Sequence[Formula],
+    inputs: int,
+    name_of: Callable[[int], str] = "X_{}".format,
+) -> list[Unsafe]:
+    """Group the clauses by their bounds on the inputs, and leave out boxes that are empty.
+
+    `name_of` returns an input as the file writes it, for messages.
+    """
     unconditional = [atom for formula in asserted if len(formula) == 1 for atom in formula[0]]
     common_sides = np.array([[-math.inf], [math.inf]]).repeat(inputs, 1)
     shared = _narrow(common_sides, unconditional)
@@ -74,11 +93,11 @@ def unsafe_boxes(file: Path, asserted: Sequence[Formula], inputs: int) -> list[U
         rows = shared + _narrow(sides, atoms)
         if len(empty := np.flatnonzero(sides[0] > sides[1])):
             low, high = sides[:, empty[0]]
-            fault = f"X_{empty[0]} is to be at least {low:.9g} and at most {high:.9g}"
+            fault = f"{name_of(empty[0])} is to be at least {low:.9g} and at most {high:.9g}"
         elif not (np.abs(sides) < np.finfo(np.float32).max).all():
             feature, side = np.argwhere(~(np.abs(sides.T) < np.finfo(np.float32).max))[0]
             raise InputError(
-                f"X_{feature} has no {('lower', 'upper')[side]} bound in {file}.\n"
+                f"{name_of(feature)} has no {('lower', 'upper')[side]} bound in {file}.\n"
                 "Give each input a finite bound on both sides."
             )
         else:
@@ -93,17 +112,12 @@ def unsafe_boxes(file: Path, asserted: Sequence[Formula], inputs: int) -> list[U
 def _narrow(sides: np.ndarray, atoms: list[Atom]) -> list[Atom]:
     """Narrow the (2, inputs) `sides` by the bounds on single inputs. Return the atoms that say
     more."""
-    others = []
-    for atom in atoms:
-        names = [name for name in atom.terms if name != "1"]
-        if is_bound := len(names) == 1 and names[0][0] == "X":
-            weight, feature = atom.terms[names[0]], int(names[0][2:])
-            side, tighter = (0, max) if weight > 0 else (1, min)
-            bound = 0 - atom.terms.get("1", 0) / weight  # A plain negation could give -0.0.
-            sides[side, feature] = tighter(sides[side, feature], bound)
-        if atom.strict or not is_bound:
-            others.append(atom)
-    return others
+    bounds = [atom.bound for atom in atoms if atom.bound]
+    for side, tighter in enumerate((np.maximum, np.minimum)):
+        if on_side := [bound for bound in bounds if bound[0] == side]:
+            _, features, values = zip(*on_side, strict=True)
+            tighter.at(sides[side], list(features), values)
+    return [atom for atom in atoms if atom.strict or not atom.bound]
 
 
 def _unsafe(sides: np.ndarray, clauses: list[list[Atom]]) -> Unsafe:

@@ -1,51 +1,32 @@
-"""Reads properties in VNN-LIB 1.0: linear formulas over `X_i` and `Y_j` that say what is unsafe.
+"""Reads properties in VNN-LIB 1.0 and 2.0: linear formulas that say what is unsafe.
 
-`X_i` is a model's input, and `Y_j` its output. A `Formula` is a disjunction of conjunctions of
-*atoms*, and an atom is one linear inequality.
+Both become formulas over a model's flat inputs `X_i` and outputs `Y_j`. A `Formula` is a
+disjunction of conjunctions of *atoms*, and an atom is one linear inequality.
 """
 
 import math
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
+
 from deepwitness.core.errors import InputError
-from deepwitness.data.text_files import read_lines
+from deepwitness.models.declared_network import DeclaredNetwork
 from deepwitness.models.formats.model_file import Line, reading
 from deepwitness.verification.formulas import Atom, Formula, Sum, TooLargeError, both, weighted
+from deepwitness.verification.vnnlib_network import NetworkVariables, check_version
+from deepwitness.verification.vnnlib_syntax import REMEDY, Bracket, read_brackets
 
-_TOKEN = re.compile(r"[()]|[^\s()]+")
 _VARIABLE = re.compile(r"[XY]_(0|[1-9]\d{0,8})", re.ASCII)
-_SIGNS = {"<=": -1, "<": -1, ">=": 1, ">": 1}
-DEEPEST = 100
-"""Limits the nesting of brackets, since formulas are read recursively."""
-REMEDY = "Correct the property."
-
-
-@dataclass
-class _Term:
-    """One node of the file's syntax tree: a word, or a list in brackets."""
-
-    line: Line
-    word: str | None = None
-    items: list["_Term"] = field(default_factory=list)
-
-    def error(self, cause: str) -> InputError:
-        return self.line.error(cause, REMEDY)
-
-    def call(self, known: tuple[str, ...], least: int) -> tuple[str, list["_Term"]]:
-        """Return the name and arguments of `(name ...)`, which must have `least` arguments or
-        more."""
-        name = self.items[0].word if self.items else None
-        if name is None or name not in known:
-            actual = (self.word or name or "()")[:40]
-            raise self.error(
-                f"expected a bracket that begins with {' or '.join(known)}, not {actual!r}"
-            )
-        if len(self.items) <= least:
-            raise self.error(f"{name} has too few arguments")
-        return name, self.items[1:]
+_SIGNS = {"<=": (-1,), "<": (-1,), ">=": (1,), ">": (1,), "=": (1, -1), "==": (1, -1)}
+"""The signs of `left - right` that a comparison keeps at least 0."""
+_FORMULAS = "and", "or", "not", *_SIGNS, "!="
+_COMMANDS = (
+    *("assert", "declare-const", "declare-fun", "declare-network", "vnnlib-version"),
+    *("check-sat", "set-logic", "set-info"),
+)
 
 
 @dataclass
@@ -54,119 +35,144 @@ class Stated:
 
     file: Path
     variables: dict[str, Line] = field(default_factory=dict)
-    """The line on which each variable is declared."""
+    """In VNN-LIB 1.0, the line on which each variable is declared."""
     asserted: list[Formula] = field(default_factory=list)
+    network: DeclaredNetwork | None = None
+    """In VNN-LIB 2.0, the declared tensors."""
 
     @property
     def inputs(self) -> int:
+        if self.network is not None:
+            return self.network.size("X")
         return 1 + max((int(name[2:]) for name in self.variables if name[0] == "X"), default=-1)
 
 
 def read_vnnlib(path: Path) -> Stated:
-    stated = Stated(path)
     with reading(path):
-        terms = _terms(path)
-    commands = "declare-const", "declare-fun", "assert", "check-sat", "set-logic", "set-info"
-    for term in terms:
-        if term.items and term.items[0].word in ("vnnlib-version", "declare-network"):
-            raise term.error("this is VNN-LIB 2, and only 1.0 is read")
-        name, arguments = term.call(commands, 0)
-        if name.startswith("declare"):
-            _declare(stated, term, arguments)
-        elif name == "assert":
-            if len(arguments) != 1:
-                raise term.error("assert takes one formula")
-            try:
-                stated.asserted.append(_formula(stated, arguments[0], negated=False))
-            except TooLargeError:
-                raise term.error(
-                    "the formula has too many cases when it is multiplied out"
-                ) from None
-    if not stated.asserted or not stated.inputs:
+        commands = read_brackets(path)
+    reader = _Reader(Stated(path))
+    for command in commands:
+        reader.read(command)
+    if not reader.stated.asserted or not reader.stated.inputs:
         raise InputError(f"{path} asserts nothing about a model's inputs.\n{REMEDY}")
-    return stated
+    return reader.stated
 
 
-def _terms(path: Path) -> list[_Term]:
-    """Parse the file into its top-level terms."""
-    stack = [_Term(Line(path, 1, ""))]
-    for number, content in enumerate(read_lines(path), 1):
-        line = Line(path, number, "")
-        for token in _TOKEN.findall(content.partition(";")[0]):
-            if token != ")":
-                term = _Term(line, None if token == "(" else token)
-                stack[-1].items.append(term)
-                if token == "(":
-                    stack.append(term)
-            elif len(stack) == 1:
-                raise line.error("a bracket closes that was never opened", REMEDY)
-            else:
-                stack.pop()
-            if len(stack) > DEEPEST:
-                raise stack[1].error(f"brackets are nested more than {DEEPEST} deep from here")
-    if len(stack) > 1:
-        raise stack[1].error("the bracket that opens here is never closed")
-    return stack[0].items
+class _Reader:
+    """Adds one command after another to a property."""
 
+    def __init__(self, stated: Stated) -> None:
+        self.stated = stated
+        self._tensors: NetworkVariables | None = None
+        self._bounds: dict[Bracket, Formula] = {}
+        """The bounds on single inputs that have been read. Large disjunctions repeat them."""
 
-def _declare(stated: Stated, term: _Term, arguments: list[_Term]) -> None:
-    words = [argument.word for argument in arguments if argument.word or argument.items]
-    name, *kind = words or [""]
-    if not name or not _VARIABLE.fullmatch(name):
-        raise term.error(f"the model has no variable {(name or '')[:40]!r}, but X_0, Y_0 and so on")
-    if kind != ["Real"]:
-        raise term.error(f"{name} must be declared as Real")
-    stated.variables[name] = term.line
+    def read(self, command: Bracket) -> None:
+        name, arguments = command.call(_COMMANDS, 0)
+        if name == "assert":
+            if len(arguments) != 1:
+                raise command.error("assert takes one formula")
+            try:
+                formula = self._formula(command.inner(arguments[0]), negated=False)
+            except TooLargeError:
+                cause = "the formula has too many cases when it is multiplied out"
+                raise command.error(cause) from None
+            self.stated.asserted.append(formula)
+        elif name == "vnnlib-version":
+            check_version(command)
+        elif name == "declare-network":
+            self._tensors = NetworkVariables(command, self._tensors)
+            self.stated.network = self._tensors.network
+        elif name.startswith("declare"):
+            self._declare(command, arguments)
+        if self._tensors is not None and self.stated.variables:
+            raise command.error("declare-const is VNN-LIB 1.0, and declare-network is 2.0")
 
+    def _declare(self, command: Bracket, arguments: list[Bracket | str]) -> None:
+        # The empty bracket of `declare-fun` lists no parameters.
+        words = [word for word in arguments if isinstance(word, str) or word.items]
+        name, *kind = words or [""]
+        if not isinstance(name, str) or not _VARIABLE.fullmatch(name):
+            shown = name[:40] if isinstance(name, str) else ""
+            raise command.error(f"the model has no variable {shown!r}, but X_0, Y_0 and so on")
+        if kind != ["Real"]:
+            raise command.error(f"{name} must be declared as Real")
+        self.stated.variables[name] = command.line
 
-def _formula(stated: Stated, term: _Term, negated: bool) -> Formula:
-    """Return a term, or its negation, as a disjunction of conjunctions."""
-    name, arguments = term.call(("and", "or", "not", "=", *_SIGNS), 1)
-    if name == "not":
-        if len(arguments) > 1:
-            raise term.error("not takes one formula")
-        return _formula(stated, arguments[0], not negated)
-    if name in ("and", "or"):
-        operands = [_formula(stated, argument, negated) for argument in arguments]
-    elif len(arguments) < 2:
-        raise term.error(f"{name} has too few arguments")
-    else:
+    def _formula(self, bracket: Bracket, negated: bool) -> Formula:
+        """Return a bracket, or its negation, as a disjunction of conjunctions."""
+        if not negated and bracket in self._bounds:
+            return self._bounds[bracket]
+        name, arguments = bracket.call(_FORMULAS, 1)
+        if name == "not":
+            if len(arguments) > 1:
+                raise bracket.error("not takes one formula")
+            return self._formula(bracket.inner(arguments[0]), not negated)
+        if name in ("and", "or"):
+            operands = [self._formula(bracket.inner(argument), negated) for argument in arguments]
+            if (name == "or") == negated:  # By De Morgan's laws, a negated "or" is a conjunction.
+                return both(operands)
+            return [clause for operand in operands for clause in operand]
+        if len(arguments) < 2:
+            raise bracket.error(f"{name} has too few arguments")
+        if name == "!=":
+            if len(arguments) > 2:
+                raise bracket.error("!= takes two terms")
+            name, negated = "==", not negated
+        atoms = self._atoms(bracket, name, negated)
+        if negated:
+            return [[atom] for atom in atoms]
+        if bracket.head != "!=" and all(atom.bound and not atom.strict for atom in atoms):
+            self._bounds[bracket] = [atoms]
+        return [atoms]
+
+    def _atoms(self, bracket: Bracket, comparison: str, negated: bool) -> list[Atom]:
+        """Return the inequalities of a comparison, or the negation of each."""
+        sums = [self._sum(argument, bracket) for argument in bracket.items[1:]]
+        flip, strict = -1 if negated else 1, (comparison in ("<", ">")) != negated
         atoms = [
-            Atom(weighted((sign, left), (-sign, right)), name in ("<", ">"))
-            for left, right in pairwise(_sum(stated, argument) for argument in arguments)
-            for sign in ((1, -1) if name == "=" else (_SIGNS[name],))
+            Atom(weighted((flip * sign, left), (-flip * sign, right)), strict)
+            for left, right in pairwise(sums)
+            for sign in _SIGNS[comparison]
         ]
         if not all(math.isfinite(weight) for atom in atoms for weight in atom.terms.values()):
-            raise term.error("a number is too large")
-        if negated:
-            atoms = [replace(a, terms=weighted((-1, a.terms)), strict=not a.strict) for a in atoms]
-        operands = [[[atom]] for atom in atoms]
-    if (name == "or") == negated:  # By De Morgan's laws, a negated "or" is a conjunction.
-        return both(operands)
-    return [clause for operand in operands for clause in operand]
+            raise bracket.error("a number is too large")
+        return atoms
 
+    def _sum(self, term: Bracket | str, around: Bracket) -> Sum:
+        """Return a linear term as the weight of each variable."""
+        if isinstance(term, str):
+            return self._word(term, around)
+        name, arguments = term.call(("+", "-", "*", "/"), 1)
+        total, *others = (self._sum(argument, term) for argument in arguments)
+        if name in "+-":
+            sign = 1 if name == "+" else -1
+            return weighted((1 if others else sign, total), *((sign, other) for other in others))
+        for other in others:
+            varying, constant = total, other
+            if name == "*" and other.keys() - {"1"}:
+                varying, constant = other, total
+            if constant.keys() - {"1"}:
+                raise term.error(
+                    "the term is not linear",
+                    "Let the model compute it as a further output, and compare that.",
+                )
+            if name == "/" and not constant.get("1"):
+                raise term.error("it divides by zero")
+            factor = constant.get("1", 0)
+            total = weighted((factor if name == "*" else 1 / factor, varying))
+        return total
 
-def _sum(stated: Stated, term: _Term) -> Sum:
-    """Return a linear term as the weight of each variable."""
-    if term.word in stated.variables:
-        return {str(term.word): 1.0}
-    if term.word is not None:
-        if term.word[0].isalpha():
-            raise term.error(f"{term.word[:40]} has not been declared")
-        return {"1": term.line.value(term.word)}
-    name, arguments = term.call(("+", "-", "*", "/"), 1)
-    total, *others = (_sum(stated, argument) for argument in arguments)
-    if name in "+-":
-        sign = 1 if name == "+" else -1
-        return weighted((1 if others else sign, total), *((sign, other) for other in others))
-    for other in others:
-        varying, constant = total, other
-        if name == "*" and other.keys() - {"1"}:
-            varying, constant = other, total
-        if constant.keys() - {"1"}:
-            raise term.error("the term is not linear")
-        if name == "/" and not constant.get("1"):
-            raise term.error("it divides by zero")
-        factor = constant.get("1", 0)
-        total = weighted((factor if name == "*" else 1 / factor, varying))
-    return total
+    def _word(self, word: str, around: Bracket) -> Sum:
+        if word in self.stated.variables:
+            return {word: 1.0}
+        if word[0].isalpha():
+            if self._tensors is None:
+                raise around.error(f"{word[:40]} has not been declared")
+            return {self._tensors.flat_name(word, around): 1.0}
+        value = around.line.value(word)
+        if self._tensors is not None and self._tensors.element_type == "float32":
+            # A number has the type of the variables, so an input may equal a bound such as 0.1.
+            with np.errstate(over="ignore"):
+                value = float(np.float32(value))
+        return {"1": value}

@@ -37,7 +37,7 @@ from deepwitness.models.onnx.outputs import (
     logits_behind,
     quantisation_step,
 )
-from deepwitness.models.onnx.reader import read_onnx
+from deepwitness.models.onnx.reader import is_gzipped, read_onnx
 from deepwitness.models.onnx.session import Session
 from deepwitness.models.onnx.signature import Signature, undeclared
 from deepwitness.models.onnx.spot_check import SpotCheck
@@ -70,11 +70,15 @@ class OnnxFile(Source):
     _place = torch.device("cpu")
     """Where the twin runs."""
 
-    def __init__(self, path: Path, output: str | None = None) -> None:
+    def __init__(
+        self, path: Path, output: str | None = None, read: tuple[onnx.ModelProto, str] | None = None
+    ) -> None:
+        """A model and a fingerprint that have been `read` take the place of the file's."""
         super().__init__()
         self.name = str(path)
-        self._model, self.fingerprint = read_onnx(path)
-        self._session = Session(self.name, str(path.absolute()))
+        self._model, self.fingerprint = read or read_onnx(path)
+        if read is None and not is_gzipped(path):
+            self._session = Session(self.name, str(path.absolute()))
         chosen, self._label, self._choice_notes = choose_output(self.name, self.graph, output)
         self.notes += self._choice_notes
         self.declared_task = self._label and "classification"
@@ -99,6 +103,10 @@ class OnnxFile(Source):
     @cached_property
     def _session(self) -> Session:
         return Session(self.name, self._model.SerializeToString())
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        return self._model
 
     @property
     def graph(self) -> onnx.GraphProto:

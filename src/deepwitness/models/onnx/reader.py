@@ -1,7 +1,9 @@
-"""Reading an ONNX file and its external weights, and refusing one that is damaged or huge."""
+"""Reading an ONNX file, plain or gzipped, and refusing one that is damaged or huge."""
 
+import gzip
 import hashlib
 import math
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
@@ -15,10 +17,21 @@ from onnx.external_data_helper import load_external_data_for_tensor, uses_extern
 from deepwitness.core import limits
 from deepwitness.core.errors import InputError, first_line
 
+_GZIP = b"\x1f\x8b"
+_BLOCK_BYTES = 2**24
+
+
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_GZIP)) == _GZIP
+
 
 def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
-    """Return the model, and a SHA-256 of its file followed by the graph's external weights."""
-    content = path.read_bytes()
+    """Return the model, and a SHA-256 of its file followed by the graph's external weights.
+
+    A gzipped file counts as the one that it unpacks to.
+    """
+    content = _unpacked(path) if is_gzipped(path) else path.read_bytes()
     try:
         model = onnx.load_model_from_string(content)
         if not model.graph.output or not model.opset_import or not _has_text_names(model.graph):
@@ -44,6 +57,20 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, str]:
     for tensor in external:
         digest.update(tensor.raw_data)
     return model, digest.hexdigest()
+
+
+def _unpacked(path: Path) -> bytes:
+    content = bytearray()
+    try:
+        with gzip.open(path) as stream:
+            while block := stream.read(_BLOCK_BYTES):
+                content += block
+                limits.check_unpacked(path, len(content), path.stat().st_size)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({first_line(error)}).\nSave or copy it again."
+        ) from None
+    return bytes(content)
 
 
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
