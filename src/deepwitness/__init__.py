@@ -44,6 +44,7 @@ from deepwitness.core.results import (
     VerifyResult,
 )
 from deepwitness.core.risk_results import Rate, RiskResult
+from deepwitness.core.smoothing_results import SmoothedInput, Smoothing
 from deepwitness.core.stress_results import Slice, StressResult, StressSample
 
 if TYPE_CHECKING:
@@ -99,6 +100,8 @@ __all__ = [
     "SafeRegion",
     "SelectResult",
     "Slice",
+    "SmoothedInput",
+    "Smoothing",
     "Stage",
     "Standing",
     "StressResult",

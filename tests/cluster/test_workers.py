@@ -313,3 +313,11 @@ deepwitness.cover(*given, workers=2)
 """
     errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     assert errors.endswith("pip install 'deepwitness[cluster]'\n")
+
+
+def test_smoothing_counts_the_votes_of_one_process(small, cluster):
+    options = {"norm": "l2", "mode": "smoothing", "sigma": 1, "draws": 600}
+    alone = deepwitness.verify(*small, 0.5, **options)
+    on_workers = deepwitness.verify(*small, 0.5, scheduler=cluster.address, **options)
+    assert on_workers.smoothing == alone.smoothing
+    assert (on_workers.stop_reason, on_workers.smoothing.unfinished) == ("complete", 0)

@@ -67,3 +67,13 @@ def test_select_ranks_on_the_device(copied):
     on_cpu, on_device = (deepwitness.select(model, images, device=d) for d in ("cpu", "auto"))
     assert on_device.rows == on_cpu.rows
     assert copied["engine.selection:margins"] == 2 * SEEDS
+
+
+def test_smoothing_counts_its_votes_on_the_device(copied):
+    layers = torch.nn.Linear(FEATURES, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3)
+    job = torch.nn.Sequential(*layers).eval(), torch.rand(2, FEATURES), 0.1
+    options = {"norm": "l2", "mode": "smoothing", "sigma": 1, "draws": 200}
+    expected, result = (deepwitness.verify(*job, device=d, **options) for d in ("cpu", "auto"))
+    assert result.smoothing == expected.smoothing
+    # Only the scores of the draws come back.
+    assert 2 * 200 * 3 <= copied.total() < 2 * FEATURES, copied

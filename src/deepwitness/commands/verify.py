@@ -1,13 +1,14 @@
 """The command `verify`, which proves or falsifies robustness or a property.
 
-Local robustness gets a verdict for each seed. Every other mode poses one *question* about the
-model as a whole, such as whether a VNN-LIB property holds.
+Local robustness and smoothing get a verdict for each seed. Every other mode poses one *question*
+about the model as a whole, such as whether a VNN-LIB property holds.
 """
 
 from pathlib import Path
 
 from deepwitness.commands.parts.conclusion import conclude
 from deepwitness.commands.parts.proof_jobs import proof_job
+from deepwitness.commands.parts.smoothing_jobs import smooth
 from deepwitness.core.budget import Budget
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.results import VerifyResult
@@ -16,7 +17,7 @@ from deepwitness.engine.job import DEFAULT_SECONDS
 from deepwitness.engine.lifecycle import open_session
 from deepwitness.engine.stages.question import answer_question
 from deepwitness.engine.stages.verification import verify_seeds
-from deepwitness.options.commands import LOCAL_ROBUSTNESS, VerifyOptions
+from deepwitness.options.commands import LOCAL_ROBUSTNESS, SMOOTHING, VerifyOptions
 from deepwitness.options.declaration import command
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.inputs import prepare
@@ -41,11 +42,15 @@ def verify(options: VerifyOptions) -> VerifyResult:
     `property` file holds.
 
     `model` and `data` are as for `test`. Without `budget` or `max_steps`, it takes up to a minute.
+    The `mode` "smoothing" certifies the smoothed model instead, and runs until all draws are made.
     """
     mode = choose_mode(options)
     check_out(options)
     if options.result is not None:
         check_destination(Path(options.result), RESULT)
+    if mode == SMOOTHING:
+        terminal = Terminal(options.verbose)
+        return conclude(smooth(options, terminal), summarise_verify, terminal)
     if mode != LOCAL_ROBUSTNESS:
         folder = _answer_one_question(options, mode)
         return conclude(folder, summarise_verify, Terminal(options.verbose))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from deepwitness.core.base_result import Result
+from deepwitness.core.smoothing_results import Smoothing
 from deepwitness.core.stress_results import StressResult
 
 if TYPE_CHECKING:
@@ -422,6 +423,9 @@ class VerifyResult(_Proofs):
     safe_regions: list[SafeRegion] | None = None
     probabilities: list[list[float]] | None = None
     """A lower and an upper bound on the probability of each class."""
+    smoothing: Smoothing | None = None
+    """The certificates of the mode `smoothing`. Every verdict and count above is then about the
+    smoothed model, holds with the stated confidence, and says nothing about the original."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,6 +46,8 @@ from deepwitness.options.values import Columns, Names, Number, PathLike, parse_r
 
 LOCAL_ROBUSTNESS = "robustness"
 """The default mode of `verify`."""
+SMOOTHING = "smoothing"
+"""The mode of `verify` that certifies the smoothed model, in place of the user's own."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,7 +204,34 @@ class VerifyOptions(SessionOptions, PatchOptions):
     ] = None
     mode: Annotated[
         str | None,
-        Option("NAME", "Ask another question: lipschitz, global, safe-regions or probability."),
+        Option(
+            "NAME",
+            "Ask another question: smoothing, lipschitz, global, safe-regions or probability.",
+        ),
+    ] = None
+    sigma: Annotated[
+        Number | None,
+        Option(
+            "NOISE",
+            "For smoothing, the noise's standard deviation, in the units of --eps.",
+            kinds.RADIUS,
+        ),
+    ] = None
+    draws: Annotated[
+        int | None,
+        Option(
+            "N",
+            "For smoothing, the noisy copies of each input. By default, 10,000.",
+            kinds.integer(least=1),
+        ),
+    ] = None
+    alpha: Annotated[
+        float | None,
+        Option(
+            "RISK",
+            "For smoothing, 1 minus the confidence of each certificate. By default, 0.001.",
+            kinds.number(),
+        ),
     ] = None
     target: Annotated[
         str | int | None, Option("CLASS", "For safe-regions, the only class to be safe from.")

@@ -50,7 +50,7 @@ def ball_around(
     if relative and data.own_ranges is not None:
         low, high = data.own_ranges
     if not relative and norm != "l0":
-        _refuse_radius_for_unit_range(data, radius, float(np.max(high - low)))
+        refuse_radius_for_unit_range(data, radius, float(np.max(high - low)))
     if relative and not low.ndim:
         radius, relative = radius * float(high - low), False
     centres = cast(Tensor, LazyInputs(data)) if streamed else data.batch()
@@ -87,7 +87,7 @@ def require_audio_for_decibels(radius: Radius, data: Dataset) -> None:
         raise InputError(f"--eps in dB is for audio, and {data.name} holds none.\nGive WAV files.")
 
 
-def _refuse_radius_for_unit_range(data: Dataset, radius: float, width: float) -> None:
+def refuse_radius_for_unit_range(data: Dataset, radius: float, width: float) -> None:
     """Refuse a radius such as 8/255 where the values run to 255, and not to 1."""
     if width < WIDE_RANGE or not 0 < radius < 1:
         return

@@ -19,7 +19,7 @@ from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.options.commands import LOCAL_ROBUSTNESS as LOCAL
-from deepwitness.options.commands import VerifyOptions
+from deepwitness.options.commands import SMOOTHING, VerifyOptions
 from deepwitness.options.values import parse_limits, require_one_of
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.inputs import prepare, prepare_in_box
@@ -41,12 +41,14 @@ DOMAIN = "DATA", "--property", "--range", "--limits"
 """The options that can each say which inputs a question is about."""
 NEEDS = {
     LOCAL: ("DATA", "--eps"),
+    SMOOTHING: ("DATA", "--eps", "--sigma"),
     "global": ("--eps", "--tolerance"),
     "safe-regions": ("DATA",),
 }
 """The options that a mode requires."""
 TAKES = {
     LOCAL: ("--patch", "--range", "--limits", "--tolerance"),
+    SMOOTHING: ("--draws", "--alpha", "--range", "--limits", "--tolerance"),
     "property": ("--property", "--result"),
     "lipschitz": (*DOMAIN, "--tolerance"),
     "global": (*DOMAIN, "--result"),
@@ -62,7 +64,7 @@ def choose_mode(options: VerifyOptions) -> str:
     if mode is None:
         is_about_data = options.property is None and options.data is not None
         mode = LOCAL if is_about_data else "property"
-    require_one_of(mode, "mode", [LOCAL, *QUESTIONS])
+    require_one_of(mode, "mode", [LOCAL, SMOOTHING, *QUESTIONS])
     if mode == "property" and options.property is None and not is_rlv(options.model):
         raise InputError("there is nothing to verify.\nPass DATA and --eps, or --property FILE.")
     values = {
@@ -75,6 +77,9 @@ def choose_mode(options: VerifyOptions) -> str:
         "--property": options.property,
         "--range": options.range,
         "--limits": options.limits,
+        "--sigma": options.sigma,
+        "--draws": options.draws,
+        "--alpha": options.alpha,
     }
     if mode == LOCAL and options.patch is not None:
         del values["--eps"]

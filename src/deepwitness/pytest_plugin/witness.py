@@ -18,7 +18,13 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.printable import printable_lines
 from deepwitness.core.results import AttackResult, CoverResult, TestResult, VerifyResult
-from deepwitness.options.commands import AttackOptions, SessionOptions, TestOptions, VerifyOptions
+from deepwitness.options.commands import (
+    SMOOTHING,
+    AttackOptions,
+    SessionOptions,
+    TestOptions,
+    VerifyOptions,
+)
 from deepwitness.options.search import UserObjectOptions
 from deepwitness.options.suites import ReplayOptions
 from deepwitness.options.values import Number, parse_number
@@ -93,6 +99,11 @@ class Witness:
         It runs `attack`, or `verify` if the inputs must be `proved` robust.
         """
         least = None if at_least is None else parse_number(at_least, "at_least", 0, 100)
+        if more.get("mode") == SMOOTHING:
+            raise InputError(
+                "smoothing certifies the smoothed model, and assert_robust is about the model "
+                "itself.\nCall deepwitness.verify, and assert on its certified_accuracy."
+            )
         more = {"out": next(self._folders), **more}
         options = (VerifyOptions if proved else AttackOptions)(model, data, eps, **more)
         kept_folder, stored = self._replay(options, least)

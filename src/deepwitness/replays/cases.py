@@ -16,12 +16,14 @@ from deepwitness.core.task import RelativeTask, Task, answer_texts, expected_for
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
+from deepwitness.options.commands import SMOOTHING
 from deepwitness.options.suites import ReplayOptions
 from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.preparation.rendered_regions import stored_renderers
 from deepwitness.replays.claims import replay_claim
 from deepwitness.replays.moved_labels import moved_labels
 from deepwitness.replays.record_check import check_record, failing_now
+from deepwitness.replays.smoothing import replay_smoothing
 from deepwitness.replays.stored_model import model_for, with_gallery_of_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
@@ -40,6 +42,8 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
     suite = whole if only is None else whole.one_case(only)
     model = model_for(whole, options.model, options.weights, options.trust)
     same_model = is_own(model, suite, options)
+    if suite.claim and suite.claim["mode"] == SMOOTHING:
+        return replay_smoothing(suite, model, same_model)
     if suite.claim:
         return replay_claim(suite, model, same_model)
     _check_task(suite, model)

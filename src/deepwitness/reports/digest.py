@@ -57,7 +57,7 @@ def further_figures(suite: Suite, result: Stored) -> list[tuple[str, str]]:
         lines.append(("Stress", stress_text.in_brief(result.stress)))
     if isinstance(result, AttackResult):
         lines += [("Universal", attacks.universal(suite, change)) for change in result.universal]
-    if isinstance(result, VerifyResult) and result.inputs:
+    if isinstance(result, VerifyResult) and result.inputs and not result.smoothing:
         share = wording.percent(result.proved or 0, result.inputs)
         counts = f"{result.proved:,} proved, {result.falsified:,} falsified, {result.unknown:,}"
         measure = "share that is proved" if suite.has_partial_answers else "certified accuracy"

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from deepwitness.core.results import AttackResult, AuditResult, TestResult
+from deepwitness.core.results import AttackResult, AuditResult, TestResult, VerifyResult
 from deepwitness.reports import (
     attacks,
     classes,
@@ -13,6 +13,7 @@ from deepwitness.reports import (
     metric_text,
     mildest,
     radius_chart,
+    smoothing,
     stress_text,
     wording,
 )
@@ -34,6 +35,7 @@ def render(suite: Suite, result: digest.Stored) -> str:
     tallies = [] if command == "radius" else classes.by_class(suite)
     criteria = criteria_by_key(suite)
     stress = result.stress if isinstance(result, AuditResult) else None
+    smoothed = result.smoothing if isinstance(result, VerifyResult) else None
     coverage_charts = {
         key: coverage_chart.lay_out(suite, criterion.id, tests.criteria[key])
         for key, criterion in criteria.items()
@@ -48,6 +50,7 @@ def render(suite: Suite, result: digest.Stored) -> str:
         result=tests,
         audit=result if isinstance(result, AuditResult) else None,
         stress=stress and stress_text.html_section(stress),
+        smoothing=smoothed and smoothing.html_section(suite, smoothed),
         compared=comparison.summarise_comparison(suite),
         compared_rows=comparison.model_rows,
         metrics=_metrics_section(result),

@@ -13,6 +13,7 @@ from statistics import median
 from deepwitness.core.results import RadiusResult, VerifyResult
 from deepwitness.reports import wording
 from deepwitness.reports.region_text import RegionText, radius_text, rounded
+from deepwitness.reports.smoothing import curve_table, smoothing_verdict
 from deepwitness.reports.verdict import Answer, RunVerdict, accuracy_sentence, cut_short
 from deepwitness.reports.wording import count
 from deepwitness.suite.reader import Suite
@@ -80,7 +81,9 @@ def _radius_gaps(result: RadiusResult) -> list[str]:
 
 
 def question_verdict(suite: Suite, result: VerifyResult) -> RunVerdict:
-    """Return the verdict on a question that is not about the robustness of single inputs."""
+    """Return the verdict on a question that is not about the model's own robustness."""
+    if result.smoothing:
+        return smoothing_verdict(suite, result, result.smoothing)
     if result.mode == "lipschitz":
         headline, found, proved = _lipschitz_answers(result)
     elif result.mode == "safe-regions":
@@ -187,9 +190,11 @@ def _question(suite: Suite) -> str:
 
 
 def bounds_table(suite: Suite, result: VerifyResult | RadiusResult) -> Table | None:
-    """Return the bounds for each input, cluster or class, if the result has any."""
+    """Return the bounds for each input, radius, cluster or class, if the result has any."""
     if isinstance(result, RadiusResult):
         return _radius_table(RegionText.of(suite), result)
+    if result.smoothing:
+        return curve_table(suite, result.smoothing)
     if result.safe_regions and suite.claim:
         region = RegionText(suite.claim["question"]["region"])
         return ["class", "members", "their radius", "proved safe", "failure at"], [

@@ -12,11 +12,13 @@ from typing import Any
 from deepwitness.core.results import Bracket, RadiusResult, SafeRegion, VerifyResult
 from deepwitness.core.source_rows import source_row
 from deepwitness.models.declared_network import DeclaredNetwork
+from deepwitness.options.commands import SMOOTHING
 from deepwitness.reports import wording
 from deepwitness.reports.documents import report_file
 from deepwitness.reports.files import replacing
 from deepwitness.reports.proved_pixels import certified_pixel_accuracy
 from deepwitness.reports.seeds import nearest_failures, robust_seeds
+from deepwitness.reports.smoothing import summarise_smoothing
 from deepwitness.reports.summary import contradicted_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Verdict
@@ -25,6 +27,8 @@ from deepwitness.verification.questions import FALSIFIED, PROVED, UNKNOWN
 
 
 def summarise_verify(suite: Suite) -> VerifyResult:
+    if suite.claim and suite.claim["mode"] == SMOOTHING:
+        return summarise_smoothing(suite, _shared_fields(suite))
     if suite.claim:
         return _summarise_question(suite, suite.claim)
     inputs, shared = suite.data["inputs"], _shared_fields(suite)
