@@ -16,7 +16,7 @@ from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.graph.builder import Builder
-from deepwitness.graph.ops import elementary, steps
+from deepwitness.graph.ops import elementary, products, steps
 from deepwitness.graph.proof_builder import ProofBuilder
 from deepwitness.models.onnx.importer import import_onnx
 from deepwitness.models.pytorch.importer import Importer
@@ -89,11 +89,16 @@ ONNX = {
         mode: [("Resize", ["x", "", SCALES], {"mode": mode})]
         for mode in ("nearest", "linear", "cubic")
     },
+    "layer norm": [("LayerNormalization", ["x", floats(4), floats(4)])],
     "reflect": [("Pad", ["x", [0, 0, 1, 2, 0, 0, 0, 1]], {"mode": "reflect"})],
     # The large terms cancel only in exact arithmetic.
     "cancelling": [("Add", ["x", 3e4]), ("Sub", ["0", 3e4]), ("Sin", ["1"]), ("Mul", ["2", "x"])],
 }
 FILTERS, MASK = torch.tensor(floats(2, 1, 3, 3)), torch.tensor(floats(3, 3))
+HEADS = torch.nn.MultiheadAttention(4, 2, batch_first=True).eval().requires_grad_(False)
+HEADS.load_state_dict(
+    {k: torch.tensor(floats(*v.shape)) / 2 for k, v in HEADS.state_dict().items()}
+)
 PYTORCH = {
     "waves": lambda x: x.sin() * x.cos() ** 2,
     "quotient": lambda x: 1 / x.exp().sqrt() + x / (x.square() + 1) + (x.abs() + 1).log(),
@@ -106,6 +111,8 @@ PYTORCH = {
     "masked": lambda x: functional.scaled_dot_product_attention(x, x, x, MASK.min() < MASK),
     "transposed": lambda x: functional.conv_transpose2d(x, FILTERS, None, 2, 1, 1),
     "transposed 1-D": lambda x: functional.conv_transpose1d(x[:, :, 0], FILTERS[:, :, 0], stride=2),
+    "layer norm": lambda x: functional.layer_norm(x, (3, 4)),
+    "heads": lambda x: HEADS(x[:, 0], x[:, 1], x[:, 1], attn_mask=MASK.min() == MASK)[0],
     "bilinear": lambda x: functional.interpolate(x, (5, 6), mode="bilinear", align_corners=True),
 }
 
@@ -236,9 +243,27 @@ def test_lines_enclose_a_function_or_are_nan_outside_its_domain(op, scale):
         ).float().mean() > 0.9
 
 
+def test_a_layer_norm_allows_for_a_variance_that_cancels():
+    """At an offset of 300, the mean square minus the squared mean is off by about 0.01."""
+    graph, _ = imported(PYTORCH["layer norm"], ProofBuilder(SHAPE))
+    x = box_and_points(0.0, seed=1)[2][:1] + 300
+    mean = x.mean((2, 3), keepdim=True)
+    naive = (x - mean) / (x.square().mean((2, 3), keepdim=True) - mean.square() + 1e-5).sqrt()
+    least, most = by_intervals(graph, x.double(), x.double())
+    assert not ((naive.ravel() < least) | (most < naive.ravel())).any()
+    assert (naive.ravel() - graph(x.double())).abs().max() > 2e-3
+
+
 def test_a_real_number_may_be_rounded_across_a_jump():
     side = torch.tensor([1 - 1e-9], dtype=torch.float64)
     assert [float(end) for end in steps.FLOOR.interval((side, side))] == [0, 1]
+
+
+def test_a_balanced_product_is_as_tight_as_mccormick():
+    graph, _ = imported(lambda x: x[:, 0] * x[:, 1], ProofBuilder(SHAPE))
+    radii = torch.tensor([1e-3, 10.0], dtype=torch.float64).view(1, 2, 1, 1).expand(1, *SHAPE)
+    assert any(isinstance(node.op, products.Multiply) for node in graph.nodes)
+    assert by_relaxation(graph, -radii, radii)[1].max() == pytest.approx(1e-2, rel=1e-3)
 
 
 def test_a_divisor_that_may_be_zero_proves_nothing():

@@ -54,8 +54,7 @@ def test_arithmetic_on_integers_runs_in_onnx_runtime_alone():
     path = saved(np.int32, [node("Neg", ["x"], ["minus"]), node("Neg", ["minus"], ["whole"])])
     data = PIXELS[0][:1], PIXELS[1][:1]
     assert deepwitness.attack(path, data, "8/255", max_steps=20).failures == 1
-    with pytest.raises(InputError, match="needs the model's graph"):
-        deepwitness.verify(path, data, "8/255")
+    assert deepwitness.verify(path, data, "8/255", max_steps=20).verdicts == ["falsified"]
 
 
 @pytest.mark.parametrize(

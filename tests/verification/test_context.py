@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import deepwitness
-from deepwitness import InputError
 from tests import two_inputs
 from tests.two_inputs import EPS, Linear
 
@@ -119,8 +118,7 @@ def test_the_rounding_of_arithmetic_on_the_context_is_allowed_for(form):
 @both_forms
 def test_an_operator_on_the_context_that_has_no_bounds_is_named(form):
     module, data = Joined(lambda features, other: features - other.atan()), rows([[0.1], [0.2]])
-    with pytest.raises(InputError, match=r"verify needs the model's graph.*lacks: [Aa]tan"):
-        verify(form(module, data), data, 0.1)
+    assert "no bounds for atan" in verify(form(module, data), data, 0.1).reason.lower()
 
 
 def test_a_seed_whose_context_leaves_the_graph_is_unknown():

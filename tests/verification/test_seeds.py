@@ -265,7 +265,12 @@ def test_a_search_stops_at_a_coverage_a_certified_accuracy_or_a_radius():
         ("verify", {"data": None}, "nothing to verify"),
         ("verify", {"eps": 0.1, "norm": "l0"}, "linf or l2"),
         ("verify", {"eps": 0.1, "result": "r.txt"}, "no use for --result"),
-        ("verify", {"eps": 0.1, "model": networks.off_graph(MODEL)}, "needs the model's graph"),
+        (
+            "verify",
+            {"eps": 0.1, "model": lambda x: MODEL(torch.as_tensor(x))},
+            "needs the model's graph",
+        ),
+        ("radius", {"model": networks.Function(lambda x, m: m(x).atan(), MODEL)}, "lacks: atan"),
         ("verify", {"mode": "global", "eps": 0.1}, "needs --tolerance"),
         ("verify", {"mode": "lipshitz"}, "lipschitz"),
         ("radius", {"features": 2}, "indices from 0 to 1"),

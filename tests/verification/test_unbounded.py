@@ -10,6 +10,7 @@ from torch import nn
 
 import deepwitness
 from deepwitness.bounds import affine_forms
+from deepwitness.suite.reader import Suite
 from deepwitness.verification import box_sweep
 from deepwitness.verification.questions import stated
 from tests import networks
@@ -45,6 +46,7 @@ def test_an_operator_without_bounds_is_searched_and_named(level, verdict):
     model = as_onnx(lambda x: x.mean(1, keepdim=True).atan(), 30)
     result = verify(model, 30, 1, box(30, -1, 1) + f"(assert (>= Y_0 {level}))", max_steps=3)
     assert result.verdict == verdict
+    assert result.reason == (None if verdict == "falsified" else "there are no bounds for Atan")
 
 
 def test_a_surrogate_gradient_passes_a_sign():
@@ -93,3 +95,22 @@ def test_many_boxes_allow_for_weights_that_cancel(monkeypatch):
     assert verify(model, 1, 1, text, max_steps=40).verdict == "falsified"
     monkeypatch.setattr(box_sweep, "bound_rows", too_tight)
     assert verify(model, 1, 1, text, max_steps=40).verdict == "proved"
+
+
+SEEDS = np.float32([[0.9, 0.1], [0.52, 0.48]]), np.array([0, 0])
+"""The larger input is the class. Only the second seed lies within 0.1 of the boundary."""
+
+
+def test_seeds_are_proved_on_the_graph_for_proofs_and_the_view_stays():
+    model = Function(lambda x: x.relu().sin()).eval()
+    result = deepwitness.verify(model, SEEDS, 0.1, range=(0, 1))
+    assert result.verdicts == ["proved", "falsified"]
+    assert deepwitness.replay(result.suite, model=model).passed
+    with Suite(result.suite) as suite:
+        assert (suite.model["view"], suite.model["layers"]) == ("tapped", ["relu1"])
+
+
+def test_seeds_are_attacked_where_an_operator_has_no_bounds():
+    result = deepwitness.verify(Function(torch.atan).eval(), SEEDS, 0.1, range=(0, 1))
+    assert result.verdicts == ["unknown", "falsified"]
+    assert result.reason == "for 1, there are no bounds for atan"

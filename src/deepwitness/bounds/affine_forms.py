@@ -125,7 +125,7 @@ class _Step:
         slopes = slopes - op(*(torch.zeros_like(operand.radius[:1]) for operand in operands))
         least, most = op.interval(*((-operand.radius, operand.radius) for operand in operands))
         centre = op(*(operand.centre for operand in operands))
-        return _Form(centre, slopes.unflatten(0, (len(centre), -1)), (most - least) / 2)
+        return _Form(centre, slopes.reshape(len(centre), -1, *centre.shape[1:]), (most - least) / 2)
 
     def _product(self, a: _Form, b: _Form) -> _Form:
         at_a, at_b = a.centre.detach(), b.centre.detach()

@@ -122,7 +122,8 @@ class _Step:
     def _exact(self, op: Op, *operands: AffineValue) -> AffineValue:
         """Apply an operator, or one of its parts. The value is exact, and the bounds are not."""
         bounds = op.interval(*(operand.bounds for operand in operands))
-        result = op.in_parts(self._exact, tuple(operands[0].value.shape[1:]), *operands)
+        suited = op.suited(*(operand.bounds for operand in operands))
+        result = suited.in_parts(self._exact, tuple(operands[0].value.shape[1:]), *operands)
         if result is not None:
             error = op.rounding_error(*(operand.bounds for operand in operands))
             if error is not None:

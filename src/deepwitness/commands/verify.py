@@ -56,7 +56,7 @@ def verify(options: VerifyOptions) -> VerifyResult:
         return conclude(folder, summarise_verify, Terminal(options.verbose))
     with open_pool(options) as pool:
         setup = prepare(options)
-        require_seed_proofs(setup.model, "verify", options.norm)
+        require_seed_proofs(setup.model, "verify", options.norm, or_search=True)
         if options.patch is not None:
             ball, notes = patches_on(setup.data, options.patch)
         else:

@@ -30,7 +30,7 @@ from deepwitness.graph.ops.shaping import Move
 from deepwitness.graph.ops.steps import POSITIVE, WHOLE
 from deepwitness.graph.wiring import UnsupportedError, Value, pair
 
-MOST_PAIRS = 2**22
+MOST_PAIRS = 2**18
 """Limits the pairs of values in all of a graph's matrix products and softmaxes."""
 MOST_PROBED = 2**30
 """Limits the values that are resized in order to read a resizing's weights."""
@@ -184,6 +184,22 @@ class ProofBuilder(Builder):
         if value.link == "softmax" and not self._bounds_link:
             return super().log(value)
         return self.activation(self.unlinked(value), LOGARITHM)
+
+    def layer_norm(self, value: Value, axis: int, gain: Any, bias: Any, epsilon: float) -> Value:
+        """Normalise over the axes from `axis` on.
+
+        A runtime may compute the variance as the mean square minus the squared mean, so it is
+        allowed the rounding of those terms.
+        """
+        axes = range(axis % len(value.shape), len(value.shape))
+        centred = self.add(value, self.reduce(value, axes, True, "mean"), -1.0)
+        variance, mean_square = (
+            self.reduce(self.power(operand, 2), axes, True, "mean") for operand in (centred, value)
+        )
+        share = self._off_by(self.constant(0.0), 4 * sum_error(value.size // variance.size))
+        variance = self.add(variance, self.multiply(mean_square, share))
+        normalised = self.multiply(centred, self.power(self.scale(variance, bias=epsilon), -0.5))
+        return self.scale(normalised, 1.0 if gain is None else gain, 0.0 if bias is None else bias)
 
     def transposed_convolution(
         self,

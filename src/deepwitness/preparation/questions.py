@@ -112,7 +112,12 @@ def pose(mode: str, options: VerifyOptions) -> tuple[Question, LoadedModel, dict
         loaded, unsafe_sets = with_property(options)
         if not isinstance(loaded, GraphModel) and (loaded.link == LABELS or loaded.outputs == 1):
             # A lone output looks like a label or a probability, and a property takes it as it is.
-            loaded, unsafe_sets = with_property(replace(options, tolerance=1.0))
+            as_numbers = replace(
+                options, model=loaded.source, weights=None, output=None, tolerance=1.0
+            )
+            loaded = prepare_in_box(
+                as_numbers, lambda _: (unsafe_sets[0].lower, unsafe_sets[0].upper)
+            )
         lower = np.min([unsafe.lower for unsafe in unsafe_sets], axis=0)
         upper = np.max([unsafe.upper for unsafe in unsafe_sets], axis=0)
     else:

@@ -80,7 +80,7 @@ class BoxSweep:
 
 def _suits(box: Unsafe) -> bool:
     is_small = max(len(box.rows), len(box.clauses)) <= MOST_ROWS
-    return is_small and np.count_nonzero(box.lower < box.upper) <= MOST_FREE_INPUTS
+    return is_small and int((box.lower < box.upper).sum()) <= MOST_FREE_INPUTS
 
 
 def _stacked(boxes: list[Unsafe], outputs: int) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,6 @@ from deepwitness.verification.attempt import (
     LOW_PRECISION,
     METHOD,
     MOST_SPLIT_INPUTS,
-    NO_GRAPH,
     Attempt,
     StepwiseAttempt,
 )
@@ -128,7 +127,8 @@ class Certifier:
         model = self._graphs.get(seeds[0])
         if model is None or model.low_precision:
             self.open[seeds] = False
-            self.reasons |= dict.fromkeys(seeds.tolist(), LOW_PRECISION if model else NO_GRAPH)
+            reason = LOW_PRECISION if model else self._graphs.reason(seeds[0])
+            self.reasons |= dict.fromkeys(seeds.tolist(), reason)
             return
         self._budget.spend(intervals.COST * model.cost().of(len(seeds)))
         proved = prove_by_intervals(model, self._region.box(seeds), self._expected[seeds])

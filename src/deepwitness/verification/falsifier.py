@@ -100,7 +100,7 @@ class Falsifier:
     def _try(self, free_values: Array) -> Tensor:
         points = self._points(free_values)
         with torch.no_grad():
-            slacks = torch.cat(list(map(self._slacks, points.split(self._model.batch_size))))
+            slacks = torch.cat(list(map(self._slacks, torch.split(points, self._model.batch_size))))
         return self._keep_best(points, slacks.amax(1))
 
     def _ascend(self, number: int) -> Tensor:

@@ -22,7 +22,7 @@ from deepwitness.core.registry import short_name
 from deepwitness.core.task import LinearTask
 from deepwitness.graph.network import Graph
 from deepwitness.graph.wiring import UnsupportedError
-from deepwitness.models.source import ViewError
+from deepwitness.models.source import MissingOperatorsError, ViewError
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.tasks.choice import describe_task
@@ -42,16 +42,23 @@ def provable(model: LoadedModel, method: str, norm: str = "linf") -> GraphModel:
     return model
 
 
-def require_seed_proofs(model: LoadedModel, method: str, norm: str) -> None:
-    """Refuse a model whose seeds cannot be proved robust, each in its own context."""
-    if not model.source.context_names:
+def require_seed_proofs(
+    model: LoadedModel, method: str, norm: str, or_search: bool = False
+) -> None:
+    """Refuse a model whose seeds cannot be proved robust, each in its own context.
+
+    With `or_search`, an operator without bounds is no reason, since failures can still be found.
+    """
+    if isinstance(model, GraphModel) or model.probes is None or model.source.variable_length:
         provable(model, method, norm)
         return
     _require_provable_task(model, method)
-    assert model.probes is not None  # These are the inputs that the model was checked on.
     try:
         graph = graph_in_context(model, model.probes[:1].context)
     except (ViewError, UnsupportedError) as error:
+        if or_search and isinstance(error, MissingOperatorsError):
+            _require_norm(method, norm)
+            return
         raise InputError(
             f"{method} needs the model's graph, but the model {error}.\nUse `attack`."
         ) from None
@@ -78,10 +85,14 @@ def _require_supported(model: GraphModel, method: str, norm: str) -> None:
             f"{model.source.name} computes in {model.low_precision}, and proofs hold only for "
             "float32 and float64.\nConvert the model to float32, or use `attack`."
         )
-    if norm not in (*NORMS, PATCH):
-        raise InputError(f"{method} works with --norm linf or l2.\n`attack` also has l1 and l0.")
+    _require_norm(method, norm)
     if not model.task.has_classes:
         output_graph(model)
+
+
+def _require_norm(method: str, norm: str) -> None:
+    if norm not in (*NORMS, PATCH):
+        raise InputError(f"{method} works with --norm linf or l2.\n`attack` also has l1 and l0.")
 
 
 def obstacle_to_proofs(model: LoadedModel, norm: str) -> str | None:

@@ -22,7 +22,6 @@ from deepwitness.models.source import NO_ARRAYS, MissingOperatorsError, ViewErro
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.models.views.links import LABELS
-from deepwitness.verification.attempt import NO_GRAPH
 
 NewBuilder: TypeAlias = Callable[[Shape], Builder]
 
@@ -66,7 +65,8 @@ class SeedGraphs:
 
     def reason(self, seed: int) -> str:
         """Return why a seed for which `get` has given None has no graph."""
-        return NO_GRAPH if self._context else self._reasons[self._key(seed)]
+        reason = self._reasons[self._key(seed)]
+        return f"with that seed's other inputs, {reason}" if self._context else reason
 
     def groups(self, seeds: Array) -> list[Array]:
         """Split seeds into the groups that share a graph."""
@@ -105,7 +105,8 @@ def graph_in_context(
 
     Raise `ViewError` or `UnsupportedError` if there is none.
     """
-    assert model.probes is not None
+    if model.probes is None:
+        raise ViewError("takes inputs of any size")
     inputs = model.probes.inputs[np.arange(PROBES) % len(model.probes)]
     probes = Batch(inputs, context_rows(context, [0] * PROBES)).to(inputs.device)
     graph = checked_graph(model, probes, new_builder)

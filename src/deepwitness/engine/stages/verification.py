@@ -14,6 +14,7 @@ import numpy as np
 
 from deepwitness.attacks.parts.job import AttackJob, Counterexamples
 from deepwitness.core.arrays import Array
+from deepwitness.core.model import Access
 from deepwitness.core.patches import PATCH
 from deepwitness.core.pixel_task import PixelTask
 from deepwitness.engine.executor import ShardOutcome, map_seeds
@@ -30,8 +31,8 @@ QUICK_ATTACK = "pgd:steps=12:step=0.3"
 THOROUGH_ATTACK = "apgd"
 PATCH_ATTACKS = "patch:places=1:steps=12", "patch:places=16"
 """The quick and the thorough attack under `--patch`."""
-DAMAGE_ATTACK = "auto"
-"""It looks for the most lost pixels, where the provers have given up on a segmenter's seed."""
+LAST_ATTACK = "auto"
+"""It runs where the provers have given up. On a segmenter, it looks for the most lost pixels."""
 PIXEL_TRIES = 3
 """A pixel that no verdict depends on gets a relaxation and two rounds of branch and bound."""
 
@@ -78,7 +79,8 @@ class _Shard:
         session = self._session
         done = self._attacked.setdefault(attack, np.zeros(len(wanted), dtype=bool))
         if len(seeds := np.flatnonzero(wanted & ~done & np.isinf(session.judge.nearest_failure))):
-            job = side_attack_job(session, seeds, seeks_damage=attack == DAMAGE_ATTACK)
+            seeks_damage = attack == LAST_ATTACK and isinstance(session.model.task, PixelTask)
+            job = side_attack_job(session, seeds, seeks_damage)
             yield job, job.launch(attack)
             self.certifier.open &= np.isinf(session.judge.nearest_failure)
             done[seeds] = not session.budget.expired
@@ -94,6 +96,8 @@ def _verify_shard(session: Session, seeds: Array, shard: _Shard | None = None) -
     budget, shard = session.budget, shard or _Shard(session)
     certifier, is_patch = shard.certifier, session.ball.norm == PATCH
     quick, thorough = PATCH_ATTACKS if is_patch else (QUICK_ATTACK, THOROUGH_ATTACK)
+    if Access.GRADIENTS not in session.model.access:
+        quick = thorough = LAST_ATTACK
     try:
         for attack in shard.attacks(quick, certifier.open):
             judge_attacks(session, *attack)
@@ -104,10 +108,12 @@ def _verify_shard(session: Session, seeds: Array, shard: _Shard | None = None) -
             for attack in shard.attacks(thorough, certifier.open) if certifier.rounds else ():
                 judge_attacks(session, *attack)
             session.show_progress()
-        if isinstance(session.model.task, PixelTask) and not budget.stop_reason:
-            # Only an attack can show that pixels which change one by one also change together.
+        # Only an attack can show that pixels which change one by one also change together, or
+        # decide a seed of a model that cannot be bounded.
+        has_pixels = isinstance(session.model.task, PixelTask)
+        if (has_pixels or Access.GRAPH not in session.model.access) and not budget.stop_reason:
             given_up = np.isin(np.arange(len(certifier.open)), list(certifier.reasons))
-            for attack in shard.attacks(DAMAGE_ATTACK, given_up & ~certifier.proved):
+            for attack in shard.attacks(LAST_ATTACK, given_up & ~certifier.proved):
                 judge_attacks(session, *attack)
     finally:
         for seed, reason in certifier.reasons.items():

@@ -106,6 +106,10 @@ class Exponential(Elementary):
     def _turns(self, slope: Tensor, lower: Tensor, upper: Tensor) -> list[Tensor]:
         return [slope.log()]
 
+    def _error(self, results: Tensor, operands: Tensor) -> Tensor:
+        """Rounding a real operand to float32 moves the result in proportion to both."""
+        return (ROUNDING + 2 * FLOAT32 * operands) * results + UNDERFLOW
+
 
 @dataclass(frozen=True)
 class Logarithm(Elementary):

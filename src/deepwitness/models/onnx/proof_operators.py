@@ -49,7 +49,10 @@ _MOVING = {*_RESHAPING, *MOVES, "Transpose"}
 _KEEPING_WHOLE = {"Add", "Concat", "Mul", "Neg", "ReduceSum", "Sub", "Where"}
 """These operators give the same on integers as on floats, as long as the results are small."""
 _ON_INTEGERS = {*_MOVING, *_KEEPING_WHOLE, *_LOGIC, "ArgMax", "Cast", "Equal", "OneHot", "Shape"}
-_OTHERS = {"ArgMax", "ConvTranspose", "Equal", "OneHot", "ReduceMin", "Resize", "Upsample"}
+_OTHERS = {
+    *("ArgMax", "ConvTranspose", "Equal", "LayerNormalization"),
+    *("OneHot", "ReduceMin", "Resize", "Upsample"),
+}
 PROOF_OPERATORS = {*_FUNCTIONS, *_ARITHMETIC, *_LOGIC, *_OTHERS}
 
 
@@ -111,8 +114,16 @@ class ProofRules:
                 return _conv_transpose(builder, call, *operands)
             case "Equal":
                 return builder.equal(x, operands[1], whole)
+            case "LayerNormalization" if call.get("stash_type", 1) != 1 or any(node.output[1:]):
+                raise UnsupportedError("with further outputs, or in another type")
+            case "LayerNormalization":
+                gain, bias, *_ = *operands[1:], None
+                axis, epsilon = call.get("axis", -1), call.get("epsilon", 1e-5)
+                return builder.layer_norm(x, axis, gain, bias, epsilon)
+            case "OneHot" if not whole:
+                raise UnsupportedError("of floats")
             case "OneHot":
-                return _one_hot(builder, call, *operands) if whole else _refuse("of floats")
+                return _one_hot(builder, call, *operands)
             case "Pad" if call.get("mode", b"constant") != b"constant":
                 return builder.move(x, _in_runtime(node, call, operands))
             case "ReduceMin":
@@ -120,17 +131,13 @@ class ProofRules:
                 return builder.scale(largest, -1.0)
             case "Resize" | "Upsample":
                 if call.get("coordinate_transformation_mode") == b"tf_crop_and_resize":
-                    _refuse("that crops")
+                    raise UnsupportedError("that crops")
                 copies = call.get("mode", b"nearest") == b"nearest"
                 resize = builder.move if copies else builder.resample
                 return resize(x, _in_runtime(node, call, operands))
             case "Softmax" | "LogSoftmax":
                 return _softmax(builder, call, x, "softmax" if name == "Softmax" else "log_softmax")
         return None
-
-
-def _refuse(form: str) -> Value:
-    raise UnsupportedError(form)
 
 
 def _cast(builder: ProofBuilder, x: Value, to: int, whole: bool) -> Value | None:

@@ -4,8 +4,10 @@ A rule takes the builder, and then the function's arguments under PyTorch's name
 depends on the input arrives as a `Value`, and a constant one as an array.
 """
 
+import inspect
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -93,7 +95,8 @@ def _attention(
     *axes, rows, columns = range(len(key.shape))
     scores = builder.matrix_product(query, builder.transpose(key, [*axes, columns, rows]))
     scores = builder.scale(scores, 1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    allowed = np.tri(*scores.shape[-2:], dtype=bool) if is_causal else np.True_
+    allowed = np.ones(scores.shape[-2:], dtype=bool)
+    allowed = np.tril(allowed) if is_causal else allowed
     if attn_mask is not None and attn_mask.dtype == bool:
         allowed = allowed & attn_mask
     elif attn_mask is not None:
@@ -101,6 +104,43 @@ def _attention(
         scores = builder.scale(scores, bias=np.where(attn_mask > -math.inf, attn_mask, 0))
     weights = builder.unlinked(builder.softmax_along(scores, -1, "softmax", allowed))
     return builder.matrix_product(weights, value)
+
+
+def _multi_head_attention(builder: ProofBuilder, *args: Any, **kwargs: Any) -> Value:
+    """Return the first result of `multi_head_attention_forward`, whose sequence axis is first."""
+    bound = inspect.signature(functional.multi_head_attention_forward).bind(*args, **kwargs)
+    given = SimpleNamespace(**bound.arguments)
+    unusual = "bias_k", "key_padding_mask", "static_k", "static_v", "q_proj_weight"
+    if given.add_zero_attn or any(vars(given).get(name) is not None for name in unusual):
+        raise UnsupportedError("with a padding mask, extra keys or separate weights")
+    weights = np.split(given.in_proj_weight, 3)
+    biases = [None] * 3 if given.in_proj_bias is None else np.split(given.in_proj_bias, 3)
+    size, heads = given.query.shape[-1] // given.num_heads, []
+    for operand, weight, bias in zip(args[:3], weights, biases, strict=True):
+        projected = builder.dense(operand, weight, bias)
+        projected = projected.reshaped(
+            (operand.shape[0], projected.size // operand.shape[0] // size, size)
+        )
+        heads.append(builder.transpose(projected, (1, 0, 2)))
+    mask = vars(given).get("attn_mask")
+    if isinstance(mask, np.ndarray) and mask.dtype == bool:
+        mask = ~mask  # Here, true hides a position.
+    dropout = given.dropout_p * vars(given).get("training", True)
+    mixed = _attention(builder, heads[0], heads[1], heads[2], mask, dropout)
+    merged = builder.transpose(mixed, (1, 0, 2)).reshaped(given.query.shape)
+    return builder.dense(merged, given.out_proj_weight, given.out_proj_bias)
+
+
+def _layer_norm(
+    builder: ProofBuilder,
+    input: Value,
+    normalized_shape: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Value:
+    return builder.layer_norm(input, -np.size(normalized_shape), weight, bias, eps)
 
 
 # Each key lists the names of one function, separated by spaces.
@@ -124,9 +164,11 @@ _ALIASES: dict[str, Rule] = _LOGIC | {
     "exp": _function(elementary.EXPONENTIAL),
     "floor": _function(steps.FLOOR),
     "interpolate": _resampling(functional.interpolate),
+    "layer_norm native_layer_norm": _layer_norm,
     "log_softmax": _softmax("log_softmax"),
     "max maximum": _extremum(largest=True),
     "min minimum": _extremum(largest=False),
+    "multi_head_attention_forward": _multi_head_attention,
     "pow ipow": lambda builder, input, exponent: builder.power(input, exponent),
     "rdiv rtruediv": lambda builder, input, other: builder.divide(other, input),
     "reciprocal": _function(elementary.RECIPROCAL),
