@@ -327,3 +327,11 @@ def test_a_token_is_not_sent_to_another_machine_unencrypted(monkeypatch):
         "https://127.0.0.2/v2/models/m",
     ):
         assert "127.0.0.2" in endpoint.Endpoint(url).name
+
+
+def test_smoothing_resumes_after_the_queries_are_spent(server, small):
+    options = {"norm": "l2", "mode": "smoothing", "sigma": 1, "draws": 50, "first": 2}
+    with pytest.raises(InputError, match=r"max-queries=250(.|\n)*--resume"):
+        deepwitness.verify(f"{server.url}#max-queries=250", small[1], 0.5, out="run", **options)
+    result = deepwitness.verify(server.url, small[1], 0.5, out="run", resume=True, **options)
+    assert result.smoothing == deepwitness.verify(*small, 0.5, **options).smoothing

@@ -76,7 +76,7 @@ def test_the_draws_that_a_radius_needs():
 
 def test_a_linear_model_gets_its_closed_form_radius():
     distances = [0.1, -0.3, 0.6, -1.0]
-    result = smooth(at(*distances), draws=20_000)
+    result = smooth(at(*distances), draws=100_000)
     assert_just_below(result, np.abs(distances))
     assert result.verdicts == ["unknown", "proved", "proved", "proved"]
     assert (result.certified_accuracy, result.smoothing.confidence) == (0.75, 0.999)
