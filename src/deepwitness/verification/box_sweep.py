@@ -43,6 +43,8 @@ class BoxSweep:
         """Mark boxes as proved while the result is iterated, and yield possible counterexamples."""
         size = max(BATCH_VALUES // sum(node.size for node in self._graph.nodes), 1)
         for start in range(0, len(self._boxes), size):
+            if budget.stop_reason:
+                return
             group = slice(start, start + size)
             yield from self._sweep(self._boxes[group], self._chosen[group], size, budget)
 

@@ -70,8 +70,10 @@ def test_an_export_has_the_neurons_of_its_original_and_falls_to_pgd_as_it_does(m
 
 def test_a_proof_names_the_operator_that_it_cannot_bound():
     _, path, inputs = export(lstm)
+    result = deepwitness.verify(path, inputs[:1], 1e-6)
+    assert (result.verdict, "LSTM" in result.reason) == ("unknown", True)
     with pytest.raises(InputError, match="LSTM"):
-        deepwitness.verify(path, inputs, 0.01)
+        deepwitness.radius(path, inputs)
 
 
 def test_a_worker_needs_neither_the_file_nor_its_external_weights():

@@ -149,6 +149,9 @@ class _Decision:
     def _branch(self, model: GraphModel, boxes: list[Unsafe]) -> list[Unsafe]:
         """Let the boxes' attempts take turns, and return the boxes that could not be bounded."""
         budget, answer, work, unbounded = self.budget, self.answer, FIRST_WORK, []
+        if boxes and budget.stop_reason:
+            answer.reason = budget.stop_reason
+            return []
         unfinished = [(box, Attempt(_problem(model, box))) for box in boxes]
         while unfinished and not budget.stop_reason:
             waiting, unfinished = unfinished[::-1], []
