@@ -11,8 +11,12 @@ from torch.nn import functional
 
 import deepwitness
 from deepwitness.bounds import crown_ibp, intervals, lowering
-from deepwitness.bounds.crown import tighten
+from deepwitness.bounds.affine_walk import FreeInputs
+from deepwitness.bounds.crown import Relaxation, tighten
+from deepwitness.bounds.graph_crown import GraphBounds
+from deepwitness.bounds.graph_lowering import flatten
 from deepwitness.bounds.lipschitz import rounding_error
+from deepwitness.bounds.output_rows import OutputRows
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
@@ -113,7 +117,15 @@ def upper_bounds(graph, box, part):
         column[:, : flat.inputs] = (side - free_inputs.origin)[:, free_inputs.free]
     relaxation = tighten(flat, *columns)[0]
     tops = relaxation.maximum_of(relaxation.linear_bound(flat.outputs.rows))
+    rows = OutputRows([both_ways], torch.arange(2 * upper.numel()))
+    needed = GraphBounds(graph, part, Budget()).needed(rows)
+    on_graph = GraphBounds(graph, part, Budget(), wanted=needed, steps=2)
+    flattened = flatten(on_graph, FreeInputs.of(part), rows, lowering.MOST_WEIGHTS)
+    root = Relaxation(flattened, flattened.lower[None], flattened.upper[None])
+    flat_tops = root.maximum_of(root.linear_bound(flattened.outputs.rows))
     return {
+        "CROWN on the graph": on_graph.upper_bounds(rows, steps=2)[0],
+        "its flat network": (flat_tops + root.error_bound(flattened.outputs)[:, 0])[0],
         "intervals": torch.cat([upper, -lower], 1)[0],
         "one pass": crown_ibp.upper_bounds(graph, part, both_ways, 2 * upper.numel(), Budget()),
         "a part of a flat network": (tops + relaxation.error_bound(flat.outputs)[:, 0])[0],

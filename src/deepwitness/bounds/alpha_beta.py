@@ -184,8 +184,9 @@ class DualOptimiser:
     ) -> tuple[list[Tensor], Tensor]:
         """Run the relaxed network, and return each layer's results and all pre-activations."""
         sources, pre_activations = [point], torch.empty_like(weights)
-        for layer, span, lines in zip(self._flat.layers, self._flat.spans, chosen, strict=True):
-            pre_activations[..., span] = values = layer.rows(sources)
+        layers = self._flat.pre_activations(sources)
+        for values, span, lines in zip(layers, self._flat.spans, chosen, strict=True):
+            pre_activations[..., span] = values
             above = torch.addcmul(lines.upper_offset, values, lines.upper_slope)
             below = torch.addcmul(lines.lower_offset, values, lines.lower_slope)
             sources.append(above.where(weights[..., span] > 0, below))

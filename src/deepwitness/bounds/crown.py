@@ -103,6 +103,7 @@ def substitute(
     `unit_weights`.
     """
     weights, offset = dict(rows.weights), rows.bias.expand(domain_count, -1)[..., None].clone()
+    on_units = None if flat.omitted is None else offset.new_zeros(*offset.shape[:2], flat.units)
     for index in reversed(range(len(layer_lines))):
         lines, span, weight = layer_lines[index], flat.spans[index], weights.pop(index + 1, None)
         if weight is None:
@@ -117,6 +118,8 @@ def substitute(
         )
         if betas is not None:
             passed_back += betas[..., span]
+        if on_units is not None:
+            on_units[..., span] = passed_back
         before = flat.layers[index].rows
         offset += _dot(weight, lines.lower_offset) + _dot(
             positive, lines.upper_offset - lines.lower_offset
@@ -126,6 +129,8 @@ def substitute(
             product = passed_back @ matrix
             weights[source] = product.add_(weights[source]) if source in weights else product
     slope = weights.get(0, offset.new_zeros(1, flat.inputs))
+    if flat.omitted is not None and on_units is not None:
+        slope = slope + flat.omitted.transposed(on_units)
     return LinearBound(slope.expand(*offset.shape[:2], -1), offset[..., 0])
 
 

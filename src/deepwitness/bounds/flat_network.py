@@ -7,7 +7,7 @@ needs to know any other operator.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -16,6 +16,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from deepwitness.bounds.input_map import InputMap
 from deepwitness.core.budget import Cost
 from deepwitness.graph.ops.activations import RELU, Activation
 
@@ -50,6 +51,9 @@ class AffineRows:
     def __getitem__(self, rows: Any) -> "AffineRows":
         return self.map(lambda matrix: matrix[rows])
 
+    def without_inputs(self) -> "AffineRows":
+        return AffineRows({source: w for source, w in self.weights.items() if source}, self.bias)
+
     def with_negations(self) -> "AffineRows":
         """Append the negated rows, whose upper bounds give lower bounds on these."""
         return self.map(lambda matrix: torch.cat([matrix, -matrix], -2))
@@ -65,13 +69,15 @@ class Layer:
     op: Activation = RELU
     error_weights: dict[int, Tensor] = field(default_factory=dict)
     """The error grows by these weights times the magnitudes of each source's values."""
+    covers_inputs: bool = False
+    """Whether `error` already allows for `WEIGHT_ERROR` in the weights on the inputs."""
 
     def __len__(self) -> int:
         return self.rows.bias.shape[0]
 
     def __getitem__(self, rows: Tensor) -> "Layer":
         error_weights = {source: weight[rows] for source, weight in self.error_weights.items()}
-        return Layer(self.rows[rows], self.error[rows], self.op, error_weights)
+        return Layer(self.rows[rows], self.error[rows], self.op, error_weights, self.covers_inputs)
 
     def error_bound(self, sizes: list[Tensor]) -> Tensor:
         """Return how far each row may be off, if the sources' values are at most of these sizes."""
@@ -79,7 +85,8 @@ class Layer:
 
     @cached_property
     def _error_rows(self) -> AffineRows:
-        share = self.rows.map(lambda matrix: WEIGHT_ERROR * matrix.abs())
+        rows = self.rows.without_inputs() if self.covers_inputs else self.rows
+        share = rows.map(lambda matrix: WEIGHT_ERROR * matrix.abs())
         weights = dict(share.weights)
         for source, weight in self.error_weights.items():
             weights[source] = weights.get(source, 0) + weight
@@ -104,6 +111,10 @@ class FlatNetwork:
     outputs: Layer = field(
         default_factory=lambda: Layer(AffineRows({}, torch.zeros(0)), torch.zeros(0))
     )
+    input_map: InputMap | None = None
+    """A faster way to apply the layers' weights on the inputs, which `in_float32` takes."""
+    omitted: InputMap | None = None
+    """If the layers lack their weights on the inputs, the map that applies those."""
 
     @property
     def units(self) -> int:
@@ -133,20 +144,32 @@ class FlatNetwork:
     def cost(self) -> Cost:
         """The work of passing one row through the network, forward or backward."""
         per_row = self.weight_count + VALUE_COST * (self.inputs / 4 + self.units)
+        if self.input_map is not None:
+            per_row += self.input_map.cost - self.inputs * self.units
         return Cost(per_row, LAYER_COST * (len(self.layers) + 1))
 
     @cached_property
     def in_float32(self) -> Self:
         """A faster copy, which may guide choices but must never prove anything."""
-        layers = (replace(layer, rows=layer.rows.map(Tensor.float)) for layer in self.layers)
+        layers = []
+        for layer in self.layers:
+            rows = layer.rows if self.input_map is None else layer.rows.without_inputs()
+            layers.append(replace(layer, rows=rows.map(Tensor.float)))
         outputs = replace(self.outputs, rows=self.outputs.rows.map(Tensor.float))
-        return replace(self, layers=tuple(layers), outputs=outputs)
+        return replace(self, layers=tuple(layers), outputs=outputs, omitted=self.input_map)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         sources = [inputs]
-        for layer in self.layers:
-            sources.append(layer.op(layer.rows(sources)))
+        for layer, values in zip(self.layers, self.pre_activations(sources), strict=True):
+            sources.append(layer.op(values))
         return self.outputs.rows(sources)
+
+    def pre_activations(self, sources: list[Tensor]) -> Iterator[Tensor]:
+        """Yield each layer's pre-activations. The caller appends its results to the `sources`."""
+        from_inputs = None if self.omitted is None else self.omitted(sources[0])
+        for layer, span in zip(self.layers, self.spans, strict=True):
+            values = layer.rows(sources)
+            yield values if from_inputs is None else values + from_inputs[..., span]
 
     def unstable(self, lower: Tensor, upper: Tensor) -> Tensor:
         """Return which units are not linear between these bounds on the columns."""

@@ -75,7 +75,15 @@ def lower(
     terms = torch.maximum(first.sizes.max(), last.sizes.detach().max()).expand(len(values))
     every_row = torch.arange(len(values), device=box.device)
     chunks = [layer for _, layer in lowering.rows(values, terms, every_row)]
-    return replace(lowering.flat, outputs=_joined(chunks, RELU)), free_inputs
+    return replace(lowering.flat, outputs=joined(chunks, RELU)), free_inputs
+
+
+def inputs_only(free_inputs: FreeInputs) -> FlatNetwork:
+    """Return a flat network that has no layers yet."""
+    distances = free_inputs.origin.ravel()[free_inputs.free].abs() / free_inputs.units
+    return FlatNetwork(
+        len(free_inputs.free), free_inputs.lower, free_inputs.upper, free_inputs.radius, distances
+    )
 
 
 class _Lowering:
@@ -84,14 +92,7 @@ class _Lowering:
     def __init__(
         self, free_inputs: FreeInputs, budget: Budget, optimise: bool, most_weights: int
     ) -> None:
-        distances = free_inputs.origin.ravel()[free_inputs.free].abs() / free_inputs.units
-        self.flat = FlatNetwork(
-            len(free_inputs.free),
-            free_inputs.lower,
-            free_inputs.upper,
-            free_inputs.radius,
-            distances,
-        )
+        self.flat = inputs_only(free_inputs)
         self.variables = [torch.zeros_like(free_inputs.lower)[None].requires_grad_()]
         self._zero = 0 * self.variables[0].sum()  # A zero that autograd can differentiate.
         self._budget, self._optimise, self._most_weights = budget, optimise, most_weights
@@ -191,7 +192,7 @@ class _Lowering:
                 flat,
                 lower=torch.cat([flat.lower, lower[units]]),
                 upper=torch.cat([flat.upper, upper[units]]),
-                layers=(*flat.layers, _joined(chunks, op)),
+                layers=(*flat.layers, joined(chunks, op)),
             )
             if flat.inputs <= FEW_INPUTS:
                 magnitudes = self._magnitudes[len(self.flat.layers)] = terms[units].requires_grad_()
@@ -221,7 +222,7 @@ def _gradients(
     return {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
 
 
-def _joined(chunks: list[Layer], op: Activation) -> Layer:
+def joined(chunks: list[Layer], op: Activation) -> Layer:
     """Stack chunks of rows into one layer, without the sources whose weights are all zero."""
 
     def stacked(weights: list[dict[int, Tensor]]) -> dict[int, Tensor]:

@@ -1,0 +1,255 @@
+"""A graph whose activations are enclosed between lines, and CROWN's backward pass over it.
+
+It holds a batch of boxes. Its *nodes* are the input, affine operators and *relaxed* activations.
+Each node has a *reference*: its value at the box's origin, if every activation follows its lower
+line. The backward pass works on the deviations from these, so that no operator has a bias. A *row*
+is a linear function of the deviations, and a *table* has one number for each value of a node.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from deepwitness.bounds.crown import maximise_linear
+from deepwitness.bounds.row_weights import RowWeights, as_table
+from deepwitness.core.arrays import Shape
+from deepwitness.core.box import Box
+from deepwitness.core.budget import Budget
+from deepwitness.core.norms import ON_GRID, L2Box
+from deepwitness.graph.network import CALL_COST, INPUT, VALUE_COST
+from deepwitness.graph.ops.activations import RELU, Activation
+from deepwitness.graph.ops.base import Interval, Op
+
+Name = tuple[int, int]
+"""Identifies an activation: the number of the model's operator, and of the part within it."""
+Rows = dict[int, RowWeights]
+"""The weights of a batch of rows on each node that they read."""
+
+OWN_ERROR = 1e-9
+"""Covers our own float64 arithmetic, as a share of the terms of a sum of up to a million."""
+CHUNK_VALUES = 2**19
+"""Limits the weights on one node that are held at one time."""
+SLOPE_RATE, SLOPE_DECAY = 0.5, 0.2
+"""Adam's learning rate for the lower slopes, and the factor by which it shrinks over all steps."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor that the user's model computes. Every tensor has one entry for each box."""
+
+    node: int
+    reference: Tensor
+    error: Tensor
+    """How far rounding can move it from the node's affine function of the activations' results."""
+    bounds: Interval
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.reference.shape[1:])
+
+
+class Tables:
+    """Named tables, each of which is laid out for `RowWeights.read` when it is first needed."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        self.tensors, self._tables = tensors, dict[tuple[str, torch.dtype], Tensor]()
+
+    def read(self, name: str, weights: RowWeights) -> Tensor:
+        key = name, weights.values.dtype
+        if key not in self._tables:
+            self._tables[key] = as_table(self.tensors[name].to(key[1]))
+        return weights.read(self._tables[key])
+
+
+@dataclass(frozen=True)
+class Relaxed:
+    """An activation. With `d` as the deviation of its operand, that of its result lies between
+    `slope * d` and `(slope + slope_gap) * d + gap`."""
+
+    name: Name
+    op: Activation
+    operand: Value
+    reference: Tensor
+    margin: Tensor
+    """Both lines are moved outwards by this much, for the rounding of the operand."""
+    tables: Tables
+    """Also `is_free`, which is 1 where any slope from 0 to 1 is sound, and the operand's
+    reference."""
+
+    @classmethod
+    def of(cls, name: Name, op: Activation, operand: Value) -> "Relaxed":
+        (lower, upper), at = operand.bounds, operand.reference
+        lines = op.relax(lower, upper)
+        is_free = (lower < 0) & (upper > 0) & (op is RELU)
+        steepest = torch.maximum(lines.lower_slope.abs(), lines.upper_slope.abs())
+        steepest = steepest.maximum(is_free.to(at))
+        terms = steepest * size_of(operand) + lines.lower_offset.abs() + lines.upper_offset.abs()
+        margin = steepest * operand.error + OWN_ERROR * terms
+        reference = lines.lower_slope * at + lines.lower_offset - margin
+        tables = Tables(
+            slope=lines.lower_slope,
+            slope_gap=lines.upper_slope - lines.lower_slope,
+            gap=lines.upper_slope * at + lines.upper_offset + margin - reference,
+            is_free=is_free,
+            operand=at,
+        )
+        return cls(name, op, operand, reference, margin, tables)
+
+    @cached_property
+    def is_unit(self) -> Tensor:
+        """Marks the values for which the activation is not linear within the bounds."""
+        is_free = self.tables.tensors["is_free"]
+        return is_free if self.op is RELU else torch.ones_like(is_free)
+
+    def substitute(self, weights: RowWeights, alphas: Tensor | None) -> tuple[RowWeights, Tensor]:
+        """Give a positive weight the upper line, and a negative one the lower, whose free slopes
+        are the `alphas` if there are any. Return the operand's weights, and each row's constant."""
+        flat, tables = weights.flat, self.tables
+        positive, slope = flat.relu(), tables.read("slope", weights)
+        passed = (flat * slope).addcmul_(positive, tables.read("slope_gap", weights))
+        constant = dot(positive, tables.read("gap", weights))
+        if alphas is not None:
+            turned = (flat - positive) * ((alphas - slope) * tables.read("is_free", weights))
+            passed = passed + turned
+            constant = constant + dot(turned, tables.read("operand", weights))
+        return weights.scaled(passed), constant
+
+
+@dataclass(frozen=True)
+class Node:
+    op: Op | Relaxed | None
+    operands: tuple[int, ...]
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A batch of boxes, as offsets from an `origin` in each. Only an L2 ball narrows them."""
+
+    origin: Tensor
+    radius: float
+    tables: Tables
+
+    @classmethod
+    def of(cls, box: Box) -> "Inputs":
+        lower, upper = box.lower.double(), box.upper.double()
+        if not isinstance(box, L2Box):
+            return cls((lower + upper) / 2, math.inf, Tables(half=(upper - lower) / 2))
+        origin, units = box.centres.double(), torch.ones_like(lower) * box.units
+        tables = Tables(lower=(lower - origin) / units, upper=(upper - origin) / units, units=units)
+        return cls(origin, box.radius * ON_GRID, tables)
+
+    def maximum(self, weights: RowWeights) -> Tensor:
+        """Return an upper bound on each row of the inputs' offsets."""
+        if self.radius == math.inf:
+            return dot(weights.flat.abs(), self.tables.read("half", weights))
+        lower, upper, units = (self.tables.read(n, weights) for n in ("lower", "upper", "units"))
+        slope = weights.flat * units
+        highest, point = maximise_linear(slope.detach(), lower, upper, self.radius)
+        return highest + dot(slope - slope.detach(), point) if slope.requires_grad else highest
+
+
+Visit = Callable[[Relaxed, RowWeights], tuple[RowWeights, Tensor]]
+"""Replaces an activation in some rows. It returns the operand's weights, and the constants."""
+
+
+@dataclass
+class RelaxedGraph:
+    inputs: Inputs
+    budget: Budget
+    nodes: list[Node] = field(default_factory=list)
+    widest: int = 1
+    """The most weights that one row of the latest backward pass had on a node."""
+
+    @property
+    def activations(self) -> list[Relaxed]:
+        return [node.op for node in self.nodes if isinstance(node.op, Relaxed)]
+
+    def backward(self, rows: Rows, visit: Visit) -> tuple[RowWeights | None, Tensor | float]:
+        """Pass rows back to the inputs. Return their weights there, and the sum of constants."""
+        rows, work, self.widest = dict(rows), 0.0, 1
+        constant: Tensor | float = 0.0
+        for index in range(max(rows), INPUT, -1):
+            if (weights := rows.pop(index, None)) is None:
+                continue
+            op, operands = self.nodes[index].op, self.nodes[index].operands
+            assert op is not None
+            if isinstance(op, Relaxed):
+                passed, more = visit(op, weights)
+                earlier, constant, cost = [passed], constant + more, 3 * VALUE_COST
+            else:
+                earlier = weights.through(op, [self.nodes[operand].shape for operand in operands])
+                cost = 2 * op.fan_in
+            work += cost * weights.values.numel() + CALL_COST
+            for operand, part in zip(operands, earlier, strict=True):
+                rows[operand] = rows[operand] + part if operand in rows else part
+                self.widest = max(self.widest, math.prod(part.values.shape[2:]))
+        self.budget.spend(work)
+        return rows.get(INPUT), constant
+
+    def chunks(self, count: int) -> Iterator[slice]:
+        """Divide rows into as few backward passes as the memory allows. The first pass is small,
+        and shows how wide the rows become."""
+        start, widest = 0, max(math.prod(node.shape) for node in self.nodes)
+        while start < count:
+            size = max(CHUNK_VALUES // (widest * len(self.inputs.origin)), 1)
+            yield slice(start, start + size)
+            start, widest = start + size, self.widest
+
+    def maxima(self, rows: Rows, alphas: dict[Name, Tensor] | None = None) -> Tensor:
+        """Return an upper bound on each row's deviation, of the shape (boxes, rows)."""
+
+        def visit(relaxed: Relaxed, weights: RowWeights) -> tuple[RowWeights, Tensor]:
+            if alphas is None or relaxed.op is not RELU:
+                return relaxed.substitute(weights, None)
+            if relaxed.name not in alphas:
+                slope = relaxed.tables.read("slope", weights).expand_as(weights.flat)
+                alphas[relaxed.name] = slope.clone().requires_grad_(torch.is_grad_enabled())
+            return relaxed.substitute(weights, alphas[relaxed.name].to(weights.values.dtype))
+
+        weights, constant = self.backward(rows, visit)
+        assert weights is not None
+        return (self.inputs.maximum(weights) + constant).nan_to_num(math.inf, math.inf, math.inf)
+
+    def optimised_maxima(self, rows: Rows, steps: int, enough: Tensor) -> Tensor:
+        """Return `maxima` with lower slopes that are optimised for each row (alpha-CROWN).
+
+        Any slopes give a sound bound. So they are chosen in float32, and the bound is made in
+        float64. The search ends once every row is below `enough`.
+        """
+        alphas: dict[Name, Tensor] = {}
+        rough = {n: RowWeights(w.values.float(), w.shape, w.window) for n, w in rows.items()}
+        moments: dict[Name, tuple[Tensor, Tensor]] = {}
+        for step in range(steps):
+            work_before = self.budget.work
+            with torch.enable_grad():
+                maxima = self.maxima(rough, alphas)
+                if not alphas or self.budget.expired or (maxima < enough).all():
+                    break
+                gradients = torch.autograd.grad(maxima.sum(), list(alphas.values()))
+            self.budget.spend(self.budget.work - work_before)
+            rate = SLOPE_RATE * SLOPE_DECAY ** (step / steps)
+            for (name, values), gradient in zip(alphas.items(), gradients, strict=True):
+                mean, square = moments.setdefault(name, (0 * gradient, 0 * gradient))
+                mean.lerp_(gradient, max(0.3, 1 / (step + 1)))
+                square.lerp_(gradient.square(), max(0.05, 1 / (step + 1)))
+                moved = values.detach().addcdiv_(mean, square.sqrt().add_(1e-30), value=-rate)
+                moved.nan_to_num_(0).clamp_(0, 1)
+        with torch.no_grad():
+            return self.maxima(rows, alphas)
+
+
+def size_of(value: Value) -> Tensor:
+    """Return a bound on the magnitudes of a value, of its reference, and of their difference."""
+    return torch.maximum(-value.bounds[0], value.bounds[1]) + value.reference.abs() + value.error
+
+
+def dot(weights: Tensor, numbers: Tensor) -> Tensor:
+    """Return each row's dot product with its own numbers, or with those that all rows share."""
+    if numbers.shape[1] == 1:
+        return (weights @ numbers.mT)[..., 0]
+    return (weights * numbers).sum(-1)
