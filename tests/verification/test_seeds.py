@@ -173,15 +173,15 @@ def test_decision_probabilities_hold_the_shares_of_a_grid(uniform):
 
 
 def test_under_a_memory_cap_cheaper_bounds_serve_and_the_rest_is_unknown(monkeypatch):
-    module, seeds = networks.build("residual"), torch.rand(6, *networks.IMAGE)
-    radii = [own.lower for own in deepwitness.radius(module, seeds, max_steps=40).inputs]
-    whole = deepwitness.verify(module, seeds, radius := float(np.median(radii)), max_steps=60)
-    monkeypatch.setattr("deepwitness.bounds.lowering.CHUNK_VALUES", 4000)
-    assert deepwitness.verify(module, seeds, radius, max_steps=60).verdicts == whole.verdicts
+    # Two equal neurons cancel, which only a split shows, unless the box is very narrow.
+    module = networks.dense(([[1] * 120] * 2, [-60, -60]), ([[0, 0], [1, -1]], [-0.9, -1]))
+    seeds = torch.full((1, 120), 0.5)
+    monkeypatch.setattr("deepwitness.bounds.lowering.CHUNK_VALUES", 100)
+    assert deepwitness.verify(module, seeds, 0.1).proved == 1
     monkeypatch.setattr("deepwitness.bounds.lowering.MOST_WEIGHTS", 10)
-    capped = deepwitness.verify(module, seeds, radius)
-    assert (capped.proved < whole.proved, "memory" in capped.reason) == (True, True)
-    assert deepwitness.verify(module, seeds, radius / 100).proved == 6
+    capped = deepwitness.verify(module, seeds, 0.1)
+    assert (capped.proved, "memory" in capped.reason) == (0, True)
+    assert deepwitness.verify(module, seeds, 0.001).proved == 1
 
 
 def test_test_closes_the_account_exactly():

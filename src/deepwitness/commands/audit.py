@@ -20,7 +20,7 @@ from deepwitness.engine.job import DEFAULT_SECONDS
 from deepwitness.engine.lifecycle import open_session
 from deepwitness.engine.session import Session, Stage
 from deepwitness.engine.stages.attack import attack_findings, attack_seeds
-from deepwitness.engine.stages.certification import certify_seeds
+from deepwitness.engine.stages.certification import bound_seeds, certify_seeds, proof_obstacles
 from deepwitness.engine.stages.pixel_proofs import pixel_findings
 from deepwitness.engine.stages.search import generate_tests
 from deepwitness.generators import GENERATORS
@@ -67,7 +67,8 @@ def audit(options: AuditOptions) -> AuditResult:
             findings=_audit_findings,
         )
 
-        attack = Stage("attack", partial(attack_seeds, plan=plan), weight=2)
+        prove = None if obstacle else bound_seeds
+        attack = Stage("attack", partial(attack_seeds, plan=plan, prove=prove), weight=2)
         proofs = Stage("proofs", certify_seeds)
         generator = GENERATORS.choose("auto")
         search = Stage("search", partial(generate_tests, generator=generator, decide_seeds=False))
@@ -89,4 +90,4 @@ def audit(options: AuditOptions) -> AuditResult:
 def _audit_findings(session: Session) -> dict[str, Any]:
     """Return what the suite stores beside its tests: the attacks' state, and counts of inputs."""
     counts = {"proposed": dict(session.judge.proposed), "not_finite": session.judge.not_finite}
-    return attack_findings(session) | pixel_findings(session) | counts
+    return attack_findings(session) | pixel_findings(session) | proof_obstacles(session) | counts

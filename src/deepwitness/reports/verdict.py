@@ -346,6 +346,8 @@ def _proved(
         details.append(f"No proof was tried: {obstacle}.")
     elif counts.undecided:
         details.append("A search that finds no failure is not a proof.")
+    if reason := suite.findings.get("proofs_stopped"):
+        details.append(f"The proofs stopped early, because {reason}.")
 
     smaller = suite.runs[-1].settings.get("until_radius")
     if isinstance(result, AuditResult):

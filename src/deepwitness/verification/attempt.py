@@ -1,10 +1,10 @@
 """Decides one verification problem, a step at a time, so that many can share a budget.
 
 A problem has *clauses*, each of which is one way to be a counterexample. An attempt proves or
-falsifies each. It first tries one cheap linear relaxation (CROWN-IBP), then a gradient attack, and
-then branch and bound, which splits the region into sub-domains until their bounds are tight enough.
-If that takes long, it starts again with optimised bounds on every neuron. *Work* is an estimate of
-the multiply-adds spent.
+falsifies each. It first tries one cheap linear relaxation (CROWN-IBP), then a gradient attack, then
+CROWN, and then branch and bound, which splits the region into sub-domains until their bounds are
+tight enough. If that takes long, it starts again with optimised bounds on every neuron. *Work* is
+an estimate of the multiply-adds spent.
 
 An attempt does not decide what is a counterexample. It yields candidates to its caller, who does.
 """
@@ -17,18 +17,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.bounds import crown_ibp, lowering
-from deepwitness.bounds.affine_walk import BUDGET, MEMORY, OVERFLOW, GaveUpError
+from deepwitness.bounds import lowering
+from deepwitness.bounds.affine_walk import BUDGET, MEMORY, OVERFLOW, FreeInputs, GaveUpError
+from deepwitness.bounds.flat_network import FlatNetwork
+from deepwitness.bounds.graph_crown import GraphBounds
+from deepwitness.bounds.graph_lowering import flatten
 from deepwitness.core.budget import Budget
+from deepwitness.graph.ops.linear import Convolution
 from deepwitness.verification.branch_and_bound import BranchAndBound
 from deepwitness.verification.candidates import Candidates
 from deepwitness.verification.problem import Problem
+from deepwitness.verification.roots import (
+    CROWN,
+    CROWN_IBP,
+    NEURON_STEPS,
+    TOO_LARGE,
+    Root,
+    bound_roots,
+    neuron_count,
+    rows_of,
+)
 
 METHOD = "branch and bound"
 ROUNDING = "rounding"
 LOW_PRECISION = "precision"
 NO_GRAPH = "context"
 SEPARATELY = "pixels"
+HOPELESS = "hopeless"
 REASONS = {
     BUDGET: "the budget was spent",
     "max-steps": "the step limit was reached",
@@ -39,6 +54,8 @@ REASONS = {
     NO_GRAPH: "the model does not fit the graph with that seed's other inputs",
     ROUNDING: "all that is left lies within rounding of a failure, or between the data's values",
     SEPARATELY: "too many pixels can change one by one, but no input was found that loses them all",
+    HOPELESS: "the bounds are far too loose even on the inputs with the clearest answers",
+    TOO_LARGE: "cheap bounds are too loose, and tighter ones would take minutes for each input",
 }
 """Says in words why a verdict is unknown."""
 
@@ -46,6 +63,8 @@ FIRST_WORK, GROWTH = 2e10, 4
 """Where several attempts take turns, the work of a first turn and its growth in each round."""
 MOST_SPLIT_INPUTS = 100
 """With more inputs than this that can change, only neurons are split."""
+MOST_LOWERED_NEURONS = 4096
+"""A convolutional network with more is bounded on the graph, however few inputs can change."""
 WEIGHT_BYTES = 8 + 4
 """Each weight of a flat network is held in both float64 and float32."""
 HEAD_START = 5e9
@@ -53,6 +72,8 @@ HEAD_START = 5e9
 PATIENCE = 4
 """Branching starts again with optimised bounds once its work exceeds this many passes through the
 network for each lower and upper bound on a neuron."""
+LEVEL_PATIENCE = {CROWN: 6.0, CROWN + 1: 150.0}
+"""On the graph it does so, from each level of bounds, after this many times the work of CROWN."""
 ATTACK_SHARE = 0.1
 """Limits the attacks during branching to this share of the work."""
 ATTACK_WORK = 3e9
@@ -81,6 +102,8 @@ class StepwiseAttempt(ABC):
         self.work = 0.0
         self.rounds = 0
         """The number of batches of sub-domains that have been bounded."""
+        self.nbytes: float = np.inf
+        """The approximate memory that it holds, if that is known."""
         self._budget = Budget()
         # The proxy avoids a reference cycle, which would keep a dropped attempt in memory.
         self._steps = type(self)._run(weakref.proxy(self))
@@ -114,32 +137,79 @@ class StepwiseAttempt(ABC):
 class Attempt(StepwiseAttempt):
     """Decides the clauses of one problem."""
 
-    def __init__(self, problem: Problem, attack: bool = True) -> None:
+    def __init__(self, problem: Problem, attack: bool = True, root: Root | None = None) -> None:
+        """It goes on from the `root` of an earlier attempt on the same problem, and adds to it."""
         self.problem, self._attack_first = problem, attack
         super().__init__(len(problem.clauses))
+        self.root = root or Root.of(problem)
+        self.proved, self.root_bounds = self.root.proved, self.root.bounds
+        self.open &= ~self.proved
         self.focus = self.open.clone()
         """While any of these clauses is open, the others wait."""
-        self.nbytes = 0
-        """The approximate memory of the flat network and the waiting sub-domains."""
+        self.nbytes: int = 0
         self._attack_work, self._rng = 0.0, np.random.default_rng(0)
 
     def _run(self) -> Iterator[Candidates | None]:
-        problem = self.problem
-        if int((problem.box.width > 0).sum()) > MOST_SPLIT_INPUTS:
-            box, count = problem.reals or problem.box, int(problem.clauses.max()) + 1
-            bounds = crown_ibp.upper_bounds(problem.graph, box, problem.rows, count, self._budget)
-            self.proved |= self.open & (bounds.cpu()[problem.clauses] < 0).any(1)
-            self.open &= ~self.proved
+        problem, root = self.problem, self.root
+        has_many_inputs = int((problem.box.width > 0).sum()) > MOST_SPLIT_INPUTS
+        if has_many_inputs and root.level < CROWN_IBP:
+            self._bound_root(CROWN_IBP)
             yield None
         if self._attack_first:
             yield from self._attack(ATTACK_WORK)
             yield None
         # A bound method would hold the attempt itself, and not its proxy.
-        if (yield from Attempt._branch(self, optimise=False)):
-            yield from Attempt._branch(self, optimise=True)
+        is_large = has_many_inputs or neuron_count(problem.graph) > MOST_LOWERED_NEURONS
+        if is_large and any(isinstance(node.op, Convolution) for node in problem.graph.nodes):
+            yield from Attempt._branch_on_graph(self)
+            return
+        try:
+            if (yield from Attempt._branch_on_lowered(self, optimise=False)):
+                yield from Attempt._branch_on_lowered(self, optimise=True)
+        except GaveUpError as error:
+            # A caller with a limit of its own would rather wait than have a large problem bounded.
+            if error.args[0] != MEMORY or self.rounds or problem.most_weights:
+                raise
+        else:
+            return
+        yield from Attempt._branch_on_graph(self)
 
-    def _branch(self, optimise: bool) -> Generator[Candidates | None, None, bool]:
-        """Run branch and bound. Return True if starting again with tighter bounds seems better."""
+    def _bound_root(self, level: int) -> GraphBounds:
+        problem, chosen = self.problem, self.open.nonzero()[:, 0]
+        box = problem.reals or problem.box
+        bounds = bound_roots([problem], box, [self.root], chosen, level, self._budget)
+        self.open &= ~self.proved
+        return bounds
+
+    def _branch_on_graph(self) -> Iterator[Candidates | None]:
+        """Bound the neurons on the graph itself, at one level after another, and branch on each."""
+        problem, root = self.problem, self.root
+        box, most_weights = problem.reals or problem.box, problem.most_weights
+        free_inputs = FreeInputs.of(box)
+        for level in range(max(root.level, CROWN), len(NEURON_STEPS)):
+            if root.level < level and self.open.any():
+                bounds = self._bound_root(level)
+            else:
+                bounds = GraphBounds(problem.graph, box, self._budget, root.neuron_bounds)
+            if not len(chosen := self.open.nonzero()[:, 0]):
+                return
+            rows, members = rows_of([problem], chosen)
+            try:
+                flat = flatten(bounds, free_inputs, rows, most_weights or lowering.MOST_WEIGHTS)
+            except GaveUpError as error:
+                if error.args[0] != MEMORY or most_weights or level not in LEVEL_PATIENCE:
+                    raise
+                self.rounds += 1
+                yield None  # Tighter bounds may yet decide it without any branching.
+                continue
+            del bounds
+            can_tighten = level in LEVEL_PATIENCE and len(flat.layers) > 1
+            patience = LEVEL_PATIENCE[level] * root.crown_work if can_tighten else np.inf
+            if not (yield from Attempt._branch(self, flat, free_inputs, chosen, members, patience)):
+                return
+
+    def _branch_on_lowered(self, optimise: bool) -> Generator[Candidates | None, None, bool]:
+        """Branch on bounds that are made while the network is flattened, which suits dense ones."""
         chosen = self.open.nonzero()[:, 0]
         if not len(chosen):
             return False
@@ -148,14 +218,31 @@ class Attempt(StepwiseAttempt):
         flat, free_inputs = lowering.lower(
             problem.graph, box, problem.rows, self._budget, optimise, problem.most_weights
         )
+        can_tighten = not optimise and len(flat.layers) > 1 and flat.inputs > lowering.FEW_INPUTS
+        patience = PATIENCE * flat.cost.of(2 * flat.units) if can_tighten else np.inf
+        steps = Attempt._branch(self, flat, free_inputs, chosen, problem.clauses, patience)
+        return (yield from steps)
+
+    def _branch(
+        self,
+        flat: FlatNetwork,
+        free_inputs: FreeInputs,
+        chosen: Tensor,
+        members: Tensor,
+        patience: float,
+    ) -> Generator[Candidates | None, None, bool]:
+        """Run branch and bound on the `chosen` clauses, whose rows of `flat` are the `members`.
+
+        Return True if it has taken more work than the `patience`, and should start again with
+        tighter bounds.
+        """
         # Where it is not clear whether to split inputs or neurons, two trees take turns.
-        trees, members = [], problem.clauses.to(box.device)
+        box = self.problem.box
+        trees, members = [], members.to(box.device)
         if flat.inputs <= MOST_SPLIT_INPUTS:
             trees.append(BranchAndBound(flat, free_inputs.steps, members, by_inputs=True))
-        if splits_neurons := flat.inputs > lowering.FEW_INPUTS:
+        if flat.inputs > lowering.FEW_INPUTS:
             trees.append(BranchAndBound(flat, free_inputs.steps, members, by_inputs=False))
-        can_tighten = not optimise and len(flat.layers) > 1 and splits_neurons
-        patience = PATIENCE * flat.cost.of(2 * flat.units) if can_tighten else np.inf
         while (among := self.open[chosen]).any():
             if sum(tree.work for tree in trees) > patience:
                 return True

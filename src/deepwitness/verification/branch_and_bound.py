@@ -21,8 +21,12 @@ from deepwitness.verification.sub_domains import DomainQueue, SubDomains
 
 UNIT_STEPS, INPUT_STEPS = 12, 4
 """The optimiser's steps for each batch, when splitting units and when splitting inputs."""
+CONVOLUTION_STEPS = 6
+"""Fewer steps suffice for the units of a convolutional network, since one split changes little."""
 LARGEST_BATCH, BATCH_VALUES = 512, 2**18
 """Limit a batch, in sub-domains and in the values of its tensors."""
+SLOW_TIGHTENING = 1e10
+"""A sub-domain whose units take more multiply-adds to bound is a batch of its own."""
 MOST_SUSPECTS = 8
 """Limits the possible counterexamples that one step returns."""
 STALLED, MOST_EFFORT = 0.15, 6
@@ -62,7 +66,10 @@ class BranchAndBound:
         self.work, self._effort = 0.0, 1.0
         widest = max(map(len, flat.layers), default=1)
         values = widest**2 // 5 if self._by_inputs else len(flat.lower) * members
-        self._batch_size = int(np.clip(BATCH_VALUES // max(values, 1), 4, LARGEST_BATCH))
+        is_slow = by_inputs and flat.units * flat.weight_count > SLOW_TIGHTENING
+        self._batch_size = (
+            1 if is_slow else int(np.clip(BATCH_VALUES // (values or 1), 4, LARGEST_BATCH))
+        )
 
     @property
     def waiting(self) -> Tensor:
@@ -127,7 +134,8 @@ class BranchAndBound:
     ) -> tuple[RelaxedOptimum, LinearBound]:
         """Return the relaxed optimum, and linear functions that are all at least 0 at any
         counterexample. The first of them bounds the optimised mixture of the rows."""
-        steps = INPUT_STEPS if self._by_inputs else round(UNIT_STEPS * self._effort)
+        usual = UNIT_STEPS if self.flat.input_map is None else CONVOLUTION_STEPS
+        steps = INPUT_STEPS if self._by_inputs else round(usual * self._effort)
         steps = 3 * steps if (domains.depth == 0).any() else steps
         duals = domains.duals()
         optimum = DualOptimiser(relaxation, rows, exact=False).optimise(duals, steps)

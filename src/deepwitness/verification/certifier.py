@@ -1,10 +1,11 @@
 """Proves many seeds robust within one budget, with the cheapest methods first.
 
-Interval bounds go through all seeds, and then one linear relaxation does. The seeds that are left
-get branch and bound in rounds, and each round gives them more work. An `Attempt` is the state of
-the proof of one seed, and *work* is an estimate of the multiply-adds spent.
+Interval bounds go through all seeds, and then batches of linear relaxation do. The seeds that are
+left get branch and bound in turns, the easiest first, and each turn gives a seed more work. An
+`Attempt` is the state of the proof of one seed, and *work* estimates the multiply-adds spent.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +17,7 @@ from deepwitness.bounds.affine_walk import BUDGET
 from deepwitness.bounds.robustness import prove_by_intervals
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
-from deepwitness.core.patches import PatchBox
+from deepwitness.core.patches import PATCH, PatchBox
 from deepwitness.core.pixel_task import PixelTask
 from deepwitness.core.region import Ball
 from deepwitness.verification.attempt import (
@@ -24,7 +25,6 @@ from deepwitness.verification.attempt import (
     GROWTH,
     LOW_PRECISION,
     METHOD,
-    MOST_SPLIT_INPUTS,
     Attempt,
     StepwiseAttempt,
 )
@@ -34,10 +34,15 @@ from deepwitness.verification.pixels.attempt import PixelAttempt
 from deepwitness.verification.pixels.progress import PixelProgress
 from deepwitness.verification.pixels.prover import PixelProver
 from deepwitness.verification.robustness import robustness
+from deepwitness.verification.seed_bounds import SeedBounds
 from deepwitness.verification.seed_graphs import SeedGraphs
 
 MOST_PAUSED_ATTEMPTS = 4
 """This many attempts go on in the next round. The others begin again, which limits the memory."""
+PAUSED_BYTES = 2**29
+"""More of them go on while their networks and sub-domains take up less memory than this."""
+STEEPNESS = 10
+"""A proof is expected to take `exp(STEEPNESS * difficulty)` times the work of the easiest."""
 
 
 class Certifier:
@@ -61,6 +66,12 @@ class Certifier:
         self.reasons: dict[int, str] = {}
         """Says why each seed that was given up has no proof."""
         self.rounds = 0
+        """The most turns of branch and bound that a seed has had. The batches count as one."""
+        self.stops_early = False
+        """Whether to give all seeds up if the first bounds show that hardly any can be proved."""
+        self.is_branching = False
+        """Whether all the cheap bounds have been tried."""
+        self._bounds = SeedBounds(graphs, region, expected, budget)
         self.stored_pixels: Callable[[int], dict[str, Any] | None] = lambda _: None
         """Returns the record of a segmenter's pixels that an earlier run has proved for a seed."""
         self._pixels: dict[int, PixelProgress] = {}
@@ -77,29 +88,65 @@ class Certifier:
             for group in self._graphs.groups(seeds[self.open[seeds]]):
                 self._try_intervals(group)
             yield None
+        is_plain = not self._has_pixels and self._region.norm != PATCH
+        if is_plain:
+            yield from self._bound_in_batches()
         # Each attempt begins with one pass, which is far cheaper than what follows.
-        has_many_inputs = self._region.centres[0].numel() > MOST_SPLIT_INPUTS
         for seed in waiting.tolist():
-            if has_many_inputs and self.open[seed]:
+            if self._bounds.has_many_inputs and not is_plain and self.open[seed]:
                 yield from self._advance(seed, self._attempt(seed))
                 yield None
-        hardness, paused = np.zeros(len(self.open)), dict[int, StepwiseAttempt]()
-        while self.open.any():
-            # The first round only bounds each seed, which also ranks the seeds by difficulty.
-            work = FIRST_WORK * GROWTH ** (self.rounds - 1) if self.rounds else 0
-            for seed in sorted(np.flatnonzero(self.open).tolist(), key=hardness.__getitem__):
-                attempt = paused.pop(seed) if seed in paused else self._attempt(seed)
-                limit = attempt.work + work if self.open.sum() > 1 else math.inf
-                while self.open[seed] and attempt.goes_on:
-                    yield from self._advance(seed, attempt)
-                    yield None
-                    if attempt.rounds and attempt.work > limit:
-                        break
-                hardness[seed] = attempt.root_bounds.max()
-                paused = {other: earlier for other, earlier in paused.items() if self.open[other]}
-                if self.open[seed] and len(paused) < MOST_PAUSED_ATTEMPTS:
-                    paused[seed] = attempt
-            self.rounds += 1
+        self.is_branching = True
+        self.rounds += is_plain and self._bounds.has_many_inputs
+        yield None
+        yield from self._branch_in_turns()
+
+    def _bound_in_batches(self) -> Iterator[None]:
+        for proved, obstacle in self._bounds.steps(self.open):
+            for seed in proved:
+                self.settle(np.array([seed]), METHOD, self._bounds.roots.pop(seed).work)
+            if obstacle and self.stops_early:
+                self.reasons |= dict.fromkeys(np.flatnonzero(self.open).tolist(), obstacle)
+                self.open[:] = False
+            yield None
+
+    def _branch_in_turns(self) -> Iterator[SeedCandidates | None]:
+        """Give the next turn to the seed whose proof is expected soonest.
+
+        Where no batch has ranked the seeds, a first turn only bounds each of them.
+        """
+        paused: dict[int, StepwiseAttempt] = {}
+        seeds = np.flatnonzero(self.open).tolist()
+        queue = sorted((self._price(seed, self.rounds), 0.0, seed, self.rounds) for seed in seeds)
+        while queue:
+            _, _, seed, turn = heapq.heappop(queue)
+            self.rounds = max(self.rounds, turn)
+            if not self.open[seed]:
+                continue
+            attempt = paused.pop(seed) if seed in paused else self._attempt(seed)
+            work = FIRST_WORK * GROWTH ** (turn - 1) if turn else 0
+            limit = attempt.work + work if self.open.sum() > 1 else math.inf
+            while self.open[seed] and attempt.goes_on:
+                yield from self._advance(seed, attempt)
+                yield None
+                if attempt.rounds and attempt.work > limit:
+                    break
+            paused = {other: earlier for other, earlier in paused.items() if self.open[other]}
+            if not self.open[seed]:
+                self._bounds.roots.pop(seed, None)
+                continue
+            turn += attempt.goes_on
+            hardness = float(attempt.root_bounds.max())
+            heapq.heappush(queue, (self._price(seed, turn), hardness, seed, turn))
+            held = sum(other.nbytes for other in (attempt, *paused.values()))
+            if attempt.goes_on and (len(paused) < MOST_PAUSED_ATTEMPTS or held < PAUSED_BYTES):
+                paused[seed] = attempt
+            else:
+                self._bounds.limit_memory(seed)
+
+    def _price(self, seed: int, turn: int) -> float:
+        """Return the logarithm of the work that the seed's proof is expected to take."""
+        return turn * math.log(GROWTH) + STEEPNESS * self._bounds.difficulty(seed)
 
     def pixel_prover(self, seed: int) -> PixelProver | None:
         """Return a prover that goes on with the seed's pixels, or None if it has none to prove."""
@@ -140,16 +187,25 @@ class Certifier:
             return PatchAttempt(model, box, self._expected[seed])
         if prover := self.pixel_prover(seed):
             return PixelAttempt(prover)
-        return Attempt(robustness(model, box, self._expected[seed]), attack=self.rounds > 0)
+        problem, root = robustness(model, box, self._expected[seed]), self._bounds.roots.get(seed)
+        # With many inputs, an attack from random points adds little to those during branching.
+        attack = self.rounds > 0 and not self._bounds.has_many_inputs
+        return Attempt(problem, attack, root)
 
     def _advance(self, seed: int, attempt: StepwiseAttempt) -> Iterator[SeedCandidates]:
         """Take one step of the seed's attempt, and close the seed if that ends it."""
+        work_before = attempt.work
         for candidates in attempt.advance(self._budget):
             yield SeedCandidates.around(seed, candidates.points)
             candidates.confirmed[:] = not self.open[seed]
+        # A root keeps the clauses that earlier attempts have proved, so their work counts too.
+        root = self._bounds.roots.get(seed)
+        if root is not None:
+            root.work += attempt.work - work_before
+        is_cut_short = attempt.reason == BUDGET and self._budget.expired
         if attempt.proved.all():
-            self.settle(np.array([seed]), METHOD, attempt.work)
-        elif not attempt.goes_on:
+            self.settle(np.array([seed]), METHOD, attempt.work if root is None else root.work)
+        elif attempt.falsified.any() or not (attempt.goes_on or is_cut_short):
             self.open[seed] = False
             self.reasons[seed] = BUDGET if attempt.falsified.any() else attempt.reason
 

@@ -53,8 +53,13 @@ class AttackPlan:
         return any(traits_of(attack).joint for attack in self.attacks)
 
 
-def attack_seeds(session: Session, plan: AttackPlan) -> str:
-    """Run the planned attacks on the seeds that are undecided, or could take more damage."""
+def attack_seeds(
+    session: Session, plan: AttackPlan, prove: Callable[[Session], None] | None = None
+) -> str:
+    """Run the planned attacks on the seeds that are undecided, or could take more damage.
+
+    `prove` runs after the first round, and the seeds that it proves are attacked no further.
+    """
     states, findings = session.states, session.search.findings
     if plan.targets is not None:
         states.targets[:] = plan.targets
@@ -76,6 +81,9 @@ def attack_seeds(session: Session, plan: AttackPlan) -> str:
                 seeds = np.union1d(seeds, _without_minimum_of_damage(session))
                 cheaply = partial(work, only_first_round=True)
                 map_seeds(session, cheaply, seeds, size, share_time=False)
+            if prove is not None:
+                prove(session)
+                states.unfinished[:] &= session.undecided() | _can_take_damage(session)
         seeds = np.flatnonzero(states.unfinished)
         if plan.needs_all_seeds and len(seeds):
             stop_reason = _attack_shard(session, seeds, plan).stop_reason
