@@ -12,6 +12,8 @@ from torch.nn import functional
 from deepwitness.bounds import affine_forms, lowering
 from deepwitness.bounds.affine_walk import GaveUpError
 from deepwitness.bounds.crown import Relaxation
+from deepwitness.bounds.graph_crown import GraphBounds
+from deepwitness.bounds.output_rows import OutputRows
 from deepwitness.core.batch import Batch
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
@@ -149,6 +151,14 @@ def by_relaxation(graph, lower, upper):
     return -negated, most
 
 
+def by_graph_crown(graph, lower, upper):
+    count, box = graph.nodes[graph.output].size, Box(lower, upper)
+    rows = OutputRows([lambda _, y: torch.cat([y, -y], -1)], torch.arange(2 * count))
+    needed = GraphBounds(graph, box, Budget()).needed(rows)
+    most, negated = GraphBounds(graph, box, Budget(), None, needed).upper_bounds(rows).view(2, -1)
+    return -negated, most
+
+
 def by_affine_forms(graph, lower, upper):
     outputs = graph.nodes[graph.output].size
     some = torch.eye(outputs, dtype=torch.float64)[:: -(-outputs // 3)]
@@ -187,6 +197,7 @@ def test_the_graph_computes_the_operator_and_its_bounds_hold_in_the_runtime(case
         beyond, widths = escapes(graph, run, bound, 1e-5)
         assert beyond <= 0
         assert widths.median() < (0.5 if case is ONNX["cancelling"] else 1e-3)
+    assert escapes(graph, run, by_graph_crown, 0.3)[0] <= 0
 
 
 @pytest.mark.parametrize("bound", [by_intervals, by_relaxation, by_affine_forms])
@@ -271,6 +282,7 @@ def test_a_divisor_that_may_be_zero_proves_nothing():
     box = -torch.ones(1, *SHAPE).double(), torch.ones(1, *SHAPE).double()
     assert by_intervals(graph, *box)[1].isnan().all()
     assert by_affine_forms(graph, *box)[1].isinf().all()
+    assert by_graph_crown(graph, *box)[1].isinf().all()
     with pytest.raises(GaveUpError):
         by_relaxation(graph, *box)
 

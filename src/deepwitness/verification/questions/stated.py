@@ -33,6 +33,7 @@ from deepwitness.verification.certifier import MOST_PAUSED_ATTEMPTS
 from deepwitness.verification.falsifier import Falsifier
 from deepwitness.verification.problem import Problem
 from deepwitness.verification.questions import FALSIFIED, PROVED, UNKNOWN, Answer, Question, box_of
+from deepwitness.verification.roots import TOO_LARGE
 from deepwitness.verification.seed_graphs import checked_graph, reason_for
 from deepwitness.verification.softmax_ties import with_softmax_rounding
 from deepwitness.verification.unsafe import Unsafe
@@ -168,7 +169,7 @@ class _Decision:
                     answer.reason = attempt.reason
                     # On the larger graph, an overflow mostly means that some bound is too loose.
                     is_loose = attempt.reason == OVERFLOW and model is not self.model
-                    if is_loose or attempt.reason == MEMORY:
+                    if is_loose or attempt.reason in (MEMORY, TOO_LARGE):
                         unbounded.append(box)
             work *= GROWTH
         answer.reason = budget.stop_reason if unfinished else answer.reason
