@@ -54,7 +54,9 @@ class InputMap:
             with torch.enable_grad():
                 inputs = rows.new_zeros(len(rows), len(self.free)).requires_grad_()
                 self._records[len(rows)] = self._run(inputs), inputs
-        (slope,) = torch.autograd.grad(*self._records[len(rows)], rows, retain_graph=True)
+        results, inputs = self._records[len(rows)]
+        with torch.enable_grad():
+            (slope,) = torch.autograd.grad((results * rows).sum(), inputs, retain_graph=True)
         return slope[: weights.shape[:-1].numel()].view(*weights.shape[:-1], -1)
 
     def _run(self, inputs: Tensor) -> Tensor:

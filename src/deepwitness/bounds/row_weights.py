@@ -246,6 +246,6 @@ def _transposed(op: Op, weights: Tensor, shapes: list[Shape]) -> tuple[Tensor, .
     """Apply the transpose of any affine operator, which is its gradient."""
     with torch.enable_grad():
         operands = [weights.new_zeros(len(weights), *shape).requires_grad_() for shape in shapes]
-        return torch.autograd.grad(
-            op(*operands), operands, weights, create_graph=weights.requires_grad
-        )
+        # Given the weights as an argument, PyTorch would first import SymPy, which takes a second.
+        total = (op(*operands) * weights).sum()
+        return torch.autograd.grad(total, operands, create_graph=weights.requires_grad)
