@@ -134,8 +134,11 @@ class BranchAndBound:
     ) -> tuple[RelaxedOptimum, LinearBound]:
         """Return the relaxed optimum, and linear functions that are all at least 0 at any
         counterexample. The first of them bounds the optimised mixture of the rows."""
-        usual = UNIT_STEPS if self.flat.input_map is None else CONVOLUTION_STEPS
-        steps = INPUT_STEPS if self._by_inputs else round(usual * self._effort)
+        steps = round(UNIT_STEPS * self._effort)
+        if self._by_inputs:
+            steps = INPUT_STEPS
+        elif self.flat.input_map is not None:
+            steps = round(CONVOLUTION_STEPS * min(self._effort, 2))
         steps = 3 * steps if (domains.depth == 0).any() else steps
         duals = domains.duals()
         optimum = DualOptimiser(relaxation, rows, exact=False).optimise(duals, steps)
