@@ -1,4 +1,4 @@
-"""The walk over a graph that every linear relaxation of it starts from.
+"""The walk over a graph on which `lowering` rests.
 
 It breaks each operator into affine maps, plain ReLUs and smooth activations. PyTorch records the
 affine maps, and the caller decides what becomes of each activation, which is called a *unit*. Every
