@@ -138,7 +138,7 @@ class Detection(BoxReader):
         frames = np.tile(WHOLE, (len(expected), 1)) if frames is None else frames
         moves = zip(expected, np.asarray(transforms, float), frames, strict=True)
         return object_array(
-            moved_reference(wanted, transform, frame, self.least_confidence)
+            moved_reference(wanted, transform, frame, self.least_confidence, self.format.clipped)
             if isinstance(wanted, Reference)
             else moved_label(wanted, transform, frame)
             for wanted, transform, frame in moves

@@ -18,6 +18,7 @@ from deepwitness.tasks.boxes.suppression import Scored
 LEAST_VISIBLE = 0.5
 """An object of which a smaller share stays in the picture is ignored."""
 WHOLE = np.array([0.0, 0.0, 1.0, 1.0])
+UNBOUNDED = np.array([-np.inf, -np.inf, np.inf, np.inf])
 
 
 def moved_boxes(boxes: Detections, transform: Array, frame: Array) -> Detections:
@@ -36,16 +37,22 @@ def moved_label(label: Detections, transform: Array, frame: Array) -> Detections
 
 
 def moved_reference(
-    expected: Reference[Detections], transform: Array, frame: Array, confidence: float
+    expected: Reference[Detections],
+    transform: Array,
+    frame: Array,
+    confidence: float,
+    clipped: bool,
 ) -> Reference[Detections]:
     """Move a label and the seed's boxes, so that those very boxes, moved, are no failure.
 
     Turning and clipping change IoUs, so an object is required only if a moved box still finds it.
+    `clipped` says whether the detector's boxes end at the edge of its input.
     """
     seen = expected.on_seed.only(expected.on_seed.scores >= confidence)
-    moved, within = moved_boxes(seen, transform, WHOLE), moved_label(seen, transform, frame)
+    moved = moved_boxes(seen, transform, WHOLE if clipped else UNBOUNDED)
+    within = moved_label(seen, transform, frame)
     # A box that reaches into the padding may stay there, move on, or end at the picture's edge.
-    staying = seen.only((_clipped(seen.boxes, frame) != seen.boxes).any(1))
+    staying = seen.only((_clipped(seen.boxes, frame) != _clipped(seen.boxes, WHOLE)).any(1))
     if expected.label is None:
         reaching = moved.only((_clipped(moved.boxes, frame) != moved.boxes).any(1))
         return Reference(None, joined(within, _as_ignored(joined(staying, reaching))))
@@ -53,7 +60,7 @@ def moved_reference(
     label, demands = moved_label(expected.label, transform, frame), demands_of(expected, confidence)
     # A box that was right is marked, so that a seed whose objects have left has still found some.
     on_seed = replace(moved, ignored=_find_any(seen, demands.required))
-    if demands.any_will_do or (frame == WHOLE).all():
+    if demands.any_will_do or (clipped and (frame == WHOLE).all()):
         return Reference(label, on_seed)
     also_allowed = joined(staying, within)
     also_allowed = also_allowed.only(~_find_any(also_allowed, label))
