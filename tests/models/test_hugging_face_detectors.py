@@ -24,7 +24,7 @@ SIZES = [(40, 30), (24, 48)]
 def save(kind, folder="model", names=("cat", "dog")):
     """Write a detector whose processor keeps the aspect ratio, and return both."""
     backbone = transformers.ResNetConfig(
-        embedding_size=4, hidden_sizes=[8], depths=[1], out_features=["stage1"]
+        embedding_size=4, hidden_sizes=[8] * 3, depths=[1] * 3, out_features=["stage3"]
     )
     sides = {
         f"{side}_{key}": size

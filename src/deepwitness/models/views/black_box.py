@@ -23,6 +23,7 @@ from deepwitness.core.budget import Cost
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.model import Access, Layer, Prediction
 from deepwitness.core.task import Task
+from deepwitness.core.task_fitting import FittedTask
 from deepwitness.core.task_link import task_link
 from deepwitness.core.tolerances import close
 from deepwitness.core.trace import Trace
@@ -44,7 +45,7 @@ MAX_CLASSES = 1_000_000
 """A larger label is not taken for the index of a class."""
 
 MOST_PROBED = 2048
-"""A suite recognises a model with more outputs, such as a segmenter, by this many of them."""
+"""A suite recognises a detector or a segmenter with more outputs by this many of them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,7 +217,7 @@ class LoadedModel:
             "input": self.source.input_name,
             "context": list(self.source.context_names),
             "fingerprint": self.source.fingerprint,
-            "probe": _thinned(self.source.comparable(self._probe()), self._stored_outputs).tolist(),
+            "probe": self._stored_probe().tolist(),
             "runtime": self.source.runtime,
             "view": self.view,
             "link": self.link,
@@ -240,17 +241,15 @@ class LoadedModel:
         if "probe" not in description:  # The first release kept no scores.
             return True
         stored = np.array(description["probe"])
-        if self.noise > 0:
-            return True
-        ours = self.source.comparable(self._probe())[: len(stored)]
-        if stored.shape[-1] == MOST_PROBED:
-            ours = _thinned(ours, MOST_PROBED)
-        return close(ours, stored, 1e-4)
+        return self.noise > 0 or close(self._stored_probe()[: len(stored)], stored, 1e-4)
 
-    @property
-    def _stored_outputs(self) -> int:
-        """Return how many of each probe's outputs a suite stores at most."""
-        return MAX_CLASSES if self.task.has_classes else MOST_PROBED
+    def _stored_probe(self) -> Array:
+        """Return the part of the probe that a suite stores. Stored suites depend on the choice."""
+        rows = self.source.comparable(self._probe())
+        if not isinstance(self.task, FittedTask) or rows.shape[1] <= MOST_PROBED:
+            return rows
+        # A large prime as the step lines up with no map's width and no number of classes.
+        return np.asarray(rows[:, np.arange(MOST_PROBED) * 2_147_483_647 % rows.shape[1]])
 
     def _probe(self) -> Array:
         """Return the outputs by which a suite recognises the model."""
@@ -301,14 +300,6 @@ class LoadedModel:
             if places([name], self.class_names) == [None]:
                 self.class_names.append(name)
         return np.array(places(distinct.tolist(), self.class_names))[inverse]
-
-
-def _thinned(rows: Array, most: int) -> Array:
-    """Return at most this many columns, from all over. Stored suites depend on the choice."""
-    if rows.shape[1] <= most:
-        return rows
-    # A large prime as the step lines up with no map's width and no number of classes.
-    return np.asarray(rows[:, np.arange(most) * 2_147_483_647 % rows.shape[1]])
 
 
 class _HasLayer(Protocol):
