@@ -3,6 +3,10 @@
 *Severities* have shape (inputs, axes), with a column per condition and two for a translation. Those
 of a movement or a drift are signed, since it has two directions. A *frame* says where a picture
 lies within its padded input, in pixels: left, top, right and bottom.
+
+Random numbers depend on the input's values. Equal rows of a table are different cases, which must
+not share their draws, so each has a *repeat*: the number of equal rows before it. An input's *code*
+is its frame if it is padded, its repeat if it is a row, and otherwise empty.
 """
 
 import zlib
@@ -19,8 +23,8 @@ from torch import Tensor
 from deepwitness.conditions import CONDITIONS
 from deepwitness.conditions.condition import MOST_SEVERE, Condition, UnsuitedError
 from deepwitness.conditions.geometry import in_fractions, warp
-from deepwitness.conditions.input_form import PICTURES, InputForm
-from deepwitness.conditions.signals import Signal, signal_of
+from deepwitness.conditions.input_form import PICTURES, TABLES, InputForm
+from deepwitness.conditions.signals import Signal, portable, signal_of
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import SpatialTask, Task
@@ -101,17 +105,21 @@ class Conditions:
         """Return what a condition's `RandomState` is seeded with for one input."""
         return self.seed_for(name, signal_of(self.form, to_numpy(one_input)).checksum)
 
-    def apply(self, inputs: Tensor, severities: Array, frames: Array | None = None) -> Tensor:
+    def apply(self, inputs: Tensor, severities: Array, codes: Array | None = None) -> Tensor:
         """Return the changed inputs, in their range and on their grid, and on their device."""
         changed, rng = to_numpy(inputs).copy(), RandomState(0)
+        if self.form.kind == TABLES:
+            repeats = np.zeros(len(inputs), int) if codes is None else codes[:, 0]
+            self._change_rows(changed, severities, repeats, rng)
+            return torch.from_numpy(changed).to(inputs.device)
         for row in np.flatnonzero(severities.any(1)).tolist():
-            signal = signal_of(self.form, changed[row], None if frames is None else frames[row])
+            signal = signal_of(self.form, changed[row], None if codes is None else codes[row])
             signal.write(self._changed(signal, severities[row], rng))
         return torch.from_numpy(changed).to(inputs.device)
 
     def __call__(self, seeds: Tensor, codes: Tensor, amounts: Tensor) -> Tensor:
-        """Apply severities to seeds, whose codes are their frames if they are padded."""
-        return self.apply(seeds, to_numpy(amounts), _frames(codes))
+        """Do as `apply` does, for the parts of a region's points."""
+        return self.apply(seeds, to_numpy(amounts), code_array(codes))
 
     def moved(
         self, task: Task, expected: Array, severities: Array, frames: Array | None = None
@@ -135,7 +143,7 @@ class Conditions:
 
     def moved_labels(self, task: Task, expected: Array, codes: Tensor, amounts: Tensor) -> Array:
         """Do as `moved` does, for the parts of a region's points."""
-        return self.moved(task, expected, to_numpy(amounts), _frames(codes))
+        return self.moved(task, expected, to_numpy(amounts), code_array(codes))
 
     def strength(self, name: str, severity: float) -> str:
         """Return a condition's strength at a severity in words, such as "sigma 0.08"."""
@@ -191,10 +199,27 @@ class Conditions:
                 values = signal.changed(values, condition.change, strength, rng)
         return values
 
+    def _change_rows(
+        self, rows: Array, severities: Array, repeats: Array, rng: RandomState
+    ) -> None:
+        """Change a table's rows in place. They are made valid together, which is far faster."""
+        signal = Signal(self.form, rows)
+        values = signal.values
+        checksums = [*map(zlib.crc32, portable(values), repeats.tolist())]
+        for name, condition in self._built.items():
+            assert condition.change is not None
+            own = severities[:, self.spans[name].start].tolist()
+            strengths = {severity: condition.strength(severity) for severity in set(own)}
+            for row in np.flatnonzero(own).tolist():
+                rng.seed(self.seed_for(name, checksums[row]))
+                values[row] = condition.change(values[row], strengths[own[row]], rng)
+        signal.write(values)
+
     def seed_for(self, name: str, checksum: int) -> int:
         """Return a condition's random seed for the input whose signal has this checksum."""
         return zlib.crc32(f"{self.random_seed} {name} {checksum}".encode())
 
 
-def _frames(codes: Tensor) -> Array | None:
+def code_array(codes: Tensor) -> Array | None:
+    """Return a region's codes as whole numbers, or None if they are empty."""
     return to_numpy(codes).astype(int) if codes.shape[1] else None

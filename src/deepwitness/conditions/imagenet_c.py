@@ -36,6 +36,8 @@ _NOT_RANDOM = frozenset(
     {"defocus_blur", "zoom_blur", "gaussian_blur", "brightness", "contrast", "saturate"}
     | {"pixelate", "jpeg_compression"}
 )
+_TAKE_AN_ARRAY = ("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise", "contrast")
+"""These fast ones only turn their image into an array, which would take much of their time."""
 _GLOBAL_STATE = threading.Lock()
 _BITS = np.random.MT19937(0)
 """This stands in for the bit generator of NumPy's global functions, which a user may have set."""
@@ -62,25 +64,29 @@ def _corrupted(name: str, picture: Array, severity: float, rng: RandomState) -> 
     return result[:height, :width, :channels]
 
 
-def corrupt_all(
-    name: str, images: Sequence[Image.Image], severity: int, seeds: Sequence[int]
-) -> Array:
-    """Return RGB pictures under a corruption, each with the random numbers of its own seed."""
-    pictures = np.empty((len(images), images[0].height, images[0].width, 3), np.uint8)
-    with _as_global_state(RandomState(0)), np.errstate(invalid="ignore"):
-        for picture, image, seed in zip(pictures, images, seeds, strict=True):
-            if name not in _NOT_RANDOM:
-                np.random.seed(seed)
-            picture[...] = _call_library(name, image, severity)
-    return pictures
+def corrupt_all(name: str, pictures: Array, seeds: Sequence[int]) -> Iterator[Array]:
+    """Yield 8-bit RGB pictures at each severity, each with the random numbers of its own seed."""
+    images = [_for_library(name, pixels) for pixels in pictures]
+    for severity in SEVERITIES:
+        results = np.empty_like(pictures)
+        with _as_global_state(None):
+            for result, image, seed in zip(results, images, seeds, strict=True):
+                if name not in _NOT_RANDOM:
+                    np.random.seed(seed)
+                result[...] = _call_library(name, image, severity)
+        yield results
 
 
 def _from_library(name: str, pixels: Array, severity: int, rng: RandomState) -> Array:
-    with _as_global_state(rng), np.errstate(invalid="ignore"):
-        return _call_library(name, Image.fromarray(pixels), severity)
+    with _as_global_state(rng):
+        return _call_library(name, _for_library(name, pixels), severity)
 
 
-def _call_library(name: str, image: Image.Image, severity: int) -> Array:
+def _for_library(name: str, pixels: Array) -> Image.Image | Array:
+    return pixels if name in _TAKE_AN_ARRAY else Image.fromarray(pixels)
+
+
+def _call_library(name: str, image: Image.Image | Array, severity: int) -> Array:
     """Do what the library's `corrupt` does, which itself refuses pictures under 32 pixels."""
     from imagecorruptions import corruption_dict
 
@@ -93,14 +99,15 @@ def _call_library(name: str, image: Image.Image, severity: int) -> Array:
 
 
 @contextmanager
-def _as_global_state(rng: RandomState) -> Iterator[None]:
-    """Let NumPy's global functions draw what `rng` would draw next, and then restore them."""
-    with _GLOBAL_STATE:
+def _as_global_state(rng: RandomState | None) -> Iterator[None]:
+    """Let NumPy's global functions draw what any `rng` would draw next, and then restore them."""
+    with _GLOBAL_STATE, np.errstate(invalid="ignore"):
         before = np.random.get_state(legacy=False)
         own = np.random.get_bit_generator()  # type: ignore[attr-defined]
         try:
             np.random.set_bit_generator(_BITS)  # type: ignore[attr-defined]
-            np.random.set_state(rng.get_state())
+            if rng is not None:
+                np.random.set_state(rng.get_state())
             yield
         finally:
             np.random.set_bit_generator(own)  # type: ignore[attr-defined]

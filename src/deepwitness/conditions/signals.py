@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.random import RandomState
 
+from deepwitness.conditions.camera import eight_bits
 from deepwitness.conditions.condition import Change
 from deepwitness.conditions.input_form import PICTURES, WHITE, InputForm
 from deepwitness.core.arrays import Array
@@ -18,7 +19,7 @@ from deepwitness.core.text import AUDIO
 
 
 class Signal:
-    """The signal of a table's row, a series, a recording or a text."""
+    """The signal of a series, a recording, a text, or one or more rows of a table."""
 
     def __init__(self, form: InputForm, one_input: Array) -> None:
         """`write` changes `one_input` in place."""
@@ -28,26 +29,26 @@ class Signal:
 
     @cached_property
     def checksum(self) -> int:
-        # Adding 0 turns -0 into 0, which a suite need not tell apart.
-        return zlib.crc32(np.ascontiguousarray(self.values + 0, dtype="<f4").tobytes())
+        return zlib.crc32(portable(self.values))
 
     def changed(self, values: Array, change: Change, strength: float, rng: RandomState) -> Array:
         return change(values, strength, rng)
 
     def write(self, values: Array) -> None:
         """Put changed values into the input, and make it valid."""
-        form, flat = self._form, self._input.reshape(-1)
+        form = self._form
+        flat = self._input.reshape(-1, len(form.may_change))
         before = flat.copy()
         self._view[...] = values
         valid = on_grid(flat, *form.flat_range, form.levels)
         if form.features.integer:
             columns, low, high = form.integer_ranges
-            valid[columns] = flat[columns].round().clip(low, high)
+            valid[:, columns] = flat[:, columns].round().clip(low, high)
         # An end mark lies off the grid, and a seed may lie just outside the range.
         flat[...] = np.where((flat != before) & form.may_change, valid, before)
-        if form.kind == AUDIO and len(recording(flat)) < len(self._view):
+        if form.kind == AUDIO and len(recording(flat[0])) < len(self._view):
             # Without an end mark, silence at the end would make the recording shorter.
-            self._view[-1] = before[len(self._view) - 1]
+            self._view[-1] = before[0, len(self._view) - 1]
 
     def _arranged(self, one_input: Array) -> Array:
         if self._form.kind == AUDIO:
@@ -77,7 +78,7 @@ class PictureSignal(Signal):
     def checksum(self) -> int:
         """Return a checksum of the 8-bit picture, so that its layout and scale do not matter."""
         is_scaled = self._form.black_and_white is not None
-        pixels = self.values.round().astype(np.uint8) if is_scaled else self.values + 0
+        pixels = eight_bits(self.values) if is_scaled else self.values + 0
         return zlib.crc32(pixels.tobytes())
 
     def changed(self, values: Array, change: Change, strength: float, rng: RandomState) -> Array:
@@ -100,6 +101,11 @@ def signal_of(form: InputForm, one_input: Array, frame: Array | None = None) -> 
     if form.kind == PICTURES:
         return PictureSignal(form, one_input, frame)
     return Signal(form, one_input)
+
+
+def portable(values: Array) -> Array:
+    """Return values whose bytes are the same on every machine, and after a suite has held them."""
+    return np.ascontiguousarray(values + 0, dtype="<f4")  # Adding 0 turns -0 into 0.
 
 
 def on_grid(values: Array, low: Array, high: Array, levels: int | None) -> Array:

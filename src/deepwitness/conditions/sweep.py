@@ -10,7 +10,6 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from deepwitness.conditions.camera import eight_bits
@@ -24,14 +23,14 @@ from deepwitness.core.arrays import Array
 
 
 def sweep(
-    conditions: Conditions, name: str, inputs: Tensor, frames: Array | None
+    conditions: Conditions, name: str, inputs: Tensor, codes: Array | None
 ) -> Iterator[tuple[Array, Tensor]]:
     """Yield the severities and the changed inputs, for a batch on the host."""
     directions = conditions.severities(name, 1, inputs)
-    if name in CORRUPTIONS and frames is None and _is_plain(conditions.form):
+    if name in CORRUPTIONS and codes is None and _is_plain(conditions.form):
         changed = _corrupted(conditions, name, inputs)
     else:
-        changed = (conditions.apply(inputs, level * directions, frames) for level in SEVERITIES)
+        changed = (conditions.apply(inputs, level * directions, codes) for level in SEVERITIES)
     return zip((level * directions for level in SEVERITIES), changed, strict=True)
 
 
@@ -47,15 +46,15 @@ def _corrupted(conditions: Conditions, name: str, inputs: Tensor) -> Iterator[Te
     assert form.black_and_white is not None
     black, white = form.black_and_white
     gain, channels = WHITE / (white - black), form.layout.channels
-    values = (_as_pictures(form, inputs.numpy()) - black) * gain
-    checksums = (zlib.crc32(picture.tobytes()) for picture in values.round().astype(np.uint8))
+    pictures = eight_bits((_as_pictures(form, inputs.numpy()) - black) * gain)
+    checksums = (zlib.crc32(picture.tobytes()) for picture in pictures)
     seeds = [conditions.seed_for(name, checksum) for checksum in checksums]
-    images = [*map(Image.fromarray, eight_bits(values).repeat(3 // channels, axis=3))]
+    pictures = pictures.repeat(3 // channels, axis=3)
     levels = np.arange(WHITE + 1, dtype=np.float32) / gain + black
     value_of_level = on_grid(levels, form.low, form.high, form.levels).astype(np.float32)
-    for severity in SEVERITIES:
+    for corrupted in corrupt_all(name, pictures, seeds):
         pixels = np.empty(inputs.shape, np.uint8)
-        _as_pictures(form, pixels)[...] = corrupt_all(name, images, severity, seeds)[..., :channels]
+        _as_pictures(form, pixels)[...] = corrupted[..., :channels]
         yield torch.from_numpy(value_of_level.take(pixels))
 
 

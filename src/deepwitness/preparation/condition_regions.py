@@ -1,7 +1,9 @@
 """Choosing the natural conditions of a run, and building the region of their severities."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import torch
@@ -9,12 +11,16 @@ from torch import Tensor
 
 from deepwitness.conditions.choice import choose_conditions
 from deepwitness.conditions.chosen import Conditions
+from deepwitness.conditions.input_form import TABLES
+from deepwitness.conditions.signals import portable
 from deepwitness.core.region import Ball
-from deepwitness.data.dataset import LazyInputs
+from deepwitness.data.dataset import Dataset, LazyInputs
 from deepwitness.data.preprocessing import BGR
 from deepwitness.preparation.balls import STREAMED_VALUES, require_room_for_seeds
 from deepwitness.preparation.setup import Setup
 from deepwitness.regions.conditions import ConditionRegion
+
+ROWS_AT_ONCE = 4096
 
 
 def conditions_for(
@@ -40,5 +46,17 @@ def condition_region(
         seeds = data.batch()
     limits = form.low, form.high, form.levels, form.features
     valid = Ball(seeds, math.inf, *limits, channels_last=form.channels_last)
-    frames = torch.zeros(len(data), 0) if data.frames is None else torch.tensor(data.frames)
-    return ConditionRegion(valid, conditions, frames[: len(data)].float())
+    codes = torch.zeros(len(data), 0) if data.frames is None else torch.tensor(data.frames)
+    if form.kind == TABLES:
+        codes = torch.tensor([*_repeats(data)])[:, None]
+    return ConditionRegion(valid, conditions, codes[: len(data)].float())
+
+
+def _repeats(data: Dataset) -> Iterator[int]:
+    """Yield for each row of a table how many equal ones come before it."""
+    seen = Counter[int]()
+    for start in range(0, len(data), ROWS_AT_ONCE):
+        rows = data.batch(start, min(start + ROWS_AT_ONCE, len(data))).numpy()
+        for checksum in map(zlib.crc32, portable(rows)):
+            yield seen[checksum]
+            seen[checksum] += 1

@@ -1,7 +1,7 @@
 """The region of a seed under natural conditions, alone or combined.
 
-A point holds its seed's index, that seed's frame if the pictures are padded, and then the severity
-of each condition. Its distance from the seed is the sum of those severities.
+A point holds its seed's index, that seed's code (see `conditions.chosen`), and then the severity of
+each condition. Its distance from the seed is the sum of those severities.
 """
 
 from dataclasses import dataclass

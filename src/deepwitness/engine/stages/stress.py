@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from deepwitness.conditions.imagenet_c import CORRUPTIONS
+from deepwitness.conditions.chosen import code_array
+from deepwitness.conditions.corruptions import CORRUPTIONS
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError, first_line
@@ -134,9 +135,9 @@ def _batches(job: StressJob, store: StressStore, budget: Budget) -> Iterator[tup
             return
         budget.steps += 1
         rows = store.order[start:stop]
-        frames = None if data.frames is None else data.frames[rows]
+        codes = None if job.region is None else code_array(job.region.codes[rows])
         batch, can_fail = data.model_rows(rows), store.can_fail[rows]
-        seeds = Seeds(start, rows, batch, frames, job.expected[rows], can_fail)
+        seeds = Seeds(start, rows, batch, codes, job.expected[rows], can_fail)
         for name in missing:
             if budget.expired:
                 return

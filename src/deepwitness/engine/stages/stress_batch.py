@@ -41,7 +41,8 @@ class Seeds:
     """Where the batch starts in the order in which the inputs are run."""
     rows: Array
     batch: Batch
-    frames: Array | None
+    codes: Array | None
+    """The frames of padded pictures, or the repeats of a table's rows."""
     expected: Array
     can_fail: Array
     """Whether the model is right on each input as it is."""
@@ -75,13 +76,16 @@ def measure_batch(
 ) -> Measured | None:
     """Return the results under the condition `name`, or None if the `seconds` run out first."""
     conditions, task = bench.conditions, bench.model.task
+    # A test for a protocol is slow, so it is not repeated for each severity.
+    graded = task if isinstance(task, GradedTask) else None
+    keeps_answers = isinstance(task, MeasuredTask)
     end, measured, is_open = time.perf_counter() + seconds, Measured(), seeds.can_fail.copy()
-    for severities, changed in sweep(conditions, name, seeds.batch.inputs, seeds.frames):
+    for severities, changed in sweep(conditions, name, seeds.batch.inputs, seeds.codes):
         if time.perf_counter() >= end:
             return None
         expected = seeds.expected
         if conditions[name].matrix:
-            expected = conditions.moved(task, expected, severities, seeds.frames)
+            expected = conditions.moved(task, expected, severities, seeds.codes)
         answers, outcomes = _run(bench, seeds.batch.with_inputs(changed), expected, is_open)
         failing = np.flatnonzero(outcomes & Outcome.FAILURE.value)
         is_open[failing] = False
@@ -101,9 +105,9 @@ def measure_batch(
                     failing, changed.numpy()[failing], kinds, strict=True
                 )
             ]
-        if isinstance(task, GradedTask):
-            measured.damage.append(task.damage(answers, expected).astype(np.float32))
-        if isinstance(task, MeasuredTask):
+        if graded is not None:
+            measured.damage.append(graded.damage(answers, expected).astype(np.float32))
+        if keeps_answers:
             measured.answers.append(answers)
             if expected is not seeds.expected:
                 measured.moved_labels.append(expected)
