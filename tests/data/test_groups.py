@@ -23,7 +23,7 @@ def read(query, source, labels=None, **options):
 
 
 def test_spellings_are_merged_and_empty_cells_are_a_group():
-    found = cells(group_cells("site", ["Oslo", "oslo", "Oslo", "", "?", "NA"]))
+    found = cells(group_cells("site", ["Oslo", "oslo.", "Oslo", "", "?", "NA"]))
     assert found == ["Oslo", "Oslo", "Oslo", "(empty)", "(empty)", "NA"]
     assert cells(group_cells("doors", ["10", "2", "2.0", "NA"])) == ["10", "2", "2", "(empty)"]
 

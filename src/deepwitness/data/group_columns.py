@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,11 +44,18 @@ def read_grouping(
     columns that other options name, which help to find a table's header.
     """
     source, labels = _as_path(source), _as_path(labels)
+    places: Iterable[_Columns]
     file, _, column = query.rpartition(":")
     if data.files:  # Such rows are matched by name, so another header cannot shift them.
         known_names = [*known_names, query]
-    if file and os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
-        query, places = column, _in_file(Path(file), data, source, [column])
+    has_file = os.path.isfile(file)  # noqa: PTH113 (Path.is_file raises for too long a name)
+    if has_file:
+        query, places = column, [*_in_file(Path(file), data, source, [column])]
+        if not places:
+            raise InputError(
+                f"--by names a column of {file}, which is empty or is no table.\n"
+                "Give a table with a header, and a row for each input."
+            )
     else:
         places = _places(data, source, labels, known_names)
     seen: list[_Columns] = []
@@ -58,6 +65,10 @@ def read_grouping(
         seen.append(columns)
     if query.lstrip("-").isdecimal() and (numbered := [c for c in seen if c.are_numbered]):
         return _grouped(query, numbered[0])
+    if Path(file).suffix and not has_file:
+        raise InputError(
+            f"--by {query} names the file {file}, which is not there.\nCheck its path."
+        )
     if not seen:
         raise InputError(
             f"--by {query} names a column, but {data.name} has none.\n"

@@ -77,15 +77,18 @@ def combined(groupings: Sequence[Grouping]) -> Grouping:
 
 def _by_text(cells: Sequence[str]) -> tuple[list[str], dict[str, int]]:
     """Return the groups' names, and each cell's group. The commonest spelling comes first."""
-    keys = {
-        cell: " ".join(unicodedata.normalize("NFKC", cell).casefold().split()) for cell in cells
-    }
+    keys = {cell: _plain(cell) for cell in cells}
     name_by_key: dict[str, str] = {}
     for cell, key in keys.items():
         name_by_key.setdefault(key, cell)
     code_by_key = {key: code for code, key in enumerate(sorted(name_by_key))}
     names = [name_by_key[key] for key in code_by_key]
     return names, {cell: code_by_key[key] for cell, key in keys.items()}
+
+
+def _plain(cell: str) -> str:
+    """Return a cell without what differs between spellings: case, spaces and a final full stop."""
+    return " ".join(unicodedata.normalize("NFKC", cell).casefold().split()).removesuffix(".")
 
 
 def _by_number(
