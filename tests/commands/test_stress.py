@@ -3,6 +3,7 @@ import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -15,6 +16,8 @@ from torch import nn
 import deepwitness
 from deepwitness import InputError
 from deepwitness.engine.stages import stress, stress_store
+from deepwitness.reports import stress_formats
+from deepwitness.reports.lines import Lines
 from deepwitness.suite.reader import Suite
 from tests import networks, tiny_detector, tiny_embedder, tiny_multilabel, tiny_segmenter
 
@@ -218,8 +221,9 @@ def test_without_labels_it_measures_agreement_and_nan_counts_as_wrong(given):
 
     pictures = np.load(given[1])["x"].transpose(0, 3, 1, 2)[:8] // 2
     result = deepwitness.stress(model, pictures, conditions="underexposure")
-    assert (result.labelled, result.metrics) == (False, {"agreement": 1})
-    assert result.conditions["underexposure"][4] == {"agreement": 0}
+    assert (result.labelled, result.metrics) == (False, {"accuracy": 1})
+    assert result.conditions["underexposure"][4] == {"accuracy": 0}
+    assert "the agreement goes from" in result.report.read_text(encoding="utf-8")
     assert result.not_finite >= 8
     assert "NaN or infinite" in result.notes[-1]
 
@@ -236,6 +240,34 @@ def test_a_model_that_raises_ends_stress_but_not_an_audit(given):
     assert "The result is incomplete" in Path("run/report.html").read_text(encoding="utf-8")
     audited = deepwitness.audit(model, pictures, "1/255", max_steps=1)
     assert (audited.stress.stop_reason, audited.stress.stressed) == ("error", None)
+
+
+def test_equal_rows_of_a_table_draw_their_faults_apart():
+    def model(x):
+        return np.stack([np.full(len(x), 0.5), x[:, 0]], 1) * 10
+
+    # A lost cell becomes the median, 0, which changes the answer for a 1.
+    rows = np.float32(np.arange(600) % 3 == 0)[:, None].repeat(2, axis=1)
+    result = deepwitness.stress(model, rows, conditions="missing_values")
+    (of_ones,) = (group for group in result.slices["class"] if group.group == "1")
+    assert of_ones.stressed.value == pytest.approx(np.mean([0.05, 0.1, 0.2, 0.3, 0.5]), abs=0.06)
+    assert len(set(result.mildest_severity)) == 6
+    assert deepwitness.replay(result.suite, model=model).problems == []
+
+
+def test_the_terminal_keeps_each_row_whole_in_80_columns(stressed, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    whole = [{"accuracy": 1.0}] * 5
+    result = replace(
+        stressed,
+        conditions={"elastic_transform": whole},
+        strengths={"elastic_transform": [""] * 5},
+        mildest={"elastic_transform": [None] * COUNT},
+    )
+    stress_formats.show_tables(Lines(verbose=True), result)
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["elastic_transform", *["100.00"] * 6, "0"] in rows
+    assert ["<b>noon|", "20", "5.00", "(0.9-23.6)"] in [row[:4] for row in rows]
 
 
 def test_a_failure_within_rounding_is_not_stored():
@@ -330,6 +362,9 @@ def test_an_audit_has_it_in_a_suite_of_its_own(given, cli):
     assert result["stress"]["conditions"] == alone.conditions
     assert "underexposure" in Path("run/report.html").read_text(encoding="utf-8")
     assert "--min-stressed" in Path("run/junit.xml").read_text(encoding="utf-8")
+    clauses = {clause["number"]: clause for clause in result["clauses"]}
+    assert f"{len(alone.failing_seeds)} of 15 inputs failed" in clauses["4.2.2"]["finding"]
+    assert "of 15 inputs failed" in Path("run/summary.md").read_text(encoding="utf-8")
     replayed = deepwitness.replay("run")
     assert (replayed.passed, replayed.stress.still_failing) == (True, alone.failures)
 
@@ -344,6 +379,7 @@ def test_an_audit_without_a_time_limit_runs_only_cheap_conditions(given):
     assert "defocus" in result.stress.sample.conditions
     assert "fog" not in result.stress.strengths
     assert result.untested[0] == "Not every input was run under every natural condition."
+    assert "which is too few for a figure" in result.report.read_text(encoding="utf-8")
 
 
 def test_without_the_extra_an_audit_runs_the_other_conditions(given, monkeypatch):
@@ -381,6 +417,7 @@ def test_recordings_are_grouped_by_a_column_of_their_label_file():
         ({"conditions": "none,fog"}, "none together with others"),
         ({"conditions": "none", "min_stressed": 50}, "--conditions is none"),
         ({"by": "sight"}, "Choose from: x, y, site, camera"),
+        ({"by": "sites.csv:site"}, "the file sites.csv, which is not there"),
         ({"by": "x"}, "single value for each input"),
     ],
 )

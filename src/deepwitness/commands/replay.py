@@ -46,12 +46,6 @@ def replay(options: ReplayOptions) -> ReplayResult:
         if options.case is None and (stress := _replay_stress(suite, options)):
             result = _with_stress(result, stress)
     terminal.replay(result)
-    if stress := result.stress:
-        terminal.line(
-            "Stress",
-            f"{stress.tests:,} more run again, under natural conditions: {stress.fixed:,} fixed, "
-            f"{stress.still_failing:,} still failing, {stress.newly_failing:,} newly failing",
-        )
     return result
 
 

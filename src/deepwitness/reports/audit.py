@@ -35,10 +35,10 @@ def summarise_audit(suite: Suite) -> AuditResult:
     for radius in radii[1:]:
         unbroken = attack.correct - broken_within(attack.breaks, radius)
         curve.append([radius, unbroken, len(robust_seeds(suite, radius))])
-    clauses = etsi.clauses(suite, attack)
+    stress, stop_reasons = stress_of_audit(suite), [stage.stop_reason for stage in stages]
+    clauses = etsi.clauses(suite, attack, stress)
     audit_fields = {field.name for field in fields(AuditResult)}
     shared = {name: value for name, value in vars(attack).items() if name in audit_fields}
-    stress, stop_reasons = stress_of_audit(suite), [stage.stop_reason for stage in stages]
     if stress and stress.stop_reason == "interrupted":
         stop_reasons.append(stress.stop_reason)
     missed, undecided = _stress_gate(suite, stress)
@@ -54,7 +54,10 @@ def summarise_audit(suite: Suite) -> AuditResult:
         **shared,
         distinct_failures=suite.distinct_failures,
         classes=by_class(suite),
-        untested=[*_not_stressed(suite, stress), *_untested(suite, attack, stages, clauses)],
+        untested=[
+            *_not_stressed(suite, stress),
+            *_untested(suite, attack, stages, clauses, stress),
+        ],
         clauses=clauses,
         stages=stages,
         certified_pixel_accuracy=certified_pixel_accuracy(suite),
@@ -66,8 +69,8 @@ def _stress_gate(suite: Suite, stress: StressResult | None) -> tuple[list[str], 
     """Return `--min-stressed` among the missed gates, among the undecided ones, or in neither."""
     if (minimum := suite.runs[-1].settings.get("min_stressed")) is None:
         return [], []
-    gates = Gates([])
-    check_stressed(gates, stress.stressed if stress else None, minimum)
+    gates, stressed = Gates([]), stress.stressed if stress else None
+    check_stressed(gates, stressed, minimum, bool(stress and stress.labelled))
     return gates.missed, gates.undecided
 
 
@@ -95,7 +98,11 @@ def _stages(suite: Suite) -> list[Stage]:
 
 
 def _untested(
-    suite: Suite, attack: AttackResult, stages: list[Stage], clauses: list[Clause]
+    suite: Suite,
+    attack: AttackResult,
+    stages: list[Stage],
+    clauses: list[Clause],
+    stress: StressResult | None,
 ) -> list[str]:
     """Return a sentence for each thing that the audit did not or could not test."""
     gaps = []
@@ -112,6 +119,6 @@ def _untested(
     not_run = sum(not clause.run for clause in clauses)
     return [
         *gaps,
-        *open_questions(suite, attack.criteria),
+        *open_questions(suite, attack.criteria, was_stressed=bool(stress and stress.rows)),
         f"{not_run} of the {len(clauses)} methods in ETSI TR 104 066 were not run.",
     ]

@@ -11,11 +11,13 @@ from deepwitness.attacks import ATTACKS, traits_of
 from deepwitness.core.images import image_layout
 from deepwitness.core.patches import PATCH
 from deepwitness.core.results import AttackResult, Clause
+from deepwitness.core.stress_results import StressResult
 from deepwitness.core.text import TEXT
-from deepwitness.reports import wording
+from deepwitness.reports import stress_text, wording
 from deepwitness.reports.seeds import SeedCounts
 from deepwitness.reports.summary import criteria_by_key
 from deepwitness.suite.reader import Suite
+from deepwitness.suite.stress_record import SEVERITIES
 
 ATTACK_CLAUSES = {
     "4.4.1": "Transfer from a surrogate model",
@@ -60,19 +62,26 @@ OTHER_COMMANDS = {
     "6.3.2": ("Differential oracle", "labels", "test --against"),
     "6.3.3": ("Metamorphic relations as oracle", "labels", "test --relations"),
 }
-"""The methods that no audit runs: the title, what the model must offer, and the command."""
+"""The methods of other commands: the title, what the model must offer, and the command."""
+METAMORPHIC_CLAUSES = "4.2.2", "6.3.3"
+"""An audit's natural conditions are a case of these two. It runs none of the other ones."""
 
 
-def clauses(suite: Suite, result: AttackResult) -> list[Clause]:
+def clauses(suite: Suite, result: AttackResult, stress: StressResult | None) -> list[Clause]:
     """Return what the audit did with each method, in the order of the clauses."""
-    rows = [*_attacks(suite), *_criteria(suite, result), _fuzzing(suite), *_others(suite, result)]
+    rows = [*_attacks(suite), *_criteria(suite, result), _fuzzing(suite)]
+    rows += _others(suite, result, stress)
     for number, (title, need, command) in OTHER_COMMANDS.items():
         reason = (
             _lacking(suite, [need]) or f"An audit does not include it, but `{command}` runs it."
         )
         if suite.data.get("medium") == TEXT and (need == "graph" or "--relations" in command):
             reason = "It is not offered for texts."
-        rows.append(_clause(number, title, "", reason))
+        finding = ""
+        if number in METAMORPHIC_CLAUSES and stress and stress.rows:
+            relation = "The relation is that a natural change keeps the answer right."
+            finding = f"{relation} {stress_text.failing_inputs(stress)}"
+        rows.append(_clause(number, title, finding, reason))
     return sorted(rows, key=lambda clause: [int(part) for part in clause.number.split(".")])
 
 
@@ -146,7 +155,7 @@ def _fuzzing(suite: Suite) -> Clause:
     return _clause("4.2.1", "Coverage-guided fuzzing", finding, why_not)
 
 
-def _others(suite: Suite, result: AttackResult) -> Iterator[Clause]:
+def _others(suite: Suite, result: AttackResult, stress: StressResult | None) -> Iterator[Clause]:
     why_not = "Each stage ran to its end or to its limit. `test --until` stops at a chosen figure."
     yield _clause("5.3.1", "Stop criteria", "", why_not)
 
@@ -160,8 +169,12 @@ def _others(suite: Suite, result: AttackResult) -> Iterator[Clause]:
     yield _clause("5.3.2.2", "Local robustness", finding)
 
     judged = result.inputs + sum(suite.findings.get("proposed", {}).values())
+    not_finite = suite.findings.get("not_finite", 0)
+    if stress:
+        judged += len(stress.rows) * len(stress.mildest) * SEVERITIES
+        not_finite += stress.not_finite
     finding = (
-        f"{suite.findings.get('not_finite', 0):,} of the {wording.count(judged, 'input')} that "
+        f"{not_finite:,} of the {wording.count(judged, 'input')} that "
         "were judged gave NaN or infinity. `test --oracle nan` searches for such inputs."
     )
     yield _clause("6.3.1", "Not a number", finding)

@@ -37,6 +37,10 @@ class Lines:
         self._printed_notes: set[str] = set()
         self._console = _Console(markup=False, highlight=False, emoji=False, quiet=not verbose)
 
+    @property
+    def width(self) -> int:
+        return self._console.width
+
     def line(self, label: str, text: object, style: str | None = None) -> None:
         self._console.print(printable(f"{label:<10}{text}"), style=style, soft_wrap=True)
 
@@ -55,9 +59,12 @@ class Lines:
 
 def table_of(left: list[str], right: list[str], rows: Iterable[Sequence[str]] = ()) -> Table:
     """Return a table with the heads of its left-aligned columns, and of its right-aligned ones."""
-    table = _Table(*left, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = _Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    # What is too wide for its column goes on in the next line, and is never cut off.
+    for header in left:
+        table.add_column(header, overflow="fold")
     for header in right:
-        table.add_column(header, justify="right")
+        table.add_column(header, justify="right", overflow="fold")
     for row in rows:
         table.add_row(*row)
     return table

@@ -1,7 +1,7 @@
 """The result of `stress`, read from its suite."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 from weakref import WeakKeyDictionary
@@ -21,8 +21,6 @@ from deepwitness.suite.folders import holds_suite
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.stress_record import SUBFOLDER, Outcome, StressRecord, has
 
-AGREEMENT = "agreement"
-"""Without labels, the accuracy has this name."""
 UNFINISHED = "not every input was measured under every condition"
 NEVER = 6
 """This stands for the mildest severity of an input that does not fail."""
@@ -34,7 +32,7 @@ _of_audits: WeakKeyDictionary[Suite, StressResult | None] = WeakKeyDictionary()
 def summarise_stress(suite: Suite) -> StressResult:
     record, run, inputs = StressRecord.of(suite), suite.runs[-1], suite.data["inputs"]
     labelled = bool(suite.data["held_to_labels"])
-    sample = _sample(record, labelled)
+    sample = _sample(record)
     whole = sample if sample and sample.inputs == inputs else None
     unmeasured = [name for name in record.plan["conditions"] if name not in record.conditions]
     stressed = whole.stressed if whole and not unmeasured else None
@@ -51,7 +49,7 @@ def summarise_stress(suite: Suite) -> StressResult:
         task=short_name(suite.task_record["name"]),
         labelled=labelled,
         inputs=inputs,
-        metrics=_named(record.plan["metrics"], labelled),
+        metrics=record.plan["metrics"],
         conditions=whole.conditions if whole else {},
         stressed=stressed,
         sample=None if whole else sample,
@@ -108,37 +106,26 @@ def is_part_of(suite: Suite, audit: Suite) -> bool:
     return suite.runs[-1].command == "stress" and same_model and same_data
 
 
-def _named(metrics: Metrics, labelled: bool) -> Metrics:
-    return {
-        AGREEMENT if name == ACCURACY and not labelled else name: value
-        for name, value in metrics.items()
-    }
-
-
-def _sample(record: StressRecord, labelled: bool) -> StressSample | None:
+def _sample(record: StressRecord) -> StressSample | None:
     """Return the metrics of the inputs that were run under the conditions, which may be all."""
     if not len(record.rows):
         return None
-    by_condition: Mapping[str, Sequence[Metrics]]
+    conditions: dict[str, list[Metrics]]
     if not record.plan["has_own_metrics"]:
         clean = {ACCURACY: float((record.clean_outcomes[record.rows] == 0).mean())}
         shares = (~has(record.outcomes, Outcome.WRONG)).mean(0).tolist()
-        by_condition = {
+        conditions = {
             name: [{ACCURACY: share} for share in by_severity]
             for name, by_severity in zip(record.conditions, shares, strict=True)
         }
     elif record.figures:
-        clean, by_condition = record.figures["metrics"], record.figures["conditions"]
+        clean, conditions = record.figures["metrics"], record.figures["conditions"]
     else:
         return None
-    conditions = {
-        name: [_named(metrics, labelled) for metrics in by_severity]
-        for name, by_severity in by_condition.items()
-    }
     cells = [metrics for by_severity in conditions.values() for metrics in by_severity]
     return StressSample(
         inputs=len(record.rows),
-        metrics=_named(clean, labelled),
+        metrics=clean,
         conditions=conditions,
         stressed={name: mean_of_defined(cell[name] for cell in cells) for name in cells[0]},
     )
@@ -188,22 +175,29 @@ def _check_gates(
     if (minimum := settings.get("min_accuracy")) is not None:
         gates.check_accuracy(checked, labelled_metrics(suite), minimum)
     if (minimum := settings.get("min_stressed")) is not None:
-        check_stressed(checked, stressed, minimum)
+        check_stressed(checked, stressed, minimum, suite.data["held_to_labels"])
     return checked
 
 
-def check_stressed(checked: gates.Gates, stressed: Metrics | None, minimum: float) -> None:
+def check_stressed(
+    checked: gates.Gates, stressed: Metrics | None, minimum: float, labelled: bool
+) -> None:
     """Hold the main metric's mean over all conditions and severities to `--min-stressed`."""
     gate = f"--min-stressed {minimum:g}"
     if stressed is None:
         checked.undecided.append(f"{UNFINISHED}, so {gate} is not shown")
         return
     name, value = next(iter(stressed.items()))
-    mean = f"the mean {metric_text.title(name)} under the conditions"
+    mean = f"the mean {metric_title(name, labelled)} under the conditions"
     if math.isnan(value):
         checked.undecided.append(f"{mean} is not defined, so {gate} is not shown")
     elif gates.is_below(value, minimum):
         checked.missed.append(f"{mean} is {metric_text.share(value)}, below {gate}")
+
+
+def metric_title(name: str, labelled: bool) -> str:
+    """Return what a report calls a metric. Without labels, nothing shows an answer to be right."""
+    return "agreement" if name == ACCURACY and not labelled else metric_text.title(name)
 
 
 def mean_of_defined(values: Iterable[float]) -> float:

@@ -1,9 +1,12 @@
 """The result of `stress` in the terminal, and as HTML, JSON, JUnit XML and Markdown."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+
+from rich.table import Table
 
 from deepwitness.core.stress_results import StressResult
 from deepwitness.reports import documents, metric_text, stress_text, wording
@@ -34,14 +37,37 @@ def write_report(
 def show_tables(terminal: Lines, result: StressResult) -> None:
     """Print the main metric by condition and severity, and the weakest groups."""
     if table := ConditionTable.of(result):
-        rows = (row.cells for row in table.rows)
-        terminal.table(table_of([table.heads[0]], list(table.heads[1:]), rows))
+        terminal.table(_narrow_table(list(table.heads), [row.cells for row in table.rows]))
         terminal.line("Table", table.caption)
     for groups in (tables := SliceTable.all_of(result, GROUPS_IN_SUMMARY)):
-        more = [[f"and {groups.left_out:,} more"]] if groups.left_out else []
-        terminal.table(table_of(groups.heads[:1], groups.heads[1:], [*groups.rows, *more]))
+        terminal.table(_groups_table(groups, terminal.width))
     if tables:
         terminal.line("Groups", stress_text.slices_caption(result))
+
+
+def _groups_table(groups: SliceTable, width: int) -> Table:
+    """Return a table of groups for a terminal. The worst conditions are left out if need be."""
+    heads = [f"{head} %" if head.startswith("errors") else head for head in groups.heads]
+    rows = [[name, *map(_shortened, cells)] for name, *cells in groups.rows]
+    needed = sum(max(map(len, column)) + 2 for column in zip(heads, *rows, strict=True)) - 2
+    if needed > width and heads[-1] == stress_text.WORST_CONDITION:
+        heads, rows = heads[:-1], [row[:-1] for row in rows]
+    more = [[f"and {groups.left_out:,} more"]] if groups.left_out else []
+    return _narrow_table(heads, [*rows, *more])
+
+
+def _shortened(cell: str) -> str:
+    """Turn a rate such as "17.16 % (15.0 to 19.6)" into "17.16 (15.0-19.6)"."""
+    return re.sub(r" % \((\S+) to ", r" (\1-", cell)
+
+
+def _narrow_table(heads: list[str], rows: list[list[str]]) -> Table:
+    """Return a table in which only the names in the first column may take several lines."""
+    table = table_of(heads[:1], heads[1:], rows)
+    table.padding = (0, 0, 0, 1)
+    for column in table.columns[1:]:
+        column.no_wrap = True
+    return table
 
 
 def show(terminal: Lines, result: StressResult) -> None:

@@ -9,12 +9,15 @@ from deepwitness.core.risk_results import Rate
 from deepwitness.core.stress_results import Slice, StressResult, StressSample
 from deepwitness.reports import metric_text, wording
 from deepwitness.reports.metric_text import share
-from deepwitness.reports.stress import mean_of_defined
+from deepwitness.reports.stress import mean_of_defined, metric_title
 from deepwitness.reports.wording import count
 from deepwitness.suite.stress_record import SEVERITIES
 
 GROUPS_IN_REPORT = 20
 WEAK_GROUPS_NAMED = 5
+FEWEST_FOR_FIGURE = 30
+"""An unfinished run with fewer inputs has its tables, but no sentence gives their figures."""
+WORST_CONDITION = "worst condition"
 SEVERITY_HEADS = [str(severity + 1) for severity in range(SEVERITIES)]
 
 
@@ -47,7 +50,7 @@ class ConditionTable:
     stressed: float
     rows: list[ConditionRow]
     caption: str
-    heads = ("condition", *SEVERITY_HEADS, "mean", "inputs that fail")
+    heads = ("condition", *SEVERITY_HEADS, "mean", "failing")
 
     @classmethod
     def of(cls, result: StressResult) -> Self | None:
@@ -65,10 +68,11 @@ class ConditionTable:
             )
             for name, by_severity in sample.conditions.items()
         ]
-        metric = metric_text.title(key)
+        metric = metric_title(key, result.labelled)
         caption = (
             f"The {metric} in percent at each severity, on {_measured_inputs(result)}. "
-            f"Unchanged, it is {share(clean)}."
+            f"Unchanged, it is {share(clean)}. The last column counts the inputs that a "
+            "condition makes fail."
         )
         stressed = mean_of_defined(value for row in rows for value in row.values)
         rows.sort(key=lambda row: (math.isnan(row.mean), row.mean))
@@ -90,7 +94,7 @@ class SliceTable:
     @classmethod
     def all_of(cls, result: StressResult, shown: int) -> list[Self]:
         """Return a table for each column that has several groups, or that the user has named."""
-        metric, tables = metric_text.title(next(iter(result.metrics))), []
+        metric, tables = metric_title(next(iter(result.metrics)), result.labelled), []
         for column, groups in result.slices.items():
             if column == "class" and len(groups) == 1:
                 continue
@@ -112,9 +116,15 @@ class SliceTable:
 def headline(result: StressResult) -> str:
     """Return the one sentence for a reader who reads no further."""
     if not result.strengths:
-        return f"No condition was tested. Unchanged, the inputs give {_clean(result)}."
+        clean = f" Unchanged, the inputs give {metric_text.figures(result.metrics)}."
+        return f"No condition was tested.{clean if result.labelled else ''}"
     if (table := ConditionTable.of(result)) is None:
         return "The result is incomplete: no input was measured under a condition."
+    if _is_too_small(result):
+        return (
+            f"The result is incomplete: only {_measured_inputs(result)} ran under "
+            f"{count(len(table.rows), 'condition')}, which is too few for a figure."
+        )
     change = f"goes from {share(table.clean)} to a mean of {share(table.stressed)}"
     finding = f"under {count(len(table.rows), 'condition')}, the {table.metric} {change}."
     if result.stressed is None:
@@ -125,13 +135,24 @@ def headline(result: StressResult) -> str:
 def in_brief(result: StressResult) -> str:
     """Return the few sentences that stand beside an audit's verdict."""
     lines = [text for label, text in findings(result) if label in ("Worst", "Weak")]
+    if result.strengths and result.stressed is None:
+        lines.append("`deepwitness stress` runs every input under every condition.")
     return " ".join([headline(result), *lines])
+
+
+def failing_inputs(result: StressResult) -> str:
+    """Return how many inputs fail under a condition, for an audit's verdict and clauses."""
+    conditions = count(len(result.mildest), "natural condition")
+    failing = f"{len(result.failing_seeds):,}" if result.failing_seeds else "none"
+    right = len(result.rows) - result.mildest_severity.count(0)
+    return f"Under {conditions} at five severities, {failing} of {count(right, 'input')} failed."
 
 
 def findings(result: StressResult) -> list[tuple[str, str]]:
     """Return what was found and what remains unknown, as lines with a label each."""
     lines = []
-    if (table := ConditionTable.of(result)) and table.rows[0].mean < table.clean:
+    table = None if _is_too_small(result) else ConditionTable.of(result)
+    if table and table.rows[0].mean < table.clean:
         worst = table.rows[0]
         lowest = min(value for value in worst.values if not math.isnan(value))
         severity = worst.values.index(lowest)
@@ -190,8 +211,8 @@ def _all_inputs(result: StressResult) -> StressSample | None:
     )
 
 
-def _clean(result: StressResult) -> str:
-    return metric_text.figures(result.metrics)
+def _is_too_small(result: StressResult) -> bool:
+    return len(result.rows) < min(FEWEST_FOR_FIGURE, result.inputs)
 
 
 def _measured_inputs(result: StressResult) -> str:
@@ -260,5 +281,5 @@ def _slice_cells(group: Slice, metric: str) -> dict[str, str]:
         metric: " to ".join(metrics),
         "errors unchanged": rate_text(group.clean),
         "errors stressed": rate_text(group.stressed),
-        "worst condition": worst if len(set(by_condition.values())) > 1 else "",
+        WORST_CONDITION: worst if len(set(by_condition.values())) > 1 else "",
     }

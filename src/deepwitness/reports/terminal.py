@@ -255,11 +255,9 @@ class Terminal(Lines):
         """Print the result of a replay, whose `subject` is "model" or "code"."""
         relation = "the one" if result.same_model else "not the one"
         self.line(subject.title(), f"{relation} that the suite was made with")
-        self.line(
-            "Tests",
-            f"{result.tests:,} run again: {result.fixed:,} fixed, "
-            f"{result.still_failing:,} still failing, {result.newly_failing:,} newly failing",
-        )
+        self.line("Tests", _replay_counts(result))
+        if result.stress:
+            self.line("Stress", _replay_counts(result.stress))
         if result.cases and (len(result.cases) == 1 or not result.same_model):
             self.table(_changes_table(result))
         for problem in result.problems[:PROBLEMS_SHOWN]:
@@ -272,7 +270,19 @@ class Terminal(Lines):
             verdict = "this model is useless on the seeds, so no failure counts as fixed"
         else:
             verdict = "no test fails" if result.passed else f"tests fail on this {subject}"
+            if result.passed and result.stress and not result.stress.passed:
+                verdict += (
+                    ", other than under natural conditions. To hold a model to those too, replay "
+                    "the audit's folder `stress`"
+                )
         self.line("Passed" if result.passed else "Failed", verdict, "bold")
+
+
+def _replay_counts(result: ReplayResult) -> str:
+    return (
+        f"{result.tests:,} run again: {result.fixed:,} fixed, "
+        f"{result.still_failing:,} still failing, {result.newly_failing:,} newly failing"
+    )
 
 
 def _outputs_text(result: InspectResult) -> str:

@@ -4,7 +4,7 @@ It is written for a reader who knows no term of the field, and it never overstat
 makes an input robust. An input for which no failure was found belongs to what remains unknown.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from deepwitness.core.region import encloses
@@ -17,7 +17,7 @@ from deepwitness.core.results import (
     TestResult,
     VerifyResult,
 )
-from deepwitness.reports import metric_text, metrics, wording
+from deepwitness.reports import metric_text, metrics, stress_text, wording
 from deepwitness.reports.classes import by_class
 from deepwitness.reports.region_text import RegionText
 from deepwitness.reports.seeds import SeedCounts, robust_seeds
@@ -95,7 +95,7 @@ def robustness_verdict(suite: Suite, result: AroundSeeds) -> RunVerdict:
         headline=_headline(suite, counts),
         explanation=" ".join(explanation),
         tested=_tested(suite, criteria),
-        found=_found(suite, counts),
+        found=_with_stress(_found(suite, counts), result),
         proved=_proved(suite, counts, result, criteria),
         unknown=Answer(
             undecided if counts.undecided else "No tested input is undecided",
@@ -137,7 +137,9 @@ def coverage_verdict(suite: Suite, result: CoverResult | CombineResult) -> RunVe
     )
 
 
-def open_questions(suite: Suite, criteria: dict[str, Coverage]) -> list[str]:
+def open_questions(
+    suite: Suite, criteria: dict[str, Coverage], was_stressed: bool = False
+) -> list[str]:
     """Return a sentence for each thing that a run around inputs has left unknown."""
     counts, gaps = SeedCounts.of(suite), []
     if _only_proves(suite):
@@ -166,7 +168,8 @@ def open_questions(suite: Suite, criteria: dict[str, Coverage]) -> list[str]:
     gaps += _open_requirements(criteria)
     if counts.inputs < FEW_INPUTS:
         gaps.append("So few inputs say little about others.")
-    return [*gaps, "Other inputs, and larger or other kinds of change, were not tested."]
+    beside = " but for the natural conditions" if was_stressed else ""
+    return [*gaps, f"Other inputs, and larger or other kinds of change{beside}, were not tested."]
 
 
 def cut_short(stop_reason: str) -> list[str]:
@@ -329,6 +332,17 @@ def _found(suite: Suite, counts: SeedCounts) -> Answer:
             f"{count(weakest.inputs, 'input')} {wrong_or}can be made to fail."
         )
     return Answer(headline, details, alarming=bool(counts.broken) or not counts.correct)
+
+
+def _with_stress(found: Answer, result: AroundSeeds) -> Answer:
+    """Add an audit's failures under natural conditions, which "No failure" must not hide."""
+    if not (isinstance(result, AuditResult) and result.stress and result.stress.failing_seeds):
+        return found
+    headline = found.headline
+    if not result.failures:
+        headline += ", other than under natural conditions"
+    details = [*found.details, stress_text.failing_inputs(result.stress)]
+    return replace(found, headline=headline, details=details)
 
 
 def _proved(
