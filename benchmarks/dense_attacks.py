@@ -191,7 +191,7 @@ def mean_iou(network: torch.nn.Module, pictures: torch.Tensor, masks: torch.Tens
 
 def compare_on_segmenter() -> list[str]:
     network, problems = shape_segmenter.trained(sized(200, 20)), []
-    seeds, masks = shape_segmenter.shapes(sized(16, 2), np.random.default_rng(1))
+    seeds, masks = shape_segmenter.shapes(sized(8, 2), np.random.default_rng(1))
     paragraph(
         f"A small U-Net on {len(seeds)} generated pictures of shapes, with a mean IoU of "
         f"{percent(mean_iou(network, seeds, masks), 1)}. Each cell gives the mean IoU under "

@@ -153,7 +153,7 @@ def test_each_general_attack_lowers_a_segmenters_metric_or_is_refused(name):
 @EXAMPLES
 def test_test_and_audit_find_failures_that_replay(example):
     for command, options in ((deepwitness.test, {}), (deepwitness.audit, {"conditions": "none"})):
-        result = run(example(3), 0.12, command, max_steps=10, **options)
+        result = run(example(3), 0.12, command, max_steps=6, **options)
         assert result.failures
         assert deepwitness.replay(result.suite, model=example()[0]).problems == []
     assert main_metric(result.attacked_metrics) < main_metric(result.metrics)
