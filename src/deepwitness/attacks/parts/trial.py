@@ -184,6 +184,11 @@ class Trial:
         could_fail = has_no_failure & most_damaging.can_fail[self.seeds]
         return np.asarray(most_damaging.can_rise[self.seeds] | could_fail)
 
+    def _has_lost_all(self, failed: Array) -> bool:
+        if not self.seeks_damage or (most_damaging := self.target.most_damaging) is None:
+            return False
+        return bool(failed.all() and not most_damaging.can_rise[self.seeds].any())
+
     def _keep(self, staying: Array) -> None:
         if staying.all():
             return
@@ -273,7 +278,9 @@ class Trial:
             inputs = request.through(points) if request.through else points
             outcomes, failed = target.query(inputs, seeds, self.target_labels, in_region=projected)
             value, gradient = request.loss(outcomes), changes.new_zeros(0)
-            if request.gradient:
+            if request.gradient and projected and value.dim() == 1 and self._has_lost_all(failed):
+                gradient = torch.zeros_like(changes)  # Every row drops out before its next step.
+            elif request.gradient:
                 gradient = self._gradient(value, changes, projected)
         if projected and target.on_candidate:
             target.on_candidate(seeds, outcomes)
