@@ -26,8 +26,8 @@ DETECTOR = DATA / "detectors" / "FastestDet.onnx"
 PICTURES = DATA / "coco" / "json" / "val2017"
 LABELS = DATA / "coco" / "json" / "annotations" / "instances_val2017.json"
 SIDE, LOWEST_SCORE, SUPPRESSION, MOST_BOXES = 352, 0.001, 0.45, 100
-ART_STEPS = {8: (10,), 1: (10, 100)}
-"""For each radius in 255ths. ART's example for detectors takes 10 steps, and its default is 100."""
+ART_STEPS = sized((10, 100), (10,))
+"""ART's example for detectors takes 10 steps, and its default is 100."""
 AGREEMENT = 0.01
 """Our own figure under attack must be this near to the independent one."""
 
@@ -67,7 +67,8 @@ class CocoJudge:
         return labels
 
     def map50(self, pictures: np.ndarray) -> float:
-        found = [box for pair in zip(self._images, pictures) for box in self._boxes(*pair)]  # noqa: B905
+        pairs = zip(self._images, pictures, strict=True)
+        found = [box for image, picture in pairs for box in self._boxes(image, picture)]
         if not found:
             return 0.0
         with redirect_stdout(StringIO()):
@@ -80,7 +81,7 @@ class CocoJudge:
 
     def _boxes(self, image: dict, picture: np.ndarray) -> list[dict]:
         corners, scores = (each[0] for each in fastestdet_boxes(torch.tensor(self.output(picture))))
-        corners = corners.clamp(0, 1).numpy() * ([image["width"], image["height"]] * 2)
+        corners = corners.numpy() * ([image["width"], image["height"]] * 2)
         best, classes = (each.numpy() for each in scores.max(1))
         kept: list[int] = []
         for box in np.argsort(-best, kind="stable")[: (best >= LOWEST_SCORE).sum()]:
@@ -132,7 +133,7 @@ def attack_with_art(judge: CocoJudge, pictures: np.ndarray, runs: list[dict]) ->
 
 
 def compare_on_detector() -> list[str]:
-    count, problems = sized(12, 2), []
+    count, problems = sized(10, 2), []
     judge = CocoJudge(count)
     options = {"labels": LABELS, "boxes": fastestdet_boxes, "nms": SUPPRESSION, "first": count}
     options |= {"channels": "bgr", "resize": "stretch"}
@@ -141,25 +142,23 @@ def compare_on_detector() -> list[str]:
         "ONNX Runtime and pycocotools judge all results. ART's PGD gets the true labels and "
         "FastestDet's own training loss, with the plain IoU in its box term, and its results are "
         "not rounded to 8 bits. ART's example for detectors takes 10 steps of 2/255, and its "
-        "default is 100 steps. We scale the step to the radius."
+        "default is 100 steps. We scale the step to the radius. Our time includes finding each "
+        "picture's nearest failure, and confirming and storing the results."
     )
     row("radius", "tool", "settings", "mAP50 before", "mAP50 after", "time")
-    for levels, step_counts in ART_STEPS.items():
-        for settings in ({}, {"max_steps": 8}):
-            result, seeds, worst = attack_with_ours(
-                DETECTOR, PICTURES, levels, **options, **settings
-            )
-            seeds, worst = as_detector_takes(seeds), as_detector_takes(worst)
-            before, after = percent(judge.map50(seeds), 1), judge.map50(worst)
-            name = "`--max-steps 8`" if settings else "its defaults"
-            seconds = f"{result.search_seconds:.1f} s"
-            row(f"{levels}/255", "deepwitness", name, before, percent(after), seconds)
-            if abs(after - result.attacked_metrics["map50"]) > AGREEMENT:
-                problems.append(f"At {levels}/255, pycocotools disagrees with our mAP50.")
+    attack_with_ours(DETECTOR, PICTURES, 8, **options | {"first": 1})  # ART warms up too.
+    for levels in (8, 1):
+        result, seeds, worst = attack_with_ours(DETECTOR, PICTURES, levels, **options)
+        seeds, worst = as_detector_takes(seeds), as_detector_takes(worst)
+        before, after = percent(judge.map50(seeds), 1), judge.map50(worst)
+        seconds = f"{result.search_seconds:.1f} s"
+        row(f"{levels}/255", "deepwitness", "its defaults", before, percent(after), seconds)
+        if abs(after - result.attacked_metrics["map50"]) > AGREEMENT:
+            problems.append(f"At {levels}/255, pycocotools disagrees with our mAP50.")
         step = levels / 4
-        runs = [{"eps": levels / 255, "eps_step": step / 255, "max_iter": n} for n in step_counts]
+        runs = [{"eps": levels / 255, "eps_step": step / 255, "max_iter": n} for n in ART_STEPS]
         made, art = attack_with_art(judge, seeds, runs)
-        for steps, pictures, seconds in zip(step_counts, made, art["seconds"], strict=True):
+        for steps, pictures, seconds in zip(ART_STEPS, made, art["seconds"], strict=True):
             call = f"`ProjectedGradientDescent(eps_step={step:g}/255, max_iter={steps})`"
             after = percent(judge.map50(pictures))
             row(f"{levels}/255", f"ART {art['version']}", call, before, after, f"{seconds:.1f} s")
@@ -167,7 +166,8 @@ def compare_on_detector() -> list[str]:
 
 
 def as_detector_takes(stored: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(stored if stored.shape[1] == 3 else stored.transpose(0, 3, 1, 2))
+    """A suite stores pictures from files with their channels last."""
+    return np.ascontiguousarray(stored.transpose(0, 3, 1, 2))
 
 
 def plain_pgd(network: torch.nn.Module, seeds: torch.Tensor, masks: torch.Tensor, radius: float):
