@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from PIL import Image
 from scipy.optimize import linprog
 from scipy.special import expit
 from sklearn import ensemble, linear_model, metrics, multiclass, multioutput, pipeline
@@ -150,3 +151,32 @@ def test_an_estimator_of_several_targets_with_more_classes_is_refused():
     forest = ensemble.RandomForestClassifier(1).fit(features, targets)
     with pytest.raises(InputError, match="classes of target 1 are not 0 and 1"):
         deepwitness.inspect(forest, features)
+
+
+def test_f1_is_not_defined_where_no_label_is_expected_or_given():
+    measured = choose_task("multilabel").metrics(np.full((2, 3), 0.1), np.zeros((2, 3)))
+    assert np.isnan([measured["f1"], measured["macro_f1"]]).all()
+    assert measured["accuracy"] == 1
+
+
+def test_a_softmax_is_not_read_as_multi_label_for_one_row_without_a_class():
+    network = nn.Sequential(nn.Linear(3, 3), nn.Softmax(1)).eval()
+    data = np.eye(4, 3, dtype=np.float32), np.eye(4, 3)
+    with pytest.raises(InputError, match="ends in a softmax"):
+        deepwitness.inspect(network, data)
+    assert deepwitness.inspect(network, data, task="multilabel:outputs=probabilities").inputs == 4
+
+
+def test_a_row_for_each_label_is_read_for_a_task_with_parameters(tmp_path):
+    network, pictures, labels = tiny.example(4, wrong=0)
+    rows = ["file,tags"]
+    for index, (picture, given) in enumerate(zip(pictures, labels, strict=True)):
+        pixels = (picture.transpose(1, 2, 0) * 255).round().astype(np.uint8)
+        Image.fromarray(pixels).save(tmp_path / f"{index}.png")
+        rows += [f"{index}.png,{name}" for name in np.compress(given, tiny.NAMES)] or [
+            f"{index}.png,"
+        ]
+    (tmp_path / "tags.csv").write_text("\n".join(rows))
+    options = {"labels": tmp_path / "tags.csv", "classes": tiny.NAMES}
+    result = deepwitness.inspect(network, tmp_path, task="multilabel:outputs=logits", **options)
+    assert result.metrics["f1"] == 1

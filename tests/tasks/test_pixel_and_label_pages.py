@@ -29,8 +29,8 @@ def run_page(name, cli):
 
 
 def test_the_segmentation_page(cli, tmp_path):
-    tiny_segmenter.write_files(tmp_path, 2)
-    _, pictures, masks = tiny_segmenter.example(2)
+    tiny_segmenter.write_files(tmp_path, 1)
+    _, pictures, masks = tiny_segmenter.example(1)
     np.savez("fields.npz", x=pictures, y=masks)
     save_segformer("nvidia/segformer-b0-finetuned-ade-512-512")
     run_page("segmentation", cli)

@@ -217,3 +217,27 @@ def test_a_segformer_with_reduced_labels_gives_the_metrics_of_its_own_processor(
     assert len(np.unique(predicted)) == 2
     result = deepwitness.inspect("segformer", images, labels=labels)
     assert result.metrics == pytest.approx(naive_metrics(predicted, batch.labels.numpy()))
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_a_model_that_gives_a_binary_mask_is_measured_on_black_and_white_labels(white):
+    _, pictures, masks = tiny.example(2)
+    labels, found = (masks == 1).astype(int), (pictures.argmax(1) == 1).astype(int)
+    result = deepwitness.inspect(lambda x: (x.argmax(1) == 1) * white, (pictures, labels * 255))
+    assert result.metrics == naive_metrics(found, labels)
+
+
+def test_masks_whose_only_class_is_hidden_by_the_ignore_index_get_a_warning():
+    network, pictures, masks = tiny.example(2)
+    result = deepwitness.inspect(network, (pictures, np.where(masks, 255, 0)))
+    assert any("all labelled pixels have the class 0" in note for note in result.notes)
+
+
+def test_pixels_without_any_label_have_no_metrics():
+    answers, labels = (object_array([Mask.of(np.full((2, 2), fill))]) for fill in (0, IGNORED))
+    assert np.isnan(list(choose_task("segmentation").metrics(answers, labels).values())).all()
+
+
+def test_a_class_of_a_few_pixels_is_not_shown_as_none():
+    mask = Mask.of(np.arange(400).reshape(20, 20) == 0)
+    assert mask.text(["road", "cone"]) == "road >99%, cone <1%"

@@ -9,14 +9,14 @@ from typing import Any, Protocol, Self, runtime_checkable
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.task import RelativeTask
+from deepwitness.core.task import ExportedTask, RelativeTask
 
 GALLERY = "gallery"
 """The name of the task's parameter that holds the gallery. It is too large for a report."""
 
 
 @runtime_checkable
-class GalleryTask(RelativeTask, Protocol):
+class GalleryTask(RelativeTask, ExportedTask, Protocol):
     """A task that compares an answer with a gallery, which it keeps in the parameter `GALLERY`."""
 
     def gallery_size(self) -> int:
@@ -30,9 +30,6 @@ class GalleryTask(RelativeTask, Protocol):
 
     def has_gallery_of(self, other: Self) -> bool:
         """Return whether two tasks have the same gallery, apart from rounding."""
-
-    def labels_in(self, expected: Array) -> Array | None:
-        """Return the user's label of each seed, or None if there are no labels."""
 
     def departure(
         self, scores: Tensor, other: Self, other_scores: Tensor, expected: Array

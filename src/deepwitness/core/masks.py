@@ -44,9 +44,9 @@ class Mask:
         classes = self.classes
         counts = np.bincount(classes[classes != IGNORED])
         present = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)].tolist()
+        shares = counts / max(counts.sum(), 1)
         listed = [
-            f"{class_name(index, class_names)} {counts[index] / counts.sum():.0%}"
-            for index in present[:3]
+            f"{class_name(index, class_names)} {_percent(shares[index])}" for index in present[:3]
         ]
         return ", ".join([*listed, "..."] if len(present) > 3 else listed) or "no labelled pixel"
 
@@ -69,3 +69,10 @@ class Mask:
 
     def __hash__(self) -> int:
         return hash((self.height, self.width))
+
+
+def _percent(share: float) -> str:
+    """Return a share in whole percent, which is never rounded to none or to all."""
+    if share < 0.01:
+        return "<1%"
+    return ">99%" if 0.99 < share < 1 else f"{share:.0%}"

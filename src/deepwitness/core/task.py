@@ -188,6 +188,14 @@ class SpatialTask(Task, Protocol):
         """Return a copy of an RGB picture of any size, with an answer or a label drawn on it."""
 
 
+@runtime_checkable
+class ExportedTask(Task, Protocol):
+    """A task that expects rows of numbers which are not the labels as a user would give them."""
+
+    def labels_in(self, expected: Array) -> Array | None:
+        """Return the label of each seed as a data file holds it, or None if there are none."""
+
+
 def expected_for(task: Task, answers: Array, labels: Array | None) -> Array:
     """Return what is expected of the tests of seeds with these answers, and perhaps labels."""
     if isinstance(task, RelativeTask):

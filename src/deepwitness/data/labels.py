@@ -200,7 +200,8 @@ class Labels:
         if self.names or self.is_spatial or self.values.shape[1] != outputs:
             raise InputError(
                 f"the labels of {self.origin} are not {counted(outputs, 'number')} for each "
-                "input, as the model's outputs are.\nLeave out the labels, or --tolerance."
+                "input, as the model's outputs are.\nLeave out the labels, or --tolerance. If they "
+                "are a segmenter's masks, pass --task segmentation."
             )
         self._require(np.isfinite(self.values).all(1), "not finite", "Mend or remove it.")
         return self.values

@@ -29,7 +29,7 @@ from deepwitness.options.values import parse_columns, parse_limits
 from deepwitness.preparation.model_inputs import name_inputs
 from deepwitness.preparation.pictures import picture_target
 from deepwitness.preparation.task_inference import task_from_data
-from deepwitness.tasks.choice import TASK_OF_LABELS, choose_task, label_form
+from deepwitness.tasks.choice import choose_task, label_form
 
 
 def read_data(
@@ -96,7 +96,7 @@ def _reading(options: SetupOptions, source: Source) -> Reading:
     return Reading(
         labels=options.labels,
         label=parse_columns(options.label),
-        label_sets=TASK_OF_LABELS["sets"] == (options.task or source.declared_task),
+        label_sets=label_form(options.task or source.declared_task) == "sets",
         first=options.first,
         range=valid_range,
         train=options.train,

@@ -12,12 +12,13 @@ from deepwitness.core.answers import Answer, Reference
 from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.class_names import class_name
 from deepwitness.core.detections import Detections
-from deepwitness.core.gallery_task import GalleryTask
 from deepwitness.core.masks import IGNORED, Mask
-from deepwitness.core.task import Task
+from deepwitness.core.task import ExportedTask, Task
+from deepwitness.data.annotations.layouts import COCO_FILE, MASK_FOLDER
 from deepwitness.suite.reader import Suite
 
-COCO_FILE, MASK_FOLDER = "labels.json", "masks"
+USUAL_IGNORED, SPARE_IGNORED = 255, 2**16 - 1
+"""The second marks unlabelled pixels where the run's own value cannot. It is never a class."""
 
 
 def label_arrays(
@@ -27,14 +28,14 @@ def label_arrays(
 
     They are `y`, except for boxes. Those have a row each, and `box_row` says whose they are.
     """
-    if isinstance(task, GalleryTask) and expected:
+    if isinstance(task, ExportedTask) and expected:
         given = task.labels_in(np.array(expected))
         return {} if given is None else {"y": given}
     labels = [_label(answer) for answer in expected]
     if not labels or not isinstance(labels[0], Detections | Mask):
         return {"y": np.array(labels, dtype=np.int64 if record["has_classes"] else np.float64)}
     if isinstance(labels[0], Mask):
-        return {"y": np.stack([_pixels(record, mask) for mask in labels])}
+        return {"y": _mask_values(record, labels)}
     return {
         "boxes": np.concatenate([label.boxes for label in labels]),
         "box_class": np.concatenate([label.classes for label in labels]),
@@ -50,13 +51,21 @@ def write_labels(suite: Suite, folder: Path, expected: Mapping[str, Answer]) -> 
         (folder / COCO_FILE).write_text(json.dumps(_coco(suite, folder, labels)))
         return [f"The labelled boxes are in {COCO_FILE}, in COCO's format."]
     if any(isinstance(label, Mask) for label in labels.values()):
-        (folder / MASK_FOLDER).mkdir()
-        for name, mask in labels.items():
-            pixels = _pixels(suite.task_record, mask)
-            depth = np.uint8 if pixels.max() < 256 else np.uint16
-            Image.fromarray(pixels.astype(depth)).save(folder / MASK_FOLDER / name)
-        return [f"The labelled masks are in the folder {MASK_FOLDER}."]
+        return _write_masks(suite.task_record, folder / MASK_FOLDER, labels)
     return []
+
+
+def _write_masks(record: Mapping[str, Any], folder: Path, masks: Mapping[str, Mask]) -> list[str]:
+    values = _mask_values(record, list(masks.values()))
+    values[(values < 0) | (values > SPARE_IGNORED)] = SPARE_IGNORED  # No PNG file holds those.
+    depth = np.uint8 if values.max() < 256 else np.uint16
+    folder.mkdir()
+    for name, pixels in zip(masks, values, strict=True):
+        Image.fromarray(pixels.astype(depth)).save(folder / name)
+    notes = [f"The labelled masks are in the folder {folder.name}."]
+    if values.max() == SPARE_IGNORED:
+        notes.append(f"Read them with --ignore-index {SPARE_IGNORED}.")
+    return notes
 
 
 def _label(expected: Answer) -> Any:
@@ -66,10 +75,14 @@ def _label(expected: Answer) -> Any:
     return expected
 
 
-def _pixels(record: Mapping[str, Any], mask: Mask) -> Array:
-    ignore_index = record["parameters"].get("ignore_index")
-    classes = mask.classes.astype(np.int32)
-    return np.where(classes == IGNORED, 255 if ignore_index is None else ignore_index, classes)
+def _mask_values(record: Mapping[str, Any], masks: Sequence[Mask]) -> Array:
+    """Return masks of the shape (N, H, W), numbered so that the run's own options read them."""
+    classes = np.stack([mask.classes for mask in masks]).astype(np.int32)
+    ignore_index = record["parameters"].get("ignore_index", USUAL_IGNORED)
+    is_also_a_class = ignore_index >= 0 and (classes == ignore_index).any()
+    if record["parameters"].get("reduce_labels") or (ignore_index == 0 and is_also_a_class):
+        return classes - IGNORED  # Unlabelled pixels become 0, and the classes count from 1.
+    return np.where(classes == IGNORED, SPARE_IGNORED if is_also_a_class else ignore_index, classes)
 
 
 def _coco(suite: Suite, folder: Path, labels: Mapping[str, Detections]) -> dict[str, Any]:
@@ -93,6 +106,7 @@ def _coco(suite: Suite, folder: Path, labels: Mapping[str, Detections]) -> dict[
             }
             annotations.append(annotation)
     names = suite.model.get("classes", [])
-    indices = sorted({*range(len(names)), *(entry["category_id"] for entry in annotations)})
+    count = len(names) or suite.task_record["parameters"].get("classes") or 0
+    indices = sorted({*range(count), *(entry["category_id"] for entry in annotations)})
     categories = [{"id": index, "name": class_name(index, names)} for index in indices]
     return {"images": images, "annotations": annotations, "categories": categories}

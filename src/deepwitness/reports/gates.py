@@ -3,6 +3,7 @@
 A gate is met, missed, or undecided because the run did too little to show that it is met.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -119,6 +120,8 @@ def _check_attacked_metric(gates: Gates, suite: Suite, minimum: float) -> None:
     gate = f"--min-robust {minimum:g}"
     if is_below(value, minimum):
         gates.missed.append(f"{name} under attack is {metric_text.share(value)}, below {gate}")
+    elif math.isnan(value):
+        gates.undecided.append(f"nothing is labelled, so there is no {name} for {gate}")
     elif suite.runs[-1].command not in ("attack", "audit"):
         gates.undecided.append(
             f"only `attack` and `audit` seek the lowest {name}, so {gate} is not shown"
@@ -136,6 +139,8 @@ def check_accuracy(gates: Gates, measured: metrics.Metrics | None, minimum: floa
     name, value = _gated_metric(measured)
     if is_below(value, minimum):
         gates.missed.append(f"{name} is {metric_text.share(value)}, below {gate}")
+    elif math.isnan(value):
+        gates.undecided.append(f"nothing is labelled, so there is no {name} for {gate}")
 
 
 def _gated_metric(measured: metrics.Metrics) -> tuple[str, float]:

@@ -18,7 +18,7 @@ def title(metric: str) -> str:
 
 def share(fraction: float) -> str:
     """Return a fraction in percent. Only 1 shows as 100 %, and only 0 as 0 %."""
-    if math.isnan(fraction):  # mAP is not defined for pictures without any object.
+    if math.isnan(fraction):  # A metric is not defined where nothing is labelled.
         return "n/a"
     percent = 100 * fraction
     if 0 < fraction < 1:

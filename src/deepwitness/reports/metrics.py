@@ -1,7 +1,7 @@
 """A task's metrics, such as mAP, for a suite's seeds as they are and under attack.
 
 Under attack, each seed is replaced by its *worst case*: the stored test that harms the task's main
-metric most. So the figures are those of real inputs, and a stronger attack can only lower them.
+metric most. So the figures are those of real inputs, and a stronger attack may lower them further.
 """
 
 from collections import defaultdict

@@ -53,8 +53,9 @@ def task_of_options(options: Mapping[str, Any]) -> str | None:
     return next((task for key, task in _TASK_OF_OPTION.items() if options[key] is not None), None)
 
 
-def label_form(name: str | None) -> str | None:
-    """Return the form of the labels that only the task of this name has, if there is one."""
+def label_form(chosen: str | None) -> str | None:
+    """Return the form of the labels that only this `--task` has, whatever its parameters."""
+    name = str(chosen).partition(":")[0].strip()
     return next((form for form, task in TASK_OF_LABELS.items() if task == name), None)
 
 

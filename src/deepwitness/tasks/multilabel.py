@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from deepwitness.core.answers import NO_LABEL, Answer
 from deepwitness.core.arrays import Array
-from deepwitness.core.class_names import class_name
+from deepwitness.core.class_names import class_name, class_phrase
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import LOWEST_SCORE
 from deepwitness.core.task_fitting import Fit, LabelSource, ModelFacts
@@ -72,12 +72,18 @@ class MultiLabel:
     def fit(self, model: ModelFacts, labels: LabelSource | None) -> Fit:
         count = model.sample_scores.shape[1]
         self._require_one_score_per_label(model, count)
+        if model.link == "softmax" and self.outputs is None:
+            raise InputError(
+                f"{model.name} ends in a softmax, as a model does that gives one label for each "
+                "input, but the task is multi-label.\nGive each input one class, and remove those "
+                "without any. To hold each output to --threshold all the same, pass "
+                "--task multilabel:outputs=probabilities."
+            )
         are_probabilities = probabilities.are_probabilities(model, "multilabel", self.outputs)
         outputs = PROBABILITIES if are_probabilities else LOGITS
-        limit = f"{self.thresholds[0]:g}" if len(self.thresholds) == 1 else "its threshold"
-        notes = [
-            f"The outputs are read as {outputs}. A label is given from probability {limit} on."
-        ]
+        first, *others = self.thresholds
+        limit = "its own threshold" if others else f"probability {first:g}"
+        notes = [f"The outputs are read as {outputs}. A label is given from {limit} on."]
         if labels is None:
             return Fit(parameters={"outputs": outputs}, notes=notes)
         read = labels.label_sets(count, model.class_names)
@@ -164,14 +170,15 @@ class MultiLabel:
     def metrics(self, answers: Array, expected: Array) -> dict[str, float]:
         """Return F1 over all labels together, the mean of each label's F1, and the exact matches.
 
-        The mean leaves out the labels that are neither expected nor given anywhere.
+        The mean leaves out the labels that are neither expected nor given anywhere. If no label is
+        either, F1 is not defined.
         """
         hits, mistakes = self._counts(answers, expected)
         occurs = hits + mistakes > 0
         each = 2 * hits[occurs] / (2 * hits + mistakes)[occurs]
         return {
-            "f1": float(2 * hits.sum() / (2 * hits + mistakes).sum()) if occurs.any() else 1.0,
-            "macro_f1": float(each.mean()) if occurs.any() else 1.0,
+            "f1": float(2 * hits.sum() / (2 * hits + mistakes).sum()) if occurs.any() else np.nan,
+            "macro_f1": float(each.mean()) if occurs.any() else np.nan,
             "accuracy": float((~self.differs(answers, expected)).mean()),
         }
 
@@ -212,10 +219,13 @@ class MultiLabel:
             return "NaN or infinite"
         truth = self._given(wanted[0])
         flips = [
-            f"{'missed' if truth[label] else 'invented'} {class_name(label, class_names)}"
+            ("missed " if truth[label] else "invented ") + class_phrase(label, class_names, "label")
             for label in np.flatnonzero(self._flips(values, wanted)[0]).tolist()
         ]
         return _listed(flips) or "no label flips"
+
+    def labels_in(self, expected: Array) -> Array:
+        return self._given(expected).astype(np.float64)
 
     def violations(self, scores: Tensor, expected: Array, target: int | None) -> Tensor:
         return self.violation_bounds(scores, scores, np.array(expected))

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from deepwitness.core.answers import NO_LABEL, Answer, Reference, are_finite, object_array
 from deepwitness.core.arrays import Array, to_numpy
-from deepwitness.core.class_names import class_name
+from deepwitness.core.class_names import class_phrase
 from deepwitness.core.errors import InputError
 from deepwitness.core.masks import IGNORED, MOST_CLASSES, Mask
 from deepwitness.core.pixel_claims import PixelClaims
@@ -189,14 +189,12 @@ class Segmentation:
     def metrics(self, answers: Array, expected: Array) -> dict[str, float]:
         """Return the mean IoU of the classes that are labelled or predicted, and pixel accuracy.
 
-        Both come from one confusion matrix over the labelled pixels of all the pictures.
+        Both come from one confusion matrix over the labelled pixels of all the pictures. If
+        there are none, neither is defined.
         """
         counts, _ = total_counts(answers, map(label_of, expected))
         if not counts[1].any():
-            return {
-                "miou": 1.0,
-                "pixel_accuracy": 1.0,
-            }  # As with F1, nothing is there to get wrong.
+            return {"miou": np.nan, "pixel_accuracy": np.nan}
         return {
             "miou": float(np.nanmean(class_ious(counts))),
             "pixel_accuracy": float(counts[0].sum() / counts[1].sum()),
@@ -265,7 +263,7 @@ class Segmentation:
         changes = right.labels[lost] * MOST_CLASSES + classes[lost]
         kinds, counts = np.unique(changes, return_counts=True)
         old, new = (
-            class_name(index, class_names)
+            class_phrase(index, class_names)
             for index in divmod(int(kinds[counts.argmax()]), MOST_CLASSES)
         )
         share = f"{100 * lost.mean():.3g}%"

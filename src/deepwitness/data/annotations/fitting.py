@@ -47,7 +47,8 @@ def fit_masks(
     find_numbering: FindNumbering,
 ) -> ReadLabels:
     """Return a `Mask` for each picture. Only one is uncompressed at a time."""
-    is_binary = classes == 2 and _are_black_and_white(pictures)
+    # A model that gives a mask and no scores does not show how many classes it has.
+    is_binary = classes in (2, None) and _are_black_and_white(pictures)
     masks, is_used = [], np.zeros(MOST_CLASSES, dtype=bool)
     for picture in pictures:
         values = picture.read()

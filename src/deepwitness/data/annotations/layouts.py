@@ -16,6 +16,8 @@ from deepwitness.data.class_names import YAML_SUFFIXES, read_yaml
 from deepwitness.data.folders.label_file import IMAGES, FileKind
 from deepwitness.data.folders.listing import Listing, list_unlabelled, walk
 
+COCO_FILE, MASK_FOLDER = "labels.json", "masks"
+"""These are the names that `export` gives to the labels among its pictures."""
 _READERS = {".xml": read_voc, ".txt": read_yolo, ".png": read_masks}
 _LABEL_FILES = FileKind(
     "label file",
@@ -99,10 +101,13 @@ def _usual_places(folder: Path, form: str) -> Iterator[Path]:
         if parent.name in _PICTURE_FOLDERS:
             split = [named.name] * depth
             yield from (parent.parent.joinpath(name, *split) for name in _LABEL_FOLDERS[form])
-    if form == "boxes":
+    if form == "masks":
+        yield folder / MASK_FOLDER
+    else:
         for root in named.parent, named.parent.parent:
             yield root / "annotations" / f"instances_{named.name}.json"
         yield folder / "_annotations.coco.json"
+        yield folder / COCO_FILE
         yield folder
 
 

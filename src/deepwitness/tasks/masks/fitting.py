@@ -36,6 +36,7 @@ class MaskOptions:
             size=(height, width),
             mask_size=(mask_height, mask_width),
             threshold=self.thresholds[0] if self.thresholds else 0.5,
+            is_black_and_white=layout.get("black_and_white", False),
         )
 
 
@@ -65,7 +66,7 @@ def fit_masks(options: MaskOptions, model: ModelFacts, labels: LabelSource | Non
         layout["mask_size"] = [masks[0].height, masks[0].width]
         notes = [*notes, *_label_notes(masks, options, model.name)]
     return Fit(
-        parameters={"layout": layout, "classes": classes},
+        parameters={"layout": layout, "classes": classes, "reduce_labels": options.reduce_labels},
         labels=masks,
         class_names=names,
         notes=[*notes, *_layout_notes(options.maps(layout))],
@@ -86,9 +87,10 @@ def _read_masks(
 
 def _label_notes(masks: Array, options: MaskOptions, model: str) -> list[str]:
     """Warn of the pictures on which a test passes although it has lost all that matters."""
-    empty = small = 0
+    empty, small, classes = 0, 0, set[int]()
     for mask in masks:
         counts = np.bincount(mask.classes.ravel() - IGNORED, minlength=2)[1:]
+        classes.update(np.flatnonzero(counts).tolist())
         empty += not counts.any()
         small += 0 < counts.sum() - counts.max() <= options.tolerance * counts.sum()
     if empty == len(masks):
@@ -99,6 +101,11 @@ def _label_notes(masks: Array, options: MaskOptions, model: str) -> list[str]:
     notes = []
     if empty:
         notes.append(f"Warning: {empty:,} of the masks have no labelled pixel, and so cannot fail.")
+    if len(classes) == 1:
+        notes.append(
+            f"Warning: all labelled pixels have the class {classes.pop()}. If "
+            f"{options.ignore_index} marks another class in the masks, give it that class's index."
+        )
     if small:
         notes.append(
             f"Warning: in {small:,} of the masks, all but the largest class could vanish within "
@@ -108,7 +115,7 @@ def _label_notes(masks: Array, options: MaskOptions, model: str) -> list[str]:
 
 
 def _layout_notes(maps: ScoreMaps) -> list[str]:
-    what = "each pixel's class"
+    what = "a mask of 0 and 255" if maps.is_black_and_white else "each pixel's class"
     if maps.kind != MASK and maps.channels == 1:
         what = f"the {maps.kind} of class 1, which a pixel has above probability {maps.threshold:g}"
     elif maps.kind != MASK:

@@ -49,7 +49,10 @@ def find_layout(model: ModelFacts, channels: str | None, outputs: str | None) ->
             f"segmentation:outputs says {kind}, which does not fit the output of {model.name}.\n"
             "Leave that parameter out."
         )
-    return {"kind": kind, "channels": count, "channels_last": is_last, "size": list(size)}
+    layout = {"kind": kind, "channels": count, "channels_last": is_last, "size": list(size)}
+    if kind == MASK and _is_black_and_white(model):
+        layout["black_and_white"] = True
+    return layout
 
 
 def is_strided(size: Size, picture: Size) -> bool:
@@ -118,6 +121,13 @@ def _adds_up_to_one(model: ModelFacts, shape: Shape, axis: int) -> bool:
     """Return whether the outputs are distributions, with room for a quantised softmax."""
     values = model.sample_scores.reshape(-1, *shape)
     return bool(values.min() >= 0 and np.allclose(values.sum(axis + 1), 1, atol=0.05))
+
+
+def _is_black_and_white(model: ModelFacts) -> bool:
+    """Return whether a model's masks mark their one class as 255, as a picture would."""
+    if len(model.class_names) > 2 or not np.isin(model.sample_scores, (0, 255)).all():
+        return False
+    return set(np.unique(model.all_scores()).tolist()) == {0, 255}
 
 
 def _kind_of_lone_channel(model: ModelFacts, stated: str | None) -> str:

@@ -4,7 +4,7 @@ import colorsys
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import ImageDraw
+from PIL import ImageDraw, ImageFont
 from PIL.Image import Image, Resampling, fromarray
 from scipy import ndimage
 
@@ -49,14 +49,14 @@ def drawn_mask(picture: Image, mask: Mask, class_names: Sequence[str]) -> Image:
     opacity = np.where(classes == IGNORED, 0, OPACITY)[..., None]
     pixels = np.asarray(picture.convert("RGB")) * (1 - opacity) + tints * opacity
     drawn = fromarray(pixels.round().astype(np.uint8))
-    pen = ImageDraw.Draw(drawn)
+    pen, font = ImageDraw.Draw(drawn), ImageFont.load_default(max(max(drawn.size) // 24, 10))
     for index in present[np.argsort(-areas, kind="stable")][:MOST_NAMED].tolist():
         room = ndimage.distance_transform_edt(np.pad(classes == index, 1))[1:-1, 1:-1]
         if index != IGNORED and room.max() >= LEAST_ROOM:
             row, column = np.unravel_index(room.argmax(), room.shape)
             name = " ".join(class_name(index, class_names).split())
             style = {"anchor": "mm", "stroke_width": 1, "stroke_fill": "black"}
-            pen.text((int(column), int(row)), name, "white", **style)  # type: ignore[arg-type]
+            pen.text((int(column), int(row)), name, "white", font, **style)  # type: ignore[arg-type]
     return drawn
 
 

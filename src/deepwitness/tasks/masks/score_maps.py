@@ -55,6 +55,8 @@ class ScoreMaps:
     mask_size: tuple[int, int]
     threshold: float = 0.5
     """With one channel, a pixel has class 1 if its probability is above this."""
+    is_black_and_white: bool = False
+    """Whether the model gives a mask of 0 and 255, in which 255 stands for class 1."""
 
     @property
     def classes(self) -> int:
@@ -110,6 +112,8 @@ class ScoreMaps:
         """Return the class of each pixel, shape (H, W), for one row of scores."""
         if self.kind == MASK:
             mask = self.shaped(row.detach()).float().round()
+            if self.is_black_and_white:
+                mask = mask.clamp(max=1)
             return functional.interpolate(mask, self.mask_size, mode="nearest-exact")[0, 0].long()
         return self.upsampled(self.class_maps(row.detach()))[0].max(0).indices
 
