@@ -34,6 +34,9 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 """The first bytes of PNG, JPEG, GIF, TIFF, WebP, BMP, Netpbm, HEIF and AVIF files."""
+RECENT_BYTES = 2**25
+"""The pictures that were decoded last are kept up to this size, since an attack reads its seeds
+many times."""
 
 
 @dataclass(frozen=True)
@@ -110,10 +113,17 @@ def _decoded_rows(paths: list[Path], target: Target, canvas: tuple[int, int] | N
         height, width = canvas or pixels.shape[:2]
         return np.pad(pixels, [(0, height - len(pixels)), (0, width - pixels.shape[1]), (0, 0)])
 
+    def recall(path: Path) -> Array:
+        if path not in recent:
+            recent[path] = decode(path)
+            if len(recent) > max(RECENT_BYTES // example.nbytes, 1):
+                del recent[next(iter(recent))]
+        return recent[path]
+
     def read(rows: slice) -> Array:
         batch = np.empty((len(paths[rows]), *example.shape), example.dtype)
         for row, path in zip(batch, paths[rows], strict=True):
-            if (pixels := decode(path)).shape != row.shape:
+            if (pixels := recall(path)).shape != row.shape:
                 raise InputError(
                     f"{path} comes out as {shape_text(pixels.shape)}, but {paths[0]} as "
                     f"{shape_text(row.shape)}.\nGive images of one size."
@@ -122,6 +132,7 @@ def _decoded_rows(paths: list[Path], target: Target, canvas: tuple[int, int] | N
         return batch
 
     example = decode(paths[0])  # The size that the model's own resizing gives is not declared.
+    recent = {paths[0]: example}
     return ComputedRows((len(paths), *example.shape), example.dtype, read)
 
 
