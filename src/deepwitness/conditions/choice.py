@@ -16,6 +16,7 @@ from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.data.dataset import Dataset
 
 DEFAULT, ALL = "default", "all"
+SMALL_SIDE = 64
 GROUPS = {
     "imagenet-c": (
         *("gaussian_noise", "shot_noise", "impulse_noise"),
@@ -112,6 +113,12 @@ def _notes(conditions: Conditions, data: Dataset) -> list[str]:
     black, white = form.black_and_white
     if data.raw.dtype != "uint8":
         notes.append(f"The conditions take {black:g} as black and {white:g} as white.")
+    side = max(form.layout.height, form.layout.width)
+    if names & {*GROUPS["imagenet-c"]} and side < SMALL_SIDE:
+        notes.append(
+            f"ImageNet-C's strengths are meant for 224 pixels. On {side} they are harsher than "
+            "those of CIFAR-10-C or MNIST-C, so the figures do not compare with theirs."
+        )
     rounds = names & {*GROUPS["imagenet-c"], *GROUPS["imagenet-c-extra"], "compression"}
     if rounds and not has_eight_bits(data, black, white):
         notes.append("ImageNet-C's corruptions and compression round the pictures to 8 bits.")
