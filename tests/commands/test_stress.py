@@ -38,6 +38,14 @@ def answers(pictures):
     return Spread()(torch.tensor(pictures).permute(0, 3, 1, 2) / 255).argmax(1).numpy()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_galleries():
+    """Drawing the failures would take much of these tests' time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stress_formats, "FAILURES_SHOWN", 2)
+        yield
+
+
 @pytest.fixture(scope="module")
 def given(tmp_path_factory):
     """The model, and pictures of which those of the site `dusk` have little to spare."""
@@ -85,6 +93,7 @@ def test_the_accuracy_is_that_of_the_library_applied_by_hand(stressed, by_hand):
     assert len(set(found[0])) > 2
     assert stressed.stressed["accuracy"] == pytest.approx(1 - by_hand.mean())
     assert (stressed.stop_reason, stressed.sample) == ("complete", None)
+    assert any("On 32 they are harsher" in note for note in stressed.notes)
 
 
 def test_each_seeds_mildest_failure_is_reported_and_stored(stressed, by_hand):

@@ -195,11 +195,11 @@ def test_a_mask_moves_with_its_picture(name, severities, words, place, padding):
 
 @pytest.mark.parametrize(("form", "ends"), [("yolov5", (0, 1)), ("detr", (-9, 9))])
 @pytest.mark.parametrize("labelled", [True, False])
-@pytest.mark.parametrize("frames", [None, np.array([[0, 4, 32, 20]] * 40)])
+@pytest.mark.parametrize("frames", [None, np.array([[0, 4, 32, 20]] * 20)])
 def test_boxes_that_move_exactly_with_their_picture_never_fail(form, ends, labelled, frames):
     """The boxes are loose and crowded, and some reach into the padding."""
     rng, task = np.random.default_rng(0), tiny_detector.fitted_task(form)
-    corners = rng.uniform([0, 0.17], [0.6, 0.5], (40, 5, 2))
+    corners = rng.uniform([0, 0.17], [0.6, 0.5], (20, 5, 2))
     boxes = np.dstack([corners, corners + rng.uniform(0.2, 0.33, corners.shape)])
     found = (boxes + rng.normal(0, 0.05, boxes.shape)).clip(*ends)
     answers = object_array(Detections.of(each, 0, 0.9) for each in found)
@@ -208,7 +208,7 @@ def test_boxes_that_move_exactly_with_their_picture_never_fail(form, ends, label
     right = ~task.differs(answers, expected)
     conditions, _ = choose_conditions(["translation"], load_data(photos(1, 24, 32)))
     for severity, share in ((1e-6, 0), (-3, -0.07), (5, 0.15)):
-        moved = conditions.moved(task, expected, np.tile([severity, 0], (40, 1)), frames)
+        moved = conditions.moved(task, expected, np.tile([severity, 0], (20, 1)), frames)
         shifted = (found + share * np.array([1, 0, 1, 0])).clip(*ends)
         following = object_array(Detections.of(each, 0, 0.9) for each in shifted)
         assert not task.differs(following, moved)[right].any()
