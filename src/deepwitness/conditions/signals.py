@@ -29,7 +29,7 @@ class Signal:
 
     @cached_property
     def checksum(self) -> int:
-        return zlib.crc32(portable(self.values))
+        return zlib.crc32(portable(self.values).tobytes())
 
     def changed(self, values: Array, change: Change, strength: float, rng: RandomState) -> Array:
         return change(values, strength, rng)
