@@ -54,15 +54,29 @@ class Pairs(Embedding):
         rows = self.gallery.rows_of(answers)
         return as_expected(rows, self.gallery.groups[rows])
 
-    def _excess(self, scores: Tensor, expected: Array) -> tuple[Tensor, Tensor, Tensor]:
-        """Return how far each pair is on its wrong side, for the tests and for their seeds, and
-        whether it is genuine. Each has the shape (N, entries)."""
-        rows, own_groups = rows_and_groups(expected, scores.device)
-        directions, groups = (self.gallery.original or self.gallery).on(scores.device)
-        on_seed = directions[rows[:, 0]] @ directions.T - self.threshold
-        genuine = groups == own_groups if self.gallery.is_labelled else on_seed >= 0
-        on_test = self.gallery.similarities(scores) - self.threshold
-        return on_test.where(~genuine, -on_test), on_seed.where(~genuine, -on_seed), genuine
+    def _on_seeds(self, expected: Array, device: torch.device) -> Tensor:
+        """Return the similarity of each seed to each entry, shape (N, entries)."""
+        directions, _ = (self.gallery.original or self.gallery).on(device)
+        return directions[rows_and_groups(expected, device)[0][:, 0]] @ directions.T
+
+    def _genuine(self, expected: Array, device: torch.device) -> Tensor:
+        """Return whether each pair ought to match, shape (N, entries)."""
+        if not self.gallery.is_labelled:
+            return self._on_seeds(expected, device) >= self.threshold
+        return self.gallery.on(device)[1] == rows_and_groups(expected, device)[1]
+
+    def _excess(self, similarities: Tensor, genuine: Tensor) -> Tensor:
+        """Return how far each pair is on its wrong side."""
+        above = similarities - self.threshold
+        return torch.where(genuine, -above, above)
+
+    def _outcomes(self, answers: Array, expected: Array) -> Array:
+        """A seed's own embedding turns no pair, which saves comparing all inputs with all."""
+        own = self.gallery.embeddings[expected[:, 0].astype(np.int64)]
+        is_seed = self.gallery.original is None and np.array_equal(answers, own)
+        if is_seed and self.usable(answers).all():
+            return np.zeros(len(answers), dtype=np.int64)
+        return super()._outcomes(answers, expected)
 
     def differs(self, answers: Array, expected: Array) -> Array:
         return np.asarray(self.outcomes(answers, expected) != 0)
@@ -71,7 +85,9 @@ class Pairs(Embedding):
         return len(self.gallery) + 1
 
     def outcome_scores(self, scores: Tensor, expected: Array) -> tuple[Tensor, Tensor]:
-        on_test, on_seed, _ = self._excess(scores, expected)
+        genuine = self._genuine(expected, scores.device)
+        on_test = self._excess(self.gallery.similarities(scores), genuine)
+        on_seed = self._excess(self._on_seeds(expected, scores.device), genuine)
         crossings = functional.pad(on_test.masked_fill(on_seed > -UNDECIDED, LOWEST_SCORE), (1, 0))
         return crossings, scores.new_zeros(len(scores), dtype=torch.int64)
 
@@ -92,15 +108,22 @@ class Pairs(Embedding):
         return self._once_for_each(self._count_pairs, answers, expected).reshape(-1, 4)
 
     def _count_pairs(self, answers: Array, expected: Array) -> Array:
-        excess, _, genuine = self._excess(torch.tensor(answers), expected)
-        # An answer that is not usable gets every pair wrong.
-        usable = torch.from_numpy(self.usable(answers))[:, None]
-        right = torch.where(genuine, excess <= 0, excess < 0) & usable
-        impostor, wrong = ~genuine, ~right
-        kinds = torch.stack([genuine & right, genuine & wrong, impostor & wrong, impostor & right])
-        if len(self.gallery) > 1:  # Otherwise the pair with its seed is all that a test has.
-            kinds[:, torch.arange(len(right)), expected[:, 0].astype(np.int64)] = False
-        return kinds.sum(2).T.numpy()
+        genuine = self._genuine(expected, torch.device("cpu")).numpy()
+        accepted = self.gallery.similarities(torch.tensor(answers)).numpy() >= self.threshold
+        unusable = ~self.usable(answers)
+        accepted[unusable] = ~genuine[unusable]  # Such an answer gets every pair wrong.
+        pairs = len(self.gallery)
+        if pairs > 1:  # Otherwise the pair with its seed is all that a test has.
+            with_seed = np.arange(len(answers)), expected[:, 0].astype(np.int64)
+            genuine[with_seed] = accepted[with_seed] = False
+            pairs -= 1
+        true_accepts, wanted, accepts = (
+            np.array([np.count_nonzero(row) for row in flags])
+            for flags in (genuine & accepted, genuine, accepted)
+        )
+        false_accepts = accepts - true_accepts
+        kinds = true_accepts, wanted - true_accepts, false_accepts, pairs - wanted - false_accepts
+        return np.stack(kinds, axis=1)
 
     def metrics(self, answers: Array, expected: Array) -> dict[str, float]:
         """The accuracy is the share of right pairs. A rate needs a pair of its kind."""
@@ -130,7 +153,8 @@ class Pairs(Embedding):
 
     def damage_loss(self, scores: Tensor, expected: Array) -> Tensor:
         """Return the logarithm of a smooth count of the wrong pairs."""
-        excess, _, _ = self._excess(scores, expected)
+        genuine = self._genuine(expected, scores.device)
+        excess = self._excess(self.gallery.similarities(scores), genuine)
         width = SOFTNESS * max(self.gallery.spread, 1e-2) ** 2
         return functional.logsigmoid(excess / width).logsumexp(1)
 
