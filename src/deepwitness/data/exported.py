@@ -1,7 +1,7 @@
 """Writing an `.npz` file so that it is read back as the same inputs, or as the same table.
 
 An export of a table's rows also holds a *description*: the columns, ranges and constraints of the
-run that made the rows.
+run that made the rows. One of a detector's pictures holds their boxes, with a row for each box.
 """
 
 import json
@@ -16,11 +16,13 @@ import numpy as np
 from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.features import Features
+from deepwitness.data.annotations.picture_labels import LabelledBoxes, PictureLabel
 from deepwitness.data.array_files import read_named
 from deepwitness.data.tables.columns import Column, feature_names, stored_columns
 
 KEY = "table"
 """The array of this name holds the description, as JSON."""
+BOX_ARRAYS = "boxes", "box_class", "box_ignored", "box_row"
 
 
 @dataclass(frozen=True)
@@ -100,3 +102,32 @@ def read_exported(path: Path, width: int) -> Exported | None:
             f"the array `{KEY}` in {path} is damaged ({first_line(error)}).\n"
             "Export the suite again."
         ) from None
+
+
+def read_boxes(path: Path, pictures: int) -> list[PictureLabel] | None:
+    """Return the boxes of each picture in a file with `BOX_ARRAYS`, or None if it has no object."""
+    corners, classes, ignored, rows = (np.asarray(read_named(path, name)) for name in BOX_ARRAYS)
+    have_shapes = corners.shape == (rows.size, 4) and classes.shape == ignored.shape == (rows.size,)
+    have_types = corners.dtype.kind == "f" and classes.dtype.kind in "iu" and ignored.dtype == bool
+    if not (have_shapes and have_types and rows.ndim == 1 and np.isin(rows, range(pictures)).all()):
+        raise InputError(
+            f"the arrays {', '.join(BOX_ARRAYS)} in {path} do not describe boxes in its "
+            f"{pictures:,} pictures.\nExport the suite again, or remove those arrays."
+        )
+    if ignored.all():
+        return None
+    # A model's own boxes, which stand in for labels, may leave the picture or be inverted.
+    corners = corners.clip(0, 1)
+    corners[:, 2:] = np.maximum(corners[:, 2:], corners[:, :2])
+    order = np.argsort(rows, kind="stable")
+    by_picture = np.split(order, np.searchsorted(rows[order], np.arange(1, pictures)))
+    return [
+        LabelledBoxes(
+            origin=f"row {row} of {path}",
+            corners=corners[own],
+            categories=classes[own].astype(np.int64),
+            ignored=ignored[own],
+            in_pixels=False,
+        )
+        for row, own in enumerate(by_picture)
+    ]

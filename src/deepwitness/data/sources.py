@@ -22,7 +22,7 @@ from deepwitness.data.array_files import (
     read_named,
 )
 from deepwitness.data.dataset import Dataset
-from deepwitness.data.exported import Exported, read_exported
+from deepwitness.data.exported import BOX_ARRAYS, Exported, read_boxes, read_exported
 from deepwitness.data.first_rows import first_inputs, spread_loader, spread_note
 from deepwitness.data.image_data import load_images
 from deepwitness.data.labels import Labels
@@ -30,7 +30,7 @@ from deepwitness.data.loaders import Loaded, is_loader, read_loader
 from deepwitness.data.named_inputs import choose_keys, context_array, require_row_for_each, types_in
 from deepwitness.data.pictures.image_files import is_image
 from deepwitness.data.ranges import Bounds, feature_extremes, with_range
-from deepwitness.data.read_options import Reading as Reading
+from deepwitness.data.read_options import Reading
 from deepwitness.data.rows import Rows, chunks
 from deepwitness.data.separate_labels import as_array, label_columns, separate_labels
 from deepwitness.data.sequences.padding import Sequences, padded_dataset
@@ -311,6 +311,8 @@ def _read_array_file(path: Path, options: Reading) -> Loaded:
     context = {
         name: context_array(read_named(path, name), name, str(path)) for name in keys.context
     }
+    if labels is None and options.labels is None and rows.shape and types.keys() >= {*BOX_ARRAYS}:
+        return Loaded(rows, read_boxes(path, len(rows)), context, [])
     return Loaded(rows, labels, context, [])
 
 
