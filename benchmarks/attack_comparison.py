@@ -14,7 +14,8 @@ import deepwitness
 from benchmarks.environments import peer_python
 from benchmarks.measuring import DATA, IMAGES, MODEL
 from benchmarks.running import sized
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.models.loader import load_model
 
 ORDERS = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}

@@ -13,7 +13,8 @@ from benchmarks.measuring import IMAGES, MODEL, TRAIN, timed
 from benchmarks.running import paragraph, row, sized
 from deepwitness.core.trace import Trace
 from deepwitness.criteria import CRITERIA
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.models.loader import load_model
 from deepwitness.preparation.training_statistics import learn
 

@@ -9,7 +9,8 @@ import torch
 import deepwitness
 from benchmarks.measuring import IMAGES, MODEL, TRAIN, bare_network, time_of_a_pass
 from benchmarks.running import paragraph, percent, row, sized
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.generators import GENERATORS
 from deepwitness.suite.reader import Suite
 from deepwitness.validity import FILTERS

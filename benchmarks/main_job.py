@@ -21,7 +21,8 @@ from benchmarks.textbook import Textbook, concolic_loop, solve
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
 from deepwitness.core.tolerances import MARGIN
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.generators.parts.lazy_lp import nearest
 from deepwitness.graph.path import follow
 from deepwitness.models.loader import load_model

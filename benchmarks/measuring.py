@@ -13,7 +13,8 @@ import onnx
 import torch
 from torch import nn
 
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 
 DATA = Path(os.environ.get("DEEPWITNESS_DATA") or Path(__file__).parents[2] / "shared" / "data")
 MODEL = DATA / "deepconcolic" / "mnist_complicated.onnx"

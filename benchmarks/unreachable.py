@@ -7,7 +7,8 @@ import deepwitness
 from benchmarks.measuring import DATA, IMAGES, MODEL, time_of_a_pass
 from benchmarks.running import exit_if_wrong, paragraph, row, sized
 from benchmarks.verification import ACAS
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.verification.formulas import unsafe_boxes
 from deepwitness.verification.vnnlib import read_vnnlib
 

@@ -8,7 +8,8 @@ from torch import nn
 import deepwitness
 from deepwitness import InputError
 from deepwitness.core.radius import Radius
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.data.tables.constraints import Constraints
 from deepwitness.preparation.balls import ball_around
 from tests import networks

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import deepwitness
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from tests import networks
 
 RACES = ["Asian", "Black", "Other_or_mixed", "White"]

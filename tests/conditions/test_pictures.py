@@ -16,7 +16,8 @@ from deepwitness.core.answers import object_array
 from deepwitness.core.detections import Detections
 from deepwitness.core.errors import InputError
 from deepwitness.core.masks import IGNORED, Mask
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.tasks.choice import choose_task
 from tests import tiny_detector, tiny_segmenter
 

@@ -18,7 +18,8 @@ from deepwitness.core.audio import recording
 from deepwitness.core.errors import InputError
 from deepwitness.core.radius import UNLIMITED
 from deepwitness.core.text import decode
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.data.tables.constraints import Constraints
 from deepwitness.data.tables.estimator_inputs import EstimatorInputs
 from deepwitness.preparation.balls import ball_around

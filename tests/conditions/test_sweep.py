@@ -5,7 +5,8 @@ import torch
 from deepwitness.conditions.choice import choose_conditions
 from deepwitness.conditions.corruptions import CORRUPTIONS
 from deepwitness.conditions.sweep import sweep
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 12, 10, 3), dtype=np.uint8)
 FEW = ["gaussian_noise", "brightness", "rotation"]

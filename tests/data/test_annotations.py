@@ -13,7 +13,8 @@ from deepwitness.core.masks import IGNORED
 from deepwitness.data.annotations.layouts import find_annotations
 from deepwitness.data.labels import Labels
 from deepwitness.data.pictures.pixels import Target
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 
 WIDTH, HEIGHT = 200, 100
 NAMES = ["cat", "dog", "café"]

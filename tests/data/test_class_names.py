@@ -10,7 +10,8 @@ from PIL import Image
 import deepwitness
 from deepwitness import InputError
 from deepwitness.data.class_names import read_class_names
-from deepwitness.data.labels import Labels, places
+from deepwitness.data.label_names import places
+from deepwitness.data.labels import Labels
 
 
 def folders(shades):

@@ -9,7 +9,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import deepwitness
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 
 SORTED = np.repeat([0, 1, 2], 40)
 ROWS = np.arange(120, dtype=np.float32)[:, None].repeat(2, axis=1)

@@ -9,7 +9,8 @@ from PIL import Image
 from deepwitness import InputError
 from deepwitness.data.group_columns import read_grouping
 from deepwitness.data.groups import group_cells
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 
 
 def cells(grouping):

@@ -10,7 +10,8 @@ from PIL import Image
 import deepwitness
 from deepwitness import InputError
 from deepwitness.data.labels import Labels
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 
 NAMES = ["road", "clear sky", "water"]
 SETS = [[1, 0, 1], [0, 1, 0], [0, 0, 0], [1, 1, 1]]

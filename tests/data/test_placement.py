@@ -12,7 +12,8 @@ from deepwitness.data.pictures.arrays import resized_array
 from deepwitness.data.pictures.pixels import Target
 from deepwitness.data.pictures.placement import placements_of
 from deepwitness.data.pictures.timm_resizing import TimmResizing
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 
 SIZES = [(60, 100), (90, 45)]
 BOX = [10, 20, 40, 44]

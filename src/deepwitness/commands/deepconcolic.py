@@ -12,7 +12,8 @@ from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.images import pixel_ids
 from deepwitness.core.results import TestResult
 from deepwitness.data.local_data_sets import find_data_set
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.models.keras.formats import read_saved
 from deepwitness.options.commands import DeepConcolicOptions
 from deepwitness.options.declaration import command

@@ -7,7 +7,8 @@ import numpy as np
 
 from deepwitness.core.errors import InputError
 from deepwitness.core.results import Table
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.data.tables.columns import feature_names
 from deepwitness.data.tables.constraints import Constraints
 from deepwitness.options.values import Columns, parse_columns

@@ -37,6 +37,12 @@ class BoxTask(Task, Protocol):
     def objects(self, expected: Answer) -> Detections:
         """Return one seed's objects: its label, or without one the model's confident boxes."""
 
+    def expected_errors(self, answers: Array) -> Array:
+        """Return for each picture how many boxes would be wrong, were scores probabilities."""
+
+    def other_readings(self) -> list[dict[str, str]]:
+        """Return the parameters of each way in which a second model might give its boxes."""
+
 
 @runtime_checkable
 class SortedTask(Task, Protocol):

@@ -21,15 +21,15 @@ from deepwitness.data.annotations.numbering import Numbering, find_numbering, re
 from deepwitness.data.annotations.picture_labels import Categories, LabelledBoxes, PictureLabel
 from deepwitness.data.label_names import (
     ASK_FOR_CLASSES,
+    are_numbered_names,
+    class_key,
     closest_names,
     composed,
     decomposed,
+    is_number,
     natural_key,
+    places,
 )
-from deepwitness.data.label_names import are_numbered_names as are_numbered_names
-from deepwitness.data.label_names import class_key as class_key
-from deepwitness.data.label_names import is_number as is_number
-from deepwitness.data.label_names import places as places
 from deepwitness.data.label_sets import sets_from_columns, sets_from_names
 from deepwitness.data.pictures.placement import Placement
 from deepwitness.data.rows import Rows

@@ -11,6 +11,7 @@ import numpy as np
 
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch
+from deepwitness.core.box_task import BoxTask
 from deepwitness.core.criterion import CoverageState, Criterion
 from deepwitness.core.task import Task
 from deepwitness.core.trace import Trace
@@ -52,9 +53,13 @@ class Pool:
 def margins(task: Task, trace: Trace) -> Array:
     """Return by how much each input's best class leads the second.
 
-    In any other task, return by how much its scores must move for its own answer to fail.
+    In another task, return by how much its scores must move for its own answer to fail. Nearly
+    every picture has a box at some threshold, so a detector's margin sums up all its boxes.
     """
     assert trace.scores is not None
+    if isinstance(task, BoxTask):
+        errors = task.expected_errors(task.answers(to_numpy(trace.scores)))
+        return np.asarray(1 / (1 + errors))
     if not task.has_classes:
         return own_margins(task, trace.scores).astype(np.float64)
     first, second = to_numpy(trace.scores.topk(2).values).astype(np.float64).T

@@ -21,7 +21,7 @@ from deepwitness.core.batch import Batch, Context
 from deepwitness.core.errors import InputError
 from deepwitness.core.task import Task
 from deepwitness.core.tolerances import close
-from deepwitness.data.labels import class_key
+from deepwitness.data.label_names import class_key
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.integer_inputs import check_inputs

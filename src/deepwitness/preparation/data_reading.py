@@ -20,7 +20,8 @@ from deepwitness.data.dataset import Dataset
 from deepwitness.data.label_names import are_numbered_names
 from deepwitness.data.pictures.arrays import resized_array
 from deepwitness.data.ranges import Bounds
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.data.tables.constraints import Constraints
 from deepwitness.models.loader import as_declared
 from deepwitness.models.source import Source

@@ -5,7 +5,7 @@ import numpy as np
 from deepwitness.core.errors import InputError
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.first_rows import evenly_spaced
-from deepwitness.data.labels import are_numbered_names
+from deepwitness.data.label_names import are_numbered_names
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.pictures import answers_for

@@ -3,107 +3,50 @@
 The inputs are the first model's: resized for it, but not yet normalised. The second model may
 normalise them itself, need the first one's normalisation, or have an image processor of its own.
 Where that is not declared, each likely normalisation is tried, and the one is kept with which the
-two models agree best. *Raw* pixels run from 0 to 255.
+two models agree best.
 """
 
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
-from deepwitness.core.arrays import Array, shape_text, to_numpy
-from deepwitness.core.batch import Batch, Context
+from deepwitness.core.arrays import Array, shape_text
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.gallery_task import GalleryTask
 from deepwitness.core.task import MeasuredTask, Task
 from deepwitness.data.preprocessing import Normalisation
 from deepwitness.models.loader import load_model, sample_count
-from deepwitness.models.quantised_inputs import WHITE, pixel_normalisation
+from deepwitness.models.quantised_inputs import WHITE
 from deepwitness.models.source import Source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.input_scale import check_input_scale
 from deepwitness.preparation.normalisation import (
     colours_for_second,
-    configured_normalisation,
     require_usable_configuration,
 )
 from deepwitness.preparation.pictures import better_axis_order, usual_axis_order
 from deepwitness.preparation.raw_pixels import blindness, leaves_scale_open, shows_better_scale
+from deepwitness.preparation.second_normalisations import (
+    NONE,
+    TO_EIGHT_BITS,
+    WRAP_IT,
+    FirstModel,
+    likely_normalisations,
+)
 from deepwitness.preparation.second_tasks import (
     agreements,
     class_count,
     fitted,
     needs_own_fit,
+    readings,
     require_same_classes,
-    unfitted,
 )
 from deepwitness.preparation.sign_test import clearly_better
 from deepwitness.tasks.classification import is_near_chance
 
-NONE: Normalisation = [0.0], [1.0]
-"""This mean and standard deviation leave the inputs as they are."""
-TO_EIGHT_BITS: Normalisation = [0.0], [1 / 255]
-"""Gives a model with an integer input its whole numbers back, from pixels in 0..1."""
 FEWEST_FOR_CHANCE = 5
 """On fewer inputs, a good model may look no better than chance."""
-_WRAP_IT = (
-    "Wrap it with its preprocessing in a module or an ONNX file that takes the same inputs as the "
-    "first model, which for a Hugging Face model are RGB pixels from 0 to 1."
-)
-
-
-@dataclass(frozen=True, kw_only=True)
-class FirstModel:
-    """The model whose inputs a second one gets."""
-
-    described: Mapping[str, Any]
-    """The suite's record of the model."""
-    task: Task
-    inputs: Tensor
-    """Some of the clean inputs."""
-    answers: Array
-    """The model's answers for those inputs."""
-    unit_range: bool
-    """Whether inputs run from 0 to 1."""
-    context: Context
-    """The model's other inputs, with a row for each of `inputs`."""
-
-    @property
-    def batch(self) -> Batch:
-        return Batch(self.inputs, self.context)
-
-    @property
-    def normalisation(self) -> Normalisation:
-        """Return the model's `--mean` and `--std`."""
-        steps = self.described["preprocessing"]
-        return list(steps["mean"]), list(steps["std"])
-
-    @property
-    def processor(self) -> Mapping[str, Any] | None:
-        """Return the model's own image processor, unless `--mean` and `--std` replaced it."""
-        if (processor := self.described.get("processor")) is None:
-            return None
-        mean, std = processor["mean"], processor["std"]
-        usual = [(mean, std), (mean[::-1], std[::-1])]
-        unreplaced = [NONE, *(_for_raw_pixels(each) for each in usual)]
-        if self.described["kind"] != "huggingface":  # It is applied as --mean and --std are.
-            unreplaced += [*usual, TO_EIGHT_BITS]
-        return processor if _is_among(self.normalisation, unreplaced) else None
-
-    @property
-    def white(self) -> int | None:
-        """Return the value of a white pixel, or None if the inputs cannot be pixels."""
-        white = 1 if self.unit_range else WHITE
-        return white if self.inputs.min() >= 0 and self.inputs.max() <= white else None
-
-    @property
-    def has_raw_pixels(self) -> bool:
-        """Return whether the inputs are pixels from 0 to 255, and not small normalised values."""
-        is_bright, is_whole = self.inputs.max() > WHITE / 4, not self.inputs.frac().any()
-        return self.white == WHITE and bool(is_bright or is_whole)
 
 
 def load_second(source: Source, first: FirstModel) -> LoadedModel:
@@ -114,7 +57,7 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
     if usual_axis_order(source, tuple(first.inputs.shape[1:])):
         source.axis_order = tuple(first.described["preprocessing"]["order"])
     source.colours = colours_for_second(source, first.described)
-    likeliest, *others = _fitting_quantisation(source, first, _normalisations(source, first))
+    likeliest, *others = likely_normalisations(source, first)
     if needs_own_fit(first.task):
         first = replace(first, task=_own_task(source, first, likeliest))
     model = load_with(source, first, likeliest)
@@ -130,7 +73,7 @@ def load_second(source: Source, first: FirstModel) -> LoadedModel:
     if leaves_scale_open(source) and (pixel_scale := _better_pixel_scale(model, first)):
         model = load_with(source, first, pixel_scale)
     _refuse_unknown_preprocessing(model, first)
-    check_input_scale(model, first.inputs, _WRAP_IT)
+    check_input_scale(model, first.inputs, WRAP_IT)
     _refuse_unequal_scales(model, first)
     return model
 
@@ -151,18 +94,18 @@ def load_with(source: Source, first: FirstModel, normalisation: Normalisation) -
 def _own_task(source: Source, first: FirstModel, normalisation: Normalisation) -> Task:
     """Return the task fitted to a second model, whose outputs may have another form.
 
-    They are read as those of the first model, unless reading them afresh agrees better with it.
+    They are read as those of the first model, unless another reading agrees better with it.
     """
     first_count = class_count(first.task, first.answers[0].size if first.answers.ndim > 1 else None)
     errors, fits = [], []
-    for task in (first.task, unfitted(first.task)):
+    for task in readings(first.task):
         try:
             model = fitted(load_with(source, replace(first, task=task), normalisation), first.batch)
             require_same_classes(model, first_count, first.described["name"])
             fits.append((agreements(model, first.batch, first.answers).mean(), model.task))
         except InputError as error:
             errors.append(error)
-        if fits and fits[0][0] == 1:
+        if fits and fits[-1][0] == 1:
             break
     if not fits:
         raise InputError(
@@ -210,59 +153,6 @@ def _refuse_further_inputs(source: Source, first: FirstModel) -> None:
         )
 
 
-def _normalisations(source: Source, first: FirstModel) -> list[Normalisation]:
-    """Return the normalisations that the second model may need, with the likeliest first."""
-    first_normalisation, processor = first.normalisation, first.processor
-    if source.integer_type is not None:
-        if first.unit_range and first.inputs.frac().any():
-            return [TO_EIGHT_BITS]
-        only_shifts = first_normalisation[1] == [1]  # That can keep numbers whole.
-        return [first_normalisation if only_shifts else NONE]
-    if source.processor is not None:
-        # --mean and --std describe the first model, unless they replace its processor's values.
-        if first.described.get("processor") and processor is None:
-            return [first_normalisation]
-        if first.unit_range:
-            return [configured_normalisation(source)]
-        if first.has_raw_pixels and source.configuration is not None:
-            return [_for_raw_pixels(configured_normalisation(source))]
-        if first.has_raw_pixels:
-            return [_for_raw_pixels((source.processor.mean, source.processor.std))]
-        if first_normalisation != NONE or source.configuration is not None:
-            return [first_normalisation]
-        raise InputError(
-            f"{source.name} takes pixels from 0 to 1, which it normalises itself, but the inputs "
-            f"of {first.described['name']} have another range.\n{_WRAP_IT}"
-        )
-    if processor is not None:
-        # An export of a Hugging Face model usually takes what the processor gives.
-        configured = processor["mean"], processor["std"]
-        if first.has_raw_pixels:
-            return [_for_raw_pixels(configured), _for_raw_pixels(NONE)]
-        return [configured, NONE]
-    return [first_normalisation] if first_normalisation == NONE else [first_normalisation, NONE]
-
-
-def _fitting_quantisation(
-    source: Source, first: FirstModel, usual: list[Normalisation]
-) -> list[Normalisation]:
-    """Add the scale on which a quantised input takes pixels, and drop those that it cannot hold."""
-    quantised = source.input_range
-    if quantised is None or source.processor is not None:
-        return usual
-    candidates, inputs = list(usual), to_numpy(first.inputs)
-    if (ends := quantised.pixel_range()) and (white := first.white):
-        mean, std = pixel_normalisation(ends, white)
-        if not _is_among(([mean], [std]), usual):
-            candidates.append(([mean], [std]))
-    fitting = [
-        (mean, std)
-        for mean, std in candidates
-        if not quantised.misfit((inputs - np.mean(mean)) / np.mean(std))
-    ]
-    return fitting or usual[:1]
-
-
 def _better_pixel_scale(model: LoadedModel, first: FirstModel) -> Normalisation | None:
     """Return the normalisation between 0..1 and 0..255, if a float model clearly needs it."""
     if not (white := first.white) or _has_same_scores(model, first):
@@ -278,18 +168,6 @@ def _better_pixel_scale(model: LoadedModel, first: FirstModel) -> Normalisation 
         if _has_same_scores(rival, first) or shows_better_scale(rival_agrees, agrees, blind):
             return other_scale
     return None
-
-
-def _for_raw_pixels(normalisation: Normalisation) -> Normalisation:
-    """Turn a normalisation of pixels in 0..1 into one of pixels in 0..255."""
-    mean, std = normalisation
-    return [WHITE * value for value in mean], [WHITE * value for value in std]
-
-
-def _is_among(normalisation: Normalisation, others: Iterable[Normalisation]) -> bool:
-    ours = np.concatenate(normalisation)
-    theirs = (np.concatenate(other) for other in others)
-    return any(ours.shape == each.shape and np.allclose(ours, each) for each in theirs)
 
 
 def _has_same_scores(model: LoadedModel, first: FirstModel) -> bool:
@@ -326,7 +204,7 @@ def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None
         if processor["channels"] != [0, 1, 2] and not _has_same_scores(model, first):
             raise InputError(
                 f"the image processor of {first.described['name']} swaps the colour channels, and "
-                f"it is not known whether {name} expects that.\n{_WRAP_IT}"
+                f"it is not known whether {name} expects that.\n{WRAP_IT}"
             )
     elif its_processor is not None and its_processor.size != list(
         model.preprocessing.model_shape[1:]
@@ -338,7 +216,7 @@ def _refuse_unknown_preprocessing(model: LoadedModel, first: FirstModel) -> None
     if _is_guessing(model, agreed, len(first.inputs)):
         raise InputError(
             f"{name} agrees with the first model on only {agreed} of {len(first.inputs)} clean "
-            f"inputs, {cause}. It seems to need another size, --mean or --std.\n{_WRAP_IT}"
+            f"inputs, {cause}. It seems to need another size, --mean or --std.\n{WRAP_IT}"
         )
 
 

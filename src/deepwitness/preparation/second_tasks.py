@@ -13,6 +13,7 @@ import numpy as np
 from deepwitness.core.answers import are_finite
 from deepwitness.core.arrays import Array, shape_text, to_numpy
 from deepwitness.core.batch import Batch
+from deepwitness.core.box_task import BoxTask
 from deepwitness.core.errors import InputError
 from deepwitness.core.gallery_task import GALLERY, GalleryTask
 from deepwitness.core.task import GradedTask, Task, expected_for
@@ -33,11 +34,13 @@ def needs_own_fit(task: Task) -> bool:
     return isinstance(task, FittedTask) and not isinstance(task, GalleryTask)
 
 
-def unfitted(task: Task) -> Task:
-    """Return a task with the same rules, which knows nothing about a model's outputs."""
+def readings(task: Task) -> list[Task]:
+    """Return tasks with the same rules that a second model's outputs may suit, this one first."""
     record = describe_task(task)
     rules = {key: value for key, value in record["parameters"].items() if key in RULES}
-    return with_parameters(task, TASKS.restore(record["name"], rules).parameters)
+    unfitted = with_parameters(task, TASKS.restore(record["name"], rules).parameters)
+    others = task.other_readings() if isinstance(task, BoxTask) else []
+    return [task, unfitted, *(with_parameters(unfitted, parameters) for parameters in others)]
 
 
 def fitted(model: LoadedModel, inputs: Batch) -> LoadedModel:

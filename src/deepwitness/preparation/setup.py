@@ -20,7 +20,7 @@ from deepwitness.core.model import Access, Prediction
 from deepwitness.core.task import expected_for, metrics_of
 from deepwitness.core.task_fitting import FittedTask
 from deepwitness.data.dataset import Dataset
-from deepwitness.data.labels import places
+from deepwitness.data.label_names import places
 from deepwitness.models.input_limits import require_data_within_limits
 from deepwitness.models.loader import has_gradients, sample_count
 from deepwitness.models.probing import PROBES

@@ -6,7 +6,7 @@ import torch
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.errors import InputError, unknown_name
 from deepwitness.core.model import Access, require
-from deepwitness.data.labels import places
+from deepwitness.data.label_names import places
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.batches import batch_for
 from deepwitness.preparation.setup import Setup

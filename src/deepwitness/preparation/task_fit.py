@@ -82,7 +82,10 @@ def _class_metrics(
     outputs = np.concatenate([model.original_outputs(batch) for batch in batches])
 
     def measure(numbering: Numbering) -> dict[int, float]:
-        fit = task.fit(facts, data.labels and replace(data.labels, numbering=numbering))
+        try:
+            fit = task.fit(facts, data.labels and replace(data.labels, numbering=numbering))
+        except InputError:  # The model gives a label that this numbering has no name for.
+            return {}
         fitted = with_parameters(task, fit.parameters)
         if not isinstance(fitted, MeasuredTask) or fit.labels is None:
             return {}

@@ -16,14 +16,15 @@ from deepwitness.core.task_fitting import FittedTask
 from deepwitness.core.text import AUDIO, TEXT
 from deepwitness.core.urls import is_url, url_needed_error
 from deepwitness.core.user_function import UserFunction
-from deepwitness.data.labels import places
+from deepwitness.data.label_names import places
 from deepwitness.models.outputs import with_output_or_only
 from deepwitness.models.source import Source
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.pictures import answers_for
-from deepwitness.preparation.second_models import FirstModel, load_second, load_with
+from deepwitness.preparation.second_models import load_second, load_with
+from deepwitness.preparation.second_normalisations import FirstModel
 from deepwitness.preparation.second_tasks import class_count, require_same_classes, with_own_gallery
 from deepwitness.tasks.choice import stored_task
 

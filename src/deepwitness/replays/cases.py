@@ -12,7 +12,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.core.gallery_task import GalleryTask
 from deepwitness.core.results import Replayed, ReplayResult
 from deepwitness.core.source_rows import source_row
-from deepwitness.core.task import RelativeTask, Task, answer_texts, expected_for
+from deepwitness.core.task import DescribedTask, RelativeTask, Task, answer_texts, expected_for
 from deepwitness.core.tolerances import MARGIN
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
@@ -135,6 +135,9 @@ def outcome(
     def replayed(case: Case) -> Replayed:
         wanted, now = as_answer(expected[case.id]), as_answer(observed[case.id])
         expected_text, observed_text = answer_texts(model.task, wanted, now, model.class_names)
+        hides_failure = case.id in fails_now and expected_text == observed_text
+        if hides_failure and isinstance(model.task, DescribedTask):  # As with a displaced box.
+            observed_text = model.task.failure_text(now, wanted, model.class_names)
         return Replayed(
             case=case.id,
             row=source_row(suite.data, suite.row(case)),

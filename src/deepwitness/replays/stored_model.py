@@ -14,7 +14,7 @@ from deepwitness.core import user_code
 from deepwitness.core.errors import InputError, untrusted
 from deepwitness.core.urls import is_url, url_needed_error
 from deepwitness.data.first_rows import evenly_spaced
-from deepwitness.data.labels import class_key
+from deepwitness.data.label_names import class_key
 from deepwitness.data.ranges import is_unit_range
 from deepwitness.data.tables.columns import stored_columns
 from deepwitness.models.loader import load_model, sample_count
@@ -23,7 +23,8 @@ from deepwitness.models.source import Source
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.pictures import MOST_COMPARED
-from deepwitness.preparation.second_models import FirstModel, load_second
+from deepwitness.preparation.second_models import load_second
+from deepwitness.preparation.second_normalisations import FirstModel
 from deepwitness.preparation.second_tasks import with_own_gallery
 from deepwitness.suite.reader import Suite
 

@@ -7,7 +7,7 @@ A model's scores are its *table* of candidate boxes, flattened to a row; `boxes.
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -48,22 +48,17 @@ class Detection(BoxReader):
                 f"a detector takes pictures, and the inputs of {model.name} are none.\n"
                 "Give pictures, or pass another --task."
             )
-        classes = self.count_classes(model)
+        classes, fit, names = self.count_classes(model), Fit(), model.class_names
+        if labels is not None:
+            fit = _read_labels(labels, classes, names)
+            names = fit.class_names if names else ()
+        self.require_named_labels(model, names)
         parameters = {
-            "classes": classes,
+            "classes": classes or len(names) or None,
             "height": model.pictures.height,
             "width": model.pictures.width,
         }
-        if labels is None:
-            return Fit(parameters=parameters)
-        metrics.coco_library()  # It is refused now if it is missing, and not after a run.
-        objects, names, notes = labels.objects(classes, model.class_names)
-        if all(label.ignored.all() for label in objects):
-            raise InputError(
-                "the labels hold no object in these pictures, so there is no mAP.\n"
-                "Check that they belong to the pictures, or leave them out."
-            )
-        return Fit(parameters=parameters, labels=objects, class_names=names, notes=notes)
+        return replace(fit, parameters=parameters)
 
     def usable(self, scores: Array) -> Array:
         return np.asarray(np.isfinite(scores).all(1))
@@ -79,6 +74,10 @@ class Detection(BoxReader):
             return self._demands(expected, NO_BOXES).objects
         assert isinstance(expected, Detections)
         return expected
+
+    def expected_errors(self, answers: Array) -> Array:
+        scores = (found.scores.clip(max=1) for found in _boxes_of(answers))
+        return np.array([np.minimum(each, 1 - each).sum() for each in scores])
 
     def differs(self, answers: Array, expected: Array) -> Array:
         return np.asarray(self.outcomes(answers, expected) != failures.KEPT)
@@ -210,6 +209,17 @@ class Detection(BoxReader):
 
     def _precisions(self, answers: Array, expected: Array) -> dict[int, Array]:
         return metrics.average_precisions(_boxes_of(answers), list(map(self.objects, expected)))
+
+
+def _read_labels(labels: LabelSource, classes: int | None, known: Sequence[str]) -> Fit:
+    metrics.coco_library()  # It is refused now if it is missing, and not after a run.
+    objects, names, notes = labels.objects(classes, known)
+    if all(label.ignored.all() for label in objects):
+        raise InputError(
+            "the labels hold no object in these pictures, so there is no mAP.\n"
+            "Check that they belong to the pictures, or leave them out."
+        )
+    return Fit(labels=objects, class_names=names, notes=notes)
 
 
 def _boxes_of(answers: Array) -> list[Detections]:

@@ -1,7 +1,7 @@
 """The losses that attacks maximise. Each one rises towards a failure.
 
-An outcome is a class, or in a regression one output moving too far up or too far down. The outcome
-with the highest score is the model's answer.
+An *outcome* is a class, or in another task a way to pass or fail, such as a missed object. The
+outcome with the highest score is the model's answer.
 """
 
 import math

@@ -67,6 +67,8 @@ def find_numbering(
 
     `classes` is its number of classes, if that is known. Only masks have an `ignore_index`.
     """
+    if classes is None and ignore_index is None and known and not are_numbered_names(known):
+        return _for_listed_boxes(categories, used, known)
     classes = classes or len(known) or None
     known = [] if are_numbered_names(known) else known
     if categories.names and (unlisted := set(used) - set(categories.names)):
@@ -81,12 +83,41 @@ def find_numbering(
         options, has_default = _for_nameless_model(categories, used, classes)
     else:
         options, has_default = _for_numbers(categories, used, classes, known, ignore_index), True
+    return _only_one(options, used, categories.origin, has_default)
+
+
+def _only_one(
+    options: list[Numbering], used: Collection[int], origin: str, has_default: bool
+) -> Numbering:
+    """Return the first numbering, unless another one differs from it on a `used` category."""
     distinct: dict[tuple[int, ...], Numbering] = {}
     for option in options:
         distinct.setdefault(tuple(option.outputs[category] for category in used), option)
     if len(distinct) > 1:
-        raise UnclearNumberingError(categories.origin, list(distinct.values()), has_default)
+        raise UnclearNumberingError(origin, list(distinct.values()), has_default)
     return options[0]
+
+
+def _for_listed_boxes(
+    categories: Categories, used: Collection[int], known: Sequence[str]
+) -> Numbering:
+    """Return the numbering for a model that gives labels, which need not be indices of the names.
+
+    Nothing in such a model's shapes shows that its labels start at 1, or are COCO's ids.
+    """
+    try:
+        options = [find_numbering(categories, used, len(known), known)]
+    except UnclearNumberingError as unclear:
+        options = unclear.numberings
+    outputs, keys = options[0].outputs, list(map(object_key, known))
+    if BACKGROUND not in keys:
+        shifted = {category: output + 1 for category, output in outputs.items()}
+        meaning = "the background and then the named classes"
+        options.append(Numbering(shifted, [BACKGROUND, *known], meaning))
+    if keys == list(map(object_key, COCO)):
+        ids = {category: COCO_IDS[output] for category, output in outputs.items()}
+        options.append(Numbering(ids, COCO_BY_ID, "COCO's ids"))
+    return _only_one(options, used, categories.origin, has_default=True)
 
 
 def require_name_for_each(known: Sequence[str], classes: int | None) -> None:

@@ -1,6 +1,6 @@
 """Decides which attacks a search runs to find failures, on which seeds, and for how long.
 
-An outcome is a class, or in a regression one output moving too far up or too far down. A seed's
+An *outcome* is a class, or in another task a way to pass or fail, such as a missed object. A seed's
 *rivals* are the wrong outcomes that it scores highest. Each public function is a loop whose
 proposals are judged before it goes on. A seed is *broken* once it has a failure. The *minimum of
 attack* is the least that a seed must withstand to count as unbroken. A *blind* attack uses no

@@ -13,7 +13,7 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, extra
-from deepwitness.data.labels import places
+from deepwitness.data.label_names import places
 from deepwitness.data.tables.columns import (
     MISSING,
     Column,

@@ -27,7 +27,7 @@ from deepwitness.core.task_fitting import FittedTask
 from deepwitness.core.task_link import task_link
 from deepwitness.core.tolerances import close
 from deepwitness.core.trace import Trace
-from deepwitness.data.labels import class_key, is_number, places
+from deepwitness.data.label_names import class_key, is_number, places
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.graph.network import CALL_COST, VALUE_COST
 from deepwitness.graph.ops.activations import Activation

@@ -188,6 +188,7 @@ _NAMES = {
     LISTED_YOLO: "yolov10 yolo10 yolo26",
 }
 """What `--boxes` may call each format, in lower case and without punctuation."""
+BUILT_IN = tuple(_NAMES)
 
 
 def format_named(text: str) -> BoxFormat:

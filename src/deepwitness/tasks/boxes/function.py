@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.given_functions import given_function, missing_function
 from deepwitness.core.registry import short_name
-from deepwitness.tasks.boxes.formats import BoxFormat, Outputs, described
+from deepwitness.tasks.boxes.formats import MOST_LISTED, BoxFormat, Outputs, described
 
 RESULT = (
     "Return (boxes, scores): boxes of shape (N, K, 4), as x1, y1, x2, y2 in fractions of the "
@@ -77,12 +78,14 @@ class BoxFunction:
         except (TypeError, ValueError, RuntimeError):
             raise InputError(f"--boxes {name} does not return two tensors.\n{RESULT}") from None
         fits = scores.dim() == 3 and boxes.shape == (len(first), scores.shape[1], 4)
-        if not fits or not scores.numel():
+        if not fits or not scores.shape[2]:
             raise InputError(
                 f"for a batch of {len(first)}, --boxes {name} returns the shapes "
                 f"{tuple(boxes.shape)} and {tuple(scores.shape)}.\n{RESULT}"
             )
-        return torch.cat([boxes, scores], dim=2)
+        # Boxes that score 0 give a list of varying length one size.
+        padding = max(MOST_LISTED - boxes.shape[1], 0)
+        return functional.pad(torch.cat([boxes, scores], dim=2), (0, 0, 0, padding))
 
 
 def _positional_count(function: Callable[..., Any], outputs: int) -> int | None:

@@ -27,9 +27,27 @@ def check_table(table: Tensor, box_format: BoxFormat, is_declared: bool) -> None
     doubt = _doubt_about_scores(table, box_format) or _doubt_about_boxes(table, box_format)
     if not doubt and not is_declared and box_format in (DETR, SIGMOID_DETR):
         doubt = _doubt_about_logits(table[..., 4:], box_format)
+    is_function = isinstance(box_format.table, BoxFunction)
     if doubt:
-        remedy = RESULT if isinstance(box_format.table, BoxFunction) else OTHER_FORMAT
+        remedy = RESULT if is_function else OTHER_FORMAT
         raise InputError(f"with --boxes {box_format.name}, {doubt}.\n{remedy}")
+    if is_function:
+        _refuse_background(table[..., 4:], box_format.name)
+
+
+def _refuse_background(scores: Tensor, name: str) -> None:
+    """Refuse a softmax that still has its class for `no object`, whose boxes would be objects."""
+    scores = scores[scores.any(2)]
+    if len(scores) < FEWEST_QUERIES or scores.shape[1] < 2:
+        return
+    if (scores.sum(1) - 1).abs().max() > 0.01:
+        return
+    for end, column, others in ("first", 0, "1:"), ("last", -1, ":-1"):
+        if (scores[:, column] > 0.5).float().mean() > 0.75:
+            raise InputError(
+                f"with --boxes {name}, the scores add up to 1 and most boxes have the {end} class, "
+                f"which seems to be the background.\nLeave it out, as in scores[..., {others}]."
+            )
 
 
 def _doubt_about_scores(table: Tensor, box_format: BoxFormat) -> str | None:
@@ -55,8 +73,8 @@ def _doubt_about_boxes(table: Tensor, box_format: BoxFormat) -> str | None:
     corners = table[..., :4]
     if not box_format.may_be_pixels and are_pixels(corners).any():
         return f"the corners reach {corners.max():.4g}, so they are no fractions of the picture"
-    if box_format.class_scores is None:
-        corners = corners[table[..., 4] > 0]
+    is_listed = box_format.class_scores is None
+    corners = corners[table[..., 4] > 0 if is_listed else table.any(2)]  # The rest is padding.
     inverted = (corners[..., 2:] < corners[..., :2]).any(-1)
     if inverted.sum() > inverted.numel() / 4:
         return "many boxes have a negative width or height"

@@ -1,5 +1,6 @@
 """From a detector's outputs to its boxes. `formats` says what a *table* of boxes is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -88,8 +89,9 @@ class BoxReader:
         )
         if self.classes is not None and table.shape[2] != self._columns:
             raise InputError(
-                f"the model has {table.shape[2] - self._columns + self.classes} classes, and the "
-                f"suite's has {self.classes}.\nPass a model for the same task."
+                f"the model has {table.shape[2] - self._columns + self.classes} classes with "
+                f"--boxes {self.format.name}, and the suite's has {self.classes}.\n"
+                "Pass a model for the same task."
             )
         return table.float()
 
@@ -100,17 +102,12 @@ class BoxReader:
         return np.sort(best, axis=1)
 
     def count_classes(self, model: ModelFacts) -> int | None:
-        """Return the model's number of classes, if that is known, or refuse its format."""
+        """Return the model's number of classes, or None if it lists boxes. Refuse a misfit."""
         table = torch.from_numpy(model.sample_scores).float().reshape(-1, *model.output_shape)
         check_table(table, self.format, self.format.name == self.declared_boxes)
-        named = len(model.class_names) or None
         if self.format.class_scores is None:
-            if named and (highest := int(table[..., 5].max())) >= named:
-                raise InputError(
-                    f"there are {named} class names, but {model.name} gives the label {highest}.\n"
-                    "List a name for each label from 0 on, also for the background, as --classes."
-                )
-            return named
+            return None
+        named = len(model.class_names) or None
         classes = table.shape[2] - 4 - self.format.other_columns
         if named not in (None, classes):
             raise InputError(
@@ -119,6 +116,20 @@ class BoxReader:
                 "model's outputs, or check --boxes."
             )
         return classes
+
+    def require_named_labels(self, model: ModelFacts, class_names: Sequence[str]) -> None:
+        """Refuse class names that end before a label that the model lists."""
+        if self.format.class_scores is not None or not class_names:
+            return
+        if (highest := int(model.sample_scores.reshape(-1, 6)[:, 5].max())) >= len(class_names):
+            raise InputError(
+                f"there are {len(class_names)} class names, but {model.name} gives the label "
+                f"{highest}.\nList a name for each label from 0 on, also for the background, as "
+                "--classes."
+            )
+
+    def other_readings(self) -> list[dict[str, str]]:
+        return [{"boxes": box_format.name} for box_format in formats.BUILT_IN]
 
     def candidates(self, scores: Tensor) -> Candidates:
         corners, columns = self._split(scores)
@@ -180,6 +191,5 @@ class BoxReader:
 def _listed_scores(columns: Tensor) -> tuple[Tensor, Tensor]:
     """Return the scores and the labels of finished boxes. A negative label marks padding."""
     scores, labels = columns.unbind(2)
-    return scores.clamp(min=0) * (labels >= 0), labels.detach().nan_to_num(0, 0, 0).clamp(
-        min=0
-    ).long()
+    classes = labels.detach().nan_to_num(0, 0, 0).clamp(min=0).long()
+    return scores.clamp(min=0) * (labels >= 0), classes
