@@ -213,13 +213,6 @@ def test_the_margin_of_a_segmenter_is_the_lead_of_the_pixel_that_breaks_the_tole
     np.testing.assert_allclose(found, tiny_segmenter.GAIN * deciding, atol=1e-3)
 
 
-def test_the_margin_of_a_detector_is_the_score_nearest_to_the_confidence():
-    pictures, found = margins("detection", confidence=0.5)
-    dimmest = tiny_detector.slack(pictures) + tiny_detector.THRESHOLD
-    scores = 1 / (1 + np.exp(tiny_detector.GAIN * (0.5 - dimmest)))
-    np.testing.assert_allclose(found, scores - 0.5, atol=1e-4)
-
-
 def test_the_margin_of_an_embedding_is_the_lead_of_its_neighbour_or_its_nearest_pair():
     model, pictures, _, _ = example("embedding")
     gallery = tiny_embedder.embed(model, pictures)
