@@ -88,14 +88,19 @@ class NearestNeighbour(Embedding):
     def outcome_scores(self, scores: Tensor, expected: Array) -> tuple[Tensor, Tensor]:
         """Return the highest similarity within each group."""
         rows, wanted = rows_and_groups(expected, scores.device)
-        similarities = self.gallery.similarities(scores).scatter(1, rows, LOWEST_SCORE)
-        groups = self.gallery.on(scores.device)[1].expand_as(similarities)
-        lowest = similarities.new_full((len(scores), self.outcome_count(0)), LOWEST_SCORE)
-        best = lowest.scatter_reduce(1, groups, similarities, "amax")
+        # In a large gallery, a few rows at a time are more than twice as fast as all at once.
+        parts = list(self.gallery.slices(len(scores))) or [slice(0)]
+        best = torch.cat([self._best_by_group(scores[part], rows[part]) for part in parts])
         # A label loses a tie, or a model that gives all inputs one embedding would be perfect.
         tie_breaks = np.where(self._has_match(expected), -TIE, TIE)[:, None]
         best = best.scatter_add(1, wanted, torch.as_tensor(tie_breaks, device=scores.device))
         return best, wanted[:, 0]
+
+    def _best_by_group(self, scores: Tensor, own_rows: Tensor) -> Tensor:
+        similarities = self.gallery.similarities(scores).scatter_(1, own_rows, LOWEST_SCORE)
+        groups = self.gallery.on(scores.device)[1].expand_as(similarities)
+        lowest = similarities.new_full((len(scores), self.outcome_count(0)), LOWEST_SCORE)
+        return lowest.scatter_reduce(1, groups, similarities, "amax")
 
     def tie_margins(self, scores: Array, usual_scores: Array | None = None) -> Array:
         """An error in an embedding moves a lead in proportion to the distance between entries."""
