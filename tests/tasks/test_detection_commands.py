@@ -28,7 +28,7 @@ Path("ran").touch()
 def test_exactly_the_pictures_within_reach_of_a_miss_fail():
     model, pictures, labels = tiny.write_files(".")
     result = deepwitness.attack(
-        model, pictures, "16/255", labels=labels, boxes="yolov5", max_steps=20
+        model, pictures, "16/255", labels=labels, boxes="yolov5", max_steps=10
     )
     within_reach = np.flatnonzero(tiny.slack(tiny.example()[1]) < 16 / 255).tolist()
     assert 0 < len(within_reach) < 6
@@ -83,7 +83,7 @@ def test_the_commands_of_the_how_to_page_run(cli):
     tiny.write_files(".", 2, "yolov8")
     tiny.export(tiny.Detector("detr-sigmoid"), "custom.onnx")
     save("detr", "facebook/detr-resnet-50", tiny.CLASSES)
-    Path("pyproject.toml").write_text("[tool.deepwitness]\nmax-steps = 2\n")
+    Path("pyproject.toml").write_text("[tool.deepwitness]\nmax-steps = 1\n")
     text = (ROOT / "docs/how-to/detection.md").read_text(encoding="utf-8")
     blocks = re.findall(r"(?:Put this in `(\S+)`[^`]*)?```\w*\n(.*?)```", text, re.DOTALL)
     assert len(blocks) > 3

@@ -44,7 +44,7 @@ class Detections:
 
     def text(self, class_names: Sequence[str]) -> str:
         """Return the commonest classes with their counts, such as `2 person, 1 dog`."""
-        counts = Counter(self.classes[~self.ignored].tolist()).most_common()
+        counts = Counter(sorted(self.classes[~self.ignored].tolist())).most_common()
         listed = [f"{count} {class_name(index, class_names)}" for index, count in counts[:4]]
         return ", ".join([*listed, "..."] if len(counts) > 4 else listed) or "no object"
 
