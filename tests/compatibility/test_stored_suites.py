@@ -90,17 +90,24 @@ def test_a_migration_that_is_cut_short_leaves_the_suite_as_it_was(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("version", "kind", "options"),
     [
-        ("attack", {}),
-        ("verify", {}),
-        ("text", {"model": "subject.py:sentiment"}),
-        ("risk", {"holds": "subject.py:holds"}),
-        ("code", {"model": "subject.py:share", "trust": True}),
+        (2, "attack", {}),
+        (2, "verify", {}),
+        (2, "text", {"model": "subject.py:sentiment"}),
+        (2, "risk", {"holds": "subject.py:holds"}),
+        (2, "code", {"model": "subject.py:share", "trust": True}),
+        (3, "detection", {}),
+        (3, "segmentation", {}),
+        (3, "embedding", {}),
+        (3, "patch", {}),
+        (3, "stress", {}),
+        (3, "conditions", {}),
     ],
 )
-def test_each_other_kind_of_suite_gives_what_it_gave(kind, options):
-    shutil.copytree(Path(__file__).with_name("format-2") / "kinds", ".", dirs_exist_ok=True)
+def test_each_other_kind_of_suite_gives_what_it_gave(version, kind, options):
+    folder = Path(__file__).with_name(f"format-{version}") / "kinds"
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
     recorded, now = (
         json.loads(file.read_text())
         for file in (Path(f"{kind}.json"), deepwitness.report(f"{kind}.db", "now.json").report)
