@@ -9,7 +9,8 @@ from PIL import Image
 from deepwitness import InputError
 from deepwitness.data.group_columns import read_grouping
 from deepwitness.data.groups import group_cells
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 
 
 def cells(grouping):
@@ -23,7 +24,7 @@ def read(query, source, labels=None, **options):
 
 
 def test_spellings_are_merged_and_empty_cells_are_a_group():
-    found = cells(group_cells("site", ["Oslo", "oslo", "Oslo", "", "?", "NA"]))
+    found = cells(group_cells("site", ["Oslo", "oslo.", "Oslo", "", "?", "NA"]))
     assert found == ["Oslo", "Oslo", "Oslo", "(empty)", "(empty)", "NA"]
     assert cells(group_cells("doors", ["10", "2", "2.0", "NA"])) == ["10", "2", "2", "(empty)"]
 

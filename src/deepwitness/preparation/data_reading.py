@@ -20,7 +20,8 @@ from deepwitness.data.dataset import Dataset
 from deepwitness.data.label_names import are_numbered_names
 from deepwitness.data.pictures.arrays import resized_array
 from deepwitness.data.ranges import Bounds
-from deepwitness.data.sources import Reading, load_data
+from deepwitness.data.read_options import Reading
+from deepwitness.data.sources import load_data
 from deepwitness.data.tables.constraints import Constraints
 from deepwitness.models.loader import as_declared
 from deepwitness.models.source import Source
@@ -29,7 +30,7 @@ from deepwitness.options.values import parse_columns, parse_limits
 from deepwitness.preparation.model_inputs import name_inputs
 from deepwitness.preparation.pictures import picture_target
 from deepwitness.preparation.task_inference import task_from_data
-from deepwitness.tasks.choice import TASK_OF_LABELS, choose_task, label_form
+from deepwitness.tasks.choice import choose_task, label_form
 
 
 def read_data(
@@ -96,7 +97,7 @@ def _reading(options: SetupOptions, source: Source) -> Reading:
     return Reading(
         labels=options.labels,
         label=parse_columns(options.label),
-        label_sets=TASK_OF_LABELS["sets"] == (options.task or source.declared_task),
+        label_sets=label_form(options.task or source.declared_task) == "sets",
         first=options.first,
         range=valid_range,
         train=options.train,
