@@ -1,18 +1,21 @@
 """Batches of bounds come before branching, and in an audit before the earnest attack."""
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import deepwitness
 from deepwitness.bounds import graph_lowering
+from deepwitness.bounds.affine_walk import GaveUpError
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
 from deepwitness.engine.stages import attack
 from deepwitness.models.loader import load_model
-from deepwitness.verification import attempt, seed_bounds
+from deepwitness.verification import attempt, roots, seed_bounds
 from deepwitness.verification.certifier import Certifier
+from deepwitness.verification.problem import Problem
 from deepwitness.verification.seed_graphs import SeedGraphs
 from tests import networks
 from tests.verification import exact
@@ -54,6 +57,25 @@ def test_an_audit_does_not_start_crown_on_a_model_that_is_too_large(monkeypatch)
     monkeypatch.setattr(seed_bounds, "MOST_WORK", 1)
     result = audit(twins(0.1), max_steps=12)
     assert "minutes for each input" in (result.suite / "summary.md").read_text(encoding="utf-8")
+
+
+def test_crown_is_started_if_receptive_fields_make_it_cheap_enough(monkeypatch):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 2, 3), nn.ReLU(), nn.Conv2d(2, 2, 3), nn.ReLU(), nn.Flatten()
+    graph = load_model(nn.Sequential(*layers, nn.Linear(800, 2)).eval(), (1, 24, 24)).graph
+    box = Box(-torch.ones(1, 1, 24, 24), torch.ones(1, 1, 24, 24))
+    problem = Problem(graph, box, lambda _, y: y, torch.arange(2)[:, None])
+    dense_work = roots.neuron_count(graph) * graph.cost([graph.output]).per_input
+
+    def bound(most_work):
+        monkeypatch.setattr(roots, "MOST_WORK", most_work)
+        root = roots.Root.of(problem)
+        roots.bound_roots([problem], box, [root], torch.arange(2), roots.CROWN, Budget())
+        return root.bounds
+
+    assert bound(dense_work / 20).isfinite().all()
+    with pytest.raises(GaveUpError, match=roots.TOO_LARGE):
+        bound(dense_work / 2000)
 
 
 def certifier_of(module, seeds, budget):

@@ -120,6 +120,20 @@ class GraphBounds:
         self.relaxed.backward(self.split(rows.mixed())[0], visit)
         return needed
 
+    def tightening_work(self, wanted: Neurons) -> float:
+        """Estimate the work for each box of one backward pass for each wanted, nonlinear neuron."""
+        total, budget = 0.0, self.relaxed.budget
+        for relaxed in self.relaxed.activations:
+            if relaxed.name in wanted:
+                operand, spent = relaxed.operand, []
+                for count in 1, 2:  # The difference leaves out the work of the calls.
+                    signs, before = operand.reference.new_ones(len(self.fits), count), budget.work
+                    weights = RowWeights.of_neurons(0 * signs.long(), signs, operand.shape)
+                    self.relaxed.maxima({operand.node: weights})
+                    spent.append(budget.work - before)
+                total += (spent[1] - spent[0]) * int((relaxed.is_unit & wanted[relaxed.name]).sum())
+        return total / len(self.fits) ** 2
+
 
 @dataclass
 class _Walk:

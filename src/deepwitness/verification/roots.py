@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.bounds.affine_walk import GaveUpError
-from deepwitness.bounds.graph_crown import GraphBounds
+from deepwitness.bounds.graph_crown import GraphBounds, Neurons
 from deepwitness.bounds.output_rows import OutputRows
 from deepwitness.bounds.relaxed_graph import Name
 from deepwitness.core.box import Box
@@ -24,8 +24,8 @@ from deepwitness.verification.problem import Problem
 
 TOO_LARGE = "size"
 """The reason for giving up a problem that exceeds `MOST_WORK`."""
-MOST_WORK = 1e13
-"""Limits the work of a forward pass for each neuron that CROWN would have to bound."""
+MOST_WORK = 4e12
+"""Limits the work of CROWN on one problem, as it is estimated beforehand."""
 UNBOUNDED, CROWN_IBP, CROWN = -1, 0, 1
 NEURON_STEPS = (0, 0, 3, 16)
 """For each level, the steps that optimise the slopes for each neuron's bounds."""
@@ -72,6 +72,13 @@ def rows_of(problems: Sequence[Problem], clauses: Tensor) -> tuple[OutputRows, T
     return OutputRows([p.rows for p in problems], used.to(problems[0].box.device)), members
 
 
+def _is_too_large(graph: Graph, bounds: GraphBounds, needed: Neurons) -> bool:
+    """Return whether CROWN would take more than `MOST_WORK` for each box."""
+    if neuron_count(graph) * graph.cost([graph.output]).per_input < MOST_WORK:
+        return False
+    return bounds.tightening_work(needed) > MOST_WORK
+
+
 def bound_roots(
     problems: Sequence[Problem],
     box: Box,
@@ -90,10 +97,7 @@ def bound_roots(
     bounds = GraphBounds(graph, box, budget, known)
     if level > CROWN_IBP:
         needed = bounds.needed(rows)
-        count = sum(
-            (own.is_unit & needed.get(own.name, False)).sum() for own in bounds.relaxed.activations
-        )
-        if int(count) * graph.cost([graph.output]).per_input > MOST_WORK * len(roots):
+        if _is_too_large(graph, bounds, needed):
             raise GaveUpError(TOO_LARGE)
         bounds = GraphBounds(graph, box, budget, known, needed, NEURON_STEPS[level])
     highest = bounds.upper_bounds(rows)
