@@ -18,7 +18,7 @@ from benchmarks.running import exit_if_wrong, paragraph, row, sized
 from benchmarks.verification import DECIDED, VERDICTS, Instance
 
 FOLDER = DATA / "vnncomp2022-24"
-LIMIT = 60.0
+LIMIT = 10.0
 AT_A_TIME = 2
 GRACE = 120
 """A process that runs for this many seconds beyond the limit is ended, and counts as unknown."""

@@ -19,7 +19,7 @@ from deepwitness.attacks import ATTACKS
 from deepwitness.criteria import CRITERIA
 from examples import retraining
 from scripts import reference
-from tests import networks, tflite_files
+from tests import networks, tflite_files, tiny_detector, tiny_segmenter
 from tests.models import test_hugging_face
 
 ROOT = Path(__file__).parents[1]
@@ -85,6 +85,8 @@ def test_every_command_and_snippet_runs(page, user, cli):
     text = (ROOT / page).read_text(encoding="utf-8")
     blocks = re.findall(r"(?:Put this in `(\S+)`[^`]*)?```(\w*)\n(.*?)```", text, re.DOTALL)
     assert blocks
+    if "yolo.onnx" in text:
+        write_detector_and_segmenter()
     for file, language, code in blocks:
         if file:
             Path(file).write_text(code)
@@ -95,6 +97,17 @@ def test_every_command_and_snippet_runs(page, user, cli):
         else:
             for line in code.splitlines():
                 run_line(line, cli)
+
+
+def write_detector_and_segmenter():
+    Path("segmenter").mkdir()
+    files = [
+        *tiny_detector.write_files("detector", 2, "yolov8"),
+        *tiny_segmenter.write_files(Path("segmenter"), 2)[:3],
+    ]
+    names = "yolo.onnx", "streets", "coco.json", "unet.onnx", "fields", "masks"
+    for file, name in zip(files, names, strict=True):
+        file.rename(name)
 
 
 def run_line(line, cli):

@@ -57,7 +57,7 @@ def test_a_missed_gate_and_a_failing_replay_exit_with_1(cli, small, finished):
 
 
 def test_a_bug_of_ours_exits_with_3(cli, small, monkeypatch):
-    monkeypatch.setattr("deepwitness.preparation.inputs.load_data", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("deepwitness.preparation.data_reading.load_data", lambda *_, **__: 1 / 0)
     code, _, errors = cli("cover", *small)
     assert code == 3
     assert "bug in deepwitness" in errors
