@@ -292,6 +292,38 @@ def test_integer_division_is_not_taken_for_that_of_floats():
         imported([("Cast", ["x"], {"to": 7}), ("Div", ["0", 2])], ProofBuilder(SHAPE))
 
 
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (lambda x: x.clone().logical_not_(), "logical_not of floats"),
+        (lambda x: x if torch.allclose(x, x.relu()) else -x, "allclose"),
+        (lambda x: x if x.sum().is_nonzero() else -x, "is_nonzero"),
+        (lambda x: x if 0.5 in x else -x, "contains"),
+        ([("Less", ["x", 0.0]), ("Where", ["0", np.uint8(9), np.uint8(0)])], "Where of uint8"),
+        ([ONNX["count"][0], ("OneHot", ["0", 2, np.float16([0, 1])])], "OneHot of float16"),
+        (
+            [
+                (
+                    "MaxPool",
+                    ["x"],
+                    {"kernel_shape": [2, 1], "dilations": [2, 1], "auto_pad": "SAME_UPPER"},
+                )
+            ],
+            "MaxPool with dilation",
+        ),
+    ],
+)
+def test_what_the_graph_would_compute_otherwise_is_refused(case, reason):
+    with pytest.raises(MissingOperatorsError, match=reason):
+        imported(case, ProofBuilder(SHAPE))
+
+
+def test_a_float64_factor_that_float32_takes_for_one_may_cross_a_jump():
+    graph, run = imported(lambda x: (x.double() * (1 - 1e-9)).floor(), ProofBuilder(SHAPE))
+    ones = torch.ones(1, *SHAPE)
+    assert by_intervals(graph, ones.double(), ones.double())[0].max() == run(ones).max() == 0
+
+
 @pytest.mark.parametrize("case", [ONNX["attention"], ONNX["transposed"], PYTORCH["waves"]])
 def test_the_graph_that_has_neurons_still_lacks_these_operators(case):
     with pytest.raises(MissingOperatorsError):

@@ -4,12 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 from torch import nn
 
 import deepwitness
 from deepwitness.bounds import affine_forms
+from deepwitness.graph.ops import elementary
+from deepwitness.models.onnx import proof_operators
 from deepwitness.suite.reader import Suite
 from deepwitness.verification import box_sweep
 from deepwitness.verification.questions import stated
@@ -47,6 +50,21 @@ def test_an_operator_without_bounds_is_searched_and_named(level, verdict):
     result = verify(model, 30, 1, box(30, -1, 1) + f"(assert (>= Y_0 {level}))", max_steps=3)
     assert result.verdict == verdict
     assert result.reason == (None if verdict == "falsified" else "there are no bounds for Atan")
+
+
+def test_a_misread_operator_is_noticed_although_some_weights_are_float16(monkeypatch):
+    monkeypatch.setitem(proof_operators._FUNCTIONS, "Sin", elementary.COSINE)
+    text = """<ir_version: 8, opset_import: ["" : 17]> net (float[N, 1] x) => (float[N, 1] y) {
+        weight = Cast <to = 1> (half)
+        scaled = Mul (x, weight)
+        y = Sin (scaled)
+    }"""
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float16([2]), "half"))
+    onnx.save(model, "model.onnx")
+    # The sine gets down to -0.2, and the cosine would stay near 1.
+    result = verify("model.onnx", 1, 1, box(1, -0.1, 0.1) + "(assert (<= Y_0 -0.1))", max_steps=3)
+    assert result.verdict == "falsified"
 
 
 def test_a_surrogate_gradient_passes_a_sign():

@@ -69,9 +69,11 @@ class Builder(Wiring):
         If `bias` was merged from several constants, `cancelled` is by how much the sum of their
         absolute values exceeds its own. The user's model rounds with those larger values.
         """
+        # A float64 weight may differ from 1 by less than float32 shows.
+        is_identity = np.equal(weight, 1).all() and not (np.any(bias) or np.any(cancelled))
         weight, bias = _tensor(weight), _tensor(bias)
         value = self._expand(value, np.broadcast_shapes(value.shape, weight.shape, bias.shape))
-        if (weight == 1).all() and (bias == 0).all() and not np.any(cancelled):
+        if is_identity:
             return value
         if value.turn is None and len(value.shape) == 4 and value.shape[0] == 1:
             # Scaling a map in its own shape keeps the receptive fields behind it visible.

@@ -275,7 +275,8 @@ def _difference(model: GraphModel | TappedModel, probes: Batch) -> float:
         difference = np.abs(viewed - original).max()
     # A view applies the last softmax or sigmoid exactly, and a quantised model rounds its result.
     is_rounding = model.link and difference <= 2 * (model.source.output_step or 0)
-    if not (is_rounding or model.source.is_rounded or close(viewed, original, AGREEMENT)):
+    is_checked_twin = model.source.is_rounded and not isinstance(model, GraphModel)
+    if not (is_rounding or is_checked_twin or close(viewed, original, AGREEMENT)):
         how = "as deepwitness's graph" if isinstance(model, GraphModel) else "while it is watched"
         raise ViewError(f"differs from {model.source.runtime} by up to {difference:.3g} {how}")
     if isinstance(model, GraphModel):

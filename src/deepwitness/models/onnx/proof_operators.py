@@ -49,6 +49,8 @@ _MOVING = {*_RESHAPING, *MOVES, "Transpose"}
 _KEEPING_WHOLE = {"Add", "Concat", "Mul", "Neg", "ReduceSum", "Sub", "Where"}
 """These operators give the same on integers as on floats, as long as the results are small."""
 _ON_INTEGERS = {*_MOVING, *_KEEPING_WHOLE, *_LOGIC, "ArgMax", "Cast", "Equal", "OneHot", "Shape"}
+_HELD_TYPES = {"bool", "int32", "int64", "float32", "float64"}
+"""The graph's floats can stand for these types. Narrower ones wrap around, or round coarsely."""
 _OTHERS = {
     *("ArgMax", "ConvTranspose", "Equal", "LayerNormalization"),
     *("OneHot", "ReduceMin", "Resize", "Upsample"),
@@ -79,6 +81,9 @@ class ProofRules:
             whole |= np.asarray(operands[1]).dtype.kind != "f"
         if whole and name not in _ON_INTEGERS:
             raise UnsupportedError("on integers")
+        has_type_of_constant = name in ("OneHot", "Where") and not isinstance(operands[2], Value)
+        if has_type_of_constant and operands[2].dtype.name not in _HELD_TYPES:
+            raise UnsupportedError(f"of {operands[2].dtype.name}")
         if name not in (*_RESHAPING, "Dropout", "Log", "Shape"):
             operands = [builder.unlinked(operand) for operand in operands]
         result = self._result(node, call, operands, whole)
@@ -120,6 +125,10 @@ class ProofRules:
                 gain, bias, *_ = *operands[1:], None
                 axis, epsilon = call.get("axis", -1), call.get("epsilon", 1e-5)
                 return builder.layer_norm(x, axis, gain, bias, epsilon)
+            case "MaxPool" if call.get("auto_pad", b"").startswith(b"SAME"):
+                # ONNX Runtime leaves the dilation out of the padding, and the standard does not.
+                if max(call.get("dilations", [1])) > 1:
+                    raise UnsupportedError("with dilation and automatic padding")
             case "OneHot" if not whole:
                 raise UnsupportedError("of floats")
             case "OneHot":

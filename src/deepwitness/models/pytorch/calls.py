@@ -21,7 +21,10 @@ MOVES = {
 }
 """These functions only pick, repeat or reorder the values of their first argument."""
 
-ESCAPES = {"bool", "float", "int", "index", "item", "tolist", "numpy", "array", "equal"}
+ESCAPES = {
+    *("bool", "float", "int", "index", "item", "tolist", "numpy", "array"),
+    *("equal", "allclose", "is_nonzero", "contains"),
+}
 """These turn a tensor into Python values, on which the module might branch."""
 
 

@@ -193,6 +193,8 @@ class Importer(TorchFunctionMode):
             self._carry_out_links(builder, tensors_in([args, kwargs]))
         if not (result.is_floating_point() or _gives_truth(name, result, [args, kwargs])):
             raise UnsupportedError("to integers")
+        if name in LOGIC - COMPARISONS and result.dtype != torch.bool:
+            raise UnsupportedError("of floats")  # In place, the result keeps its operand's type.
         builder.roundoff = FLOAT64 if result.dtype == torch.float64 else FLOAT32
         if result.dtype not in (torch.float32, torch.float64, torch.bool):
             builder.low_precision = str(result.dtype).removeprefix("torch.")
