@@ -54,6 +54,8 @@ def import_onnx(
         if node.op_type not in ("Cast", "Shape"):
             unsupported[f"{operator_name(node)} on integers"] = None
     opsets = {entry.domain.replace("ai.onnx", ""): entry.version for entry in model.opset_import}
+    if _multiplies_by_quantised_weights(nodes):
+        builder.low_precision = "8-bit arithmetic"
     location = "its weights"
     try:
         weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
@@ -151,6 +153,21 @@ def _context_value(builder: Builder, values: Any) -> Value:
     elif values.dtype != np.float64:
         builder.low_precision = values.dtype.name
     return builder.constant(values)
+
+
+def _multiplies_by_quantised_weights(nodes: list[onnx.NodeProto]) -> bool:
+    """Return whether a matrix product takes dequantised weights.
+
+    ONNX Runtime fuses the two, and then rounds the product's other operand to 8 bits too.
+    """
+    dequantised: set[str] = set()
+    for node in nodes:
+        reads_them = not dequantised.isdisjoint(node.input)
+        if reads_them and node.op_type in ("Gemm", "MatMul"):
+            return True
+        if node.op_type == "DequantizeLinear" or (reads_them and node.op_type in _EXACT):
+            dequantised.update(node.output)
+    return False
 
 
 def _is_exact(node: onnx.NodeProto, operands: list[Any], results: list[Any]) -> bool:
