@@ -2,43 +2,33 @@
 
 A case is a stored input. It is either a seed, which the user gave, or a test made from a seed. A
 witness is the case that first covered a requirement. A region holds the changes that are allowed
-around a seed, and the context those inputs of the model that no search varies. A suite of large
-data holds only a digest of most seeds. Those are *absent* until their data is supplied.
+around a seed. `case_inputs.py` reads the inputs, and `coverage.py` works out what they cover.
 """
 
 import copy
-import hashlib
 import json
 import os
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from deepwitness.core.answers import Reference
-from deepwitness.core.arrays import Array, NamedArrays, to_numpy
-from deepwitness.core.batch import Batch
+from deepwitness.core.arrays import Array
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Learned
 from deepwitness.core.errors import InputError
-from deepwitness.core.lazy_inputs import on_demand
-from deepwitness.core.progress import tracked
 from deepwitness.core.source_rows import inputs_not_run
 from deepwitness.core.task import Task, failure_kinds
 from deepwitness.core.urls import without_model_paths
 from deepwitness.suite import tables
+from deepwitness.suite.case_inputs import CaseInputs
 from deepwitness.suite.codec import (
     decode_array,
-    decode_bits,
-    decode_input,
-    decode_named,
-    digest_of,
 )
 from deepwitness.suite.contradictions import contradictions
+from deepwitness.suite.coverage import read_coverage
 from deepwitness.suite.database import connect, format_of, locate, reading
 from deepwitness.suite.integrity import Integrity, check_tables
 from deepwitness.suite.mutation_record import MutationRecord
@@ -49,12 +39,11 @@ from deepwitness.suite.records import (
     Verdict,
 )
 from deepwitness.suite.seal import read_seal
-from deepwitness.suite.unreachable import proved_unreachable
 from deepwitness.tasks import TASKS
 from deepwitness.tasks.choice import stored_task, task_record
 
 
-class Suite:
+class Suite(CaseInputs):
     """A read-only snapshot of a stored suite. Everything but the inputs is read at once."""
 
     def __init__(
@@ -113,10 +102,6 @@ class Suite:
         return first_case is not None and isinstance(first_case.expected, Reference)
 
     @property
-    def seeds(self) -> list[Case]:
-        return [case for case in self.cases.values() if case.seed == case.id]
-
-    @property
     def failures(self) -> list[Case]:
         return [case for case in self.cases.values() if case.verdict is Verdict.FAILED]
 
@@ -157,40 +142,6 @@ class Suite:
         keeps_labels = self.oracle.get("keeps_labels", True)
         return case.seed, int(failure_kinds(self.task, *answers, keeps_labels)[0])
 
-    def inputs(self, ids: Iterable[int]) -> Array:
-        """Return the inputs of these cases as float32, with shape (cases, *input shape)."""
-        with reading(self.file):
-            arrays = [self._input(id_) for id_ in ids]
-            return np.array(arrays, dtype=np.float32).reshape(len(arrays), *self.data["shape"])
-
-    def encoded(self, id_: int) -> tuple[str, bytes]:
-        """Return the name of a case's encoding, and its bytes."""
-        query = "SELECT encoding, input FROM cases WHERE id = ?"
-        encoding, content = self._connection.execute(query, (id_,)).fetchone()
-        return encoding, content
-
-    def digest(self, id_: int) -> bytes:
-        """Return the SHA-256 of a case's input, which may be absent."""
-        return self.encoded(id_)[1] if id_ in self.referred else digest_of(self.inputs([id_]))
-
-    def supply(self, data: Tensor, is_checked: bool = False) -> None:
-        """Take each absent seed from the data, in whichever row its digest is found.
-
-        If it `is_checked` already that each seed is in its own row, the data is not read.
-        """
-        if is_checked:
-            self._supplied |= {id_: (data, self.row(self.cases[id_])) for id_ in self.absent}
-            self.absent.clear()
-        wanted = defaultdict(list)
-        for id_ in self.absent:
-            wanted[self.digest(id_)].append(id_)
-        for row in tracked(range(len(data)), "finding", "seeds"):
-            if not wanted:
-                break
-            ids = wanted.pop(digest_of(to_numpy(data[row])), [])
-            self._supplied |= dict.fromkeys(ids, (data, row))
-            self.absent.difference_update(ids)
-
     def at_hand(self) -> Self:
         """Return a view without the absent seeds, and without the proofs that are about any."""
         if not self.absent:
@@ -206,59 +157,10 @@ class Suite:
         }
         return view
 
-    def context(self, ids: Sequence[int]) -> NamedArrays:
-        """Return the model's other inputs for these cases, which are those of their seeds."""
-        if not (names := self.context_names) or not ids:
-            return {}
-        with reading(self.file):
-            rows = [self._named_arrays("contexts", self.cases[id_].seed) for id_ in ids]
-            return {name: np.stack([row[name] for row in rows]) for name in names}
-
-    def outputs(self, ids: Iterable[int]) -> list[NamedArrays]:
-        """Return for each of these cases the original model's outputs that are stored, if any."""
-        with reading(self.file):
-            return [self._named_arrays("outputs", id_) for id_ in ids]
-
     def varies(self, input_name: str | None, context_names: Iterable[str]) -> bool:
         """Return whether the suite's model varies this input, and has these as its context."""
         same_input = not self.context_names or self.model["input"] == input_name
         return same_input and set(self.context_names) == set(context_names)
-
-    def batch(self, ids: Sequence[int]) -> Batch:
-        """Return these cases' inputs together with their context, ready for a model."""
-        context = {name: torch.from_numpy(values) for name, values in self.context(ids).items()}
-        return Batch(torch.from_numpy(self.inputs(ids)), context)
-
-    def lazy_batch(self, ids: Sequence[int]) -> Batch:
-        """Return the same, but if the inputs are large, read each only when it is indexed."""
-        id_array, shape = np.array(ids, dtype=np.int64), (len(ids), *self.data["shape"])
-        inputs = on_demand(
-            lambda rows: torch.from_numpy(self.inputs(id_array[rows].tolist())), shape
-        )
-        return Batch(inputs, {n: torch.from_numpy(array) for n, array in self.context(ids).items()})
-
-    def batches(self, size: int) -> Iterator[tuple[list[Case], Batch]]:
-        """Yield every case in order, in batches with their inputs and context."""
-        cases = list(self.cases.values())
-        for start in tracked(range(0, len(cases), size), "running the suite", "cases"):
-            in_batch = cases[start : start + size]
-            yield in_batch, self.batch([case.id for case in in_batch])
-
-    def seed_fingerprint(self) -> str:
-        """Return the SHA-256 of the seeds' inputs, in order, as little-endian float32.
-
-        Each is followed by its context, in little-endian form and in the order of the names. If the
-        suite refers to seeds, each input's own SHA-256 stands for it.
-        """
-        digest = hashlib.sha256()
-        for seed in self.seeds:
-            if self.referred:
-                digest.update(self.digest(seed.id))
-            else:
-                digest.update(self.inputs([seed.id]).astype("<f4").tobytes())
-            for _, values in sorted(self.context([seed.id]).items()):
-                digest.update(values.astype(values.dtype.newbyteorder("<")).tobytes())
-        return digest.hexdigest()
 
     def learned(self, keys: Collection[str] | None = None) -> Learned:
         """Return the arrays that criteria have learned from data, such as the neurons' ranges.
@@ -285,13 +187,13 @@ class Suite:
         return bool(self.data.get("train_extremes")) or trained
 
     def covered(self, criterion: StoredCriterion) -> Bits:
-        return self._covered[criterion.id]
+        return self._coverage[criterion.id].covered
 
     def valid_part(self) -> Self:
         """Return a view of the cases that the validity filter accepts, and of their coverage."""
         view = copy.copy(self)
         view.cases = {id_: case for id_, case in self.cases.items() if case.details.get("valid")}
-        view._covered = {c.id: self._valid_covered.get(c.id, Bits(c.total)) for c in self.criteria}
+        view._coverage = {id_: each.of_valid_cases() for id_, each in self._coverage.items()}
         return view
 
     def one_case(self, id_: int) -> Self:
@@ -309,10 +211,6 @@ class Suite:
         view.criteria, view.proofs, view.validity = [], [], None
         return view
 
-    def row(self, case: Case) -> int:
-        """Return the position of a case's seed among the run's inputs."""
-        return self.cases[case.seed].data_row or 0
-
     def proved_radius(self, proof: Proof) -> float:
         """Return the radius within which a proof holds, which may be less than its region's."""
         return float(proof.details.get("radius", self.regions[proof.region]["radius"]))
@@ -324,7 +222,7 @@ class Suite:
         """
         if inputs_not_run(self.data):
             return Bits(criterion.total or 0)
-        return self._proved[criterion.id] - self._covered[criterion.id]
+        return self._coverage[criterion.id].proved - self.covered(criterion)
 
     def contradicted(self, criterion: StoredCriterion) -> Bits:
         """Return the requirements that are both proved unreachable and covered.
@@ -333,24 +231,7 @@ class Suite:
         """
         if any(seed.region is None for seed in self.seeds):
             return Bits()
-        return self._proved[criterion.id] & self._covered[criterion.id]
-
-    def _input(self, id_: int) -> Array:
-        if id_ in self._supplied:
-            data, row = self._supplied[id_]
-            return to_numpy(data[row]).ravel()
-        if id_ in self.referred:
-            raise InputError(
-                f"{self.file} does not hold the input of case {id_}, but only refers to its row of "
-                f"{self.data['name']}.\nPass that to `replay` as --data, or repeat the run with "
-                "--store-seeds."
-            )
-        return decode_input(*self.encoded(id_))
-
-    def _named_arrays(self, table: str, id_: int) -> NamedArrays:
-        query = f"SELECT layout, content FROM {table} WHERE id = ?"
-        row = self._connection.execute(query, (id_,)).fetchone() if self.format > 2 else None
-        return decode_named(*row) if row else {}
+        return self._coverage[criterion.id].proved & self.covered(criterion)
 
     def _read(self) -> None:
         rows = tables.rows(self._connection, "meta", "key, value")
@@ -361,7 +242,7 @@ class Suite:
         scopes = meta.get("scopes", dict.fromkeys(self.regions, all_seeds))
         self.scopes = {int(region): seeds for region, seeds in scopes.items()}
         """For each region, the ids of the seeds that were tested in it."""
-        self._read_coverage()
+        self._coverage = read_coverage(self, self._connection)
 
     def _read_meta(self, meta: dict[str, Any]) -> None:
         if "program" in meta:
@@ -370,9 +251,8 @@ class Suite:
                 "It can be replayed and reported."
             )
         self.model: dict[str, Any] = meta["model"]
-        self.data: dict[str, Any] = meta["data"]
-        self.context_names: list[str] = self.model.get("context", [])
-        """The model's inputs that no search varies."""
+        self.data = meta["data"]
+        self.context_names = self.model.get("context", [])
         self.task_record = task_record(self.model)
         self.has_classes: bool = self.task_record["has_classes"]
         self.notes: list[str] = meta["notes"]
@@ -395,10 +275,7 @@ class Suite:
         self.format = format_of(connection)
         self.regions, self.runs = tables.regions(connection), tables.runs(connection)
         self.criteria, self.cases = tables.criteria(connection), tables.cases(connection)
-        self.referred = tables.referred_seeds(connection) if self.format > 4 else frozenset()
-        """The seeds of which the file holds only a digest."""
-        self.absent = set(self.referred)
-        self._supplied: dict[int, tuple[Tensor, int]] = {}
+        self._read_references()
         self.witnesses = tables.witnesses(connection, self.cases)
         of_proofs, of_boxes = tables.certificates(connection) if self.format > 3 else ({}, {})
         self.proofs = tables.proofs(connection, of_proofs)
@@ -406,42 +283,6 @@ class Suite:
         """The certificates of a property's boxes, by their indices."""
         self.progress = tables.progress(connection)
         """The points of the coverage curves, each paired with the id of its run."""
-
-    def _read_coverage(self) -> None:
-        """Work out each criterion's covered requirements, and those that proofs rule out."""
-
-        def bit_sets(table: str) -> dict[int, Bits]:
-            rows = tables.rows(self._connection, table, "criterion, size, bits")
-            return {criterion: decode_bits(size, blob) for criterion, size, blob in rows}
-
-        without_witnesses = bit_sets("coverage") if self.format > 1 else {}
-        self._valid_covered = bit_sets("valid_coverage") if self.validity else {}
-        self._covered: dict[int, Bits] = {}
-        self._proved: dict[int, Bits] = {}
-        for criterion in self.criteria:
-            id_ = criterion.id
-            self._covered[id_] = self._witnessed(criterion, without_witnesses.get(id_, Bits()))
-            proofs = [proof for proof in self.proofs if proof.criterion == id_]
-            self._proved[id_] = proved_unreachable(
-                proofs, self.regions, self.scopes, criterion.total
-            )
-
-    def _check_inputs(self) -> None:
-        """Decode each case once, so that a damaged one is found even where it is not used."""
-        for id_, case in self.cases.items():
-            self.inputs({id_} - self.referred)
-            self.outputs([id_])
-            if case.seed == id_ and self.context_names:
-                self.context([next(iter(self.cases)), id_])  # Any two must be alike in shape.
-
-    def _witnessed(self, criterion: StoredCriterion, covered: Bits) -> Bits:
-        """Return the `covered` requirements together with those that have a witness."""
-        witnessed = [w.requirements for w in self.witnesses if w.criterion == criterion.id]
-        ids = np.concatenate([np.zeros(0, dtype=np.int64), *witnessed])
-        limit = len(self.cases) if criterion.groups is None else criterion.total
-        if max(covered.size, ids.max(initial=-1) + 1) > limit or ids.min(initial=0) < 0:
-            raise ValueError("it covers requirements that do not exist")
-        return covered | Bits.of(ids, criterion.total)
 
 
 def _alike(key: str, first: Array, second: Array) -> bool:
