@@ -4,12 +4,22 @@ A test is held as a *point*: its input, or the parameters that the input is made
 *outcome* numbers the way in which it is wrong, such as the wrong class.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.point_store import PointStore
+
+
+class Failures(NamedTuple):
+    """Those of some cases that fail, each with its outcome and its distance from its seed."""
+
+    rows: Array
+    outcomes: Array
+    distances: Array
 
 
 class Corpus:
@@ -70,3 +80,13 @@ class Corpus:
             if len(generated):
                 self._points.extend(points if len(generated) == len(tests) else points[generated])
         return tests
+
+    def add_failures(self, tests: Array, failures: Failures) -> None:
+        """Record the failures among these tests, which have just been added."""
+        failing = tests[failures.rows]
+        seeds = self.seed_of[failing]
+        self.failures.update(zip(seeds.tolist(), failures.outcomes.tolist(), strict=True))
+        np.minimum.at(self.nearest_failure, seeds, failures.distances)
+        distinct, first = np.unique(seeds, return_index=True)
+        new = self.first_failures[distinct] < 0
+        self.first_failures[distinct[new]] = failing[first[new]]

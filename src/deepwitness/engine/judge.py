@@ -13,6 +13,7 @@ values and scores, and the *oracle* decides whether a test fails.
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 
@@ -21,6 +22,7 @@ from torch import Tensor
 
 from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array, to_numpy
+from deepwitness.core.corpus import Failures
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal, Search
 from deepwitness.core.model import Prediction
@@ -168,6 +170,16 @@ class Judge:
         here = np.array([case.parent is None or case.region == self._region_id for case in cases])
         self.damage.add(batch.answers[here], seeds[here])
 
+    def count_stored(
+        self, case_ids: Iterable[int], points: Tensor, seeds: Array, failures: Failures
+    ) -> Array:
+        """Add cases that the suite holds to the corpus, and return their indices there."""
+        self.case_ids += case_ids
+        self.failures += len(failures.rows)
+        tests = self._search.corpus.add(points, seeds)
+        self._search.corpus.add_failures(tests, failures)
+        return tests
+
     def _run(self, points: Tensor, seeds: Array, are_seeds: bool = False) -> Candidates:
         batch = Candidates.run(self._model, self._search, points, seeds, are_seeds)
         self.not_finite += batch.not_finite
@@ -299,30 +311,25 @@ class Judge:
         return tests
 
     def _add_to_corpus(self, batch: Candidates, rows: Array, case_ids: list[int]) -> Array:
-        search, failing = self._search, rows[batch.failing[rows]]
+        search, places = self._search, np.flatnonzero(batch.failing[rows])
+        failing, distances = rows[places], np.zeros(0)
         if len(failing):
-            seeds = batch.seeds[failing]
-            distances = search.region.distance(batch.points[failing], seeds)
-            np.minimum.at(self.nearest_failure, seeds, distances)
-        self.failures += len(failing)
-        for row, outcome in zip(failing.tolist(), batch.outcomes(failing), strict=True):
-            failure = int(batch.seeds[row]), int(outcome)
-            if failure in search.corpus.failures:
+            distances = search.region.distance(batch.points[failing], batch.seeds[failing])
+        outcomes, in_batch = batch.outcomes(failing).astype(np.int64), set()
+        for row, outcome in zip(failing.tolist(), outcomes.tolist(), strict=True):
+            failure = int(batch.seeds[row]), outcome
+            if failure in search.corpus.failures or failure in in_batch:
                 self._only_near_ties.discard(failure)
             elif batch.details[row].get("near_tie"):
                 self._only_near_ties.add(failure)
-            search.corpus.failures.add(failure)
+            in_batch.add(failure)
             if self._valid_tests and batch.valid[row]:
                 self._valid_tests.failures.add(failure)
         if self._valid_tests:
             valid = batch.valid[rows]
             self._valid_tests.add(batch.trace, rows[valid], np.array(case_ids)[valid])
-        self.case_ids += case_ids
-        tests = search.corpus.add(batch.points[rows], batch.seeds[rows])
-        failing_seeds, first = np.unique(batch.seeds[failing], return_index=True)
-        is_first = search.corpus.first_failures[failing_seeds] < 0
-        first_tests = tests[batch.failing[rows]][first]
-        search.corpus.first_failures[failing_seeds[is_first]] = first_tests[is_first]
+        failures = Failures(places, outcomes, distances)
+        tests = self.count_stored(case_ids, batch.points[rows], batch.seeds[rows], failures)
         search.frontier.refresh()
         search.frontier.rank(batch.trace, rows, tests)
         return tests

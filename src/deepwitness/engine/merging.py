@@ -15,6 +15,7 @@ from torch import Tensor
 
 from deepwitness.core.answers import as_answer, object_array
 from deepwitness.core.arrays import Array, NamedArrays, to_numpy
+from deepwitness.core.corpus import Failures
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal
 from deepwitness.core.task import GradedTask
@@ -161,23 +162,19 @@ def _store(
                 writer.add_witness(Witness(criterion, first_id + row, new.requirements[indices]))
     for criterion, new in hits.items():
         session.coverages[criterion].covered.add(new.requirements)
-    session.judge.case_ids += range(first_id, first_id + len(cases))
     needs_points = session.worker_setup.generates_tests and not are_seeds
     points = _points(session, judged, seeds) if needs_points else torch.zeros(len(seeds), 0)
-    _count_failures(session, judged, seeds, corpus.add(points, seeds))
-
-
-def _count_failures(session: Session, cases: list[JudgedCase], seeds: Array, tests: Array) -> None:
-    corpus, judge = session.corpus, session.judge
-    for case, seed, test in zip(cases, seeds.tolist(), tests.tolist(), strict=True):
-        if case.verdict is Verdict.FAILED:
-            judge.failures += 1
-            corpus.failures.add((seed, _outcome(case)))
-            corpus.nearest_failure[seed] = min(corpus.nearest_failure[seed], case.distance)
-            if corpus.first_failures[seed] < 0:
-                corpus.first_failures[seed] = test
+    case_ids = range(first_id, first_id + len(cases))
+    session.judge.count_stored(case_ids, points, seeds, _failures_among(judged))
     if isinstance(session.model.task, GradedTask):
-        judge.damage.add(_answers(session, cases), seeds)
+        session.judge.damage.add(_answers(session, judged), seeds)
+
+
+def _failures_among(cases: list[JudgedCase]) -> Failures:
+    rows = [row for row, case in enumerate(cases) if case.verdict is Verdict.FAILED]
+    outcomes = np.array([_outcome(cases[row]) for row in rows], dtype=np.int64)
+    distances = np.array([cases[row].distance for row in rows])
+    return Failures(np.array(rows, dtype=np.int64), outcomes, distances)
 
 
 def _judge_again(
