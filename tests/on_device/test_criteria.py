@@ -1,5 +1,7 @@
 """Every criterion gives the CPU's coverage on a device, and leaves the neuron values there."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,10 @@ from deepwitness.core.bits import Bits
 from deepwitness.core.results.measures import MEASURES
 from deepwitness.core.trace import Trace
 from deepwitness.criteria import CRITERIA
+from deepwitness.criteria.kmnc import Multisection
 from deepwitness.models.devices import Device
+from deepwitness.models.loader import load_model
+from tests import transfers
 from tests.criteria import test_lstm
 from tests.criteria.test_contract import SPECIFICATIONS, case, cover, measured
 
@@ -64,6 +69,34 @@ def test_inputs_that_add_nothing_bring_no_neuron_values_back(text, copied):
         totals.append(copied.total())
     assert totals[0] > 0
     assert totals[1] - totals[0] < len(inputs) * 400 / 6, copied
+
+
+@pytest.mark.parametrize("text", ["kmnc:k=3", "tknc:k=2", "tknc:k=20", "tknp", "patterns"])
+def test_ties_and_repeats_go_as_on_the_cpu_and_no_layer_has_a_wait_of_its_own(text):
+    layers = [layer for _ in range(6) for layer in (nn.Linear(22, 22), nn.ReLU())]
+    for dense in layers[::2]:  # Whole numbers give many ties, and are exact on any device.
+        dense.weight.data, dense.bias.data = torch.randint(-1, 2, (22, 22)).float(), torch.zeros(22)
+    model = load_model(nn.Sequential(*layers, nn.Linear(22, 2)).eval(), (22,))
+    criterion, inputs = CRITERIA.choose(text).build(model), torch.randint(2, (3, 30, 22)).float()
+    if isinstance(criterion, Multisection):
+        trace = model.run(inputs[0])
+        ranges = [[trace.extreme(i, True, side) for side in (False, True)] for i in range(6)]
+        criterion.fit(dict(zip(criterion.needs, np.array(ranges), strict=True)))
+    inputs[:, 20:] = inputs[:, :10]
+    on_cpu, on_device = criterion.new_coverage(), criterion.new_coverage()
+    for batch in inputs:
+        ours = replace(model, device=Device("auto")).run(batch.to(PLACE))
+        theirs = model.run(batch)
+        assert pairs(on_device.hits(ours)) == pairs(on_cpu.hits(theirs))
+        transfers.reset()
+        kept = on_device.measure(ours, np.arange(30))
+        assert transfers.waits.total() <= 2, transfers.waits
+        np.testing.assert_array_equal(kept, on_cpu.measure(theirs, np.arange(30)))
+        np.testing.assert_array_equal(on_device.covered.mask(), on_cpu.covered.mask())
+
+
+def pairs(hits):
+    return sorted(zip(hits.rows.tolist(), hits.requirements.tolist(), strict=True))
 
 
 def test_the_copy_of_a_bit_set_on_the_device_follows_the_set():

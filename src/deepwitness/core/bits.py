@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 
 MANY_IDS = 2**16
 """More ids than this are added faster, and in less memory, through a mask of the whole set."""
@@ -41,9 +41,26 @@ class Bits:
 
     def contains(self, ids: Tensor) -> Tensor:
         """Return for each id whether it is in the set, on the device of the ids."""
-        if self._on_device is None or self._on_device.device != ids.device:
-            self._on_device = torch.tensor(self.packed, device=ids.device)
-        return (self._on_device[ids >> 3] >> (ids & 7) & 1).bool()
+        return (self._bytes_on(ids.device)[ids >> 3] >> (ids & 7).byte() & 1).bool()
+
+    def add_on_device(self, ids: Tensor, is_new: Tensor) -> None:
+        """Add the ids that are marked as new to the device's copy, without waiting for the device.
+
+        They must be distinct and not yet in the set. The set itself has them after `fetch`.
+        """
+        bits = is_new.byte() << (ids & 7).byte()
+        # PyTorch has no scatter with "or", but a sum of distinct bits is the same.
+        self._bytes_on(ids.device).index_add_(0, ids.clamp(min=0).flatten() >> 3, bits.flatten())
+
+    def fetch(self) -> None:
+        """Take over what `add_on_device` has added."""
+        assert self._on_device is not None
+        self.packed = to_numpy(self._on_device)
+
+    def _bytes_on(self, device: torch.device) -> Tensor:
+        if self._on_device is None or self._on_device.device != device:
+            self._on_device = torch.tensor(self.packed, device=device)
+        return self._on_device
 
     def changed(self) -> None:
         """Drop the copy on the device, after `packed` has been written to directly."""

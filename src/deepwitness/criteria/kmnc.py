@@ -5,8 +5,10 @@ requirement. A *goal* states a requirement as inequalities, for a search to aim 
 """
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from deepwitness.core.arrays import Array
+from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import CoverageState, Hits, Learned, NewCoverage
 from deepwitness.core.goals import Goals
@@ -50,17 +52,24 @@ class Multisection(RangeCriterion):
     def hits(self, trace: Trace, covered: Bits) -> Hits:
         if trace.pre_activations[0].is_cpu:
             return self.sweep(trace, covered, np.arange(len(trace)), mark=False)
-        return Hits.join([self._device_hits(trace, covered, i) for i in range(len(self.layers))])
+        located = (self._sections_on_device(trace, layer) for layer in range(len(self.layers)))
+        ids = torch.cat([ids.where(~covered.contains(ids), -1) for ids in located], 1)
+        rows, columns = (ids >= 0).nonzero().unbind(1)
+        return Hits(*to_numpy(torch.stack([rows, ids[rows, columns]])))
 
-    def _device_hits(self, trace: Trace, covered: Bits, layer: int) -> Hits:
-        """Return one layer's hits by the arithmetic of the compiled sweep, in PyTorch."""
+    def _sections_on_device(self, trace: Trace, layer: int) -> Tensor:
+        """Return the id of each value's section, or -1 if it has none, shape (inputs, neurons).
+
+        This is the arithmetic of the compiled sweep, in PyTorch.
+        """
         values = trace.layer(layer, activated=True).flatten(1)
         table = self._table(layer, tuple(range(len(self.layers[layer].shape))))
-        arrays = *table[:4], table[4].astype(np.int64)
+        # The arrays are converted only on the first call.
+        arrays = (a.astype(np.int64) if a.dtype == np.uint32 else a for a in table[:5])
         low, width, lowest, highest, first_ids = self.uploaded(layer, arrays, values.device)
+        sections = (values - low.double()).mul_(self._k).div_(width).clamp_(0, self._k - 1)
         inside = (values >= lowest) & (values <= highest)
-        sections = ((values - low.double()) * self._k / width).clamp(0, self._k - 1)
-        return Hits.of_open(inside, first_ids + sections.where(inside, 0).long(), covered)
+        return (first_ids + sections.long()).where(inside, -1)
 
     def sweep(self, trace: Trace, covered: Bits, rows: Array, mark: bool) -> Hits:
         """Return the open sections that these rows hit. With `mark`, also set them `covered`."""
@@ -78,6 +87,8 @@ class Multisection(RangeCriterion):
 
     def mark(self, trace: Trace, covered: Bits) -> Array:
         """Set the sections that the rows hit `covered`, and return the rows that were first."""
+        if not trace.pre_activations[0].is_cpu:
+            return self._mark_on_device(trace, covered)
         from deepwitness.criteria.compiled.sections import mark
 
         adds_coverage = np.zeros(len(trace), dtype=bool)
@@ -86,6 +97,19 @@ class Multisection(RangeCriterion):
             mark(values, self._table(layer, axes), self._k, covered.packed, adds_coverage)
         covered.changed()
         return np.flatnonzero(adds_coverage)
+
+    def _mark_on_device(self, trace: Trace, covered: Bits) -> Array:
+        """Bring back only the bits, since a list of the hits may be larger than the layers."""
+        is_first_row = []
+        for layer in range(len(self.layers)):
+            ids, rows = self._sections_on_device(trace, layer).sort(dim=0, stable=True)
+            is_first = (ids >= 0) & ~covered.contains(ids)
+            is_first[1:] &= ids[1:] != ids[:-1]
+            covered.add_on_device(ids, is_first)
+            is_first_row.append(torch.zeros_like(is_first).scatter_(0, rows, is_first).any(1))
+        if len(first_rows := np.flatnonzero(to_numpy(torch.stack(is_first_row).any(0)))):
+            covered.fetch()
+        return first_rows
 
     def goals(self, requirements: Array | None = None) -> Goals:
         def bounds(layer: int, neurons: Array, sections: Array) -> tuple[Array, Array]:
@@ -143,6 +167,4 @@ class _SectionCoverage(CoverageState):
         return NewCoverage(first_hits, np.flatnonzero(adds_coverage))
 
     def measure(self, trace: Trace, names: Array) -> Array:
-        if not trace.pre_activations[0].is_cpu:
-            return super().measure(trace, names)
         return self.criterion.mark(trace, self.covered)

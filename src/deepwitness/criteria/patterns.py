@@ -36,12 +36,15 @@ def _signs(trace: Trace) -> list[Tensor]:
     return [(values > 0).flatten(1) for values in trace.pre_activations]
 
 
-def _packed(signs: Tensor) -> Array:
+def _packed(layers: list[Tensor]) -> list[Array]:
     """Return each row of booleans as bytes. An accelerator packs them before they are copied."""
-    if signs.is_cpu:
-        return np.packbits(signs.numpy(), axis=1, bitorder="little")
-    bits = functional.pad(signs.byte(), (0, -signs.shape[1] % 8)).view(len(signs), -1, 8)
-    return to_numpy((bits << torch.arange(8, device=bits.device).byte()).sum(2, dtype=torch.uint8))
+    if layers[0].is_cpu:
+        return [np.packbits(signs.numpy(), axis=1, bitorder="little") for signs in layers]
+    padded = [functional.pad(signs.byte(), (0, -signs.shape[1] % 8)) for signs in layers]
+    bits = torch.cat(padded, 1).unflatten(1, (-1, 8))
+    packed = (bits << torch.arange(8, device=bits.device).byte()).sum(2, dtype=torch.uint8)
+    ends = np.cumsum([signs.shape[1] // 8 for signs in padded])
+    return np.split(to_numpy(packed), ends[:-1], axis=1)
 
 
 class _SeenPatterns(CountingCriterion):
@@ -52,7 +55,7 @@ class _SeenPatterns(CountingCriterion):
         self.bytes_per_test = 250 * layers
 
     def layer_patterns(self, trace: Trace) -> list[Array]:
-        return [_packed(signs) for signs in _signs(trace)]
+        return _packed(_signs(trace))
 
 
 class _EveryPattern(Criterion):

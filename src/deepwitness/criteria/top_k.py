@@ -33,8 +33,7 @@ class TopNeurons(NeuronCriterion):
 
     def hits(self, trace: Trace, covered: Bits) -> Hits:
         layer_hits = []
-        for index, layer in enumerate(self.layers):
-            top = top_neurons(trace, index, layer, self._k)
+        for index, top in enumerate(top_neurons(trace, self.layers, self._k)):
             rows, columns = np.nonzero(top >= 0)
             layer_hits.append(Hits(rows, self.starts[index] + top[rows, columns]))
         hits = Hits.join(layer_hits)
@@ -67,5 +66,4 @@ class TopPatterns(CountingCriterion):
         self.bytes_per_test = 250 * len(model.layers)
 
     def layer_patterns(self, trace: Trace) -> list[Array]:
-        layers = enumerate(self._layers)
-        return [np.sort(top_neurons(trace, index, layer, self._k)) for index, layer in layers]
+        return [np.sort(top) for top in top_neurons(trace, self._layers, self._k)]

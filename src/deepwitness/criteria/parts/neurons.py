@@ -22,6 +22,8 @@ from deepwitness.core.trace import Trace
 
 GATHER_COST = 40
 """Reading one chosen neuron takes about as long as reading this many in order."""
+MOST_MAXIMA = 16
+"""A device finds up to this many top neurons one by one, since a sort reads a layer many times."""
 
 
 class Limit(NamedTuple):
@@ -170,18 +172,34 @@ def _columns_in_memory(shape: Shape, axes: tuple[int, ...]) -> Array:
     return memory_order(tuple(shape[axis] for axis in axes), tuple(np.argsort(axes).tolist()))
 
 
-def top_neurons(trace: Trace, index: int, layer: Layer, k: int) -> Array:
-    """Return each input's up to `k` most active neurons, or -1s if the layer did not run."""
-    activations = trace.layer(index, activated=True)
-    if not activations.is_cpu:
-        known = activations.flatten(1).nan_to_num(-math.inf, math.inf, -math.inf)
-        ranked, order = known.sort(dim=1, descending=True, stable=True)
-        return to_numpy(order[:, :k].where(ranked[:, :k] > -math.inf, -1))
+def top_neurons(trace: Trace, layers: Sequence[Layer], k: int) -> list[Array]:
+    """Return for each layer every input's up to `k` most active neurons, or -1s if it did not
+    run."""
+    if not trace.pre_activations[0].is_cpu:
+        tops = [_top_on_device(trace.layer(i, activated=True), k) for i in range(len(layers))]
+        ends = np.cumsum([top.shape[1] for top in tops])
+        return np.split(to_numpy(torch.cat(tops, 1)), ends[:-1], axis=1)
     from deepwitness.criteria.compiled.top_k import top_k
 
-    values, axes = trace.in_memory_order(index, activated=True)
-    neurons: Array = top_k(values, _cached_memory_order(layer.shape, axes), min(k, layer.size))
+    neurons = []
+    for index, layer in enumerate(layers):
+        values, axes = trace.in_memory_order(index, activated=True)
+        neurons.append(top_k(values, _cached_memory_order(layer.shape, axes), min(k, layer.size)))
     return neurons
+
+
+def _top_on_device(activations: Tensor, k: int) -> Tensor:
+    """Give ties to the lower neuron, which `max` and a stable sort promise, and `topk` does not."""
+    known = activations.flatten(1).nan_to_num(-math.inf, math.inf, -math.inf)
+    if k > MOST_MAXIMA:
+        ranked, order = known.sort(dim=1, descending=True, stable=True)
+        return order[:, :k].where(ranked[:, :k] > -math.inf, -1)
+    neurons = []
+    for _ in range(min(k, known.shape[1])):
+        highest, neuron = known.max(1, keepdim=True)
+        neurons.append(neuron.where(highest > -math.inf, -1))
+        known.scatter_(1, neuron, -math.inf)
+    return torch.cat(neurons, 1)
 
 
 def scaled_goal(
