@@ -24,3 +24,8 @@ def pytest_configure():
 def _counted():
     with full_precision(), transfers.Counting():
         yield
+
+
+@pytest.fixture
+def other_rounding():
+    """A real device rounds in its own way without being asked."""

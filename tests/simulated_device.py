@@ -3,8 +3,9 @@
     pytest -p tests.simulated_device tests/on_device
 
 `--device auto` then means this device, and `--device mps` one that also lacks float64. It counts
-the values that are copied to the host. The CPU still computes, so it says nothing of a real
-device's arithmetic, memory or speed. PyTorch cannot unregister it, so it needs its own process.
+the values that are copied to the host, and follows CUDA's kernels as far as `tests/cuda_kernels.py`
+knows them. The CPU still computes, so it says nothing of a real device's memory or speed.
+PyTorch cannot unregister it, so it needs its own process.
 `torch.utils.checkpoint` aborts on a back end in Python, so halved passes cannot be tried on it.
 """
 
@@ -17,18 +18,24 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from deepwitness.models.devices import CPU_VALUES, Device
-from tests import transfers
+from tests import cuda_kernels, transfers
 from tests.transfers import HOST, aten
 
 _setup_privateuseone_for_python_backend("simulated")
 PLACE = torch.device("simulated", 0)
 
-_state = SimpleNamespace(lacks_float64=False)
+_state = SimpleNamespace(lacks_float64=False, rounds_differently=False)
 
 
 @pytest.fixture(autouse=True)
-def _with_float64():
-    _state.lacks_float64 = False
+def _as_at_the_start():
+    _state.lacks_float64 = _state.rounds_differently = False
+
+
+@pytest.fixture
+def other_rounding():
+    """Let sums and functions round otherwise than on the CPU, as they do on a real device."""
+    _state.rounds_differently = True
 
 
 class Away(torch.Tensor):
@@ -53,9 +60,15 @@ class Away(torch.Tensor):
         options = options or {}
         transfers.require_one_device(operator, operands, options)
         transfers.note(operator, operands, options)
-        held, chosen = tree_map_only(Away, lambda tensor: tensor.held, (operands, options))
+        cuda_kernels.refuse_what_cuda_refuses(operator, operands, options)
+        kernel, given = cuda_kernels.with_reciprocal(operator, operands, options)
+        held, chosen = tree_map_only(Away, lambda tensor: tensor.held, (given, options))
         target = chosen.get("device") or PLACE
-        result = operator(*held, **tree_map_only(torch.device, lambda _: HOST, chosen))
+        chosen = tree_map_only(torch.device, lambda _: HOST, chosen)
+        if _state.rounds_differently:
+            result = cuda_kernels.rounded_differently(kernel, held, chosen)
+        else:
+            result = kernel(*held, **chosen)
         if operator.overloadpacket is aten.copy_:
             return operands[0]
         if target == HOST:

@@ -71,7 +71,7 @@ class Box:
         if self.features:
             points = self.features.snap(points, self.upper)
         if self.levels is not None:
-            points = (points * self.levels).round_() / self.levels
+            points = grid_values((points * self.levels).round_(), self.levels)
         return points.where(self.lower != END_MARK, END_MARK) if self.has_end_marks else points
 
     def project(self, points: Tensor) -> Tensor:
@@ -132,6 +132,15 @@ class Box:
 
     def uniform(self, rng: np.random.Generator) -> Tensor:
         return self.at(self.random(rng, *self.lower.shape))
+
+
+def grid_values(numbers: Tensor, levels: int) -> Tensor:
+    """Turn the numbers of grid points into their values, in place and alike on every device.
+
+    CUDA divides by a plain number by multiplying with its reciprocal. That misses half of a pixel's
+    levels by one bit, and such a point is not on the grid when the CPU replays it.
+    """
+    return numbers.div_(levels if numbers.is_cpu else numbers.new_full((), levels))
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.audio import END_MARK
-from deepwitness.core.box import Box
+from deepwitness.core.box import Box, grid_values
 from deepwitness.core.features import Features
 from deepwitness.core.images import ImageLayout, image_layout, pixel_ids
 from deepwitness.core.norms import NORM_BOXES, NormBox
@@ -216,9 +216,9 @@ class Ball:
             self.features.narrow(lower, upper, centres)
         if self.levels is not None:
             # The allowance keeps a side that is on the grid, up to rounding, from moving inwards.
-            lower = lower.mul_(self.levels).sub_(1e-3).ceil_().float().div_(self.levels)
-            upper = upper.mul_(self.levels).add_(1e-3).floor_().float().div_(self.levels)
-            return Box(lower, upper, self.levels, self.features)
+            lower = lower.mul_(self.levels).sub_(1e-3).ceil_().float()
+            upper = upper.mul_(self.levels).add_(1e-3).floor_().float()
+            return self._box_on_grid(lower, upper)
         # A range such as 0..0.1 has no float32 end, and a seed may sit on the nearest one.
         seed = self.centres[seeds]
         sides = _round_up(lower).minimum(seed), (-_round_up(-upper)).maximum(seed)
@@ -239,8 +239,13 @@ class Ball:
         assert self.levels is not None
         steps = min(self.effective_radius * self.levels, last - first + 1) + 1e-3
         centres = self.centres[seeds] * self.levels
-        lower = (centres - steps).ceil_().clamp_(min=first).div_(self.levels)
-        upper = centres.add_(steps).floor_().clamp_(max=last).div_(self.levels)
+        lower = (centres - steps).ceil_().clamp_(min=first)
+        return self._box_on_grid(lower, centres.add_(steps).floor_().clamp_(max=last))
+
+    def _box_on_grid(self, first: Tensor, last: Tensor) -> Box:
+        """Return the boxes between the grid points with these numbers."""
+        assert self.levels is not None
+        lower, upper = grid_values(first, self.levels), grid_values(last, self.levels)
         return Box(lower, upper, self.levels, self.features)
 
     def contains(self, points: Tensor, seeds: Array) -> Array:
