@@ -43,7 +43,7 @@ class Device:
             raise unknown_name("device", str(self.name), NAMES)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Device, (self.name,)
+        return Device, (self.name, None, self.most_inputs)
 
     @cached_property
     def place(self) -> torch.device:
