@@ -16,6 +16,7 @@ SWITCHES = [
     "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True",
     "torch.backends.fp32_precision = 'tf32'",
     "torch.backends.cudnn.conv.fp32_precision = 'tf32'",
+    "torch.backends.cudnn.benchmark = True",
 ]
 MODEL = """
 import torch
@@ -29,6 +30,7 @@ class Net(torch.nn.Sequential):
     def forward(self, x):
         for own in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
             assert own.fp32_precision != "tf32"
+        assert torch.backends.cudnn.deterministic and not torch.backends.cudnn.benchmark
         with torch.backends.cudnn.flags(enabled=False):
             return super().forward(x)
 """
@@ -50,9 +52,10 @@ def test_a_model_s_file_cannot_turn_tf32_on(switch):
 def test_the_caller_s_switches_are_off_and_readable_in_a_job_and_back_after_it(switch):
     with full_precision():
         exec(switch, {"torch": torch})
-        before = precisions()
+        before, benchmarks = precisions(), backends.cudnn.benchmark
         with plain_torch():
+            assert not backends.cudnn.benchmark
             assert set(precisions()) <= {"ieee", "none"}
             assert not backends.cudnn.allow_tf32
             assert not backends.cuda.matmul.allow_tf32
-        assert precisions() == before
+        assert (precisions(), backends.cudnn.benchmark) == (before, benchmarks)

@@ -33,7 +33,7 @@ def generative_universal(
     first = training.trial(np.arange(1))  # Only its radius, norm and random numbers are used.
     rng, batch = job.target.rng, job.target.budget.fitting(BATCH)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(rng.integers(2**31))
+        torch.default_generator.manual_seed(int(rng.integers(2**31)))
         layers = nn.Linear(LATENT, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, first.box.lower.shape[1])
     network = nn.Sequential(*layers).to(first.device)
     optimiser = torch.optim.Adam(network.parameters(), lr=rate, fused=True)

@@ -98,7 +98,7 @@ def _train(trial: Trial, changes: Tensor, labels: Tensor) -> Substitute:
     targets = [] if trial.target_labels is None else [int(trial.target_labels.max())]
     classes = 1 + max(1, int(labels.max()), *targets)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(trial.rng.integers(2**31))
+        torch.default_generator.manual_seed(int(trial.rng.integers(2**31)))
         body: list[nn.Module] = []
         if layout:
             pooled = tuple(min(math.ceil(side / 4), 8) for side in (layout.height, layout.width))

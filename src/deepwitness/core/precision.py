@@ -44,10 +44,28 @@ def plain_torch() -> Iterator[None]:
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """Turn TF32 off, and afterwards undo whatever the code inside has done to its switches."""
+    """Turn TF32 off and make cuDNN repeatable. Afterwards, undo whatever the code inside has done
+    to those switches.
+
+    With `benchmark`, which many training scripts set, cuDNN would time all its algorithms for each
+    new batch size. An attack's batch shrinks with every input that it breaks.
+    """
     with ExitStack() as stack:
         _turn_off_reduced_precision(stack)
+        stack.enter_context(cudnn_switch("benchmark", False))
+        stack.enter_context(cudnn_switch("deterministic", True))
         yield
+
+
+@contextmanager
+def cudnn_switch(name: str, value: bool) -> Iterator[None]:
+    """Set one switch within the block. PyTorch's own `cudnn.flags` would also turn TF32 on."""
+    before = getattr(_BACKENDS.cudnn, name)
+    setattr(_BACKENDS.cudnn, name, value)
+    try:
+        yield
+    finally:
+        setattr(_BACKENDS.cudnn, name, before)
 
 
 def _turn_off_reduced_precision(stack: ExitStack) -> None:

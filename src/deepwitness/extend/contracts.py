@@ -138,7 +138,7 @@ def check_task(task: str, model: Any = None, data: Any = None, **options: Any) -
 def _example() -> tuple[nn.Module, Tensor]:
     """Return a seeded network with three classes that all occur, and 32 inputs for it."""
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         inputs, head = torch.rand(32, *SHAPE), nn.Linear(12, 3)
         hidden = nn.Conv2d(1, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(108, 12), nn.ReLU()
     network = nn.Sequential(*hidden, head).requires_grad_(False).eval()
