@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from deepwitness.bounds import crown_ibp
 from deepwitness.core.batch import Batch
@@ -18,6 +19,7 @@ from deepwitness.core.region import Ball
 from deepwitness.criteria import CRITERIA
 from deepwitness.models.devices import CPU_VALUES, Device
 from deepwitness.models.loader import load_model
+from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.verification.robustness import robustness
 from tests import networks, transfers
 from tests.attacks import jobs
@@ -97,6 +99,36 @@ def test_a_pass_and_its_gradient_never_wait(model):
         assert (gradient.device, gradient.shape) == (META, inputs.shape)
 
     assert not waits_of(differentiate)
+
+
+class Packed(nn.Module):
+    """Has sequences of two lengths, so that its LSTM runs as PyTorch's fused function."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nn.LSTM(2, 3)
+
+    def forward(self, x):
+        lengths = [3] + [2] * (len(x) - 1)
+        return self.lstm(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True))[1][0][0]
+
+
+def test_a_fused_lstm_avoids_cudnn_which_has_no_gradient_in_eval_mode():
+    source, uses_cudnn = TorchModule(Packed().eval()).on(META), []
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.lstm:
+                uses_cudnn.append(torch.backends.cudnn.enabled)
+            return func(*args, **kwargs or {})
+
+    batch = Batch(torch.zeros(2, 3, 2, device=META, requires_grad=True))
+    with Noting():
+        source.differentiable(batch)
+        source.tap(batch, lambda *_: None, leak=False)
+        with torch.no_grad():
+            source.differentiable(batch)
+    assert uses_cudnn == [False, False, True]
 
 
 def test_coverage_waits_twice_for_a_batch_however_many_layers_there_are(model):

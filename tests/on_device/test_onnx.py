@@ -6,6 +6,7 @@ import torch
 
 from deepwitness.models.devices import Device
 from deepwitness.models.loader import load_model
+from deepwitness.models.onnx.twin.operators.matrices import matrix_product
 from tests import networks
 
 
@@ -34,3 +35,8 @@ def test_the_twin_computes_shapes_on_the_host_and_copies_nothing_back(copied):
     expected = (inputs + offset).relu().sin() @ weight
     torch.testing.assert_close(scores.cpu(), expected)
     torch.testing.assert_close(gradient.cpu(), torch.autograd.grad(expected.sum(), inputs)[0])
+
+
+def test_matrices_of_integers_are_multiplied_although_cuda_has_no_kernel_for_it():
+    rows = torch.tensor([[2**30, 1]], device=Device("auto").place)
+    assert matrix_product(rows, rows.T).tolist() == [[2**60 + 1]]

@@ -37,6 +37,7 @@ from deepwitness.models.pytorch.calls import submodule_stack
 from deepwitness.models.pytorch.fused_encoder import zeroed_padding
 from deepwitness.models.pytorch.importer import Importer, python_random_state
 from deepwitness.models.pytorch.interpreter import ScriptCall
+from deepwitness.models.pytorch.native_recurrent import WithGradients
 from deepwitness.models.pytorch.nested import tensors_in
 from deepwitness.models.pytorch.surveyor import Surveyor
 from deepwitness.models.pytorch.watcher import Watcher
@@ -226,7 +227,8 @@ class TorchModule(Source):
         """Return the outputs with their gradients, shape (N, outputs), on the batch's device."""
         batch = Batch.of(batch)
         rows = Batch.join([batch, batch]) if self.needs_pairs and len(batch) == 1 else batch
-        outputs = self._forward(self._placed(rows), nullcontext())
+        mode = nullcontext() if self._like.is_cpu else WithGradients()
+        outputs = self._forward(self._placed(rows), mode)
         return _rows(outputs, len(rows))[: len(batch)].to(batch.inputs.device)
 
     def for_export(self, batch: Batch) -> tuple[nn.Module, Callable[[Batch], Any], Batch]:

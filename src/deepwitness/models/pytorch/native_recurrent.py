@@ -8,15 +8,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from deepwitness.core.precision import cudnn_switch
 from deepwitness.graph.ops.activations import Relu
 from deepwitness.graph.ops.curves import TANH
+from deepwitness.models.pytorch.calls import bare_name
 from deepwitness.models.pytorch.recurrent import Cell, State
 
 Unroll = Callable[[Tensor, Cell, State], tuple[Tensor, State, Tensor]]
 
 _KINDS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 NAMES = {*_KINDS, *(f"{kind}_cell" for kind in _KINDS)}
+
+
+class WithGradients(TorchFunctionMode):
+    """Keeps the fused functions from cuDNN, which refuses their backward pass in eval mode."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if bare_name(func) not in _KINDS or not torch.is_grad_enabled():
+            return func(*args, **kwargs or {})
+        with cudnn_switch("enabled", False):
+            return func(*args, **kwargs or {})
 
 
 def run(name: str, unroll: Unroll, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -64,8 +64,11 @@ class Watcher(TorchFunctionMode):
         if func is recurrent.unroll:
             return self._unroll(*args)
         if name in native_recurrent.NAMES:
-            result = native_recurrent.run(name, self._unroll, args, kwargs)
-            return self._unwatched(name, func(*args, **kwargs)) if result is None else result
+            if (result := native_recurrent.run(name, self._unroll, args, kwargs)) is not None:
+                return result
+            with native_recurrent.WithGradients():
+                result = func(*args, **kwargs)
+            return self._unwatched(name, result)
         if name == fused_encoder.FUSED_LAYER and not args[0].is_nested:
             with self:
                 return fused_encoder.encoder_layer(*args, **kwargs)

@@ -11,6 +11,8 @@ from deepwitness.models.onnx.twin.registry import operator
 @operator("MatMul")
 @with_unsigned
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_floating_point():  # CUDA has no product of integer matrices.
+        return torch.matmul(a.cpu(), b.cpu()).to(a.device)
     return torch.matmul(a, b)
 
 
