@@ -12,6 +12,8 @@ from deepwitness.graph.network import Graph
 from deepwitness.models import devices
 from deepwitness.models.loader import load_model
 from deepwitness.models.views import black_box
+from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.mutation.graph_mutants import GraphMutants
 from deepwitness.verification import seed_bounds
 from tests.engine.test_time_limits import network, pictures
 
@@ -65,6 +67,46 @@ def test_a_search_goes_on(in_backward_passes, generator):
 def test_training_goes_on(in_backward_passes):
     assert deepwitness.harden(network(), pictures(200), 0.1, max_steps=2, attacked=4).steps == 2
     assert in_backward_passes.refusals
+
+
+def test_mutants_have_the_same_fate(monkeypatch):
+    given = network(), pictures(20), 0.05
+    options = {"mutants": 6, "max_steps": 10, "mutation_rate": 0.5}
+    whole, in_pass, in_gradient = deepwitness.mutate(*given, **options), Allocator(), Allocator(4)
+    run = GraphMutants.run
+
+    def limited(mutants, batch):
+        in_pass(batch)
+        if batch.inputs.requires_grad:
+            batch.inputs.register_hook(in_gradient)
+        return run(mutants, batch)
+
+    monkeypatch.setattr(GraphMutants, "run", limited)
+    halved = deepwitness.mutate(*given, **options)
+    assert min(in_pass.refusals, in_gradient.refusals, whole.killed) > 0
+    assert [each.state for each in halved.details] == [each.state for each in whole.details]
+
+
+def test_coverage_goes_on_where_the_traces_do_not_fit(monkeypatch):
+    given, options = (network(), pictures(40)), {"criterion": "nc,kmnc", "train": pictures(30)}
+    whole, allocate, run = deepwitness.cover(*given, **options), Allocator(), GraphModel.run
+    monkeypatch.setattr(GraphModel, "run", lambda own, x, *more: allocate(x) or run(own, x, *more))
+    assert deepwitness.cover(*given, **options).criteria == whole.criteria
+    assert allocate.refusals
+
+
+@pytest.mark.parametrize(
+    ("message", "is_about_memory"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("GET was unable to find an engine to execute this computation", True),
+        ("Invalid buffer size: 18.00 GiB", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_the_libraries_of_a_gpu_have_their_own_words(message, is_about_memory):
+    assert memory.lacks_memory(RuntimeError(message)) == is_about_memory
 
 
 def test_an_attacks_state_is_halved_until_nothing_fits(monkeypatch):

@@ -58,6 +58,7 @@ def test_a_pass_is_halved_until_it_fits(monkeypatch, tapped):
     room = 0
     with pytest.raises(InputError, match="too little memory for one input"):
         model.run(inputs)
+    assert model.device.largest_batch == 5
 
 
 def test_reduced_precision_is_off_during_a_job_and_back_after_it(small):
@@ -101,7 +102,10 @@ def test_imagenet_batches_grow_with_the_memory_of_a_gpu(gibibytes, least, most, 
     card = SimpleNamespace(total_memory=memory)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (memory, memory))
+    # PyTorch has kept nearly all of the memory from an earlier job.
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**20, memory))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: memory - 2**20)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     device = Device("cuda")
     batch, trial = batch_size_for(resnet_values, device), trial_size(8 * picture, device.place)

@@ -11,6 +11,13 @@ from deepwitness.core.errors import InputError
 
 MOST_HALVINGS = 9
 """No batch has more than 512 rows, so after this many halvings every batch has one."""
+_PHRASES = (
+    *("can't allocate memory", "Failed to allocate memory", "bad_alloc"),  # The CPU.
+    *("out of memory", "Invalid buffer size"),  # CUDA's driver, and MPS.
+    *("_STATUS_ALLOC_FAILED", "_ALLOCATION_FAILED"),  # cuBLAS, cuDNN and their siblings.
+    "unable to find an engine",  # No algorithm of cuDNN has room for its workspace.
+)
+"""Only PyTorch's own allocator for CUDA has a class of error. The others say one of these."""
 _GROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -31,11 +38,9 @@ class TooLittleMemoryError(InputError):
 
 def lacks_memory(error: BaseException) -> bool:
     """Return whether an error, or its cause, says that memory has run out."""
-    # The allocators of the CPU and of MPS have no class of error for it.
-    phrases = "out of memory", "can't allocate memory", "Failed to allocate memory", "bad_alloc"
     return (
         isinstance(error, MemoryError | torch.OutOfMemoryError | TooLittleMemoryError)
-        or any(phrase in str(error) for phrase in phrases)
+        or any(phrase in str(error) for phrase in _PHRASES)
         or (error.__cause__ is not None and lacks_memory(error.__cause__))
     )
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from deepwitness.core.batch import Batch
 from deepwitness.core.errors import InputError, unknown_name
-from deepwitness.core.memory import TooLittleMemoryError, free_bytes, lacks_memory
+from deepwitness.core.memory import MOST_HALVINGS, TooLittleMemoryError, free_bytes, lacks_memory
 
 T = TypeVar("T")
 
@@ -79,7 +79,9 @@ class Device:
         if self.place.type == "cpu":
             return CPU_VALUES
         if self.place.type == "cuda":
-            free = torch.cuda.mem_get_info(self.place)[0]
+            # The driver counts as taken what PyTorch has kept from an earlier job of this process.
+            kept = torch.cuda.memory_reserved(self.place) - torch.cuda.memory_allocated(self.place)
+            free = torch.cuda.mem_get_info(self.place)[0] + kept
         else:
             free = torch.mps.recommended_max_memory()
         return int(min(free // BYTES_PER_VALUE, MOST_VALUES))
@@ -88,11 +90,21 @@ class Device:
         """Return a model's usual batch size, as the time limit and a lack of memory reduce it."""
         return max(int(min(size, self.most_inputs)) >> self.halvings, 1)
 
+    def halve_batches(self, error: Exception) -> None:
+        """Halve every batch if this error says that memory has run out, or else raise it again."""
+        if not lacks_memory(error):
+            raise error
+        if self.halvings == MOST_HALVINGS:
+            raise TooLittleMemoryError(self.place.type) from error
+        self.halvings += 1
+        torch.cuda.empty_cache()  # cuBLAS and cuDNN cannot use what PyTorch keeps.
+
     def in_pieces(self, run: Callable[[Any], T], inputs: Any) -> list[T]:
         """Apply `run` to a batch, and return a list of the results for its pieces.
 
         The batch is one piece, unless memory runs out. The size of the pieces is then halved.
         """
+        largest_before = self.largest_batch
         while True:
             size = min(len(inputs), self.largest_batch or len(inputs))
             try:
@@ -105,8 +117,12 @@ class Device:
                 if not lacks_memory(error):
                     raise
             if size <= 1:
+                # The pieces' results may be what has filled the memory. The caller then takes
+                # smaller batches, which should not run one input at a time.
+                self.largest_batch = largest_before
                 raise TooLittleMemoryError(self.place.type)
             self.largest_batch = size // 2
+            torch.cuda.empty_cache()
 
 
 @cache

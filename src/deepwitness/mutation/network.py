@@ -1,11 +1,12 @@
 """The one interface through which a model and its mutants run, whichever view the model has."""
 
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 from deepwitness.core.batch import Batch
+from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
 from deepwitness.core.results.mutation import NetworkMutant
 from deepwitness.models.views.black_box import LoadedModel
@@ -14,6 +15,8 @@ from deepwitness.models.views.tapped_model import TappedModel
 from deepwitness.mutation.call_mutants import CallMutants
 from deepwitness.mutation.graph_mutants import GraphMutants
 from deepwitness.mutation.operators import MutableLayer
+
+T = TypeVar("T")
 
 
 class MutableNetwork(Protocol):
@@ -52,6 +55,17 @@ def mutable_network(model: LoadedModel) -> MutableNetwork:
         f"`mutate` changes a network's weights and neurons, and {name} is a black box.\n"
         f"{_REMEDY} {model.limitation}".strip()
     )
+
+
+def with_halving(work: Callable[[], T], network: MutableNetwork, budget: Budget) -> T:
+    """Do some work, and do it again with halved batches whenever memory runs out."""
+    device = network.model.device
+    while True:
+        try:
+            return work()
+        except Exception as error:
+            device.halve_batches(error)
+            budget.halvings = device.halvings
 
 
 def _with_layers(network: MutableNetwork) -> MutableNetwork:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError, first_line
@@ -11,7 +12,7 @@ from deepwitness.engine.job import DEFAULT_SECONDS
 from deepwitness.mutation.equivalence import obstacle_to_equivalence
 from deepwitness.mutation.generated_tests import as_cases
 from deepwitness.mutation.kills import Referee
-from deepwitness.mutation.network import MutableNetwork
+from deepwitness.mutation.network import MutableNetwork, with_halving
 from deepwitness.mutation.regions import SeedRegion, is_ball
 from deepwitness.mutation.scoring import is_correct_seed, score_mutants
 from deepwitness.mutation.survivors import GeneratedTest, Pursuit
@@ -52,27 +53,31 @@ def run_mutants(
     notes, pursuit, oracle = [*suite.mutation.notes, *_seed_notes(suite)], None, None
     unusable: set[int] = set()
     try:
-        referee = Referee.of_suite(network, suite)
-        scored = score_mutants(
-            referee,
-            suite,
-            suite.mutation.mutants,
-            options.max_error_rate,
-            budget,
-            lambda share: show("running the tests on the mutants", share),
-            unusable,
-        )
-        for mutant in scored:
-            mutants[mutant.id] = mutant
+        referee = with_halving(partial(Referee.of_suite, network, suite), network, budget)
+
+        def score_the_rest() -> None:
+            scored = score_mutants(
+                referee,
+                suite,
+                [mutant for mutant in mutants.values() if mutant.state == UNEVALUATED],
+                options.max_error_rate,
+                budget,
+                lambda share: show("running the tests on the mutants", share),
+                unusable,
+            )
+            for mutant in scored:
+                mutants[mutant.id] = mutant
+
+        with_halving(score_the_rest, network, budget)
         states, stop_reason = {mutant.state for mutant in mutants.values()}, "complete"
         if UNEVALUATED in states:
             stop_reason = budget.stop_reason or "budget"
         elif SURVIVED in states and region is not None and not options.score_only:
             if found := _region_and_oracle(network, suite, region, options.trust, notes):
                 around, oracle = found
-                pursuit = Pursuit(
-                    referee, around, mutants, len(suite.cases) + 1, options.random_seed
-                )
+                first_id = len(suite.cases) + 1
+                start = partial(Pursuit, referee, around, mutants, first_id, options.random_seed)
+                pursuit = with_halving(start, network, budget)
                 if options.budget is None and options.max_steps is None:
                     budget.seconds = budget.elapsed + DEFAULT_SECONDS
                 stop_reason = pursuit.run(budget, lambda share: show("pursuing survivors", share))

@@ -6,6 +6,7 @@ one mutant's turn in one round. *Work* is an estimate of the multiply-adds spent
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +16,7 @@ from deepwitness.core.budget import Budget
 from deepwitness.core.results.mutation import EQUIVALENT, SURVIVED, NetworkMutant
 from deepwitness.mutation.equivalence import EquivalenceProver, obstacle_to_equivalence
 from deepwitness.mutation.kills import Referee
+from deepwitness.mutation.network import with_halving
 from deepwitness.mutation.regions import SeedRegion
 from deepwitness.mutation.search import Candidate, KillSearch
 
@@ -61,19 +63,19 @@ class Pursuit:
 
     def run(self, budget: Budget, show_progress: Callable[[float], None]) -> str:
         """Return why it has stopped."""
-        survivors = len(self.open)
+        survivors, network = len(self.open), self._referee.network
         for number in range(ROUNDS):
             for mutant in self.open:
                 if reason := budget.stop_reason:
                     return reason
-                self._turn(mutant, number, budget)
+                with_halving(partial(self._turn, mutant, number, budget), network, budget)
                 budget.steps += 1
                 decided = 1 - len(self.open) / survivors
                 show_progress(max(decided, number / ROUNDS, budget.share_spent))
         for mutant in self.open:
             if budget.expired:
                 return "budget"
-            self._is_killed_by_earlier_test(mutant)
+            with_halving(partial(self._is_killed_by_earlier_test, mutant), network, budget)
         return "complete"
 
     def _turn(self, mutant: NetworkMutant, number: int, budget: Budget) -> None:

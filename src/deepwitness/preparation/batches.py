@@ -5,9 +5,9 @@ own graph of the user's *original*, whose scores can differ from it by rounding.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 
 import numpy as np
 import torch
@@ -35,11 +35,32 @@ def batch_for(model: LoadedModel, data: Dataset, start: int) -> Batch:
     return batch.with_inputs(inputs).to(model.device.home)
 
 
-@contextmanager
 def streaming(
     model: LoadedModel, data: Dataset, first: int = 0
+) -> AbstractContextManager[Iterator[tuple[int, Trace]]]:
+    """Provide an iterator over the batches in order, each as its first row's index and its trace.
+
+    If the traces do not fit the memory, it goes on with batches of half the size.
+    """
+
+    def traces(next_row: int) -> Generator[tuple[int, Trace], None, None]:
+        while next_row < len(data):
+            try:
+                with _running_ahead(model, data, next_row) as batches:
+                    for start, trace in batches:
+                        next_row = start + len(trace)
+                        yield start, trace
+            except Exception as error:
+                model.device.halve_batches(error)
+
+    return closing(traces(first))
+
+
+@contextmanager
+def _running_ahead(
+    model: LoadedModel, data: Dataset, first: int
 ) -> Iterator[Iterator[tuple[int, Trace]]]:
-    """Yield an iterator over the batches in order, each as its first row's index and its trace.
+    """Yield an iterator over batches of the model's present size.
 
     Criteria work on one core, so the cores are divided between two threads that keep running the
     model meanwhile. Only our own graph is known to be safe to run in several threads.
