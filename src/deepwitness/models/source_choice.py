@@ -31,7 +31,8 @@ from deepwitness.models.keras.reader import NeedsKerasError, read_keras
 from deepwitness.models.pytorch import program, script
 from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.pytorch.weights import archive_kind, load_weights, read_torch_file
-from deepwitness.models.source import Origin, Source
+from deepwitness.models.source import Source
+from deepwitness.models.source_traits import Origin
 from deepwitness.models.tflite.file import TfliteFile
 from deepwitness.models.tflite.reader import IDENTIFIER as TFLITE_IDENTIFIER
 

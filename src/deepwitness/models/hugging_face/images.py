@@ -16,7 +16,8 @@ from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.hugging_face.hub import download, quiet_transformers
 from deepwitness.models.hugging_face.processors import Processor, split_processor
 from deepwitness.models.pytorch.module import TorchModule
-from deepwitness.models.source import Origin, Source
+from deepwitness.models.source import Source
+from deepwitness.models.source_traits import Origin
 
 
 class PixelLogits(nn.Module):

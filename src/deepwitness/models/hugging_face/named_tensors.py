@@ -7,7 +7,8 @@ from deepwitness.core.errors import InputError
 from deepwitness.data.preprocessing import Preprocessing
 from deepwitness.models.hugging_face.hub import quiet_transformers
 from deepwitness.models.pytorch.module import TorchModule
-from deepwitness.models.source import Origin, Source
+from deepwitness.models.source import Source
+from deepwitness.models.source_traits import Origin
 
 
 class NamedTensorModel(TorchModule):

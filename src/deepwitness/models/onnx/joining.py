@@ -17,7 +17,8 @@ from onnx import helper, numpy_helper
 from deepwitness.core.errors import InputError
 from deepwitness.models.declared_network import REAL, DeclaredNetwork, DeclaredTensor, starts
 from deepwitness.models.onnx.file import OnnxFile
-from deepwitness.models.source import Origin, Source
+from deepwitness.models.source import Source
+from deepwitness.models.source_traits import Origin
 
 REMEDY = "Check that the property is for this model."
 _TYPES: dict[int, str] = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}

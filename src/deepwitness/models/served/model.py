@@ -26,7 +26,8 @@ from deepwitness.models.served.messages import (
     numpy_type,
     read_outputs,
 )
-from deepwitness.models.source import NO_ARRAYS, Origin, Source
+from deepwitness.models.source import NO_ARRAYS, Source
+from deepwitness.models.source_traits import Origin
 
 _UNDECLARED = {"name": "input-0", "datatype": "", "shape": None}
 _FLOATS = {"FP16": np.float16, "BF16": np.float32, "FP32": np.float32, "FP64": np.float64}

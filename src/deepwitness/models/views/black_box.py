@@ -34,8 +34,9 @@ from deepwitness.graph.network import CALL_COST, VALUE_COST
 from deepwitness.graph.ops.activations import Activation
 from deepwitness.graph.ops.curves import Curve
 from deepwitness.models.devices import CPU_VALUES, Device, host_values
+from deepwitness.models.output_reading import TASK_SCORES
 from deepwitness.models.pytorch.recurrent import Cell
-from deepwitness.models.source import TASK_SCORES, Source
+from deepwitness.models.source import Source
 from deepwitness.models.views.links import LABELS, LINKS, undo_link
 from deepwitness.tasks.choice import describe_task
 
