@@ -23,6 +23,7 @@ from tests.transfers import HOST, aten
 
 _setup_privateuseone_for_python_backend("simulated")
 PLACE = torch.device("simulated", 0)
+torch.simulated.get_rng_state = lambda _: torch.get_rng_state()
 
 _state = SimpleNamespace(lacks_float64=False, rounds_differently=False)
 
@@ -50,6 +51,11 @@ class Away(torch.Tensor):
 
     def __repr__(self):
         return f"Away({self.held})"
+
+    def numpy(self, *, force=False):
+        if not force:
+            raise TypeError("Use Tensor.cpu() to copy the tensor to host memory first.")
+        return self.detach().cpu().numpy()
 
     def tolist(self):
         transfers.note_copy(self)
