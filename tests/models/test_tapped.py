@@ -345,3 +345,18 @@ def test_the_root_of_a_dead_channel_does_not_spoil_the_gradient():
     model = load_model(Rooted(), (2,), samples=inputs.detach())
     (gradient,) = torch.autograd.grad(model.run_for_gradients(inputs).scores.sum(), inputs)
     assert gradient[0].tolist() == pytest.approx([0.6, 0.8])
+
+
+@pytest.mark.parametrize("activation", [torch.relu, torch.sigmoid])
+def test_a_module_that_overwrites_an_activation_has_the_gradient_of_one_that_does_not(activation):
+    first, last, inputs = nn.Linear(4, 9), nn.Linear(9, 3), torch.rand(5, 4, requires_grad=True)
+    module = Function(
+        lambda x, inner: inner[1](activation(inner[0](x.abs())).mul_(2)),
+        nn.ModuleList([first, last]),
+    )
+    model = load_model(module.eval(), (4,))
+    assert (model.view, model.differentiable) == ("tapped", True)
+    with torch.enable_grad():
+        ours, plain = model.scores(inputs), last(2 * activation(first(inputs)))
+        gradients = [torch.autograd.grad(scores[:, 0].sum(), inputs) for scores in (ours, plain)]
+    torch.testing.assert_close(*gradients)

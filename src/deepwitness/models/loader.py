@@ -28,6 +28,7 @@ from deepwitness.graph.wiring import UnsupportedError
 from deepwitness.models.integer_inputs import check_inputs
 from deepwitness.models.made_up_inputs import made_up_samples
 from deepwitness.models.probing import AGREEMENT, PROBES, cropped, probe, run_original
+from deepwitness.models.pytorch.module import TorchModule
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
@@ -220,6 +221,7 @@ def _tapped_view(
     if model.link == LABELS and not task.has_classes:
         model = replace(model, link=None)
     difference = 0.0 if noise else _difference(model, probes)
+    model = replace(model, overwrites_saved=_overwrites_saved(model, probes[:1]))
     differentiable = has_gradients(model, probes)
     ruled_out = "the LP step and proofs"
     if source.context_names:  # Each seed's robustness may still be proved, on a graph of its own.
@@ -235,6 +237,19 @@ def _tapped_view(
         notes=notes,
         limitation=_limitation(reasons),
     )
+
+
+def _overwrites_saved(model: TappedModel, batch: Batch) -> bool:
+    """Return whether a gradient fails on code such as `relu(x).mul_(2)`, which inference allows."""
+    if not isinstance(model.source, TorchModule):
+        return False
+    try:
+        with suppress(InputError), torch.enable_grad():
+            points = batch.inputs.clone().requires_grad_()
+            torch.autograd.grad(model.scores(batch.with_inputs(points)).sum(), points)
+    except RuntimeError as error:
+        return "modified by an inplace operation" in str(error)
+    return False
 
 
 def has_gradients(model: LoadedModel, inputs: Batch | Tensor) -> bool:

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
@@ -65,6 +66,8 @@ class TappedModel(LoadedModel):
     sites: tuple[TapSite, ...] = ()
     """The sites of the layers that count for coverage."""
     differentiable: bool = True
+    overwrites_saved: bool = False
+    """Whether the model overwrites values that its gradient needs, so that those must be copied."""
     around_call: Callable[[Batch, Visitor], AbstractContextManager[Visitor]] = _plain_call
     """Encloses each call of the model, and gives the visitor for it. Mutants are made this way."""
 
@@ -240,7 +243,8 @@ class TappedModel(LoadedModel):
 
         outputs = None
         source = self._device_source
-        with suppress(_StopRun), self.around_call(batch, visit) as visitor:
+        copying = saved_tensors_hooks(_copy, _same) if self.overwrites_saved else nullcontext()
+        with suppress(_StopRun), copying, self.around_call(batch, visit) as visitor:
             outputs = source.tap(batch, visitor, leak)
         self.notes.extend(note for note in self.source.tap_warnings if note not in self.notes)
         # A branch that was not taken has no values, and NaN meets no requirement.
@@ -248,6 +252,14 @@ class TappedModel(LoadedModel):
             if site.key not in seen:
                 seen[site.key] = batch.inputs.new_full((len(batch), *site.layer.shape), math.nan)
         return [*(seen[site.key] for site in sites), outputs, seen.get(self.structure.link_key)]
+
+
+def _copy(values: Tensor) -> Tensor:
+    return values.detach().clone()
+
+
+def _same(values: Tensor) -> Tensor:
+    return values
 
 
 def _read(site: TapSite, values: Tensor, inputs: int, nudge: int) -> Tensor:
