@@ -37,7 +37,7 @@ def test_close_calls_have_exact_scores_and_gradients(monkeypatch):
 def test_a_model_whose_gradient_would_round_away_stays_exact(activation, is_used, monkeypatch):
     model = load_model(nn.Sequential(nn.Linear(4, 8), activation, nn.Linear(8, 3)), (4,))
     monkeypatch.setattr(GraphModel, "rough_scores", GraphModel.scores)
-    assert (RoughScores.of(model, lambda: torch.rand(5, 4)) is not None) == is_used
+    assert (RoughScores.of(model, [torch.rand(5, 4)]) is not None) == is_used
 
 
 def test_the_default_attack_breaks_exactly_the_seeds_that_can_be_broken(monkeypatch):
@@ -61,3 +61,23 @@ def test_the_default_attack_breaks_exactly_the_seeds_that_can_be_broken(monkeypa
     assert len(calls) > 1
     assert sorted(each.row for each in result.breaks) == np.flatnonzero(spare > 0).tolist()
     assert not result.unknown
+
+
+def test_rough_scores_that_are_far_off_for_later_seeds_hide_no_failure(monkeypatch):
+    # Only the least likely class can win, and only for the last seeds, whose first value is large.
+    module = nn.Linear(20, 6).requires_grad_(False)
+    module.weight.zero_()[5] = 30
+    module.bias[:] = torch.tensor([0, -0.1, -0.11, -0.12, -0.13, -336])
+    module.weight[1:5, 0] = 0.01
+    seeds = np.full((12, 20), 0.5, np.float32)
+    seeds[8:, 0] = 0.9
+
+    def off_for_large_values(_, points):
+        return module(points) - 90 * (points[:, :1] > 0.7) * (torch.arange(6) == 5)
+
+    monkeypatch.setattr(GraphModel, "rough_scores", off_for_large_values)
+    monkeypatch.setattr(GraphModel, "batch_size", 8)
+    monkeypatch.setattr("deepwitness.engine.stages.attack._prove_by_intervals", lambda _, s: s < 0)
+    result = deepwitness.attack(module, seeds, 0.041, range=(0, 1))
+    assert [each.row for each in result.breaks] == [8, 9, 10, 11]
+    assert not [note for note in result.notes if "masked" in note]

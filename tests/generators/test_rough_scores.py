@@ -37,3 +37,23 @@ def test_the_first_round_breaks_exactly_the_seeds_that_can_be_broken(shift, is_u
     assert (len(calls) > 1) == is_used
     assert sorted(row for row, _ in failures_of(result)) == np.flatnonzero(spare > 0).tolist()
     assert not [note for note in result.notes if "not attacked" in note]
+
+
+def test_a_seed_with_rough_scores_that_are_far_off_is_attacked_with_exact_ones(monkeypatch):
+    # Only the last seeds, whose first value is large, can be driven to class 1.
+    model = nn.Linear(20, 3).requires_grad_(False)
+    model.weight.zero_()[1] = 1
+    model.weight[2] = -0.01
+    model.bias[:] = torch.tensor([0, -10.8, -0.9])
+    inputs = np.full((12, 20), 0.5, np.float32)
+    inputs[8:, 0] = 0.9
+
+    def off_for_large_values(_, points):
+        return model(points) - 3 * (points[:, :1] > 0.7) * (torch.arange(3) == 1)
+
+    monkeypatch.setattr(rough_scores, "LEAST_WORK", 0)
+    monkeypatch.setattr(half_precision, "has_fast_bfloat16", lambda _: True)
+    monkeypatch.setattr(GraphModel, "rough_scores", off_for_large_values)
+    monkeypatch.setattr(GraphModel, "batch_size", 8)
+    result = deepwitness.test(model, inputs, RADIUS, range=(0, 1), max_steps=1)
+    assert result.failing_seeds == [8, 9, 10, 11]

@@ -9,6 +9,7 @@ proof. Under a `GradedTask`, the search for the most damage comes before all thi
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import numpy as np
 
@@ -194,8 +195,10 @@ def _mixed_precision(job: AttackJob) -> MixedPrecision | None:
         or target.model.cost().per_input * len(seeds) < LEAST_ROUGH_WORK
     ):
         return None
-    first_seeds = seeds[: target.model.batch_size]
-    rough = RoughScores.of(target.model, lambda: target.region.centres[first_seeds])
+    size = target.model.batch_size
+    starts = takewhile(lambda _: not target.out_of_time(), range(0, len(seeds), size))
+    batches = (target.region.centres[seeds[start : start + size]] for start in starts)
+    rough = RoughScores.of(target.model, batches)
     return None if rough is None else MixedPrecision(rough)
 
 

@@ -3,7 +3,7 @@
 They decide nothing. A point that they put near a failure is run again in float32.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -32,20 +32,29 @@ class RoughScores:
 
     model: GraphModel
     error: float
-    """The most by which the gap between two scores is off on the first seeds."""
+    """The most by which the gap between two scores is off on the seeds that were tried."""
 
     @classmethod
-    def of(cls, model: Model, first_seeds: Callable[[], Tensor]) -> Self | None:
-        """Return the model's rough scores, or None if they would be slower or too far off."""
+    def of(cls, model: Model, batches: Iterable[Tensor]) -> Self | None:
+        """Return the model's rough scores, or None if they would be slower, or too far off on any
+        of these batches of seeds. One row with far larger values has a far larger error."""
         if not (isinstance(model, GraphModel) and model.task.has_classes):
             return None
         if not suits_bfloat16(model.graph, model.device.place):
             return None
-        exact = model.scores(seeds := first_seeds())
-        differences = model.rough_scores(seeds) - exact
-        error = float((differences.amax(1) - differences.amin(1)).max())
-        is_close = error * usual_lead_factor(exact) <= LARGEST_ERROR * USUAL_LEAD
-        return cls(model, error) if is_close else None
+        errors, allowed = [], 0.0
+        for seeds in batches:
+            exact = model.scores(seeds)
+            allowed = allowed or LARGEST_ERROR * USUAL_LEAD / usual_lead_factor(exact)
+            errors.append(float(_gap_errors(model.rough_scores(seeds), exact).max()))
+            if not errors[-1] <= allowed:  # It may be NaN.
+                return None
+        return cls(model, max(errors)) if errors else None
+
+    def are_close_at(self, points: Tensor) -> Array:
+        """Return for each point whether the rough scores are about as near as `error` says."""
+        errors = _gap_errors(self(points), self.model.scores(points))
+        return to_numpy(errors <= CLOSE_CALL * self.error)
 
     @property
     def batch_size(self) -> int:
@@ -54,6 +63,12 @@ class RoughScores:
 
     def __call__(self, points: Tensor) -> Tensor:
         return self.model.rough_scores(points)
+
+
+def _gap_errors(rough: Tensor, exact: Tensor) -> Tensor:
+    """Return for each row the most by which the gap between two of its scores is off."""
+    differences = rough - exact
+    return differences.amax(1) - differences.amin(1)
 
 
 class MixedPrecision:

@@ -26,7 +26,7 @@ from deepwitness.generators.parts.attempts import attempt
 from deepwitness.generators.parts.guidance import is_guided
 from deepwitness.generators.parts.loops import in_batches, seed_turns
 from deepwitness.generators.parts.mildest import SEEDS_PER_STEP, find_mildest
-from deepwitness.generators.parts.rough_scores import rough_scores_for
+from deepwitness.generators.parts.rough_scores import checked, rough_scores_for
 from deepwitness.generators.parts.sweep import COARSE, FINE, relations_of, sweep
 from deepwitness.generators.parts.text_edits import edit
 from deepwitness.regions.conditions import ConditionRegion
@@ -174,7 +174,8 @@ def _minimum_of_attack(
         if isinstance(search.region, Ball) and search.region.norm == "linf":
             attack += f":step={FIRST_ROUND_STEP}"
         if rough:
-            yield (proposal := attempt(search, attack, seeds, rough=rough))
+            proposal = checked(search, rough, attempt(search, attack, seeds, rough=rough))
+            yield proposal
             if not len(seeds := _still_unattacked(search, seeds, proposal)):
                 return
         if search.oracle.against:
