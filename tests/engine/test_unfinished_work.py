@@ -52,9 +52,21 @@ def test_the_minimum_is_ten_gradient_steps_or_200_tries_or_a_whole_named_attack(
     assert unattacked(MODEL, attack="fgsm") == 0
 
 
+@pytest.mark.parametrize(
+    ("limit", "robust", "withstood"),
+    [({"budget": 0}, 0, 0), ({"max_steps": 3}, 4, 0), ({"max_steps": 10}, 4, 4)],
+)
+def test_a_seed_is_robust_only_if_the_attack_has_reached_it(limit, robust, withstood):
+    result = deepwitness.attack(MODEL, SAFE, 0.1, attack="pgd", **limit)
+    assert (result.robust, result.withstood) == (robust, withstood)
+    assert result.unattacked == 4 - withstood
+    assert result.attacked_metrics == {"accuracy": robust / 4}
+
+
 def test_unattacked_seeds_widen_the_interval_and_show_in_every_format():
     result = deepwitness.audit(black_box, DATA, 0.1, max_steps=0, min_robust=30)
-    assert (result.robust, result.unattacked, result.classes[0].unattacked) == (10, 10, 10)
+    for tally in (result, result.classes[0]):
+        assert (tally.robust, tally.withstood, tally.unattacked) == (10, 0, 10)
     assert result.interval == [wilson(0, 10)[0], wilson(1, 10)[1]]
     assert outcomes(result, "seeds") == ["skipped"] * 10
     assert outcomes(result, "gates") == ["failure"]

@@ -68,6 +68,18 @@ def test_a_gate_on_the_attacked_metric_is_undecided_after_too_short_an_attack(tm
     assert "unfinished" in result.undecided_gates[0]
 
 
+def test_a_metric_under_an_attack_that_never_ran_is_not_known(tmp_path):
+    options = {"attack": SHORT, "budget": 0, "min_robust": 1, "out": tmp_path}
+    result = deepwitness.attack(NETWORK, (PICTURES, MASKS), EPS, **options)
+    figures = result.to_dict()
+    assert figures["attacked_metrics"] == {"miou": None, "pixel_accuracy": None}
+    assert [row["attacked"] for row in figures["class_metrics"]] == [None] * 3
+    assert "unfinished" in result.undecided_gates[0]
+    for name in ("report.html", "junit.xml", "summary.md"):
+        text = deepwitness.report(tmp_path, tmp_path / name).report.read_text("utf-8")
+        assert "did not reach 3 inputs, so the mIoU under attack is not known" in text
+
+
 def test_no_gate_is_met_by_a_metric_that_is_not_defined(tmp_path):
     detector, pictures, _ = tiny_detector.example(1)
     options = {"boxes": "yolov5", "attack": SHORT, "min_robust": 50}

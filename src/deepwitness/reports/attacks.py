@@ -16,6 +16,7 @@ from deepwitness.core.results.attack import AttackResult, Break, Universal
 from deepwitness.core.results.audit import AuditResult, ClassTally
 from deepwitness.core.source_rows import source_row
 from deepwitness.reports import metrics, wording
+from deepwitness.reports.classes import not_failing
 from deepwitness.reports.patch_picture import patch_success
 from deepwitness.reports.region_text import RegionText
 from deepwitness.reports.seeds import (
@@ -23,6 +24,7 @@ from deepwitness.reports.seeds import (
     Standing,
     count_standings,
     nearest_failures,
+    unreached_seeds,
 )
 from deepwitness.reports.summary import shared_figures
 from deepwitness.reports.verdict import target_name
@@ -53,10 +55,10 @@ def summarise_attack(suite: Suite) -> AttackResult:
     counts = count_standings(suite)
     unattacked, unknown = counts[Standing.UNATTACKED], counts[Standing.UNKNOWN]
     correct = len(seeds) - len(wrong_rows)
-    robust = correct - len(breaks) - unknown
+    unbroken = correct - len(breaks) - unknown
     # The interval is widened by the inputs without a verdict, which could go either way.
-    lowest = wilson((robust - unattacked) / inputs, inputs)[0]
-    highest = wilson((robust + unknown) / inputs, inputs)[1]
+    lowest = wilson((unbroken - unattacked) / inputs, inputs)[0]
+    highest = wilson((unbroken + unknown) / inputs, inputs)[1]
 
     radii = np.linspace(0, radius, CURVE_STEPS + 1)
     if region.get("norm") == PATCH:
@@ -75,12 +77,13 @@ def summarise_attack(suite: Suite) -> AttackResult:
         class_metrics=metrics.class_metrics(suite),
         radius=radius,
         target=run.settings["target"],
-        robust=robust,
+        robust=unbroken - len(unreached_seeds(suite)),
+        withstood=counts[Standing.PROVED] + counts[Standing.WITHSTOOD],
         interval=[lowest, highest],
         proved=counts[Standing.PROVED],
         unattacked=unattacked + counts[Standing.ON_TARGET],
         unknown=unknown,
-        curve=[*curve, [radius, robust + unknown]],
+        curve=[*curve, [radius, unbroken + unknown]],
         breaks=breaks,
         similarities=[
             case.details["similarity"] for case in nearest if "similarity" in case.details
@@ -106,8 +109,9 @@ def robustness(suite: Suite, result: AttackResult | AuditResult) -> str:
         outcome = f"correct and {outcome}"
     # An input whose label is the target cannot be driven there, so it leaves nothing open.
     on_target = count_standings(suite)[Standing.ON_TARGET]
-    result = replace(result, unattacked=result.unattacked - on_target)
-    withstood, inputs = result.robust - result.unattacked, wording.count(result.inputs, "input")
+    withstood = result.withstood + on_target
+    result = replace(result, withstood=withstood, unattacked=result.unattacked - on_target)
+    inputs = wording.count(result.inputs, "input")
     text = f"{withstood:,} of {inputs} {wording.are(withstood)} {outcome}"
     if undecided := wording.unfinished(result.unattacked, result.unknown):
         text += f" after the attack, and {undecided}. That leaves {unbroken_share(result)}."
@@ -122,8 +126,8 @@ def robustness(suite: Suite, result: AttackResult | AuditResult) -> str:
 
 def unbroken_share(tally: AttackResult | AuditResult | ClassTally) -> str:
     """Return the share that is correct and unbroken, as a range if some have no verdict."""
-    lowest = wording.percent(tally.robust - tally.unattacked, tally.inputs)
-    highest = wording.percent(tally.robust + tally.unknown, tally.inputs)
+    lowest = wording.percent(tally.withstood, tally.inputs)
+    highest = wording.percent(not_failing(tally), tally.inputs)
     return highest if lowest == highest else f"{lowest} to {highest}"
 
 

@@ -133,10 +133,11 @@ def _check_robust(gates: Gates, counts: Counter[Standing], inputs: int, minimum:
 
 def _check_attacked_metric(gates: Gates, suite: Suite, minimum: float) -> None:
     """Hold the main metric under attack to `--min-robust`, for a task that has no accuracy."""
-    name, value = _gated_metric(metrics.attacked_metrics(suite))
+    name, value = _gated_metric(metrics.upper_bounds(suite))
     gate = f"--min-robust {minimum:g}"
     if is_below(value, minimum):
-        gates.missed.append(f"{name} under attack is {metric_text.share(value)}, below {gate}")
+        share = f"{'at most ' if metrics.left_out(suite) else ''}{metric_text.share(value)}"
+        gates.missed.append(f"{name} under attack is {share}, below {gate}")
     elif math.isnan(value):
         gates.undecided.append(f"nothing is labelled, so there is no {name} for {gate}")
     elif suite.runs[-1].command not in ("attack", "audit"):

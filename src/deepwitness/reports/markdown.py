@@ -13,7 +13,7 @@ def render(suite: Suite, result: digest.Stored) -> str:
     table += [
         [tally.label, f"{tally.inputs:,}", attacks.unbroken_share(tally), tally.becomes or ""]
         for tally in by_class(suite)[:CLASSES_SHOWN]
-        if tally.robust - tally.unattacked < tally.inputs and suite.runs[-1].command != "radius"
+        if tally.withstood < tally.inputs and suite.runs[-1].command != "radius"
     ]
     verdict = digest.verdict_of(suite, result)
     missed, undecided = [], []

@@ -4,7 +4,9 @@ Under attack, each seed is replaced by its *worst case*: the stored test that ha
 metric most. So the figures are those of real inputs, and a stronger attack may lower them further.
 """
 
+import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -14,7 +16,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.class_names import class_name
 from deepwitness.core.results.attack import ClassMetric
 from deepwitness.core.task import GradedTask, MeasuredTask
-from deepwitness.reports.seeds import SeedCounts, nearest_failures
+from deepwitness.reports.seeds import SeedCounts, nearest_failures, never_queried, unreached_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case
 
@@ -45,11 +47,24 @@ def seed_metrics(suite: Suite) -> Metrics:
 
 
 def attacked_metrics(suite: Suite) -> Metrics:
+    """Return the metrics under attack, in which a seed that the attack never reached earns nothing.
+
+    Accuracy counts it as wrong. A task's own metrics have no such rule, so they are NaN.
+    """
+    if not isinstance(suite.built_in_task, MeasuredTask):
+        counts = SeedCounts.of(suite)
+        unbroken = counts.correct - counts.broken - counts.unknown
+        return {ACCURACY: (unbroken - len(unreached_seeds(suite))) / counts.inputs}
+    bounds = upper_bounds(suite)
+    return dict.fromkeys(bounds, math.nan) if unreached(suite) else bounds
+
+
+def upper_bounds(suite: Suite) -> Metrics:
     """Return the metrics of the worst cases. A seed that was not attacked counts as it is."""
     task = suite.built_in_task
     if not isinstance(task, MeasuredTask):
         counts = SeedCounts.of(suite)
-        return {ACCURACY: (counts.correct - counts.broken - counts.unknown) / counts.inputs}
+        return {ACCURACY: (counts.correct - counts.broken) / counts.inputs}
     if not has_all_seeds(suite):
         return seed_metrics(suite)
     if suite not in _attacked_metrics:
@@ -65,6 +80,16 @@ def left_out(suite: Suite) -> int:
     if not has_all_seeds(suite) or "damage_unfinished" not in suite.findings:
         return counts.inputs
     return len(suite.findings["damage_unfinished"])
+
+
+def unreached(suite: Suite) -> int:
+    """Return how many of the inputs that are `left_out` have had no attack at all."""
+    if not has_all_seeds(suite):
+        return left_out(suite)
+    if not isinstance(suite.built_in_task, GradedTask):
+        return len(unreached_seeds(suite))
+    unfinished = suite.findings.get("damage_unfinished", range(len(suite.seeds)))
+    return len(never_queried(suite, unfinished))
 
 
 def has_all_seeds(suite: Suite) -> bool:
@@ -106,7 +131,8 @@ def class_metrics(suite: Suite) -> list[ClassMetric]:
         )
         for index, (clean, inputs) in task.class_metrics(*_answers(seeds)).items()
     ]
-    return sorted(classes, key=lambda row: (row.attacked, -row.inputs, row.label))
+    classes.sort(key=lambda row: (row.attacked, -row.inputs, row.label))
+    return [replace(row, attacked=math.nan) for row in classes] if unreached(suite) else classes
 
 
 def _answers(cases: list[Case]) -> tuple[Array, Array]:

@@ -120,6 +120,19 @@ def count_standings(suite: Suite) -> Counter[Standing]:
     return +Counter({state: states.count(state) for state in Standing})
 
 
+def never_queried(suite: Suite, rows: Iterable[int]) -> set[int]:
+    """Return the ids of the seeds in these rows for which no attack has run the model."""
+    seeds, queries = suite.seeds, suite.findings.get("queries", [])
+    return {seeds[row].id for row in rows if row < len(seeds) and not any(queries[row : row + 1])}
+
+
+def unreached_seeds(suite: Suite) -> set[int]:
+    """Return the ids of the unattacked seeds on which the attack has not even begun."""
+    if not (ids := never_queried(suite, unattacked_rows(suite.findings, len(suite.seeds)))):
+        return ids
+    return ids & {id_ for id_, state in standings(suite).items() if state is Standing.UNATTACKED}
+
+
 def nearest_failures(suite: Suite) -> dict[int, Case]:
     """Return the nearest failing test of each broken seed, by the seed's id."""
     nearest: dict[int, Case] = {}

@@ -172,7 +172,7 @@ class Terminal(Lines):
         table = table_of(["held-out data"], ["inputs", "before", "after"])
         rows = [
             ("correct", after.inputs, (before.correct, after.correct)),
-            ("unbroken", after.attacked, [s.robust - s.unattacked for s in (before, after)]),
+            ("unbroken", after.attacked, (before.withstood, after.withstood)),
             ("proved by intervals", after.attacked, (before.proved, after.proved)),
         ]
         if before.unattacked or after.unattacked:

@@ -14,7 +14,7 @@ from deepwitness.core.results.coverage import CombineResult, Coverage, CoverResu
 from deepwitness.core.results.generation import TestResult
 from deepwitness.core.results.proofs import VerifyResult
 from deepwitness.reports import measures, metric_text, metrics, stress_text, wording
-from deepwitness.reports.classes import by_class
+from deepwitness.reports.classes import by_class, not_failing
 from deepwitness.reports.region_text import RegionText
 from deepwitness.reports.seeds import SeedCounts, robust_seeds
 from deepwitness.reports.wording import are, count, percent, were
@@ -245,6 +245,10 @@ def _metrics_under_attack(suite: Suite, result: AroundSeeds) -> list[str]:
         return []
     if not metric_text.says_more_than_accuracy(result.attacked_metrics):
         return []
+    if unreached := metrics.unreached(suite):
+        main = metric_text.title(next(iter(result.metrics)))
+        inputs = count(unreached, "input")
+        return [f"The attack did not reach {inputs}, so the {main} under attack is not known."]
     against = "" if suite.data["correct"] is not None else "and against its own answers, "
     changes = metric_text.changes(result.metrics, result.attacked_metrics)
     sentences = [f"Under attack, {against}{changes}."]
@@ -324,7 +328,7 @@ def _found(suite: Suite, counts: SeedCounts) -> Answer:
     classes = by_class(suite) if counts.broken or counts.misclassified else []
     if len(classes) > 1:
         weakest = classes[0]
-        failing = weakest.inputs - weakest.robust - weakest.unknown
+        failing = weakest.inputs - not_failing(weakest)
         wrong_or = f"{are(failing)} wrong or " if weakest.correct < weakest.inputs else ""
         details.append(
             f"The weakest class is {weakest.label}: {failing:,} of its "

@@ -145,7 +145,7 @@ class Retraining:
             for words in warnings
             if f"Warning: {words}" not in self.notes
         ]
-        keys = "robust", "unattacked", "interval", "proved", "suite"
+        keys = "robust", "withstood", "unattacked", "interval", "proved", "suite"
         figures = {key: getattr(result, key) for key in keys}
         return Standing(inputs=len(setup.data), correct=correct, attacked=result.inputs, **figures)
 

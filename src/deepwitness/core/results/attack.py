@@ -53,21 +53,25 @@ class AttackResult(RunResult):
     metrics: dict[str, float]
     """Without labels, the model's answers for the unchanged inputs serve as labels."""
     attacked_metrics: dict[str, float]
-    """The same metrics for each input's worst stored test. An input that was not attacked counts as
-    it is, so check `fully_attacked`."""
+    """The same metrics for each input's worst stored test. A task's own metrics are NaN if the
+    attack has not reached every input. A short attack counts too, so check `fully_attacked`."""
     fully_attacked: bool
     """Whether every input has had the attack that `attacked_metrics` needs."""
     class_metrics: list[ClassMetric]
     """For a task with metrics of its own, the classes with the weakest first."""
     robust: int
-    """How many inputs are correct, unbroken and not `unknown`. The truth lies from `proved` to
-    `robust + unknown`."""
+    """How many inputs are correct, unbroken and not `unknown`, without those that a limit kept the
+    attack from reaching."""
+    withstood: int
+    """How many of the robust inputs have a proof, or have had the minimum of attack. The number
+    that is truly robust lies from `proved` to `withstood + unattacked + unknown`."""
     interval: list[float]
     """A 95 % interval for the robust share of inputs like these, from 0 to 1. Its lower end takes
     all unattacked and unknown inputs to be broken, and its upper end none."""
     proved: int
     unattacked: int
-    """How many of the robust inputs have not had the minimum of attack."""
+    """How many correct and unbroken inputs have not had the minimum of attack. Those that have had
+    a part of it also count as `robust`."""
     unknown: int = 0
     """How many inputs are correct and unbroken, but have a neighbour that failed only by a near tie
     or whose outputs were not finite."""

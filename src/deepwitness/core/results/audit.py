@@ -15,6 +15,7 @@ class ClassTally:
     inputs: int
     correct: int
     robust: int
+    withstood: int
     proved: int
     unattacked: int = 0
     unknown: int = 0
@@ -54,6 +55,7 @@ class AuditResult(RunResult):
     fully_attacked: bool
     class_metrics: list[ClassMetric]
     robust: int
+    withstood: int
     interval: list[float]
     proved: int
     unattacked: int

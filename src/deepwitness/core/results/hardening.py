@@ -15,6 +15,7 @@ class Standing:
     attacked: int
     """How many inputs were drawn for the fields below, which are those of `AttackResult`."""
     robust: int
+    withstood: int
     unattacked: int = 0
     interval: list[float]
     proved: int
