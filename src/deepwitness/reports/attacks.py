@@ -19,6 +19,7 @@ from deepwitness.reports import metrics, wording
 from deepwitness.reports.classes import not_failing
 from deepwitness.reports.patch_picture import patch_success
 from deepwitness.reports.region_text import RegionText
+from deepwitness.reports.run_scope import target_name
 from deepwitness.reports.seeds import (
     DISTANCE_ALLOWANCE,
     Standing,
@@ -27,7 +28,6 @@ from deepwitness.reports.seeds import (
     unreached_seeds,
 )
 from deepwitness.reports.summary import shared_figures
-from deepwitness.reports.verdict import target_name
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Verdict
 

@@ -15,9 +15,9 @@ from deepwitness.reports.attacks import broken_within, summarise_attack
 from deepwitness.reports.classes import by_class
 from deepwitness.reports.gates import Gates
 from deepwitness.reports.proved_pixels import certified_pixel_accuracy
+from deepwitness.reports.robustness_answers import open_questions
 from deepwitness.reports.seeds import robust_seeds
 from deepwitness.reports.stress import check_stressed, stress_of_audit
-from deepwitness.reports.verdict import open_questions
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.stress_record import SUBFOLDER
 

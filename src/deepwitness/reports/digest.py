@@ -10,9 +10,11 @@ from deepwitness.core.results.generation import TestResult
 from deepwitness.core.results.proofs import RadiusResult, VerifyResult
 from deepwitness.core.source_rows import inputs_not_run
 from deepwitness.reports import attacks, audit, comparison, proofs, stress_text, summary, wording
+from deepwitness.reports.coverage_verdict import coverage_verdict
 from deepwitness.reports.proof_verdicts import question_verdict, radius_verdict
 from deepwitness.reports.proved_pixels import pixel_lines
-from deepwitness.reports.verdict import Answer, RunVerdict, coverage_verdict, robustness_verdict
+from deepwitness.reports.robustness_verdict import robustness_verdict
+from deepwitness.reports.verdict import Answer, RunVerdict
 from deepwitness.suite.reader import Suite
 
 Proofs: TypeAlias = VerifyResult | RadiusResult
