@@ -80,6 +80,15 @@ def test_a_metric_under_an_attack_that_never_ran_is_not_known(tmp_path):
         assert "did not reach 3 inputs, so the mIoU under attack is not known" in text
 
 
+def test_a_finished_attack_that_passes_over_wrong_inputs_still_gives_the_metric():
+    network, pictures, labels = tiny_multilabel.example(6)
+    result = deepwitness.attack(
+        network, (pictures, labels), EPS, attack="deepfool", task="multilabel"
+    )
+    assert 0 < len(result.misclassified_seeds) < 6
+    assert 0 < result.attacked_metrics["f1"] <= result.metrics["f1"]
+
+
 def test_no_gate_is_met_by_a_metric_that_is_not_defined(tmp_path):
     detector, pictures, _ = tiny_detector.example(1)
     options = {"boxes": "yolov5", "attack": SHORT, "min_robust": 50}

@@ -83,13 +83,17 @@ def left_out(suite: Suite) -> int:
 
 
 def unreached(suite: Suite) -> int:
-    """Return how many of the inputs that are `left_out` have had no attack at all."""
+    """Return how many of the inputs that are `left_out` a limit kept the attack from reaching."""
     if not has_all_seeds(suite):
         return left_out(suite)
     if not isinstance(suite.built_in_task, GradedTask):
         return len(unreached_seeds(suite))
-    unfinished = suite.findings.get("damage_unfinished", range(len(suite.seeds)))
-    return len(never_queried(suite, unfinished))
+    findings, every = suite.findings, range(len(suite.seeds))
+    rows = set(findings.get("damage_unfinished", every))
+    # An attack that runs to its end may pass over an input, as DeepFool does over a wrong one.
+    if any(findings.get("queries", ())):
+        rows.intersection_update(findings.get("unfinished", every))
+    return len(never_queried(suite, rows))
 
 
 def has_all_seeds(suite: Suite) -> bool:
