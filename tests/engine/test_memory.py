@@ -6,8 +6,10 @@ import torch
 import deepwitness
 from deepwitness import InputError
 from deepwitness.attacks.parts.trial import Trial
+from deepwitness.cli.main import main
 from deepwitness.core import memory
 from deepwitness.engine.recorder import Recorder
+from deepwitness.engine.selection import Pool
 from deepwitness.graph.network import Graph
 from deepwitness.models import devices
 from deepwitness.models.loader import load_model
@@ -93,6 +95,23 @@ def test_coverage_goes_on_where_the_traces_do_not_fit(monkeypatch):
     monkeypatch.setattr(GraphModel, "run", lambda own, x, *more: allocate(x) or run(own, x, *more))
     assert deepwitness.cover(*given, **options).criteria == whole.criteria
     assert allocate.refusals
+
+
+@pytest.mark.parametrize("by", ["margin", "coverage"])
+def test_a_selection_goes_on_where_the_traces_do_not_fit(monkeypatch, by):
+    given, allocate, run = (network(), pictures(20)), Allocator(), Pool.run
+    whole = deepwitness.select(*given, by=by, top=1)
+    monkeypatch.setattr(Pool, "run", lambda own, rows: allocate(rows) or run(own, rows))
+    assert deepwitness.select(*given, by=by, top=1).rows == whole.rows
+    assert allocate.refusals
+
+
+def test_the_command_line_does_not_call_a_lack_of_memory_a_bug(monkeypatch, capsys):
+    monkeypatch.setattr("deepwitness.cli.execution.call", lambda *_, **__: Allocator(0)([1]))
+    with pytest.raises(SystemExit) as ending:
+        main(["cover", "model.onnx", "data.npy"])
+    assert ending.value.code == 2
+    assert capsys.readouterr().err.startswith("error: memory has run out (CUDA out of memory")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from deepwitness.cli.app import build_app
-from deepwitness.core.errors import InputError
+from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.printable import printable_lines
 from deepwitness.options.declaration import declarations
 from deepwitness.options.deepconcolic import DeepConcolicOptions
@@ -39,6 +39,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print(printable_lines(f"error: {error}"), file=sys.stderr)
         sys.exit(BAD_INPUT)
     except Exception as error:
+        if _lacks_memory(error):
+            message = (
+                f"error: memory has run out ({first_line(error)}).\n"
+                "Free some, or pass another --device."
+            )
+            print(printable_lines(message), file=sys.stderr)
+            sys.exit(BAD_INPUT)
         print(printable_lines(traceback.format_exc()), end="", file=sys.stderr)
         if _came_through_user_code(error):
             print(
@@ -58,6 +65,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except OSError:
             # Python would try again at exit, and then replace our exit code with its own.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _lacks_memory(error: Exception) -> bool:
+    from deepwitness.core.memory import lacks_memory  # It loads PyTorch.
+
+    return lacks_memory(error)
 
 
 def _came_through_user_code(error: Exception) -> bool:

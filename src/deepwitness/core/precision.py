@@ -37,7 +37,7 @@ def plain_torch() -> Iterator[None]:
     values.
     """
     with torch.inference_mode(False), default_dtype(), full_precision(), ExitStack() as stack:
-        for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
 

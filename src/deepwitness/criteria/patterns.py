@@ -41,7 +41,7 @@ def _packed(layers: list[Tensor]) -> list[Array]:
     if layers[0].is_cpu:
         return [np.packbits(signs.numpy(), axis=1, bitorder="little") for signs in layers]
     padded = [functional.pad(signs.byte(), (0, -signs.shape[1] % 8)) for signs in layers]
-    bits = torch.cat(padded, 1).unflatten(1, (-1, 8))
+    bits = torch.cat(padded, 1).reshape(len(padded[0]), -1, 8)
     packed = (bits << torch.arange(8, device=bits.device).byte()).sum(2, dtype=torch.uint8)
     ends = np.cumsum([signs.shape[1] // 8 for signs in padded])
     return np.split(to_numpy(packed), ends[:-1], axis=1)

@@ -40,9 +40,21 @@ class Pool:
     def traces(self, rows: Array | None = None) -> Iterator[tuple[Array, Trace]]:
         """Yield batches of these rows, or of all, each with its trace."""
         rows = np.arange(self.count) if rows is None else rows
-        for start in tracked(range(0, len(rows), self.model.batch_size), "running the model"):
-            batch = rows[start : start + self.model.batch_size]
-            yield batch, self.run(batch)
+        size = self.model.batch_size
+        for start in tracked(range(0, len(rows), size), "running the model"):
+            waiting = rows[start : start + size]
+            while len(batch := waiting[: self.model.batch_size]):
+                if (trace := self.run_if_it_fits(batch)) is not None:
+                    waiting = waiting[len(batch) :]
+                    yield batch, trace
+
+    def run_if_it_fits(self, rows: Array) -> Trace | None:
+        """Return the trace. If memory runs out, halve the model's batch size and return None."""
+        try:
+            return self.run(rows)
+        except Exception as error:
+            self.model.device.halve_batches(error)
+        return None
 
     def enter(self, rows: Array, coverages: Sequence[CoverageState]) -> None:
         """Count these rows as tests."""
@@ -74,13 +86,14 @@ def by_added_coverage(pool: Pool, coverages: Sequence[CoverageState]) -> Iterato
     upper bound, and only the inputs with the highest bounds are run again.
     """
     bounds, slack = np.full(pool.count, np.inf), 1 if pool.count <= EXACT_UP_TO else SLACK
-    size = pool.model.batch_size
     for _ in _while_any(bounds):
+        size = pool.model.batch_size
         order = np.argsort(-bounds, kind="stable")[: size + 1]
         # The rival is the highest bound outside this batch, or 0 if no input is outside it.
         rows, rival = order[:size], bounds[order[size:]].sum()
         rows = np.sort(rows[bounds[rows] > 0])
-        trace = pool.run(rows)
+        if (trace := pool.run_if_it_fits(rows)) is None:
+            continue
         hits = [coverage.hits(trace) for coverage in coverages]
         bounds[rows] = sum(
             np.bincount(criterion_hits.rows, minlength=len(rows)) for criterion_hits in hits
