@@ -27,10 +27,12 @@ def number_rows_alike(suites: Sequence[Suite]) -> None:
         for row, file in zip_longest(rows, (suite.data.get("files") or [])[: len(rows)]):
             numbers.setdefault(row, len(numbers))
             names[row].add(file)
-        for case in list(suite.cases.values()):
+        cases = dict(suite.cases)
+        for case in suite.cases.values():
             if case.data_row is not None:
                 number = numbers.setdefault(source_row(suite.data, case.data_row), len(numbers))
-                suite.cases[case.id] = replace(case, data_row=number)
+                cases[case.id] = replace(case, data_row=number)
+        suite.cases = cases
     agree = all(len(names[row]) == 1 and None not in names[row] for row in numbers)
     files = [names[row].pop() for row in numbers] if agree else []
     for suite in suites:

@@ -13,6 +13,7 @@ from deepwitness.core.effort import unattacked_rows
 from deepwitness.core.region import encloses
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
+from deepwitness.suite.remembering import remembered
 
 DISTANCE_ALLOWANCE = 1 + 1e-5
 """A failure counts as within a radius if float32 has put it this factor beyond."""
@@ -92,6 +93,7 @@ class SeedCounts:
         return {"proved": self.proved} | undecided | failing
 
 
+@remembered
 def standings(suite: Suite) -> dict[int, Standing]:
     """Return the state of each seed that has a region, by the id of its case."""
     seeds, findings = suite.seeds, suite.findings
@@ -115,6 +117,7 @@ def standings(suite: Suite) -> dict[int, Standing]:
     return states
 
 
+@remembered
 def count_standings(suite: Suite) -> Counter[Standing]:
     states = list(standings(suite).values())  # Hashing a member of an enumeration is slow.
     return +Counter({state: states.count(state) for state in Standing})
@@ -133,6 +136,7 @@ def unreached_seeds(suite: Suite) -> set[int]:
     return ids & {id_ for id_, state in standings(suite).items() if state is Standing.UNATTACKED}
 
 
+@remembered
 def nearest_failures(suite: Suite) -> dict[int, Case]:
     """Return the nearest failing test of each broken seed, by the seed's id."""
     nearest: dict[int, Case] = {}

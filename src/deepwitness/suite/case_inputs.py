@@ -25,6 +25,7 @@ from deepwitness.suite import tables
 from deepwitness.suite.codec import decode_input, decode_named, digest_of
 from deepwitness.suite.database import reading
 from deepwitness.suite.records import Case
+from deepwitness.suite.remembering import remembered
 
 
 class CaseInputs:
@@ -39,6 +40,7 @@ class CaseInputs:
     _connection: Connection
 
     @property
+    @remembered
     def seeds(self) -> list[Case]:
         return [case for case in self.cases.values() if case.seed == case.id]
 

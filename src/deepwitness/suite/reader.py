@@ -38,6 +38,7 @@ from deepwitness.suite.records import (
     StoredCriterion,
     Verdict,
 )
+from deepwitness.suite.remembering import remembered
 from deepwitness.suite.seal import read_seal
 from deepwitness.tasks import TASKS
 from deepwitness.tasks.choice import stored_task, task_record
@@ -102,6 +103,7 @@ class Suite(CaseInputs):
         return first_case is not None and isinstance(first_case.expected, Reference)
 
     @property
+    @remembered
     def failures(self) -> list[Case]:
         return [case for case in self.cases.values() if case.verdict is Verdict.FAILED]
 
