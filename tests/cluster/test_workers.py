@@ -19,10 +19,13 @@ import pytest
 import deepwitness
 from deepwitness import InputError
 from deepwitness.cluster import pool
+from deepwitness.cluster.arguments import TimeLeft
 from deepwitness.core import lazy_inputs
 from deepwitness.engine import candidates, data_shards, executor, seed_shards
 from deepwitness.engine.stages import search_shards
-from deepwitness.preparation import data_origin
+from deepwitness.preparation import data_origin, time_limits
+from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.worker_speed import WorkerSpeed
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Verdict
 from tests import networks, two_inputs
@@ -148,7 +151,107 @@ def test_the_coordinator_of_an_attack_judges_nothing(small, many, cluster, monke
     assert (result.robust, result.failures) == (alone.robust, alone.failures)
     assert 0 < result.robust < result.correct
     assert stored(result)[1] == stored(alone)[1]
+    with Suite(result.suite) as ours, Suite(alone.suite) as theirs:
+        np.testing.assert_equal(ours.outputs(range(1, 1101)), theirs.outputs(range(1, 1101)))
     assert deepwitness.replay(result.suite).passed
+
+
+@pytest.mark.parametrize("command", [deepwitness.verify, deepwitness.radius])
+def test_the_coordinator_of_proofs_runs_no_seeds(small, cluster, monkeypatch, command):
+    alone = command(*small, eps="1/255", max_steps=1)
+    monkeypatch.setattr(data_shards, "FEWEST_BATCHES", 0)
+    monkeypatch.setattr(Setup, "predict", None)
+    result = command(*small, eps="1/255", max_steps=1, scheduler=cluster.address)
+    with Suite(result.suite) as ours, Suite(alone.suite) as theirs:
+        assert ours.seeds == theirs.seeds
+
+
+def test_seeds_that_break_a_property_come_back_as_failures(small, cluster, monkeypatch):
+    brightness = np.load(small[1])["x"].reshape(6, -1).mean(1) / 255
+    most = float(np.median(brightness))
+    monkeypatch.setattr(data_shards, "FEWEST_BATCHES", 0)
+    result = deepwitness.test(
+        *small,
+        0,
+        holds=lambda inputs, _: inputs.reshape(len(inputs), -1).mean(1) < most,
+        max_steps=2,
+        scheduler=cluster.address,
+    )
+    assert (result.failing_seeds, result.failures) == ([*np.flatnonzero(brightness > most)], 3)
+
+
+@pytest.mark.parametrize(
+    ("command", "speed", "inputs"),
+    [
+        ("attack", WorkerSpeed(each=0.5, together=1), 20),
+        ("attack", WorkerSpeed(each=0.75, together=1.5), 30),
+        ("attack", WorkerSpeed(each=1, together=2), 70),
+        ("test", WorkerSpeed(each=1, together=200), 20),
+    ],
+)
+def test_a_sample_is_what_the_workers_can_run(small, cluster, monkeypatch, command, speed, inputs):
+    """One process needs 29.9 s for an input. All get 1,200 s of the budget, and a sample 600 s."""
+    images = np.random.default_rng(3).integers(256, size=(70, *networks.IMAGE), dtype=np.uint8)
+    monkeypatch.setattr(time_limits, "measure_pace", lambda *_: time_limits.Pace(1e-9, 29.9))
+    monkeypatch.setattr(time_limits, "measure_workers", lambda *_: speed)
+    monkeypatch.setattr(data_shards, "FEWEST_BATCHES", 0)
+    options = {"attack": "fgsm"} if command == "attack" else {"generator": "random", "max_steps": 2}
+    job = partial(getattr(deepwitness, command), small[0], images, "8/255", **options)
+    on_workers = partial(job, scheduler=cluster.address, out="run", resume=True)
+    sample = on_workers(budget=2000)
+    assert (sample.inputs, sample.inputs + sample.not_run) == (inputs, 70)
+    if inputs == 30:
+        broken = {nearest.row for nearest in job().breaks}
+        with Suite("run") as suite:
+            rows = set(suite.data["source_rows"])
+        assert {nearest.row for nearest in sample.breaks} == broken & rows != broken
+        assert {nearest.row for nearest in on_workers().breaks} == broken
+        assert deepwitness.replay("run").passed
+
+
+def test_slow_workers_are_measured_as_slow(small, cluster, monkeypatch):
+    here, measure, speeds = os.getpid(), time_limits.measure_workers, []
+
+    def model(inputs):
+        time.sleep(0.005 if os.getpid() == here else 0.1)
+        return inputs.reshape(len(inputs), -1)[:, :4]
+
+    def measure_and_stop(*arguments):
+        speeds.append(measure(*arguments))
+        raise InputError("enough")
+
+    monkeypatch.setattr(time_limits, "measure_workers", measure_and_stop)
+    monkeypatch.setattr(time_limits, "SLOWEST_WORKER", np.inf)
+    np.save("data.npy", np.load(small[1])["x"])
+    with pytest.raises(InputError, match="enough"):
+        deepwitness.attack(model, "data.npy", 0.1, budget=5, scheduler=cluster.address)
+    assert 0.02 < speeds[0].each < 0.5
+    assert speeds[0].together == pytest.approx(2 * speeds[0].each)
+
+
+def test_a_task_that_has_waited_gets_less_time(cluster):
+    def nap(_contents, _cache, seconds_left):
+        time.sleep(0.4)
+        return seconds_left
+
+    with pool.connect(cluster.address, 2) as workers:
+        workers.send(None)
+        tasks = ((index, (TimeLeft(100),)) for index in range(4))
+        seconds_left = sorted(
+            dict(workers.map(nap, partial(next, tasks, None), per_worker=2)).values()
+        )
+    assert 90 < seconds_left[1] < 99.8
+    assert seconds_left[2] > seconds_left[1]
+
+
+@pytest.mark.parametrize("command", [deepwitness.attack, deepwitness.test])
+def test_workers_without_time_to_run_their_seeds_claim_nothing(
+    forty, cluster, monkeypatch, command
+):
+    for module in (executor, search_shards):
+        monkeypatch.setattr(module, "TimeLeft", lambda _: TimeLeft(0))
+    result = command(*forty, 0.3, budget=0.3, scheduler=cluster.address)
+    assert (result.stop_reason, result.failures, result.unattacked) == ("budget", 0, 38)
 
 
 def test_an_attack_on_large_data_resumes_on_workers(small, many, cluster, monkeypatch):

@@ -1,6 +1,7 @@
 """Pickling what the user's process sends to Dask workers, and running a task on a worker."""
 
 import io
+import math
 import pickle
 import sys
 import threading
@@ -16,7 +17,7 @@ import cloudpickle
 import torch
 from distributed import get_worker
 
-from deepwitness.cluster.data_rows import AllRows, DataRows, FilesUnseen
+from deepwitness.cluster.arguments import AllRows, DataRows, FilesUnseen, TimeLeft
 from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.precision import plain_torch
 from deepwitness.core.user_function import MODULE_PREFIX
@@ -76,9 +77,17 @@ class Parcel:
     folders: list[str]
     cache: dict[Any, Any] = field(default_factory=dict)
     """A cache that tasks leave for later ones on the same worker. It may vanish at any time."""
+    _clock_offset: float = math.inf
+    """How far this worker's clock is ahead of the user's, as the promptest task has shown it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Parcel, (self.packed, self.folders)
+
+    def seconds_since(self, ordered: float) -> float:
+        """Return how long ago the clock of the user's process showed this time."""
+        offset = time.monotonic() - ordered
+        self._clock_offset = min(self._clock_offset, offset)
+        return offset - self._clock_offset
 
     def contents(self) -> Any:
         if Parcel not in self.cache:
@@ -104,21 +113,28 @@ class Reply(NamedTuple):
     cpu_seconds: float
 
 
-def perform(parcel: Parcel, data: Parcel | None, packed_task: bytes) -> Reply:
-    """Run a pickled task on a worker. `data` holds a function that returns all rows of the data."""
+def perform(parcel: Parcel, data: Parcel | None, packed_task: bytes, ordered: float) -> Reply:
+    """Run a pickled task on a worker. `data` holds a function that returns all rows of the data.
+
+    The task was `ordered` at this time, by the clock of the user's process.
+    """
     with _ONE_TASK_AT_A_TIME, plain_torch():
         torch.set_num_threads(get_worker().state.nthreads)
         started, cpu_started = time.perf_counter(), time.process_time()
         try:
-            packed = pickle.dumps(_result_of(parcel, data, packed_task))
+            packed = pickle.dumps(_result_of(parcel, data, packed_task, ordered))
         except InputError as error:  # Dask would log it as a fault.
             packed = pickle.dumps(error)
         return Reply(packed, time.perf_counter() - started, time.process_time() - cpu_started)
 
 
-def _result_of(parcel: Parcel, data: Parcel | None, packed_task: bytes) -> Any:
-    contents = parcel.contents()
+def _result_of(parcel: Parcel, data: Parcel | None, packed_task: bytes, ordered: float) -> Any:
+    delay, contents = parcel.seconds_since(ordered), parcel.contents()
     task, arguments = pickle.loads(packed_task)
+    arguments = [
+        max(argument.seconds - delay, 0) if isinstance(argument, TimeLeft) else argument
+        for argument in arguments
+    ]
     if data is not None:
         try:
             arguments = [_with_rows(argument, data) for argument in arguments]

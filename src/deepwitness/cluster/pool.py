@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 from typing import Any
@@ -20,7 +20,7 @@ from typing import Any
 import distributed
 import numpy as np
 
-from deepwitness.cluster.data_rows import AllRows, DataRows, FilesUnseen
+from deepwitness.cluster.arguments import AllRows, DataRows, FilesUnseen
 from deepwitness.cluster.local import local_cluster
 from deepwitness.cluster.parcels import Parcel, Task, pack, perform, user_folders
 from deepwitness.core.errors import InputError, first_line
@@ -43,6 +43,7 @@ class _Order:
     arguments: tuple[Any, ...]
     future: Any = None
     sent_bytes: int = 0
+    ordered: float = field(default_factory=time.monotonic)
 
 
 class WorkerPool:
@@ -199,7 +200,7 @@ class WorkerPool:
         placement = {"workers": [home], "allow_other_workers": True}
         with self._talking(), warnings.catch_warnings(action="ignore", category=UserWarning):
             order.future = self._client.submit(
-                perform, self._parcel, data, packed, pure=False, **placement
+                perform, self._parcel, data, packed, order.ordered, pure=False, **placement
             )
         order.future.add_done_callback(lambda _: self._ended.put(tag))
         self._load[home] += 1

@@ -15,8 +15,9 @@ from deepwitness.engine.lifecycle import open_session
 from deepwitness.engine.stages.attack import attack_seeds
 from deepwitness.options.commands import AttackOptions
 from deepwitness.options.declaration import command
+from deepwitness.options.search import DEFAULT_CRITERION
 from deepwitness.preparation.inputs import prepare, with_earlier_training
-from deepwitness.preparation.time_limits import within_budget
+from deepwitness.preparation.time_limits import WorkersRun, within_budget
 from deepwitness.reports.attacks import summarise_attack
 from deepwitness.reports.destinations import check_out
 from deepwitness.suite.folders import resumed_folder
@@ -34,7 +35,9 @@ def attack(options: AttackOptions) -> AttackResult:
     check_out(options)
     with open_pool(options) as pool:
         setup = prepare(with_earlier_training(options))
-        setup = within_budget(setup, options, resumed_folder(options), pool)
+        # Some criteria make the coordinator run all seeds, which shows only once they are built.
+        seeds: WorkersRun = "a part" if options.criterion == DEFAULT_CRITERION else "none"
+        setup = within_budget(setup, options, resumed_folder(options), pool, workers_run=seeds)
         job, plan = plan_attacks(options, attacks, setup, pool=pool)
         with open_session(job, pool) as session:
             session.run(partial(attack_seeds, plan=plan))

@@ -57,7 +57,9 @@ def audit(options: AuditOptions) -> AuditResult:
         setup = prepare(with_earlier_training(options))
         if pool is not None:
             pool.wait()
-        setup = within_budget(setup, options, resumed_folder(options), pool, keeps_sample=True)
+        setup = within_budget(
+            setup, options, resumed_folder(options), pool, keeps_sample=True, workers_run="all"
+        )
         total = Budget(options.seconds(DEFAULT_SECONDS), limit=setup.time_limit)
         total.is_default = options.budget is None
         job, plan = plan_attacks(attack_options, attacks, setup, for_audit=True, pool=pool)

@@ -57,11 +57,11 @@ def radius(options: RadiusOptions) -> RadiusResult:
         )
     with open_pool(options) as pool:
         all_data = setup.data
-        setup = within_budget(setup, options, resumed_folder(options), pool)
+        setup = within_budget(setup, options, resumed_folder(options), pool, workers_run="a part")
         if setup.data is not all_data:
             ball = _largest_ball(options, setup.data)[0]
         settings = {"method": options.method, "features": features}
-        job = proof_job("radius", options, setup, ball, notes, settings)
+        job = proof_job("radius", options, setup, ball, notes, settings, pool)
         with open_session(job, pool) as session:
             session.run(partial(bracket_seeds, method=options.method, features=features))
     return conclude(job.folder, summarise_radius, job.terminal)

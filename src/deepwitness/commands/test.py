@@ -117,7 +117,9 @@ def _prepare_job(
     scene = None if relations is None or options.scene is None else learn_scene(options, setup)
     # The oracle runs other models, or many draws, on the seeds too.
     further_passes = 3 * len(several(options.against)) + oracle_choice.parameters.get("draws", 0)
-    setup = within_budget(setup, options, resumed_folder(options), pool, further_passes)
+    setup = within_budget(
+        setup, options, resumed_folder(options), pool, further_passes, workers_run="all"
+    )
 
     filters = Filters(setup, resumed_folder(options))
     scene_notes = []

@@ -59,12 +59,12 @@ def verify(options: VerifyOptions) -> VerifyResult:
     with open_pool(options) as pool:
         setup = prepare(options)
         require_seed_proofs(setup.model, "verify", options.norm, or_search=True)
-        setup = within_budget(setup, options, resumed_folder(options), pool)
+        setup = within_budget(setup, options, resumed_folder(options), pool, workers_run="a part")
         if options.patch is not None:
             ball, notes = patches_on(setup.data, options.patch)
         else:
             ball, notes = ball_around(setup.data, options.required_radius(), options.norm)
-        job = proof_job("verify", options, setup, ball, notes, {"mode": mode})
+        job = proof_job("verify", options, setup, ball, notes, {"mode": mode}, pool)
         with open_session(job, pool) as session:
             session.run(verify_seeds)
     return conclude(job.folder, summarise_verify, job.terminal)

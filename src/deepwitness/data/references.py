@@ -17,7 +17,7 @@ from deepwitness.core.arrays import Array, Shape
 from deepwitness.core.errors import data_changed
 from deepwitness.data.decoded_rows import DecodedRows
 from deepwitness.data.pictures.image_files import PictureFiles
-from deepwitness.data.rows import FileRows, Rows
+from deepwitness.data.rows import ComputedRows, FileRows, Reordering, Rows, reordered
 
 Stamp: TypeAlias = tuple[int, int, int, int]
 
@@ -36,7 +36,14 @@ def reference_to(rows: Rows) -> Callable[[], Rows] | None:
         here = Path.cwd()
         files = replace(files, paths=[here / path for path in files.paths])
         return _StampedPictures(files, [_stamp(path.stat()) for path in files.paths]).open
+    if isinstance(rows, ComputedRows) and isinstance(order := rows.compute, Reordering):
+        reference = reference_to(order.rows)
+        return reference and partial(_open_reordered, reference, order.indices)
     return None
+
+
+def _open_reordered(reference: Callable[[], Rows], indices: Array) -> Rows:
+    return reordered(reference(), indices)
 
 
 def _open_array(path: Path, stamp: Stamp, offset: int, shape: Shape, dtype: np.dtype[Any]) -> Rows:

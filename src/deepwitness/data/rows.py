@@ -137,7 +137,18 @@ def take(rows: Rows, indices: Array) -> Array:
 def reordered(rows: Rows, indices: Array) -> Rows:
     """Return the rows with these indices, without reading any yet."""
     shape = len(indices), *rows.shape[1:]
-    return ComputedRows(shape, rows.dtype, lambda part: take(rows, indices[part]))
+    return ComputedRows(shape, rows.dtype, Reordering(rows, indices))
+
+
+@dataclass(frozen=True)
+class Reordering:
+    """Computes the rows that `reordered` returns."""
+
+    rows: Rows
+    indices: Array
+
+    def __call__(self, part: slice) -> Array:
+        return take(self.rows, self.indices[part])
 
 
 def row_bytes(rows: Rows) -> int:

@@ -5,23 +5,22 @@ A shard holds whole batches, so each input runs in the same batch as it would in
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from deepwitness.cluster.data_rows import DataRows
+from deepwitness.cluster.arguments import DataRows
 from deepwitness.core.answers import are_finite
 from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.model import Prediction
 from deepwitness.core.progress import Bar, Count
 from deepwitness.data.dataset import Dataset
-from deepwitness.data.references import reference_to
 from deepwitness.data.rows import CHUNK_BYTES, row_bytes
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.worker_data import share_data, with_rows, without_rows
 from deepwitness.suite.outputs import joined_outputs, storable_outputs
 
 if TYPE_CHECKING:
@@ -30,32 +29,13 @@ if TYPE_CHECKING:
 FEWEST_BATCHES = 8
 """A pass over fewer batches than this is quicker without workers."""
 FIRST_BATCHES = 16
-"""A shard has this many batches until it is known how long one takes."""
+"""Until it is known how long a batch takes, a shard has this many, or more with many workers."""
 SHARD_SECONDS, LAST_SHARD_SECONDS = 4.0, 0.5
 """After that it is sized to last this long, or longer with many workers. The last shards are
 shorter, so that the workers end together."""
 LARGER_IF_READ = 4
 """A shard that a worker reads itself may have this many times the bytes of one that is sent."""
 SHARDS_PER_WORKER = 2
-
-
-def share_data(pool: "WorkerPool", data: Dataset) -> None:
-    """Let the pool's tasks ask for rows of this data."""
-    if not pool.shares(data.raw):
-        pool.share_data(data.raw, reference_to(data.raw))
-
-
-def without_rows(data: Dataset) -> Dataset:
-    """Return what a worker needs to turn rows of the data into inputs."""
-    unneeded: dict[str, Any] = dict.fromkeys(
-        ["labels", "frames", "source_rows", "train", "read_ignored"]
-    )
-    raw = np.zeros((0, *data.shape), data.raw.dtype)
-    return replace(data, raw=raw, count=0, context={}, files=[], **unneeded)
-
-
-def with_rows(data: Dataset, rows: Array, context: NamedArrays) -> Dataset:
-    return replace(data, raw=rows, count=len(rows), context=context)
 
 
 def map_rows(
@@ -68,7 +48,8 @@ def map_rows(
 ) -> Iterator[tuple[range, Any]]:
     """Run a task on shards of the rows, and yield each shard with its result, in their order."""
     start, most_batches = rows.start, max(most_rows // batch_size, 1)
-    fewest = batches = min(FIRST_BATCHES, math.ceil(len(rows) / (batch_size * pool.size)))
+    first = math.ceil(FIRST_BATCHES * max(pool.shortest_task / LAST_SHARD_SECONDS, 1))
+    fewest = batches = min(first, math.ceil(len(rows) / (batch_size * pool.size)))
 
     def next_shard() -> tuple[range, tuple[Any, ...]] | None:
         nonlocal start
@@ -114,7 +95,8 @@ def predict(setup: Setup, pool: "WorkerPool | None") -> Prediction:
     # A model that answers with names has them numbered in the order in which a process meets them.
     if pool is None or len(data) < FEWEST_BATCHES * model.batch_size or model.link == LABELS:
         return setup.predict()
-    pool.send((model, without_rows(data), len(data)))
+    with setup.time_limit.paused():  # Loading the model on the workers is a part of start-up.
+        pool.send((model, without_rows(data), len(data)))
     parts = []
     with Bar() as bar:
         for start, part in map_batches(pool, _predict, data, model.batch_size):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from deepwitness.cluster.arguments import TimeLeft
 from deepwitness.core import heap
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
@@ -125,11 +126,15 @@ def _map_on_workers(
         key = object()
         running[key] = shards.popleft()
         shard, rows = shard_of(session, running[key])
-        limit = budget.limit.remaining, budget.limit.most_rows
-        return key, (work, shard, rows, budget.remaining / turns, budget.max_steps, *limit)
+        time_left = TimeLeft(budget.remaining), TimeLeft(budget.limit.remaining)
+        return key, (work, shard, rows, 1 / turns, budget.max_steps, *time_left)
 
-    for key, (results, states, steps, outcome) in pool.map(_work_on_shard, next_task):
+    for key, report in pool.map(_work_on_shard, next_task):
         seeds = running.pop(key)
+        if report is None:
+            outcomes.append(ShardOutcome("budget", seeds))
+            continue
+        results, states, steps, outcome = report
         merge_results(session, results, seeds, only_failures=True)
         session.states[seeds] = states
         budget.steps = max(budget.steps, steps)
@@ -147,18 +152,21 @@ def _work_on_shard(
     work: ShardWork,
     shard: Shard,
     rows: Rows | None,
-    seconds: float,
+    share: float,
     max_steps: int | None,
-    seconds_left: float,
-    most_rows: float,
-) -> tuple[WorkerResults, SeedStates, int, ShardOutcome]:
-    """Run on a worker. The last two arguments come from the command's time limit."""
+    seconds_of_stage: float,
+    seconds_of_command: float,
+) -> tuple[WorkerResults, SeedStates, int, ShardOutcome] | None:
+    """Run on a worker, for a `share` of the time left. Return None if that allows no start."""
     if not setup.is_final:  # The coordinator's judge then measures the coverage.
         setup = replace(setup, criteria=())
-    limit = TimeLimit.of_job(seconds_left, most_rows)
-    session = setup.open_session(shard, rows, Budget(seconds, max_steps, limit=limit))
-    outcome = None
-    while outcome is None:
-        with session.halving_on_lack_of_memory():
-            outcome = work(session, np.arange(len(shard.expected)))
-    return take_results(session), session.states, session.budget.steps, outcome
+    limit = TimeLimit.of_job(seconds_of_command, setup.model.device.most_inputs)
+    budget, outcome = Budget(seconds_of_stage, max_steps, limit=limit), None
+    if (session := setup.open_session(shard, rows, budget)) is None:
+        return None
+    limit.begin_stage()
+    with budget.share(share):
+        while outcome is None:
+            with session.halving_on_lack_of_memory():
+                outcome = work(session, np.arange(len(shard.expected)))
+    return take_results(session), session.states, budget.steps, outcome

@@ -5,26 +5,24 @@ out the tests that add nothing any more, since another worker was first. A failu
 the way in which it fails, such as its wrong class.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepwitness.core.answers import as_answer, object_array
-from deepwitness.core.arrays import Array, NamedArrays, to_numpy
-from deepwitness.core.corpus import Failures
+from deepwitness.core.arrays import Array
 from deepwitness.core.criterion import Hits
 from deepwitness.core.generator import Proposal
 from deepwitness.core.task import GradedTask
 from deepwitness.engine.recorder import progress
 from deepwitness.engine.session import Session
-from deepwitness.engine.worker_log import JudgedCase, WorkerResults
+from deepwitness.engine.worker_log import JudgedCase, JudgedSeeds, WorkerResults, failures_among
 from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.suite.codec import decode_input
 from deepwitness.suite.records import Case, Verdict, Witness
+from deepwitness.suite.writer import Writer
 
 Failure = tuple[int, int]
 """A seed's index, and an outcome."""
@@ -65,17 +63,17 @@ def merge_results(
     return new_failures
 
 
-def adopt_seeds(
-    session: Session, results: WorkerResults, seeds: Array, outputs: Sequence[NamedArrays]
-) -> None:
-    """Store the seeds that a worker has run. `outputs` has the original model's, or is empty."""
-    cases = results.cases
-    if outputs:
-        pairs = zip(cases, outputs, strict=True)
-        outputs = [case.outputs or named for case, named in pairs]
-    outputs = outputs or [case.outputs for case in cases]
-    _store(session, cases, seeds, _new_hits(session, results), outputs, are_seeds=True)
-    _merge_remarks(session, results, seeds)
+def adopt_seeds(session: Session, judged: JudgedSeeds, seeds: Array) -> None:
+    """Store the seeds that a worker has run."""
+    writer, hits = session.writer, _new_hits(session, judged.results)
+    case_ids = range(writer.next_case, writer.next_case + len(seeds))
+    with writer.batch():
+        writer.add_rows(judged.rows)
+        _add_witnesses(writer, case_ids, hits)
+    _count_covered(session, hits)
+    session.judge.count_stored(case_ids, torch.zeros(len(seeds), 0), seeds, judged.failures)
+    session.judge.damage.most[seeds] = judged.most_damage
+    _merge_remarks(session, judged.results, seeds)
 
 
 def _merge_remarks(session: Session, results: WorkerResults, seeds: Array) -> None:
@@ -98,7 +96,7 @@ def _adopt_tests(session: Session, results: WorkerResults, seeds: Array) -> set[
     for row, (case, seed) in enumerate(zip(cases, owners.tolist(), strict=True)):
         if case.verdict is not Verdict.FAILED:
             continue
-        if (failure := (seed, _outcome(case))) not in session.corpus.failures:
+        if (failure := (seed, case.outcome)) not in session.corpus.failures:
             new_failures.add(failure)
         is_kept[row] |= failure in new_failures or case.distance < judge.nearest_failure[seed]
     if cases and isinstance(session.model.task, GradedTask):
@@ -107,7 +105,7 @@ def _adopt_tests(session: Session, results: WorkerResults, seeds: Array) -> set[
     if is_kept.any():
         kept, places = [cases[row] for row in np.flatnonzero(is_kept)], is_kept.cumsum() - 1
         hits = {index: Hits(places[each.rows], each.requirements) for index, each in hits.items()}
-        _store(session, kept, owners[is_kept], hits, [case.outputs for case in kept])
+        _store_tests(session, kept, owners[is_kept], hits)
     return new_failures
 
 
@@ -118,63 +116,56 @@ def _new_hits(session: Session, results: WorkerResults) -> dict[int, Hits]:
     }
 
 
-def _store(
-    session: Session,
-    judged: list[JudgedCase],
-    seeds: Array,
-    hits: dict[int, Hits],
-    outputs: Sequence[NamedArrays],
-    are_seeds: bool = False,
+def _store_tests(
+    session: Session, judged: list[JudgedCase], seeds: Array, hits: dict[int, Hits]
 ) -> None:
-    """Write cases and their witnesses in one transaction, and only then count them as known."""
+    """Write tests and their witnesses in one transaction, and only then count them as known."""
     assert session.worker_setup is not None
-    writer, corpus, oracle = session.writer, session.corpus, session.worker_setup.oracle_choice.text
-    first_id, cases = writer.next_case, []
-    seed_tests, expected = corpus.seed_tests[seeds].tolist(), corpus.expected[seeds]
-    are_labels = expected.ndim == 1 and expected.dtype.kind in "iu"
-    answers = expected.tolist() if are_labels else [as_answer(each) for each in expected]
-    columns = zip(count(first_id), judged, seeds.tolist(), seed_tests, answers)
-    for case_id, case, seed, test, answer in columns:
-        seed_id = case_id if are_seeds else session.judge.case_ids[test]
-        cases.append(
-            Case(
-                id=case_id,
-                seed=seed_id,
-                parent=None if are_seeds else seed_id,
-                region=session.region_id,
-                data_row=seed if are_seeds else None,
-                generator=case.generator,
-                expected=answer,
-                observed=case.observed,
-                verdict=case.verdict,
-                oracle=oracle,
-                distance=case.distance,
-                details=case.details,
-            )
+    writer, judge, setup = session.writer, session.judge, session.worker_setup
+    case_ids = range(writer.next_case, writer.next_case + len(judged))
+    seed_ids = [judge.case_ids[test] for test in session.corpus.seed_tests[seeds].tolist()]
+    answers = map(as_answer, session.corpus.expected[seeds])
+    cases = [
+        Case(
+            id=case_id,
+            seed=seed_id,
+            parent=seed_id,
+            region=session.region_id,
+            data_row=None,
+            generator=case.generator,
+            expected=expected,
+            observed=case.observed,
+            verdict=case.verdict,
+            oracle=setup.oracle_choice.text,
+            distance=case.distance,
+            details=case.details,
         )
-    context = session.search.oracle.context.seed_context if are_seeds else {}
-    context_rows = {name: to_numpy(values[seeds]) for name, values in context.items()}
+        for case, case_id, seed_id, expected in zip(
+            judged, case_ids, seed_ids, answers, strict=True
+        )
+    ]
     with writer.batch():
         inputs = [case.encoded_input for case in judged]
-        writer.add_encoded_cases(cases, inputs, context_rows, outputs)
-        for criterion, new in hits.items():
-            for row, indices in new.by_row().items():
-                writer.add_witness(Witness(criterion, first_id + row, new.requirements[indices]))
+        writer.add_encoded_cases(cases, inputs, outputs=[case.outputs for case in judged])
+        _add_witnesses(writer, case_ids, hits)
+    _count_covered(session, hits)
+    points = (
+        _points(session, judged, seeds) if setup.generates_tests else torch.zeros(len(seeds), 0)
+    )
+    judge.count_stored(case_ids, points, seeds, failures_among(judged))
+    if isinstance(session.model.task, GradedTask):
+        judge.damage.add(_answers(session, judged), seeds)
+
+
+def _add_witnesses(writer: Writer, case_ids: range, hits: dict[int, Hits]) -> None:
+    for criterion, new in hits.items():
+        for row, indices in new.by_row().items():
+            writer.add_witness(Witness(criterion, case_ids[row], new.requirements[indices]))
+
+
+def _count_covered(session: Session, hits: dict[int, Hits]) -> None:
     for criterion, new in hits.items():
         session.coverages[criterion].covered.add(new.requirements)
-    needs_points = session.worker_setup.generates_tests and not are_seeds
-    points = _points(session, judged, seeds) if needs_points else torch.zeros(len(seeds), 0)
-    case_ids = range(first_id, first_id + len(cases))
-    session.judge.count_stored(case_ids, points, seeds, _failures_among(judged))
-    if isinstance(session.model.task, GradedTask):
-        session.judge.damage.add(_answers(session, judged), seeds)
-
-
-def _failures_among(cases: list[JudgedCase]) -> Failures:
-    rows = [row for row, case in enumerate(cases) if case.verdict is Verdict.FAILED]
-    outcomes = np.array([_outcome(cases[row]) for row in rows], dtype=np.int64)
-    distances = np.array([cases[row].distance for row in rows])
-    return Failures(np.array(rows, dtype=np.int64), outcomes, distances)
 
 
 def _judge_again(
@@ -208,11 +199,6 @@ def _points(session: Session, cases: list[JudgedCase], seeds: Array) -> Tensor:
         values = np.stack([decode_input(*case.encoded_input) for case in cases])
         values = values.reshape(len(cases), *region.centres.shape[1:])
     return torch.as_tensor(values, dtype=torch.float32, device=session.search.device)
-
-
-def _outcome(case: JudgedCase) -> int:
-    outcome: int = case.details.get("outcome", case.observed)
-    return outcome
 
 
 def _answers(session: Session, cases: list[JudgedCase]) -> Array:

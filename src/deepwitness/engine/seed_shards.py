@@ -1,11 +1,13 @@
 """Setting the workers up for a session, and having them run its seeds before those are stored."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from deepwitness.core import lazy_inputs
+from deepwitness.core.arrays import NamedArrays
 from deepwitness.core.budget import Budget
 from deepwitness.core.model import Prediction
 from deepwitness.core.progress import Bar, Count
@@ -15,8 +17,8 @@ from deepwitness.engine.job import Job
 from deepwitness.engine.merging import adopt_seeds
 from deepwitness.engine.session import Session
 from deepwitness.engine.shards import Shard, WorkerSetup, seed_inputs, shard_of, take_results
-from deepwitness.engine.worker_log import WorkerLog, WorkerResults
-from deepwitness.suite.outputs import output_rows
+from deepwitness.engine.worker_log import JudgedSeeds, SeedLog, failures_among
+from deepwitness.preparation.worker_data import share_data
 
 if TYPE_CHECKING:
     from deepwitness.cluster.pool import WorkerPool
@@ -24,11 +26,12 @@ if TYPE_CHECKING:
 
 def set_workers_up(job: Job, pool: "WorkerPool") -> WorkerSetup:
     """Send the workers all that they need except the seeds, and return that."""
-    data_shards.share_data(pool, job.setup.data)
+    share_data(pool, job.setup.data)
     # Each worker of a search needs all seeds.
     are_too_many = seed_inputs(job.region).numel() > lazy_inputs.MOST_AT_ONCE
     setup = WorkerSetup.of(job, job.generates_tests and are_too_many and not pool.reads_files)
-    pool.send(setup)
+    with job.setup.time_limit.paused():  # Loading the model on the workers is a part of start-up.
+        pool.send(setup)
     return setup
 
 
@@ -46,18 +49,20 @@ def _store_seeds(session: Session, prediction: Prediction) -> None:
     if not missing or len(missing) < data_shards.FEWEST_BATCHES * batch_size:
         return
 
+    writer, first_id = session.writer, session.writer.next_case
+
     def arguments(rows: slice) -> tuple[Any, ...]:
-        seeds = np.arange(rows.start, rows.stop)
-        return *shard_of(session, seeds), session.writer.first_referred_row - rows.start
+        shard = shard_of(session, np.arange(rows.start, rows.stop))
+        outputs = {name: values[rows] for name, values in prediction.outputs.items()}
+        numbering = first_id + rows.start - missing.start, rows.start, session.region_id
+        return *shard, outputs, numbering, writer.first_referred_row - rows.start
 
     values_per_seed = seed_inputs(session.search.region).shape[1:].numel()
     most = lazy_inputs.IN_MEMORY_VALUES // values_per_seed
     shards = data_shards.map_rows(session.pool, _run_seeds, arguments, missing, batch_size, most)
     with Bar() as bar:
-        for rows, results in shards:
-            seeds = np.arange(rows.start, rows.stop)
-            outputs = {name: values[seeds] for name, values in prediction.outputs.items()}
-            adopt_seeds(session, results, seeds, output_rows(outputs))
+        for rows, judged in shards:
+            adopt_seeds(session, judged, np.arange(rows.start, rows.stop))
             bar.move(Count("storing", rows.stop, total, "seeds"))
 
 
@@ -66,8 +71,14 @@ def _run_seeds(
     _cache: dict[Any, Any],
     shard: Shard,
     rows: Rows | None,
+    outputs: NamedArrays,
+    numbering: tuple[int, int, int],
     first_referred_row: float,
-) -> WorkerResults:
-    log = WorkerLog()
+) -> JudgedSeeds:
+    log = SeedLog(*numbering)
     log.first_referred_row = first_referred_row
-    return take_results(setup.admit_seeds(shard, rows, Budget(), log))
+    session = setup.new_session(shard, rows, Budget(), log, outputs)
+    session.store_seeds()
+    results = take_results(session)
+    failures, most_damage = failures_among(results.cases), session.judge.damage.most
+    return JudgedSeeds(log.rows, failures, most_damage, replace(results, batches=[]))

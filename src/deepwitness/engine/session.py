@@ -213,18 +213,26 @@ class Session:
             budget.seconds = budget.elapsed + self._stage_share * total.remaining
         self.save(now=True)
 
-    def store_seeds(self) -> None:
-        """Store the seeds that the suite does not hold yet."""
+    def store_seeds(self, may_give_up: bool = False) -> bool:
+        """Store the seeds that the suite does not hold yet, and return whether it has all now.
+
+        If it `may_give_up`, it stops when the budget has expired.
+        """
         self.store_seeds_elsewhere(self)
         while len(missing := np.flatnonzero(self.corpus.seed_tests < 0)):
+            if may_give_up and self.budget.expired:
+                return False
             with self.halving_on_lack_of_memory():
-                self._admit(missing)
+                self._admit(missing, may_give_up)
         with self.writer.batch():
             wrong = np.flatnonzero(~self.corpus.can_fail)[:MISCLASSIFIED_KEPT]
             self.writer.keep_inputs(self.case_ids(wrong))
+        return True
 
-    def _admit(self, missing: Array) -> None:
+    def _admit(self, missing: Array, may_give_up: bool) -> None:
         for start in tracked(range(0, len(missing), self.model.batch_size), "storing", "seeds"):
+            if may_give_up and self.budget.expired:
+                return
             seeds = missing[start : start + self.model.batch_size]
             outputs = {name: values[seeds] for name, values in self._seed_outputs.items()}
             with self.writer.batch():

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepwitness.cluster.data_rows import AllRows, DataRows
-from deepwitness.core.arrays import Array
+from deepwitness.cluster.arguments import AllRows, DataRows
+from deepwitness.core.arrays import Array, NamedArrays, to_numpy
 from deepwitness.core.batch import Context, context_rows
 from deepwitness.core.bits import Bits
 from deepwitness.core.budget import Budget
@@ -27,7 +27,6 @@ from deepwitness.core.region import Ball, Region
 from deepwitness.core.registry import Choice
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.rows import Rows, take
-from deepwitness.engine.data_shards import without_rows
 from deepwitness.engine.job import Job
 from deepwitness.engine.seed_states import SeedStates
 from deepwitness.engine.session import Session
@@ -35,8 +34,12 @@ from deepwitness.engine.worker_log import WorkerLog, WorkerResults
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.links import LABELS
 from deepwitness.preparation.regions import setting_for
+from deepwitness.preparation.worker_data import without_rows
 from deepwitness.regions.rendered import RenderedRegion
 from deepwitness.validity.base import Filter
+
+COMPARED_AT_ONCE = 2**16
+"""So many values stay in the processor's cache."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,11 +123,16 @@ class WorkerSetup:
             is_final=not searches_here and not _needs_one_judge(job),
         )
 
-    def open_session(self, shard: Shard, rows: Rows | None, budget: Budget) -> Session:
-        """Return a session like the coordinator's, for seeds that the suite holds already."""
+    def open_session(self, shard: Shard, rows: Rows | None, budget: Budget) -> Session | None:
+        """Return a session like the coordinator's, for seeds that the suite holds already.
+
+        It has to run them again. Return None if the budget expires before that is done.
+        """
         log = WorkerLog()
         log.first_referred_row = 0  # A digest is the cheapest encoding.
-        session = self.admit_seeds(shard, rows, budget, log)
+        session = self.new_session(shard, rows, budget, log, outputs={})
+        if not session.store_seeds(may_give_up=True):
+            return None
         take_results(session)
         # Rounding may let a seed cover more here than the suite says, which no test would report.
         for coverage, covered in zip(session.coverages, shard.covered, strict=False):
@@ -134,10 +142,10 @@ class WorkerSetup:
         session.judge.damage.most[:] = shard.most_damage
         return session
 
-    def admit_seeds(
-        self, shard: Shard, rows: Rows | None, budget: Budget, log: WorkerLog
+    def new_session(
+        self, shard: Shard, rows: Rows | None, budget: Budget, log: WorkerLog, outputs: NamedArrays
     ) -> Session:
-        """Return a new session whose judge has written the shard's seeds to the log."""
+        """Return a session that has yet to store its seeds, with the original model's `outputs`."""
         region = shard.region
         if self.data is not None and rows is not None:
             data = replace(self.data, raw=rows, count=len(shard.expected))
@@ -156,7 +164,7 @@ class WorkerSetup:
         session = Session(
             model=self.model,
             setting=setting_for(self.model, region, oracle, self.criteria),
-            prediction=Prediction(shard.predictions, {}),
+            prediction=Prediction(shard.predictions, outputs),
             writer=log,
             budget=budget,
             rng=shard.rng,
@@ -167,7 +175,6 @@ class WorkerSetup:
         session.corpus.can_fail[:] = shard.can_fail
         for coverage, covered in zip(session.coverages, shard.covered, strict=False):
             coverage.covered |= covered
-        session.store_seeds()
         return session
 
 
@@ -204,7 +211,11 @@ def _needs_one_judge(job: Job) -> bool:
 def _are_rows_of(data: Dataset, inputs: Tensor) -> bool:
     if isinstance(inputs, LazyInputs):
         return bool(inputs.read == data.rows)
-    return inputs.shape == (len(data), *data.shape) and torch.equal(inputs.cpu(), data.batch())
+    size = max(COMPARED_AT_ONCE // inputs.shape[1:].numel(), 1)
+    return inputs.shape == (len(data), *data.shape) and all(
+        np.array_equal(to_numpy(inputs[start : start + size]), data.batch(start, start + size))
+        for start in range(0, len(data), size)
+    )
 
 
 def _with_inputs(region: Region, inputs: Tensor) -> Region:

@@ -1,7 +1,8 @@
 """What a Dask worker writes in place of a suite.
 
 It is sent to the *coordinator*, the process that the user started. The worker has judged and
-encoded each case, so the coordinator has only to number it and to insert it.
+encoded each case, so the coordinator has only to number it and to insert it. The seeds' numbers are
+known in advance, so those come as finished rows of the suite.
 """
 
 from collections import Counter, defaultdict
@@ -13,8 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deepwitness.core.answers import Answer
-from deepwitness.core.arrays import NamedArrays, narrowest
+from deepwitness.core.arrays import Array, NamedArrays, narrowest
+from deepwitness.core.corpus import Failures
 from deepwitness.core.criterion import Hits
+from deepwitness.suite.case_rows import CaseRows
 from deepwitness.suite.database import in_memory
 from deepwitness.suite.records import Case, Progress, Proof, Verdict, Witness
 from deepwitness.suite.writer import Writer
@@ -31,6 +34,19 @@ class JudgedCase(NamedTuple):
     details: dict[str, Any]
     encoded_input: tuple[str, bytes]
     outputs: NamedArrays
+
+    @property
+    def outcome(self) -> int:
+        """Return the way in which a failing case fails, such as its wrong class."""
+        outcome: int = self.details.get("outcome", self.observed)
+        return outcome
+
+
+def failures_among(cases: Sequence[JudgedCase]) -> Failures:
+    rows = [row for row, case in enumerate(cases) if case.verdict is Verdict.FAILED]
+    outcomes = np.array([cases[row].outcome for row in rows], dtype=np.int64)
+    distances = np.array([cases[row].distance for row in rows])
+    return Failures(np.array(rows, dtype=np.int64), outcomes, distances)
 
 
 @dataclass
@@ -109,3 +125,38 @@ class WorkerLog(Writer):
 
     def add_progress(self, points: Sequence[Progress]) -> None:
         """Do nothing, since only the coordinator's progress is reported."""
+
+
+class JudgedSeeds(NamedTuple):
+    """Consecutive seeds that a worker has run, for the coordinator to store."""
+
+    rows: CaseRows
+    failures: Failures
+    """The seeds that fail as they are, as they can under a property."""
+    most_damage: Array
+    results: WorkerResults
+    """All but the cases."""
+
+
+class SeedLog(WorkerLog):
+    """Also collects the seeds as the rows that they will have in the coordinator's suite."""
+
+    def __init__(self, first_id: int, first_data_row: int, region_id: int) -> None:
+        super().__init__()
+        self._first_id, self._first_data_row, self._region_id = first_id, first_data_row, region_id
+        self.rows = CaseRows([], [], [])
+
+    def add_encoded_cases(
+        self,
+        cases: Sequence[Case],
+        inputs: Iterable[tuple[str, bytes]],
+        context: NamedArrays | None = None,
+        outputs: Sequence[NamedArrays] = (),
+    ) -> None:
+        inputs = list(inputs)
+        super().add_encoded_cases(cases, inputs)
+        self.rows.extend(CaseRows.of([*map(self._renumbered, cases)], inputs, context, outputs))
+
+    def _renumbered(self, seed: Case) -> Case:
+        case_id, data_row = self._first_id + seed.id - 1, self._first_data_row + seed.id - 1
+        return replace(seed, id=case_id, seed=case_id, data_row=data_row, region=self._region_id)

@@ -8,7 +8,7 @@ import math
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 
@@ -19,8 +19,10 @@ from deepwitness.core.source_rows import inputs_not_run
 from deepwitness.core.time_limit import TimeLimit
 from deepwitness.models.loader import sample_count
 from deepwitness.models.probing import PROBES
+from deepwitness.models.views.links import LABELS
 from deepwitness.options.search import LimitOptions
 from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.worker_speed import WorkerSpeed, measure_workers
 from deepwitness.suite.codec import encode_inputs
 from deepwitness.suite.reader import Suite
 
@@ -42,6 +44,11 @@ BOOKKEEPING = 1.25
 RECORD_SECONDS = 1e-4
 """Writing an input's record and counting it in the report take about this long, whatever it is."""
 MOST_TIMINGS = 20
+SLOWEST_WORKER = 16
+"""Workers are not timed if the job would fit the budget though they were this many times slower."""
+
+WorkersRun: TypeAlias = Literal["none", "a part", "all"]
+"""How many of the seeds each worker runs before the first stage. For a search it runs all."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,21 @@ class Pace:
     """To run it in the model as a search does."""
     as_seed: float
     """To read it, run it in the original model and in ours, and store it."""
+    reading: float = 0.0
+    """The part of `as_seed` that goes to reading it."""
+
+    def with_workers(self, speed: WorkerSpeed, workers_run: WorkersRun) -> "Pace":
+        """Return the pace of the slower of the processes, and of all seeds that they share."""
+        one_pass = self.one_pass / min(speed.each, 1)
+        if workers_run == "none":
+            return Pace(one_pass, self.as_seed)
+        in_coordinator = RECORD_SECONDS + (0 if speed.read_files else self.reading)
+        as_seed = in_coordinator + (self.as_seed - in_coordinator) / speed.together
+        if workers_run == "all":
+            # Half of a seed's time goes to storing it, which each worker repeats. With some options
+            # the coordinator gets no help with the seeds.
+            as_seed = max(as_seed + self.as_seed / 2 / speed.each, self.as_seed)
+        return Pace(one_pass, as_seed)
 
 
 def within_budget(
@@ -61,6 +83,7 @@ def within_budget(
     pool: "WorkerPool | None" = None,
     further_passes: int = 0,
     keeps_sample: bool = False,
+    workers_run: WorkersRun = "none",
 ) -> Setup:
     """Return the set-up with a running time limit, and with the inputs that it can afford.
 
@@ -68,11 +91,11 @@ def within_budget(
     `keeps_sample`. Checking the earlier work is a part of loading it, so the clock waits for the
     first stage. The oracle may need `further_passes` of each input.
     """
-    setup = with_time_limit(setup, options, pool, resumed is not None, further_passes)
-    seconds, workers = setup.time_limit.seconds, 1 if pool is None else max(pool.size, 1)
-    if len(setup.data) * setup.seconds_per_seed <= workers * _most_seconds(seconds):
+    setup = with_time_limit(setup, options, pool, resumed is not None, further_passes, workers_run)
+    seconds = setup.time_limit.seconds
+    if len(setup.data) * setup.seconds_per_seed <= _most_seconds(seconds):
         seconds = math.inf
-    seconds = workers * max(SAMPLE_SHARE * seconds, SAMPLE_SECONDS)
+    seconds = max(SAMPLE_SHARE * seconds, SAMPLE_SECONDS)
     if resumed is not None and not keeps_sample:
         return _with_sample_of(resumed, setup, _affordable(setup, seconds))
     return sampled(setup, seconds, resumed)
@@ -84,6 +107,7 @@ def with_time_limit(
     pool: "WorkerPool | None" = None,
     waits: bool = False,
     further_passes: int = 0,
+    workers_run: WorkersRun = "none",
 ) -> Setup:
     """Return the set-up with the time limit of `--budget`, and with batches that suit that."""
     if (seconds := options.budget) is None:
@@ -95,11 +119,22 @@ def with_time_limit(
     pass_seconds = max(STEP_SHARE * seconds, STEP_SECONDS) / PASSES_PER_STEP
     factor = 1 + further_passes / PASSES_PER_STEP
     ample = Pace(pass_seconds / LARGEST_BATCH, _most_seconds(seconds) / factor / len(setup.data))
-    pace = measure_pace(setup, ample)
-    # The size of a batch changes a search's course, and a run with a step limit must repeat.
-    if options.max_steps is None and pace.one_pass > ample.one_pass:
-        limit.most_rows = 2 ** max(math.floor(math.log2(pass_seconds / pace.one_pass)), 0)
-    setup.model.device.most_inputs = limit.most_rows
+    if pool is not None:
+        ample = Pace(ample.one_pass / SLOWEST_WORKER, ample.as_seed / SLOWEST_WORKER)
+
+    def limit_batches(pace: Pace) -> None:
+        # The size of a batch changes a search's course, and a run with a step limit must repeat.
+        if options.max_steps is None and pace.one_pass > pass_seconds / LARGEST_BATCH:
+            limit.most_rows = 2 ** max(math.floor(math.log2(pass_seconds / pace.one_pass)), 0)
+        setup.model.device.most_inputs = limit.most_rows
+
+    limit_batches(pace := measure_pace(setup, ample))
+    if pool is not None and (pace.one_pass > ample.one_pass or pace.as_seed > ample.as_seed):
+        with limit.paused():  # Most of this is loading the model on the workers.
+            speed = measure_workers(pool, setup)
+        if workers_run == "a part" and setup.model.link == LABELS:
+            workers_run = "none"  # Only one process can number the classes of such a model.
+        limit_batches(pace := pace.with_workers(speed, workers_run))
     return replace(setup, time_limit=limit, seconds_per_seed=factor * pace.as_seed)
 
 
@@ -116,7 +151,8 @@ def measure_pace(setup: Setup, ample: Pace) -> Pace:
         # A model that answers with names must meet them in the same order in every run.
         del setup.model.class_names[known_classes:]
         has_gained = size < setup.model.batch_size and pace.one_pass < best.one_pass / 1.5
-        best = Pace(min(best.one_pass, pace.one_pass), min(best.as_seed, pace.as_seed))
+        faster = min(best, pace, key=lambda each: each.as_seed)
+        best = replace(faster, one_pass=min(best.one_pass, pace.one_pass))
         fits = best.as_seed <= ample.as_seed
         is_settled = fits or time.perf_counter() - started >= TIMING_SECONDS
         if (fits and best.one_pass <= ample.one_pass) or (is_settled and not has_gained):
@@ -140,7 +176,9 @@ def _pace_of(setup: Setup, rows: Array) -> Pace:
         times.append(time.perf_counter())
     reading, original, *ours = np.diff(times) / len(rows)
     one_pass = float(ours[0] if ours else original)
-    return Pace(one_pass, RECORD_SECONDS + BOOKKEEPING * float(2 * reading + original + one_pass))
+    reading = BOOKKEEPING * float(2 * reading)
+    as_seed = RECORD_SECONDS + reading + BOOKKEEPING * float(original + one_pass)
+    return Pace(one_pass, as_seed, reading)
 
 
 def sampled(setup: Setup, seconds: float, resumed: Path | None = None) -> Setup:

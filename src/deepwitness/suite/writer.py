@@ -13,17 +13,17 @@ from dataclasses import asdict, astuple
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
 
-from deepwitness.core.answers import Answer, answer_json
+from deepwitness.core.answers import answer_json
 from deepwitness.core.arrays import Array, NamedArrays
 from deepwitness.core.bits import Bits
 from deepwitness.core.errors import InputError, data_changed, first_line
+from deepwitness.suite.case_rows import CASE_COLUMNS, CaseRows, as_json
 from deepwitness.suite.codec import (
     DIGEST,
     decode_array,
@@ -33,15 +33,12 @@ from deepwitness.suite.codec import (
     encode_dense_ids,
     encode_ids,
     encode_inputs,
-    encode_named,
 )
 from deepwitness.suite.database import FILE_NAME, connect, in_memory, migrate, publish
 from deepwitness.suite.records import PAIR_BOUNDS, Case, Progress, Proof, StoredCriterion, Witness
 from deepwitness.suite.seal import write_seal
 
 SEEDS_READ_TOGETHER = 32
-_CASE_COLUMNS = "id seed parent region data_row generator verdict oracle distance".split()  # noqa: SIM905
-_plain_columns = attrgetter(*_CASE_COLUMNS)
 
 
 class Writer:
@@ -164,32 +161,19 @@ class Writer:
         outputs: Sequence[NamedArrays] = (),
     ) -> None:
         """Store cases, each with the name of its input's encoding and those bytes."""
-        rows = [
-            (
-                self._run,
-                *_plain_columns(case),
-                _json(case.expected),
-                _json(case.observed),
-                _json(case.details),
-                *encoded,
-            )
-            for case, encoded in zip(cases, inputs, strict=True)
-        ]
-        columns = ["run", *_CASE_COLUMNS, "expected", "observed", "details", "encoding", "input"]
-        self._connection.executemany(_insertion("cases", columns), rows)
-        self.next_case += len(cases)
+        self.add_rows(CaseRows.of(cases, inputs, context, outputs))
         self.keep_inputs(case.seed for case in cases if case.seed != case.id)
-        if context:
-            contexts = (
-                (case.id, *encode_named({name: values[row] for name, values in context.items()}))
-                for row, case in enumerate(cases)
-                if case.seed == case.id
-            )
-            self._connection.executemany("INSERT INTO contexts VALUES (?, ?, ?)", contexts)
-        if outputs:
-            of_cases = zip(cases, outputs, strict=True)
-            output_rows = ((case.id, *encode_named(named)) for case, named in of_cases if named)
-            self._connection.executemany("INSERT INTO outputs VALUES (?, ?, ?)", output_rows)
+
+    def add_rows(self, rows: CaseRows) -> None:
+        """Store the next cases. For tests, the caller must also keep their seeds' inputs."""
+        columns, values = ", ".join(CASE_COLUMNS), ", ".join("?" * len(CASE_COLUMNS))
+        insertion = f"INSERT INTO cases (run, {columns}) VALUES ({self._run}, {values})"
+        self._connection.executemany(insertion, rows.cases)
+        self.next_case += len(rows.cases)
+        if rows.contexts:
+            self._connection.executemany("INSERT INTO contexts VALUES (?, ?, ?)", rows.contexts)
+        if rows.outputs:
+            self._connection.executemany("INSERT INTO outputs VALUES (?, ?, ?)", rows.outputs)
 
     def refers_to(self, case: Case) -> bool:
         """Return whether a case is a seed that is first stored as a digest."""
@@ -264,7 +248,7 @@ class Writer:
             region=proof.region,
             seeds=encode_ids(proof.seeds),
             requirements=encode(proof.requirements),
-            details=_json(proof.details),
+            details=as_json(proof.details),
         )
         if proof.certificate is not None:
             self._insert("certificates", proof=row, content=proof.certificate)
@@ -292,13 +276,6 @@ class Writer:
 
 def _insertion(table: str, columns: list[str]) -> str:
     return f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-
-
-def _json(value: Answer | dict[str, Any]) -> str:
-    """Return a value as JSON, without the encoder's cost for a label or for empty details."""
-    if isinstance(value, int) or value == {}:
-        return str(value)
-    return json.dumps(value, default=answer_json)
 
 
 @contextmanager

@@ -1,14 +1,18 @@
 """Building the `Job` of `verify` and `radius`, which holds all that their run needs."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from deepwitness.core.region import Ball
+from deepwitness.engine.data_shards import predict
 from deepwitness.engine.job import Job
 from deepwitness.engine.stages.verification import proof_findings
 from deepwitness.options.commands import SessionOptions
 from deepwitness.preparation.criteria import CriteriaSet
 from deepwitness.preparation.oracles import ConfiguredOracle, Seeds
 from deepwitness.preparation.setup import Setup
+
+if TYPE_CHECKING:
+    from deepwitness.cluster.pool import WorkerPool
 
 
 def proof_job(
@@ -18,12 +22,13 @@ def proof_job(
     ball: Ball,
     notes: list[str],
     fixed_settings: dict[str, Any],
+    pool: "WorkerPool | None",
 ) -> Job:
     """Return a job about robustness within a ball, which measures no coverage.
 
     A resumed run must repeat the `fixed_settings`.
     """
-    prediction, ball = setup.predict(), ball.to(setup.model.device.home)
+    prediction, ball = predict(setup, pool), ball.to(setup.model.device.home)
     seeds = Seeds.of(ball, setup.expected(prediction.answers), setup.data.context_of())
     return Job(
         command=command,

@@ -16,10 +16,11 @@ from deepwitness.core.arrays import Array, NamedArrays, narrowest, to_numpy
 from deepwitness.core.checksums import Checksum
 from deepwitness.core.criterion import CoverageState, Criterion, Hits
 from deepwitness.data.dataset import Dataset
-from deepwitness.engine.data_shards import map_batches, with_rows, without_rows
+from deepwitness.engine.data_shards import map_batches
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.preparation.batches import answers_of, batch_for
 from deepwitness.preparation.setup import Setup
+from deepwitness.preparation.worker_data import with_rows, without_rows
 
 if TYPE_CHECKING:
     from deepwitness.cluster.pool import WorkerPool

@@ -13,6 +13,7 @@ from uuid import UUID, uuid4
 
 import numpy as np
 
+from deepwitness.cluster.arguments import TimeLeft
 from deepwitness.core.arrays import Array
 from deepwitness.core.bits import Bits
 from deepwitness.core.budget import Budget
@@ -20,6 +21,7 @@ from deepwitness.core.corpus import Corpus
 from deepwitness.core.criterion import Criterion
 from deepwitness.core.generator import Generator
 from deepwitness.core.registry import Choice
+from deepwitness.core.time_limit import TimeLimit
 from deepwitness.data.rows import Rows
 from deepwitness.engine.merging import merge_results
 from deepwitness.engine.session import Session
@@ -46,7 +48,6 @@ class _SliceRequest:
     unreachable: list[Bits]
     failures: Array
     """The (seed, outcome) pairs that the shard has not been told of, shape (pairs, 2)."""
-    seconds_left: float
     slice_seconds: float
     max_steps: int | None
 
@@ -97,7 +98,7 @@ class DistributedSearch:
             pass
         return not self._with_unfinished_proofs
 
-    def _next_slice(self) -> tuple[int, tuple[_SliceRequest, Any]] | None:
+    def _next_slice(self) -> tuple[int, tuple[_SliceRequest, Any, TimeLeft]] | None:
         session, budget, max_steps = self._session, self._session.budget, None
         if self._finishing or not self._waiting or budget.expired:
             return None
@@ -122,13 +123,12 @@ class DistributedSearch:
             covered=[coverage.covered for coverage in session.coverages],
             unreachable=[coverage.unreachable for coverage in session.coverages],
             failures=self._failures[self._failures_told[index] :],
-            seconds_left=budget.remaining,
             slice_seconds=max(seconds, self._shortest_slice),
             max_steps=max_steps,
         )
         self._unstarted.discard(index)
         self._failures_told[index] = len(self._failures)
-        return index, (request, rows)
+        return index, (request, rows, TimeLeft(budget.remaining))
 
     def _requeue(self, index: int, report: _SliceReport | None) -> None:
         """Queue a shard's next slice at once, so that its worker need not wait for the merge."""
@@ -137,6 +137,7 @@ class DistributedSearch:
             self._waiting.append(index)
         if report is None:
             self._unstarted.add(index)
+            self._with_unfinished_proofs.add(index)
             return
         self._last_slices[index] = report.id
         self._session.budget.steps += report.steps
@@ -148,19 +149,31 @@ class DistributedSearch:
 
 
 def _search_slice(
-    setup: WorkerSetup, cache: dict[Any, Any], request: _SliceRequest, rows: Rows | None
+    setup: WorkerSetup,
+    cache: dict[Any, Any],
+    request: _SliceRequest,
+    rows: Rows | None,
+    seconds_left: float,
 ) -> _SliceReport | None:
-    """Search for one slice of time. Return None if this worker lacks the search to continue."""
+    """Search for one slice of time.
+
+    Return None if this worker lacks the search to continue, or the time to start it.
+    """
     key = LocalSearch, request.index
     last_slice, session, search = cache.pop(key, (None, None, None))
     if request.seeds is not None:
-        session = setup.open_session(request.seeds, rows, Budget())
+        limit = TimeLimit.of_job(math.inf, setup.model.device.most_inputs)
+        session = setup.open_session(request.seeds, rows, Budget(seconds_left, limit=limit))
+        if session is None:
+            return None
         _keep_own_share(session, request)
         _catch_up(session, request)
         search = LocalSearch(session, request.generator)
     elif session is None or last_slice != request.last_slice:
         # After a repeated task, the search would count on tests that never reached the suite.
         return None
+    else:
+        session.budget.seconds = session.budget.elapsed + seconds_left
     cache[key] = (slice_id := uuid4()), session, search
     budget, clock, exhausted = session.budget, Budget(request.slice_seconds), False
     _catch_up(session, request)
@@ -224,9 +237,8 @@ def _owners(criterion: Criterion, shard_count: int) -> Array:
 
 
 def _catch_up(session: Session, request: _SliceRequest) -> None:
-    """Take over the limits, the coverage and the failures that the coordinator knows."""
+    """Take over the limit on steps, the coverage and the failures that the coordinator knows."""
     budget = session.budget
-    budget.seconds = budget.elapsed + request.seconds_left
     budget.max_steps = None if request.max_steps is None else budget.steps + request.max_steps
     known = zip(session.coverages, request.covered, request.unreachable, strict=True)
     for coverage, covered, unreachable in known:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from deepwitness.cluster.arguments import TimeLeft
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Budget
@@ -81,7 +82,8 @@ def count_votes(
     if pool is None:
         counts = _count_here(plan.certify, setup.model, jobs, budget)
     else:
-        pool.send((plan.certify, setup.model))
+        with budget.limit.paused():
+            pool.send((plan.certify, setup.model))
         counts = _count_on_workers(pool, jobs, budget)
     budget.restart()
     last_save = time.perf_counter()
@@ -127,7 +129,7 @@ def _count_on_workers(
 ) -> Iterator[tuple[int, Votes]]:
     def next_task() -> tuple[int, tuple[Any, ...]] | None:
         job = None if budget.expired else next(jobs, None)
-        return job and (job[0], (job, budget.remaining))
+        return job and (job[0], (job, TimeLeft(budget.remaining)))
 
     for _, counts in pool.map(_count_on_worker, next_task):
         yield from counts

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from deepwitness.cluster.arguments import TimeLeft
 from deepwitness.conditions.chosen import code_array
 from deepwitness.conditions.corruptions import CORRUPTIONS
 from deepwitness.core.arrays import Array
@@ -179,13 +180,14 @@ def _results(
         for seeds, name in batches:
             yield seeds, name, measure_batch(bench, {}, seeds, name, budget.remaining)
         return
-    pool.send(bench)
+    with budget.limit.paused():
+        pool.send(bench)
     running: dict[tuple[int, str], Seeds] = {}
 
-    def next_batch() -> tuple[tuple[int, str], tuple[Seeds, str, float]] | None:
+    def next_batch() -> tuple[tuple[int, str], tuple[Seeds, str, TimeLeft]] | None:
         for seeds, name in batches:
             running[seeds.position, name] = seeds
-            return (seeds.position, name), (seeds, name, budget.remaining)
+            return (seeds.position, name), (seeds, name, TimeLeft(budget.remaining))
         return None
 
     for key, measured in pool.map(measure_batch, next_batch, per_worker=2, in_order=True):
