@@ -78,14 +78,17 @@ def needle_network(size):
     ).eval()
 
 
-def test_the_ladder_covers_what_sampling_cannot():
+@pytest.mark.parametrize("methods", [{"tiles"}, {"windows", "packed-paths"}])
+def test_the_ladder_covers_what_sampling_cannot(methods, monkeypatch):
+    if "tiles" not in methods:
+        monkeypatch.setattr("deepwitness.generators.auto.can_tile", lambda setting: False)
     model, seed = needle_network(20), torch.full((1, 1, 20, 20), 0.5)
     sampled = deepwitness.test(model, seed, 0.2, generator="random", max_steps=30)
     assert sampled.criteria["nc"].layers["relu2"].covered == 0
     result = deepwitness.test(model, seed, 0.2, max_steps=60, until="coverage=100")
     assert (result.criteria["nc"].open, result.stop_reason) == (0, "until")
     with Suite(result.suite) as suite:
-        assert {"windows", "packed-paths"} <= {case.generator for case in suite.cases.values()}
+        assert methods <= {case.generator for case in suite.cases.values()}
 
 
 def test_the_failure_search_finds_a_corner_that_sampling_misses():

@@ -164,7 +164,8 @@ class Registry(Generic[T]):
 
     def _knows(self, name: str) -> bool:
         """Return whether a name is registered. A built-in one loads no installed extension."""
-        _import_modules(self._package)
+        if name not in self._factories:
+            _import_modules(self._package)
         return name in self._factories or name in self.names()
 
 

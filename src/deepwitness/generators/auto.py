@@ -29,6 +29,7 @@ from deepwitness.generators.parts.path_lps import MOST_ROWS, is_linf_ball, solva
 from deepwitness.generators.parts.pivots import PivotPairs
 from deepwitness.generators.parts.sweep import relations_of, sweep_unbroken
 from deepwitness.generators.parts.text_edits import edit_each
+from deepwitness.generators.parts.tiles import Tiles, can_tile
 from deepwitness.generators.parts.tours import can_tour, tour_broken_seeds
 from deepwitness.generators.parts.windows import Windows
 from deepwitness.generators.sampling import BlockCorners, RandomCorners
@@ -134,7 +135,7 @@ class Auto:
         allowed = LEAST_SHARE * search.budget.search_work
         if failing.growth(search) > COVERAGE_WEIGHT * covering.growth(search):
             allowed = max(allowed, MOST_SHARE * (failing.work + covering.work))
-        if failing.work > allowed:
+        if failing.work >= allowed:
             return covering.propose(search) or failing.propose(search)
         return failing.propose(search) or covering.propose(search)
 
@@ -167,6 +168,9 @@ def _concolic_arms(setting: Setting) -> Iterator[Arm]:
         if isinstance(model, GraphModel) and model.neurons == "position":
             field = receptive_field(model.graph, model.sites[layer].node, model.sites[layer].turn)
         if field and field.window.size.prod() < math.prod(field.canvas[1:]) / 2:
+            if can_tile(setting):
+                # The deeper layers go first, since their tests cover much of the earlier ones.
+                yield Arm(Tiles(layer, field), prior=1, work=0.05 / (1 + layer))
             # Packed goals make fewer tests, but windows are far cheaper for the hard ones.
             yield Arm(PackedPaths(layer, field), prior=0.1, work=0.05)
             yield Arm(Windows(layer, field), prior=1, work=0.6)

@@ -126,6 +126,11 @@ class Field:
             values[index] = run_leaky(op, *operands)
         return values[self.target].flatten(1)
 
+    def as_inputs(self, maps: Tensor) -> Tensor:
+        """Return the inputs that hold these maps, each of the shape `canvas`."""
+        order = torch.as_tensor(self._layout.ravel().argsort(), device=maps.device)
+        return maps.flatten(1)[:, order].view(-1, *self.graph.nodes[INPUT].shape)
+
     def inputs_at(self, position: Array) -> Array:
         """Return one window's flat indices into an input, without those in the padding."""
         (top, left), (bottom, right) = self._extent(self.base, self.window, position)[1]

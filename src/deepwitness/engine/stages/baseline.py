@@ -61,7 +61,4 @@ class Baseline:
         """Run points of these seeds' regions, and add what they cover."""
         trace = self._search.model.run(self._search.batch(points, seeds))
         for coverage in self._coverages:
-            if coverage.depends_on_order:
-                coverage.add_tests(trace, rows := np.arange(len(points)), rows)
-            else:
-                coverage.covered.add(coverage.hits(trace).requirements)
+            coverage.measure(trace, np.arange(len(points)))

@@ -24,6 +24,9 @@ Objective = Callable[[Tensor, Array], tuple[Tensor, Tensor]]
 
 GRADIENT_COST = 2.5
 """The cost of a forward and a backward pass, in forward passes."""
+RESIZING_COST = 6
+"""A batch of a new size costs as much as this many calls, since PyTorch compiles kernels for it.
+Rows that are done leave the batch only if that saves more."""
 
 
 def ascend(
@@ -51,7 +54,8 @@ def ascend(
         (gradient,) = torch.autograd.grad(total, current, materialize_grads=True)
         points = annealed_step(box, points, velocity, gradient.nan_to_num(), step / steps)
         keep = still_running(to_numpy(done))
-        if len(keep) < len(rows):
+        saved = GRADIENT_COST * cost.per_input * (len(rows) - len(keep)) * (steps - step)
+        if saved > RESIZING_COST * cost.per_call:
             rows, points, velocity, box = rows[keep], points[keep], velocity[keep], box[keep]
     return best, best_score
 

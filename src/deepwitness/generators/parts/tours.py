@@ -48,7 +48,7 @@ class _Tours(NamedTuple):
     points: Tensor
     velocity: Tensor
     shown: Tensor
-    """Whether each class is the label or has led before, shape (tours, classes)."""
+    """Whether each class is the label or has been found, shape (tours, classes)."""
     idle_steps: Tensor
     """The number of steps since the last new class."""
 
@@ -100,9 +100,13 @@ def _starting(search: Search, seeds: Array) -> _Tours:
     points = search.region.centres[seeds]
     if len(seeds):
         points = corpus.points(corpus.first_failures[seeds])
-    labels, indices = search.tensor(corpus.expected[seeds]).long(), search.tensor(seeds)
-    shown = functional.one_hot(labels, search.model.classes).bool()
-    return _Tours(indices, points, torch.zeros_like(points), shown, torch.zeros_like(indices))
+    classes = range(search.model.classes)
+    known = [[(seed, wrong) in corpus.failures for wrong in classes] for seed in seeds.tolist()]
+    shown = np.array(known, dtype=bool).reshape(len(seeds), len(classes))
+    shown[np.arange(len(seeds)), corpus.expected[seeds].astype(np.int64)] = True
+    indices, velocity = search.tensor(seeds), torch.zeros_like(points)
+    tours = _Tours(indices, points, velocity, search.tensor(shown), torch.zeros_like(indices))
+    return tours.rows(search.tensor(np.flatnonzero(~shown.all(1))))
 
 
 def _score_scale(search: Search, seeds: Array) -> float:
