@@ -14,7 +14,8 @@ SIZE, RADIUS = 24, 0.2
 
 def needle(stride, sign=1):
     """A neuron passes 0 only if all its 72 inputs follow a pattern that repeats every 3 places."""
-    tile = torch.randint(2, (1, 2, 3 * stride, 3), generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    tile = torch.randint(2, (1, 2, 3 * stride, 3))
     signs = (2 * tile.repeat(1, 1, 2, 2)[:, :, :6] - 1).float()
     layer = nn.Conv2d(2, 1, 6, (stride, 1))
     bias = -0.5 * signs.sum() - 72 * RADIUS * 0.99

@@ -10,6 +10,7 @@ from deepwitness.generators import GENERATORS
 from deepwitness.suite.reader import Suite
 from deepwitness.validity import FILTERS
 from tests.generators.test_contract import LINEAR_PROGRAMS, specified
+from tests.generators.test_tiles import RADIUS, SIZE, needle
 
 SHAPE, BATCH = (1, 20, 20), 8
 FEATURES = 400
@@ -96,6 +97,12 @@ def test_tours_find_the_same_further_classes(on_both, monkeypatch):
     monkeypatch.setattr("deepwitness.generators.auto.attack_each_rival", lambda search: iter(()))
     copies = on_both(eps=0.3, max_steps=8, made_by="tour")
     assert copies < BATCH * FEATURES
+
+
+def test_tiles_cover_the_same_neurons(on_both):
+    seed = torch.full((1, 2, SIZE, SIZE), 0.5)
+    copies = on_both(needle(stride=1), seed, eps=RADIUS, max_steps=4, made_by="tiles")
+    assert copies < seed.numel()
 
 
 def test_a_search_goes_on_from_tests_that_were_spilled_to_disk(on_both, monkeypatch, copied):
