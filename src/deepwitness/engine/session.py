@@ -20,7 +20,7 @@ from deepwitness.core.corpus import Corpus
 from deepwitness.core.criterion import CoverageState
 from deepwitness.core.frontier import Frontier
 from deepwitness.core.generator import Search, Setting
-from deepwitness.core.memory import MOST_HALVINGS, TooLittleMemoryError, lacks_memory
+from deepwitness.core.memory import TooLittleMemoryError, lacks_memory
 from deepwitness.core.model import Prediction
 from deepwitness.core.progress import Count, tracked
 from deepwitness.core.region import Ball
@@ -179,13 +179,12 @@ class Session:
         try:
             yield
         except Exception as error:
-            if not lacks_memory(error):
-                raise
             device = self.model.device
             # Half of a batch may be stored in memory, though none of it is in the suite.
-            if self.judge.is_storing or device.halvings == MOST_HALVINGS:
+            if self.judge.is_storing and lacks_memory(error):
                 raise TooLittleMemoryError(device.place.type) from error
-            self.budget.halvings = device.halvings = device.halvings + 1
+            device.halve_batches(error)
+            self.budget.halvings = device.halvings
             self.certifiers = []  # The error may have ended their steps.
 
     def start_clock(self) -> None:
