@@ -24,6 +24,7 @@ JOBS = [
     ("test", {"eps": 0.1, "max_steps": 12}),
     ("test", {"eps": 0.1, "max_steps": 3, "generator": "tensorfuzz"}),
     ("test", {"eps": 0.1, "max_steps": 3, "generator": "adaptive-random"}),
+    ("test", {"eps": 0.1, "max_steps": 3, "generator": "nlc-fuzz"}),
     ("test", {"relations": "rotation", "max_steps": 2}),
     ("audit", {"eps": "6/255", "max_steps": 3, "conditions": "none"}),
     ("attack", {"eps": 0.1, "attack": "fast-feature-fool:steps=2"}),

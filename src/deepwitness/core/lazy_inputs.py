@@ -1,7 +1,7 @@
 """`LazyInputs`: a tensor of inputs that holds none of them, so that memory does not grow."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -28,6 +28,31 @@ def on_demand(read: ReadRows, shape: Shape) -> Tensor:
     return cast(Tensor, LazyInputs(read, shape, torch.device("cpu")))
 
 
+def rows_on_demand(inputs: Tensor, rows: Array) -> Tensor:
+    """Return these rows of inputs on the host. If they are large, none is read yet."""
+    return on_demand(lambda chosen: inputs[rows[chosen]], (len(rows), *inputs.shape[1:]))
+
+
+def joined_on_demand(parts: Sequence[Tensor]) -> Tensor:
+    """Return the rows of several tensors on the host as one. If it is large, none is read yet."""
+    starts, shape = np.cumsum([0, *map(len, parts)]).tolist(), parts[0].shape[1:]
+
+    def read(rows: Array) -> Tensor:
+        inputs = torch.empty(len(rows), *shape)
+        for part, start in zip(parts, starts, strict=False):
+            in_part = (start <= rows) & (rows < start + len(part))
+            inputs[in_part] = part[rows[in_part] - start]
+        return inputs
+
+    return on_demand(read, (starts[-1], *shape))
+
+
+def in_pieces(inputs: Tensor, size: int | None = None) -> Iterator[Tensor]:
+    """Yield the inputs in order, `size` at a time, or else as many as are small enough to hold."""
+    size = size or max(IN_MEMORY_VALUES // math.prod(inputs.shape[1:]), 1)
+    return (inputs[start : start + size] for start in range(0, len(inputs), size))
+
+
 def require_room(shape: Shape) -> None:
     """Refuse to hold inputs of this shape in memory, if they are too many."""
     if shape[0] > (most := max(MOST_AT_ONCE // math.prod(shape[1:]), 1)):
@@ -40,7 +65,8 @@ def require_room(shape: Shape) -> None:
 def mean_input(inputs: Tensor) -> Tensor:
     """Return the mean of the inputs, as a batch of one."""
     if isinstance(inputs, LazyInputs):
-        return (sum(row.double() for row in inputs) / len(inputs)).float()[None]
+        total = sum(piece.sum(0, keepdim=True).double() for piece in in_pieces(inputs))
+        return cast(Tensor, total / len(inputs)).float()
     return inputs.mean(0, keepdim=True)
 
 

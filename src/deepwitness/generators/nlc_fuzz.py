@@ -42,19 +42,23 @@ def nlc_fuzz(setting: Setting, *, noise: float = 0.2) -> Generator:
     setting.require(entries <= MOST_ENTRIES, "fewer --layers, for its covariance matrices")
 
     def loop(search: Search) -> Iterator[Proposal]:
-        pool, coverage = search.region.centres, _PoolCoverage(layers)
-        seed_count, size = len(pool), min(search.model.batch_size, MOST_ENTRIES_PER_STEP // entries)
+        centres, coverage = search.region.centres, _PoolCoverage(layers)
+        seed_count = len(centres)
+        size = min(search.model.batch_size, MOST_ENTRIES_PER_STEP // entries)
         pool_seeds, children = np.arange(seed_count), np.zeros(seed_count)
-        room = max(MOST_VALUES // pool[0].numel(), size)
+        # The pool's first members are the seeds, which are read when they are chosen.
+        pool_mutants, room = centres[:0], max(MOST_VALUES // centres[0].numel(), size)
         for seeds in in_batches(pool_seeds, search.model.batch_size):
-            coverage.add(search.run(pool[seeds], seeds))
+            coverage.add(search.run(centres[seeds], seeds))
         while True:
             priorities = (1 - children / CHILDREN).clip(LEAST_PRIORITY)
-            chosen = search.rng.choice(len(pool), size, p=priorities / priorities.sum())
+            chosen = search.rng.choice(len(pool_seeds), size, p=priorities / priorities.sum())
             seeds = pool_seeds[chosen]
+            members, mutant_rows = centres[seeds], np.flatnonzero(chosen >= seed_count)
+            members[mutant_rows] = pool_mutants[chosen[mutant_rows] - seed_count]
             box = search.region.box(seeds)
             change = noise * box.width * search.normal(*box.lower.shape)
-            mutants = box.project(pool[chosen] + change)
+            mutants = box.project(members + change)
             trace = search.run(mutants, seeds)
             search.budget.spend(ENTRY_COST * entries * size)
             joining = coverage.add_those_that_raise(trace)
@@ -63,9 +67,9 @@ def nlc_fuzz(setting: Setting, *, noise: float = 0.2) -> Generator:
             parents = search.corpus.seed_tests[seeds[proposed]]
             yield Proposal(NAME, mutants[proposed], parents, effort=1)
             np.add.at(children, chosen[joining], 1)
-            oldest = max(seed_count, len(pool) + joining.sum() - room)
-            staying = np.r_[:seed_count, oldest : len(pool)]
-            pool = torch.cat([pool[staying], mutants[joining]])
+            oldest = max(seed_count, len(pool_seeds) + joining.sum() - room)
+            staying = np.r_[:seed_count, oldest : len(pool_seeds)]
+            pool_mutants = torch.cat([pool_mutants[oldest - seed_count :], mutants[joining]])
             pool_seeds = np.concatenate([pool_seeds[staying], seeds[joining]])
             children = np.pad(children[staying], (0, joining.sum()))
 

@@ -179,8 +179,7 @@ def _question(
         radii = radius.amount * (upper - lower if radius.relative else np.ones(len(lower)))
         return GlobalRobustness(lower.tolist(), upper.tolist(), radii.tolist(), tolerance)
     if mode in PROBABILITIES:
-        inputs = setup.data.batch().flatten(1).numpy() if setup else None
-        return PROBABILITIES[mode].of(lower, upper, inputs)
+        return PROBABILITIES[mode].of(lower, upper, setup.data.inputs() if setup else None)
     assert setup is not None
     return _safe_regions(setup, options)
 

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -52,6 +53,8 @@ class Tail:
     """Returns the values from which the tail starts."""
     scores: Callable[[Values, Weights], Tensor]
     """Returns the task's scores for such values, with these weights in place of the original's."""
+    size: int
+    """The number of values from which it starts, for each input."""
 
 
 class EditableNetwork:
@@ -100,9 +103,7 @@ class EditableNetwork:
     def scores(self, batch: Batch) -> Tensor:
         """Return the original's scores, shape (N, scores), without gradients."""
         with torch.no_grad():
-            pieces = batch.split(self.model.batch_size)
-            results = [self._run(self._whole, self._feed(piece), {}) for piece in pieces]
-            return self._scores(joined(results))
+            return self._scores(self._run_in_pieces(self._whole, batch))
 
     def inspect(self, batch: Batch, names: Collection[str]) -> tuple[Tensor, Values, Values]:
         """Return the scores, the values with these names, and a tensor of zeros for each layer.
@@ -137,21 +138,28 @@ class EditableNetwork:
                 rest.append(node)
         starts = sorted(from_inputs & {name for node in rest for name in node.reads})
         first = self._program(head, self._inputs, starts)
-        tail = self._tail(first, self._program(rest, starts, [self._output]))
+        second = self._program(rest, starts, [self._output])
 
-        if self._agrees(lambda: tail.scores(rows_of(tail.start(self._probes), slice(5)), {})):
-            size = sum(tensor.numel() for tensor in tail.start(self._probes).values())
-            if size <= most_values * len(self._probes):
-                return tail
+        def first_scores() -> Tensor:
+            values = rows_of(self._run_in_pieces(first, self._probes), slice(5))
+            return self._scores(self._run(second, values, {}))
+
+        if self._agrees(first_scores) and (tail := self._tail(first, second)).size <= most_values:
+            return tail
         return self._tail(self._program([], self._inputs, self._inputs), self._whole)
 
     def _tail(self, head: Program, rest: Program) -> Tail:
-        def start(batch: Batch) -> Values:
-            with torch.no_grad():
-                pieces = batch.split(self.model.batch_size)
-                return joined([self._run(head, self._feed(piece), {}) for piece in pieces])
+        start = partial(self._run_in_pieces, head)
+        size = sum(tensor.numel() for tensor in start(self._probes).values()) // len(self._probes)
+        return Tail(
+            start, lambda values, weights: self._scores(self._run(rest, values, weights)), size
+        )
 
-        return Tail(start, lambda values, weights: self._scores(self._run(rest, values, weights)))
+    @torch.no_grad()
+    def _run_in_pieces(self, program: Program, batch: Batch) -> Values:
+        size = self.model.batch_size
+        pieces = (batch[start : start + size] for start in range(0, len(batch), size))
+        return joined([self._run(program, self._feed(piece), {}) for piece in pieces])
 
     def _agrees(self, first_scores: Callable[[], Tensor]) -> bool:
         """Return whether a shortcut gives the scores that the first probes get one by one."""

@@ -7,7 +7,7 @@ is fitted to them. A repair's *churn* is the share of the checks whose answer it
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,7 +19,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.task import Task
 from deepwitness.repairing.layers import WeightLayer, Weights
-from deepwitness.repairing.network import EditableNetwork, Values, rows_of
+from deepwitness.repairing.network import EditableNetwork, Tail, Values, rows_of
 from deepwitness.tasks.regression import Regression
 
 REQUIRED_LEAD = 0.01
@@ -29,7 +29,7 @@ TEMPERATURE = 1 / 3
 LOW_CHURN = 0.005
 """A repair with no more churn than this costs at most half a point of accuracy on the checks."""
 MOST_CACHED = 2**27
-"""The values from which a tail starts take at most this many numbers, which is 512 MiB."""
+"""The values from which a tail starts are kept up to this many numbers, which is 512 MiB."""
 PIECE = 512
 
 
@@ -118,6 +118,22 @@ class Problem:
         return float((~(self.leads(scores, self.checks.expected).amin(1) >= 0)).float().mean())
 
 
+class _Starts:
+    """The values from which a tail starts for a batch. If they are many, none is kept."""
+
+    def __init__(self, tail: Tail, batch: Batch) -> None:
+        self._tail, self._batch = tail, batch
+        self._kept = tail.start(batch) if tail.size * len(batch) <= MOST_CACHED else None
+
+    def __getitem__(self, rows: Tensor | slice) -> Values:
+        if self._kept is None:
+            return self._tail.start(self._batch[rows])
+        return rows_of(self._kept, rows)
+
+    def pieces(self) -> Iterator[Values]:
+        return (self[start : start + PIECE] for start in range(0, len(self._batch), PIECE))
+
+
 class Subproblem:
     """A problem in which only these layers may change. All that precedes them is computed once."""
 
@@ -127,7 +143,7 @@ class Subproblem:
         self.original = {name: problem.network.weights[name] for name in names}
         parts = problem.cases, problem.anchors, problem.checks
         self._tail = problem.network.tail(names, MOST_CACHED // sum(map(len, parts)))
-        self._cases, self._anchors, self._checks = (self._tail.start(part.batch) for part in parts)
+        self._cases, self._anchors, self._checks = (_Starts(self._tail, p.batch) for p in parts)
 
     def case_leads(self, weights: Weights, rows: Tensor | None = None) -> Tensor:
         """Return the leads of some `rows` with gradients, or else of all cases without."""
@@ -152,13 +168,11 @@ class Subproblem:
         after = log_chances(self._scores(self._anchors, weights, rows), expected)
         return (before.exp() * (before - after)).sum(1).mean()
 
-    def _scores(self, values: Values, weights: Weights, rows: Tensor | None = None) -> Tensor:
+    def _scores(self, starts: _Starts, weights: Weights, rows: Tensor | None = None) -> Tensor:
         if rows is not None:
-            return self._tail.scores(rows_of(values, rows), weights)
-        starts = range(0, len(next(iter(values.values()))), PIECE)
-        pieces = (rows_of(values, slice(start, start + PIECE)) for start in starts)
+            return self._tail.scores(starts[rows], weights)
         with torch.no_grad():
-            return torch.cat([self._tail.scores(piece, weights) for piece in pieces])
+            return torch.cat([self._tail.scores(piece, weights) for piece in starts.pieces()])
 
     def failing(self, leads: Tensor) -> Tensor:
         """Return which cases have too small a lead to count as passing."""

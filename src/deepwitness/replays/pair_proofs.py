@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from deepwitness.core.budget import Budget
 from deepwitness.core.criterion import Criterion
+from deepwitness.core.lazy_inputs import joined_on_demand
 from deepwitness.core.patches import stored_frames
 from deepwitness.core.region import Ball, encloses
 from deepwitness.criteria.mcdc import PairCriterion
@@ -82,11 +82,14 @@ def _encloses_all(outer: dict[str, Any], regions: list[dict[str, Any]]) -> bool:
 
 def _around_all(sources: Sequence[Suite], region: dict[str, Any]) -> Ball:
     """Return the region around each distinct seed of the suites."""
-    distinct = {}
+    known, centres, details = set[tuple[bytes, str]](), [], []
     for source in sources:
-        seeds = sorted(set[int]().union(*source.scopes.values()))
-        for seed, centre in zip(seeds, source.batch(seeds).inputs, strict=True):
-            details = source.cases[seed].details
-            distinct[centre.numpy().tobytes(), str(stored_frames([details]))] = centre, details
-    centres, details_of_seeds = zip(*distinct.values(), strict=True)
-    return Ball.from_description(region, torch.stack(centres), stored_frames([*details_of_seeds]))
+        new = []
+        for seed in sorted(set[int]().union(*source.scopes.values())):
+            key = source.digest(seed), str(stored_frames([source.cases[seed].details]))
+            if key not in known:
+                known.add(key)
+                new.append(seed)
+        centres.append(source.lazy_batch(new).inputs)
+        details += [source.cases[seed].details for seed in new]
+    return Ball.from_description(region, joined_on_demand(centres), stored_frames(details))

@@ -105,7 +105,7 @@ def build_problem(
     """Return the problem for the ONNX model of a set-up and these rows of its data, and notes."""
     network = EditableNetwork(setup.model, setup.data.model_rows(rows[:PROBES]))
     ids, notes = _without_contradictions(suite, judgement, setup.model.task)
-    batch = suite.batch(ids)
+    batch = suite.lazy_batch(ids)
     cases = Inputs(batch, np.array([judgement.wanted[id_] for id_ in ids]), network.scores(batch))
 
     count, rows = _anchor_count(network, setup, rows, budget), rng.permutation(rows)

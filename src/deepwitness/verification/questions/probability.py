@@ -5,6 +5,7 @@ which classes can win in each. A class's probability lies between the mass of th
 it can win, and that of all boxes where it can.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -20,6 +21,7 @@ from deepwitness.bounds.robustness import link_margin
 from deepwitness.core.arrays import Array
 from deepwitness.core.budget import Budget
 from deepwitness.core.errors import InputError
+from deepwitness.core.lazy_inputs import in_pieces
 from deepwitness.graph.network import Graph
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.questions import Answer, Question, box_of
@@ -51,19 +53,23 @@ class Probabilities(Question):
     counts: list[int]
 
     @classmethod
-    def of(cls, lower: Array, upper: Array, inputs: Array | None) -> Self:
-        """Return the question for the histogram of these flat inputs, or else for uniform ones."""
+    def of(cls, lower: Array, upper: Array, inputs: Tensor | None) -> Self:
+        """Return the question for the histogram of these inputs, or else for uniform ones."""
         if (free := int((lower < upper).sum())) > cls.most_features:
             raise InputError(
                 f"--mode {cls.mode} works with up to {cls.most_features} features that vary, and "
                 f"here {free:,} do.\nFix the others with --limits."
             )
-        bins, inputs = (1, lower[None]) if inputs is None else (BINS, inputs)
-        positions = (inputs - lower) / np.where(upper > lower, upper - lower, 1) * bins
-        cells, counts = np.unique(
-            positions.astype(int).clip(0, bins - 1), axis=0, return_counts=True
-        )
-        return cls(lower.tolist(), upper.tolist(), bins, cells.tolist(), counts.tolist())
+        if inputs is None:
+            return cls(lower.tolist(), upper.tolist(), 1, [[0] * len(lower)], [1])
+        counts, widths = Counter[tuple[int, ...]](), np.where(upper > lower, upper - lower, 1)
+        for piece in in_pieces(inputs):
+            positions = ((piece.flatten(1).numpy() - lower) / widths * BINS).astype(int)
+            found, sizes = np.unique(positions.clip(0, BINS - 1), axis=0, return_counts=True)
+            counts.update(dict(zip(map(tuple, found.tolist()), sizes.tolist(), strict=True)))
+        cells = sorted(counts)
+        in_order = [counts[cell] for cell in cells]
+        return cls(lower.tolist(), upper.tolist(), BINS, [*map(list, cells)], in_order)
 
     def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
         answer.figures["probabilities"] = [[0.0, 1.0]] * model.classes

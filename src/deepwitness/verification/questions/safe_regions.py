@@ -17,6 +17,7 @@ from torch import Tensor
 from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.budget import Budget
+from deepwitness.core.lazy_inputs import in_pieces, mean_input, rows_on_demand
 from deepwitness.core.region import Ball
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.models.views.graph_model import GraphModel
@@ -47,18 +48,19 @@ class SafeRegions(Question):
         """Return the question for the clusters of the ball's centres."""
         clusters: list[dict[str, Any]] = []
         ball = ball.to(torch.device("cpu"))
-        for rows in pure_clusters(ball.centres.flatten(1), labels):
-            mean = ball.centres[rows].mean(0, keepdim=True)
+        linf_ball = Ball.from_description(ball.describe() | {"norm": "linf"}, ball.centres)
+        for rows in sorted(pure_clusters(ball.centres, labels), key=len, reverse=True):
+            members, label = rows_on_demand(ball.centres, rows), int(labels[rows[0]])
             # The centre is rounded to the grid, and takes its frozen features from a member.
-            linf_ball = Ball.from_description(ball.describe() | {"norm": "linf"}, ball.centres)
-            centre = linf_ball.project(mean, rows[:1])
+            centre = linf_ball.project(mean_input(members), rows[:1])
             around = Ball.from_description(ball.describe(), centre)
-            radius = float(around.distance(ball.centres[rows], np.zeros_like(rows)).mean())
-            summary = {"label": int(labels[rows[0]]), "members": len(rows), "radius": radius}
-            if radius and summary["label"] != target:
+            distances = [around.distance(x, np.zeros(len(x), int)) for x in in_pieces(members)]
+            if (radius := float(np.concatenate(distances).mean())) and label != target:
+                summary = {"label": label, "members": len(rows), "radius": radius}
                 clusters.append({"centre": centre.ravel().tolist(), **summary})
-        clusters.sort(key=lambda cluster: -cluster["members"])
-        return cls(ball.describe(), clusters[:MOST_REGIONS], target)
+            if len(clusters) == MOST_REGIONS:
+                break
+        return cls(ball.describe(), clusters, target)
 
     def settle(self, model: GraphModel, budget: Budget, answer: Answer) -> None:
         surroundings, nearest = self._around(model), dict[int, Tensor]()
@@ -141,12 +143,21 @@ def pure_clusters(points: Tensor, labels: Array) -> Iterator[Array]:
         if len(kinds) == 1:
             yield rows
             continue
-        members, nearest = points[rows], groups
+        members, nearest = rows_on_demand(points, rows), groups
         for _ in range(LLOYD_STEPS):
-            means = torch.stack([members[nearest == kind].mean(0) for kind in np.unique(nearest)])
-            nearest, before = torch.cdist(members, means).argmin(1).numpy(), nearest
+            means, before = _means(members, nearest), nearest
+            pieces = [
+                torch.cdist(piece.flatten(1), means).argmin(1) for piece in in_pieces(members)
+            ]
+            nearest = torch.cat(pieces).numpy()
             if (nearest == before).all():
                 break
         # Equal inputs with different labels are separated by their labels.
         nearest = groups if len(np.unique(nearest)) == 1 else nearest
         waiting += [rows[nearest == kind] for kind in np.unique(nearest)]
+
+
+def _means(points: Tensor, groups: Array) -> Tensor:
+    """Return the flat mean of each group that has points, in the order of the groups' numbers."""
+    members = (np.flatnonzero(groups == group) for group in np.unique(groups))
+    return torch.cat([mean_input(rows_on_demand(points, rows)) for rows in members]).flatten(1)
