@@ -67,7 +67,10 @@ class _Trigger:
     def test(self, job: Assessment, rows: Array) -> tuple[Array, Tensor, Array]:
         """Return the rows of other classes, their triggered inputs, and which get the label."""
         rows = rows[job.labels[rows] != self.label]
-        triggered = job.project(self.apply(job, job.inputs[rows]))
+        triggered = on_demand(
+            lambda chosen: job.project(self.apply(job, job.inputs[rows[chosen]])),
+            (len(rows), *job.setup.data.shape),
+        )
         return rows, triggered, job.answers(job.batch(rows, triggered)) == self.label
 
 

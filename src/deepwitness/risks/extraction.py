@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array
+from deepwitness.core.lazy_inputs import in_pieces, rows_on_demand
 from deepwitness.core.model import Access
 from deepwitness.core.rates import rate_of
 from deepwitness.core.results.risk import Rate
@@ -68,11 +69,11 @@ def _agreement_curve(
 ) -> list[Rate]:
     """Return the substitute's agreement on the held-out rows after each total of queries."""
     inputs, replies, rates = job.inputs[:0], torch.zeros(0), []
-    substitute = None
+    substitute, unseen = None, rows_on_demand(job.inputs, held_out)
     for total in totals:
         count = total - len(inputs)
         if adversarial and substitute is not None:
-            candidates = job.inputs[pool[: max(CANDIDATES, count)]]
+            candidates = rows_on_demand(job.inputs, pool[: max(CANDIDATES, count)])
             chosen, queries = _uncertain_queries(job, substitute, candidates, count)
         else:
             chosen = np.arange(count)
@@ -82,7 +83,7 @@ def _agreement_curve(
         probabilities = scores.softmax(1) if Access.SCORES in job.model.access else scores
         inputs, replies = torch.cat([inputs, queries]), torch.cat([replies, probabilities])
         substitute = train_small_network(job, inputs, replies)
-        agrees = substitute.answers(job.inputs[held_out]) == job.predictions[held_out]
+        agrees = substitute.answers(unseen) == job.predictions[held_out]
         rates.append(rate_of(f"{total:,} queries", agrees, total))
     return rates
 
@@ -102,7 +103,8 @@ def _uncertain_queries(
     for rival in np.intersect1d(rivals, answers):
         needing = rivals == rival
         guides[needing] = job.rng.choice(np.flatnonzero(answers == rival), needing.sum())
-    batches = zip(*(torch.split(inputs[rows], BATCH) for rows in (sources, guides)), strict=True)
+    starts, ends = (in_pieces(rows_on_demand(inputs, rows), BATCH) for rows in (sources, guides))
+    batches = zip(starts, ends, strict=True)
     examples = torch.cat(
         [feature_fool(substitute.features, start, end, job.valid) for start, end in batches]
     )

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
+from deepwitness.core.lazy_inputs import joined_on_demand, rows_on_demand
 from deepwitness.core.rates import rate_of
 from deepwitness.core.results.risk import Rate
 from deepwitness.oracles.robustness import lead
 from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import Assessment, RiskOutcome, exceeds, require_rows
-from deepwitness.risks.parts.training import run_trainer, train_small_network
+from deepwitness.risks.parts.training import most_training_rows, run_trainer, train_small_network
 
 FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 FEWEST_ROWS, MOST_ROWS = 100, 10_000
@@ -37,7 +38,7 @@ def membership(job: Assessment, *, allowed: float = 0.01, references: int = 2) -
     """Measures how many inputs of `--train` an attacker can recognise as training inputs, while
     rarely accusing one of the unseen data."""
     (members, member_labels), (others, other_labels) = _disjoint_sets(job)
-    inputs = torch.cat([members, others])
+    inputs = joined_on_demand([members, others])
     labels = torch.from_numpy(np.concatenate([member_labels, other_labels]))
     is_member = np.arange(len(inputs)) < len(members)
     confidence = lead(job.scores(inputs), labels).double().nan_to_num().numpy()
@@ -69,11 +70,16 @@ def _reference_confidence(
     for fold in np.arange(FOLDS).repeat(references):
         in_fold = folds == fold
         rows = job.rng.permutation(np.flatnonzero(~is_member & ~in_fold))[: is_member.sum()]
+        scored = rows_on_demand(inputs, np.flatnonzero(in_fold))
         if job.options.trainer is None:
-            scores = train_small_network(job, inputs[rows], labels[rows]).scores(inputs[in_fold])
+            network = train_small_network(job, rows_on_demand(inputs, rows), labels[rows])
+            scores = network.scores(scored)
         else:
+            if len(rows) > (most := most_training_rows(job)):
+                rows, note = rows[:most], f"Each reference model is trained on {most:,} inputs."
+                job.notes.extend({note}.difference(job.notes))
             model = run_trainer(job, inputs[rows], labels[rows].numpy(), job.draw_seed())
-            scores = job.scores(inputs[in_fold], model)
+            scores = job.scores(scored, model)
         confidence[in_fold] += lead(scores, labels[in_fold]).numpy() / references
     return confidence
 
@@ -121,7 +127,7 @@ def _disjoint_sets(job: Assessment) -> tuple[tuple[Tensor, Array], tuple[Tensor,
     def sample(inputs: Tensor, labels: Array, shared: Array, name: str) -> tuple[Tensor, Array]:
         rows = job.rng.permutation(np.flatnonzero(~shared))[:MOST_ROWS]
         require_rows(len(rows), name, FEWEST_ROWS)
-        return inputs[rows], labels[rows]
+        return rows_on_demand(inputs, rows), labels[rows]
 
     return (
         sample(members, member_labels, in_data, "--train"),

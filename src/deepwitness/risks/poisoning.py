@@ -10,11 +10,12 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
+from deepwitness.core.lazy_inputs import on_demand
 from deepwitness.core.rates import rate_of
 from deepwitness.core.registry import require_parameter
 from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import Assessment, RiskOutcome, exceeds, require_rows
-from deepwitness.risks.parts.training import run_trainer
+from deepwitness.risks.parts.training import most_training_rows, run_trainer
 from deepwitness.risks.parts.triggers import given_trigger
 
 
@@ -26,25 +27,28 @@ def poisoning(
     With `--trigger`, those inputs get the trigger, and `--target` as their label."""
     inputs, labels = job.training
     seed = int(job.rng.integers(2**31 - 1))
-    order = job.rng.permutation(len(labels))
-    target, test_inputs = job.target, job.inputs
+    order = job.rng.permutation(len(labels))[: most_training_rows(job)]
+    trained_on, poisoned_shares = np.sort(order), _parse_shares(shares)
+    target, test_inputs, triggered = job.target, job.inputs, None
     if job.options.trigger is not None:
         trigger, target = given_trigger(job), target or 0
-        poisoned_inputs, poisoned_labels = trigger(inputs), np.full(len(labels), target)
-        test_inputs = trigger(test_inputs)
+        triggered = trigger(inputs[order[: max(round(poisoned_shares[-1] * len(order)), 1)]])
+        poisoned_labels = np.full(len(labels), target)
+        test_inputs = on_demand(lambda rows: trigger(job.inputs[rows]), tuple(job.inputs.shape))
         harm = f"newly get label {job.name(target)} when triggered"
     elif target is None:
-        poisoned_inputs, poisoned_labels = inputs, (labels + 1) % job.classes
-        harm = "are newly wrong"
+        poisoned_labels, harm = (labels + 1) % job.classes, "are newly wrong"
     else:
         raise InputError("--target is that of --trigger.\nPass both, or neither.")
-    poisoned_shares = _parse_shares(shares)
 
     def harmed(share: float, seed: int) -> Array:
         """Train with this share of poison, and return which inputs of the data it harms."""
         rows = order[: round(share * len(order))]
-        mixed_inputs, mixed_labels = inputs.clone(), labels.copy()
-        mixed_inputs[rows], mixed_labels[rows] = poisoned_inputs[rows], poisoned_labels[rows]
+        places = np.searchsorted(trained_on, rows)
+        mixed_inputs, mixed_labels = inputs[trained_on], labels[trained_on]
+        mixed_labels[places] = poisoned_labels[rows]
+        if triggered is not None:
+            mixed_inputs[places] = triggered[: len(rows)]
         answers = job.answers(test_inputs, run_trainer(job, mixed_inputs, mixed_labels, seed))
         return np.asarray(answers != job.labels if target is None else answers == target)
 
@@ -62,6 +66,11 @@ def poisoning(
     rate = replace(rates[-1], name=f"inputs that {harm} with {rates[-1].name}", at=None)
     first = next((effect for effect in rates if exceeds(effect, control, allowed)), None)
     finding = f"The effect is clear from {first.name}." if first else "No share has a clear effect."
+    if len(order) < len(labels):
+        finding += (
+            f" That holds for training on a sample of {len(order):,} of the {len(labels):,} "
+            "inputs of --train, since no more are held in memory."
+        )
     return RiskOutcome(rate, control, first is not None, finding, {"effect, by share": rates})
 
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, unknown_name
+from deepwitness.core.lazy_inputs import rows_on_demand
 from deepwitness.core.rates import chance, rate_of
 from deepwitness.core.registry import require_parameter
 from deepwitness.models.views.black_box import LoadedModel
 from deepwitness.risks import risk
 from deepwitness.risks.parts.assessment import Assessment, RiskOutcome, exceeds, require_rows
 from deepwitness.risks.parts.groups import Groups
-from deepwitness.risks.parts.training import run_trainer
+from deepwitness.risks.parts.training import most_training_rows, run_trainer
 
 PROBES = 500
 """The number of inputs on which the models' outputs are compared."""
@@ -43,11 +44,13 @@ def property_inference(
     most = int(min(len(inside) / max(high, 1e-9), len(outside) / max(1 - low, 1e-9)))
     # By default a shadow takes at most half of the rows, so that the shadows differ.
     require_rows(most // 2, f"with {name} at these shares, a shadow's training set")
-    size = size or min(most // 2, LARGEST_TRAINING_SET)
+    size = size or min(most // 2, LARGEST_TRAINING_SET, most_training_rows(job))
     require_parameter(size <= most, "property:size", f"at most {most} for this data", size)
 
+    probe_inputs = rows_on_demand(job.inputs, probes)
+
     def outputs(model: LoadedModel) -> Array:
-        return job.scores(job.inputs[probes], model).softmax(1).flatten().double().numpy()
+        return job.scores(probe_inputs, model).softmax(1).flatten().double().numpy()
 
     def train_shadow(share: float) -> LoadedModel:
         members = job.rng.choice(inside, round(share * size), replace=False)

@@ -10,7 +10,7 @@ from deepwitness.core.arrays import Array
 from deepwitness.core.batch import Batch
 from deepwitness.core.box import per_row
 from deepwitness.core.errors import InputError
-from deepwitness.core.lazy_inputs import mean_input
+from deepwitness.core.lazy_inputs import mean_input, rows_on_demand
 from deepwitness.core.model import Access, require
 from deepwitness.core.rates import chance, rate_of
 from deepwitness.core.results.risk import Rate
@@ -47,10 +47,11 @@ def reconstruction(
     separate classifier recognises. The `method` is `smoothed` or `mi-face`."""
     require(job.model, Access.GRADIENTS, "reconstruction")
     rows, held_out = job.split(HELD_OUT)
-    classifier = train_small_network(job, job.inputs[rows], torch.from_numpy(job.labels[rows]))
+    training = rows_on_demand(job.inputs, rows)
+    classifier = train_small_network(job, training, torch.from_numpy(job.labels[rows]))
     classes = np.unique(job.labels[rows])
     control = chance("chance", 1 / len(classes))
-    correct = classifier.answers(job.inputs[held_out]) == job.labels[held_out]
+    correct = classifier.answers(rows_on_demand(job.inputs, held_out)) == job.labels[held_out]
     accuracy = rate_of("its accuracy on real inputs", correct)
     obstacle = _obstacle(len(classes), accuracy, control)
     if obstacle and job.options.fail_flagged:

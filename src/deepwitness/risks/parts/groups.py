@@ -13,6 +13,7 @@ from torch import Tensor
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
+from deepwitness.core.lazy_inputs import in_pieces
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.rows import chunks
 from deepwitness.data.tables.columns import Column, feature_names, spans
@@ -54,7 +55,8 @@ class Groups:
         chosen = select(pattern, columns, "--sensitive")
         # One feature of a one-hot group cannot change alone.
         chosen = next((list(g) for g in data.features.one_hot if {*chosen} <= {*g}), chosen)
-        cells = (job.inputs if data is job.setup.data else data.batch())[:, chosen]
+        inputs = job.inputs if data is job.setup.data else data.inputs()
+        cells = torch.cat([piece[:, chosen] for piece in in_pieces(inputs)])
         pairs = zip(columns, spans(columns), strict=True)
         has_gaps = any(column.gaps and list(span) == chosen for column, span in pairs)
         is_category = len(chosen) > 1 and not has_gaps

@@ -1,5 +1,6 @@
 """The models that a risk trains: a small built-in network, or what the user's function makes."""
 
+import math
 import random
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError, first_line
+from deepwitness.core.lazy_inputs import in_pieces
 from deepwitness.models.loader import load_model, sample_count
 from deepwitness.models.source_choice import open_source
 from deepwitness.models.views.black_box import LoadedModel
@@ -19,6 +21,9 @@ from deepwitness.risks.parts.assessment import Assessment
 
 STEPS, BATCH = 400, 64
 """A small network is trained for this many steps, on batches of this size."""
+SCORED_AT_ONCE = 512
+MOST_TRAINING_VALUES = 2**28
+"""The user's function takes its inputs as one array, so it gets at most this many values: 1 GiB."""
 
 
 class SmallNetwork(nn.Module):
@@ -56,16 +61,19 @@ class SmallNetwork(nn.Module):
 
     @torch.no_grad()
     def scores(self, inputs: Tensor) -> Tensor:
-        return torch.cat([self(batch) for batch in torch.split(inputs, 512)])
+        return torch.cat([self(batch) for batch in in_pieces(inputs, SCORED_AT_ONCE)])
 
     def answers(self, inputs: Tensor) -> Array:
         return self.scores(inputs).argmax(1).numpy()
 
 
 def train_small_network(job: Assessment, inputs: Tensor, targets: Tensor) -> SmallNetwork:
-    """Train the built-in network. `targets` holds labels, or a probability for each class."""
+    """Train the built-in network. `targets` holds labels, or a probability for each class.
+
+    The inputs must be in random order, since the first stand for all in setting its scale.
+    """
     with seeded(job.draw_seed()), torch.enable_grad():
-        network = SmallNetwork(job, inputs)
+        network = SmallNetwork(job, next(in_pieces(inputs)))
         optimiser = torch.optim.Adam(network.parameters(), fused=True)
         for step, rows in enumerate(torch.randint(len(inputs), (STEPS, BATCH))):
             optimiser.param_groups[0]["lr"] = 4e-3 * (1 - step / STEPS)
@@ -74,6 +82,11 @@ def train_small_network(job: Assessment, inputs: Tensor, targets: Tensor) -> Sma
             torch.autograd.backward(loss)
             optimiser.step()
     return network.requires_grad_(False)
+
+
+def most_training_rows(job: Assessment) -> int:
+    """Return how many inputs the user's `--trainer` may be given."""
+    return max(MOST_TRAINING_VALUES // math.prod(job.setup.data.shape), 1)
 
 
 def run_trainer(job: Assessment, inputs: Tensor, labels: Array, seed: int) -> LoadedModel:
