@@ -104,7 +104,7 @@ class NewCoverage:
 
 @dataclass(frozen=True)
 class Sample:
-    """A random sample of the neurons, whose requirements stand for those of all."""
+    """A random sample of the neurons or of the seeds' regions, whose requirements are counted."""
 
     size: int
     population: int

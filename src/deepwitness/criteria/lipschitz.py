@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from deepwitness.core.arrays import Array, to_numpy
-from deepwitness.core.criterion import CoverageState, Criterion, Hits, Learned, NewCoverage
+from deepwitness.core.criterion import CoverageState, Criterion, Hits, Learned, NewCoverage, Sample
 from deepwitness.core.errors import InputError
 from deepwitness.core.goals import Goal, Inequalities
 from deepwitness.core.model import Access, Model, require
@@ -28,6 +28,8 @@ from deepwitness.criteria import CRITERIA
 
 SCREENING_FEATURES = 32
 """This many of the most varied features rule regions out cheaply, before the rest are checked."""
+MOST_VALUES = 2**26
+"""The regions are held in memory, so of more values than this only a fixed draw is measured."""
 
 
 @CRITERIA.register("lipschitz")
@@ -52,6 +54,11 @@ class Lipschitz(Criterion):
         self._lower, self._upper = learned["regions"]
         """The sides of the box around each region, shape (seeds, features)."""
         self.groups = {"regions": len(self._lower)}
+        self._seeds = learned.get("regions/seeds", np.arange(len(self._lower)))
+        """The seed of each region."""
+        if "regions/population" in learned:
+            size = len(self._seeds)
+            self.sample = Sample(size, int(learned["regions/population"][0]), size)
         self.bytes_per_test = 4 * self._lower.shape[1] + 200
         self._screening = np.argsort(-(self._lower + self._upper).var(0))[:SCREENING_FEATURES]
         self._balls: NormBox | None = None
@@ -73,7 +80,7 @@ class Lipschitz(Criterion):
         return _RegionCoverage(self)
 
     def describe(self, requirement: int) -> str:
-        return f"the region of seed {requirement}"
+        return f"the region of seed {self._seeds[requirement]}"
 
     def regions_containing(self, point: Array, candidates: Array) -> Array:
         """Return those of the candidate regions that contain this flattened input."""
@@ -97,8 +104,8 @@ class Lipschitz(Criterion):
         return replace(self._balls, centres=others, units=units, pixels=pixels).size(points)
 
     def home(self, requirements: Array) -> Array:
-        """Return the seed of each requirement, which has the same number."""
-        return requirements
+        """Return the seed of each requirement."""
+        return np.asarray(self._seeds[requirements])
 
     def goal(self, requirement: int, start: Trace) -> Goal:
         """Return the inequality under which an input forms a steep pair with `start`."""
@@ -119,8 +126,12 @@ def describe_regions(region: Region) -> Learned:
     """Return the seeds' regions as arrays, which a suite stores and `Lipschitz.fit` reads."""
     if not isinstance(region, Ball) or region.of_signal or region.norm not in NORMS:
         raise InputError("lipschitz measures distances in the norm of --eps.\nPass that.")
-    box = region.box(np.arange(len(region.centres))).taken(lambda side: side.flatten(1))
+    count, most = len(region.centres), max(MOST_VALUES // region.centres[0].numel(), 1)
+    seeds = np.sort(np.random.default_rng(0).permutation(count)[:most])
+    box = region.box(seeds).taken(lambda side: side.flatten(1))
     learned: Learned = {"regions": np.stack([to_numpy(box.lower), to_numpy(box.upper)])}
+    if len(seeds) < count:
+        learned |= {"regions/seeds": seeds, "regions/population": np.array([count])}
     if isinstance(box, NormBox):
         learned["regions/norm"] = np.array([NORMS.index(region.norm), box.radius])
         learned["regions/centres"] = to_numpy(box.centres)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from deepwitness.core.bits import Bits
-from deepwitness.core.criterion import Sample
 from deepwitness.core.rates import wilson
 from deepwitness.core.registry import short_name
 from deepwitness.core.results.coverage import CombineResult, Coverage, CoverResult, Estimate, Tally
@@ -156,7 +155,7 @@ def _coverage(suite: Suite, criterion: StoredCriterion) -> Coverage:
         in_layer = still_open[(still_open >= start) & (still_open < stop)]
         missing += [criterion.missing[id_] for id_ in in_layer[:MISSING_SHOWN].tolist()]
     overall = _tally(covered, unreachable, 0, criterion.total)
-    sample = _estimate(criterion.sample, overall.covered / criterion.total)
+    sample = _estimate(criterion, overall.covered)
     return Coverage(**vars(overall), layers=layers, sample=sample, missing=missing)
 
 
@@ -167,10 +166,15 @@ def _tally(covered: Bits, unreachable: Bits, start: int, stop: int) -> Tally:
     return Tally(total=total, covered=met, unreachable=ruled_out, open=total - met - ruled_out)
 
 
-def _estimate(sample: Sample | None, share: float) -> Estimate | None:
+def _estimate(criterion: StoredCriterion, covered: int) -> Estimate | None:
     """Return Wilson's interval for sampled coverage. It takes each neuron as one draw, which errs
     on the wide side."""
-    if sample is None:
+    if (sample := criterion.sample) is None:
         return None
-    low, high = wilson(share, sample.effective_size)
+    if criterion.name == "lipschitz":
+        # A search aims at the sampled regions alone, so they say nothing about the others.
+        size, population = sample.size, sample.population
+        low, high = covered / population, (covered + population - size) / population
+        return Estimate(size=size, population=population, low=low, high=high, unit="regions")
+    low, high = wilson(covered / criterion.total, sample.effective_size)
     return Estimate(size=sample.size, population=sample.population, low=low, high=high)

@@ -120,9 +120,12 @@ def coverage(tally: Coverage) -> str:
         reachable = percent(tally.covered, tally.total - tally.unreachable)
         text += f" ({reachable} of those not proved unreachable)"
     if sample := tally.sample:
+        text += f", in a sample of {sample.size:,} of {sample.population:,} {sample.unit}; "
+        if sample.unit == "regions":
+            return f"{text}the others were not measured"
         text += (
-            f", in a sample of {sample.size:,} of {sample.population:,} neurons; for all neurons "
-            f"that means {100 * sample.low:.1f} to {100 * sample.high:.1f} % with 95 % confidence"
+            f"for all neurons that means {100 * sample.low:.1f} to {100 * sample.high:.1f} % "
+            "with 95 % confidence"
         )
     return text
 

@@ -22,14 +22,16 @@ class Tally:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """The sample of the neurons that a criterion was measured on."""
+    """The sample of the neurons, or of the seeds' regions, that a criterion was measured on."""
 
     size: int
     population: int
     low: float
     high: float
     """`low` and `high` are a 95 % interval for the covered share of all requirements, from 0 to
-    1."""
+    1. For regions, they are that share if none of the others is covered, and if all are."""
+    unit: str = "neurons"
+    """What was sampled: `neurons` or `regions`."""
 
 
 @dataclass(frozen=True, kw_only=True)
