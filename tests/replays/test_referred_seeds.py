@@ -3,12 +3,15 @@
 import os
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from PIL import Image
 from torch import nn
 
@@ -29,6 +32,7 @@ def _all_data_is_large(monkeypatch):
     monkeypatch.setattr(data_origin, "MOST_STORED_VALUES", 0)
     monkeypatch.setattr(data_origin, "MOST_STORED_WITHOUT_PATH", 0)
     monkeypatch.setattr("deepwitness.engine.lifecycle.sample_count", lambda _: 2)
+    monkeypatch.setattr(data_origin, "sample_count", lambda _: 2)
     monkeypatch.setattr("deepwitness.replays.stored_model.sample_count", lambda _: 2)
 
 
@@ -138,11 +142,51 @@ def test_copies_keep_the_references_and_count_each_seed_once(job):
     assert not referred("both")
     deepwitness.select(job[0], "compact", minimise=True, out="smaller")
     assert referred("smaller") == referred("compact")
-    deepwitness.mutate(job[0], "compact", mutants=1, max_steps=1, out="mutated")
+    deepwitness.mutate(job[0], "compact", mutants=1, max_steps=1, store_seeds=True, out="mutated")
     assert not referred("mutated")
     for copy in ("both", "smaller"):
         replayed = deepwitness.replay(copy)
         assert (replayed.passed, replayed.seeds_left_out) == (True, 0)
+
+
+@pytest.mark.parametrize("from_suite", [False, True])
+def test_kills_replay_without_the_data_and_equivalence_with_it(monkeypatch, from_suite):
+    for module in "commands.mutate", "mutation.kills":
+        monkeypatch.setattr(sys.modules[f"deepwitness.{module}"], "USUAL_SEEDS", 2)
+    module = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3)).eval()
+    seeds = np.random.default_rng(0).random((40, 4), dtype=np.float32)
+    module[0].bias.data[:] = torch.tensor([-9, -9, -9, 1, 1, 1])  # Three neurons are never active.
+    module[2].bias.data -= module(torch.from_numpy(seeds)).mean(0).detach()
+    np.save("seeds.npy", seeds)
+    model, data = to_onnx(module, Path("model.onnx"), (4,)), "seeds.npy"
+    if from_suite:
+        data = deepwitness.attack(model, data, 0.001, attack="fgsm").suite
+    options = {"eps": 0.001, "operators": "neb", "mutants": 6, "max_steps": 12}
+    result = deepwitness.mutate(model, data, **options, out="run")
+    assert (result.killed, result.equivalent) == (3, 3)
+    assert len(referred("run")) > 20
+    assert deepwitness.replay("run").passed
+    Path("seeds.npy").unlink()
+    alone = deepwitness.replay("run")
+    assert alone.problems == ["3 of the proofs cannot be checked without the data"]
+    assert (alone.passed, alone.needs_data) == (False, True)
+
+
+def test_smoothing_resumes_and_its_votes_need_the_data(job):
+    options = {"mode": "smoothing", "norm": "l2", "sigma": 0.5, "draws": 99, "resume": True}
+    run = partial(deepwitness.verify, *job, 0.1, **options, out="run")
+    run(max_steps=3)
+    run(max_steps=2)
+    assert len(referred("run")) == 38
+    job[1].rename("moved.npz")
+    alone = deepwitness.replay("run")
+    assert (alone.passed, alone.needs_data, alone.tests) == (False, True, 2)
+    assert alone.problems == ["3 of the proofs cannot be checked without the data"]
+    found = deepwitness.replay("run", data="moved.npz")
+    assert (found.passed, found.tests) == (True, 5)
+    Path("moved.npz").rename(job[1])
+    run(max_steps=1, store_seeds=True)
+    assert not referred("run")
 
 
 def test_a_combined_suite_finds_the_seeds_of_each_data_set(job):

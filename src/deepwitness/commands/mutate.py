@@ -15,9 +15,10 @@ from deepwitness.core.results.base import Interrupted
 from deepwitness.core.results.mutation import OPERATORS, MutationResult, NetworkMutant
 from deepwitness.criteria import CRITERIA
 from deepwitness.mutation.given_tests import GivenTests, from_data, from_suite
+from deepwitness.mutation.kills import USUAL_SEEDS
 from deepwitness.mutation.network import MutableNetwork
 from deepwitness.mutation.operators import draw_mutants
-from deepwitness.mutation.run import run_mutants
+from deepwitness.mutation.run import Outcome, run_mutants
 from deepwitness.options.declaration import command
 from deepwitness.options.mutation import MutateOptions
 from deepwitness.options.values import parse_names
@@ -25,6 +26,7 @@ from deepwitness.reports import mutation as reports
 from deepwitness.reports.destinations import out_folder, refuse_overwriting
 from deepwitness.reports.duration import ReportDuration
 from deepwitness.reports.terminal import Terminal
+from deepwitness.suite.codec import encode_inputs
 from deepwitness.suite.database import is_suite
 from deepwitness.suite.mutation_record import MutationRecord
 from deepwitness.suite.reader import Suite
@@ -114,6 +116,8 @@ def _run(
         writer.describe(mutation=record.describe())
 
     with Suite(folder, is_fresh=True) as suite:
+        if suite.absent:
+            given.supply(suite)
         reports.show_setup(suite, region, terminal)
         # A mutant that survives a sample of the tests says nothing about all of them.
         seconds = 0 if given.is_sample else options.budget
@@ -123,8 +127,19 @@ def _run(
             outcome = run_mutants(given.network, suite, region, options, budget, show)
 
     with writing(folder, "mutate", settings, resume=True) as writer, writer.batch():
+        # These seeds are read from their data, so the closed suite still has them.
+        for seed in sorted(suite.referred if options.store_seeds else _evidence(suite, outcome)):
+            writer.set_input(seed, encode_inputs(suite.inputs([seed]))[0])
         if outcome.tests:
             inputs = np.concatenate([to_numpy(test.batch.inputs) for test in outcome.tests])
             writer.add_cases(outcome.cases, inputs)
         writer.describe(mutation=outcome.record.describe())
         writer.update_run(budget.steps, budget.elapsed, outcome.stop_reason)
+
+
+def _evidence(suite: Suite, outcome: Outcome) -> frozenset[int]:
+    """Return the referred seeds that a replay needs in order to check the kills."""
+    ids = {seed.id for seed in suite.seeds[:USUAL_SEEDS]} | {case.seed for case in outcome.cases}
+    for mutant in outcome.record.mutants:
+        ids.update(filter(None, [mutant.test, *mutant.class_tests]))
+    return suite.referred & ids

@@ -55,8 +55,9 @@ def _replay_suite(suite: Suite, options: ReplayOptions) -> ReplayResult:
     result = (record.replay if suite.risk else cases.replay)(suite, options, options.case)
     if suite.mutation and result.same_model and options.case is None:
         model = own_model_for(suite, options.model, options.weights, options.trust)
-        problems = [*result.problems, *check_mutants(suite, model)]
-        result = replace(result, passed=not problems, problems=problems)
+        if found := list(check_mutants(suite, model)):
+            problems = [*result.problems, *found]
+            result = replace(result, passed=False, needs_data=False, problems=problems)
     if not result.same_model:
         suite.integrity.require_whole()
     elif suite.integrity.problems:

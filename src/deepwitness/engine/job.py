@@ -12,7 +12,7 @@ from deepwitness.core.region import Region
 from deepwitness.engine.session import Session
 from deepwitness.options.commands import SessionOptions
 from deepwitness.preparation.criteria import CriteriaSet
-from deepwitness.preparation.data_origin import origin_of
+from deepwitness.preparation.data_origin import add_origin
 from deepwitness.preparation.oracles import ConfiguredOracle
 from deepwitness.preparation.regions import setting_for
 from deepwitness.preparation.setup import Setup
@@ -23,10 +23,6 @@ from deepwitness.validity.base import Filter
 
 DEFAULT_SECONDS = 60.0
 """The time limit of a search or a proof, if the user gives no limit at all."""
-REFERS_TO_SEEDS = (
-    "The data is large, so the suite holds only the seeds that have a test or add coverage. "
-    "Replaying the others, and proofs about them, needs the data; --store-seeds stores all."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,9 +81,7 @@ class Job:
         """Return the suite's record of the set-up."""
         description = self.setup.describe(self.prediction.answers)
         description["notes"] += self.notes
-        if (origin := origin_of(self.options, self.setup.data)) is not None:
-            description["data"]["origin"] = origin
-            description["notes"].append(REFERS_TO_SEEDS)
+        add_origin(description, self.options, self.setup.data)
         description["checks"] |= self.other_checks
         return description | {"oracle": self.oracle.describe()} | self.other_records
 

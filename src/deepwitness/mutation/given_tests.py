@@ -26,7 +26,7 @@ from deepwitness.options.mutation import MutateOptions
 from deepwitness.options.search import DEFAULT_CRITERION, CoverageOptions, TextOptions
 from deepwitness.preparation.balls import ball_around
 from deepwitness.preparation.criteria import CriteriaSet, criteria_without_search
-from deepwitness.preparation.data_origin import supply_seeds
+from deepwitness.preparation.data_origin import add_origin, link_to_data, supply_seeds
 from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.regions import edits_around
 from deepwitness.preparation.setup import Setup
@@ -50,6 +50,8 @@ class GivenTests:
     store: Callable[[Writer], int | None]
     """Writes the set-up, the tests and their coverage. It returns the id of the region in which new
     tests may lie, if there is one."""
+    supply: Callable[[Suite], object]
+    """Gives the new suite the seeds that it only refers to."""
     time_limit: TimeLimit
     is_sample: bool = False
     """Whether the time limit is too short to run every test even on the model itself."""
@@ -69,11 +71,16 @@ def from_data(options: MutateOptions) -> GivenTests:
     if setup.model.layers or options.criterion != DEFAULT_CRITERION:
         with setup.time_limit.paused():
             criteria_set = criteria_without_search(options.criterion_names, setup, options.radius)
-    store = partial(_store_data, setup, setup.predictions(), criteria_set, region)
-    return GivenTests(network, notes, store, setup.time_limit, is_sample=setup.not_run > 0)
+    store = partial(_store_data, options, setup, setup.predictions(), criteria_set, region)
+
+    def supply(suite: Suite) -> None:
+        suite.supply(setup.data.inputs(), is_checked=True)
+
+    return GivenTests(network, notes, store, supply, setup.time_limit, is_sample=setup.not_run > 0)
 
 
 def _store_data(
+    options: MutateOptions,
     setup: Setup,
     answers: Array,
     criteria_set: CriteriaSet,
@@ -84,22 +91,28 @@ def _store_data(
     model, coverages = criteria_set.model, criteria_set.new_coverages()
     expected = setup.expected(answers)
     is_wrong = model.task.differs(answers, expected)
-    writer.describe(**setup.describe(answers))
+    described = setup.describe(answers)
+    add_origin(described, options, setup.data)
+    link_to_data(writer, described, setup.data)
+    writer.describe(**described)
     writer.add_criteria(criteria_set.stored)
     writer.add_learned(criteria_set.learned)
     for start in range(0, len(setup.data), model.batch_size):
         batch = setup.data.model_batch(start, start + model.batch_size)
         rows = np.arange(len(batch))
-        if coverages:
-            trace = model.run(batch.to(model.device.home))
-            for coverage in coverages:
-                coverage.add_tests(trace, rows, start + rows)
         seeds = [
             Case.of_seed(row + 1, row, expected[row], answers[row], is_wrong[row], region)
             for row in (start + rows).tolist()
         ]
         context = {name: to_numpy(values) for name, values in batch.context.items()}
         writer.add_cases(seeds, to_numpy(batch.inputs), context)
+        if coverages:
+            trace, ids = model.run(batch.to(model.device.home)), start + rows + 1
+            for coverage in coverages:
+                # A replay must be able to check the coverage without the data.
+                hits = coverage.add_tests(trace, rows, ids).hits
+                writer.keep_inputs(np.unique(ids[hits.rows]))
+                writer.keep_inputs(() if hits.partners is None else np.unique(hits.partners))
     writer.set_coverage([coverage.covered for coverage in coverages])
     record_missing(coverages, writer)
     return region
@@ -125,7 +138,8 @@ def from_suite(options: MutateOptions, suite: Suite) -> GivenTests:
         notes.append("A suite of `cover` holds only the inputs that added coverage.")
     region = _suite_region(suite, options)
     store = partial(_store_suite, suite, model, region)
-    return GivenTests(network, notes, store, TimeLimit(options.budget))
+    supply = partial(supply_seeds, source=model.source)
+    return GivenTests(network, notes, store, supply, TimeLimit(options.budget))
 
 
 def _set_up_options(options: MutateOptions) -> list[str]:

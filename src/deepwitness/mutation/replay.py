@@ -22,8 +22,11 @@ MORE_WORK = 4
 
 
 def check_mutants(suite: Suite, model: LoadedModel) -> Iterator[str]:
-    """Yield a problem for each claim about a mutant that does not hold on the suite's own model."""
-    record = suite.mutation
+    """Yield a problem for each claim about a mutant that does not hold on the suite's own model.
+
+    The proofs are about every seed, so they are not checked while any is absent.
+    """
+    record, has_all_seeds, suite = suite.mutation, not suite.absent, suite.at_hand()
     assert record is not None
     try:
         network = mutable_network(model)
@@ -38,7 +41,7 @@ def check_mutants(suite: Suite, model: LoadedModel) -> Iterator[str]:
         yield from _check_kills(referee, suite, record, mutant)
         if mutant.state == EQUIVALENT:
             equivalent.append(mutant)
-    if equivalent:
+    if equivalent and has_all_seeds:
         yield from _check_proofs(referee, suite, record, equivalent)
 
 

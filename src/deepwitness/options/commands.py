@@ -22,6 +22,7 @@ from deepwitness.options.runtime import (
     MachineOptions,
     OutputOptions,
     ResumeOptions,
+    SeedStorageOptions,
     StressGate,
 )
 from deepwitness.options.search import (
@@ -55,6 +56,7 @@ class SetupOptions(
 
 @dataclass(frozen=True, kw_only=True)
 class SessionOptions(
+    SeedStorageOptions,
     ResumeOptions,
     MachineOptions,
     LimitOptions,
@@ -63,12 +65,6 @@ class SessionOptions(
     RegionOptions,
 ):
     """The options of every command that works in the regions around seeds."""
-
-    section = Section.OUTPUT
-    store_seeds: Annotated[
-        bool,
-        Option("", "Store every seed, even of large data.", kinds.SWITCH, project=True),
-    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from deepwitness.core.errors import InputError
 from deepwitness.options import kinds
 from deepwitness.options.declaration import Option, Options, Section
 from deepwitness.options.inputs import ConstraintOptions, TrainingDataOptions
-from deepwitness.options.runtime import DeviceOptions, OutputOptions
+from deepwitness.options.runtime import DeviceOptions, OutputOptions, SeedStorageOptions
 from deepwitness.options.search import CoverageOptions, LimitOptions, RegionOptions, TextOptions
 from deepwitness.options.values import Names
 
@@ -35,6 +35,7 @@ class MutationGate(Options):
 @dataclass(frozen=True, kw_only=True)
 class MutateOptions(
     MutationGate,
+    SeedStorageOptions,
     OutputOptions,
     DeviceOptions,
     LimitOptions,

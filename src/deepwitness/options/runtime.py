@@ -54,6 +54,15 @@ class MachineOptions(DeviceOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SeedStorageOptions(Options):
+    section = Section.OUTPUT
+    store_seeds: Annotated[
+        bool,
+        Option("", "Store every seed, even of large data.", kinds.SWITCH, project=True),
+    ] = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class OutputOptions(Options):
     out: Annotated[
         PathLike | None,

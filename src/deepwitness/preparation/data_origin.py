@@ -19,11 +19,14 @@ from deepwitness.core.errors import InputError, first_line
 from deepwitness.core.given_functions import names_function
 from deepwitness.data.dataset import Dataset
 from deepwitness.data.sources import load_data
+from deepwitness.models.loader import sample_count
 from deepwitness.models.source import Source
 from deepwitness.options.commands import SessionOptions, SetupOptions
+from deepwitness.options.mutation import MutateOptions
 from deepwitness.preparation.data_reading import read_data
 from deepwitness.preparation.task_inference import with_stated_task
 from deepwitness.suite.reader import Suite
+from deepwitness.suite.writer import Writer
 from deepwitness.tasks import TASKS
 from deepwitness.tasks.choice import label_form
 
@@ -31,6 +34,10 @@ MOST_STORED_VALUES = 2**26
 """A suite holds every seed whole up to this many values in all, or 64 MiB of 8-bit pictures."""
 MOST_STORED_WITHOUT_PATH = 2**29
 """This limit applies to data that is a Python object, since the suite cannot find that again."""
+REFERS_TO_SEEDS = (
+    "The data is large, so the suite holds only the seeds that have a test or add coverage. "
+    "Replaying the others, and proofs about them, needs the data; --store-seeds stores all."
+)
 _READING_OPTIONS = (
     *("first", "label", "ignore", "one_hot", "range", "size", "resize", "channels"),
     *("input", "tolerance", "task", "boxes"),
@@ -41,11 +48,13 @@ Record = dict[str, Any]
 """An entry of the origin, which describes one data set."""
 
 
-def origin_of(options: SessionOptions, data: Dataset) -> list[Record] | None:
-    """Return the origin for a suite that is to refer to its seeds, or None if it holds them."""
+def add_origin(
+    description: dict[str, Any], options: SessionOptions | MutateOptions, data: Dataset
+) -> None:
+    """Add the origin and a note to a suite's record of the set-up, unless it holds its seeds."""
     most = MOST_STORED_VALUES if _path(options.data) else MOST_STORED_WITHOUT_PATH
     if options.store_seeds or data.is_text or len(data) * math.prod(data.shape) <= most:
-        return None
+        return
     given = {name: getattr(options, name) for name in _READING_OPTIONS}
     plain = {name: np.asarray(value).tolist() for name, value in given.items() if _is_plain(value)}
     record = {
@@ -56,7 +65,16 @@ def origin_of(options: SessionOptions, data: Dataset) -> list[Record] | None:
         "divisor": data.divisor,
         "range": data.range and [side.tolist() for side in data.range],
     }
-    return [record]
+    description["data"]["origin"] = [record]
+    description["notes"].append(REFERS_TO_SEEDS)
+
+
+def link_to_data(writer: Writer, description: dict[str, Any], data: Dataset) -> None:
+    """Let a writer read the seeds again, and store them as digests if the suite has an origin."""
+    writer.seed_source = lambda rows: data.rows(rows).numpy()
+    if "origin" in description["data"]:
+        # A replay sets the model up on the first seeds.
+        writer.first_referred_row = sample_count(data.shape)
 
 
 def supply_seeds(suite: Suite, source: Source, data: Any = None) -> str | None:

@@ -12,6 +12,7 @@ from deepwitness.core.answers import as_answer
 from deepwitness.core.arrays import Array
 from deepwitness.core.errors import InputError
 from deepwitness.core.gallery_task import GalleryTask
+from deepwitness.core.results.mutation import EQUIVALENT
 from deepwitness.core.results.suites import Replayed, ReplayResult
 from deepwitness.core.source_rows import source_row
 from deepwitness.core.task import DescribedTask, RelativeTask, Task, answer_texts, expected_for
@@ -27,7 +28,7 @@ from deepwitness.replays.certificates import ProofChecks
 from deepwitness.replays.claims import replay_claim
 from deepwitness.replays.moved_labels import moved_labels
 from deepwitness.replays.record_check import check_record, failing_now
-from deepwitness.replays.smoothing import replay_smoothing
+from deepwitness.replays.smoothing import finished_counts, replay_smoothing
 from deepwitness.replays.stored_model import model_for, source_for_data, with_gallery_of_seeds
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case, Verdict
@@ -58,7 +59,7 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
         f"and {reason}. Pass the data as --data."
     )
     result = replace(result, seeds_left_out=len(whole.absent), notes=[note])
-    if result.same_model and (unchecked := _proof_count(whole) - _proof_count(at_hand)):
+    if result.same_model and (unchecked := _unchecked_proofs(whole, at_hand)):
         problem = f"{unchecked:,} of the proofs cannot be checked without the data"
         result = replace(result, problems=[*result.problems, problem])
     elif result.same_model and options.data is None:
@@ -67,8 +68,17 @@ def replay(whole: Suite, options: ReplayOptions, only: int | None = None) -> Rep
     return replace(result, passed=False, needs_data=result.passed)
 
 
-def _proof_count(suite: Suite) -> int:
-    return len(suite.proofs) + len(suite.findings.get("proved_pixels", {}))
+def _unchecked_proofs(whole: Suite, at_hand: Suite) -> int:
+    """Return how many proofs are about seeds that are not at hand."""
+
+    def count(suite: Suite) -> int:
+        if suite.claim and suite.claim["mode"] == SMOOTHING:
+            return len(finished_counts(suite))
+        return len(suite.proofs) + len(suite.findings.get("proved_pixels", {}))
+
+    # The proof that a mutant is equivalent is about every seed.
+    mutants = whole.mutation.mutants if whole.mutation else []
+    return count(whole) - count(at_hand) + sum(mutant.state == EQUIVALENT for mutant in mutants)
 
 
 def _replay(

@@ -22,7 +22,6 @@ from deepwitness.data.preprocessing import same_preprocessing
 from deepwitness.data.tables.columns import feature_names, stored_columns
 from deepwitness.preparation.oracles import oracle_key
 from deepwitness.replays.joined_rows import not_run_together
-from deepwitness.suite.codec import DIGEST, encode_inputs
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import Case
 from deepwitness.suite.writer import Writer
@@ -96,13 +95,13 @@ class Copier:
                     self._known[key] = new_ids[case.id] = self._writer.next_case + len(copies)
                     copies.append(self._moved(case, new_ids, regions))
                     rows.append(row)
-                elif case.seed == case.id and case.id not in suite.absent:
+                elif case.seed == case.id and case.id not in suite.referred:
                     # An earlier suite may have only referred to this seed.
-                    self._writer.set_input(self._known[key], _encoded(suite, case))
+                    self._writer.set_input(self._known[key], suite.encoded(case.id))
                 new_ids[case.id] = self._known[key]
             self._writer.add_encoded_cases(
                 copies,
-                (_encoded(suite, cases[row]) for row in rows),
+                (suite.encoded(cases[row].id) for row in rows),
                 {name: values[rows] for name, values in context.items()},
                 suite.outputs(cases[row].id for row in rows),
             )
@@ -153,13 +152,6 @@ class Copier:
         if moved.region is not None:
             self.seeds[moved.id] = moved
         return moved
-
-
-def _encoded(suite: Suite, case: Case) -> tuple[str, bytes]:
-    """Return a case's input as a copy stores it, which is a digest only if the input is absent."""
-    encoded = suite.encoded(case.id)
-    is_supplied = encoded[0] == DIGEST and case.id not in suite.absent
-    return encode_inputs(suite.inputs([case.id]))[0] if is_supplied else encoded
 
 
 def _agree(first: Suite, other: Suite, *keys: str) -> bool:

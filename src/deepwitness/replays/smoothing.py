@@ -45,7 +45,10 @@ def votes_to_resume(
     is_smoothing = suite.claim is not None and suite.claim["mode"] == SMOOTHING
     check_same_job(suite, "verify", {}, setup.model, {"--mode": is_smoothing})
     assert suite.claim is not None
-    same_inputs = len(suite.seeds) == len(expected) and all(
+    if suite.absent:
+        suite.supply(setup.data.inputs())
+    has_all = len(suite.seeds) == len(expected) and not suite.absent
+    same_inputs = has_all and all(
         same_batch(batch, setup.data.model_rows(np.array([suite.row(case) for case in cases])))
         for cases, batch in suite.batches(BATCH)
     )
@@ -62,6 +65,15 @@ def votes_to_resume(
     return stored_votes(suite.claim), np.array([seed.expected for seed in suite.seeds])
 
 
+def finished_counts(suite: Suite) -> dict[int, Votes]:
+    """Return by row each count that has had all its draws, and whose input is not left out."""
+    assert suite.claim is not None
+    draws = Certify.from_description(suite.claim["question"]).draws
+    left_out = suite.referred - suite.cases.keys()
+    counts = stored_votes(suite.claim).items()
+    return {row: votes for row, votes in counts if votes.drawn == draws and row + 1 not in left_out}
+
+
 def replay_smoothing(suite: Suite, model: LoadedModel, same: bool) -> ReplayResult:
     """Make the same draws again, for every input whose count was finished.
 
@@ -75,10 +87,9 @@ def replay_smoothing(suite: Suite, model: LoadedModel, same: bool) -> ReplayResu
             f"{model.source.name} has {model.outputs} outputs, and the suite's model had "
             f"{suite.data['outputs']}.\nPass a model for the same task."
         )
-    stored = stored_votes(suite.claim)
     problems, failed_before, failing = [], set(), set()
-    finished = [(row, stored[row]) for row in stored if stored[row].drawn == certify.draws]
-    for row, votes in finished:
+    finished = finished_counts(suite)
+    for row, votes in finished.items():
         seed = suite.cases[row + 1]
         again = _count_again(certify, suite, model, seed, votes if same else None)
         before, now = (certify.outcome(count, eps)[0] for count in (votes, again))

@@ -9,6 +9,7 @@ from deepwitness.core.budget import Budget
 from deepwitness.engine.executor import open_pool
 from deepwitness.engine.stages.smoothing import claim_of, count_votes, store_inputs
 from deepwitness.options.proofs import SMOOTHING, VerifyOptions
+from deepwitness.preparation.data_origin import add_origin, link_to_data
 from deepwitness.preparation.inputs import prepare
 from deepwitness.preparation.setup import Setup
 from deepwitness.preparation.smoothing import check_smoothing_options, plan_smoothing
@@ -37,23 +38,29 @@ def smooth(options: VerifyOptions, terminal: Terminal) -> Path:
         plan = plan_smoothing(options, setup)
         answers = setup.predictions()
         expected, description = setup.expected(answers), _description(setup, answers, plan.notes)
+        add_origin(description, options, setup.data)
         folder, seconds = out_folder(options.out), options.seconds(None)
         with exclusive(folder):
             votes: dict[int, Votes] = {}
+            referred = frozenset[int]()
             if resumed := resumed_folder(options) is not None:
                 with Suite(folder) as suite:
                     votes, expected = votes_to_resume(suite, plan.certify, setup, expected)
+                    referred = suite.referred
             terminal.setup(description)
             inputs = wording.count(len(expected), "input")
             terminal.line("Draws", f"{plan.certify.draws:,} for each of {inputs}")
             settings = options.recorded() | package_versions() | {"mode": SMOOTHING}
             settings["radius_text"] = options.required_radius().text or None
             with writing(folder, "verify", settings, resumed) as writer:
+                link_to_data(writer, description, setup.data)
                 with writer.batch():
                     writer.describe(claim=claim_of(plan, votes))
                     if not resumed:
                         writer.describe(**description)
                         store_inputs(setup, answers, expected, writer)
+                    elif options.store_seeds:
+                        writer.keep_inputs(referred)
                 with terminal.progress("inputs") as bar:
                     count_votes(
                         plan,
