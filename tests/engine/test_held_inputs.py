@@ -176,6 +176,14 @@ def test_lipschitz_coverage_of_a_sample_claims_nothing_about_the_other_regions(j
     assert deepwitness.replay(result.suite).passed
 
 
+@pytest.mark.parametrize(("minimum", "passed"), [(10, True), (11, False)])
+def test_a_gate_counts_no_region_as_covered_that_was_not_measured(job, minimum, passed):
+    result = deepwitness.test(
+        *job, 0.02, criterion="lipschitz:c=0", max_steps=4, fail_under=minimum
+    )
+    assert (result.passed, bool(result.undecided_gates)) == (passed, not passed)
+
+
 def test_poisoning_trains_on_a_sample_and_says_so(job):
     given = []
 

@@ -28,7 +28,7 @@ from deepwitness.criteria import CRITERIA
 
 SCREENING_FEATURES = 32
 """This many of the most varied features rule regions out cheaply, before the rest are checked."""
-MOST_VALUES = 2**26
+MOST_VALUES = 2**29
 """The regions are held in memory, so of more values than this only a fixed draw is measured."""
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from deepwitness.core.results.coverage import Coverage
+from deepwitness.core.results.coverage import Coverage, Estimate
 from deepwitness.core.source_rows import inputs_not_run
 from deepwitness.options.declaration import declarations
 from deepwitness.options.runtime import GateOptions, StressGate
@@ -33,7 +33,14 @@ def check_gates(suite: Suite, criteria: dict[str, Coverage]) -> Gates:
     """Check the gates of a suite's last run."""
     settings, counts = suite.runs[-1].settings, count_standings(suite)
     options = GateOptions.of(settings)
-    gates = Gates(missed_gates(criteria, len(suite.failures), settings))
+    drawn = {
+        key: c.sample for key, c in criteria.items() if c.sample and c.sample.unit == "regions"
+    }
+    measured = {key: coverage for key, coverage in criteria.items() if key not in drawn}
+    gates = Gates(missed_gates(measured, len(suite.failures), settings))
+    if options.fail_under is not None:
+        for key, sample in drawn.items():
+            _check_drawn_regions(gates, key, sample, options.fail_under)
     if options.max_failures is not None and len(suite.failures) <= options.max_failures:
         _check_failures_were_sought(gates, suite, counts, options.max_failures)
     if options.min_robust is not None and suite.has_partial_answers:
@@ -91,6 +98,16 @@ def gate_rows(
                 yield "gates", flag, FAILED, "; ".join(reasons)
             else:
                 yield "gates", flag, PASSED, f"{flag} {value:g} is met."
+
+
+def _check_drawn_regions(gates: Gates, key: str, sample: Estimate, minimum: float) -> None:
+    """Hold a criterion to `--fail-under`, if only some of the seeds' regions were measured."""
+    gate = f"--fail-under {minimum:g}"
+    if is_below(sample.high, minimum):
+        gates.missed.append(f"{key} is at most {metric_text.share(sample.high)}, below {gate}")
+    elif is_below(sample.low, minimum):
+        measured = f"{sample.size:,} of {sample.population:,} regions"
+        gates.undecided.append(f"{key} was measured on {measured}, so {gate} is not shown")
 
 
 def _check_failures_were_sought(

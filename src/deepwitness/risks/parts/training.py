@@ -22,8 +22,8 @@ from deepwitness.risks.parts.assessment import Assessment
 STEPS, BATCH = 400, 64
 """A small network is trained for this many steps, on batches of this size."""
 SCORED_AT_ONCE = 512
-MOST_TRAINING_VALUES = 2**28
-"""The user's function takes its inputs as one array, so it gets at most this many values: 1 GiB."""
+MOST_TRAINING_VALUES = 2**29
+"""The user's function takes its inputs as one array, so it gets at most this many values: 2 GiB."""
 
 
 class SmallNetwork(nn.Module):
