@@ -17,6 +17,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import dask.config
 import distributed
 import numpy as np
 
@@ -32,6 +33,8 @@ CENSUS_SECONDS = 1.0
 """The scheduler is asked for the list of workers at most this often."""
 MOST_TASKS_PER_SECOND = 50
 """A task costs the coordinator some milliseconds, so it is given no more of them than this."""
+NO_POLLING = {"distributed.client.scheduler-info-interval": "24h"}
+"""Otherwise Dask's client keeps fetching a description of the cluster, which nothing here reads."""
 LOG = logging.getLogger(__name__)
 
 
@@ -272,7 +275,8 @@ def connect(scheduler: str | None, workers: int) -> Iterator[WorkerPool]:
     with ExitStack() as stack:
         address = scheduler or stack.enter_context(local_cluster(workers))
         try:
-            client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            with dask.config.set(NO_POLLING):
+                client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except Exception as error:  # Whatever listens there may answer anything.
             raise InputError(
                 f"no Dask scheduler answers at {address} ({first_line(error)}).\n"

@@ -11,7 +11,7 @@ from deepwitness.core.registry import is_in_file
 from deepwitness.core.results.coverage import Coverage
 from deepwitness.core.results.generation import TestResult
 from deepwitness.core.source_rows import source_row
-from deepwitness.core.task import DescribedTask, answer_texts
+from deepwitness.core.task import answer_texts
 from deepwitness.reports import metric_text
 from deepwitness.reports.region_text import RegionText
 from deepwitness.suite.database import FILE_NAME
@@ -96,8 +96,9 @@ def answer(suite: Suite, value: Answer) -> str:
 
 def answers(suite: Suite, case: Case) -> tuple[str, str]:
     """Return what is expected of a case, and what the model has answered."""
-    classes = suite.model.get("classes", [])
-    return answer_texts(suite.built_in_task, case.wanted, case.observed, classes)
+    if (task := suite.described_task) is None:
+        return answer(suite, case.wanted), answer(suite, case.observed)
+    return answer_texts(task, case.wanted, case.observed, suite.model.get("classes", []))
 
 
 def misclassification(suite: Suite, seed: Case) -> str:
@@ -185,9 +186,9 @@ def unfinished(unattacked: int, unknown: int) -> str:
 
 def failure(suite: Suite, case: Case) -> str:
     """Return how a test fails, such as "Label cat becomes dog". Its oracle decides the form."""
-    task, (wanted, observed) = suite.built_in_task, answers(suite, case)
+    task, (wanted, observed) = suite.described_task, answers(suite, case)
     kind = "Output" if isinstance(case.expected, tuple) else "Label"
-    if isinstance(task, DescribedTask):
+    if task is not None:
         kind = "Answer"
         if suite.oracle.get("keeps_labels", True) and case.has_own_answer:
             words = task.failure_text(case.observed, case.wanted, suite.model.get("classes", []))

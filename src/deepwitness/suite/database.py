@@ -42,14 +42,16 @@ def locate(suite: str | os.PathLike[str]) -> Path:
     return file
 
 
-def connect(file: Path, *, writable: bool) -> sqlite3.Connection:
-    """Open a suite whose format this version knows."""
+def connect(file: Path, *, writable: bool, checks_pages: bool = True) -> sqlite3.Connection:
+    """Open a suite whose format this version knows. To check its pages takes reading them all."""
     with reading(file):
         # A kill while the write-ahead log is switched on or off leaves a journal to roll back.
         mode = "rw" if writable or file.with_name(f"{file.name}-journal").exists() else "ro"
         connection = sqlite3.connect(f"{file.resolve().as_uri()}?mode={mode}", uri=True)
         try:
             _check_header(connection, file)
+            if checks_pages:
+                _check_pages(connection)
         except BaseException:
             connection.close()
             raise
@@ -142,6 +144,9 @@ def _check_header(connection: sqlite3.Connection, file: Path) -> None:
             f"{file} has format {version}, and this deepwitness reads formats up to {FORMAT}.\n"
             "Upgrade deepwitness to open it."
         )
+
+
+def _check_pages(connection: sqlite3.Connection) -> None:
     (state,) = connection.execute("PRAGMA quick_check(1)").fetchone()
     if state != "ok":
         raise ValueError(state.splitlines()[-1])

@@ -20,7 +20,7 @@ from deepwitness.core.bits import Bits
 from deepwitness.core.criterion import Learned
 from deepwitness.core.errors import InputError
 from deepwitness.core.source_rows import inputs_not_run
-from deepwitness.core.task import Task, failure_kinds
+from deepwitness.core.task import DescribedTask, Task, failure_kinds
 from deepwitness.core.urls import without_model_paths
 from deepwitness.suite import tables
 from deepwitness.suite.case_inputs import CaseInputs
@@ -57,7 +57,7 @@ class Suite(CaseInputs):
         checksums are not worked out a second time.
         """
         self.file = locate(location)
-        self._connection = connect(self.file, writable=False)
+        self._connection = connect(self.file, writable=False, checks_pages=not is_fresh)
         try:
             with reading(self.file):
                 # One transaction, so that a run that is still writing cannot slip rows in between.
@@ -95,6 +95,11 @@ class Suite(CaseInputs):
     def built_in_task(self) -> Task | None:
         """Return the task for a report, which never runs a user's code, or else None."""
         return self.task if TASKS.is_built_in(self.task_record["name"]) else None
+
+    @cached_property
+    def described_task(self) -> DescribedTask | None:
+        """Return the built-in task if it puts its own answers into words, or else None."""
+        return task if isinstance(task := self.built_in_task, DescribedTask) else None
 
     @property
     def has_partial_answers(self) -> bool:

@@ -224,13 +224,8 @@ class Writer:
 
     def add_witness(self, witness: Witness) -> None:
         self.keep_inputs(filter(None, [witness.case, witness.partner]))
-        self._insert(
-            "witnesses",
-            criterion=witness.criterion,
-            witness=witness.case,
-            partner=witness.partner,
-            requirements=encode_ids(witness.requirements),
-        )
+        row = witness.criterion, witness.case, witness.partner, encode_ids(witness.requirements)
+        self._connection.execute("INSERT INTO witnesses VALUES (?, ?, ?, ?)", row)
 
     def set_coverage(self, covered: Sequence[Bits], valid: bool = False) -> None:
         """Store what all cases, or only the `valid` ones, cover together for each criterion."""
