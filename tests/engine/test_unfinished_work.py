@@ -11,10 +11,13 @@ import deepwitness
 from deepwitness.attacks import traits_of
 from deepwitness.attacks.parts.job import AttackJob
 from deepwitness.commands import audit
+from deepwitness.core import effort
 from deepwitness.core.rates import wilson
 from deepwitness.engine import job
+from deepwitness.engine.judge import Judge
 from deepwitness.engine.stages import attack
 from deepwitness.pytest_plugin.witness import Witness
+from deepwitness.suite.writer import Writer
 from tests import networks
 from tests.attacks.jobs import GENERAL_ATTACKS
 
@@ -228,3 +231,21 @@ def test_models_that_agree_at_an_exact_tie_leave_no_seed_unknown():
     data = np.float32([[0.25], [0.75]]), [0, 1]
     result = deepwitness.test(model, data, 0.25, against=model, range=(0, 1), max_steps=5)
     assert (result.failures, result.unknown) == (0, 0)
+
+
+@pytest.mark.parametrize(("owner", "step"), [(Judge, "judge"), (Writer, "add_progress")])
+def test_a_failure_that_ctrl_c_has_lost_leaves_its_seed_unattacked(monkeypatch, owner, step):
+    """Ctrl-C comes before the failures are judged, or just before they are committed."""
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    options = {"range": (0, 1), "attack": "pgd", "out": "run", "resume": True}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as stop:  # noqa: PT012
+        patch.setattr(effort, "MINIMUM", 1)
+        patch.setattr(owner, step, interrupt)
+        deepwitness.attack(MODEL, DATA, 0.1, **options)
+    result = stop.value.result
+    assert result.failures == 0
+    assert result.robust - result.unattacked <= 4
+    assert deepwitness.attack(MODEL, DATA, 0.1, **options).robust == 4

@@ -6,6 +6,7 @@ seed is *set aside*, as unknown, if an input near it could neither pass nor be s
 """
 
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -306,6 +307,7 @@ class Session:
 
     def finish(self, stop_reason: str) -> None:
         """Store the warnings, the open requirements and the reason for which the run ended."""
+        self._forget_unstored_failures()
         # A seed that is set aside counts as unknown, however little it was attacked.
         if unattacked := int((~self.corpus.set_aside[self.unattacked_seeds()]).sum()):
             self.warn(
@@ -326,6 +328,13 @@ class Session:
             warnings = [f"Warning: {warning}" for warning in self.warnings]
             self.writer.add_notes([*self.model.notes, *warnings])
             self.writer.update_run(self.budget.steps, self.budget.elapsed, stop_reason)
+
+    def _forget_unstored_failures(self) -> None:
+        """Count a seed as not attacked if Ctrl-C or an error undid the storing of its failure."""
+        stored_tests = bisect_right(self.judge.case_ids, self.writer.last_case())
+        is_lost = self.corpus.first_failures >= stored_tests
+        self.corpus.first_failures[is_lost] = -1
+        self.states.attacked[is_lost], self.states.unfinished[is_lost] = False, True
 
 
 def _usual_magnitude(values: Tensor) -> float:

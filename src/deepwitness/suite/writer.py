@@ -60,8 +60,11 @@ class Writer:
         self.seed_source: Callable[[Array], Array] | None = None
         """Returns the seeds in these rows of the data."""
         self.begin_run()
-        query = "SELECT 1 + ifnull(max(id), 0) FROM cases"
-        self.next_case: int = connection.execute(query).fetchone()[0]
+        self.next_case = self.last_case() + 1
+
+    def last_case(self) -> int:
+        """Return the id of the last case that the suite holds, or 0."""
+        return int(self._connection.execute("SELECT ifnull(max(id), 0) FROM cases").fetchone()[0])
 
     def begin_run(self, **changed: Any) -> None:
         """Add a row for a run, with `changed` settings. Each stage of a command has its own."""
