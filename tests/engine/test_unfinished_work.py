@@ -11,7 +11,6 @@ import deepwitness
 from deepwitness.attacks import traits_of
 from deepwitness.attacks.parts.job import AttackJob
 from deepwitness.commands import audit
-from deepwitness.core import effort
 from deepwitness.core.rates import wilson
 from deepwitness.engine import job
 from deepwitness.engine.judge import Judge
@@ -234,7 +233,7 @@ def test_models_that_agree_at_an_exact_tie_leave_no_seed_unknown():
 
 
 @pytest.mark.parametrize(("owner", "step"), [(Judge, "judge"), (Writer, "add_progress")])
-def test_a_failure_that_ctrl_c_has_lost_leaves_its_seed_unattacked(monkeypatch, owner, step):
+def test_a_failure_that_ctrl_c_has_lost_leaves_its_seed_undecided(monkeypatch, owner, step):
     """Ctrl-C comes before the failures are judged, or just before they are committed."""
 
     def interrupt(*_):
@@ -242,7 +241,6 @@ def test_a_failure_that_ctrl_c_has_lost_leaves_its_seed_unattacked(monkeypatch, 
 
     options = {"range": (0, 1), "attack": "pgd", "out": "run", "resume": True}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as stop:  # noqa: PT012
-        patch.setattr(effort, "MINIMUM", 1)
         patch.setattr(owner, step, interrupt)
         deepwitness.attack(MODEL, DATA, 0.1, **options)
     result = stop.value.result

@@ -204,10 +204,6 @@ def _attack_shard(
             for attack in plan.attacks:
                 judge_attacks(session, job, job.launch(attack))
             all_ran = "budget" not in job.target.limits_met
-    except BaseException:
-        # The effort since the last judged batch may have found failures that are now lost.
-        job.target.effort[:] = states.effort
-        raise
     finally:
         _record_attacks(session, job, seeds, all_ran)
     stop_reason = min({*job.target.limits_met, "complete"}, key=STOP_REASONS.index)
