@@ -52,6 +52,7 @@ def generative_universal(
             result = trial.probe(changes.detach(), gradient=True)
             optimiser.zero_grad()
             counts = (result.value < CONFIDENCE) | trial.seeks_damage
-            changes.backward(-result.gradient * counts[:, None])  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
+                torch.autograd.backward(-(changes * result.gradient * counts[:, None]).sum())
             optimiser.step()
     yield from apply_to_all(job, NAME, generate(1)[0].detach(), unseen)

@@ -86,7 +86,9 @@ def _train(
         if not trial.seeks_damage:
             gradient *= (value < CONFIDENCE)[:, None]
         # The scale of a damage loss is the task's own, and Adam's epsilon must not swamp it.
-        (slope,) = torch.autograd.grad(changes, content, unit(gradient.ravel()).view_as(gradient))
+        with torch.enable_grad():
+            gain = (changes * unit(gradient.ravel()).view_as(gradient)).sum()
+        (slope,) = torch.autograd.grad(gain, content)
         mean, rms = adam(moments, slope, step)
         content = (content.detach() + cosine(step, steps, rate, rate / 10) * mean / rms).clamp(0, 1)
     return content, steps

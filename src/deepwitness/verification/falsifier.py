@@ -119,8 +119,9 @@ class Falsifier:
             found = self._keep_best(points.detach(), slacks.detach().amax(1))
             if len(found) or self._budget.expired or not slacks.requires_grad:
                 break
-            chosen = torch.zeros_like(slacks).scatter(1, clauses, 1)
-            (slope,) = torch.autograd.grad(slacks, points, chosen, materialize_grads=True)
+            with torch.enable_grad():
+                total = slacks.gather(1, clauses).sum()
+            (slope,) = torch.autograd.grad(total, points, materialize_grads=True)
             slope = slope.nan_to_num(0, 0, 0) * (upper > lower)
             if not slope.any():
                 break
