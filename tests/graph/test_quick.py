@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from deepwitness.graph.ops.linear import Scale
-from deepwitness.graph.speedups import with_scales_folded
+from deepwitness.graph.speedups import flattening_channels_last, with_scales_folded
 from deepwitness.models.loader import load_model
 from tests import networks
 
@@ -55,3 +55,11 @@ def test_rough_scores_and_their_gradient_are_about_pytorchs(name):
     assert (rough - exact).abs().max() < 0.1 * max(exact.abs().max(), 0.1)
     gradients = [torch.autograd.grad(each, inputs, weights)[0].flatten() for each in (rough, exact)]
     assert torch.cosine_similarity(*gradients, dim=0, eps=1e-20) > 0.9
+
+
+def test_a_dense_layer_that_reads_its_maps_channels_last_computes_the_same():
+    layers = nn.Conv2d(3, 5, 3), nn.ReLU(), nn.Flatten(), nn.Linear(5 * 4 * 7, 4)
+    module, inputs = nn.Sequential(*layers).eval(), torch.rand(2, 3, 6, 9)
+    graph = flattening_channels_last(load_model(module, (3, 6, 9)).graph)
+    assert not torch.equal(graph.nodes[graph.output].op.weight, layers[-1].weight)
+    torch.testing.assert_close(graph(inputs), module(inputs))

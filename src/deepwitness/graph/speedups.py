@@ -14,9 +14,11 @@ from torch.nn import functional
 from deepwitness.core.arrays import Shape
 from deepwitness.graph.network import INPUT, Graph
 from deepwitness.graph.ops.activations import Relu
+from deepwitness.graph.ops.base import Op
 from deepwitness.graph.ops.joining import Add
 from deepwitness.graph.ops.linear import Convolution, Dense, Scale
 from deepwitness.graph.ops.pooling import MaxPool
+from deepwitness.graph.ops.shaping import Reshape
 
 THIN, SMALL_FILTER = 2, 48
 """PyTorch's own gradient of a convolution is slow for up to `THIN` input channels, and for three
@@ -88,6 +90,29 @@ def with_scales_folded(graph: Graph) -> Graph:
     return Graph(tuple(nodes), graph.output)
 
 
+@torch.inference_mode(False)  # The result is kept, and must serve gradients later.
+def flattening_channels_last(graph: Graph) -> Graph:
+    """Let a dense layer read a convolution's maps in the order in which they lie in memory.
+
+    That saves a copy each way. The output then rounds differently, and no longer follows a change
+    to the weights.
+    """
+    nodes, uses = list(graph.nodes), _uses(graph)
+    for index in graph.ancestors([graph.output])[1:]:
+        node, flat = nodes[index], nodes[nodes[index].operands[0]]
+        flattens = type(flat.op) is Reshape and len(flat.shape) == 1 and flat.operands
+        if type(node.op) is not Dense or not flattens:
+            continue
+        maps = nodes[flat.operands[0]].shape
+        if uses[node.operands[0]] > 1 or len(maps) != 3 or flat.size == maps[0]:
+            continue
+        if any(isinstance(nodes[each].op, Convolution) for each in graph.ancestors(flat.operands)):
+            weight = node.op.weight.reshape(-1, *maps).permute(0, 2, 3, 1).flatten(1)
+            nodes[index] = replace(node, op=replace(node.op, weight=weight))
+            nodes[node.operands[0]] = replace(flat, op=_FlattenChannelsLast())
+    return Graph(tuple(nodes), graph.output)
+
+
 def per_channel(scale: Scale, shape: Shape, axis: int) -> tuple[Tensor, Tensor] | None:
     """Return a scaling's factor and offset for each index of an axis, or None if they also vary
     along another."""
@@ -109,9 +134,17 @@ class ReluInPlace(Relu):
         return operands[0].relu_()
 
 
+@dataclass(frozen=True)
+class _FlattenChannelsLast(Op):
+    def __call__(self, *operands: Tensor) -> Tensor:
+        return operands[0].permute(0, 2, 3, 1).flatten(1)
+
+
 @dataclass(frozen=True, eq=False)
 class _ThinConvolution(Convolution):
     def __call__(self, *operands: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().__call__(*operands)
         result: Tensor = _ByFolding.apply(operands[0], self)  # type: ignore[no-untyped-call]
         return result
 

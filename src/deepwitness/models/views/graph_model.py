@@ -37,6 +37,7 @@ from deepwitness.graph.ops.rounding import LARGEST, magnitude
 from deepwitness.graph.ops.shaping import Move
 from deepwitness.graph.speedups import (
     ReluInPlace,
+    flattening_channels_last,
     quickened,
     with_relus_in_place,
     with_scales_folded,
@@ -174,7 +175,7 @@ class GraphModel(LoadedModel):
     @cached_property
     def _scoring_graph(self) -> Graph:
         """Return a faster graph that gives the same outputs, but not the neurons."""
-        return quickened(with_scales_folded(self._device_graph))
+        return flattening_channels_last(quickened(with_scales_folded(self._device_graph)))
 
     def rough_scores(self, inputs: Tensor) -> Tensor:
         """Return scores that are computed in bfloat16. They may guide a search, and no more."""
