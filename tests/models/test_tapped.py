@@ -11,6 +11,7 @@ from torch.nn import functional
 import deepwitness
 from deepwitness import InputError
 from deepwitness.models.loader import load_model
+from deepwitness.models.pytorch.watcher import Watcher
 from tests import networks
 from tests.networks import Function, off_graph
 
@@ -360,3 +361,18 @@ def test_a_module_that_overwrites_an_activation_has_the_gradient_of_one_that_doe
         ours, plain = model.scores(inputs), last(2 * activation(first(inputs)))
         gradients = [torch.autograd.grad(scores[:, 0].sum(), inputs) for scores in (ours, plain)]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("kind", ["pytorch", "onnx"])
+def test_the_gradient_of_the_scores_is_taken_without_watching_the_calls(kind, monkeypatch):
+    layers = nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(96, 4)
+    module, shape = off_graph(nn.Sequential(*layers).eval()), (3, 6, 8)
+    model = load_model(
+        networks.to_onnx(module, "m.onnx", shape) if kind == "onnx" else module, shape
+    )
+    assert model.view == "tapped"
+    monkeypatch.setattr(Watcher, "_handle", None)
+    inputs = torch.rand(5, *shape, requires_grad=True)
+    scores = model.scores(inputs), module(inputs)
+    torch.testing.assert_close(*scores)
+    torch.testing.assert_close(*(torch.autograd.grad(s.square().sum(), inputs)[0] for s in scores))

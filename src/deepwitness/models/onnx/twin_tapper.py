@@ -10,6 +10,7 @@ and Wagner, 2018). The scores of a float twin are steered too, once it has diffe
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -32,7 +33,7 @@ from deepwitness.models.onnx.twin.program import Adjustment
 from deepwitness.models.onnx.twin_check import Outputs, check_output, check_steps
 from deepwitness.models.pytorch.surveyor import Surveyor
 from deepwitness.models.pytorch.watcher import Watcher
-from deepwitness.models.views.taps import Survey, Visitor
+from deepwitness.models.views.taps import Survey, Visitor, read_nothing
 
 Tensors = Mapping[str, Tensor]
 Feeds = Sequence[tuple[Tensors, NamedArrays]]
@@ -89,7 +90,7 @@ class TwinTapper:
         if self.is_steered and arrays is not None:
             device = next(iter(feed.values())).device
             steer = _steering(self._runtime_values(arrays()), device)
-        with Watcher(paths, visit, leak):
+        with nullcontext() if visit is read_nothing else Watcher(paths, visit, leak):
             outputs: Tensors = twin(feed, adjust=steer, observe=self._observe, path=paths)
         return outputs
 

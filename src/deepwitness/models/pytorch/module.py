@@ -36,7 +36,7 @@ from deepwitness.models.pytorch.runner import ModuleRunner
 from deepwitness.models.pytorch.surveyor import Surveyor
 from deepwitness.models.pytorch.watcher import Watcher
 from deepwitness.models.source import NO_ARRAYS, Source, ViewError
-from deepwitness.models.views.taps import Survey, Visitor
+from deepwitness.models.views.taps import Survey, Visitor, read_nothing
 
 PROBLEM_TYPES = {
     "single_label_classification": "classification",
@@ -151,6 +151,9 @@ class TorchModule(ModuleRunner):
         return survey
 
     def tap(self, batch: Batch, visit: Visitor, leak: bool) -> Tensor:
+        if visit is read_nothing:
+            with zeroed_padding(self._module):
+                return _rows(self._forward(self._placed(batch), nullcontext()), len(batch))
         with submodule_stack(self._module) as paths, zeroed_padding(self._module):
             outputs = self._forward(self._placed(batch), Watcher(paths, visit, leak))
         return _rows(outputs, len(batch))

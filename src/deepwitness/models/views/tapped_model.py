@@ -36,7 +36,7 @@ from deepwitness.models.views.black_box import (
 )
 from deepwitness.models.views.links import LABELS, LINKS
 from deepwitness.models.views.structure import Structure, TapSite, find_structure
-from deepwitness.models.views.taps import Visitor
+from deepwitness.models.views.taps import Visitor, read_nothing
 
 HELD_PART = 8
 """A run that keeps no layer is taken to hold one part in this many of its values at a time."""
@@ -117,6 +117,15 @@ class TappedModel(LoadedModel):
     @cached_property
     def _device_source(self) -> Source:
         return self.source if self.device.place.type == "cpu" else self.source.on(self.device.place)
+
+    @property
+    def _needs_no_taps(self) -> bool:
+        """Return whether the scores and their gradient can do without watching the model's calls.
+
+        On a GPU, a recurrent layer has a gradient only while it is watched.
+        """
+        is_plain = self.structure.link_key is None and self.around_call is _plain_call
+        return is_plain and self.device.place.type == "cpu"
 
     def run(self, batch: Batch | Tensor, upto: int | None = None) -> Trace:
         with torch.no_grad():
@@ -245,7 +254,8 @@ class TappedModel(LoadedModel):
         source = self._device_source
         copying = saved_tensors_hooks(_copy, _same) if self.overwrites_saved else nullcontext()
         with suppress(_StopRun), copying, self.around_call(batch, visit) as visitor:
-            outputs = source.tap(batch, visitor, leak)
+            is_idle = not (sites or leak) and self._needs_no_taps and batch.inputs.requires_grad
+            outputs = source.tap(batch, read_nothing if is_idle else visitor, leak)
         self.notes.extend(note for note in self.source.tap_warnings if note not in self.notes)
         # A branch that was not taken has no values, and NaN meets no requirement.
         for site in sites:

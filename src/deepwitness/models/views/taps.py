@@ -19,6 +19,10 @@ Visitor: TypeAlias = Callable[[Hashable, Tensor], None]
 """A function that gets a tap's key and the values that enter it, which it may keep."""
 
 
+def read_nothing(key: Hashable, values: Tensor) -> None:
+    """The visitor for a run of which only the outputs matter. A model may then skip its taps."""
+
+
 @dataclass(frozen=True)
 class Flow:
     """What a tensor that depends on the input has passed through.

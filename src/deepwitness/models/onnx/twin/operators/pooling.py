@@ -14,6 +14,9 @@ from deepwitness.models.onnx.twin.operators.convolutions import by_rank
 from deepwitness.models.onnx.twin.operators.windows import Window, padded
 from deepwitness.models.onnx.twin.registry import operator
 
+MANY_CHANNELS = 16
+"""With this many, a CPU finds a map's maxima several times as fast if the channels come last."""
+
 
 @operator("MaxPool")
 def max_pool(
@@ -29,9 +32,10 @@ def max_pool(
     pool, values = by_rank("max_pool", x), x if x.is_floating_point() else x.float()
     layout = window.kernel, window.strides
     if outputs == 1 and _pytorch_pads(window):
-        return (
-            pool(values, *layout, window.before, window.dilations, bool(ceil_mode)).to(x.dtype),
-        )
+        if x.is_cpu and x.dim() == 4 and x.shape[1] >= MANY_CHANNELS:
+            values = values.contiguous(memory_format=torch.channels_last)
+        largest = pool(values, *layout, window.before, window.dilations, bool(ceil_mode))
+        return (largest.to(x.dtype).contiguous(),)
     after = _padding_after(x, window, ceil_mode)
     values = padded(values, window.before, after, -math.inf)
     largest, where = pool(values, *layout, 0, window.dilations, return_indices=True)
