@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deepwitness.core.region import Ball
+from deepwitness.core.region import Ball, _round_up
 
 UNIT = np.array(0.0), np.array(1.0)
 FIRST = np.array([0])
@@ -53,3 +53,14 @@ def test_the_sides_on_a_grid_are_those_of_whole_numbers(levels, low, high, steps
     box, reach = ball.box(FIRST), np.floor(steps)
     assert torch.equal(box.lower, (grid - reach).clamp(min=first).float() / levels)
     assert torch.equal(box.upper, (grid + reach).clamp(max=last).float() / levels)
+
+
+def test_a_side_is_rounded_up_to_the_next_float32_of_either_sign():
+    sizes = np.array([0, 1e-50, 1e-40, 0.1, 0.3, 0.5, 1 - 1e-12, 1 + 1e-12, 1e39, np.inf])
+    values = np.concatenate([sizes, -sizes])
+    rounded = _round_up(torch.from_numpy(values)).numpy()
+    with np.errstate(over="ignore"):
+        below = np.nextafter(rounded, np.float32(-np.inf))
+    assert rounded.dtype == np.float32
+    assert (rounded >= values).all()
+    assert (below < values)[:-1].all()

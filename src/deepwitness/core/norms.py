@@ -177,6 +177,8 @@ class L0Box(NormBox):
 
     def clamp(self, points: Tensor) -> Tensor:
         points = super().clamp(points)
+        if points.is_cpu and (points != self.centres).flatten(1).sum(1).le(self.radius).all():
+            return points
         change = ((points - self.centres) / self.width).nan_to_num().square()
         return self._keeping(points, self.by_pixel(change))
 

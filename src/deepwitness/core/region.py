@@ -312,7 +312,9 @@ class Ball:
 def _round_up(values: Tensor) -> Tensor:
     """Return the smallest float32 that is no less than each float64 value."""
     nearest = values.float()
-    return torch.where(nearest < values, nearest.nextafter(nearest.new_tensor(math.inf)), nearest)
+    # The next float's bits are one more, or below zero one less. This is faster than `nextafter`.
+    bits = nearest.view(torch.int32)
+    return (bits + (nearest < values) * (bits >> 31 | 1)).view(torch.float32)
 
 
 def encloses(outer: dict[str, Any], inner: dict[str, Any]) -> bool:
