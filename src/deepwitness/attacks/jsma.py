@@ -46,7 +46,7 @@ def _saliency_terms(outcomes: OutcomeScores, weighted: bool, logits: bool) -> Te
     """Return the two losses whose gradients are alpha and -beta, or one that stands for both."""
     assert outcomes.target_labels is not None
     if not logits:  # What the target's probability gains, the others lose.
-        return outcomes.log_odds()[:, None]
+        return outcomes.log_odds()
     scores, targets = outcomes.scores, outcomes.target_labels[:, None]
     if scores.shape[1] < 3:  # A single logit's rival is a constant, which has no gradient.
         scores = scores - scores.mean(1, keepdim=True)
@@ -65,11 +65,11 @@ def _run(trial: Trial, decrease: bool, weighted: bool, taylor: bool, logits: boo
         gradients = trial.evaluate(state.change, loss, gradient=True).gradient
         ends = trial.domain.lower if decrease else trial.domain.upper
         room = ends - state.change
-        gains = gradients * (room if taylor else room.sign())[:, None]
+        weights = room if taylor else room.sign()
         if logits:
-            pairs = best_pairs(gains[:, 0], gains[:, 1], room != 0)
+            pairs = best_pairs(gradients[:, 0] * weights, gradients[:, 1] * weights, room != 0)
         else:  # Both terms are the same, so no pair is better than the best two features.
-            pairs = _best_two(gains[:, 0].masked_fill(room == 0, -1e30))
+            pairs = _best_two(gradients.mul_(weights).masked_fill_(room == 0, -1e30))
         changed = state.change.scatter(1, pairs, ends.gather(1, pairs))
         if (is_outside := trial.space.size(changed) > trial.radius).any():
             # An odd radius leaves room for one of the last pair.

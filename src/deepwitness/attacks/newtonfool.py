@@ -9,7 +9,6 @@ import torch
 from deepwitness.attacks import attack
 from deepwitness.attacks.parts.losses import OutcomeScores
 from deepwitness.attacks.parts.trial import Trial
-from deepwitness.attacks.parts.updates import unit
 
 
 @attack(
@@ -23,9 +22,12 @@ def newtonfool(trial: Trial, *, steps: int = 100, eta: float = 0.01) -> None:
     state = trial.state(change=trial.zeros(), longest=eta * seed_norms)
     for _ in trial.steps(steps + 1):
         result = trial.evaluate(state.change, OutcomeScores.log_odds, gradient=True)
-        log_odds = result.value.double()
-        probability, complement = (-log_odds).sigmoid(), log_odds.sigmoid()
-        gradient_norm = probability * complement * result.gradient.norm(dim=1)
-        length = torch.fmin((probability - goal) / gradient_norm, state.longest).float()
-        state.change = trial.domain.clamp(state.change + length[:, None] * unit(result.gradient))
-        state.done = result.failed | ~result.gradient.any(1)
+        gradient = result.gradient.double()  # A tiny one's squares would underflow in float32.
+        slope = torch.linalg.vector_norm(gradient, dim=1)
+        # With the odds against the label, the probability p is 1 / (1 + odds), and its gradient's
+        # length is p * (1 - p) * slope. This is Newton's step, (p - goal) over that length.
+        odds = result.value.double().exp_()
+        newton = (1 - goal - goal * odds) * (1 + 1 / odds) / slope
+        factors = (torch.fmin(newton, state.longest) / slope).nan_to_num_(0, 0, 0)
+        state.change = trial.domain.clamp(state.change + gradient.mul_(factors[:, None]).float())
+        state.done = result.failed | (slope == 0)

@@ -8,6 +8,7 @@ import math
 from bisect import bisect_left
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,21 +37,23 @@ def square(trial: Trial, *, steps: int = 5000, area: float = 0.8, tries: int = 1
     for step in trial.steps(steps, cost):
         share = min(area, 1) / 2 ** bisect_left(HALVINGS, step / steps)
         if step and tries > 1:
-            candidates = [propose(trial, windows, state.change, share) for _ in range(tries)]
+            candidates = propose(trial, windows, state.change, share, tries)
             candidate, value = _best_of(trial, state, candidates)
         else:
-            candidate = propose(trial, windows, state.change, share) if step else state.change
+            candidate = (
+                propose(trial, windows, state.change, share, 1)[:, 0] if step else state.change
+            )
             value = trial.evaluate(candidate).value
         # A tie is taken, so that the search moves on where the scores are flat.
         copy_rows(value >= state.best, (state.change, candidate), (state.best, value))
 
 
-def _best_of(trial: Trial, state: State, candidates: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _best_of(trial: Trial, state: State, candidates: Tensor) -> tuple[Tensor, Tensor]:
     """Evaluate several changes for each row, and return the best with its loss.
 
     One more candidate combines all those that helped in the step before, so that none is lost.
     """
-    stacked = torch.stack([vars(state).get("combined", state.change), *candidates], 1)
+    stacked = torch.cat([vars(state).get("combined", state.change)[:, None], candidates], 1)
     values = trial.evaluate(stacked).value.nan_to_num(-math.inf)
     helps = (values >= state.best[:, None]).to(stacked)
     moves = (helps[:, None] @ (stacked - state.change[:, None]))[:, 0]
@@ -118,21 +121,38 @@ def _peak(height: int, width: int) -> Tensor:
     return unit(steps.flip(0).cumsum(0).flip(0)[rings].ravel()).view(height, width)
 
 
-def _propose_linf(trial: Trial, windows: _Windows, changes: Tensor, share: float) -> Tensor:
-    """Set each channel of a window to one bound, or if that changes nothing to the other."""
-    window = windows.draw(share)
-    (channels, size), window = window.shape, window.ravel()
+def _propose_linf(
+    trial: Trial, windows: _Windows, changes: Tensor, share: float, tries: int
+) -> Tensor:
+    """Set each channel of a window to one bound, or if that changes nothing to the other.
+
+    Each of the `tries` has a window of its own. The result has the shape (N, tries, features).
+    """
+    drawn, sides = [], []
+    for _ in range(tries):
+        drawn.append(windows.draw(share))
+        channels, size = drawn[-1].shape
+        draws = 1 if trial.target.pictures else size
+        sides.append(trial.rng.integers(2, size=(len(trial), 1, channels * draws), dtype=bool))
+    indices = torch.cat(drawn).ravel()
+    up = trial.tensor(np.concatenate(sides, 1).repeat(size // draws, axis=2))
     lower, upper, current = (
-        values.index_select(1, window) for values in (trial.box.lower, trial.box.upper, changes)
+        values.index_select(1, indices).view(up.shape)
+        for values in (trial.box.lower, trial.box.upper, changes)
     )
-    draws = 1 if trial.target.pictures else size
-    drawn = trial.rng.integers(2, size=(len(trial), channels * draws), dtype=bool)
-    up = trial.tensor(drawn.repeat(size // draws, axis=1))
-    unchanged = (torch.where(up, upper, lower) == current).all(1, keepdim=True)
-    return changes.index_copy(1, window, torch.where(up ^ unchanged, upper, lower))
+    unchanged = (torch.where(up, upper, lower) == current).all(2, keepdim=True)
+    new = torch.where(up ^ unchanged, upper, lower)
+    copies = changes[:, None].expand(-1, tries, -1)
+    return copies.scatter(2, indices.view(tries, -1).expand(up.shape), new)
 
 
-def _propose_l2(trial: Trial, windows: _Windows, changes: Tensor, share: float) -> Tensor:
+def _propose_l2(
+    trial: Trial, windows: _Windows, changes: Tensor, share: float, tries: int
+) -> Tensor:
+    return torch.stack([_moved_norm(trial, windows, changes, share) for _ in range(tries)], 1)
+
+
+def _moved_norm(trial: Trial, windows: _Windows, changes: Tensor, share: float) -> Tensor:
     """Move a second window's squared norm, and what the range has cut off, into the first."""
     window, other = windows.draw(share, least=3), windows.draw(share, least=3)
     rest = changes.index_fill(1, other.ravel(), 0).index_fill(1, window.ravel(), 0)

@@ -21,6 +21,15 @@ LOWEST_SCORE = -1e30
 """Lower scores are clamped to this, so that differences stay finite where a class is masked."""
 
 
+def floored(scores: Tensor) -> Tensor:
+    """Return the scores with none below `LOWEST_SCORE`. It may be the same tensor."""
+    # To look is cheaper than a clamp's gradient, unless the host must wait for a device.
+    looks = scores.requires_grad and scores.is_cpu
+    if looks and scores.detach().numpy().min(initial=0) >= LOWEST_SCORE:
+        return scores
+    return scores.clamp(min=LOWEST_SCORE)
+
+
 class Task(Protocol):
     """Says what a model's answer is, when it is wrong, and which scores a search follows."""
 

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from deepwitness.core.answers import NO_LABEL
 from deepwitness.core.arrays import Array
-from deepwitness.core.task import LOWEST_SCORE
+from deepwitness.core.task import LOWEST_SCORE, floored
 from deepwitness.core.tolerances import MARGIN, lower_median, rounding_error
 from deepwitness.tasks import TASKS
 
@@ -47,7 +47,7 @@ class Classification:
         # A model that gives only labels has scores for just those that it has given so far.
         missing = max(int(expected.max(initial=0)) + 1 - scores.shape[1], 0)
         scores = functional.pad(scores, (0, missing)) if missing else scores
-        return scores.clamp(min=LOWEST_SCORE), torch.as_tensor(expected, device=scores.device)
+        return floored(scores), torch.as_tensor(expected, device=scores.device)
 
     def tie_margins(self, scores: Array, usual_scores: Array | None = None) -> Array:
         """Add the rounding of the leading score to that of the terms which were summed to make it.

@@ -20,17 +20,18 @@ from deepwitness.core.answers import NO_LABEL, Answer, Reference, are_finite, ob
 from deepwitness.core.arrays import Array, to_numpy
 from deepwitness.core.class_names import class_phrase
 from deepwitness.core.errors import InputError
-from deepwitness.core.masks import IGNORED, MOST_CLASSES, Mask
+from deepwitness.core.masks import MOST_CLASSES, Mask
 from deepwitness.core.pixel_claims import PixelClaims
 from deepwitness.core.registry import require_parameter
 from deepwitness.core.task_fitting import Fit, LabelSource, ModelFacts
 from deepwitness.core.tolerances import MARGIN, lower_median, rounding_error
 from deepwitness.tasks import TASKS
 from deepwitness.tasks.masks.fitting import MaskOptions, fit_masks
-from deepwitness.tasks.masks.metrics import class_ious, pixel_counts, total_counts
+from deepwitness.tasks.masks.metrics import class_ious, damage_of, pixel_counts, total_counts
 from deepwitness.tasks.masks.pictures import drawn_mask, moved_mask
 from deepwitness.tasks.masks.right_pixels import RightPixels, label_of
 from deepwitness.tasks.masks.score_maps import MASK, ScoreMaps
+from deepwitness.tasks.masks.scored_pixels import ScoredPixels, SeedPixels
 from deepwitness.tasks.probabilities import PROBABILITIES, read_thresholds, sigmoid_rounding
 
 ROUNDED_SHARE = 1e-3
@@ -133,8 +134,12 @@ class Segmentation:
 
     def outcome_scores(self, scores: Tensor, expected: Array) -> tuple[Tensor, Tensor]:
         rows = zip(map(self._right_pixels, expected), scores.unbind(), strict=True)
-        margins = torch.stack([right.margin(self.maps, row) for right, row in rows])
-        passing = scores.new_zeros(len(scores), dtype=torch.int64)
+        return self.as_outcomes(torch.stack([right.margin(self.maps, row) for right, row in rows]))
+
+    @staticmethod
+    def as_outcomes(margins: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the `outcome_scores` of pictures with these margins."""
+        passing = margins.new_zeros(len(margins), dtype=torch.int64)
         return functional.pad(margins[:, None], (1, 0)), passing
 
     def tie_margins(self, scores: Array, usual_scores: Array | None = None) -> Array:
@@ -214,24 +219,18 @@ class Segmentation:
         A data set's mean IoU depends on both: on the first by its large classes, and on the second
         by its rare ones.
         """
-        damage = np.ones(len(answers))
-        for row, counts in enumerate(map(pixel_counts, answers, map(label_of, expected))):
-            if counts[1].any():
-                accuracy = counts[0].sum() / counts[1].sum()
-                damage[row] -= (accuracy + class_ious(counts)[counts[1] > 0].mean()) / 2
-        return damage
+        counts = map(pixel_counts, answers, map(label_of, expected))
+        return np.array([damage_of(each) for each in counts], dtype=np.float64)
 
     def damage_loss(self, scores: Tensor, expected: Array) -> Tensor:
         """Return the mean cross-entropy of each picture's labelled pixels."""
         if self.maps.kind == MASK:
             damage = self.damage(self.answers(to_numpy(scores)), expected)
             return torch.as_tensor(damage, device=scores.device)
-        logits, labels = self.pixel_logits(scores), self.pixel_labels(expected, scores.device)
-        is_labelled, own = labels != IGNORED, labels.clamp(min=0)[:, None]
-        # In this form a sure pixel's gradient is not lost by subtracting its probability from 1.
-        log_odds = logits.scatter(1, own, -torch.inf).logsumexp(1) - logits.gather(1, own)[:, 0]
-        losses = functional.softplus(log_odds) * is_labelled
-        return losses.sum((1, 2)) / is_labelled.sum((1, 2)).clamp(min=1)
+        return ScoredPixels(self.seed_pixels(expected, scores.device), scores).cross_entropy()
+
+    def seed_pixels(self, expected: Array, device: torch.device) -> SeedPixels:
+        return SeedPixels(self.maps, expected, self.options.tolerance, device)
 
     def pixel_logits(self, scores: Tensor) -> Tensor:
         maps = self.maps

@@ -36,17 +36,18 @@ BOXES_OR_PIXELS = Ability(
 
 
 class Pixels:
-    """A segmenter's logits for a batch, with the pixels' labels."""
+    """A segmenter's logits for a batch, with the pixels' labels. An unlabelled one has class 0."""
 
     def __init__(self, outcomes: OutcomeScores) -> None:
         assert outcomes.raw is not None
-        task = cast(PixelTask, outcomes.raw.task)
-        self.logits = task.pixel_logits(outcomes.raw.scores)
+        task, scored = cast(PixelTask, outcomes.raw.task), outcomes.raw.pixels
+        self.logits = scored.logits if scored else task.pixel_logits(outcomes.raw.scores)
         """Shape (N, classes, H, W). Everything else here has the shape (N, H, W)."""
-        labels = task.pixel_labels(outcomes.raw.expected, self.logits.device)
-        self.is_labelled = labels != IGNORED
-        self.labels = labels.clamp(min=0)
-        """An unlabelled pixel has class 0 here."""
+        if scored:
+            self.is_labelled, self.labels = scored.seeds.is_labelled, scored.seeds.labels
+        else:
+            labels = task.pixel_labels(outcomes.raw.expected, self.logits.device)
+            self.is_labelled, self.labels = labels != IGNORED, labels.clamp(min=0)
 
     def logits_of(self, classes: Tensor) -> Tensor:
         """Return each pixel's logit for the class that is given for it."""

@@ -7,13 +7,14 @@ outcome with the highest score is the model's answer.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from deepwitness.attacks.parts import host_losses
 from deepwitness.core.arrays import Array
 from deepwitness.core.task import GradedTask
+from deepwitness.tasks.masks.scored_pixels import ScoredPixels
 
 USUAL_LEAD = 10.0
 """Scores are scaled so that the median seed's best leads its second by this. Then no attack
@@ -27,6 +28,8 @@ class RawScores(NamedTuple):
     scores: Tensor
     expected: Array
     seeds: Array
+    pixels: ScoredPixels | None = None
+    """For a segmenter, what has already been worked out from the scores."""
 
 
 @dataclass(frozen=True)
@@ -45,23 +48,32 @@ class OutcomeScores:
     def damage_loss(self) -> Tensor:
         """Return the task's own loss, which leads on to more damage after a first failure."""
         assert self.raw is not None
+        if self.raw.pixels is not None:
+            return self.raw.pixels.cross_entropy()
         return self.raw.task.damage_loss(self.raw.scores, self.raw.expected)
 
     def margin(self) -> Tensor:
         """Return Carlini and Wagner's margin: the lead of the best wrong outcome, or the target."""
-        return self._margin
+        if host_losses.suit(self.scores):
+            return host_losses.lead_of_others(self.scores, self._chosen, False, self._sign)
+        # `max` picks one of several equals, where `amax` would let their gradients cancel.
+        return self._lead(self._others.max(1).values)
 
     def log_odds(self) -> Tensor:
         """Return the log-odds against the label, or for the target.
 
         Its gradient has the direction of the cross-entropy's, and never underflows.
         """
+        if host_losses.suit(self.scores):
+            return host_losses.lead_of_others(self.scores, self._chosen, True, self._sign)
         return self._lead(self._others.logsumexp(1))
 
     def target_lead(self) -> Tensor:
         """Return the target's lead over the label alone. Without a target, return the margin."""
         if self.target_labels is None:
             return self.margin()
+        if host_losses.suit(self.scores):
+            return host_losses.gap(self.scores, self.target_labels, self.labels)
         return self.gaps(self.target_labels[:, None])[:, 0]
 
     def dlr(self) -> Tensor:
@@ -90,21 +102,21 @@ class OutcomeScores:
 
     @property
     def _chosen(self) -> Tensor:
-        """Return the target's column, or without a target the label's. Shape (N, 1)."""
-        return (self.labels if self.target_labels is None else self.target_labels)[:, None]
+        """Return the target's column, or without a target the label's. Shape (N,)."""
+        return self.labels if self.target_labels is None else self.target_labels
 
-    @cached_property
+    @property
+    def _sign(self) -> int:
+        """Return 1 if the other outcomes are to rise above the chosen one, and otherwise -1."""
+        return 1 if self.target_labels is None else -1
+
+    @property
     def _others(self) -> Tensor:
-        return self.scores.scatter(1, self._chosen, -math.inf)
-
-    @cached_property
-    def _margin(self) -> Tensor:
-        # `max` picks one of several equals, where `amax` would let their gradients cancel.
-        return self._lead(self._others.max(1).values)
+        return self.scores.scatter(1, self._chosen[:, None], -math.inf)
 
     def _lead(self, others: Tensor) -> Tensor:
         """Return by how much `others` leads the label's score, or the target's leads it."""
-        chosen = self.scores.gather(1, self._chosen)[:, 0]
+        chosen = self.scores.gather(1, self._chosen[:, None])[:, 0]
         return others - chosen if self.target_labels is None else chosen - others
 
 

@@ -52,8 +52,7 @@ class Progress:
 
     def update(self, seeds: Array, outcomes: OutcomeScores) -> None:
         rivals = self._rivals[seeds]
-        gaps = to_numpy(outcomes.gaps(torch.as_tensor(rivals, device=outcomes.scores.device)))
-        progress = 1 + gaps / self._first_gaps[seeds]
+        progress = 1 + _gaps(outcomes, rivals) / self._first_gaps[seeds]
         # `fmax.at` is far quicker on flat indices.
         indices = seeds[:, None] * rivals.shape[1] + np.arange(rivals.shape[1])
         np.fmax.at(self._progress.reshape(-1), indices.ravel(), progress.ravel())
@@ -74,6 +73,14 @@ class Progress:
         chosen &= self._job.open[:, None]
         order = np.lexsort((-self._progress[chosen], ranks[chosen]))
         return np.nonzero(chosen)[0][order], self._rivals[chosen][order]
+
+
+def _gaps(outcomes: OutcomeScores, rivals: Array) -> Array:
+    if not outcomes.scores.is_cpu:
+        return to_numpy(outcomes.gaps(torch.as_tensor(rivals, device=outcomes.scores.device)))
+    scores, rows = outcomes.scores.detach().numpy(), np.arange(len(rivals))[:, None]
+    with np.errstate(invalid="ignore"):
+        return np.asarray(scores[rows, rivals] - scores[rows, outcomes.labels.numpy()[:, None]])
 
 
 def _rivals_and_gaps(outcomes: OutcomeScores, most: int) -> torch.Tensor:

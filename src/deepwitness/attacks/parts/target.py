@@ -21,10 +21,12 @@ from deepwitness.core.budget import Budget, round_size
 from deepwitness.core.images import ImageLayout
 from deepwitness.core.model import Access, Model
 from deepwitness.core.region import Region
-from deepwitness.core.task import LOWEST_SCORE, GradedTask
+from deepwitness.core.task import GradedTask, floored
 from deepwitness.core.ties import with_ties_broken
 from deepwitness.graph.ops.linear import Convolution
 from deepwitness.models.views.graph_model import GraphModel
+from deepwitness.tasks.masks.scored_pixels import ScoredPixels, SeedPixels
+from deepwitness.tasks.segmentation import Segmentation
 
 
 @dataclass
@@ -71,6 +73,8 @@ class Target:
         self._pads_batches = any(isinstance(node.op, Convolution) for node in nodes)
         """PyTorch compiles a convolution for each batch size, so batches come in a few sizes."""
         self._graded_task = self.model.task if isinstance(self.model.task, GradedTask) else None
+        self._seed_pixels: dict[bytes, SeedPixels] = {}
+        """For a segmenter, the labels of the last batch, by its seeds."""
         count = len(self.expected)  # Each of these arrays has an entry per seed.
         self.queries, self.steps = np.zeros((2, count), dtype=np.int64)
         self.had_gradient, self.had_zero_gradient = np.zeros((2, count), dtype=bool)
@@ -116,27 +120,36 @@ class Target:
         return is_within
 
     def query(
-        self, points: Tensor, seeds: Array, targets: Tensor | None, in_region: bool
+        self,
+        points: Tensor,
+        seeds: Array,
+        targets: Tensor | None,
+        in_region: bool,
+        for_damage: bool = False,
     ) -> tuple[OutcomeScores, Array]:
         """Run the points, and return their scores and which of them fail.
 
         Each counts as a query for its seed. `targets` are the labels that the losses aim at. A
-        failure leads by twice the tie margin, so that the judge's own run agrees.
+        failure leads by twice the tie margin, so that the judge's own run agrees. `for_damage` says
+        that the loss is likely to be one of damage.
         """
         np.add.at(self.queries, seeds, 1)
         assert self.most_queries == math.inf or self.queries[seeds].max() <= self.most_queries
         raw = with_ties_broken(self.model, self._model_scores(points, seeds))
-        scores, labels = self.model.task.outcome_scores(raw, self.expected[seeds])
+        expected, pixels = self.expected[seeds], self._pixels(raw, seeds) if for_damage else None
+        if pixels is None:
+            scores, labels = self.model.task.outcome_scores(raw, expected)
+        else:
+            scores, labels = Segmentation.as_outcomes(pixels.margins())
         if targets is not None and (missing := int(targets.max()) + 1 - scores.shape[1]) > 0:
             scores = torch.nn.functional.pad(scores, (0, missing))
-        scores, task = (scores * self.scale).clamp(min=LOWEST_SCORE), self._graded_task
-        parts = None if task is None else RawScores(task, raw, self.expected[seeds], seeds)
+        scores, task = floored(scores * self.scale), self._graded_task
+        parts = None if task is None else RawScores(task, raw, expected, seeds, pixels)
         outcomes = OutcomeScores(scores, labels, targets, parts)
 
         # An untargeted attack may aim at a label too, but any wrong answer is then a failure.
-        only_aims = targets is not None and self.target_labels is None
-        judged = OutcomeScores(outcomes.scores.detach(), labels) if only_aims else outcomes
-        margins = to_numpy(judged.margin())
+        required = None if self.target_labels is None else targets
+        margins = to_numpy(OutcomeScores(scores.detach(), labels, required).margin())
         failed = (margins > 2 * self.tie_margins[seeds]) & np.isfinite(margins)
         if self.asks_original and len(rows := np.flatnonzero(failed)):
             failed[rows] = self._original_agrees(points[rows], seeds[rows], outcomes.scores[rows])
@@ -170,6 +183,15 @@ class Target:
             scores = self.mixed_precision.scores(points, self.expected[seeds])
         return scores[:-padding] if padding else scores
 
+    def _pixels(self, scores: Tensor, seeds: Array) -> ScoredPixels | None:
+        """Return a segmenter's scores at the size of the masks, or None for any other model."""
+        task, key = self.model.task, seeds.tobytes()
+        if type(task) is not Segmentation or not task.has_logits:
+            return None
+        if key not in self._seed_pixels:
+            self._seed_pixels = {key: task.seed_pixels(self.expected[seeds], scores.device)}
+        return ScoredPixels(self._seed_pixels[key], scores)
+
     def _original_agrees(self, points: Tensor, seeds: Array, scores: Tensor) -> Array:
         """Return where the user's own runtime gives the outcome that has the highest score."""
         answers = self.model.original_answers(self.batch(points.detach(), seeds))
@@ -181,13 +203,19 @@ class Target:
     def _note_damage(self, raw: RawScores, points: Tensor, failed: Array) -> None:
         """Offer the points to `most_damaging`, but for those that fail too narrowly to store."""
         assert self.most_damaging is not None
-        task, scores = raw.task, to_numpy(raw.scores)
-        answers, usable = task.answers(scores), task.usable(scores)
-        wrong = failed if failed.all() else task.differs(answers, raw.expected)
+        task, pixels = raw.task, raw.pixels
+        if pixels is None:
+            scores = to_numpy(raw.scores)
+            answers, usable = task.answers(scores), task.usable(scores)
+            wrong = failed if failed.all() else task.differs(answers, raw.expected)
+        else:
+            usable, wrong = pixels.are_usable(), failed if failed.all() else pixels.are_wrong()
         self.set_aside[raw.seeds[wrong | ~usable]] = True
         is_clear = failed | ~wrong | ~self.most_damaging.can_fail[raw.seeds]
         if len(rows := np.flatnonzero(usable & is_clear)):
-            damage = task.damage(answers[rows], raw.expected[rows])
+            damage = (
+                pixels.damage()[rows] if pixels else task.damage(answers[rows], raw.expected[rows])
+            )
             self.most_damaging.offer(raw.seeds[rows], points.detach()[rows], damage)
 
     def _note_wrong_answers(self, raw: Tensor, margins: Array, seeds: Array) -> None:

@@ -202,8 +202,9 @@ class Trial:
             return
         rows = np.flatnonzero(staying)
         self._select(rows)
-        for state in self._states:
-            vars(state).update({name: tensor[rows] for name, tensor in vars(state).items()})
+        indices = self.tensor(rows)
+        for tensors in map(vars, self._states):
+            tensors.update({name: each.index_select(0, indices) for name, each in tensors.items()})
 
     def _part(self, rows: Array | slice) -> Self:
         """Return a trial of these rows, which records its failures in this one."""
@@ -270,9 +271,9 @@ class Trial:
     def _run_samples(self, changes: Tensor, request: _Request) -> Evaluation:
         """Run one batch. For a model with random outputs, a gradient is the mean of several."""
         samples = self.target.gradient_samples if request.gradient else 1
-        runs = [self._run_once(changes, request) for _ in range(samples)]
         if samples == 1:
-            return runs[0]
+            return self._run_once(changes, request)
+        runs = [self._run_once(changes, request) for _ in range(samples)]
         values, failed, gradients = map(torch.stack, zip(*runs, strict=True))
         return Evaluation(values.mean(0), failed[0], gradients.mean(0))
 
@@ -283,7 +284,9 @@ class Trial:
         with torch.set_grad_enabled(request.gradient):
             points, variables = space.points_and_variables(changes, projected, request.gradient)
             inputs = request.through(points) if request.through else points
-            outcomes, failed = target.query(inputs, seeds, self.target_labels, in_region=projected)
+            outcomes, failed = target.query(
+                inputs, seeds, self.target_labels, in_region=projected, for_damage=self.seeks_damage
+            )
             value, gradient = request.loss(outcomes), changes.new_zeros(0)
             if request.gradient and projected and value.dim() == 1 and self._has_lost_all(failed):
                 gradient = torch.zeros_like(changes)  # Every row drops out before its next step.
@@ -305,8 +308,9 @@ class Trial:
             gradient = torch.stack(each, 1).mul_(unit[:, None] if unit.dim() > 1 else unit)
         gradient.nan_to_num_(0, 0, 0)
         target, seeds, nonzero = self.target, self.seeds, _nonzero_rows(gradient)
-        target.had_gradient[seeds[nonzero]] = target.had_zero_gradient[seeds[~nonzero]] = True
-        target.effort[seeds[nonzero]] += effort.PER_GRADIENT_STEP / target.gradient_samples
+        guided = seeds[nonzero]
+        target.had_gradient[guided] = target.had_zero_gradient[seeds[~nonzero]] = True
+        target.effort[guided] += effort.PER_GRADIENT_STEP / target.gradient_samples
         for group in self.space.features.one_hot if projected else ():
             # Only one category can rise. A category without a column has a gradient of 0.
             rivals = gradient[..., list(group)]

@@ -41,9 +41,9 @@ def copy_rows(chosen: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:
     if not chosen.is_cpu:  # A list of the rows would make the host wait for the device.
         for kept, new in pairs:
             kept.copy_(new.where(per_row(chosen, new), kept))
-    elif len(rows := chosen.nonzero(as_tuple=True)[0]):
+    elif len(rows := chosen.numpy().nonzero()[0]):
         for kept, new in pairs:
-            kept.index_copy_(0, rows, new.index_select(0, rows))
+            kept.numpy()[rows] = new.numpy()[rows]
 
 
 def random_start(trial: Trial) -> Tensor:

@@ -105,7 +105,12 @@ class _OracleTarget(Target):
         return (self.rough or self.model).batch_size
 
     def query(
-        self, points: Tensor, attempts: Array, targets: Tensor | None, in_region: bool
+        self,
+        points: Tensor,
+        attempts: Array,
+        targets: Tensor | None,
+        in_region: bool,
+        for_damage: bool = False,
     ) -> tuple[OutcomeScores, Array]:
         np.add.at(self.queries, attempts, 1)
         margins = self._margins(points, attempts)

@@ -55,6 +55,19 @@ def class_ious(counts: Array) -> Array:
         return np.asarray(right / (labelled + predicted - right))
 
 
+def damage_of(counts: Array) -> Array:
+    """Return one minus the mean of the pixel accuracy and the labelled classes' mean IoU.
+
+    The `pixel_counts` may be those of several pictures, shape (3, N, classes). A picture without
+    labelled pixels has nothing to lose, and so a damage of 1.
+    """
+    right, labelled, _ = counts
+    accuracy = right.sum(-1) / np.maximum(labelled.sum(-1), 1)
+    ious = np.where(labelled > 0, class_ious(counts), 0)
+    mean_iou = ious.sum(-1) / np.maximum(np.count_nonzero(labelled, axis=-1), 1)
+    return np.asarray(1 - (accuracy + mean_iou) / 2)
+
+
 @lru_cache(maxsize=4096)
 def _remembered_counts(answer: bytes | None, label: bytes, height: int, width: int) -> Array:
     """A confidence interval asks for the same pictures in hundreds of resamples."""

@@ -53,7 +53,11 @@ class RightPixels:
         return np.asarray(answer.classes.ravel()[self.pixels])
 
     def are_kept(self, answer: Mask) -> bool:
-        return bool(np.count_nonzero(self.classes_in(answer) != self.labels) <= self.allowed)
+        return self.are_kept_in(answer.classes.ravel())
+
+    def are_kept_in(self, classes: Array) -> bool:
+        """Return whether few enough are lost, given a class for every pixel of the picture."""
+        return bool(np.count_nonzero(classes[self.pixels] != self.labels) <= self.allowed)
 
     def margin(self, maps: ScoreMaps, row: Tensor) -> Tensor:
         """Return, for one row of scores, the margin of the first pixel too many to be lost.

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from deepwitness.core.arrays import Array
-from deepwitness.core.task import LOWEST_SCORE
+from deepwitness.core.task import floored
 from deepwitness.tasks.probabilities import LOGITS, PROBABILITIES, logit
 
 MASK = "mask"
@@ -89,7 +89,7 @@ class ScoreMaps:
 
     def class_maps(self, scores: Tensor) -> Tensor:
         """Return a float32 map for each class. Once they are upsampled, the highest wins."""
-        maps = self.shaped(scores).float().clamp(min=LOWEST_SCORE)
+        maps = floored(self.shaped(scores).float())
         if self.channels > 1:
             return maps
         if self.blends_sigmoids:
