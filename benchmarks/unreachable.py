@@ -15,7 +15,8 @@ from deepwitness.data.sources import load_data
 from deepwitness.verification.formulas import unsafe_boxes
 from deepwitness.verification.vnnlib import read_vnnlib
 
-PAPER_PASSES = sized(200_000, 2000)
+PAPER_PASSES = sized(400_000, 2000)
+TRAINED_PASSES = sized(200_000, 2000)
 OTHER_PASSES = sized(20_000, 2000)
 PAIR_PASSES = sized(60_000, 2000)
 TRAINING_STEPS, TRAINING_BATCH = sized(150, 2), 64
@@ -77,7 +78,7 @@ def main() -> None:
         other = f"the same architecture after {TRAINING_STEPS} steps of training"
         searches = [
             ("the paper network", MODEL, "nc", "0.3", PAPER_PASSES),
-            (other, briefly_trained(), "nc", "0.2", OTHER_PASSES),
+            (other, briefly_trained(), "nc", "0.2", TRAINED_PASSES),
             ("sign-sign pairs of the paper network", MODEL, "ssc", "0.3", OTHER_PASSES),
             ("sign-sign pairs of the paper network", MODEL, "ssc", "8/255", PAIR_PASSES),
         ]

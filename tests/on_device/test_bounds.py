@@ -14,6 +14,7 @@ from deepwitness.core.region import Ball
 from deepwitness.models.devices import Device
 from deepwitness.models.loader import load_model
 from deepwitness.verification.attempt import Attempt
+from deepwitness.verification.goals import ReachabilityProver
 from deepwitness.verification.robustness import robustness
 from tests import networks, tiny_segmenter
 from tests.transfers import HOST
@@ -24,6 +25,29 @@ PLACE = Device("auto").place
 
 def ball(centres, radius, device, norm="linf"):
     return Ball(centres, radius, np.array(0.0), np.array(1.0), norm=norm).to(device)
+
+
+def test_screenings_and_bisections_prove_the_same_goals(monkeypatch):
+    torch.manual_seed(0)
+    body = [nn.Conv2d(1, 6, 2), nn.ReLU(), nn.Conv2d(6, 2, 3), nn.ReLU(), nn.MaxPool2d(2)]
+    end = [nn.Conv2d(2, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(2, 2)]
+    module, seeds = nn.Sequential(*body, *end).eval(), torch.rand(2, 1, 7, 7)
+    model, points = load_model(module, (1, 7, 7)), seeds + 0.3 * torch.randn(50, 2, 1, 7, 7).sign()
+    layers, neurons = np.repeat([1, 2], 40), np.arange(80) % 2
+    values = [module[:end](points.flatten(0, 1).clamp(0, 1)).flatten(1)[:, :2] for end in (3, 6)]
+    found = torch.cat([each.detach().amax(0).repeat(20) for each in values]).numpy()
+    ends = found + np.tile(np.linspace(-0.01, 0.2, 40), 2)
+    goals = Goals(np.arange(80), layers, neurons, ends, np.full(80, np.inf))
+    monkeypatch.setattr("deepwitness.verification.goals._Layer.job_price", np.inf)
+
+    provers = [
+        ReachabilityProver(model, ball(seeds, 0.3, at), goals, Budget()) for at in (HOST, PLACE)
+    ]
+    with torch.no_grad():
+        assert not any(step for prover in provers for step in prover.search())
+    assert provers[0]._layers[0].tight.bisections
+    assert 0 < provers[0].proved.sum() < 80
+    assert (provers[0].proved == provers[1].proved).all()
 
 
 def test_intervals_send_back_only_their_verdicts(copied):

@@ -15,6 +15,7 @@ from deepwitness.bounds.flat_network import WEIGHT_ERROR
 from deepwitness.bounds.forward_walk import ForwardWalk, most_generators
 from deepwitness.bounds.graph_walk import Neurons, Walk
 from deepwitness.bounds.output_rows import OutputRows
+from deepwitness.bounds.rectified_pools import with_rectified_pools
 from deepwitness.bounds.relaxed_graph import (
     OWN_ERROR,
     Name,
@@ -27,6 +28,7 @@ from deepwitness.bounds.relaxed_graph import (
 )
 from deepwitness.bounds.row_weights import RowWeights
 from deepwitness.bounds.tables import Inputs, Tables
+from deepwitness.bounds.tight_graph import TightGraph, TightWalk
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.graph.network import INPUT, Graph
@@ -51,17 +53,19 @@ class GraphBounds:
         wanted: Neurons | None = None,
         steps: int = 0,
         forward: bool = False,
+        tight: bool = False,
     ) -> None:
         """`known` holds the `neuron_bounds` of an earlier walk on the same graph and boxes. With
         `steps`, the bounds of the wanted neurons are optimised. With `forward`, the walk also
-        carries a zonotope, which needs a single box."""
-        self.relaxed = RelaxedGraph(Inputs.of(box), budget)
+        carries a zonotope, which needs a single box. With `tight`, it makes a `TightGraph`."""
+        self.relaxed = (TightGraph if tight else RelaxedGraph)(Inputs.of(box), budget)
         origin, sides = self.relaxed.inputs.origin, (box.lower.double(), box.upper.double())
         self.relaxed.nodes.append(Node(None, (), tuple(origin.shape[1:])))
         # A real input may be rounded to float32.
         self.first = Value(INPUT, origin, WEIGHT_ERROR * magnitude(sides), sides)
-        graph = pooling_first(graph.on(box.device))
-        walk, first = Walk(self.relaxed, known or {}, wanted or {}, steps), self.first
+        graph = (with_rectified_pools if tight else pooling_first)(graph.on(box.device))
+        walk = (TightWalk if tight else Walk)(self.relaxed, known or {}, wanted or {}, steps)
+        first = self.first
         if forward:
             walk = ForwardWalk(self.relaxed, known or {}, wanted or {}, steps)
             first = walk.start(first, most_generators(graph))
@@ -114,6 +118,7 @@ class GraphBounds:
             if isinstance(relaxed.op, Step):  # Nothing is gained before one that cannot jump.
                 jumps = Tables(jumps=torch.ne(*relaxed.op.interval(relaxed.operand.bounds)))
                 weights = weights.scaled(weights.flat * jumps.read("jumps", weights))
+            weights = relaxed.reached(weights)
             needed[relaxed.name] = weights.in_own_order()[:, 0] != 0
             # With a slope of 1, the two paths through a max pool would cancel.
             return weights.scaled(weights.flat / math.sqrt(2)), weights.flat.new_zeros(())

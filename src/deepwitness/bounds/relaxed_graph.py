@@ -7,9 +7,10 @@ is a linear function of the deviations, and a *table* has one number for each va
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -83,6 +84,7 @@ class Relaxed:
     tables: Tables
     """Also `is_free`, which is 1 where any slope from 0 to 1 is sound, and the operand's
     reference."""
+    rate: ClassVar[float] = SLOPE_RATE
 
     @classmethod
     def of(cls, name: Name, op: Activation, operand: Value) -> "Relaxed":
@@ -114,6 +116,18 @@ class Relaxed:
         """Whether all lines are horizontal, as those of a comparison are. A pass ends there."""
         tensors = self.tables.tensors
         return not (self.op is RELU or tensors["slope"].any() or tensors["slope_gap"].any())
+
+    @property
+    def slopes_per_value(self) -> int:
+        return 1
+
+    def first_slopes(self, weights: RowWeights) -> Tensor:
+        """Return the `alphas` with which `substitute` does what it does without any."""
+        return self.tables.read("slope", weights).expand_as(weights.flat)
+
+    def reached(self, weights: RowWeights) -> RowWeights:
+        """Return weights on the values of the operand that these rows depend on."""
+        return weights
 
     def substitute(self, weights: RowWeights, alphas: Tensor | None) -> tuple[RowWeights, Tensor]:
         """Give a positive weight the upper line, and a negative one the lower, whose free slopes
@@ -172,7 +186,7 @@ class RelaxedGraph:
                 constant, may_narrow = constant + more, may_narrow and op.op is not RELU
                 if passed is None:
                     continue
-                earlier, cost = [passed], 3 * VALUE_COST
+                earlier, cost = [passed], 3 * VALUE_COST * op.slopes_per_value
             else:
                 if may_narrow and isinstance(op, Convolution):
                     weights = weights.narrowed()
@@ -196,29 +210,35 @@ class RelaxedGraph:
 
     def maxima(self, rows: Rows, alphas: dict[Name, Tensor] | None = None) -> Tensor:
         """Return an upper bound on each row's deviation, of the shape (boxes, rows)."""
+        end, boxes = self._last_boxes(rows)
+        weights, constant = self.backward(rows, self.substitution(alphas), end)
+        highest = constant if weights is None else boxes.maximum(weights) + constant
+        return torch.as_tensor(highest).nan_to_num(math.inf, math.inf, math.inf)
+
+    @staticmethod
+    def substitution(alphas: dict[Name, Tensor] | None) -> Visit:
+        """Return the visit that takes each activation's lines, and adds any missing `alphas`."""
+        sizes = {name: each.shape[2:].numel() for name, each in (alphas or {}).items()}
 
         def visit(relaxed: Relaxed, weights: RowWeights) -> tuple[RowWeights | None, Tensor]:
             if alphas is None or relaxed.op is not RELU:
                 passed, constant = relaxed.substitute(weights, None)
                 return None if relaxed.is_level else passed, constant
-            if relaxed.name not in alphas or alphas[relaxed.name].shape != weights.flat.shape:
-                slope = relaxed.tables.read("slope", weights).expand_as(weights.flat)
-                alphas[relaxed.name] = slope.clone().requires_grad_(torch.is_grad_enabled())
+            if sizes.get(relaxed.name) != weights.flat.shape[2] * relaxed.slopes_per_value:
+                slopes = relaxed.first_slopes(weights).clone()
+                alphas[relaxed.name] = slopes.requires_grad_(torch.is_grad_enabled())
             return relaxed.substitute(weights, alphas[relaxed.name].to(weights.values.dtype))
 
-        end, boxes = self._last_boxes(rows)
-        weights, constant = self.backward(rows, visit, end)
-        highest = constant if weights is None else boxes.maximum(weights) + constant
-        return torch.as_tensor(highest).nan_to_num(math.inf, math.inf, math.inf)
+        return visit
 
-    def _last_boxes(self, rows: Rows) -> tuple[int, Inputs]:
+    def _last_boxes(self, nodes: Collection[int]) -> tuple[int, Inputs]:
         """Return the last node that all paths cross and that is a box, with its boxes.
 
         Pictures are often transposed and scaled first, where a pass would lose its windows.
         """
         self._boxes = self._boxes or [self.inputs]
         end = INPUT
-        while end < min(rows) and all(end not in node.operands for node in self.nodes[end + 2 :]):
+        while end < min(nodes) and all(end not in each.operands for each in self.nodes[end + 2 :]):
             if end + 1 == len(self._boxes):
                 node = self.nodes[end + 1]
                 boxes = self._boxes[end].after(node.op) if node.operands == (end,) else None
@@ -237,19 +257,22 @@ class RelaxedGraph:
         alphas: dict[Name, Tensor] = {}
         rough = {n: RowWeights(w.values.float(), w.shape, w.window) for n, w in rows.items()}
         moments: dict[Name, tuple[Tensor, Tensor]] = {}
+        rates = {relaxed.name: relaxed.rate for relaxed in self.activations}
         for step in range(steps):
             work_before = self.budget.work
             with torch.enable_grad():
                 maxima = self.maxima(rough, alphas)
-                if not alphas or self.budget.expired or (maxima < enough).all():
+                free = {name: values for name, values in alphas.items() if values.requires_grad}
+                if not free or self.budget.expired or (maxima < enough).all():
                     break
-                gradients = torch.autograd.grad(maxima.sum(), list(alphas.values()))
+                gradients = torch.autograd.grad(maxima.sum(), list(free.values()))
             self.budget.spend(self.budget.work - work_before)
-            rate = SLOPE_RATE * SLOPE_DECAY ** (step / steps)
-            for (name, values), gradient in zip(alphas.items(), gradients, strict=True):
+            decay = SLOPE_DECAY ** (step / steps)
+            for (name, values), gradient in zip(free.items(), gradients, strict=True):
                 mean, square = moments.setdefault(name, (0 * gradient, 0 * gradient))
                 mean.lerp_(gradient, max(0.3, 1 / (step + 1)))
                 square.lerp_(gradient.square(), max(0.05, 1 / (step + 1)))
+                rate = rates[name] * decay
                 moved = values.detach().addcdiv_(mean, square.sqrt().add_(1e-30), value=-rate)
                 moved.nan_to_num_(0).clamp_(0, 1)
         with torch.no_grad():

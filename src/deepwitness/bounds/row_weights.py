@@ -193,7 +193,7 @@ class RowWeights:
         if is_wide and self.window is not None and self.values.dtype == torch.float64:
             masked, weight = self._masked(), op.weight.to(self.values).movedim(1, -1)
             terms = torch.unflatten(masked @ weight.flatten(1), -1, weight.shape[1:])
-            return self._spread(terms, op.kernel, shape)
+            return self.spread(terms, op.kernel, shape)
         kernel, maps = op.kernel, self._masked().flatten(0, 1).movedim(-1, 1)
         is_padded_alike = self.window is None and kernel.before == kernel.after
         padding, unread = (0, 0), [0, 0]
@@ -214,11 +214,11 @@ class RowWeights:
 
     def _through_pool(self, op: Sliding, shape: Shape) -> "RowWeights":
         shares = (self._masked() / op.fan_in)[..., None, None, :]
-        return self._spread(shares.expand(-1, -1, -1, -1, *op.kernel.size, -1), op.kernel, shape)
+        return self.spread(shares.expand(-1, -1, -1, -1, *op.kernel.size, -1), op.kernel, shape)
 
-    def _spread(self, terms: Tensor, kernel: Kernel, shape: Shape) -> "RowWeights":
+    def spread(self, terms: Tensor, kernel: Kernel, shape: Shape) -> "RowWeights":
         """Add up what each position passes to each member of the kernel, whose two axes come before
-        that of the channels."""
+        that of the channels. Weights without a window need a kernel without padding."""
         (down, across), dilation = kernel.stride, kernel.dilation
         height, width = ((terms.shape[2 + i] - 1) * kernel.stride[i] + 1 for i in (0, 1))
         size = height + kernel.extent(0) - 1, width + kernel.extent(1) - 1
@@ -226,6 +226,8 @@ class RowWeights:
         for y, x in itertools.product(*map(range, kernel.size)):
             part = values[:, :, y * dilation[0] :, x * dilation[1] :]
             part[:, :, :height:down, :width:across] += terms[..., y, x, :]
+        if self.window is None:  # An unpadded kernel may leave the last rows and columns unread.
+            values = _padded(values, 0, shape[1] - size[0], 0, shape[2] - size[1])
         return self._before(values, kernel, shape)
 
     def _before(self, values: Tensor, kernel: Kernel, shape: Shape) -> "RowWeights":

@@ -27,6 +27,7 @@ from deepwitness.replays.pair_proofs import unproved_pairs
 from deepwitness.suite.reader import Suite
 from deepwitness.suite.records import PAIR_BOUNDS, Proof
 from deepwitness.verification.goals import ReachabilityProver
+from deepwitness.verification.neuron_bounds import TIGHT_AGAIN
 from deepwitness.verification.pixels.attempt import PixelAttempt
 from deepwitness.verification.pixels.progress import (
     FINDING,
@@ -171,7 +172,7 @@ def _unreachable(model: GraphModel, region: Ball, goals: Goals, proofs: list[Pro
 
 def _by_branching(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:
     budget = Budget.to_repeat(sum(proof.details.get("work", 0) for proof in proofs))
-    prover = ReachabilityProver(model, region, goals, budget, screening_budget=Budget())
+    prover = ReachabilityProver(model, region, goals, budget, Budget(), TIGHT_AGAIN)
     for candidates in prover.search():
         if candidates is None and budget.expired:
             break

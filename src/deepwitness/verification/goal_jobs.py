@@ -34,6 +34,8 @@ from deepwitness.verification.stepwise import FIRST_WORK
 
 MOST_CLAUSES = 256
 """A job on the whole network has at most this many clauses."""
+LEAST_COST = FIRST_WORK / 20
+"""The work of a first turn on the smallest network."""
 LEAST_BYTES = 2**20
 """Each paused attempt counts for at least this much memory."""
 
@@ -73,12 +75,13 @@ class Job:
         return max(self.attempt.nbytes, LEAST_BYTES) if self.attempt else 0
 
     @cached_property
-    def index(self) -> tuple[list[Clause], Array, Array]:
-        """The clauses, the start of each one's goals, and those goals. Read it only once
-        complete."""
+    def index(self) -> tuple[list[Clause], Array, Array, Array]:
+        """The clauses, the start of each one's uses, and the seeds and goals of those. Read it only
+        once complete."""
         starts = [0, *itertools.accumulate(map(len, self.clauses.values()))][:-1]
-        goals = [use.goal for uses in self.clauses.values() for use in uses]
-        return [*self.clauses], np.array(starts), np.array(goals)
+        pairs = [(use.seed, use.goal) for uses in self.clauses.values() for use in uses]
+        seeds, goals = np.array(pairs).T
+        return [*self.clauses], np.array(starts), seeds, goals
 
 
 _Located = tuple[object, int, Array | slice, Callable[[], _Subnetwork]]
@@ -162,7 +165,7 @@ class _Windows:
 
 def first_cost(job: Job) -> float:
     """Estimate a first turn's work, from the work of one forward pass that `job.cost` holds."""
-    return FIRST_WORK / 20 + 3000 * job.cost
+    return LEAST_COST + 3000 * job.cost
 
 
 def _cut(features: Array, values: Tensor) -> Tensor:

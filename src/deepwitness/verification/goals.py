@@ -1,16 +1,18 @@
 """Proves coverage goals unreachable, or finds inputs that reach them.
 
 A *goal* is a range in which one neuron's value must lie. It is unreachable once it is ruled out
-around every seed. Interval bounds do that for most pairs of a goal and a seed, and a *screening* of
-the goal's layer by linear relaxation for many more. The rest go to branch and bound, as the
-*clauses* of *jobs*. Screenings and jobs take turns, in the order of their *price*: the work that
-each is expected to take for one goal that it settles.
+around every seed. Interval bounds do that for most pairs of a goal and a seed, and two *screenings*
+of the goal's layer by linear relaxation for many more. The rest go to branch and bound, as the
+*clauses* of *jobs*, and in the second layer also to *bisections* of their inputs. All these take
+turns, in the order of their *price*: the work that each is expected to take for one goal that it
+settles.
 """
 
 import heapq
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +27,17 @@ from deepwitness.core.region import Ball
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.attempt import Attempt
 from deepwitness.verification.candidates import Candidates, SeedCandidates
-from deepwitness.verification.goal_jobs import Clause, Job, JobMaker, first_cost, problem_of
-from deepwitness.verification.goal_screening import Screening
+from deepwitness.verification.goal_jobs import (
+    LEAST_COST,
+    Clause,
+    Job,
+    JobMaker,
+    first_cost,
+    problem_of,
+)
+from deepwitness.verification.goal_pairs import DESPAIR, GoalPairs
+from deepwitness.verification.goal_screening import PairBisection, Screening
+from deepwitness.verification.neuron_bounds import TIGHT, USUAL, Effort
 from deepwitness.verification.stepwise import FIRST_WORK, GROWTH
 
 MOST_PAIRS = 2**25
@@ -40,16 +51,15 @@ KEPT_BYTES = 2**25
 FIRST_WEIGHTS = 2**22
 """A job that needs more weights than this is put off. It takes much memory, and has so many neurons
 of unknown sign that it seldom proves anything."""
+TIGHT_SUCCESS = 0.25
+"""A tight screening is at first expected to rule out this share of what a plain one has left."""
 DELAY = 16
 """The price of a job that has been put off is multiplied by this."""
-DESPAIR = 8
-"""A goal that the screening has missed by the share `m` is worth `exp(-DESPAIR * m)` of one that it
-has only just missed, since the work of branching grows exponentially with the miss."""
 
 
 @dataclass
 class _Layer:
-    """The work on one layer: first its screening, and then its jobs."""
+    """The work on one layer: first a plain screening, and then a tight one beside the jobs."""
 
     index: int
     screening: Screening
@@ -62,9 +72,21 @@ class _Layer:
     """The work since its last success, which counts against it, since no bounds may be tight enough
     for a deep layer."""
 
+    tight: Screening | None = None
+
     @property
-    def has_work(self) -> bool:
-        return bool(self.queue or len(self.unqueued))
+    def job_price(self) -> float:
+        """The price of the next job. One that is not made yet is taken to be as cheap as any."""
+        if self.queue:
+            return self.queue[0][0] + self.wasted
+        return LEAST_COST + self.wasted if len(self.unqueued) else np.inf
+
+
+class _Offer(NamedTuple):
+    price: float
+    layer: _Layer
+    method: Screening | PairBisection | None
+    """What takes the step, or None for the layer's jobs."""
 
 
 class ReachabilityProver:
@@ -77,18 +99,15 @@ class ReachabilityProver:
         goals: Goals,
         budget: Budget,
         screening_budget: Budget | None = None,
+        tight_effort: Effort = TIGHT,
     ) -> None:
-        """Screenings, which always come to an end, may have a budget of their own."""
+        """Screenings, which always come to an end, may have a budget of their own. They then go
+        before all else."""
         self._model, self._region, self._goals, self._budget = model, region, goals, budget
-        self._screening_budget = screening_budget or budget
-        self.open = np.ones(len(goals), dtype=bool)
-        """Marks the goals that are still to be decided. A caller may close goals."""
-        self.proved = np.zeros(len(goals), dtype=bool)
-        self._is_left = np.ones((len(region.centres), len(goals)), dtype=bool)
-        """Marks the pairs of a seed and a goal that need branch and bound."""
-        self._seeds_left = np.zeros(len(goals), dtype=np.int64)
-        """For each goal, the number of seeds around which it is still to be ruled out."""
-        self._misses = np.zeros(len(goals))
+        self._screening_budget, self._tight_effort = screening_budget or budget, tight_effort
+        self._pairs = GoalPairs(len(region.centres), len(goals))
+        self.open, self.proved = self._pairs.open, self._pairs.proved
+        """The goals that are still to be decided, which a caller may close, and the proved ones."""
         self._layers: list[_Layer] = []
         self._serials = itertools.count()
 
@@ -96,15 +115,14 @@ class ReachabilityProver:
     def next_price(self) -> float:
         """Return the work for each goal that the next step is expected to settle."""
         cheapest = self._cheapest()
-        return cheapest[1] if cheapest else 0.0
+        return cheapest.price if cheapest else 0.0
 
     @property
     def screening_work(self) -> float:
-        """Estimate the work left in the screening that is next. It is infinite if a job is next."""
+        """Estimate the work left in the screening that is next. It is infinite if none is next."""
         if (cheapest := self._cheapest()) is None:
             return 0.0
-        screening = cheapest[0].screening
-        return np.inf if screening.finished else screening.work_left
+        return cheapest.method.work_left if isinstance(cheapest.method, Screening) else np.inf
 
     def search(self) -> Iterator[SeedCandidates | None]:
         """Yield inputs that seem to meet goals, and None at the end of each step.
@@ -117,60 +135,71 @@ class ReachabilityProver:
         count, size = len(self._region.centres), max(model.batch_size // 4, 1)
         for start in range(0, count, size):
             seeds = np.arange(start, min(start + size, count))
-            self._is_left[seeds] = ~intervals.excluded(model, self._region.box(seeds), goals)
+            rows, columns = np.nonzero(intervals.excluded(model, self._region.box(seeds), goals))
+            self._pairs.rule_out(seeds[rows], columns)
             self._budget.spend(intervals.COST * model.cost(int(goals.layer.max())).of(len(seeds)))
             yield None
-        self._seeds_left = self._is_left.sum(0)
-        self._conclude()
         for index in np.unique(goals.layer).tolist():
             own = np.flatnonzero(goals.layer == index)
-            screening = Screening(model, self._region, goals, own, self._is_left)
+            screening = Screening(model, self._region, goals, own, self._pairs, USUAL)
             self._layers.append(_Layer(index, screening, own))
         while cheapest := self._cheapest():
-            layer, _ = cheapest
-            if not layer.screening.finished:
-                self._screen(layer)
+            _, layer, method = cheapest
+            if isinstance(method, Screening):
+                self._screen(layer, method)
+                yield None
+            elif method is not None:
+                method.step(self._pairs, self._budget)
                 yield None
             elif layer.queue:
                 yield from self._run_next_job(layer)
             else:
                 yield from self._make_jobs(layer)
 
-    def _cheapest(self) -> tuple[_Layer, float] | None:
-        """Return the layer whose step is next, and that step's price. Shallow layers go first."""
-        offers, success = [], 1.0
-        for layer in self._layers:
-            # A screening seldom does better than that of the layer before.
-            success = layer.screening.success(default=success**2)
-            price = layer.queue[0][0] if layer.queue else 0.0
-            if not layer.screening.finished:
-                goals = int(self.open[layer.unqueued].sum())
-                price = layer.screening.work_left / max(success * goals, 1)
-            if layer.has_work:
-                offers.append((layer, price + layer.wasted))
-        return min(offers, key=lambda offer: offer[1] * (1 + offer[0].index) ** 2, default=None)
+    def _cheapest(self) -> _Offer | None:
+        """Return the offer whose step is next. Shallow layers go first."""
+        offers = [offer for offer in self._offers() if offer.price < np.inf]
+        if self._screening_budget is not self._budget:
+            offers = [offer for offer in offers if isinstance(offer.method, Screening)] or offers
+        return min(offers, key=lambda each: each.price * (1 + each.layer.index) ** 2, default=None)
 
-    def _screen(self, layer: _Layer) -> None:
-        screening, own = layer.screening, layer.unqueued
-        self._seeds_left[own] -= screening.advance(self.open[own], self._screening_budget)
-        self._misses[own] = screening.misses
-        self._conclude()
+    def _offers(self) -> Iterator[_Offer]:
+        success = 1.0
+        for layer in self._layers:
+            # A screening seldom does better than those of the layer before.
+            success = layer.screening.success(default=success**2)
+            if not layer.screening.finished:
+                yield _Offer(layer.screening.price(success), layer, layer.screening)
+                continue
+            if tight := layer.tight:
+                yield _Offer(tight.price(tight.success(default=TIGHT_SUCCESS)), layer, tight)
+                yield from (_Offer(each.price, layer, each) for each in tight.bisections)
+                success = max(success, tight.success(default=0))
+            yield _Offer(layer.job_price, layer, None)
+
+    def _screen(self, layer: _Layer, screening: Screening) -> None:
+        screening.advance(self._screening_budget)
+        if screening.finished and layer.tight is None:
+            own, effort = layer.unqueued, self._tight_effort
+            layer.tight = Screening(
+                self._model, self._region, self._goals, own, self._pairs, effort
+            )
 
     def _make_jobs(self, layer: _Layer) -> Iterator[None]:
         """Queue jobs for the most promising of the goals that have none."""
         goals = layer.unqueued[self.open[layer.unqueued]]
-        goals = goals[np.argsort(-self._shares(goals), kind="stable")]
-        count = int(np.searchsorted(self._seeds_left[goals].cumsum(), MOST_QUEUED)) + 1
+        goals = goals[np.argsort(-self._pairs.shares(goals), kind="stable")]
+        count = int(np.searchsorted(self._pairs.seeds_left[goals].cumsum(), MOST_QUEUED)) + 1
         chosen, layer.unqueued = np.sort(goals[:count]), goals[count:]
         maker, jobs = JobMaker(self._model, self._region, layer.index), dict[object, Job]()
-        is_left = self._is_left[:, chosen]
+        is_left = self._pairs.is_left[:, chosen]
         for done, seed in enumerate(np.flatnonzero(is_left.any(1)).tolist(), 1):
             with heap.uncollected():
                 maker.add(jobs, seed, self._goals, chosen[is_left[seed]])
             self._budget.spend(PAIR_WORK * int(is_left[seed].sum()))
             if done % self._model.batch_size == 0:
                 yield None
-        shares = self._shares(slice(None)).tolist()
+        shares = self._pairs.shares(slice(None)).tolist()
         for job in jobs.values():
             if worth := sum(shares[use.goal] for uses in job.clauses.values() for use in uses):
                 heapq.heappush(layer.queue, (first_cost(job) / worth, next(self._serials), job))
@@ -180,10 +209,10 @@ class ReachabilityProver:
         layer.paused_bytes -= job.nbytes
         # A job whose goals have largely been closed since it was queued goes back in line.
         if self._price(job) <= 1.5 * old_price:
-            work_before, pairs_before = self._budget.work, self._seeds_left.sum()
+            work_before, pairs_before = self._budget.work, self._pairs.seeds_left.sum()
             yield from self._take_turn(job)
             layer.wasted += self._budget.work - work_before
-            if self._seeds_left.sum() != pairs_before:
+            if self._pairs.seeds_left.sum() != pairs_before:
                 layer.wasted = 0.0
         too_large = job.attempt is not None and job.attempt.reason == MEMORY
         job.is_large |= too_large
@@ -196,15 +225,10 @@ class ReachabilityProver:
             layer.paused_bytes += job.nbytes
             heapq.heappush(layer.queue, (price, next(self._serials), job))
 
-    def _shares(self, goals: Array | slice, despair: float = DESPAIR) -> Array:
-        """Return what it is worth to work on each goal around one of the seeds that it has left."""
-        worths = self.open[goals] * np.exp(-despair * self._misses[goals])
-        return np.asarray(worths / np.maximum(self._seeds_left[goals], 1))
-
     def _worths(self, job: Job, despair: float = DESPAIR) -> dict[Clause, float]:
         """Return how many open goals each remaining clause can be expected to settle."""
-        clauses, starts, goals = job.index
-        sums = np.add.reduceat(self._shares(goals, despair), starts).tolist()
+        clauses, starts, seeds, goals = job.index
+        sums = np.add.reduceat(self._pairs.worths(seeds, goals, despair), starts).tolist()
         return {
             clause: worth
             for clause, worth in zip(clauses, sums, strict=True)
@@ -247,19 +271,16 @@ class ReachabilityProver:
             if most_weights and attempt.reason == MEMORY:
                 return
             for index in (~attempt.open).nonzero()[:, 0].tolist():
-                for use in job.clauses.pop(job.attempted[index], []):
-                    self._seeds_left[use.goal] -= bool(attempt.proved[index])
-                    self.open[use.goal] &= bool(attempt.proved[index])
-            self._conclude()
+                if uses := job.clauses.pop(job.attempted[index], []):
+                    seeds, goals = np.array([(use.seed, use.goal) for use in uses]).T
+                    if attempt.proved[index]:
+                        self._pairs.rule_out(seeds, goals)
+                    else:  # A clause is also closed once none of its pairs is left.
+                        self.open[goals[self._pairs.is_left[seeds, goals]]] = False
             yield None
         last_cost = job.cost if job.turns else 0.0
         job.cost = GROWTH**0.5 * max(attempt.work, last_cost, FIRST_WORK / 4)
         job.turns += 1
-
-    def _conclude(self) -> None:
-        """Mark as proved the open goals that have been ruled out around every seed."""
-        self.proved |= self.open & (self._seeds_left == 0)
-        self.open &= ~self.proved
 
     def _paste_into_seeds(self, job: Job, candidates: Candidates) -> Iterator[SeedCandidates]:
         """Yield the windows as whole inputs, and confirm those whose goals are then all closed."""

@@ -5,7 +5,9 @@ A neuron of a feature map is bounded on its receptive field alone. A caller give
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +17,9 @@ from deepwitness.bounds.affine_walk import BUDGET, GaveUpError
 from deepwitness.bounds.graph_crown import GraphBounds
 from deepwitness.bounds.output_rows import OutputRows
 from deepwitness.bounds.relaxed_graph import OWN_ERROR, size_of
+from deepwitness.bounds.relu_sums import ReluSums
 from deepwitness.bounds.row_weights import RowWeights
+from deepwitness.bounds.tight_graph import TightGraph
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.graph.fields import receptive_field
@@ -43,10 +47,15 @@ class Effort:
     """The `FEW` narrowest misses in each box may be this wide. Optimising seldom gains more."""
     earlier_steps: int = 0
     """The steps for the bounds on the neurons of earlier layers."""
+    tight: bool = False
+    """Whether the bounds are to come from a `TightGraph`."""
 
 
 USUAL = Effort()
 THOROUGH = Effort(steps=30, narrow=1.0, wide=1.0, earlier_steps=8)
+TIGHT = Effort(steps=16, narrow=0.3, tight=True)
+TIGHT_AGAIN = Effort(steps=48, narrow=0.5, wide=0.5, tight=True)
+"""It repeats what `TIGHT` has proved, with room for another machine's rounding."""
 
 
 class NeuronBounds:
@@ -55,9 +64,13 @@ class NeuronBounds:
     They begin as interval bounds, and are infinite in a box where float32 may overflow.
     """
 
-    def __init__(self, graph: Graph, node: int, box: Box, budget: Budget) -> None:
-        self._graph, self._box, self._budget = Graph(graph.nodes[: node + 1], node), box, budget
-        self._walk = GraphBounds(self._graph, box, budget)
+    def __init__(
+        self, graph: Graph, node: int, box: Box, budget: Budget, tight: bool = False
+    ) -> None:
+        """With `tight`, they come from a `TightGraph`, which takes more work."""
+        self._graph, self._budget = Graph(graph.nodes[: node + 1], node), budget
+        self._new_walk = partial(GraphBounds, self._graph, box, budget, tight=tight)
+        self._walk = self._new_walk()
         fits, (lower, upper) = self._walk.fits[:, None], self._walk.last.bounds
         self.lower = lower.flatten(1).where(fits, -math.inf)
         self.upper = upper.flatten(1).where(fits, math.inf)
@@ -69,6 +82,13 @@ class NeuronBounds:
 
         A bound whose aim is NaN is left as it is. Raise `GaveUpError` if the budget runs out.
         """
+        for _ in self.tightening(upper_aims, lower_aims, effort, self.upper.shape[1]):
+            pass
+
+    def tightening(
+        self, upper_aims: Tensor, lower_aims: Tensor, effort: Effort, size: int
+    ) -> Iterator[None]:
+        """Do what `tighten` does, but yield before optimising each `size` bounds of a box."""
         fits = self._walk.fits[:, None]
         wanted = fits & (self.upper >= upper_aims), fits & (self.lower <= lower_aims)
         if not (either := wanted[0] | wanted[1]).any():
@@ -78,35 +98,83 @@ class NeuronBounds:
         sums = [lambda _, y, row=row: (y * row).sum(-1, keepdim=True) for row in mixture]
         needed = self._walk.needed(OutputRows(sums, either.new_zeros(1, dtype=torch.long)))
         if needed:
-            steps = effort.earlier_steps
-            self._walk = GraphBounds(self._graph, self._box, self._budget, {}, needed, steps)
-        self.upper = self._tightened(1, self.upper, wanted[0], upper_aims, effort)
-        self.lower = -self._tightened(-1, -self.lower, wanted[1], -lower_aims, effort)
+            self._walk = self._new_walk(wanted=needed, steps=effort.earlier_steps)
+        sides = (1, wanted[0], upper_aims), (-1, wanted[1], -lower_aims)
+        for sign, chosen, aims in sides:
+            self._improve(sign, chosen, aims, 0)
+        if self.is_sum_of_relus:  # The first pass has chosen all slopes.
+            return
+        for sign, chosen, aims in sides:
+            misses = self._misses(sign, chosen, aims)
+            narrowest = misses.topk(min(FEW, misses.shape[1]), largest=False).values
+            is_narrow = misses <= narrowest[:, -1:].clamp(effort.narrow, effort.wide)
+            turns = misses.argsort(dim=1, stable=True).argsort(dim=1) // size
+            for turn in range(math.ceil(int(is_narrow.sum(1).max()) / size)):
+                yield
+                self._improve(sign, is_narrow & (turns == turn), aims, effort.steps)
 
-    def _tightened(
-        self, sign: int, bounds: Tensor, wanted: Tensor, aims: Tensor, effort: Effort
-    ) -> Tensor:
-        """Tighten upper `bounds` on the values times the `sign`."""
-        bounds = bounds.fmin(self._maxima(sign, wanted, aims, 0))
+    @property
+    def is_sum_of_relus(self) -> bool:
+        """Whether the graph is tight, and each value a weighted sum of the first layer's ReLUs."""
+        relaxed = self._walk.relaxed
+        return isinstance(relaxed, TightGraph) and relaxed.is_sum_of_relus(self._walk.last.node)
+
+    def relu_sums(
+        self, values: Tensor, signs: Tensor, chosen: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor, ReluSums, Tensor]]:
+        """State some of the `values` times their signs as sums, if `is_sum_of_relus`.
+
+        `signs` and `chosen` have the shape (boxes, len(values)). Yield, for some of the chosen at a
+        time, their two indices in those, their sums, and what lies between a sum and its value.
+        """
+        relaxed, last = self._walk.relaxed, self._walk.last
+        assert isinstance(relaxed, TightGraph)
+        chosen = chosen & self._walk.fits[:, None]
+        for part in self._parts(chosen):
+            own_signs, neurons = signs.gather(1, part), values[part]
+            weights = RowWeights.of_neurons(neurons, own_signs, last.shape)
+            sums, constants = relaxed.relu_sums({last.node: weights})
+            above, below = (self._constants(sign).gather(1, neurons) for sign in (1, -1))
+            constants = constants + above.where(own_signs > 0, below)
+            kept = chosen.gather(1, part).ravel().nonzero()[:, 0]
+            yield kept // part.shape[1], part.ravel()[kept], sums[kept], constants.ravel()[kept]
+
+    def _improve(self, sign: int, wanted: Tensor, aims: Tensor, steps: int) -> None:
+        """Tighten the upper bounds on the wanted values times the `sign`."""
+        maxima = self._maxima(sign, wanted, aims, steps)
+        if sign > 0:
+            self.upper = self.upper.fmin(maxima)
+        else:
+            self.lower = self.lower.fmax(-maxima)
+
+    def _misses(self, sign: int, wanted: Tensor, aims: Tensor) -> Tensor:
+        """Return by what share each wanted bound misses its aim, and infinity for the others."""
+        bounds = self.upper if sign > 0 else -self.lower
         misses = ((bounds - aims) / (bounds - sign * self.centre)).nan_to_num(math.inf)
-        misses = misses.where(wanted & (bounds >= aims), math.inf)
-        narrowest = misses.topk(min(FEW, misses.shape[1]), largest=False).values
-        is_narrow = misses <= narrowest[:, -1:].clamp(effort.narrow, effort.wide)
-        return bounds.fmin(self._maxima(sign, is_narrow, aims, effort.steps))
+        return misses.where(wanted & (bounds >= aims), math.inf)
+
+    def _constants(self, sign: int) -> Tensor:
+        """Return what to add to a bound on each value's deviation times the `sign`."""
+        last = self._walk.last
+        return (sign * last.reference + last.error + OWN_ERROR * size_of(last)).flatten(1)
+
+    def _parts(self, wanted: Tensor) -> Iterator[Tensor]:
+        """Yield the columns that each box wants, as many at a time as one pass can take."""
+        count = int(wanted.sum(1).max())
+        # Boxes that want fewer fill their rows with others.
+        columns = wanted.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
+        for chunk in self._walk.relaxed.chunks(count):
+            if self._budget.expired:
+                raise GaveUpError(BUDGET)
+            yield columns[:, chunk]
 
     def _maxima(self, sign: int, wanted: Tensor, aims: Tensor, steps: int) -> Tensor:
         """Return upper bounds on the wanted values times the `sign`, and infinity elsewhere."""
         relaxed, last = self._walk.relaxed, self._walk.last
-        constants = (sign * last.reference + last.error + OWN_ERROR * size_of(last)).flatten(1)
+        constants = self._constants(sign)
         enough = (aims - constants).where(wanted, math.inf)
-        count = int(wanted.sum(1).max())
-        # Boxes with fewer wanted neurons fill their rows with others.
-        neurons = wanted.byte().argsort(dim=1, descending=True, stable=True)[:, :count]
         maxima = torch.full_like(constants, math.inf)
-        for chunk in relaxed.chunks(count):
-            if self._budget.expired:
-                raise GaveUpError(BUDGET)
-            part = neurons[:, chunk]
+        for part in self._parts(wanted):
             signs = constants.new_full(part.shape, sign)
             rows = {last.node: RowWeights.of_neurons(part, signs, last.shape)}
             # Float32 must not end the optimisation early.
