@@ -150,12 +150,13 @@ def concolic(setting: Setting) -> Generator:
 
 def _coverage_arms(setting: Setting) -> Iterator[Arm]:
     """Yield the cheapest first. An arm gets a turn when no other earns `prior / work` per pass."""
+    # With few parameters, or no goals, there is little for a path to follow.
+    guided = setting.gradients and isinstance(setting.region, Ball)
+    guided &= all(criterion.has_goals for criterion in setting.criteria)
     yield Arm(BlockCorners(), prior=0.1, work=0.001)
-    yield Arm(RandomCorners(setting), prior=0.1, work=0.01)
+    # What the blocks leave, random corners cover with many more tests than an ascent needs.
+    yield Arm(RandomCorners(setting), prior=0.1, work=0.1 if guided and setting.criteria else 0.01)
     if setting.criteria:
-        # With few parameters, or no goals, there is little for a path to follow.
-        guided = setting.gradients and isinstance(setting.region, Ball)
-        guided &= all(criterion.has_goals for criterion in setting.criteria)
         yield Arm(Fuzzer(setting), prior=0.02 if guided else 1, work=5 if guided else 0.1)
     if setting.gradients:
         yield from _concolic_arms(setting)
