@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import nn
 
+from deepwitness.bounds.relaxed_graph import CHUNK_VALUES
+from deepwitness.bounds.relu_sums import PatchMap
 from deepwitness.core.box import Box
 from deepwitness.core.budget import Budget
 from deepwitness.core.region import Ball
@@ -48,6 +50,10 @@ BODIES = {
     "two pools": lambda: [
         *(conv(2, 3, 2), relu(), pool(2), conv(3, 3, 2, padding=1), relu(), pool(2)),
         conv(3, 6, 2),
+    ],
+    "padding layer": lambda: [
+        *(conv(2, 3, 2), relu(), nn.ConstantPad2d((1, 0, 2, 1), 0.5), conv(3, 2, (2, 1))),
+        *(relu(), pool(2, (2, 3)), conv(2, 2, 2, (3, 1))),
     ],
     "skipped first layer": lambda: [
         networks.Residual(nn.Sequential(conv(2, 3, 1), relu(), conv(3, 2, 3, padding=1))),
@@ -167,3 +173,24 @@ def test_weights_that_cancel_leave_room_for_what_float32_makes_of_them():
     lower, upper = bounds_on(module, Box(torch.tensor([[0.4]]), torch.tensor([[0.6]])))
     values = module(torch.linspace(0.41, 0.59, 300)[:, None])
     assert -torch.inf < lower <= values.min() < values.max() <= upper < torch.inf
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        (lambda: [nn.Linear(8192, 3), relu(), nn.Linear(3, 400)], (8192,)),
+        (lambda: [conv(3, 2, 9), relu(), conv(2, 1, 9)], (3, 24, 24)),
+    ],
+    ids=["dense", "convolution"],
+)
+def test_a_first_layer_with_many_inputs_takes_bounded_memory(layers, shape, monkeypatch):
+    sizes, apply = [], PatchMap.__call__
+
+    def watched(layer, points):
+        sizes.append(len(points) * (layer.inputs if layer.places is None else len(layer.places)))
+        return apply(layer, points)
+
+    monkeypatch.setattr(PatchMap, "__call__", watched)
+    body = nn.Sequential(*layers()).requires_grad_(False)
+    bounds_on(body, Box(torch.zeros(1, *shape), torch.ones(1, *shape)))
+    assert 0 < max(sizes) <= 4 * CHUNK_VALUES

@@ -41,22 +41,24 @@ class FirstLayer:
         """
         shape, op = nodes[start].shape, nodes[start + 1].op if start + 1 < len(nodes) else None
         if isinstance(op, Convolution) and op.groups == 1:
-            matrix, kernel = op.weight.double().movedim(1, -1).flatten(1).T, op.kernel
+            weight, kernel = op.weight.movedim(1, -1), op.kernel
         elif isinstance(op, Dense) and len(shape) == 1:
-            matrix, kernel = op.weight.double().T, Kernel()
+            weight, kernel = op.weight, Kernel()
         else:
             return None
+        factors = weight.new_ones(len(weight), dtype=torch.float64)
         for index in range(start + 2, len(nodes)):
             node, before = nodes[index], nodes[index - 1]
             if node.operands != (index - 1,) or before.operands != (index - 2,):
                 return None
             if type(node.op) is Relaxed and node.op.op is RELU:
-                return cls(index, matrix.contiguous(), kernel, shape, boxes, _tables(node.op))
+                matrix = weight.flatten(1).T.contiguous() * factors
+                return cls(index, matrix, kernel, shape, boxes, _tables(node.op))
             if not isinstance(node.op, Scale) or node.shape != before.shape:
                 return None
             if (constants := per_channel(node.op, node.shape, 0)) is None:
                 return None
-            matrix = matrix * constants[0].to(matrix)
+            factors = factors * constants[0].to(factors)
         return None
 
     def sums(self, weights: RowWeights) -> tuple[ReluSums, Tensor]:
@@ -80,9 +82,10 @@ class FirstLayer:
             self.boxes.tables.read("half", inputs),  # It is zero in the padding.
         )
         rows = [part.expand(*flat.shape[:2], -1).flatten(0, 1) for part in parts]
-        layer = self._maps.get(size) or self._maps.setdefault(size, self._map(size))
-        layer = layer if flat.dtype == torch.float64 else layer.in_float32
-        return ReluSums(layer, *rows), constant
+        if size not in self._maps:
+            self._maps[size] = self._map(size)
+        layer = self._maps[size]
+        return ReluSums(layer if flat.dtype == torch.float64 else layer.in_float32, *rows), constant
 
     def _extent(self, size: tuple[int, int]) -> list[int]:
         """Return the height and width of the inputs that a window of this size reads."""
@@ -102,9 +105,10 @@ class FirstLayer:
 
 
 def _tables(relus: Relaxed) -> Tables:
-    """A ReLU's result moves no farther than its operand, so that one's error is its margin."""
+    """Return what `FirstLayer.sums` reads about each of the ReLUs."""
     operand = relus.operand
     can_be_active = ~(operand.bounds[1] <= 0)
+    # Rounding moves a ReLU's result no farther than it moves the operand.
     margin = can_be_active * (operand.error + OWN_ERROR * size_of(operand))
     return Tables(
         can_be_active=can_be_active,

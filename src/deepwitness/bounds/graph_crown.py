@@ -58,6 +58,7 @@ class GraphBounds:
         """`known` holds the `neuron_bounds` of an earlier walk on the same graph and boxes. With
         `steps`, the bounds of the wanted neurons are optimised. With `forward`, the walk also
         carries a zonotope, which needs a single box. With `tight`, it makes a `TightGraph`."""
+        assert not (forward and tight)  # Only a tight walk can relax a rectified pool.
         self.relaxed = (TightGraph if tight else RelaxedGraph)(Inputs.of(box), budget)
         origin, sides = self.relaxed.inputs.origin, (box.lower.double(), box.upper.double())
         self.relaxed.nodes.append(Node(None, (), tuple(origin.shape[1:])))

@@ -32,6 +32,8 @@ UNIT_COST = 150
 """The work of one round for one ReLU, besides its matrix products."""
 DENSE_PATCHES = 5
 """A map whose inputs fill at most this many patches is faster as one matrix."""
+DENSE_VALUES = 2**21
+"""Limits the values of that matrix, and of the patches from which it is made."""
 TINY = 1e-30
 
 
@@ -47,10 +49,17 @@ class PatchMap:
 
     @classmethod
     def of(cls, matrix: Tensor, inputs: int, places: Tensor) -> "PatchMap":
+        """Return the map on these patches, as one matrix if that is small."""
         patches = cls(matrix, inputs, places)
-        if inputs > DENSE_PATCHES * len(matrix):
+        if inputs > DENSE_PATCHES * len(matrix) or inputs * patches.widest > DENSE_VALUES:
             return patches
         return cls(patches(matrix.new_ones(inputs).diag()), inputs)
+
+    @property
+    def widest(self) -> int:
+        """The most values that one point has on its way: as inputs, patches or results."""
+        patches = 1 if self.places is None else len(self.places) // len(self.matrix)
+        return max(self.inputs, patches * max(self.matrix.shape))
 
     def __call__(self, points: Tensor) -> Tensor:
         if self.places is None:
@@ -119,11 +128,11 @@ class ReluSums:
     def fitted(
         self, rounds: int, pulls: Tensor | None = None, lower_slopes: Tensor | None = None
     ) -> Slopes:
-        """Return slopes that give low bounds. It goes on from any earlier pulls and slopes."""
+        """Return slopes that give low bounds, starting from any earlier pulls and slopes."""
         sums = self.in_float32
         # The excess keeps a denominator positive in spite of rounding.
         radii = sums.radii * (1 + 1e-5) + TINY
-        chords = (sums.centres / radii).clamp_(-1, 1).add_(1).mul_(0.5)
+        chords = _as_slopes(sums.centres / radii)
         slopes = Slopes(chords if lower_slopes is None else lower_slopes, chords)
         for _ in range(rounds):
             pulls = sums._pulls(slopes)[0] if pulls is None else pulls.float()
@@ -131,17 +140,19 @@ class ReluSums:
             operands = moves + sums.centres
             lower = slopes.lower.addcdiv(operands, radii, value=ALPHA_RATE).clamp_(0, 1)
             room = torch.addcmul(radii, operands.sign(), moves)
-            slopes, pulls = Slopes(lower, operands.div_(room).clamp_(-1, 1).add_(1).mul_(0.5)), None
+            slopes = Slopes(lower, upper=_as_slopes(operands / room))
+            pulls = None
         return slopes
 
     def bound(self, slopes: Slopes) -> tuple[LinearBound, Tensor]:
         """Return a linear function of `x` that lies above each sum, and the pulls that it uses."""
-        lower, upper = slopes = Slopes(*(each.to(self.weights) for each in slopes))
-        pulls, slope = self._pulls(slopes)
+        lower, upper = (each.to(self.weights) for each in slopes)
+        pulls, slope = self._pulls(Slopes(lower, upper))
         positive, negative = self._signed_weights
         moves = self.layer(pulls * self.half_widths)
-        at_zero = (upper * self.radii).addcmul_(_strengths(upper), moves, value=-1)
-        offsets = (self.centres + self.radii).sub_(at_zero).maximum(at_zero)
+        # These are the two terms of the maximum in the module's formula.
+        if_inactive = (upper * self.radii).addcmul_(_strengths(upper), moves, value=-1)
+        offsets = (self.centres + self.radii).sub_(if_inactive).maximum(if_inactive)
         offset = offsets.mul_(positive).addcmul_(negative * lower, self.centres).sum(1)
         return LinearBound(slope, offset), pulls
 
@@ -170,5 +181,11 @@ class ReluSums:
         return pulls, slope.addcmul_(pulls, reach, value=-1)
 
 
+def _as_slopes(ratios: Tensor) -> Tensor:
+    """Map the range from -1 to 1 onto the slopes from 0 to 1, in place."""
+    return ratios.clamp_(-1, 1).add_(1).mul_(0.5)
+
+
 def _strengths(slopes: Tensor) -> Tensor:
+    """Return the `k` of the module's formula: how strongly the pulls may act on each ReLU."""
     return torch.minimum(slopes, 1 - slopes)

@@ -224,8 +224,9 @@ class RowWeights:
         size = height + kernel.extent(0) - 1, width + kernel.extent(1) - 1
         values = terms.new_zeros(*terms.shape[:2], *size, shape[0])
         for y, x in itertools.product(*map(range, kernel.size)):
-            part = values[:, :, y * dilation[0] :, x * dilation[1] :]
-            part[:, :, :height:down, :width:across] += terms[..., y, x, :]
+            top, left = y * dilation[0], x * dilation[1]
+            part = values[:, :, top : top + height : down, left : left + width : across]
+            part.add_(terms[..., y, x, :])
         if self.window is None:  # An unpadded kernel may leave the last rows and columns unread.
             values = _padded(values, 0, shape[1] - size[0], 0, shape[2] - size[1])
         return self._before(values, kernel, shape)

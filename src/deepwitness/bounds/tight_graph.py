@@ -43,6 +43,8 @@ PULLS, LOWER_SLOPES = (-1, 0), (-1, 1)
 
 @dataclass
 class TightGraph(RelaxedGraph):
+    """A relaxed graph whose backward passes end on the first layer's hull, where they can."""
+
     _first: FirstLayer | None = None
 
     def maxima(self, rows: Rows, alphas: dict[Name, Tensor] | None = None) -> Tensor:
@@ -53,7 +55,7 @@ class TightGraph(RelaxedGraph):
             return torch.as_tensor(constant).nan_to_num(math.inf, math.inf, math.inf)
         kept = {} if alphas is None else alphas
         with torch.no_grad():
-            sums, own = first.sums(weights)
+            sums, own = self._sums(first, weights)
             if PULLS in kept and kept[LOWER_SLOPES].shape == sums.weights.shape:
                 rounds, slopes = 1, sums.fitted(1, kept[PULLS], kept[LOWER_SLOPES])
             else:
@@ -62,14 +64,14 @@ class TightGraph(RelaxedGraph):
             kept[PULLS], kept[LOWER_SLOPES] = pulls, slopes.lower
         self.budget.spend((rounds + 2) * (sums.cost + CALL_COST))
         highest = sums.maxima(bound).view(own.shape) + own + constant
-        if (flat := weights.flat).requires_grad:
+        if (flat := weights.flat).requires_grad:  # Add zero, with the bound's gradient.
             results = sums.relaxed_results(slopes, pulls).view(flat.shape)
             results -= first.tables.read("reference", weights)
             highest = highest + dot(flat - flat.detach(), results)
         return highest.nan_to_num(math.inf, math.inf, math.inf)
 
     def is_sum_of_relus(self, node: int) -> bool:
-        """Return whether the graph's last node is affine in the first layer's ReLUs."""
+        """Return whether this node, the graph's last, is affine in the first layer's ReLUs."""
         return self._first_layer([node]) is not None and len(self.activations) == 1
 
     def relu_sums(self, rows: Rows) -> tuple[ReluSums, Tensor]:
@@ -78,8 +80,14 @@ class TightGraph(RelaxedGraph):
         assert first is not None
         weights, constant = self.backward(rows, self.substitution(None), first.node)
         assert weights is not None
-        sums, own = first.sums(weights)
+        sums, own = self._sums(first, weights)
         return sums, own + constant
+
+    def _sums(self, first: FirstLayer, weights: RowWeights) -> tuple[ReluSums, Tensor]:
+        """Return `FirstLayer.sums`, and let the next chunk of rows allow for their width."""
+        sums, own = first.sums(weights)
+        self.widest = max(self.widest, sums.layer.widest)
+        return sums, own
 
     def _first_layer(self, nodes: Collection[int]) -> FirstLayer | None:
         """Return the first layer, if every path from these nodes to the input crosses its ReLUs."""
@@ -88,12 +96,10 @@ class TightGraph(RelaxedGraph):
         self._first = self._first or FirstLayer.after(*self._last_boxes(nodes), self.nodes)
         if self._first is None:
             return None
-        node = self._first.node
-        read = [
-            *nodes,
-            *(operand for later in self.nodes[node + 1 :] for operand in later.operands),
-        ]
-        return self._first if min(read) >= node else None
+        later_nodes = self.nodes[self._first.node + 1 :]
+        operands = [operand for later in later_nodes for operand in later.operands]
+        is_skipped = min([*nodes, *operands]) < self._first.node
+        return None if is_skipped else self._first
 
 
 class TightWalk(Walk):
