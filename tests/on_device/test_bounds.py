@@ -38,7 +38,7 @@ def test_screenings_and_bisections_prove_the_same_goals(monkeypatch):
     found = torch.cat([each.detach().amax(0).repeat(20) for each in values]).numpy()
     ends = found + np.tile(np.linspace(-0.01, 0.2, 40), 2)
     goals = Goals(np.arange(80), layers, neurons, ends, np.full(80, np.inf))
-    monkeypatch.setattr("deepwitness.verification.goals._Layer.job_price", np.inf)
+    monkeypatch.setattr("deepwitness.verification.goal_schedule.LayerWork.job_price", np.inf)
 
     provers = [
         ReachabilityProver(model, ball(seeds, 0.3, at), goals, Budget()) for at in (HOST, PLACE)

@@ -13,21 +13,23 @@ from deepwitness.core.budget import Budget
 from deepwitness.core.goals import Goals
 from deepwitness.core.region import Ball
 from deepwitness.models.loader import load_model
-from deepwitness.verification import bisection, goals
+from deepwitness.verification import bisection, goal_screening, goals
 from deepwitness.verification.bisection import Bisection
 from deepwitness.verification.goal_pairs import GoalPairs
+from deepwitness.verification.goal_schedule import LayerWork
 from tests.verification import exact
 
 
-def decided(module, limits):
+def decided(module, limits, budget=None):
     """Return for each limit whether the output is proved to stay below it, from -1 to 1."""
     first, _, last = module
     rows = last.weight[0], first.bias, torch.ones(first.in_features)
     layer = PatchMap(first.weight.double().T, first.in_features)
     sums = ReluSums(layer, *(row.double().repeat(len(limits), 1) for row in rows))
     search, worths = Bisection(sums, torch.tensor(limits) - last.bias), np.ones(len(limits))
-    while search.price(worths) < np.inf:
-        search.step(worths, Budget())
+    budget = budget or Budget()
+    while search.price(worths) < np.inf and not budget.expired:
+        search.step(worths, budget)
     return search.proved.tolist()
 
 
@@ -42,6 +44,12 @@ def test_a_problem_that_outgrows_the_memory_is_not_proved(monkeypatch):
     module = exact.network(6, 14, 1)
     monkeypatch.setattr(bisection, "QUEUED_VALUES", 1)
     assert decided(module, exact.by_milp(module) + np.array([1e-3, 9])) == [False, True]
+
+
+def test_a_bisection_that_the_budget_cuts_short_proves_nothing():
+    module = exact.network(6, 14, 1)
+    limits = exact.by_milp(module) + np.array([1e-3, 9])
+    assert decided(module, limits, Budget(most_work=1)) == [False, True]
 
 
 def test_a_pair_that_two_provers_rule_out_counts_once():
@@ -78,7 +86,7 @@ def test_goals_are_ruled_out_around_all_seeds_without_branch_and_bound(sign, mon
         lower=ranges[0],
         upper=ranges[1],
     )
-    monkeypatch.setattr(goals._Layer, "job_price", np.inf)
+    monkeypatch.setattr(LayerWork, "job_price", np.inf)
     region = Ball(seeds, 0.3, np.array(0.0), np.array(1.0))
     prover = goals.ReachabilityProver(load_model(module, (1, 4, 3)), region, wanted, Budget())
     with torch.no_grad():
@@ -86,11 +94,30 @@ def test_goals_are_ruled_out_around_all_seeds_without_branch_and_bound(sign, mon
     assert prover.proved.tolist() == [True] * 4 + [False] * 4
 
 
-def test_test_stores_such_proofs_and_they_replay(monkeypatch):
+@pytest.fixture
+def proved_by_bisection(monkeypatch):
+    """Return a module and a suite with proofs for its second layer, made without any jobs."""
     body, seeds, highest = convex_network()
     body[2].bias -= highest.view(2, 2).amax(1) + 1e-3
     module = nn.Sequential(*body, nn.ReLU(), nn.Flatten(), nn.Linear(4, 2)).eval()
-    monkeypatch.setattr(goals._Layer, "job_price", np.inf)
-    result = deepwitness.test(module, seeds, 0.3, task="classification", max_steps=60)
+    with monkeypatch.context() as patched:
+        patched.setattr(LayerWork, "job_price", np.inf)
+        result = deepwitness.test(module, seeds, 0.3, task="classification", max_steps=60)
     assert result.criteria["nc"].layers["relu2"].unreachable == 4
-    assert deepwitness.replay(result.suite, model=module).passed
+    return module, result.suite
+
+
+def test_replay_waits_for_room_for_each_bisection(proved_by_bisection, monkeypatch):
+    module, suite = proved_by_bisection
+    monkeypatch.setattr(LayerWork, "job_price", np.inf)
+    monkeypatch.setattr(goal_screening, "KEPT_VALUES", 0)
+    monkeypatch.setattr(goal_screening, "MOST_PAIRS", 1)
+    assert deepwitness.replay(suite, model=module).passed
+
+
+def test_replay_tries_branch_and_bound_if_bisections_take_all_work(
+    proved_by_bisection, monkeypatch
+):
+    module, suite = proved_by_bisection
+    monkeypatch.setattr(Bisection, "step", lambda self, worths, budget: budget.spend(np.inf))
+    assert deepwitness.replay(suite, model=module).passed

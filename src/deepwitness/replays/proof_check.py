@@ -171,9 +171,17 @@ def _unreachable(model: GraphModel, region: Ball, goals: Goals, proofs: list[Pro
 
 
 def _by_branching(model: GraphModel, region: Ball, goals: Goals, proofs: list[Proof]) -> Array:
-    budget = Budget.to_repeat(sum(proof.details.get("work", 0) for proof in proofs))
-    prover = ReachabilityProver(model, region, goals, budget, Budget(), TIGHT_AGAIN)
-    for candidates in prover.search():
-        if candidates is None and budget.expired:
+    work = sum(proof.details.get("work", 0) for proof in proofs)
+    is_missed = np.ones(len(goals), dtype=bool)
+    # A proof does not say which prover made it. Bisections may use up the budget on what branch and
+    # bound had proved with ease, so that gets a second try without them.
+    for tight_effort in TIGHT_AGAIN, None:
+        budget, missed = Budget.to_repeat(work), np.flatnonzero(is_missed)
+        prover = ReachabilityProver(model, region, goals[missed], budget, Budget(), tight_effort)
+        for candidates in prover.search():
+            if candidates is None and budget.expired:
+                break
+        is_missed[missed[prover.proved]] = False
+        if not prover.has_bisected:
             break
-    return np.asarray(goals.requirement[prover.proved])
+    return np.asarray(goals.requirement[~is_missed])

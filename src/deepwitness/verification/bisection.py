@@ -33,22 +33,14 @@ class Bisection:
 
     def __init__(self, sums: ReluSums, limits: Tensor) -> None:
         """The `limits` must allow for the rounding of bounds on the whole boxes, in float64."""
-        rows = to_numpy(
-            torch.cat([sums.weights, sums.centres, sums.half_widths, limits[:, None]], 1)
-        )
-        numbers: dict[bytes, int] = {}
-        self._problem_of = np.array(
-            [numbers.setdefault(row.tobytes(), len(numbers)) for row in rows]
-        )
+        self._problem_of, firsts = _distinct(sums, limits)
         """Equal sums, as on a blank background, are one problem."""
-        firsts = torch.as_tensor(np.unique(self._problem_of, return_index=True)[1]).to(
-            limits.device
-        )
         self._sums, self._limits = sums[firsts], limits[firsts]
         half = self._sums.half_widths
         self._stacks = [[part[None]] for part in torch.stack([-half, half, 0 * half], 1)]
         """The waiting parts of each problem, in blocks. The newest go first, which saves memory."""
         self._waiting = np.ones(len(firsts), dtype=np.int64)
+        """The count of each problem's waiting parts. It is also zero for one that was given up."""
         self._bounded = np.zeros(len(firsts), dtype=np.int64)
         self._proved = np.zeros(len(firsts), dtype=bool)
         self._part_work = (ROUNDS + 3) * sums.cost / len(limits)
@@ -87,7 +79,7 @@ class Bisection:
         return 3 * int(self._waiting.sum()) * self._sums.layer.inputs
 
     def _prices(self, worths: Array) -> Array:
-        """A problem is expected to take as much work again as it has had."""
+        """Return each problem's price, if it takes as much work again as it has had."""
         worths = np.bincount(self._problem_of, worths) * (self._waiting > 0)
         work = self._part_work * (self._bounded + self._waiting)
         prices = np.full(len(work), np.inf)
@@ -124,6 +116,7 @@ class Bisection:
         new_lower = lower.fmax(upper - room).where(bound.slope > 0, lower)
         new_upper = upper.fmin(lower + room).where(bound.slope < 0, upper)
 
+        # The cut goes through the input that most widens the ReLUs of unknown sign.
         rough = sums.in_float32
         values = (rough.operands_at(pulls.float()).relu_() * rough.weights).sum(1)
         gaps = (1 - rough.centres.abs() / (rough.radii + TINY)).relu_().mul_(rough.weights.abs())
@@ -133,20 +126,33 @@ class Bisection:
         is_left, is_futile = to_numpy(torch.stack([~(excess[:, 0] < 0), is_futile]))
 
         halves = _halves(torch.stack([new_lower, new_upper, pulls], 1), gains.argmax(1))
-        halves = halves[torch.as_tensor(np.flatnonzero(is_left), device=parts.device)].flatten(0, 1)
-        problems, starts = np.unique(owners[is_left], return_index=True)
-        counts = np.bincount(owners[is_left], minlength=len(self._stacks))
-        for problem, start in zip(problems.tolist(), starts.tolist(), strict=True):
-            self._stacks[problem].append(halves[2 * start : 2 * (start + counts[problem])].clone())
+        left = torch.as_tensor(np.flatnonzero(is_left), device=parts.device)
+        self._queue(owners[is_left].repeat(2), halves[left].flatten(0, 1))
         taken = np.bincount(owners, minlength=len(self._stacks))
         self._bounded += taken
-        self._waiting += 2 * counts - taken
+        self._waiting -= taken
         self._proved |= (taken > 0) & (self._waiting == 0)
         for problem in np.unique(owners[is_left & is_futile]).tolist():
             self._give_up(problem)
 
+    def _queue(self, owners: Array, parts: Tensor) -> None:
+        """Put parts on their problems' stacks. Those of one problem must stand together."""
+        problems, starts, counts = np.unique(owners, return_index=True, return_counts=True)
+        for problem, start, count in zip(problems, starts, counts, strict=True):
+            self._stacks[problem].append(parts[start : start + count].clone())
+        self._waiting[problems] += counts
+
     def _give_up(self, problem: int) -> None:
         self._stacks[problem], self._waiting[problem] = [], 0
+
+
+def _distinct(sums: ReluSums, limits: Tensor) -> tuple[Array, Tensor]:
+    """Number the distinct problems. Return each sum's number, and the first sum of each number."""
+    rows = torch.cat([sums.weights, sums.centres, sums.half_widths, limits[:, None]], 1)
+    seen: dict[bytes, int] = {}
+    numbers = np.array([seen.setdefault(row.tobytes(), len(seen)) for row in to_numpy(rows)])
+    _, firsts = np.unique(numbers, return_index=True)
+    return numbers, torch.as_tensor(firsts, device=limits.device)
 
 
 def _halves(parts: Tensor, inputs: Tensor) -> Tensor:

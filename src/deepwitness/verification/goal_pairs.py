@@ -28,11 +28,11 @@ class GoalPairs:
 
     def rule_out(self, seeds: Array, goals: Array) -> None:
         """Record distinct pairs as ruled out. Another prover may have ruled some out before."""
-        counts = np.bincount(goals[self.is_left[seeds, goals]], minlength=len(self.open))
+        new = goals[self.is_left[seeds, goals]]
         self.is_left[seeds, goals] = False
-        self.seeds_left -= counts
-        self.proved |= self.open & (self.seeds_left == 0)
-        self.open &= ~self.proved
+        np.subtract.at(self.seeds_left, new, 1)
+        proved = new[self.open[new] & (self.seeds_left[new] == 0)]
+        self.proved[proved], self.open[proved] = True, False
 
     def shares(self, goals: Array | slice, despair: float = DESPAIR) -> Array:
         """Return what it is worth to work on each goal around one of the seeds that it has left."""

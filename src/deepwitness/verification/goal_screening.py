@@ -92,14 +92,21 @@ class Screening:
     def work_left(self) -> float:
         return len(self._seeds) * self._work_per_seed + (0 if self._steps is None else STEP_WORK)
 
+    @property
+    def is_full(self) -> bool:
+        """Whether its bisections leave no memory for another."""
+        held = sum(each.bisection.values for each in self.bisections if each.bisection)
+        return held > KEPT_VALUES
+
     def success(self, default: float) -> float:
         """Return the share of the pairs so far that it has ruled out."""
         return self._ruled_out / self._tried if self._tried else default
 
     def price(self, success: float) -> float:
         """Return the work for each goal that it is expected to settle, if so many are ruled out."""
-        goals = int(self._pairs.open[self._own].sum())
-        return math.inf if self.finished else self.work_left / max(success * goals, 1)
+        if self.finished:
+            return math.inf
+        return self.work_left / max(success * int(self._pairs.open[self._own].sum()), 1)
 
     def advance(self, budget: Budget) -> None:
         """Take one step on the current batch of seeds, or else on the next."""
@@ -128,7 +135,7 @@ class Screening:
             for array in (self._site.node_indices(goals.neuron), goals.lower, goals.upper, wanted)
         )
         centre = bounds.centre[:, values]
-        lies_above, lies_below = centre <= least, centre >= most
+        lies_above, lies_below = centre <= least, centre >= most  # The goal, seen from the centre.
         ends = least.double().where(lies_above, most.double())
 
         def aims(ends: Tensor, applies: Tensor) -> Tensor:
@@ -161,7 +168,8 @@ class Screening:
         if bounds.is_sum_of_relus:
             is_left = torch.as_tensor(wanted & pairs.open[own], device=device)
             signs = lies_above.double() * 2 - 1
-            self._bisect(bounds, seeds, values, is_left & (lies_above | lies_below), signs, ends)
+            chosen = is_left & (lies_above | lies_below)
+            yield from self._bisect(bounds, seeds, values, chosen, signs, ends)
 
     def _bisect(
         self,
@@ -171,16 +179,15 @@ class Screening:
         chosen: Tensor,
         signs: Tensor,
         ends: Tensor,
-    ) -> None:
+    ) -> Iterator[bool]:
         """Start bisections that show `signs * values < signs * ends` for the chosen pairs."""
         self.bisections = [each for each in self.bisections if each.bisection]
+        limits = signs * ends
         for rows, columns, sums, constants in bounds.relu_sums(values, signs, chosen):
-            is_full = (
-                sum(each.bisection.values for each in self.bisections if each.bisection)
-                > KEPT_VALUES
-            )
-            if is_full or int(sums.half_widths.count_nonzero(1).max()) > MOST_INPUTS:
+            if self.is_full:
+                yield True  # The earlier bisections may end before the next step.
+            if self.is_full or int(sums.half_widths.count_nonzero(1).max()) > MOST_INPUTS:
                 return
-            bisection = Bisection(sums, (signs * ends)[rows, columns] - constants)
+            bisection = Bisection(sums, limits[rows, columns] - constants)
             own = self._own[to_numpy(columns)]
             self.bisections.append(PairBisection(bisection, seeds[to_numpy(rows)], own))

@@ -11,8 +11,6 @@ settles.
 import heapq
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,16 +25,10 @@ from deepwitness.core.region import Ball
 from deepwitness.models.views.graph_model import GraphModel
 from deepwitness.verification.attempt import Attempt
 from deepwitness.verification.candidates import Candidates, SeedCandidates
-from deepwitness.verification.goal_jobs import (
-    LEAST_COST,
-    Clause,
-    Job,
-    JobMaker,
-    first_cost,
-    problem_of,
-)
+from deepwitness.verification.goal_jobs import Clause, Job, JobMaker, first_cost, problem_of
 from deepwitness.verification.goal_pairs import DESPAIR, GoalPairs
-from deepwitness.verification.goal_screening import PairBisection, Screening
+from deepwitness.verification.goal_schedule import LayerWork, Offer, best_offer
+from deepwitness.verification.goal_screening import Screening
 from deepwitness.verification.neuron_bounds import TIGHT, USUAL, Effort
 from deepwitness.verification.stepwise import FIRST_WORK, GROWTH
 
@@ -51,42 +43,8 @@ KEPT_BYTES = 2**25
 FIRST_WEIGHTS = 2**22
 """A job that needs more weights than this is put off. It takes much memory, and has so many neurons
 of unknown sign that it seldom proves anything."""
-TIGHT_SUCCESS = 0.25
-"""A tight screening is at first expected to rule out this share of what a plain one has left."""
 DELAY = 16
 """The price of a job that has been put off is multiplied by this."""
-
-
-@dataclass
-class _Layer:
-    """The work on one layer: first a plain screening, and then a tight one beside the jobs."""
-
-    index: int
-    screening: Screening
-    unqueued: Array
-    """The goals that are in no job yet."""
-    queue: list[tuple[float, int, Job]] = field(default_factory=list)
-    """A heap of jobs, each with its price and a serial number."""
-    paused_bytes: int = 0
-    wasted: float = 0.0
-    """The work since its last success, which counts against it, since no bounds may be tight enough
-    for a deep layer."""
-
-    tight: Screening | None = None
-
-    @property
-    def job_price(self) -> float:
-        """The price of the next job. One that is not made yet is taken to be as cheap as any."""
-        if self.queue:
-            return self.queue[0][0] + self.wasted
-        return LEAST_COST + self.wasted if len(self.unqueued) else np.inf
-
-
-class _Offer(NamedTuple):
-    price: float
-    layer: _Layer
-    method: Screening | PairBisection | None
-    """What takes the step, or None for the layer's jobs."""
 
 
 class ReachabilityProver:
@@ -99,16 +57,17 @@ class ReachabilityProver:
         goals: Goals,
         budget: Budget,
         screening_budget: Budget | None = None,
-        tight_effort: Effort = TIGHT,
+        tight_effort: Effort | None = TIGHT,
     ) -> None:
-        """Screenings, which always come to an end, may have a budget of their own. They then go
-        before all else."""
+        """Screenings, which always come to an end, may have a budget of their own, and then go
+        first. Without a `tight_effort`, there are no tight screenings and no bisections."""
         self._model, self._region, self._goals, self._budget = model, region, goals, budget
         self._screening_budget, self._tight_effort = screening_budget or budget, tight_effort
         self._pairs = GoalPairs(len(region.centres), len(goals))
         self.open, self.proved = self._pairs.open, self._pairs.proved
         """The goals that are still to be decided, which a caller may close, and the proved ones."""
-        self._layers: list[_Layer] = []
+        self.has_bisected = False
+        self._layers: list[LayerWork] = []
         self._serials = itertools.count()
 
     @property
@@ -141,8 +100,7 @@ class ReachabilityProver:
             yield None
         for index in np.unique(goals.layer).tolist():
             own = np.flatnonzero(goals.layer == index)
-            screening = Screening(model, self._region, goals, own, self._pairs, USUAL)
-            self._layers.append(_Layer(index, screening, own))
+            self._layers.append(LayerWork(index, self._new_screening(own, USUAL), own))
         while cheapest := self._cheapest():
             _, layer, method = cheapest
             if isinstance(method, Screening):
@@ -150,42 +108,25 @@ class ReachabilityProver:
                 yield None
             elif method is not None:
                 method.step(self._pairs, self._budget)
+                self.has_bisected = True
                 yield None
             elif layer.queue:
                 yield from self._run_next_job(layer)
             else:
                 yield from self._make_jobs(layer)
 
-    def _cheapest(self) -> _Offer | None:
-        """Return the offer whose step is next. Shallow layers go first."""
-        offers = [offer for offer in self._offers() if offer.price < np.inf]
-        if self._screening_budget is not self._budget:
-            offers = [offer for offer in offers if isinstance(offer.method, Screening)] or offers
-        return min(offers, key=lambda each: each.price * (1 + each.layer.index) ** 2, default=None)
+    def _cheapest(self) -> Offer | None:
+        return best_offer(self._layers, screenings_first=self._screening_budget is not self._budget)
 
-    def _offers(self) -> Iterator[_Offer]:
-        success = 1.0
-        for layer in self._layers:
-            # A screening seldom does better than those of the layer before.
-            success = layer.screening.success(default=success**2)
-            if not layer.screening.finished:
-                yield _Offer(layer.screening.price(success), layer, layer.screening)
-                continue
-            if tight := layer.tight:
-                yield _Offer(tight.price(tight.success(default=TIGHT_SUCCESS)), layer, tight)
-                yield from (_Offer(each.price, layer, each) for each in tight.bisections)
-                success = max(success, tight.success(default=0))
-            yield _Offer(layer.job_price, layer, None)
-
-    def _screen(self, layer: _Layer, screening: Screening) -> None:
+    def _screen(self, layer: LayerWork, screening: Screening) -> None:
         screening.advance(self._screening_budget)
-        if screening.finished and layer.tight is None:
-            own, effort = layer.unqueued, self._tight_effort
-            layer.tight = Screening(
-                self._model, self._region, self._goals, own, self._pairs, effort
-            )
+        if screening.finished and layer.tight is None and self._tight_effort:
+            layer.tight = self._new_screening(layer.unqueued, self._tight_effort)
 
-    def _make_jobs(self, layer: _Layer) -> Iterator[None]:
+    def _new_screening(self, own: Array, effort: Effort) -> Screening:
+        return Screening(self._model, self._region, self._goals, own, self._pairs, effort)
+
+    def _make_jobs(self, layer: LayerWork) -> Iterator[None]:
         """Queue jobs for the most promising of the goals that have none."""
         goals = layer.unqueued[self.open[layer.unqueued]]
         goals = goals[np.argsort(-self._pairs.shares(goals), kind="stable")]
@@ -204,7 +145,7 @@ class ReachabilityProver:
             if worth := sum(shares[use.goal] for uses in job.clauses.values() for use in uses):
                 heapq.heappush(layer.queue, (first_cost(job) / worth, next(self._serials), job))
 
-    def _run_next_job(self, layer: _Layer) -> Iterator[SeedCandidates | None]:
+    def _run_next_job(self, layer: LayerWork) -> Iterator[SeedCandidates | None]:
         old_price, _, job = heapq.heappop(layer.queue)
         layer.paused_bytes -= job.nbytes
         # A job whose goals have largely been closed since it was queued goes back in line.

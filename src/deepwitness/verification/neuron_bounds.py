@@ -125,17 +125,18 @@ class NeuronBounds:
         """State some of the `values` times their signs as sums, if `is_sum_of_relus`.
 
         `signs` and `chosen` have the shape (boxes, len(values)). Yield, for some of the chosen at a
-        time, their two indices in those, their sums, and what lies between a sum and its value.
+        time, their rows and columns there, their sums, and what to add to each sum to lie above its
+        value.
         """
         relaxed, last = self._walk.relaxed, self._walk.last
         assert isinstance(relaxed, TightGraph)
         chosen = chosen & self._walk.fits[:, None]
+        above, below = (self._constants(sign)[:, values] for sign in (1, -1))
+        own_constants = above.where(signs > 0, below)
         for part in self._parts(chosen):
-            own_signs, neurons = signs.gather(1, part), values[part]
-            weights = RowWeights.of_neurons(neurons, own_signs, last.shape)
+            weights = RowWeights.of_neurons(values[part], signs.gather(1, part), last.shape)
             sums, constants = relaxed.relu_sums({last.node: weights})
-            above, below = (self._constants(sign).gather(1, neurons) for sign in (1, -1))
-            constants = constants + above.where(own_signs > 0, below)
+            constants = constants + own_constants.gather(1, part)
             kept = chosen.gather(1, part).ravel().nonzero()[:, 0]
             yield kept // part.shape[1], part.ravel()[kept], sums[kept], constants.ravel()[kept]
 
