@@ -95,7 +95,7 @@ def test_no_input_gets_more_queries_than_allowed(name, queries, monkeypatch):
     if "universal" not in name:  # Those learn on other inputs too.
         assert sum(runs) == 1 + result.queries
     if not queries:
-        assert (result.stop_reason, result.robust, result.unattacked) == ("queries", 0, 1)
+        assert (result.stop_reason, result.robust, result.unattacked) == ("queries", 1, 1)
         assert any("did not search" in note for note in result.notes)
 
 

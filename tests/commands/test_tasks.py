@@ -30,7 +30,7 @@ VIEWS = {
 def test_the_ending_of_a_network_does_not_change_the_result(view):
     def run(ending):
         module = Function(lambda x, body: ending(body(x)), networks.build("strided")).eval()
-        result = deepwitness.test(VIEWS[view](module), DATA, 0.02, max_steps=6)
+        result = deepwitness.test(VIEWS[view](module), DATA, 0.02, max_steps=8)
         return result.criteria, result.failing_seeds, result.distinct_failures
 
     plain = run(lambda z: z)

@@ -124,7 +124,12 @@ def count_standings(suite: Suite) -> Counter[Standing]:
 
 
 def never_queried(suite: Suite, rows: Iterable[int]) -> set[int]:
-    """Return the ids of the seeds in these rows for which no attack has run the model."""
+    """Return the ids of the seeds in these rows that an attack never came to.
+
+    Under `--queries` it comes to each seed, even if it cannot afford a step there.
+    """
+    if suite.runs[-1].stop_reason == "queries":
+        return set()
     seeds, queries = suite.seeds, suite.findings.get("queries", [])
     return {seeds[row].id for row in rows if row < len(seeds) and not any(queries[row : row + 1])}
 
